@@ -3,8 +3,9 @@
 import asyncio
 import random
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 import aiohttp
 import msgspec
@@ -47,20 +48,50 @@ class BenchClient:
             raise BenchError(f"{self._base_url}/models lists no model; name one with --model") from error
 
     async def run(self, model: str, workload: Workload) -> list[Timing]:
-        """Send all of a workload's requests at once. The first failure ends the others."""
-        bodies = [self._body(model, workload) for _ in range(workload.requests)]
-        try:
-            async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(self._complete(body, workload)) for body in bodies]
-        except* BenchError as failures:
-            raise failures.exceptions[0] from None
-        return [task.result() for task in tasks]
+        """The timings are in the order of sending. The first failure ends the other requests."""
+        prefix = self._fresh_ids(workload.prefix_tokens)
+        bodies = [self._body(model, workload, prefix) for _ in range(workload.requests)]
+        if prefix:
+            return [await self._complete(body, workload) for body in bodies]
+        if workload.late_prompt_tokens:
+            return await self._run_with_late_prompt(model, workload, bodies)
+        return await _together(self._complete(body, workload) for body in bodies)
 
-    def _body(self, model: str, workload: Workload) -> bytes:
+    async def _run_with_late_prompt(
+        self, model: str, workload: Workload, bodies: list[bytes]
+    ) -> list[Timing]:
+        late = replace(workload, prompt_tokens=workload.late_prompt_tokens, output_tokens=1)
+        late_body = self._body(model, late, prefix=[])
+        decoding = [asyncio.Event() for _ in bodies]
+
+        async def stream(body: bytes, is_decoding: asyncio.Event) -> Timing:
+            arrivals_s: list[float] = []
+
+            def note(arrived_s: float) -> None:
+                arrivals_s.append(arrived_s)
+                # From the second on, so that no measured gap holds the streams' own prefill.
+                if len(arrivals_s) > 1:
+                    is_decoding.set()
+
+            timing = await self._complete(body, workload, note)
+            is_decoding.set()  # an answer that came in one piece must not be waited for
+            return replace(timing, arrivals_s=arrivals_s)
+
+        async def send_late() -> Timing:
+            for is_decoding in decoding:
+                await is_decoding.wait()
+            return await self._complete(late_body, late)
+
+        return await _together([*map(stream, bodies, decoding), send_late()])
+
+    def _fresh_ids(self, count: int) -> list[int]:
+        return self._random.choices(PROMPT_IDS, k=count)
+
+    def _body(self, model: str, workload: Workload, prefix: list[int]) -> bytes:
         return msgspec.json.encode(
             {
                 "model": model,
-                "prompt": self._random.choices(PROMPT_IDS, k=workload.prompt_tokens),
+                "prompt": prefix + self._fresh_ids(workload.prompt_tokens - len(prefix)),
                 "max_tokens": workload.output_tokens,
                 **(SAMPLING if workload.sampled else {"temperature": 0}),
                 "ignore_eos": True,
@@ -69,8 +100,10 @@ class BenchClient:
             }
         )
 
-    async def _complete(self, body: bytes, workload: Workload) -> Timing:
-        reader = StreamReader(sent_s=time.perf_counter())
+    async def _complete(
+        self, body: bytes, workload: Workload, on_arrival: Callable[[float], None] | None = None
+    ) -> Timing:
+        reader = StreamReader(time.perf_counter(), on_arrival)
         async with self._request("POST", "/completions", body) as response:
             if response.content_type != "text/event-stream":
                 raise BenchError(f"the server answered with {response.content_type!r}, not with a stream")
@@ -97,6 +130,15 @@ class BenchClient:
             raise BenchError(f"cannot connect to {url}: {error.os_error}. Is the server running?") from error
         except aiohttp.ClientError as error:
             raise BenchError(f"the request to {url} broke off: {str(error)[:400]!r}") from error
+
+
+async def _together(requests: Iterable[Coroutine[None, None, Timing]]) -> list[Timing]:
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(request) for request in requests]
+    except* BenchError as failures:
+        raise failures.exceptions[0] from None
+    return [task.result() for task in tasks]
 
 
 @asynccontextmanager

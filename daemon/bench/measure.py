@@ -36,6 +36,8 @@ async def _measure_workload(
     result = Result.unmeasured(workload)
     # The same batch and prompt sizes as the timed runs, since servers compile and tune on first use.
     warm_up = replace(workload, output_tokens=min(workload.output_tokens, WARM_UP_OUTPUT_TOKENS))
+    if workload.late_prompt_tokens:
+        warm_up = workload  # shorter streams could end before the late prompt shares a step with them
     runs: list[Run] = []
     try:
         progress(f"{workload.name}: warming up")

@@ -7,7 +7,13 @@ from statistics import median
 from daemon.bench.workloads import Measure, Workload
 
 BUSY_CLIENT_CPU_SHARE = 0.8
-_MEASURE_LABELS = {"decode": "decode", "first_token": "to first token", "throughput": "output"}
+_MEASURE_LABELS = {
+    "decode": "decode",
+    "first_token": "to first token",
+    "throughput": "output",
+    "longest_gap": "longest gap",
+    "speed_up": "sooner",
+}
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,8 @@ class Result:
     output_tokens: int
     measure: Measure
     sampled: bool
+    late_prompt_tokens: int
+    prefix_tokens: int
     unit: str
     median: float | None = None
     runs: Sequence[Run] = ()

@@ -1,5 +1,7 @@
 """Reading one streamed completion: when its tokens came, and whether all of them did."""
 
+from collections.abc import Callable
+
 import msgspec
 
 from daemon.bench.errors import BenchError
@@ -27,8 +29,9 @@ class _Event(msgspec.Struct):
 class StreamReader:
     """Takes server-sent events in pieces of any size. One event may hold many tokens: usage counts them."""
 
-    def __init__(self, sent_s: float) -> None:
+    def __init__(self, sent_s: float, on_arrival: Callable[[float], None] | None = None) -> None:
         self._sent_s = sent_s
+        self._on_arrival = on_arrival
         self._decoder = msgspec.json.Decoder(_Event)
         self._partial_line = b""
         self._first_token_s: float | None = None
@@ -60,6 +63,8 @@ class StreamReader:
                 continue
             if self._first_token_s is None:
                 self._first_token_s = arrived_s
+            if self._on_arrival and arrived_s != self._last_token_s:
+                self._on_arrival(arrived_s)
             self._last_token_s = arrived_s
             self._characters += len(choice.text or "")
             if arrived_s == self._first_token_s:

@@ -1,13 +1,21 @@
 """The workloads, and how each turns its requests' timings into one figure."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from statistics import median
 from typing import Literal
 
 from daemon.bench.errors import BenchError
 
-Measure = Literal["decode", "first_token", "throughput"]
+Measure = Literal["decode", "first_token", "throughput", "longest_gap", "speed_up"]
+_UNITS: Mapping[Measure, str] = {
+    "decode": "tokens/s",
+    "first_token": "ms",
+    "throughput": "tokens/s",
+    "longest_gap": "ms",
+    "speed_up": "times",
+}
 
 
 @dataclass(frozen=True)
@@ -19,11 +27,12 @@ class Timing:
     last_token_s: float
     output_tokens: int
     first_arrival_share: float  # of the text, how much came together with the first token
+    arrivals_s: Sequence[float] = ()  # kept only where gaps are measured
 
 
 @dataclass(frozen=True)
 class Workload:
-    """`requests` completions, sent at once."""
+    """`requests` completions, sent at once unless they share a prefix."""
 
     name: str
     requests: int
@@ -31,10 +40,12 @@ class Workload:
     output_tokens: int
     measure: Measure
     sampled: bool = False
+    late_prompt_tokens: int = 0  # of one more request, sent when all the others are decoding
+    prefix_tokens: int = 0  # of each prompt, shared by requests that are sent one after the other
 
     @property
     def unit(self) -> str:
-        return "ms" if self.measure == "first_token" else "tokens/s"
+        return _UNITS[self.measure]
 
     def figure(self, timings: Sequence[Timing]) -> float:
         match self.measure:
@@ -47,6 +58,10 @@ class Workload:
                     timing.sent_s for timing in timings
                 )
                 return sum(timing.output_tokens for timing in timings) / wall_s
+            case "longest_gap":
+                return _longest_gap_ms(timings[:-1], late=timings[-1])
+            case "speed_up":
+                return first_token_ms(timings[:1]) / first_token_ms(timings[1:])
 
 
 WORKLOADS = (
@@ -56,14 +71,21 @@ WORKLOADS = (
     Workload("full", requests=256, prompt_tokens=512, output_tokens=256, measure="throughput"),
     Workload("long", requests=8, prompt_tokens=7680, output_tokens=256, measure="throughput"),
 )
+RUN_WHEN_NAMED = (
+    Workload(
+        "stall", 32, prompt_tokens=512, output_tokens=256, measure="longest_gap", late_prompt_tokens=7680
+    ),
+    Workload("prefix", 2, prompt_tokens=4096 + 16, output_tokens=1, measure="speed_up", prefix_tokens=4096),
+)
 
 
 def choose_workloads(choices: Sequence[str]) -> list[Workload]:
-    """Each choice is a name, or several with commas between. No choice means all five."""
+    """Each choice is a name, or several with commas between. No choice means the usual five."""
     known = {workload.name: workload for workload in WORKLOADS}
     usual = list(known)
     for name in ("single", "full"):
         known[f"{name}-sampled"] = replace(known[name], name=f"{name}-sampled", sampled=True)
+    known |= {workload.name: workload for workload in RUN_WHEN_NAMED}
     names = [name.strip().lower() for choice in choices for name in choice.split(",")]
     for name in names:
         if name not in known:
@@ -73,6 +95,21 @@ def choose_workloads(choices: Sequence[str]) -> list[Workload]:
 
 def first_token_ms(timings: Sequence[Timing]) -> float:
     return 1000 * median(timing.first_token_s - timing.sent_s for timing in timings)
+
+
+def _longest_gap_ms(streams: Sequence[Timing], late: Timing) -> float:
+    if any(stream.last_token_s < late.first_token_s for stream in streams):
+        raise BenchError(
+            "a stream ended before the late prompt's first token came, so its gaps cannot be timed; "
+            f"the server must run {len(streams) + 1} requests at once"
+        )
+    # A gap that reaches beyond the wait counts in full: streams that stand still have no arrival inside it.
+    return 1000 * max(
+        end_s - start_s
+        for stream in streams
+        for start_s, end_s in pairwise(stream.arrivals_s)
+        if end_s > late.sent_s and start_s < late.first_token_s
+    )
 
 
 def _decode_tokens_per_s(timing: Timing) -> float:

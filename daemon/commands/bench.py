@@ -21,8 +21,8 @@ def bench(
     workload: Annotated[
         list[str] | None,
         typer.Option(
-            help="single, prompt, team, full and long by default; also single-sampled and full-sampled. "
-            "Repeat it, or use commas."
+            help="single, prompt, team, full and long by default; also single-sampled, full-sampled, "
+            "stall and prefix. Repeat it, or use commas."
         ),
     ] = None,
     runs: Annotated[

@@ -16,6 +16,10 @@ from daemon.bench.workloads import choose_workloads
 async def answer(request, body):
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
     await response.prepare(request)
+    return await finish(response, body)
+
+
+async def finish(response, body):
     usage = {"prompt_tokens": len(body["prompt"]), "completion_tokens": body["max_tokens"]}
     event = {"choices": [{"text": "words", "finish_reason": "length"}], "usage": usage}
     await response.write(f"data: {json.dumps(event)}\n\ndata: [DONE]\n\n".encode())
@@ -117,3 +121,63 @@ def test_a_server_without_models_is_named():
 def test_an_unknown_workload_lists_the_known_ones():
     with pytest.raises(BenchError, match="'ful'; choose among single, prompt, team, full, long"):
         choose_workloads(["single", "ful"])
+
+
+def test_only_the_usual_five_run_unnamed():
+    assert [workload.name for workload in choose_workloads([])] == [
+        "single",
+        "prompt",
+        "team",
+        "full",
+        "long",
+    ]
+
+
+def test_prefix_sends_a_fresh_prefix_twice_in_turn():
+    prompts, open_requests = [], []
+
+    async def complete(request, body):
+        open_requests.append(body)
+        await asyncio.sleep(0.01)
+        assert open_requests == [body]
+        prompts.append(tuple(open_requests.pop()["prompt"]))
+        return await answer(request, body)
+
+    report = bench(complete, "prefix", runs=2)
+    assert "times sooner" in report.table()
+    prefixes = [prompt[:4096] for prompt in prompts]
+    assert prefixes[::2] == prefixes[1::2]
+    assert (len(set(prefixes)), len(set(prompts)), {len(prompt) for prompt in prompts}) == (3, 6, {4112})
+
+
+def test_stall_sends_its_late_prompt_when_32_streams_are_decoding():
+    decoding, seen_by_late = [], []
+
+    async def complete(request, body):
+        if len(body["prompt"]) == 7680:
+            seen_by_late.append(len(decoding))
+            await asyncio.sleep(0.2)
+            response = await answer(request, body)
+            await asyncio.sleep(0.1)
+            while decoding:
+                decoding.pop().set()
+            return response
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        token = b'data: {"choices": [{"text": "a"}]}\n\n'
+        await response.write(token)
+        await asyncio.sleep(0.1)
+        decoding.append(may_end := asyncio.Event())
+        await response.write(token)
+        await may_end.wait()
+        return await finish(response, body)
+
+    report = bench(complete, "stall")
+    assert report.errors() == []
+    assert seen_by_late == [32, 32]
+    assert report.workloads[0].median >= 200
+    assert "ms longest gap" in report.table()
+
+
+def test_stall_does_not_wait_for_streams_that_came_in_one_piece():
+    assert "a stream ended before" in bench(answer, "stall").workloads[0].error

@@ -83,3 +83,39 @@ def test_a_failed_or_short_answer_is_an_error(pieces, message):
 def test_a_burst_is_not_mistaken_for_fast_decoding(pieces):
     with pytest.raises(BenchError, match="arrived at once"):
         figure("single", read(*pieces, usage()))
+
+
+def stream_with(*arrivals_s):
+    return Timing(0, arrivals_s[0], arrivals_s[-1], 256, 0, arrivals_s)
+
+
+@pytest.mark.parametrize(
+    ("arrivals_s", "gap_s"),
+    [
+        ((1, 19, 21, 24, 25, 27, 29, 31, 90), 3),  # longer gaps before and after the wait
+        ((1, 19, 35, 36), 16),  # no arrival during the wait
+        ((1, 20, 22, 30, 90), 8),
+    ],
+)
+def test_stall_is_the_longest_gap_that_overlaps_the_late_prompts_wait(arrivals_s, gap_s):
+    steady, late = stream_with(*range(1, 40)), Timing(20, 30, 30, 1, 1)
+    assert figure("stall", steady, stream_with(*arrivals_s), late) == 1000 * gap_s
+
+
+def test_stall_has_no_figure_if_one_stream_ended_early():
+    with pytest.raises(BenchError, match=r"a stream ended before.*3 requests at once"):
+        figure("stall", stream_with(1, 25, 31), stream_with(1, 25, 29), Timing(20, 30, 30, 1, 1))
+
+
+def test_prefix_is_the_first_wait_over_the_second():
+    assert figure("prefix", Timing(1, 11, 11, 1, 1), Timing(12, 14, 14, 1, 1)) == 5
+
+
+def test_events_that_come_together_are_one_arrival():
+    arrivals_s = []
+    reader = StreamReader(0, arrivals_s.append)
+    for second, piece in enumerate(
+        [event(""), event("a") + event("b"), b": ping\n\n", event("c"), usage()], 1
+    ):
+        reader.feed(piece, second)
+    assert arrivals_s == [2, 4]

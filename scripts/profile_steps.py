@@ -4,6 +4,7 @@ python -m scripts.profile_steps FOLDER [WORKLOAD ...]
 """
 
 import argparse
+import gc
 import random
 from collections import Counter
 from pathlib import Path
@@ -32,7 +33,7 @@ from loaders.settings import HardwareSettings, ModelSettings
 
 LIMITS = EngineLimits(max_seq_len=8192, max_batch_size=256, chunk_size=ModelSettings().chunk_size)
 CACHE_PAGES = pages_for(220_000)
-LISTED_KERNELS = 12
+LISTED_KERNELS = 16
 
 
 def load_runner(folder: Path) -> Runner:
@@ -68,10 +69,13 @@ def report(runner: Runner, workload: Workload) -> None:
         event for event in profiler.profiler.kineto_results.events() if event.device_type().name == "CUDA"
     ]
     times_ns, calls = Counter[str](), Counter[str]()
-    for event in events:
-        times_ns[event.name()] += event.duration_ns()
+    events.sort(key=lambda event: event.start_ns())
+    busy_until_ns = first_ns = events[0].start_ns()
+    for event in events:  # a kernel that starts early is charged from the end of those before it
+        times_ns[event.name()] += max(0, event.end_ns() - max(event.start_ns(), busy_until_ns))
         calls[event.name()] += 1
-    span_ns = max(event.end_ns() for event in events) - min(event.start_ns() for event in events)
+        busy_until_ns = max(busy_until_ns, event.end_ns())
+    span_ns = busy_until_ns - first_ns
     print(
         f"{workload.name}: {span_ns / 1e6:.1f} ms, of which the GPU was busy {times_ns.total() / span_ns:.1%}"
     )
@@ -90,6 +94,7 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", help="as for gpuloom bench")
     options = parser.parse_args()
     runner = load_runner(options.folder)
+    gc.freeze()  # as a worker does
     for workload in choose_workloads(options.workloads):
         report(runner, workload)
 

@@ -4,6 +4,8 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Sequence
 
+import numpy
+
 from backends.engine.sequence import Step
 from backends.model.layout import PackedStep, Sections, join_sections
 from loaders.planning.plan import PAGE_TOKENS, pages_for
@@ -33,11 +35,9 @@ def pack_step(step: Step, graph_rows: Sequence[int]) -> PackedStep:
             slots.append(own_pages[start // PAGE_TOKENS] * PAGE_TOKENS + start % PAGE_TOKENS)
         else:
             token_ids.extend(sequence.tokens[start:stop])
-            source_rows.extend([-1] * (stop - start))
-            positions.extend(range(start, stop))
-            slots.extend(
-                [own_pages[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in range(start, stop)]
-            )
+            source_rows.extend(array("i", [-1]) * (stop - start))
+            positions.frombytes(numpy.arange(start, stop, dtype=numpy.int32).tobytes())
+            slots.frombytes(_slots(own_pages, start, stop))
         if sequence.rope_tokens:  # other rows stay 0
             sections.least_lengths.extend([0] * (first_row - len(sections.least_lengths)))
             sections.least_lengths.extend([sequence.rope_tokens] * (stop - start))
@@ -67,6 +67,11 @@ def made_up_step(decode_rows: int, prefill_rows: int = 0, context_length: int = 
     sections.logit_rows.extend(range(len(sections.token_ids)))
     sections.pages.extend([0] * pages_for(max(sections.context_lengths)))
     return join_sections(sections, decode_rows)
+
+
+def _slots(pages: "array[int]", start: int, stop: int) -> bytes:
+    numbers, offsets = numpy.divmod(numpy.arange(start, stop, dtype=numpy.int32), PAGE_TOKENS)
+    return (numpy.array(pages, numpy.int32)[numbers] * PAGE_TOKENS + offsets).tobytes()
 
 
 def _empty_sections() -> "Sections[array[int]]":

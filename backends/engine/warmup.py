@@ -2,8 +2,6 @@
 
 from array import array
 
-from msgspec.structs import replace
-
 from backends.engine.packing import made_up_step
 from backends.engine.readout import Readout
 from backends.engine.runner import Runner
@@ -29,7 +27,7 @@ def compile_products(runner: Runner, limits: EngineLimits) -> None:
     from backends.kernels.triton.products import warm_up_rows
 
     for rows in warm_up_rows(runner.model.architecture, limits.step_tokens):
-        runner.run(replace(made_up_step(0, rows) if rows > 1 else made_up_step(1), logit_rows=0))
+        runner.run(made_up_step(0, rows) if rows > 1 else made_up_step(1))
 
 
 def require_finite_logits(runner: Runner, limits: EngineLimits) -> None:

@@ -63,17 +63,26 @@ class Transformer:
         return self._group.sum(hidden)
 
     def run_layers(self, hidden: Tensor, batch: Batch, cache: list[LayerCache]) -> None:
-        """Adds this stage's layers to the residual stream `hidden`, [rows, hidden_size], in place."""
+        """Adds this stage's layers to the residual stream `hidden`, [rows, hidden_size], in place.
+
+        The last stage finishes the step's logit rows, and may leave the others.
+        """
         positions, lengths = batch.device.positions, batch.device.least_lengths
         interleaved, add_and_norm = self.architecture.family.interleaved_rope, self.kernels.add_and_norm
         rotations = [
             Rotation(each.table(positions, lengths), each.channels, interleaved) for each in self._rotaries
         ]
-        update = None
+        whole, update, kept_rows = hidden, None, self._rows_worth_keeping(batch)
         for layer, attention, own_cache in zip(self._weights.layers, self._attentions, cache, strict=True):
             rotation = rotations[-1 if attention.window_tokens else 0]
             normed = add_and_norm(hidden, update, layer.attention_input)
-            update = self._attention(layer, normed, rotation, attention, batch, own_cache)
+            attended = self._attend(layer, normed, rotation, attention, batch, own_cache)
+            if kept_rows is not None and layer is self._weights.layers[-1]:
+                if not len(kept_rows):
+                    return
+                hidden, normed, attended = hidden[kept_rows], normed[kept_rows], attended[kept_rows]
+            update = self._products.linear(attended, layer.attention_output, layer.attention_output_bias)
+            del attended
             if layer.mlp_input:
                 normed = add_and_norm(hidden, self._joined(update, layer.attention_result), layer.mlp_input)
                 update = self._mlp(layer, normed)
@@ -83,6 +92,16 @@ class Transformer:
             self._on_layer()
         assert update is not None
         hidden += update
+        if kept_rows is not None:
+            whole[kept_rows] = hidden
+
+    def _rows_worth_keeping(self, batch: Batch) -> Tensor | None:
+        """Past the last layer's attention, a row matters only for its logits. Of a prompt, one row does."""
+        step = batch.step
+        is_last = self.shard.layers.stop == self.architecture.layers
+        if is_last and step.longest_prefill and 2 * step.logit_rows <= step.rows:
+            return batch.device.logit_rows[: step.logit_rows]
+        return None
 
     def logits(self, hidden: Tensor) -> Tensor | None:
         """[rows, vocab_size] on the stage's first rank; the others give their part and get None."""
@@ -102,7 +121,7 @@ class Transformer:
         whole = self._group.sum(part)
         return self.kernels.add_and_norm(whole, None, norm) if norm else whole
 
-    def _attention(
+    def _attend(
         self,
         layer: LayerWeights,
         normed: Tensor,
@@ -121,7 +140,7 @@ class Transformer:
         attended = kernels.attend(heads[:, : self.shard.heads.size], cache, batch, attention)
         if cache.format != "FP16":
             attended = attended @ self._mixing.T
-        return linear(attended.flatten(1), layer.attention_output, layer.attention_output_bias)
+        return attended.flatten(1)
 
     def _mlp(self, layer: LayerWeights, normed: Tensor) -> Tensor:
         linear, experts = self._products.linear, self.architecture.experts

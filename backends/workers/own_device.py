@@ -64,5 +64,9 @@ def choose_kernels(device: Device) -> tuple[Kernels, Products]:
             f"Triton cannot start ({type(error).__name__}: {error}). It comes with CUDA builds of torch, and "
             "needs a C compiler and Python's headers: on Debian and Ubuntu, `apt install gcc python3-dev`"
         ) from None
-    chip = properties["multiprocessor_count"], properties["max_shared_mem"]
+    chip = (
+        properties["multiprocessor_count"],
+        properties["max_shared_mem"],
+        device.compute_capability >= (9, 0),
+    )
     return TritonKernels(*chip), TritonProducts(*chip)

@@ -7,6 +7,8 @@
 import triton
 import triton.language as tl
 
+from backends.kernels.triton.overlap import await_inputs
+
 
 @triton.jit
 def _load_levels(cache, places, channels, inside, like, HEAD_SIZE: tl.constexpr, FORMAT: tl.constexpr):
@@ -124,6 +126,7 @@ def decode(
     `output` is [rows, heads, parts, head_size]; if SPLIT, `merge_parts` finishes the work.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
+    await_inputs()
     kv_head, row, part, parts = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     length = tl.load(context_lengths + row)
     first_seen = tl.maximum(length - WINDOW, 0) if WINDOW else 0
@@ -162,6 +165,7 @@ def merge_parts(
     BLOCK_CHANNELS: tl.constexpr,
 ):
     """One program per row and head."""
+    await_inputs()
     head = tl.program_id(0).to(tl.int64)
     part = tl.arange(0, BLOCK_PARTS)
     channels = tl.arange(0, BLOCK_CHANNELS)
@@ -196,6 +200,7 @@ def prefill(
     WINDOW: tl.constexpr,
 ):
     """One program per head, block of rows and sequence."""
+    await_inputs()
     head, sequence = tl.program_id(0), first_sequence + tl.program_id(2)
     first_row = tl.load(row_starts + sequence)
     row_count = tl.load(row_starts + sequence + 1) - first_row

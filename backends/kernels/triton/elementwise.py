@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from backends.kernels.triton.overlap import await_inputs
+
 
 @triton.jit
 def add_and_norm(
@@ -20,8 +22,9 @@ def add_and_norm(
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    row = tl.load(hidden + offsets, inside, 0.0)
     gain = tl.load(weight + columns, inside, 0.0)
+    await_inputs()
+    row = tl.load(hidden + offsets, inside, 0.0)
     if ADD:
         row = (row.to(tl.float32) + tl.load(update + offsets, inside, 0.0).to(tl.float32)).to(row.dtype)
         tl.store(hidden + offsets, row, inside)
@@ -37,6 +40,7 @@ def activate(gate_up, output, CHANNELS: tl.constexpr, BLOCK: tl.constexpr, GELU:
     row = tl.program_id(0).to(tl.int64)
     channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = channels < CHANNELS
+    await_inputs()
     gate = tl.load(gate_up + row * 2 * CHANNELS + channels, inside, 0.0).to(tl.float32)
     up = tl.load(gate_up + (row * 2 + 1) * CHANNELS + channels, inside, 0.0).to(tl.float32)
     # GELU's (1 + tanh(x)) / 2 is sigmoid(2x), and the constant is 2 * sqrt(2 / pi).

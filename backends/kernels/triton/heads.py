@@ -6,6 +6,8 @@ One program takes a row's block of heads, each as two halves of BLOCK_HALF chann
 import triton
 import triton.language as tl
 
+from backends.kernels.triton.overlap import await_inputs
+
 
 @triton.jit
 def _cache_place(slot, head, KV_HEADS: tl.constexpr, PAGE_TOKENS: tl.constexpr):
@@ -53,6 +55,7 @@ def rotate(
     inside = (head < HEADS + 2 * KV_HEADS) & (pair < HALF)
     is_turned = inside & (head < HEADS + KV_HEADS)
     source = heads + (row * (HEADS + 2 * KV_HEADS) + head) * HEAD_SIZE
+    await_inputs()
     first = tl.load(source + first_channel, inside, 0.0).to(tl.float32)
     second = tl.load(source + second_channel, inside, 0.0).to(tl.float32)
     cosine = tl.load(table + row * HEAD_SIZE + pair, pair < HALF, 0.0)

@@ -27,13 +27,14 @@ _SMALLEST_DOT = 16
 class TritonKernels:
     multiprocessors: int
     shared_memory_bytes: int  # the most that one block may ask for
+    overlaps: bool = False  # as overlap.py describes
 
     def add_and_norm(self, hidden: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         rows, width = hidden.shape
         output, block = torch.empty_like(hidden), power_of_two(width)
         elementwise.add_and_norm[(rows,)](
             hidden, update, norm.weight, output, norm.epsilon, width, block, update is not None,
-            norm.centered, num_warps=min(16, max(1, block // 512)),
+            norm.centered, num_warps=min(16, max(1, block // 512)), launch_pdl=self.overlaps,
         )  # fmt: skip
         return output
 
@@ -44,7 +45,7 @@ class TritonKernels:
         head_kernels.rotate[(len(heads), math.ceil(heads.shape[1] / _BLOCK_HEADS))](
             heads, weight, rotation.table, slots, cache.keys, cache.values, epsilon,
             *_head_sizes(heads, cache), rotation.channels // 2, rotation.interleaved,
-            norm is not None, centered, cache.format == "FP16",
+            norm is not None, centered, cache.format == "FP16", launch_pdl=self.overlaps,
         )  # fmt: skip
 
     def store_codes(self, heads: Tensor, slots: Tensor, cache: LayerCache) -> None:
@@ -65,7 +66,9 @@ class TritonKernels:
         rows, channels, block = gate_up.shape[0], gate_up.shape[1] // 2, 1024
         output = gate_up.new_empty(rows, channels)
         grid = (rows, math.ceil(channels / block))
-        elementwise.activate[grid](gate_up, output, channels, block, activation == "gelu_tanh")
+        elementwise.activate[grid](
+            gate_up, output, channels, block, activation == "gelu_tanh", launch_pdl=self.overlaps
+        )
         return output
 
     def sample(self, logits: Tensor, best: Tensor, settings: Tensor) -> Tensor:
@@ -98,11 +101,11 @@ class TritonKernels:
             BLOCK_HEADS=max(_SMALLEST_DOT, power_of_two(heads // kv_heads)),
             BLOCK_TOKENS=_tile_rows(tile_bytes, channels, queries), BLOCK_CHANNELS=channels, SPLIT=parts > 1,
             FORMAT=cache.format, SCORE_CAP=attention.score_cap, WINDOW=attention.window_tokens,
-            num_warps=4, num_stages=stages,
+            num_warps=4, num_stages=stages, launch_pdl=self.overlaps,
         )  # fmt: skip
         if parts > 1:
             attention_kernels.merge_parts[(rows * heads,)](
-                partial, log_totals, output, parts, head_size, _MAX_PARTS, channels
+                partial, log_totals, output, parts, head_size, _MAX_PARTS, channels, launch_pdl=self.overlaps
             )
 
     def _prefill(
@@ -125,7 +128,7 @@ class TritonKernels:
             sections.pages, output, step.decode_rows, attention.scale,
             heads, cache.keys.shape[1], head_size, PAGE_TOKENS, block_rows, block_tokens, channels,
             cache.format, attention.score_cap, attention.window_tokens,
-            num_warps=warps, num_stages=stages,
+            num_warps=warps, num_stages=stages, launch_pdl=self.overlaps,
         )  # fmt: skip
 
 

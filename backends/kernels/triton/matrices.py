@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
+from backends.kernels.triton.overlap import await_inputs, prefetch
 from backends.matrices import packed
 from loaders.planning.matrix_memory import TILE_COLUMNS
 
@@ -118,6 +119,11 @@ def multiply_row(
     THREADS: tl.constexpr = BLOCK_WORDS // 4
     result = tl.program_id(1)
     inputs += result // FAN_OUT * COLUMNS
+    if chosen is None:
+        first_row = tl.program_id(0) * BLOCK_ROWS
+        row_count = tl.minimum(BLOCK_ROWS, rows - first_row)
+        prefetch(words + first_row * ROW_WORDS, 4 * row_count * ROW_WORDS)
+    await_inputs()
     if chosen is not None:
         expert = tl.minimum(tl.maximum(tl.load(chosen + result), 0), experts - 1).to(tl.int64)
         words += expert * words_stride

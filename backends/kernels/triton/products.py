@@ -61,6 +61,7 @@ def warm_up_rows(architecture: Architecture, most_rows: int) -> list[int]:
 class TritonProducts:
     multiprocessors: int
     shared_memory_bytes: int  # the most that one block may ask for
+    overlaps: bool = False  # as overlap.py describes
     # scripts/time_matrices.py tries others.
     row_block: int = 8  # of a matrix, for one program that multiplies a single row of inputs
     row_warps: int = 4
@@ -69,7 +70,9 @@ class TritonProducts:
     def linear(self, inputs: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
         if isinstance(matrix, Tensor):
             return (
-                _multiply_vector(inputs, matrix, bias) if len(inputs) == 1 else linear(inputs, matrix, bias)
+                self._multiply_vector(inputs, matrix, bias)
+                if len(inputs) == 1
+                else linear(inputs, matrix, bias)
             )
         count = len(inputs)
         output = inputs.new_empty(count, matrix.shape[0])
@@ -122,6 +125,15 @@ class TritonProducts:
             del moved
         return output
 
+    def _multiply_vector(self, inputs: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+        rows, columns = matrix.shape
+        output, block = inputs.new_empty(1, rows), min(4096, power_of_two(columns))
+        vector.multiply_vector[(rows,)](
+            inputs, matrix, bias, output, columns, block,
+            num_warps=max(1, block // 512), num_stages=1, launch_pdl=self.overlaps,
+        )  # fmt: skip
+        return output
+
     def _multiply_row(
         self, inputs: Tensor, matrix: PackedMatrix, chosen: Tensor | None, bias: Tensor | None, output: Tensor
     ) -> None:
@@ -135,7 +147,7 @@ class TritonProducts:
             1 if chosen is None else matrix.shape[0], rows,
             inputs.shape[1], packing.width, packing.groups.size, **_constants(packing),
             FAN_OUT=len(output) // len(inputs), BLOCK_ROWS=self.row_block, BLOCK_WORDS=warps * warp_words,
-            num_warps=warps, num_stages=1,
+            num_warps=warps, num_stages=1, launch_pdl=self.overlaps,
         )  # fmt: skip
 
     def _multiply_split(
@@ -195,15 +207,6 @@ class TritonProducts:
         if inputs == 64:
             return _Tiles(inputs, 64, TILE_COLUMNS, 4, 3)
         return _Tiles(inputs, 128, TILE_COLUMNS, 8, 3 if roomy else 2)
-
-
-def _multiply_vector(inputs: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
-    rows, columns = matrix.shape
-    output, block = inputs.new_empty(1, rows), min(4096, power_of_two(columns))
-    vector.multiply_vector[(rows,)](
-        inputs, matrix, bias, output, columns, block, num_warps=max(1, block // 512), num_stages=1
-    )
-    return output
 
 
 def _pairs_run_alone(tokens: int, pairs: int, experts: int) -> bool:

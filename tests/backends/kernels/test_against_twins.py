@@ -59,7 +59,10 @@ class TestKernels:
             shared_memory_bytes = min(
                 shared_memory_bytes, torch.cuda.get_device_properties(0).shared_memory_per_block_optin
             )
-        return TritonKernels(multiprocessors if ON_GPU else min(multiprocessors, 3), shared_memory_bytes)
+            return TritonKernels(
+                multiprocessors, shared_memory_bytes, torch.cuda.get_device_capability() >= (9, 0)
+            )
+        return TritonKernels(min(multiprocessors, 3), shared_memory_bytes)
 
     @pytest.mark.parametrize(
         ("width", "adds", "centered"), [(576, False, True), (576, True, False), (4096, True, False)]

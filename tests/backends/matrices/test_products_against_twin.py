@@ -106,7 +106,7 @@ class TestProducts:
         if not ON_GPU:
             return TritonProducts(3, 99 * 1024)
         chip = torch.cuda.get_device_properties(0)
-        return TritonProducts(chip.multi_processor_count, chip.shared_memory_per_block_optin)
+        return TritonProducts(chip.multi_processor_count, chip.shared_memory_per_block_optin, chip.major >= 9)
 
     @pytest.mark.parametrize(("name", "shape", "dtype"), LINEAR_CASES, ids=str)
     def test_linear(self, products, device, name, shape, dtype):

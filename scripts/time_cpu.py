@@ -2,7 +2,7 @@
 
     python -m scripts.time_cpu
 
-Both run the `single` workload in float32, three times each.
+Both run the `single` workload in float32. They take turns, so that a busy spell of the machine slows both.
 """
 
 import asyncio
@@ -18,13 +18,23 @@ from transformers import AutoModelForCausalLM
 
 from daemon.bench.client import PROMPT_IDS
 from daemon.bench.measure import measure
-from daemon.bench.target import find_target
+from daemon.bench.target import Target, find_target
 from daemon.bench.workloads import choose_workloads
 from loaders.hub import locate_model
 from loaders.settings import ModelSettings
 from tests.support.daemon import running_daemon
 
 (SINGLE,) = choose_workloads(["single"])
+ROUNDS = 3
+
+
+def gpuloom_tokens_per_s(target: Target) -> float:
+    report = asyncio.run(
+        measure(target, [SINGLE], model=None, runs=1, timeout_s=600, progress=lambda _: None)
+    )
+    if (tokens_per_s := report.workloads[0].median) is None:
+        raise SystemExit(f"error: {report.errors()[0]}")
+    return tokens_per_s
 
 
 def transformers_tokens_per_s(model: Any) -> float:
@@ -40,19 +50,22 @@ def transformers_tokens_per_s(model: Any) -> float:
     return (SINGLE.output_tokens - 1) / (generate_s(SINGLE.output_tokens) - generate_s(1))
 
 
+def comparison(ours: float, theirs: float) -> str:
+    return f"gpuloom {ours:.1f} tokens/s, transformers {theirs:.1f}: {ours / theirs:.2f} times"
+
+
 def main() -> None:
     folder = locate_model(
         ModelSettings(model_name="HuggingFaceTB/SmolLM2-135M-Instruct"), download="everything"
     )
     config, no_gpu = {"model": {"model_name": folder}}, {"CUDA_VISIBLE_DEVICES": ""}
+    model, rounds = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), []
     with tempfile.TemporaryDirectory() as scratch, running_daemon(Path(scratch), config, environment=no_gpu):
         target = find_target(Path(scratch) / "config.yml", None, None)
-        report = asyncio.run(measure(target, [SINGLE], model=None, runs=3, timeout_s=600, progress=print))
-    if (ours := report.workloads[0].median) is None:
-        raise SystemExit(f"error: {report.errors()[0]}")
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    theirs = statistics.median(transformers_tokens_per_s(model) for _ in range(3))
-    print(f"gpuloom {ours:.1f} tokens/s, transformers {theirs:.1f}: {ours / theirs:.2f} times")
+        for number in range(1, ROUNDS + 1):
+            rounds.append((gpuloom_tokens_per_s(target), transformers_tokens_per_s(model)))
+            print(f"round {number} of {ROUNDS}: {comparison(*rounds[-1])}", flush=True)
+    print(f"medians: {comparison(*map(statistics.median, zip(*rounds, strict=True)))}")
 
 
 if __name__ == "__main__":

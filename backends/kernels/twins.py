@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, scaled_dot_product_attention, silu
 
+from backends.kernels import few_rows
 from backends.kernels.interface import FP8_LARGEST, Q4_STEP_PER_RMS, Attention, Norm, Rotation
 from backends.kernels.sorting_sampler import sample_by_sorting
 from backends.model.batch import Batch
@@ -15,6 +16,8 @@ from loaders.planning.plan import PAGE_TOKENS, pages_for
 
 class TorchKernels:
     def add_and_norm(self, hidden: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
+        if few_rows.suits(hidden):
+            return few_rows.add_and_norm(hidden, update, norm)
         if update is not None:
             hidden += update
         return _normed(hidden, norm).to(hidden.dtype)
@@ -22,6 +25,9 @@ class TorchKernels:
     def rotate(
         self, heads: Tensor, norm: Norm | None, rotation: Rotation, slots: Tensor, cache: LayerCache
     ) -> None:
+        if few_rows.suits(heads):
+            few_rows.rotate(heads, norm, rotation, slots, cache)
+            return
         kv_heads, pairs = cache.keys.shape[1], rotation.channels // 2
         turned = heads[:, :-kv_heads]
         if norm:
@@ -43,6 +49,8 @@ class TorchKernels:
         _store(scales, slots, cache.key_scales, cache.value_scales)
 
     def attend(self, queries: Tensor, cache: LayerCache, batch: Batch, attention: Attention) -> Tensor:
+        if few_rows.suits_attention(queries, cache, batch, attention):
+            return few_rows.attend(queries, cache, batch, attention)
         output = torch.zeros_like(queries, memory_format=torch.contiguous_format)
         host = batch.host
         row_starts, page_starts = host.row_starts.tolist(), host.page_starts.tolist()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from backends.matrices.few_rows import multiply_few_rows, suits_few_rows
 from backends.matrices.packed import Matrix, PackedMatrix, expand
 from loaders.planning.matrix_memory import TWIN_BLOCK_ELEMENTS
 from loaders.planning.plan import Span
@@ -38,7 +39,10 @@ class TorchProducts:
 
     def linear(self, inputs: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
         if isinstance(matrix, Tensor):
-            return linear(inputs, matrix, bias)
+            if not suits_few_rows(inputs, matrix):
+                return linear(inputs, matrix, bias)
+            output = multiply_few_rows(inputs, matrix)
+            return output if bias is None else output.add_(bias)
         output = inputs.new_empty(len(inputs), matrix.shape[0])
         for order, rows in enumerate(matrix.sections):
             section = matrix.part(rows, order)

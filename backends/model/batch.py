@@ -1,6 +1,7 @@
 """A packed step, on the device."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy
@@ -20,7 +21,7 @@ class Batch:
     def view(cls, step: PackedStep, buffer: Tensor) -> "Batch":
         return cls(step, Sections(*(buffer[place] for place in section_slices(step.rows, step.sequences))))
 
-    @property
+    @cached_property
     def host(self) -> Sections[NDArray[numpy.int32]]:
         data = numpy.frombuffer(self.step.data, numpy.int32)
         return Sections(*(data[place] for place in section_slices(self.step.rows, self.step.sequences)))

@@ -93,9 +93,12 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="a model, as scripts/random_model.py writes one")
     parser.add_argument("workloads", nargs="*", help="as for gpuloom bench")
     options = parser.parse_args()
+    workloads = choose_workloads(options.workloads)
+    if any(workload.late_prompt_tokens or workload.prefix_tokens for workload in workloads):
+        parser.error("only workloads that send all their requests at once can be profiled")
     runner = load_runner(options.folder)
     gc.freeze()  # as a worker does
-    for workload in choose_workloads(options.workloads):
+    for workload in workloads:
         report(runner, workload)
 
 

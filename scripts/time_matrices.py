@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -53,7 +53,7 @@ Calls = list[Callable[[], Tensor]]
 class Case(NamedTuple):
     kind: str
     rows: int
-    changes: dict[str, int]  # to the fields of TritonProducts
+    changes: dict[str, Any]  # to the fields of TritonProducts
     experts: bool = False
 
 
@@ -101,7 +101,9 @@ def _gate(gate_up: Tensor) -> Tensor:
 
 def _own_products() -> TritonProducts:
     chip = triton.runtime.driver.active.utils.get_device_properties(0)
-    return TritonProducts(chip["multiprocessor_count"], chip["max_shared_mem"])
+    return TritonProducts(
+        chip["multiprocessor_count"], chip["max_shared_mem"], torch.cuda.get_device_capability() >= (9, 0)
+    )
 
 
 def _compile(case: Case) -> None:

@@ -71,7 +71,7 @@ def made_up_step(decode_rows: int, prefill_rows: int = 0, context_length: int = 
 
 def _slots(pages: "array[int]", start: int, stop: int) -> bytes:
     numbers, offsets = numpy.divmod(numpy.arange(start, stop, dtype=numpy.int32), PAGE_TOKENS)
-    return (numpy.array(pages, numpy.int32)[numbers] * PAGE_TOKENS + offsets).tobytes()
+    return bytes(numpy.array(pages, numpy.int32)[numbers] * PAGE_TOKENS + offsets)
 
 
 def _empty_sections() -> "Sections[array[int]]":

@@ -2,6 +2,8 @@
 
 from array import array
 
+from msgspec.structs import replace
+
 from backends.engine.packing import made_up_step
 from backends.engine.readout import Readout
 from backends.engine.runner import Runner
@@ -9,6 +11,7 @@ from backends.engine.sampler import NO_TOKEN, Draw
 from backends.errors import WorkerError
 from backends.model.layout import PackedStep
 from backends.requests import Sampling
+from loaders.planning.memory import GATHERED_PER_QUERY
 from loaders.planning.plan import EngineLimits
 
 _COSTLIEST = Sampling(top_p=0.9, repetition_penalty=1.1, frequency_penalty=0.1, logit_bias={0: 1.0})
@@ -22,12 +25,20 @@ def run_worst_case(runner: Runner, limits: EngineLimits, context_length: int) ->
     _run(runner, made_up_step(decode_rows, prefill_rows, context_length), _COSTLIEST, limits.max_batch_size)
 
 
-def compile_products(runner: Runner, limits: EngineLimits) -> None:
-    """Packed matrices and experts have kernels by size of step, and none may compile under a stream."""
+def compile_kernels(runner: Runner, limits: EngineLimits) -> None:
+    """Products and attention have kernels by size of step, and none may compile under a stream."""
     from backends.kernels.triton.products import warm_up_rows
 
-    for rows in warm_up_rows(runner.model.architecture, limits.step_tokens):
+    shard, most_tokens = runner.model.shard, limits.max_batch_size * limits.max_seq_len
+    most_rows = min(limits.step_tokens, most_tokens)
+    # The largest step with a fused gate and without: the second takes more memory.
+    largest = {runner.model.fuses_gate(rows): rows for rows in range(1, most_rows + 1)}
+    for rows in sorted({*warm_up_rows(runner.model.architecture, most_rows), *largest.values()}):
         runner.run(made_up_step(0, rows) if rows > 1 else made_up_step(1))
+    rows = min(limits.chunk_size, most_tokens)
+    too_many_to_gather = GATHERED_PER_QUERY * rows * shard.heads.size // (2 * shard.kv_heads.size)
+    for context_length in (too_many_to_gather * 15 // 16, too_many_to_gather):
+        runner.run(replace(made_up_step(0, rows, min(context_length, most_tokens)), logit_rows=1))
 
 
 def require_finite_logits(runner: Runner, limits: EngineLimits) -> None:

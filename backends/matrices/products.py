@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from backends.kernels.twins import TorchKernels
 from backends.matrices.few_rows import multiply_few_rows, suits_few_rows
 from backends.matrices.packed import Matrix, PackedMatrix, expand
+from loaders.model.architecture import Activation
 from loaders.planning.matrix_memory import TWIN_BLOCK_ELEMENTS
 from loaders.planning.plan import Span
 
@@ -17,6 +19,12 @@ from loaders.planning.plan import Span
 class Products(Protocol):
     def linear(self, inputs: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
         """[rows, columns] times the matrix's transpose. The result is contiguous."""
+
+    def fuses_gate(self, count: int, gate_up: Matrix) -> bool:
+        """Whether `gated` is faster, for that many rows, than a product and then an activation."""
+
+    def gated(self, inputs: Tensor, gate_up: Matrix, activation: Activation) -> Tensor:
+        """activation(inputs times the matrix's first half) * (inputs times its second half)."""
 
     def experts(
         self,
@@ -36,6 +44,12 @@ class Products(Protocol):
 
 class TorchProducts:
     """The oracle of the kernels, and the path for CPUs and for cards older than Ampere."""
+
+    def fuses_gate(self, count: int, gate_up: Matrix) -> bool:
+        return False
+
+    def gated(self, inputs: Tensor, gate_up: Matrix, activation: Activation) -> Tensor:
+        return TorchKernels().activate(self.linear(inputs, gate_up), activation)
 
     def linear(self, inputs: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
         if isinstance(matrix, Tensor):

@@ -51,6 +51,10 @@ class Transformer:
         ropes = [architecture.rope, *filter(None, [architecture.windowed_rope])]
         self._rotaries = [Rotary(rope, architecture.head_size, self.device) for rope in ropes]
 
+    def fuses_gate(self, rows: int) -> bool:
+        layer = self._weights.layers[0]
+        return layer.router is None and self._products.fuses_gate(rows, layer.gate_up)
+
     def embed(self, token_ids: Tensor) -> Tensor:
         assert self._weights.embedding is not None
         own_ids = token_ids - self.shard.vocabulary.start
@@ -145,6 +149,10 @@ class Transformer:
     def _mlp(self, layer: LayerWeights, normed: Tensor) -> Tensor:
         linear, experts = self._products.linear, self.architecture.experts
         if experts is None or layer.router is None:
+            if self._products.fuses_gate(len(normed), layer.gate_up):
+                return linear(
+                    self._products.gated(normed, layer.gate_up, self.architecture.activation), layer.down
+                )
             return linear(self._activate(linear(normed, layer.gate_up)), layer.down)
         shares, chosen = linear(normed, layer.router).softmax(1, torch.float32).topk(experts.per_token)
         if experts.renormalized:

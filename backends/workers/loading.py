@@ -6,7 +6,7 @@ import torch
 
 from backends.engine.graphs import graph_sizes
 from backends.engine.runner import Runner
-from backends.engine.warmup import compile_products, require_finite_logits, run_worst_case
+from backends.engine.warmup import compile_kernels, require_finite_logits, run_worst_case
 from backends.links.connect import connect
 from backends.links.routes import tensor_groups
 from backends.matrices.reader import MatrixReader
@@ -78,7 +78,7 @@ class ShardLoader:
         torch.cuda.reset_peak_memory_stats()
         rehearsal = self._new_runner(pages=1, rehearse=True)
         if all(shard.device.runs_triton for shard in self._assignment.replica.shards):
-            compile_products(rehearsal, limits)
+            compile_kernels(rehearsal, limits)
         # Only the twins need more memory for a longer context.
         run_worst_case(rehearsal, limits, 0 if own.device.runs_triton else limits.max_seq_len)
         peak_bytes = torch.cuda.max_memory_reserved() + self._outside_torch_bytes() + _MAPPING_BYTES

@@ -13,6 +13,7 @@ GIB = 2**30
 LOGIT_BLOCK_ROWS = 256  # rows of logits that exist at one time
 SAMPLER_BLOCK_ELEMENTS = 2**22  # logits that are widened, sorted and summed at one time
 TWIN_SCORE_ELEMENTS = 2**22  # attention scores that the torch twin holds at one time
+GATHERED_PER_QUERY = 4  # elements of keys and values that Hopper may copy out of their pages for a step
 MAX_GRAPH_ROWS = 512  # larger decode steps keep the device busy without a graph
 
 _FLOAT32_BYTES = 4
@@ -73,7 +74,7 @@ def overhead_bytes(
     """Everything but weights and cache, under the worst load that `limits` admit."""
     gathers_here = tensor_size > 1 and (device.kind == "cpu" or not links_through_host)
     tensors = max(
-        _layer_scratch_bytes(architecture, shard, dtype, limits.step_tokens, device.runs_triton)
+        _layer_scratch_bytes(architecture, shard, dtype, limits.step_tokens, device)
         + (0 if device.runs_triton else _twin_scratch_bytes(architecture, shard, limits)),
         _logits_scratch_bytes(architecture, shard, dtype, limits, gathers_here, device.runs_triton),
     )
@@ -83,7 +84,7 @@ def overhead_bytes(
 
     if device.runs_triton:  # graphs keep scratch of their own
         tensors += _layer_scratch_bytes(
-            architecture, shard, dtype, min(limits.max_batch_size, MAX_GRAPH_ROWS), True
+            architecture, shard, dtype, min(limits.max_batch_size, MAX_GRAPH_ROWS), device
         )
     outside = outside_torch_bytes(architecture, shard, device, tensor_size, links_through_host)
     return tensors + _ALLOCATOR_SLACK_BYTES + outside
@@ -122,12 +123,15 @@ def _small_tensors_bytes(architecture: Architecture, shard: Shard, size: int) ->
 
 
 def _layer_scratch_bytes(
-    architecture: Architecture, shard: Shard, dtype: Dtype, tokens: int, runs_triton: bool
+    architecture: Architecture, shard: Shard, dtype: Dtype, tokens: int, device: Device
 ) -> int:
     attention = _projected_rows(architecture, shard) + shard.heads.size * architecture.head_size
-    attention *= 1 if architecture.cache_format == "FP16" else 2  # before and after mixing
+    if architecture.cache_format != "FP16":
+        attention *= 2  # before and after mixing
+    elif device.compute_capability >= (9, 0):
+        attention += GATHERED_PER_QUERY * shard.heads.size * architecture.head_size
     widest = max(attention, 0 if architecture.experts else 3 * shard.mlp_channels.size)
-    products = product_scratch_bytes(architecture, shard, tokens, element_bytes(dtype), runs_triton)
+    products = product_scratch_bytes(architecture, shard, tokens, element_bytes(dtype), device.runs_triton)
     return tokens * (widest + 4 * architecture.hidden_size) * element_bytes(dtype) + products
 
 

@@ -31,7 +31,10 @@ def kernel_names(*modules):
         name
         for module in modules
         for name, value in vars(module).items()
-        if isinstance(value, triton.JITFunction) and value.__module__ == module.__name__ and name[0] != "_"
+        if isinstance(value, triton.JITFunction)
+        and value.__module__ == module.__name__
+        and name[0] != "_"
+        and name != "gate_value"
     }
 
 

@@ -1,13 +1,19 @@
 """Attention over a paged cache, with the softmax kept as a running maximum and sum, in base 2.
 
 `queries` is a view into the fused projection, so its rows are HEADS + 2 * KV_HEADS heads apart.
-`cache` is keys, values and their scales, for which a 16-bit cache passes anything.
+`cache` is keys, values and their scales, for which a 16-bit cache passes anything. In the format
+"gathered", keys and values are descriptors of what `gather` wrote, and `pages` is the first row there.
 """
 
 import triton
 import triton.language as tl
 
 from backends.kernels.triton.overlap import await_inputs
+
+
+@triton.jit
+def _places(page, kv_head, tokens, KV_HEADS: tl.constexpr, PAGE_TOKENS: tl.constexpr):
+    return page.to(tl.int64) * (KV_HEADS * PAGE_TOKENS) + (kv_head * PAGE_TOKENS + tokens % PAGE_TOKENS)
 
 
 @triton.jit
@@ -50,30 +56,35 @@ def _accumulate(
 ):
     """Folds tokens `start` to `stop` of one KV head into `state`.
 
-    Unless MASKED, the range is whole blocks that every query sees. What lies past `stop` is never loaded:
-    it may be anything, and zero times NaN is not zero. A token's scales go on its score and on its weight,
-    so codes enter the products as they are.
+    Unless MASKED, the range is whole blocks that every query sees. What lies past `stop` in a page is never
+    loaded: it may be anything, and zero times NaN is not zero. A token's scales go on its score and on
+    its weight, so codes enter the products as they are.
     """
     LOG2_E: tl.constexpr = 1.4426950408889634
     UNIT: tl.constexpr = 256.0 if FORMAT == "FP8" else 1.0
+    SCALED: tl.constexpr = FORMAT != "FP16" and FORMAT != "gathered"
     gain = (SCORE_CAP if SCORE_CAP > 0 else scale) * LOG2_E  # applied last, where it costs no instruction
     keys, values, key_scales, value_scales = cache
     weighted, peak, total = state
     channels = tl.arange(0, BLOCK_CHANNELS)[None, :]
     for block_start in range(start, stop, BLOCK_TOKENS):
         tokens = block_start + tl.arange(0, BLOCK_TOKENS)
-        inside = channels < HEAD_SIZE
-        if MASKED:
-            page = tl.load(pages + tokens // PAGE_TOKENS, tokens < stop, 0)
-            inside = inside & (tokens < stop)[:, None]
+        if FORMAT == "gathered":
+            key = keys.load([pages + block_start, kv_head * HEAD_SIZE])
+            value = values.load([pages + block_start, kv_head * HEAD_SIZE])
         else:
-            page = tl.load(pages + tokens // PAGE_TOKENS)
-        places = page.to(tl.int64) * (KV_HEADS * PAGE_TOKENS) + (kv_head * PAGE_TOKENS + tokens % PAGE_TOKENS)
-        key = _load_levels(keys, places, channels, inside, query, HEAD_SIZE, FORMAT)
-        value = _load_levels(values, places, channels, inside, query, HEAD_SIZE, FORMAT)
+            inside = channels < HEAD_SIZE
+            if MASKED:
+                page = tl.load(pages + tokens // PAGE_TOKENS, tokens < stop, 0)
+                inside = inside & (tokens < stop)[:, None]
+            else:
+                page = tl.load(pages + tokens // PAGE_TOKENS)
+            places = _places(page, kv_head, tokens, KV_HEADS, PAGE_TOKENS)
+            key = _load_levels(keys, places, channels, inside, query, HEAD_SIZE, FORMAT)
+            value = _load_levels(values, places, channels, inside, query, HEAD_SIZE, FORMAT)
 
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
-        if FORMAT != "FP16":
+        if SCALED:
             scores *= (tl.load(key_scales + places, tokens < stop, 0.0) * UNIT)[None, :]
         if SCORE_CAP > 0:  # tanh(x) is 2 * sigmoid(2x) - 1
             scores = 2 * tl.sigmoid(scores * (2 * scale / SCORE_CAP)) - 1
@@ -85,7 +96,7 @@ def _accumulate(
         weights = tl.exp2(scores * gain - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
         total = total * decay + tl.sum(weights, 1)
-        if FORMAT != "FP16":
+        if SCALED:
             weights *= (tl.load(value_scales + places, tokens < stop, 0.0) * UNIT)[None, :]
         weighted = tl.dot(weights.to(value.dtype), value, weighted * decay[:, None], input_precision="ieee")
         peak = new_peak
@@ -177,10 +188,53 @@ def merge_parts(
     tl.store(output + head * HEAD_SIZE + channels, merged, channels < HEAD_SIZE)
 
 
+@triton.jit
+def _gathered_start(
+    page_starts, sequence, first_sequence, PAGE_TOKENS: tl.constexpr, BLOCK_TOKENS: tl.constexpr
+):
+    """Each sequence has room to fill its last block."""
+    pages_before = tl.load(page_starts + sequence) - tl.load(page_starts + first_sequence)
+    return pages_before * PAGE_TOKENS + (sequence - first_sequence) * BLOCK_TOKENS
+
+
+@triton.jit(do_not_specialize=["first_sequence"])
+def gather(
+    cache,
+    gathered,
+    context_lengths,
+    page_starts,
+    pages,
+    first_sequence,
+    KV_HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    PAGE_TOKENS: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+):
+    """Copies contexts out of their pages, to [token, KV head, channel], with zeros up to a block's end.
+
+    One program per block of tokens, KV head and sequence.
+    """
+    await_inputs()
+    kv_head, sequence = tl.program_id(1), first_sequence + tl.program_id(2)
+    length = tl.load(context_lengths + sequence)
+    if tl.program_id(0) * BLOCK_TOKENS >= length:
+        return
+    tokens = tl.program_id(0) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)[:, None]
+    channels = tl.arange(0, HEAD_SIZE)[None, :]
+    page = tl.load(pages + tl.load(page_starts + sequence) + tokens // PAGE_TOKENS, tokens < length, 0)
+    sources = _places(page, kv_head, tokens, KV_HEADS, PAGE_TOKENS) * HEAD_SIZE + channels
+    rows = _gathered_start(page_starts, sequence, first_sequence, PAGE_TOKENS, BLOCK_TOKENS) + tokens
+    targets = (rows.to(tl.int64) * KV_HEADS + kv_head) * HEAD_SIZE + channels
+    for half in tl.static_range(2):
+        tl.store(gathered[half] + targets, tl.load(cache[half] + sources, tokens < length, 0.0))
+
+
 @triton.jit(do_not_specialize=["first_sequence"])
 def prefill(
     queries,
-    cache,
+    paged_cache,
+    gathered_keys,
+    gathered_values,
     row_starts,
     context_lengths,
     page_starts,
@@ -199,7 +253,7 @@ def prefill(
     SCORE_CAP: tl.constexpr,
     WINDOW: tl.constexpr,
 ):
-    """One program per head, block of rows and sequence."""
+    """One program per head, block of rows and sequence. Triton cannot launch with descriptors in a tuple."""
     await_inputs()
     head, sequence = tl.program_id(0), first_sequence + tl.program_id(2)
     first_row = tl.load(row_starts + sequence)
@@ -217,19 +271,24 @@ def prefill(
     inside = (block_start + members < row_count) & (channels < HEAD_SIZE)
     query = tl.load(queries + (rows * (HEADS + 2 * KV_HEADS) + head) * HEAD_SIZE + channels, inside, 0.0)
 
-    kv_head, pages = head // (HEADS // KV_HEADS), pages + tl.load(page_starts + sequence)
+    kv_head = head // (HEADS // KV_HEADS)
+    if FORMAT == "gathered":
+        cache = (gathered_keys, gathered_values, paged_cache[2], paged_cache[3])
+        own_pages = _gathered_start(page_starts, sequence, first_sequence, PAGE_TOKENS, BLOCK_TOKENS)
+    else:
+        cache, own_pages = paged_cache, pages + tl.load(page_starts + sequence)
     state = _empty_state(BLOCK_ROWS, BLOCK_CHANNELS)
     if WINDOW:
         masked_from = tl.maximum(first_position + 1 - WINDOW, 0) // BLOCK_TOKENS * BLOCK_TOKENS
     else:
         masked_from = first_position // BLOCK_TOKENS * BLOCK_TOKENS
         state = _accumulate(
-            state, query, 0, cache, kv_head, pages, 0, masked_from, scale,
+            state, query, 0, cache, kv_head, own_pages, 0, masked_from, scale,
             KV_HEADS, HEAD_SIZE, PAGE_TOKENS, BLOCK_TOKENS, BLOCK_CHANNELS, FORMAT, SCORE_CAP, 0, False,
         )  # fmt: skip
     stop = tl.minimum(length, first_position + BLOCK_ROWS)
     weighted, _, total = _accumulate(
-        state, query, first_position + members, cache, kv_head, pages, masked_from, stop, scale,
+        state, query, first_position + members, cache, kv_head, own_pages, masked_from, stop, scale,
         KV_HEADS, HEAD_SIZE, PAGE_TOKENS, BLOCK_TOKENS, BLOCK_CHANNELS, FORMAT, SCORE_CAP, WINDOW, True,
     )  # fmt: skip
     tl.store(output + (rows * HEADS + head) * HEAD_SIZE + channels, weighted / total[:, None], inside)

@@ -35,6 +35,13 @@ def add_and_norm(
 
 
 @triton.jit
+def gate_value(gate, up, GELU: tl.constexpr):
+    # GELU's (1 + tanh(x)) / 2 is sigmoid(2x), and the constant is 2 * sqrt(2 / pi).
+    opening = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate) if GELU else gate
+    return gate * tl.sigmoid(opening) * up
+
+
+@triton.jit
 def activate(gate_up, output, CHANNELS: tl.constexpr, BLOCK: tl.constexpr, GELU: tl.constexpr):
     """One program per row and block of channels."""
     row = tl.program_id(0).to(tl.int64)
@@ -43,6 +50,4 @@ def activate(gate_up, output, CHANNELS: tl.constexpr, BLOCK: tl.constexpr, GELU:
     await_inputs()
     gate = tl.load(gate_up + row * 2 * CHANNELS + channels, inside, 0.0).to(tl.float32)
     up = tl.load(gate_up + (row * 2 + 1) * CHANNELS + channels, inside, 0.0).to(tl.float32)
-    # GELU's (1 + tanh(x)) / 2 is sigmoid(2x), and the constant is 2 * sqrt(2 / pi).
-    opening = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate) if GELU else gate
-    tl.store(output + row * CHANNELS + channels, gate * tl.sigmoid(opening) * up, inside)
+    tl.store(output + row * CHANNELS + channels, gate_value(gate, up, GELU), inside)

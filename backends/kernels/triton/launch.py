@@ -5,18 +5,22 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from backends.kernels.interface import FP8_LARGEST, Q4_STEP_PER_RMS, Attention, Norm, Rotation
 from backends.kernels.triton import attention as attention_kernels
 from backends.kernels.triton import elementwise, sampling
 from backends.kernels.triton import heads as head_kernels
-from backends.kernels.triton.tiles import ROOMY_SHARED_MEMORY_BYTES, power_of_two
+from backends.kernels.triton.tiles import LARGEST_SHARED_MEMORY_BYTES, ROOMY_SHARED_MEMORY_BYTES, power_of_two
 from backends.model.batch import Batch
 from backends.model.cache import LayerCache
 from loaders.model.architecture import Activation
-from loaders.planning.plan import PAGE_TOKENS
+from loaders.planning.memory import GATHERED_PER_QUERY
+from loaders.planning.plan import PAGE_TOKENS, pages_for
 
 _LONG_PREFILL_ROWS = 768
+_LEAST_GATHERING_ROWS = 256
+_GATHERED_BLOCK_TOKENS = 64
 _BLOCK_HEADS = 16
 _MAX_PARTS = 32
 _PROGRAMS_PER_MULTIPROCESSOR = 2  # enough loads in flight to keep the memory bus busy
@@ -27,14 +31,14 @@ _SMALLEST_DOT = 16
 class TritonKernels:
     multiprocessors: int
     shared_memory_bytes: int  # the most that one block may ask for
-    overlaps: bool = False  # as overlap.py describes
+    hopper: bool = False  # or later: see overlap.py
 
     def add_and_norm(self, hidden: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         rows, width = hidden.shape
         output, block = torch.empty_like(hidden), power_of_two(width)
         elementwise.add_and_norm[(rows,)](
             hidden, update, norm.weight, output, norm.epsilon, width, block, update is not None,
-            norm.centered, num_warps=min(16, max(1, block // 512)), launch_pdl=self.overlaps,
+            norm.centered, num_warps=min(16, max(1, block // 512)), launch_pdl=self.hopper,
         )  # fmt: skip
         return output
 
@@ -45,7 +49,7 @@ class TritonKernels:
         head_kernels.rotate[(len(heads), math.ceil(heads.shape[1] / _BLOCK_HEADS))](
             heads, weight, rotation.table, slots, cache.keys, cache.values, epsilon,
             *_head_sizes(heads, cache), rotation.channels // 2, rotation.interleaved,
-            norm is not None, centered, cache.format == "FP16", launch_pdl=self.overlaps,
+            norm is not None, centered, cache.format == "FP16", launch_pdl=self.hopper,
         )  # fmt: skip
 
     def store_codes(self, heads: Tensor, slots: Tensor, cache: LayerCache) -> None:
@@ -67,7 +71,7 @@ class TritonKernels:
         output = gate_up.new_empty(rows, channels)
         grid = (rows, math.ceil(channels / block))
         elementwise.activate[grid](
-            gate_up, output, channels, block, activation == "gelu_tanh", launch_pdl=self.overlaps
+            gate_up, output, channels, block, activation == "gelu_tanh", launch_pdl=self.hopper
         )
         return output
 
@@ -101,11 +105,11 @@ class TritonKernels:
             BLOCK_HEADS=max(_SMALLEST_DOT, power_of_two(heads // kv_heads)),
             BLOCK_TOKENS=_tile_rows(tile_bytes, channels, queries), BLOCK_CHANNELS=channels, SPLIT=parts > 1,
             FORMAT=cache.format, SCORE_CAP=attention.score_cap, WINDOW=attention.window_tokens,
-            num_warps=4, num_stages=stages, launch_pdl=self.overlaps,
+            num_warps=4, num_stages=stages, launch_pdl=self.hopper,
         )  # fmt: skip
         if parts > 1:
             attention_kernels.merge_parts[(rows * heads,)](
-                partial, log_totals, output, parts, head_size, _MAX_PARTS, channels, launch_pdl=self.overlaps
+                partial, log_totals, output, parts, head_size, _MAX_PARTS, channels, launch_pdl=self.hopper
             )
 
     def _prefill(
@@ -120,16 +124,46 @@ class TritonKernels:
             if step.longest_prefill >= _LONG_PREFILL_ROWS and channels <= 128:
                 # The page table is read a stage ahead of the keys, so five stages make two buffers.
                 block_rows, warps, stages = 128, 8, 5
-                if self.shared_memory_bytes >= 200 * 1024 and cache.format == "FP16":
+                if self.shared_memory_bytes >= LARGEST_SHARED_MEMORY_BYTES and cache.format == "FP16":
                     block_tokens = 128
+        gathered = self._gather(queries, cache, batch) if self.hopper and not attention.window_tokens else []
+        if gathered:
+            block_rows, block_tokens, warps, stages = (
+                128,
+                _GATHERED_BLOCK_TOKENS,
+                4,
+                2,
+            )  # two fit a multiprocessor
         grid = (heads, math.ceil(step.longest_prefill / block_rows), step.sequences - step.decode_rows)
         attention_kernels.prefill[grid](
-            queries, _pointers(cache), sections.row_starts, sections.context_lengths, sections.page_starts,
-            sections.pages, output, step.decode_rows, attention.scale,
-            heads, cache.keys.shape[1], head_size, PAGE_TOKENS, block_rows, block_tokens, channels,
-            cache.format, attention.score_cap, attention.window_tokens,
-            num_warps=warps, num_stages=stages, launch_pdl=self.overlaps,
+            queries, _pointers(cache), *(gathered or [None, None]), sections.row_starts,
+            sections.context_lengths, sections.page_starts, sections.pages, output, step.decode_rows,
+            attention.scale, heads, cache.keys.shape[1], head_size, PAGE_TOKENS,
+            block_rows, block_tokens, channels,
+            "gathered" if gathered else cache.format, attention.score_cap, attention.window_tokens,
+            num_warps=warps, num_stages=stages, launch_pdl=self.hopper,
         )  # fmt: skip
+
+    def _gather(self, queries: Tensor, cache: LayerCache, batch: Batch) -> list[TensorDescriptor]:
+        """The prompts' keys and values in one piece each, if that pays.
+
+        Hopper's copy engine then feeds attention a quarter faster than loads through the page table can.
+        """
+        step, (_, kv_heads, _, head_size) = batch.step, cache.keys.shape
+        suits = cache.format == "FP16" and queries.element_size() == 2 and head_size in (64, 128)
+        is_roomy = self.shared_memory_bytes >= ROOMY_SHARED_MEMORY_BYTES
+        if not (suits and is_roomy and step.longest_prefill >= _LEAST_GATHERING_ROWS):
+            return []
+        lengths, block = batch.host.context_lengths[step.decode_rows :].tolist(), _GATHERED_BLOCK_TOKENS
+        tokens = sum(pages_for(length) * PAGE_TOKENS + block for length in lengths)
+        if 2 * tokens * kv_heads * head_size > GATHERED_PER_QUERY * queries.numel():
+            return []
+        halves, sections = tuple(queries.new_empty(2, tokens, kv_heads * head_size)), batch.device
+        attention_kernels.gather[(math.ceil(max(lengths) / block), kv_heads, len(lengths))](
+            cache[1:3], halves, sections.context_lengths, sections.page_starts, sections.pages,
+            step.decode_rows, kv_heads, head_size, PAGE_TOKENS, block, launch_pdl=True,
+        )  # fmt: skip
+        return [TensorDescriptor.from_tensor(half, [block, head_size]) for half in halves]
 
 
 def _tile_rows(tile_bytes: int, channels: int, like: Tensor) -> int:

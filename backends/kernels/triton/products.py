@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
-from backends.kernels.triton import matrices, routing, vector
-from backends.kernels.triton.tiles import ROOMY_SHARED_MEMORY_BYTES, power_of_two
+from backends.kernels.triton import matrices, routing
+from backends.kernels.triton.dense import DenseProducts
+from backends.kernels.triton.tiles import ROOMY_SHARED_MEMORY_BYTES
 from backends.matrices.packed import Matrix, PackedMatrix
 from backends.matrices.products import multiply_in_blocks
-from loaders.model.architecture import Architecture
+from loaders.model.architecture import Activation, Architecture
 from loaders.planning.matrix_memory import (
     EXPANDED_BLOCK_ELEMENTS,
     MAX_FUSED_ROWS,
@@ -61,19 +61,26 @@ def warm_up_rows(architecture: Architecture, most_rows: int) -> list[int]:
 class TritonProducts:
     multiprocessors: int
     shared_memory_bytes: int  # the most that one block may ask for
-    overlaps: bool = False  # as overlap.py describes
+    hopper: bool = False  # or later: see overlap.py
     # scripts/time_matrices.py tries others.
     row_block: int = 8  # of a matrix, for one program that multiplies a single row of inputs
     row_warps: int = 4
     programs_per_multiprocessor: int = 4  # columns are split until there are that many
 
+    @property
+    def _dense(self) -> DenseProducts:
+        return DenseProducts(self.multiprocessors, self.shared_memory_bytes, self.hopper)
+
+    def fuses_gate(self, count: int, gate_up: Matrix) -> bool:
+        return isinstance(gate_up, Tensor) and self._dense.fuses_gate(count, gate_up)
+
+    def gated(self, inputs: Tensor, gate_up: Matrix, activation: Activation) -> Tensor:
+        assert isinstance(gate_up, Tensor)
+        return self._dense.gated(inputs, gate_up, activation)
+
     def linear(self, inputs: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
         if isinstance(matrix, Tensor):
-            return (
-                self._multiply_vector(inputs, matrix, bias)
-                if len(inputs) == 1
-                else linear(inputs, matrix, bias)
-            )
+            return self._dense.linear(inputs, matrix, bias)
         count = len(inputs)
         output = inputs.new_empty(count, matrix.shape[0])
         for order, rows in enumerate(matrix.sections if count else ()):
@@ -125,15 +132,6 @@ class TritonProducts:
             del moved
         return output
 
-    def _multiply_vector(self, inputs: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
-        rows, columns = matrix.shape
-        output, block = inputs.new_empty(1, rows), min(4096, power_of_two(columns))
-        vector.multiply_vector[(rows,)](
-            inputs, matrix, bias, output, columns, block,
-            num_warps=max(1, block // 512), num_stages=1, launch_pdl=self.overlaps,
-        )  # fmt: skip
-        return output
-
     def _multiply_row(
         self, inputs: Tensor, matrix: PackedMatrix, chosen: Tensor | None, bias: Tensor | None, output: Tensor
     ) -> None:
@@ -147,7 +145,7 @@ class TritonProducts:
             1 if chosen is None else matrix.shape[0], rows,
             inputs.shape[1], packing.width, packing.groups.size, **_constants(packing),
             FAN_OUT=len(output) // len(inputs), BLOCK_ROWS=self.row_block, BLOCK_WORDS=warps * warp_words,
-            num_warps=warps, num_stages=1, launch_pdl=self.overlaps,
+            num_warps=warps, num_stages=1, launch_pdl=self.hopper,
         )  # fmt: skip
 
     def _multiply_split(

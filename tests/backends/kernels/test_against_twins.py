@@ -140,6 +140,21 @@ class TestKernels:
         expected = TWINS.attend(queries.float(), wide_cache, batch, attention)
         assert_close(kernels.attend(queries, cache, batch, attention), expected)
 
+    @pytest.mark.parametrize("head_size", [64, 128] if ON_GPU else [64])
+    def test_attend_to_gathered_contexts(self, device, dtype, head_size):
+        """Contexts end inside a page and inside a block, and what follows them in the cache is NaN."""
+        from backends.kernels.triton.launch import TritonKernels
+
+        if ON_GPU and torch.cuda.get_device_capability() < (9, 0):
+            pytest.skip("needs Hopper's copy engine")
+        sequences = [(1, 70), (2, 17), (LONG + 57, LONG + 130), (5, 64)]
+        queries, cache, batch = attention_case(sequences, 6, 2, head_size, dtype, device)
+        kernels, attention = TritonKernels(3, 227 * 1024, hopper=True), Attention(0.1)
+        assert bool(kernels._gather(queries, cache, batch)) == (dtype != torch.float32)
+        wide_cache = LayerCache("FP16", cache.keys.float(), cache.values.float())
+        expected = TWINS.attend(queries.float(), wide_cache, batch, attention)
+        assert_close(kernels.attend(queries, cache, batch, attention), expected)
+
     @pytest.mark.parametrize("width", [128256, 1000] if ON_GPU else [9000, 30])
     def test_sample(self, kernels, device, dtype, width):
         filters = [(1, width, 1, 0), (0.8, width, 0.9, 0), (2, 20, 0.7, 0), (1, 5, 1, 0), (1, width, 1, 0.1)]

@@ -34,14 +34,14 @@ def test_every_kernel_compiles_and_fits(
     monkeypatch, capability, dtype, heads, kv_heads, head_size, mode, options
 ):
     compiled = compile_only(monkeypatch, capability)
-    kernels = TritonKernels(multiprocessors=32, shared_memory_bytes=SHARED_MEMORY_BYTES[capability])
+    kernels = TritonKernels(32, SHARED_MEMORY_BYTES[capability], hopper=capability >= 90)
     plain, hidden = options == "plain", torch.empty(2, heads * head_size, dtype=dtype)
     norm = Norm(torch.empty(heads * head_size), 1e-5, centered=not plain)
     kernels.add_and_norm(hidden, None, norm)
     kernels.add_and_norm(hidden, hidden, norm)
     kernels.activate(hidden, "silu" if plain else "gelu_tanh")
     kernels.sample(torch.empty(2, 128256, dtype=dtype), torch.empty(2, dtype=torch.int64), torch.empty(2, 5))
-    for sequences in ([(1, 5), (4, 4)], [(1, 5)] * 70 + [(800, 800)]):
+    for sequences in ([(1, 5), (4, 4)], [(1, 5)] * 70 + [(800, 800)], [(800, 9000)]):
         queries, cache, batch = attention_case(sequences, heads, kv_heads, head_size, dtype, "cpu", mode)
         kernels.attend(queries, cache, batch, Attention(0.1) if plain else Attention(0.1, 4096, 50.0))
     projected = torch.empty(40, heads + 2 * kv_heads, head_size, dtype=dtype)
@@ -52,6 +52,8 @@ def test_every_kernel_compiles_and_fits(
         kernels.store_codes(projected, batch.device.slots, cache)
 
     unused = {"store_codes"} if mode == "FP16" else set()
+    if not (kernels.hopper and plain and mode == "FP16"):
+        unused.add("gather")
     assert {kernel.__name__ for kernel, _ in compiled} == kernel_names(
         attention, elementwise, head_kernels, sampling
     ) - unused

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -121,6 +122,25 @@ class TestProducts:
             assert_close(result, TWIN.linear(*wide))
             if ON_GPU:
                 assert products.linear(inputs, matrix, bias).equal(result)
+
+    @pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+    def test_gated(self, products, device, activation):
+        """No size is a whole number of tiles."""
+        if ON_GPU and not products.hopper:
+            pytest.skip("needs Hopper's copy engine")
+        count, channels, columns = (1000, 5000, 1032) if ON_GPU else (260, 136, 72)
+        inputs = torch.randn(count, columns).to(device, HALF)
+        gate_up = (torch.randn(2 * channels, columns) / columns**0.5).to(device, HALF)
+        expected = TWIN.gated(inputs.float(), gate_up.float(), activation)
+        assert_close(products.gated(inputs, gate_up, activation), expected)
+
+    @pytest.mark.parametrize("count", [1, 30, 256] if ON_GPU else [1, 30])
+    def test_dense(self, products, device, count):
+        """On an H100 with 256 rows, and here with 30, the columns are halved."""
+        rows, columns = 4096 if ON_GPU else 8 if count == 1 else 768, 8208
+        inputs, matrix = (torch.randn(size, columns).to(device, HALF) for size in (count, rows))
+        result = replace(products, hopper=products.hopper or not ON_GPU).linear(inputs, matrix)
+        assert_close(result, inputs.float() @ matrix.float().T, roundings=2)
 
     @pytest.mark.parametrize(("name", "shape", "dtype"), EXPERT_CASES, ids=str)
     def test_experts(self, products, device, name, shape, dtype):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from backends.kernels.triton import matrices, routing, vector
+from backends.kernels.triton import gated, matrices, routing, vector
 from backends.kernels.triton.products import TritonProducts, warm_up_rows
 from backends.matrices.packed import PackedMatrix
 from loaders.model.architecture import Architecture, Experts
@@ -36,13 +36,19 @@ def run_layer(products, name, dtype, rows, experts=Experts(4, 2)):  # noqa: B008
 @pytest.mark.parametrize("capability", [86, 90])
 def test_every_kernel_compiles(monkeypatch, capability):
     compiled = compile_only(monkeypatch, capability)
-    products = TritonProducts(80, SHARED_MEMORY_BYTES[capability])
+    products = TritonProducts(80, SHARED_MEMORY_BYTES[capability], hopper=capability >= 90)
+    gate_up = torch.empty(2 * 5120, 1024, dtype=torch.bfloat16)
+    if fused := products.fuses_gate(256, gate_up):
+        products.gated(gate_up[:256], gate_up, "silu")
+    assert fused == products.hopper
     matrix = empty("int8 by 128, act-order", torch.bfloat16, 1, 64, 1024)[0]
     for rows in (1, 16, 300):
         products.linear(torch.empty(rows, 1024, dtype=torch.bfloat16), matrix)
     products.linear(torch.empty(1, 5120, dtype=torch.bfloat16), torch.empty(8, 5120, dtype=torch.bfloat16))
     routing.sort_pairs[(4,)](torch.empty(8, dtype=torch.int64), matrix.orders, matrix.orders, 8, 4, 16, 1024)
-    assert {kernel.__name__ for kernel, _ in compiled} == kernel_names(matrices, routing, vector)
+    assert {kernel.__name__ for kernel, _ in compiled} == kernel_names(
+        matrices, routing, vector, *[gated] * fused
+    )
     assert_all_fit(compiled, capability)
 
 

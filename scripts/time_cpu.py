@@ -2,7 +2,8 @@
 
     python -m scripts.time_cpu
 
-Both run the `single` workload in float32. They take turns, so that a busy spell of the machine slows both.
+Both run the `single` workload in float32. They take turns, since a machine's speed drifts. Trust only
+rounds in which other programs left the cores alone: transformers suffers far more from them than gpuloom.
 """
 
 import asyncio
@@ -13,6 +14,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -50,6 +52,13 @@ def transformers_tokens_per_s(model: Any) -> float:
     return (SINGLE.output_tokens - 1) / (generate_s(SINGLE.output_tokens) - generate_s(1))
 
 
+def others_cpu_s() -> float:
+    """A clock that runs while programs other than this one and its daemon do."""
+    machine, own = psutil.cpu_times(), psutil.Process()
+    own_s = sum(sum(process.cpu_times()[:4]) for process in (own, *own.children(recursive=True)))
+    return float(machine.user + machine.nice + machine.system - own_s)
+
+
 def comparison(ours: float, theirs: float) -> str:
     return f"gpuloom {ours:.1f} tokens/s, transformers {theirs:.1f}: {ours / theirs:.2f} times"
 
@@ -63,8 +72,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, running_daemon(Path(scratch), config, environment=no_gpu):
         target = find_target(Path(scratch) / "config.yml", None, None)
         for number in range(1, ROUNDS + 1):
+            started_s, others_before_s = time.monotonic(), others_cpu_s()
             rounds.append((gpuloom_tokens_per_s(target), transformers_tokens_per_s(model)))
-            print(f"round {number} of {ROUNDS}: {comparison(*rounds[-1])}", flush=True)
+            cores = (others_cpu_s() - others_before_s) / (time.monotonic() - started_s)
+            print(f"{number}: {comparison(*rounds[-1])}; other programs took {cores:.2f} cores", flush=True)
     print(f"medians: {comparison(*map(statistics.median, zip(*rounds, strict=True)))}")
 
 

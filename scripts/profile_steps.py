@@ -8,6 +8,8 @@ import gc
 import random
 from collections import Counter
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -61,8 +63,31 @@ def run(runner: Runner, workload: Workload, output_tokens: int) -> None:
         engine.advance()
 
 
+def busy_share(runner: Runner, workload: Workload) -> float:
+    """By CUDA events around each step, since the profiler itself stalls the host in a long run."""
+    marks: list[torch.cuda.Event] = []
+    launch = Engine._launch
+
+    def mark() -> None:
+        marks.append(torch.cuda.Event(enable_timing=True))  # type: ignore[no-untyped-call]
+        marks[-1].record()
+
+    def marked_launch(*arguments: Any) -> Any:
+        mark()
+        readout = launch(*arguments)
+        mark()
+        return readout
+
+    with mock.patch.object(Engine, "_launch", marked_launch):
+        run(runner, workload, workload.output_tokens)
+    torch.cuda.synchronize()
+    steps = zip(marks[::2], marks[1::2], strict=True)
+    return float(sum(start.elapsed_time(end) for start, end in steps) / marks[0].elapsed_time(marks[-1]))
+
+
 def report(runner: Runner, workload: Workload) -> None:
     run(runner, workload, min(2, workload.output_tokens))
+    print(f"{workload.name}: the GPU was in a step {busy_share(runner, workload):.1%} of the time")
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         run(runner, workload, workload.output_tokens)
     events = [
@@ -71,18 +96,20 @@ def report(runner: Runner, workload: Workload) -> None:
     times_ns, calls = Counter[str](), Counter[str]()
     events.sort(key=lambda event: event.start_ns())
     busy_until_ns = first_ns = events[0].start_ns()
+    longest_pause_ns = 0
     for event in events:  # a kernel that starts early is charged from the end of those before it
         times_ns[event.name()] += max(0, event.end_ns() - max(event.start_ns(), busy_until_ns))
         calls[event.name()] += 1
+        longest_pause_ns = max(longest_pause_ns, event.start_ns() - busy_until_ns)
         busy_until_ns = max(busy_until_ns, event.end_ns())
     span_ns = busy_until_ns - first_ns
+    span_ms, kernels_ms, pause_ms = span_ns / 1e6, times_ns.total() / 1e6, longest_pause_ns / 1e6
     print(
-        f"{workload.name}: {span_ns / 1e6:.1f} ms, of which the GPU was busy {times_ns.total() / span_ns:.1%}"
+        f"  profiled: {kernels_ms:.1f} ms of kernels in {span_ms:.1f}; the longest pause took {pause_ms:.1f}"
     )
     for name, time_ns in times_ns.most_common(LISTED_KERNELS):
-        print(
-            f"  {time_ns / span_ns:6.1%} {calls[name]:6} x {time_ns / calls[name] / 1e3:7.1f} µs  {name[:60]}"
-        )
+        share, each_us = time_ns / times_ns.total(), time_ns / calls[name] / 1e3
+        print(f"  {share:6.1%} {calls[name]:6} x {each_us:7.1f} µs  {name[:60]}")
 
 
 @torch.inference_mode()

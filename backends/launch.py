@@ -32,6 +32,7 @@ class Blueprint:
     folder: Path
     checkpoint: Checkpoint
     spare_bytes: Mapping[int, int]  # by device: this model's share of the budget that the plan leaves unused
+    draft_checkpoint: Checkpoint | None = None
 
 
 class Launch:

@@ -78,7 +78,10 @@ class Replica:
         self._go_down(reason)
         await self.launch.close()
 
-    async def resize_cache(self, plan: ReplicaPlan) -> None:
+    async def resize_cache(self, plan: ReplicaPlan, interrupt: bool = False) -> None:
+        """Also takes up the blueprint's adapters. If they differ, its sequences end first: at once with
+        `interrupt`, and else in their own time, while newcomers wait.
+        """
         self.plan = plan
         if not self.up:
             return  # its restart sees to it

@@ -4,28 +4,20 @@ from typing import Literal
 
 import msgspec
 
+from backends.guides.rules import Rules
+from backends.sampling import Sampling
+
 FinishReason = Literal["stop", "length"]
+Pooling = Literal["mean", "last"]
+
+NO_ADAPTER = ""
 
 
-class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
-    """How to pick each token. The defaults leave the model's distribution as it is.
+class Guidance(msgspec.Struct, frozen=True):
+    """Classifier-free: away from what the model would write after the negative prompt."""
 
-    The order is: bias, penalties, temperature, top-k, top-p, min-p.
-    """
-
-    temperature: float = 1.0  # 0 is greedy
-    top_k: int = 0  # 0 is off
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0  # sees the prompt and the output, as in transformers
-    frequency_penalty: float = 0.0  # these two see the output only, as at OpenAI
-    presence_penalty: float = 0.0
-    logit_bias: dict[int, float] = {}
-    seed: int = 0  # 0 <= seed < 2**64; a draw depends only on the seed and the token's position
-
-    @property
-    def penalizes(self) -> bool:
-        return self.repetition_penalty != 1 or self.frequency_penalty != 0 or self.presence_penalty != 0
+    scale: float
+    negative_prompt: list[int]  # not empty
 
 
 class Request(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -42,6 +34,10 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True):
     min_tokens: int = 0  # stop tokens cannot be drawn before this many
     top_logprobs: int | None = None  # None reports no logprobs; 0 only those of the chosen tokens
     score_prompt: bool = False  # also report the prompt's logprobs; needs `top_logprobs`
+    rules: Rules | None = None
+    guidance: Guidance | None = None
+    adapter: str | None = None  # one by name, or NO_ADAPTER; None takes all that are active
+    pooling: Pooling | None = None  # report the prompt's last hidden states; needs `max_tokens` of 0
 
 
 class Logprobs(msgspec.Struct, frozen=True, array_like=True):
@@ -60,11 +56,14 @@ class Output(msgspec.Struct, array_like=True, omit_defaults=True):
     logprobs: Logprobs | None = None
     cached_tokens: int = 0  # on the first output: prompt tokens that came from the prefix cache
     prompt_logprobs: list[Logprobs] | None = None  # on the first output: for prompt[1:]
+    embedding: bytes | None = None  # of a pooled prompt: float32, of length 1
 
 
 class EngineStats(msgspec.Struct, frozen=True, array_like=True):
     running: int = 0
     waiting: int = 0
     used_pages: int = 0
-    preemptions: int = 0  # this and the next count from the engine's start
+    preemptions: int = 0  # this and those below count from the engine's start
     reused_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0

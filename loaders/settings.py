@@ -43,6 +43,56 @@ class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
 
 
+class DraftSettings(Settings):
+    draft_mode: Annotated[Literal["model", "ngram", "disabled"], AnyCase] = Field(
+        default="model",
+        description="Where guesses come from: `model`, `ngram` (the request's own text) or `disabled`.",
+    )
+    draft_model_dir: Location = Field(
+        default=Path("models"), description="The folder that holds draft models."
+    )
+    draft_model_name: Text | None = Field(
+        default=None, description="A small model with the same vocabulary. Unset: none."
+    )
+    draft_rope_scale: Annotated[Factor | None, OrAuto] = Field(default=None, description="As `rope_scale`.")
+    draft_rope_alpha: Annotated[Factor | None, OrAuto] = Field(default=None, description="As `rope_alpha`.")
+    draft_cache_mode: CacheMode = Field(default="FP16", description="As `cache_mode`.")
+    draft_num_tokens: Count = Field(default=4, le=32, description="Tokens that are guessed at a time.")
+    dynamic_draft: Switch = Field(default=False, description="Guess fewer for a request whose guesses fail.")
+    ngram_match_min: Count = Field(default=2, description="Tokens that must match earlier text, for `ngram`.")
+
+    @property
+    def uses_model(self) -> bool:
+        return self.draft_mode == "model" and self.draft_model_name is not None
+
+    @property
+    def guessed_tokens(self) -> int:
+        return self.draft_num_tokens if self.uses_model or self.draft_mode == "ngram" else 0
+
+
+class LoraChoice(Settings):
+    name: Text = Field(description="A folder in `lora_dir`.")
+    scaling: float = Field(default=1.0, allow_inf_nan=False, description="Multiplies what it adds.")
+    active: Switch = Field(default=True, description="Apply it to requests that name no adapter.")
+
+
+class LoraSettings(Settings):
+    lora_dir: Location = Field(default=Path("loras"), description="The folder that holds adapter folders.")
+    loras: tuple[LoraChoice, ...] = Field(default=(), description="The PEFT adapters to load.")
+
+
+class EmbeddingSettings(Settings):
+    embedding_model_dir: Location = Field(
+        default=Path("models"), description="The folder that holds embedding models."
+    )
+    embedding_model_name: Text | None = Field(
+        default=None, description="A sentence-transformers model. Unset: none."
+    )
+    embeddings_device: Annotated[Literal["cpu", "auto", "cuda"], AnyCase] = Field(
+        default="cpu", description="Where it runs: `cpu`, `cuda`, or `auto` for a GPU if there is one."
+    )
+
+
 class ModelSettings(Settings):
     model_dir: Location = Field(default=Path("models"), description="The folder that holds model folders.")
     model_name: Text | None = Field(
@@ -138,6 +188,27 @@ class ModelSettings(Settings):
     template_vars_force: dict[str, Any] = Field(
         default={}, description="Variables for the chat template that replace the request's."
     )
+
+    tool_format: Annotated[Text | None, OrAuto] = Field(
+        default=None, description="How the model writes tool calls. Unset: as its chat template shows."
+    )
+    reasoning: Switch = Field(default=False, description="Move reasoning into `reasoning_content`.")
+    reasoning_start_token: Text = Field(default="<think>", description="The text that opens reasoning.")
+    reasoning_end_token: Text = Field(default="</think>", description="The text that closes it.")
+    start_in_reasoning: Annotated[Literal["auto", "always", "never"], AnyCase] = Field(
+        default="auto", description="Whether a reply begins inside reasoning: `auto`, `always` or `never`."
+    )
+    tool_calls_in_reasoning: Switch = Field(default=True, description="Look for tool calls in reasoning too.")
+    reasoning_budget_tokens: int | None = Field(
+        default=None, description="Tokens after which reasoning is closed. Unset: no limit."
+    )
+    reasoning_budget_message: str = Field(default="", description="Written just before it is closed.")
+    use_cfg: Switch = Field(
+        default=False, description="Plan cache for a full-length request with guidance, which takes two."
+    )
+
+    draft_model: DraftSettings = DraftSettings()
+    lora: LoraSettings = LoraSettings()
 
     load: Annotated[LoadTime, AnyCase] = Field(
         default="startup", description="When to load: at `startup`, or `on_demand`, for its first request."

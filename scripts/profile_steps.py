@@ -23,7 +23,8 @@ from backends.matrices.reader import MatrixReader
 from backends.matrices.stored import StoredTensors
 from backends.model.transformer import Transformer
 from backends.model.weights import WeightReader
-from backends.requests import Request, Sampling
+from backends.requests import Request
+from backends.sampling import Sampling
 from backends.workers.own_device import choose_kernels, open_device
 from daemon.bench.client import PROMPT_IDS, SAMPLING
 from daemon.bench.workloads import Workload, choose_workloads

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from backends.kernels.interface import Kernels
 from backends.model.batch import upload
-from backends.requests import Sampling
+from backends.sampling import Sampling
 
 NO_TOKEN = -1  # drawn from a row whose logits are not numbers
 

@@ -10,7 +10,7 @@ from backends.engine.runner import Runner
 from backends.engine.sampler import NO_TOKEN, Draw
 from backends.errors import WorkerError
 from backends.model.layout import PackedStep
-from backends.requests import Sampling
+from backends.sampling import Sampling
 from loaders.planning.memory import GATHERED_PER_QUERY
 from loaders.planning.plan import EngineLimits
 

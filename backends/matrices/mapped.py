@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from loaders.checkpoint.place import ELEMENT_TYPES, Place
 from loaders.errors import ModelFolderError
 from loaders.json_file import unreadable_error
+from loaders.model.place import ELEMENT_TYPES, Place
 
 
 def map_tensor(place: Place) -> Tensor:

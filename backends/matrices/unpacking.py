@@ -7,8 +7,8 @@ from torch import Tensor
 
 from backends.matrices.codes import Codes
 from backends.matrices.mapped import map_tensor, read_tensor
-from loaders.checkpoint.place import Place, StoredTensor
 from loaders.errors import ModelFolderError
+from loaders.model.place import Place, StoredTensor
 from loaders.model.weight_format import WeightFormat
 from loaders.planning.plan import Span
 

@@ -12,7 +12,7 @@ from endpoints.auth import is_admin
 from endpoints.body import Body, describe_body, parse_body, validate
 from endpoints.errors import ApiError
 from endpoints.openai.parameters import GenerationParameters
-from endpoints.openai.prompts import check_vocabulary
+from endpoints.openai.vocabulary import check_vocabulary
 from endpoints.overrides import apply_overrides
 from endpoints.presets import Preset, Presets
 

@@ -16,8 +16,9 @@ from endpoints.errors import ApiError
 from endpoints.offload import Offload
 from endpoints.openai.limits import check_limits
 from endpoints.openai.parameters import ChatParameters, Message
-from endpoints.openai.prompts import check_vocabulary, plain_messages
+from endpoints.openai.prompts import plain_messages
 from endpoints.openai.unsupported import refuse_unsupported
+from endpoints.openai.vocabulary import check_vocabulary
 from loaders.text.chat_template import ChatTemplateError
 from loaders.text.detokenizer import Detokenizer
 

@@ -1,12 +1,13 @@
 """Turns a completion's prompts, or a chat's messages, into token ids that the model can take."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from backends.served_model import ServedModel
 from endpoints.errors import ApiError, quoted
 from endpoints.openai.parameters import ChatParameters, CompletionParameters
+from endpoints.openai.vocabulary import check_vocabulary
 from loaders.text.chat_template import ChatTemplate, ChatTemplateError
 
 # A text up to this long is always counted in full. A longer one is refused once a prefix of it overflows.
@@ -68,17 +69,6 @@ def chat_prompt(parameters: ChatParameters, model: ServedModel) -> Prompt:
     _check_fit(ids, model, "messages", needs_output=True)
     opens_reply = not (continues or parameters.response_prefix)
     return Prompt(ids, text, opens_reply, template.stop_strings)
-
-
-def check_vocabulary(ids: Collection[int], model: ServedModel, param: str) -> None:
-    for extreme in (min(ids, default=0), max(ids, default=0)):
-        if not 0 <= extreme < model.vocab_size:
-            raise ApiError(
-                f"{param} holds the token id {quoted(extreme)}, "
-                f"but the ids of {model.id} go from 0 to {model.vocab_size - 1}.",
-                param=param,
-                code="invalid_value",
-            )
 
 
 def plain_messages(parameters: ChatParameters, template: ChatTemplate) -> list[dict[str, Any]]:

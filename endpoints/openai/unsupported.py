@@ -12,11 +12,6 @@ from endpoints.errors import ApiError, quoted
 # The spellings of a parameter (the first one sent decides; a dot reaches into an object), and the values
 # besides null that mean "off". A parameter that only tunes one of these, such as mirostat_tau, needs no row.
 _OFF_VALUES: Mapping[tuple[str, ...], tuple[object, ...]] = {
-    ("tools",): ([],),
-    ("tool_choice",): ("none", "auto"),
-    ("functions",): ([],),
-    ("function_call",): ("none", "auto"),
-    ("response_format",): ({"type": "text"}, {}),
     ("suffix",): ("",),
     ("audio",): (),
     ("modalities",): (["text"], []),
@@ -29,10 +24,6 @@ _OFF_VALUES: Mapping[tuple[str, ...], tuple[object, ...]] = {
     ("prompt_cache_options.mode",): ("implicit",),
     ("prompt_cache_options.ttl",): (),
     ("stream_options.include_obfuscation",): (False,),
-    ("json_schema",): ({}, ""),
-    ("regex_pattern",): ("",),
-    ("grammar_string",): ("",),
-    ("banned_strings",): ([], ""),
     ("allowed_tokens", "allowed_token_ids"): ([], ""),
     ("token_healing",): (False,),
     ("loop_detect_window",): (0,),
@@ -44,17 +35,9 @@ _OFF_VALUES: Mapping[tuple[str, ...], tuple[object, ...]] = {
     ("smoothing_factor",): (0,),
     ("mirostat_mode", "mirostat"): (0,),
     ("dry_multiplier",): (0,),
-    ("cfg_scale", "guidance_scale"): (1,),
     ("speculative_ngram",): (False,),
     ("generate_window",): (0,),
     ("prompt_template",): ("",),
-    (
-        "reasoning_budget_tokens",
-        "reasoning_budget",
-        "thinking_budget",
-        "thinking_token_budget",
-        "reasoning.max_tokens",
-    ): (-1,),
 }
 
 
@@ -82,7 +65,7 @@ def refuse_unsupported(fields: Mapping[str, Any]) -> None:
 
     messages = fields.get("messages")
     for index, message in enumerate(messages if isinstance(messages, list) else ()):
-        for name in ("tool_calls", "function_call", "audio"):
+        for name in ("audio",):
             if isinstance(message, dict) and message.get(name):
                 raise unsupported(f"messages[{index}].{name}", message[name])
 

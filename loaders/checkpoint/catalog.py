@@ -5,9 +5,9 @@ from pathlib import Path
 
 from loaders.checkpoint.files import list_tensors
 from loaders.checkpoint.foreign import refuse_foreign_tensors
-from loaders.checkpoint.place import ELEMENT_TYPES, Place
 from loaders.errors import ModelFolderError
 from loaders.model.architecture import Architecture
+from loaders.model.place import ELEMENT_TYPES, Place
 
 
 class Catalog:

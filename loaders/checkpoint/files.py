@@ -10,9 +10,9 @@ from typing import BinaryIO
 from safetensors import SafetensorError, safe_open
 
 from loaders.checkpoint.pickled import list_pickled_tensors
-from loaders.checkpoint.place import Place
 from loaders.errors import ModelFolderError
 from loaders.json_file import LFS_POINTER_START, lfs_pointer_error, read_json_object, unreadable_error
+from loaders.model.place import Place
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # best first; each may be sharded behind an index
 _NOT_THE_MODEL = ("training_args", "optimizer", "scheduler", "adapter_model")  # a trainer's other .bin files

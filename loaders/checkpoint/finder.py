@@ -7,10 +7,10 @@ from msgspec.structs import replace
 from loaders.checkpoint.catalog import Catalog, checked
 from loaders.checkpoint.files import weight_file_sets
 from loaders.checkpoint.foreign import refuse_foreign_folder, refuse_foreign_tensors
-from loaders.checkpoint.place import FLOAT_TYPES, Checkpoint, Place, StoredTensor
 from loaders.checkpoint.quantized import find_quantized, values_name
 from loaders.errors import ModelFolderError
 from loaders.model.architecture import Architecture
+from loaders.model.place import FLOAT_TYPES, Checkpoint, Place, StoredTensor
 from loaders.model.spellings import spellings
 from loaders.model.tensors import EMBEDDING, HEAD, TensorSpec, bias_of, model_tensors
 

@@ -15,8 +15,8 @@ from typing import Annotated, Any, BinaryIO
 
 import msgspec
 
-from loaders.checkpoint.place import ELEMENT_TYPES, Place
 from loaders.errors import ModelFolderError
+from loaders.model.place import ELEMENT_TYPES, Place
 
 _LARGEST_PICKLE_BYTES = 2**25  # a tensor takes about 150
 _OLD_FORMAT_MAGIC = 0x1950A86A20F9469CFC6C

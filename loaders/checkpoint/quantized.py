@@ -5,7 +5,7 @@ from math import ceil, prod
 from msgspec.structs import replace
 
 from loaders.checkpoint.catalog import Catalog, checked
-from loaders.checkpoint.place import FLOAT_TYPES, Place, StoredTensor
+from loaders.model.place import FLOAT_TYPES, Place, StoredTensor
 from loaders.model.weight_format import WeightFormat
 
 _WORDS = ("I32",)

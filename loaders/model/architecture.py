@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 
+from loaders.model.adapter import Adapter
 from loaders.model.families import FAMILIES, Family
 from loaders.model.rope import Rope
 from loaders.model.weight_format import WeightFormat
@@ -49,6 +50,9 @@ class Architecture(msgspec.Struct, frozen=True):
 
     weight_format: WeightFormat | None = None
     cache_format: CacheFormat = "FP16"
+
+    adapters: tuple[Adapter, ...] = ()
+    draft: "Architecture | None" = None  # held whole by each replica's leader, with a page for each page
 
     @property
     def family(self) -> Family:

@@ -8,6 +8,7 @@ from loaders.devices.device import Device
 from loaders.model.architecture import Architecture
 
 PAGE_TOKENS = 16
+_MOST_DRAFTED_ROWS = 128  # up to about here, further rows add little to the time that weights take to read
 
 Dtype = Literal["bfloat16", "float16", "float32"]
 Strategy = Literal["single", "replicas", "tensor", "layers", "compact"]
@@ -57,14 +58,25 @@ class EngineLimits(msgspec.Struct, frozen=True):
     max_seq_len: int
     max_batch_size: int
     chunk_size: int
+    draft_tokens: int = 0  # the most that are guessed for a sequence in one step
 
     def prefill_tokens(self, decode_tokens: int) -> int:
         """Decoding shares a step's chunk with prompts, to keep matrix sizes round, but never starves them."""
         return max(self.chunk_size - decode_tokens, (self.chunk_size + 1) // 2)
 
     @property
+    def drafted_rows(self) -> int:
+        """Of a step that checks guesses: a row for each, and one more for each sequence."""
+        rows = self.max_batch_size * (self.draft_tokens + 1) if self.draft_tokens else 0
+        return min(rows, max(_MOST_DRAFTED_ROWS, self.draft_tokens + 1))
+
+    @property
+    def decode_rows(self) -> int:
+        return max(self.max_batch_size, self.drafted_rows)
+
+    @property
     def step_tokens(self) -> int:
-        return self.max_batch_size + self.prefill_tokens(self.max_batch_size)
+        return max(self.max_batch_size + self.prefill_tokens(self.max_batch_size), self.drafted_rows)
 
 
 class ShardPlan(msgspec.Struct, frozen=True):

@@ -15,7 +15,8 @@ from backends.matrices.reader import MatrixReader
 from backends.matrices.stored import StoredTensors
 from backends.model.transformer import Transformer
 from backends.model.weights import WeightReader
-from backends.requests import EngineStats, Output, Request, Sampling
+from backends.requests import EngineStats, Output, Request
+from backends.sampling import Sampling
 from loaders.checkpoint import find_checkpoint
 from loaders.model.config_file import read_architecture
 from loaders.model.overrides import configure

@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from backends.requests import Request, Sampling
+from backends.requests import Request
+from backends.sampling import Sampling
 from tests.support.engine import GREEDY, generate, load
 from tests.support.families import save_model
 from tests.support.oracle import Oracle

@@ -13,7 +13,7 @@ from transformers import (
 from backends.engine import sampler
 from backends.engine.sampler import NO_TOKEN, Draw
 from backends.kernels.twins import TorchKernels
-from backends.requests import Sampling
+from backends.sampling import Sampling
 
 LOGITS = torch.randn(1, 24, generator=torch.Generator().manual_seed(0)) * 2
 HISTORY = [int(LOGITS.argmax()), 3, 5]

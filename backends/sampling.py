@@ -22,3 +22,8 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def penalizes(self) -> bool:
         return self.repetition_penalty != 1 or self.frequency_penalty != 0 or self.presence_penalty != 0
+
+    @property
+    def reads_history(self) -> bool:
+        """Whether a draw needs every earlier token on the host, so that its step cannot run ahead."""
+        return False

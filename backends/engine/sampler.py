@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from backends.kernels.interface import Kernels
@@ -28,10 +29,12 @@ class Draw:
     prompt_length: int
     source_row: int = -1  # if one more token of the output is among the last step's draws: its row
     banned: frozenset[int] = frozenset()
+    allowed: NDArray[numpy.bool_] | None = None  # a guide's mask, which wins over every ban
 
     @property
     def adjusts(self) -> bool:
-        return bool(self.banned or self.sampling.logit_bias or self.sampling.penalizes)
+        sampling = self.sampling
+        return bool(self.banned or sampling.logit_bias or sampling.penalizes or self.allowed is not None)
 
 
 def draw_tokens(logits: Tensor, draws: Sequence[Draw], last_draws: Tensor | None, kernels: Kernels) -> Tensor:
@@ -59,9 +62,22 @@ def _adjust(logits: Tensor, draws: Sequence[Draw], last_draws: Tensor | None) ->
     if any(draw.sampling.penalizes for draw in draws):
         _penalize(logits, draws, last_draws)
     logits.nan_to_num_(-_HUGE).clamp_(-_HUGE, _HUGE)  # an extreme penalty must not overflow into NaN
-    if banned := [row * width + token for row, draw in enumerate(draws) for token in draw.banned]:
+    bans = [(row, _bans_within_mask(draw)) for row, draw in enumerate(draws) if draw.banned]
+    if banned := [row * width + token for row, tokens in bans for token in tokens]:
         flat.index_fill_(0, upload(numpy.array(banned), logits.device), -torch.inf)
+    if masks := {row: draw.allowed[:width] for row, draw in enumerate(draws) if draw.allowed is not None}:
+        outside = numpy.zeros(logits.shape, numpy.bool_)
+        for row, mask in masks.items():
+            outside[row, : len(mask)], outside[row, len(mask) :] = ~mask, True
+        logits.masked_fill_(upload(outside, logits.device), -torch.inf)
     return logits
+
+
+def _bans_within_mask(draw: Draw) -> frozenset[int]:
+    if draw.allowed is None:
+        return draw.banned
+    lost = sum(bool(draw.allowed[token]) for token in draw.banned if token < len(draw.allowed))
+    return draw.banned if lost < numpy.count_nonzero(draw.allowed) else frozenset()
 
 
 def _penalize(logits: Tensor, draws: Sequence[Draw], last_draws: Tensor | None) -> None:

@@ -1,5 +1,6 @@
 from array import array
 
+import numpy
 import pytest
 import torch
 from transformers import (
@@ -116,3 +117,15 @@ def test_logits_that_are_not_finite_give_no_token_and_spare_the_batch(device, po
     logits[0, 7] = poison
     spoiled, sound = draw_tokens(logits, [draw(**sampling)] * 2, None).tolist()
     assert (spoiled, sound) == (NO_TOKEN, int(draw_tokens(logits[1:], [draw(**sampling)], None)))
+
+
+@pytest.mark.parametrize("temperature", [0, 5.0])
+@pytest.mark.parametrize(
+    ("settings", "tokens"),
+    [({"banned": [2]}, {5}), ({"banned": [2, 5]}, {2, 5}), ({"logit_bias": {0: 100.0, 5: -1e9}}, {2})],
+)
+def test_a_guides_mask_wins_over_every_ban(device, temperature, settings, tokens):
+    draws = [draw(position, temperature=temperature, **settings) for position in range(50)]
+    for row in draws:
+        row.allowed = numpy.isin(numpy.arange(24), [2, 5])
+    assert set(draw_tokens(LOGITS.to(device).repeat(50, 1), draws, None).tolist()) <= tokens

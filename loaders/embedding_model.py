@@ -1,0 +1,158 @@
+"""A dedicated embedding model, and the most memory that it takes, from its config files alone."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path, PurePosixPath
+from typing import Literal
+
+from loaders.devices.device import Device
+from loaders.embedding_folder import Module, locate_embedding_model, read_modules, read_optional_object
+from loaders.errors import ModelFolderError
+from loaders.json_file import read_json_object
+from loaders.settings import EmbeddingSettings
+
+MAX_TEXT_TOKENS = 8192  # attention masks grow with its square
+LEAST_BATCH_TOKENS = 4096
+
+_MIB = 2**20
+_ALLOCATOR_SLACK_BYTES = 160 * _MIB  # memory is mapped in 20 MiB pieces, in several pools
+_LATE_KERNELS_BYTES = 96 * _MIB  # torch's own kernels, which load as they are first used
+_MASK_BYTES_PER_PAIR = 16  # a full and a sliding mask, as flags and as numbers
+_SCORE_BYTES_PER_PAIR = 16  # for each head: float32 scores, a position bias, their sum and its softmax
+
+# Any other family is planned for the worst: a gated MLP, and attention that writes its scores out.
+_UNGATED = ("bert", "camembert", "distilbert", "mpnet", "roberta", "xlm-roberta")
+_FUSED_ATTENTION = (
+    *("bert", "camembert", "distilbert", "modernbert", "roberta", "xlm-roberta"),
+    *("gemma3_text", "llama", "mistral", "qwen2", "qwen3"),
+)
+
+
+@dataclass(frozen=True)
+class EmbeddingModel:
+    id: str
+    folder: Path
+    settings: EmbeddingSettings
+    family: str
+    dtype: str
+    parameters: int  # no fewer than it has
+    max_tokens: int  # of one text; its tokenizer may allow fewer
+    hidden_size: int
+    mlp_channels: int
+    heads: int
+    kv_heads: int
+    head_size: int
+
+    @property
+    def batch_tokens(self) -> int:
+        """The most in one forward pass, padding included."""
+        return max(self.max_tokens, LEAST_BATCH_TOKENS)
+
+    @property
+    def weights_bytes(self) -> int:
+        return self.parameters * (4 if self.dtype == "float32" else 2)
+
+    def planned_bytes(self, device: Device) -> int:
+        """As for a language model, the interpreter and its libraries are not counted on a CPU."""
+        tensors = self.weights_bytes + self._activations_bytes(device)
+        if device.kind == "cpu":
+            return tensors
+        return tensors + _ALLOCATOR_SLACK_BYTES + outside_torch_bytes(device)
+
+    def _activations_bytes(self, device: Device) -> int:
+        """One layer's, in float32, to which norms and pooling widen."""
+        channels = 3 * self.mlp_channels + 6 * self.hidden_size + 6 * self.heads * self.head_size
+        # On a GPU only flash attention shares key heads, and it needs Ampere and 16 bits.
+        has_flash = device.kind == "cpu" or (device.compute_capability >= (8, 0) and self.dtype != "float32")
+        is_fused = self.family in _FUSED_ATTENTION and (self.kv_heads == self.heads or has_flash)
+        if self.dtype == "bfloat16" and not has_flash:
+            is_fused = False
+        pair_bytes = _MASK_BYTES_PER_PAIR + (0 if is_fused else self.heads * _SCORE_BYTES_PER_PAIR)
+        return self.batch_tokens * (4 * channels + self.max_tokens * pair_bytes)
+
+
+def outside_torch_bytes(device: Device) -> int:
+    """The CUDA context with cuBLAS, which grows with the number of threads that the chip can hold."""
+    large_chip = device.compute_capability == (8, 0) or device.compute_capability >= (9, 0)
+    return (784 if large_chip else 512) * _MIB + _LATE_KERNELS_BYTES
+
+
+def read_embedding_model(
+    settings: EmbeddingSettings, download: Literal["everything", "config"]
+) -> EmbeddingModel:
+    """Blocks. With `config`, no weights are fetched and the library need not be installed."""
+    if download == "everything" and find_spec("sentence_transformers") is None:
+        raise ModelFolderError(
+            "embedding_model_name needs sentence-transformers, which is gpuloom's `embeddings` extra. "
+            "In the clone, run: .venv/bin/pip install -e '.[embeddings]'"
+        )
+    folder = locate_embedding_model(settings, download)
+    path = folder / "config.json"
+    config = read_json_object(path)
+    modules = read_modules(folder)
+
+    def size(*spellings: str, default: int | None = None) -> int:
+        return _read_size(config, path, spellings, default)
+
+    family = str(config.get("model_type"))
+    hidden, heads = (
+        size("hidden_size", "d_model", "dim", "n_embd"),
+        size("num_attention_heads", "num_heads", "n_heads", "n_head"),
+    )
+    kv_heads = size("num_key_value_heads", default=heads)
+    head_size = size("head_dim", "d_kv", default=-(-hidden // heads))
+    mlp = size("intermediate_size", "d_ff", "hidden_dim", "n_inner", default=4 * hidden)
+    positions = size("max_position_embeddings", "n_positions", default=MAX_TEXT_TOKENS)
+
+    matrices = 2 * (heads + kv_heads) * head_size + (2 if family in _UNGATED else 3) * mlp
+    layer = (matrices + 16) * hidden + 2 * mlp  # with norms and biases
+    has_rope = any(key.startswith("rope_") for key in config)
+    table_rows = size("vocab_size") + (0 if has_rope else positions) + size("type_vocab_size", default=2)
+    parameters = size("num_hidden_layers", "num_layers", "n_layers", "n_layer") * layer
+    parameters += (table_rows + hidden + 64) * hidden  # with BERT's pooler, and what is as small as a norm
+    dtype = config.get("dtype") or config.get("torch_dtype")
+    return EmbeddingModel(
+        id=PurePosixPath(settings.embedding_model_name or "").name,
+        folder=folder,
+        settings=settings,
+        family=family,
+        dtype=dtype if dtype in ("float16", "bfloat16") else "float32",
+        parameters=parameters + sum(_dense_parameters(folder, module) for module in modules),
+        max_tokens=min(_stated_max_tokens(folder) or positions, positions, MAX_TEXT_TOKENS),
+        hidden_size=hidden,
+        mlp_channels=mlp,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+    )
+
+
+def _read_size(config: Mapping[str, object], path: Path, keys: tuple[str, ...], default: int | None) -> int:
+    for key in keys:
+        if type(value := config.get(key)) is int and value > 0:
+            return value
+    if default is None:
+        raise ModelFolderError(f"{path} gives no {keys[0]}, so it is not a text model that gpuloom can plan.")
+    return default
+
+
+def _dense_parameters(folder: Path, module: Module) -> int:
+    if module.kind != "Dense":
+        return 0
+    path = folder / module.path / "config.json"
+    config = read_json_object(path)
+    if not str(activation := config.get("activation_function", "torch.nn.Tanh")).startswith("torch.nn."):
+        raise ModelFolderError(f"{path} names {activation!r}, and gpuloom never runs a folder's code.")
+    inputs, outputs = (_read_size(config, path, (key,), None) for key in ("in_features", "out_features"))
+    return 2 * (inputs + 1) * outputs  # they may be held in float32 beside a 16-bit transformer
+
+
+def _stated_max_tokens(folder: Path) -> int | None:
+    for name, key in (
+        ("sentence_bert_config.json", "max_seq_length"),
+        ("tokenizer_config.json", "model_max_length"),
+    ):
+        if type(tokens := read_optional_object(folder / name).get(key)) is int and tokens > 0:
+            return tokens
+    return None

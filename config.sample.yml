@@ -120,6 +120,34 @@ model:
   # Variables for the chat template that replace the request's.
   # template_vars_force: {reasoning_effort: low}
 
+  # How the model writes tool calls: `hermes`, `llama3`, `mistral`, `mistral_old`, `qwen3_coder` or
+  # `generic`. Unset: as its chat template shows.
+  # tool_format: hermes
+
+  # Move reasoning into `reasoning_content`.
+  # reasoning: false
+
+  # The text that opens reasoning.
+  # reasoning_start_token: <think>
+
+  # The text that closes reasoning.
+  # reasoning_end_token: </think>
+
+  # Whether a reply begins inside reasoning: `auto`, `always` or `never`.
+  # start_in_reasoning: auto
+
+  # Look for tool calls in reasoning too.
+  # tool_calls_in_reasoning: true
+
+  # Tokens after which reasoning is closed. Unset or negative: no limit.
+  # reasoning_budget_tokens: 1024
+
+  # Text that ends reasoning that has used up its budget.
+  # reasoning_budget_message: "Time to answer."
+
+  # Plan cache for a full-length request with guidance, which takes two.
+  # use_cfg: false
+
   # When to load: at `startup`, or `on_demand`, for its first request.
   # load: startup
 
@@ -134,6 +162,56 @@ model:
 
   # Names that stand for whichever model is loaded.
   # dummy_model_names: [gpt-3.5-turbo]
+
+  # Name `draft_model_name` or `loras` to give them to every model that an admin loads. All other
+  # keys are inherited anyway.
+  # use_as_default: [draft_model_name]
+
+draft_model:
+  # Where guesses come from: `model`, `ngram` (the request's own text) or `disabled`.
+  # draft_mode: model
+
+  # The folder that holds draft models.
+  # draft_model_dir: models
+
+  # A small model with the same vocabulary, named as in `model_name`. Unset: none.
+  # draft_model_name: HuggingFaceTB/SmolLM2-135M-Instruct
+
+  # The draft model's `rope_scale`.
+  # draft_rope_scale: 2
+
+  # The draft model's `rope_alpha`.
+  # draft_rope_alpha: 2.5
+
+  # The draft model's `cache_mode`.
+  # draft_cache_mode: FP16
+
+  # Tokens that are guessed at a time, up to 32.
+  # draft_num_tokens: 4
+
+  # Guess fewer for a request whose guesses fail.
+  # dynamic_draft: false
+
+  # Tokens that must match earlier text, for `ngram`.
+  # ngram_match_min: 2
+
+lora:
+  # The folder that holds adapter folders.
+  # lora_dir: loras
+
+  # PEFT adapters: each a folder's name, or a `name` with a `scaling` (1) and `active` (true), which
+  # applies it to requests that name no adapter.
+  # loras: [{name: pirate, scaling: 0.8}, {name: sql, active: false}]
+
+embeddings:
+  # The folder that holds embedding models.
+  # embedding_model_dir: models
+
+  # A sentence-transformers model, named as in `model_name`. Unset: none.
+  # embedding_model_name: sentence-transformers/all-MiniLM-L6-v2
+
+  # Where it runs: `cpu`, `cuda`, or `auto` for a GPU if there is one.
+  # embeddings_device: cpu
 
 hardware:
   # Devices that replace the real ones, to rehearse a layout. Each has a `device` (`cpu` or
@@ -211,7 +289,8 @@ limits:
   # Seconds that running requests get to finish after SIGTERM or Ctrl-C.
   # shutdown_timeout_s: 25
 
-# Further models. An entry takes the keys of `model:`, and inherits those that it leaves out, except
-# model_name, id and aliases. `model:` is itself served only if it has a model_name.
+# Further models. An entry takes the keys of `model:`, and a `draft_model:` and `lora:` of its own. It
+# inherits what it leaves out, except model_name, id, aliases, draft_model_name and loras.
+# `model:` is itself served only if it has a model_name.
 models:
   # - {id: small, model_name: HuggingFaceTB/SmolLM2-135M-Instruct, max_seq_len: 2048}

@@ -30,6 +30,7 @@ _TRUTH = {
     "0": False,
 }
 _LARGEST_WHOLE_NUMBER = 2**31 - 1
+LARGEST_FACTOR = 1_000_000
 
 # Cards are sold in "GB" that are GiB, and TabbyAPI's "GB" are GiB too.
 _IN_MIB = dict.fromkeys(("m", "mb", "mi", "mib"), 1.0) | dict.fromkeys(("g", "gb", "gi", "gib"), 1024.0)
@@ -83,7 +84,7 @@ def read_cache_mode(value: object) -> str:
     return mode
 
 
-def _read_text(value: object) -> str:
+def read_text(value: object) -> str:
     if not isinstance(value, str | Path):
         raise ValueError("write one piece of text, in quotes if it holds brackets or a colon")
     text = str(value).strip()
@@ -95,6 +96,36 @@ def _read_text(value: object) -> str:
     if text[0] in "\u2018\u201c\u201e" and text[-1] in "\u2019\u201c\u201d":
         raise ValueError("these are typographic quotes; remove them, or use straight ones")
     return text
+
+
+def read_exact_text(value: object) -> str:
+    """Text that a model writes or reads, in which spaces and line ends count."""
+    if not isinstance(value, str):
+        raise ValueError("write one piece of text, in quotes if it holds brackets or a colon")
+    if any(unicodedata.category(character) == "Cs" for character in value):
+        raise ValueError("this holds half of a character; write it whole")
+    return value
+
+
+def read_marker(value: object) -> str:
+    marker = read_exact_text(value)
+    if not marker.strip():
+        raise ValueError("write some text, or leave it out")
+    return marker
+
+
+def read_scaling(value: object) -> float:
+    scaling = read_number(value, {"%": 0.01}, "a number, such as 0.5")
+    if abs(scaling) > LARGEST_FACTOR:
+        raise ValueError(f"write a number between -{LARGEST_FACTOR} and {LARGEST_FACTOR}")
+    return scaling
+
+
+def _read_budget(value: object) -> int | None:
+    if value is None or is_word(value, "auto"):
+        return None
+    tokens = read_whole_number(value)
+    return None if tokens < 0 else tokens
 
 
 def _read_choice(value: object) -> object:
@@ -163,6 +194,8 @@ Switch = Annotated[bool, BeforeValidator(read_switch)]
 WholeNumber = Annotated[int, BeforeValidator(read_whole_number)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(read_whole_number)]
 TokenLimit = Annotated[Annotated[int, Field(ge=1)] | None, BeforeValidator(_read_token_limit)]
+TokenBudget = Annotated[int | None, BeforeValidator(_read_budget)]
+Scaling = Annotated[float, BeforeValidator(read_scaling)]
 Share = Annotated[float, BeforeValidator(_read_share)]
 Gibibytes = Annotated[
     float,
@@ -181,11 +214,19 @@ Seconds = Annotated[
     BeforeValidator(lambda value: read_number(value, _IN_SECONDS, "seconds, such as 90 or 5min")),
 ]
 Factor = Annotated[
-    float, Field(gt=0, le=1e6), BeforeValidator(lambda value: read_number(value, {}, "a number, such as 2.5"))
+    float,
+    Field(gt=0, le=LARGEST_FACTOR),
+    BeforeValidator(lambda value: read_number(value, {}, "a number, such as 2.5")),
+]
+# Sample files write 1.0, which must not take a model's own factor away.
+RopeScale = Annotated[
+    Factor | None, BeforeValidator(_read_auto), AfterValidator(lambda scale: None if scale == 1 else scale)
 ]
 CacheMode = Annotated[str, BeforeValidator(read_cache_mode)]
-Text = Annotated[str, BeforeValidator(_read_text)]
-Location = Annotated[Path, BeforeValidator(_read_text)]
+Text = Annotated[str, BeforeValidator(read_text)]
+ExactText = Annotated[str, BeforeValidator(read_exact_text)]
+Marker = Annotated[str, BeforeValidator(read_marker)]
+Location = Annotated[Path, BeforeValidator(read_text)]
 Names = Annotated[tuple[Text, ...], BeforeValidator(_read_names)]
 Devices = Annotated[
     tuple[Annotated[int | str, BeforeValidator(_read_device)], ...] | None,

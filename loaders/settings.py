@@ -1,10 +1,11 @@
 """The settings of a model and of the hardware. Each description is also the key's entry in the manual."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
 from loaders.model.rope import check_rope_keys
 from loaders.setting_types import (
@@ -12,17 +13,22 @@ from loaders.setting_types import (
     CacheMode,
     Count,
     Devices,
+    ExactText,
     Factor,
     Gibibytes,
     Location,
+    Marker,
     Mebibytes,
     Names,
     NumberList,
     OrAuto,
+    RopeScale,
+    Scaling,
     Seconds,
     Share,
     Switch,
     Text,
+    TokenBudget,
     TokenLimit,
 )
 
@@ -32,11 +38,27 @@ LinkRoute = Literal["auto", "nccl-shared-memory", "nccl-sockets", "host"]
 Quantization = Literal["none", "fp8", "int8", "int4"]
 LoadTime = Literal["startup", "on_demand"]
 DtypeSetting = Literal["auto", "bfloat16", "float16", "float32"]
+ToolFormat = Literal["hermes", "llama3", "mistral", "mistral_old", "qwen3_coder", "generic"]
 
 # Keys of `model:` that are about the server, as TabbyAPI has them there. No single model has its own.
-SERVER_WIDE_KEYS = ("inline_model_loading", "use_dummy_models", "dummy_model_names")
+SERVER_WIDE_KEYS = ("inline_model_loading", "use_dummy_models", "dummy_model_names", "use_as_default")
+
+MAX_DRAFT_TOKENS = 32
+
+TOOL_FORMAT_NAMES: Mapping[str, str] = {
+    **{name: name for name in get_args(ToolFormat)},
+    **dict.fromkeys(("qwen", "qwen2_5", "qwen3"), "hermes"),
+    **dict.fromkeys(("qwen3_5", "step3_5", "step3_7"), "qwen3_coder"),
+}
 
 _DTYPE_SPELLINGS = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
+
+
+def read_tool_format(value: object) -> object:
+    """The format's own name, for any of its names. Anything else is returned as it is."""
+    if not isinstance(value, str):
+        return value
+    return TOOL_FORMAT_NAMES.get(re.sub(r"[-.]", "_", value.strip().lower()), value)
 
 
 class Settings(BaseModel):
@@ -52,12 +74,19 @@ class DraftSettings(Settings):
         default=Path("models"), description="The folder that holds draft models."
     )
     draft_model_name: Text | None = Field(
-        default=None, description="A small model with the same vocabulary. Unset: none."
+        default=None,
+        description="A small model with the same vocabulary, named as in `model_name`. Unset: none.",
     )
-    draft_rope_scale: Annotated[Factor | None, OrAuto] = Field(default=None, description="As `rope_scale`.")
-    draft_rope_alpha: Annotated[Factor | None, OrAuto] = Field(default=None, description="As `rope_alpha`.")
-    draft_cache_mode: CacheMode = Field(default="FP16", description="As `cache_mode`.")
-    draft_num_tokens: Count = Field(default=4, le=32, description="Tokens that are guessed at a time.")
+    draft_rope_scale: RopeScale = Field(default=None, description="The draft model's `rope_scale`.")
+    draft_rope_alpha: Annotated[Factor | None, OrAuto] = Field(
+        default=None, description="The draft model's `rope_alpha`."
+    )
+    draft_cache_mode: CacheMode = Field(default="FP16", description="The draft model's `cache_mode`.")
+    draft_num_tokens: Count = Field(
+        default=4,
+        le=MAX_DRAFT_TOKENS,
+        description=f"Tokens that are guessed at a time, up to {MAX_DRAFT_TOKENS}.",
+    )
     dynamic_draft: Switch = Field(default=False, description="Guess fewer for a request whose guesses fail.")
     ngram_match_min: Count = Field(default=2, description="Tokens that must match earlier text, for `ngram`.")
 
@@ -72,13 +101,17 @@ class DraftSettings(Settings):
 
 class LoraChoice(Settings):
     name: Text = Field(description="A folder in `lora_dir`.")
-    scaling: float = Field(default=1.0, allow_inf_nan=False, description="Multiplies what it adds.")
+    scaling: Scaling = Field(default=1.0, description="Multiplies what it adds.")
     active: Switch = Field(default=True, description="Apply it to requests that name no adapter.")
 
 
 class LoraSettings(Settings):
     lora_dir: Location = Field(default=Path("loras"), description="The folder that holds adapter folders.")
-    loras: tuple[LoraChoice, ...] = Field(default=(), description="The PEFT adapters to load.")
+    loras: tuple[LoraChoice, ...] = Field(
+        default=(),
+        description="PEFT adapters: each a folder's name, or a `name` with a `scaling` (1) and `active` "
+        "(true), which applies it to requests that name no adapter.",
+    )
 
 
 class EmbeddingSettings(Settings):
@@ -86,7 +119,7 @@ class EmbeddingSettings(Settings):
         default=Path("models"), description="The folder that holds embedding models."
     )
     embedding_model_name: Text | None = Field(
-        default=None, description="A sentence-transformers model. Unset: none."
+        default=None, description="A sentence-transformers model, named as in `model_name`. Unset: none."
     )
     embeddings_device: Annotated[Literal["cpu", "auto", "cuda"], AnyCase] = Field(
         default="cpu", description="Where it runs: `cpu`, `cuda`, or `auto` for a GPU if there is one."
@@ -165,7 +198,7 @@ class ModelSettings(Settings):
     rope_scaling: dict[str, Any] = Field(
         default={}, description="Replaces the `rope_scaling` of the model's config.json, with the same keys."
     )
-    rope_scale: Annotated[Factor | None, OrAuto] = Field(
+    rope_scale: RopeScale = Field(
         default=None, description="Divides positions, in place of the model's own linear factor. 1 is unset."
     )
     rope_alpha: Annotated[Factor | None, OrAuto] = Field(
@@ -189,20 +222,24 @@ class ModelSettings(Settings):
         default={}, description="Variables for the chat template that replace the request's."
     )
 
-    tool_format: Annotated[Text | None, OrAuto] = Field(
-        default=None, description="How the model writes tool calls. Unset: as its chat template shows."
+    tool_format: Annotated[ToolFormat | None, BeforeValidator(read_tool_format), OrAuto] = Field(
+        default=None,
+        description="How the model writes tool calls: `hermes`, `llama3`, `mistral`, `mistral_old`, "
+        "`qwen3_coder` or `generic`. Unset: as its chat template shows.",
     )
     reasoning: Switch = Field(default=False, description="Move reasoning into `reasoning_content`.")
-    reasoning_start_token: Text = Field(default="<think>", description="The text that opens reasoning.")
-    reasoning_end_token: Text = Field(default="</think>", description="The text that closes it.")
+    reasoning_start_token: Marker = Field(default="<think>", description="The text that opens reasoning.")
+    reasoning_end_token: Marker = Field(default="</think>", description="The text that closes reasoning.")
     start_in_reasoning: Annotated[Literal["auto", "always", "never"], AnyCase] = Field(
         default="auto", description="Whether a reply begins inside reasoning: `auto`, `always` or `never`."
     )
     tool_calls_in_reasoning: Switch = Field(default=True, description="Look for tool calls in reasoning too.")
-    reasoning_budget_tokens: int | None = Field(
-        default=None, description="Tokens after which reasoning is closed. Unset: no limit."
+    reasoning_budget_tokens: TokenBudget = Field(
+        default=None, description="Tokens after which reasoning is closed. Unset or negative: no limit."
     )
-    reasoning_budget_message: str = Field(default="", description="Written just before it is closed.")
+    reasoning_budget_message: ExactText = Field(
+        default="", description="Text that ends reasoning that has used up its budget."
+    )
     use_cfg: Switch = Field(
         default=False, description="Plan cache for a full-length request with guidance, which takes two."
     )
@@ -227,6 +264,11 @@ class ModelSettings(Settings):
     dummy_model_names: Names = Field(
         default=("gpt-3.5-turbo",), description="Names that stand for whichever model is loaded."
     )
+    use_as_default: Names = Field(
+        default=(),
+        description="Name `draft_model_name` or `loras` to give them to every model that an admin loads. "
+        "All other keys are inherited anyway.",
+    )
 
     @property
     def served_id(self) -> str:
@@ -240,12 +282,6 @@ class ModelSettings(Settings):
             return value
         spelling = value.strip().lower()
         return _DTYPE_SPELLINGS.get(spelling, spelling)
-
-    @field_validator("rope_scale")
-    @classmethod
-    def _one_is_unset(cls, scale: float | None) -> float | None:
-        """Sample files write 1.0, which must not take a model's own factor away."""
-        return None if scale == 1 else scale
 
     @field_validator("rope_scaling")
     @classmethod

@@ -4,23 +4,32 @@ from typing import Any
 
 import yaml
 
+from daemon.config.model_parts import OWN_KEYS
 from daemon.config.models import NAME_KEYS
-from daemon.config.schema import SECTIONS, Config
+from daemon.config.schema import MODEL_PARTS, SECTIONS, Config
 from loaders.settings import SERVER_WIDE_KEYS
 
 
 def effective_config(config: Config) -> dict[str, Any]:
     """Plain data, fit for JSON. It holds no secret, as the schema has none."""
-    document: dict[str, Any] = {name: getattr(config, name).model_dump(mode="json") for name in SECTIONS}
+    sections = config.model_dump(mode="json", exclude={"models"})
+    sections |= {part: sections["model"].pop(part) for part in MODEL_PARTS}
+    document: dict[str, Any] = {name: sections[name] for name in SECTIONS}
     document["models"] = [
         model.model_dump(mode="json", exclude=set(SERVER_WIDE_KEYS)) for model in config.models
     ]
     for entry in document["models"]:
-        for key, value in entry.items():
-            # A blank would inherit what this entry has gone back on.
-            if value is None and key not in NAME_KEYS and document["model"][key] is not None:
-                entry[key] = "auto"
+        _spell_out_unset(entry, document["model"])
+        for part in MODEL_PARTS:
+            _spell_out_unset(entry[part], document[part])
     return document
+
+
+def _spell_out_unset(entry: dict[str, Any], inherited: dict[str, Any]) -> None:
+    """A blank would inherit what the entry has gone back on."""
+    for key, value in entry.items():
+        if value is None and key not in (*NAME_KEYS, *OWN_KEYS) and inherited[key] is not None:
+            entry[key] = "auto"
 
 
 def effective_yaml(config: Config) -> str:

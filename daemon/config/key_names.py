@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterable, Mapping
 
 from daemon.config.inactive_keys import INACTIVE_KEYS
-from daemon.config.schema import SECTIONS
+from daemon.config.schema import SECTIONS, keys_of
 
 OLD_SPELLINGS: Mapping[str, str] = {
     "logging.prompt": "logging.log_prompt",
@@ -14,14 +14,26 @@ OLD_SPELLINGS: Mapping[str, str] = {
     "embeddings.embeddings_model_dir": "embeddings.embedding_model_dir",
     "embeddings.embeddings_model_name": "embeddings.embedding_model_name",
 }
-OLD_SECTIONS: Mapping[str, str] = {"model.draft": "draft_model", "model.lora": "lora", "draft": "draft_model"}
+# Where these are set beside the key that they stand for, they yield to it.
+MOVED_KEYS: Mapping[str, str] = {
+    "network.reasoning_parser": "model.reasoning",
+    "network.reasoning_start_token": "model.reasoning_start_token",
+    "network.reasoning_end_token": "model.reasoning_end_token",
+}
+OTHER_PLACES: Mapping[str, str] = {
+    "draft": "draft_model",
+    "model.draft": "draft_model",
+    "model.draft_model": "draft_model",
+    "model.lora": "lora",
+}
 # TabbyAPI's switches that say what another key of `model` says. They are folded into that key.
 SHORTHANDS = ("tensor_parallel", "gpu_split_auto", "force_enable_thinking")
 
 KNOWN_KEYS = (
-    *(f"{section}.{key}" for section, settings in SECTIONS.items() for key in settings.model_fields),
+    *(f"{section}.{key}" for section in SECTIONS for key in keys_of(section)),
     *(f"model.{key}" for key in SHORTHANDS),
     *INACTIVE_KEYS,
+    *MOVED_KEYS,
 )
 KNOWN_SECTIONS = tuple(dict.fromkeys(key.partition(".")[0] for key in KNOWN_KEYS))
 
@@ -39,6 +51,7 @@ _FOREIGN_NAMES: Mapping[str, str] = {
     "max_num_batched_tokens": "chunk_size",
     "data_parallel_size": "replicas",
     "chat_template": "prompt_template",
+    "tool_call_parser": "tool_format",
     "device": "gpus",
     "devices": "gpus",
 }

@@ -1,11 +1,14 @@
 """What one source (the file, the environment or the flags) sets, under today's key names."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from daemon.config.inactive_keys import INACTIVE_KEYS
-from daemon.config.key_names import KNOWN_KEYS, OLD_SPELLINGS, advice_for_unknown
+from daemon.config.key_names import KNOWN_KEYS, MOVED_KEYS, OLD_SPELLINGS, advice_for_unknown
+from daemon.config.lenient_keys import read_leniently
 from daemon.config.problems import Findings, Origin
+from daemon.config.schema import MODEL_PARTS
 from daemon.config.yaml_tree import Node
 
 
@@ -38,7 +41,22 @@ class Layer:
             where = f"on line {first.origin.line}" if first.origin.line else f"in {first.origin.source}"
             findings.error(entry.origin, f"{first.origin.key} {where} is the same key; keep one of the two")
         else:
-            self.entries[dotted] = entry
+            value = read_leniently(dotted, entry.value, partial(findings.warn, entry.origin))
+            if value is not None:
+                self.entries[dotted] = (
+                    entry if value == entry.value else replace(entry, value=value, node=None)
+                )
+
+    def fold_moved_keys(self, findings: Findings) -> None:
+        for old, new in MOVED_KEYS.items():
+            if entry := self.entries.pop(old, None):
+                kept = self.entries.setdefault(new, entry)
+                if kept is not entry:
+                    findings.warn(entry.origin, f"ignored, as {kept.origin.key} takes its place")
+
+    def model_keys(self) -> Section:
+        """All that one model's settings are made from: `model` and its parts, side by side."""
+        return {key: entry for name in ("model", *MODEL_PARTS) for key, entry in self.section(name).items()}
 
     def section(self, name: str) -> Section:
         """The keys of one section that gpuloom acts on."""

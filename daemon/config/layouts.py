@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from daemon.config.key_names import KNOWN_KEYS, KNOWN_SECTIONS, OLD_SECTIONS, advice_for_unknown
+from daemon.config.key_names import KNOWN_KEYS, KNOWN_SECTIONS, OTHER_PLACES, advice_for_unknown
 from daemon.config.layer import Entry, Layer
 from daemon.config.problems import Findings, Origin
 from daemon.config.yaml_tree import Node
@@ -33,7 +33,7 @@ class LayoutReader:
             if name == "models":
                 listed = self._read_list(node)
             elif name in KNOWN_SECTIONS or name == "draft":
-                self._read_section(layer, OLD_SECTIONS.get(name, name), node, name)
+                self._read_section(layer, OTHER_PLACES.get(name, name), node, name)
             elif sectionless and f"model.{name}" in KNOWN_KEYS:
                 layer.put("model", name, self._entry(node, name), self._findings)
             else:
@@ -43,7 +43,7 @@ class LayoutReader:
     def _read_section(self, layer: Layer, section: str, node: Node, path: str) -> None:
         shape = "keys, such as `model_name: NAME`" if section == "model" else "keys, as `key: value`"
         for key, child in self._keys_of(node, path, shape).items():
-            if nested := OLD_SECTIONS.get(f"{section}.{key}"):
+            if nested := OTHER_PLACES.get(f"{section}.{key}"):
                 self._read_section(layer, nested, child, f"{path}.{key}")
             else:
                 layer.put(section, key, self._entry(child, f"{path}.{key}"), self._findings)
@@ -62,6 +62,10 @@ class LayoutReader:
         for index, item in enumerate(node.value):
             model = ListedModel(self._origin(item, f"models[{index}]"), Layer())
             self._read_section(model.layer, "model", item, model.origin.key)
+            if entry := model.layer.entries.pop("model.use_as_default", None):
+                self._findings.warn(
+                    entry.origin, "ignored, as it is for the whole server; move it under `model:`"
+                )
             if isinstance(item.value, dict):
                 listed.append(model)
         return listed

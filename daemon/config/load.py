@@ -17,7 +17,7 @@ from daemon.config.schema import Config, LoggingSettings, NetworkSettings, Sampl
 from daemon.config.validation import validate
 from daemon.config.yaml_tree import parse_yaml
 from loaders.limits import LimitSettings
-from loaders.settings import HardwareSettings
+from loaders.settings import EmbeddingSettings, HardwareSettings
 
 DEFAULT_FILE = Path("config.yml")
 
@@ -63,12 +63,14 @@ def load_config(
         read_flags(overrides, findings),
     ]
 
+    for layer in layers:
+        layer.fold_moved_keys(findings)
     chosen = None
     for layer in layers[1:]:
         chosen = layer.entries.pop("model.model_name", chosen)
     merged = Layer({key: entry for layer in layers for key, entry in layer.entries.items()})
     report_inactive_keys(merged, [model.layer for model in listed], findings)
-    shared = reduce(overlay, (layer.section("model") for layer in layers))
+    shared = reduce(overlay, (layer.model_keys() for layer in layers))
     model, models = resolve_models(shared, listed, chosen, folder, findings)
     config = Config(
         network=validate(NetworkSettings, merged.section("network"), folder, findings),
@@ -76,6 +78,7 @@ def load_config(
         hardware=validate(HardwareSettings, merged.section("hardware"), folder, findings),
         sampling=validate(SamplingSettings, merged.section("sampling"), folder, findings),
         limits=validate(LimitSettings, merged.section("limits"), folder, findings),
+        embeddings=validate(EmbeddingSettings, merged.section("embeddings"), folder, findings),
         model=model,
         models=models,
     )

@@ -9,14 +9,21 @@ from daemon.config.contradictions import check_names, check_placement
 from daemon.config.key_names import SHORTHANDS
 from daemon.config.layer import Entry, Section
 from daemon.config.layouts import ListedModel
+from daemon.config.model_parts import (
+    FOLDER_KEYS,
+    OWN_KEYS,
+    given_values,
+    validate_model,
+    value_of,
+    with_values,
+)
 from daemon.config.problems import ConfigError, Findings, Origin, Problem
-from daemon.config.validation import absolute_path, validate
+from daemon.config.validation import absolute_path
 from daemon.config.yaml_tree import MAX_EXPANDED_SIZE
 from loaders.setting_types import is_word, read_switch
 from loaders.settings import ModelSettings
 
 NAME_KEYS = ("model_name", "id", "aliases")
-# These sit in `model:` as TabbyAPI has them, but speak of the whole server.
 
 
 @dataclass(frozen=True)
@@ -43,12 +50,14 @@ def resolve_models(
     shared: Section, listed: list[ListedModel], chosen: Entry | None, folder: Path, findings: Findings
 ) -> tuple[ModelSettings, tuple[ModelSettings, ...]]:
     """The config's `model` and `models`. `chosen` is a model name from a flag or variable, served alone."""
-    inherited = {key: entry for key, entry in shared.items() if key not in NAME_KEYS}
+    inherited = {key: entry for key, entry in shared.items() if key not in (*NAME_KEYS, *OWN_KEYS)}
+    own = {key: shared[key] for key in OWN_KEYS if key in shared}
     _check_inherited_size(inherited, len(listed))
     main = _build(shared, folder, findings)
     entries = []
     for model in listed:
-        section = overlay(inherited, model.layer.section("model"))
+        is_only_model = len(listed) == 1 and "model_name" not in shared
+        section = overlay(inherited | (own if is_only_model else {}), model.layer.model_keys())
         if "model_name" not in section:
             findings.error(model.origin, "add a model_name; names are not inherited from the model section")
         entries.append(_build(section, folder, findings))
@@ -56,7 +65,8 @@ def resolve_models(
     served = [model for model in (main, *entries) if model.settings.model_name]
     check_names([(model.settings, model.section) for model in served], findings)
     if chosen is not None:
-        return _choose(chosen, served, inherited if served else shared, folder, findings), ()
+        return _choose(chosen, served, inherited | own if served else shared, folder, findings), ()
+    _report_unused(own, main.settings, [model.settings for model in served], findings)
     if entries and "model_name" not in shared:
         for key in ("id", "aliases"):
             if getattr(main.settings, key):
@@ -66,7 +76,7 @@ def resolve_models(
 
 def revise(settings: ModelSettings, changes: Section, source: str, findings: Findings) -> ModelSettings:
     """Lays further keys over finished settings, which came from `source`, by the rules of the file."""
-    values = {key: value for key, value in settings if key in settings.model_fields_set}
+    values = given_values(settings)
     if switch := changes.get("force_enable_thinking"):
         # The weaker side's own switch is folded into this variable by now, and has to yield.
         forced = dict(settings.template_vars_force)
@@ -75,13 +85,25 @@ def revise(settings: ModelSettings, changes: Section, source: str, findings: Fin
             values["template_vars_force"] = forced
     weaker = {key: Entry(value, Origin(source, key=key), settings.model_dir) for key, value in values.items()}
     revised = _build(overlay(weaker, changes), settings.model_dir, findings).settings
-    return revised.model_copy(update={"model_name": settings.model_name, "model_dir": settings.model_dir})
+    return with_values(
+        revised, {key: value_of(settings, key) for key in ("model_name", "model_dir", *FOLDER_KEYS)}
+    )
 
 
 def models_named(name: str, served: Sequence[ModelSettings]) -> list[ModelSettings]:
     """An id or an alias names one model. Several may share a model_name."""
     by_id = [settings for settings in served if name in (settings.served_id, *settings.aliases)]
     return by_id or [settings for settings in served if name == settings.model_name]
+
+
+def _report_unused(
+    own: Section, main: ModelSettings, served: Sequence[ModelSettings], findings: Findings
+) -> None:
+    for key, entry in own.items():
+        value = value_of(main, key)
+        if value and key not in main.use_as_default and all(value_of(each, key) != value for each in served):
+            remedy = "move it to its model's entry in `models:`" if served else "set model_name"
+            findings.warn(entry.origin, f"this applies to no model; {remedy}, or name it in use_as_default")
 
 
 def _check_inherited_size(inherited: Section, heirs: int) -> None:
@@ -102,7 +124,7 @@ def _choose(
         ids = ", ".join(match.served_id for match in matches)
         findings.error(chosen.origin, f"several models have this model_name; name one of {ids}", name)
     if matches:
-        settings = matches[0]
+        settings = _with_own_keys(matches[0], served, defaults, folder, findings)
     else:
         settings = _build(defaults | {"model_name": chosen}, folder, findings).settings
         if settings.model_name and _is_local_folder(settings.model_name, settings.model_dir, chosen.folder):
@@ -110,12 +132,30 @@ def _choose(
             settings = settings.model_copy(update={"model_name": location})
         check_names([(settings, defaults | {"model_name": chosen})], findings)
 
-    left_out = [model for model in served if model.settings is not settings]
+    left_out = [model for model in served if not matches or model.settings is not matches[0]]
     # Replacing the one plain model of a file is what the flag is for, and needs no word.
     if len(served) > 1 or any(model.settings.id or model.settings.aliases for model in left_out):
         ids = ", ".join(model.settings.served_id for model in left_out)
         findings.warn(chosen.origin, f"only {settings.served_id} is served, and not the file's {ids}")
     return settings
+
+
+def _with_own_keys(
+    settings: ModelSettings, served: list[_Model], defaults: Section, folder: Path, findings: Findings
+) -> ModelSettings:
+    """The one model that is served takes the top-level draft and adapters, unless they are another's."""
+    section = next(model.section for model in served if model.settings is settings)
+    owned_by_main = served[0].section["model_name"].origin.key in ("model.model_name", "model_name")
+    taken = {}
+    for key in OWN_KEYS:
+        if (entry := defaults.get(key)) is None or section.get(key) is entry or not entry.value:
+            continue
+        is_from_file = entry.origin.line is not None
+        if key in section or (owned_by_main and is_from_file):
+            findings.warn(entry.origin, f"this applies to no model, as only {settings.served_id} is served")
+        else:
+            taken[key] = value_of(validate_model({key: entry}, folder, findings), key)
+    return with_values(settings, taken)
 
 
 def _is_local_folder(name: str, model_dir: Path, working_folder: Path) -> bool:
@@ -144,8 +184,11 @@ def _build(written: Section, folder: Path, findings: Findings) -> _Model:
         elif strategy is None or is_word(strategy.value, "auto"):
             section["gpu_strategy"] = replace(switch, value="tensor")
 
-    settings = validate(ModelSettings, section, folder, findings)
+    settings = validate_model(section, folder, findings)
 
+    draft = settings.draft_model
+    if draft.draft_model_name and not draft.uses_model:
+        findings.warn(section["draft_model_name"].origin, "ignored, as draft_mode is not `model`")
     if switches.get("gpu_split_auto") is False and not settings.gpu_split and settings.model_name:
         findings.warn(written["gpu_split_auto"].origin, "ignored, as there is no gpu_split to use instead")
     if switches.get("force_enable_thinking"):

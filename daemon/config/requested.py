@@ -3,18 +3,20 @@
 import json
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from backends.errors import RefusedChangeError
 from daemon.config.file_text import MAX_FILE_BYTES
-from daemon.config.key_names import KNOWN_KEYS, OLD_SECTIONS, nearest_key
+from daemon.config.key_names import KNOWN_KEYS, OTHER_PLACES, nearest_key
 from daemon.config.layer import Entry, Layer, Section, report_inactive_keys
 from daemon.config.load import LoadedConfig
 from daemon.config.model_file import apply_model_file
+from daemon.config.model_parts import FOLDER_KEYS, prefer_named_draft, stray_names, value_of, without_own_keys
 from daemon.config.models import NAME_KEYS, models_named, revise
 from daemon.config.problems import ConfigError, Findings, Origin, Problem
-from daemon.config.schema import Config
-from daemon.config.validation import validate
+from daemon.config.schema import MODEL_PARTS, Config
+from daemon.config.validation import absolute_path, validate
 from loaders.folder_names import confine
 from loaders.hub import describe_models
 from loaders.settings import SERVER_WIDE_KEYS, ModelSettings
@@ -28,6 +30,7 @@ _LEFT_EMPTY: Mapping[str, object] = {
     "autosplit_reserve": [],
     **dict.fromkeys(("max_seq_len", "cache_size", "max_batch_size", "chunk_size"), 0),
 }
+_ZERO_IS_EMPTY = ("draft_rope_scale", "draft_rope_alpha", "draft_num_tokens", "ngram_match_min")
 
 
 def resolve_request(loaded: LoadedConfig, fields: Mapping[str, Any]) -> tuple[ModelSettings, tuple[str, ...]]:
@@ -39,10 +42,13 @@ def resolve_request(loaded: LoadedConfig, fields: Mapping[str, Any]) -> tuple[Mo
         layer = Layer()
         _read_fields(fields, "model", "", layer, loaded, findings)
         report_inactive_keys(layer, [], findings)
-        changes = layer.section("model")
+        changes = layer.model_keys()
         base = _choose_base(loaded, changes, findings)
         _drop_fixed_keys(base, changes, loaded, findings)
         _drop_empty_boxes(base, changes, findings)
+        for stray in stray_names(changes, base, loaded.config.model).values():
+            findings.error(stray.origin, stray.message, stray.value)
+        prefer_named_draft(changes)
         settings = revise(base, changes, "the config", findings)
         findings.raise_errors()
     except ConfigError as error:
@@ -74,9 +80,9 @@ def _read_fields(
         origin = Origin(_SOURCE, key=prefix + name)
         # Clients that serve old servers and new ones send both spellings.
         key = "model_name" if origin.key == "name" else name
-        if value is None or (key != name and fields.get(key)):
+        if value is None or (key != name and fields.get(key)) or (key in _ZERO_IS_EMPTY and value == 0):
             continue
-        if nested := ("draft_model" if origin.key == "draft_model" else OLD_SECTIONS.get(f"{section}.{key}")):
+        if nested := OTHER_PLACES.get(f"{section}.{key}"):
             if not isinstance(value, dict):
                 findings.error(origin, "send an object, or leave it out", value)
             elif not (key == "draft" and fields.get("draft_model")):
@@ -86,6 +92,8 @@ def _read_fields(
         else:
             home, _, meant = (nearest_key(section, key) or "").partition(".")
             advice = f"; did you mean {meant}?" if home == section else ""
+            if section == "model" and home in MODEL_PARTS:
+                advice = f"; did you mean {meant}, inside {home}?"
             findings.warn(origin, f"ignored, as a load has no such field{advice}")
 
 
@@ -123,10 +131,19 @@ def _folder_model(config: Config, key: str, written: str) -> ModelSettings:
     # Unlike Path's method, this answers False for a name that is too long or may not be read.
     if not os.path.isdir(model_dir / name):  # noqa: PTH112
         raise _refusal(key, f"there is no such folder. {describe_models(model_dir)}", written)
-    return config.model.model_copy(update={"model_name": name, "id": None, "aliases": ()})
+    return without_own_keys(config.model).model_copy(update={"model_name": name, "id": None, "aliases": ()})
 
 
 def _drop_fixed_keys(base: ModelSettings, changes: Section, loaded: LoadedConfig, findings: Findings) -> None:
+    for key in (*FOLDER_KEYS, "use_as_default"):
+        if entry := changes.pop(key, None):
+            sent = (
+                tuple(entry.value)
+                if isinstance(entry.value, list)
+                else absolute_path(Path(str(entry.value)), loaded.folder)
+            )
+            if sent != value_of(base, key):
+                findings.warn(entry.origin, "ignored, as only the config can change this")
     fixed = {key: changes.pop(key) for key in ("model_dir", *SERVER_WIDE_KEYS) if key in changes}
     asked = validate(ModelSettings, fixed, loaded.folder, findings)
     findings.raise_errors()

@@ -9,7 +9,14 @@ from pydantic import Field, field_validator
 
 from loaders.limits import LimitSettings
 from loaders.setting_types import Location, Names, Seconds, Switch, Text, WholeNumber
-from loaders.settings import HardwareSettings, ModelSettings, Settings
+from loaders.settings import (
+    DraftSettings,
+    EmbeddingSettings,
+    HardwareSettings,
+    LoraSettings,
+    ModelSettings,
+    Settings,
+)
 
 _ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?/?")
 
@@ -80,6 +87,7 @@ class Config(Settings):
     hardware: HardwareSettings = HardwareSettings()
     sampling: SamplingSettings = SamplingSettings()
     limits: LimitSettings = LimitSettings()
+    embeddings: EmbeddingSettings = EmbeddingSettings()
     model: ModelSettings = ModelSettings()
     # Complete: each entry already holds what it inherits from `model`.
     models: tuple[ModelSettings, ...] = ()
@@ -93,11 +101,20 @@ class Config(Settings):
         return bool(self.models)
 
 
+# Sections of the file that are held inside a model's settings. No two of them and `model` share a key's name.
+MODEL_PARTS: Mapping[str, type[Settings]] = {"draft_model": DraftSettings, "lora": LoraSettings}
+
 SECTIONS: Mapping[str, type[Settings]] = {
     "network": NetworkSettings,
     "logging": LoggingSettings,
     "model": ModelSettings,
+    **MODEL_PARTS,
+    "embeddings": EmbeddingSettings,
     "hardware": HardwareSettings,
     "sampling": SamplingSettings,
     "limits": LimitSettings,
 }
+
+
+def keys_of(section: str) -> tuple[str, ...]:
+    return tuple(key for key in SECTIONS[section].model_fields if key not in MODEL_PARTS)

@@ -7,13 +7,13 @@ import pytest
 import yaml
 
 from daemon.config.inactive_keys import INACTIVE_KEYS
-from daemon.config.key_names import OLD_SPELLINGS, SHORTHANDS
-from daemon.config.schema import SECTIONS
+from daemon.config.key_names import MOVED_KEYS, OLD_SPELLINGS, SHORTHANDS
+from daemon.config.schema import SECTIONS, keys_of
 
 ROOT = Path(__file__).parents[3]
 SAMPLE = (ROOT / "config.sample.yml").read_text()
 MANUAL = (ROOT / "docs/configuration.md").read_text()
-UNSET = (None, (), {})
+UNSET = (None, (), {}, "")
 
 
 def _under(heading):
@@ -30,7 +30,7 @@ def test_the_sample_shows_every_key_with_its_default_and_description(load, secti
     uncommented = re.sub(r"(?m)^  # (?=[a-z_]+: |- \{)", "  ", SAMPLE)
     assert len(load(uncommented).config.served_models) == 2
     shown = yaml.safe_load(uncommented)[section]
-    fields = SECTIONS[section].model_fields
+    fields = {key: SECTIONS[section].model_fields[key] for key in keys_of(section)}
     assert list(shown) == list(fields)
     settings = SECTIONS[section](**shown)
     comments = SAMPLE.replace("\n  # ", " ")
@@ -42,7 +42,7 @@ def test_the_sample_shows_every_key_with_its_default_and_description(load, secti
 @pytest.mark.parametrize("section", SECTIONS)
 def test_the_manual_has_a_row_for_every_key(section):
     rows = re.findall(r"(?m)^\| `(\w+)` \| `?(.*?)`? \| (.*) \|$", _under(section))
-    fields = SECTIONS[section].model_fields
+    fields = {key: SECTIONS[section].model_fields[key] for key in keys_of(section)}
     assert [(key, meaning) for key, _, meaning in rows] == [(key, fields[key].description) for key in fields]
     assert (
         SECTIONS[section](**{key: shown for key, shown, _ in rows if shown != "unset"}) == SECTIONS[section]()
@@ -63,9 +63,11 @@ def test_the_values_that_the_manual_calls_quiet_are(load):
 
 
 def test_the_manual_lists_the_old_spellings():
-    assert [key for key in (*OLD_SPELLINGS, *SHORTHANDS) if key not in _under("TabbyAPI files")] == []
+    assert [
+        key for key in (*OLD_SPELLINGS, *MOVED_KEYS, *SHORTHANDS) if key not in _under("TabbyAPI files")
+    ] == []
 
 
 def test_the_manuals_examples_load(load):
     examples = re.findall(r"(?s)```yaml\n(.*?)```", MANUAL)
-    assert [len(load(example).config.served_models) for example in examples] == [1, 2]
+    assert [len(load(example).config.served_models) for example in examples] == [1, 2, 2]

@@ -37,8 +37,7 @@ def test_variables_of_every_shape(load):
     assert (model.model_name, model.gpu_split, model.gpu_strategy) == ("3.10", (20, 22.5), "layers")
     assert model.template_vars_force == {"enable_thinking": False}
     assert config.hardware.virtual_gpus[0].memory_gib == 1
-    (warning,) = loaded.warnings
-    assert warning.startswith("variable TABBY_DRAFT_MODEL_DRAFT_MODEL_NAME: draft_model.draft_model_name: ")
+    assert (loaded.config.model.draft_model.draft_model_name, loaded.warnings) == ("tiny", ())
 
 
 def test_errors_name_the_variable_or_flag(errors):

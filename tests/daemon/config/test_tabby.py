@@ -29,11 +29,9 @@ model:
         "log_requests": True,
     }
     assert loaded.config.model.gpu_split == (20.6, 24)
-    assert _warned_keys(loaded) == [
-        "developer.cuda_malloc_backend",
-        "model.draft.draft_model_name",
-        "model.lora.loras",
-    ]
+    assert _warned_keys(loaded) == ["developer.cuda_malloc_backend"]
+    assert loaded.config.model.draft_model.draft_model_name == "b"
+    assert [choice.name for choice in loaded.config.model.lora.loras] == ["c"]
     assert [path.read_text() for path in tmp_path.iterdir()] == [content]
 
 
@@ -56,6 +54,7 @@ def test_values_that_ask_for_what_we_do_need_no_warning(load):
           use_as_default: []
           load: Startup
         lora: {loras: []}
+        draft_model: {draft_gpu_split: [], draft_rope_scale: 1.0}
     """)
     assert loaded == load("model: {model_name: a}")
 
@@ -81,12 +80,12 @@ def test_force_enable_thinking_joins_the_forced_variables(load):
     assert model.template_vars_force == {"a": 1, "enable_thinking": True}
 
 
-def test_use_as_default_asks_for_what_happens_anyway(load):
+def test_use_as_default_may_name_keys_that_are_inherited_anyway(load):
     assert load("model: {use_as_default: [max_seq_len, gpu_split]}").warnings == ()
 
 
 def test_an_ignored_key_still_needs_a_valid_value(errors):
-    assert "draft_cache_mode is Q5: write FP16" in errors("draft_model: {draft_cache_mode: Q5}")[0]
+    assert "vision is maybe: write true or false" in errors("model: {vision: maybe}")[0]
 
 
 def test_no_key_is_both_real_and_inactive():

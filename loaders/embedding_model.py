@@ -17,7 +17,7 @@ LEAST_BATCH_TOKENS = 4096
 
 _MIB = 2**20
 _ALLOCATOR_SLACK_BYTES = 160 * _MIB  # memory is mapped in 20 MiB pieces, in several pools
-_LATE_KERNELS_BYTES = 96 * _MIB  # torch's own kernels, which load as they are first used
+LATE_KERNELS_BYTES = 96 * _MIB  # torch's own kernels, which load as they are first used
 _MASK_BYTES_PER_PAIR = 16  # a full and a sliding mask, as flags and as numbers
 _SCORE_BYTES_PER_PAIR = 16  # for each head: float32 scores, a position bias, their sum and its softmax
 
@@ -75,7 +75,7 @@ class EmbeddingModel:
 def outside_torch_bytes(device: Device) -> int:
     """The CUDA context with cuBLAS, which grows with the number of threads that the chip can hold."""
     large_chip = device.compute_capability == (8, 0) or device.compute_capability >= (9, 0)
-    return (784 if large_chip else 512) * _MIB + _LATE_KERNELS_BYTES
+    return (784 if large_chip else 512) * _MIB + LATE_KERNELS_BYTES
 
 
 def read_embedding_model(

@@ -1,0 +1,1 @@
+"""A dedicated embedding model, in a worker of its own."""

@@ -12,6 +12,7 @@ class Reasoning(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Rules(msgspec.Struct, frozen=True, omit_defaults=True):
-    grammar: str = ""  # as llguidance takes it. It binds what follows the reasoning
+    grammar: str = ""  # in llguidance's Lark. It binds what follows the reasoning
     banned_strings: list[str] = []
     reasoning: Reasoning | None = None
+    opens_text: bool = False  # the client is not shown a space that the tokenizer puts before a text

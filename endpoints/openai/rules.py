@@ -1,16 +1,163 @@
 """The fields of a request that hold its text to rules."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
+
+import msgspec
+from pydantic import AliasChoices, Field, PlainValidator
+
+from backends.guides.grammars import GrammarError, as_lark, check_grammar, json_expression, regex_expression
 from backends.guides.rules import Reasoning, Rules
 from backends.served_model import ServedModel
 from endpoints.body import Body
+from endpoints.errors import ApiError
+
+if TYPE_CHECKING:
+    from endpoints.openai.parameters import GenerationParameters
+
+_MOST_BANNED_STRINGS = 4096
+_LONGEST_BANNED_CHARACTERS = 256
+_ANY_OBJECT = {"type": "object"}
+
+
+def _read_banned_strings(value: Any) -> list[str]:
+    strings = value if isinstance(value, list) else [value]
+    if len(strings) > _MOST_BANNED_STRINGS:
+        raise ValueError(f"Input should have at most {_MOST_BANNED_STRINGS} strings")
+    if not all(isinstance(string, str) for string in strings):
+        raise ValueError("Input should be a string or a list of strings")
+    if any(len(string) > _LONGEST_BANNED_CHARACTERS for string in strings):
+        raise ValueError(f"Each string should have at most {_LONGEST_BANNED_CHARACTERS} characters")
+    return [string for string in strings if string]
+
+
+def _read_schema(value: Any) -> dict[str, Any]:
+    if isinstance(value, str):
+        try:
+            value = msgspec.json.decode(value.strip() or "{}")
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"Input should be JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise ValueError("Input should be a JSON Schema, as an object or as the text of one")
+    return value
+
+
+Schema = Annotated[dict[str, Any], PlainValidator(_read_schema, json_schema_input_type=dict[str, Any] | str)]
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json", "json_object", "json_schema"] = "text"
+    json_schema: Schema | None = Field(default=None, validation_alias=AliasChoices("json_schema", "schema"))
 
 
 class RuleParameters(Body):
-    pass
+    response_format: ResponseFormat = ResponseFormat()
+    json_schema: Schema = Field(default={})
+    regex_pattern: str = ""
+    grammar_string: str = Field(default="", description="GBNF if it holds `::=`, else Lark")
+    banned_strings: Annotated[
+        list[str], PlainValidator(_read_banned_strings, json_schema_input_type=str | list[str])
+    ] = Field(default=[])
+
+
+class _Format(NamedTuple):
+    param: str
+    grammar: str
 
 
 def make_rules(
-    parameters: RuleParameters, model: ServedModel, tool_grammar: str = "", reasoning: Reasoning | None = None
+    parameters: "GenerationParameters",
+    model: ServedModel,
+    tool_grammar: str = "",
+    reasoning: Reasoning | None = None,
+    *,
+    opens_text: bool = False,
 ) -> Rules | None:
-    """`tool_grammar` is Lark, and takes the place of a format that the client asked for."""
-    return None
+    """`tool_grammar` is Lark, and takes the place of a format that the client asked for.
+
+    `opens_text` is the prompt's `opens_reply`. With a grammar this can take a second, so it is to be
+    called off the event loop.
+    """
+    chosen = _client_format(parameters)
+    if tool_grammar:
+        chosen = _Format("tools", tool_grammar)
+    if chosen:
+        _refuse_endless(parameters, model, chosen.param)
+        with _blaming(chosen.param):
+            check_grammar(chosen.grammar)
+    elif not parameters.banned_strings and (reasoning is None or reasoning.budget_tokens is None):
+        return None
+    return Rules(chosen.grammar if chosen else "", parameters.banned_strings, reasoning, opens_text)
+
+
+def format_lark(parameters: RuleParameters) -> str:
+    """The client's format as the right side of a Lark rule. Empty if there is none."""
+    if not (chosen := _client_format(parameters)):
+        return ""
+    with _blaming(chosen.param):
+        check_grammar(chosen.grammar)
+    return f"%lark {{\n{chosen.grammar}\n}}"
+
+
+def _client_format(parameters: RuleParameters) -> _Format | None:
+    response_schema = _response_schema(parameters.response_format)
+    switches = {
+        "response_format": response_schema is not None,
+        "json_schema": parameters.json_schema,
+        "regex_pattern": parameters.regex_pattern,
+        "grammar_string": parameters.grammar_string.strip(),
+    }
+    sent = [name for name, is_on in switches.items() if is_on]
+    if not sent:
+        return None
+    if len(sent) > 1:
+        raise ApiError(f"{sent[0]} and {sent[1]} each set the answer's format. Send one.", param=sent[1])
+    with _blaming(param := sent[0]):
+        if param == "grammar_string":
+            return _Format(param, as_lark(parameters.grammar_string))
+        if param == "regex_pattern":
+            return _Format(param, f"start: {regex_expression(parameters.regex_pattern)}")
+        return _Format(param, f"start: {json_expression(response_schema or parameters.json_schema)}")
+
+
+def _response_schema(response_format: ResponseFormat) -> dict[str, Any] | None:
+    given, param = response_format.json_schema, "response_format.json_schema"
+    if response_format.type == "text":
+        if given:
+            raise ApiError(f"{param} needs response_format.type to be 'json_schema'.", param=param)
+        return None
+    if given is None:
+        if response_format.type == "json_schema":
+            raise ApiError(f"{param} is required.", param=param, code="missing_required_parameter")
+        return _ANY_OBJECT
+    if "schema" in given:
+        if not isinstance(given["schema"], dict):
+            raise ApiError(f"{param}.schema should be an object.", param=f"{param}.schema")
+        return given["schema"]
+    return _ANY_OBJECT if given.keys() <= {"name", "description", "strict"} else given
+
+
+def _refuse_endless(parameters: "GenerationParameters", model: ServedModel, param: str) -> None:
+    """Once a format is complete, only an end token can follow."""
+    delays = {
+        "ignore_eos": parameters.ignore_eos,
+        "ban_eos_token": parameters.ban_eos_token,
+        "min_tokens": parameters.min_tokens,
+    }
+    for name, is_on in delays.items():
+        if is_on:
+            raise ApiError(f"{name} cannot go with {param}, which decides where the answer ends.", param=name)
+    has_end = any(token_id < model.vocab_size for token_id in model.text.end_ids)
+    if not has_end and not any(isinstance(stop, int) for stop in parameters.stop):
+        raise ApiError(
+            f"{param} needs an end token, and {model.id} has none. Put one's id in stop.", param=param
+        )
+
+
+@contextmanager
+def _blaming(param: str) -> Iterator[None]:
+    try:
+        yield
+    except GrammarError as error:
+        raise ApiError(f"{param} does not compile: {error}", param=param, code="invalid_value") from None

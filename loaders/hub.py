@@ -9,7 +9,7 @@ from loaders.checkpoint.foreign import refuse_gguf
 from loaders.errors import ModelFolderError
 from loaders.folder_names import list_model_folders
 from loaders.model.quantization_config import SIDE_FILES
-from loaders.settings import ModelSettings
+from loaders.settings import DraftSettings, ModelSettings
 from loaders.text.files import read_text
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -34,22 +34,30 @@ _LISTING_TIMEOUT_S = 10
 
 def locate_model(settings: ModelSettings, *, download: Literal["everything", "config"]) -> Path:
     """The folder of `settings.model_name`. A hub id is downloaded unless the cache already holds it."""
-    name = settings.model_name
+    return _locate(settings.model_dir, settings.model_name, "model", download)
+
+
+def locate_draft(settings: DraftSettings, *, download: Literal["everything", "config"]) -> Path:
+    return _locate(settings.draft_model_dir, settings.draft_model_name, "draft_model", download)
+
+
+def _locate(model_dir: Path, name: str | None, key: str, download: str) -> Path:
+    """`key` is what the names of the two settings begin with."""
     if not name:
-        raise ModelFolderError(f"model_name is not set. {describe_models(settings.model_dir)}")
-    folder = settings.model_dir / name
+        raise ModelFolderError(f"{key}_name is not set. {describe_models(model_dir, key)}")
+    folder = model_dir / name
     if folder.is_dir():
-        return _snapshot_in(folder)
+        return _snapshot_in(folder, key)
     if folder.exists() or not _HUB_ID.fullmatch(name):  # a repository's name may end in .gguf too
         refuse_gguf(name, [name])
     if folder.is_symlink() and not folder.exists():
         raise ModelFolderError(f"{folder} is a link to {folder.readlink()}, which does not exist.")
     if folder.exists():
-        raise ModelFolderError(f"{folder} is a file. model_name must name the folder that holds config.json.")
+        raise ModelFolderError(f"{folder} is a file. {key}_name must name the folder that holds config.json.")
     if not _HUB_ID.fullmatch(name):
         raise ModelFolderError(
-            f"There is no model folder {folder}. {describe_models(settings.model_dir)} "
-            "Set model_name to a folder there, or to a hub id such as HuggingFaceTB/SmolLM2-360M-Instruct."
+            f"There is no model folder {folder}. {describe_models(model_dir, key)} "
+            f"Set {key}_name to a folder there, or to a hub id such as HuggingFaceTB/SmolLM2-360M-Instruct."
         )
     try:
         return _cached_snapshot(name, download) or _download_snapshot(name, download)
@@ -58,11 +66,11 @@ def locate_model(settings: ModelSettings, *, download: Literal["everything", "co
     except Exception as error:  # the hub client passes on the errors of whichever HTTP library it uses
         raise ModelFolderError(
             f"There is no model folder {folder}, and {name} could not be downloaded: "
-            f"{_explain(error)} {describe_models(settings.model_dir)}"
+            f"{_explain(error)} {describe_models(model_dir, key)}"
         ) from error
 
 
-def _snapshot_in(folder: Path) -> Path:
+def _snapshot_in(folder: Path, key: str = "model") -> Path:
     """A models--org--name folder of the hub cache stands for its current snapshot."""
     if (folder / "config.json").exists() or not (folder / "snapshots").is_dir():
         return folder
@@ -73,7 +81,7 @@ def _snapshot_in(folder: Path) -> Path:
     if len(snapshots) != 1:
         raise ModelFolderError(
             f"{folder} has {len(snapshots)} snapshots, and refs/main names none of them. "
-            f"Set model_name to a folder in {folder / 'snapshots'}, or download the model again."
+            f"Set {key}_name to a folder in {folder / 'snapshots'}, or download the model again."
         )
     return next(iter(snapshots.values()))
 
@@ -145,9 +153,9 @@ def _explain(error: Exception) -> str:
     return " ".join(str(error).split()).rstrip(".") + "."
 
 
-def describe_models(model_dir: Path) -> str:
+def describe_models(model_dir: Path, key: str = "model") -> str:
     names = list_model_folders(model_dir)
     if not names:
-        return f"model_dir ({model_dir}) {'holds no model' if model_dir.is_dir() else 'does not exist'}."
+        return f"{key}_dir ({model_dir}) {'holds no model' if model_dir.is_dir() else 'does not exist'}."
     more = f" and {len(names) - _LISTED_MODELS} more" if len(names) > _LISTED_MODELS else ""
-    return f"model_dir ({model_dir}) holds: {', '.join(names[:_LISTED_MODELS])}{more}."
+    return f"{key}_dir ({model_dir}) holds: {', '.join(names[:_LISTED_MODELS])}{more}."

@@ -1,10 +1,14 @@
 """All that it takes from a model's folder to serve it. Reading blocks."""
 
+import filecmp
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from daemon.live.outline import Outline, read_outline
 from daemon.live.wishes import Wishes
 from loaders.checkpoint import Checkpoint, find_checkpoint
+from loaders.model.draft_vocabulary import check_same_vocabulary
+from loaders.settings import ModelSettings
 from loaders.text.model_text import ModelText, load_model_text
 
 
@@ -13,6 +17,7 @@ class ModelFiles:
     outline: Outline
     checkpoint: Checkpoint
     text: ModelText
+    draft_checkpoint: Checkpoint | None = None
 
 
 def read_files(wishes: Wishes, model_id: str, earlier: ModelFiles | None) -> ModelFiles:
@@ -26,4 +31,17 @@ def read_files(wishes: Wishes, model_id: str, earlier: ModelFiles | None) -> Mod
     text = load_model_text(folder, settings, wishes.loaded.folder / "templates", tokenizer)
     if model_id in wishes.templates and switched_to is None:
         text = replace(text, template=None)
-    return ModelFiles(outline, checkpoint, text)
+    draft_folder, draft = outline.draft_folder, outline.architecture.draft
+    if draft_folder is None or draft is None:
+        return ModelFiles(outline, checkpoint, text)
+    draft_checkpoint = find_checkpoint(draft_folder, draft)
+    compared = earlier and tokenizer and earlier.draft_checkpoint == draft_checkpoint
+    if not compared and not _share_tokenizer_file(folder, draft_folder):
+        drafts = load_model_text(draft_folder, ModelSettings(), wishes.loaded.folder / "templates")
+        check_same_vocabulary(text.tokenizer, drafts.tokenizer, draft_folder)
+    return ModelFiles(outline, checkpoint, text, draft_checkpoint)
+
+
+def _share_tokenizer_file(folder: Path, other: Path) -> bool:
+    same, _, _ = filecmp.cmpfiles(folder, other, ["tokenizer.json"], shallow=False)
+    return bool(same)

@@ -4,8 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from msgspec.structs import replace
+
 from daemon.config.model_file import apply_model_file
-from loaders.hub import locate_model
+from loaders.checkpoint.adapter_folder import read_adapters
+from loaders.hub import locate_draft, locate_model
 from loaders.model.architecture import Architecture
 from loaders.model.config_file import read_architecture
 from loaders.planning.planner import ModelToPlan
@@ -16,8 +19,9 @@ from loaders.settings import HardwareSettings, ModelSettings
 class Outline:
     settings: ModelSettings  # with the folder's own tabby_config.yml applied
     folder: Path
-    architecture: Architecture
+    architecture: Architecture  # with its adapters and its draft
     warnings: tuple[str, ...]
+    draft_folder: Path | None = None
 
     def to_plan(self, hardware: HardwareSettings) -> ModelToPlan:
         return ModelToPlan(self.settings, self.architecture, links_through_host=hardware.link_route == "host")
@@ -26,4 +30,11 @@ class Outline:
 def read_outline(settings: ModelSettings, download: Literal["everything", "config"]) -> Outline:
     folder = locate_model(settings, download=download)
     settings, warnings = apply_model_file(settings, folder)
-    return Outline(settings, folder, read_architecture(folder), warnings)
+    architecture = read_architecture(folder)
+    adapters = read_adapters(settings.lora, architecture)
+    drafting = settings.draft_model
+    draft_folder = locate_draft(drafting, download=download) if drafting.uses_model else None
+    draft = read_architecture(draft_folder) if draft_folder else None
+    return Outline(
+        settings, folder, replace(architecture, adapters=adapters, draft=draft), warnings, draft_folder
+    )

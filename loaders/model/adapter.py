@@ -1,8 +1,14 @@
 """A LoRA adapter, as the planner counts it and a worker reads it."""
 
+from collections.abc import Mapping
+from functools import cached_property
+
 import msgspec
 
 from loaders.model.place import Place
+
+MAX_ADAPTERS = 32  # of one model
+MAX_TOTAL_RANK = 2048  # of all its adapters, on any one matrix
 
 
 class LoraPair(msgspec.Struct, frozen=True, array_like=True):
@@ -15,9 +21,19 @@ class LoraPair(msgspec.Struct, frozen=True, array_like=True):
     scale: float  # the adapter's own; the operator's scaling comes on top
 
 
-class Adapter(msgspec.Struct, frozen=True):
+class Adapter(msgspec.Struct, frozen=True, dict=True, cache_hash=True):
     name: str
     scaling: float
     active: bool  # it applies to requests that name no adapter
     modified_ns: int  # of its file, so that a retrained adapter is a different one
     pairs: tuple[LoraPair, ...]
+
+    @cached_property
+    def ranks(self) -> Mapping[str, list[int]]:
+        """Layer by layer, under the target's name in layer 0. Planning asks for it many times."""
+        layers = 1 + max((pair.layer for pair in self.pairs), default=0)
+        ranks: dict[str, list[int]] = {}
+        for pair in self.pairs:
+            name = pair.target.replace(f".{pair.layer}.", ".0.", 1)
+            ranks.setdefault(name, [0] * layers)[pair.layer] += pair.down.shape[0]
+        return ranks

@@ -1,5 +1,6 @@
 """What a model's settings make of its architecture: RoPE, experts, and the formats of weights and cache."""
 
+import re
 from collections.abc import Callable
 
 import msgspec
@@ -15,6 +16,9 @@ INT4_GROUP_SIZE = 128
 
 _CACHE_FORMATS: dict[str, CacheFormat] = {"FP16": "FP16", "FP8": "FP8", "Q8": "Q8", "Q4": "Q4"}
 
+_DRAFT_KEYS = re.compile("rope_scale|rope_alpha|cache_mode")
+_DRAFT_PREFIX = r"draft_\g<0>"
+
 _Note = Callable[[str], None]
 
 
@@ -23,7 +27,22 @@ def configure(architecture: Architecture, settings: ModelSettings) -> tuple[Arch
     notes: list[str] = []
     for override in (_with_rope, _with_experts, _with_weight_format, _with_cache_format):
         architecture = override(architecture, settings, notes.append)
+    if architecture.draft:
+        draft, draft_notes = configure(architecture.draft, _settings_of_draft(settings))
+        architecture = replace(architecture, draft=draft)
+        notes += [f"For the draft: {_DRAFT_KEYS.sub(_DRAFT_PREFIX, note)}" for note in draft_notes]
     return architecture, tuple(notes)
+
+
+def _settings_of_draft(settings: ModelSettings) -> ModelSettings:
+    """It shares only the length of requests. Its weights stay in the format of its checkpoint."""
+    own = settings.draft_model
+    return ModelSettings.model_construct(
+        max_seq_len=settings.max_seq_len,
+        rope_scale=None if own.draft_rope_scale == 1 else own.draft_rope_scale,
+        rope_alpha=own.draft_rope_alpha,
+        cache_mode=own.draft_cache_mode,
+    )
 
 
 def _with_rope(architecture: Architecture, settings: ModelSettings, note: _Note) -> Architecture:

@@ -32,8 +32,12 @@ def usable_bytes(settings: ModelSettings, device: Device) -> int:
     if device.index < len(settings.autosplit_reserve):
         reserve_bytes = int(settings.autosplit_reserve[device.index] * MIB)
     else:
-        reserve_bytes = DEFAULT_RESERVE_BYTES if device.kind == "cuda" and not device.virtual else 0
+        reserve_bytes = default_reserve_bytes(device)
     return max(0, device.free_bytes - reserve_bytes)
+
+
+def default_reserve_bytes(device: Device) -> int:
+    return DEFAULT_RESERVE_BYTES if device.kind == "cuda" and not device.virtual else 0
 
 
 def free_bytes_when_idle(device: Device) -> int:

@@ -73,16 +73,25 @@ def _without_needless_resizing(
     def grows(old: ReplicaPlan | None, new: ReplicaPlan) -> bool:
         return old is None or new.cache_tokens > _WORTHWHILE_GROWTH * old.cache_tokens
 
+    def is_renewed(old: ReplicaPlan | None, new: ReplicaPlan) -> bool:
+        """Other adapters take other bytes, and taking them up empties the cache anyway."""
+        return old is None or grows(old, new) or _bytes_beside_cache(old) != _bytes_beside_cache(new)
+
     contested = {
-        index for model in pairs for old, new in model if grows(old, new) for index in new.device_indices
+        index for model in pairs for old, new in model if is_renewed(old, new) for index in new.device_indices
     }
+    contested.update(*(demand.seat.newly_taken for demand in demands))
 
     def settled(old: ReplicaPlan | None, new: ReplicaPlan) -> ReplicaPlan:
-        if old is None or grows(old, new):
+        if old is None or is_renewed(old, new):
             return new
         return new if new.cache_tokens < old.cache_tokens and contested & new.device_indices else old
 
     return [tuple(settled(old, new) for old, new in model) for model in pairs]
+
+
+def _bytes_beside_cache(replica: ReplicaPlan) -> list[tuple[int, int]]:
+    return [(shard.weights_bytes, shard.overhead_bytes) for shard in replica.shards]
 
 
 def _most_extra_pages(demand: Demand) -> int:

@@ -9,7 +9,9 @@ from loaders.devices.device import Device
 from loaders.model.architecture import Architecture
 from loaders.model.overrides import configure
 from loaders.planning import memory
+from loaders.planning.adapter_memory import StackedRanks, adapters_bytes, stacked_ranks
 from loaders.planning.budget import Room, allowed_rooms
+from loaders.planning.embedding import NO_SEAT, Seat
 from loaders.planning.plan import PAGE_TOKENS, Dtype, EngineLimits, ModelPlan, Shard, pages_for
 from loaders.settings import ModelSettings
 
@@ -24,7 +26,7 @@ class ModelToPlan(msgspec.Struct, frozen=True):
     architecture: Architecture
     alignment: int = 1  # channel and vocabulary edges must be multiples of this, as for quantization groups
     links_through_host: bool = False  # NCCL will not be loaded
-    standing: ModelPlan | None = None  # how it runs now, if it is to stay so; only its caches may change
+    standing: ModelPlan | None = None  # how it runs now, if it is to stay so; only caches and adapters change
 
 
 class Demand(msgspec.Struct, frozen=True):
@@ -39,19 +41,26 @@ class Demand(msgspec.Struct, frozen=True):
     longest_context_tokens: int  # what that is raised to, as far as there is room
     largest_cache_tokens: int  # of each replica
     standing: ModelPlan | None
+    adapter_ranks: StackedRanks
+    draft_weights_bytes: int
+    draft_token_bytes: int
+    seat: Seat  # the embedding model's, which all language models give way to
 
     @property
     def limits(self) -> EngineLimits:
-        return EngineLimits(self.context_tokens, self.settings.max_batch_size, self.settings.chunk_size)
+        settings = self.settings
+        guessed_tokens = settings.draft_model.guessed_tokens
+        return EngineLimits(self.context_tokens, settings.max_batch_size, settings.chunk_size, guessed_tokens)
 
     @property
     def required_cache_tokens(self) -> int:
-        return whole_pages(self.settings.cache_size or self.context_tokens)
+        return whole_pages(self.settings.cache_size or self.context_tokens) * _cached_contexts(self.settings)
 
     @property
     def useful_context_tokens(self) -> int:
         """The cache that a context of useful length takes."""
-        return max(self.required_cache_tokens, min(USEFUL_TOKENS, self.longest_context_tokens))
+        tokens = min(USEFUL_TOKENS, self.longest_context_tokens)
+        return max(self.required_cache_tokens, tokens * _cached_contexts(self.settings))
 
     @property
     def useful_cache_tokens(self) -> int:
@@ -64,7 +73,8 @@ class Demand(msgspec.Struct, frozen=True):
     def ample_cache_tokens(self) -> int:
         """Beyond this, more cache is not worth shards of lopsided size."""
         busy_tokens = 2 * TYPICAL_REQUEST_TOKENS * self.settings.max_batch_size
-        tokens = max(self.required_cache_tokens, self.longest_context_tokens, busy_tokens)
+        longest_tokens = self.longest_context_tokens * _cached_contexts(self.settings)
+        tokens = max(self.required_cache_tokens, longest_tokens, busy_tokens)
         return whole_pages(min(tokens, self.largest_cache_tokens))
 
     @property
@@ -74,11 +84,20 @@ class Demand(msgspec.Struct, frozen=True):
 
     @property
     def weights_bytes(self) -> int:
-        return memory.weights_bytes(self.architecture, Shard.whole(self.architecture), self.dtype)
+        """Of one copy, with its adapters and its draft."""
+        return self.shard_weights_bytes(Shard.whole(self.architecture)) + self.draft_weights_bytes
 
     @property
     def token_bytes(self) -> int:
-        return memory.cache_bytes_per_token(self.architecture, Shard.whole(self.architecture), self.dtype)
+        own = memory.cache_bytes_per_token(self.architecture, Shard.whole(self.architecture), self.dtype)
+        return own + self.draft_token_bytes
+
+    def shard_weights_bytes(self, shard: Shard) -> int:
+        """With its share of the adapters, but without the draft."""
+        adapters = adapters_bytes(
+            self.architecture, self.adapter_ranks, shard, memory.element_bytes(self.dtype)
+        )
+        return memory.weights_bytes(self.architecture, shard, self.dtype) + adapters
 
     def with_context(self, tokens: int) -> "Demand":
         return msgspec.structs.replace(self, context_tokens=min(tokens, self.longest_context_tokens))
@@ -88,22 +107,25 @@ class Demand(msgspec.Struct, frozen=True):
         return self if fixed else self.with_context(SHORTEST_CONTEXT_TOKENS)
 
 
-def demand_of(model: ModelToPlan, devices: Sequence[Device]) -> Demand:
+def demand_of(model: ModelToPlan, devices: Sequence[Device], seat: Seat = NO_SEAT) -> Demand:
     settings = model.settings
     architecture, notes = configure(model.architecture, settings)
     rooms = allowed_rooms(settings, devices)
     dtype = choose_dtype(settings, architecture, [room.device for room in rooms])
 
     longest = settings.max_seq_len or architecture.context_tokens
-    largest_cache = settings.max_batch_size * whole_pages(longest)
+    draft_weights_bytes, draft_token_bytes = memory.draft_bytes(architecture.draft, dtype)
+    contexts = _cached_contexts(settings)
+    largest_cache = max(settings.max_batch_size, contexts) * whole_pages(longest)
     if settings.cache_size:
         largest_cache = whole_pages(settings.cache_size)
     elif runs_on_host(rooms):
         token_bytes = memory.cache_bytes_per_token(architecture, Shard.whole(architecture), dtype)
+        token_bytes += draft_token_bytes
         modest = CPU_CACHE_BYTES // token_bytes // SHORTEST_CONTEXT_TOKENS * SHORTEST_CONTEXT_TOKENS
-        one_request = whole_pages(settings.max_seq_len or min(longest, USEFUL_TOKENS))
+        one_request = contexts * whole_pages(settings.max_seq_len or min(longest, USEFUL_TOKENS))
         largest_cache = min(largest_cache, max(modest, one_request))
-    longest = min(longest, largest_cache)
+    longest = min(longest, largest_cache // contexts)
     context = longest if settings.max_seq_len else min(longest, USEFUL_TOKENS)
     if model.standing:
         context = model.standing.limits.max_seq_len
@@ -119,7 +141,16 @@ def demand_of(model: ModelToPlan, devices: Sequence[Device]) -> Demand:
         longest_context_tokens=longest,
         largest_cache_tokens=largest_cache,
         standing=model.standing,
+        adapter_ranks=stacked_ranks(architecture),
+        draft_weights_bytes=draft_weights_bytes,
+        draft_token_bytes=draft_token_bytes,
+        seat=seat,
     )
+
+
+def _cached_contexts(settings: ModelSettings) -> int:
+    """How many the cache must hold. Guidance runs a second sequence beside a request's own."""
+    return 2 if settings.use_cfg and not settings.cache_size else 1
 
 
 def _group_alignment(architecture: Architecture) -> int:

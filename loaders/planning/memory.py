@@ -29,7 +29,20 @@ def element_bytes(dtype: Dtype) -> int:
     return 4 if dtype == "float32" else 2
 
 
+def draft_on(architecture: Architecture, shard: Shard) -> Architecture | None:
+    return architecture.draft if architecture.draft and shard.leads(architecture) else None
+
+
+def draft_bytes(draft: Architecture | None, dtype: Dtype) -> tuple[int, int]:
+    """Its weights, and its cache for one token."""
+    if draft is None:
+        return 0, 0
+    whole = Shard.whole(draft)
+    return weights_bytes(draft, whole, dtype), cache_bytes_per_token(draft, whole, dtype)
+
+
 def weights_bytes(architecture: Architecture, shard: Shard, dtype: Dtype) -> int:
+    """The model's own, without adapters or draft."""
     hidden, size, layers = architecture.hidden_size, element_bytes(dtype), shard.layers
     first, last = layers.start == 0, layers.stop == architecture.layers
     vocabulary_tables = int(first or last) if architecture.tied_embeddings else first + last
@@ -70,22 +83,20 @@ def overhead_bytes(
     device: Device,
     tensor_size: int,
     links_through_host: bool = False,
+    adapter_rank: int = 0,
 ) -> int:
-    """Everything but weights and cache, under the worst load that `limits` admit."""
+    """Everything but weights and cache, under the worst load that `limits` admit.
+
+    `adapter_rank` is the largest that the adapters add up to on one of the shard's matrices.
+    """
     gathers_here = tensor_size > 1 and (device.kind == "cpu" or not links_through_host)
-    tensors = max(
-        _layer_scratch_bytes(architecture, shard, dtype, limits.step_tokens, device)
-        + (0 if device.runs_triton else _twin_scratch_bytes(architecture, shard, limits)),
-        _logits_scratch_bytes(architecture, shard, dtype, limits, gathers_here, device.runs_triton),
-    )
-    tensors += 4 * limits.max_batch_size * pages_for(limits.max_seq_len)  # page tables
+    passing, kept = _scratch_bytes(architecture, shard, dtype, limits, device, gathers_here, adapter_rank)
+    if draft := draft_on(architecture, shard):  # it takes turns with the model
+        draft_passing, draft_kept = _scratch_bytes(draft, Shard.whole(draft), dtype, limits, device, False, 0)
+        passing, kept = max(passing, draft_passing), kept + draft_kept
+    tensors = passing + kept
     if device.kind == "cpu":
         return tensors
-
-    if device.runs_triton:  # graphs keep scratch of their own
-        tensors += _layer_scratch_bytes(
-            architecture, shard, dtype, min(limits.max_batch_size, MAX_GRAPH_ROWS), device
-        )
     outside = outside_torch_bytes(architecture, shard, device, tensor_size, links_through_host)
     return tensors + _ALLOCATOR_SLACK_BYTES + outside
 
@@ -94,10 +105,38 @@ def outside_torch_bytes(
     architecture: Architecture, shard: Shard, device: Device, tensor_size: int, links_through_host: bool
 ) -> int:
     """What a CUDA worker takes that torch's allocator does not see."""
-    graphs = shard.layers.size * _GRAPH_BYTES_PER_LAYER if device.runs_triton else 0
+    # Adapters bring a second set of graphs, with about twice the launches.
+    graph_layers = shard.layers.size * (3 if architecture.adapters else 1)
+    graph_layers += draft.layers if (draft := draft_on(architecture, shard)) else 0
+    graphs = graph_layers * _GRAPH_BYTES_PER_LAYER if device.runs_triton else 0
     groups = (tensor_size > 1) + (shard.layers.start > 0) + (shard.layers.stop < architecture.layers)
     links = _NCCL_LIBRARY_BYTES + groups * _NCCL_GROUP_BYTES if groups and not links_through_host else 0
     return _context_bytes(device) + graphs + links
+
+
+def _scratch_bytes(
+    architecture: Architecture,
+    shard: Shard,
+    dtype: Dtype,
+    limits: EngineLimits,
+    device: Device,
+    gathers_here: bool,
+    adapter_rank: int,
+) -> tuple[int, int]:
+    """What a step takes while it runs, and what is kept between steps."""
+
+    def layer_bytes(tokens: int) -> int:
+        adapters = 3 * tokens * adapter_rank * element_bytes(dtype)
+        return _layer_scratch_bytes(architecture, shard, dtype, tokens, device) + adapters
+
+    passing = max(
+        layer_bytes(limits.step_tokens)
+        + (0 if device.runs_triton else _twin_scratch_bytes(architecture, shard, limits)),
+        _logits_scratch_bytes(architecture, shard, dtype, limits, gathers_here, device.runs_triton),
+    )
+    page_tables = 4 * limits.decode_rows * pages_for(limits.max_seq_len)
+    graphs = layer_bytes(min(limits.decode_rows, MAX_GRAPH_ROWS)) if device.runs_triton else 0
+    return passing, page_tables + graphs
 
 
 def _context_bytes(device: Device) -> int:
@@ -130,6 +169,7 @@ def _layer_scratch_bytes(
         attention *= 2  # before and after mixing
     elif device.compute_capability >= (9, 0):
         attention += GATHERED_PER_QUERY * shard.heads.size * architecture.head_size
+    # Gate, up and their product: the MLP as it runs unfused, which adapters always make it.
     widest = max(attention, 0 if architecture.experts else 3 * shard.mlp_channels.size)
     products = product_scratch_bytes(architecture, shard, tokens, element_bytes(dtype), device.runs_triton)
     return tokens * (widest + 4 * architecture.hidden_size) * element_bytes(dtype) + products

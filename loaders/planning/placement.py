@@ -35,11 +35,11 @@ class Misfit(NamedTuple):
 
 
 def capacity_bytes(demands: Sequence[Demand]) -> dict[int, int]:
-    """What all models together may take of each device. The largest reserve among them holds."""
+    """What all language models together may take of each device. The largest reserve among them holds."""
     capacities: dict[int, int] = {}
     for demand in demands:
         for room in demand.rooms:
-            usable = usable_bytes(demand.settings, room.device)
+            usable = max(0, usable_bytes(demand.settings, room.device) - demand.seat.bytes_on(room.device))
             capacities[room.device.index] = min(usable, capacities.get(room.device.index, usable))
     return capacities
 
@@ -95,6 +95,12 @@ def _footholds_in_order(demands: Sequence[Demand], order: Sequence[int]) -> list
             standing = tuple(cut_as_it_stands(demand, replica) for replica in demand.standing.replicas)
             placed[position] = Placement(demand, standing)
             claimed += placed[position].claimed_bytes()
+    for position, placement in placed.items():
+        if squeezed := _squeezed_devices(placement):
+            own = placement.claimed_bytes()
+            rooms = _rooms_left(placement.demand, capacities, claimed - own)
+            if any(own[room.device.index] > room.bytes for room in rooms if room.device.index in squeezed):
+                return Misfit(position, placement.demand, rooms)
     for position in order:
         if position in placed:
             continue
@@ -113,6 +119,20 @@ def _footholds_in_order(demands: Sequence[Demand], order: Sequence[int]) -> list
         placed[position] = Placement(demand, layout)
         claimed += placed[position].claimed_bytes()
     return [placed[position] for position in range(len(demands))]
+
+
+def _squeezed_devices(placement: Placement) -> set[int]:
+    """Where a standing model takes more than it did, or is left less. Elsewhere it has shown that it fits."""
+    demand, layout = placement
+    assert demand.standing
+    before = (shard for replica in demand.standing.replicas for shard in replica.shards)
+    now = (piece for cut in layout for piece in cut.pieces)
+    return {
+        old.device.index
+        for old, new in zip(before, now, strict=True)
+        if new.weights_bytes + new.overhead_bytes > old.weights_bytes + old.overhead_bytes
+        or old.device.index in demand.seat.newly_taken
+    }
 
 
 def _place_again(placements: Sequence[Placement], position: int, devices: set[int]) -> Placement:

@@ -8,6 +8,7 @@ from loaders.devices.device import Device
 from loaders.model.architecture import Architecture
 
 PAGE_TOKENS = 16
+HOST_INDEX = -1
 _MOST_DRAFTED_ROWS = 128  # up to about here, further rows add little to the time that weights take to read
 
 Dtype = Literal["bfloat16", "float16", "float32"]
@@ -50,6 +51,9 @@ class Shard(msgspec.Struct, frozen=True):
             mlp_channels=Span(0, architecture.mlp_channels),
             vocabulary=Span(0, architecture.vocab_size),
         )
+
+    def leads(self, architecture: Architecture) -> bool:
+        return self.layers.stop == architecture.layers and self.vocabulary.start == 0
 
 
 class EngineLimits(msgspec.Struct, frozen=True):
@@ -129,14 +133,24 @@ class ModelPlan(msgspec.Struct, frozen=True):
 
 class DevicePlan(msgspec.Struct, frozen=True):
     device: Device
-    budget_bytes: int
+    budget_bytes: int  # both with the embedding model's share
     planned_bytes: int
+
+
+class EmbeddingPlan(msgspec.Struct, frozen=True):
+    id: str
+    device: Device  # one of the plan's, or the host beside them, whose index is HOST_INDEX
+    planned_bytes: int
+
+    def bytes_on(self, device: Device) -> int:
+        return self.planned_bytes if device.index == self.device.index else 0
 
 
 class Plan(msgspec.Struct, frozen=True):
     devices: tuple[DevicePlan, ...]
     models: tuple[ModelPlan, ...]
     problems: tuple[str, ...] = ()  # what is short, by how much, and changes that fit
+    embedding: EmbeddingPlan | None = None
 
     @property
     def fits(self) -> bool:

@@ -4,13 +4,14 @@ from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence, Set
 from functools import partial
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from loaders.devices.device import Device
 from loaders.planning.budget import free_bytes_when_idle
 from loaders.planning.demand import SHORTEST_CONTEXT_TOKENS, Demand, ModelToPlan, demand_of
+from loaders.planning.embedding import EmbeddingToPlan, seat_embedding
 from loaders.planning.phrases import counted, listed, numbered_devices
 from loaders.planning.placement import Misfit, find_footholds
 from loaders.planning.reason import DEGREE_KEYS
@@ -27,11 +28,15 @@ class Remedy(NamedTuple):
     models: tuple[ModelToPlan, ...]
     devices: tuple[Device, ...]
     steps: tuple[str, ...] = ()
+    embedding: EmbeddingToPlan | None = None
 
     def fits(self) -> bool:
-        return not isinstance(
-            find_footholds([demand_of(model, self.devices) for model in self.models]), Misfit
-        )
+        seat = seat_embedding(self.embedding, self.devices)
+        demands = [demand_of(model, self.devices, seat) for model in self.models]
+        return not seat.problem and not isinstance(find_footholds(demands), Misfit)
+
+    def after(self, *steps: str, **changed: Any) -> "Remedy":
+        return self._replace(steps=(*self.steps, *steps), **changed)
 
 
 # Takes the positions of the models that it may touch. Where it does not apply, it adds no step.
@@ -39,10 +44,13 @@ _Change = Callable[[Remedy, Set[int]], Remedy]
 
 
 def find_remedies(
-    models: Sequence[ModelToPlan], devices: Sequence[Device], misfits: Set[int]
+    models: Sequence[ModelToPlan],
+    devices: Sequence[Device],
+    misfits: Set[int],
+    embedding: EmbeddingToPlan | None = None,
 ) -> list[Remedy]:
-    """Single changes (to the misfits alone if that is enough) or a combination; more devices; quantizing."""
-    start = Remedy(tuple(models), tuple(devices))
+    """Single changes (to the misfits alone if that will do) or a combination; more devices; sacrifices."""
+    start = Remedy(tuple(models), tuple(devices), embedding=embedding)
     everyone = frozenset(range(len(models)))
     scopes = [misfits] if misfits == everyone else [misfits, everyone]
 
@@ -53,7 +61,7 @@ def find_remedies(
             found += islice((remedy for remedy in tries if remedy.steps and remedy.fits()), 1)
         return found
 
-    # Quantizing costs quality, so it never hides a way that does not.
+    # Quantizing costs quality, and dropping a feature costs the feature, so neither hides a way that does not.
     harmless = [*_CHANGES, _setting(**dict.fromkeys(_TOKEN_KEYS))]
     remedies = singly([_shorten, *_CHANGES]) or _combine(harmless, start, everyone)
     lossy = singly(_LOSSY_CHANGES)
@@ -67,10 +75,10 @@ def find_remedies(
         remedies = _combine(harmless, _add_devices(start, _apply(harmless, start, everyone)), everyone)
     remedies += lossy
 
-    if misfits != everyone:
+    if misfits and misfits != everyone:
         names = listed(models[position].settings.served_id for position in sorted(misfits))
         others = tuple(model for position, model in enumerate(models) if position not in misfits)
-        remedies.append(Remedy(others, start.devices, (f"leave out {names}",)))
+        remedies.append(start.after(f"leave out {names}", models=others))
     return [remedy for remedy in remedies if remedy.fits()]
 
 
@@ -103,12 +111,31 @@ def _edit(
             key: new for key, new in values_for(models[position]).items() if getattr(settings, key) != new
         }
         if values:
-            models[position] = replace(models[position], settings=settings.model_copy(update=values))
+            # Other settings mean a reload, so it need not keep its layout.
+            models[position] = replace(
+                models[position], settings=settings.model_copy(update=values), standing=None
+            )
             names_by_step.setdefault(_in_words(values), []).append(settings.served_id)
-    steps = [
-        f"{step} for {listed(names)}" if len(models) > 1 else step for step, names in names_by_step.items()
-    ]
-    return Remedy(tuple(models), remedy.devices, (*remedy.steps, *steps))
+    steps = [_step_for(step, names, remedy) for step, names in names_by_step.items()]
+    return remedy.after(*steps, models=tuple(models))
+
+
+def _step_for(step: str, names: Sequence[str], remedy: Remedy) -> str:
+    return f"{step} for {listed(names)}" if len(remedy.models) > 1 else step
+
+
+def _alter(step: str, altered: Callable[[ModelToPlan], ModelToPlan | None]) -> _Change:
+    """`altered` gives None for a model that the step does not apply to."""
+
+    def change(remedy: Remedy, scope: Set[int]) -> Remedy:
+        changed = {at: model for at in sorted(scope) if (model := altered(remedy.models[at]))}
+        if not changed:
+            return remedy
+        names = [model.settings.served_id for model in changed.values()]
+        models = tuple(changed.get(at, model) for at, model in enumerate(remedy.models))
+        return remedy.after(_step_for(step, names, remedy), models=models)
+
+    return change
 
 
 def _in_words(values: Mapping[str, object]) -> str:
@@ -138,7 +165,9 @@ def _shorten(remedy: Remedy, scope: Set[int]) -> Remedy:
     def capped(steps: int) -> Remedy:
         return _at_most(dict.fromkeys(_TOKEN_KEYS, steps * SHORTEST_CONTEXT_TOKENS))(remedy, scope)
 
-    longest = max(getattr(remedy.models[at].settings, key) or 0 for at in scope for key in _TOKEN_KEYS)
+    longest = max(
+        (getattr(remedy.models[at].settings, key) or 0 for at in scope for key in _TOKEN_KEYS), default=0
+    )
     if not longest or not capped(1).fits():
         return remedy
     candidates = range(longest // SHORTEST_CONTEXT_TOKENS + 1)
@@ -186,7 +215,39 @@ def _stop_other_programs(remedy: Remedy, _scope: Set[int]) -> Remedy:
     if not busy:
         return remedy
     step = f"stop what else runs on {numbered_devices(busy)}"
-    return Remedy(remedy.models, tuple(map(_idle, remedy.devices)), (*remedy.steps, step))
+    return remedy.after(step, devices=tuple(map(_idle, remedy.devices)))
+
+
+def _embed_on_host(remedy: Remedy, _scope: Set[int]) -> Remedy:
+    if remedy.embedding is None or remedy.embedding.wanted == "cpu":
+        return remedy
+    return remedy.after("set embeddings_device: cpu", embedding=remedy.embedding._replace(wanted="cpu"))
+
+
+def _drop_embedding(remedy: Remedy, _scope: Set[int]) -> Remedy:
+    return remedy.after("remove embedding_model_name", embedding=None) if remedy.embedding else remedy
+
+
+def _without_draft(model: ModelToPlan) -> ModelToPlan | None:
+    if not model.settings.draft_model.guessed_tokens:
+        return None
+    disabled = model.settings.draft_model.model_copy(update={"draft_mode": "disabled"})
+    settings = model.settings.model_copy(update={"draft_model": disabled})
+    return replace(
+        model, settings=settings, architecture=replace(model.architecture, draft=None), standing=None
+    )
+
+
+def _without_guidance(model: ModelToPlan) -> ModelToPlan | None:
+    if not model.settings.use_cfg or model.settings.cache_size:
+        return None
+    return replace(model, settings=model.settings.model_copy(update={"use_cfg": False}), standing=None)
+
+
+def _without_adapters(model: ModelToPlan) -> ModelToPlan | None:
+    if not model.architecture.adapters:
+        return None
+    return replace(model, architecture=replace(model.architecture, adapters=()))
 
 
 def _idle(device: Device) -> Device:
@@ -200,16 +261,18 @@ def _add_devices(remedy: Remedy, trial: Remedy) -> Remedy:
     spare = [replace(_idle(largest), index=first_index + n, uuid=None) for n in range(_MOST_EXTRA_DEVICES)]
 
     def is_enough(count: int) -> bool:
-        return Remedy(trial.models, (*trial.devices, *spare[:count])).fits()
+        return trial.after(devices=(*trial.devices, *spare[:count])).fits()
 
     if (largest.kind == "cpu" and not largest.virtual) or not is_enough(len(spare)):
         return remedy
     count = bisect_left(range(len(spare)), True, lo=1, key=is_enough)
     step = f"add {counted(count, 'device')} like {largest.label}"
-    return Remedy(remedy.models, (*remedy.devices, *spare[:count]), (*remedy.steps, step))
+    return remedy.after(step, devices=(*remedy.devices, *spare[:count]))
 
 
 _CHANGES: tuple[_Change, ...] = (
+    _alter("allow a reload", lambda model: replace(model, standing=None) if model.standing else None),
+    _embed_on_host,
     _stop_other_programs,
     _at_most(_SMALL_STEPS),
     _setting(gpu_strategy="auto", **dict.fromkeys(DEGREE_KEYS)),
@@ -222,4 +285,8 @@ _CHANGES: tuple[_Change, ...] = (
 _LOSSY_CHANGES: tuple[_Change, ...] = (
     _mildest("cache_mode", ("Q8", "Q4"), lambda demand: demand.token_bytes),
     _mildest("quantization", ("int8", "int4"), lambda demand: demand.weights_bytes),
+    _alter("set draft_mode: disabled", _without_draft),
+    _alter("set use_cfg: false", _without_guidance),
+    _alter("remove the adapters in loras", _without_adapters),
+    _drop_embedding,
 )

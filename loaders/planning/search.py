@@ -7,10 +7,9 @@ cut, of all or some of its devices. Strategies differ in the degrees that they f
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from loaders.planning import cost, memory
+from loaders.planning import cost
 from loaders.planning.budget import Room
 from loaders.planning.demand import Demand
-from loaders.planning.plan import Shard
 from loaders.planning.sharding import Cut, cut_replica, least_overhead_bytes
 from loaders.planning.spans import apportion
 from loaders.settings import ModelSettings
@@ -77,9 +76,7 @@ class Search:
         groups = [room.device.nvlink_group for room in rooms]
         self._rooms = sorted(rooms, key=lambda room: groups.index(room.device.nvlink_group))
         self._cuts: dict[tuple[tuple[int, ...], int], Cut] = {}
-        whole = Shard.whole(demand.architecture)
-        token_bytes = memory.cache_bytes_per_token(demand.architecture, whole, demand.dtype)
-        self._copy_bytes = demand.weights_bytes + demand.required_cache_tokens * token_bytes
+        self._copy_bytes = demand.weights_bytes + demand.required_cache_tokens * demand.token_bytes
         self._net_bytes = {
             room.device.index: room.bytes - least_overhead_bytes(demand, room) for room in rooms
         }

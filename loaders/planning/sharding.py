@@ -6,6 +6,7 @@ import msgspec
 
 from loaders.model.architecture import Architecture
 from loaders.planning import memory
+from loaders.planning.adapter_memory import largest_rank
 from loaders.planning.budget import Room
 from loaders.planning.demand import Demand
 from loaders.planning.plan import PAGE_TOKENS, ReplicaPlan, Shard, ShardPlan, Span
@@ -82,14 +83,22 @@ def least_overhead_bytes(demand: Demand, room: Room) -> int:
 
 def _measure(demand: Demand, room: Room, shard: Shard, tensor_size: int) -> Piece:
     architecture, dtype = demand.architecture, demand.dtype
+    leads, rank = shard.leads(architecture), largest_rank(demand.adapter_ranks, shard)
     return Piece(
         room,
         shard,
-        memory.weights_bytes(architecture, shard, dtype),
+        demand.shard_weights_bytes(shard) + leads * demand.draft_weights_bytes,
         memory.overhead_bytes(
-            architecture, shard, dtype, demand.limits, room.device, tensor_size, demand.links_through_host
+            architecture,
+            shard,
+            dtype,
+            demand.limits,
+            room.device,
+            tensor_size,
+            demand.links_through_host,
+            rank,
         ),
-        memory.cache_bytes_per_token(architecture, shard, dtype),
+        memory.cache_bytes_per_token(architecture, shard, dtype) + leads * demand.draft_token_bytes,
     )
 
 
@@ -108,7 +117,15 @@ def _divide_layers(demand: Demand, stages: Sequence[Sequence[Room]]) -> list[Spa
         sum(piece.spare_bytes for piece in _cut_by_room(demand, stage, Span(place, place)))
         for stage, place in zip(stages, places, strict=True)
     ]
+    if demand.draft_token_bytes:  # the draft's cache lies with the last stage, however few layers that has
+        layers_bytes = demand.shard_weights_bytes(Shard.whole(demand.architecture))
+        tokens = _likely_tokens(demand, (sum(spare_bytes) - layers_bytes) // demand.token_bytes)
+        spare_bytes[-1] -= tokens * demand.draft_token_bytes
     return divide(Span(0, layers), spare_bytes)
+
+
+def _likely_tokens(demand: Demand, fitting_tokens: int) -> int:
+    return min(max(fitting_tokens, demand.required_cache_tokens), demand.ample_cache_tokens)
 
 
 def _cut_stage(demand: Demand, rooms: Sequence[Room], layers: Span) -> list[Piece]:
@@ -132,18 +149,21 @@ def _rebalance(demand: Demand, plain: Sequence[Piece]) -> list[Piece]:
     """Heads come in coarse steps and bring their cache along. Channels and vocabulary fill the gaps."""
     layers = plain[0].shard.layers
     net_bytes = [piece.room.bytes - piece.overhead_bytes for piece in plain]
+    leads = plain[0].shard.leads(demand.architecture)
+    left_for_cache = sum(piece.spare_bytes for piece in plain)
+    if leads and demand.architecture.draft:
+        tokens = _likely_tokens(demand, left_for_cache // sum(piece.token_bytes for piece in plain))
+        net_bytes[0] -= demand.draft_weights_bytes + tokens * demand.draft_token_bytes
+        left_for_cache -= tokens * demand.draft_token_bytes
     heads = _divide_heads(demand.architecture, net_bytes)
     attention = [Shard(layers, queries, keys, Span(0, 0), Span(0, 0)) for queries, keys in heads]
     token_bytes = [
         memory.cache_bytes_per_token(demand.architecture, part, demand.dtype) for part in attention
     ]
 
-    left_for_cache = sum(piece.spare_bytes for piece in plain)
-    tokens = min(
-        max(left_for_cache // sum(token_bytes), demand.required_cache_tokens), demand.ample_cache_tokens
-    )
+    tokens = _likely_tokens(demand, left_for_cache // sum(token_bytes))
     gaps = [
-        net - memory.weights_bytes(demand.architecture, part, demand.dtype) - tokens * per_token
+        net - demand.shard_weights_bytes(part) - tokens * per_token
         for net, part, per_token in zip(net_bytes, attention, token_bytes, strict=True)
     ]
     return _assemble(demand, [piece.room for piece in plain], layers, heads, gaps)

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+from msgspec.structs import replace
+
 from loaders.devices.device import Device
 from loaders.planning.budget import budget_notes, free_bytes_when_idle
 from loaders.planning.demand import Demand
@@ -9,12 +11,15 @@ from loaders.planning.phrases import counted, listed, numbered_devices, size
 from loaders.planning.placement import Misfit
 from loaders.planning.reason import describe_layout, fixed_degrees
 from loaders.planning.search import Layout, Search, rules_of
+from loaders.planning.sharding import cut_as_it_stands
 
 
 def describe_shortage(misfit: Misfit, devices: Sequence[Device]) -> str:
     demand, settings = misfit.demand, misfit.demand.settings
     search = Search(demand, misfit.rooms, rules_of(settings).at_their_smallest())
-    if layout := search.nearest_miss():
+    if demand.standing:
+        sentences = [_standing_shortage(misfit), *_other_holders(misfit)]
+    elif layout := search.nearest_miss():
         missing_bytes = sum(map(search.missing_bytes, layout))
         sentences = [f"{settings.served_id} is {size(missing_bytes)} short.", _sums(demand, layout)]
         sentences += _other_holders(misfit)
@@ -33,6 +38,21 @@ def split_as_device_numbers(gpu_split: Sequence[float], device_count: int) -> li
     highest = max(device_count, len(gpu_split)) - 1
     numbers = [int(entry) for entry in gpu_split if entry == int(entry) and entry <= highest]
     return numbers if len(set(numbers)) == len(gpu_split) else []
+
+
+def _standing_shortage(misfit: Misfit) -> str:
+    demand = replace(misfit.demand, rooms=tuple(misfit.rooms))
+    assert demand.standing
+    tokens, standing = demand.required_cache_tokens, demand.standing
+    pieces = [piece for replica in standing.replicas for piece in cut_as_it_stands(demand, replica).pieces]
+    missing = {piece.room.device.index: tokens * piece.token_bytes - piece.spare_bytes for piece in pieces}
+    over = {index: missing_bytes for index, missing_bytes in missing.items() if missing_bytes > 0}
+    same_adapters = demand.architecture.adapters == standing.architecture.adapters
+    return (
+        f"{standing.id} is {size(sum(over.values()))} short on {numbered_devices(over)}: as it is laid out "
+        f"now, it has no room for {'the embedding model' if same_adapters else 'these adapters'} beside "
+        f"its smallest cache, of {tokens:,} tokens."
+    )
 
 
 def _sums(demand: Demand, layout: Layout) -> str:

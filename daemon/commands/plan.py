@@ -30,13 +30,15 @@ def plan(
     from daemon.live.outline import read_outline
     from loaders.devices.catalog import describe_machine
     from loaders.devices.inventory import read_inventory
+    from loaders.embedding_model import read_embedding_model
     from loaders.planning.planner import plan_turns
     from loaders.planning.report import draw_turns, turns_json
 
     loaded = load_config(config)
     for warning in loaded.warnings:
         print(f"warning: {warning}", file=sys.stderr)
-    if not loaded.config.served_models:
+    embeddings = loaded.config.embeddings
+    if not loaded.config.served_models and not embeddings.embedding_model_name:
         source = f"{loaded.path} names none" if loaded.path else "this folder has no config.yml"
         raise GpuloomError(f"There is no model to plan: {source}. Set model.model_name in a config file.")
 
@@ -47,7 +49,8 @@ def plan(
     outlines = [read_outline(settings, "config") for settings in loaded.config.served_models]
     for warning in (warning for outline in outlines for warning in outline.warnings):
         print(f"warning: {warning}", file=sys.stderr)
-    plans = plan_turns([outline.to_plan(hardware) for outline in outlines], devices)
+    embedding = read_embedding_model(embeddings, "config") if embeddings.embedding_model_name else None
+    plans = plan_turns([outline.to_plan(hardware) for outline in outlines], devices, embedding)
     print(json.dumps(turns_json(plans), indent=2) if as_json else draw_turns(plans))
     if not all(plan.fits for plan in plans):
         raise typer.Exit(1)

@@ -22,6 +22,9 @@ class Embedding(Protocol):
     @property
     def settings(self) -> EmbeddingSettings: ...
 
+    @property
+    def weights_bytes(self) -> int: ...
+
     def planned_bytes(self, device: Device) -> int: ...
 
 
@@ -60,7 +63,7 @@ def seat_embedding(embedding: EmbeddingToPlan | None, devices: Sequence[Device])
     kept = [device for device in choices if standing and _identity(device) == _identity(standing.device)]
     # Of equals it takes the last, since language models begin with the first.
     device = max(reversed(kept or choices), key=_room_bytes)
-    plan = EmbeddingPlan(model.id, device, model.planned_bytes(device))
+    plan = EmbeddingPlan(model.id, device, model.planned_bytes(device), model.weights_bytes)
     is_new = not (kept and standing and plan.planned_bytes <= standing.planned_bytes)
     missing_bytes = plan.planned_bytes - _room_bytes(device)
     if is_new and device is not _HOST and missing_bytes > 0:

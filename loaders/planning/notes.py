@@ -14,6 +14,7 @@ def model_notes(placement: Placement) -> Iterator[str]:
         yield "No GPU is visible, so the model runs on the CPU."
     yield from demand.notes
     yield from _length_notes(demand)
+    yield from _addition_notes(demand)
     yield from _strategy_notes(demand)
     yield from _dtype_notes(placement)
     if any(cut.tensor_size > demand.architecture.kv_heads for cut in layout):
@@ -38,6 +39,14 @@ def _length_notes(demand: Demand) -> Iterator[str]:
         yield f"{lowered}, which is all that cache_size holds."
     else:
         yield f"{lowered} to spare the host's memory. Set it, or cache_size, for more."
+
+
+def _addition_notes(demand: Demand) -> Iterator[str]:
+    draft, settings = demand.architecture.draft, demand.settings
+    if draft and demand.context_tokens > draft.context_tokens:
+        yield f"The draft's own context is {draft.context_tokens:,} tokens: it guesses worse beyond that."
+    if settings.use_cfg and demand.required_cache_tokens < 2 * whole_pages(demand.context_tokens):
+        yield "cache_size is below twice max_seq_len, so a request with guidance cannot reach full length."
 
 
 def _strategy_notes(demand: Demand) -> Iterator[str]:

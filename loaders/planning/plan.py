@@ -141,6 +141,7 @@ class EmbeddingPlan(msgspec.Struct, frozen=True):
     id: str
     device: Device  # one of the plan's, or the host beside them, whose index is HOST_INDEX
     planned_bytes: int
+    weights_bytes: int = 0  # among those
 
     def bytes_on(self, device: Device) -> int:
         return self.planned_bytes if device.index == self.device.index else 0

@@ -61,7 +61,7 @@ def find_remedies(
             found += islice((remedy for remedy in tries if remedy.steps and remedy.fits()), 1)
         return found
 
-    # Quantizing costs quality, and dropping a feature costs the feature, so neither hides a way that does not.
+    # Quantizing and dropping a feature cost something, so they never hide a way that does not.
     harmless = [*_CHANGES, _setting(**dict.fromkeys(_TOKEN_KEYS))]
     remedies = singly([_shorten, *_CHANGES]) or _combine(harmless, start, everyone)
     lossy = singly(_LOSSY_CHANGES)

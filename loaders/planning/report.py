@@ -5,8 +5,18 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
+from loaders.planning.additions import additions_json, describe_additions
 from loaders.planning.phrases import counted, numbered_devices, size
-from loaders.planning.plan import DevicePlan, ModelPlan, Plan, ReplicaPlan, ShardPlan, Span
+from loaders.planning.plan import (
+    HOST_INDEX,
+    DevicePlan,
+    EmbeddingPlan,
+    ModelPlan,
+    Plan,
+    ReplicaPlan,
+    ShardPlan,
+    Span,
+)
 
 _BAR_CELLS = 40
 _LINE_WIDTH = 110
@@ -17,6 +27,7 @@ def draw_plan(plan: Plan) -> str:
     sections = [
         _draw_devices(plan),
         *(list(_draw_model(model)) for model in plan.models),
+        [_draw_embedding(plan.embedding)] if plan.embedding else [],
         ["Does not fit", *(line for problem in plan.problems for line in _wrap(problem, "  - "))]
         * (not plan.fits),
     ]
@@ -29,6 +40,7 @@ def plan_json(plan: Plan) -> dict[str, Any]:
         "devices": [_device_json(device) for device in plan.devices],
         "models": [model_plan_json(model) for model in plan.models],
         "problems": list(plan.problems),
+        "embedding": _embedding_json(plan.embedding) if plan.embedding else None,
     }
 
 
@@ -58,6 +70,7 @@ def model_plan_json(model: ModelPlan) -> dict[str, Any]:
         "max_seq_len": model.limits.max_seq_len,
         "max_batch_size": model.limits.max_batch_size,
         "chunk_size": model.limits.chunk_size,
+        **additions_json(model),
         "replicas": [
             {
                 "cache_tokens": replica.cache_tokens,
@@ -67,6 +80,15 @@ def model_plan_json(model: ModelPlan) -> dict[str, Any]:
             }
             for replica in model.replicas
         ],
+    }
+
+
+def _embedding_json(plan: EmbeddingPlan) -> dict[str, Any]:
+    return {
+        "id": plan.id,
+        "device": None if plan.device.index == HOST_INDEX else plan.device.index,
+        "weights_bytes": plan.weights_bytes,
+        "planned_bytes": plan.planned_bytes,
     }
 
 
@@ -108,6 +130,9 @@ def _draw_devices(plan: Plan) -> list[str]:
             sum(shard.overhead_bytes for shard in here),
             device.free_bytes - device_plan.planned_bytes,
         ]
+        if plan.embedding and plan.embedding.bytes_on(device):
+            amounts[0] += plan.embedding.weights_bytes
+            amounts[2] += plan.embedding.planned_bytes - plan.embedding.weights_bytes
         bar = _bar([*amounts, device.total_bytes - device.free_bytes])
         rows.append([f"{device.index} {device.name}", bar, *map(size, [*amounts, device_plan.budget_bytes])])
     lines = _table(rows, left_columns=2)
@@ -136,8 +161,15 @@ def _draw_model(model: ModelPlan) -> Iterator[str]:
         yield f"  Replica {number} on {where}: cache for {replica.cache_tokens:,} tokens, or {requests}"
         if len(replica.shards) > 1:
             yield from (f"    {line}" for line in _draw_shards(replica))
+    for sentence in describe_additions(model):
+        yield from _wrap(sentence, "  ")
     for note in model.notes:
         yield from _wrap(note, "  Note: ")
+
+
+def _draw_embedding(plan: EmbeddingPlan) -> str:
+    where = "the host" if plan.device.index == HOST_INDEX else numbered_devices([plan.device.index])
+    return f"{plan.id}: embeddings, {size(plan.planned_bytes)} on {where}"
 
 
 def _draw_shards(replica: ReplicaPlan) -> list[str]:

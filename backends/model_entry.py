@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Literal
 
+from backends.embeddings.embedder import Embedder
 from backends.replica import Replica
 from backends.served_model import ServedModel
 from loaders.settings import ModelSettings
@@ -30,6 +31,14 @@ class ModelEntry:
     @property
     def aliases(self) -> tuple[str, ...]:
         return self.settings.aliases
+
+    @property
+    def adapter_names(self) -> list[str]:
+        """Those that it has, or will have once it is loaded or changed."""
+        names = [name for version in self.versions for name in adapters_of(version)]
+        if self.expected or not self.replicas:
+            names += [choice.name for choice in self.settings.lora.loras]
+        return list(dict.fromkeys(names))
 
     @property
     def replicas(self) -> list[Replica]:
@@ -68,3 +77,16 @@ class ModelEntry:
         if self.errors and not self.expected:
             return "failed"
         return "loading" if self.expected and not self.leaving else "unloaded"
+
+
+@dataclass(eq=False)
+class EmbeddingEntry:
+    id: str | None = None  # None if no embedding model is wanted
+    versions: list[Embedder] = field(default_factory=list)  # all that hold memory, serving or not
+    expected: bool = False
+    load_error: str | None = None
+    created: int = field(default_factory=lambda: int(time.time()))
+
+
+def adapters_of(model: ServedModel) -> list[str]:
+    return [adapter.name for adapter in model.plan.architecture.adapters]

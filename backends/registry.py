@@ -6,8 +6,9 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
+from backends.embeddings.embedder import Embedder
 from backends.errors import ModelUnavailableError, QueueFullError, UnknownModelError
-from backends.model_entry import ModelEntry
+from backends.model_entry import EmbeddingEntry, ModelEntry, adapters_of
 from backends.served_model import ServedModel
 from loaders.errors import GpuloomError
 from loaders.limits import LimitSettings
@@ -25,7 +26,10 @@ class ModelRegistry:
         """`wake` loads a dormant model."""
         self.admission = admission
         self.started = False
+        self.embedder: Embedder | None = None  # the one that takes requests
+        self.embedding = EmbeddingEntry()
         self._wake = wake
+        self._past_adapters: set[str] = set()
         self._entries: list[ModelEntry] = []
         self._changed = asyncio.Event()
 
@@ -38,6 +42,9 @@ class ModelRegistry:
 
     def set_entries(self, entries: list[ModelEntry]) -> None:
         self._entries = entries
+        self._past_adapters.update(
+            name for entry in entries for version in entry.versions for name in adapters_of(version)
+        )
         self.announce()
 
     def announce(self) -> None:
@@ -47,14 +54,35 @@ class ModelRegistry:
 
     def problems(self) -> list[str]:
         failed = [entry for entry in self._entries if entry.state == "failed" and not entry.dormant]
-        return [error for entry in failed for error in entry.errors]
+        errors = [error for entry in failed for error in entry.errors]
+        return [*errors, self.embedding_error] if self.embedding_error else errors
+
+    @property
+    def embedding_error(self) -> str | None:
+        if self.embedder:
+            return self.embedder.error
+        return None if self.embedding.expected else self.embedding.load_error
+
+    async def wait_for_embedder(self) -> Embedder | None:
+        """Waits through a load or a swap. None if there is no embedding model."""
+        limit_s = self.admission.limits.max_wait_s
+        try:
+            async with asyncio.timeout(limit_s):
+                while self.embedding.expected and not self.embedder:
+                    await self._changed.wait()
+        except TimeoutError:
+            message = f"{self.embedding.id} did not load within {limit_s:g} s (limits.max_wait_s)."
+            raise ModelUnavailableError(message) from None
+        if not self.embedder and self.embedding.load_error:
+            raise ModelUnavailableError(self.embedding.load_error)
+        return self.embedder
 
     def find(self, name: str | None) -> ModelEntry:
-        return self._answering(name)[0]
+        return self._resolve(name)[0][0]
 
     def current(self, name: str | None = None) -> ServedModel:
         """A model that serves now, with no waiting or loading. With no name, the first."""
-        entries = self._answering(name) if name else self._entries
+        entries = self._resolve(name)[0] if name else self._entries
         if model := next(filter(None, (entry.model for entry in entries)), None):
             return model
         raise _unavailable(entries)
@@ -62,9 +90,9 @@ class ModelRegistry:
     @asynccontextmanager
     async def use(self, name: str | None) -> AsyncIterator[ServedModel]:
         """Waits through swaps, restarts and on-demand loads."""
-        entries = self._answering(name)
+        entries, adapter = self._resolve(name)
         self._require_room(entries)
-        model = _least_loaded(entries) or await self._hold(name)
+        model = _least_loaded(entries, adapter) or await self._hold(name)
         self.find(model.id).last_used_s = time.monotonic()
         with model.preparing():
             yield model
@@ -72,9 +100,9 @@ class ModelRegistry:
     async def _hold(self, name: str | None) -> ServedModel:
         limit_s = self.admission.limits.max_wait_s
         deadline_s = asyncio.get_running_loop().time() + limit_s
-        while not (model := _least_loaded(entries := self._answering(name))):
-            entry = entries[0]
-            if not entry.offered:
+        while not (model := _least_loaded(*(found := self._resolve(name)))):
+            entry = (entries := found[0])[0]
+            if not (entry.awaited or entry.dormant):
                 raise _unavailable(entries)
             entry.held_requests += 1
             try:
@@ -102,6 +130,29 @@ class ModelRegistry:
                 f"The queue for {entries[0].id} is full: {limit} requests (limits.max_queued_requests)."
             )
 
+    def _resolve(self, name: str | None) -> tuple[list[ModelEntry], str | None]:
+        """The models that answer to a name, and the adapter that it picks, if it picks one."""
+        if not name or any(name in (entry.id, *entry.aliases) for entry in self._entries):
+            return self._answering(name), None
+        entries = sorted(self._entries, key=lambda entry: (not entry.offered, entry.leaving))
+        picks = [(entry, adapter) for entry in entries if (adapter := _picked_name(name, entry))]
+        holders = [entry for entry, adapter in picks if adapter in entry.adapter_names]
+        if len(rivals := [entry.id for entry in holders if entry.offered and not entry.leaving]) > 1:
+            choices = ", ".join(f"{model_id}:{name}" for model_id in rivals)
+            raise UnknownModelError(
+                f"Several models have the adapter {name[:200]!r}. Ask for one of {choices}."
+            )
+        if holders:
+            return holders, _picked_name(name, holders[0])
+        # A server that answers to any name must not pass the bare model off as an adapter.
+        for entry, adapter in picks:
+            if adapter in self._past_adapters or (adapter != name and entry.adapter_names):
+                loaded = ", ".join(entry.adapter_names) or "none"
+                raise UnknownModelError(
+                    f"The adapter {adapter[:200]!r} is not loaded. {entry.id} has: {loaded}."
+                )
+        return self._answering(name), None
+
     def _answering(self, name: str | None) -> list[ModelEntry]:
         """Never empty. During a swap there may be several, and the one that stays comes first."""
         entries = sorted(self._entries, key=lambda entry: (not entry.offered, entry.leaving))
@@ -128,8 +179,15 @@ class ModelRegistry:
         raise UnknownModelError(f"{asked}. This server has: {known}.")
 
 
-def _least_loaded(entries: list[ModelEntry]) -> ServedModel | None:
+def _picked_name(name: str, entry: ModelEntry) -> str:
+    """What `name` would call an adapter of this model."""
+    prefixes = (f"{own}:" for own in (entry.id, *entry.aliases))
+    return next((name.removeprefix(prefix) for prefix in prefixes if name.startswith(prefix)), name)
+
+
+def _least_loaded(entries: list[ModelEntry], adapter: str | None) -> ServedModel | None:
     serving = [version for entry in entries for version in entry.versions if version.slots]
+    serving = [version for version in serving if adapter is None or adapter in adapters_of(version)]
     return min(serving, key=lambda version: version.load / version.slots, default=None)
 
 

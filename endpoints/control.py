@@ -1,13 +1,13 @@
 """What the admin routes may ask of the daemon."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 from loaders.planning.plan import Plan
-from loaders.settings import ModelSettings
+from loaders.settings import EmbeddingSettings, LoraChoice, ModelSettings
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,8 @@ class Load:
     model_id: str
     warnings: tuple[str, ...]
     outcome: asyncio.Task[None]  # ends once the model serves, or with a GpuloomError; shield it to wait
-    progress: Callable[[], tuple[int, int]]  # parts done, and parts in all; (0, 0) until it is planned
+    # Modules done, and the modules of "draft" and of "model", which are 0 while nothing is being loaded.
+    progress: Callable[[], tuple[int, dict[str, int]]]
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,10 @@ class Control(Protocol):
         """The config's `model:` section, as it is in force."""
 
     @property
+    def embedding_defaults(self) -> EmbeddingSettings:
+        """The config's `embeddings:` section, as it is in force."""
+
+    @property
     def config_status(self) -> ConfigStatus: ...
 
     async def load(self, fields: Mapping[str, Any], *, keep_others: bool, skip_queue: bool) -> Load:
@@ -57,6 +62,19 @@ class Control(Protocol):
 
     async def switch_template(self, model_id: str, template: str | None) -> None:
         """None leaves the model with no template. Raises RefusedChangeError for an unknown or broken one."""
+
+    async def load_adapters(
+        self, model_id: str, choices: Sequence[LoraChoice], *, skip_queue: bool
+    ) -> dict[str, str]:
+        """Returns why each unsound one was left out. Raises RefusedChangeError if the rest do not fit."""
+
+    async def unload_adapters(self, model_id: str, *, skip_queue: bool) -> None: ...
+
+    async def load_embedding(self, name: str, device: str | None) -> None:
+        """Returns once it serves. Raises RefusedChangeError."""
+
+    async def unload_embedding(self) -> None:
+        """Returns once the memory is back."""
 
     async def reload(self) -> Reloaded:
         """Returns once the file is in force. Raises RefusedChangeError if it changed nothing."""

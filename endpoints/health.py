@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from fastapi import APIRouter, Depends, Request
 from fastapi.responses import JSONResponse
 
+from backends.embedding_status import describe_embedding
 from backends.registry import ModelRegistry
 from backends.status import describe_model
 from endpoints.auth import require_admin_key
@@ -38,4 +39,6 @@ async def status(request: Request) -> JSONResponse:
     registry: ModelRegistry = request.app.state.registry
     control: Control = request.app.state.control
     models = [describe_model(entry) for entry in registry.entries()]
-    return JSONResponse({"config": asdict(control.config_status), "models": models})
+    return JSONResponse(
+        {"config": asdict(control.config_status), "models": models, "embedding": describe_embedding(registry)}
+    )

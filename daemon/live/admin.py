@@ -2,15 +2,16 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from backends.errors import RefusedChangeError
+from backends.errors import ModelUnavailableError, RefusedChangeError
 from daemon.config.requested import resolve_request
 from daemon.live.model_files import read_files
+from daemon.live.orders import choose_embedding, judge_adapters
 from daemon.live.outline import Outline, read_outline
 from daemon.live.reconciler import Change, Reconciler
 from daemon.live.reloader import Reloader
@@ -19,7 +20,7 @@ from daemon.live.wishes import Wishes
 from endpoints.control import ConfigStatus, Load, Reloaded
 from loaders.errors import GpuloomError
 from loaders.planning.plan import Plan
-from loaders.settings import ModelSettings
+from loaders.settings import EmbeddingSettings, LoraChoice, ModelSettings
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,10 @@ class Admin:
     @property
     def defaults(self) -> ModelSettings:
         return self._wishes.loaded.config.model
+
+    @property
+    def embedding_defaults(self) -> EmbeddingSettings:
+        return self._wishes.loaded.config.embeddings
 
     @property
     def config_status(self) -> ConfigStatus:
@@ -60,15 +65,44 @@ class Admin:
             settings, warnings = await asyncio.to_thread(resolve_request, self._wishes.loaded, fields)
             wishes = await asyncio.to_thread(self._wishes.with_load, fields, settings, keep_others)
             situation = await self._reconciler.survey(wishes)
-            return await asyncio.to_thread(lambda: plan_change(wishes, outlines(wishes), situation)), warnings
+            embedding = situation.current.embedding
+            return await asyncio.to_thread(
+                lambda: plan_change(wishes, outlines(wishes), embedding, situation)
+            ), warnings
 
     async def unload(self, model_id: str, *, skip_queue: bool) -> None:
         change = Change(lambda wishes: wishes.with_unload(model_id), skip_queue=skip_queue)
-        await asyncio.shield(self._reconciler.spawn(self._apply(change, f"Unloading {model_id!r}")))
+        await self._see_through(change, f"Unloading {model_id!r}")
 
     async def switch_template(self, model_id: str, template: str | None) -> None:
         change = Change(partial(_with_template, model_id=model_id, template=template))
-        await asyncio.shield(self._reconciler.spawn(self._apply(change, "Switching the template")))
+        await self._see_through(change, "Switching the template")
+
+    async def load_adapters(
+        self, model_id: str, choices: Sequence[LoraChoice], *, skip_queue: bool
+    ) -> dict[str, str]:
+        with _as_refusal():
+            reasons = await asyncio.to_thread(judge_adapters, self._wishes, model_id, choices)
+        for name, reason in reasons.items():
+            log.error("The adapter %r was not loaded: %s", name, reason)
+        if sound := [choice for choice in choices if choice.name not in reasons]:
+            await self._set_adapters(model_id, sound, skip_queue)
+        return reasons
+
+    async def unload_adapters(self, model_id: str, *, skip_queue: bool) -> None:
+        await self._set_adapters(model_id, [], skip_queue)
+
+    async def load_embedding(self, name: str, device: str | None) -> None:
+        def amend(wishes: Wishes) -> Wishes:
+            return wishes.with_embedding(choose_embedding(wishes.loaded.config.embeddings, name, device))
+
+        await self._see_through(Change(amend), "Loading the embedding model")
+        if error := self._reconciler.registry.embedding_error:  # its worker was kept, but is down
+            raise ModelUnavailableError(error)
+
+    async def unload_embedding(self) -> None:
+        change = Change(lambda wishes: wishes.with_embedding(EmbeddingSettings()))
+        await self._see_through(change, "Unloading the embedding model")
 
     async def reload(self) -> Reloaded:
         return await self._reloader.reload()
@@ -81,6 +115,17 @@ class Admin:
         await self._apply(change, f"Loading {model_id!r}")
         self._reconciler.registry.current(model_id)  # raises if its workers were kept, but are down
 
+    async def _set_adapters(self, model_id: str, choices: Sequence[LoraChoice], skip_queue: bool) -> None:
+        # An adapter may have been trained further under the same name.
+        change = Change(
+            lambda wishes: wishes.with_adapters(model_id, choices), skip_queue=skip_queue, reread=(model_id,)
+        )
+        await self._see_through(change, f"Changing the adapters of {model_id!r}")
+
+    async def _see_through(self, change: Change, doing: str) -> None:
+        """It goes on if its caller leaves."""
+        await asyncio.shield(self._reconciler.spawn(self._apply(change, doing)))
+
     async def _apply(self, change: Change, doing: str) -> None:
         try:
             await self._reconciler.apply(change)
@@ -88,15 +133,20 @@ class Admin:
             log.error("%s failed, and what ran before stays: %s", doing, error)
             raise
 
-    def _progress(self, model_id: str) -> tuple[int, int]:
-        """A part for each layer, and one for the warm-up."""
+    def _progress(self, model_id: str) -> tuple[int, dict[str, int]]:
+        """A module for each layer, and one for the warm-up."""
         for entry in self._reconciler.registry.entries():
-            if entry.id == model_id and entry.expected and entry.versions:
+            if entry.id == model_id and entry.versions:
                 model = entry.versions[-1]
-                layers = model.plan.architecture.layers
+                architecture = model.plan.architecture
+                sizes = {"draft": architecture.draft.layers} if architecture.draft else {}
+                sizes["model"] = architecture.layers + 1
+                if not entry.expected:
+                    return 0, dict.fromkeys(sizes, 0)
+                layers = sum(sizes.values()) - 1
                 share = sum(replica.loaded_share for replica in model.replicas) / len(model.plan.replicas)
-                return min(layers, int(share * layers)), layers + 1
-        return 0, 0
+                return min(layers, int(share * layers)), sizes
+        return 0, {"model": 0}
 
 
 def _with_load(wishes: Wishes, fields: Mapping[str, Any], keep_others: bool) -> Wishes:
@@ -104,8 +154,6 @@ def _with_load(wishes: Wishes, fields: Mapping[str, Any], keep_others: bool) -> 
 
 
 def _with_template(wishes: Wishes, model_id: str, template: str | None) -> Wishes:
-    if model_id not in wishes.models:
-        raise RefusedChangeError(f"{model_id} was replaced while this call waited for its turn.")
     wishes = wishes.with_template(model_id, template)
     if model_id not in wishes.running:
         read_files(wishes, model_id, None)  # or its next load would be what finds a bad template

@@ -1,12 +1,12 @@
-"""The one account of device memory. A replica holds its planned bytes from its start to its end."""
+"""The one account of device memory. Each worker holds its planned bytes from its start to its end."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from backends.registry import ModelRegistry
 from backends.replica import Replica
 from loaders.devices.device import Device
-from loaders.planning.plan import Plan, ReplicaPlan
+from loaders.planning.plan import HOST_INDEX, EmbeddingPlan, Plan, ReplicaPlan
 
 
 class Ledger:
@@ -14,10 +14,20 @@ class Ledger:
         self._registry = registry
         self._last_free_bytes: dict[str | None, int] = {}  # by card; None is the host
 
-    def has_room(self, newcomers: Iterable[ReplicaPlan], plan: Plan) -> bool:
-        """Whether these could start now, beside all that runs, within the plan's budgets."""
+    def has_room(
+        self,
+        newcomers: Iterable[ReplicaPlan],
+        plan: Plan,
+        embedding: EmbeddingPlan | None = None,
+        replaced: Collection[Replica] = (),
+    ) -> bool:
+        """Whether these could start now, beside all that runs but `replaced`, within the plan's budgets."""
         wanted = _bytes_by_device(newcomers)
-        reserved = _bytes_by_device(replica.plan for replica in self._replicas())
+        if embedding and embedding.device.index != HOST_INDEX:  # the host beside GPUs has no budget
+            wanted[embedding.device.index] += embedding.planned_bytes
+        reserved = _bytes_by_device(replica.plan for replica in self._replicas() if replica not in replaced)
+        for embedder in self._registry.embedding.versions:
+            reserved[embedder.device.index] += embedder.planned_bytes
         budgets = {entry.device.index: entry.budget_bytes for entry in plan.devices}
         return all(reserved[index] + wanted[index] <= budgets[index] for index in wanted)
 
@@ -27,6 +37,9 @@ class Ledger:
             (worker.device.uuid, worker.heartbeat.memory_bytes)
             for replica in self._replicas()
             for worker in replica.launch.crew.workers
+        ]
+        held += [
+            (each.device.uuid, each.memory_bytes) for each in self._registry.embedding.versions if each.pid
         ]
 
         def free_bytes(device: Device) -> int:

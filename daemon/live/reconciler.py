@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Collection, Coroutine
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import PurePosixPath
 from typing import Any, TypeVar
 
 from anyio import to_thread
@@ -14,8 +15,16 @@ from backends.errors import RefusedChangeError
 from backends.model_entry import ModelEntry
 from backends.registry import Admission, ModelRegistry
 from daemon.config.load import LoadedConfig
+from daemon.live.embedder_change import EmbedderChange, stop_embedder
 from daemon.live.ledger import Ledger
-from daemon.live.target import Situation, Target, check_dormant_models, find_target, gather_files
+from daemon.live.target import (
+    Situation,
+    Target,
+    check_dormant_models,
+    find_target,
+    gather_embedding,
+    gather_files,
+)
 from daemon.live.transition import Transition
 from daemon.live.wishes import Wishes
 from loaders.devices.inventory import read_inventory
@@ -35,6 +44,7 @@ class Change:
     amend: Callable[[Wishes], Wishes]  # applied when its turn comes
     from_file: bool = False  # files are read again, and models that had failed get another try
     skip_queue: bool = False
+    reread: tuple[str, ...] = ()  # models whose files are read again
 
 
 class Reconciler:
@@ -50,6 +60,7 @@ class Reconciler:
         self._show(self.current)
         for entry in self.registry.entries():
             entry.expected = not entry.dormant
+        self.registry.embedding.expected = self.current.wishes.embeds
 
     def start(self) -> asyncio.Task[None]:
         """It raises what makes the config unservable. A model whose workers fail only shows as failed."""
@@ -65,9 +76,12 @@ class Reconciler:
         models = [model for entry in self.registry.entries() for model in entry.versions]
         for entry in self.registry.entries():
             entry.expected, entry.dormant, entry.load_error = False, False, _SHUTDOWN
+        embedding, self.registry.embedder = self.registry.embedding, None
+        embedding.expected, embedding.load_error = False, _SHUTDOWN
         self.registry.announce()
         await asyncio.gather(
-            *(model.remove_replica(replica, _SHUTDOWN) for model in models for replica in model.replicas)
+            *(model.remove_replica(replica, _SHUTDOWN) for model in models for replica in model.replicas),
+            *(stop_embedder(embedder, 0) for embedder in embedding.versions),
         )
 
     def spawn(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
@@ -96,24 +110,31 @@ class Reconciler:
                     for name in before.wishes.failures
                     if change.from_file and before.wishes.models[name] == target.wishes.models.get(name)
                 }
-                await self._move_to(target, may_fail=retried, skip_queue=change.skip_queue)
+                retries_embedding = bool(change.from_file and before.wishes.embedding_failure)
+                retries_embedding &= before.wishes.embedding == target.wishes.embedding
+                await self._move_to(target, retried, retries_embedding, change.skip_queue)
             except Exception as error:
                 if not isinstance(error, GpuloomError):
                     log.exception("A change failed unexpectedly.")
                 unplanned = before.wishes.running.keys() - before.goals.keys()
                 cut_short = {name: f"{name}: {_CUT_SHORT}" for name in unplanned}
-                before = replace(before, wishes=before.wishes.with_failures(cut_short))
-                await self._move_to(before, may_fail=before.goals.keys())
+                of_embedding = f"The embedding model: {_CUT_SHORT}" if before.wishes.embeds else None
+                wishes = before.wishes.with_failures(cut_short, None if before.embedding else of_embedding)
+                await self._move_to(
+                    replace(before, wishes=wishes), before.goals.keys(), embedder_may_fail=True
+                )
                 raise RefusedChangeError(str(error)) from None
 
     async def prepare(self, change: Change) -> Target:
         """Validates and plans. Nothing that runs is touched."""
         current = self.current
         wishes = await _in_thread(partial(change.amend, current.wishes))
-        files = await _in_thread(partial(gather_files, wishes, current, change.from_file))
+        reread = wishes.models.keys() if change.from_file else change.reread
+        files = await _in_thread(partial(gather_files, wishes, current, reread))
+        embedding = await _in_thread(partial(gather_embedding, wishes, current))
         situation = await self.survey(wishes)
-        target = await _in_thread(partial(find_target, wishes, files, situation))
-        if change.from_file:
+        target = await _in_thread(partial(find_target, wishes, files, embedding, situation))
+        if change.from_file or change.reread:
             await _in_thread(partial(check_dormant_models, target, situation.devices))
         return target
 
@@ -134,16 +155,18 @@ class Reconciler:
 
     async def _start_up(self) -> None:
         async with self._turn:
-            if not self.current.wishes.models:
+            if not self.current.wishes.models and not self.current.wishes.embeds:
                 log.warning("No model is configured. Set model.model_name in config.yml, or pass --model.")
             # In force at once: should a save cut this short and then fail, this is what to go back to.
             self.current = target = await self.prepare(Change(lambda wishes: wishes, from_file=True))
             device = target.plan.devices[0].device
             if device.kind == "cpu" and not device.virtual:
                 log.warning("No GPU is visible, so gpuloom serves on the CPU.")
-            await self._move_to(target, may_fail=target.goals.keys())
+            await self._move_to(target, target.goals.keys(), embedder_may_fail=True)
 
-    async def _move_to(self, target: Target, may_fail: Collection[str], skip_queue: bool = False) -> None:
+    async def _move_to(
+        self, target: Target, may_fail: Collection[str], embedder_may_fail: bool, skip_queue: bool = False
+    ) -> None:
         if self._stopping:
             raise GpuloomError(_SHUTDOWN)
         loaded = target.wishes.loaded
@@ -154,9 +177,12 @@ class Reconciler:
                 for warning in goal.files.outline.warnings:
                     log.warning("%s", warning)
         drain_timeout_s = 0 if skip_queue else loaded.config.limits.drain_timeout_s
-        failures = await Transition(self.registry, self._ledger, target, may_fail, drain_timeout_s).run()
+        embedder = EmbedderChange(self.registry, target, embedder_may_fail, drain_timeout_s)
+        transition = Transition(self.registry, self._ledger, target, embedder, may_fail, drain_timeout_s)
+        failures = await transition.run()
         goals = {name: goal for name, goal in target.goals.items() if name not in failures}
-        self.current = replace(target, wishes=target.wishes.with_failures(failures), goals=goals)
+        wishes = target.wishes.with_failures(failures, embedder.failure)
+        self.current = Target(wishes, goals, target.plan, target.embedding if wishes.embeds else None)
         self._show(self.current)
         self.registry.started = True
 
@@ -171,6 +197,9 @@ class Reconciler:
             entry.expected = entry.leaving = False
             entry.dormant = entry.id in wishes.dormant
             entry.load_error = wishes.failures.get(entry.id)
+        embedding, name = self.registry.embedding, wishes.embedding.embedding_model_name
+        embedding.id = PurePosixPath(name).name if name else None
+        embedding.expected, embedding.load_error = False, wishes.embedding_failure
         self.registry.set_entries(entries)
 
     def _wake(self, name: str) -> asyncio.Task[None]:

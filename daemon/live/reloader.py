@@ -98,7 +98,8 @@ class Reloader:
                 line.strip("- \t.") and not line.lstrip().startswith("#") for line in text.splitlines()
             ):
                 raise GpuloomError(f"{before.path} is empty.")
-            lost_every_model = before.config.served_models and not loaded.config.served_models
+            lost_every_model = _names_models(before.config) and not _names_models(loaded.config)
+            lost_every_model |= bool(before.config.served_models) and not loaded.config.served_models
             if lost_every_model and self._text_in_force.startswith(text) and not asked_for:
                 raise GpuloomError(
                     f"{before.path} looks cut off, before its models. If that is meant, send SIGHUP or call "
@@ -111,6 +112,10 @@ class Reloader:
         return tuple(
             f"network.{key}" for key in _KEYS_OF_THE_LISTENER if getattr(now, key) != getattr(at_start, key)
         )
+
+
+def _names_models(config: Config) -> bool:
+    return bool(config.served_models or config.embeddings.embedding_model_name)
 
 
 def _text_of(path: Path | None) -> str:

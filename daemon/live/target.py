@@ -1,18 +1,21 @@
 """From wishes to a target: what is to run where, disturbing as little as possible. It changes nothing."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
 from backends.errors import RefusedChangeError
 from backends.launch import Blueprint
+from daemon.live.likeness import identity, without_adapters
 from daemon.live.model_files import ModelFiles, read_files
 from daemon.live.outline import Outline, read_outline
-from daemon.live.wishes import Wishes
+from daemon.live.wishes import Wishes, check_names
 from loaders.devices.device import Device
+from loaders.embedding_model import EmbeddingModel, read_embedding_model
 from loaders.planning.plan import ModelPlan, Plan
 from loaders.planning.planner import ModelToPlan, fit_together, make_plan
 from loaders.planning.report import draw_plan
@@ -22,6 +25,8 @@ from loaders.settings import SERVER_WIDE_KEYS
 _KEYS_IN_PLACE = {
     *("aliases", "prompt_template", "template_vars_default", "template_vars_force", "load", "idle_unload_s"),
     *("model_dir", "model_name", "id", *SERVER_WIDE_KEYS),
+    *("tool_format", "tool_calls_in_reasoning", "reasoning", "reasoning_start_token", "reasoning_end_token"),
+    *("start_in_reasoning", "reasoning_budget_tokens", "reasoning_budget_message"),
 }
 
 
@@ -36,6 +41,7 @@ class Target:
     wishes: Wishes
     goals: Mapping[str, Goal] = field(default_factory=dict)  # by id, for the models that run
     plan: Plan = field(default_factory=lambda: Plan((), ()))
+    embedding: EmbeddingModel | None = None
 
 
 @dataclass(frozen=True)
@@ -45,7 +51,7 @@ class Situation:
     evictable: Sequence[str]  # on-demand models that run, the most dispensable first
 
 
-def gather_files(wishes: Wishes, current: Target, reread: bool) -> dict[str, ModelFiles]:
+def gather_files(wishes: Wishes, current: Target, reread: Collection[str]) -> dict[str, ModelFiles]:
     """Blocks, perhaps for a download."""
     files = {}
     for name, settings in wishes.running.items():
@@ -55,45 +61,81 @@ def gather_files(wishes: Wishes, current: Target, reread: bool) -> dict[str, Mod
             before.models.get(name),
             before.templates.get(name, ""),
         )
-        files[name] = earlier if earlier and same and not reread else read_files(wishes, name, earlier)
+        files[name] = (
+            earlier if earlier and same and name not in reread else read_files(wishes, name, earlier)
+        )
     return files
 
 
-def find_target(wishes: Wishes, files: Mapping[str, ModelFiles], situation: Situation) -> Target:
+def gather_embedding(wishes: Wishes, current: Target) -> EmbeddingModel | None:
+    """Blocks, perhaps for a download."""
+    if not wishes.embeds:
+        return None
+    if current.embedding and current.embedding.settings == wishes.embedding:
+        return current.embedding
+    return read_embedding_model(wishes.embedding, "everything")
+
+
+def find_target(
+    wishes: Wishes, files: Mapping[str, ModelFiles], embedding: EmbeddingModel | None, situation: Situation
+) -> Target:
     outlines = {name: own.outline for name, own in files.items()}
-    plan = plan_change(wishes, outlines, situation)
+    # A model's own file may add adapters.
+    check_names(wishes.models | {name: outline.settings for name, outline in outlines.items()})
+    plan = plan_change(wishes, outlines, embedding, situation)
     _require_fit(plan)
     hardware, spare_bytes = wishes.loaded.config.hardware, _spare_bytes(plan)
     goals = {}
     for model in plan.models:
         own = files[model.id]
         blueprint = Blueprint(
-            own.outline.settings, hardware, model, own.outline.folder, own.checkpoint, spare_bytes
+            own.outline.settings,
+            hardware,
+            model,
+            own.outline.folder,
+            own.checkpoint,
+            spare_bytes,
+            own.draft_checkpoint,
         )
         goals[model.id] = Goal(own, blueprint)
-    return Target(wishes.with_dormant(files.keys() - goals.keys()), goals, plan)
+    return Target(wishes.with_dormant(files.keys() - goals.keys()), goals, plan, embedding)
 
 
-def plan_change(wishes: Wishes, outlines: Mapping[str, Outline], situation: Situation) -> Plan:
+def plan_change(
+    wishes: Wishes, outlines: Mapping[str, Outline], embedding: EmbeddingModel | None, situation: Situation
+) -> Plan:
     """Tries to shrink caches, then to evict on-demand models, and only then to move models that run."""
-    hardware, devices, evictable = wishes.loaded.config.hardware, situation.devices, situation.evictable
+    hardware, devices = wishes.loaded.config.hardware, situation.devices
     afresh = {name: outline.to_plan(hardware) for name, outline in outlines.items()}
     in_place = {
         name: replace(model, standing=_standing(name, outlines[name], wishes, situation))
         for name, model in afresh.items()
     }
+    # Adapters alone never cost a model its workers.
+    adapting = [
+        name
+        for name, model in in_place.items()
+        if model.standing and model.standing.architecture.adapters != model.architecture.adapters
+    ]
+    evictable = [name for name in situation.evictable if name not in adapting]
+    if adapting and all(model.standing for model in in_place.values()):
+        afresh = in_place
+
+    current = situation.current
+    seat = current.plan.embedding if embedding == current.embedding else None
 
     def others(models: Mapping[str, ModelToPlan], evicted: Sequence[str]) -> list[ModelToPlan]:
         return [model for name, model in models.items() if name not in evicted]
 
-    for models in (in_place, afresh):
-        if fit_together(others(models, evictable), devices):
+    for models, standing in ((in_place, seat), (afresh, seat), (afresh, None)):
+        fits = partial(fit_together, devices=devices, embedding=embedding, standing_embedding=standing)
+        if fits(others(models, evictable)):
             evicted = list(evictable)
             for name in reversed(evictable):
                 spared = [other for other in evicted if other != name]
-                evicted = spared if fit_together(others(models, spared), devices) else evicted
-            return make_plan(others(models, evicted), devices)
-    return make_plan(others(afresh, evictable), devices)
+                evicted = spared if fits(others(models, spared)) else evicted
+            return make_plan(others(models, evicted), devices, embedding, standing)
+    return make_plan(others(afresh, evictable), devices, embedding)
 
 
 def check_dormant_models(target: Target, devices: Sequence[Device]) -> None:
@@ -103,12 +145,10 @@ def check_dormant_models(target: Target, devices: Sequence[Device]) -> None:
     resident = [outline.to_plan(hardware) for outline in outlines if outline.settings.load == "startup"]
     for name in sorted(wishes.dormant & wishes.models.keys()):
         outline = read_outline(wishes.models[name], "config")
-        if not fit_together(models := [*resident, outline.to_plan(hardware)], devices):
-            _require_fit(make_plan(models, devices))
-
-
-def identity(device: Device) -> tuple[object, ...]:
-    return device.index, device.kind, device.uuid, device.virtual, device.total_bytes
+        if not fit_together(
+            models := [*resident, outline.to_plan(hardware)], devices, target.embedding, target.plan.embedding
+        ):
+            _require_fit(make_plan(models, devices, target.embedding, target.plan.embedding))
 
 
 def _require_fit(plan: Plan) -> None:
@@ -123,8 +163,9 @@ def _standing(name: str, outline: Outline, wishes: Wishes, situation: Situation)
 
     def basis(outline: Outline, wishes: Wishes) -> Any:
         hardware = wishes.loaded.config.hardware
-        settings = outline.settings.model_dump(exclude=_KEYS_IN_PLACE)
-        return settings, outline.folder, outline.architecture, hardware.virtual_gpus, hardware.link_route
+        settings = outline.settings.model_dump(exclude={*_KEYS_IN_PLACE, "lora"})
+        bare = without_adapters(outline.architecture)
+        return settings, outline.folder, bare, hardware.virtual_gpus, hardware.link_route
 
     plan = goal.blueprint.plan
     used = {identity(shard.device) for replica in plan.replicas for shard in replica.shards}

@@ -7,8 +7,10 @@ one is drained only when it stands in the way, or at the end. Going back is one 
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Collection, Coroutine, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from copy import copy
+from typing import NamedTuple
 
 from backends.errors import WorkerError
 from backends.launch import Blueprint
@@ -17,8 +19,11 @@ from backends.registry import ModelRegistry
 from backends.replica import Replica
 from backends.served_model import ServedModel
 from backends.workers.messages import Stage
+from daemon.live.embedder_change import EmbedderChange
 from daemon.live.ledger import Ledger
-from daemon.live.target import Goal, Target, identity
+from daemon.live.likeness import can_become, identity, same_adapters, same_workers
+from daemon.live.target import Goal, Target
+from daemon.live.together import all_or_none, to_the_end
 from loaders.planning.plan import ReplicaPlan
 from loaders.planning.report import draw_plan
 
@@ -30,10 +35,7 @@ log = logging.getLogger(__name__)
 class _Arrival(NamedTuple):
     model: ServedModel
     place: int
-
-    @property
-    def plan(self) -> ReplicaPlan:
-        return self.model.plan.replicas[self.place]
+    plan: ReplicaPlan
 
 
 class Transition:
@@ -44,25 +46,43 @@ class Transition:
         registry: ModelRegistry,
         ledger: Ledger,
         target: Target,
+        embedder: EmbedderChange,
         may_fail: Collection[str],
         drain_timeout_s: float,
     ) -> None:
         self._registry = registry
         self._ledger = ledger
         self._target = target
+        self._embedder = embedder
         self._may_fail = may_fail
         self._drain_timeout_s = drain_timeout_s
         self._arriving: list[_Arrival] = []
         self._leaving: dict[Replica, ServedModel] = {}
         self._resizing: dict[Replica, ReplicaPlan] = {}
+        self._adapting: dict[ServedModel, dict[Replica, ReplicaPlan]] = {}
         self._failures: dict[str, str] = {}
 
     async def run(self) -> dict[str, str]:
         """Returns the errors of the models that `may_fail` and did. Another's is raised."""
         self._compare()
-        if self._arriving or self._resizing:
+        if self._arriving or self._resizing or self._adapting or self._embedder.arriving:
             log.info("The plan:\n%s", draw_plan(self._target.plan))
         await self._resize(shrinking=True)
+        if self._embedder.leaving and not self._has_room_for_all():
+            await self._embedder.retire()
+        # Those that give memory back go first.
+        for model in sorted(self._adapting, key=self._most_growth):
+            await self._change_adapters(model)
+        if not self._leaving or self._has_room_for_all():
+            await all_or_none([self._start_arrivals(), self._embedder.start()])
+        await self._start_arrivals()
+        await self._retire(list(self._leaving))
+        await self._embedder.start()
+        await self._embedder.retire()
+        await self._resize(shrinking=False)
+        return self._failures
+
+    async def _start_arrivals(self) -> None:
         while self._arriving:
             startable: list[_Arrival] = []
             for arrival in self._arriving:
@@ -73,9 +93,6 @@ class Transition:
                 await self._start(startable)
             else:
                 await self._retire(min(map(self._in_the_way, self._arriving), key=len))
-        await self._retire(list(self._leaving))
-        await self._resize(shrinking=False)
-        return self._failures
 
     def _compare(self) -> None:
         """Applies what changes in place, and notes the rest."""
@@ -92,23 +109,73 @@ class Transition:
             entry.dormant |= name in self._target.wishes.dormant  # it is on offer while it drains, too
             # Should the newcomer fail, the model that made way for it comes back.
             entry.expected = name in arriving or (entry.leaving and bool(arriving))
+            entry.expected |= any(model in self._adapting for model in entry.versions)
         self._registry.set_entries(list(entries.values()))
 
     def _match(self, entry: ModelEntry, goal: Goal) -> None:
         wanted = goal.blueprint
-        model = next((each for each in entry.versions if _same_workers(each.blueprint, wanted)), None)
+        model = next((each for each in entry.versions if _can_serve(each, wanted)), None)
         model = model or ServedModel(wanted, goal.files.text, self._registry.announce)
-        model.blueprint, model.text = wanted, goal.files.text
+        if same_adapters(model.blueprint, wanted):
+            model.blueprint, model.text = wanted, goal.files.text
+        else:
+            self._adapting[model] = {}
         entry.versions = [*(other for other in entry.versions if other is not model), model]
         for place, plan in enumerate(wanted.plan.replicas):
-            replica = next((each for each in model.replicas if _can_become(each, plan)), None)
+            replica = next((each for each in model.replicas if can_become(each, plan)), None)
             if replica is None:
-                self._arriving.append(_Arrival(model, place))
+                self._arriving.append(_Arrival(model, place, plan))
                 continue
             del self._leaving[replica]
             replica.index, replica.open = place, True
-            if replica.plan.cache_tokens != plan.cache_tokens:
+            if model in self._adapting:
+                self._adapting[model][replica] = plan
+            elif replica.plan.cache_tokens != plan.cache_tokens:
                 self._resizing[replica] = plan
+        for replica in model.replicas if model in self._adapting else ():
+            replica.open = False  # newcomers are meant for the new adapters
+
+    def _has_room_for_all(self) -> bool:
+        """Whether the whole change fits beside what leaves."""
+        plan = self._target.plan
+        adapted = {replica: own for replicas in self._adapting.values() for replica, own in replicas.items()}
+        if self._strangers() or self._embedder.leaves_a_stranger:
+            return False
+        newcomers = [*(arrival.plan for arrival in self._arriving), *adapted.values()]
+        return self._ledger.has_room(newcomers, plan, self._embedder.arriving, replaced=adapted)
+
+    def _most_growth(self, model: ServedModel) -> int:
+        return max(max(_growth(replica, plan)) for replica, plan in self._adapting[model].items())
+
+    async def _change_adapters(self, model: ServedModel) -> None:
+        """Requests that were let in end under the adapters that they began with."""
+        plans, goal = self._adapting[model], self._target.goals[model.id]
+        devices = {index for plan in plans.values() for index in plan.device_indices}
+        if self._ledger.has_room(plans.values(), self._target.plan, replaced=plans):
+            devices.clear()
+        in_the_way = [
+            replica
+            for replica, owner in self._leaving.items()
+            if owner is model or devices & replica.plan.device_indices
+        ]
+        if in_the_way:
+            await self._retire(in_the_way)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(all_or_none(map(model.drain, plans)), self._drain_timeout_s)
+
+        async def take_up(replica: Replica, plan: ReplicaPlan) -> None:
+            model.blueprint, model.text = goal.blueprint, goal.files.text
+            # By a new object, a replica that is restarting sees that it has something to take up.
+            await replica.resize_cache(copy(plan), interrupt=True)
+
+        were_up = [replica for replica in plans if replica.up]
+        await to_the_end(take_up(replica, plan) for replica, plan in plans.items())
+        del self._adapting[model]
+        if model.id not in self._may_fail and not all(replica.up for replica in were_up):
+            raise WorkerError(" ".join(model.errors))
+        names = ", ".join(adapter.name for adapter in model.plan.architecture.adapters)
+        log.info("%s: the adapters are now %s.", model.id, names or "none")
+        self._open(plans)
 
     def _has_room(self, plans: list[ReplicaPlan]) -> bool:
         return not self._strangers() and self._ledger.has_room(plans, self._target.plan)
@@ -136,17 +203,17 @@ class Transition:
             del self._resizing[replica]
             sizes = replica.plan.cache_tokens, plan.cache_tokens
             log.info("%s: the cache goes from %d to %d tokens.", replica.name, *sizes)
-        await _to_the_end(replica.resize_cache(plan) for replica, plan in chosen.items())
+        await to_the_end(replica.resize_cache(plan) for replica, plan in chosen.items())
 
     async def _start(self, arrivals: list[_Arrival]) -> None:
         self._arriving = [arrival for arrival in self._arriving if arrival not in arrivals]
         batches: dict[ServedModel, list[Replica]] = {}
-        for model, place in arrivals:
+        for model, place, _ in arrivals:
             batches.setdefault(model, []).append(model.add_replica(place))
         try:
-            await _all_or_none(self._start_replicas(model, batch) for model, batch in batches.items())
+            await all_or_none(self._start_replicas(model, batch) for model, batch in batches.items())
         finally:
-            await _to_the_end(
+            await to_the_end(
                 model.remove_replica(replica, f"{model.id} was not loaded.")
                 for model, batch in batches.items()
                 for replica in batch
@@ -157,7 +224,7 @@ class Transition:
         started_s = time.monotonic()
         reporter = asyncio.create_task(_report_progress(model.id, batch))
         try:
-            await _all_or_none(replica.start() for replica in batch)
+            await all_or_none(replica.start() for replica in batch)
         except WorkerError as error:
             reason = f"{model.id}: {error}"
             if model.id not in self._may_fail:
@@ -165,7 +232,7 @@ class Transition:
             log.error("%s", reason)
             self._failures[model.id] = reason
             self._arriving = [arrival for arrival in self._arriving if arrival.model is not model]
-            await _to_the_end(model.remove_replica(replica, reason) for replica in model.replicas)
+            await to_the_end(model.remove_replica(replica, reason) for replica in model.replicas)
             entry = self._registry.find(model.id)
             entry.expected, entry.load_error = False, reason
             self._registry.announce()
@@ -188,9 +255,10 @@ class Transition:
         """The newcomers take over in the same instant, so that clients go from old to new and not back."""
         for replica in replicas:
             replica.open = False
-        everyone = (replica for entry in self._registry.entries() for replica in entry.replicas)
+        models = (model for entry in self._registry.entries() for model in entry.versions)
+        everyone = (replica for model in models if model not in self._adapting for replica in model.replicas)
         self._open(replica for replica in everyone if replica not in self._leaving)
-        await _all_or_none(self._drain_and_stop(replica, self._leaving.pop(replica)) for replica in replicas)
+        await all_or_none(self._drain_and_stop(replica, self._leaving.pop(replica)) for replica in replicas)
 
     async def _drain_and_stop(self, replica: Replica, model: ServedModel) -> None:
         reason = f"{model.id} was unloaded before this request ended"
@@ -200,47 +268,22 @@ class Transition:
         except TimeoutError:
             if replica.load:
                 log.warning("%s is stopped with %d sequences unfinished.", replica.name, replica.load)
-        await _to_the_end([model.remove_replica(replica, reason)])
+        await to_the_end([model.remove_replica(replica, reason)])
         log.info("%s on devices %s is unloaded.", model.id, sorted(replica.plan.device_indices))
 
 
-def _same_workers(running: Blueprint, wanted: Blueprint) -> bool:
-    def basis(blueprint: Blueprint) -> object:
-        plan = blueprint.plan
-        split = any(len(replica.shards) > 1 for replica in plan.replicas)
-        route = blueprint.hardware.link_route if split else "auto"
-        return blueprint.checkpoint, plan.architecture, plan.dtype, plan.limits, route
-
-    return basis(running) == basis(wanted)
+def _can_serve(model: ServedModel, wanted: Blueprint) -> bool:
+    """Other adapters are worth taking up only in workers that stay."""
+    stays = any(can_become(replica, plan) for replica in model.replicas for plan in wanted.plan.replicas)
+    return same_workers(model.blueprint, wanted) and (stays or same_adapters(model.blueprint, wanted))
 
 
-def _can_become(replica: Replica, plan: ReplicaPlan) -> bool:
-    def layout(plan: ReplicaPlan) -> object:
-        return [(identity(shard.device), shard.shard) for shard in plan.shards]
-
-    # One that is restarting may be about to take all that its old plan allows.
-    resizable = replica.up or replica.plan.cache_tokens <= plan.cache_tokens
-    return resizable and layout(replica.plan) == layout(plan)
-
-
-async def _all_or_none(work: Iterable[Coroutine[Any, Any, None]]) -> None:
-    """The first error ends the rest, and is raised once they have ended."""
-    try:
-        async with asyncio.TaskGroup() as group:
-            for coroutine in work:
-                group.create_task(coroutine)
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
-
-
-async def _to_the_end(work: Iterable[Awaitable[None]]) -> None:
-    """A cancellation waits for these, since half of a stop or a resize would leave the ledger wrong."""
-    together = asyncio.gather(*work)
-    try:
-        await asyncio.shield(together)
-    except asyncio.CancelledError:
-        await asyncio.wait([together])
-        raise
+def _growth(replica: Replica, plan: ReplicaPlan) -> list[int]:
+    """In bytes, for each shard."""
+    return [
+        new.planned_bytes - old.planned_bytes
+        for old, new in zip(replica.plan.shards, plan.shards, strict=True)
+    ]
 
 
 async def _report_progress(model_id: str, replicas: list[Replica]) -> None:

@@ -88,4 +88,4 @@ def _choose_target(body: DownloadBody, control: Control) -> Path:
             f"folder_name is {quoted(body.folder_name)}. Give a plain name, with no leading / and no `..`.",
             param="folder_name",
         )
-    return (control.folder / "loras" if body.repo_type == "lora" else control.defaults.model_dir) / name
+    return (control.defaults.lora.lora_dir if body.repo_type == "lora" else control.defaults.model_dir) / name

@@ -62,6 +62,8 @@ async def load_inline(request: Request, name: str | None) -> None:
     if control.defaults.use_dummy_models and name in control.defaults.dummy_model_names:
         return
     registry: ModelRegistry = state.registry
+    if any(name in entry.adapter_names for entry in registry.entries()):
+        return
     if not await _is_loadable(name, registry, control):
         return
     if not is_admin(request):

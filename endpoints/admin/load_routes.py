@@ -80,9 +80,10 @@ async def reload_config(request: Request) -> dict[str, object]:
 
 
 async def _report(load: Load, stream: EventStream) -> bytes:
-    """Each part is counted once and in order, as clients move their bar by one for each event."""
+    """Each module is counted once and in order, as clients move their bar by one for each event."""
     await stream.open()
-    counted = parts = 0
+    sizes: dict[str, int] = {}
+    sent = 0
     # Unlike awaiting the outcome itself, `wait` leaves it running when this is cancelled.
     while True:
         await asyncio.wait([load.outcome], timeout=_PROGRESS_INTERVAL_S)
@@ -91,17 +92,29 @@ async def _report(load: Load, stream: EventStream) -> bytes:
                 f"The load of {load.model_id} was given up, as the server is stopping."
             )
         done, planned = load.progress()
-        parts = parts or planned
-        if load.outcome.done():
-            done = parts if load.outcome.exception() is None else counted
-        while counted < min(done, parts):
-            counted += 1
-            await stream.write(_progress(counted, parts, "processing", load.warnings if counted == 1 else ()))
-        if load.outcome.done():
+        sizes = sizes if any(sizes.values()) else planned
+        if has_ended := load.outcome.done():
             load.outcome.result()
-            return _progress(parts or 1, parts or 1, "finished", load.warnings)
+        *steps, last = _steps(sizes)
+        # The draft's `finished` is a step of its own, which no module stands for.
+        due = len(steps) if has_ended else done + (0 < sizes.get("draft", 0) < done)
+        for step in steps[sent:due]:
+            await stream.write(_progress(step, () if sent else load.warnings))
+            sent += 1
+        if has_ended:
+            return _progress(last, load.warnings)
 
 
-def _progress(done: int, parts: int, status: str, warnings: tuple[str, ...]) -> bytes:
-    fields = {"model_type": "model", "module": done, "modules": parts, "status": status}
-    return event(msgspec.json.encode({**fields, "warnings": warnings} if warnings else fields))
+def _steps(sizes: dict[str, int]) -> list[dict[str, object]]:
+    steps: list[dict[str, object]] = []
+    for part, size in sizes.items():
+        counts = [*((module, "processing") for module in range(1, size + 1)), (size or 1, "finished")]
+        steps += [
+            {"model_type": part, "module": module, "modules": size or 1, "status": status}
+            for module, status in counts
+        ]
+    return steps
+
+
+def _progress(step: dict[str, object], warnings: tuple[str, ...]) -> bytes:
+    return event(msgspec.json.encode({**step, "warnings": warnings} if warnings else step))

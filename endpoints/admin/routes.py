@@ -3,10 +3,11 @@
 from fastapi import APIRouter
 
 from endpoints.admin import (
-    absent_routes,
     card_routes,
     download_routes,
+    embedding_model_routes,
     load_routes,
+    lora_routes,
     preset_routes,
     service_routes,
     template_routes,
@@ -21,4 +22,5 @@ router.include_router(token_routes.router)
 router.include_router(template_routes.router)
 router.include_router(preset_routes.router)
 router.include_router(download_routes.router)
-router.include_router(absent_routes.router)
+router.include_router(lora_routes.router)
+router.include_router(embedding_model_routes.router)

@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from collections import Counter
+from collections.abc import Iterable
 
 from fastapi import APIRouter, Request
 
@@ -35,6 +37,10 @@ def card(name: str, created: float) -> dict[str, object]:
     return identity | {"logging": None, "parameters": None}
 
 
+def card_list(names: Iterable[str]) -> dict[str, object]:
+    return {"object": "list", "data": [card(name, time.time()) for name in dict.fromkeys(names)]}
+
+
 async def _listed_names(request: Request) -> dict[str, float]:
     """Each with the time of its creation. Those that answer come first, as many clients take the first."""
     control: Control = request.app.state.control
@@ -43,7 +49,15 @@ async def _listed_names(request: Request) -> dict[str, float]:
     folders = await asyncio.to_thread(list_model_folders, defaults.model_dir) if for_admin else []
 
     created = dict.fromkeys(defaults.dummy_model_names if defaults.use_dummy_models else (), now)
-    for entry in sorted(registry.entries(), key=lambda entry: not entry.offered):
-        if entry.offered or for_admin:
-            created |= dict.fromkeys((entry.id, *entry.aliases), entry.created)
+    offered = [entry for entry in registry.entries() if entry.offered]
+    for entry in offered:
+        created |= dict.fromkeys((entry.id, *entry.aliases), entry.created)
+    holders = Counter(name for entry in offered for name in entry.adapter_names)
+    for entry in offered:
+        names = (name if holders[name] == 1 else f"{entry.id}:{name}" for name in entry.adapter_names)
+        created |= dict.fromkeys(names, entry.created)
+    if registry.embedder:
+        created.setdefault(registry.embedder.model.id, registry.embedding.created)
+    for entry in registry.entries() if for_admin else ():
+        created |= dict.fromkeys((entry.id, *entry.aliases), entry.created)
     return created | {name: now for name in folders if name not in created}

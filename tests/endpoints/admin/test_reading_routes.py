@@ -77,7 +77,7 @@ def test_the_card_and_props_give_the_limits_in_force(user):
     }
 
 
-def test_what_gpuloom_lacks_is_listed_as_empty_and_refused(admin):
+def test_a_server_with_no_adapter_draft_or_embedding_model_lists_none(admin, user):
     for route in (
         "/v1/loras",
         "/v1/lora/list",
@@ -85,10 +85,10 @@ def test_what_gpuloom_lacks_is_listed_as_empty_and_refused(admin):
         "/v1/model/draft/list",
         "/v1/model/embedding/list",
     ):
-        assert get(admin, route) == {"object": "list", "data": []}
-    for route in ("/v1/lora/load", "/v1/model/embedding/load"):
-        reply = admin.post(route, json={"loras": [{"name": "x"}], "embedding_model_name": "first"})
-        assert (reply.status_code, reply.json()["error"]["code"]) == (400, "unsupported_feature")
+        assert get(user, route) == {"object": "list", "data": []}
+    assert admin.post("/v1/lora/unload").json() is None
+    assert admin.get("/v1/model/embedding").status_code == 503
+    assert admin.post("/v1/model/embedding/unload").status_code == 503
 
 
 def test_tokens_are_the_tokenizers_own_and_decode_again(user, tiny_folder):

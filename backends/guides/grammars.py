@@ -1,14 +1,15 @@
-"""Writes each kind of format as llguidance's Lark, and checks that it compiles. The API process does this."""
+"""Writes each kind of format in llguidance's Lark."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
-from llguidance import LLMatcher, regex_to_lark
-from llguidance.gbnf_to_lark import gbnf_to_lark
+from llguidance import gbnf_to_lark, regex_to_lark
 
 # Given free rein, a small model writes white space until its tokens run out.
 _JSON_OPTIONS = {"whitespace_pattern": r"\x20|\n[\x20\t]{0,32}"}
+_GBNF_ESCAPE = re.compile(r"\\(?:x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|.)")
 
 
 class GrammarError(Exception):
@@ -19,25 +20,53 @@ def json_expression(schema: Mapping[str, Any]) -> str:
     """The right side of a Lark rule that matches the JSON texts which `schema` allows."""
     own = schema.get("x-guidance", {})
     if not isinstance(own, dict):
-        raise GrammarError("x-guidance must be an object")
+        raise GrammarError("x-guidance should be an object.")
     options = own if "whitespace_flexible" in own else _JSON_OPTIONS | own
-    return f"%json {json.dumps({**schema, 'x-guidance': options})}"
+    return f"%json {json.dumps({**schema, 'x-guidance': options}, ensure_ascii=False)}"
 
 
 def regex_expression(pattern: str) -> str:
+    """As in JavaScript, digits and word characters are those of ASCII."""
     return f"/{regex_to_lark(pattern, 'dw')}/"
 
 
-def as_lark(grammar: str) -> str:
-    if "::=" not in grammar:
-        return f"{grammar}\n"
+def lark_from_gbnf(grammar: str) -> str:
     try:
-        return gbnf_to_lark(grammar)
-    except Exception as error:  # the library raises nothing narrower
-        raise GrammarError(str(error)) from None
+        rules = gbnf_to_lark.GrammarParser().parse(_GBNF_ESCAPE.sub(_respell_escape, grammar))
+        if "root" not in rules:
+            raise GrammarError("It has no rule named root.")
+        # llguidance splits text greedily into terminals. Below a new root, a grammar without recursion
+        # becomes one terminal, and so keeps its exact meaning. Numbers keep apart names that Lark would not.
+        names = {name: f"r{index}-{re.sub('[^a-zA-Z0-9]', '-', name)}" for index, name in enumerate(rules)}
+        for rule in rules.values():
+            rule.name, rule.comment = names[rule.name], ""
+            _adapt(rule, names)
+        renamed = {rule.name: rule for rule in rules.values()}
+        renamed["root"] = gbnf_to_lark.RuleNode("root", gbnf_to_lark.RuleRefNode(names["root"]), "")
+        gbnf_to_lark.resolve(renamed)
+        return "\n".join(map(str, renamed.values()))
+    except RecursionError:
+        raise GrammarError("It is nested too deeply.") from None
+    except (gbnf_to_lark.GbnfToLarkError, IndexError, ValueError) as error:
+        raise GrammarError(f"It is not GBNF: {error}") from None
 
 
-def check_grammar(grammar: str) -> None:
-    error = LLMatcher.validate_grammar(grammar)
-    if error:
-        raise GrammarError(error[:400])
+def _respell_escape(escape: re.Match[str]) -> str:
+    """llguidance's converter drops the leading zeros of a code point, which Lark then refuses."""
+    if not (digits := escape[1] or escape[2] or escape[3]):
+        return escape[0]
+    code = int(digits, 16)
+    if code < 0x80:
+        return f"\\x{code:02x}"
+    return chr(code).encode().decode()  # raises for half of a surrogate pair
+
+
+def _adapt(node: gbnf_to_lark.ASTNode, names: Mapping[str, str]) -> None:
+    if isinstance(node, gbnf_to_lark.RuleRefNode):
+        if node.name not in names:
+            raise GrammarError(f"It has no rule named {node.name}.")
+        node.name = names[node.name]
+    elif isinstance(node, gbnf_to_lark.RegexNode) and node.rx == ".":
+        node.rx = "(?s:.)"  # GBNF's dot matches a line break too
+    for child in node.children():
+        _adapt(child, names)

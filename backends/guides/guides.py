@@ -28,7 +28,7 @@ class Guides:
 
     def _answer(self, request: Request, rules: Rules) -> Answer:
         def matcher(grammar: str) -> Matcher:
-            return Matcher(self._vocabulary, grammar, request.stop_token_ids, [])
+            return Matcher(self._vocabulary, grammar, request.stop_token_ids)
 
         plain, spaced = matcher(rules.grammar), None
         if rules.opens_text and self._adds_prefix_space:

@@ -1,27 +1,31 @@
 """Follows an answer through its grammar, with llguidance."""
 
+import time
+
 import numpy
 from llguidance import LLMatcher, LLParserLimits
 
 from backends.guides.interface import GuideError
 from backends.guides.vocabulary import Mask, Vocabulary
 
+# Every stream of the replica waits while a mask is computed. These are processor time.
+_SPARE_S = 2.0
+_EARNED_PER_MASK_S = 0.02
+
 
 class Matcher:
     """An answer's stop token is never shown, so one may come only where the grammar is met without it."""
 
-    def __init__(
-        self, vocabulary: Vocabulary, grammar: str, stop_ids: frozenset[int], banned_ids: list[int]
-    ) -> None:
+    def __init__(self, vocabulary: Vocabulary, grammar: str, stop_ids: frozenset[int]) -> None:
         self._vocabulary = vocabulary
         self._stop_ids = stop_ids
         self._stops = list(stop_ids)
-        self._banned_ids = banned_ids
         limits = LLParserLimits(verbose_errors=False)
         self._parser = LLMatcher(vocabulary.for_matchers, grammar, log_level=0, limits=limits)
         self._check()
         self._unused = self._parser.deep_copy()
         self._taken: list[int] = []
+        self._spare_s = _SPARE_S
 
     def take(self, token_id: int) -> bool:
         """Whether the token may come next. If not, nothing changes."""
@@ -46,16 +50,19 @@ class Matcher:
             self._check()
 
     def allowed(self) -> Mask:
+        started_s = time.thread_time()
         bits = numpy.frombuffer(self._parser.compute_bitmask(), numpy.uint8)
         self._check()
+        self._spare_s = min(_SPARE_S, self._spare_s + _EARNED_PER_MASK_S - (time.thread_time() - started_s))
+        if self._spare_s < 0:
+            raise GuideError("The answer's format takes too long to follow. Make it simpler.")
         size = self._vocabulary.size
         with_end = numpy.unpackbits(bits, count=size + 1, bitorder="little").view(numpy.bool_)
         mask, is_met = with_end[:size], bool(with_end[size])
         mask[self._stops] = [is_met or (mask[stop] and self._is_last_word(stop)) for stop in self._stops]
-        mask[self._banned_ids] = False
         if not mask.any():  # of text that must come, llguidance offers only the usual spelling
             mask[self._vocabulary.beginning(self._parser.compute_ff_bytes())] = True
-            mask[self._stops + self._banned_ids] = False
+            mask[self._stops] = False
         return mask
 
     def _is_last_word(self, stop_id: int) -> bool:
@@ -66,4 +73,6 @@ class Matcher:
     def _check(self) -> None:
         if self._parser.is_error():
             cause = self._parser.get_error().strip().partition("\n")[0][:300]
+            if cause.startswith("NoExtension"):
+                cause = "no token can follow what is written so far."
             raise GuideError(f"The answer cannot be held to its format: {cause}")

@@ -71,8 +71,6 @@ class RuleGuide:
             mask[self._reader.opening_ids(state.place)] = True
         if state.gap_tokens:
             mask |= self._vocabulary.line_breaks & self._unending
-        if position < self._request.min_tokens:
-            mask &= self._unending
         if not mask.any():
             raise GuideError("The answer's format needs a token that this request rules out.")
         return mask

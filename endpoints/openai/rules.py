@@ -1,5 +1,6 @@
 """The fields of a request that hold its text to rules."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
@@ -7,8 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 import msgspec
 from pydantic import AliasChoices, Field, PlainValidator
 
-from backends.guides.grammars import GrammarError, as_lark, check_grammar, json_expression, regex_expression
+from backends.guides.grammars import GrammarError, json_expression, regex_expression
 from backends.guides.rules import Reasoning, Rules
+from backends.guides.trial import tried_lark
+from backends.guides.trial_process import Trial
 from backends.served_model import ServedModel
 from endpoints.body import Body
 from endpoints.errors import ApiError
@@ -19,6 +22,7 @@ if TYPE_CHECKING:
 _MOST_BANNED_STRINGS = 4096
 _LONGEST_BANNED_CHARACTERS = 256
 _ANY_OBJECT = {"type": "object"}
+_TOKEN_NAME = re.compile(rb"<[^<>\s]+>")
 
 
 def _read_banned_strings(value: Any) -> list[str]:
@@ -60,10 +64,16 @@ class RuleParameters(Body):
         list[str], PlainValidator(_read_banned_strings, json_schema_input_type=str | list[str])
     ] = Field(default=[])
 
+    @property
+    def has_format(self) -> bool:
+        texts = self.json_schema or self.regex_pattern or self.grammar_string
+        return bool(texts) or self.response_format.type != "text"
+
 
 class _Format(NamedTuple):
     param: str
     grammar: str
+    is_gbnf: bool = False
 
 
 def make_rules(
@@ -76,19 +86,17 @@ def make_rules(
 ) -> Rules | None:
     """`tool_grammar` is Lark, and takes the place of a format that the client asked for.
 
-    `opens_text` is the prompt's `opens_reply`. With a grammar this can take a second, so it is to be
-    called off the event loop.
+    `opens_text` is the prompt's `opens_reply`. With a grammar this waits for another process, so it is
+    not for the event loop.
     """
     chosen = _client_format(parameters)
     if tool_grammar:
         chosen = _Format("tools", tool_grammar)
     if chosen:
         _refuse_endless(parameters, model, chosen.param)
-        with _blaming(chosen.param):
-            check_grammar(chosen.grammar)
     elif not parameters.banned_strings and (reasoning is None or reasoning.budget_tokens is None):
         return None
-    return Rules(chosen.grammar if chosen else "", parameters.banned_strings, reasoning, opens_text)
+    return Rules(_lark_for(model, chosen) if chosen else "", parameters.banned_strings, reasoning, opens_text)
 
 
 def format_lark(parameters: RuleParameters) -> str:
@@ -96,8 +104,7 @@ def format_lark(parameters: RuleParameters) -> str:
     if not (chosen := _client_format(parameters)):
         return ""
     with _blaming(chosen.param):
-        check_grammar(chosen.grammar)
-    return f"%lark {{\n{chosen.grammar}\n}}"
+        return f"%lark {{\n{tried_lark(Trial(chosen.grammar, chosen.is_gbnf))}\n}}"
 
 
 def _client_format(parameters: RuleParameters) -> _Format | None:
@@ -115,7 +122,7 @@ def _client_format(parameters: RuleParameters) -> _Format | None:
         raise ApiError(f"{sent[0]} and {sent[1]} each set the answer's format. Send one.", param=sent[1])
     with _blaming(param := sent[0]):
         if param == "grammar_string":
-            return _Format(param, as_lark(parameters.grammar_string))
+            return _Format(param, parameters.grammar_string, "::=" in parameters.grammar_string)
         if param == "regex_pattern":
             return _Format(param, f"start: {regex_expression(parameters.regex_pattern)}")
         return _Format(param, f"start: {json_expression(response_schema or parameters.json_schema)}")
@@ -139,20 +146,26 @@ def _response_schema(response_format: ResponseFormat) -> dict[str, Any] | None:
 
 
 def _refuse_endless(parameters: "GenerationParameters", model: ServedModel, param: str) -> None:
-    """Once a format is complete, only an end token can follow."""
-    delays = {
-        "ignore_eos": parameters.ignore_eos,
-        "ban_eos_token": parameters.ban_eos_token,
-        "min_tokens": parameters.min_tokens,
-    }
-    for name, is_on in delays.items():
-        if is_on:
-            raise ApiError(f"{name} cannot go with {param}, which decides where the answer ends.", param=name)
-    has_end = any(token_id < model.vocab_size for token_id in model.text.end_ids)
-    if not has_end and not any(isinstance(stop, int) for stop in parameters.stop):
-        raise ApiError(
-            f"{param} needs an end token, and {model.id} has none. Put one's id in stop.", param=param
-        )
+    """Once a format is complete, only a token that ends the answer can follow."""
+    if any(isinstance(stop, int) for stop in parameters.stop):
+        return
+    if parameters.ignore_eos:
+        message = f"ignore_eos cannot go with {param}, whose answer must end once it is complete."
+        raise ApiError(message, param="ignore_eos")
+    if not any(token_id < model.vocab_size for token_id in model.text.end_ids):
+        message = f"{param} needs an end token, and {model.id} has none. Put a token's id in stop."
+        raise ApiError(message, param=param)
+
+
+def _lark_for(model: ServedModel, chosen: _Format) -> str:
+    tokenizer, names = model.text.tokenizer, set(_TOKEN_NAME.findall(chosen.grammar.encode()))
+    special_tokens = tuple(
+        (token_id, tokenizer.piece(token_id))
+        for token_id in sorted(tokenizer.special_ids)
+        if token_id < model.vocab_size and tokenizer.piece(token_id) in names
+    )
+    with _blaming(chosen.param):
+        return tried_lark(Trial(chosen.grammar, chosen.is_gbnf, model.vocab_size, special_tokens))
 
 
 @contextmanager

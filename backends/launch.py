@@ -13,8 +13,19 @@ from pathlib import Path
 from backends.errors import WorkerError
 from backends.links.routes import Route, routes_for, stage_pairs, tensor_groups
 from backends.workers.crew import Crew, StageError
-from backends.workers.messages import AllocateCache, Assignment, Measured, Probed, ProbeLinks, Ready, Stage
+from backends.workers.messages import (
+    AllocateCache,
+    Assignment,
+    Measured,
+    Probed,
+    ProbeLinks,
+    Ready,
+    Refit,
+    Speculation,
+    Stage,
+)
 from loaders.checkpoint import Checkpoint
+from loaders.model.adapter import Adapter
 from loaders.planning.memory import MIB
 from loaders.planning.plan import PAGE_TOKENS, ModelPlan, ReplicaPlan, pages_for
 from loaders.settings import HardwareSettings, ModelSettings
@@ -47,6 +58,7 @@ class Launch:
         self.cache_tokens = 0
         self.graphs = 0
         self.measured_overhead_bytes: list[int] = []  # by rank
+        self.adapters = blueprint.plan.architecture.adapters
         self._trimmed_tokens = 0
         self._blueprint = blueprint
         self._plan = plan
@@ -78,11 +90,13 @@ class Launch:
                 return
         raise WorkerError(f"no route between the devices works. {self.link_findings[-1]}")
 
-    async def resize_cache(self, planned_tokens: int) -> None:
+    async def resize_cache(self, plan: ReplicaPlan, adapters: tuple[Adapter, ...], interrupt: bool) -> None:
         """A cache that was trimmed at the start stays short by as much, but still holds any one request."""
         least_tokens = min(self.cache_tokens, self._blueprint.plan.limits.max_seq_len)
-        pages = pages_for(max(planned_tokens - self._trimmed_tokens, least_tokens))
-        self.crew.workers[self._plan.leader_rank].send(AllocateCache(pages))
+        pages = pages_for(max(plan.cache_tokens - self._trimmed_tokens, least_tokens))
+        refit = None if adapters == self.adapters else Refit(adapters, plan, interrupt)
+        self.adapters = adapters
+        self.crew.workers[self._plan.leader_rank].send(AllocateCache(pages, refit))
         await self.crew.replies(Ready)
         self.cache_tokens = pages * PAGE_TOKENS
 
@@ -124,6 +138,10 @@ class Launch:
 
     async def _start_workers(self) -> None:
         blueprint, model, leader = self._blueprint, self._blueprint.plan, self._plan.leader_rank
+        drafting = blueprint.settings.draft_model
+        speculation = Speculation(
+            blueprint.draft_checkpoint, drafting.ngram_match_min, drafting.dynamic_draft
+        )
         check_seed = secrets.randbits(63)
         with contextlib.ExitStack() as sockets:
             step_sockets: list[list[int]] = [[] for _ in self._devices]
@@ -146,6 +164,8 @@ class Launch:
                     store_path=str(Path(self._rendezvous.name) / str(check_seed)),
                     check_seed=check_seed,
                     step_sockets=step_sockets[rank],
+                    folder=str(blueprint.folder),
+                    speculation=speculation if rank == leader and model.limits.draft_tokens else None,
                 )
                 worker.send(assignment)
 

@@ -87,7 +87,7 @@ class Replica:
             return  # its restart sees to it
         self._resizing = True
         try:
-            await self.launch.resize_cache(plan.cache_tokens)
+            await self.launch.resize_cache(plan, self._blueprint().plan.architecture.adapters, interrupt)
         except WorkerError:
             await self.launch.close()  # the supervisor reports it, and restarts to the new plan
         finally:
@@ -169,7 +169,7 @@ class Replica:
         await self.launch.run()
         while launched is not self.plan:
             launched = self.plan
-            await self.launch.resize_cache(launched.cache_tokens)
+            await self.launch.resize_cache(launched, self._blueprint().plan.architecture.adapters, False)
 
     def _go_down(self, reason: str) -> None:
         self.up = False

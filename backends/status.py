@@ -12,6 +12,7 @@ def describe_model(entry: ModelEntry) -> dict[str, Any]:
     """During a swap, `replicas` and `workers` list the old and the new."""
     model = entry.model or next(reversed(entry.versions), None)
     replicas = sorted(entry.replicas, key=lambda replica: replica.index)
+    counts = ("drafted_tokens", "accepted_tokens") if model and model.plan.limits.draft_tokens else ()
     return {
         "id": entry.id,
         "aliases": entry.aliases,
@@ -21,6 +22,7 @@ def describe_model(entry: ModelEntry) -> dict[str, Any]:
         "plan": model_plan_json(model.plan) if model else None,
         "max_seq_len": model.max_seq_len if model else None,
         "bottleneck": None,
+        **{name: sum(getattr(replica.stats, name) for replica in replicas) for name in counts},
         "replicas": [_describe_replica(replica) for replica in replicas],
         "workers": [worker for replica in replicas for worker in _describe_workers(replica)],
     }

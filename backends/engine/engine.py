@@ -1,22 +1,22 @@
 """The leader's loop body: schedule a step, set it going everywhere, and read an earlier one back."""
 
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from torch import OutOfMemoryError, Tensor
+from torch import OutOfMemoryError
 
+from backends.engine.outcomes import commit_step
 from backends.engine.packing import pack_step
 from backends.engine.readout import Readout
 from backends.engine.runner import Runner
-from backends.engine.sampler import NO_TOKEN
 from backends.engine.scheduler import Scheduler
-from backends.engine.sequence import Sequence, Step
+from backends.engine.sequence import Step
 from backends.model.layout import PackedStep
-from backends.requests import Logprobs, Output
+from backends.speculation.speculator import Speculator
 from backends.workers.messages import StepReport
 
-_OVERFLOW = "The model's logits were not finite for this prompt. If dtype is float16, use bfloat16."
 _OUT_OF_MEMORY = (
     "The device ran out of memory for this request. If another program took some, leave it room with "
     "autosplit_reserve; else lower chunk_size or max_batch_size."
@@ -27,6 +27,8 @@ _OUT_OF_MEMORY = (
 class _Flight:
     step: Step
     packed: PackedStep
+    begun_s: float
+    is_timed: bool  # it tells what decoding takes, with guesses or without
     readout: Readout | None = None  # set once the leader's own part is queued
 
 
@@ -45,40 +47,62 @@ class Engine:
         tell_followers: Callable[[PackedStep], None],
         stages: int,
         overlap: bool,
+        speculator: Speculator | None = None,
     ) -> None:
         self.scheduler = scheduler
         self._runner = runner
         self._tell_followers = tell_followers
         self._stages = stages
         self._depth = 2 if stages == 1 and overlap else stages
+        self._speculator = speculator
         self._flights: deque[_Flight] = deque()
-        self._last_draws: Tensor | None = None
+        self._last_readout: Readout | None = None
+        self._last_landing_s = 0.0
 
     @property
     def busy(self) -> bool:
         return bool(self._flights or self.scheduler.running or self.scheduler.waiting)
 
     def advance(self) -> StepReport:
-        while len(self._flights) < self._depth and (step := self.scheduler.schedule()):
-            self._flights.append(flight := _Flight(step, pack_step(step, self._runner.graph_rows)))
-            self._tell_followers(flight.packed)
-            if self._stages == 1:
-                try:
-                    flight.readout = self._launch(flight)
-                except (RuntimeError, MemoryError) as error:
-                    # Followers would be left waiting in a collective, so a split replica has to restart.
-                    if not (self._runner.is_alone and _is_out_of_memory(error)):
-                        raise
-                    return self._shed(step)
+        while len(self._flights) < self._depth:
+            begun_s = time.perf_counter()
+            speculator = self._speculator if self._speculator and self._speculator.wants_to_guess() else None
+            # Guesses start from known tokens, and leave open how many will follow.
+            if self._stages == 1 and self._flights and (speculator or self._flights[0].step.has_guesses):
+                break
+            if not (step := self.scheduler.schedule()):
+                break
+            try:
+                self._take_off(step, speculator, begun_s)
+            except (RuntimeError, MemoryError) as error:
+                # Followers would be left waiting in a collective, so a split replica has to restart.
+                if not (self._runner.is_alone and _is_out_of_memory(error)):
+                    raise
+                return self._shed(step)
         return self._land() if self._flights else StepReport([], [], self.scheduler.stats)
 
     def land_all(self) -> list[StepReport]:
         """Finishes the steps in flight, and begins no more."""
         return [self._land() for _ in range(len(self._flights))]
 
+    def _take_off(self, step: Step, speculator: Speculator | None, begun_s: float) -> None:
+        is_timed = step.decode_rows == len(step.chunks)
+        if speculator and is_timed:
+            step, is_timed = speculator.add_guesses(step)
+        flight = _Flight(step, pack_step(step, self._runner.graph_rows), begun_s, is_timed)
+        self._flights.append(flight)
+        self._tell_followers(flight.packed)
+        if self._stages == 1:
+            flight.readout = self._launch(flight)
+
     def _land(self) -> StepReport:
-        oldest = self._flights.popleft()
-        return self._commit(oldest.step, oldest.readout or self._launch(oldest))
+        flight = self._flights.popleft()
+        report = commit_step(self.scheduler, flight.step, flight.readout or self._launch(flight))
+        started_s, self._last_landing_s = max(flight.begun_s, self._last_landing_s), time.perf_counter()
+        if self._speculator:
+            duration_s = self._last_landing_s - started_s if flight.is_timed else None
+            self._speculator.learn(flight.step, duration_s)
+        return report
 
     def _shed(self, failed: Step) -> StepReport:
         """Ends the request that asked most of the step. The rest are recomputed: their cache has holes."""
@@ -89,40 +113,13 @@ class Engine:
         return StepReport([], [(victim.id, _OUT_OF_MEMORY)], self.scheduler.stats)
 
     def _launch(self, flight: _Flight) -> Readout:
-        readout = Readout.of_step(flight.step, self._last_draws, self._runner.model.kernels)
-        self._runner.run(flight.packed, self._last_draws, readout.take_logits)
-        readout.close(self._runner.model.device)
-        self._last_draws = readout.draws_on_device
+        previous = self._last_readout
+        readout = Readout.of_step(flight.step, self._runner.model, previous)
+        last_draws = previous.draws_on_device if previous else None
+        self._runner.run(flight.packed, last_draws, readout.take_logits, readout.take_hidden)
+        readout.close()
+        self._last_readout = readout
         return readout
-
-    def _commit(self, step: Step, readout: Readout) -> StepReport:
-        tokens, logprobs = readout.wait()
-        row = len(step.draws)
-        for chunk in step.chunks:
-            if chunk.scored:
-                chunk.sequence.prompt_logprobs += [logprobs[row + n] for n in range(len(chunk.scored))]
-                row += len(chunk.scored)
-
-        outputs, failures = [], []
-        for row, (chunk, token_id) in enumerate(zip(step.draws, tokens, strict=True)):
-            if chunk.sequence.ended:
-                continue
-            if token_id == NO_TOKEN:
-                self.scheduler.end(chunk.sequence.id)
-                failures.append((chunk.sequence.id, _OVERFLOW))
-            else:
-                outputs.append(self._output(chunk.sequence, token_id, logprobs.get(row)))
-        return StepReport(outputs, failures, self.scheduler.stats)
-
-    def _output(self, sequence: Sequence, token_id: int, logprobs: Logprobs | None) -> Output:
-        output = Output(sequence.id, token_id, self.scheduler.commit(sequence, token_id), logprobs)
-        if len(sequence.tokens) == sequence.prompt_length + 1:
-            output.cached_tokens = sequence.cached_tokens or 0
-            if sequence.request.score_prompt:
-                output.prompt_logprobs = sequence.prompt_logprobs
-            if sequence.request.max_tokens == 0:
-                output.token_id = output.logprobs = None
-        return output
 
 
 def _is_out_of_memory(error: Exception) -> bool:

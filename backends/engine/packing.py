@@ -17,19 +17,24 @@ def pack_step(step: Step, graph_rows: Sequence[int]) -> PackedStep:
     Logit rows are those of the draws, and then those that score prompts, both in the order of the chunks.
     """
     sections = _empty_sections()
-    token_ids, source_rows, positions, _, slots, logit_rows, row_starts, lengths, page_starts, pages = (
+    token_ids, source_rows, positions, _, _, slots, logit_rows, row_starts, lengths, page_starts, pages = (
         sections
     )
-    scored_rows = array("i")
+    scored_rows, pools, previous, first_page = array("i"), False, None, 0
     for chunk in step.chunks:
         sequence, start, stop = chunk.sequence, chunk.start, chunk.stop
         own_pages, first_row = sequence.pages, len(token_ids)
         row_starts.append(first_row)
         lengths.append(stop)
-        page_starts.append(len(pages))
-        pages.extend(own_pages[: pages_for(stop)])
+        if sequence is not previous:  # rows of one sequence share its page table
+            previous, first_page = sequence, len(pages)
+        page_starts.append(first_page)
+        pages.extend(own_pages[len(pages) - first_page : pages_for(stop)])
         if stop - start == 1:
-            token_ids.append(sequence.tokens[start] if chunk.source_row < 0 else 0)
+            if chunk.guesses:
+                token_ids.append(chunk.guesses[-1])
+            else:
+                token_ids.append(sequence.tokens[start] if chunk.source_row < 0 else 0)
             source_rows.append(chunk.source_row)
             positions.append(start)
             slots.append(own_pages[start // PAGE_TOKENS] * PAGE_TOKENS + start % PAGE_TOKENS)
@@ -38,12 +43,15 @@ def pack_step(step: Step, graph_rows: Sequence[int]) -> PackedStep:
             source_rows.extend(array("i", [-1]) * (stop - start))
             positions.frombytes(numpy.arange(start, stop, dtype=numpy.int32).tobytes())
             slots.frombytes(_slots(own_pages, start, stop))
-        if sequence.rope_tokens:  # other rows stay 0
-            sections.least_lengths.extend([0] * (first_row - len(sections.least_lengths)))
-            sections.least_lengths.extend([sequence.rope_tokens] * (stop - start))
+        if sequence.rope_tokens:
+            _mark_rows(sections.least_lengths, first_row, stop - start, sequence.rope_tokens)
+        if sequence.mix:
+            _mark_rows(sections.mixes, first_row, stop - start, sequence.mix)
         if chunk.draws:
             logit_rows.append(len(token_ids) - 1)
-        if chunk.scored:
+        if chunk.scored and sequence.request.pooling:
+            pools = True
+        elif chunk.scored:
             scored_rows.extend(first_row + position - start for position in chunk.scored)
     logit_rows.extend(scored_rows)
 
@@ -53,7 +61,7 @@ def pack_step(step: Step, graph_rows: Sequence[int]) -> PackedStep:
         for _ in range(decode_rows - step.decode_rows):
             _append_made_up_sequence(sections, rows=1, context_length=0)
     row_starts.append(len(token_ids))
-    return join_sections(sections, decode_rows)
+    return join_sections(sections, decode_rows, pools)
 
 
 def made_up_step(decode_rows: int, prefill_rows: int = 0, context_length: int = 0) -> PackedStep:
@@ -67,6 +75,11 @@ def made_up_step(decode_rows: int, prefill_rows: int = 0, context_length: int = 
     sections.logit_rows.extend(range(len(sections.token_ids)))
     sections.pages.extend([0] * pages_for(max(sections.context_lengths)))
     return join_sections(sections, decode_rows)
+
+
+def _mark_rows(section: "array[int]", first_row: int, rows: int, value: int) -> None:
+    """Other rows stay 0."""
+    section.extend([0] * (first_row - len(section)) + [value] * rows)
 
 
 def _slots(pages: "array[int]", start: int, stop: int) -> bytes:

@@ -14,6 +14,7 @@ class PagePool:
     def __init__(self, pages: int) -> None:
         self.total = pages
         self.holders = [0] * pages
+        self.drafted: set[int] = set()  # full pages that the draft model has read too
         self._blank = list(reversed(range(pages)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # indexed but unheld, longest unused first
         self._index: dict[PageKey, tuple[int, int]] = {}  # -> page, prefix that ends with it
@@ -31,6 +32,7 @@ class PagePool:
             page, _ = self._idle.popitem(last=False)
             del self._index[self._keys.pop(page)]
         self.holders[page] = 1
+        self.drafted.discard(page)
         return page
 
     def share(self, pages: Iterable[int]) -> None:

@@ -1,13 +1,17 @@
-"""What one step makes of its logits: tokens and logprobs, on their way back to the host."""
+"""What one step makes of its results: tokens, logprobs and pooled states, on their way back to the host."""
+
+from collections.abc import Callable
+from itertools import accumulate
 
 import numpy
 import torch
 from torch import Tensor
 
+from backends.engine.draws import describe_draws
 from backends.engine.sampler import Draw, draw_tokens
-from backends.engine.sequence import Chunk, Step
-from backends.kernels.interface import Kernels
+from backends.engine.sequence import Step
 from backends.model.batch import upload
+from backends.model.transformer import Transformer
 from backends.requests import Logprobs
 from loaders.planning.memory import SAMPLER_BLOCK_ELEMENTS
 
@@ -19,56 +23,85 @@ class Readout:
 
     def __init__(
         self,
-        draws: list[Draw],
+        model: Transformer,
+        describe: Callable[[], tuple[list[Draw], dict[int, str]]],
         given_tokens: list[int],
         top_counts: list[int | None],
-        last_draws: Tensor | None,
-        kernels: Kernels,
     ) -> None:
         self.draws_on_device: Tensor | None = None
-        self._draws = draws
+        self.problems: dict[int, str] = {}  # by row
+        self.pooled_sums: list[Tensor] = []
+        self._model = model
+        self._describe: Callable[[], tuple[list[Draw], dict[int, str]]] | None = describe
+        self._draws: list[Draw] = []
         self._given_tokens = given_tokens
         self._top_counts = top_counts  # per row; None where no logprobs are wanted
-        self._last_draws = last_draws
-        self._kernels = kernels
+        self._last_draws: Tensor | None = None
+        self._guidance_scales: list[float] = []  # of the first pairs of rows
+        self._pooled_rows: list[slice] = []
         self._drawn_blocks: list[Tensor] = []
         self._logprob_blocks: list[tuple[int, list[Tensor]]] = []
         self._host_draws: Tensor | None = None
+        self._tokens: list[int] | None = None
         self._copied: torch.cuda.Event | None = None
 
     @classmethod
-    def of_step(cls, step: Step, last_draws: Tensor | None, kernels: Kernels) -> "Readout":
+    def of_step(cls, step: Step, model: Transformer, previous: "Readout | None") -> "Readout":
+        requests = [chunk.sequence.request for chunk in step.draws]
         given_tokens: list[int] = []
-        top_counts = [chunk.sequence.request.top_logprobs for chunk in step.draws]
-        for chunk in step.chunks:
-            if chunk.scored:
-                given_tokens += chunk.sequence.tokens[chunk.scored.start + 1 : chunk.scored.stop + 1]
-                top_counts += [chunk.sequence.request.top_logprobs] * len(chunk.scored)
-        return cls([_draw_for(chunk) for chunk in step.draws], given_tokens, top_counts, last_draws, kernels)
+        top_counts, pooled_rows = [request.top_logprobs for request in requests], []
+        first_rows = accumulate((chunk.stop - chunk.start for chunk in step.chunks), initial=0)
+        for chunk, first_row in zip(step.chunks, first_rows, strict=False):
+            if not (scored := chunk.scored):
+                continue
+            if chunk.sequence.request.pooling:
+                offset = first_row - chunk.start
+                pooled_rows.append(slice(offset + scored.start, offset + scored.stop))
+            else:
+                given_tokens += chunk.sequence.tokens[scored.start + 1 : scored.stop + 1]
+                top_counts += [chunk.sequence.request.top_logprobs] * len(scored)
+        last_tokens = previous.tokens if previous else list
+        readout = cls(model, lambda: describe_draws(step.draws, last_tokens), given_tokens, top_counts)
+        readout._last_draws = previous.draws_on_device if previous else None
+        readout._guidance_scales = [request.guidance.scale for request in requests if request.guidance]
+        readout._pooled_rows = pooled_rows
+        return readout
+
+    def take_hidden(self, hidden: Tensor) -> None:
+        for rows in self._pooled_rows:
+            total = self._model.final_states(hidden[rows]).sum(0, dtype=torch.float32)
+            self.pooled_sums.append(total.to("cpu", non_blocking=True))
 
     def take_logits(self, first_row: int, logits: Tensor) -> None:
+        if first_row == 0 and self._describe:
+            self._draws, self.problems = self._describe()
         drawing_rows = min(max(len(self._draws) - first_row, 0), len(logits))
-        # Only penalties and logprobs need copies of the logits. Without them, a block is done in one go.
-        plain = not any(draw.adjusts for draw in self._draws) and all(top is None for top in self._top_counts)
-        block_rows = len(logits) if plain else max(1, SAMPLER_BLOCK_ELEMENTS // logits.shape[1])
+        block_rows = self._block_rows(logits)
         for start, stop in ((0, drawing_rows), (drawing_rows, len(logits))):
             for row in range(start, stop, block_rows):
                 self._take_block(first_row + row, logits[row : min(row + block_rows, stop)])
 
-    def close(self, device: torch.device) -> None:
+    def close(self) -> None:
         """Call once all logits were taken."""
+        self._describe = None  # or each step would keep all earlier ones alive
         if self._drawn_blocks:
             self.draws_on_device = torch.cat(self._drawn_blocks)
             self._host_draws = self.draws_on_device.to("cpu", non_blocking=True)
-        if device.type == "cuda":
+        if self._model.device.type == "cuda":
             self._copied = torch.cuda.Event()  # type: ignore[no-untyped-call]
             self._copied.record()
 
+    def tokens(self) -> list[int]:
+        """Waits for the step."""
+        if self._tokens is None:
+            if self._copied:
+                self._copied.synchronize()
+            self._tokens = [] if self._host_draws is None else self._host_draws.tolist()
+        return self._tokens
+
     def wait(self) -> tuple[list[int], dict[int, Logprobs]]:
         """The drawn tokens, and logprobs by row."""
-        if self._copied:
-            self._copied.synchronize()
-        logprobs = {}
+        tokens, logprobs = self.tokens(), {}
         for first_row, block in self._logprob_blocks:
             columns = zip(*(tensor.tolist() for tensor in block), strict=True)
             for row, (chosen, top_values, top_ids) in enumerate(columns, first_row):
@@ -76,12 +109,22 @@ class Readout:
                     logprobs[row] = Logprobs(
                         chosen, list(zip(top_ids[:count], top_values[:count], strict=True))
                     )
-        return [] if self._host_draws is None else self._host_draws.tolist(), logprobs
+        return tokens, logprobs
+
+    def _block_rows(self, logits: Tensor) -> int:
+        """Logits that need no copy are taken in one go."""
+        most_rows = SAMPLER_BLOCK_ELEMENTS // logits.shape[1]
+        if self._guidance_scales:  # whole pairs, and room for their further copies
+            return 2 * max(1, most_rows // 4)
+        plain = not any(draw.adjusts for draw in self._draws) and all(top is None for top in self._top_counts)
+        return len(logits) if plain else max(1, most_rows)
 
     def _take_block(self, first_row: int, logits: Tensor) -> None:
         rows = slice(first_row, first_row + len(logits))
         if draws := self._draws[rows]:
-            tokens = draw_tokens(logits, draws, self._last_draws, self._kernels)
+            scales = self._guidance_scales[rows.start // 2 : rows.stop // 2]
+            guided = _guided(logits, scales) if scales else logits
+            tokens = draw_tokens(guided, draws, self._last_draws, self._model.kernels)
             self._drawn_blocks.append(tokens)
         else:
             given = self._given_tokens[rows.start - len(self._draws) : rows.stop - len(self._draws)]
@@ -93,10 +136,11 @@ class Readout:
             self._logprob_blocks.append((first_row, [part.to("cpu", non_blocking=True) for part in results]))
 
 
-def _draw_for(chunk: Chunk) -> Draw:
-    sequence, request = chunk.sequence, chunk.sequence.request
-    may_stop = chunk.stop - sequence.prompt_length >= request.min_tokens
-    banned = frozenset() if may_stop else request.stop_token_ids
-    return Draw(
-        request.sampling, chunk.stop, sequence.tokens, sequence.prompt_length, chunk.source_row, banned
-    )
+def _guided(logits: Tensor, scales: list[float]) -> Tensor:
+    """The first rows are pairs of a sequence and its shadow. The sequence's logprobs are pushed away."""
+    paired = 2 * len(scales)
+    logprobs = logits[:paired].log_softmax(dim=1, dtype=torch.float32).clamp_(min=_LEAST_LOGPROB)
+    guided = logits.to(torch.float32, copy=True)
+    weights = upload(numpy.array(scales, numpy.float32)[:, None], logits.device)
+    guided[0:paired:2] = torch.lerp(logprobs[1::2], logprobs[0::2], weights)
+    return guided

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from backends.engine.graphs import DecodeGraphs
@@ -27,13 +28,13 @@ class Runner:
     ) -> None:
         self.model = model
         self.graph_rows = graph_rows
+        self.draft: Runner | None = None
         self.is_alone = links == Links()
         self._links = links
         self._cache = new_cache(model.architecture, model.shard, pages, model.dtype, model.device)
-        tables_start = section_slices(limits.step_tokens, limits.step_tokens).pages.start
-        tables_size = (
-            limits.max_batch_size * pages_for(limits.max_seq_len) + 1
-        )  # a warm-up may pass max_seq_len
+        # A sequence with guidance may be one row and one table over the limits, and a warm-up one page.
+        tables_start = section_slices(limits.step_tokens + 1, limits.step_tokens + 1).pages.start
+        tables_size = max(2, limits.max_batch_size) * pages_for(limits.max_seq_len) + 1
         self._input = torch.zeros(tables_start + tables_size, dtype=torch.int32, device=model.device)
         self._graph_hidden = self._new_hidden(max(graph_rows, default=0)).zero_()
         self._graphs = DecodeGraphs()
@@ -41,30 +42,38 @@ class Runner:
     def capture_graphs(self, rehearse: bool) -> None:
         """`rehearse` runs each size once first: a capture can neither load kernels nor meet peers."""
         for rows in reversed(self.graph_rows):  # largest first, so that the rest fit in its memory
-            batch = self._upload(made_up_step(rows))
-            if rehearse:
-                self._forward(batch, self._graph_hidden[:rows].zero_())
-            with self._graphs.capture(rows):
-                self._forward(batch, self._graph_hidden[:rows])
+            for adapted in (True, False) if self.model.adapters else (False,):
+                batch = self._upload(replace(made_up_step(rows), adapted=adapted))
+                if rehearse:
+                    self._forward(batch, self._graph_hidden[:rows].zero_())
+                with self._graphs.capture((rows, adapted)):
+                    self._forward(batch, self._graph_hidden[:rows])
 
     def run(
-        self, step: PackedStep, last_draws: Tensor | None = None, take_logits: TakeLogits | None = None
+        self,
+        step: PackedStep,
+        last_draws: Tensor | None = None,
+        take_logits: TakeLogits | None = None,
+        take_hidden: Callable[[Tensor], None] | None = None,
     ) -> None:
         """Queues the step on the device. Only the leader has draws, and only it is handed logits."""
         batch = self._upload(step)
         if step.chained:
             self._fill_in_draws(batch, last_draws)
-        replayed = step.decode_rows == step.rows and step.rows in self._graphs
+        key = step.rows, step.adapted and self.model.adapters is not None
+        replayed = step.decode_rows == step.rows and key in self._graphs
         hidden = self._graph_hidden[: step.rows] if replayed else self._new_hidden(step.rows)
         if self._links.upstream:
             self._links.upstream.broadcast(hidden)
         if replayed:
-            self._graphs.replay(step.rows)
+            self._graphs.replay(key)
         else:
             self._forward(batch, hidden)
         if self._links.downstream:
             self._links.downstream.broadcast(hidden)
             return
+        if take_hidden and step.pools:
+            take_hidden(hidden)
         logit_rows = batch.device.logit_rows[: step.logit_rows]
         for start in range(0, step.logit_rows, LOGIT_BLOCK_ROWS):
             logits = self.model.logits(hidden.index_select(0, logit_rows[start : start + LOGIT_BLOCK_ROWS]))

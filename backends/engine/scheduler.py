@@ -6,8 +6,10 @@ steps in order: a page that is handed on, or published before it is written, is 
 
 from collections import OrderedDict
 
-from backends.engine.pages import EMPTY_PREFIX, PageKey, PagePool
+from backends.engine.pages import PagePool
 from backends.engine.sequence import Chunk, Sequence, Step
+from backends.engine.tenancy import Tenancy
+from backends.guides.interface import Guide
 from backends.requests import EngineStats, FinishReason, Request
 from loaders.model.rope import Rope
 from loaders.planning.plan import PAGE_TOKENS, EngineLimits
@@ -29,15 +31,17 @@ class Scheduler:
         page_tokens: int = PAGE_TOKENS,
         rope: Rope | None = None,
     ) -> None:
-        self.pool = PagePool(pages)
+        self.limits = limits
         self.running: dict[int, Sequence] = {}  # oldest first
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
-        self._limits = limits
+        self._tenancy = Tenancy(pages, page_tokens)
         self._stages = stages
-        self._page_tokens = page_tokens
         self._rope = rope if rope and rope.depends_on_length else None
-        self._preemptions = 0
-        self._reused_tokens = 0
+        self._preemptions = self._reused_tokens = self._drafted_tokens = self._accepted_tokens = 0
+
+    @property
+    def pool(self) -> PagePool:
+        return self._tenancy.pool
 
     @property
     def stats(self) -> EngineStats:
@@ -47,18 +51,25 @@ class Scheduler:
             used_pages=self.pool.total - self.pool.available,
             preemptions=self._preemptions,
             reused_tokens=self._reused_tokens,
+            drafted_tokens=self._drafted_tokens,
+            accepted_tokens=self._accepted_tokens,
         )
 
-    def add(self, sequence_id: int, request: Request) -> None:
-        longest = min(self._limits.max_seq_len, self.pool.total * self._page_tokens)
-        assert 0 < len(request.prompt) <= longest - request.max_tokens, "any one request must fit"
-        self.waiting[sequence_id] = Sequence(sequence_id, request)
+    def fits(self, request: Request) -> bool:
+        prompts = [request.prompt, *([request.guidance.negative_prompt] if request.guidance else [])]
+        lengths = [len(prompt) + request.max_tokens for prompt in prompts]
+        pages = sum(map(self._tenancy.pages_for, lengths))
+        return all(prompts) and max(lengths) <= self.limits.max_seq_len and pages <= self.pool.total
+
+    def add(self, sequence_id: int, request: Request, mix: int = 0, guide: Guide | None = None) -> None:
+        assert self.fits(request)
+        self.waiting[sequence_id] = Sequence(sequence_id, request, mix, guide)
 
     def end(self, sequence_id: int) -> None:
         """Frees a sequence, wherever it is. One that has already ended is left alone."""
         if sequence := self.running.pop(sequence_id, None) or self.waiting.pop(sequence_id, None):
             sequence.ended = True
-            self._release(sequence)
+            self._tenancy.move_out(sequence)
 
     def start_over(self, pages: int) -> None:
         """Forgets what is cached, and every step that was not committed. No sequence loses a token."""
@@ -66,58 +77,118 @@ class Scheduler:
             self._send_back(sequence)
         self.running.clear()
         for sequence in self.waiting.values():
-            sequence.pending = 0
-            sequence.unscored = range(len(sequence.prompt_logprobs), sequence.scored_positions)
-        self.pool = PagePool(pages)
+            for part in sequence.parts:
+                part.pending = part.stale = 0
+            sequence.unscored = sequence.scored[sequence.scores_read :]
+        self._tenancy = Tenancy(pages, self._tenancy.page_tokens)
 
     def schedule(self) -> Step | None:
         preemptions = self._preemptions
         chunks = self._schedule_decodes()
-        budget = self._limits.prefill_tokens(len(chunks))
+        budget = self.limits.prefill_tokens(len(chunks))
         for sequence in self.running.values():
-            if budget and sequence.length - sequence.computed > 1:
-                chunks.append(self._take_chunk(sequence, budget))
-                budget -= chunks[-1].stop - chunks[-1].start
+            if budget and (sequence.shadow or sequence.length - sequence.computed > 1):
+                budget = self._take_prompts(sequence, budget, chunks)
         # Room that was only just won is for those who run; a newcomer would be preempted at once.
-        while budget and preemptions == self._preemptions and (admitted := self._admit()):
-            chunks.append(self._take_chunk(admitted, budget))
-            budget -= chunks[-1].stop - chunks[-1].start
+        while budget > 0 and preemptions == self._preemptions and (admitted := self._admit()):
+            if _is_decoding(admitted):
+                chunks += [self._take_chunk(part, 1) for part in admitted.parts]
+                budget -= len(admitted.parts)
+            else:
+                budget = self._take_prompts(admitted, budget, chunks)
         if not chunks:
             return None
 
-        decodes = [chunk for chunk in chunks if chunk.stop - chunk.start == 1]
-        chunks = decodes + [chunk for chunk in chunks if chunk.stop - chunk.start > 1]
-        draws = [chunk for chunk in chunks if chunk.draws]
-        for row, chunk in enumerate(draws):
+        step = Step.of(chunks)
+        for row, chunk in enumerate(step.draws):
             chunk.sequence.pending += 1
-            chunk.sequence.pending_row = row
-        return Step(chunks, len(decodes), draws)
+            chunk.sequence.pending_row = row - chunk.sequence.is_shadow
+        return step
 
-    def commit(self, sequence: Sequence, token_id: int) -> FinishReason | None:
-        """Records a draw of a sequence that has not ended. Draws must come back in the order scheduled."""
-        sequence.tokens.append(token_id)
-        sequence.pending -= 1
+    def room_for_guesses(self, sequence: Sequence, wanted: int) -> int:
+        """Call after scheduling its draw. Guesses take only pages that are free."""
+        known = len(sequence.tokens)
+        last = min(known + wanted, sequence.final_length - 1)
+        if self._rope and not sequence.rope_tokens:  # beyond, all its keys may be turned anew
+            last = min(last, self._rope.original_max_position_embeddings)
+        return max(0, self._tenancy.extend(sequence, last) - known)
+
+    def with_guesses(self, step: Step, guesses: dict[int, list[int]]) -> Step:
+        """Each guess, by its sequence's id, gets a row that draws as if all before it were right."""
+        chunks = []
+        for chunk in step.chunks:
+            own = tuple(guesses.get(chunk.sequence.id, ()))
+            self._drafted_tokens += len(own)
+            chunks.append(chunk)
+            chunks += [
+                Chunk(chunk.sequence, chunk.start + count, chunk.stop + count, True, guesses=own[:count])
+                for count in range(1, len(own) + 1)
+            ]
+        return Step(chunks, len(chunks), [chunk for chunk in chunks if chunk.draws], has_guesses=True)
+
+    def take(self, chunk: Chunk, token_id: int) -> bool:
+        """Records a draw, unless nothing is to come of it. Draws must come back in the order scheduled.
+
+        After one that was recorded, call `settle` or `take_back`.
+        """
+        sequence = chunk.sequence
+        if sequence.ended or sequence.is_shadow:
+            return False
+        if chunk.guesses:
+            if len(sequence.tokens) != chunk.stop or sequence.tokens[-1] != chunk.guesses[-1]:
+                return False
+            self._accepted_tokens += 1
+            sequence.computed += bool(sequence.pages)  # unless it was preempted meanwhile
+            sequence.tokens.append(token_id)
+            return True
+        is_stale = sequence.stale > 0
+        sequence.stale -= is_stale
+        for part in sequence.parts:
+            part.pending -= 1
+            if not is_stale:
+                part.tokens.append(token_id)
+        return not is_stale
+
+    def settle(self, sequence: Sequence) -> FinishReason | None:
         if reason := sequence.finish_reason():
-            self._publish(sequence)
+            self._tenancy.publish(sequence)
             self.end(sequence.id)
         return reason
+
+    def take_back(self, sequence: Sequence, kept_tokens: int) -> None:
+        """Cuts its output. Its pages may be shared by now, so it starts again from the prefix cache."""
+        if self.running.pop(sequence.id, None):
+            self._send_back(sequence)
+        sequence.stale = sequence.pending
+        for part in sequence.parts:
+            del part.tokens[part.prompt_length + kept_tokens :]
 
     def _schedule_decodes(self) -> list[Chunk]:
         chunks: list[Chunk] = []
         most = -(-len(self.running) // self._stages)
         for sequence in list(self.running.values()):
-            if len(chunks) == most or sequence.id not in self.running:
+            if not most or sequence.id not in self.running:
                 break  # victims are taken from the end, so all that follow one are gone too
-            length = sequence.length
-            if length - sequence.computed != 1 or length == sequence.final_length:
+            if not _is_decoding(sequence) or sequence.length == sequence.final_length:
                 continue
             if sequence.pending and self._stages > 1:
                 continue
-            if self._rope and sequence.rope_tokens != self._rope_tokens(sequence):
+            parts = sequence.parts
+            if self._rope and any(part.rope_tokens != self._rope_tokens(part) for part in parts):
                 self._send_back(self.running.pop(sequence.id))
-            elif length <= len(sequence.pages) * self._page_tokens or self._grow(sequence):
-                chunks.append(self._take_chunk(sequence, 1))
+            elif self._make_room(sequence):
+                chunks += [self._take_chunk(part, 1) for part in parts]
+                most -= 1
         return chunks
+
+    def _take_prompts(self, sequence: Sequence, budget: int, chunks: list[Chunk]) -> int:
+        """Returns what is left of the budget. A pair keeps its last tokens back, to draw side by side."""
+        for part in sequence.parts:
+            tokens = min(budget, part.length - part.computed - bool(sequence.shadow))
+            if tokens > 0:
+                chunks.append(self._take_chunk(part, tokens))
+                budget -= tokens
+        return budget
 
     def _rope_tokens(self, sequence: Sequence) -> int:
         """As in transformers, dynamic RoPE goes by the prompt's length, and longrope by that so far."""
@@ -128,85 +199,53 @@ class Scheduler:
             return original + 1 if sequence.length > original else 0
         return sequence.prompt_length if sequence.prompt_length > original else 0
 
-    def _grow(self, sequence: Sequence) -> bool:
-        """Finds one more page, at the cost of newer sequences. False if this one had to give way itself."""
-        while not self.pool.available:
-            _, victim = self.running.popitem()
-            self._send_back(victim)
-            self._preemptions += 1
-            if victim is sequence:
-                return False
-        sequence.pages.append(self.pool.take())
+    def _make_room(self, sequence: Sequence) -> bool:
+        """For its next token, at the cost of newer sequences. False if this one had to give way itself."""
+        for part in sequence.parts:
+            length = part.length
+            while self._tenancy.extend(part, length) < length:
+                _, victim = self.running.popitem()
+                self._send_back(victim)
+                self._preemptions += 1
+                if victim is sequence:
+                    return False
         return True
 
     def _send_back(self, sequence: Sequence) -> None:
-        self._release(sequence)
+        self._tenancy.move_out(sequence)
         self.waiting[sequence.id] = sequence
         self.waiting.move_to_end(sequence.id, last=False)
 
     def _admit(self) -> Sequence | None:
-        """Starts the next in line with pages for all its known tokens, so that no prefill stalls halfway."""
-        if not self.waiting or len(self.running) >= self._limits.max_batch_size:
+        if not self.waiting or len(self.running) >= self.limits.max_batch_size:
             return None
         sequence = next(iter(self.waiting.values()))
-        if sequence.pending:
+        rows = sum(len(each.parts) for each in (*self.running.values(), sequence))
+        if sequence.pending or (self.running and rows > self.limits.max_batch_size):
             return None
-        sequence.rope_tokens = self._rope_tokens(sequence)
-        shared, prefix = self._cached_prefix(sequence)
-        fresh = -(-sequence.length // self._page_tokens) - len(shared)
-        revived = sum(self.pool.holders[page] == 0 for page in shared)
-        headroom = min(len(self.running), self.pool.total // 100)  # for those who run to grow into
-        if fresh + revived + headroom > self.pool.available:
+        for part in sequence.parts:
+            part.rope_tokens = self._rope_tokens(part)
+        headroom_pages = min(len(self.running), self.pool.total // 100)  # for those who run to grow into
+        if not self._tenancy.move_in(sequence.parts, headroom_pages):
             return None
-
-        self.pool.share(shared)
-        sequence.pages.extend(shared)
-        sequence.pages.extend(self.pool.take() for _ in range(fresh))
-        sequence.published_pages, sequence.prefix = len(shared), prefix
-        sequence.computed = len(shared) * self._page_tokens
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
             self._reused_tokens += sequence.computed
         self.running[sequence.id] = self.waiting.pop(sequence.id)
         return sequence
 
-    def _cached_prefix(self, sequence: Sequence) -> tuple[list[int], int]:
-        # Positions whose logits are needed have to be computed, cached or not.
-        reusable_tokens = sequence.unscored.start if sequence.unscored else sequence.length - 1
-        pages: list[int] = []
-        prefix = EMPTY_PREFIX - sequence.rope_tokens  # keys that are turned otherwise are another text's
-        for number in range(reusable_tokens // self._page_tokens):
-            found = self.pool.find(self._page_key(sequence, number, prefix))
-            if found is None:
-                break
-            page, prefix = found
-            pages.append(page)
-        return pages, prefix
-
-    def _take_chunk(self, sequence: Sequence, most_tokens: int) -> Chunk:
-        start, length = sequence.computed, sequence.length
-        stop = sequence.computed = min(length, start + most_tokens)
+    def _take_chunk(self, sequence: Sequence, tokens: int) -> Chunk:
+        start = sequence.computed
+        stop = sequence.computed = start + tokens
         scored = unscored = sequence.unscored
         if unscored:
             scored = range(unscored.start, min(stop, unscored.stop))
             sequence.unscored = unscored[len(scored) :]
-        self._publish(sequence)
+        self._tenancy.publish(sequence)
         source_row = sequence.pending_row if sequence.pending else -1
-        return Chunk(sequence, start, stop, stop == length, source_row, scored)
+        return Chunk(sequence, start, stop, stop == sequence.length, source_row, scored)
 
-    def _publish(self, sequence: Sequence) -> None:
-        full_pages = min(sequence.computed, len(sequence.tokens)) // self._page_tokens
-        while (number := sequence.published_pages) < full_pages:
-            key = self._page_key(sequence, number, sequence.prefix)
-            sequence.prefix = self.pool.publish(key, sequence.pages[number])
-            sequence.published_pages += 1
 
-    def _page_key(self, sequence: Sequence, number: int, prefix: int) -> PageKey:
-        start = number * self._page_tokens
-        return prefix, sequence.tokens[start : start + self._page_tokens].tobytes()
-
-    def _release(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.pages)
-        del sequence.pages[:]
-        sequence.computed = sequence.published_pages = 0
-        sequence.prefix = EMPTY_PREFIX
+def _is_decoding(sequence: Sequence) -> bool:
+    shadow = sequence.shadow
+    return sequence.length - sequence.computed == 1 and (not shadow or shadow.length - shadow.computed == 1)

@@ -54,12 +54,11 @@ def require_finite_logits(runner: Runner, limits: EngineLimits) -> None:
 def _run(runner: Runner, step: PackedStep, sampling: Sampling, draws: int) -> list[int]:
     draw = Draw(sampling, position=2, history=array("i", [0, 0]), prompt_length=1)
     readout = Readout(
-        [draw] * draws,
+        runner.model,
+        lambda: ([draw] * draws, {}),
         [0] * (step.rows - draws),
         [_MOST_TOP_LOGPROBS] * step.rows,
-        None,
-        runner.model.kernels,
     )
-    runner.run(step, take_logits=readout.take_logits)
-    readout.close(runner.model.device)
+    runner.run(replace(step, adapted=True), take_logits=readout.take_logits)
+    readout.close()
     return readout.wait()[0]

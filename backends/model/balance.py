@@ -32,11 +32,15 @@ class BalancedLayer(StoredTensors):
     def block(self, name: str, rows: Span, columns: Span) -> Tensor:
         block = super().block(name, rows, columns)
         assert isinstance(block, Tensor)
-        if name in self.column_factors:
-            block = block * self.column_factors[name][columns.start : columns.stop]
-        if name in self.row_factors:
-            block = block * self.row_factors[name][rows.start : rows.stop, None]
-        return block
+        return self.scale_rows(name, self.scale_columns(name, block, columns), rows)
+
+    def scale_columns(self, name: str, block: Tensor, columns: Span) -> Tensor:
+        factors = self.column_factors.get(name)
+        return block if factors is None else block * factors[columns.start : columns.stop]
+
+    def scale_rows(self, name: str, block: Tensor, rows: Span) -> Tensor:
+        factors = self.row_factors.get(name)
+        return block if factors is None else block * factors[rows.start : rows.stop, None]
 
 
 def balance_layer(stored: StoredTensors, architecture: Architecture, layer: int) -> BalancedLayer:

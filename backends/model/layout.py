@@ -17,6 +17,7 @@ class Sections(NamedTuple, Generic[Part]):
     source_rows: Part  # per row: take the token from this draw of the step before, unless -1
     positions: Part  # per row
     least_lengths: Part  # per row: its sequence's length as RoPE sees it, if that matters and is more
+    mixes: Part  # per row: its adapters, as mixes.py numbers them
     slots: Part  # per row: page * PAGE_TOKENS + offset; -1 for a row that only pads
     logit_rows: Part  # the rows whose logits are wanted
     row_starts: Part  # per sequence, and one more
@@ -32,20 +33,22 @@ class PackedStep(msgspec.Struct, frozen=True, tag=True):
     longest_prefill: int
     logit_rows: int
     chained: bool  # some row has a source row
+    adapted: bool  # some row has adapters
+    pools: bool  # hidden states are wanted, and not only logits
     data: bytes
 
 
 def section_slices(rows: int, sequences: int) -> Sections[slice]:
     """Offsets depend on these two sizes alone, so a CUDA graph finds each section where it was captured."""
     slices, start = [], 0
-    for size in (*[rows] * 6, sequences + 1, sequences, sequences):
+    for size in (*[rows] * 7, sequences + 1, sequences, sequences):
         slices.append(slice(start, start + size))
         start += -(-size // _ALIGNMENT) * _ALIGNMENT
     slices.append(slice(start, None))
     return Sections(*slices)
 
 
-def join_sections(sections: "Sections[array[int]]", decode_rows: int) -> PackedStep:
+def join_sections(sections: "Sections[array[int]]", decode_rows: int, pools: bool = False) -> PackedStep:
     rows, sequences = len(sections.token_ids), len(sections.context_lengths)
     slices = section_slices(rows, sequences)
     data = array("i", bytes(4 * slices.pages.start))
@@ -59,5 +62,7 @@ def join_sections(sections: "Sections[array[int]]", decode_rows: int) -> PackedS
         longest_prefill=max((starts[i + 1] - starts[i] for i in range(decode_rows, sequences)), default=0),
         logit_rows=len(sections.logit_rows),
         chained=max(sections.source_rows) >= 0,
+        adapted=bool(sections.mixes),
+        pools=pools,
         data=data.tobytes(),
     )

@@ -1,7 +1,8 @@
 """The forward pass of every architecture. One device is the case of one shard, whose group is itself."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import repeat
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch.nn.functional import embedding
 from backends.kernels.interface import Attention, Kernels, Norm, Rotation
 from backends.links.group import Group
 from backends.matrices.products import Products
+from backends.model.adapters import Adaptation, Adapters
 from backends.model.batch import Batch
 from backends.model.cache import LayerCache, mixing_matrix
 from backends.model.rope import Rotary
@@ -34,6 +36,7 @@ class Transformer:
         self.dtype, self.device = weights.dtype, weights.device
         self._vocabulary_sizes = [shard.vocabulary.size for shard in stage_shards]
         self._weights = weights
+        self.adapters: Adapters | None = None
         self.kernels = kernels
         self._products = products
         self._group = group
@@ -77,21 +80,26 @@ class Transformer:
             Rotation(each.table(positions, lengths), each.channels, interleaved) for each in self._rotaries
         ]
         whole, update, kept_rows = hidden, None, self._rows_worth_keeping(batch)
+        adaptations: Iterator[Adaptation] = repeat(Adaptation())
+        if self.adapters and batch.step.adapted:
+            adaptations = self.adapters.for_rows(batch.device.mixes)
         for layer, attention, own_cache in zip(self._weights.layers, self._attentions, cache, strict=True):
+            adaptation = next(adaptations)
             rotation = rotations[-1 if attention.window_tokens else 0]
             normed = add_and_norm(hidden, update, layer.attention_input)
-            attended = self._attend(layer, normed, rotation, attention, batch, own_cache)
+            attended = self._attend(layer, adaptation, normed, rotation, attention, batch, own_cache)
             if kept_rows is not None and layer is self._weights.layers[-1]:
                 if not len(kept_rows):
                     return
                 hidden, normed, attended = hidden[kept_rows], normed[kept_rows], attended[kept_rows]
             update = self._products.linear(attended, layer.attention_output, layer.attention_output_bias)
+            adaptation.add("attention_output", attended, update)
             del attended
             if layer.mlp_input:
                 normed = add_and_norm(hidden, self._joined(update, layer.attention_result), layer.mlp_input)
-                update = self._mlp(layer, normed)
+                update = self._mlp(layer, adaptation, normed)
             else:
-                update += self._mlp(layer, normed)
+                update += self._mlp(layer, adaptation, normed)
             update = self._joined(update, layer.mlp_result)
             self._on_layer()
         assert update is not None
@@ -103,14 +111,23 @@ class Transformer:
         """Past the last layer's attention, a row matters only for its logits. Of a prompt, one row does."""
         step = batch.step
         is_last = self.shard.layers.stop == self.architecture.layers
-        if is_last and step.longest_prefill and 2 * step.logit_rows <= step.rows:
+        if (
+            is_last
+            and step.longest_prefill
+            and not (step.pools or step.adapted)
+            and 2 * step.logit_rows <= step.rows
+        ):
             return batch.device.logit_rows[: step.logit_rows]
         return None
 
+    def final_states(self, hidden: Tensor) -> Tensor:
+        assert self._weights.final_norm is not None
+        return self.kernels.add_and_norm(hidden, None, self._weights.final_norm)
+
     def logits(self, hidden: Tensor) -> Tensor | None:
         """[rows, vocab_size] on the stage's first rank; the others give their part and get None."""
-        assert self._weights.final_norm is not None and self._weights.head is not None
-        normed = self.kernels.add_and_norm(hidden, None, self._weights.final_norm)
+        assert self._weights.head is not None
+        normed = self.final_states(hidden)
         return self._group.join_columns(self._own_logits(normed, self._weights.head), self._vocabulary_sizes)
 
     def _own_logits(self, normed: Tensor, head: Tensor) -> Tensor:
@@ -128,6 +145,7 @@ class Transformer:
     def _attend(
         self,
         layer: LayerWeights,
+        adaptation: Adaptation,
         normed: Tensor,
         rotation: Rotation,
         attention: Attention,
@@ -136,7 +154,9 @@ class Transformer:
     ) -> Tensor:
         kernels, linear, slots = self.kernels, self._products.linear, batch.device.slots
         heads = linear(normed, layer.query_key_value, layer.query_key_value_bias)
-        heads = heads.view(len(normed), -1, self.architecture.head_size)
+        heads = adaptation.add("query_key_value", normed, heads).view(
+            len(normed), -1, self.architecture.head_size
+        )
         kernels.rotate(heads, layer.head_norm, rotation, slots, cache)
         if cache.format != "FP16":
             heads = heads @ self._mixing
@@ -146,14 +166,14 @@ class Transformer:
             attended = attended @ self._mixing.T
         return attended.flatten(1)
 
-    def _mlp(self, layer: LayerWeights, normed: Tensor) -> Tensor:
+    def _mlp(self, layer: LayerWeights, adaptation: Adaptation, normed: Tensor) -> Tensor:
         linear, experts = self._products.linear, self.architecture.experts
         if experts is None or layer.router is None:
-            if self._products.fuses_gate(len(normed), layer.gate_up):
-                return linear(
-                    self._products.gated(normed, layer.gate_up, self.architecture.activation), layer.down
-                )
-            return linear(self._activate(linear(normed, layer.gate_up)), layer.down)
+            if "gate_up" not in adaptation.matrices and self._products.fuses_gate(len(normed), layer.gate_up):
+                gated = self._products.gated(normed, layer.gate_up, self.architecture.activation)
+            else:
+                gated = self._activate(adaptation.add("gate_up", normed, linear(normed, layer.gate_up)))
+            return adaptation.add("down", gated, linear(gated, layer.down))
         shares, chosen = linear(normed, layer.router).softmax(1, torch.float32).topk(experts.per_token)
         if experts.renormalized:
             shares /= shares.sum(1, keepdim=True)

@@ -53,7 +53,7 @@ class WeightReader:
         if shard.layers.start == 0:
             embedding = self._table(tensors.EMBEDDING, shard.vocabulary)
         layers = [
-            self._for_layer(layer)._layer(layer) for layer in range(shard.layers.start, shard.layers.stop)
+            self.for_layer(layer)._layer(layer) for layer in range(shard.layers.start, shard.layers.stop)
         ]
         if shard.layers.stop == architecture.layers:
             final_norm = self._norm(self.matrices.stored.whole(tensors.FINAL_NORM))
@@ -65,7 +65,7 @@ class WeightReader:
                 )
         return Weights(self.matrices.dtype, self.matrices.stored.device, embedding, layers, final_norm, head)
 
-    def _for_layer(self, layer: int) -> "WeightReader":
+    def for_layer(self, layer: int) -> "WeightReader":
         weight_format = self.architecture.weight_format
         if not (weight_format and weight_format.kind == "int4" and weight_format.stored_as == "floats"):
             return self

@@ -7,18 +7,22 @@ import torch
 from backends.engine.graphs import graph_sizes
 from backends.engine.runner import Runner
 from backends.engine.warmup import compile_kernels, require_finite_logits, run_worst_case
+from backends.kernels.interface import Kernels
 from backends.links.connect import connect
+from backends.links.group import Group, Links
 from backends.links.routes import tensor_groups
+from backends.matrices.products import Products
 from backends.matrices.reader import MatrixReader
 from backends.matrices.stored import StoredTensors
+from backends.model.adapters import read_adapters
 from backends.model.transformer import Transformer
 from backends.model.weights import WeightReader
-from backends.workers.messages import Assignment, Measured, Stage
+from backends.workers.messages import AllocateCache, Assignment, Measured, Refit, Stage
 from backends.workers.own_device import choose_kernels, open_device, own_uuid
 from backends.workers.own_memory import memory_reader
 from backends.workers.progress import Progress
 from loaders.planning.memory import MIB, outside_torch_bytes
-from loaders.planning.plan import PAGE_TOKENS
+from loaders.planning.plan import PAGE_TOKENS, Shard
 
 _LATE_KERNELS_BYTES = 32 * MIB  # cuBLAS loads more of its kernels as it meets new sizes
 _MAPPING_BYTES = 40 * MIB  # memory is mapped in pieces, so the cache takes a little more than its size
@@ -47,7 +51,7 @@ class ShardLoader:
 
         progress.enter(Stage.WEIGHT_READING)
         stored = StoredTensors(assignment.checkpoint, assignment.architecture.weight_format, device)
-        reader = WeightReader(
+        self._reader = reader = WeightReader(
             assignment.architecture, own.shard, MatrixReader(stored, dtype, progress.advance)
         )
         weights = reader.read_shard()
@@ -62,10 +66,12 @@ class ShardLoader:
             self._links.tensor,
             progress.tick,
         )
+        self._model.adapters = read_adapters(assignment.architecture.adapters, reader)
+        self._draft = self._read_draft(kernels, products)
         # A graph cannot hold a detour through the host, nor the twins' loop over sequences.
         collectives_on_host = route is not None and route.through_host and replica.tensor_size > 1
         graphed = all(shard.device.runs_triton for shard in replica.shards) and not collectives_on_host
-        self._graph_rows = graph_sizes(assignment.limits.max_batch_size) if graphed else []
+        self._graph_rows = graph_sizes(assignment.limits.decode_rows) if graphed else []
 
     def measure(self) -> Measured:
         self._progress.enter(Stage.WARM_UP)
@@ -79,10 +85,13 @@ class ShardLoader:
         rehearsal = self._new_runner(pages=1, rehearse=True)
         if all(shard.device.runs_triton for shard in self._assignment.replica.shards):
             compile_kernels(rehearsal, limits)
-        # Only the twins need more memory for a longer context.
-        run_worst_case(rehearsal, limits, 0 if own.device.runs_triton else limits.max_seq_len)
+        if rehearsal.draft and own.device.runs_triton:
+            compile_kernels(rehearsal.draft, limits)
+        for runner in filter(None, (rehearsal, rehearsal.draft)):
+            # Only the twins need more memory for a longer context.
+            run_worst_case(runner, limits, 0 if own.device.runs_triton else limits.max_seq_len)
         peak_bytes = torch.cuda.max_memory_reserved() + self._outside_torch_bytes() + _MAPPING_BYTES
-        del rehearsal
+        del rehearsal, runner
         self._release_scratch()
         room_bytes, page_bytes = own.planned_bytes - peak_bytes, self._page_bytes
         pages = max(
@@ -93,16 +102,37 @@ class ShardLoader:
         self._beside_cache_bytes = max(self._beside_cache_bytes, peak_bytes)
         return Measured(pages, peak_bytes - own.weights_bytes)
 
-    def finish(self, pages: int) -> Runner:
-        """May be called again for another size, once the earlier runner is gone."""
-        self._release_scratch()
+    def finish(self, order: AllocateCache) -> Runner:
+        """May be called again, once the earlier runner is gone."""
         self._limit_allocator(None)
-        runner = self._new_runner(pages, rehearse=False)
-        require_finite_logits(runner, self._assignment.limits)
-        self._limit_allocator(self._beside_cache_bytes + pages * self._page_bytes)
+        if order.refit:
+            self._refit(order.refit)
+        self._release_scratch()
+        runner = self._new_runner(order.pages, rehearse=order.refit is not None)
+        for each in filter(None, (runner, runner.draft)):
+            require_finite_logits(each, self._assignment.limits)
+        self._limit_allocator(self._beside_cache_bytes + order.pages * self._page_bytes)
         # A collection that walks all of torch's objects would pause every stream for tens of milliseconds.
         gc.freeze()
         return runner
+
+    def _read_draft(self, kernels: Kernels, products: Products) -> Transformer | None:
+        assignment, model = self._assignment, self._model
+        architecture, speculation = assignment.architecture.draft, assignment.speculation
+        if not (architecture and speculation and assignment.rank == assignment.replica.leader_rank):
+            return None
+        assert speculation.draft_checkpoint
+        stored = StoredTensors(speculation.draft_checkpoint, architecture.weight_format, model.device)
+        shard, matrices = Shard.whole(architecture), MatrixReader(stored, model.dtype, self._progress.advance)
+        weights = WeightReader(architecture, shard, matrices).read_shard()
+        return Transformer(architecture, [shard], weights, kernels, products, Group(), self._progress.tick)
+
+    def _refit(self, refit: Refit) -> None:
+        before, self._own = self._own, refit.replica.shards[self._assignment.rank]
+        growth_bytes = self._own.planned_bytes - before.planned_bytes
+        self._beside_cache_bytes += growth_bytes - (self._own.cache_bytes - before.cache_bytes)
+        self._model.adapters = None  # the old ones go first
+        self._model.adapters = read_adapters(refit.adapters, self._reader)
 
     def _limit_allocator(self, ceiling_bytes: int | None) -> None:
         """At its limit the allocator gives back what it has cached, instead of growing past the plan."""
@@ -114,6 +144,11 @@ class ShardLoader:
     def _new_runner(self, pages: int, rehearse: bool) -> Runner:
         runner = Runner(self._model, self._links, self._assignment.limits, pages, self._graph_rows)
         runner.capture_graphs(rehearse)
+        if self._draft:
+            limits = self._assignment.limits
+            graph_rows = graph_sizes(limits.decode_rows) if self._own.device.runs_triton else []
+            runner.draft = Runner(self._draft, Links(), limits, pages, graph_rows)
+            runner.draft.capture_graphs(rehearse)
         return runner
 
     def _outside_torch_bytes(self) -> int:

@@ -8,6 +8,7 @@ from backends.links.routes import Route
 from backends.requests import EngineStats, Output, Request
 from loaders.checkpoint import Checkpoint
 from loaders.devices.device import Device
+from loaders.model.adapter import Adapter
 from loaders.model.architecture import Architecture
 from loaders.planning.plan import Dtype, EngineLimits, ReplicaPlan
 
@@ -28,6 +29,12 @@ class Stage(enum.IntEnum):
         return self.name.lower().replace("_up", "-up").replace("_", " ")
 
 
+class Speculation(msgspec.Struct, frozen=True):
+    draft_checkpoint: Checkpoint | None  # None guesses by n-grams
+    ngram_match_min: int
+    dynamic: bool
+
+
 class Assignment(msgspec.Struct, frozen=True, tag=True):
     """A worker's first order: which shard to load, and how to reach its peers."""
 
@@ -43,6 +50,8 @@ class Assignment(msgspec.Struct, frozen=True, tag=True):
     store_path: str
     check_seed: int
     step_sockets: list[int]  # descriptors: the leader's to each follower, or a follower's to the leader
+    folder: str  # for the tokenizer
+    speculation: Speculation | None
 
 
 class ProbeLinks(msgspec.Struct, frozen=True, tag=True):
@@ -52,10 +61,19 @@ class ProbeLinks(msgspec.Struct, frozen=True, tag=True):
     pairs: list[tuple[int, int]]  # places in `devices`
 
 
+class Refit(msgspec.Struct, frozen=True):
+    """Other adapters for a replica that runs, and its plan with them."""
+
+    adapters: tuple[Adapter, ...]
+    replica: ReplicaPlan
+    interrupt: bool  # its sequences fail, rather than finish first
+
+
 class AllocateCache(msgspec.Struct, frozen=True, tag=True):
     """To each worker as it loads. Later, for a new size, to the leader, who passes it on between steps."""
 
     pages: int
+    refit: Refit | None = None
 
 
 class Submit(msgspec.Struct, frozen=True, tag=True):
@@ -64,6 +82,10 @@ class Submit(msgspec.Struct, frozen=True, tag=True):
 
 class Cancel(msgspec.Struct, frozen=True, tag=True):
     sequence_id: int
+
+
+class Wake(msgspec.Struct, frozen=True, tag=True):
+    """From one of a worker's own threads, which has made something ready."""
 
 
 class Heartbeat(msgspec.Struct, frozen=True, tag=True):
@@ -101,6 +123,6 @@ class StepReport(msgspec.Struct, frozen=True, tag=True):
     stats: EngineStats
 
 
-Order = Assignment | ProbeLinks | AllocateCache | Submit | Cancel
+Order = Assignment | ProbeLinks | AllocateCache | Submit | Cancel | Wake
 Reply = Probed | Measured | Ready
 News = Heartbeat | Reply | Failed | StepReport

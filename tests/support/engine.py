@@ -1,7 +1,7 @@
 """The engine in the test's own process."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -13,11 +13,18 @@ from backends.links.group import Group, Links
 from backends.matrices.products import TorchProducts
 from backends.matrices.reader import MatrixReader
 from backends.matrices.stored import StoredTensors
+from backends.model.adapters import read_adapters
+from backends.model.mixes import choose_mix
 from backends.model.transformer import Transformer
 from backends.model.weights import WeightReader
 from backends.requests import EngineStats, Output, Request
 from backends.sampling import Sampling
+from backends.speculation.draft_model import ModelGuesser
+from backends.speculation.ngrams import NgramGuesser
+from backends.speculation.payoff import Payoff
+from backends.speculation.speculator import Guesser, Speculator
 from loaders.checkpoint import find_checkpoint
+from loaders.model.adapter import Adapter
 from loaders.model.config_file import read_architecture
 from loaders.model.overrides import configure
 from loaders.planning.plan import EngineLimits, Shard
@@ -26,8 +33,18 @@ from loaders.settings import ModelSettings
 GREEDY = Sampling(temperature=0)
 
 
+class Heedless(Payoff):
+    @property
+    def wants_guesses(self) -> bool:
+        return True
+
+
 def load(
-    folder: Path, shard: Shard | None = None, dtype: str = "float32", **settings: Any
+    folder: Path,
+    shard: Shard | None = None,
+    dtype: str = "float32",
+    adapters: tuple[Adapter, ...] = (),
+    **settings: Any,
 ) -> tuple[Transformer, int]:
     """The model, and the bytes that it reported reading."""
     as_stored = read_architecture(folder)
@@ -37,12 +54,11 @@ def load(
     stored = StoredTensors(
         find_checkpoint(folder, as_stored), architecture.weight_format, torch.device("cpu")
     )
-    weights = WeightReader(
-        architecture, shard, MatrixReader(stored, getattr(torch, dtype), blocks.append)
-    ).read_shard()
+    reader = WeightReader(architecture, shard, MatrixReader(stored, getattr(torch, dtype), blocks.append))
     model = Transformer(
-        architecture, [shard], weights, TorchKernels(), TorchProducts(), Group(), lambda: None
+        architecture, [shard], reader.read_shard(), TorchKernels(), TorchProducts(), Group(), lambda: None
     )
+    model.adapters = read_adapters(adapters, reader)
     return model, sum(blocks)
 
 
@@ -56,14 +72,22 @@ def generate(
     max_batch_size: int = 8,
     overlap: bool = False,
     padded_rows: tuple[int, ...] = (),
+    draft: Transformer | Literal["ngram"] | None = None,
+    adapters: tuple[Adapter, ...] = (),
 ) -> tuple[list[list[Output]], EngineStats]:
-    limits = EngineLimits(400, max_batch_size, chunk_size)
+    """With `draft`, it guesses whether or not that pays."""
+    limits = EngineLimits(400, max_batch_size, chunk_size, draft_tokens=4 if draft else 0)
     runner = Runner(model, Links(), limits, pages, list(padded_rows))
     scheduler = Scheduler(limits, pages, rope=model.architecture.rope)
-    engine = Engine(scheduler, runner, lambda step: None, stages=1, overlap=overlap)
+    guesser: Guesser = NgramGuesser(2)
+    if isinstance(draft, Transformer):
+        draft_runner = Runner(draft, Links(), limits, pages, list(padded_rows))
+        guesser = ModelGuesser(draft_runner, scheduler, model.architecture.vocab_size)
+    speculator = Speculator(scheduler, guesser, False, Heedless) if draft else None
+    engine = Engine(scheduler, runner, lambda step: None, 1, overlap, speculator)
     outputs: list[list[Output]] = [[] for _ in requests]
     for number, request in enumerate(requests):
-        scheduler.add(number, request)
+        scheduler.add(number, request, choose_mix(request.adapter, adapters) or 0)
     while engine.busy:
         for output in engine.advance().outputs:
             outputs[output.sequence_id].append(output)

@@ -39,6 +39,15 @@ UUID = "GPU-8f6e3c1a-0b2d-4c5e-9f7a-1d2c3b4a5e6f"
         ("max_seq_len", 0, None),
         ("replicas", "auto", None),
         ("aliases", "a, b c", ("a", "b c")),
+        ("tool_format", "Qwen3", "hermes"),
+        ("tool_format", "step3.5", "qwen3_coder"),
+        ("tool_format", "mistral-old", "mistral_old"),
+        ("tool_format", "auto", None),
+        ("reasoning_budget_tokens", "-5", None),
+        ("reasoning_budget_tokens", "0", 0),
+        ("reasoning_budget_tokens", "1,024", 1024),
+        ("reasoning_start_token", "<|channel>thought\n", "<|channel>thought\n"),
+        ("reasoning_budget_message", "\nTime to answer. ", "\nTime to answer. "),
     ],
 )
 def test_values_as_people_write_them(key, written, meant):

@@ -76,6 +76,10 @@ def test_awkward_configs_print_themselves(load, tmp_path):
           replicas: 2
           prompt_template: chatml
           force_enable_thinking: true
+          tool_format: qwen
+          reasoning_budget_tokens: 0
+          reasoning_end_token: "\\n</think> "
+          use_as_default: loras
           template_vars_default:
             {a: "1e5", b: "nO", c: 1e22, d: "x\\n\\ty ", "<<": "", "null": ~, "e:f": [{g: -0.0}]}
         models:
@@ -88,6 +92,12 @@ def test_awkward_configs_print_themselves(load, tmp_path):
             prompt_template: auto
             force_enable_thinking: false
             template_vars_default: {}
+            tool_format: auto
+            reasoning_budget_tokens: -1
+            draft_model: {draft_rope_scale: 1, draft_rope_alpha: auto}
+        draft_model: {draft_model_name: small, draft_rope_scale: 2, draft_rope_alpha: 3}
+        lora: {loras: [no, {name: "a, b", scaling: 1e-7, active: off}]}
+        embeddings: {embedding_model_name: 1.10}
         hardware: {virtual_gpus: [{device: cuda, memory_gib: 1}]}
     """)
     _assert_round_trip(loaded.config, tmp_path)

@@ -48,7 +48,10 @@ def test_the_file_is_strongest_and_says_where(settings, apply, heading, encoding
         "inline_model_loading: true",
         "network: {disable_auth: true}",
         "models: [{model_name: other}]",
-        "draft: {draft_model_name: small}",
+        "draft: {draft_model_dir: /}",
+        "lora: {lora_dir: /}",
+        "use_as_default: [loras]",
+        "embeddings: {embedding_model_name: other}",
     ],
 )
 def test_what_is_not_the_models_to_set_is_ignored_with_a_warning(settings, apply, text):

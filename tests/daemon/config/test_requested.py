@@ -141,6 +141,7 @@ def test_the_settings_that_check_prints_can_be_sent_back(loaded):
 
 def test_any_json_value_gives_settings_or_a_refusal(resolve):
     keys = [key.removeprefix("model.") for key in KNOWN_KEYS if key.startswith("model.")]
+    inner_keys = [key.split(".") for key in KNOWN_KEYS if key.startswith(("draft_model.", "lora."))]
     values = [
         True,
         False,
@@ -164,6 +165,9 @@ def test_any_json_value_gives_settings_or_a_refusal(resolve):
     accepted = 0
     for _ in range(1500):
         fields = {key: chance.choice(values) for key in chance.sample([*keys, "name", "draft", "lora"], 2)}
+        if chance.random() < 0.3:
+            part, key = chance.choice(inner_keys)
+            fields = {part: {key: chance.choice([*values, [{"name": chance.choice(values)}]])}}
         try:
             settings, _ = resolve(**fields)
         except RefusedChangeError:

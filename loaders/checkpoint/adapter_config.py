@@ -16,6 +16,7 @@ MERGE_IT = "Merge the adapter into its model with peft's merge_and_unload, and s
 
 _LARGEST_CONFIG_BYTES = 2**20
 _MATCHING_TIMEOUT_S = 2.0  # a folder may have come from anyone, and a pattern can backtrack for years
+_LONGEST_PATTERN = 2**16
 _VARIANTS = {
     "use_dora": "DoRA",
     "modules_to_save": "whole replaced modules",
@@ -94,9 +95,11 @@ def ranks_and_scales(
 
     def matching(pattern: str, modules: Collection[str]) -> list[str]:
         try:
+            if not pattern.isprintable() or _unrolled_length(pattern) > _LONGEST_PATTERN:
+                raise OverflowError("it is too long")
             match = regex.compile(pattern, cache_pattern=False).fullmatch
             return [each for each in modules if match(each, timeout=max(0, deadline - time.monotonic()))]
-        except (regex.error, TimeoutError, RecursionError, OverflowError, MemoryError) as error:
+        except (regex.error, TimeoutError, RecursionError, OverflowError, ValueError) as error:
             raise ModelFolderError(
                 f"{path}: the pattern {pattern!r:.80} cannot be matched ({error}). List the modules by name."
             ) from None
@@ -126,6 +129,16 @@ def ranks_and_scales(
         rank, alpha = ranks.get(module, config.r), alphas.get(module, config.lora_alpha)
         found[module] = rank, alpha / (math.sqrt(rank) if config.use_rslora else rank)
     return found
+
+
+def _unrolled_length(pattern: str) -> int:
+    """An upper bound. Compiling writes out each counted repeat, and has no timeout."""
+    length = len(pattern)
+    for counts in regex.findall(r"\{([\d, ]++)", pattern):
+        length *= max(1, *(int(count or 0) for count in counts.replace(" ", "").split(",")))
+        if length > _LONGEST_PATTERN:
+            break
+    return length
 
 
 def _targeted(

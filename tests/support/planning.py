@@ -3,15 +3,21 @@
 from collections import Counter
 from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
+
+from msgspec.structs import replace
 
 from loaders.devices.catalog import describe_machine
 from loaders.devices.device import Device
+from loaders.model.adapter import Adapter, LoraPair
 from loaders.model.config_file import read_architecture
+from loaders.model.place import Place
+from loaders.model.tensors import ROLES, matrix_slice, model_tensors
 from loaders.planning import memory
 from loaders.planning.memory import GIB, MIB
-from loaders.planning.plan import PAGE_TOKENS
+from loaders.planning.plan import PAGE_TOKENS, Shard
 from loaders.planning.planner import ModelToPlan, make_plan
-from loaders.settings import ModelSettings
+from loaders.settings import EmbeddingSettings, ModelSettings
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SHAPES = {
@@ -30,6 +36,40 @@ def model(shape, **settings):
     return ModelToPlan(ModelSettings(model_name=shape, **settings), architecture)
 
 
+def with_draft(main, draft, **drafting):
+    own = main.settings.draft_model.model_copy(update={"draft_model_name": "draft", **drafting})
+    settings = main.settings.model_copy(update={"draft_model": own})
+    return replace(main, settings=settings, architecture=replace(main.architecture, draft=draft))
+
+
+def with_adapters(main, *ranks, chosen=lambda target: True):
+    """An adapter of each rank, which has shapes and no file."""
+
+    def place(*shape):
+        return Place("", 0, "", "F32", 0, shape, (shape[1], 1))
+
+    def adapter(number, rank):
+        pairs = tuple(
+            LoraPair(spec.layer, name, place(rank, spec.shape[1]), place(spec.shape[0], rank), 1.0)
+            for name, spec in model_tensors(main.architecture).items()
+            if spec.role and chosen(name)
+        )
+        return Adapter(f"lora{number}", 1.0, True, 0, pairs)
+
+    adapters = tuple(adapter(number, rank) for number, rank in enumerate(ranks))
+    return replace(main, architecture=replace(main.architecture, adapters=adapters))
+
+
+def embedding(size_gib, device):
+    settings, planned_bytes = EmbeddingSettings(embeddings_device=device), int(size_gib * GIB)
+    return SimpleNamespace(
+        id="vectors",
+        settings=settings,
+        weights_bytes=planned_bytes // 2,
+        planned_bytes=lambda _: planned_bytes,
+    )
+
+
 def cpus(*sizes_gib, virtual=True):
     sizes = [int(size_gib * GIB) for size_gib in sizes_gib]
     return tuple(
@@ -38,11 +78,11 @@ def cpus(*sizes_gib, virtual=True):
     )
 
 
-def plan_on(machine, *models):
+def plan_on(machine, *models, embedding=None):
     """A checked plan. `machine` is devices, or a text as `--gpus` takes it."""
     devices = describe_machine(machine) if isinstance(machine, str) else machine
-    plan = make_plan(models, devices)
-    check_plan(plan, models, devices)
+    plan = make_plan(models, devices, embedding)
+    check_plan(plan, models, devices, embedding)
     return plan
 
 
@@ -57,13 +97,13 @@ def layout(model_plan):
     return [[shard.device.index for shard in replica.shards] for replica in model_plan.replicas]
 
 
-def check_plan(plan, models, devices):
+def check_plan(plan, models, devices, embedding=None):
     by_id = {each.settings.served_id: each for each in models}
     placed_ids = [model_plan.id for model_plan in plan.models]
     assert placed_ids == [name for name in by_id if name in placed_ids]
-    assert plan.fits == (len(placed_ids) == len(models))
+    assert plan.fits == (len(placed_ids) == len(models) and bool(embedding) == bool(plan.embedding))
 
-    taken = Counter()
+    taken = Counter({plan.embedding.device.index: plan.embedding.planned_bytes} if plan.embedding else {})
     for model_plan in plan.models:
         _check_model(model_plan, by_id[model_plan.id])
         for replica in model_plan.replicas:
@@ -107,7 +147,9 @@ def _check_model(plan, asked):
         if settings.cache_size:
             assert 0 <= replica.cache_tokens - settings.cache_size < PAGE_TOKENS
         else:
-            assert replica.cache_tokens < limits.max_batch_size * (limits.max_seq_len + PAGE_TOKENS)
+            contexts = 2 if settings.use_cfg else 1
+            most_tokens = max(contexts, limits.max_batch_size) * (limits.max_seq_len + PAGE_TOKENS)
+            assert contexts * limits.max_seq_len <= replica.cache_tokens < most_tokens
         _check_spans(replica, asked)
         for shard in replica.shards:
             _check_bytes(shard, replica, plan, settings)
@@ -139,11 +181,34 @@ def _check_tiling(spans, size, alignment=1):
     assert all(left.stop == right.start for left, right in pairwise(spans))
 
 
+def _adapter_bytes_and_rank(architecture, shard, dtype):
+    """Matrix by matrix, as a worker stacks them."""
+    ranks = Counter()
+    for pair in (pair for adapter in architecture.adapters for pair in adapter.pairs):
+        ranks[pair.target] += pair.down.shape[0]
+    total_bytes = largest = 0
+    for layer in range(shard.layers.start, shard.layers.stop) if ranks else ():
+        for matrix in (matrix_slice(architecture, shard, layer, role) for role in ROLES):
+            rank = sum(ranks[name] for name, _ in matrix.parts)
+            rank += -rank % 8
+            total_bytes += rank * ((matrix.rows + matrix.columns.size) * memory.element_bytes(dtype) + 8)
+            largest = max(largest, rank)
+    return total_bytes, largest
+
+
 def _check_bytes(shard, replica, plan, settings):
     device, described = shard.device, (plan.architecture, shard.shard, plan.dtype)
-    assert shard.weights_bytes == memory.weights_bytes(*described)
-    assert shard.cache_bytes == replica.cache_tokens * memory.cache_bytes_per_token(*described)
-    assert shard.overhead_bytes == memory.overhead_bytes(*described, plan.limits, device, replica.tensor_size)
+    held = [described]
+    if (draft := plan.architecture.draft) and shard is replica.shards[replica.leader_rank]:
+        held.append((draft, Shard.whole(draft), plan.dtype))
+    adapter_bytes, rank = _adapter_bytes_and_rank(*described)
+    assert shard.weights_bytes == sum(memory.weights_bytes(*each) for each in held) + adapter_bytes
+    assert shard.cache_bytes == replica.cache_tokens * sum(
+        memory.cache_bytes_per_token(*each) for each in held
+    )
+    assert shard.overhead_bytes == memory.overhead_bytes(
+        *described, plan.limits, device, replica.tensor_size, adapter_rank=rank
+    )
     assert settings.gpus is None or device.index in settings.gpus or isinstance(settings.gpus[0], str)
     if settings.gpu_split:
         assert shard.planned_bytes <= settings.gpu_split[device.index] * GIB

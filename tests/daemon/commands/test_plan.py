@@ -53,6 +53,23 @@ def test_virtual_gpus_are_planned_for_unless_gpus_is_given(tmp_path):
     assert "takes the place of hardware.virtual_gpus" in result.stderr
 
 
+def test_a_draft_and_an_embedding_model_are_planned_from_config_json_alone(tmp_path):
+    shapes = str(EXAMPLES / "shapes")
+    config = {
+        "model": {"model_dir": shapes, "model_name": "Llama-3.1-8B"},
+        "draft_model": {"draft_model_dir": shapes, "draft_model_name": "Llama-3.2-3B"},
+        "embeddings": {
+            "embedding_model_dir": shapes,
+            "embedding_model_name": "tiny",
+            "embeddings_device": "auto",
+        },
+    }
+    (tmp_path / "config.yml").write_text(yaml.safe_dump(config))
+    plan = json.loads(gpuloom_plan("--json", "--gpus", "40", folder=tmp_path).stdout)
+    assert (plan["embedding"]["id"], plan["embedding"]["device"]) == ("tiny", 0)
+    assert (plan["models"][0]["draft_tokens"], plan["models"][0]["draft"]["devices"]) == (4, [0])
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from loaders.devices.device import Device
 from loaders.model.architecture import Architecture
 from loaders.planning import memory
+from loaders.planning.embedding import EmbeddingToPlan
 from loaders.planning.memory import GIB
 from loaders.planning.plan import PAGE_TOKENS, Span
 from loaders.planning.planner import ModelToPlan, fit_together, make_plan
@@ -18,7 +19,7 @@ from loaders.planning.remedies import find_remedies
 from loaders.planning.report import draw_plan, plan_json
 from loaders.planning.spans import apportion, divide_aligned
 from loaders.settings import ModelSettings
-from tests.support.planning import layout, plan_on
+from tests.support.planning import embedding, layout, plan_on, with_adapters, with_draft
 
 
 def random_architecture(rng):
@@ -114,6 +115,74 @@ def test_plans_keep_their_invariants_and_every_listed_remedy_fits(seed):
             remedied += 1
     assert fitting >= 10
     assert remedied >= 10
+
+
+def with_random_adapters(rng, model):
+    share = rng.choice([0.1, 1])
+    ranks = rng.choices([1, 4, 20, 500], k=rng.randint(0, 3))
+    return with_adapters(model, *ranks, chosen=lambda _: rng.random() < share)
+
+
+def with_random_additions(rng, model):
+    model = replace(
+        model,
+        settings=model.settings.model_copy(update={"use_cfg": rng.random() < 0.3}),
+        architecture=replace(model.architecture, model_type=rng.choice(["llama", "phi3"])),
+    )
+    if rng.random() < 0.5:
+        draft = replace(random_architecture(rng), layers=rng.choice([1, 4]))
+        model = with_draft(
+            model, draft, draft_num_tokens=rng.choice([1, 32]), draft_cache_mode=rng.choice(["FP16", "Q4"])
+        )
+    return with_random_adapters(rng, model)
+
+
+@pytest.mark.parametrize("seed", [3, *(pytest.param(n, marks=pytest.mark.slow) for n in range(3))])
+def test_drafts_adapters_guidance_and_embeddings_keep_the_invariants_and_their_remedies_fit(seed):
+    rng, seen = random.Random(seed), Counter()
+    for devices, bare in random_cases(seed, 40):
+        models = [with_random_additions(rng, model) for model in bare[:2]]
+        vectors = embedding(rng.choice([0.1, 3]), wanted := rng.choice(["cpu", "auto", "cuda"]))
+        plan = plan_on(devices, *models, embedding=vectors)
+        assert plan.fits == fit_together(models, devices, vectors)
+        assert json.loads(json.dumps(plan_json(plan)))["fits"] == ("Does not fit" not in draw_plan(plan))
+        seen.update(fitting=plan.fits)
+        placed_ids = {model.id for model in plan.models}
+        misfits = {at for at, model in enumerate(models) if model.settings.served_id not in placed_ids}
+        to_seat = EmbeddingToPlan(vectors, wanted, None)
+        for remedy in [] if plan.fits else find_remedies(models, devices, misfits, to_seat):
+            assert remedy.steps
+            left = remedy.embedding and embedding(vectors.planned_bytes(None) / GIB, remedy.embedding.wanted)
+            assert plan_on(remedy.devices, *remedy.models, embedding=left).fits, remedy.steps
+            seen.update(remedied=1)
+    assert seen["fitting"] >= 5 and seen["remedied"] >= 5
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 4))])
+def test_adapters_come_and_go_on_a_standing_model_without_moving_anything(seed):
+    def shards(model):
+        return [(shard.device, shard.shard) for replica in model.replicas for shard in replica.shards]
+
+    rng, seen = random.Random(seed), Counter()
+    for devices, models in random_cases(seed):
+        if not fit_together(models, devices):
+            continue
+        plan = make_plan(models, devices)
+        for _ in range(3):
+            running = [replace(model, standing=own) for model, own in zip(models, plan.models, strict=True)]
+            at = rng.randrange(len(running))
+            running[at] = with_random_adapters(rng, running[at])
+            after = plan_on(devices, *running)
+            if not after.fits:
+                assert "no room for these adapters" in after.problems[0]
+                continue
+            assert list(map(shards, after.models)) == list(map(shards, plan.models))
+            assert [each.limits for each in after.models] == [each.limits for each in plan.models]
+            assert after.models[at].architecture.adapters == running[at].architecture.adapters
+            old, new = (each.models[at].replicas[0].cache_tokens for each in (plan, after))
+            seen.update(shrunk=new < old, grown=new > old)
+            models, plan = running, after
+    assert seen["shrunk"] and seen["grown"]
 
 
 @pytest.mark.parametrize("seed", range(3))

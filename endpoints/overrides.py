@@ -1,6 +1,7 @@
 """The entries of a sampler preset: how they are checked, and what they do to a request."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from pydantic import AliasChoices, ConfigDict
@@ -9,18 +10,28 @@ from endpoints.body import Body, validate
 from endpoints.errors import ApiError, quoted
 from endpoints.openai.limits import check_limits
 from endpoints.openai.parameters import CompletionParameters, GenerationParameters
-from endpoints.openai.unsupported import refuse_unsupported, unsupported
+from endpoints.openai.rules import format_lark
+from endpoints.openai.sampler_parameters import read_breakers
+from endpoints.openai.sampling import check_something_is_allowed
+from endpoints.openai.unsupported import refuse_unsupported
 from loaders.limits import LimitSettings
 
 MAX_OVERRIDES = 256
 
-_LISTS = ("stop", "banned_tokens")
+_LISTS = ("stop", "banned_strings", "banned_tokens", "allowed_tokens", "dry_sequence_breakers")
 _SHAPE_OF_REPLY = ("model", "stream", "stream_options", "n")
 # These only tune a sampler that gpuloom lacks, so any value is as good as off.
-_TUNING = (
-    *("temp_exponent", "xtc_threshold", "repetition_decay", "mirostat_tau", "mirostat_eta", "adaptive_decay"),
-    *("dry_base", "dry_allowed_length", "dry_range", "dry_sequence_breakers", "negative_prompt"),
-)
+_TUNING = ("mirostat_tau", "mirostat_eta", "adaptive_decay")
+# A request has one format, whichever of these states it.
+_FORMATS = ("json_schema", "regex_pattern", "grammar_string", "response_format")
+_NO_FORMAT: tuple[object, ...] = (None, "", {}, {"type": "text"})
+_MAIN_NAMES = {
+    "typical_p": "typical",
+    "allowed_token_ids": "allowed_tokens",
+    "dynatemp_low": "min_temp",
+    "dynatemp_high": "max_temp",
+    "guidance_scale": "cfg_scale",
+}
 
 
 class Override(Body):
@@ -41,7 +52,11 @@ def read_overrides(written: object, limits: LimitSettings) -> dict[str, Override
         raise ApiError(
             f"A preset holds at most {MAX_OVERRIDES} parameters, as in `temperature: {{override: 0.8}}`."
         )
-    stated = {name: entry for name, entry in written.items() if entry is not None}
+    stated = {
+        _MAIN_NAMES.get(name, name): entry
+        for name, entry in written.items()
+        if entry is not None and written.get(_MAIN_NAMES.get(name)) is None
+    }
     overrides = validate(_Overrides, {"overrides": stated}).overrides
     for name, entry in overrides.items():
         if entry.additive and _is_acted_on(name) and name not in _LISTS:
@@ -58,9 +73,11 @@ def unknown_names(overrides: Mapping[str, Override]) -> list[str]:
 
 
 def apply_overrides(overrides: Mapping[str, Override], fields: Mapping[str, Any]) -> dict[str, Any]:
-    fields = dict(fields)
+    has_own_format = any(fields.get(name) not in _NO_FORMAT for name in _FORMATS)
+    is_format_forced = any(_sets_format(name, entry) and entry.force for name, entry in overrides.items())
+    fields = {name: value for name, value in fields.items() if not (is_format_forced and name in _FORMATS)}
     for name, entry in overrides.items():
-        if entry.override is None:
+        if entry.override is None or (_sets_format(name, entry) and has_own_format and not entry.force):
             continue
         # To TabbyAPI, 0 is off. To OpenAI's completions it asks for something.
         is_off = name in ("logprobs", "max_tokens") and entry.override == 0
@@ -76,24 +93,24 @@ def apply_overrides(overrides: Mapping[str, Override], fields: Mapping[str, Any]
         elif sent is None:
             fields[name] = value
         elif entry.additive:
-            fields[name] = _as_list(name, value) + _as_list(name, sent)
+            with suppress(ValueError):  # what was sent stays, for validation to name its fault
+                fields[name] = _as_list(name, value) + _as_list(name, sent)
     return fields
 
 
+def _sets_format(name: str, entry: Override) -> bool:
+    return name in _FORMATS and entry.override not in _NO_FORMAT
+
+
 def _check_together(parameters: CompletionParameters) -> None:
-    """A sampler that is not set counts as on, since a model's own defaults may turn it on."""
     if parameters.max_tokens and parameters.min_tokens > parameters.max_tokens:
         raise ApiError("min_tokens is more than max_tokens.", param="min_tokens")
     if parameters.top_logprobs and not parameters.wants_logprobs:
         raise ApiError("top_logprobs needs logprobs to be true.", param="top_logprobs")
     if negative := [stop for stop in parameters.stop if isinstance(stop, int) and stop < 0]:
         raise ApiError(f"stop holds {quoted(negative[0])}, which is not a token id.", param="stop")
-    filters = (parameters.top_p, parameters.min_p) != (1, 0)
-    if parameters.temperature_last and parameters.temperature not in (0, 1) and filters:
-        raise unsupported("temperature_last", True, "Temperature comes before top_p and min_p.")
-    penalties = (parameters.repetition_penalty, parameters.frequency_penalty, parameters.presence_penalty)
-    if parameters.penalty_range > 0 and penalties != (1, 0, 0):
-        raise unsupported("penalty_range", parameters.penalty_range, "Set it to -1: the whole sequence.")
+    check_something_is_allowed(parameters.allowed_tokens, frozenset(parameters.banned_tokens))
+    format_lark(parameters)  # raises for two formats, and for one that does not compile
 
 
 def _is_acted_on(name: str) -> bool:
@@ -120,6 +137,8 @@ def _spellings(name: str) -> list[str]:
 
 
 def _as_list(name: str, value: object) -> list[object]:
-    if name == "banned_tokens" and isinstance(value, str):
+    if name == "dry_sequence_breakers":
+        return list(read_breakers(value))
+    if name in ("banned_tokens", "allowed_tokens") and isinstance(value, str):
         return list(value.split(","))
     return value if isinstance(value, list) else [value]

@@ -5,9 +5,11 @@ named by validation.
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from endpoints.errors import over_limit, quoted
+from endpoints.openai.sampler_parameters import read_breakers, without_idle_samplers
 from loaders.limits import LimitSettings
 
 Measure = Callable[[object], float]
@@ -44,6 +46,9 @@ def _depth(value: object) -> int:
     return depth
 
 
+_TEXT_LISTS = ("stop", "stop_sequence", "dry_sequence_breakers")
+_ALLOWED = ("allowed_tokens", "allowed_token_ids")
+
 # A key of `limits`, the fields that it bounds, how they are measured, and how the measure is told.
 _RULES: tuple[tuple[str, tuple[str, ...], Measure, str], ...] = (
     ("max_choices", ("n",), _number, "is {}"),
@@ -51,16 +56,26 @@ _RULES: tuple[tuple[str, tuple[str, ...], Measure, str], ...] = (
     ("max_messages", ("messages",), _entries, "has {} entries"),
     ("max_tokens", ("max_tokens", "max_completion_tokens", "max_length"), _number, "is {}"),
     ("max_top_logprobs", ("logprobs", "top_logprobs"), _number, "is {}"),
-    ("max_stops", ("stop", "stop_sequence"), _entries, "has {} entries"),
-    ("max_stop_characters", ("stop", "stop_sequence"), _longest_string, "holds a string of {} characters"),
+    ("max_stops", _TEXT_LISTS, _entries, "has {} entries"),
+    ("max_stop_characters", _TEXT_LISTS, _longest_string, "holds a string of {} characters"),
     ("max_biased_tokens", ("logit_bias",), _entries, "has {} entries"),
-    ("max_biased_tokens", ("banned_tokens", "custom_token_bans"), _listed_ids, "has {} entries"),
+    ("max_biased_tokens", ("banned_tokens", "custom_token_bans", *_ALLOWED), _listed_ids, "has {} entries"),
     ("max_schema_depth", ("response_format", "json_schema", "tools", "functions"), _depth, "is {} deep"),
 )
 
 
 def check_limits(fields: Mapping[str, Any], limits: LimitSettings) -> None:
+    fields = without_idle_samplers(fields)
+    with suppress(KeyError, ValueError):
+        fields["dry_sequence_breakers"] = read_breakers(fields["dry_sequence_breakers"])
     for key, names, measure, telling in _RULES:
         for name in names:
             if name in fields and (size := measure(fields[name])) > getattr(limits, key):
                 raise over_limit(f"{name} {telling.format(quoted(size))}", limits, key, param=name)
+
+    # Each choice goes to its worker with a copy of these lists.
+    choices = max(_number(fields.get("n")), 1) * _prompts(fields.get("prompt"))
+    for name in (*_ALLOWED, "dry_sequence_breakers"):
+        if fields.get(name) and (size := choices * _listed_ids(fields[name])) > limits.max_request_tokens:
+            problem = f"{name} comes to {quoted(size)} tokens over all choices"
+            raise over_limit(problem, limits, "max_request_tokens", param=name)

@@ -24,24 +24,21 @@ _OFF_VALUES: Mapping[tuple[str, ...], tuple[object, ...]] = {
     ("prompt_cache_options.mode",): ("implicit",),
     ("prompt_cache_options.ttl",): (),
     ("stream_options.include_obfuscation",): (False,),
-    ("allowed_tokens", "allowed_token_ids"): ([], ""),
     ("token_healing",): (False,),
     ("loop_detect_window",): (0,),
-    ("xtc_probability",): (0,),
-    ("typical", "typical_p"): (1, 0),
-    ("tfs",): (1, 0),
-    ("top_a",): (0,),
     ("skew",): (0,),
-    ("smoothing_factor",): (0,),
     ("mirostat_mode", "mirostat"): (0,),
-    ("dry_multiplier",): (0,),
     ("speculative_ngram",): (False,),
     ("generate_window",): (0,),
     ("prompt_template",): ("",),
 }
+_REMEDIES = {
+    "speculative_ngram": "Leave it out, and set `draft_mode: ngram` under `draft_model:` in the config.",
+}
+_LEAVE_OUT = "Leave it out."
 
 
-def unsupported(param: str, value: object, remedy: str = "Leave it out.") -> ApiError:
+def unsupported(param: str, value: object, remedy: str = _LEAVE_OUT) -> ApiError:
     message = f"{param} is {quoted(value)}, which gpuloom does not support. {remedy}"
     return ApiError(message, param=param, code="unsupported_parameter")
 
@@ -50,18 +47,13 @@ def refuse_unsupported(fields: Mapping[str, Any]) -> None:
     for spellings, off_values in _OFF_VALUES.items():
         name, value = _first_sent(fields, spellings)
         if value is not None and value not in off_values:
-            raise unsupported(name, value)
+            raise unsupported(name, value, _REMEDIES.get(name, _LEAVE_OUT))
 
     if (best_of := fields.get("best_of")) not in (None, 1, fields.get("n")):
         raise unsupported("best_of", best_of, "Use n, and choose among the answers.")
     target = fields.get("adaptive_target")
     if target is not None and not (_is_number(target) and (target < 0 or target >= 1)):
         raise unsupported("adaptive_target", target)
-    low_name, low = _first_sent(fields, ("min_temp", "dynatemp_low"), default=1)
-    high_name, high = _first_sent(fields, ("max_temp", "dynatemp_high"), default=1)
-    if not (_is_number(low) and _is_number(high) and high <= low):
-        name, value = (low_name, low) if high == 1 else (high_name, high)
-        raise unsupported(name, value, f"Dynamic temperature is off when {low_name} equals {high_name}.")
 
     messages = fields.get("messages")
     for index, message in enumerate(messages if isinstance(messages, list) else ()):
@@ -70,9 +62,7 @@ def refuse_unsupported(fields: Mapping[str, Any]) -> None:
                 raise unsupported(f"messages[{index}].{name}", message[name])
 
 
-def _first_sent(
-    fields: Mapping[str, Any], spellings: tuple[str, ...], default: object = None
-) -> tuple[str, Any]:
+def _first_sent(fields: Mapping[str, Any], spellings: tuple[str, ...]) -> tuple[str, Any]:
     for name in spellings:
         outer, _, inner = name.partition(".")
         value = fields.get(outer)
@@ -80,7 +70,7 @@ def _first_sent(
             value = value.get(inner) if isinstance(value, dict) else None
         if value is not None:
             return name, value
-    return spellings[0], default
+    return spellings[0], None
 
 
 def _is_number(value: object) -> bool:

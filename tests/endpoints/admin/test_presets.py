@@ -63,6 +63,27 @@ def switch(presets, choice):
             {"banned_tokens": "2,3"},
             {"banned_tokens": [1, "2", "3"]},
         ),
+        ("typical: {override: 0.9}", {"typical_p": 0.5}, {"typical_p": 0.5}),
+        ("typical_p: {override: 1, force: true}", {"typical": 0.5, "typical_p": 0.5}, {"typical": 1}),
+        ("dry_range: {override: 9, force: true}", {"dry_penalty_last_n": 0}, {"dry_range": 9}),
+        (
+            "dry_sequence_breakers: {override: [a], additive: true}",
+            {"dry_sequence_breakers": '["b"]'},
+            {"dry_sequence_breakers": ["a", "b"]},
+        ),
+        (
+            "allowed_tokens: {override: [1], additive: true}",
+            {"allowed_tokens": "2"},
+            {"allowed_tokens": [1, "2"]},
+        ),
+        (
+            "banned_strings: {override: [a], additive: true}",
+            {"banned_strings": "b"},
+            {"banned_strings": ["a", "b"]},
+        ),
+        ("regex_pattern: {override: a+}", {"json_schema": {}}, {"json_schema": {}, "regex_pattern": "a+"}),
+        ("regex_pattern: {override: a+}", {"grammar_string": "x"}, {"grammar_string": "x"}),
+        ("regex_pattern: {override: a+, force: true}", {"grammar_string": "x"}, {"regex_pattern": "a+"}),
         ("logit_bias: {override: {7: -100}}", {}, {"logit_bias": {"7": -100}}),
         ("logprobs: {override: 0}", {}, {"logprobs": None}),
         ("mirostat_mode: {override: 0, force: true}", {"mirostat_mode": 2}, {"mirostat_mode": 0}),
@@ -78,8 +99,8 @@ def test_a_preset_of_off_values_loads_and_hides_no_refusal(presets, save, caplog
     save("".join(f"{k}:\n\toverride: {v}\t# é\n\tforce: false\n" for k, v in ALL_OFF.items()), encoding)
     assert not caplog.text
     assert presets.active.overrides.keys() == ALL_OFF.keys()
-    with pytest.raises(ApiError, match="typical_p"):
-        refuse_unsupported(presets.apply({"typical_p": 0.5}))
+    with pytest.raises(ApiError, match="mirostat"):
+        refuse_unsupported(presets.apply({"mirostat": 2}))
 
 
 @pytest.mark.parametrize(
@@ -94,8 +115,9 @@ def test_a_preset_of_off_values_loads_and_hides_no_refusal(presets, save, caplog
         ("top_p: {override: .nan}", "finite"),
         ("top_p: {override: 0.5, additive: true}", "not a list"),
         ("top_p: {override: 0.5}\ntop_p: {override: 0.6}", "line 2: this key is set twice"),
-        ("dry_multiplier: {override: 0.8}", "does not support"),
-        ("temperature_last: {override: true}", "does not support"),
+        ("regex_pattern: {override: '('}", "does not compile"),
+        ("skew: {override: 0.8}", "does not support"),
+        ("allowed_tokens: {override: [1]}\nbanned_tokens: {override: [1]}", "none to draw"),
         ("min_tokens: {override: 9}\nmax_tokens: {override: 8}", "more than max_tokens"),
         ("logprobs: {override: 999}", "max_top_logprobs"),
         ("top_logprobs: {override: 2}", "needs logprobs"),

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import torch
+from msgspec.structs import replace
 from peft import PeftModel
 from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file, save_file
@@ -16,8 +17,11 @@ from loaders.checkpoint.adapter_folder import read_adapter, read_adapters
 from loaders.errors import ModelFolderError
 from loaders.model.adapter import MAX_ADAPTERS
 from loaders.model.config_file import read_architecture
+from loaders.planning.adapter_memory import adapters_bytes, stacked_ranks
+from loaders.planning.plan import Shard, Span
 from loaders.settings import LoraChoice, LoraSettings
 from tests.support.adapters import save_adapter
+from tests.support.engine import load
 from tests.support.families import FAMILIES, save_model
 
 pytestmark = pytest.mark.filterwarnings(
@@ -129,6 +133,20 @@ def test_the_path_to_the_layers_may_be_that_of_another_class(folder, saved, base
         lambda held: image | {name.replace("base_model.model.model.", prefix): held[name] for name in held},
     )
     torch.testing.assert_close(deltas(read(folder, base)), deltas(read(saved, base)))
+
+
+@pytest.mark.parametrize("family", ["llama", "phi3"])
+def test_a_shard_holds_the_bytes_that_are_planned(tmp_path, family):
+    base = save_model(tmp_path / "base", family)
+    configs = ({"r": 5}, {"r": 6, "target_modules": ["o_proj"], "layers_to_transform": [1]})
+    adapters = tuple(
+        read(save_adapter(base, tmp_path / "a" / str(each["r"]), 1, **each), base) for each in configs
+    )
+    architecture = replace(read_architecture(base), adapters=adapters)
+    shard = Shard(Span(1, 3), Span(2, 6), Span(1, 3), Span(64, 160), Span(512, 1024))
+    layers = load(base, shard, "bfloat16", adapters)[0].adapters.layers
+    held_bytes = sum(tensor.nbytes for layer in layers for matrix in layer.values() for tensor in matrix)
+    assert held_bytes == adapters_bytes(architecture, stacked_ranks(architecture), shard, 2)
 
 
 def test_a_retrained_adapter_is_another(folder, base):

@@ -13,7 +13,7 @@ from endpoints.body_budget import BodyBudget
 from endpoints.errors import answer_error
 from endpoints.failures import CatchFailures
 from endpoints.offload import Offload
-from endpoints.openai import generation_routes, model_routes
+from endpoints.openai import embedding_routes, generation_routes, model_routes
 from endpoints.options import HttpOptions
 from endpoints.origins import CrossOrigin
 from endpoints.request_log import RequestLog
@@ -34,10 +34,12 @@ def create_app(registry: ModelRegistry, keys: Keys | None, options: HttpOptions)
     app.state.offload = Offload()
     app.state.presets = None
     app.state.inline_loads = InlineLoads()
+    app.state.embeddings = embedding_routes.EmbeddingState()
 
     # HTTPBearer checks nothing here: it gives the /docs page its field for a key.
     needs_key = [Depends(HTTPBearer(auto_error=False)), Depends(require_key)]
     app.include_router(generation_routes.router, dependencies=needs_key)
+    app.include_router(embedding_routes.router, dependencies=needs_key)
     app.include_router(model_routes.router, dependencies=needs_key)
     app.include_router(admin_routes.router)
     app.include_router(health.router)

@@ -20,13 +20,14 @@ COPY loaders /usr/src/gpuloom/loaders
 COPY backends /usr/src/gpuloom/backends
 COPY endpoints /usr/src/gpuloom/endpoints
 COPY daemon /usr/src/gpuloom/daemon
-RUN /opt/gpuloom/bin/pip install /usr/src/gpuloom
+RUN /opt/gpuloom/bin/pip install '/usr/src/gpuloom[embeddings]'
 
 ENV PATH=/opt/gpuloom/bin:$PATH \
     PYTHONUNBUFFERED=1 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     GPULOOM_NETWORK_API_TOKENS_FILE=/var/lib/gpuloom/api_tokens.yml \
     TRITON_CACHE_DIR=/var/lib/gpuloom/triton \
+    TIKTOKEN_CACHE_DIR=/var/lib/gpuloom/tiktoken \
     HF_HOME=/var/lib/gpuloom/huggingface
 
 USER gpuloom

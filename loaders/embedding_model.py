@@ -85,7 +85,7 @@ def read_embedding_model(
     if download == "everything" and find_spec("sentence_transformers") is None:
         raise ModelFolderError(
             "embedding_model_name needs sentence-transformers, which is gpuloom's `embeddings` extra. "
-            "In the clone, run: .venv/bin/pip install -e '.[embeddings]'"
+            "In a clone, run `python3 scripts/install.py --embeddings`, or give pip `CLONE[embeddings]`."
         )
     folder = locate_embedding_model(settings, download)
     path = folder / "config.json"

@@ -44,6 +44,7 @@ class Record:
     build: str = ""
     fingerprint: str = ""
     dev: bool = False
+    embeddings: bool = False
 
 
 def find_gpus() -> Gpus | None:
@@ -91,15 +92,15 @@ def torch_arguments(build: str) -> list[str]:
     return [f"torch=={TORCH_VERSION}+{build}", "--index-url", f"https://download.pytorch.org/whl/{build}"]
 
 
-def install(environment: Path, *, dev: bool, torch_only: bool) -> None:
+def install(environment: Path, *, dev: bool, torch_only: bool, embeddings: bool = False) -> None:
     python = environment / "bin" / "python"
     record_file = environment / "gpuloom-install.json"
     old = _read_record(record_file)
     requested = os.environ.get("TORCH_BUILD", "").strip().lower() or old.requested_build
     gpus = find_gpus()
     build = choose_build(requested, gpus, old.build)
-    dev = dev or old.dev
-    new = Record(requested, build, "" if torch_only else _fingerprint(environment), dev)
+    dev, embeddings = dev or old.dev, embeddings or old.embeddings
+    new = Record(requested, build, "" if torch_only else _fingerprint(environment), dev, embeddings)
     if new == old and python.exists():
         return
 
@@ -124,7 +125,8 @@ def install(environment: Path, *, dev: bool, torch_only: bool) -> None:
     _run([*pip, *torch_arguments(build)], no_torch)
     record_file.write_text(json.dumps(asdict(replace(new, fingerprint=""))))
     if not torch_only:
-        project = f"{CHECKOUT}[dev]" if dev else str(CHECKOUT)
+        extras = ",".join(name for name, wanted in (("dev", dev), ("embeddings", embeddings)) if wanted)
+        project = f"{CHECKOUT}[{extras}]" if extras else str(CHECKOUT)
         _run([*pip, f"torch=={TORCH_VERSION}", "--editable", project], "pip could not install gpuloom")
         record_file.write_text(json.dumps(asdict(new)))
 
@@ -173,11 +175,17 @@ def main() -> None:
     extent = parser.add_mutually_exclusive_group()
     extent.add_argument("--dev", action="store_true", help="add what the tests and checks need")
     extent.add_argument("--torch-only", action="store_true", help="leave gpuloom itself out")
+    parser.add_argument("--embeddings", action="store_true", help="add what an embedding model needs")
     options = parser.parse_args()
     try:
         if sys.version_info < OLDEST_PYTHON:
             _switch_to_newer_python()
-        install(options.venv.resolve(), dev=options.dev, torch_only=options.torch_only)
+        install(
+            options.venv.resolve(),
+            dev=options.dev,
+            torch_only=options.torch_only,
+            embeddings=options.embeddings,
+        )
     except (InstallError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

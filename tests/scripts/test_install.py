@@ -66,9 +66,9 @@ class TestSetUp:
         for name in ("python", "pip"):
             write_program(self.environment / "bin" / name, "")
 
-    def run(self, dev=False):
+    def run(self, dev=False, embeddings=False):
         self.commands.clear()
-        install.install(self.environment, dev=dev, torch_only=False)
+        install.install(self.environment, dev=dev, torch_only=False, embeddings=embeddings)
         return "\n".join(self.commands)
 
     def test_a_second_run_does_nothing(self):
@@ -76,6 +76,13 @@ class TestSetUp:
         assert self.run() == ""
         assert "[dev]" in self.run(dev=True)
         assert self.run() == ""
+
+    def test_the_embeddings_extra_outlasts_an_emptied_environment(self):
+        assert "[embeddings]" not in self.run()
+        assert "[embeddings]" in self.run(embeddings=True)
+        assert self.run() == ""
+        self.set_driver("550.54.15")
+        assert "[dev,embeddings]" in self.run(dev=True)
 
     def test_an_older_driver_brings_cuda_12_in_an_emptied_environment(self):
         self.run()

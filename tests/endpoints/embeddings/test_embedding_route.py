@@ -21,7 +21,7 @@ TEXTS = ["The keeper trimmed the wick.", "Zürich, 東京 and 🙂", " ", "one t
 PLUGIN = """
 def cl100k_base():
     ranks = {bytes([byte]): 255 - byte for byte in range(256)} | {b"th": 256, b"the": 257}
-    return {"name": "cl100k_base", "pat_str": r"\\s*\\S+|\\s+", "mergeable_ranks": ranks, "special_tokens": {}}
+    return {"name": "cl100k_base", "pat_str": r"(?s).[a-z]*", "mergeable_ranks": ranks, "special_tokens": {}}
 
 ENCODING_CONSTRUCTORS = {"cl100k_base": cl100k_base}
 """
@@ -215,7 +215,7 @@ def test_split_models_pool_as_their_folders_say_and_what_is_missing_is_named(tmp
                 assert vectors(client.embeddings.create(model=name, input=TEXTS)) == expected
 
         with pytest.raises(
-            openai.InternalServerError, match="embedding_model_name.*tensor, pipeline"
+            openai.InternalServerError, match=r"embedding_model_name.*tensor, pipeline"
         ) as error:
             client.embeddings.create(model="text-embedding-3-small", input="a")
         assert error.value.status_code == 503

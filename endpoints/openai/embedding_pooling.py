@@ -11,14 +11,11 @@ from backends.embeddings.messages import Embedding
 from backends.requests import Pooling, Request
 from backends.served_model import ServedModel
 from endpoints.errors import ApiError, over_limit, quoted
-from endpoints.openai.vocabulary import check_vocabulary
+from endpoints.openai.vocabulary import check_vocabulary, encode_within_context
 from loaders.embedding_folder import read_optional_object
 from loaders.limits import LimitSettings
 from loaders.text.files import read_text
 
-# A text up to this long is always counted in full. A longer one is refused once a prefix of it overflows.
-_COUNTED_CHARACTERS = 2**18
-_CUT_SLACK_TOKENS = 64  # cutting a text changes only the few tokens at the cut
 _POOLINGS: dict[str, Pooling] = {"mean": "mean", "mean_tokens": "mean", "lasttoken": "last"}
 
 
@@ -44,14 +41,9 @@ def pooling_requests(
     # As for a completion, an empty text starts a new document.
     openers = [token_id for token_id in (tokenizer.bos_id, tokenizer.eos_id) if token_id is not None]
     for index, text in enumerate(texts):
-        characters = max(_COUNTED_CHARACTERS, 8 * model.max_seq_len)
-        while characters < len(text):
-            if (least := len(tokenizer.encode(text[:characters])) - _CUT_SLACK_TOKENS) > model.max_seq_len:
-                raise _too_long(index, f"more than {least}", model)
-            characters *= 2
-        ids = (tokenizer.encode(text) + recipe.closing_ids) or openers[:1]
+        ids = (encode_within_context(text, model, None, "input") + recipe.closing_ids) or openers[:1]
         if len(ids) > model.max_seq_len:
-            raise _too_long(index, str(len(ids)), model)
+            raise _too_long(index, len(ids), model)
         if not ids:
             raise ApiError(f"input[{index}] makes no tokens.", param="input", code="invalid_value")
         check_vocabulary(ids, model, "input")
@@ -69,7 +61,7 @@ async def pool(model: ServedModel, requests: Sequence[Request]) -> list[Embeddin
     return [Embedding(vectors[place], len(request.prompt)) for place, request in enumerate(requests)]
 
 
-def _too_long(index: int, tokens: str, model: ServedModel) -> ApiError:
+def _too_long(index: int, tokens: int, model: ServedModel) -> ApiError:
     return ApiError(
         f"input[{index}] has {tokens} tokens, but this model's maximum context length is "
         f"{model.max_seq_len} tokens. Shorten it, or raise max_seq_len.",

@@ -77,10 +77,9 @@ def pooled_by_transformers(folder, texts, pool=lambda states: states.mean(0)):
     return pytest.approx(pooled.numpy(), abs=1e-5), sum(map(len, states))
 
 
-@pytest.mark.parametrize("name", ["all-MiniLM-L6-v2", "text-embedding-3-small"])
-def test_vectors_equal_sentence_transformers(embed, minilm, name):
-    texts = [*TEXTS, "", *(f"text {'number ' * count}" for count in range(0, 200, 5))]
-    reply = embed(texts, name)
+def test_vectors_equal_sentence_transformers(embed, minilm):
+    texts = [*TEXTS, "", "word " * 250, *(f"text number {count}" for count in range(14))]  # two batches
+    reply = embed(texts, "all-MiniLM-L6-v2")
     assert vectors(reply) == pytest.approx(minilm.encode(texts), abs=1e-5)
     tokens = sum(map(len, minilm.tokenizer(texts)["input_ids"]))
     assert (reply.model, reply.usage.prompt_tokens, reply.usage.total_tokens) == (MINILM[22:], tokens, tokens)

@@ -12,8 +12,11 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper, T
 
 from backends.engine import sampler, shaping
 from backends.engine.sampler import NO_TOKEN, Draw
+from backends.requests import Request
 from backends.sampling import Sampling, costliest_sampling, pack_ids
 from tests.backends.engine.test_sampler import draw, draw_tokens
+from tests.support.engine import generate, load
+from tests.support.families import save_model
 
 WIDTH = 40
 SPARED = range(0, WIDTH, 7)
@@ -295,3 +298,19 @@ def test_no_sampler_waits_for_the_device():
     draws.append(Draw(Sampling(presence_penalty=1.0), 2, array("i", [0]), 1, 0, allowed=numpy.ones(9, bool)))
     last_draws = torch.empty(1, dtype=torch.int64, device="meta")
     assert sampler.draw_tokens(torch.empty(4, 9, device="meta"), draws, last_draws, Recorder()).shape == (4,)
+
+
+def test_overlap_and_speculation_change_no_token(tmp_path):
+    model = load(save_model(tmp_path, vocab_size=WIDTH))[0]
+    kinds = [
+        {"dry_multiplier": 2.0, "dry_allowed_length": 1},
+        {"presence_penalty": 2.0, "penalty_range": 1, "repetition_decay": 2},
+        {"xtc_probability": 0.5, "typical": 0.8},
+    ]
+    samplings = [Sampling(seed=1, allowed_tokens=(1, 2, 3, 4), **settings) for settings in kinds]
+    requests = [Request([1, 2, 3, 1, 2], 30, sampling) for sampling in samplings]
+
+    def tokens(**options):
+        return [[output.token_id for output in row] for row in generate(model, requests, **options)[0]]
+
+    assert tokens() == tokens(overlap=True) == tokens(draft="ngram")

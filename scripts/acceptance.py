@@ -1,0 +1,63 @@
+"""How many guesses hold for SmolLM2-360M: those of SmolLM2-135M, and those from n-grams.
+
+    python -m scripts.acceptance
+
+It runs on the CPU, and guesses four tokens at every step, whether or not that pays.
+"""
+
+from typing import Literal
+
+from backends.model.transformer import Transformer
+from backends.requests import Request
+from backends.sampling import Sampling
+from loaders.hub import locate_model
+from loaders.settings import ModelSettings
+from loaders.text.model_text import load_model_text
+from tests.support.engine import generate, load
+
+QUESTIONS = (
+    "Explain why the sky is blue.",
+    "Write a Python function that merges two sorted lists.",
+    "Write a short story about a lighthouse keeper.",
+    "A train covers 120 km in 90 minutes. What is its speed? Think step by step.",
+    "List five things to pack for a winter hike, with a reason for each.",
+    "Correct the spelling: The commitee will anounce its decission on Wendsday, after the finall meeting.",
+)
+ANSWER_TOKENS = 64
+
+
+def main() -> None:
+    large, small = (
+        locate_model(
+            ModelSettings(model_name=f"HuggingFaceTB/SmolLM2-{size}-Instruct"), download="everything"
+        )
+        for size in ("360M", "135M")
+    )
+    text, model = load_model_text(large, ModelSettings(), large), load(large)[0]
+    assert text.template
+    chats = [
+        text.template.render([{"role": "user", "content": question}], {"add_generation_prompt": True})
+        for question in QUESTIONS
+    ]
+    draft = load(small)[0]
+    cases: list[tuple[Transformer | Literal["ngram"], float]] = [(draft, 0), (draft, 0.8), ("ngram", 0)]
+    for source, temperature in cases:
+        requests = [
+            Request(
+                text.tokenizer.encode(chat),
+                ANSWER_TOKENS,
+                Sampling(temperature, seed=seed),
+                frozenset(text.end_ids),
+            )
+            for seed, chat in enumerate(chats)
+        ]
+        outputs, stats = generate(model, requests, draft=source)
+        tokens = sum(map(len, outputs))
+        print(
+            f"{'n-grams' if source == 'ngram' else '135M'} at temperature {temperature}: {stats.accepted_tokens} of "
+            f"{stats.drafted_tokens} guesses held; {tokens / (tokens - stats.accepted_tokens):.2f} tokens a step"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -10,11 +10,10 @@ from backends.engine.runner import Runner
 from backends.engine.sampler import NO_TOKEN, Draw
 from backends.errors import WorkerError
 from backends.model.layout import PackedStep
-from backends.sampling import Sampling
+from backends.sampling import Sampling, costliest_sampling
 from loaders.planning.memory import GATHERED_PER_QUERY
 from loaders.planning.plan import EngineLimits
 
-_COSTLIEST = Sampling(top_p=0.9, repetition_penalty=1.1, frequency_penalty=0.1, logit_bias={0: 1.0})
 _MOST_TOP_LOGPROBS = 20
 
 
@@ -22,7 +21,12 @@ def run_worst_case(runner: Runner, limits: EngineLimits, context_length: int) ->
     """The fullest step, with every sampler on and every prompt token scored."""
     decode_rows = limits.max_batch_size - 1
     prefill_rows = min(limits.step_tokens - decode_rows, limits.max_batch_size * limits.max_seq_len)
-    _run(runner, made_up_step(decode_rows, prefill_rows, context_length), _COSTLIEST, limits.max_batch_size)
+    _run(
+        runner,
+        made_up_step(decode_rows, prefill_rows, context_length),
+        costliest_sampling(),
+        limits.max_batch_size,
+    )
 
 
 def compile_kernels(runner: Runner, limits: EngineLimits) -> None:

@@ -19,6 +19,7 @@ _SMALL_FILES = (
     "config.json",
     *SIDE_FILES,
     "generation_config.json",
+    "1_Pooling/config.json",
     *_TOKENIZER_FILES,
     "tokenizer_config.json",
     "special_tokens_map.json",

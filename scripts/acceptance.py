@@ -53,10 +53,9 @@ def main() -> None:
         ]
         outputs, stats = generate(model, requests, draft=source)
         tokens = sum(map(len, outputs))
-        print(
-            f"{'n-grams' if source == 'ngram' else '135M'} at temperature {temperature}: {stats.accepted_tokens} of "
-            f"{stats.drafted_tokens} guesses held; {tokens / (tokens - stats.accepted_tokens):.2f} tokens a step"
-        )
+        name, per_step = "n-grams" if source == "ngram" else "135M", tokens / (tokens - stats.accepted_tokens)
+        held = f"{stats.accepted_tokens} of {stats.drafted_tokens} guesses held"
+        print(f"{name} at temperature {temperature}: {held}; {per_step:.2f} tokens a step")
 
 
 if __name__ == "__main__":

@@ -81,7 +81,7 @@ def main() -> None:
         for name, source in (("n-grams", None), ("draft model", draft)):
             cost = (guessing_ms := step_ms(runner, source, streams, guesses=True)) / plain_ms
             print(
-                f"{streams} streams, {name}: {guessing_ms:.2f} ms against {plain_ms:.2f}, or {cost:.2f} times; "
+                f"{streams} streams, {name}: {guessing_ms:.2f} ms against {plain_ms:.2f}, {cost:.2f} times; "
                 f"it pays from {break_even_percent(cost)}% accepted"
             )
 

@@ -148,7 +148,6 @@ def test_smollm2_drafted_by_its_smaller_sibling(smol_folder):
     outputs, stats = generate(model, requests, draft=draft, max_batch_size=64, pages=128)
     counts = Counter(tuple(output.token_id for output in row) for row in outputs)
     assert stats.drafted_tokens == 640 and 64 < stats.accepted_tokens < 576
-    assert (p := p_value(counts, chances_of_three_tokens(oracle, prompt, 1.0))) > 0.01
+    assert p_value(counts, chances_of_three_tokens(oracle, prompt, 1.0)) > 0.01
     # A lean toward the draft's likeliest tokens would look like this.
     assert p_value(counts, chances_of_three_tokens(oracle, prompt, 0.6)) < 0.001
-    print(f"p = {p:.2f}")

@@ -7,6 +7,7 @@ from backends.errors import RefusedChangeError
 from daemon.live.outline import read_outline
 from daemon.live.wishes import Wishes, with_loras
 from loaders.checkpoint.adapter_folder import locate_adapter, read_adapter
+from loaders.checkpoint.adapter_values import require_finite_values
 from loaders.errors import GpuloomError
 from loaders.folder_names import confine, is_model_folder, list_model_folders
 from loaders.settings import EmbeddingSettings, LoraChoice
@@ -19,9 +20,8 @@ def judge_adapters(wishes: Wishes, model_id: str, choices: Sequence[LoraChoice])
     for choice in choices:
         try:
             wishes.with_adapters(model_id, [choice])
-            read_adapter(
-                locate_adapter(outline.settings.lora.lora_dir, choice.name), choice, outline.architecture
-            )
+            folder = locate_adapter(outline.settings.lora.lora_dir, choice.name)
+            require_finite_values(read_adapter(folder, choice, outline.architecture))
         except GpuloomError as error:
             reasons[choice.name] = str(error)
     return reasons

@@ -14,6 +14,7 @@ from daemon.live.likeness import identity, without_adapters
 from daemon.live.model_files import ModelFiles, read_files
 from daemon.live.outline import Outline, read_outline
 from daemon.live.wishes import Wishes, check_names
+from loaders.checkpoint.adapter_values import require_finite_values
 from loaders.devices.device import Device
 from loaders.embedding_model import EmbeddingModel, read_embedding_model
 from loaders.planning.plan import ModelPlan, Plan
@@ -64,6 +65,9 @@ def gather_files(wishes: Wishes, current: Target, reread: Collection[str]) -> di
         files[name] = (
             earlier if earlier and same and name not in reread else read_files(wishes, name, earlier)
         )
+        for adapter in files[name].outline.architecture.adapters:
+            if not (earlier and adapter in earlier.outline.architecture.adapters):
+                require_finite_values(adapter)
     return files
 
 

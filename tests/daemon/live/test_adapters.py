@@ -19,6 +19,7 @@ from tests.support.oracle import Oracle
 from tests.support.serving import greedy, model_status, virtual_cpus, wait_for, wait_for_state
 
 TOKENS = 12
+MEMORY_GIB = 0.09  # less than the cache could use
 PROMPT = [5, 6, 7]  # that of `stream`
 
 
@@ -33,7 +34,8 @@ def lora_dir(model_dir, tmp_path_factory):
         shutil.copytree(folder / "red", folder / name)
     os.truncate(folder / "cut/adapter_model.safetensors", 9000)
     tensors = load_file(path := folder / "infinite/adapter_model.safetensors")
-    save_file({name: torch.full_like(tensor, torch.inf) for name, tensor in tensors.items()}, path)
+    tensors[max(tensors)][-1, -1] = -torch.inf
+    save_file({name: tensor.bfloat16() for name, tensor in tensors.items()}, path)
     return folder
 
 
@@ -61,7 +63,7 @@ def expected(model_dir, lora_dir):
 
 @pytest.fixture(scope="module")
 def config(model_dir, lora_dir):
-    def config(*loras, memory_gib=(0.1,), **settings):
+    def config(*loras, memory_gib=(MEMORY_GIB,), **settings):
         model = {"model_dir": model_dir, "model_name": "a", "aliases": ["chat"], "max_batch_size": 16}
         lora = {"lora_dir": lora_dir, "loras": loras}
         return {"hardware": virtual_cpus(*memory_gib), "model": model | settings, "lora": lora}
@@ -194,6 +196,7 @@ def test_a_bad_adapter_changes_nothing_and_is_told_why(daemon, expected, lora_di
         "missing": "no adapter folder",
         "cut": "adapter_model.safetensors",
         "chat": "both answer to 'chat'",
+        "infinite": "not finite",
     }
     causes |= dict.fromkeys(("../outside", str(lora_dir / "blue"), ""), "inside lora_dir")
     answer = load_adapters(daemon, *causes)
@@ -220,9 +223,7 @@ def test_a_bad_adapter_changes_nothing_and_is_told_why(daemon, expected, lora_di
 
 
 @pytest.mark.usefixtures("same_workers")
-def test_the_plan_counts_adapters_and_refuses_those_that_do_not_fit(
-    daemon, expected, model_dir, lora_dir, config
-):
+def test_the_plan_counts_adapters_and_refuses_those_that_do_not_fit(daemon, expected, model_dir, lora_dir):
     def cache_tokens():
         return model_status(daemon)["replicas"][0]["cache_tokens"]
 
@@ -232,12 +233,14 @@ def test_the_plan_counts_adapters_and_refuses_those_that_do_not_fit(
     load_adapters(
         daemon, save_adapter(model_dir / "a", big / "fits", 3, r=128).relative_to(lora_dir).as_posix()
     )
-    assert cache_tokens() < before and model_status(daemon)["workers"][0]["planned_bytes"] <= 0.1 * 2**30
+    assert (
+        cache_tokens() < before and model_status(daemon)["workers"][0]["planned_bytes"] <= MEMORY_GIB * 2**30
+    )
 
     load_adapters(daemon, "red")
-    for number in range(30):
+    for number in range(15):
         (big / str(number)).symlink_to("fits")
-    status, body = refusal(lambda: load_adapters(daemon, *(f"big/{number}" for number in range(30))))
+    status, body = refusal(lambda: load_adapters(daemon, *(f"big/{number}" for number in range(15))))
     assert status == 400 and "does not fit" in body and "short" in body, body
     assert logprobs(daemon) == expected(red=1)
 
@@ -252,6 +255,7 @@ def test_edits_change_adapters_and_tool_keys_in_place_and_outrank_earlier_calls(
     )
     assert logprobs(daemon) == expected(red=0.5, blue=2)
     assert "adapter_model.safetensors" in save(daemon, config("cut"))
+    assert "not finite" in save(daemon, config("infinite"))
     assert "both answer to 'chat'" in save(daemon, config("chat"))
     assert logprobs(daemon) == expected(red=0.5, blue=2)
     assert save(daemon, config()) is None and logprobs(daemon) == expected()
@@ -268,7 +272,9 @@ def test_an_adapter_that_was_trained_further_is_read_again(daemon, lora_dir, exp
 
 
 @pytest.mark.slow
-def test_a_restart_takes_up_a_change_and_an_adapter_that_ends_its_worker_is_undone(daemon, expected):
+def test_a_restart_takes_up_a_change_and_an_adapter_that_ends_its_worker_is_undone(
+    daemon, expected, lora_dir
+):
     load_adapters(daemon, "red")
     (old,) = pids(daemon)["a"]
     os.kill(old, signal.SIGKILL)
@@ -276,15 +282,25 @@ def test_a_restart_takes_up_a_change_and_an_adapter_that_ends_its_worker_is_undo
     load_adapters(daemon, {"name": "red", "scaling": 0.5})
     assert logprobs(daemon) == expected(red=0.5)
 
-    status, body = refusal(lambda: load_adapters(daemon, "infinite"))
-    assert status == 400 and "not finite" in body
+    shutil.copytree(lora_dir / "blue", lora_dir / "runs/fleeting")
+    release = hold(daemon, pids(daemon)["a"][0])
+    served = model_status(daemon)["replicas"][0]["served"]
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(logprobs, daemon)
+        wait_for(lambda: model_status(daemon)["replicas"][0]["served"] > served)
+        change = pool.submit(refusal, lambda: load_adapters(daemon, "runs/fleeting"))
+        wait_for_state(daemon, "draining")
+        shutil.rmtree(lora_dir / "runs/fleeting")
+        release()
+    status, body = change.result()
+    assert status == 400 and "fleeting" in body and running.result() == expected(red=0.5)
     assert logprobs(daemon) == expected(red=0.5) and loaded(daemon) == {"red": (0.5, True)}
 
 
 @pytest.mark.slow
 def test_with_several_models_an_adapter_names_its_own_and_wakes_it(tmp_path, config, expected):
-    several = config("red", model_name=None, aliases=[], load="on_demand", memory_gib=(1,))
-    several["models"] = [{"model_name": "a"}, {"model_name": "b"}]
+    several = config(model_name=None, aliases=[], load="on_demand", memory_gib=(1,))
+    several["models"] = [{"model_name": name, "lora": {"loras": ["red"]}} for name in "ab"]
     with running_daemon(tmp_path, several) as daemon:
         assert [card.id for card in daemon.client().models.list()] == ["a", "b", "a:red", "b:red"]
         status, body = refusal(lambda: logprobs(daemon, "red"))

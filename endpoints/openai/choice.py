@@ -13,13 +13,29 @@ from loaders.text.detokenizer import Detokenizer
 from loaders.text.stop_strings import StopStrings
 from loaders.text.tokenizer import Tokenizer
 
-EosReason = Literal["stop_token", "stop_string", "max_new_tokens"]
+EosReason = Literal["stop_token", "stop_string", "max_new_tokens", "tool_call"]
 
 
 class ScoredToken(msgspec.Struct):
     token_id: int
     offset: int  # of its first character in the choice's text
     logprobs: Logprobs | None  # None for the first token of an echoed prompt
+
+
+class NumberedCall(msgspec.Struct):
+    index: int
+    id: str
+    name: str
+    arguments: str
+
+
+class Parts(msgspec.Struct):
+    """What was taken out of a chat reply's text."""
+
+    reasoning: str
+    calls: list[NumberedCall]
+    has_called: bool  # in this delta or an earlier one
+    is_legacy: bool
 
 
 class Delta(msgspec.Struct):
@@ -32,6 +48,7 @@ class Delta(msgspec.Struct):
     is_first: bool
     eos_reason: EosReason | None
     stop_str: str | None  # the stop string, or the text of the stop token
+    parts: Parts | None = None
 
 
 class Echo(msgspec.Struct):

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from backends.guides.rules import Rules
 from backends.requests import Request
 from backends.served_model import ServedModel
 from endpoints.errors import ApiError, quoted
 from endpoints.openai.parameters import GenerationParameters
 from endpoints.openai.prompts import Prompt
-from endpoints.openai.rules import make_rules
 from endpoints.openai.sampling import make_sampling
 from endpoints.openai.variations import vary
 from endpoints.openai.vocabulary import check_vocabulary
@@ -24,6 +24,7 @@ def make_requests(
     *,
     max_tokens: int | None,
     echo: bool,
+    rules: Rules | None,
 ) -> list[Request]:
     """One request per choice, in the order of the choices' indices. No `max_tokens` fills the context."""
     if max_tokens is not None and parameters.min_tokens > max_tokens:
@@ -39,27 +40,24 @@ def make_requests(
     stop_ids = frozenset(stop for stop in parameters.stop if isinstance(stop, int))
     check_vocabulary(stop_ids, model, "stop")
     sampling = make_sampling(parameters, model, end_ids)
-    rules = make_rules(parameters, model)
 
     requests = []
     for prompt in prompts:
         room = model.max_seq_len - len(prompt.ids)
         limit = room if max_tokens is None else min(max_tokens, room)
+        plain = Request(
+            prompt=prompt.ids,
+            max_tokens=limit,
+            sampling=sampling,
+            stop_token_ids=stop_ids if parameters.ignore_eos else stop_ids | end_ids,
+            min_tokens=min(parameters.min_tokens, limit),
+            top_logprobs=min(alternatives, model.vocab_size) if parameters.wants_logprobs else None,
+            score_prompt=echo and parameters.wants_logprobs,
+            rules=rules,
+        )
+        varied = vary(plain, parameters, model)
         requests += [
-            vary(
-                Request(
-                    prompt=prompt.ids,
-                    max_tokens=limit,
-                    sampling=replace(sampling, seed=_derive_seed(parameters.seed, sample)),
-                    stop_token_ids=stop_ids if parameters.ignore_eos else stop_ids | end_ids,
-                    min_tokens=min(parameters.min_tokens, limit),
-                    top_logprobs=min(alternatives, model.vocab_size) if parameters.wants_logprobs else None,
-                    score_prompt=echo and parameters.wants_logprobs,
-                    rules=rules,
-                ),
-                parameters,
-                model,
-            )
+            replace(varied, sampling=replace(varied.sampling, seed=_derive_seed(parameters.seed, sample)))
             for sample in range(parameters.n)
         ]
     return requests

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from functools import partial
+from operator import methodcaller
 from typing import TypeVar
 
 from fastapi import APIRouter, Request, Response
@@ -16,6 +17,7 @@ from endpoints.attended_response import AttendedResponse, EventStream
 from endpoints.auth import Keys
 from endpoints.body import decode_object, describe_body, read_body, validate
 from endpoints.offload import Offload
+from endpoints.openai.chat_only import refuse_chat_fields
 from endpoints.openai.choice import Choice
 from endpoints.openai.job import Job, prepare_chat, prepare_completion
 from endpoints.openai.limits import check_limits
@@ -33,6 +35,9 @@ router = APIRouter()
 
 _OUTPUTS_PER_TURN = 256
 _BYTES_PER_SCORE = 8  # a logprob takes as long to write as this much text takes to tokenize
+_BYTES_PER_GRAMMAR = 2**16  # a short one can be slow to compile, so none is tried on the event loop
+
+_take = methodcaller("take")
 
 Parameters = TypeVar("Parameters", bound=GenerationParameters)
 
@@ -65,7 +70,8 @@ async def _respond(
             await load_inline(request, parameters.model)
         async with registry.use(parameters.model) as model:
             job = await offload.run(
-                lambda: prepare(parameters, model, options.limits), body_bytes * parameters.n
+                lambda: prepare(parameters, model, options.limits),
+                _preparing_cost_bytes(parameters, body_bytes),
             )
             reply = reply_kind(
                 model.id, model.text.tokenizer, include_usage=parameters.stream_options.include_usage
@@ -78,7 +84,7 @@ async def _respond(
         if stream.is_open:
             return reply.closing_chunks(job.usage())
         return await offload.run(
-            lambda: reply.whole(map(Choice.take, job.choices), job.usage()), _writing_cost_bytes(job.choices)
+            lambda: reply.whole(map(_take, job.choices), job.usage()), _writing_cost_bytes(job.choices)
         )
 
     return AttendedResponse(produce, options.sse_ping_interval_s if parameters.stream else 0)
@@ -98,6 +104,8 @@ async def _read_parameters(request: Request, kind: type[Parameters]) -> tuple[Pa
             fields = presets.apply(fields)
         check_limits(fields, limits)
         refuse_unsupported(fields)
+        if kind is CompletionParameters:
+            refuse_chat_fields(fields)
         return validate(kind, fields)
 
     return await offload.run(parse, len(content)), len(content)
@@ -113,9 +121,14 @@ async def _follow(
                 await asyncio.sleep(0)
             touched = job.absorb(arrived[start : start + _OUTPUTS_PER_TURN], generation)
             if stream.is_open:
-                write_chunks = partial(reply.chunks, map(Choice.take, touched))
+                write_chunks = partial(reply.chunks, map(_take, touched))
                 if events := await offload.run(write_chunks, _writing_cost_bytes(touched)):
                     await stream.write(events)
+
+
+def _preparing_cost_bytes(parameters: GenerationParameters, body_bytes: int) -> int:
+    has_tools = isinstance(parameters, ChatParameters) and (parameters.tools or parameters.functions)
+    return body_bytes * parameters.n + (_BYTES_PER_GRAMMAR if has_tools or parameters.has_format else 0)
 
 
 def _writing_cost_bytes(choices: list[Choice]) -> int:

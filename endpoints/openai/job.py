@@ -2,15 +2,25 @@
 
 import time
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
 
 from backends.generation import Generation
+from backends.guides.rules import Reasoning, Rules
 from backends.requests import Output
 from backends.served_model import ServedModel
 from endpoints.errors import over_limit
 from endpoints.openai.choice import Choice, spell_prompt
 from endpoints.openai.engine_requests import make_requests
 from endpoints.openai.parameters import ChatParameters, CompletionParameters, GenerationParameters
+from endpoints.openai.parsed_choice import ParsedChoice
 from endpoints.openai.prompts import Prompt, chat_prompt, completion_prompts
+from endpoints.openai.reasoning import read_reasoning
+from endpoints.openai.reply_parser import ReplyShape
+from endpoints.openai.rules import format_lark, make_rules
+from endpoints.openai.tools.formats import choose_format
+from endpoints.openai.tools.grammar import make_grammar, needs_grammar
+from endpoints.openai.tools.offer import Offer, read_offer
 from loaders.limits import LimitSettings
 from loaders.text.tokenizer import Tokenizer
 
@@ -80,12 +90,33 @@ def prepare_completion(parameters: CompletionParameters, model: ServedModel, lim
         raise over_limit(f"n times the number of prompts is {sequences}", limits, "max_sequences", param="n")
     prompts = _gather(completion_prompts(parameters, model), parameters, limits, "prompt")
     max_tokens = _DEFAULT_COMPLETION_TOKENS if parameters.max_tokens is None else parameters.max_tokens
-    return _prepare(parameters, prompts, model, max_tokens, parameters.echo)
+    rules = make_rules(parameters, model)
+    return _prepare(parameters, prompts, model, max_tokens, rules, echo=parameters.echo)
 
 
 def prepare_chat(parameters: ChatParameters, model: ServedModel, limits: LimitSettings) -> Job:
-    prompts = _gather([chat_prompt(parameters, model)], parameters, limits, "messages")
-    return _prepare(parameters, prompts, model, parameters.max_tokens or None, echo=False)
+    offer = read_offer(parameters)
+    [prompt] = _gather([chat_prompt(parameters, model, offer)], parameters, limits, "messages")
+    reasoning = read_reasoning(parameters, model, prompt.text or "")
+    shape, grammar = ReplyShape(reasoning) if reasoning else None, ""
+    if offer:
+        shape, grammar = _expect_calls(offer, parameters, model, reasoning)
+    rules = make_rules(parameters, model, grammar, reasoning, opens_text=prompt.opens_reply)
+    return _prepare(parameters, [prompt], model, parameters.max_tokens or None, rules, shape=shape)
+
+
+def _expect_calls(
+    offer: Offer, parameters: ChatParameters, model: ServedModel, reasoning: Reasoning | None
+) -> tuple[ReplyShape, str]:
+    """Under a grammar, calls are read only where it holds them: after the reasoning, and properly opened."""
+    dialect = choose_format(model.text, model.settings.tool_format).dialect
+    answer_rule, grammar = format_lark(parameters), ""
+    if needs_grammar(offer, bool(answer_rule)):
+        grammar = make_grammar(offer, dialect, model.text.tokenizer, answer_rule)
+        dialect = replace(dialect, openers=dialect.openers[:1])
+    in_reasoning = model.settings.tool_calls_in_reasoning and not grammar
+    shape = ReplyShape(reasoning, dialect, offer.schemas, in_reasoning, offer.allows_several, offer.is_legacy)
+    return shape, grammar
 
 
 def _gather(
@@ -108,14 +139,21 @@ def _prepare(
     prompts: list[Prompt],
     model: ServedModel,
     max_tokens: int | None,
-    echo: bool,
+    rules: Rules | None,
+    *,
+    echo: bool = False,
+    shape: ReplyShape | None = None,
 ) -> Job:
     tokenizer = model.text.tokenizer
     stops = [stop for stop in parameters.stop if isinstance(stop, str) and stop]
     if not parameters.ignore_eos:
         stops += prompts[0].turn_ends
-    hidden_ids = _special_ids_outside(stops, tokenizer) if parameters.skip_special_tokens else frozenset()
-    requests = make_requests(parameters, prompts, model, max_tokens=max_tokens, echo=echo)
+    sought = stops + shape.markers if shape else stops
+    hidden_ids = _special_ids_outside(sought, tokenizer) if parameters.skip_special_tokens else frozenset()
+    requests = make_requests(parameters, prompts, model, max_tokens=max_tokens, echo=echo, rules=rules)
+    if shape:
+        follow = partial(ParsedChoice, tokenizer=tokenizer, stops=stops, hidden_ids=hidden_ids, shape=shape)
+        return Job([follow(index, prompts[0], one) for index, one in enumerate(requests)], parameters.n)
     echoes = [spell_prompt(prompt, tokenizer) if echo else None for prompt in prompts]
     choices = [
         Choice(
@@ -132,11 +170,11 @@ def _prepare(
     return Job(choices, parameters.n)
 
 
-def _special_ids_outside(stops: Sequence[str], tokenizer: Tokenizer) -> frozenset[int]:
-    """A special token that is part of a stop string must be written out, or the string could never match."""
-    if not stops:
+def _special_ids_outside(sought: Sequence[str], tokenizer: Tokenizer) -> frozenset[int]:
+    """A special token that is part of a stop string or a marker must be written out, or it is never found."""
+    if not sought:
         return tokenizer.special_ids
-    spelled = "\0".join(stops).encode()
+    spelled = "\0".join(sought).encode()
     return frozenset(
         token_id for token_id in tokenizer.special_ids if tokenizer.piece(token_id) not in spelled
     )

@@ -8,7 +8,10 @@ from endpoints.body import Body
 from endpoints.errors import quoted
 from endpoints.openai.rules import RuleParameters
 from endpoints.openai.sampler_parameters import SamplerParameters
+from endpoints.openai.tools.parameters import FunctionCall, ToolCall, ToolParameters
 from endpoints.openai.variations import VariationParameters
+
+BUDGET_SPELLINGS = ("reasoning_budget_tokens", "reasoning_budget", "thinking_budget", "thinking_token_budget")
 
 
 def _is_id_list(value: object) -> bool:
@@ -104,14 +107,17 @@ class Message(Body):
     name: str | None = None
     reasoning_content: str | None = None
     tool_call_id: str | None = None
+    tool_calls: list[ToolCall] | None = Field(default=None, fail_fast=True)
+    function_call: FunctionCall | None = None
 
 
 class Reasoning(Body):
     effort: str | None = None
     enabled: bool | None = None
+    max_tokens: int | None = Field(default=None, lt=2**63)
 
 
-class ChatParameters(GenerationParameters):
+class ChatParameters(GenerationParameters, ToolParameters):
     messages: list[Message] = Field(min_length=1, fail_fast=True)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -124,3 +130,7 @@ class ChatParameters(GenerationParameters):
     reasoning_effort: str | None = None
     enable_thinking: bool | None = None
     verbosity: str | None = None
+    reasoning_budget_tokens: int | None = Field(
+        default=None, lt=2**63, validation_alias=AliasChoices(*BUDGET_SPELLINGS)
+    )
+    reasoning_budget_message: str | None = Field(default=None, max_length=4096)

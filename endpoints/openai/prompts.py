@@ -6,7 +6,12 @@ from typing import Any
 
 from backends.served_model import ServedModel
 from endpoints.errors import ApiError, quoted
-from endpoints.openai.parameters import ChatParameters, CompletionParameters
+from endpoints.openai.parameters import ChatParameters, CompletionParameters, Message
+from endpoints.openai.tools.formats import choose_format
+from endpoints.openai.tools.generic import as_plain_turns
+from endpoints.openai.tools.history import arrange
+from endpoints.openai.tools.offer import Offer
+from endpoints.openai.tools.parameters import ToolCall
 from endpoints.openai.vocabulary import check_vocabulary
 from loaders.text.chat_template import ChatTemplate, ChatTemplateError
 
@@ -40,7 +45,7 @@ def completion_prompts(parameters: CompletionParameters, model: ServedModel) -> 
         yield prompt
 
 
-def chat_prompt(parameters: ChatParameters, model: ServedModel) -> Prompt:
+def chat_prompt(parameters: ChatParameters, model: ServedModel, offer: Offer | None) -> Prompt:
     template = model.text.template
     if template is None:
         raise ApiError(
@@ -54,15 +59,17 @@ def chat_prompt(parameters: ChatParameters, model: ServedModel) -> Prompt:
         raise ApiError(
             "continue_final_message needs add_generation_prompt to be false.", param="continue_final_message"
         )
+    template, messages, tool_variables = conversation(parameters, template, model, offer)
     variables = {
         **model.text.default_variables,
         **_requested_variables(parameters, template),
+        **tool_variables,
         **model.text.forced_variables,
         "add_generation_prompt": parameters.add_generation_prompt,
     }
     render = template.render_open_ended if continues else template.render
     try:
-        text = render(plain_messages(parameters, template), variables) + parameters.response_prefix
+        text = render(messages, variables) + parameters.response_prefix
     except ChatTemplateError as error:
         raise ApiError(str(error), param="messages") from error
     ids = _encode(text, model, False if template.is_models_own else None, "messages")
@@ -71,17 +78,50 @@ def chat_prompt(parameters: ChatParameters, model: ServedModel) -> Prompt:
     return Prompt(ids, text, opens_reply, template.stop_strings)
 
 
+def conversation(
+    parameters: ChatParameters, template: ChatTemplate, model: ServedModel, offer: Offer | None
+) -> tuple[ChatTemplate, list[dict[str, Any]], dict[str, Any]]:
+    """The template to use, the messages as it takes them, and the variables that tell it of tools."""
+    if offer is None and not any(one.tool_calls or one.function_call for one in parameters.messages):
+        return template, plain_messages(parameters, template), {}
+    dialect, is_native = choose_format(model.text, model.settings.tool_format)
+    if is_native:
+        template = model.text.tool_template or template
+    messages = arrange(plain_messages(parameters, template), dialect)
+    if not is_native:
+        return template, as_plain_turns(messages, offer, dialect), {}
+    if offer:
+        return template, messages, {"tools": offer.describe()}
+    return template, messages, {"tools": []} if template is model.text.tool_template else {}
+
+
 def plain_messages(parameters: ChatParameters, template: ChatTemplate) -> list[dict[str, Any]]:
     knows_developer = "'developer'" in template.source or '"developer"' in template.source
     messages = []
     for index, message in enumerate(parameters.messages):
-        if message.content is None and message.role != "assistant":
+        if message.content is None and message.role not in ("assistant", "function"):
             param = f"messages[{index}].content"
             raise ApiError(f"{param} is required.", param=param, code="missing_required_parameter")
         role = "system" if message.role == "developer" and not knows_developer else message.role
         stated = {name: value for name, value in vars(message).items() if value is not None}
+        if "tool_calls" in stated or "function_call" in stated:
+            stated.pop("tool_calls", None)
+            stated.pop("function_call", None)
+            stated |= _stated_calls(message, index)
         messages.append(stated | {"role": role, "content": message.content or ""})
     return messages
+
+
+def _stated_calls(message: Message, index: int) -> dict[str, Any]:
+    """Templates take an empty list of calls for a turn of calls, so none is given."""
+    calls = message.tool_calls or (
+        [ToolCall(function=message.function_call)] if message.function_call else []
+    )
+    if calls and message.role != "assistant":
+        param = f"messages[{index}].role"
+        raise ApiError(f"{param} is {message.role!r}, but only the assistant calls tools.", param=param)
+    listed = [{"id": call.id, "type": call.type, "function": dict(call.function)} for call in calls]
+    return {"tool_calls": listed} if listed else {}
 
 
 def _requested_variables(parameters: ChatParameters, template: ChatTemplate) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from msgspec import Raw
 from msgspec.json import encode
 
 from endpoints.attended_response import event
-from endpoints.openai.choice import Delta, ScoredToken
+from endpoints.openai.choice import Delta, Parts, ScoredToken
 from loaders.text.tokenizer import Tokenizer
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity; this is OpenAI's stand-in
@@ -48,7 +48,7 @@ class Reply(ABC):
             [
                 b"%b%b]}\n\n" % (self._chunk_start, encode(choice))
                 for delta in deltas
-                if delta.text or delta.tokens or delta.finish_reason or delta.is_first
+                if delta.text or delta.tokens or delta.finish_reason or delta.is_first or delta.parts
                 for choice in self._chunk_choices(delta)
             ]
         )
@@ -111,11 +111,15 @@ class ChatReply(Reply):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+    _opened_choices = 0
 
     def _whole_choice(self, delta: Delta) -> Json:
+        message: Json = {"role": "assistant", "content": delta.text, "refusal": None}
+        if parts := delta.parts:
+            message |= _parts(parts) | ({"content": delta.text or None} if parts.calls else {})
         return {
             "index": delta.index,
-            "message": {"role": "assistant", "content": delta.text, "refusal": None},
+            "message": message,
             "logprobs": self._logprobs(delta.tokens),
             **_ending(delta),
         }
@@ -123,16 +127,26 @@ class ChatReply(Reply):
     def _chunk_choices(self, delta: Delta) -> list[Json]:
         """As at OpenAI, the role and the finish reason each get a chunk of their own."""
         blank: Json = {"index": delta.index, "delta": {}, "logprobs": None, "finish_reason": None}
-        choices = []
-        if delta.is_first:
-            choices.append(blank | {"delta": {"role": "assistant", "content": ""}})
-        if delta.text or delta.tokens:
-            choices.append(
-                blank | {"delta": {"content": delta.text}, "logprobs": self._logprobs(delta.tokens)}
-            )
+        choices = self._open_through(delta, blank) if delta.is_first else []
+        news: Json = {"content": delta.text} if delta.text or delta.tokens else {}
+        if parts := delta.parts:
+            has_content = delta.text or (delta.finish_reason and not parts.has_called)
+            news = _parts(parts) | ({"content": delta.text} if has_content else {})
+        if news or delta.tokens:
+            choices.append(blank | {"delta": news, "logprobs": self._logprobs(delta.tokens)})
         if delta.finish_reason:
             choices.append(blank | _ending(delta))
         return choices
+
+    def _open_through(self, delta: Delta, blank: Json) -> list[Json]:
+        """OpenAI's stream helper needs the choices to appear in order, whichever gets a token first.
+
+        Where calls may follow, content opens as null, so that the joined chunks of calls alone have none.
+        """
+        opening = {"role": "assistant", "content": None if delta.parts else ""}
+        indices = range(self._opened_choices, delta.index + 1)
+        self._opened_choices += len(indices)
+        return [blank | {"index": index, "delta": opening} for index in indices]
 
     def _logprobs(self, tokens: list[ScoredToken] | None) -> Json | None:
         if tokens is None:
@@ -151,11 +165,27 @@ class ChatReply(Reply):
         return {"token": name, "token_id": token_id, "logprob": _finite(logprob), "bytes": list(piece)}
 
 
+def _parts(parts: Parts) -> Json:
+    fields: Json = {"reasoning_content": parts.reasoning} if parts.reasoning else {}
+    functions = [{"name": call.name, "arguments": call.arguments} for call in parts.calls]
+    if functions and parts.is_legacy:
+        fields["function_call"] = functions[0]
+    elif functions:
+        fields["tool_calls"] = [
+            {"index": call.index, "id": call.id, "type": "function", "function": function}
+            for call, function in zip(parts.calls, functions, strict=True)
+        ]
+    return fields
+
+
 def _ending(delta: Delta) -> Json:
     """TabbyAPI's two fields come only with the finish reason, so that the chunks before it stay small."""
     if delta.finish_reason is None:
         return {"finish_reason": None}
-    return {"finish_reason": delta.finish_reason, "eos_reason": delta.eos_reason, "stop_str": delta.stop_str}
+    reason: str = delta.finish_reason
+    if reason == "stop" and delta.parts and delta.parts.has_called:
+        reason = "function_call" if delta.parts.is_legacy else "tool_calls"
+    return {"finish_reason": reason, "eos_reason": delta.eos_reason, "stop_str": delta.stop_str}
 
 
 def _finite(logprob: float) -> float:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,9 @@ from loaders.settings import ModelSettings
 from loaders.text.chat_template import ChatTemplate
 from loaders.text.generation_config import SamplingDefaults, read_end_ids, read_sampling_defaults
 from loaders.text.json_tokenizer import load_json_tokenizer
+from loaders.text.sample_call import write_sample_call
 from loaders.text.sentencepiece_tokenizer import load_sentencepiece_tokenizer
-from loaders.text.template_choice import choose_template
+from loaders.text.template_choice import choose_template, choose_tool_template
 from loaders.text.tokenizer import Tokenizer
 from loaders.text.tokenizer_config import TokenizerConfig, read_tokenizer_config
 
@@ -29,6 +31,14 @@ class ModelText:
     sampling_defaults: SamplingDefaults
     default_variables: Mapping[str, Any]  # for the template; a request's own rank between these two
     forced_variables: Mapping[str, Any]
+    tool_template: ChatTemplate | None = None  # takes the other's place in a conversation with tools
+
+    @cached_property
+    def sample_call(self) -> str:
+        """Empty if the template knows no tools."""
+        template = self.tool_template or self.template
+        variables = {**self.default_variables, **self.forced_variables}
+        return write_sample_call(template, variables) if template else ""
 
 
 def load_model_text(
@@ -50,15 +60,15 @@ def load_model_text(
         sampling_defaults=read_sampling_defaults(folder),
         default_variables={**own_tokens, **config.named_tokens, **settings.template_vars_default},
         forced_variables=settings.template_vars_force,
+        tool_template=choose_tool_template(folder, config, template),
     )
 
 
 def _tokenizer_end_ids(tokenizer: Tokenizer, template: ChatTemplate | None) -> set[int]:
     ids = set() if tokenizer.eos_id is None else {tokenizer.eos_id}
     for text in _TURN_ENDS:
-        if template and text in template.source:
-            spelled = tokenizer.encode_exactly(text)[-1:]
-            ids.update(token_id for token_id in spelled if tokenizer.piece(token_id) == text.encode())
+        if template and text in template.source and (token_id := tokenizer.token_id(text)) is not None:
+            ids.add(token_id)
     return ids
 
 

@@ -1,13 +1,16 @@
 """Chooses a model's chat template."""
 
+import logging
 import os
 from pathlib import Path
 
 from loaders.errors import ModelFolderError
 from loaders.text.builtin_templates import BUILTIN_TEMPLATES
-from loaders.text.chat_template import ChatTemplate
+from loaders.text.chat_template import ChatTemplate, ChatTemplateError
 from loaders.text.files import read_text
 from loaders.text.tokenizer_config import TokenizerConfig
+
+logger = logging.getLogger(__name__)
 
 
 def choose_template(
@@ -42,6 +45,21 @@ def choose_template(
         f"prompt_template is {wanted!r}, but there is no such template. "
         f"Use one of {known}, or put a .jinja file of that name in {templates_dir}."
     )
+
+
+def choose_tool_template(
+    folder: Path, config: TokenizerConfig, chosen: ChatTemplate | None
+) -> ChatTemplate | None:
+    """Hermes and Command R ship one named `tool_use` beside their default. Plain chats need none."""
+    if chosen is None or not (chosen.is_models_own and chosen.name == "default"):
+        return None
+    path = _templates_in(folder / "additional_chat_templates").get("tool_use")
+    try:
+        source = read_text(path) if path else config.chat_templates.get("tool_use")
+        return ChatTemplate("tool_use", source, is_models_own=True) if source else None
+    except (ChatTemplateError, ModelFolderError) as error:
+        logger.warning("%s Tools get the default template.", error)
+        return None
 
 
 def list_templates(templates_dir: Path) -> list[str]:

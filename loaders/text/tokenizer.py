@@ -30,6 +30,11 @@ class Tokenizer:
             ids.insert(0, self.bos_id)
         return ids
 
+    def token_id(self, text: str) -> int | None:
+        """The token that spells all of `text`, if the tokenizer has one."""
+        last_ids = self.encode_exactly(text)[-1:]  # a prefix space may come first
+        return next((token_id for token_id in last_ids if self.piece(token_id) == text.encode()), None)
+
     def piece(self, token_id: int) -> bytes:
         """A model's vocabulary is often padded beyond its tokenizer's. Those ids read as nothing."""
         return self.pieces[token_id] if token_id < len(self.pieces) else b""

@@ -36,10 +36,6 @@ SWITCHED_OFF = json.loads("""{
 }""")
 
 SWITCHED_ON = {
-    "tools": [TOOL],
-    "tool_choice": "required",
-    "functions": [TOOL["function"]],
-    "function_call": {"name": "f"},
     "suffix": "end",
     "best_of": 3,
     "audio": {"voice": "alloy", "format": "wav"},
@@ -56,7 +52,7 @@ SWITCHED_ON = {
     "skew": 1,
     "mirostat": 2,
     "guidance_scale": 1.5,
-    "thinking_budget": 100,
+    "reasoning_budget_tokens": 100,
     "prompt_template": "chatml",
     "verbosity": "low",
     "enable_thinking": True,
@@ -140,7 +136,8 @@ def user(content):
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": ["Hi"]}, "messages[0]"),
         (CHAT, {"messages": [{"role": "robot", "content": "Hi"}]}, "messages[0].role"),
-        (CHAT, {"messages": [{"role": "assistant", "tool_calls": [TOOL]}]}, "messages[0].tool_calls"),
+        (TEXT, {"tools": [TOOL]}, "tools"),
+        (TEXT, {"thinking_budget": 100}, "thinking_budget"),
         (CHAT, user(None), "messages[0].content"),
         (CHAT, user(5), "messages[0].content"),
         (CHAT, user([IMAGE]), "messages[0].content"),

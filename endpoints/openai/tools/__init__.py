@@ -1,0 +1,1 @@
+"""Tool calls: offering tools to a model, holding it to them, and reading its calls."""

@@ -1,0 +1,135 @@
+"""Arguments that are written one by one and without quotes, so that only the schema tells their types.
+
+A schema that no grammar was made of has not been checked, and may hold anything.
+"""
+
+from typing import Any
+from urllib.parse import unquote
+
+import msgspec
+
+from endpoints.openai.tools.json_calls import write_json
+from endpoints.openai.tools.lark import SchemaError
+
+_REMARKS = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema", "$id"}
+_PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as the templates write them
+_TYPE_NAMES: dict[type, set[str]] = {
+    type(None): {"null"},
+    bool: {"boolean"},
+    int: {"integer", "number"},
+    float: {"integer", "number"},
+    str: {"string"},
+    list: {"array"},
+    dict: {"object"},
+}
+_MOST_BRANCHES = 64  # references may run in a circle
+
+
+class BareValues:
+    def __init__(self, schema: dict[str, Any]) -> None:
+        self._root = schema
+        self._object = schema
+        if "$ref" in schema and "properties" not in schema:
+            self._object = self._follow(schema["$ref"])
+        properties = self._object.get("properties")
+        self._properties: dict[str, Any] = properties if isinstance(properties, dict) else {}
+
+    @property
+    def takes_anything(self) -> bool:
+        return not self._properties and self._object.get("additionalProperties", True) is True
+
+    def as_json(self, key: str, text: str) -> str:
+        """Text that is not of its type stays a string, for the client to judge."""
+        types = set().union(*map(_types, self._branches(key)))
+        words = self.words(key)
+        if words or self.is_free_text(key):
+            types.discard("string")  # its quotes are its own
+            if not types or (words and text in words and text != "null"):
+                return write_json(text)
+        spelled = _PYTHON_WORDS.get(text.strip(), text.strip())
+        try:
+            value = msgspec.json.decode(spelled)
+        except (msgspec.MsgspecError, ValueError, RecursionError):
+            return write_json(text)
+        return spelled if not types or types & _TYPE_NAMES[type(value)] else write_json(text)
+
+    def names(self) -> dict[str, bool]:
+        """Whether each parameter is required."""
+        if others := sorted(self._object.keys() - _PLAIN_OBJECT - _REMARKS):
+            raise SchemaError(f"this model writes parameters one by one, which rules out {others[0][:64]!r}")
+        required = self._object.get("required", [])
+        if not isinstance(required, list) or not all(isinstance(key, str) for key in required):
+            raise SchemaError("`required` must be a list of names")
+        allowed = {key: False for key, schema in self._properties.items() if schema is not False}
+        return allowed | dict.fromkeys(required, True)
+
+    def is_free_text(self, key: str) -> bool:
+        """Any string will do, and nothing else but perhaps null."""
+        branches = self._branches(key)
+        is_bare = all(branch.keys() - _REMARKS == {"type"} for branch in branches)
+        return is_bare and set().union(*map(_types, branches)) - {"null"} == {"string"}
+
+    def words(self, key: str) -> list[str]:
+        """The values of a parameter that is one of some strings, or null."""
+        values: list[Any] = []
+        for branch in self._branches(key):
+            listed = [None] if branch.get("type") == "null" else _listed(branch)
+            if not listed or not branch.keys() - _REMARKS <= {"type", "enum", "const"}:
+                return []
+            types = _types(branch)
+            values += [value for value in listed if types & _TYPE_NAMES[type(value)]]
+        if not all(value is None or (isinstance(value, str) and "</" not in value) for value in values):
+            return []
+        return ["null" if value is None else value for value in values]
+
+    def standalone_schema(self, key: str) -> dict[str, Any]:
+        schema = self._properties.get(key, self._object.get("additionalProperties", True))
+        moved = _move_references(schema)
+        if moved == schema:
+            return schema if isinstance(schema, dict) else {"allOf": [schema]}
+        root = {name: value for name, value in self._root.items() if name not in _REMARKS}
+        return {"allOf": [moved], "$defs": {"root": _move_references(root)}}
+
+    def _branches(self, key: str) -> list[dict[str, Any]]:
+        branches, waiting = [], [self._properties.get(key)]
+        for _ in range(_MOST_BRANCHES):
+            schema: Any = waiting.pop()
+            keys = schema.keys() - _REMARKS if isinstance(schema, dict) else set()
+            if keys == {"$ref"}:
+                waiting.append(self._follow(schema["$ref"]))
+            elif keys in ({"anyOf"}, {"oneOf"}) and isinstance(options := schema[keys.pop()], list):
+                waiting += options
+            else:
+                branches.append(schema if isinstance(schema, dict) else {})
+            if not waiting:
+                return branches
+        return [{}]
+
+    def _follow(self, reference: object) -> dict[str, Any]:
+        node: Any = self._root if isinstance(reference, str) and reference.startswith("#") else None
+        for step in unquote(str(reference)).split("/")[1:]:
+            node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
+        return node if isinstance(node, dict) else {}
+
+
+def _listed(schema: dict[str, Any]) -> list[Any]:
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    return values if isinstance(values, list) else []
+
+
+def _types(schema: dict[str, Any]) -> set[str]:
+    if (stated := schema.get("type")) is None:
+        return set().union(*(_TYPE_NAMES[type(value)] for value in _listed(schema)))
+    return set(map(str, stated if isinstance(stated, list) else [stated]))
+
+
+def _move_references(node: Any) -> Any:
+    if isinstance(node, list):
+        return [_move_references(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    moved = {name: _move_references(value) for name, value in node.items()}
+    if isinstance(reference := node.get("$ref"), str) and reference.startswith("#"):
+        moved["$ref"] = f"#/$defs/root{reference[1:]}"
+    return moved

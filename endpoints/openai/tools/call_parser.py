@@ -1,0 +1,70 @@
+"""Takes the tool calls out of a text as it arrives."""
+
+from endpoints.openai.cursor import Cursor, Reading
+from endpoints.openai.tools.dialect import Call, Dialect, NotACallError, Schemas
+
+
+class CallParser:
+    """A call is held back until it is whole. It takes the spaces around it along, and between two texts
+    leaves a line break. Nothing else is dropped.
+    """
+
+    def __init__(self, dialect: Dialect, schemas: Schemas, calls: list[Call]) -> None:
+        self._dialect = dialect
+        self._schemas = schemas
+        self._calls = calls  # the caller's, and only added to
+        self._cursor = Cursor()
+        self._texts: list[str] = []
+        self._spaces: list[str] = []
+        self._follows_call = False
+        self._has_text = False
+        self._reading = self._read()
+
+    def add(self, text: str, *, is_last: bool = False) -> str:
+        """The text that is now known to be no part of a call."""
+        self._cursor.feed(text, is_last=is_last)
+        next(self._reading, None)
+        if is_last and not self._follows_call:
+            self._texts += self._spaces
+        released = "".join(self._texts)
+        self._texts.clear()
+        return released
+
+    def _read(self) -> Reading[None]:
+        cursor, dialect = self._cursor, self._dialect
+        may_be_bare = dialect.opens_bare
+        while not cursor.is_spent:
+            found = False
+            if may_be_bare:
+                yield from cursor.run()
+                found = bool((yield from cursor.peek("{")))
+            found = found or cursor.approach(*dialect.openers)
+            self._release(cursor.take())
+            if found:
+                yield from self._read_call()
+            elif not cursor.ended:
+                yield
+            may_be_bare = dialect.opens_bare and found and self._follows_call
+        self._release(cursor.take())
+
+    def _read_call(self) -> Reading[None]:
+        try:
+            calls = yield from self._dialect.read(self._cursor, self._schemas)
+        except NotACallError:
+            self._release(self._cursor.take())
+        else:
+            self._calls += calls
+            self._cursor.take()
+            self._spaces.clear()
+            self._follows_call = True
+            yield from self._cursor.run()
+            self._cursor.take()
+            self._spaces.append("\n" if self._has_text else "")
+
+    def _release(self, text: str) -> None:
+        if words := text.rstrip():
+            self._texts += [*self._spaces, words]
+            self._spaces.clear()
+            self._follows_call = False
+            self._has_text = True
+        self._spaces.append(text[len(words) :])

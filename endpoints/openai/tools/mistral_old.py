@@ -1,0 +1,37 @@
+"""Mistral 7B v0.3, Nemo and Mixtral 8x22B: `[TOOL_CALLS][{"name": "f", "arguments": {}}]`."""
+
+from typing import Any
+
+from endpoints.openai.cursor import Cursor, Reading
+from endpoints.openai.tools.dialect import Call, Dialect, NotACallError, Schemas, expect
+from endpoints.openai.tools.json_calls import (
+    Fields,
+    call_from_fields,
+    decode,
+    object_rule,
+    read_json,
+    write_json,
+)
+from endpoints.openai.tools.lark import Lark
+
+_OPEN = "[TOOL_CALLS]"
+
+
+def _read(cursor: Cursor, schemas: Schemas) -> Reading[list[Call]]:
+    yield from expect(cursor, _OPEN)
+    if not (listed := decode((yield from read_json(cursor, "[")), list[Fields])):
+        raise NotACallError
+    return [call_from_fields(fields, schemas) for fields in listed]
+
+
+def _write(name: str, arguments: dict[str, Any]) -> str:
+    return _OPEN + write_json([{"name": name, "arguments": arguments}])
+
+
+def _rule(lark: Lark, schemas: Schemas, several: bool) -> str:
+    call = object_rule(lark, schemas, "arguments")
+    more = f'(", " {call})*' if several else ""
+    return f'("[" | " [") {call} {more} "]"'
+
+
+MISTRAL_OLD = Dialect((_OPEN,), (), _read, _write, _rule, short_ids=True)

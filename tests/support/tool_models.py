@@ -1,0 +1,58 @@
+"""A tiny random model whose vocabulary has the markers of tool calls, and a template for each dialect."""
+
+import json
+from pathlib import Path
+
+from scripts.random_model import make_random_model
+
+# As in the real vocabularies, Qwen's tags are whole tokens but not special ones.
+_MARKERS = {
+    **dict.fromkeys(["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<|python_tag|>", "<think>", "</think>"], True),
+    **dict.fromkeys(["<tool_call>", "</tool_call>"], False),
+}
+
+_FRAME = """\
+{% for tool in tools or [] %}tool {{ tool.function.name + ' ' + tool.function.description }};{% endfor %}
+{% for m in messages %}
+{{ m.role }}:{{ m.content + '' }}{% if m.role == 'tool' %} for {{ m.tool_call_id }}{% endif %}
+{% if 'tool_calls' in m %}CALLS{% endif %}{{ eos_token }}{% endfor %}
+{% if add_generation_prompt %}assistant:{{ opening }}{% endif %}"""
+_EACH = "{% for call in m.tool_calls %}{% set f = call.function %}BODY{% endfor %}"
+_SHORT_ID = "{% if call.id | length != 9 %}{{ raise_exception('an id is not short') }}{% endif %}"
+_CALLS = {
+    "hermes": _EACH.replace("BODY", "<tool_call>\n{{ f | tojson }}\n</tool_call>"),
+    "llama3": "{% if m.tool_calls[1] %}{{ raise_exception('two calls') }}{% endif %}"
+    + _EACH.replace("BODY", "{{ {'name': f.name, 'parameters': f.arguments} | tojson }}"),
+    "mistral": _EACH.replace(
+        "BODY", _SHORT_ID + "[TOOL_CALLS]{{ f.name }}[CALL_ID]{{ call.id }}[ARGS]{{ f.arguments | tojson }}"
+    ),
+    "mistral_old": _EACH.replace("BODY", _SHORT_ID)
+    + "[TOOL_CALLS]{{ m.tool_calls | map(attribute='function') | list | tojson }}",
+    "qwen3_coder": _EACH.replace(
+        "BODY",
+        "<tool_call>\n<function={{ f.name }}>\n{% for key, value in f.arguments | items %}"
+        "<parameter={{ key }}>\n{{ value }}\n</parameter>\n{% endfor %}</function>\n</tool_call>",
+    ),
+}
+TEMPLATES = {name: _FRAME.replace("CALLS", calls) for name, calls in _CALLS.items()}
+TEMPLATES["generic"] = (
+    "{% for m in messages %}{% if (m.role == 'user') != loop.index is odd %}"
+    "{{ raise_exception('roles must alternate') }}{% endif %}"
+    "{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}assistant:{{ opening }}"
+)
+
+
+def make_tool_model(folder: Path) -> Path:
+    """Fills folder/model and folder/templates, and returns the first."""
+    model = make_random_model("tiny", folder / "model")
+    tokenizer = json.loads((model / "tokenizer.json").read_bytes())
+    vocabulary, merges = tokenizer["model"]["vocab"], tokenizer["model"]["merges"]
+    for marker, is_special in _MARKERS.items():
+        vocabulary[marker] = token_id = vocabulary.pop("".join(merges.pop()))
+        added = {"id": token_id, "content": marker, "special": is_special}
+        tokenizer["added_tokens"].append(tokenizer["added_tokens"][0] | added)
+    (model / "tokenizer.json").write_text(json.dumps(tokenizer), encoding="utf-8")
+    (folder / "templates").mkdir()
+    for name, source in TEMPLATES.items():
+        (folder / "templates" / f"{name}.jinja").write_text(source, encoding="utf-8")
+    return model

@@ -262,13 +262,13 @@ limits:
   # Alternatives for each token in logprobs.
   # max_top_logprobs: 20
 
-  # Entries in `stop`.
+  # Entries in `stop`, and in `dry_sequence_breakers`.
   # max_stops: 256
 
-  # Characters in one stop string.
+  # Characters in one of those.
   # max_stop_characters: 1024
 
-  # Entries in `logit_bias`, and in `banned_tokens`.
+  # Entries in each of `logit_bias`, `banned_tokens` and `allowed_tokens`.
   # max_biased_tokens: 4096
 
   # Seconds that a client gets to send its headers, and again its body.

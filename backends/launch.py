@@ -90,11 +90,11 @@ class Launch:
                 return
         raise WorkerError(f"no route between the devices works. {self.link_findings[-1]}")
 
-    async def resize_cache(self, plan: ReplicaPlan, adapters: tuple[Adapter, ...], interrupt: bool) -> None:
+    async def resize_cache(self, plan: ReplicaPlan, adapters: tuple[Adapter, ...]) -> None:
         """A cache that was trimmed at the start stays short by as much, but still holds any one request."""
         least_tokens = min(self.cache_tokens, self._blueprint.plan.limits.max_seq_len)
         pages = pages_for(max(plan.cache_tokens - self._trimmed_tokens, least_tokens))
-        refit = None if adapters == self.adapters else Refit(adapters, plan, interrupt)
+        refit = None if adapters == self.adapters else Refit(adapters, plan)
         self.adapters = adapters
         self.crew.workers[self._plan.leader_rank].send(AllocateCache(pages, refit))
         await self.crew.replies(Ready)

@@ -78,16 +78,14 @@ class Replica:
         self._go_down(reason)
         await self.launch.close()
 
-    async def resize_cache(self, plan: ReplicaPlan, interrupt: bool = False) -> None:
-        """Also takes up the blueprint's adapters. If they differ, its sequences end first: at once with
-        `interrupt`, and else in their own time, while newcomers wait.
-        """
+    async def resize_cache(self, plan: ReplicaPlan) -> None:
+        """Also takes up the blueprint's adapters. If they differ, drain it first: what still runs fails."""
         self.plan = plan
         if not self.up:
             return  # its restart sees to it
         self._resizing = True
         try:
-            await self.launch.resize_cache(plan, self._blueprint().plan.architecture.adapters, interrupt)
+            await self.launch.resize_cache(plan, self._blueprint().plan.architecture.adapters)
         except WorkerError:
             await self.launch.close()  # the supervisor reports it, and restarts to the new plan
         finally:
@@ -169,7 +167,7 @@ class Replica:
         await self.launch.run()
         while launched is not self.plan:
             launched = self.plan
-            await self.launch.resize_cache(launched, self._blueprint().plan.architecture.adapters, False)
+            await self.launch.resize_cache(launched, self._blueprint().plan.architecture.adapters)
 
     def _go_down(self, reason: str) -> None:
         self.up = False

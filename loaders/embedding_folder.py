@@ -2,16 +2,15 @@
 
 import contextlib
 import json
-import re
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
 import msgspec
 
 from loaders.errors import ModelFolderError
-from loaders.hub import locate_model
+from loaders.hub import locate_embedder
 from loaders.json_file import read_json_object
-from loaders.settings import EmbeddingSettings, ModelSettings
+from loaders.settings import EmbeddingSettings
 from loaders.text.files import read_text
 
 _LIBRARY = "sentence_transformers."
@@ -33,14 +32,7 @@ class Module(msgspec.Struct, frozen=True):
 
 def locate_embedding_model(settings: EmbeddingSettings, download: Literal["everything", "config"]) -> Path:
     name = settings.embedding_model_name or ""
-    try:
-        folder = locate_model(
-            ModelSettings(model_dir=settings.embedding_model_dir, model_name=name or None), download=download
-        )
-    except ModelFolderError as error:
-        message = re.sub(r"(?<![\w/])model_(?=(name|dir) )", "embedding_model_", str(error))
-        example = "sentence-transformers/all-MiniLM-L6-v2"
-        raise ModelFolderError(re.sub(r"(?<=a hub id such as )\S+(?=\.$)", example, message)) from error
+    folder = locate_embedder(settings, download=download)
     if not (settings.embedding_model_dir / name).is_dir():
         _download_modules(name, folder, download)
     return folder

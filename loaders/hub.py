@@ -9,7 +9,7 @@ from loaders.checkpoint.foreign import refuse_gguf
 from loaders.errors import ModelFolderError
 from loaders.folder_names import list_model_folders
 from loaders.model.quantization_config import SIDE_FILES
-from loaders.settings import DraftSettings, ModelSettings
+from loaders.settings import DraftSettings, EmbeddingSettings, ModelSettings
 from loaders.text.files import read_text
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -29,6 +29,7 @@ _SMALL_FILES = (
     "additional_chat_templates/*.jinja",
     *(f"{name}.index.json" for name in WEIGHT_FILES),
 )
+_EXAMPLE, _EMBEDDING_EXAMPLE = "HuggingFaceTB/SmolLM2-360M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
 _LISTED_MODELS = 20
 _LISTING_TIMEOUT_S = 10
 
@@ -40,6 +41,10 @@ def locate_model(settings: ModelSettings, *, download: Literal["everything", "co
 
 def locate_draft(settings: DraftSettings, *, download: Literal["everything", "config"]) -> Path:
     return _locate(settings.draft_model_dir, settings.draft_model_name, "draft_model", download)
+
+
+def locate_embedder(settings: EmbeddingSettings, *, download: Literal["everything", "config"]) -> Path:
+    return _locate(settings.embedding_model_dir, settings.embedding_model_name, "embedding_model", download)
 
 
 def _locate(model_dir: Path, name: str | None, key: str, download: str) -> Path:
@@ -56,9 +61,10 @@ def _locate(model_dir: Path, name: str | None, key: str, download: str) -> Path:
     if folder.exists():
         raise ModelFolderError(f"{folder} is a file. {key}_name must name the folder that holds config.json.")
     if not _HUB_ID.fullmatch(name):
+        example = _EMBEDDING_EXAMPLE if key == "embedding_model" else _EXAMPLE
         raise ModelFolderError(
             f"There is no model folder {folder}. {describe_models(model_dir, key)} "
-            f"Set {key}_name to a folder there, or to a hub id such as HuggingFaceTB/SmolLM2-360M-Instruct."
+            f"Set {key}_name to a folder there, or to a hub id such as {example}."
         )
     try:
         return _cached_snapshot(name, download) or _download_snapshot(name, download)

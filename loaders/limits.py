@@ -31,10 +31,10 @@ class LimitSettings(Settings):
     max_top_logprobs: Count = Field(
         default=20, le=256, description="Alternatives for each token in logprobs."
     )
-    max_stops: Count = Field(default=256, description="Entries in `stop`.")
-    max_stop_characters: Count = Field(default=1024, description="Characters in one stop string.")
+    max_stops: Count = Field(default=256, description="Entries in `stop`, and in `dry_sequence_breakers`.")
+    max_stop_characters: Count = Field(default=1024, description="Characters in one of those.")
     max_biased_tokens: Count = Field(
-        default=4096, description="Entries in `logit_bias`, and in `banned_tokens`."
+        default=4096, description="Entries in each of `logit_bias`, `banned_tokens` and `allowed_tokens`."
     )
     receive_timeout_s: Seconds = Field(
         default=120.0, gt=0, description="Seconds that a client gets to send its headers, and again its body."

@@ -35,4 +35,7 @@ def map_tensor(place: Place) -> Tensor:
 
 def read_tensor(place: Place, device: torch.device) -> Tensor:
     """A contiguous copy. It travels in the file's order, so any transposing falls to the device."""
+    if len(place.shape) == 2 and place.strides[0] < place.strides[1]:
+        # torch would first gather a block with gaps on the host, and transpose it there.
+        return map_tensor(place.transposed()).to(device, copy=True).T.contiguous()
     return map_tensor(place).to(device, copy=True).contiguous()

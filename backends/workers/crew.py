@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import psutil
@@ -68,17 +68,26 @@ class Crew:
     async def start_worker(
         self, device: Device, peers: Sequence[Device], route: Route | None, descriptors: Sequence[int] = ()
     ) -> Worker:
+        environment = worker_environment(device, peers, route, os.environ)
+        return await self._start("backends.workers.main", News, device, environment, descriptors)
+
+    async def _start(
+        self,
+        module: str,
+        news_type: Any,
+        device: Device,
+        environment: Mapping[str, str],
+        descriptors: Sequence[int],
+    ) -> Worker:
         try:
-            process, connection = await spawn(
-                worker_environment(device, peers, route, os.environ), descriptors
-            )
+            process, connection = await spawn(module, environment, descriptors)
         except OSError as error:
             raise StageError(Stage.PROCESS_START, [device], str(error)) from None
         worker = Worker(device, process)
         self.workers.append(worker)
         self._replies[worker] = asyncio.Queue()
         self._tasks += map(asyncio.create_task, (self._mourn(worker), self._notice_freezing(worker)))
-        await worker.listen(connection, self._hear)
+        await worker.listen(connection, news_type, self._hear)
         return worker
 
     async def replies(self, kind: type[ReplyKind]) -> list[ReplyKind]:

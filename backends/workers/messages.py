@@ -62,11 +62,10 @@ class ProbeLinks(msgspec.Struct, frozen=True, tag=True):
 
 
 class Refit(msgspec.Struct, frozen=True):
-    """Other adapters for a replica that runs, and its plan with them."""
+    """Other adapters for a replica that runs, and its plan with them. Sequences that still run fail."""
 
     adapters: tuple[Adapter, ...]
     replica: ReplicaPlan
-    interrupt: bool  # its sequences fail, rather than finish first
 
 
 class AllocateCache(msgspec.Struct, frozen=True, tag=True):

@@ -7,9 +7,12 @@ import signal
 import socket
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import msgspec
 
 from backends.workers.channel import LoopChannel, frame
-from backends.workers.messages import Heartbeat, News, Order
+from backends.workers.messages import Heartbeat
 from loaders.devices.device import Device
 
 _EXIT_TIMEOUT_S = 30
@@ -26,12 +29,14 @@ class Worker:
         self._process = process
         self._transport: asyncio.Transport | None = None
 
-    async def listen(self, connection: socket.socket, on_news: Callable[["Worker", News], None]) -> None:
+    async def listen(
+        self, connection: socket.socket, news_type: Any, on_news: Callable[["Worker", Any], None]
+    ) -> None:
         self._transport, _ = await asyncio.get_running_loop().create_unix_connection(
-            lambda: LoopChannel(News, lambda news: on_news(self, news)), sock=connection
+            lambda: LoopChannel(news_type, lambda news: on_news(self, news)), sock=connection
         )
 
-    def send(self, order: Order) -> None:
+    def send(self, order: msgspec.Struct) -> None:
         if self._transport and not self._transport.is_closing():
             self._transport.write(frame(order))
 
@@ -59,13 +64,13 @@ class Worker:
 
 
 async def spawn(
-    environment: Mapping[str, str], descriptors: Sequence[int]
+    module: str, environment: Mapping[str, str], descriptors: Sequence[int]
 ) -> tuple[asyncio.subprocess.Process, socket.socket]:
     ours, theirs = socket.socketpair()
     with theirs:
         # -P keeps the working folder off the module path: TabbyAPI's has `backends` and `endpoints` too.
         process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", "backends.workers.main", str(theirs.fileno())),
+            *(sys.executable, "-P", "-m", module, str(theirs.fileno())),
             env=environment,
             pass_fds=[theirs.fileno(), *descriptors],
             stdin=asyncio.subprocess.DEVNULL,

@@ -1,4 +1,4 @@
-"""Where requests wait before the scheduler takes them: for their guides, or for a change of adapters."""
+"""Where requests wait before the scheduler takes them: until their guides are made."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -63,11 +63,11 @@ class Reception:
         )
 
     def turn_out_all(self, reason: str) -> list[Failure]:
-        return self._turn_out([*self._scheduler.running, *self._scheduler.waiting], reason)
+        return self._turn_out([*self._scheduler.running, *self._scheduler.waiting, *self._waiting], reason)
 
     def _turn_out(self, sequence_ids: list[int], reason: str) -> list[Failure]:
         for sequence_id in sequence_ids:
-            self._scheduler.end(sequence_id)
+            self.cancel(sequence_id)
         return [(sequence_id, reason) for sequence_id in sequence_ids]
 
     def _too_large(self) -> str:

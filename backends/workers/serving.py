@@ -62,10 +62,7 @@ class _Leader:
         )
 
     def serve(self, runner: Runner, pages: int) -> AllocateCache:
-        """Until the cache is to be resized. Sequences outlast that, as they do a preemption.
-
-        They cannot outlast a change of adapters, which therefore waits for them.
-        """
+        """Until the cache is to be resized. Sequences outlast that, as they do a preemption."""
         self._scheduler.start_over(pages)
         self._report(self._reception.turn_out_misfits())
         # A CPU computes in the calling thread, so there is nothing to overlap with.
@@ -73,17 +70,18 @@ class _Leader:
         engine = Engine(
             self._scheduler, runner, self._tell_followers, self._stages, overlap, self._speculator(runner)
         )
-        order: AllocateCache | None = None
-        while order is None or (order.refit and engine.busy):
-            if order is None:
-                self._report(self._reception.let_in(self._adapters))
+        order = None
+        while order is None:
+            self._report(self._reception.let_in(self._adapters))
             runs_a_step = engine.busy
             self._channel.send(engine.advance())
             self._progress.advance(runs_a_step)
-            order = self._take_orders(must_wait=not (engine.busy or order)) or order
+            order = self._take_orders(must_wait=not engine.busy)
         for report in engine.land_all():
             self._channel.send(report)
-        self._adapters = order.refit.adapters if order.refit else self._adapters
+        if order.refit:
+            self._report(self._reception.turn_out_all("The model's adapters were changed."))
+            self._adapters = order.refit.adapters
         self._tell_followers(order)
         return order
 
@@ -97,10 +95,6 @@ class _Leader:
                 case Cancel(sequence_id):
                     self._reception.cancel(sequence_id)
                 case AllocateCache() as order:
-                    if order.refit and order.refit.interrupt:
-                        self._report(self._reception.turn_out_all("The model's adapters were changed."))
-                    elif order.refit:  # those that came before the order expect the old ones
-                        self._report(self._reception.let_in(self._adapters))
                     return order
         return None
 

@@ -166,7 +166,7 @@ class Transition:
         async def take_up(replica: Replica, plan: ReplicaPlan) -> None:
             model.blueprint, model.text = goal.blueprint, goal.files.text
             # By a new object, a replica that is restarting sees that it has something to take up.
-            await replica.resize_cache(copy(plan), interrupt=True)
+            await replica.resize_cache(copy(plan))
 
         were_up = [replica for replica in plans if replica.up]
         await to_the_end(take_up(replica, plan) for replica, plan in plans.items())

@@ -64,6 +64,7 @@ async def _switch(request: Request, choice: str | dict[str, Any]) -> None:
         for model in models:
             check_vocabulary(parameters.logit_bias, model, "logit_bias")
             check_vocabulary(parameters.banned_tokens, model, "banned_tokens")
+            check_vocabulary(parameters.allowed_tokens, model, "allowed_tokens")
             check_vocabulary([stop for stop in parameters.stop if isinstance(stop, int)], model, "stop")
 
     await asyncio.to_thread(presets.switch, choice, check_token_ids)

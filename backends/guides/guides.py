@@ -9,7 +9,7 @@ from backends.guides.rule_guide import RuleGuide
 from backends.guides.rules import Rules
 from backends.guides.vocabulary import Vocabulary
 from backends.requests import Request
-from loaders.text.model_text import _load_tokenizer
+from loaders.text.model_text import load_tokenizer
 from loaders.text.tokenizer_config import read_tokenizer_config
 
 
@@ -17,7 +17,7 @@ class Guides:
     """Building this and `guide_for` both block. Threads may share it."""
 
     def __init__(self, folder: Path, vocab_size: int) -> None:
-        tokenizer = _load_tokenizer(folder, read_tokenizer_config(folder))
+        tokenizer = load_tokenizer(folder, read_tokenizer_config(folder))
         self._adds_prefix_space = tokenizer.adds_prefix_space
         self._vocabulary = Vocabulary(tokenizer, vocab_size)
 

@@ -56,7 +56,6 @@ class StreamOptions(Body):
 
 
 class GenerationParameters(SamplerParameters, RuleParameters, VariationParameters):
-    model: str | None = Field(default=None, max_length=1024)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(default=1, ge=1)

@@ -12,13 +12,9 @@ from endpoints.openai.tools.generic import as_plain_turns
 from endpoints.openai.tools.history import arrange
 from endpoints.openai.tools.offer import Offer
 from endpoints.openai.tools.parameters import ToolCall
-from endpoints.openai.vocabulary import check_vocabulary
+from endpoints.openai.vocabulary import check_vocabulary, encode_within_context, too_long
 from loaders.text.chat_template import ChatTemplate, ChatTemplateError
 
-# A text up to this long is always counted in full. A longer one is refused once a prefix of it overflows.
-_COUNTED_CHARACTERS = 2**18
-# Cutting a text changes only the few tokens at the cut.
-_CUT_SLACK_TOKENS = 64
 # Template variables that have parameters of their own, and the value of each that asks for nothing.
 _NEUTRAL_VARIABLES = {"reasoning_effort": "none", "enable_thinking": False, "verbosity": "medium"}
 
@@ -35,7 +31,7 @@ def completion_prompts(parameters: CompletionParameters, model: ServedModel) -> 
     tokenizer = model.text.tokenizer
     for given in parameters.prompts:
         if isinstance(given, str):
-            ids = _encode(given, model, parameters.add_bos_token, "prompt")
+            ids = encode_within_context(given, model, parameters.add_bos_token, "prompt")
             # At OpenAI, an empty prompt starts a new document.
             openers = [token_id for token_id in (tokenizer.bos_id, tokenizer.eos_id) if token_id is not None]
             prompt = Prompt(ids or openers[:1], given)
@@ -72,7 +68,7 @@ def chat_prompt(parameters: ChatParameters, model: ServedModel, offer: Offer | N
         text = render(messages, variables) + parameters.response_prefix
     except ChatTemplateError as error:
         raise ApiError(str(error), param="messages") from error
-    ids = _encode(text, model, False if template.is_models_own else None, "messages")
+    ids = encode_within_context(text, model, False if template.is_models_own else None, "messages")
     _check_fit(ids, model, "messages", needs_output=True)
     opens_reply = not (continues or parameters.response_prefix)
     return Prompt(ids, text, opens_reply, template.stop_strings)
@@ -145,29 +141,9 @@ def _requested_variables(parameters: ChatParameters, template: ChatTemplate) -> 
     return variables | parameters.template_vars
 
 
-def _encode(text: str, model: ServedModel, add_bos: bool | None, param: str) -> list[int]:
-    tokenizer = model.text.tokenizer
-    characters = max(_COUNTED_CHARACTERS, 8 * model.max_seq_len)
-    while characters < len(text):
-        tokens = len(tokenizer.encode(text[:characters])) - _CUT_SLACK_TOKENS
-        if tokens > model.max_seq_len:
-            raise _too_long(f"more than {tokens}", model, param)
-        characters *= 2
-    return tokenizer.encode(text, add_bos=add_bos)
-
-
 def _check_fit(ids: list[int], model: ServedModel, param: str, *, needs_output: bool) -> None:
     if not ids:
         raise ApiError(f"{param} makes a prompt of no tokens.", param=param, code="invalid_value")
     if len(ids) + needs_output > model.max_seq_len:
-        raise _too_long(str(len(ids)), model, param)
+        raise too_long(str(len(ids)), model, param)
     check_vocabulary(ids, model, param)
-
-
-def _too_long(tokens: str, model: ServedModel, param: str) -> ApiError:
-    return ApiError(
-        f"The prompt has {tokens} tokens, but this model's maximum context length is "
-        f"{model.max_seq_len} tokens, output included. Shorten the prompt, or raise max_seq_len.",
-        param=param,
-        code="context_length_exceeded",
-    )

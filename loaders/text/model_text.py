@@ -46,7 +46,7 @@ def load_model_text(
 ) -> ModelText:
     """Read a model folder's tokenizer, chat template and generation defaults. This blocks."""
     config = read_tokenizer_config(folder)
-    tokenizer = tokenizer or _load_tokenizer(folder, config)
+    tokenizer = tokenizer or load_tokenizer(folder, config)
     own_tokens = {
         role: tokenizer.piece(token_id).decode(errors="replace")
         for role, token_id in (("bos_token", tokenizer.bos_id), ("eos_token", tokenizer.eos_id))
@@ -72,7 +72,7 @@ def _tokenizer_end_ids(tokenizer: Tokenizer, template: ChatTemplate | None) -> s
     return ids
 
 
-def _load_tokenizer(folder: Path, config: TokenizerConfig) -> Tokenizer:
+def load_tokenizer(folder: Path, config: TokenizerConfig) -> Tokenizer:
     if os.path.lexists(path := folder / "tokenizer.json"):
         return load_json_tokenizer(path, config)
     if os.path.lexists(path := folder / "tokenizer.model"):

@@ -25,7 +25,9 @@ def statuses(*headings):
 
 
 def test_the_ignored_keys_are_those_that_are_ignored():
-    ignored = {".".join(key) for key, status in statuses("TabbyAPI's config keys").items() if status == "Ignored"}
+    ignored = {
+        ".".join(key) for key, status in statuses("TabbyAPI's config keys").items() if status == "Ignored"
+    }
     assert ignored - {"developer.cuda_malloc_backend"} == INACTIVE_KEYS.keys()
 
 
@@ -40,7 +42,9 @@ def test_every_parameter_of_openais_is_listed():
 
 
 def test_every_field_and_every_refusal_is_listed():
-    listed = {name: status for (_, name), status in statuses("OpenAI's parameters", "TabbyAPI's parameters").items()}
+    listed = {
+        name: status for (_, name), status in statuses("OpenAI's parameters", "TabbyAPI's parameters").items()
+    }
     fields = {*ChatParameters.model_fields, *CompletionParameters.model_fields}
     assert fields - listed.keys() == {"prompts", "lora"}  # `prompt`, and a field of our own
     assert {listed[spellings[0]] for spellings in _OFF_VALUES if "." not in spellings[0]} == {"Refused"}

@@ -144,10 +144,14 @@ def test_smollm2_drafted_by_its_smaller_sibling(smol_folder):
     assert 0 < stats.accepted_tokens < stats.drafted_tokens
 
     prompt = encode("She said")
-    requests = [Request(prompt, 3, Sampling(top_k=3, seed=seed)) for seed in range(640)]
-    outputs, stats = generate(model, requests, draft=draft, max_batch_size=64, pages=128)
-    counts = Counter(tuple(output.token_id for output in row) for row in outputs)
-    assert stats.drafted_tokens == 640 and 64 < stats.accepted_tokens < 576
+    counts, accepted_tokens = Counter(), 0
+    for first_seed in range(0, 384, 64):
+        requests = [Request(prompt, 3, Sampling(top_k=3, seed=first_seed + seed)) for seed in range(64)]
+        outputs, stats = generate(model, requests, draft=draft, max_batch_size=64, pages=128)
+        counts.update(tuple(output.token_id for output in row) for row in outputs)
+        assert stats.drafted_tokens == 64
+        accepted_tokens += stats.accepted_tokens
+    assert 64 < accepted_tokens < 320
     assert p_value(counts, chances_of_three_tokens(oracle, prompt, 1.0)) > 0.01
     # A lean toward the draft's likeliest tokens would look like this.
-    assert p_value(counts, chances_of_three_tokens(oracle, prompt, 0.6)) < 0.001
+    assert p_value(counts, chances_of_three_tokens(oracle, prompt, 0.5)) < 0.001

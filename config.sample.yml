@@ -253,7 +253,7 @@ limits:
   # `n` times the number of prompts.
   # max_sequences: 2048
 
-  # Prompt tokens, biased tokens and stops of a request, counted once for each choice.
+  # Tokens of prompts, negative prompts, biases and stops, counted once for each choice.
   # max_request_tokens: 2097152
 
   # The largest `max_tokens`. Up to this, it is lowered to what the context leaves.

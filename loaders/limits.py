@@ -22,7 +22,7 @@ class LimitSettings(Settings):
     max_sequences: Count = Field(default=2048, description="`n` times the number of prompts.")
     max_request_tokens: Count = Field(
         default=2**21,
-        description="Prompt tokens, biased tokens and stops of a request, counted once for each choice.",
+        description="Tokens of prompts, negative prompts, biases and stops, counted once for each choice.",
     )
     max_tokens: Count = Field(
         default=2**24,

@@ -16,7 +16,7 @@ from endpoints.errors import ApiError
 from endpoints.offload import Offload
 from endpoints.openai.limits import check_limits
 from endpoints.openai.parameters import ChatParameters, Message
-from endpoints.openai.prompts import plain_messages
+from endpoints.openai.prompts import conversation
 from endpoints.openai.unsupported import refuse_unsupported
 from endpoints.openai.vocabulary import check_vocabulary
 from loaders.text.chat_template import ChatTemplateError
@@ -93,8 +93,13 @@ def _render(body: EncodeBody, model: ServedModel) -> tuple[str, bool]:
         raise ApiError(message, param="text", code="no_chat_template")
     fields = {"messages": body.text}
     refuse_unsupported(fields)
-    messages = plain_messages(validate(ChatParameters, fields), template)
-    variables = {**model.text.default_variables, **body.template_vars, **model.text.forced_variables}
+    template, messages, tool_variables = conversation(validate(ChatParameters, fields), template, model, None)
+    variables = {
+        **model.text.default_variables,
+        **body.template_vars,
+        **tool_variables,
+        **model.text.forced_variables,
+    }
     try:
         text = template.render(messages, variables | {"add_generation_prompt": False})
     except ChatTemplateError as error:

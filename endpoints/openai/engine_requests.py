@@ -25,6 +25,7 @@ def make_requests(
     max_tokens: int | None,
     echo: bool,
     rules: Rules | None,
+    negative: list[int],
 ) -> list[Request]:
     """One request per choice, in the order of the choices' indices. No `max_tokens` fills the context."""
     if max_tokens is not None and parameters.min_tokens > max_tokens:
@@ -55,7 +56,7 @@ def make_requests(
             score_prompt=echo and parameters.wants_logprobs,
             rules=rules,
         )
-        varied = vary(plain, parameters, model)
+        varied = vary(plain, parameters, model, negative)
         requests += [
             replace(varied, sampling=replace(varied.sampling, seed=_derive_seed(parameters.seed, sample)))
             for sample in range(parameters.n)

@@ -21,6 +21,7 @@ from endpoints.openai.rules import format_lark, make_rules
 from endpoints.openai.tools.formats import choose_format
 from endpoints.openai.tools.grammar import make_grammar, needs_grammar
 from endpoints.openai.tools.offer import Offer, read_offer
+from endpoints.openai.variations import negative_ids
 from loaders.limits import LimitSettings
 from loaders.text.tokenizer import Tokenizer
 
@@ -88,21 +89,23 @@ def _rate(tokens: int, elapsed_s: float) -> float:
 def prepare_completion(parameters: CompletionParameters, model: ServedModel, limits: LimitSettings) -> Job:
     if (sequences := len(parameters.prompts) * parameters.n) > limits.max_sequences:
         raise over_limit(f"n times the number of prompts is {sequences}", limits, "max_sequences", param="n")
-    prompts = _gather(completion_prompts(parameters, model), parameters, limits, "prompt")
+    negative = negative_ids(parameters, model)
+    prompts = _gather(completion_prompts(parameters, model), negative, parameters, limits, "prompt")
     max_tokens = _DEFAULT_COMPLETION_TOKENS if parameters.max_tokens is None else parameters.max_tokens
     rules = make_rules(parameters, model)
-    return _prepare(parameters, prompts, model, max_tokens, rules, echo=parameters.echo)
+    return _prepare(parameters, prompts, negative, model, max_tokens, rules, echo=parameters.echo)
 
 
 def prepare_chat(parameters: ChatParameters, model: ServedModel, limits: LimitSettings) -> Job:
     offer = read_offer(parameters)
-    [prompt] = _gather([chat_prompt(parameters, model, offer)], parameters, limits, "messages")
+    negative = negative_ids(parameters, model)
+    [prompt] = _gather([chat_prompt(parameters, model, offer)], negative, parameters, limits, "messages")
     reasoning = read_reasoning(parameters, model, prompt.text or "")
     shape, grammar = ReplyShape(reasoning) if reasoning else None, ""
     if offer:
         shape, grammar = _expect_calls(offer, parameters, model, reasoning)
     rules = make_rules(parameters, model, grammar, reasoning, opens_text=prompt.opens_reply)
-    return _prepare(parameters, [prompt], model, parameters.max_tokens or None, rules, shape=shape)
+    return _prepare(parameters, [prompt], negative, model, parameters.max_tokens or None, rules, shape=shape)
 
 
 def _expect_calls(
@@ -120,15 +123,19 @@ def _expect_calls(
 
 
 def _gather(
-    prompts: Iterable[Prompt], parameters: GenerationParameters, limits: LimitSettings, param: str
+    prompts: Iterable[Prompt],
+    negative: list[int],
+    parameters: GenerationParameters,
+    limits: LimitSettings,
+    param: str,
 ) -> list[Prompt]:
     """Each choice goes to its worker with a copy of its prompt and biases, so a small body can cost much."""
-    extras = len(parameters.logit_bias) + len(parameters.banned_tokens) + len(parameters.stop)
+    extras = len(negative) + len(parameters.logit_bias) + len(parameters.banned_tokens) + len(parameters.stop)
     gathered, tokens = [], 0
     for prompt in prompts:
         tokens += parameters.n * (len(prompt.ids) + extras)
         if tokens > limits.max_request_tokens:
-            problem = f"{param}, biases and stops come to at least {tokens} tokens over all choices"
+            problem = f"{param}, negative_prompt, biases and stops come to {tokens} tokens or more in all"
             raise over_limit(problem, limits, "max_request_tokens", param=param)
         gathered.append(prompt)
     return gathered
@@ -137,6 +144,7 @@ def _gather(
 def _prepare(
     parameters: GenerationParameters,
     prompts: list[Prompt],
+    negative: list[int],
     model: ServedModel,
     max_tokens: int | None,
     rules: Rules | None,
@@ -150,7 +158,9 @@ def _prepare(
         stops += prompts[0].turn_ends
     sought = stops + shape.markers if shape else stops
     hidden_ids = _special_ids_outside(sought, tokenizer) if parameters.skip_special_tokens else frozenset()
-    requests = make_requests(parameters, prompts, model, max_tokens=max_tokens, echo=echo, rules=rules)
+    requests = make_requests(
+        parameters, prompts, model, max_tokens=max_tokens, echo=echo, rules=rules, negative=negative
+    )
     if shape:
         follow = partial(ParsedChoice, tokenizer=tokenizer, stops=stops, hidden_ids=hidden_ids, shape=shape)
         return Job([follow(index, prompts[0], one) for index, one in enumerate(requests)], parameters.n)

@@ -79,11 +79,11 @@ def conversation(
 ) -> tuple[ChatTemplate, list[dict[str, Any]], dict[str, Any]]:
     """The template to use, the messages as it takes them, and the variables that tell it of tools."""
     if offer is None and not any(one.tool_calls or one.function_call for one in parameters.messages):
-        return template, plain_messages(parameters, template), {}
+        return template, _plain_messages(parameters, template), {}
     dialect, is_native = choose_format(model.text, model.settings.tool_format)
     if is_native:
         template = model.text.tool_template or template
-    messages = arrange(plain_messages(parameters, template), dialect)
+    messages = arrange(_plain_messages(parameters, template), dialect)
     if not is_native:
         return template, as_plain_turns(messages, offer, dialect), {}
     if offer:
@@ -91,7 +91,7 @@ def conversation(
     return template, messages, {"tools": []} if template is model.text.tool_template else {}
 
 
-def plain_messages(parameters: ChatParameters, template: ChatTemplate) -> list[dict[str, Any]]:
+def _plain_messages(parameters: ChatParameters, template: ChatTemplate) -> list[dict[str, Any]]:
     knows_developer = "'developer'" in template.source or '"developer"' in template.source
     messages = []
     for index, message in enumerate(parameters.messages):

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 import msgspec
-from pydantic import AliasChoices, Field, PlainValidator
+from pydantic import AliasChoices, Field, PlainValidator, model_validator
 
 from backends.guides.grammars import GrammarError, json_expression, regex_expression
 from backends.guides.rules import Reasoning, Rules
@@ -53,6 +53,14 @@ Schema = Annotated[dict[str, Any], PlainValidator(_read_schema, json_schema_inpu
 class ResponseFormat(Body):
     type: Literal["text", "json", "json_object", "json_schema"] = "text"
     json_schema: Schema | None = Field(default=None, validation_alias=AliasChoices("json_schema", "schema"))
+
+    @model_validator(mode="before")
+    @classmethod
+    def _need_type(cls, fields: object) -> object:
+        """A bare schema in this place would otherwise pass for plain text."""
+        if isinstance(fields, dict) and fields.get("type") is None and any(fields.values()):
+            raise ValueError("Input should have a `type`: 'text', 'json_object' or 'json_schema'")
+        return fields
 
 
 class RuleParameters(Body):

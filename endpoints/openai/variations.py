@@ -9,7 +9,7 @@ from backends.requests import NO_ADAPTER, Guidance, Request
 from backends.served_model import ServedModel
 from endpoints.body import Body
 from endpoints.errors import ApiError, quoted
-from endpoints.openai.vocabulary import encode_within_context
+from endpoints.openai.vocabulary import check_vocabulary, encode_within_context
 from loaders.planning.plan import PAGE_TOKENS
 
 
@@ -24,16 +24,23 @@ class VariationParameters(Body):
     negative_prompt: str = ""
 
 
-def vary(request: Request, parameters: VariationParameters, model: ServedModel) -> Request:
+def negative_ids(parameters: VariationParameters, model: ServedModel) -> list[int]:
+    """Empty if there is no negative prompt, or no guidance."""
+    if parameters.cfg_scale == 1 or not parameters.negative_prompt:
+        return []
+    ids = encode_within_context(parameters.negative_prompt, model, None, "negative_prompt")
+    check_vocabulary(ids, model, "negative_prompt")
+    return ids
+
+
+def vary(
+    request: Request, parameters: VariationParameters, model: ServedModel, negative: list[int]
+) -> Request:
     if (adapter := _choose_adapter(parameters, model)) is not None:
         request = replace(request, adapter=adapter)
     if parameters.cfg_scale == 1 or request.max_tokens == 0:
         return request
-    negative = request.prompt[-1:]  # as in transformers
-    if parameters.negative_prompt:
-        negative = (
-            encode_within_context(parameters.negative_prompt, model, None, "negative_prompt") or negative
-        )
+    negative = negative or request.prompt[-1:]  # as in transformers
     # Each of the two may leave most of its last page empty.
     shared_room = (model.cache_tokens - len(request.prompt) - len(negative)) // 2 - PAGE_TOKENS
     room = min(request.max_tokens, model.max_seq_len - len(negative), shared_room)

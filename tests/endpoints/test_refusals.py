@@ -51,7 +51,6 @@ SWITCHED_ON = {
     "adaptive_target": 0.5,
     "skew": 1,
     "mirostat": 2,
-    "guidance_scale": 1.5,
     "reasoning_budget_tokens": 100,
     "prompt_template": "chatml",
     "verbosity": "low",

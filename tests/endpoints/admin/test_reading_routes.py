@@ -11,8 +11,18 @@ MESSAGES = [
     {"role": "developer", "content": "a"},
     {"role": "user", "content": [{"type": "text", "text": "b"}]},
 ]
+EXCHANGE = [
+    {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": "{}"}}]},
+    {"role": "tool", "tool_call_id": "1", "content": "c"},
+]
 NEEDS_NO_KEY = {"/health", "/ready", "/.well-known/serviceinfo"}
-ANY_KEY_MAY_POST = {"/v1/completions", "/v1/chat/completions", "/v1/token/encode", "/v1/token/decode"}
+ANY_KEY_MAY_POST = {
+    "/v1/completions",
+    "/v1/chat/completions",
+    "/v1/embeddings",
+    "/v1/token/encode",
+    "/v1/token/decode",
+}
 
 
 def get(client, route, **query):
@@ -105,9 +115,10 @@ def test_tokens_are_the_tokenizers_own_and_decode_again(user, tiny_folder):
     assert post(user, "/v1/token/encode", text=bos, encode_special_tokens=False)["length"] > 2
 
 
-def test_messages_count_as_they_do_in_a_chat(user):
-    reply = post(user, "/v1/chat/completions", messages=MESSAGES, add_generation_prompt=False, max_tokens=1)
-    assert post(user, "/v1/token/encode", text=MESSAGES)["length"] == reply["usage"]["prompt_tokens"]
+@pytest.mark.parametrize("messages", [MESSAGES, [*MESSAGES, *EXCHANGE]], ids=["plain", "with a call"])
+def test_messages_count_as_they_do_in_a_chat(user, messages):
+    reply = post(user, "/v1/chat/completions", messages=messages, add_generation_prompt=False, max_tokens=1)
+    assert post(user, "/v1/token/encode", text=messages)["length"] == reply["usage"]["prompt_tokens"]
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,13 @@ EDGES = [
     ("max_sequences", 4, TEXT, {"prompt": ["a"] * 4}, {"prompt": ["a"] * 5}),
     ("max_sequences", 4, TEXT, {"prompt": [5] * 9, "n": 4}, {"prompt": [[5]] * 2, "n": 3}),
     ("max_request_tokens", 12, TEXT, {"prompt": [5] * 6, "n": 2}, {"prompt": [[5] * 6, [5]], "n": 2}),
+    (
+        "max_request_tokens",
+        12,
+        TEXT,
+        {"prompt": [5] * 6, "n": 2, "negative_prompt": "a"},
+        {"prompt": [5] * 6, "n": 2, "negative_prompt": "a", "cfg_scale": 2},
+    ),
     ("max_request_tokens", 4, TEXT, {"n": 2, "stop": "a"}, {"n": 2, "stop": "a", "logit_bias": {"5": 1}}),
     ("max_tokens", 3, CHAT, {"max_tokens": 3}, {"max_tokens": None, "max_completion_tokens": 4}),
     ("max_top_logprobs", 30, TEXT, {"logprobs": 30}, {"logprobs": 31}),

@@ -56,6 +56,7 @@ async def run_daemon(config_file: Path, read_config: Callable[[], LoadedConfig])
         if start_up.done() and not start_up.cancelled():
             start_up.result()
             gc.freeze()  # or each full collection walks all that was imported, while every stream waits
+            gc.set_threshold(20_000)  # at the usual 700, collections take a third of a burst of requests
             if model := next(filter(None, (entry.model for entry in reconciler.registry.entries())), None):
                 log.info("Try it:\n%s", curl_line(url, model, app.state.keys, loaded.keys_file))
             del model

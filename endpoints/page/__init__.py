@@ -1,0 +1,1 @@
+"""The status page: static files that call the same routes as any other client."""

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 from fastapi import Request
-from pydantic import BaseModel, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ValidationError, model_validator
 from starlette.requests import ClientDisconnect
 
 from endpoints.errors import ApiError, over_limit, quoted
@@ -33,6 +33,9 @@ class Body(BaseModel, strict=True, allow_inf_nan=False):
             if value is not None
         }
 
+
+# For a field that clients send as "", [] or {} when they have nothing to put in it.
+EmptyIsUnset = BeforeValidator(lambda value: None if value in ("", [], {}) else value)
 
 BodyT = TypeVar("BodyT", bound=Body)
 

@@ -7,6 +7,7 @@ take a gigabyte. This goes a slice at a time, builds nothing, and stops at the f
 from array import array
 from collections.abc import Iterator
 from itertools import accumulate
+from typing import NamedTuple
 
 from endpoints.errors import ApiError, over_limit
 from loaders.limits import LimitSettings
@@ -20,22 +21,28 @@ _BRACKETS_AS_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _ALL_BUT_BRACKETS = bytes(byte for byte in range(256) if byte not in b"[{]}")
 
 
-def check_shape(utf8: bytes, limits: LimitSettings) -> None:
+class Shape(NamedTuple):
+    depth: int
+    values: int
+
+
+def check_shape(utf8: bytes, limits: LimitSettings, subject: str = "The body") -> Shape:
     """Faults of syntax are left to the decoder. An empty list or object counts as two values."""
-    depth, values, tail = 0, 1, b""
+    depth, deepest, values, tail = 0, 0, 1, b""
     for bare in _without_strings(utf8):
         steps = bare.translate(_BRACKETS_AS_STEPS, _ALL_BUT_BRACKETS)
         depths = list(accumulate(array("b", steps), initial=depth))
-        if max(depths) > limits.max_json_depth:
-            raise over_limit("The body is nested too deeply", limits, "max_json_depth")
+        if (deepest := max(deepest, max(depths))) > limits.max_json_depth:
+            raise over_limit(f"{subject} is nested too deeply", limits, "max_json_depth")
         values += bare.count(b",") + bare.count(b":") + steps.count(1)
         if values > limits.max_json_values:
-            raise over_limit("The body has too many keys and values", limits, "max_json_values")
+            raise over_limit(f"{subject} has too many keys and values", limits, "max_json_values")
         tail = tail[-_MOST_DIGITS:] + bare.translate(_DIGITS_AS_ZEROS)
         if b"0" * (_MOST_DIGITS + 1) in tail:
-            raise ApiError(f"The body holds a number of more than {_MOST_DIGITS} digits.")
+            raise ApiError(f"{subject} holds a number of more than {_MOST_DIGITS} digits.")
         if (depth := depths[-1]) < 0:
-            return  # the decoder gets no further than this
+            break  # the decoder gets no further than this
+    return Shape(deepest, values)
 
 
 def _without_strings(utf8: bytes) -> Iterator[bytes]:

@@ -53,8 +53,10 @@ class DecodeBody(AboutModel):
 async def encode_tokens(request: Request) -> Response:
     """The ids of a text, or of messages rendered without the generation prompt."""
     body = await parse_body(request, EncodeBody)
-    check_limits({"messages": body.text}, request.app.state.options.limits)
     size_bytes = len(msgspec.json.encode([body.text, body.template_vars]))
+    offload: Offload = request.app.state.offload
+    limits = request.app.state.options.limits
+    await offload.run(lambda: check_limits({"messages": body.text}, limits), size_bytes)
     return await _answer(request, body.model_name, lambda model: _encode(body, model), size_bytes)
 
 

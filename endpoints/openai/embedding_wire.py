@@ -2,35 +2,21 @@
 
 import base64
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Literal
 
 import msgspec
 import numpy as np
-from pydantic import Field, PlainValidator
+from pydantic import Field
 
 from backends.embeddings.messages import Embedding
 from backends.errors import GenerationError
 from endpoints.body import Body
 from endpoints.errors import ApiError
-
-
-def _is_id_list(value: object) -> bool:
-    return isinstance(value, list) and set(map(type, value)) == {int}
-
-
-def _read_inputs(value: Any) -> list[str | list[int]]:
-    if isinstance(value, str) or _is_id_list(value):
-        return [value]
-    if isinstance(value, list) and value and all(isinstance(one, str) or _is_id_list(one) for one in value):
-        return value
-    raise ValueError("Input should be a string, a list of token ids, or a list of either, and no list empty")
+from endpoints.openai.parameters import TextsOrIds
 
 
 class EmbeddingParameters(Body):
-    inputs: Annotated[
-        list[str | list[int]],
-        PlainValidator(_read_inputs, json_schema_input_type=str | list[int] | list[str] | list[list[int]]),
-    ] = Field(validation_alias="input", description="Token ids are OpenAI's, of cl100k_base")
+    inputs: TextsOrIds = Field(validation_alias="input", description="Token ids are OpenAI's, of cl100k_base")
     model: str | None = Field(default=None, max_length=1024)
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(default=None, ge=1)

@@ -26,6 +26,7 @@ from loaders.limits import LimitSettings
 from loaders.text.tokenizer import Tokenizer
 
 _DEFAULT_COMPLETION_TOKENS = 16
+_RULE_CHARACTERS_PER_TOKEN = 4  # about what an id takes on its way to a worker
 
 
 class Job:
@@ -93,6 +94,7 @@ def prepare_completion(parameters: CompletionParameters, model: ServedModel, lim
     prompts = _gather(completion_prompts(parameters, model), negative, parameters, limits, "prompt")
     max_tokens = _DEFAULT_COMPLETION_TOKENS if parameters.max_tokens is None else parameters.max_tokens
     rules = make_rules(parameters, model)
+    _check_copies(rules, sequences, limits)
     return _prepare(parameters, prompts, negative, model, max_tokens, rules, echo=parameters.echo)
 
 
@@ -105,6 +107,7 @@ def prepare_chat(parameters: ChatParameters, model: ServedModel, limits: LimitSe
     if offer:
         shape, grammar = _expect_calls(offer, parameters, model, reasoning)
     rules = make_rules(parameters, model, grammar, reasoning, opens_text=prompt.opens_reply)
+    _check_copies(rules, parameters.n, limits)
     return _prepare(parameters, [prompt], negative, model, parameters.max_tokens or None, rules, shape=shape)
 
 
@@ -139,6 +142,17 @@ def _gather(
             raise over_limit(problem, limits, "max_request_tokens", param=param)
         gathered.append(prompt)
     return gathered
+
+
+def _check_copies(rules: Rules | None, choices: int, limits: LimitSettings) -> None:
+    if rules is None:
+        return
+    characters = len(rules.grammar) + sum(map(len, rules.banned_strings))
+    closing_tokens = len(rules.reasoning.closing_ids) if rules.reasoning else 0
+    tokens = choices * (characters // _RULE_CHARACTERS_PER_TOKEN + closing_tokens)
+    if tokens > limits.max_request_tokens:
+        problem = f"The format and banned_strings come to {tokens} tokens over all choices"
+        raise over_limit(problem, limits, "max_request_tokens")
 
 
 def _prepare(

@@ -4,11 +4,12 @@ They are checked on the decoded body, before any work is spent on a field. Wrong
 named by validation.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 from endpoints.errors import over_limit, quoted
+from endpoints.json_shape import check_shape
 from endpoints.openai.sampler_parameters import read_breakers, without_idle_samplers
 from loaders.limits import LimitSettings
 
@@ -73,9 +74,42 @@ def check_limits(fields: Mapping[str, Any], limits: LimitSettings) -> None:
             if name in fields and (size := measure(fields[name])) > getattr(limits, key):
                 raise over_limit(f"{name} {telling.format(quoted(size))}", limits, key, param=name)
 
+    _check_json_in_strings(fields, limits)
+
     # Each choice goes to its worker with a copy of these lists.
     choices = max(_number(fields.get("n")), 1) * _prompts(fields.get("prompt"))
     for name in (*_ALLOWED, "dry_sequence_breakers"):
         if fields.get(name) and (size := choices * _listed_ids(fields[name])) > limits.max_request_tokens:
             problem = f"{name} comes to {quoted(size)} tokens over all choices"
             raise over_limit(problem, limits, "max_request_tokens", param=name)
+
+
+def _check_json_in_strings(fields: Mapping[str, Any], limits: LimitSettings) -> None:
+    """Schemas and arguments may come as text, which the check on the body's own shape passes over."""
+    values = 0
+    for param, text in _json_places(fields):
+        if isinstance(text, str):
+            shape = check_shape(text.encode(errors="replace"), limits, f"The JSON text in {param}")
+            if param != "messages" and shape.depth > limits.max_schema_depth:
+                raise over_limit(f"{param} is {shape.depth} deep", limits, "max_schema_depth", param=param)
+            if (values := values + shape.values) > limits.max_json_values:
+                problem = f"The JSON texts in {param} have too many keys and values"
+                raise over_limit(problem, limits, "max_json_values", param=param)
+
+
+def _json_places(fields: Mapping[str, Any]) -> Iterator[tuple[str, object]]:
+    yield "json_schema", fields.get("json_schema")
+    for name in ("json_schema", "schema"):
+        yield "response_format", _member(fields.get("response_format"), name)
+    for message in _items(fields.get("messages")):
+        functions = [_member(call, "function") for call in _items(_member(message, "tool_calls"))]
+        for function in (*functions, _member(message, "function_call")):
+            yield "messages", _member(function, "arguments")
+
+
+def _member(value: object, name: str) -> object:
+    return value.get(name) if isinstance(value, dict) else None
+
+
+def _items(value: object) -> list[object]:
+    return value if isinstance(value, list) else []

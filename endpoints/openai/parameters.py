@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, PlainValidator
 
-from endpoints.body import Body
+from endpoints.body import Body, EmptyIsUnset
 from endpoints.errors import quoted
 from endpoints.openai.rules import RuleParameters
 from endpoints.openai.sampler_parameters import SamplerParameters
@@ -18,12 +18,18 @@ def _is_id_list(value: object) -> bool:
     return isinstance(value, list) and set(map(type, value)) == {int}
 
 
-def _read_prompts(value: Any) -> list[str | list[int]]:
+def _read_texts_or_ids(value: Any) -> list[str | list[int]]:
     if isinstance(value, str) or _is_id_list(value):
         return [value]
     if isinstance(value, list) and value and all(isinstance(one, str) or _is_id_list(one) for one in value):
         return value
     raise ValueError("Input should be a string, a list of token ids, or a list of either, and no list empty")
+
+
+TextsOrIds = Annotated[
+    list[str | list[int]],
+    PlainValidator(_read_texts_or_ids, json_schema_input_type=str | list[int] | list[str] | list[list[int]]),
+]
 
 
 def _read_stops(value: Any) -> list[str | int]:
@@ -80,10 +86,7 @@ class GenerationParameters(SamplerParameters, RuleParameters, VariationParameter
 
 
 class CompletionParameters(GenerationParameters):
-    prompts: Annotated[
-        list[str | list[int]],
-        PlainValidator(_read_prompts, json_schema_input_type=str | list[int] | list[str] | list[list[int]]),
-    ] = Field(validation_alias="prompt")
+    prompts: TextsOrIds = Field(validation_alias="prompt")
     echo: bool = False
     add_bos_token: bool | None = None
 
@@ -106,8 +109,8 @@ class Message(Body):
     name: str | None = None
     reasoning_content: str | None = None
     tool_call_id: str | None = None
-    tool_calls: list[ToolCall] | None = Field(default=None, fail_fast=True)
-    function_call: FunctionCall | None = None
+    tool_calls: Annotated[Annotated[list[ToolCall], Field(fail_fast=True)] | None, EmptyIsUnset] = None
+    function_call: Annotated[FunctionCall | None, EmptyIsUnset] = None
 
 
 class Reasoning(Body):

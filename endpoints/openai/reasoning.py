@@ -16,7 +16,7 @@ def read_reasoning(parameters: ChatParameters, model: ServedModel, prompt_text: 
     asked = {param: tokens for param, tokens in budgets.items() if tokens is not None and tokens >= 0}
     message = parameters.reasoning_budget_message
     if not settings.reasoning:
-        if param := next(iter(asked), "reasoning_budget_message" if message else None):
+        if param := next(iter(asked), None):
             raise ApiError(
                 f"{param} needs `reasoning: true` in the config of {model.id}.",
                 param=param,

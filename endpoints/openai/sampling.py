@@ -12,7 +12,6 @@ from loaders.text.tokenizer import Tokenizer
 _USUAL = Sampling()
 _USUAL_BREAKERS = ("\n", ":", '"', "*")
 _LONGEST_DECAY = 2**53  # fades nothing in any context, and still fits the wire
-_NEWLINE = ord("\n")
 _LEAST_TEMPERATURE = 1e-5  # below this, dividing by it risks overflow and changes nothing from greedy
 
 Value = TypeVar("Value")
@@ -92,10 +91,8 @@ def _last_tokens(text: str, tokenizer: Tokenizer) -> list[int]:
 def _spared_by_xtc(model: ServedModel, end_ids: frozenset[int]) -> bytes:
     """Without its likely line breaks and ends, a text would run on."""
     tokenizer = model.text.tokenizer
-    breaks = (token for token, piece in enumerate(tokenizer.pieces) if _NEWLINE in piece)
-    return pack_ids(
-        token for token in end_ids.union(tokenizer.special_ids, breaks) if token < model.vocab_size
-    )
+    spared = end_ids.union(tokenizer.special_ids, tokenizer.line_break_ids)
+    return pack_ids(token for token in spared if token < model.vocab_size)
 
 
 def _or_default(value: Value | None, default: Value) -> Value:

@@ -57,9 +57,8 @@ def refuse_unsupported(fields: Mapping[str, Any]) -> None:
 
     messages = fields.get("messages")
     for index, message in enumerate(messages if isinstance(messages, list) else ()):
-        for name in ("audio",):
-            if isinstance(message, dict) and message.get(name):
-                raise unsupported(f"messages[{index}].{name}", message[name])
+        if isinstance(message, dict) and message.get("audio"):
+            raise unsupported(f"messages[{index}].audio", message["audio"])
 
 
 def _first_sent(fields: Mapping[str, Any], spellings: tuple[str, ...]) -> tuple[str, Any]:

@@ -1,13 +1,13 @@
 """The fields of a request that change what the model computes: guidance, and the choice of an adapter."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from msgspec.structs import replace
 from pydantic import AliasChoices, Field
 
 from backends.requests import NO_ADAPTER, Guidance, Request
 from backends.served_model import ServedModel
-from endpoints.body import Body
+from endpoints.body import Body, EmptyIsUnset
 from endpoints.errors import ApiError, quoted
 from endpoints.openai.vocabulary import check_vocabulary, encode_within_context
 from loaders.planning.plan import PAGE_TOKENS
@@ -15,13 +15,13 @@ from loaders.planning.plan import PAGE_TOKENS
 
 class VariationParameters(Body):
     model: str | None = Field(default=None, max_length=1024)
-    lora: str | Literal[False] | None = Field(
+    lora: Annotated[str | Literal[False] | None, EmptyIsUnset] = Field(
         default=None, description="One loaded adapter, or false for none. Unset: all that are active"
     )
     cfg_scale: float = Field(
         default=1.0, ge=-100, le=100, validation_alias=AliasChoices("cfg_scale", "guidance_scale")
     )
-    negative_prompt: str = ""
+    negative_prompt: Annotated[str | None, EmptyIsUnset] = None
 
 
 def negative_ids(parameters: VariationParameters, model: ServedModel) -> list[int]:
@@ -61,7 +61,7 @@ def _choose_adapter(parameters: VariationParameters, model: ServedModel) -> str 
     if parameters.model not in (model.id, *model.settings.aliases):
         spellings = ((name, f"{owner}{name}") for name in names for owner in _prefixes(model))
         by_model = next((name for name, spelling in spellings if spelling == parameters.model), None)
-    if parameters.lora in (None, ""):
+    if parameters.lora is None:
         return by_model
     if by_model and by_model != parameters.lora:
         raise ApiError(

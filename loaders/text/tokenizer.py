@@ -2,6 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+
+_NEWLINE = ord("\n")
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +22,11 @@ class Tokenizer:
     eos_id: int | None
     adds_bos: bool  # whether the model expects BOS in front of a plain text
     adds_prefix_space: bool  # whether a text's first token carries a space that is not part of the text
+
+    @cached_property
+    def line_break_ids(self) -> frozenset[int]:
+        """Kept, since a pass over a large vocabulary is too slow to repeat for each request."""
+        return frozenset(token_id for token_id, piece in enumerate(self.pieces) if _NEWLINE in piece)
 
     def encode(self, text: str, *, add_bos: bool | None = None, read_special: bool = True) -> list[int]:
         """The ids of `text`. A text that opens with BOS itself gets no second one."""

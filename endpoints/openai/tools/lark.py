@@ -39,7 +39,9 @@ class Lark:
         return self._names[attributes, body]
 
     def json(self, schema: Mapping[str, Any]) -> str:
-        return self.rule(f"%json {json.dumps({**schema, 'x-guidance': _SPACING})}")
+        if not isinstance(own := schema.get("x-guidance", {}), dict):
+            raise SchemaError("x-guidance should be an object")
+        return self.rule(f"%json {json.dumps({**schema, 'x-guidance': own | _SPACING})}")
 
     def text_through(self, end: str) -> str:
         """Any text, up to and with the first `end`."""

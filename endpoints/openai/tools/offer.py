@@ -42,7 +42,12 @@ def read_offer(parameters: ToolParameters) -> Offer | None:
     """None if the reply can hold no call."""
     if parameters.tools and parameters.functions:
         raise ApiError("Send tools or functions, not both.", param="functions", code="invalid_value")
-    if parameters.tool_choice and parameters.function_call:
+    choices = [choice for choice in (parameters.tool_choice, parameters.function_call) if choice]
+    if not (parameters.tools or parameters.functions) and all(
+        one.type in ("none", "auto") for one in choices
+    ):
+        return None
+    if len(choices) > 1 and choices[0] != choices[1]:
         raise ApiError("Send tool_choice or function_call, not both.", param="function_call")
     is_legacy = bool(parameters.functions)
     functions: dict[str, Function] = {}

@@ -13,10 +13,22 @@ def nested(levels):
     return json.loads('{"a":' * levels + "1" + "}" * levels)
 
 
+def history(*arguments):
+    calls = [{"function": {"name": "f", "arguments": json.dumps(each)}} for each in arguments]
+    return {"messages": [HI, {"role": "assistant", "tool_calls": calls}]}
+
+
+def schema_text(levels):
+    return {"json_schema": json.dumps({"const": nested(levels - 1)})}
+
+
 # A key, the value that it is set to, a request that just passes, and one that just does not.
 EDGES = [
     ("max_json_depth", 5, TEXT, {"x": nested(4)}, {"x": nested(5)}),
     ("max_json_values", 12, TEXT, {"x": [1] * 4}, {"x": [1] * 5}),
+    ("max_json_depth", 8, CHAT, history(nested(8)), history(nested(9))),
+    ("max_json_values", 50, CHAT, history({"a": [1] * 47}), history(*[{"a": [1] * 23}] * 2)),
+    ("max_schema_depth", 3, TEXT, schema_text(3), schema_text(4)),
     ("max_messages", 2, CHAT, {"messages": [HI] * 2}, {"messages": [HI] * 3}),
     ("max_choices", 130, TEXT, {"n": 130}, {"n": 131.0}),
     ("max_sequences", 4, TEXT, {"prompt": ["a"] * 4}, {"prompt": ["a"] * 5}),
@@ -54,11 +66,8 @@ def test_a_limit_changes_while_serving_and_is_exact(configure, caller, key, valu
 
 
 @pytest.mark.parametrize("name", ["response_format", "json_schema", "tools", "functions"])
-def test_a_schemas_depth_is_judged_before_its_support(caller, name):
-    assert (
-        caller.post(CHAT, json=BODIES[CHAT] | {name: nested(32)}).json()["error"]["code"]
-        == "unsupported_parameter"
-    )
+def test_a_schemas_depth_is_judged_before_its_content(caller, name):
+    assert "max_schema_depth" not in caller.post(CHAT, json=BODIES[CHAT] | {name: nested(32)}).text
     assert_names(caller.post(CHAT, json=BODIES[CHAT] | {name: nested(33)}), "max_schema_depth")
 
 

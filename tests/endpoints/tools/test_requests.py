@@ -203,7 +203,6 @@ def forced(parameters):
         ),
         ({"messages": [HI | {"tool_calls": [called("1", "f")]}]}, "messages[0].role", "assistant"),
         ({"thinking_budget": 0}, "reasoning_budget_tokens", "reasoning: true"),
-        ({"reasoning_budget_message": "So."}, "reasoning_budget_message", "reasoning: true"),
     ],
     ids=lambda value: json.dumps(value)[-30:],
 )
@@ -211,3 +210,35 @@ def test_a_bad_request_is_a_400_that_names_the_cause(prepare, template, fields, 
     with pytest.raises(ApiError, match=cause) as refusal:
         prepare(template, **fields)
     assert (refusal.value.status, refusal.value.param) == (400, param)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"tool_choice": "none", "function_call": "none"},
+        {"tool_choice": "auto", "function_call": "none", "tools": [], "functions": []},
+        {"messages": [HI | {"function_call": {}, "tool_calls": ""}]},
+        {"reasoning_budget_tokens": -1, "reasoning_budget_message": "So."},
+        {"lora": []},
+        {"guidance_scale": 1, "negative_prompt": []},
+    ],
+    ids=lambda fields: ",".join(fields),
+)
+def test_fields_that_ask_for_nothing_change_nothing(prepare, fields):
+    plain = prepare("hermes", messages=[HI], seed=1)
+    assert prepare("hermes", **{"messages": [HI], "seed": 1} | fields).request == plain.request
+
+
+@pytest.mark.parametrize("template", ["hermes", "qwen3_coder"])
+def test_a_tools_schema_can_ask_for_leniency(prepare, template):
+    schema = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
+    with pytest.raises(ApiError, match="uniqueItems"):
+        prepare(template, **forced(schema))
+    assert prepare(template, **forced(schema | {"x-guidance": {"lenient": True}})).request.rules
+
+
+def test_rules_count_once_for_each_choice(prepare):
+    banned = [f"{number:0256}" for number in range(300)]
+    assert prepare("hermes", banned_strings=banned).request.rules
+    with pytest.raises(ApiError, match="max_request_tokens"):
+        prepare("hermes", banned_strings=banned, n=128)

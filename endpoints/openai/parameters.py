@@ -1,8 +1,8 @@
 """The bodies of the two generation routes. Where several spellings are sent, the first listed wins."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, BeforeValidator, Field, PlainValidator
+from pydantic import AliasChoices, BeforeValidator, Field, PlainValidator, model_validator
 
 from endpoints.body import Body, EmptyIsUnset
 from endpoints.errors import quoted
@@ -79,6 +79,13 @@ class GenerationParameters(SamplerParameters, RuleParameters, VariationParameter
 
     logprobs: Annotated[bool | int, PlainValidator(_read_logprobs, json_schema_input_type=bool | int)] = False
     top_logprobs: int = Field(default=0, ge=0)
+
+    @model_validator(mode="after")
+    def _let_a_format_end(self) -> Self:
+        """SillyTavern sends its one switch under both names, and a ban yields to a complete format."""
+        if self.ignore_eos and self.ban_eos_token and self.has_format:
+            self.ignore_eos = False
+        return self
 
     @property
     def wants_logprobs(self) -> bool:

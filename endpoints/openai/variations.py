@@ -3,7 +3,7 @@
 from typing import Annotated, Literal
 
 from msgspec.structs import replace
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, Field, PlainValidator
 
 from backends.requests import NO_ADAPTER, Guidance, Request
 from backends.served_model import ServedModel
@@ -13,11 +13,20 @@ from endpoints.openai.vocabulary import check_vocabulary, encode_within_context
 from loaders.planning.plan import PAGE_TOKENS
 
 
+def _read_lora(value: object) -> object:
+    if isinstance(value, str) or value is False or value is None:
+        return value
+    raise ValueError("Input should be an adapter's name, or false")
+
+
+_AdapterName = str | Literal[False] | None
+
+
 class VariationParameters(Body):
     model: str | None = Field(default=None, max_length=1024)
-    lora: Annotated[str | Literal[False] | None, EmptyIsUnset] = Field(
-        default=None, description="One loaded adapter, or false for none. Unset: all that are active"
-    )
+    lora: Annotated[
+        _AdapterName, PlainValidator(_read_lora, json_schema_input_type=_AdapterName), EmptyIsUnset
+    ] = Field(default=None, description="One loaded adapter, or false for none. Unset: all that are active")
     cfg_scale: float = Field(
         default=1.0, ge=-100, le=100, validation_alias=AliasChoices("cfg_scale", "guidance_scale")
     )

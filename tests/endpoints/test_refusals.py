@@ -101,6 +101,8 @@ def user(content):
         (TEXT, {"stream_options": []}, "stream_options"),
         (TEXT, {"stream_options": {"include_obfuscation": True}}, "stream_options.include_obfuscation"),
         (TEXT, {"model": ["a"]}, "model"),
+        (TEXT, {"lora": True}, "lora"),
+        (TEXT, {"response_format": {"properties": {"a": {}}}}, "response_format"),
         (TEXT, {"prompt": None}, "prompt"),
         (TEXT, {"prompt": []}, "prompt"),
         (TEXT, {"prompt": [[]]}, "prompt"),

@@ -107,6 +107,11 @@ def test_the_settings_of_a_sampler_that_is_off_are_not_read(text_of):
     assert text_of({"prompt": "1, 2, 3, 4,", "temperature": 0} | idle) == " 5, "
 
 
+def test_sillytaverns_ban_of_the_end_token_goes_with_a_grammar(text_of):
+    ban = {"ban_eos_token": True, "ignore_eos": True}
+    assert text_of(SILLYTAVERN | ban | {"grammar_string": 'root ::= "ab"'}) == "ab"
+
+
 def test_speculative_ngram_is_refused_with_its_remedy(http):
     response = http.post("/v1/completions", json={"model": "smol", "prompt": "", "speculative_ngram": True})
     assert response.status_code == 400 and "draft_mode: ngram" in response.json()["detail"]

@@ -13,6 +13,7 @@ from endpoints.openai.tools.lark import SchemaError
 
 _REMARKS = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema", "$id"}
 _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
+_OPTIONS = "x-guidance"  # llguidance reads them only at the top of a schema
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as the templates write them
 _TYPE_NAMES: dict[type, set[str]] = {
     type(None): {"null"},
@@ -56,7 +57,7 @@ class BareValues:
 
     def names(self) -> dict[str, bool]:
         """Whether each parameter is required."""
-        if others := sorted(self._object.keys() - _PLAIN_OBJECT - _REMARKS):
+        if others := sorted(self._object.keys() - _PLAIN_OBJECT - _REMARKS - {_OPTIONS}):
             raise SchemaError(f"this model writes parameters one by one, which rules out {others[0][:64]!r}")
         required = self._object.get("required", [])
         if not isinstance(required, list) or not all(isinstance(key, str) for key in required):
@@ -85,11 +86,12 @@ class BareValues:
 
     def standalone_schema(self, key: str) -> dict[str, Any]:
         schema = self._properties.get(key, self._object.get("additionalProperties", True))
+        options = {_OPTIONS: self._root.get(_OPTIONS, {})}
         moved = _move_references(schema)
         if moved == schema:
-            return schema if isinstance(schema, dict) else {"allOf": [schema]}
-        root = {name: value for name, value in self._root.items() if name not in _REMARKS}
-        return {"allOf": [moved], "$defs": {"root": _move_references(root)}}
+            return (schema if isinstance(schema, dict) else {"allOf": [schema]}) | options
+        root = {name: value for name, value in self._root.items() if name not in (*_REMARKS, _OPTIONS)}
+        return {"allOf": [moved], "$defs": {"root": _move_references(root)}} | options
 
     def _branches(self, key: str) -> list[dict[str, Any]]:
         branches, waiting = [], [self._properties.get(key)]

@@ -127,7 +127,9 @@ class Reasoning(Body):
 
 
 class ChatParameters(GenerationParameters, ToolParameters):
-    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    messages: list[Message] = Field(
+        min_length=1, fail_fast=True, examples=[[{"role": "user", "content": "Hello"}]]
+    )
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     response_prefix: str = ""

@@ -10,8 +10,10 @@ from backends.embeddings.embedder import Embedder
 from backends.errors import ModelUnavailableError, QueueFullError, UnknownModelError
 from backends.model_entry import EmbeddingEntry, ModelEntry, adapters_of
 from backends.served_model import ServedModel
+from loaders.devices.readings import CardReading
 from loaders.errors import GpuloomError
 from loaders.limits import LimitSettings
+from loaders.planning.plan import DevicePlan
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class ModelRegistry:
         self.started = False
         self.embedder: Embedder | None = None  # the one that takes requests
         self.embedding = EmbeddingEntry()
+        self.devices: tuple[DevicePlan, ...] = ()  # of the newest plan
+        self.cards: dict[int, CardReading] = {}  # by device index, about a second old
         self._wake = wake
         self._past_adapters: set[str] = set()
         self._entries: list[ModelEntry] = []

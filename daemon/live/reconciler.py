@@ -15,6 +15,7 @@ from backends.errors import RefusedChangeError
 from backends.model_entry import ModelEntry
 from backends.registry import Admission, ModelRegistry
 from daemon.config.load import LoadedConfig
+from daemon.live.card_watch import watch_cards
 from daemon.live.embedder_change import EmbedderChange, stop_embedder
 from daemon.live.ledger import Ledger
 from daemon.live.target import (
@@ -65,6 +66,7 @@ class Reconciler:
     def start(self) -> asyncio.Task[None]:
         """It raises what makes the config unservable. A model whose workers fail only shows as failed."""
         self.spawn(self._unload_idle_models())
+        self.spawn(watch_cards(self.registry))
         return self.spawn(self._start_up())
 
     async def stop(self) -> None:
@@ -171,6 +173,7 @@ class Reconciler:
             raise GpuloomError(_SHUTDOWN)
         loaded = target.wishes.loaded
         self.registry.admission = _admission(loaded)
+        self.registry.devices = target.plan.devices
         self.on_config(loaded)
         for name, goal in target.goals.items():
             if not any(entry.id == name and entry.replicas for entry in self.registry.entries()):

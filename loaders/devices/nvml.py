@@ -115,7 +115,7 @@ def _targets_on(number: int) -> list[_Target]:
     try:
         card = pynvml.nvmlDeviceGetHandleByIndex(number)
         uuid = pynvml.nvmlDeviceGetUUID(card)
-        if _optional(lambda: pynvml.nvmlDeviceGetMigMode(card)[0]) == pynvml.NVML_DEVICE_MIG_ENABLE:
+        if optional(lambda: pynvml.nvmlDeviceGetMigMode(card)[0]) == pynvml.NVML_DEVICE_MIG_ENABLE:
             return _instances_on(number, card, uuid)
     except pynvml.NVMLError as error:
         raise _driver_error(f"Card {number} does not answer", error) from None
@@ -157,7 +157,7 @@ def _describe(index: int, target: _Target, targets: Sequence[_Target]) -> Device
         free_bytes=memory.free // target.sharers,
         uuid=target.uuid,
         compute_capability=pynvml.nvmlDeviceGetCudaComputeCapability(target.card),
-        link_bytes_per_s=_optional(lambda: _pcie_bytes_per_s(target.card)) or TYPICAL_LINK_BYTES_PER_S,
+        link_bytes_per_s=optional(lambda: _pcie_bytes_per_s(target.card)) or TYPICAL_LINK_BYTES_PER_S,
     )
     if target.is_instance:
         return replace(device, link_latency_s=_GLOO_LATENCY_S)
@@ -165,13 +165,13 @@ def _describe(index: int, target: _Target, targets: Sequence[_Target]) -> Device
     links = _count_nvlinks(target.card) if peers else 0
     return replace(
         device,
-        memory_bytes_per_s=_optional(lambda: _memory_bytes_per_s(target.card)) or TYPICAL_MEMORY_BYTES_PER_S,
+        memory_bytes_per_s=optional(lambda: _memory_bytes_per_s(target.card)) or TYPICAL_MEMORY_BYTES_PER_S,
         nvlink_group=min(target.number, *peers) if links else None,
         nvlink_bytes_per_s=links * _NVLINK_BYTES_PER_S,
     )
 
 
-def _optional(query: Callable[[], _Answer]) -> _Answer | None:
+def optional(query: Callable[[], _Answer]) -> _Answer | None:
     """For what not every card, driver or virtual machine will tell."""
     try:
         return query()
@@ -194,7 +194,7 @@ def _pcie_bytes_per_s(card: Any) -> float:
 def _joined_by_nvlink(one: _Target, other: _Target) -> bool:
     if other.is_instance or other.number == one.number:
         return False
-    status = _optional(
+    status = optional(
         lambda: pynvml.nvmlDeviceGetP2PStatus(one.card, other.card, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
     )
     return bool(status == pynvml.NVML_P2P_STATUS_OK)
@@ -202,6 +202,6 @@ def _joined_by_nvlink(one: _Target, other: _Target) -> bool:
 
 def _count_nvlinks(card: Any) -> int:
     def is_up(link: int) -> bool:
-        return bool(_optional(lambda: pynvml.nvmlDeviceGetNvLinkState(card, link)))
+        return bool(optional(lambda: pynvml.nvmlDeviceGetNvLinkState(card, link)))
 
     return sum(map(is_up, range(pynvml.NVML_NVLINK_MAX_LINKS)))

@@ -1,0 +1,69 @@
+"""How full and how busy the cards are at this moment, as NVML tells it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pynvml
+
+from loaders.devices.device import Device
+from loaders.devices.nvml import optional
+
+# The driver sets the general hardware bit beside the specific one, if it knows the cause.
+_THROTTLE_BITS = {
+    "power": pynvml.nvmlClocksThrottleReasonSwPowerCap | pynvml.nvmlClocksThrottleReasonHwPowerBrakeSlowdown,
+    "thermal": pynvml.nvmlClocksThrottleReasonSwThermalSlowdown
+    | pynvml.nvmlClocksThrottleReasonHwThermalSlowdown,
+    "hardware": pynvml.nvmlClocksThrottleReasonHwSlowdown,
+}
+
+
+@dataclass(frozen=True)
+class CardReading:
+    """Each figure is None, or empty, where it is unknown."""
+
+    used_bytes: int | None = None  # by every process
+    utilization: float | None = None  # the share of the time in which a kernel ran
+    throttle_reasons: tuple[str, ...] = ()  # of "power", "thermal" and "hardware"
+    clock_share: float | None = None  # the SM clock over its maximum
+
+
+def read_cards(devices: Sequence[Device]) -> dict[int, CardReading]:
+    """By device index, for every device. It blocks, and for good if the driver hangs."""
+    readings = {device.index: CardReading() for device in devices}
+    cards = [device for device in devices if device.uuid]
+    if not cards:
+        return readings
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return readings
+    try:
+        return readings | {device.index: _read_card(device) for device in cards}
+    finally:
+        optional(pynvml.nvmlShutdown)
+
+
+def _read_card(device: Device) -> CardReading:
+    card = optional(lambda: pynvml.nvmlDeviceGetHandleByUUID(device.uuid))
+    if card is None:
+        return CardReading()
+    bits = optional(lambda: pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(card)) or 0
+    return CardReading(
+        # The driver cannot tell the virtual GPUs on a card apart.
+        used_bytes=None if device.virtual else optional(lambda: _used_bytes(card, device)),
+        utilization=optional(lambda: pynvml.nvmlDeviceGetUtilizationRates(card).gpu / 100),
+        throttle_reasons=tuple(reason for reason, mask in _THROTTLE_BITS.items() if bits & mask),
+        clock_share=optional(lambda: _clock_share(card)),
+    )
+
+
+def _used_bytes(card: Any, device: Device) -> int:
+    """MIG instances that share memory each count a part of it as their total, and so of what is used."""
+    memory = pynvml.nvmlDeviceGetMemoryInfo(card)
+    return int((memory.total - memory.free) * device.total_bytes // max(memory.total, 1))
+
+
+def _clock_share(card: Any) -> float | None:
+    highest_mhz = pynvml.nvmlDeviceGetMaxClockInfo(card, pynvml.NVML_CLOCK_SM)
+    return pynvml.nvmlDeviceGetClockInfo(card, pynvml.NVML_CLOCK_SM) / highest_mhz if highest_mhz else None

@@ -16,6 +16,7 @@ from backends.requests import Logprobs
 from loaders.planning.memory import SAMPLER_BLOCK_ELEMENTS
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot carry
+_ALIGNED_ELEMENTS = 8  # Triton compiles another kernel for a block that does not start on 16 bytes
 
 
 class Readout:
@@ -117,6 +118,8 @@ class Readout:
         if self._guidance_scales:  # whole pairs, and room for their further copies
             return 2 * max(1, most_rows // 4)
         plain = not any(draw.adjusts for draw in self._draws) and all(top is None for top in self._top_counts)
+        if logits.shape[1] % _ALIGNED_ELEMENTS:
+            most_rows -= most_rows % _ALIGNED_ELEMENTS
         return len(logits) if plain else max(1, most_rows)
 
     def _take_block(self, first_row: int, logits: Tensor) -> None:

@@ -14,10 +14,15 @@ from backends.model.batch import Batch, staged
 from backends.model.cache import new_cache
 from backends.model.layout import PackedStep, section_slices
 from backends.model.transformer import Transformer
-from loaders.planning.memory import LOGIT_BLOCK_ROWS
-from loaders.planning.plan import EngineLimits, pages_for
+from loaders.planning.memory import GATHERED_PER_QUERY, LOGIT_BLOCK_ROWS
+from loaders.planning.plan import EngineLimits, Shard, pages_for
 
 TakeLogits = Callable[[int, Tensor], None]  # the block's place among the step's logit rows, and the block
+
+
+def too_many_to_gather(shard: Shard, rows: int) -> int:
+    """With a context of this length, a step of these many rows reads its keys from their pages."""
+    return GATHERED_PER_QUERY * rows * shard.heads.size // (2 * shard.kv_heads.size)
 
 
 class Runner:
@@ -35,6 +40,7 @@ class Runner:
         # A sequence with guidance may be one row and one table over the limits, and a warm-up one page.
         tables_start = section_slices(limits.step_tokens + 1, limits.step_tokens + 1).pages.start
         tables_size = max(2, limits.max_batch_size) * pages_for(limits.max_seq_len) + 1
+        tables_size = max(tables_size, pages_for(too_many_to_gather(model.shard, limits.step_tokens)))
         self._input = torch.zeros(tables_start + tables_size, dtype=torch.int32, device=model.device)
         self._graph_hidden = self._new_hidden(max(graph_rows, default=0)).zero_()
         self._graphs = DecodeGraphs()

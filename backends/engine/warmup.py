@@ -6,12 +6,11 @@ from msgspec.structs import replace
 
 from backends.engine.packing import made_up_step
 from backends.engine.readout import Readout
-from backends.engine.runner import Runner
+from backends.engine.runner import Runner, too_many_to_gather
 from backends.engine.sampler import NO_TOKEN, Draw
 from backends.errors import WorkerError
 from backends.model.layout import PackedStep
 from backends.sampling import Sampling, costliest_sampling
-from loaders.planning.memory import GATHERED_PER_QUERY
 from loaders.planning.plan import EngineLimits
 
 _MOST_TOP_LOGPROBS = 20
@@ -33,16 +32,19 @@ def compile_kernels(runner: Runner, limits: EngineLimits) -> None:
     """Products and attention have kernels by size of step, and none may compile under a stream."""
     from backends.kernels.triton.products import warm_up_rows
 
-    shard, most_tokens = runner.model.shard, limits.max_batch_size * limits.max_seq_len
+    shard = runner.model.shard
+    most_tokens = max(2, limits.max_batch_size) * limits.max_seq_len  # guidance has two contexts
     most_rows = min(limits.step_tokens, most_tokens)
     # The largest step with a fused gate and without: the second takes more memory.
     largest = {runner.model.fuses_gate(rows): rows for rows in range(1, most_rows + 1)}
     for rows in sorted({*warm_up_rows(runner.model.architecture, most_rows), *largest.values()}):
         runner.run(made_up_step(0, rows) if rows > 1 else made_up_step(1))
     rows = min(limits.chunk_size, most_tokens)
-    too_many_to_gather = GATHERED_PER_QUERY * rows * shard.heads.size // (2 * shard.kv_heads.size)
-    for context_length in (too_many_to_gather * 15 // 16, too_many_to_gather):
-        runner.run(replace(made_up_step(0, rows, min(context_length, most_tokens)), logit_rows=1))
+    gathered = made_up_step(0, rows, min(too_many_to_gather(shard, rows) * 15 // 16, most_tokens))
+    # Even if no context is that long: fewer rows need the same kernel with a shorter one.
+    paged = made_up_step(0, most_rows, too_many_to_gather(shard, most_rows))
+    for step in (gathered, paged):
+        runner.run(replace(step, logit_rows=1))
 
 
 def require_finite_logits(runner: Runner, limits: EngineLimits) -> None:

@@ -5,11 +5,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from backends.engine.scheduler import Scheduler
+from backends.guides.contained import ContainedGuide
 from backends.guides.guides import Guides
-from backends.guides.interface import Guide, GuideError
+from backends.guides.interface import GuideError
 from backends.model.mixes import choose_mix
 from backends.requests import Request
-from loaders.errors import GpuloomError
 from loaders.model.adapter import Adapter
 
 Failure = tuple[int, str]
@@ -23,12 +23,12 @@ class Reception:
         self._wake = wake
         self._threads = ThreadPoolExecutor(2, "guides")
         self._guides = self._threads.submit(Guides, folder, vocab_size)
-        self._waiting: dict[int, tuple[Request, Future[Guide] | None]] = {}
+        self._waiting: dict[int, tuple[Request, Future[ContainedGuide] | None]] = {}
 
     def receive(self, sequence_id: int, request: Request) -> None:
         making = None
         if request.rules and request.max_tokens:
-            making = self._threads.submit(lambda: self._guides.result().guide_for(request))
+            making = self._threads.submit(ContainedGuide, lambda: self._guides.result().guide_for(request))
             making.add_done_callback(lambda _: self._wake())
         self._waiting[sequence_id] = request, making
 
@@ -51,7 +51,7 @@ class Reception:
             else:
                 try:
                     self._scheduler.add(sequence_id, request, mix, making.result() if making else None)
-                except (GuideError, GpuloomError) as error:
+                except GuideError as error:
                     failures.append((sequence_id, str(error)))
         return failures
 

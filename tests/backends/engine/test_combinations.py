@@ -1,0 +1,130 @@
+"""Any mix of features, under any limits, gives each request what it gets alone."""
+
+import random
+
+import numpy
+import pytest
+import torch
+
+from backends.engine.engine import Engine
+from backends.engine.graphs import graph_sizes
+from backends.engine.runner import Runner
+from backends.engine.scheduler import Scheduler
+from backends.guides.interface import Review
+from backends.links.group import Links
+from backends.requests import Guidance, Request
+from backends.sampling import Sampling
+from backends.speculation.draft_model import ModelGuesser
+from backends.speculation.ngrams import NgramGuesser
+from backends.speculation.speculator import Speculator
+from loaders.checkpoint.adapter_folder import read_adapter
+from loaders.model.config_file import read_architecture
+from loaders.planning.plan import EngineLimits
+from loaders.settings import LoraChoice
+from tests.support.adapters import save_adapter
+from tests.support.engine import Heedless, load
+from tests.support.families import save_model
+
+VOCAB_SIZE, MAX_SEQ_LEN = 200, 48
+
+
+class Fickle:
+    """Takes back every third pair of tokens once, and bans the first of the two."""
+
+    def __init__(self):
+        self.bans = {}
+
+    def allowed(self, output):
+        return numpy.arange(VOCAB_SIZE) != self.bans.get(len(output), 0)
+
+    def review(self, output, finished):
+        count = len(output)
+        if count % 6 == 2 and count - 2 not in self.bans:
+            self.bans[count - 2] = output[-2]
+            return Review(count - 2, count - 2)
+        return Review(count, count - (count % 6 == 1))
+
+
+def random_request(generator, stem):
+    def prompt():
+        return stem[: generator.choice([1, 2, 16, 17, 33])] + [5] * generator.choice([0, 0, 3])
+
+    own, negative = prompt(), prompt()
+    if generator.random() < 0.15:
+        return Request(own, 0, pooling=generator.choice(["mean", "last"]))
+    sampling = generator.choice(
+        [
+            Sampling(temperature=0, logit_bias={20: 20.0, 21: 20.0}),
+            Sampling(temperature=0, frequency_penalty=0.3),
+            Sampling(temperature=0, dry_multiplier=2, dry_allowed_length=1),
+            Sampling(top_k=2, seed=generator.randrange(99)),
+        ]
+    )
+    return Request(
+        own,
+        generator.choice([1, 5, 12]),
+        sampling,
+        top_logprobs=0,
+        score_prompt=generator.random() < 0.3,
+        guidance=Guidance(2.0, negative) if generator.random() < 0.35 else None,
+    )
+
+
+@torch.inference_mode()
+def serve(model, jobs, limits, pages, stages=1, overlap=False, draft=None, disturb=lambda _: ()):
+    """A job comes in at each step. With several stages, the one shard acts as the last."""
+    graph_rows = graph_sizes(limits.decode_rows)
+    scheduler, speculator = Scheduler(limits, pages, stages), None
+    if limits.draft_tokens:
+        guesser = NgramGuesser(1)
+        if draft:
+            guesser = ModelGuesser(Runner(draft, Links(), limits, pages, graph_rows), scheduler, VOCAB_SIZE)
+        speculator = Speculator(scheduler, guesser, True, Heedless)
+    runner = Runner(model, Links(), limits, pages, graph_rows)
+    engine = Engine(scheduler, runner, lambda step: None, stages, overlap, speculator)
+    results = [([], []) for _ in jobs]
+    for step in range(5000):
+        if step < len(jobs):
+            request, mix, is_guided = jobs[step]
+            scheduler.add(step, request, mix, Fickle() if is_guided and request.max_tokens else None)
+        elif not engine.busy:
+            break
+        for report in [engine.advance(), *disturb(engine)]:
+            assert not report.failures
+            for output in report.outputs:
+                events, numbers = results[output.sequence_id]
+                events.append((output.token_id, output.finish_reason))
+                numbers += [row.chosen for row in (*(output.prompt_logprobs or ()), output.logprobs) if row]
+                numbers += numpy.frombuffer(output.embedding or b"", numpy.float32).tolist()
+    assert not engine.busy and not scheduler.stats.used_pages
+    return results
+
+
+@pytest.fixture(scope="module", params=["gemma2", "mixtral"])
+def model(request, tmp_path_factory):
+    root = tmp_path_factory.mktemp("model")
+    folder = save_model(root / "base", request.param, vocab_size=VOCAB_SIZE)
+    saved = save_adapter(folder, root / "adapter", 0, target_modules=["q_proj", "o_proj"])
+    adapter = read_adapter(saved, LoraChoice(name="adapter"), read_architecture(folder))
+    return load(folder, adapters=(adapter,))[0]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_each_request_gets_what_it_gets_alone(model, seed):
+    generator = random.Random(seed)
+    choose, stem = generator.choice, generator.choices(range(VOCAB_SIZE), k=33)
+    jobs = [(random_request(generator, stem), choose([0, 1]), generator.random() < 0.3) for _ in range(6)]
+    limits = EngineLimits(MAX_SEQ_LEN, choose([1, 2, 3, 8]), choose([1, 2, 7, 64]), choose([0, 1, 4, 4]))
+    pages = choose([6, 7, 40])
+
+    def resize_now_and_then(engine):
+        if generator.random() < 0.01:
+            yield from engine.land_all()
+            engine.scheduler.start_over(pages)
+
+    stages, draft = choose([1, 1, 3]), choose([None, model])
+    together = serve(model, jobs, limits, pages, stages, True, draft, resize_now_and_then)
+    for job, (events, numbers) in zip(jobs, together, strict=True):
+        ((expected_events, expected_numbers),) = serve(model, [job], EngineLimits(MAX_SEQ_LEN, 2, 128), 8)
+        assert events == expected_events and events[-1][1]
+        assert numbers == pytest.approx(expected_numbers, abs=1e-3)

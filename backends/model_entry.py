@@ -7,6 +7,7 @@ from typing import Literal
 from backends.embeddings.embedder import Embedder
 from backends.replica import Replica
 from backends.served_model import ServedModel
+from backends.totals import ModelTotals
 from loaders.settings import ModelSettings
 
 State = Literal["unloaded", "loading", "ready", "draining", "failed"]
@@ -21,6 +22,7 @@ class ModelEntry:
     dormant: bool = False  # its next request loads it
     load_error: str | None = None
     held_requests: int = 0
+    totals: ModelTotals = field(default_factory=ModelTotals)
     last_used_s: float = field(default_factory=time.monotonic)
     created: int = field(default_factory=lambda: int(time.time()))
 

@@ -10,10 +10,14 @@ from backends.embeddings.embedder import Embedder
 from backends.errors import ModelUnavailableError, QueueFullError, UnknownModelError
 from backends.model_entry import EmbeddingEntry, ModelEntry, adapters_of
 from backends.served_model import ServedModel
+from backends.totals import ModelTotals
 from loaders.devices.readings import CardReading
 from loaders.errors import GpuloomError
 from loaders.limits import LimitSettings
 from loaders.planning.plan import DevicePlan
+from loaders.settings import ModelSettings
+
+_MOST_GONE_MODELS = 16  # whose totals are kept, for their last scrape and in case they return
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class ModelRegistry:
         self.embedding = EmbeddingEntry()
         self.devices: tuple[DevicePlan, ...] = ()  # of the newest plan
         self.cards: dict[int, CardReading] = {}  # by device index, about a second old
+        self.totals: dict[str, ModelTotals] = {}  # by model id, the longest gone first
         self._wake = wake
         self._past_adapters: set[str] = set()
         self._entries: list[ModelEntry] = []
@@ -44,8 +49,15 @@ class ModelRegistry:
     def entries(self) -> list[ModelEntry]:
         return list(self._entries)
 
+    def new_entry(self, settings: ModelSettings) -> ModelEntry:
+        """An id that returns goes on counting where it left off."""
+        return ModelEntry(settings, totals=self.totals.get(settings.served_id) or ModelTotals())
+
     def set_entries(self, entries: list[ModelEntry]) -> None:
         self._entries = entries
+        present = {entry.id: entry.totals for entry in entries}
+        gone = [(name, totals) for name, totals in self.totals.items() if name not in present]
+        self.totals = dict(gone[-_MOST_GONE_MODELS:]) | present
         self._past_adapters.update(
             name for entry in entries for version in entry.versions for name in adapters_of(version)
         )

@@ -8,11 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from backends.counted_replica import CountedReplica
 from backends.generation import Generation, Ticket
 from backends.launch import Blueprint
 from backends.replica import Replica
 from backends.requests import Request
 from backends.routing import Router
+from backends.totals import ModelTotals
 from loaders.planning.plan import ModelPlan
 from loaders.settings import ModelSettings
 from loaders.text.model_text import ModelText
@@ -23,9 +25,12 @@ _DRAIN_POLL_S = 0.02
 class ServedModel:
     """`blueprint` and `text` may be replaced while it serves, by ones that need the same workers."""
 
-    def __init__(self, blueprint: Blueprint, text: ModelText, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, blueprint: Blueprint, text: ModelText, on_change: Callable[[], None], totals: ModelTotals
+    ) -> None:
         self.blueprint = blueprint
         self.text = text
+        self.totals = totals
         self.id = blueprint.plan.id
         self.vocab_size = blueprint.plan.architecture.vocab_size
         self.replicas: list[Replica] = []
@@ -67,11 +72,17 @@ class ServedModel:
         return len(self._preparing) + len(self._backlog) + sum(replica.load for replica in self.replicas)
 
     @property
+    def loaded_share(self) -> float:
+        """Of the weights of all the replicas in its plan."""
+        shares = (1.0 if replica.up else replica.loaded_share for replica in self.replicas)
+        return min(1.0, sum(shares) / len(self.plan.replicas))
+
+    @property
     def errors(self) -> list[str]:
         return [replica.error for replica in self.replicas if replica.error]
 
     def add_replica(self, index: int) -> Replica:
-        replica = Replica(lambda: self.blueprint, index, self._take_back)
+        replica = CountedReplica(lambda: self.blueprint, index, self._take_back, self.totals)
         self._set_replicas([*self.replicas, replica])
         return replica
 

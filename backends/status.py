@@ -4,6 +4,7 @@ from typing import Any
 
 from backends.model_entry import ModelEntry
 from backends.replica import Replica
+from backends.totals import ModelTotals
 from loaders.planning.plan import PAGE_TOKENS
 from loaders.planning.report import model_plan_json
 
@@ -21,10 +22,23 @@ def describe_model(entry: ModelEntry) -> dict[str, Any]:
         "held_requests": entry.held_requests,
         "plan": model_plan_json(model.plan) if model else None,
         "max_seq_len": model.max_seq_len if model else None,
+        "loaded_share": entry.versions[-1].loaded_share if entry.versions else 0.0,
         "bottleneck": None,
+        "totals": _describe_totals(entry.totals),
         **{name: sum(getattr(replica.stats, name) for replica in replicas) for name in counts},
         "replicas": [_describe_replica(replica) for replica in replicas],
         "workers": [worker for replica in replicas for worker in _describe_workers(replica)],
+    }
+
+
+def _describe_totals(totals: ModelTotals) -> dict[str, float]:
+    return {
+        "prompt_tokens": totals.prompt_tokens,
+        "generated_tokens": totals.generated_tokens,
+        "first_tokens": sum(totals.first_tokens.counts),
+        "first_token_s": totals.first_tokens.sum_s,
+        "token_gaps": sum(totals.token_gaps.counts),
+        "token_gap_s": totals.token_gaps.sum_s,
     }
 
 

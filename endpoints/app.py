@@ -12,10 +12,13 @@ from endpoints.auth import Keys, require_key
 from endpoints.body_budget import BodyBudget
 from endpoints.errors import answer_error
 from endpoints.failures import CatchFailures
+from endpoints.metrics import routes as metrics_routes
+from endpoints.metrics.collector import make_metrics
 from endpoints.offload import Offload
 from endpoints.openai import embedding_routes, generation_routes, model_routes
 from endpoints.options import HttpOptions
 from endpoints.origins import CrossOrigin
+from endpoints.page import routes as page_routes
 from endpoints.request_log import RequestLog
 from loaders.errors import GpuloomError
 
@@ -31,6 +34,7 @@ def create_app(registry: ModelRegistry, keys: Keys | None, options: HttpOptions)
     app.state.registry = registry
     app.state.keys = keys
     app.state.options = options
+    app.state.metrics = make_metrics(registry)
     app.state.offload = Offload()
     app.state.presets = None
     app.state.inline_loads = InlineLoads()
@@ -43,6 +47,8 @@ def create_app(registry: ModelRegistry, keys: Keys | None, options: HttpOptions)
     app.include_router(model_routes.router, dependencies=needs_key)
     app.include_router(admin_routes.router)
     app.include_router(health.router)
+    app.include_router(metrics_routes.router)
+    app.include_router(page_routes.router)
     for kind in (GpuloomError, HTTPException):
         app.add_exception_handler(kind, answer_error)
 

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from fastapi import APIRouter, Depends, Request
 from fastapi.responses import JSONResponse
 
+from backends.device_status import describe_devices
 from backends.embedding_status import describe_embedding
 from backends.registry import ModelRegistry
 from backends.status import describe_model
@@ -35,10 +36,15 @@ async def ready(request: Request) -> JSONResponse:
 
 @router.get("/v1/status", dependencies=[Depends(require_admin_key)])
 async def status(request: Request) -> JSONResponse:
-    """Each model's state, plan and workers. Needs the admin key."""
+    """Each model's state, plan, bottleneck and workers, and each device's memory. Needs the admin key."""
     registry: ModelRegistry = request.app.state.registry
     control: Control = request.app.state.control
     models = [describe_model(entry) for entry in registry.entries()]
     return JSONResponse(
-        {"config": asdict(control.config_status), "models": models, "embedding": describe_embedding(registry)}
+        {
+            "config": asdict(control.config_status),
+            "models": models,
+            "embedding": describe_embedding(registry),
+            "devices": [asdict(device) for device in describe_devices(registry)],
+        }
     )

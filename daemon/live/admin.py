@@ -144,8 +144,7 @@ class Admin:
                 if not entry.expected:
                     return 0, dict.fromkeys(sizes, 0)
                 layers = sum(sizes.values()) - 1
-                share = sum(replica.loaded_share for replica in model.replicas) / len(model.plan.replicas)
-                return min(layers, int(share * layers)), sizes
+                return min(layers, int(model.loaded_share * layers)), sizes
         return 0, {"model": 0}
 
 

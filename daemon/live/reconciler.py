@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 from anyio import to_thread
 
 from backends.errors import RefusedChangeError
-from backends.model_entry import ModelEntry
 from backends.registry import Admission, ModelRegistry
 from daemon.config.load import LoadedConfig
 from daemon.live.card_watch import watch_cards
@@ -192,7 +191,9 @@ class Reconciler:
     def _show(self, target: Target) -> None:
         """Leaves the registry with the target's names, and no trace of the change."""
         known, wishes = {entry.id: entry for entry in self.registry.entries()}, target.wishes
-        entries = [known.get(name) or ModelEntry(settings) for name, settings in wishes.models.items()]
+        entries = [
+            known.get(name) or self.registry.new_entry(settings) for name, settings in wishes.models.items()
+        ]
         for entry in entries:
             if entry.dormant and entry.id in target.goals:
                 entry.last_used_s = time.monotonic()

@@ -98,7 +98,7 @@ class Transition:
         """Applies what changes in place, and notes the rest."""
         entries = {entry.id: entry for entry in self._registry.entries()}
         for name, settings in self._target.wishes.models.items():
-            entries.setdefault(name, ModelEntry(settings)).settings = settings
+            entries.setdefault(name, self._registry.new_entry(settings)).settings = settings
         for name, entry in entries.items():
             self._leaving |= {replica: model for model in entry.versions for replica in model.replicas}
             if goal := self._target.goals.get(name):
@@ -115,7 +115,7 @@ class Transition:
     def _match(self, entry: ModelEntry, goal: Goal) -> None:
         wanted = goal.blueprint
         model = next((each for each in entry.versions if _can_serve(each, wanted)), None)
-        model = model or ServedModel(wanted, goal.files.text, self._registry.announce)
+        model = model or ServedModel(wanted, goal.files.text, self._registry.announce, entry.totals)
         if same_adapters(model.blueprint, wanted):
             model.blueprint, model.text = wanted, goal.files.text
         else:
@@ -224,7 +224,8 @@ class Transition:
         started_s = time.monotonic()
         reporter = asyncio.create_task(_report_progress(model.id, batch))
         try:
-            await all_or_none(replica.start() for replica in batch)
+            with model.totals.counting_load():
+                await all_or_none(replica.start() for replica in batch)
         except WorkerError as error:
             reason = f"{model.id}: {error}"
             if model.id not in self._may_fail:

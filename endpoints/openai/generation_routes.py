@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from functools import partial
 from operator import methodcaller
@@ -64,6 +65,7 @@ async def _respond(
     options: HttpOptions = request.app.state.options
     offload: Offload = request.app.state.offload
     parameters, body_bytes = await _read_parameters(request, parameters_kind)
+    received_s = time.monotonic()
 
     async def produce(stream: EventStream) -> bytes:
         if not is_foreign_page(request):  # with keys off, it would pass for an admin
@@ -77,7 +79,7 @@ async def _respond(
                 model.id, model.text.tokenizer, include_usage=parameters.stream_options.include_usage
             )
             _log_job(job, reply.id, options, request.app.state.keys)
-            with job.submit(model) as generation:
+            with job.submit(model, received_s) as generation:
                 if parameters.stream:
                     await stream.open()
                 await _follow(generation, job, reply, stream, offload)

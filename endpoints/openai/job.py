@@ -10,6 +10,7 @@ from backends.guides.rules import Reasoning, Rules
 from backends.requests import Output
 from backends.served_model import ServedModel
 from endpoints.errors import over_limit
+from endpoints.metrics.meter import Meter
 from endpoints.openai.choice import Choice, spell_prompt
 from endpoints.openai.engine_requests import make_requests
 from endpoints.openai.parameters import ChatParameters, CompletionParameters, GenerationParameters
@@ -37,8 +38,10 @@ class Job:
         self._submitted_s = self._prompts_read_s = self._last_output_s = 0.0
         self._first_output_s: float | None = None
         self._first_tokens = 0  # they took no time that could be told from the prompt's
+        self._meter: Meter  # made on submitting
 
-    def submit(self, model: ServedModel) -> Generation:
+    def submit(self, model: ServedModel, received_s: float) -> Generation:
+        self._meter = Meter(model.totals, received_s, len(self.choices), self.choices_per_prompt)
         self._submitted_s = time.monotonic()
         return model.generate([choice.request for choice in self.choices])
 
@@ -54,6 +57,7 @@ class Job:
                     generation.cancel(index)
 
         self._last_output_s = now_s = time.monotonic()
+        self._meter.note(touched.values(), now_s)
         if self._unread_prompts:
             self._unread_prompts -= {index // self.choices_per_prompt for index in touched}
             self._prompts_read_s = now_s

@@ -23,6 +23,9 @@ class FakeCard:
     mig_slots: list | None = None  # None outside MIG mode; an empty slot is None
     instance_ids: tuple = (0, 0)
     error: int | None = None
+    busy_percent: int | None = 0
+    sm_mhz: int = 2100
+    throttle_bits: int = 0
 
 
 def _or_error(value, code=pynvml.NVML_ERROR_NOT_SUPPORTED):
@@ -61,7 +64,17 @@ def install_fake_nvml(monkeypatch, device_files, cards, init_error=None):
             total=_or_error(card.total_mib) * MIB, free=card.free_mib * MIB
         ),
         "nvmlDeviceGetCudaComputeCapability": lambda card: card.capability,
-        "nvmlDeviceGetMaxClockInfo": lambda card, clock: {pynvml.NVML_CLOCK_MEM: 9751}[clock],
+        "nvmlDeviceGetMaxClockInfo": lambda card, clock: {
+            pynvml.NVML_CLOCK_MEM: 9751,
+            pynvml.NVML_CLOCK_SM: 2100,
+        }[clock],
+        "nvmlDeviceGetClockInfo": lambda card, clock: {pynvml.NVML_CLOCK_SM: card.sm_mhz}[clock],
+        "nvmlDeviceGetHandleByUUID": lambda uuid: _or_error(
+            next((card for card in cards if card.uuid == uuid and not card.error), None),
+            pynvml.NVML_ERROR_NOT_FOUND,
+        ),
+        "nvmlDeviceGetUtilizationRates": lambda card: SimpleNamespace(gpu=_or_error(card.busy_percent)),
+        "nvmlDeviceGetCurrentClocksThrottleReasons": lambda card: card.throttle_bits,
         "nvmlDeviceGetMemoryBusWidth": lambda card: 384,
         "nvmlDeviceGetMaxPcieLinkGeneration": lambda card: 4,
         "nvmlDeviceGetCurrPcieLinkWidth": lambda card: _or_error(card.pcie_lanes),

@@ -15,7 +15,7 @@ EXCHANGE = [
     {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": "{}"}}]},
     {"role": "tool", "tool_call_id": "1", "content": "c"},
 ]
-NEEDS_NO_KEY = {"/health", "/ready", "/.well-known/serviceinfo"}
+NEEDS_NO_KEY = {"/health", "/ready", "/metrics", "/.well-known/serviceinfo"}
 ANY_KEY_MAY_POST = {
     "/v1/completions",
     "/v1/chat/completions",

@@ -1,0 +1,51 @@
+import pynvml
+import pytest
+
+from loaders.devices.inventory import read_inventory
+from loaders.devices.readings import CardReading, read_cards
+from loaders.planning.memory import MIB
+from loaders.settings import HardwareSettings
+from tests.support.nvml import FakeCard, install_fake_nvml
+
+
+def inventory(**hardware):
+    return read_inventory(HardwareSettings(**hardware), {})
+
+
+def test_each_card_tells_what_it_can(monkeypatch, tmp_path):
+    cards = [
+        FakeCard("GPU-a", free_mib=4576, busy_percent=85, sm_mhz=1050),
+        FakeCard("GPU-b", free_mib=24576, busy_percent=None),
+        FakeCard("GPU-c"),
+    ]
+    driver = install_fake_nvml(monkeypatch, tmp_path, cards)
+    devices = inventory()
+    cards[2].error = pynvml.NVML_ERROR_GPU_IS_LOST
+    assert read_cards(devices) == {
+        0: CardReading(20000 * MIB, 0.85, (), 0.5),
+        1: CardReading(0, None, (), 1.0),
+        2: CardReading(),
+    }
+    assert driver.open == 0
+
+
+@pytest.mark.parametrize(
+    ("bits", "reasons"),
+    [(0x1, ()), (0x4, ("power",)), (0x20, ("thermal",)), (0x48, ("thermal", "hardware")), (0x80, ("power",))],
+)
+def test_throttling(monkeypatch, tmp_path, bits, reasons):
+    install_fake_nvml(monkeypatch, tmp_path, [FakeCard("GPU-a", throttle_bits=bits)])
+    assert read_cards(inventory())[0].throttle_reasons == reasons
+
+
+def test_virtual_gpus_share_their_card_s_load_but_not_its_memory(monkeypatch, tmp_path):
+    install_fake_nvml(monkeypatch, tmp_path, [FakeCard("GPU-a", busy_percent=40)])
+    readings = read_cards(inventory(virtual_gpus=[{"device": "cuda:0", "memory_gib": 4}] * 2))
+    assert readings == dict.fromkeys([0, 1], CardReading(None, 0.4, (), 1.0))
+
+
+def test_a_driver_that_has_stopped_answering(monkeypatch, tmp_path):
+    install_fake_nvml(monkeypatch, tmp_path, [FakeCard("GPU-a")])
+    devices = inventory()
+    install_fake_nvml(monkeypatch, tmp_path, [], init_error=pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH)
+    assert read_cards(devices) == {0: CardReading()}

@@ -1,0 +1,19 @@
+# Running pods follow edits to this. Run `gpuloom check` on the text first: a new pod cannot start on a bad one.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: gpuloom-config
+  labels:
+    app.kubernetes.io/name: gpuloom
+data:
+  config.yml: |
+    model:
+      model_dir: /models
+      # A folder in /models, or a Hugging Face id that each new pod downloads.
+      model_name: HuggingFaceTB/SmolLM2-360M-Instruct
+      max_seq_len: 4096
+    limits:
+      # Running requests get as long when their pod stops as when their model is replaced.
+      # terminationGracePeriodSeconds in deployment.yaml must cover shutdown_timeout_s.
+      drain_timeout_s: 300
+      shutdown_timeout_s: 300

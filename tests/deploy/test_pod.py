@@ -11,6 +11,7 @@ from pathlib import Path
 import httpx
 import pytest
 import yaml
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.daemon import GPULOOM, checkout_environment, free_port, running_command
 from tests.support.serving import greedy, model_status, wait_for
@@ -84,6 +85,13 @@ def test_a_daemon_follows_its_config_map_and_secret(manifests, pod, container, i
         daemon.wait_ready()
         assert probes() == [200, 200, 200]
         workers = [worker["pid"] for worker in model_status(daemon)["workers"]]
+
+        annotations = manifests["Deployment"]["spec"]["template"]["metadata"]["annotations"]
+        assert moved(annotations["prometheus.io/port"]) == str(port)
+        scraped = text_string_to_metric_families(get(annotations["prometheus.io/path"]).text)
+        (metric,) = manifests["HorizontalPodAutoscaler"]["spec"]["metrics"]
+        (queue,) = (family for family in scraped if family.name == metric["pods"]["metric"]["name"])
+        assert (queue.type, [sample.value for sample in queue.samples]) == ("gauge", [0])
 
         # Twice, since the first swap removes the folder that the links led to at start-up.
         for old_key, name in (("first", "second"), ("second", "third")):

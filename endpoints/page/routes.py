@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
-from fastapi import APIRouter, HTTPException
-from fastapi.responses import Response
+from fastapi import APIRouter, HTTPException, Request
+from fastapi.responses import JSONResponse, Response
+
+from endpoints.auth import is_admin
 
 router = APIRouter(include_in_schema=False)
 
@@ -28,6 +30,13 @@ _HEADERS = {
 @router.api_route("/", methods=["GET", "HEAD"])
 def page() -> Response:
     return Response((_FOLDER / "index.html").read_bytes(), media_type="text/html", headers=_HEADERS)
+
+
+@router.get("/page/access")
+async def access(request: Request) -> Response:
+    """Whether the page must ask for a key. A 401 would tell too, but logs an error at each visit."""
+    answer = {"keys": request.app.state.keys is not None, "admin": is_admin(request)}
+    return JSONResponse(answer, headers={"Cache-Control": "no-store"})
 
 
 @router.api_route("/page/{name}", methods=["GET", "HEAD"])

@@ -1,0 +1,73 @@
+// Calls the daemon. Paths are relative, so the page also works under a proxy's prefix.
+
+const KEY_ITEM = "gpuloom-admin-key";
+const UNREACHABLE = "The daemon does not answer.";
+
+export class ApiError extends Error {
+  constructor(message, status = 0) {
+    super(message);
+    this.status = status;
+  }
+}
+
+/** Gives null where the browser forbids storage. The key then lasts until the page is reloaded. */
+function withStorage(use) {
+  try {
+    return use(sessionStorage);
+  } catch {
+    return null;
+  }
+}
+
+export class Api {
+  #key = withStorage((storage) => storage.getItem(KEY_ITEM)) ?? "";
+
+  get hasKey() {
+    return this.#key !== "";
+  }
+
+  useKey(key) {
+    this.#key = key;
+    withStorage((storage) => (key ? storage.setItem(KEY_ITEM, key) : storage.removeItem(KEY_ITEM)));
+  }
+
+  /** A GET, or with `body` a POST. */
+  async json(path, { body, signal } = {}) {
+    const response = await this.#send(path, body, signal);
+    return response.json().catch(() => Promise.reject(new ApiError(UNREACHABLE)));
+  }
+
+  /** Yields each server-sent event up to the one that `isLast` accepts. An error, or an early end, throws. */
+  async *events(path, { body, signal, isLast }) {
+    const response = await this.#send(path, body, signal);
+    const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+    let rest = "";
+    let complete = false;
+    for (;;) {
+      const { done, value } = await reader.read().catch(() => ({ done: true }));
+      if (done) break;
+      const lines = (rest + value).split("\n");
+      rest = lines.pop();
+      for (const line of lines.filter((each) => each.startsWith("data: {"))) {
+        const event = JSON.parse(line.slice("data: ".length));
+        if (event.error) throw new ApiError(event.error.message);
+        complete ||= isLast(event);
+        yield event;
+      }
+    }
+    if (!complete) throw new ApiError("The connection was lost before the answer was complete.");
+  }
+
+  async #send(path, body, signal) {
+    // A header holds bytes, and the daemon compares the key's UTF-8.
+    const key = Array.from(new TextEncoder().encode(this.#key), (byte) => String.fromCharCode(byte)).join("");
+    // Authorization is left to a proxy that has a password of its own.
+    const headers = key ? { "x-admin-key": key, "x-api-key": key } : {};
+    if (body) headers["content-type"] = "application/json";
+    const request = { method: body ? "POST" : "GET", headers, body: JSON.stringify(body), signal, cache: "no-store" };
+    const response = await fetch(path, request).catch(() => Promise.reject(new ApiError(UNREACHABLE)));
+    if (response.ok) return response;
+    const reply = await response.json().catch(() => null);
+    throw new ApiError(reply?.error?.message ?? `The server answered ${response.status}.`, response.status);
+  }
+}

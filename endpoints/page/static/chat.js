@@ -1,0 +1,89 @@
+// A conversation with one of the ready models. It lives in this page alone.
+
+import { byId, element, optionList, setText } from "./dom.js";
+
+const FOLLOW_MARGIN_PX = 40;
+
+export function chatPanel(api) {
+  const [log, box, choice] = [byId("chat-log"), byId("chat-text"), byId("chat-model")];
+  const showModels = optionList(choice);
+  let messages = [];
+  let running = null;
+
+  function showButtons() {
+    choice.disabled = choice.length === 0;
+    byId("chat-send").disabled = running !== null || choice.disabled;
+    byId("chat-clear").disabled = running !== null;
+    byId("chat-stop").disabled = running === null;
+    // A screen reader waits for the whole reply.
+    log.setAttribute("aria-busy", running !== null);
+  }
+
+  /** Follows new text, unless the reader has scrolled up. */
+  function following(change) {
+    const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < FOLLOW_MARGIN_PX;
+    change();
+    if (isAtEnd) log.scrollTop = log.scrollHeight;
+  }
+
+  async function send(event) {
+    event.preventDefault();
+    if (byId("chat-send").disabled) return;
+    const question = { role: "user", content: box.value };
+    const body = { model: choice.value, messages: [...messages, question], stream: true };
+    const [reasoning, answer, ending] = [element("p", "quiet"), element("p", "answer"), element("p", "ending")];
+    const turns = [
+      element("div", "turn", element("h3", "", "You"), element("p", "", question.content)),
+      element("div", "turn", element("h3", "", body.model), reasoning, answer, ending),
+    ];
+    log.append(...turns);
+    log.scrollTop = log.scrollHeight;
+    box.value = "";
+    box.focus();
+    setText(byId("chat-error"), "");
+    running = new AbortController();
+    showButtons();
+    try {
+      const isLast = (chunk) => Boolean(chunk.choices[0]?.finish_reason);
+      for await (const chunk of api.events("v1/chat/completions", { body, signal: running.signal, isLast })) {
+        const { delta, finish_reason: reason } = chunk.choices[0] ?? {};
+        following(() => {
+          if (delta?.reasoning_content) reasoning.append(delta.reasoning_content);
+          if (delta?.content) answer.append(delta.content);
+          if (reason === "length") setText(ending, "Reached the length limit");
+        });
+      }
+    } catch (error) {
+      following(() => setText(ending, running.signal.aborted ? "Stopped" : "Cut short"));
+      if (!running.signal.aborted) setText(byId("chat-error"), error.message);
+    }
+    if (answer.textContent) {
+      messages.push(question, { role: "assistant", content: answer.textContent });
+    } else if (byId("chat-error").textContent) {
+      // Nothing came of it, so the question goes back to where it can be sent again.
+      for (const turn of turns) turn.remove();
+      box.value = [question.content, box.value].filter(Boolean).join("\n");
+    }
+    if (document.activeElement === byId("chat-stop")) box.focus();
+    running = null;
+    showButtons();
+  }
+
+  byId("chat-form").addEventListener("submit", send);
+  byId("chat-stop").addEventListener("click", () => running.abort());
+  byId("chat-clear").addEventListener("click", () => {
+    messages = [];
+    log.replaceChildren();
+    setText(byId("chat-error"), "");
+  });
+  box.addEventListener("keydown", (event) => {
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    event.preventDefault();
+    byId("chat-form").requestSubmit();
+  });
+  return ({ models }) => {
+    // Naming any other model could load it inline, in place of those that serve.
+    showModels(models.filter((model) => model.state === "ready").map((model) => model.id));
+    showButtons();
+  };
+}

@@ -1,0 +1,45 @@
+// Builds the page from elements and text nodes. No string is ever parsed as markup.
+
+export const byId = (id) => document.getElementById(id);
+
+export function element(tag, className = "", ...children) {
+  const node = document.createElement(tag);
+  if (className) node.className = className;
+  node.append(...children);
+  return node;
+}
+
+/** Text that stays the same is left alone, so that it stays selected and is not read aloud again. */
+export function setText(node, text) {
+  if (node.textContent !== text) node.textContent = text;
+}
+
+/**
+ * Returns a function that shows a list of items in `parent`. `create(key)` gives `{node, update(item)}`.
+ * A row lives as long as its key does, so focus survives each refresh.
+ */
+export function keyedList(parent, keyOf, create) {
+  let rows = new Map();
+  return (items) => {
+    const wanted = new Map(items.map(keyOf).map((key) => [key, rows.get(key) ?? create(key)]));
+    for (const [key, row] of rows) if (!wanted.has(key)) row.node.remove();
+    rows = wanted;
+    [...rows.values()].forEach(({ node }, place) => {
+      if (parent.children[place] !== node) parent.insertBefore(node, parent.children[place] ?? null);
+    });
+    for (const item of items) rows.get(keyOf(item)).update?.(item);
+  };
+}
+
+export const optionList = (parent) => keyedList(parent, String, (name) => ({ node: new Option(name, name) }));
+
+const COLOURS = 8;
+
+/** Returns a function from a model's id to the class of its colour, which it keeps while the page is open. */
+export function palette() {
+  const places = new Map();
+  return (id) => {
+    if (!places.has(id)) places.set(id, places.size % COLOURS);
+    return `colour-${places.get(id)}`;
+  };
+}

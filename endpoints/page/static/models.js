@@ -7,9 +7,14 @@ const TONES = { ready: "good", loading: "warning", draining: "warning", failed: 
 const TITLES = {
   too_few_requests: "Too few requests",
   max_batch_size: "max_batch_size reached",
+  cache_full: "Cache full",
+  prefill: "Prefill-bound",
+  host: "Host-bound",
+  link: "Link-bound",
+  uneven_stage: "An uneven stage",
+  throttled: "Throttled",
+  hardware_limit: "At the hardware's limit",
 };
-
-const titleOf = (cause) => TITLES[cause] ?? cause[0].toUpperCase() + cause.slice(1).replaceAll("_", " ");
 
 export function modelsPanel(api, colourOf) {
   const keyOf = (model) => JSON.stringify([model.id, model.isEmbedding ?? false]);
@@ -51,7 +56,7 @@ function modelRow(api, colourOf, id, isEmbedding) {
     setText(error, model.error ?? "");
     verdict.hidden = !model.bottleneck;
     if (model.bottleneck) {
-      setText(cause, titleOf(model.bottleneck.cause));
+      setText(cause, TITLES[model.bottleneck.cause] ?? model.bottleneck.cause);
       setText(evidence, model.bottleneck.evidence);
       setText(advice, model.bottleneck.advice);
     }

@@ -66,12 +66,13 @@ function modelRow(api, colourOf, id, isEmbedding) {
 
 function describe({ aliases, replicas, held_requests: held, max_seq_len: context }) {
   const total = (field) => sum(replicas, (replica) => replica[field]);
+  const serving = replicas.filter((replica) => replica.serving).length;
   const facts = [
     replicas.length > 0 && `${count(total("running"))} running`,
     (replicas.length > 0 || held > 0) && `${count(total("waiting") + held)} waiting`,
     total("cache_tokens") > 0 && `cache ${percent(total("used_cache_tokens") / total("cache_tokens"))} used`,
     context && `context ${count(context)}`,
-    replicas.length > 1 && `${replicas.length} replicas`,
+    replicas.length > 1 && `${serving} of ${replicas.length} replicas serving`,
     total("restarts") > 0 && `restarts: ${total("restarts")}`,
     aliases.length > 0 && `also ${aliases.join(", ")}`,
   ];

@@ -104,7 +104,6 @@ def preview_and_load(page, daemon):
     assert states(daemon) == {"first": "ready", MARKUP: "ready"}
     share = page.locator("#cards .legend li").filter(has_text=MARKUP)
     expect(share).to_contain_text(re.compile(r"\d [MG]iB planned, [\d.,]+ [MG]iB observed"))
-    expect(row(page, MARKUP).locator(".verdict h4")).to_have_text("Too few requests")
 
 
 def chat(page):

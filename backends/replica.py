@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count
 
+from backends.bottleneck.history import History, Sample
 from backends.errors import WorkerError
 from backends.generation import Ticket
 from backends.launch import Blueprint, Launch
@@ -34,6 +35,7 @@ class Replica:
         self.recovering = False  # it went down, and no restart has failed since
         self.error: str | None = None
         self.stats = EngineStats()
+        self.history = History(self._sample)
         self.served_sequences = 0
         self.restarts = 0
         self._blueprint = blueprint
@@ -90,8 +92,11 @@ class Replica:
             await self.launch.close()  # the supervisor reports it, and restarts to the new plan
         finally:
             self._resizing = False
+            self.history.clear()
 
     def submit(self, tickets: Sequence[Ticket]) -> None:
+        if not self._tickets:
+            self.history.wake(time.monotonic())
         numbered = []
         for ticket in tickets:
             request, room = ticket.request, self.launch.cache_tokens
@@ -116,6 +121,10 @@ class Replica:
 
         return Launch(self._blueprint(), self.plan, self.name, new_crew)
 
+    def _sample(self) -> Sample:
+        times = tuple(worker.heartbeat.times for worker in self.launch.crew.workers)
+        return Sample(time.monotonic(), time.thread_time(), self.stats, times)
+
     def _cancel(self, sequence_id: int) -> None:
         if self._tickets.pop(sequence_id, None):
             self._tell_leader(Cancel(sequence_id))
@@ -126,6 +135,7 @@ class Replica:
 
     def _deliver(self, report: StepReport) -> None:
         self.stats = report.stats
+        self.history.note(time.monotonic())
         for output in report.outputs:
             # A sequence that we cancelled may have a step or two still under way.
             if ticket := self._tickets.get(output.sequence_id):
@@ -160,6 +170,8 @@ class Replica:
             else:
                 log.info("%s serves again.", self.name)
                 self.up, self.recovering, self.error = True, False, None
+                self.stats = EngineStats()
+                self.history.clear()
                 self._on_change([])
 
     async def _relaunch(self) -> None:

@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 
+from backends.bottleneck.counters import Work
 from backends.guides.rules import Rules
 from backends.sampling import Sampling
 
@@ -63,7 +64,9 @@ class EngineStats(msgspec.Struct, frozen=True, array_like=True):
     running: int = 0
     waiting: int = 0
     used_pages: int = 0
+    promised_pages: int = 0  # what all that run or wait would hold at their max_tokens
     preemptions: int = 0  # this and those below count from the engine's start
     reused_tokens: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    work: Work = msgspec.field(default_factory=Work)

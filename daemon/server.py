@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from backends.bottleneck.log_line import log_verdicts
 from daemon.config.load import LoadedConfig
 from daemon.curl_line import curl_line
 from daemon.http_options import http_options
@@ -51,6 +52,7 @@ async def run_daemon(config_file: Path, read_config: Callable[[], LoadedConfig])
         asyncio.create_task(stop_signals.get()),
     )
     start_up, following = reloader.start_up(), reconciler.spawn(follower.run())
+    verdicts = asyncio.create_task(log_verdicts(reconciler.registry))
     try:
         await _first_of(serving, signalled, start_up)
         if start_up.done() and not start_up.cancelled():
@@ -70,6 +72,7 @@ async def run_daemon(config_file: Path, read_config: Callable[[], LoadedConfig])
         await _first_of(serving, signalled, timeout_s=limit_s)
     finally:
         signalled.cancel()
+        verdicts.cancel()
         server.should_exit = True
         await reconciler.stop()
         await _first_of(serving, timeout_s=_LAST_WORDS_S)

@@ -1,5 +1,6 @@
 """What one step makes of its results: tokens, logprobs and pooled states, on their way back to the host."""
 
+import time
 from collections.abc import Callable
 from itertools import accumulate
 
@@ -32,6 +33,7 @@ class Readout:
         self.draws_on_device: Tensor | None = None
         self.problems: dict[int, str] = {}  # by row
         self.pooled_sums: list[Tensor] = []
+        self.waited_s = 0.0  # for the device
         self._model = model
         self._describe: Callable[[], tuple[list[Draw], dict[int, str]]] | None = describe
         self._draws: list[Draw] = []
@@ -96,7 +98,9 @@ class Readout:
         """Waits for the step."""
         if self._tokens is None:
             if self._copied:
+                begun_s = time.perf_counter()
                 self._copied.synchronize()
+                self.waited_s = time.perf_counter() - begun_s
             self._tokens = [] if self._host_draws is None else self._host_draws.tolist()
         return self._tokens
 

@@ -1,5 +1,6 @@
 """Runs packed steps on one shard. All workers of a replica run the same steps in the same order."""
 
+import time
 from collections.abc import Callable
 
 import numpy
@@ -7,6 +8,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from backends.bottleneck.counters import ShardTimes
 from backends.engine.graphs import DecodeGraphs
 from backends.engine.packing import made_up_step
 from backends.links.group import Links
@@ -35,6 +37,9 @@ class Runner:
         self.graph_rows = graph_rows
         self.draft: Runner | None = None
         self.is_alone = links == Links()
+        # A CPU computes in the calling thread, and a copy to the host waits for the device.
+        self.blocks = model.device.type == "cpu" or (links.upstream or links.tensor).through_host
+        self.running_s = 0.0
         self._links = links
         self._cache = new_cache(model.architecture, model.shard, pages, model.dtype, model.device)
         # A sequence with guidance may be one row and one table over the limits, and a warm-up one page.
@@ -44,6 +49,12 @@ class Runner:
         self._input = torch.zeros(tables_start + tables_size, dtype=torch.int32, device=model.device)
         self._graph_hidden = self._new_hidden(max(graph_rows, default=0)).zero_()
         self._graphs = DecodeGraphs()
+
+    @property
+    def times(self) -> ShardTimes:
+        groups = self._links.tensor, self._links.upstream, self._links.downstream
+        blocked_s = [group.stopwatch.total_s if group else 0.0 for group in groups]
+        return ShardTimes(self.running_s, *blocked_s)
 
     def capture_graphs(self, rehearse: bool) -> None:
         """`rehearse` runs each size once first: a capture can neither load kernels nor meet peers."""
@@ -63,6 +74,17 @@ class Runner:
         take_hidden: Callable[[Tensor], None] | None = None,
     ) -> None:
         """Queues the step on the device. Only the leader has draws, and only it is handed logits."""
+        begun_s = time.perf_counter()
+        self._run(step, last_draws, take_logits, take_hidden)
+        self.running_s += time.perf_counter() - begun_s
+
+    def _run(
+        self,
+        step: PackedStep,
+        last_draws: Tensor | None,
+        take_logits: TakeLogits | None,
+        take_hidden: Callable[[Tensor], None] | None,
+    ) -> None:
         batch = self._upload(step)
         if step.chained:
             self._fill_in_draws(batch, last_draws)

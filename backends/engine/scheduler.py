@@ -5,7 +5,11 @@ steps in order: a page that is handed on, or published before it is written, is 
 """
 
 from collections import OrderedDict
+from typing import Literal
 
+from msgspec.structs import replace
+
+from backends.bottleneck.counters import Work
 from backends.engine.pages import PagePool
 from backends.engine.sequence import Chunk, Sequence, Step
 from backends.engine.tenancy import Tenancy
@@ -34,6 +38,9 @@ class Scheduler:
         self.limits = limits
         self.running: dict[int, Sequence] = {}  # oldest first
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self.lacking: Literal["rows", "pages"] | None = None  # why the last schedule left a request waiting
+        self.work = Work()  # the engine counts it; it is kept here to outlast a resized cache
+        self._promised_pages = 0
         self._tenancy = Tenancy(pages, page_tokens)
         self._stages = stages
         self._rope = rope if rope and rope.depends_on_length else None
@@ -49,10 +56,12 @@ class Scheduler:
             running=len(self.running),
             waiting=len(self.waiting),
             used_pages=self.pool.total - self.pool.available,
+            promised_pages=self._promised_pages,
             preemptions=self._preemptions,
             reused_tokens=self._reused_tokens,
             drafted_tokens=self._drafted_tokens,
             accepted_tokens=self._accepted_tokens,
+            work=replace(self.work),
         )
 
     def fits(self, request: Request) -> bool:
@@ -63,12 +72,14 @@ class Scheduler:
 
     def add(self, sequence_id: int, request: Request, mix: int = 0, guide: Guide | None = None) -> None:
         assert self.fits(request)
-        self.waiting[sequence_id] = Sequence(sequence_id, request, mix, guide)
+        self.waiting[sequence_id] = sequence = Sequence(sequence_id, request, mix, guide)
+        self._promised_pages += self._final_pages(sequence)
 
     def end(self, sequence_id: int) -> None:
         """Frees a sequence, wherever it is. One that has already ended is left alone."""
         if sequence := self.running.pop(sequence_id, None) or self.waiting.pop(sequence_id, None):
             sequence.ended = True
+            self._promised_pages -= self._final_pages(sequence)
             self._tenancy.move_out(sequence)
 
     def start_over(self, pages: int) -> None:
@@ -85,6 +96,7 @@ class Scheduler:
     def schedule(self) -> Step | None:
         preemptions = self._preemptions
         chunks = self._schedule_decodes()
+        self.lacking = None if preemptions == self._preemptions else "pages"
         budget = self.limits.prefill_tokens(len(chunks))
         for sequence in self.running.values():
             if budget and (sequence.shadow or sequence.length - sequence.computed > 1):
@@ -217,22 +229,32 @@ class Scheduler:
         self.waiting.move_to_end(sequence.id, last=False)
 
     def _admit(self) -> Sequence | None:
-        if not self.waiting or len(self.running) >= self.limits.max_batch_size:
+        if not self.waiting:
+            return None
+        if len(self.running) >= self.limits.max_batch_size:
+            self.lacking = "rows"
             return None
         sequence = next(iter(self.waiting.values()))
         rows = sum(len(each.parts) for each in (*self.running.values(), sequence))
-        if sequence.pending or (self.running and rows > self.limits.max_batch_size):
+        if sequence.pending:
+            return None
+        if self.running and rows > self.limits.max_batch_size:
+            self.lacking = "rows"
             return None
         for part in sequence.parts:
             part.rope_tokens = self._rope_tokens(part)
         headroom_pages = min(len(self.running), self.pool.total // 100)  # for those who run to grow into
         if not self._tenancy.move_in(sequence.parts, headroom_pages):
+            self.lacking = "pages"
             return None
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
             self._reused_tokens += sequence.computed
         self.running[sequence.id] = self.waiting.pop(sequence.id)
         return sequence
+
+    def _final_pages(self, sequence: Sequence) -> int:
+        return sum(self._tenancy.pages_for(part.final_length) for part in sequence.parts)
 
     def _take_chunk(self, sequence: Sequence, tokens: int) -> Chunk:
         start = sequence.computed

@@ -1,7 +1,8 @@
 """The collectives that a forward pass needs, over some of a replica's workers."""
 
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.distributed as distributed
@@ -12,6 +13,19 @@ from torch.nn.functional import pad
 _all_gather_flat = getattr(distributed, "all_gather_single", distributed.all_gather_into_tensor)
 
 
+class Stopwatch:
+    """Adds up the time that is spent inside it."""
+
+    def __init__(self) -> None:
+        self.total_s = self._begun_s = 0.0
+
+    def __enter__(self) -> None:
+        self._begun_s = time.perf_counter()
+
+    def __exit__(self, *_: object) -> None:
+        self.total_s += time.perf_counter() - self._begun_s
+
+
 @dataclass(frozen=True)
 class Group:
     """A group of one needs no process group, and its collectives do nothing."""
@@ -20,6 +34,7 @@ class Group:
     rank: int = 0  # our place among them
     process_group: distributed.ProcessGroup | None = None
     through_host: bool = False
+    stopwatch: Stopwatch = field(default_factory=Stopwatch, compare=False)  # of the collectives
 
     @property
     def size(self) -> int:
@@ -40,7 +55,8 @@ class Group:
         device = part.device
         part = pad(self._carried(part), (0, max(widths) - part.shape[1]))
         parts = part.new_empty(self.size, *part.shape)
-        _all_gather_flat(parts.flatten(0, 1), part, self.process_group)
+        with self.stopwatch:
+            _all_gather_flat(parts.flatten(0, 1), part, self.process_group)
         if self.rank > 0:
             return None
         del part
@@ -49,7 +65,8 @@ class Group:
     def _in_place(self, tensor: Tensor, collective: Callable[[Tensor], object]) -> None:
         if self.size > 1:
             carried = self._carried(tensor)
-            collective(carried)
+            with self.stopwatch:
+                collective(carried)
             if carried is not tensor:
                 tensor.copy_(carried)
 

@@ -4,6 +4,7 @@ import enum
 
 import msgspec
 
+from backends.bottleneck.counters import ShardTimes
 from backends.links.routes import Route
 from backends.requests import EngineStats, Output, Request
 from loaders.checkpoint import Checkpoint
@@ -94,6 +95,7 @@ class Heartbeat(msgspec.Struct, frozen=True, tag=True):
     uuid: str | None = None  # of the card that CUDA gave the worker
     memory_bytes: int | None = None  # by NVML; on a CPU, the resident set
     peak_memory_bytes: int | None = None
+    times: ShardTimes = ShardTimes()  # as of its last step
 
 
 class Probed(msgspec.Struct, frozen=True, tag=True):

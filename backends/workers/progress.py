@@ -4,6 +4,9 @@ import threading
 import time
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
+from backends.bottleneck.counters import ShardTimes
 from backends.workers.messages import HEARTBEAT_S, Heartbeat, Stage
 
 
@@ -12,6 +15,7 @@ class Progress:
         self.stage = Stage.PROCESS_START
         self.uuid: str | None = None
         self.read_memory_bytes: Callable[[], int | None] = lambda: None
+        self.times = ShardTimes()
         self._send = send
         self._ticks = self._done = 0
         self._memory_bytes: int | None = None
@@ -42,6 +46,7 @@ class Progress:
                     self.uuid,
                     self._memory_bytes,
                     self._peak_memory_bytes,
+                    replace(self.times, clock_s=time.monotonic()),
                 )
             )
 

@@ -39,6 +39,7 @@ def load_and_serve(assignment: Assignment, channel: ThreadChannel[Order], progre
     assert isinstance(order, AllocateCache)
     while True:
         runner = loader.finish(order)
+        progress.times = runner.times
         progress.enter(Stage.SERVING)
         channel.send(Ready(graphs=len(runner.graph_rows)))
         order = role.serve(runner, order.pages)
@@ -76,6 +77,7 @@ class _Leader:
             runs_a_step = engine.busy
             self._channel.send(engine.advance())
             self._progress.advance(runs_a_step)
+            self._progress.times = runner.times
             order = self._take_orders(must_wait=not engine.busy)
         for report in engine.land_all():
             self._channel.send(report)
@@ -129,4 +131,5 @@ class _Follower:
         while isinstance(step := self._steps.inbox.get(), PackedStep):
             runner.run(step)
             self._progress.advance()
+            self._progress.times = runner.times
         return step

@@ -84,6 +84,33 @@ def make_steps_holdable(module):
     module.Engine.advance = held_advance
 
 
+def slowed(function, marker, applies=lambda *arguments: True):
+    """It takes 30 ms longer while the daemon's folder has a file of that name."""
+
+    def slow_function(*arguments, **keywords):
+        if Path(marker).exists() and applies(*arguments):
+            time.sleep(0.03)
+        return function(*arguments, **keywords)
+
+    return slow_function
+
+
+def make_links_slowable(module):
+    collectives = module.distributed
+    collectives.broadcast = slowed(collectives.broadcast, "slow-links")
+    collectives.all_reduce = slowed(collectives.all_reduce, "slow-links")
+
+
+def make_first_stage_slowable(module):
+    module.Transformer.run_layers = slowed(
+        module.Transformer.run_layers, "slow-stage", lambda model, *_: model.shard.layers.start == 0
+    )
+
+
+def make_scheduler_slowable(module):
+    module.Scheduler.schedule = slowed(module.Scheduler.schedule, "slow-host")
+
+
 class PatchOnImport:
     def __init__(self, patches):
         self.patches = patches
@@ -114,6 +141,10 @@ def install():
         patches["backends.engine.engine"] = make_steps_holdable
     if "weight_reading_stalls" in FAULTS:
         patches["backends.model.weights"] = break_weight_reading
+    if "slowable" in FAULTS:
+        patches["backends.links.group"] = make_links_slowable
+        patches["backends.model.transformer"] = make_first_stage_slowable
+        patches["backends.engine.scheduler"] = make_scheduler_slowable
     sys.meta_path.insert(0, PatchOnImport(patches))
 
 

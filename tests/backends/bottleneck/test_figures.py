@@ -1,0 +1,97 @@
+"""What is counted, and what is worked out from it."""
+
+import pytest
+from msgspec.structs import replace
+
+from backends.bottleneck.arithmetic import effort_of, peak_bytes_per_s, peak_flops_per_s
+from backends.bottleneck.counters import ShardTimes, Work
+from backends.bottleneck.history import History, Sample
+from backends.bottleneck.splits import estimated_split, measured_split
+from backends.requests import EngineStats, Request
+from loaders.devices.catalog import describe_machine
+from loaders.planning.plan import Shard
+from tests.support import engine
+from tests.support.planning import cpus, model, placed
+
+ONE_TOKEN = Work(steps=1, rows=1, logit_rows=1, context_tokens=1000, attended_pairs=1000)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_steps_are_counted_without_their_padding(tiny_folder, overlap):
+    transformer, _ = engine.load(tiny_folder)
+    request = Request(list(range(10, 30)), 3, engine.GREEDY)
+    _, stats = engine.generate(transformer, [request], chunk_size=12, overlap=overlap, padded_rows=(4,))
+    work = stats.work
+    assert (work.steps, work.rows, work.logit_rows) == (4, 22, 3)
+    assert work.context_tokens == 12 + 20 + 21 + 22
+    assert work.attended_pairs == sum(range(1, 23))
+    assert min(work.prefill_s, work.decode_s) > 0
+    assert 0 < work.device_s < work.busy_s
+    assert (work.batch_full_s, work.cache_full_s, stats.promised_pages) == (0, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("limits", "lacking"), [({"max_batch_size": 1}, (True, False)), ({"pages": 3}, (False, True))]
+)
+def test_the_reason_for_waiting_is_counted(tiny_folder, limits, lacking):
+    transformer, _ = engine.load(tiny_folder)
+    requests = [Request([token] * 20, 8, engine.GREEDY) for token in (10, 11)]
+    work = engine.generate(transformer, requests, **limits)[1].work
+    assert (work.batch_full_s > 0, work.cache_full_s > 0) == lacking
+
+
+@pytest.mark.parametrize(("shape", "parameters"), [("8B", 7.505e9), ("8x7B", 12.75e9)])
+def test_a_token_uses_the_active_parameters_less_the_embedding(shape, parameters):
+    plan = placed("H200", model(shape))
+    effort = effort_of(plan, Shard.whole(plan.architecture), ONE_TOKEN)
+    assert effort.weight_bytes == pytest.approx(2 * parameters, rel=0.002)
+    assert effort.cache_bytes == 1000 * 128 * 1024
+    assert effort.flops == pytest.approx(2 * parameters + 1000 * 32 * 4 * 4096, rel=0.002)
+
+
+def test_peaks_are_given_only_where_known():
+    (h100,) = describe_machine("H100")
+    names = [
+        "NVIDIA H100 80GB HBM3",
+        "NVIDIA H100 PCIe",
+        "NVIDIA A100-SXM4-80GB",
+        "NVIDIA A10G",
+        "NVIDIA L40",
+    ]
+    peaks = [peak_flops_per_s(replace(h100, name=name)) for name in names]
+    assert peaks == [989e12, 756e12, 312e12, None, None]
+    for device in (replace(h100, virtual=True), *describe_machine("24"), *cpus(1, virtual=False)):
+        assert (peak_bytes_per_s(device), peak_flops_per_s(device)) == (None, None)
+
+
+def test_nccl_is_estimated_from_the_links():
+    work = Work(steps=1, rows=256, logit_rows=256)
+
+    def link_s(machine, strategy):
+        plan = placed(machine, model("8B", gpu_strategy=strategy))
+        return estimated_split(plan, plan.replicas[0], work).link_s
+
+    # 64 all-reduces of two hops, each with half of 2 MiB, over PCIe 4.
+    assert link_s("2xA10G", "tensor") == pytest.approx(128 * (6e-6 + 2**20 / 15.76e9))
+    assert link_s("2xA10G", "layers") == pytest.approx(6e-6 + 2**21 / 15.76e9)
+    assert link_s("2xH100", "tensor") == pytest.approx(128 * (0.6e-6 + 2**20 / 450e9))
+
+
+def test_waiting_for_a_slow_stage_is_not_the_links_time():
+    (replica,) = placed("2xA10G", model("8B", gpu_strategy="layers")).replicas
+    slow = ShardTimes(running_s=5, sending_s=0.25, clock_s=5)
+    starved = ShardTimes(running_s=10, receiving_s=8, clock_s=10)
+    assert measured_split(replica, [slow, starved], 5) == (0.25, (4.75, 1.0))
+
+
+def test_history_holds_five_seconds_and_forgets_across_a_pause():
+    now_s = 100.0
+    history = History(lambda: Sample(now_s, 0, EngineStats(), ()))
+    for tick in range(1000):
+        history.note(now_s := 100 + tick / 10)
+    assert 5 <= now_s - history.samples(has_requests=True)[0].clock_s < 5.7
+    now_s += 2
+    assert len(history.samples(has_requests=False)) == 1
+    assert len(history.samples(has_requests=True)) > 1
+    history.wake(now_s)
+    assert history.samples(has_requests=True)[0].clock_s == now_s

@@ -1,19 +1,24 @@
 """What /v1/status says of a model: the plan, beside what its workers and their driver report."""
 
+from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
+from backends.bottleneck.verdict import judge_model
 from backends.model_entry import ModelEntry
 from backends.replica import Replica
 from backends.totals import ModelTotals
+from loaders.devices.readings import CardReading
 from loaders.planning.plan import PAGE_TOKENS
 from loaders.planning.report import model_plan_json
 
 
-def describe_model(entry: ModelEntry) -> dict[str, Any]:
+def describe_model(entry: ModelEntry, cards: Mapping[int, CardReading]) -> dict[str, Any]:
     """During a swap, `replicas` and `workers` list the old and the new."""
     model = entry.model or next(reversed(entry.versions), None)
     replicas = sorted(entry.replicas, key=lambda replica: replica.index)
     counts = ("drafted_tokens", "accepted_tokens") if model and model.plan.limits.draft_tokens else ()
+    verdict = judge_model(model, cards) if model else None
     return {
         "id": entry.id,
         "aliases": entry.aliases,
@@ -23,7 +28,7 @@ def describe_model(entry: ModelEntry) -> dict[str, Any]:
         "plan": model_plan_json(model.plan) if model else None,
         "max_seq_len": model.max_seq_len if model else None,
         "loaded_share": entry.versions[-1].loaded_share if entry.versions else 0.0,
-        "bottleneck": None,
+        "bottleneck": asdict(verdict) if verdict else None,
         "totals": _describe_totals(entry.totals),
         **{name: sum(getattr(replica.stats, name) for replica in replicas) for name in counts},
         "replicas": [_describe_replica(replica) for replica in replicas],

@@ -39,7 +39,7 @@ async def status(request: Request) -> JSONResponse:
     """Each model's state, plan, bottleneck and workers, and each device's memory. Needs the admin key."""
     registry: ModelRegistry = request.app.state.registry
     control: Control = request.app.state.control
-    models = [describe_model(entry) for entry in registry.entries()]
+    models = [describe_model(entry, registry.cards) for entry in registry.entries()]
     return JSONResponse(
         {
             "config": asdict(control.config_status),

@@ -8,6 +8,8 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from backends.bottleneck.verdict import judge_model
+from backends.bottleneck.window import Cause
 from backends.device_status import describe_devices
 from backends.model_entry import ModelEntry, State
 from backends.registry import ModelRegistry
@@ -52,6 +54,7 @@ class _DaemonCollector(Collector):
         yield from _histograms(self._registry.totals)
         yield from _counters(self._registry.totals)
         yield from _model_gauges(self._registry.entries())
+        yield _bottlenecks(self._registry)
         yield from _device_gauges(self._registry)
 
 
@@ -113,6 +116,15 @@ def _used_cache_tokens(entry: ModelEntry) -> int:
 
 def _cache_tokens(entry: ModelEntry) -> int:
     return sum(replica.launch.cache_tokens for replica in entry.replicas if replica.up)
+
+
+def _bottlenecks(registry: ModelRegistry) -> Metric:
+    family = GaugeMetricFamily("gpuloom_bottleneck", "1 for what limits a model.", labels=["model", "cause"])
+    for entry in registry.entries():
+        verdict = judge_model(entry.model, registry.cards) if entry.model else None
+        for cause in get_args(Cause):
+            family.add_metric([entry.id, cause], verdict is not None and cause == verdict.cause)
+    return family
 
 
 def _device_gauges(registry: ModelRegistry) -> Iterator[Metric]:

@@ -119,6 +119,15 @@ def test_counters_follow_usage_through_a_restart_a_swap_and_a_return(served, con
     assert values["restarts_total"] == 1
 
 
+def test_a_load_whose_worker_dies_counts_as_failed(served, config):
+    with ThreadPoolExecutor(1) as pool:
+        saving = pool.submit(save, served, config | {"model": config["model"] | {"id": "doomed"}})
+        os.kill(wait_for(lambda: pids(served).get("doomed"))[0], signal.SIGKILL)
+        assert "doomed" in saving.result()
+    values = Scraper(served)(model="doomed")
+    assert (values["loads_total:failed"], values["loads_total:succeeded"]) == (1, 0)
+
+
 def test_timings_are_those_of_usage(served):
     scrape = Scraper(served)
     before, usage, after = scrape(model=ID), complete(served, [5, 6, 7], 40)["usage"], scrape(model=ID)
@@ -141,6 +150,7 @@ def test_the_queue_shows_while_the_worker_is_stuck_and_while_it_is_down(served):
         wait_for(lambda: queue() == (0, 3))
         os.kill(pid, signal.SIGKILL)
         wait_for(lambda: not scrape(model=ID)["model_state:ready"])
+        assert model_status(served)["bottleneck"] is None
         held = pool.submit(complete, served, [5, 6], 4)
         wait_for(lambda: queue() == (0, 4))
         assert [reply.result()["usage"]["completion_tokens"] for reply in (stuck, held)] == [12, 4]
@@ -165,3 +175,13 @@ def test_devices_and_states(served):
     }
     states = [name for name, value in scrape(model=ID).items() if name.startswith("model_state") and value]
     assert states == ["model_state:ready"]
+
+
+def test_an_idle_model_has_too_few_requests(served):
+    verdict = wait_for(
+        lambda: (now := model_status(served)["bottleneck"])["cause"] == "too_few_requests" and now, 30
+    )
+    assert verdict["evidence"] and verdict["advice"]
+    values = Scraper(served)(model=ID)
+    causes = [name for name, value in values.items() if name.startswith("bottleneck") and value]
+    assert causes == ["bottleneck:too_few_requests"]

@@ -5,9 +5,14 @@ import sys
 import typer
 
 from daemon.commands.bench import bench
+from daemon.commands.chat import chat
 from daemon.commands.check import check
+from daemon.commands.doctor import doctor
+from daemon.commands.download import download
 from daemon.commands.plan import plan
 from daemon.commands.serve import serve
+from daemon.commands.status import status
+from daemon.console.text import show
 from loaders.errors import GpuloomError
 
 
@@ -18,10 +23,8 @@ def build_app() -> typer.Typer:
         add_completion=False,
         pretty_exceptions_enable=False,
     )
-    app.command()(serve)
-    app.command()(check)
-    app.command()(plan)
-    app.command()(bench)
+    for command in (serve, check, plan, doctor, status, bench, chat, download):
+        app.command()(command)
     return app
 
 
@@ -29,5 +32,5 @@ def main() -> None:
     try:
         build_app()()
     except GpuloomError as error:
-        print(f"error: {error}", file=sys.stderr)
+        show(f"error: {error}", sys.stderr)
         sys.exit(1)

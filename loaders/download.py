@@ -8,11 +8,19 @@ import os
 import shutil
 import sys
 import tempfile
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from loaders.errors import GpuloomError
+
+TOTAL_NOTE = "total_bytes"  # a file beside the arriving ones, once the hub has told their sizes
+
+_PROGRESS_INTERVAL_S = 0.25
+
+OnProgress = Callable[[int, int | None], None]  # bytes so far, and of the whole if that is known
 
 
 class DownloadError(GpuloomError):
@@ -27,14 +35,45 @@ class Download(msgspec.Struct, frozen=True):
     exclude: tuple[str, ...] = ()
 
 
-async def download_repository(download: Download, target: Path) -> None:
+async def download_repository(
+    download: Download, target: Path, on_progress: OnProgress | None = None
+) -> None:
     """Cancelling this ends the transfer and deletes what had arrived."""
     staging = await asyncio.to_thread(_make_staging, target)
+    watching = asyncio.create_task(_watch(staging, on_progress)) if on_progress else None
     try:
         await _transfer(download, staging)
+        if watching and on_progress:
+            watching.cancel()
+            done_bytes, _ = await asyncio.to_thread(_measure, staging)
+            on_progress(done_bytes, done_bytes)
         await asyncio.to_thread(_publish, staging / "files", target)
     finally:
+        if watching:
+            watching.cancel()
         await asyncio.to_thread(shutil.rmtree, staging, ignore_errors=True)
+
+
+async def _watch(staging: Path, on_progress: OnProgress) -> None:
+    reported = None
+    while True:
+        if (measured := await asyncio.to_thread(_measure, staging)) != reported:
+            on_progress(*(reported := measured))
+        await asyncio.sleep(_PROGRESS_INTERVAL_S)
+
+
+def _measure(staging: Path) -> tuple[int, int | None]:
+    """From the disk, since the hub client's own reports differ by release and by kind of storage."""
+    done_bytes, total_bytes = 0, None
+    for folder, _, names in os.walk(staging / "files"):
+        is_notes = Path(folder).is_relative_to(staging / "files/.cache/huggingface")
+        for name in names:
+            with suppress(OSError):  # a file that is complete is moved
+                if not is_notes or name.endswith(".incomplete"):
+                    done_bytes += Path(folder, name).stat().st_size
+    with suppress(OSError, ValueError):
+        total_bytes = max(done_bytes, int((staging / TOTAL_NOTE).read_text()))
+    return done_bytes, total_bytes
 
 
 def _make_staging(target: Path) -> Path:

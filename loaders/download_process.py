@@ -1,5 +1,6 @@
 """The process behind a download. It reads its order from standard input, and prints why it failed."""
 
+import contextlib
 import os
 import shutil
 import sys
@@ -7,16 +8,18 @@ import threading
 from pathlib import Path
 
 import msgspec
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import list_repo_tree, snapshot_download
+from huggingface_hub.hf_api import RepoFile
+from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
 
-from loaders.download import Download
-
-_MAX_MESSAGE_CHARACTERS = 500
+from loaders.download import TOTAL_NOTE, Download
+from loaders.hub import explain_hub_error
 
 
 def main(staging: Path) -> int:
     download = msgspec.json.decode(sys.stdin.buffer.readline(), type=Download)
     threading.Thread(target=_end_with_parent, args=(staging,), daemon=True).start()
+    threading.Thread(target=_note_total, args=(download, staging / TOTAL_NOTE), daemon=True).start()
     files = staging / "files"
     try:
         snapshot_download(
@@ -28,7 +31,7 @@ def main(staging: Path) -> int:
             ignore_patterns=list(download.exclude) or None,
         )
     except Exception as error:  # the hub client passes on the errors of whichever HTTP library it uses
-        print(_explain(error, download.token), flush=True)
+        print(explain_hub_error(error, download.token), flush=True)
         return 1
     # The client's notes for resuming, which a complete folder has no use for.
     shutil.rmtree(files / ".cache/huggingface", ignore_errors=True)
@@ -47,17 +50,19 @@ def _end_with_parent(staging: Path) -> None:
     os._exit(1)
 
 
-def _explain(error: Exception, token: str | None) -> str:
-    if isinstance(error, errors.GatedRepoError):
-        return "it is gated. Accept its licence on the hub, and send a token."
-    if isinstance(error, errors.RepositoryNotFoundError):
-        return "the hub has no such repository. If it is private, send a token."
-    if isinstance(error, errors.RevisionNotFoundError):
-        return "it has no such revision."
-    if isinstance(error, errors.LocalEntryNotFoundError):
-        return "the hub cannot be reached, or refused it."
-    message = str(error).replace(token, "<token>") if token else str(error)
-    return " ".join(message.split())[:_MAX_MESSAGE_CHARACTERS].rstrip(".") + "."
+def _note_total(download: Download, note: Path) -> None:
+    """For a progress bar, which can do without. The download meets the same troubles, and reports them."""
+    with contextlib.suppress(Exception):
+        listing = list_repo_tree(
+            download.repo_id, recursive=True, revision=download.revision, token=download.token
+        )
+        sizes = {entry.path: entry.size for entry in listing if isinstance(entry, RepoFile)}
+        chosen = filter_repo_objects(
+            sizes,
+            allow_patterns=list(download.include) or None,
+            ignore_patterns=list(download.exclude) or None,
+        )
+        note.write_text(str(sum(sizes[path] for path in chosen)))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Finds a model's folder: under `model_dir`, or else in the Hugging Face hub's cache."""
 
+import os
 import re
 from pathlib import Path
 from typing import Literal
@@ -32,6 +33,7 @@ _SMALL_FILES = (
 _EXAMPLE, _EMBEDDING_EXAMPLE = "HuggingFaceTB/SmolLM2-360M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
 _LISTED_MODELS = 20
 _LISTING_TIMEOUT_S = 10
+_MAX_MESSAGE_CHARACTERS = 500
 
 
 def locate_model(settings: ModelSettings, *, download: Literal["everything", "config"]) -> Path:
@@ -45,6 +47,12 @@ def locate_draft(settings: DraftSettings, *, download: Literal["everything", "co
 
 def locate_embedder(settings: EmbeddingSettings, *, download: Literal["everything", "config"]) -> Path:
     return _locate(settings.embedding_model_dir, settings.embedding_model_name, "embedding_model", download)
+
+
+def awaits_download(model_dir: Path, name: str) -> bool:
+    """Whether `name` is a hub id of which this machine has no complete copy."""
+    is_remote = _HUB_ID.fullmatch(name) and not os.path.lexists(model_dir / name)
+    return bool(is_remote) and _cached_snapshot(name, "everything") is None
 
 
 def _locate(model_dir: Path, name: str | None, key: str, download: str) -> Path:
@@ -73,7 +81,7 @@ def _locate(model_dir: Path, name: str | None, key: str, download: str) -> Path:
     except Exception as error:  # the hub client passes on the errors of whichever HTTP library it uses
         raise ModelFolderError(
             f"There is no model folder {folder}, and {name} could not be downloaded: "
-            f"{_explain(error)} {describe_models(model_dir, key)}"
+            f"{explain_hub_error(error)} {describe_models(model_dir, key)}"
         ) from error
 
 
@@ -146,18 +154,22 @@ def _holds(folder: Path, names: list[str]) -> bool:
     return all((folder / name).is_file() for name in names)
 
 
-def _explain(error: Exception) -> str:
+def explain_hub_error(error: Exception, token: str | None = None) -> str:
+    """A clause to follow "could not be downloaded:". It never quotes `token`."""
     from huggingface_hub import errors
 
     if isinstance(error, errors.GatedRepoError):
-        return "it is gated. Accept its licence on the hub and set HF_TOKEN."
+        return "it is gated. Accept its licence on the hub, and give a token, such as by HF_TOKEN."
     if isinstance(error, errors.RepositoryNotFoundError):
-        return "the hub has no such model. If it is private, set HF_TOKEN."
+        return "the hub has no such repository. If it is private, give a token, such as by HF_TOKEN."
+    if isinstance(error, errors.RevisionNotFoundError):
+        return "it has no such revision."
     if isinstance(error, errors.LocalEntryNotFoundError):
-        return "the hub cannot be reached or refused it, and the hub cache has no copy."
-    if isinstance(error, errors.EntryNotFoundError):
+        return "the hub cannot be reached or refused it, and there is no copy here."
+    if isinstance(error, errors.EntryNotFoundError) and "/config.json" in str(error):
         return "it has no config.json, so it is not a Hugging Face model folder."
-    return " ".join(str(error).split()).rstrip(".") + "."
+    message = str(error).replace(token, "<token>") if token else str(error)
+    return " ".join(message.split())[:_MAX_MESSAGE_CHARACTERS].rstrip(".") + "."
 
 
 def describe_models(model_dir: Path, key: str = "model") -> str:

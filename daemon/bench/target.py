@@ -1,4 +1,4 @@
-"""Which server to time, and with which key."""
+"""Which server a command talks to, and with which key."""
 
 import ipaddress
 import re
@@ -18,7 +18,9 @@ class Target:
     api_key: str | None = field(default=None, repr=False)
 
 
-def find_target(config_file: Path | None, url: str | None, api_key: str | None) -> Target:
+def find_target(
+    config_file: Path | None, url: str | None, api_key: str | None, *, admin: bool = False
+) -> Target:
     """What is not given comes from the config, whose key is never sent to a `url` on another machine."""
     base_url = None if url is None else _base_url(url)
     if api_key is not None and not re.fullmatch(r"[!-~]+", api_key := api_key.strip()):
@@ -31,7 +33,7 @@ def find_target(config_file: Path | None, url: str | None, api_key: str | None) 
     loaded = load_config(config_file)
     if api_key is None and loaded.keys_file.exists():
         keys, _ = load_or_create_keys(loaded.keys_file)
-        api_key = next(iter(keys.api_keys), keys.admin_key)
+        api_key = keys.admin_key if admin else next(iter(keys.api_keys), keys.admin_key)
     return Target(base_url or _own_url(loaded.config.network), api_key)
 
 

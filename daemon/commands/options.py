@@ -14,3 +14,13 @@ ConfigOption = Annotated[
         show_default=False,
     ),
 ]
+
+UrlOption = Annotated[
+    str | None,
+    typer.Option(help="The server, such as http://host:5000/v1. Default: the config's daemon."),
+]
+
+ApiKeyOption = Annotated[
+    str | None,
+    typer.Option(envvar="GPULOOM_API_KEY", help="Default, for a server on this machine: the config's key."),
+]

@@ -1,0 +1,1 @@
+"""What the commands that face a person share: safe text, and a plain client of a running daemon."""

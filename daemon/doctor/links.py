@@ -1,0 +1,122 @@
+"""The link between each pair of devices, and the first route that carries collectives among them."""
+
+import itertools
+import os
+import secrets
+import tempfile
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import closing
+
+import msgspec
+
+from backends.diagnosis.messages import Imported, Link, Reduced, TryPairs, TryRoute
+from backends.errors import WorkerError
+from backends.links.routes import NCCL_DIRECT, Route, routes_for
+from backends.workers.environment import worker_environment
+from daemon.doctor.children import Broken, run_children
+from daemon.doctor.findings import Finding, Level, from_error
+from daemon.doctor.software import TRIALS
+from loaders.devices.device import Device
+from loaders.planning.phrases import numbered_devices
+from loaders.planning.plan import ReplicaPlan, Shard, ShardPlan, Span
+from loaders.settings import LinkRoute
+
+_MOST_STALLS = 2  # each takes a whole deadline, and a machine that has two has many
+
+
+def check_links(
+    devices: Sequence[Device], joined: Collection[int], first_route: LinkRoute, timeout_s: float
+) -> Iterator[Finding]:
+    """`joined` are the devices that the plan links. Only among those is the lack of a route an error."""
+    links = _try_pairs(devices, timeout_s)
+    yield _describe_links(devices, links)
+    members = [device for device in devices if device.index in joined]
+    level: Level = "error" if len(members) > 1 else "warning"
+    members = members if len(members) > 1 else list(devices)
+    indices = [device.index for device in members]
+    try:
+        routes = routes_for(_empty_replica(members), first_route)
+    except WorkerError as error:
+        yield from_error("route", str(error), "Change hardware.link_route.", level)
+        return
+    if first_route == "auto" and any(
+        link.state != "direct" for link in links if set(link.devices) <= set(indices)
+    ):
+        del routes[0]
+    for route in routes:
+        outcome, subject = _try_route(members, route, timeout_s), f"{route.name} ({route.description})"
+        if isinstance(outcome, Reduced):
+            text = f"{subject} links {numbered_devices(indices)}, verified. An all-reduce makes "
+            details = {"route": route.name, "devices": indices, "bytes_per_s": outcome.bytes_per_s}
+            yield Finding("route", "ok", f"{text}{outcome.bytes_per_s / 1e9:.2f} GB/s.", details=details)
+            return
+        text = f"{subject} failed: {outcome.problem}"
+        yield from_error("route", text, route.suspect, level if route is routes[-1] else "warning")
+
+
+def _try_pairs(devices: Sequence[Device], timeout_s: float) -> list[Link]:
+    pairs = list(itertools.combinations(range(len(devices)), 2))
+    indices = [(devices[first].index, devices[second].index) for first, second in pairs]
+    environment = worker_environment(devices[0], devices, None, os.environ)
+    links: list[Link] = []
+    for _ in range(_MOST_STALLS):
+        if len(links) == len(pairs):
+            break
+        has_begun, order = False, TryPairs(list(devices), pairs[len(links) :])
+        for _, reply in run_children(TRIALS, [(order, environment)], Imported | Link, timeout_s):
+            if isinstance(reply, Link):
+                links.append(reply)
+            elif isinstance(reply, Imported):
+                has_begun = True
+            elif len(links) < len(pairs):
+                links.append(
+                    Link(indices[len(links)], "failed" if has_begun else "untried", None, reply.problem)
+                )
+    return links + [Link(pair, "untried") for pair in indices[len(links) :]]
+
+
+def _describe_links(devices: Sequence[Device], links: Sequence[Link]) -> Finding:
+    cells = {(device.index, device.index): "-" for device in devices}
+    for link in links:
+        mark = "*" if link.state == "indirect" else ""
+        for way, pair in enumerate((link.devices, link.devices[::-1])):
+            cells[pair] = f"{link.bytes_per_s[way] / 1e9:.1f}{mark}" if link.bytes_per_s else link.state
+    lines = ["Copies of random data in GB/s, from row to column:"]
+    lines.append("   " + "".join(f"{device.index:>8}" for device in devices))
+    lines += [
+        f"{row.index:>3}" + "".join(f"{cells[row.index, column.index]:>8}" for column in devices)
+        for row in devices
+    ]
+    if any(link.state == "indirect" for link in links):
+        lines.append("* through host memory: the driver offers no direct transfers")
+    lines += [f"Between {numbered_devices(link.devices)}, {link.problem}." for link in links if link.problem]
+    details = {"links": [msgspec.structs.asdict(link) for link in links]}
+    if all(link.bytes_per_s for link in links):
+        return Finding("links", "ok", "\n".join(lines), details=details)
+    remedy = f"gpuloom takes a slower route by itself. {NCCL_DIRECT.suspect}"
+    return Finding("links", "warning", "\n".join(lines), remedy, details)
+
+
+def _try_route(devices: list[Device], route: Route, timeout_s: float) -> Reduced | Broken:
+    speeds = []
+    with tempfile.TemporaryDirectory(prefix="gpuloom-") as folder:
+        seed = secrets.randbits(63)
+        orders = [
+            (
+                TryRoute(devices, rank, route, f"{folder}/store", seed),
+                worker_environment(device, devices, route, os.environ),
+            )
+            for rank, device in enumerate(devices)
+        ]
+        with closing(run_children(TRIALS, orders, Imported | Reduced, timeout_s)) as replies:
+            for _, reply in replies:
+                if isinstance(reply, Broken):
+                    return reply
+                if isinstance(reply, Reduced):
+                    speeds.append(reply.bytes_per_s)
+    return Reduced(min(speeds))
+
+
+def _empty_replica(devices: Sequence[Device]) -> ReplicaPlan:
+    nothing = Shard(*[Span(0, 0)] * len(Shard.__struct_fields__))
+    return ReplicaPlan(tuple(ShardPlan(device, nothing, 0, 0, 0) for device in devices), len(devices), 0)

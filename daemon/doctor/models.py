@@ -1,0 +1,125 @@
+"""Reads the models' folders as a start would, and plans them. The hub's client is offline in this process."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from daemon.config.load import LoadedConfig
+from daemon.console.text import one_line
+from daemon.doctor.findings import Finding, from_error
+from daemon.doctor.messages import Layout
+from daemon.live.model_files import read_files
+from daemon.live.outline import Outline, read_outline
+from daemon.live.wishes import Wishes, check_names
+from loaders.checkpoint.adapter_values import require_finite_values
+from loaders.devices.device import Device
+from loaders.embedding_model import EmbeddingModel, read_embedding_model
+from loaders.errors import GpuloomError, ModelFolderError
+from loaders.hub import awaits_download
+from loaders.planning.planner import plan_turns
+from loaders.settings import EmbeddingSettings, ModelSettings
+
+_MEND = "Mend or download again what is named here, or take it out of the config."
+
+
+def check_models(
+    loaded: LoadedConfig, devices: Sequence[Device], may_download: bool
+) -> Iterator[Finding | Layout]:
+    config, wishes = loaded.config, Wishes.at_start(loaded)
+    embeddings = config.embeddings
+    if not wishes.models and not wishes.embeds:
+        yield Finding("models", "warning", "The config names no model.", "Set model.model_name.")
+        yield Layout(frozenset(), frozenset())
+        return
+    outlines = []
+    for name, settings in wishes.models.items():
+        yield _check_model(wishes, name, may_download)
+        with suppress(GpuloomError):
+            outlines.append(outline := read_outline(settings, "config"))
+            yield from (Finding("models", "warning", text, "Edit that file.") for text in outline.warnings)
+    embedding = None
+    if wishes.embeds:
+        yield _check_embedding(embeddings, may_download)
+        with suppress(GpuloomError):
+            embedding = read_embedding_model(embeddings, "config")
+    if devices and len(outlines) == len(wishes.models) and wishes.embeds == bool(embedding):
+        yield from _check_plan(loaded, outlines, devices, embedding)
+    else:
+        text = "No plan was made: that takes the devices, and each model's config.json."
+        yield Finding("plan", "warning", text, "See to the findings above, then run `gpuloom plan`.")
+
+
+def _check_model(wishes: Wishes, name: str, may_download: bool) -> Finding:
+    settings = wishes.models[name]
+    try:
+        if absent := _absent_parts(settings):
+            return _not_downloaded(absent, may_download)
+        files = read_files(wishes, name, None)
+        for adapter in files.outline.architecture.adapters:
+            require_finite_values(adapter)
+    except GpuloomError as error:
+        return from_error("models", f"{one_line(name)}: {error}", _MEND)
+    outline = files.outline
+    lines = [f"{name}: weights and tokenizer in {outline.folder}"]
+    lines += [f"draft in {outline.draft_folder}"] if outline.draft_folder else []
+    lines += [f"adapter {choice.name}" for choice in outline.settings.lora.loras]
+    return Finding("models", "ok", "\n".join(map(one_line, lines)))
+
+
+def _absent_parts(settings: ModelSettings) -> list[str]:
+    draft = settings.draft_model
+    parts = [(settings.model_dir, settings.model_name)]
+    parts += [(draft.draft_model_dir, draft.draft_model_name)] if draft.uses_model else []
+    return [name for folder, name in parts if name and awaits_download(folder, name)]
+
+
+def _check_embedding(settings: EmbeddingSettings, may_download: bool) -> Finding:
+    name = settings.embedding_model_name or ""
+    try:
+        if awaits_download(settings.embedding_model_dir, name):
+            return _not_downloaded([name], may_download)
+        model = read_embedding_model(settings, "everything")
+        _require_weights(model.folder)
+    except GpuloomError as error:
+        return from_error("models", f"{one_line(name)}: {error}", _MEND)
+    return Finding("models", "ok", one_line(f"{model.id}: embeddings in {model.folder}"))
+
+
+def _require_weights(folder: Path) -> None:
+    if not any(path.is_file() for pattern in ("*.safetensors", "*.bin") for path in folder.glob(pattern)):
+        raise ModelFolderError(f"{folder} holds no weights.")
+
+
+def _not_downloaded(names: Sequence[str], may_download: bool) -> Finding:
+    text = f"{' and '.join(names)} is not on this machine in full, so it was not checked."
+    if may_download:
+        return Finding("models", "warning", text, "`gpuloom serve` downloads it, if the hub has that name.")
+    return Finding("models", "error", text, "Unset HF_HUB_OFFLINE, or copy the folder here.")
+
+
+def _check_plan(
+    loaded: LoadedConfig,
+    outlines: Sequence[Outline],
+    devices: Sequence[Device],
+    embedding: EmbeddingModel | None,
+) -> Iterator[Finding | Layout]:
+    try:
+        check_names({outline.settings.served_id: outline.settings for outline in outlines})
+        plans = plan_turns(
+            [outline.to_plan(loaded.config.hardware) for outline in outlines], devices, embedding
+        )
+    except GpuloomError as error:
+        yield from_error("plan", str(error), "Change the setting that is named here.")
+        return
+    if problems := dict.fromkeys(problem for plan in plans for problem in plan.problems):
+        remedy = "Make one of these changes, or free memory; `gpuloom plan` draws the result."
+        yield Finding("plan", "error", "\n".join(["It does not fit.", *problems]), remedy)
+        return
+    models = [model for plan in plans for model in plan.models]
+    reasons = dict.fromkeys(one_line(f"{model.id}: {model.reason}") for model in models)
+    yield Finding("plan", "ok", "\n".join(["It fits.", *reasons]))
+    replicas = [replica.device_indices for model in models for replica in model.replicas]
+    yield Layout(
+        frozenset(entry.device.index for plan in plans for entry in plan.devices if entry.planned_bytes),
+        frozenset(index for indices in replicas if len(indices) > 1 for index in indices),
+    )

@@ -1,0 +1,89 @@
+"""torch, Triton and its compiler, and shared memory."""
+
+import importlib.metadata
+import os
+import shutil
+import sysconfig
+from collections.abc import Collection, Generator, Sequence
+from pathlib import Path
+
+from backends.diagnosis.messages import Imported, TryTorch
+from backends.links.routes import NCCL_SHARED_MEMORY
+from backends.workers.environment import worker_environment
+from daemon.doctor.children import Broken, run_children
+from daemon.doctor.findings import Finding, Level, from_error
+from loaders.devices.device import Device
+from loaders.planning.memory import MIB
+from loaders.planning.phrases import size
+
+TRIALS = "backends.diagnosis.main"
+STALL_REMEDY = (
+    "Look for Xid errors in `dmesg`, and reboot if `nvidia-smi` hangs. On a slow machine, raise --timeout."
+)
+
+_INSTALL_REMEDY = "Install as docs/install.md says; in a clone, `python3 scripts/install.py` does."
+_SHARED_BYTES_PER_CARD = 128 * MIB  # a rule of thumb, which a container's 64 MB misses
+
+
+def check_torch(
+    devices: Sequence[Device], used: Collection[int], host: Device, timeout_s: float
+) -> Generator[Finding, None, list[Device]]:
+    """Opens each card as a worker would, and returns the devices that work."""
+    cards: list[Device | None] = [*{device.uuid: device for device in devices}.values()] or [None]
+    orders = [(TryTorch(card), worker_environment(card or host, [], None, os.environ)) for card in cards]
+    imported: dict[int, Imported] = {}
+    broken: dict[int, Broken] = {}
+    for place, reply in run_children(TRIALS, orders, Imported, timeout_s):
+        (broken if isinstance(reply, Broken) else imported)[place] = reply
+    if not imported:
+        remedy = f"{_INSTALL_REMEDY} On a slow disk, raise --timeout."
+        yield from_error("torch", f"torch cannot be imported: {broken[0].problem}", remedy)
+        return []
+    found = next(iter(imported.values()))
+    build = f"CUDA {found.cuda_version}" if found.cuda_version else "the CPU"
+    yield Finding("torch", "ok", f"{found.torch_version}, built for {build}.")
+    unusable = set()
+    for place, failure in sorted(broken.items()):
+        if card := cards[place]:
+            unusable.add(card.uuid)
+            is_needed = any(device.index in used for device in devices if device.uuid == card.uuid)
+            remedy = STALL_REMEDY if failure.stalled else _INSTALL_REMEDY
+            text = f"On {card.label}: {failure.problem}"
+            yield from_error("torch", text, remedy, "error" if is_needed else "warning")
+    return [device for device in devices if device.uuid not in unusable]
+
+
+def check_triton(devices: Sequence[Device], used: Collection[int]) -> Finding:
+    """Triton builds a launcher in C for each kernel, so a start of Triton alone does not prove this."""
+    try:
+        version = importlib.metadata.version("triton")
+    except importlib.metadata.PackageNotFoundError:
+        version = None
+    choices = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
+    compiler = next(filter(None, map(shutil.which, choices)), None)
+    has_headers = (Path(sysconfig.get_paths()["include"]) / "Python.h").exists()
+    text = (
+        f"Triton {version or 'is missing'}; C compiler {compiler or 'is missing'}; "
+        f"Python.h is {'there' if has_headers else 'missing'}."
+    )
+    takers = [device for device in devices if device.runs_triton]
+    if not takers:
+        return Finding("triton", "ok", f"{text} No device here needs them.")
+    if version and compiler and has_headers:
+        return Finding("triton", "ok", text)
+    level: Level = "error" if any(device.index in used for device in takers) else "warning"
+    remedy = "Triton comes with CUDA builds of torch. On Debian and Ubuntu, `apt install gcc python3-dev`."
+    return Finding("triton", level, text, remedy)
+
+
+def check_shared_memory(devices: Sequence[Device], folder: Path = Path("/dev/shm")) -> Finding:
+    try:
+        free_bytes = shutil.disk_usage(folder).free
+    except OSError:
+        free_bytes = 0
+    text = f"{folder} has {size(free_bytes)} free."
+    cards = sum(device.kind == "cuda" for device in devices)
+    if cards < 2 or free_bytes >= cards * _SHARED_BYTES_PER_CARD:
+        return Finding("shared memory", "ok", text)
+    text += f" {NCCL_SHARED_MEMORY.description} may need more, and the next route is slower."
+    return Finding("shared memory", "warning", text, "Give the container more, with shm_size or --shm-size.")

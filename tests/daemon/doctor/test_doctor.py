@@ -1,0 +1,155 @@
+import json
+import os
+import shutil
+import socket
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pynvml
+import pytest
+import yaml
+
+from daemon.console.status import Worker
+from daemon.doctor.cards import check_cards
+from daemon.doctor.links import check_links
+from daemon.doctor.software import check_shared_memory, check_triton
+from loaders.devices.device import Device
+from loaders.planning.memory import GIB
+from loaders.settings import HardwareSettings
+from tests.support.commands import run_command
+from tests.support.daemon import CHECKOUT, checkout_environment, free_port
+from tests.support.hub import hub_environment, running_hub
+from tests.support.nvml import FakeCard, install_fake_nvml
+from tests.support.serving import virtual_cpus
+
+CARD = Device(index=0, kind="cuda", name="card", total_bytes=GIB, free_bytes=GIB, compute_capability=(8, 6))
+
+HANGING_DRIVER = """
+import ctypes, os, sys
+if "daemon.doctor.main" in sys.orig_argv:
+    import pynvml
+    def hang():
+        open("hung.pid", "w").write(str(os.getpid()))
+        ctypes.PyDLL(None).sleep(600)
+    pynvml.nvmlInit = hang
+"""
+BAD_LINKS = f"""
+import runpy, sys
+if "backends.diagnosis.main" in sys.orig_argv:
+    runpy.run_path({str(CHECKOUT / "tests/support/fault_site/sitecustomize.py")!r})["install"]()
+"""
+
+
+def beneath(folder, code):
+    """The environment of processes that run `code` first."""
+    (folder / "site").mkdir()
+    (folder / "site/sitecustomize.py").write_text(code)
+    return {"PYTHONPATH": os.pathsep.join([str(folder / "site"), checkout_environment()["PYTHONPATH"]])}
+
+
+def doctor(folder, config, environment=None, timeout_s=200):
+    (folder / "config.yml").write_text(yaml.safe_dump({"network": {"port": free_port()}, **config}))
+    done = run_command(folder, "doctor", "--json", "--timeout", timeout_s, environment=environment)
+    report = json.loads(done.stdout)
+    assert done.returncode == (0 if report["ok"] else 1)
+    assert all(finding["remedy"] for finding in report["findings"] if finding["level"] != "ok")
+    return report
+
+
+def said(report, check, level):
+    return "\n".join(
+        each["text"] for each in report["findings"] if (each["check"], each["level"]) == (check, level)
+    )
+
+
+@pytest.mark.slow
+def test_a_sound_machine_passes_with_measured_links(tmp_path, tiny_folder):
+    model = {"model_name": str(tiny_folder), "gpu_strategy": "tensor", "tensor_parallel_size": 2}
+    report = doctor(tmp_path, {"model": model, "hardware": virtual_cpus(1, 1, 1)})
+    assert {finding["level"] for finding in report["findings"]} == {"ok"}, report
+    details = {finding["check"]: finding["details"] for finding in report["findings"]}
+    assert [link["devices"] for link in details["links"]["links"]] == [[0, 1], [0, 2], [1, 2]]
+    assert all(min(link["bytes_per_s"]) > 0 for link in details["links"]["links"])
+    assert (details["route"]["route"], len(details["route"]["devices"])) == ("gloo", 2)
+    assert [path.name for path in tmp_path.iterdir()] == ["config.yml"]
+
+
+@pytest.mark.slow
+def test_every_fault_is_named_at_once_and_nothing_is_downloaded(tmp_path, tiny_folder):
+    shard = sorted(shutil.copytree(tiny_folder, tmp_path / "models/cut").glob("*.safetensors"))[0]
+    shard.write_bytes(shard.read_bytes()[:-100])
+    models = [
+        {"model_name": "cut"},
+        {"model_name": "owner/sharded"},
+        {"model_name": str(tiny_folder), "id": "a", "draft_model": {"draft_model_name": "no-draft"}},
+        {"model_name": str(tiny_folder), "id": "b", "lora": {"loras": [{"name": "no-adapter"}]}},
+    ]
+    with running_hub() as hub, running_hub() as stranger:
+        config = {"models": models, "hardware": virtual_cpus(1), "network": {"port": stranger.server_port}}
+        config["embeddings"] = {"embedding_model_name": "no-embedder"}
+        report = doctor(tmp_path, config, hub_environment(hub, tmp_path / "hub"))
+        assert hub.requests == 0
+    for name in (shard.name, "no-draft", "no-adapter", "no-embedder"):
+        assert name in said(report, "models", "error")
+    assert "owner/sharded is not on this machine" in said(report, "models", "warning")
+    assert "does not answer as this config's daemon" in said(report, "port", "error")
+
+
+@pytest.mark.slow
+def test_a_plan_that_does_not_fit_fails(tmp_path, tiny_folder):
+    report = doctor(tmp_path, {"model": {"model_name": str(tiny_folder)}, "hardware": virtual_cpus(0.001)})
+    assert "does not fit" in said(report, "plan", "error")
+
+
+@pytest.mark.slow
+def test_a_driver_and_a_port_that_hang_are_given_up(tmp_path):
+    environment = beneath(tmp_path, HANGING_DRIVER) | {"CUDA_VISIBLE_DEVICES": "0"}
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        report = doctor(tmp_path, {"network": {"port": silent.getsockname()[1]}}, environment, timeout_s=8)
+    assert "no answer came in 8 s" in said(report, "driver", "error")
+    assert said(report, "port", "error")
+    assert not psutil.pid_exists(int((tmp_path / "hung.pid").read_text()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("faults", "level"), [({}, "ok"), ({"host_collective": "zeros"}, "error")])
+def test_a_corrupting_link_matters_only_if_no_route_is_left(tmp_path, monkeypatch, faults, level):
+    monkeypatch.setenv("PYTHONPATH", beneath(tmp_path, BAD_LINKS)["PYTHONPATH"])
+    monkeypatch.setenv("FAULTS", json.dumps({"direct_copy": "stale", **faults}))
+    devices = [
+        Device(index=index, kind="cpu", name="CPU", total_bytes=GIB, free_bytes=GIB) for index in (0, 1)
+    ]
+    links, route = check_links(devices, [0, 1], "auto", 200)
+    assert (links.level, route.level) == ("warning", level)
+    assert "wrong bytes" in links.text
+    assert route.text.startswith("host ")
+
+
+def test_an_invalid_config_is_a_finding(tmp_path):
+    assert "port" in said(doctor(tmp_path, {"network": {"port": "many"}}), "config", "error")
+
+
+def test_our_own_workers_count_as_free_and_other_holders_are_named(tmp_path, monkeypatch):
+    cards = [FakeCard("GPU-a", free_mib=1024), FakeCard("GPU-b", free_mib=4096)]
+    install_fake_nvml(monkeypatch, tmp_path, cards)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    holders = {"GPU-a": [], "GPU-b": [SimpleNamespace(pid=os.getpid(), usedGpuMemory=20 * GIB)]}
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", lambda uuid: uuid)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", holders.get)
+    worker = Worker(pid=1, device=0, planned_bytes=23 * GIB, uuid="GPU-a", memory_bytes=22 * GIB)
+    inventory, _, ours, theirs, _ = check_cards(HardwareSettings(), [worker])
+    assert [device.free_bytes for device in inventory.devices] == [23 * GIB, 4 * GIB]
+    assert (ours.level, theirs.level) == ("ok", "warning")
+    assert f"20.00 GiB: {psutil.Process().name()!r} (pid {os.getpid()})" in theirs.text
+
+
+def test_a_missing_compiler_fails_only_where_the_plan_needs_triton(monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert [check_triton([CARD], used).level for used in ([0], [])] == ["error", "warning"]
+    assert check_triton([], []).level == "ok"
+
+
+def test_shared_memory_matters_only_between_cards(tmp_path):
+    absent = Path(tmp_path, "absent")
+    assert [check_shared_memory([CARD] * count, absent).level for count in (1, 2)] == ["ok", "warning"]

@@ -21,6 +21,10 @@ class ServerError(GpuloomError):
     """The server cannot be reached, refuses, or answers as gpuloom does not."""
 
 
+class KeyRefusedError(ServerError):
+    """The server wants a key, or another one."""
+
+
 def fetch(target: Target, path: str, kind: type[Answer], timeout_s: float) -> Answer:
     with _request(target, path, None, timeout_s) as response:
         return decode(response.read(_LONGEST_REPLY_BYTES), kind)
@@ -61,9 +65,11 @@ def _request(
             connection.request("POST" if body else "GET", quote(parts.path, safe="/%"), body, headers)
             with connection.getresponse() as response:
                 if response.status != 200:
-                    remedy = "; give a key with --api-key" if response.status in (401, 403) else ""
                     reply = quote_reply(response.read(_LONGEST_REPLY_BYTES))
-                    raise ServerError(f"{url} answered {response.status}: {reply}{remedy}")
+                    problem = f"{url} answered {response.status}: {reply}"
+                    if response.status in (401, 403):
+                        raise KeyRefusedError(f"{problem}; give a key with --api-key")
+                    raise ServerError(problem)
                 yield response
     except TimeoutError:
         raise ServerError(f"{url} sent nothing for {timeout_s:g} s") from None

@@ -61,7 +61,7 @@ def examine(config_file: Path | None, timeout_s: float) -> Iterator[Finding]:
     used = layout.used if layout else {device.index for device in devices}
 
     # A context of ours would take memory that the daemon has planned with.
-    is_serving = own is not None and any(device.kind == "cuda" for device in devices)
+    is_serving = bool(workers) and any(device.kind == "cuda" for device in devices)
     full = [device for device in devices if _is_too_full(device)]
     openable = [] if is_serving else [device for device in devices if device not in full]
     working = yield from check_torch(openable, used, _HOST, timeout_s)

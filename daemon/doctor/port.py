@@ -7,9 +7,9 @@ from contextlib import suppress
 
 import psutil
 
-from daemon.bench.target import find_target
+from daemon.bench.target import Target, find_target
 from daemon.config.load import LoadedConfig
-from daemon.console.client import fetch
+from daemon.console.client import KeyRefusedError, fetch
 from daemon.console.status import Status
 from daemon.doctor.findings import Finding, from_error
 from daemon.doctor.messages import OwnDaemon
@@ -35,7 +35,7 @@ def check_port(loaded: LoadedConfig) -> Iterator[Finding | OwnDaemon]:
         yield Finding("port", "ok", f"{address} is free.")
         return
     try:
-        status = fetch(find_target(loaded.path, None, None, admin=True), "/status", Status, _ANSWER_TIMEOUT_S)
+        status = _ask_status(loaded)
     except GpuloomError:
         text = f"{address} is held by {_holder(network.port)}, which does not answer as this config's daemon."
         yield Finding("port", "error", text, "Stop that program, or change network.port.")
@@ -46,6 +46,15 @@ def check_port(loaded: LoadedConfig) -> Iterator[Finding | OwnDaemon]:
         if model.state == "failed":
             text = f"{model.id!r} has failed in the running daemon: {model.error}"
             yield Finding("daemon", "warning", text, "Mend the cause, then save the config to try again.")
+
+
+def _ask_status(loaded: LoadedConfig) -> Status:
+    """The key is sent only when asked for, since the port may be any program's."""
+    target = find_target(loaded.path, None, None, admin=True)
+    try:
+        return fetch(Target(target.base_url), "/status", Status, _ANSWER_TIMEOUT_S)
+    except KeyRefusedError:
+        return fetch(target, "/status", Status, _ANSWER_TIMEOUT_S)
 
 
 def _check_keys(loaded: LoadedConfig) -> Finding:

@@ -124,7 +124,8 @@ def test_status_shows_a_real_daemon(daemon, home):
     greedy(daemon, [5, 6, 7], 4)
     text = run_command(home, "status").stdout
     assert f"{NAME}: ready, on device 0" in text
-    assert "0 running, 0 waiting" in text
+    assert "tokens/s written" in text
+    assert "planned of 1.00 GiB" in text
     with started(home, "status", "--watch", "--json") as watch:
         assert [json.loads(watch.stdout.readline())["models"][0]["id"] for _ in range(2)] == [NAME] * 2
         watch.send_signal(signal.SIGINT)

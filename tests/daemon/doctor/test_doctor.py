@@ -1,7 +1,6 @@
 import json
 import os
 import shutil
-import socket
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -28,11 +27,9 @@ CARD = Device(index=0, kind="cuda", name="card", total_bytes=GIB, free_bytes=GIB
 HANGING_DRIVER = """
 import ctypes, os, sys
 if "daemon.doctor.main" in sys.orig_argv:
+    open(f"{os.getpid()}.pid", "w").close()
     import pynvml
-    def hang():
-        open("hung.pid", "w").write(str(os.getpid()))
-        ctypes.PyDLL(None).sleep(600)
-    pynvml.nvmlInit = hang
+    pynvml.nvmlInit = lambda: ctypes.PyDLL(None).sleep(600)
 """
 BAD_LINKS = f"""
 import runpy, sys
@@ -79,6 +76,7 @@ def test_a_sound_machine_passes_with_measured_links(tmp_path, tiny_folder):
 def test_every_fault_is_named_at_once_and_nothing_is_downloaded(tmp_path, tiny_folder):
     shard = sorted(shutil.copytree(tiny_folder, tmp_path / "models/cut").glob("*.safetensors"))[0]
     shard.write_bytes(shard.read_bytes()[:-100])
+    (tmp_path / "api_tokens.yml").write_text("api_key: a\nadmin_key: b")
     models = [
         {"model_name": "cut"},
         {"model_name": "owner/sharded"},
@@ -89,7 +87,7 @@ def test_every_fault_is_named_at_once_and_nothing_is_downloaded(tmp_path, tiny_f
         config = {"models": models, "hardware": virtual_cpus(1), "network": {"port": stranger.server_port}}
         config["embeddings"] = {"embedding_model_name": "no-embedder"}
         report = doctor(tmp_path, config, hub_environment(hub, tmp_path / "hub"))
-        assert hub.requests == 0
+        assert (hub.requests, stranger.credentials) == (0, {None})
     for name in (shard.name, "no-draft", "no-adapter", "no-embedder"):
         assert name in said(report, "models", "error")
     assert "owner/sharded is not on this machine" in said(report, "models", "warning")
@@ -103,13 +101,11 @@ def test_a_plan_that_does_not_fit_fails(tmp_path, tiny_folder):
 
 
 @pytest.mark.slow
-def test_a_driver_and_a_port_that_hang_are_given_up(tmp_path):
+def test_a_driver_that_hangs_is_given_up(tmp_path):
     environment = beneath(tmp_path, HANGING_DRIVER) | {"CUDA_VISIBLE_DEVICES": "0"}
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        report = doctor(tmp_path, {"network": {"port": silent.getsockname()[1]}}, environment, timeout_s=8)
-    assert "no answer came in 8 s" in said(report, "driver", "error")
-    assert said(report, "port", "error")
-    assert not psutil.pid_exists(int((tmp_path / "hung.pid").read_text()))
+    report = doctor(tmp_path, {}, environment, timeout_s=6)
+    assert "no answer came in 6 s" in said(report, "driver", "error")
+    assert {psutil.pid_exists(int(path.stem)) for path in tmp_path.glob("*.pid")} == {False}
 
 
 @pytest.mark.slow

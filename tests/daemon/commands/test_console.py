@@ -125,6 +125,7 @@ def test_status_shows_a_real_daemon(daemon, home):
     text = run_command(home, "status").stdout
     assert f"{NAME}: ready, on device 0" in text
     assert "tokens/s written" in text
+    assert all(f"  {row} " in text for row in ("verdict", "evidence", "advice"))
     assert "planned of 1.00 GiB" in text
     with started(home, "status", "--watch", "--json") as watch:
         assert [json.loads(watch.stdout.readline())["models"][0]["id"] for _ in range(2)] == [NAME] * 2

@@ -58,10 +58,17 @@ function modelRow(api, colourOf, id, isEmbedding) {
     if (model.bottleneck) {
       setText(cause, TITLES[model.bottleneck.cause] ?? model.bottleneck.cause);
       setText(evidence, model.bottleneck.evidence);
-      setText(advice, model.bottleneck.advice);
+      showAdvice(advice, model.bottleneck.advice);
     }
   }
   return { node: element("li", colourOf(id), heading, facts, progress, error, verdict), update };
+}
+
+/** The daemon puts the settings that it advises between backticks. */
+function showAdvice(node, text) {
+  const pieces = text.split("`");
+  if (node.textContent === pieces.join("")) return;
+  node.replaceChildren(...pieces.map((piece, place) => (place % 2 ? element("code", "", piece) : piece)));
 }
 
 function describe({ aliases, replicas, held_requests: held, max_seq_len: context }) {

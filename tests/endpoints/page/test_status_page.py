@@ -11,6 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.support.daemon import free_port, running_daemon
 from tests.support.live import save
+from tests.support.serving import model_status
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
@@ -104,6 +105,9 @@ def preview_and_load(page, daemon):
     assert states(daemon) == {"first": "ready", MARKUP: "ready"}
     share = page.locator("#cards .legend li").filter(has_text=MARKUP)
     expect(share).to_contain_text(re.compile(r"\d [MG]iB planned, [\d.,]+ [MG]iB observed"))
+    verdict = model_status(daemon, MARKUP)["bottleneck"]
+    parts = ["Too few requests", verdict["evidence"], verdict["advice"].replace("`", "")]
+    expect(row(page, MARKUP).locator(".verdict > *")).to_have_text(parts)
 
 
 def chat(page):

@@ -9,6 +9,7 @@ import yaml
 from daemon.config.inactive_keys import INACTIVE_KEYS
 from daemon.config.key_names import MOVED_KEYS, OLD_SPELLINGS, SHORTHANDS
 from daemon.config.schema import SECTIONS, keys_of
+from scripts.write_key_tables import with_key_tables
 
 ROOT = Path(__file__).parents[3]
 SAMPLE = (ROOT / "config.sample.yml").read_text()
@@ -39,15 +40,9 @@ def test_the_sample_shows_every_key_with_its_default_and_description(load, secti
         assert field.default in UNSET or getattr(settings, key) == field.default
 
 
-@pytest.mark.parametrize("section", SECTIONS)
-def test_the_manual_has_a_row_for_every_key(section):
-    rows = re.findall(r"(?m)^\| `(\w+)` \| `?(.*?)`? \| (.*) \|$", _under(section))
-    fields = {key: SECTIONS[section].model_fields[key] for key in keys_of(section)}
-    assert [(key, meaning) for key, _, meaning in rows] == [(key, fields[key].description) for key in fields]
-    assert (
-        SECTIONS[section](**{key: shown for key, shown, _ in rows if shown != "unset"}) == SECTIONS[section]()
-    )
-    assert all(fields[key].default in UNSET for key, shown, _ in rows if shown == "unset")
+def test_the_manuals_tables_are_those_of_the_schema():
+    emptied = re.sub(r"(?m)^\| `max_seq_len` \| unset .*\n", "", MANUAL)
+    assert emptied != MANUAL == with_key_tables(emptied), "run python -m scripts.write_key_tables"
 
 
 def test_the_manual_lists_the_inactive_keys():

@@ -31,6 +31,8 @@ class LoadedConfig:
     path: Path | None
     folder: Path
     warnings: tuple[str, ...]
+    # Keys of the file that `config` goes without, as they could not be honoured.
+    left_out: frozenset[str] = frozenset()
 
     @property
     def keys_file(self) -> Path:

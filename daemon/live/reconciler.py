@@ -17,6 +17,7 @@ from daemon.config.load import LoadedConfig
 from daemon.live.card_watch import watch_cards
 from daemon.live.embedder_change import EmbedderChange, stop_embedder
 from daemon.live.ledger import Ledger
+from daemon.live.optional_parts import OPTIONAL_PARTS, prepare_without_some
 from daemon.live.target import (
     Situation,
     Target,
@@ -127,7 +128,27 @@ class Reconciler:
                 raise RefusedChangeError(str(error)) from None
 
     async def prepare(self, change: Change) -> Target:
-        """Validates and plans. Nothing that runs is touched."""
+        """Validates and plans. Nothing that runs is touched.
+
+        Start-up may go without the file's optional parts. An edit may lack only those that are lacking now.
+        """
+        try:
+            return await self._prepare(change)
+        except GpuloomError as error:
+            wishes = self.current.wishes
+            dispensable = wishes.loaded.left_out if self.registry.started else OPTIONAL_PARTS.keys()
+            if not (change.from_file and dispensable):
+                raise
+            target = await prepare_without_some(
+                (await _in_thread(partial(change.amend, wishes))).loaded,
+                dispensable,
+                error,
+                lambda less: self._prepare(replace(change, amend=lambda now: now.with_file(less))),
+            )
+        log.warning("%s", target.wishes.loaded.warnings[-1])
+        return target
+
+    async def _prepare(self, change: Change) -> Target:
         current = self.current
         wishes = await _in_thread(partial(change.amend, current.wishes))
         reread = wishes.models.keys() if change.from_file else change.reread

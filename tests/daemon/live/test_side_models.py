@@ -126,3 +126,38 @@ def test_an_embedding_model_on_a_card_takes_its_room_from_the_cache(tmp_path, mo
         assert cache_tokens() < alone and (ask(daemon), embed(daemon)) == ("a", ("small", 64))
         daemon.request("/v1/model/embedding/unload", {})
         assert (cache_tokens(), pids(daemon)) == (alone, workers)
+
+
+def test_a_file_with_parts_that_cannot_be_loaded_still_serves_and_can_be_edited(tmp_path, model_dir, ask):
+    def config(draft, **model):
+        return {
+            "model": {
+                "model_dir": model_dir,
+                "model_name": "a",
+                "max_seq_len": 256,
+                "use_cfg": True,
+                **model,
+            },
+            "draft_model": {"draft_model_dir": model_dir, "draft_model_name": draft},
+            "lora": {"loras": [{"name": "gone"}]},
+            "embeddings": {"embedding_model_name": "gone"},
+        }
+
+    def warning():
+        (text,) = daemon.status()["config"]["warnings"]
+        assert text in daemon.log()
+        return text
+
+    with running_daemon(tmp_path, config("gone")) as daemon:
+        assert (
+            "without draft_model_name and embedding_model_name and loras," in warning()
+            and "gone" in warning()
+        )
+        assert ask(daemon) == "a" and daemon.request("/health")["status"] == "healthy"
+        before = pids(daemon)
+        assert save(daemon, config("gone", aliases=["other"])) is None and pids(daemon) == before
+        assert "missing" in save(daemon, config("gone", model_name="missing"))
+
+        assert save(daemon, config("b")) is None and "without embedding_model_name and loras," in warning()
+        assert daemon.request("/v1/model")["parameters"]["draft"]["id"] == "b"
+        assert "gone" in save(daemon, config("gone"))

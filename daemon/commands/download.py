@@ -30,11 +30,11 @@ def download(
     from daemon.config.load import load_config
     from daemon.console.download_progress import progress_display
     from daemon.console.text import one_line, show
-    from endpoints.admin.download_routes import DownloadBody, _read_order
+    from endpoints.admin.download_routes import DownloadBody, read_order
     from loaders.download import DownloadError, download_repository
     from loaders.folder_names import confine
 
-    order = _read_order(
+    order = read_order(
         DownloadBody.model_construct(
             repo_id=repo_id, revision=revision, token=token, include=include or [], exclude=exclude or []
         )

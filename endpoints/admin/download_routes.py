@@ -41,7 +41,7 @@ class DownloadBody(Body):
 async def download_from_hub(request: Request) -> Response:
     """Answers once the folder is complete. A failure, the timeout or a disconnect leaves nothing."""
     body = await parse_body(request, DownloadBody)
-    download = _read_order(body)
+    download = read_order(body)
     target = _choose_target(body, request.app.state.control)
     warnings = ["chunk_limit is ignored: the hub's client sizes its own reads."] if body.chunk_limit else []
 
@@ -66,7 +66,7 @@ async def download_from_hub(request: Request) -> Response:
     return AttendedResponse(produce, ping_interval_s=0)
 
 
-def _read_order(body: DownloadBody) -> Download:
+def read_order(body: DownloadBody) -> Download:
     repo_id, token = body.repo_id.strip(), body.token.strip()
     if not _REPO_ID.fullmatch(repo_id):
         raise ApiError(

@@ -12,6 +12,7 @@ from backends.errors import WorkerError
 from backends.generation import Ticket
 from backends.launch import Blueprint, Launch
 from backends.requests import EngineStats
+from backends.totals import ModelTotals
 from backends.workers.crew import Crew
 from backends.workers.messages import Cancel, Order, Stage, StepReport, Submit
 from loaders.planning.plan import ReplicaPlan
@@ -26,7 +27,11 @@ class Replica:
     """`on_change` is called when it goes up or down, with the sequences that it could not begin."""
 
     def __init__(
-        self, blueprint: Callable[[], Blueprint], index: int, on_change: Callable[[list[Ticket]], None]
+        self,
+        blueprint: Callable[[], Blueprint],
+        index: int,
+        on_change: Callable[[list[Ticket]], None],
+        totals: ModelTotals,
     ) -> None:
         self.index = index
         self.plan = blueprint().plan.replicas[index]
@@ -40,6 +45,8 @@ class Replica:
         self.restarts = 0
         self._blueprint = blueprint
         self._on_change = on_change
+        self._totals = totals
+        self._counted = EngineStats()  # as far as they are in the totals; each engine counts from 0
         self._sequence_ids = count()
         self._tickets: dict[int, Ticket] = {}
         self._resizing = False
@@ -134,6 +141,10 @@ class Replica:
             workers[self.plan.leader_rank].send(order)
 
     def _deliver(self, report: StepReport) -> None:
+        totals, before, self._counted = self._totals, self._counted, report.stats
+        totals.preemptions += report.stats.preemptions - before.preemptions
+        totals.drafted_tokens += report.stats.drafted_tokens - before.drafted_tokens
+        totals.accepted_tokens += report.stats.accepted_tokens - before.accepted_tokens
         self.stats = report.stats
         self.history.note(time.monotonic())
         for output in report.outputs:
@@ -175,6 +186,8 @@ class Replica:
                 self._on_change([])
 
     async def _relaunch(self) -> None:
+        self._totals.restarts += 1
+        self._counted = EngineStats()
         self.launch, launched = self._new_launch(), self.plan
         await self.launch.run()
         while launched is not self.plan:

@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from backends.counted_replica import CountedReplica
 from backends.generation import Generation, Ticket
 from backends.launch import Blueprint
 from backends.replica import Replica
@@ -82,7 +81,7 @@ class ServedModel:
         return [replica.error for replica in self.replicas if replica.error]
 
     def add_replica(self, index: int) -> Replica:
-        replica = CountedReplica(lambda: self.blueprint, index, self._take_back, self.totals)
+        replica = Replica(lambda: self.blueprint, index, self._take_back, self.totals)
         self._set_replicas([*self.replicas, replica])
         return replica
 

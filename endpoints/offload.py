@@ -22,10 +22,15 @@ class Offload:
     def __init__(self) -> None:
         self._ordinary = ThreadPoolExecutor(3, "request")
         self._large = ThreadPoolExecutor(1, "large-request")
+        self._waiting = ThreadPoolExecutor(3, "grammar")
 
-    async def run(self, work: Callable[[], Result], size_bytes: int) -> Result:
-        """`size_bytes` is about how much text `work` reads or writes. Cancelling drops work not yet begun."""
-        if size_bytes <= _INLINE_BYTES:
+    async def run(self, work: Callable[[], Result], size_bytes: int, may_wait: bool = False) -> Result:
+        """`size_bytes` is about how much text `work` reads or writes. Cancelling drops work not yet begun.
+
+        Work that `may_wait` for another process, as for the trial of a grammar, has a third lane.
+        """
+        if size_bytes <= _INLINE_BYTES and not may_wait:
             return work()
-        lane = self._large if size_bytes > _LARGE_BYTES else self._ordinary
+        usual_lane = self._waiting if may_wait else self._ordinary
+        lane = self._large if size_bytes > _LARGE_BYTES else usual_lane
         return await asyncio.get_running_loop().run_in_executor(lane, work)

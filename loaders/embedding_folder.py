@@ -8,7 +8,7 @@ from typing import Literal
 import msgspec
 
 from loaders.errors import ModelFolderError
-from loaders.hub import locate_embedder
+from loaders.hub import explain_hub_error, locate_embedder
 from loaders.json_file import read_json_object
 from loaders.settings import EmbeddingSettings
 from loaders.text.files import read_text
@@ -89,6 +89,6 @@ def _download_if_there(hub_id: str, folder: Path, name: str) -> bool:
             with contextlib.suppress(errors.RemoteEntryNotFoundError):
                 hf_hub_download(hub_id, name, revision=folder.name)
         except Exception as error:  # the hub client passes on the errors of whichever HTTP library it uses
-            reason = " ".join(str(error).split())
+            reason = explain_hub_error(error)
             raise ModelFolderError(f"{name} of {hub_id} could not be downloaded: {reason}") from error
     return (folder / name).is_file()

@@ -121,7 +121,8 @@ class Scheduler:
         """Call after scheduling its draw. Guesses take only pages that are free."""
         known = len(sequence.tokens)
         last = min(known + wanted, sequence.final_length - 1)
-        if self._rope and not sequence.rope_tokens:  # beyond, all its keys may be turned anew
+        if self._rope and self._rope.rope_type == "longrope" and not sequence.rope_tokens:
+            # Beyond, all its keys are turned anew.
             last = min(last, self._rope.original_max_position_embeddings)
         return max(0, self._tenancy.extend(sequence, last) - known)
 

@@ -7,7 +7,7 @@ from functools import partial
 from anyio import to_thread
 
 from backends.registry import ModelRegistry
-from loaders.devices.readings import read_cards
+from loaders.devices.readings import take_readings
 
 _INTERVAL_S = 1.0
 _STALE_AFTER_S = 3.0
@@ -22,7 +22,9 @@ async def watch_cards(registry: ModelRegistry) -> None:
         if cards := [entry.device for entry in registry.devices if entry.device.uuid]:
             expiry = loop.call_later(_STALE_AFTER_S, setattr, registry, "cards", {})
             try:
-                registry.cards = await to_thread.run_sync(partial(read_cards, cards), abandon_on_cancel=True)
+                registry.cards = await to_thread.run_sync(
+                    partial(take_readings, cards), abandon_on_cancel=True
+                )
             except Exception:
                 log.exception("The cards cannot be read, so the status leaves their figures out.")
                 registry.cards = {}

@@ -36,7 +36,6 @@ router = APIRouter()
 
 _OUTPUTS_PER_TURN = 256
 _BYTES_PER_SCORE = 8  # a logprob takes as long to write as this much text takes to tokenize
-_BYTES_PER_GRAMMAR = 2**16  # a short one can be slow to compile, so none is tried on the event loop
 
 _take = methodcaller("take")
 
@@ -73,7 +72,8 @@ async def _respond(
         async with registry.use(parameters.model) as model:
             job = await offload.run(
                 lambda: prepare(parameters, model, options.limits),
-                _preparing_cost_bytes(parameters, body_bytes),
+                (body_bytes + len(parameters.negative_prompt or "")) * parameters.n,
+                may_wait=_may_have_grammar(parameters),
             )
             reply = reply_kind(
                 model.id, model.text.tokenizer, include_usage=parameters.stream_options.include_usage
@@ -128,9 +128,9 @@ async def _follow(
                     await stream.write(events)
 
 
-def _preparing_cost_bytes(parameters: GenerationParameters, body_bytes: int) -> int:
+def _may_have_grammar(parameters: GenerationParameters) -> bool:
     has_tools = isinstance(parameters, ChatParameters) and (parameters.tools or parameters.functions)
-    return body_bytes * parameters.n + (_BYTES_PER_GRAMMAR if has_tools or parameters.has_format else 0)
+    return bool(has_tools or parameters.has_format)
 
 
 def _writing_cost_bytes(choices: list[Choice]) -> int:

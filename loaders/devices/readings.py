@@ -28,7 +28,7 @@ class CardReading:
     clock_share: float | None = None  # the SM clock over its maximum
 
 
-def read_cards(devices: Sequence[Device]) -> dict[int, CardReading]:
+def take_readings(devices: Sequence[Device]) -> dict[int, CardReading]:
     """By device index, for every device. It blocks, and for good if the driver hangs."""
     readings = {device.index: CardReading() for device in devices}
     cards = [device for device in devices if device.uuid]

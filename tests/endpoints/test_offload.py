@@ -24,3 +24,17 @@ def test_large_jobs_hold_up_neither_ordinary_ones_nor_the_default_pool():
 
     asyncio.run(scenario())
     assert begun == [True, True]  # the jobs of clients that left were dropped
+
+
+def test_work_that_waits_holds_up_no_other():
+    async def main():
+        offload, release = Offload(), threading.Event()
+        waiting = [asyncio.create_task(offload.run(release.wait, 1, may_wait=True)) for _ in range(8)]
+        try:
+            assert await asyncio.wait_for(offload.run(lambda: "done", 10_000), 30) == "done"
+            assert not any(task.done() for task in waiting)
+        finally:
+            release.set()
+        await asyncio.gather(*waiting)
+
+    asyncio.run(main())

@@ -2,7 +2,7 @@ import pynvml
 import pytest
 
 from loaders.devices.inventory import read_inventory
-from loaders.devices.readings import CardReading, read_cards
+from loaders.devices.readings import CardReading, take_readings
 from loaders.planning.memory import MIB
 from loaders.settings import HardwareSettings
 from tests.support.nvml import FakeCard, install_fake_nvml
@@ -21,7 +21,7 @@ def test_each_card_tells_what_it_can(monkeypatch, tmp_path):
     driver = install_fake_nvml(monkeypatch, tmp_path, cards)
     devices = inventory()
     cards[2].error = pynvml.NVML_ERROR_GPU_IS_LOST
-    assert read_cards(devices) == {
+    assert take_readings(devices) == {
         0: CardReading(20000 * MIB, 0.85, (), 0.5),
         1: CardReading(0, None, (), 1.0),
         2: CardReading(),
@@ -35,12 +35,12 @@ def test_each_card_tells_what_it_can(monkeypatch, tmp_path):
 )
 def test_throttling(monkeypatch, tmp_path, bits, reasons):
     install_fake_nvml(monkeypatch, tmp_path, [FakeCard("GPU-a", throttle_bits=bits)])
-    assert read_cards(inventory())[0].throttle_reasons == reasons
+    assert take_readings(inventory())[0].throttle_reasons == reasons
 
 
 def test_virtual_gpus_share_their_card_s_load_but_not_its_memory(monkeypatch, tmp_path):
     install_fake_nvml(monkeypatch, tmp_path, [FakeCard("GPU-a", busy_percent=40)])
-    readings = read_cards(inventory(virtual_gpus=[{"device": "cuda:0", "memory_gib": 4}] * 2))
+    readings = take_readings(inventory(virtual_gpus=[{"device": "cuda:0", "memory_gib": 4}] * 2))
     assert readings == dict.fromkeys([0, 1], CardReading(None, 0.4, (), 1.0))
 
 
@@ -48,4 +48,4 @@ def test_a_driver_that_has_stopped_answering(monkeypatch, tmp_path):
     install_fake_nvml(monkeypatch, tmp_path, [FakeCard("GPU-a")])
     devices = inventory()
     install_fake_nvml(monkeypatch, tmp_path, [], init_error=pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH)
-    assert read_cards(devices) == {0: CardReading()}
+    assert take_readings(devices) == {0: CardReading()}

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from backends.bottleneck.counters import Work
-from loaders.devices.device import NVLINK_LATENCY_S, TYPICAL_MEMORY_BYTES_PER_S, Device
-from loaders.planning.cost import Link, joined_by_nvlink
+from loaders.devices.device import TYPICAL_MEMORY_BYTES_PER_S, Device
+from loaders.planning.cost import slowest_link
 from loaders.planning.memory import cache_bytes_per_token, element_bytes, weights_bytes
 from loaders.planning.plan import ModelPlan, Shard
 
@@ -76,11 +76,5 @@ def estimate_link_s(
     plan: ModelPlan, devices: Sequence[Device], transfers: int, pieces: int, work: Work
 ) -> float:
     """By the planner's cost model. A step makes `transfers`, each of 1/`pieces` of its hidden states."""
-    if joined_by_nvlink(devices):
-        link = Link(min(device.nvlink_bytes_per_s for device in devices), NVLINK_LATENCY_S)
-    else:
-        link = Link(
-            min(each.link_bytes_per_s for each in devices), max(each.link_latency_s for each in devices)
-        )
     hidden_bytes = work.rows / work.steps * plan.architecture.hidden_size * element_bytes(plan.dtype)
-    return work.steps * transfers * link.transfer_s(hidden_bytes / pieces)
+    return work.steps * transfers * slowest_link(devices).transfer_s(hidden_bytes / pieces)

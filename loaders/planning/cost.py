@@ -64,7 +64,10 @@ def _stage_times_s(demand: Demand, cut: Cut, requests: float, rows: float) -> li
 
 
 def _slowest_link(pieces: Sequence[Piece]) -> Link:
-    devices = [piece.room.device for piece in pieces]
+    return slowest_link([piece.room.device for piece in pieces])
+
+
+def slowest_link(devices: Sequence[Device]) -> Link:
     if joined_by_nvlink(devices):
         return Link(min(device.nvlink_bytes_per_s for device in devices), NVLINK_LATENCY_S)
     return Link(

@@ -3,6 +3,8 @@
 import { byId, element, optionList, setText } from "./dom.js";
 
 const FOLLOW_MARGIN_PX = 40;
+// Showing text lays the whole reply out again. Done for each token, a fast model would freeze the page.
+const SHOW_EVERY_MS = 80;
 
 export function chatPanel(api) {
   const [log, box, choice] = [byId("chat-log"), byId("chat-text"), byId("chat-model")];
@@ -43,20 +45,29 @@ export function chatPanel(api) {
     setText(byId("chat-error"), "");
     running = new AbortController();
     showButtons();
+    let [newReasoning, newAnswer, timer] = ["", "", null];
+    function showNewText() {
+      clearTimeout(timer);
+      following(() => {
+        if (newReasoning) reasoning.append(newReasoning);
+        if (newAnswer) answer.append(newAnswer);
+      });
+      [newReasoning, newAnswer, timer] = ["", "", null];
+    }
     try {
       const isLast = (chunk) => Boolean(chunk.choices[0]?.finish_reason);
       for await (const chunk of api.events("v1/chat/completions", { body, signal: running.signal, isLast })) {
         const { delta, finish_reason: reason } = chunk.choices[0] ?? {};
-        following(() => {
-          if (delta?.reasoning_content) reasoning.append(delta.reasoning_content);
-          if (delta?.content) answer.append(delta.content);
-          if (reason === "length") setText(ending, "Reached the length limit");
-        });
+        newReasoning += delta?.reasoning_content ?? "";
+        newAnswer += delta?.content ?? "";
+        timer ??= setTimeout(showNewText, SHOW_EVERY_MS);
+        if (reason === "length") following(() => setText(ending, "Reached the length limit"));
       }
     } catch (error) {
       following(() => setText(ending, running.signal.aborted ? "Stopped" : "Cut short"));
       if (!running.signal.aborted) setText(byId("chat-error"), error.message);
     }
+    showNewText();
     if (answer.textContent) {
       messages.push(question, { role: "assistant", content: answer.textContent });
     } else if (byId("chat-error").textContent) {

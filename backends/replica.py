@@ -13,12 +13,9 @@ from backends.generation import Ticket
 from backends.launch import Blueprint, Launch
 from backends.requests import EngineStats
 from backends.totals import ModelTotals
-from backends.workers.crew import Crew
+from backends.workers.crew import FIRST_BACK_OFF_S, LONGEST_BACK_OFF_S, Crew
 from backends.workers.messages import Cancel, Order, Stage, StepReport, Submit
 from loaders.planning.plan import ReplicaPlan
-
-_FIRST_BACK_OFF_S = 0.5
-_LONGEST_BACK_OFF_S = 60.0  # a replica that stayed up for this long starts again from the first
 
 log = logging.getLogger(__name__)
 
@@ -160,19 +157,19 @@ class Replica:
                 ticket.fail(reason)
 
     async def _supervise(self) -> None:
-        back_off_s = _FIRST_BACK_OFF_S
+        back_off_s = FIRST_BACK_OFF_S
         while True:
             if self.up:
                 up_since_s = time.monotonic()
                 error: WorkerError = await asyncio.shield(self.launch.crew.failure)
-                if time.monotonic() - up_since_s > _LONGEST_BACK_OFF_S:
-                    back_off_s = _FIRST_BACK_OFF_S
+                if time.monotonic() - up_since_s > LONGEST_BACK_OFF_S:
+                    back_off_s = FIRST_BACK_OFF_S
             self.recovering, self.error = self.up, f"{self.name}: {error}"
             log.error("%s. Restarting in %g s.", self.error.rstrip("."), back_off_s)
             self._go_down(self.error)
             await self.launch.close()
             await asyncio.sleep(back_off_s)
-            back_off_s = min(2 * back_off_s, _LONGEST_BACK_OFF_S)
+            back_off_s = min(2 * back_off_s, LONGEST_BACK_OFF_S)
             self.restarts += 1
             try:
                 await self._relaunch()

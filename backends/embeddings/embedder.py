@@ -12,13 +12,12 @@ from msgspec.structs import replace
 from backends.embeddings.crew import EmbeddingCrew
 from backends.embeddings.messages import Embed, Embedded, Embedding, Load, Loaded
 from backends.errors import GenerationError, ModelUnavailableError, QueueFullError, WorkerError
+from backends.workers.crew import FIRST_BACK_OFF_S, LONGEST_BACK_OFF_S
 from loaders.devices.device import Device
 from loaders.embedding_model import EmbeddingModel
 from loaders.limits import LimitSettings
 from loaders.settings import HardwareSettings
 
-_FIRST_BACK_OFF_S = 0.5
-_LONGEST_BACK_OFF_S = 60.0  # a worker that stayed up for this long starts again from the first
 _USUAL_CHARACTERS_PER_TOKEN = 4
 _MOST_CHARACTERS_PER_TOKEN = 64  # a tokenizer reads all of a text before it cuts it, in 100 times its size
 _MOST_TEXTS_PER_TURN = 256
@@ -143,7 +142,7 @@ class Embedder:
         self._is_settled.set()
 
     async def _supervise(self) -> None:
-        back_off_s, is_up = _FIRST_BACK_OFF_S, True
+        back_off_s, is_up = FIRST_BACK_OFF_S, True
         while True:
             since_s = time.monotonic()
             try:
@@ -155,8 +154,8 @@ class Embedder:
             except WorkerError as error:
                 self.error = f"{self.model.id}: {error}"
                 self._fail_jobs(self.error)
-            if is_up and time.monotonic() - since_s > _LONGEST_BACK_OFF_S:
-                back_off_s = _FIRST_BACK_OFF_S
+            if is_up and time.monotonic() - since_s > LONGEST_BACK_OFF_S:
+                back_off_s = FIRST_BACK_OFF_S
             log.error("%s. Restarting in %g s.", (self.error or "").rstrip("."), back_off_s)
             if is_up:
                 self._is_settled.clear()
@@ -164,7 +163,7 @@ class Embedder:
             assert self._crew
             await self._crew.stop()
             await asyncio.sleep(back_off_s)
-            back_off_s = min(2 * back_off_s, _LONGEST_BACK_OFF_S)
+            back_off_s = min(2 * back_off_s, LONGEST_BACK_OFF_S)
             self.restarts += 1
 
     async def _serve(self) -> None:

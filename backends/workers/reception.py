@@ -14,6 +14,8 @@ from loaders.model.adapter import Adapter
 
 Failure = tuple[int, str]
 
+_TOO_LARGE = "The cache has become too small for this request with its negative prompt. Set use_cfg: true."
+
 
 class Reception:
     """Guides are made in other threads, so that compiling a grammar holds up no stream."""
@@ -47,7 +49,7 @@ class Reception:
             if (mix := choose_mix(request.adapter, adapters)) is None:
                 failures.append((sequence_id, f"The adapter {request.adapter!r} is no longer loaded."))
             elif not self._scheduler.fits(request):
-                failures.append((sequence_id, self._too_large()))
+                failures.append((sequence_id, _TOO_LARGE))
             else:
                 try:
                     self._scheduler.add(sequence_id, request, mix, making.result() if making else None)
@@ -59,7 +61,7 @@ class Reception:
         """A cache that has shrunk holds any one context, but perhaps not the two of guidance."""
         waiting = self._scheduler.waiting.values()
         return self._turn_out(
-            [each.id for each in waiting if not self._scheduler.fits(each.request)], self._too_large()
+            [each.id for each in waiting if not self._scheduler.fits(each.request)], _TOO_LARGE
         )
 
     def turn_out_all(self, reason: str) -> list[Failure]:
@@ -69,6 +71,3 @@ class Reception:
         for sequence_id in sequence_ids:
             self.cancel(sequence_id)
         return [(sequence_id, reason) for sequence_id in sequence_ids]
-
-    def _too_large(self) -> str:
-        return "The cache has become too small for this request with its negative prompt. Set use_cfg: true."

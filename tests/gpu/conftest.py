@@ -11,6 +11,11 @@ from loaders.settings import HardwareSettings
 from scripts.random_model import make_random_model
 
 
+def pytest_itemcollected(item):
+    """Called for this folder's tests alone, so none of them can be left unmarked."""
+    item.add_marker(pytest.mark.gpu)
+
+
 @pytest.fixture(scope="session")
 def random_model(tmp_path_factory):
     """Only the latest is kept: the full-size ones would not fit on a disk together."""

@@ -13,8 +13,6 @@ from loaders.planning.memory import MIB
 from loaders.settings import HardwareSettings
 from tests.support.embeddings import make_encoder, read_model, running_embedder, vectors_of
 
-pytestmark = pytest.mark.gpu
-
 WIDE = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12, "vocab_size": 30_000}
 
 

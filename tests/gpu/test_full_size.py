@@ -7,7 +7,7 @@ from tests.support.gpu_checks import assert_peaks_match_the_plan, put_under_wors
 from tests.support.live import load
 from tests.support.serving import model_status
 
-pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+pytestmark = pytest.mark.slow
 
 PINNED = [{"id": "first", "gpus": [0]}, {"id": "second", "gpus": [1]}]
 

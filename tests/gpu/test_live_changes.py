@@ -12,8 +12,6 @@ from tests.support.daemon import running_daemon
 from tests.support.live import load, logprobs_of, pids, refusal, repeating, stream
 from tests.support.serving import greedy, model_status, with_faults
 
-pytestmark = pytest.mark.gpu
-
 
 @pytest.fixture
 def used_bytes():

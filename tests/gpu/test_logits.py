@@ -13,8 +13,6 @@ from tests.support.gpu_checks import random_prompt, scored_answers
 from tests.support.oracle import Oracle
 from tests.support.serving import model_status
 
-pytestmark = pytest.mark.gpu
-
 
 def token_ids_by_name(folder, vocab_size):
     tokenizer = load_model_text(folder, ModelSettings(), folder).tokenizer

@@ -12,8 +12,6 @@ from tests.support.gpu_checks import (
 )
 from tests.support.serving import model_status, with_faults
 
-pytestmark = pytest.mark.gpu
-
 PROMPTS = [random_prompt(length, length) for length in (700, 1, 17, 100, 64)]
 BATCH_SIZE = 8
 

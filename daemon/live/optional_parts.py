@@ -4,70 +4,82 @@ Files that name a draft model, adapters or an embedding model served before thos
 must go on serving where such a part cannot be loaded or does not fit.
 """
 
-from collections.abc import Awaitable, Callable, Collection, Mapping
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
-from itertools import combinations
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from daemon.config.load import LoadedConfig
+from daemon.config.model_parts import value_of, with_values
 from daemon.config.schema import Config
 from loaders.errors import GpuloomError
 from loaders.settings import ModelSettings
 
 Prepared = TypeVar("Prepared")
 
-
-def _for_each_model(change: Callable[[ModelSettings], dict[str, object]]) -> Callable[[Config], Config]:
-    def changed(config: Config) -> Config:
-        first, *others = (each.model_copy(update=change(each)) for each in (config.model, *config.models))
-        return config.model_copy(update={"model": first, "models": tuple(others)})
-
-    return changed
-
-
-# By their keys; those that change no answer come first.
-OPTIONAL_PARTS: Mapping[str, Callable[[Config], Config]] = {
-    "draft_model_name": _for_each_model(
-        lambda model: {"draft_model": model.draft_model.model_copy(update={"draft_model_name": None})}
-    ),
-    "use_cfg": _for_each_model(lambda model: {"use_cfg": False}),
-    "embedding_model_name": lambda config: config.model_copy(
-        update={"embeddings": config.embeddings.model_copy(update={"embedding_model_name": None})}
-    ),
-    "loras": _for_each_model(lambda model: {"lora": model.lora.model_copy(update={"loras": ()})}),
+# With the values that switch them off. Where not all fit, the first have the first claim on the room.
+_KEYS: Mapping[str, object] = {
+    "loras": (),
+    "embedding_model_name": None,
+    "use_cfg": False,
+    "draft_model_name": None,
 }
 
 
+class Part(NamedTuple):
+    key: str
+    model_id: str | None  # None for the embedding model
+
+
+def optional_parts(config: Config) -> list[Part]:
+    parts: list[Part] = []
+    for key in _KEYS:
+        if key != "embedding_model_name":
+            parts += [Part(key, model.served_id) for model in config.served_models if value_of(model, key)]
+        elif config.embeddings.embedding_model_name and config.served_models:
+            parts.append(Part(key, None))
+    return parts
+
+
+def dispensable_parts(edited: Config, in_force: LoadedConfig) -> list[Part]:
+    """An edit may go without the keys that are lacking now, but costs no model a part that it has."""
+    kept = optional_parts(in_force.config)
+    return [part for part in optional_parts(edited) if part.key in in_force.left_out and part not in kept]
+
+
 async def prepare_without_some(
-    loaded: LoadedConfig,
-    dispensable: Collection[str],
-    error: GpuloomError,
-    prepare: Callable[[LoadedConfig], Awaitable[Prepared]],
+    loaded: LoadedConfig, dispensable: Sequence[Part], prepare: Callable[[LoadedConfig], Awaitable[Prepared]]
 ) -> Prepared:
-    """Leaves out as few parts as it can, with a warning that quotes `error`. Raises that if nothing helps."""
-    whole = loaded.config.model_dump()
-    present = [
-        key
-        for key, drop in OPTIONAL_PARTS.items()
-        if key in dispensable and drop(loaded.config).model_dump() != whole
-    ]
-    if not (present and loaded.config.served_models):
-        raise error
+    """Leaves out only the parts that `prepare` refuses, each with a warning that quotes its own error."""
+    reasons = dict.fromkeys(dispensable, "")
+    await prepare(_without(loaded, reasons))
+    for part in dispensable:
+        del reasons[part]
+        try:
+            await prepare(_without(loaded, reasons))
+        except GpuloomError as error:
+            reasons[part] = str(error)
+    return await prepare(_without(loaded, reasons))
 
-    def without(keys: Collection[str]) -> LoadedConfig:
-        config = loaded.config
-        for key in keys:
-            config = OPTIONAL_PARTS[key](config)
-        warning = f"Serving without {' and '.join(keys)}, since with the config as written: {error}"
-        return replace(loaded, config=config, warnings=(*loaded.warnings, warning), left_out=frozenset(keys))
 
-    try:
-        without_all = await prepare(without(present))
-    except GpuloomError:
-        raise error from None
-    for count in range(1, len(present)):
-        for keys in combinations(present, count):
-            with suppress(GpuloomError):
-                return await prepare(without(keys))
-    return without_all
+def _without(loaded: LoadedConfig, reasons: Mapping[Part, str]) -> LoadedConfig:
+    def reduced(model: ModelSettings) -> ModelSettings:
+        return with_values(model, {key: _KEYS[key] for key, owner in reasons if owner == model.served_id})
+
+    config = loaded.config
+    changes: dict[str, object] = {
+        "model": reduced(config.model) if config.model.model_name else config.model,
+        "models": tuple(map(reduced, config.models)),
+        "embeddings": config.embeddings.model_copy(
+            update={key: _KEYS[key] for key, owner in reasons if owner is None}
+        ),
+    }
+    warnings = (
+        f"Serving {f'{owner} ' if owner else ''}without {key}: {reason}"
+        for (key, owner), reason in reasons.items()
+    )
+    return replace(
+        loaded,
+        config=config.model_copy(update=changes),
+        warnings=(*loaded.warnings, *warnings),
+        left_out=frozenset(part.key for part in reasons),
+    )

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Coroutine
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import PurePosixPath
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from anyio import to_thread
 
@@ -17,7 +17,7 @@ from daemon.config.load import LoadedConfig
 from daemon.live.card_watch import watch_cards
 from daemon.live.embedder_change import EmbedderChange, stop_embedder
 from daemon.live.ledger import Ledger
-from daemon.live.optional_parts import OPTIONAL_PARTS, prepare_without_some
+from daemon.live.optional_parts import dispensable_parts, optional_parts, prepare_without_some
 from daemon.live.target import (
     Situation,
     Target,
@@ -43,9 +43,13 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Change:
     amend: Callable[[Wishes], Wishes]  # applied when its turn comes
-    from_file: bool = False  # files are read again, and models that had failed get another try
+    file: LoadedConfig | None = None  # with one, all files are read again, and failed models get another try
     skip_queue: bool = False
     reread: tuple[str, ...] = ()  # models whose files are read again
+
+    @classmethod
+    def to_file(cls, loaded: LoadedConfig) -> Self:
+        return cls(lambda wishes: wishes.with_file(loaded), loaded)
 
 
 class Reconciler:
@@ -110,9 +114,9 @@ class Reconciler:
                 retried = {
                     name
                     for name in before.wishes.failures
-                    if change.from_file and before.wishes.models[name] == target.wishes.models.get(name)
+                    if change.file and before.wishes.models[name] == target.wishes.models.get(name)
                 }
-                retries_embedding = bool(change.from_file and before.wishes.embedding_failure)
+                retries_embedding = bool(change.file and before.wishes.embedding_failure)
                 retries_embedding &= before.wishes.embedding == target.wishes.embedding
                 await self._move_to(target, retried, retries_embedding, change.skip_queue)
             except Exception as error:
@@ -130,33 +134,34 @@ class Reconciler:
     async def prepare(self, change: Change) -> Target:
         """Validates and plans. Nothing that runs is touched.
 
-        Start-up may go without the file's optional parts. An edit may lack only those that are lacking now.
+        Start-up may go without any of the file's optional parts.
         """
         try:
             return await self._prepare(change)
-        except GpuloomError as error:
-            wishes = self.current.wishes
-            dispensable = wishes.loaded.left_out if self.registry.started else OPTIONAL_PARTS.keys()
-            if not (change.from_file and dispensable):
+        except GpuloomError:
+            if (file := change.file) is None:
                 raise
-            target = await prepare_without_some(
-                (await _in_thread(partial(change.amend, wishes))).loaded,
-                dispensable,
-                error,
-                lambda less: self._prepare(replace(change, amend=lambda now: now.with_file(less))),
-            )
-        log.warning("%s", target.wishes.loaded.warnings[-1])
+            dispensable = optional_parts(file.config)
+            if self.registry.started:
+                dispensable = dispensable_parts(file.config, self.current.wishes.loaded)
+            if not dispensable:
+                raise
+        target = await prepare_without_some(
+            file, dispensable, lambda less: self._prepare(Change.to_file(less))
+        )
+        for warning in target.wishes.loaded.warnings[len(file.warnings) :]:
+            log.warning("%s", warning)
         return target
 
     async def _prepare(self, change: Change) -> Target:
         current = self.current
         wishes = await _in_thread(partial(change.amend, current.wishes))
-        reread = wishes.models.keys() if change.from_file else change.reread
+        reread = wishes.models.keys() if change.file else change.reread
         files = await _in_thread(partial(gather_files, wishes, current, reread))
         embedding = await _in_thread(partial(gather_embedding, wishes, current))
         situation = await self.survey(wishes)
         target = await _in_thread(partial(find_target, wishes, files, embedding, situation))
-        if change.from_file or change.reread:
+        if change.file or change.reread:
             await _in_thread(partial(check_dormant_models, target, situation.devices))
         return target
 
@@ -180,7 +185,7 @@ class Reconciler:
             if not self.current.wishes.models and not self.current.wishes.embeds:
                 log.warning("No model is configured. Set model.model_name in config.yml, or pass --model.")
             # In force at once: should a save cut this short and then fail, this is what to go back to.
-            self.current = target = await self.prepare(Change(lambda wishes: wishes, from_file=True))
+            self.current = target = await self.prepare(Change.to_file(self.current.wishes.loaded))
             device = target.plan.devices[0].device
             if device.kind == "cpu" and not device.virtual:
                 log.warning("No GPU is visible, so gpuloom serves on the CPU.")

@@ -62,7 +62,7 @@ class Reloader:
         before = self._reconciler.current.wishes.loaded
         try:
             loaded, text = await asyncio.to_thread(self._read, before, asked_for)
-            change = Change(lambda wishes: wishes.with_file(loaded), from_file=True)
+            change = Change.to_file(loaded)
             self._attempts[cast("asyncio.Task[None]", asyncio.current_task())] = loaded.config
             # Saving the same config again does not interrupt its load.
             outdated = [each for each in earlier if not each.done() and self._attempts[each] != loaded.config]

@@ -143,21 +143,18 @@ def test_a_file_with_parts_that_cannot_be_loaded_still_serves_and_can_be_edited(
             "embeddings": {"embedding_model_name": "gone"},
         }
 
-    def warning():
-        (text,) = daemon.status()["config"]["warnings"]
-        assert text in daemon.log()
-        return text
+    def lacking():
+        warnings = daemon.status()["config"]["warnings"]
+        assert all("gone" in text and text in daemon.log() for text in warnings)
+        return [text.partition(":")[0].rpartition(" without ")[2] for text in warnings]
 
     with running_daemon(tmp_path, config("gone")) as daemon:
-        assert (
-            "without draft_model_name and embedding_model_name and loras," in warning()
-            and "gone" in warning()
-        )
+        assert lacking() == ["loras", "embedding_model_name", "draft_model_name"]
         assert ask(daemon) == "a" and daemon.request("/health")["status"] == "healthy"
         before = pids(daemon)
         assert save(daemon, config("gone", aliases=["other"])) is None and pids(daemon) == before
         assert "missing" in save(daemon, config("gone", model_name="missing"))
 
-        assert save(daemon, config("b")) is None and "without embedding_model_name and loras," in warning()
+        assert save(daemon, config("b")) is None and lacking() == ["loras", "embedding_model_name"]
         assert daemon.request("/v1/model")["parameters"]["draft"]["id"] == "b"
         assert "gone" in save(daemon, config("gone"))

@@ -1,0 +1,57 @@
+"""What a start-up or a save is planned to lead to. No worker is started."""
+
+import asyncio
+import json
+
+import pytest
+
+from daemon.config.load import load_config
+from daemon.live.reconciler import Change, Reconciler
+from loaders.errors import GpuloomError
+from tests.support.serving import virtual_cpus
+
+
+@pytest.fixture
+def prepare(tmp_path, model_dir):
+    """The first call starts up, and each later one saves. What it prepares counts as in force."""
+    reconciler = None
+
+    def prepare(model=None, memory_gib=1, **sections):
+        nonlocal reconciler
+        config = {
+            "hardware": virtual_cpus(memory_gib),
+            "model": {"model_dir": model_dir, "max_batch_size": 4, **(model or {})},
+            "draft_model": {"draft_model_dir": model_dir},
+        }
+        (path := tmp_path / "config.yml").write_text(json.dumps(config | sections, default=str))
+        loaded = load_config(path, environment={})
+        reconciler = reconciler or Reconciler(loaded)
+        reconciler.current = asyncio.run(reconciler.prepare(Change.to_file(loaded)))
+        reconciler.registry.started = True
+        return reconciler.current
+
+    return prepare
+
+
+def drafted(**drafts):
+    return [{"model_name": name, "draft_model": {"draft_model_name": each}} for name, each in drafts.items()]
+
+
+def test_a_part_that_one_model_cannot_load_costs_no_other_model_its_own(prepare):
+    target = prepare(models=drafted(a="gone", b="c"))
+    assert [bool(model.architecture.draft) for model in target.plan.models] == [False, True]
+    (warning,) = target.wishes.loaded.warnings
+    assert warning.startswith("Serving a without draft_model_name: There is no model folder")
+    with pytest.raises(GpuloomError, match="typo"):
+        prepare(models=drafted(a="gone", b="typo"))
+    assert list(prepare(models=drafted(c="gone", b="c")).goals) == ["c", "b"]
+    assert prepare(models=drafted(a="c", b="c")).wishes.loaded.warnings == ()
+
+
+def test_each_part_that_is_left_out_has_its_own_reason_and_none_blocks_an_edit(prepare):
+    parts = {"lora": {"loras": ["chat"]}, "embeddings": {"embedding_model_name": "gone"}}
+    for aliases in (["chat"], ["chat", "other"]):
+        target = prepare({"model_name": "a", "aliases": aliases}, **parts)
+        of_adapters, of_embedding = target.wishes.loaded.warnings
+        assert "a without loras" in of_adapters and "both answer to 'chat'" in of_adapters
+        assert "without embedding_model_name" in of_embedding and "models/gone" in of_embedding

@@ -8,10 +8,9 @@ from contextlib import suppress
 from backends.embeddings.embedder import Embedder
 from backends.errors import WorkerError
 from backends.registry import ModelRegistry
-from daemon.live.likeness import identity
 from daemon.live.target import Target
 from daemon.live.together import to_the_end
-from loaders.planning.plan import HOST_INDEX, EmbeddingPlan
+from loaders.planning.plan import HOST_INDEX, EmbeddingPlan, identity
 
 log = logging.getLogger(__name__)
 

@@ -4,13 +4,8 @@ from msgspec.structs import replace
 
 from backends.launch import Blueprint
 from backends.replica import Replica
-from loaders.devices.device import Device
 from loaders.model.architecture import Architecture
-from loaders.planning.plan import ReplicaPlan
-
-
-def identity(device: Device) -> tuple[object, ...]:
-    return device.index, device.kind, device.uuid, device.virtual, device.total_bytes
+from loaders.planning.plan import ReplicaPlan, identity
 
 
 def without_adapters(architecture: Architecture) -> Architecture:

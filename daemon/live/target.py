@@ -10,14 +10,14 @@ from msgspec.structs import replace
 
 from backends.errors import RefusedChangeError
 from backends.launch import Blueprint
-from daemon.live.likeness import identity, without_adapters
+from daemon.live.likeness import without_adapters
 from daemon.live.model_files import ModelFiles, read_files
 from daemon.live.outline import Outline, read_outline
 from daemon.live.wishes import Wishes, check_names
 from loaders.checkpoint.adapter_values import require_finite_values
 from loaders.devices.device import Device
 from loaders.embedding_model import EmbeddingModel, read_embedding_model
-from loaders.planning.plan import ModelPlan, Plan
+from loaders.planning.plan import ModelPlan, Plan, identity
 from loaders.planning.planner import ModelToPlan, fit_together, make_plan
 from loaders.planning.report import draw_plan
 from loaders.settings import SERVER_WIDE_KEYS

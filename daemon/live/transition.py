@@ -21,10 +21,10 @@ from backends.served_model import ServedModel
 from backends.workers.messages import Stage
 from daemon.live.embedder_change import EmbedderChange
 from daemon.live.ledger import Ledger
-from daemon.live.likeness import can_become, identity, same_adapters, same_workers
+from daemon.live.likeness import can_become, same_adapters, same_workers
 from daemon.live.target import Goal, Target
 from daemon.live.together import all_or_none, to_the_end
-from loaders.planning.plan import ReplicaPlan
+from loaders.planning.plan import ReplicaPlan, identity
 from loaders.planning.report import draw_plan
 
 _PROGRESS_INTERVAL_S = 5

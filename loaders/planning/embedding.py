@@ -1,12 +1,12 @@
 """Placing the embedding model, which takes its bytes before the language models take theirs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from loaders.devices.device import Device
 from loaders.planning.budget import default_reserve_bytes
 from loaders.planning.phrases import size
-from loaders.planning.plan import HOST_INDEX, EmbeddingPlan
+from loaders.planning.plan import HOST_INDEX, EmbeddingPlan, identity
 from loaders.settings import EmbeddingSettings
 
 # The planner is not told how much memory the host has beside its GPUs.
@@ -52,7 +52,10 @@ class Seat(NamedTuple):
 NO_SEAT = Seat()
 
 
-def seat_embedding(embedding: EmbeddingToPlan | None, devices: Sequence[Device]) -> Seat:
+def seat_embedding(
+    embedding: EmbeddingToPlan | None, devices: Sequence[Device], claimed_bytes: Mapping[int, int]
+) -> Seat:
+    """On the device that has the most room beside `claimed_bytes`, which goes by device index."""
     if embedding is None:
         return NO_SEAT
     model, wanted, standing = embedding
@@ -60,9 +63,11 @@ def seat_embedding(embedding: EmbeddingToPlan | None, devices: Sequence[Device])
     if wanted == "cuda" and not gpus:
         return Seat(problem=f"{model.id} cannot be placed: embeddings_device is cuda, and no GPU is visible.")
     choices = gpus if gpus and wanted != "cpu" else [each for each in devices if each not in gpus] or [_HOST]
-    kept = [device for device in choices if standing and _identity(device) == _identity(standing.device)]
+    kept = [device for device in choices if standing and identity(device) == identity(standing.device)]
     # Of equals it takes the last, since language models begin with the first.
-    device = max(reversed(kept or choices), key=_room_bytes)
+    device = max(
+        reversed(kept or choices), key=lambda each: _room_bytes(each) - claimed_bytes.get(each.index, 0)
+    )
     plan = EmbeddingPlan(model.id, device, model.planned_bytes(device), model.weights_bytes)
     is_new = not (kept and standing and plan.planned_bytes <= standing.planned_bytes)
     missing_bytes = plan.planned_bytes - _room_bytes(device)
@@ -76,7 +81,3 @@ def seat_embedding(embedding: EmbeddingToPlan | None, devices: Sequence[Device])
 
 def _room_bytes(device: Device) -> int:
     return max(0, device.free_bytes - default_reserve_bytes(device))
-
-
-def _identity(device: Device) -> tuple[object, ...]:
-    return device.index, device.kind, device.uuid, device.virtual

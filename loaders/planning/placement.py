@@ -9,8 +9,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from loaders.devices.device import Device
 from loaders.planning.budget import Room, usable_bytes
-from loaders.planning.demand import Demand
+from loaders.planning.demand import Demand, ModelToPlan, demand_of
+from loaders.planning.embedding import NO_SEAT, EmbeddingToPlan, Seat, seat_embedding
 from loaders.planning.search import Layout, Search, devices_of, rules_of
 from loaders.planning.sharding import cut_as_it_stands
 
@@ -51,6 +53,24 @@ def find_footholds(demands: Sequence[Demand]) -> list[Placement] | Misfit:
     if isinstance(outcome, Misfit) and shortened != list(demands):
         return _footholds_in_any_order(shortened)
     return outcome
+
+
+def choose_seat(
+    embedding: EmbeddingToPlan | None, models: Sequence[ModelToPlan], devices: Sequence[Device]
+) -> Seat:
+    """On the roomiest device or, if the language models then do not fit, the one that they leave most of."""
+
+    def footholds_beside(seat: Seat) -> list[Placement] | Misfit:
+        return find_footholds([demand_of(model, devices, seat) for model in models])
+
+    roomiest = seat_embedding(embedding, devices, {})
+    has_choice = len(devices) > 1 and any(map(roomiest.bytes_on, devices)) and roomiest.is_new
+    if not has_choice or not isinstance(footholds_beside(roomiest), Misfit):
+        return roomiest
+    if isinstance(alone := footholds_beside(NO_SEAT), Misfit):
+        return roomiest
+    aside = seat_embedding(embedding, devices, sum(map(Placement.claimed_bytes, alone), Counter[int]()))
+    return roomiest if aside.problem or isinstance(footholds_beside(aside), Misfit) else aside
 
 
 def spread_out(footholds: Sequence[Placement]) -> list[Placement]:

@@ -158,5 +158,10 @@ class Plan(msgspec.Struct, frozen=True):
         return not self.problems
 
 
+def identity(device: Device) -> tuple[object, ...]:
+    """What must stay the same for a plan's device to be the same one in the next plan."""
+    return device.index, device.kind, device.uuid, device.virtual, device.total_bytes
+
+
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)

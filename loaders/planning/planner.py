@@ -14,10 +14,17 @@ from loaders.devices.device import Device
 from loaders.planning.budget import budget_notes
 from loaders.planning.caches import lengthen_contexts, size_caches
 from loaders.planning.demand import Demand, ModelToPlan, choose_dtype, demand_of
-from loaders.planning.embedding import Embedding, EmbeddingToPlan, Seat, seat_embedding
+from loaders.planning.embedding import Embedding, EmbeddingToPlan, Seat
 from loaders.planning.notes import model_notes
 from loaders.planning.phrases import listed
-from loaders.planning.placement import Misfit, Placement, capacity_bytes, find_footholds, spread_out
+from loaders.planning.placement import (
+    Misfit,
+    Placement,
+    capacity_bytes,
+    choose_seat,
+    find_footholds,
+    spread_out,
+)
 from loaders.planning.plan import DevicePlan, EmbeddingPlan, ModelPlan, Plan, ReplicaPlan
 from loaders.planning.reason import give_reason, name_strategy
 from loaders.planning.remedies import Remedy, find_remedies
@@ -39,7 +46,7 @@ def make_plan(
     Raises DeviceError if a model's `gpus` names a device that is not among `devices`.
     """
     to_seat = _to_seat(embedding, standing_embedding)
-    seat = seat_embedding(to_seat, devices)
+    seat = choose_seat(to_seat, models, devices)
     demands = [demand_of(model, devices, seat) for model in models]
     footholds, misfits = _admit(demands)
     placements = lengthen_contexts(spread_out(footholds))

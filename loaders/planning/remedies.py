@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from loaders.devices.device import Device
 from loaders.planning.budget import free_bytes_when_idle
 from loaders.planning.demand import SHORTEST_CONTEXT_TOKENS, Demand, ModelToPlan, demand_of
-from loaders.planning.embedding import EmbeddingToPlan, seat_embedding
+from loaders.planning.embedding import EmbeddingToPlan
 from loaders.planning.phrases import counted, listed, numbered_devices
-from loaders.planning.placement import Misfit, find_footholds
+from loaders.planning.placement import Misfit, choose_seat, find_footholds
 from loaders.planning.reason import DEGREE_KEYS
 from loaders.planning.shortage import split_as_device_numbers
 
@@ -31,7 +31,7 @@ class Remedy(NamedTuple):
     embedding: EmbeddingToPlan | None = None
 
     def fits(self) -> bool:
-        seat = seat_embedding(self.embedding, self.devices)
+        seat = choose_seat(self.embedding, self.models, self.devices)
         demands = [demand_of(model, self.devices, seat) for model in self.models]
         return not seat.problem and not isinstance(find_footholds(demands), Misfit)
 

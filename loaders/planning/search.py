@@ -209,15 +209,21 @@ class Search:
                 yield self._cuts[indices, tensor_size]
 
     def _cut(self, rooms: list[Room], tensor_size: int) -> Cut:
-        """In the given order if that fits. Else the roomiest go to the ends, with embedding and sampler."""
+        """In the given order if that fits. Else the roomiest go to the ends, with embedding and sampler.
+
+        A draft lies whole on the leader, so the last stage may need the roomiest of all.
+        """
         cut = cut_replica(self._demand, rooms, tensor_size)
         if not self.missing_bytes(cut):
             return cut
         roomiest = sorted(rooms, key=lambda room: -room.bytes)
         if roomiest[0].bytes == roomiest[-1].bytes:
             return cut
-        reordered = cut_replica(self._demand, [roomiest[0], *roomiest[2:], roomiest[1]], tensor_size)
-        return cut if self.missing_bytes(reordered) else reordered
+        orders = [[roomiest[0], *roomiest[2:], roomiest[1]]]
+        if self._demand.architecture.draft:
+            orders.append([*roomiest[tensor_size:], *roomiest[:tensor_size]])
+        reordered = (cut_replica(self._demand, order, tensor_size) for order in orders)
+        return next((other for other in reordered if not self.missing_bytes(other)), cut)
 
     def _tensor_sizes(self, device_count: int) -> Iterator[int]:
         for tensor_size in range(1, min(device_count, self._demand.most_tensor_shards) + 1):

@@ -35,6 +35,11 @@ def test_the_leader_takes_less_of_the_model_to_make_room_for_the_draft(strategy)
     assert "guesses up to 4 tokens a step. It takes 5.98 GiB of the weights" in words(plan)
 
 
+def test_a_pipeline_is_turned_round_if_only_its_first_card_holds_the_draft():
+    one = drafted("13B", gpu_strategy="layers", pipeline_parallel_size=2, max_seq_len=4096)
+    assert layout(placed("32,8", one)) == [[1, 0]]
+
+
 def test_graphs_are_counted_for_guesses_for_the_draft_and_for_adapters():
     def overhead(one):
         return placed("80", one).replicas[0].shards[0].overhead_bytes
@@ -121,8 +126,27 @@ def test_the_embedding_model_takes_the_roomiest_gpu_unless_it_stands_on_another(
     vectors = embedding(2, "auto")
     first = plan_on("24,20", embedding=vectors).embedding
     assert first.device.index == 0
-    assert make_plan([], describe_machine("20,24"), vectors).embedding.device.index == 1
-    assert make_plan([], describe_machine("20,24"), vectors, first).embedding.device.index == 0
+    large, small = describe_machine("24,20")
+    busier = [replace(large, free_bytes=10 * GIB), small]
+    assert make_plan([], busier, vectors).embedding.device.index == 1
+    assert make_plan([], busier, vectors, first).embedding.device.index == 0
+
+
+def test_the_embedding_model_steps_aside_for_a_model_that_needs_the_roomiest_gpu():
+    vectors, pinned = embedding(2, "cuda"), model("8B", gpus=(1,), max_seq_len=50_000)
+    plan = plan_on("2x24", pinned, embedding=vectors)
+    assert (plan.fits, plan.embedding.device.index) == (True, 0)
+
+    filling = model("8B", gpus=(1,))
+    before = plan_on("2x24", filling)
+    after = plan_on("2x24", standing(filling, before), embedding=vectors)
+    assert (after.models[0].replicas, after.embedding.device.index) == (before.models[0].replicas, 0)
+
+
+def test_a_standing_embedding_model_must_fit_a_virtual_gpu_that_was_made_smaller():
+    vectors = embedding(2, "cuda")
+    before = plan_on(cpus(4), embedding=vectors).embedding
+    assert "vectors is 1.00 GiB short" in make_plan([], cpus(1), vectors, before).problems[0]
 
 
 def test_a_standing_cache_shrinks_once_for_the_embedding_model():

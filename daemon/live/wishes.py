@@ -95,12 +95,15 @@ class Wishes:
         name = settings.served_id
         wishes = self if keep_others else self._without_others(name)
         admin_loads = dict(wishes.admin_loads)
-        # Asking for a running model by name alone changes none of its settings.
+        # Asking for a model by name alone changes none of its settings. Two folders may share an id.
+        known = self.models.get(name)
         as_configured = settings == resolve_request(self.loaded, _name_only(fields))[0]
+        as_configured &= known is not None and known.model_name == settings.model_name
         takes_back = name in admin_loads and _has_settings(fields)
         if takes_back or not (name in self.running and as_configured):
             replaced_before = name in admin_loads and admin_loads[name].replaces_others
             admin_loads[name] = AdminLoad(fields, settings, replaced_before)
+        if _has_settings(fields) or not as_configured:
             wishes = replace(
                 wishes, templates=_without(wishes.templates, name), adapters=_without(wishes.adapters, name)
             )

@@ -8,6 +8,7 @@ from backends.errors import RefusedChangeError
 from daemon.config.load import load_config
 from daemon.config.requested import resolve_request
 from daemon.live.wishes import Wishes
+from loaders.settings import LoraChoice
 
 
 @pytest.fixture
@@ -76,3 +77,21 @@ def test_a_load_may_go_back_to_the_value_of_the_config(file):
     wishes = load(Wishes.at_start(file({"model_name": "a", "max_seq_len": 200})), "a", max_seq_len=100)
     assert load(wishes, "a", max_seq_len=0, gpu_split=[], id=None).running["a"].max_seq_len == 100
     assert load(wishes, "a", max_seq_len=200).running["a"].max_seq_len == 200
+
+
+def test_another_folder_of_the_same_name_is_another_model(file, tmp_path, model_dir):
+    for run in ("old", "new"):
+        (tmp_path / run).symlink_to(model_dir)
+    wishes = Wishes.at_start(file({"model_dir": str(tmp_path), "model_name": "old/a"}))
+    after = load(wishes.with_adapters("a", [LoraChoice(name="red")]), "new/a").running["a"]
+    assert (after.model_name, after.lora.loras) == ("new/a", ())
+
+
+def test_adapters_and_a_template_outlast_a_load_by_name_but_not_one_with_settings(file):
+    red = (LoraChoice(name="red"),)
+    start = Wishes.at_start(file({"model_name": "a"}))
+    for before in (start, start.with_unload("a"), start.with_dormant("a"), start.with_failures({"a": "no"})):
+        wishes = before.with_adapters("a", red).with_template("a", "chatml")
+        by_name, in_full = load(wishes, "a"), load(wishes, "a", lora={"loras": []})
+        assert (by_name.running["a"].lora.loras, by_name.templates) == (red, {"a": "chatml"})
+        assert (in_full.running["a"].lora.loras, in_full.templates) == ((), {})

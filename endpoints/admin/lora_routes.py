@@ -4,7 +4,7 @@ import asyncio
 import time
 
 from fastapi import APIRouter, Request
-from pydantic import Field
+from pydantic import Field, ValidationError
 
 from backends.model_entry import ModelEntry
 from backends.registry import ModelRegistry
@@ -71,12 +71,10 @@ async def load_adapters(request: Request) -> dict[str, object]:
     choices: dict[str, LoraChoice] = {}
     reasons = {}
     for order in body.loras:
-        if (name := confine(order.name)) is None:
-            reasons[order.name] = "Name a folder inside lora_dir, with no leading / and no `..`."
-        elif name in choices:
-            raise ApiError(f"loras names {quoted(name)} twice.", param="loras")
-        else:
-            choices[name] = LoraChoice(name=name, scaling=order.scaling, active=order.active)
+        if isinstance(choice := _choice_or_reason(order), str):
+            reasons[order.name] = choice
+        elif choices.setdefault(choice.name, choice) is not choice:
+            raise ApiError(f"loras names {quoted(choice.name)} twice.", param="loras")
     reasons |= await control.load_adapters(model_id, list(choices.values()), skip_queue=body.skip_queue)
     return {
         "success": [name for name in choices if name not in reasons],
@@ -92,6 +90,16 @@ async def unload_adapters(request: Request) -> None:
     control: Control = request.app.state.control
     model_id = id_to_change(request.app.state.registry, body.model_name)
     await control.unload_adapters(model_id, skip_queue=body.skip_queue)
+
+
+def _choice_or_reason(order: AdapterOrder) -> LoraChoice | str:
+    if (name := confine(order.name)) is None:
+        return "Name a folder inside lora_dir, with no leading / and no `..`."
+    try:
+        return LoraChoice(name=name, scaling=order.scaling, active=order.active)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        return f"{problem['loc'][0]}: {problem['msg'].removeprefix('Value error, ')}."
 
 
 def _entry_meant(registry: ModelRegistry, name: str | None) -> ModelEntry | None:

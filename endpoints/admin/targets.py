@@ -37,7 +37,8 @@ def id_to_change(registry: ModelRegistry, name: str | None) -> str:
             known = ", ".join(entry.id for entry in entries) or "none"
             raise UnknownModelError(f"There is no model {quoted(name)}. This server has: {known}.")
     else:
-        matches = [entry for entry in entries if entry.model or entry.state == "loading"]
+        # One that is draining for a swap or for other adapters, or is restarting, is still loaded.
+        matches = [entry for entry in entries if entry.model or entry.awaited]
         matches = [entry for entry in matches if not entry.leaving] or matches
         # Unloading a failed model is how its owner gives up on it.
         matches = matches or [entry for entry in entries if entry.state == "failed"]

@@ -179,6 +179,7 @@ def test_a_running_stream_ends_under_its_adapters_and_newcomers_wait_for_theirs(
             newcomers = [pool.submit(logprobs, daemon, name) for name in ("any", "blue")]
             wait_for(lambda: model_status(daemon)["held_requests"] == 2, 30)
             assert not change.done() and daemon.request("/ready") == {"ready": True}
+            assert load_adapters(daemon, "missing")["failure"] == ["missing"]  # it is still "the" model
         finally:
             release()
         assert change.result()["success"] == ["blue"]
@@ -194,6 +195,7 @@ def test_a_bad_adapter_changes_nothing_and_is_told_why(daemon, expected, lora_di
     load_adapters(daemon, "red")
     causes = {
         "missing": "no adapter folder",
+        "\u201cblue\u201d": "typographic quotes",
         "cut": "adapter_model.safetensors",
         "chat": "both answer to 'chat'",
         "infinite": "not finite",
@@ -202,6 +204,7 @@ def test_a_bad_adapter_changes_nothing_and_is_told_why(daemon, expected, lora_di
     answer = load_adapters(daemon, *causes)
     assert answer["success"] == [] and set(answer["failure"]) == causes.keys()
     assert all(cause in answer["reasons"][name] for name, cause in causes.items()), answer
+    assert "scaling" in load_adapters(daemon, {"name": "blue", "scaling": 1e7})["reasons"]["blue"]
     for loras, cause in (
         ((), "/v1/lora/unload"),
         (("blue", "./blue"), "twice"),

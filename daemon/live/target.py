@@ -115,7 +115,6 @@ def plan_change(
         name: replace(model, standing=_standing(name, outlines[name], wishes, situation))
         for name, model in afresh.items()
     }
-    # Adapters alone never cost a model its workers.
     adapting = [
         name
         for name, model in in_place.items()
@@ -123,7 +122,8 @@ def plan_change(
     ]
     evictable = [name for name in situation.evictable if name not in adapting]
     if adapting and all(model.standing for model in in_place.values()):
-        afresh = in_place
+        # Adapters alone cost a model its workers only if the planner gave all their room to its context.
+        afresh = in_place | {name: afresh[name] for name in adapting if _context_is_cut(in_place[name])}
 
     current = situation.current
     seat = current.plan.embedding if embedding == current.embedding else None
@@ -175,6 +175,13 @@ def _standing(name: str, outline: Outline, wishes: Wishes, situation: Situation)
     used = {identity(shard.device) for replica in plan.replicas for shard in replica.shards}
     unchanged = basis(outline, wishes) == basis(goal.files.outline, situation.current.wishes)
     return plan if unchanged and used <= set(map(identity, situation.devices)) else None
+
+
+def _context_is_cut(model: ModelToPlan) -> bool:
+    """Whether its running max_seq_len is what the room allowed, and not what it or its settings ask for."""
+    settings, plan = model.settings, model.standing
+    is_unset = not (settings.max_seq_len or settings.cache_size)
+    return is_unset and plan is not None and plan.limits.max_seq_len < plan.architecture.context_tokens
 
 
 def _spare_bytes(plan: Plan) -> dict[int, int]:

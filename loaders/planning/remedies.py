@@ -228,6 +228,10 @@ def _drop_embedding(remedy: Remedy, _scope: Set[int]) -> Remedy:
     return remedy.after("remove embedding_model_name", embedding=None) if remedy.embedding else remedy
 
 
+def _without_standing(model: ModelToPlan) -> ModelToPlan | None:
+    return replace(model, standing=None) if model.standing else None
+
+
 def _without_draft(model: ModelToPlan) -> ModelToPlan | None:
     if not model.settings.draft_model.guessed_tokens:
         return None
@@ -271,7 +275,7 @@ def _add_devices(remedy: Remedy, trial: Remedy) -> Remedy:
 
 
 _CHANGES: tuple[_Change, ...] = (
-    _alter("allow a reload", lambda model: replace(model, standing=None) if model.standing else None),
+    _alter("unload the model first, and load it with the change", _without_standing),
     _embed_on_host,
     _stop_other_programs,
     _at_most(_SMALL_STEPS),

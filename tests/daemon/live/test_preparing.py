@@ -8,6 +8,7 @@ import pytest
 from daemon.config.load import load_config
 from daemon.live.reconciler import Change, Reconciler
 from loaders.errors import GpuloomError
+from tests.support.adapters import save_adapter
 from tests.support.serving import virtual_cpus
 
 
@@ -55,3 +56,17 @@ def test_each_part_that_is_left_out_has_its_own_reason_and_none_blocks_an_edit(p
         of_adapters, of_embedding = target.wishes.loaded.warnings
         assert "a without loras" in of_adapters and "both answer to 'chat'" in of_adapters
         assert "without embedding_model_name" in of_embedding and "models/gone" in of_embedding
+
+
+def test_a_context_that_was_sized_to_fill_the_device_gives_way_to_adapters(prepare, tmp_path, model_dir):
+    def context(target):
+        return target.plan.models[0].limits.max_seq_len
+
+    save_adapter(model_dir / "a", tmp_path / "loras/red", 1)
+    adapted = {"memory_gib": 0.06, "lora": {"loras": ["red"]}}
+    assert context(prepare({"model_name": "a"}, 0.06)) == 512
+    assert context(prepare({"model_name": "a"}, **adapted)) == 256
+
+    prepare({"model_name": "a", "max_seq_len": 512}, 0.06)
+    with pytest.raises(GpuloomError, match="no room for these"):
+        prepare({"model_name": "a", "max_seq_len": 512}, **adapted)

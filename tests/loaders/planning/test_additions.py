@@ -71,7 +71,8 @@ def test_a_standing_model_with_no_room_for_adapters_says_so():
     bare = model("7B")
     problems = plan_on("2x20", standing(with_adapters(bare, 1024), plan_on("2x20", bare))).problems
     assert "short on devices 0 and 1: as it is laid out now, it has no room for these adapters" in problems[0]
-    assert {"It fits if you allow a reload.", "It fits if you remove the adapters in loras."} <= set(problems)
+    assert "It fits if you unload the model first, and load it with the change." in problems
+    assert "It fits if you remove the adapters in loras." in problems
 
 
 def test_guidance_takes_cache_for_two_contexts_unless_cache_size_is_set():

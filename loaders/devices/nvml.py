@@ -19,7 +19,6 @@ from loaders.devices.visibility import VARIABLE
 
 DEVICE_FILES = Path("/dev")
 
-_NVLINK_BYTES_PER_S = 25e9  # one link, one direction
 _GLOO_LATENCY_S = 200e-6  # NCCL does not join MIG instances, so their traffic goes through the host's sockets
 _CPU_INSTEAD = f"To run on the CPU instead, set {VARIABLE} to an empty value."
 
@@ -33,9 +32,7 @@ class _Target(NamedTuple):
     card: Any
     handle: Any
     uuid: str
-    names: tuple[
-        str, ...
-    ]  # the UUIDs that select it: its own, and for an instance its card's and its old form
+    names: tuple[str, ...]  # the UUIDs that select it; an instance also has its card's, and its old form
     is_instance: bool = False
     sharers: int = 1  # compute instances that draw on the same memory
 
@@ -167,7 +164,7 @@ def _describe(index: int, target: _Target, targets: Sequence[_Target]) -> Device
         device,
         memory_bytes_per_s=optional(lambda: _memory_bytes_per_s(target.card)) or TYPICAL_MEMORY_BYTES_PER_S,
         nvlink_group=min(target.number, *peers) if links else None,
-        nvlink_bytes_per_s=links * _NVLINK_BYTES_PER_S,
+        nvlink_bytes_per_s=links * _nvlink_bytes_per_s(device.compute_capability),
     )
 
 
@@ -198,6 +195,13 @@ def _joined_by_nvlink(one: _Target, other: _Target) -> bool:
         lambda: pynvml.nvmlDeviceGetP2PStatus(one.card, other.card, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
     )
     return bool(status == pynvml.NVML_P2P_STATUS_OK)
+
+
+def _nvlink_bytes_per_s(compute_capability: tuple[int, int]) -> float:
+    """One link, one direction."""
+    if compute_capability == (8, 6):  # the bridge of an RTX 3090, A40 or A6000
+        return 14.0625e9
+    return 50e9 if compute_capability >= (10, 0) else 25e9
 
 
 def _count_nvlinks(card: Any) -> int:

@@ -11,10 +11,11 @@ from loaders.devices.nvml import optional
 
 # The driver sets the general hardware bit beside the specific one, if it knows the cause.
 _THROTTLE_BITS = {
-    "power": pynvml.nvmlClocksThrottleReasonSwPowerCap | pynvml.nvmlClocksThrottleReasonHwPowerBrakeSlowdown,
+    "power": pynvml.nvmlClocksThrottleReasonSwPowerCap,
     "thermal": pynvml.nvmlClocksThrottleReasonSwThermalSlowdown
     | pynvml.nvmlClocksThrottleReasonHwThermalSlowdown,
-    "hardware": pynvml.nvmlClocksThrottleReasonHwSlowdown,
+    "hardware": pynvml.nvmlClocksThrottleReasonHwSlowdown
+    | pynvml.nvmlClocksThrottleReasonHwPowerBrakeSlowdown,
 }
 
 
@@ -24,7 +25,7 @@ class CardReading:
 
     used_bytes: int | None = None  # by every process
     utilization: float | None = None  # the share of the time in which a kernel ran
-    throttle_reasons: tuple[str, ...] = ()  # of "power", "thermal" and "hardware"
+    throttle_reasons: tuple[str, ...] = ()  # of "power" (a lowered limit), "thermal" and "hardware"
     clock_share: float | None = None  # the SM clock over its maximum
 
 
@@ -35,13 +36,11 @@ def take_readings(devices: Sequence[Device]) -> dict[int, CardReading]:
     if not cards:
         return readings
     try:
+        # Never shut down: drivers leak descriptors each time NVML is opened anew. Later calls only count.
         pynvml.nvmlInit()
     except pynvml.NVMLError:
         return readings
-    try:
-        return readings | {device.index: _read_card(device) for device in cards}
-    finally:
-        optional(pynvml.nvmlShutdown)
+    return readings | {device.index: _read_card(device) for device in cards}
 
 
 def _read_card(device: Device) -> CardReading:
@@ -49,6 +48,8 @@ def _read_card(device: Device) -> CardReading:
     if card is None:
         return CardReading()
     bits = optional(lambda: pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(card)) or 0
+    if bits & _THROTTLE_BITS["power"] and optional(lambda: _has_rated_power(card)):
+        bits &= ~_THROTTLE_BITS["power"]
     return CardReading(
         # The driver cannot tell the virtual GPUs on a card apart.
         used_bytes=None if device.virtual else optional(lambda: _used_bytes(card, device)),
@@ -62,6 +63,12 @@ def _used_bytes(card: Any, device: Device) -> int:
     """MIG instances that share memory each count a part of it as their total, and so of what is used."""
     memory = pynvml.nvmlDeviceGetMemoryInfo(card)
     return int((memory.total - memory.free) * device.total_bytes // max(memory.total, 1))
+
+
+def _has_rated_power(card: Any) -> bool:
+    """Then its cap is part of its design: the base clock of a T4 or an L4 is under 40% of its highest."""
+    rated_mw = pynvml.nvmlDeviceGetPowerManagementDefaultLimit(card)
+    return bool(pynvml.nvmlDeviceGetEnforcedPowerLimit(card) >= rated_mw)
 
 
 def _clock_share(card: Any) -> float | None:

@@ -26,6 +26,7 @@ class FakeCard:
     busy_percent: int | None = 0
     sm_mhz: int = 2100
     throttle_bits: int = 0
+    power_limit_w: int | None = 350
 
 
 def _or_error(value, code=pynvml.NVML_ERROR_NOT_SUPPORTED):
@@ -75,6 +76,8 @@ def install_fake_nvml(monkeypatch, device_files, cards, init_error=None):
         ),
         "nvmlDeviceGetUtilizationRates": lambda card: SimpleNamespace(gpu=_or_error(card.busy_percent)),
         "nvmlDeviceGetCurrentClocksThrottleReasons": lambda card: card.throttle_bits,
+        "nvmlDeviceGetEnforcedPowerLimit": lambda card: 1000 * _or_error(card.power_limit_w),
+        "nvmlDeviceGetPowerManagementDefaultLimit": lambda card: 350_000,
         "nvmlDeviceGetMemoryBusWidth": lambda card: 384,
         "nvmlDeviceGetMaxPcieLinkGeneration": lambda card: 4,
         "nvmlDeviceGetCurrPcieLinkWidth": lambda card: _or_error(card.pcie_lanes),

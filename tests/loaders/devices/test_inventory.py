@@ -120,6 +120,12 @@ def test_links(driver):
     assert inventory("0,1")[0].nvlink_group is None
 
 
+@pytest.mark.parametrize(("capability", "link_gb_per_s"), [((8, 6), 14.0625), ((9, 0), 25), ((10, 0), 50)])
+def test_an_nvlink_s_speed_goes_by_the_chip(driver, capability, link_gb_per_s):
+    driver([FakeCard(f"GPU-{n}", capability=capability, nvlink_peers=(f"GPU-{1 - n}",)) for n in (0, 1)])
+    assert inventory()[0].nvlink_bytes_per_s == 4 * link_gb_per_s * 1e9
+
+
 @pytest.mark.parametrize("visible", ["", " ", "-1", "NoDevFiles"])
 def test_hiding_every_card_gives_the_cpu_even_under_a_broken_driver(driver, visible):
     driver(THREE_CARDS, init_error=pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH)

@@ -18,7 +18,7 @@ def test_each_card_tells_what_it_can(monkeypatch, tmp_path):
         FakeCard("GPU-b", free_mib=24576, busy_percent=None),
         FakeCard("GPU-c"),
     ]
-    driver = install_fake_nvml(monkeypatch, tmp_path, cards)
+    install_fake_nvml(monkeypatch, tmp_path, cards)
     devices = inventory()
     cards[2].error = pynvml.NVML_ERROR_GPU_IS_LOST
     assert take_readings(devices) == {
@@ -26,15 +26,29 @@ def test_each_card_tells_what_it_can(monkeypatch, tmp_path):
         1: CardReading(0, None, (), 1.0),
         2: CardReading(),
     }
-    assert driver.open == 0
+
+
+def test_the_driver_stays_open_between_readings(monkeypatch, tmp_path):
+    driver = install_fake_nvml(monkeypatch, tmp_path, [FakeCard("GPU-a")])
+    take_readings(inventory())
+    inventory()
+    assert driver.open > 0
 
 
 @pytest.mark.parametrize(
-    ("bits", "reasons"),
-    [(0x1, ()), (0x4, ("power",)), (0x20, ("thermal",)), (0x48, ("thermal", "hardware")), (0x80, ("power",))],
+    ("bits", "limit_w", "reasons"),
+    [
+        (0x1, 200, ()),
+        (0x4, 200, ("power",)),
+        (0x4, None, ("power",)),
+        (0x4, 350, ()),
+        (0x24, 350, ("thermal",)),
+        (0x48, 350, ("thermal", "hardware")),
+        (0x88, 200, ("hardware",)),
+    ],
 )
-def test_throttling(monkeypatch, tmp_path, bits, reasons):
-    install_fake_nvml(monkeypatch, tmp_path, [FakeCard("GPU-a", throttle_bits=bits)])
+def test_throttling(monkeypatch, tmp_path, bits, limit_w, reasons):
+    install_fake_nvml(monkeypatch, tmp_path, [FakeCard("GPU-a", throttle_bits=bits, power_limit_w=limit_w)])
     assert take_readings(inventory())[0].throttle_reasons == reasons
 
 

@@ -25,6 +25,7 @@ _PEAK_TFLOPS = {
     "RTX 3090": 71,
     "RTX 4090": 165,
 }
+_OTHER_CARD = r" Ti| D\b| Laptop|-\d+[A-Z]\b"  # after a name: another chip, or a vGPU's part of this one
 
 
 class Effort(NamedTuple):
@@ -68,8 +69,10 @@ def peak_bytes_per_s(device: Device) -> float | None:
 def peak_flops_per_s(device: Device) -> float | None:
     if not peak_bytes_per_s(device):  # a part of a card has the whole card's name
         return None
-    rated = (tflops for name, tflops in _PEAK_TFLOPS.items() if re.search(rf"\b{name}\b(?! Ti)", device.name))
-    return next((tflops * 1e12 for tflops in rated), None)
+    for name, tflops in _PEAK_TFLOPS.items():
+        if re.search(rf"\b{name}\b(?!{_OTHER_CARD})", device.name):
+            return tflops * 1e12
+    return None
 
 
 def estimate_link_s(

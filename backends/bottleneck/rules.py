@@ -33,8 +33,9 @@ def _api(window: Window) -> Verdict | None:
 
 def _idle(window: Window) -> Verdict | None:
     setup = window.setup
+    is_loaded_now = window.requests > setup.max_batch_size or _are_enough(window, window.requests)
     if not window.busy_s:
-        if window.requests and window.seconds >= _SHORTEST_WINDOW_S:
+        if is_loaded_now or (window.requests and window.seconds >= _SHORTEST_WINDOW_S):
             evidence = (
                 f"No step has ended {_period(window)} with {counted(window.requests, 'request')} in hand, "
                 "as when a long prompt is read."
@@ -42,7 +43,6 @@ def _idle(window: Window) -> Verdict | None:
             return Verdict("prefill", evidence, advice.for_prefill(setup))
         evidence = "No step has run in the last second."
         return Verdict("too_few_requests", evidence, advice.for_few_requests(setup))
-    is_loaded_now = window.requests > setup.max_batch_size or _are_enough(window, window.requests)
     if is_loaded_now or window.busy_s >= _BUSY_SHARE * max(window.seconds, _SHORTEST_WINDOW_S):
         return None
     evidence = (
@@ -118,7 +118,9 @@ def _uneven(window: Window) -> Verdict | None:
 def _host(window: Window) -> Verdict | None:
     least_share = _HOST_SHARE_ON_GPU if window.setup.on_gpu else _HOST_SHARE_ON_CPU
     # A launch blocks when the card's queue is full, which a host clock cannot tell from work.
-    is_card_busy = any((card.utilization or 0) >= _SATURATED_SHARE for card in window.cards)
+    # Only the leader's card tells: NCCL keeps a kernel running on those that wait for it.
+    own_cards = (card for card in window.cards if card.index == window.setup.stage_devices[-1])
+    is_card_busy = any((card.utilization or 0) >= _SATURATED_SHARE for card in own_cards)
     if window.host_share < least_share or is_card_busy:
         return None
     evidence = (
@@ -132,7 +134,7 @@ def _prefill(window: Window) -> Verdict | None:
     if window.prefill_share < _PREFILL_SHARE:
         return None
     evidence = (
-        f"Steps that read prompts took {window.prefill_share:.0%} of the time {_period(window)}: "
+        f"Reading prompts took {window.prefill_share:.0%} of the time {_period(window)}: "
         f"{_queue(window)}, and {_achieved(window)}."
     )
     return Verdict("prefill", evidence, advice.for_prefill(window.setup))

@@ -12,19 +12,18 @@ def count_step(scheduler: Scheduler, step: Step, packed: PackedStep, step_s: flo
     work, prompts = scheduler.work, step.chunks[step.decode_rows :]
     place = section_slices(packed.rows, packed.sequences).context_lengths
     context_tokens = int(numpy.frombuffer(packed.data, numpy.int32)[place].sum())
+    prompt_rows = sum(chunk.stop - chunk.start for chunk in prompts)
+    rows = step.decode_rows + prompt_rows
     work.steps += 1
-    work.rows += step.decode_rows
+    work.rows += rows
     work.logit_rows += packed.logit_rows
     work.context_tokens += context_tokens
     work.attended_pairs += context_tokens
     for chunk in prompts:
-        rows = chunk.stop - chunk.start
-        work.rows += rows
-        work.attended_pairs += rows * (chunk.start + chunk.stop + 1) // 2 - chunk.stop
-    if prompts:
-        work.prefill_s += step_s
-    else:
-        work.decode_s += step_s
+        work.attended_pairs += (chunk.stop - chunk.start) * (chunk.start + chunk.stop + 1) // 2 - chunk.stop
+    # By rows, since with many streams nearly every step also reads some prompt.
+    work.prefill_s += step_s * prompt_rows / rows
+    work.decode_s += step_s * step.decode_rows / rows
     work.device_s += device_s
     work.running_request_s += step_s * len(scheduler.running)
     work.waiting_request_s += step_s * len(scheduler.waiting)

@@ -7,9 +7,12 @@ from backends.bottleneck.arithmetic import effort_of, peak_bytes_per_s, peak_flo
 from backends.bottleneck.counters import ShardTimes, Work
 from backends.bottleneck.history import History, Sample
 from backends.bottleneck.splits import estimated_split, measured_split
+from backends.engine.meter import count_step
+from backends.engine.packing import pack_step
+from backends.engine.scheduler import Scheduler
 from backends.requests import EngineStats, Request
 from loaders.devices.catalog import describe_machine
-from loaders.planning.plan import Shard
+from loaders.planning.plan import EngineLimits, Shard
 from tests.support import engine
 from tests.support.planning import cpus, model, placed
 
@@ -40,6 +43,16 @@ def test_the_reason_for_waiting_is_counted(tiny_folder, limits, lacking):
     assert (work.batch_full_s > 0, work.cache_full_s > 0) == lacking
 
 
+def test_a_short_prompt_among_many_streams_is_a_small_part_of_its_step():
+    scheduler = Scheduler(EngineLimits(64, 32, 256), pages=64)
+    for number in range(18):
+        scheduler.add(number, Request([number], 9))
+    scheduler.add(18, Request([20, 21], 9))
+    step = scheduler.schedule()
+    count_step(scheduler, step, pack_step(step, []), step_s=1.0, device_s=1.0)
+    assert (scheduler.work.prefill_s, scheduler.work.decode_s) == pytest.approx((0.1, 0.9))
+
+
 @pytest.mark.parametrize(("shape", "parameters"), [("8B", 7.505e9), ("8x7B", 12.75e9)])
 def test_a_token_uses_the_active_parameters_less_the_embedding(shape, parameters):
     plan = placed("H200", model(shape))
@@ -57,9 +70,14 @@ def test_peaks_are_given_only_where_known():
         "NVIDIA A100-SXM4-80GB",
         "NVIDIA A10G",
         "NVIDIA L40",
+        "RTX 4090",
+        "RTX 4090 Laptop GPU",
+        "RTX 4090 D",
+        "NVIDIA A10-4Q",
+        "GRID A100-10C",
     ]
     peaks = [peak_flops_per_s(replace(h100, name=name)) for name in names]
-    assert peaks == [989e12, 756e12, 312e12, None, None]
+    assert peaks == [989e12, 756e12, 312e12, None, None, 165e12, None, None, None, None]
     for device in (replace(h100, virtual=True), *describe_machine("24"), *cpus(1, virtual=False)):
         assert (peak_bytes_per_s(device), peak_flops_per_s(device)) == (None, None)
 

@@ -125,6 +125,13 @@ CASES = {
         "`chunk_size: 2048`",
     ),
     "one long step": (Window(setup=H100, seconds=9, requests=2), "prefill", "9.0 s", "prefix"),
+    "a burst in its first step": (Window(setup=H100, seconds=0.1, requests=256), "prefill", "256", "prefix"),
+    "followers that spin while they wait for the leader": (
+        changed(STARVED, tensor_size=2, cards=(*STARVED.cards, Card(index=1, utilization=1.0))),
+        "host",
+        "95%",
+        "free core",
+    ),
     "a starved card": (STARVED, "host", "95%", "free core"),
     "launches that block on a busy card": (changed(FULL, host_share=0.95), "hardware_limit", "busy", "more"),
     "host work that a card hides": (changed(STARVED, host_share=0.6), "hardware_limit", "busy", "more"),

@@ -52,6 +52,7 @@ class Launch:
     def __init__(
         self, blueprint: Blueprint, plan: ReplicaPlan, name: str, new_crew: Callable[[], Crew]
     ) -> None:
+        self._rendezvous = tempfile.TemporaryDirectory(prefix="gpuloom-")  # first, since it can fail
         self.crew = new_crew()
         self.route: Route | None = None
         self.link_findings: list[str] = []
@@ -65,7 +66,6 @@ class Launch:
         self._devices = [shard.device for shard in self._plan.shards]
         self._name = name
         self._new_crew = new_crew
-        self._rendezvous = tempfile.TemporaryDirectory(prefix="gpuloom-")
 
     async def run(self) -> None:
         if len(self._devices) == 1:

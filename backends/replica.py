@@ -13,8 +13,9 @@ from backends.generation import Ticket
 from backends.launch import Blueprint, Launch
 from backends.requests import EngineStats
 from backends.totals import ModelTotals
-from backends.workers.crew import FIRST_BACK_OFF_S, LONGEST_BACK_OFF_S, Crew
+from backends.workers.crew import Crew
 from backends.workers.messages import Cancel, Order, Stage, StepReport, Submit
+from backends.workers.restarts import keep_running
 from loaders.planning.plan import ReplicaPlan
 
 log = logging.getLogger(__name__)
@@ -73,7 +74,9 @@ class Replica:
     async def start(self) -> None:
         await self.launch.run()
         self.up = True
-        self._supervisor = asyncio.create_task(self._supervise())
+        self._supervisor = asyncio.create_task(
+            keep_running(lambda: self.name, self._wait_for_failure, self._shut_down, self._restart)
+        )
 
     async def stop(self, reason: str) -> None:
         """Returns once its memory is back."""
@@ -156,33 +159,16 @@ class Replica:
                 log.warning("%s: %s", self.name, reason)
                 ticket.fail(reason)
 
-    async def _supervise(self) -> None:
-        back_off_s = FIRST_BACK_OFF_S
-        while True:
-            if self.up:
-                up_since_s = time.monotonic()
-                error: WorkerError = await asyncio.shield(self.launch.crew.failure)
-                if time.monotonic() - up_since_s > LONGEST_BACK_OFF_S:
-                    back_off_s = FIRST_BACK_OFF_S
-            self.recovering, self.error = self.up, f"{self.name}: {error}"
-            log.error("%s. Restarting in %g s.", self.error.rstrip("."), back_off_s)
-            self._go_down(self.error)
-            await self.launch.close()
-            await asyncio.sleep(back_off_s)
-            back_off_s = min(2 * back_off_s, LONGEST_BACK_OFF_S)
-            self.restarts += 1
-            try:
-                await self._relaunch()
-            except WorkerError as restart_error:
-                error = restart_error
-            else:
-                log.info("%s serves again.", self.name)
-                self.up, self.recovering, self.error = True, False, None
-                self.stats = EngineStats()
-                self.history.clear()
-                self._on_change([])
+    async def _wait_for_failure(self) -> WorkerError:
+        return await asyncio.shield(self.launch.crew.failure)
 
-    async def _relaunch(self) -> None:
+    async def _shut_down(self, reason: str, was_up: bool) -> None:
+        self.recovering, self.error = was_up, reason
+        self._go_down(reason)
+        await self.launch.close()
+
+    async def _restart(self) -> None:
+        self.restarts += 1
         self._totals.restarts += 1
         self._counted = EngineStats()
         self.launch, launched = self._new_launch(), self.plan
@@ -190,6 +176,10 @@ class Replica:
         while launched is not self.plan:
             launched = self.plan
             await self.launch.resize_cache(launched, self._blueprint().plan.architecture.adapters)
+        self.up, self.recovering, self.error = True, False, None
+        self.stats = EngineStats()
+        self.history.clear()
+        self._on_change([])
 
     def _go_down(self, reason: str) -> None:
         self.up = False

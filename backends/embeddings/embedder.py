@@ -1,8 +1,6 @@
 """The API process's handle on the embedding model: its worker, the texts that wait, and its restart."""
 
 import asyncio
-import logging
-import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,7 +10,8 @@ from msgspec.structs import replace
 from backends.embeddings.crew import EmbeddingCrew
 from backends.embeddings.messages import Embed, Embedded, Embedding, Load, Loaded
 from backends.errors import GenerationError, ModelUnavailableError, QueueFullError, WorkerError
-from backends.workers.crew import FIRST_BACK_OFF_S, LONGEST_BACK_OFF_S
+from backends.workers.process import Worker
+from backends.workers.restarts import keep_running
 from loaders.devices.device import Device
 from loaders.embedding_model import EmbeddingModel
 from loaders.limits import LimitSettings
@@ -21,8 +20,6 @@ from loaders.settings import HardwareSettings
 _USUAL_CHARACTERS_PER_TOKEN = 4
 _MOST_CHARACTERS_PER_TOKEN = 64  # a tokenizer reads all of a text before it cuts it, in 100 times its size
 _MOST_TEXTS_PER_TURN = 256
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -60,17 +57,19 @@ class Embedder:
 
     @property
     def pid(self) -> int | None:
-        return self._crew.workers[0].pid if self._crew and self._crew.workers else None
+        return self._worker.pid if self._worker else None
 
     @property
     def memory_bytes(self) -> int | None:
-        return self._crew.workers[0].heartbeat.memory_bytes if self._crew and self._crew.workers else None
+        return self._worker.heartbeat.memory_bytes if self._worker else None
 
     @property
     def peak_memory_bytes(self) -> int | None:
-        return (
-            self._crew.workers[0].heartbeat.peak_memory_bytes if self._crew and self._crew.workers else None
-        )
+        return self._worker.heartbeat.peak_memory_bytes if self._worker else None
+
+    @property
+    def _worker(self) -> Worker | None:
+        return self._crew.workers[0] if self._crew and self._crew.workers else None
 
     async def start(self) -> None:
         """If it raises or is cancelled, no worker is left."""
@@ -79,7 +78,9 @@ class Embedder:
         except WorkerError as error:
             self.error = f"{self.model.id}: {error}"
             raise WorkerError(self.error) from None
-        self._supervisor = asyncio.create_task(self._supervise())
+        self._supervisor = asyncio.create_task(
+            keep_running(lambda: self.model.id, self._serve, self._shut_down, self._restart)
+        )
 
     async def stop(self) -> None:
         """Lets the requests in hand finish, unless it is cancelled. Returns once the memory is back."""
@@ -141,33 +142,20 @@ class Embedder:
         self._is_open, self.error = True, None
         self._is_settled.set()
 
-    async def _supervise(self) -> None:
-        back_off_s, is_up = FIRST_BACK_OFF_S, True
-        while True:
-            since_s = time.monotonic()
-            try:
-                if not is_up:
-                    await self._launch()
-                    is_up, since_s = True, time.monotonic()
-                    log.info("%s serves again.", self.model.id)
-                await self._serve()
-            except WorkerError as error:
-                self.error = f"{self.model.id}: {error}"
-                self._fail_jobs(self.error)
-            if is_up and time.monotonic() - since_s > LONGEST_BACK_OFF_S:
-                back_off_s = FIRST_BACK_OFF_S
-            log.error("%s. Restarting in %g s.", (self.error or "").rstrip("."), back_off_s)
-            if is_up:
-                self._is_settled.clear()
-            self._is_open, is_up = is_up, False
-            assert self._crew
-            await self._crew.stop()
-            await asyncio.sleep(back_off_s)
-            back_off_s = min(2 * back_off_s, LONGEST_BACK_OFF_S)
-            self.restarts += 1
+    async def _shut_down(self, reason: str, was_up: bool) -> None:
+        self.error, self._is_open = reason, was_up
+        self._fail_jobs(reason)
+        if was_up:
+            self._is_settled.clear()
+        assert self._crew
+        await self._crew.stop()
 
-    async def _serve(self) -> None:
-        """Ends only by the worker's failure."""
+    async def _restart(self) -> None:
+        self.restarts += 1
+        await self._launch()
+
+    async def _serve(self) -> WorkerError:
+        """Until the worker fails."""
         crew = self._crew
         assert crew
         crew.failure.add_done_callback(lambda _: self._arrival.set())
@@ -177,13 +165,16 @@ class Embedder:
                 self._arrival.clear()
                 await self._arrival.wait()
                 continue
-            answer = await crew.ask(Embed([text[:most_characters] for _, text in turn]), Embedded)
+            try:
+                answer = await crew.ask(Embed([text[:most_characters] for _, text in turn]), Embedded)
+            except WorkerError as error:
+                return error
             for (job, text), embedding in zip(turn, answer.embeddings, strict=True):
                 was_cut = len(text) > most_characters
                 job.embeddings.append(replace(embedding, truncated=True) if was_cut else embedding)
                 if len(job.embeddings) == len(job.texts) and not job.outcome.done():
                     job.outcome.set_result(job.embeddings)
-        raise crew.failure.result()
+        return crew.failure.result()
 
     def _take_turn(self) -> list[tuple[_Job, str]]:
         turn: list[tuple[_Job, str]] = []

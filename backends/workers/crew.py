@@ -19,9 +19,6 @@ from loaders.settings import HardwareSettings
 
 ReplyKind = TypeVar("ReplyKind", bound=Reply)
 
-FIRST_BACK_OFF_S = 0.5  # before a crew that failed is started again
-LONGEST_BACK_OFF_S = 60.0  # one that stayed up for this long starts again from the first
-
 _SILENT_AFTER_S = 8 * HEARTBEAT_S
 # By the kernel's word for a process. One that waits for a core or a disk is slow, not frozen, and one
 # that sleeps may be waiting for a driver that another process holds.

@@ -11,8 +11,7 @@ from backends.errors import WorkerError
 from backends.links.connect import verify
 from backends.links.group import Group
 from backends.links.probe import offers_direct_copies, probe_pair
-from backends.workers.environment import visible_uuids
-from backends.workers.own_device import choose_kernels, open_device, require_cuda
+from backends.workers.own_device import choose_kernels, open_all, open_device
 
 _TIMED_BYTES = 2**25
 _TIMED_RUNS = 3
@@ -31,10 +30,7 @@ def run_trial(trial: Trial) -> Iterator[Imported | Link | Reduced]:
 
 
 def _try_pairs(trial: TryPairs) -> Iterator[Link]:
-    places = [torch.device("cpu")] * len(trial.devices)
-    if uuids := visible_uuids(trial.devices):
-        require_cuda()
-        places = [torch.device("cuda", uuids.index(str(device.uuid))) for device in trial.devices]
+    places = open_all(trial.devices)
     torch.seed()
     for first, second in trial.pairs:
         one, other = places[first], places[second]

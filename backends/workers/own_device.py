@@ -1,6 +1,7 @@
 """Opens the device that a worker was given, and picks the kernels for it."""
 
 import warnings
+from collections.abc import Sequence
 
 import torch
 
@@ -8,6 +9,7 @@ from backends.errors import WorkerError
 from backends.kernels.interface import Kernels
 from backends.kernels.twins import TorchKernels
 from backends.matrices.products import Products, TorchProducts
+from backends.workers.environment import visible_uuids
 from loaders.devices.device import Device
 
 
@@ -40,6 +42,14 @@ def open_device(device: Device) -> torch.device:
     torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
     torch.backends.cuda.preferred_blas_library("cublaslt")  # which splits long sums better for few rows
     return torch.device("cuda", 0)
+
+
+def open_all(devices: Sequence[Device]) -> list[torch.device]:
+    """For a process that was started on the first of these devices, with the rest as its peers."""
+    if not (uuids := visible_uuids(devices)):
+        return [torch.device("cpu")] * len(devices)
+    require_cuda()
+    return [torch.device("cuda", uuids.index(str(device.uuid))) for device in devices]
 
 
 def own_uuid(device: Device) -> str | None:

@@ -3,17 +3,13 @@
 import torch
 
 from backends.links.probe import offers_direct_copies, probe_pair
-from backends.workers.environment import visible_uuids
 from backends.workers.messages import Probed, ProbeLinks, Stage
-from backends.workers.own_device import require_cuda
+from backends.workers.own_device import open_all
 from backends.workers.progress import Progress
 
 
 def probe_links(order: ProbeLinks, progress: Progress) -> Probed:
-    places = [torch.device("cpu")] * len(order.devices)
-    if uuids := visible_uuids(order.devices):
-        require_cuda()
-        places = [torch.device("cuda", uuids.index(str(device.uuid))) for device in order.devices]
+    places = open_all(order.devices)
     torch.seed()
     progress.enter(Stage.LINK_PROBE)
     for first, second in order.pairs:

@@ -84,9 +84,10 @@ def _describe_card(card: Device, own_bytes: int, own_workers: Sequence[Worker]) 
     with suppress(pynvml.NVMLError):
         handle = pynvml.nvmlDeviceGetHandleByUUID(card.uuid)
         held: dict[int, int | None] = {}
+        # With an old driver, the names without a version raise an error that is no NVMLError.
         for query in (
-            pynvml.nvmlDeviceGetComputeRunningProcesses,
-            pynvml.nvmlDeviceGetGraphicsRunningProcesses,
+            pynvml.nvmlDeviceGetComputeRunningProcesses_v3,
+            pynvml.nvmlDeviceGetGraphicsRunningProcesses_v3,
         ):
             with suppress(pynvml.NVMLError):
                 held |= {process.pid: process.usedGpuMemory for process in query(handle)}

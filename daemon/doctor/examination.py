@@ -1,7 +1,7 @@
 """The checks in their order. Each goes on with what the earlier ones could find out."""
 
 import os
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -75,7 +75,7 @@ def examine(config_file: Path | None, timeout_s: float) -> Iterator[Finding]:
         )
         yield Finding("links", "warning", text, "Free 2 GiB there, and run this again.")
     if len(working) > 1:
-        joined: Sequence[int] = sorted(layout.joined) if layout else ()
+        joined = sorted(layout.joined) if layout else []
         yield from check_links(working, joined, loaded.config.hardware.link_route, timeout_s)
 
 

@@ -25,14 +25,20 @@ _MOST_STALLS = 2  # each takes a whole deadline, and a machine that has two has 
 
 
 def check_links(
-    devices: Sequence[Device], joined: Collection[int], first_route: LinkRoute, timeout_s: float
+    devices: Sequence[Device], joined: Sequence[Collection[int]], first_route: LinkRoute, timeout_s: float
 ) -> Iterator[Finding]:
-    """`joined` are the devices that the plan links. Only among those is the lack of a route an error."""
+    """`joined` has the devices of each split replica. Only among those is the lack of a route an error."""
     links = _try_pairs(devices, timeout_s)
     yield _describe_links(devices, links)
-    members = [device for device in devices if device.index in joined]
-    level: Level = "error" if len(members) > 1 else "warning"
-    members = members if len(members) > 1 else list(devices)
+    groups = [[device for device in devices if device.index in indices] for indices in joined]
+    groups = [members for members in groups if len(members) > 1]
+    for members in groups or [list(devices)]:
+        yield from _find_route(members, links, first_route, "error" if groups else "warning", timeout_s)
+
+
+def _find_route(
+    members: list[Device], links: Sequence[Link], first_route: LinkRoute, level: Level, timeout_s: float
+) -> Iterator[Finding]:
     indices = [device.index for device in members]
     try:
         routes = routes_for(_empty_replica(members), first_route)
@@ -50,7 +56,7 @@ def check_links(
             details = {"route": route.name, "devices": indices, "bytes_per_s": outcome.bytes_per_s}
             yield Finding("route", "ok", f"{text}{outcome.bytes_per_s / 1e9:.2f} GB/s.", details=details)
             return
-        text = f"{subject} failed: {outcome.problem}"
+        text = f"{subject} failed among {numbered_devices(indices)}: {outcome.problem}"
         yield from_error("route", text, route.suspect, level if route is routes[-1] else "warning")
 
 

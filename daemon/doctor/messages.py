@@ -36,7 +36,7 @@ class Inventory(msgspec.Struct, frozen=True, tag=True):
 
 class Layout(msgspec.Struct, frozen=True, tag=True):
     used: frozenset[int]  # the devices that the plan gives work
-    joined: frozenset[int]  # those that hold part of a split replica
+    joined: frozenset[tuple[int, ...]]  # the devices of each split replica
 
 
 Order = CheckPort | CheckCards | CheckModels

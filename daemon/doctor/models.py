@@ -121,5 +121,5 @@ def _check_plan(
     replicas = [replica.device_indices for model in models for replica in model.replicas]
     yield Layout(
         frozenset(entry.device.index for plan in plans for entry in plan.devices if entry.planned_bytes),
-        frozenset(index for indices in replicas if len(indices) > 1 for index in indices),
+        frozenset(tuple(sorted(indices)) for indices in replicas if len(indices) > 1),
     )

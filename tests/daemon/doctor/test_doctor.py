@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+from itertools import combinations
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,7 +9,9 @@ import psutil
 import pynvml
 import pytest
 import yaml
+from msgspec.structs import replace
 
+from backends.diagnosis.messages import Link, Reduced
 from daemon.console.status import Worker
 from daemon.doctor.cards import check_cards
 from daemon.doctor.links import check_links
@@ -116,7 +119,7 @@ def test_a_corrupting_link_matters_only_if_no_route_is_left(tmp_path, monkeypatc
     devices = [
         Device(index=index, kind="cpu", name="CPU", total_bytes=GIB, free_bytes=GIB) for index in (0, 1)
     ]
-    links, route = check_links(devices, [0, 1], "auto", 200)
+    links, route = check_links(devices, [(0, 1)], "auto", 200)
     assert (links.level, route.level) == ("warning", level)
     assert "wrong bytes" in links.text
     assert route.text.startswith("host ")
@@ -132,12 +135,44 @@ def test_our_own_workers_count_as_free_and_other_holders_are_named(tmp_path, mon
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     holders = {"GPU-a": [], "GPU-b": [SimpleNamespace(pid=os.getpid(), usedGpuMemory=20 * GIB)]}
     monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", lambda uuid: uuid)
-    monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", holders.get)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses_v3", holders.get)
     worker = Worker(pid=1, device=0, planned_bytes=23 * GIB, uuid="GPU-a", memory_bytes=22 * GIB)
     inventory, _, ours, theirs, _ = check_cards(HardwareSettings(), [worker])
     assert [device.free_bytes for device in inventory.devices] == [23 * GIB, 4 * GIB]
     assert (ours.level, theirs.level) == ("ok", "warning")
     assert f"20.00 GiB: {psutil.Process().name()!r} (pid {os.getpid()})" in theirs.text
+
+
+def test_a_driver_too_old_to_list_processes_still_has_its_cards_described(tmp_path, monkeypatch):
+    def absent(card):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+
+    install_fake_nvml(monkeypatch, tmp_path, [FakeCard("GPU-a")])
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    for kind in ("Compute", "Graphics"):
+        monkeypatch.setattr(pynvml, f"nvmlDeviceGet{kind}RunningProcesses_v3", absent)
+    *_, card = check_cards(HardwareSettings(), [])
+    assert (card.level, card.text) == ("ok", "device 0 (RTX 3090): 23.68 GiB free of 24.00 GiB.")
+
+
+def test_each_replica_gets_the_route_that_its_own_links_allow(monkeypatch):
+    """As with two bridged pairs of cards, between which the driver offers nothing."""
+
+    def try_pairs(devices, timeout_s):
+        pairs = combinations(range(4), 2)
+        return [Link(pair, "direct" if pair in bridged else "indirect", (1, 1)) for pair in pairs]
+
+    bridged = [(0, 1), (2, 3)]
+    monkeypatch.setattr("daemon.doctor.links._try_pairs", try_pairs)
+    monkeypatch.setattr("daemon.doctor.links._try_route", lambda *_: Reduced(1))
+    cards = [replace(CARD, index=index) for index in range(4)]
+
+    def routes(joined):
+        _, *findings = check_links(cards, joined, "auto", 1)
+        return [(each.details["route"], each.details["devices"]) for each in findings]
+
+    assert routes(bridged) == [("nccl", [0, 1]), ("nccl", [2, 3])]
+    assert routes([]) == [("nccl-shared-memory", [0, 1, 2, 3])]
 
 
 def test_a_missing_compiler_fails_only_where_the_plan_needs_triton(monkeypatch):

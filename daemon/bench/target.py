@@ -9,7 +9,8 @@ from urllib.parse import urlsplit
 from daemon.bench.errors import BenchError
 from daemon.config.load import load_config
 from daemon.config.schema import NetworkSettings
-from endpoints.auth import load_or_create_keys
+from endpoints.auth import read_keys
+from loaders.errors import GpuloomError
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,14 @@ def find_target(
             raise BenchError("--config would not be used: it gives the address, and a local server's key")
         return Target(base_url, api_key)
 
-    loaded = load_config(config_file)
+    try:
+        loaded = load_config(config_file)
+    except GpuloomError as error:
+        raise BenchError(
+            f"{error}\nTo reach a daemon without the config, give --url and --api-key."
+        ) from None
     if api_key is None and loaded.keys_file.exists():
-        keys, _ = load_or_create_keys(loaded.keys_file)
+        keys = read_keys(loaded.keys_file)
         api_key = keys.admin_key if admin else next(iter(keys.api_keys), keys.admin_key)
     return Target(base_url or _own_url(loaded.config.network), api_key)
 

@@ -8,15 +8,12 @@ from typing import Annotated
 
 import typer
 
-from daemon.commands.options import ConfigOption
+from daemon.commands.options import ApiKeyOption, ConfigOption, UrlOption
 
 
 def bench(
     config: ConfigOption = None,
-    url: Annotated[
-        str | None,
-        typer.Option(help="The server, such as http://host:5000/v1. Default: the config's daemon."),
-    ] = None,
+    url: UrlOption = None,
     model: Annotated[str | None, typer.Option(help="Default: the first that the server lists.")] = None,
     workload: Annotated[
         list[str] | None,
@@ -28,12 +25,7 @@ def bench(
     runs: Annotated[
         int, typer.Option(min=1, help="Timed runs of each workload; the median is reported.")
     ] = 3,
-    api_key: Annotated[
-        str | None,
-        typer.Option(
-            envvar="GPULOOM_API_KEY", help="Default, for a server on this machine: the config's key."
-        ),
-    ] = None,
+    api_key: ApiKeyOption = None,
     timeout_s: Annotated[float, typer.Option("--timeout", help="Seconds that one request may take.")] = 600,
     as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
 ) -> None:

@@ -59,13 +59,18 @@ class Conversation:
         messages = [*self._messages, {"role": "user", "content": _valid(question)}]
         body = self._fields | {"messages": messages}
         pieces: list[str] = []
-        note = None
+        note, is_reasoning = None, False
         try:
             for chunk in stream(self._target, "/chat/completions", body, _Chunk, _SILENCE_S):
                 if chunk.error:
                     raise ServerError(chunk.error.message)
                 for choice in chunk.choices:
-                    show(choice.delta.reasoning_content or "", sys.stderr, end="")
+                    if choice.delta.reasoning_content:
+                        is_reasoning = True
+                        show(choice.delta.reasoning_content, sys.stderr, end="")
+                    if is_reasoning and choice.delta.content:
+                        is_reasoning = False
+                        show("", sys.stderr)  # a terminal shows both streams
                     pieces.append(choice.delta.content or "")
                     show(pieces[-1], sys.stdout, end="")
                     if choice.finish_reason == "length":

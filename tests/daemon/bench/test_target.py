@@ -52,3 +52,11 @@ def test_bad_input_is_named(folder, url, api_key, message):
 def test_a_config_that_would_not_be_used_is_refused(folder):
     with pytest.raises(BenchError, match="--config would not be used"):
         find_target(folder / "config.yml", "localhost:7000", "given")
+
+
+def test_a_broken_config_says_how_to_reach_the_daemon_without_it(folder):
+    """The daemon goes on with its last good config, and that is when its status is wanted."""
+    (folder / "config.yml").write_text("network: {port: many}")
+    with pytest.raises(BenchError, match=r"(?s)network\.port.*--url and --api-key"):
+        find_target(None, None, None)
+    assert find_target(None, "localhost:7000", "given") == Target("http://localhost:7000/v1", "given")

@@ -8,8 +8,11 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import msgspec
 import pytest
 
+from daemon.bench.target import Target
+from daemon.console.conversation import Conversation
 from daemon.console.status import ConfigState, Model, Replica, Status, Totals, Verdict
 from daemon.console.status_report import draw_status
 from daemon.console.text import plain
@@ -87,6 +90,18 @@ def test_chat_remembers_stops_at_ctrl_c_and_prints_only_text(tmp_path):
     assert (chat.returncode, errors) == (0, "note: stopped\n")
     said = ["Be brief.", "go on for ever", "[red]a\x1b[2Jb\n", "and now?"]
     assert [message["content"] for message in server.asked[-1]] == said
+
+
+def test_an_answer_starts_on_a_line_of_its_own_after_reasoning(monkeypatch, capsys):
+    def stream(target, path, body, kind, timeout_s):
+        for delta in ({"reasoning_content": "H"}, {"reasoning_content": "m."}, {"content": "Yes."}, {}):
+            yield msgspec.convert({"choices": [{"delta": delta}]}, kind)
+
+    monkeypatch.setattr("daemon.console.conversation.stream", stream)
+    with monkeypatch.context() as terminal:
+        terminal.setattr(sys, "stderr", sys.stdout)
+        Conversation(Target(""), "m", None, None).ask("Well?")
+    assert capsys.readouterr().out == "Hm.\nYes.\n"
 
 
 def test_no_control_code_survives():

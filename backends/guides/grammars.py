@@ -7,6 +7,8 @@ from typing import Any
 
 from llguidance import gbnf_to_lark, regex_to_lark
 
+from backends.guides.schemas import for_llguidance
+
 # Given free rein, a small model writes white space until its tokens run out.
 _JSON_OPTIONS = {"whitespace_pattern": r"\x20|\n[\x20\t]{0,32}"}
 _GBNF_ESCAPE = re.compile(r"\\(?:x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|.)")
@@ -22,7 +24,7 @@ def json_expression(schema: Mapping[str, Any]) -> str:
     if not isinstance(own, dict):
         raise GrammarError("x-guidance should be an object.")
     options = own if "whitespace_flexible" in own else _JSON_OPTIONS | own
-    return f"%json {json.dumps({**schema, 'x-guidance': options}, ensure_ascii=False)}"
+    return f"%json {json.dumps(for_llguidance(schema) | {'x-guidance': options}, ensure_ascii=False)}"
 
 
 def regex_expression(pattern: str) -> str:

@@ -6,6 +6,7 @@ chain of rules. Here that ends only the trial.
 
 import functools
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -20,6 +21,8 @@ from loaders.errors import GpuloomError
 _LARGEST_GRAMMAR_BYTES = 2**20
 _LONGEST_WAIT_S = 60
 _LONGEST_CAUSE_CHARACTERS = 400
+# Where a pattern or a schema stands in Lark that the client never saw.
+_PLACE_IN_OUR_RULE = re.compile(r"^at 1\(8\): |^at \d+\(\d+\): (?=failed to compile JSON schema)")
 
 
 def tried_lark(trial: Trial) -> str:
@@ -37,7 +40,7 @@ def _cause(problem: str) -> str:
     first, *others = problem.strip().split("\n")
     details = [line.removeprefix("error: ") for line in others if line.startswith("error: ")]
     cause = " ".join([first.partition("; following special tokens")[0], *details[:1]])
-    cause = cause.removeprefix("at 1(8): ")  # where a schema or a pattern stands in our own rule
+    cause = _PLACE_IN_OUR_RULE.sub("", cause)
     half = _LONGEST_CAUSE_CHARACTERS // 2
     return cause if len(cause) <= 2 * half else f"{cause[:half]}...{cause[-half:]}"
 

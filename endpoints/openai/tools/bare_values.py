@@ -4,14 +4,13 @@ A schema that no grammar was made of has not been checked, and may hold anything
 """
 
 from typing import Any
-from urllib.parse import unquote
 
 import msgspec
 
+from backends.guides.schemas import copy_schema, follow, is_pointer, keywords, listed_values, subschemas
 from endpoints.openai.tools.json_calls import write_json
 from endpoints.openai.tools.lark import SchemaError
 
-_REMARKS = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema", "$id"}
 _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
 _OPTIONS = "x-guidance"  # llguidance reads them only at the top of a schema
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as the templates write them
@@ -30,15 +29,12 @@ _MOST_BRANCHES = 64  # references may run in a circle
 class BareValues:
     def __init__(self, schema: dict[str, Any]) -> None:
         self._root = schema
-        self._object = schema
-        if "$ref" in schema and "properties" not in schema:
-            self._object = self._follow(schema["$ref"])
-        properties = self._object.get("properties")
+        properties = schema.get("properties")
         self._properties: dict[str, Any] = properties if isinstance(properties, dict) else {}
 
     @property
     def takes_anything(self) -> bool:
-        return not self._properties and self._object.get("additionalProperties", True) is True
+        return not self._properties and self._root.get("additionalProperties", True) is True
 
     def as_json(self, key: str, text: str) -> str:
         """Text that is not of its type stays a string, for the client to judge."""
@@ -57,9 +53,9 @@ class BareValues:
 
     def names(self) -> dict[str, bool]:
         """Whether each parameter is required."""
-        if others := sorted(self._object.keys() - _PLAIN_OBJECT - _REMARKS - {_OPTIONS}):
+        if others := sorted(keywords(self._root) - _PLAIN_OBJECT):
             raise SchemaError(f"this model writes parameters one by one, which rules out {others[0][:64]!r}")
-        required = self._object.get("required", [])
+        required = self._root.get("required", [])
         if not isinstance(required, list) or not all(isinstance(key, str) for key in required):
             raise SchemaError("`required` must be a list of names")
         allowed = {key: False for key, schema in self._properties.items() if schema is not False}
@@ -68,15 +64,15 @@ class BareValues:
     def is_free_text(self, key: str) -> bool:
         """Any string will do, and nothing else but perhaps null."""
         branches = self._branches(key)
-        is_bare = all(branch.keys() - _REMARKS == {"type"} for branch in branches)
+        is_bare = all(keywords(branch) == {"type"} for branch in branches)
         return is_bare and set().union(*map(_types, branches)) - {"null"} == {"string"}
 
     def words(self, key: str) -> list[str]:
         """The values of a parameter that is one of some strings, or null."""
         values: list[Any] = []
         for branch in self._branches(key):
-            listed = [None] if branch.get("type") == "null" else _listed(branch)
-            if not listed or not branch.keys() - _REMARKS <= {"type", "enum", "const"}:
+            listed = [None] if branch.get("type") == "null" else listed_values(branch)
+            if not listed or not keywords(branch) <= {"type", "enum", "const"}:
                 return []
             types = _types(branch)
             values += [value for value in listed if types & _TYPE_NAMES[type(value)]]
@@ -85,53 +81,41 @@ class BareValues:
         return ["null" if value is None else value for value in values]
 
     def standalone_schema(self, key: str) -> dict[str, Any]:
-        schema = self._properties.get(key, self._object.get("additionalProperties", True))
+        schema = self._properties.get(key, self._root.get("additionalProperties", True))
         options = {_OPTIONS: self._root.get(_OPTIONS, {})}
-        moved = _move_references(schema)
-        if moved == schema:
-            return (schema if isinstance(schema, dict) else {"allOf": [schema]}) | options
-        root = {name: value for name, value in self._root.items() if name not in (*_REMARKS, _OPTIONS)}
+        schema = schema if isinstance(schema, dict) else {"allOf": [schema]}
+        if (moved := _move_references(schema)) == schema:
+            return schema | options
+        root = {name: value for name, value in self._root.items() if name in _PLAIN_OBJECT}
         return {"allOf": [moved], "$defs": {"root": _move_references(root)}} | options
 
     def _branches(self, key: str) -> list[dict[str, Any]]:
         branches, waiting = [], [self._properties.get(key)]
         for _ in range(_MOST_BRANCHES):
             schema: Any = waiting.pop()
-            keys = schema.keys() - _REMARKS if isinstance(schema, dict) else set()
+            keys = keywords(schema) if isinstance(schema, dict) else set()
             if keys == {"$ref"}:
-                waiting.append(self._follow(schema["$ref"]))
+                waiting.append(follow(self._root, schema["$ref"]))
             elif keys in ({"anyOf"}, {"oneOf"}) and isinstance(options := schema[keys.pop()], list):
                 waiting += options
+            elif keys == {"allOf"} and isinstance(parts := schema["allOf"], list) and len(parts) == 1:
+                waiting += parts  # older pydantic wraps a reference that has a description
             else:
                 branches.append(schema if isinstance(schema, dict) else {})
             if not waiting:
                 return branches
         return [{}]
 
-    def _follow(self, reference: object) -> dict[str, Any]:
-        node: Any = self._root if isinstance(reference, str) and reference.startswith("#") else None
-        for step in unquote(str(reference)).split("/")[1:]:
-            node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
-        return node if isinstance(node, dict) else {}
-
-
-def _listed(schema: dict[str, Any]) -> list[Any]:
-    values = [schema["const"]] if "const" in schema else schema.get("enum")
-    return values if isinstance(values, list) else []
-
 
 def _types(schema: dict[str, Any]) -> set[str]:
     if (stated := schema.get("type")) is None:
-        return set().union(*(_TYPE_NAMES[type(value)] for value in _listed(schema)))
+        return set().union(*(_TYPE_NAMES[type(value)] for value in listed_values(schema)))
     return set(map(str, stated if isinstance(stated, list) else [stated]))
 
 
-def _move_references(node: Any) -> Any:
-    if isinstance(node, list):
-        return [_move_references(item) for item in node]
-    if not isinstance(node, dict):
-        return node
-    moved = {name: _move_references(value) for name, value in node.items()}
-    if isinstance(reference := node.get("$ref"), str) and reference.startswith("#"):
-        moved["$ref"] = f"#/$defs/root{reference[1:]}"
+def _move_references(schema: dict[str, Any]) -> dict[str, Any]:
+    moved = copy_schema(schema)
+    for node in subschemas(moved):
+        if is_pointer(node.get("$ref")):
+            node["$ref"] = f"#/$defs/root{node['$ref'][1:]}"
     return moved

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from backends.guides.grammars import json_expression
 from loaders.text.tokenizer import Tokenizer
 
 # The spacing that chat templates write. Free spacing lets a weak model write spaces for ever.
@@ -41,7 +42,7 @@ class Lark:
     def json(self, schema: Mapping[str, Any]) -> str:
         if not isinstance(own := schema.get("x-guidance", {}), dict):
             raise SchemaError("x-guidance should be an object")
-        return self.rule(f"%json {json.dumps({**schema, 'x-guidance': own | _SPACING})}")
+        return self.rule(json_expression({**schema, "x-guidance": own | _SPACING}))
 
     def text_through(self, end: str) -> str:
         """Any text, up to and with the first `end`."""

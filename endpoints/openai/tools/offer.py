@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from backends.guides.schemas import follow, keywords
 from endpoints.errors import ApiError, quoted
 from endpoints.openai.tools.parameters import Function, FunctionName, ToolChoice, ToolParameters
 
@@ -35,7 +36,18 @@ class Offer:
 
 
 def schema_of(function: Function) -> dict[str, Any]:
-    return function.parameters or {"type": "object", "properties": {}}
+    """pydantic writes a recursive model as a reference, where templates and grammars look for properties."""
+    schema = function.parameters or {"type": "object", "properties": {}}
+    match schema:
+        case {"$ref": reference, **rest} | {"allOf": [{"$ref": reference}], **rest} if _is_alias(schema):
+            target = follow(schema, reference)
+            if target and all(target.get(key, rest[key]) == rest[key] for key in keywords(rest)):
+                return target | rest
+    return schema
+
+
+def _is_alias(schema: dict[str, Any]) -> bool:
+    return "properties" not in schema and ("$ref" in schema or len(schema["allOf"][0]) == 1)
 
 
 def read_offer(parameters: ToolParameters) -> Offer | None:

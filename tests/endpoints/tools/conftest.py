@@ -3,6 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from backends.guides.guides import Guides
 from backends.requests import Output
 from endpoints.body import validate
 from endpoints.openai.job import prepare_chat
@@ -58,3 +59,17 @@ def answer(tokenizer):
         ][0]
 
     return answer
+
+
+@pytest.fixture(scope="session")
+def guides(tool_folder, tokenizer):
+    return Guides(tool_folder, len(tokenizer.pieces))
+
+
+@pytest.fixture(scope="session")
+def admits(guides, tokenizer):
+    def admits(choice, text):
+        guide, ids = guides.guide_for(choice.request), [*tokenizer.encode_exactly(text), tokenizer.eos_id]
+        return all(guide.allowed(ids[:place])[token_id] for place, token_id in enumerate(ids))
+
+    return admits

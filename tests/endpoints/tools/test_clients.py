@@ -22,6 +22,16 @@ class Weather(BaseModel):
     days: int = Field(ge=1, le=9)
 
 
+class Truth(BaseModel):
+    kind: Literal["truth"]
+    value: bool
+
+
+class Negation(BaseModel):
+    kind: Literal["not"]
+    of: "Truth | Negation" = Field(discriminator="kind")
+
+
 TOOL = openai.pydantic_function_tool(Weather)
 NAMED = {"type": "function", "function": {"name": "Weather"}}
 
@@ -84,6 +94,23 @@ def test_a_forced_call_whole_and_streamed_and_its_follow_up(tiny, template):
         model="model", messages=[*QUESTION, choice.message, result], tools=[TOOL], max_tokens=1
     )
     assert after.usage.prompt_tokens > whole.usage.prompt_tokens + len(call.function.arguments) // 2
+
+
+def test_a_recursive_model_as_format_and_as_tool_whole_and_streamed(tiny):
+    completions = tiny("qwen3_coder")
+    request = {"model": "model", "messages": QUESTION, "seed": 1, "extra_body": {"thinking_budget": 0}}
+    as_format = request | {"response_format": Negation}
+    with completions.stream(**as_format) as stream:
+        streamed = stream.get_final_completion()
+    for reply in (completions.parse(**as_format), streamed):
+        assert isinstance(reply.choices[0].message.parsed, Negation)
+
+    as_tool = request | {"tools": [openai.pydantic_function_tool(Negation)], "tool_choice": "required"}
+    as_tool["parallel_tool_calls"] = False
+    with completions.stream(**as_tool) as stream:
+        streamed = stream.get_final_completion()
+    for reply in (completions.parse(**as_tool), streamed):
+        assert isinstance(reply.choices[0].message.tool_calls[0].function.parsed_arguments, Negation)
 
 
 def test_the_budget_closes_reasoning_and_the_forced_call_follows(tiny):

@@ -4,7 +4,6 @@ import random
 import jsonschema
 import pytest
 
-from backends.guides.guides import Guides
 from endpoints.openai.tools.formats import DIALECTS
 
 SCHEMAS = {
@@ -26,20 +25,6 @@ SCHEMAS = {
 }
 TOOLS = [{"function": {"name": name, "parameters": schema}} for name, schema in SCHEMAS.items()]
 NOTE = {"properties": {"text": {"type": "string"}, "n": {"type": "integer"}}, "required": ["text"]}
-
-
-@pytest.fixture(scope="module")
-def guides(tool_folder, tokenizer):
-    return Guides(tool_folder, len(tokenizer.pieces))
-
-
-@pytest.fixture(scope="module")
-def admits(guides, tokenizer):
-    def admits(choice, text):
-        guide, ids = guides.guide_for(choice.request), [*tokenizer.encode_exactly(text), tokenizer.eos_id]
-        return all(guide.allowed(ids[:place])[token_id] for place, token_id in enumerate(ids))
-
-    return admits
 
 
 @pytest.mark.parametrize("name", DIALECTS)

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from functools import partial
 
 from backends.generation import Generation
@@ -20,7 +19,7 @@ from endpoints.openai.reasoning import read_reasoning
 from endpoints.openai.reply_parser import ReplyShape
 from endpoints.openai.rules import format_lark, make_rules
 from endpoints.openai.tools.formats import choose_format
-from endpoints.openai.tools.grammar import make_grammar, needs_grammar
+from endpoints.openai.tools.grammar import make_grammar, needs_grammar, under_grammar
 from endpoints.openai.tools.offer import Offer, read_offer
 from endpoints.openai.variations import negative_ids
 from loaders.limits import LimitSettings
@@ -122,10 +121,12 @@ def _expect_calls(
     dialect = choose_format(model.text, model.settings.tool_format).dialect
     answer_rule, grammar = format_lark(parameters), ""
     if needs_grammar(offer, bool(answer_rule)):
+        dialect = under_grammar(dialect, offer, bool(answer_rule))
         grammar = make_grammar(offer, dialect, model.text.tokenizer, answer_rule)
-        dialect = replace(dialect, openers=dialect.openers[:1])
     in_reasoning = model.settings.tool_calls_in_reasoning and not grammar
-    shape = ReplyShape(reasoning, dialect, offer.schemas, in_reasoning, offer.allows_several, offer.is_legacy)
+    shape = ReplyShape(
+        reasoning, dialect, offer.signatures, in_reasoning, offer.allows_several, offer.is_legacy
+    )
     return shape, grammar
 
 

@@ -33,10 +33,8 @@ class ParsedChoice(Choice):
     def add(self, output: Output) -> None:
         super().add(output)
         self._parser.add(self._texts[-1], is_last=self.finish_reason is not None)
-        if self._parser.calls and not self._shape.allows_several:
-            del self._parser.calls[1:]
-            if self.finish_reason != "stop":
-                self.finish_reason, self._eos_reason = "stop", "tool_call"
+        if self._parser.calls and not self._shape.allows_several and self.finish_reason != "stop":
+            self.finish_reason, self._eos_reason = "stop", "tool_call"
 
     def take(self) -> Delta:
         delta, parser = super().take(), self._parser

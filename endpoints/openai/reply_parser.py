@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from backends.guides.rules import Reasoning
 from endpoints.openai.cursor import Cursor, Reading
 from endpoints.openai.tools.call_parser import CallParser
-from endpoints.openai.tools.dialect import Call, Dialect, Schemas
+from endpoints.openai.tools.dialect import Call, Dialect, Signatures
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class ReplyShape:
 
     reasoning: Reasoning | None = None
     dialect: Dialect | None = None
-    schemas: Schemas = field(default_factory=dict)
+    signatures: Signatures = field(default_factory=dict)
     calls_in_reasoning: bool = False
     allows_several: bool = True
     is_legacy: bool = False
@@ -70,4 +70,6 @@ class ReplyParser:
 
     def _call_parser(self) -> CallParser | None:
         shape = self._shape
-        return CallParser(shape.dialect, shape.schemas, self.calls) if shape.dialect else None
+        if shape.dialect is None:
+            return None
+        return CallParser(shape.dialect, shape.signatures, self.calls, allows_several=shape.allows_several)

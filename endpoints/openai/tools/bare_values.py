@@ -37,19 +37,17 @@ class BareValues:
         return not self._properties and self._root.get("additionalProperties", True) is True
 
     def as_json(self, key: str, text: str) -> str:
-        """Text that is not of its type stays a string, for the client to judge."""
-        types = set().union(*map(_types, self._branches(key)))
-        words = self.words(key)
-        if words or self.is_free_text(key):
-            types.discard("string")  # its quotes are its own
-            if not types or (words and text in words and text != "null"):
-                return write_json(text)
+        """A string's quotes are its own. Text of another type stays a string, for the client to judge."""
+        if text != "null" and text in self.words(key):
+            return write_json(text)
         spelled = _PYTHON_WORDS.get(text.strip(), text.strip())
         try:
             value = msgspec.json.decode(spelled)
         except (msgspec.MsgspecError, ValueError, RecursionError):
             return write_json(text)
-        return spelled if not types or types & _TYPE_NAMES[type(value)] else write_json(text)
+        types = set().union(*map(_types, self._branches(key)))
+        fits = not isinstance(value, str) and (not types or types & _TYPE_NAMES[type(value)])
+        return spelled if fits else write_json(text)
 
     def names(self) -> dict[str, bool]:
         """Whether each parameter is required."""
@@ -81,7 +79,7 @@ class BareValues:
         return ["null" if value is None else value for value in values]
 
     def standalone_schema(self, key: str) -> dict[str, Any]:
-        schema = self._properties.get(key, self._root.get("additionalProperties", True))
+        schema = self._schema_of(key)
         options = {_OPTIONS: self._root.get(_OPTIONS, {})}
         schema = schema if isinstance(schema, dict) else {"allOf": [schema]}
         if (moved := _move_references(schema)) == schema:
@@ -89,8 +87,11 @@ class BareValues:
         root = {name: value for name, value in self._root.items() if name in _PLAIN_OBJECT}
         return {"allOf": [moved], "$defs": {"root": _move_references(root)}} | options
 
+    def _schema_of(self, key: str) -> Any:
+        return self._properties.get(key, self._root.get("additionalProperties", True))
+
     def _branches(self, key: str) -> list[dict[str, Any]]:
-        branches, waiting = [], [self._properties.get(key)]
+        branches, waiting = [], [self._schema_of(key)]
         for _ in range(_MOST_BRANCHES):
             schema: Any = waiting.pop()
             keys = keywords(schema) if isinstance(schema, dict) else set()

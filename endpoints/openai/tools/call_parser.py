@@ -1,18 +1,21 @@
 """Takes the tool calls out of a text as it arrives."""
 
 from endpoints.openai.cursor import Cursor, Reading
-from endpoints.openai.tools.dialect import Call, Dialect, NotACallError, Schemas
+from endpoints.openai.tools.dialect import Call, Dialect, NotACallError, Signatures
 
 
 class CallParser:
     """A call is held back until it is whole. It takes the spaces around it along, and between two texts
-    leaves a line break. Nothing else is dropped.
+    leaves a line break. Nothing else is dropped, but what follows the only call allowed.
     """
 
-    def __init__(self, dialect: Dialect, schemas: Schemas, calls: list[Call]) -> None:
+    def __init__(
+        self, dialect: Dialect, signatures: Signatures, calls: list[Call], *, allows_several: bool = True
+    ) -> None:
         self._dialect = dialect
-        self._schemas = schemas
+        self._signatures = signatures
         self._calls = calls  # the caller's, and only added to
+        self._allows_several = allows_several
         self._cursor = Cursor()
         self._texts: list[str] = []
         self._spaces: list[str] = []
@@ -34,6 +37,8 @@ class CallParser:
         cursor, dialect = self._cursor, self._dialect
         may_be_bare = dialect.opens_bare
         while not cursor.is_spent:
+            if self._calls and not self._allows_several:
+                return
             found = False
             if may_be_bare:
                 yield from cursor.run()
@@ -49,11 +54,11 @@ class CallParser:
 
     def _read_call(self) -> Reading[None]:
         try:
-            calls = yield from self._dialect.read(self._cursor, self._schemas)
+            calls = yield from self._dialect.read(self._cursor, self._signatures)
         except NotACallError:
             self._release(self._cursor.take())
         else:
-            self._calls += calls
+            self._calls += calls if self._allows_several else calls[:1]
             self._cursor.take()
             self._spaces.clear()
             self._follows_call = True

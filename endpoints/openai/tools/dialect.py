@@ -10,6 +10,14 @@ from endpoints.openai.tools.lark import Lark
 Schemas = Mapping[str, dict[str, Any]]  # of the arguments, by the tool's name
 
 
+class Signature(NamedTuple):
+    schema: dict[str, Any]
+    is_enforced: bool = False  # a grammar holds the calls of this tool to the schema
+
+
+Signatures = Mapping[str, Signature]
+
+
 class Call(NamedTuple):
     name: str
     arguments: str  # a JSON object
@@ -23,7 +31,7 @@ class NotACallError(Exception):
 class Dialect:
     openers: tuple[str, ...]  # the first is the proper one
     inner_markers: tuple[str, ...]  # like the openers, these may be special tokens
-    read: Callable[[Cursor, Schemas], Reading[list[Call]]]  # from an opener, which it always passes
+    read: Callable[[Cursor, Signatures], Reading[list[Call]]]  # from an opener, which it always passes
     write: Callable[[str, dict[str, Any]], str]  # one call, from its name and arguments
     rule: Callable[[Lark, Schemas, bool], str]  # for what follows the first opener; True allows several calls
     opens_bare: bool = False  # a reply that begins with "{" may be a call

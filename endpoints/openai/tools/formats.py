@@ -6,7 +6,7 @@ from typing import NamedTuple
 import msgspec
 
 from endpoints.openai.tools.call_parser import CallParser
-from endpoints.openai.tools.dialect import Call, Dialect
+from endpoints.openai.tools.dialect import Call, Dialect, Signature
 from endpoints.openai.tools.hermes import HERMES
 from endpoints.openai.tools.llama3 import LLAMA3
 from endpoints.openai.tools.mistral import MISTRAL
@@ -42,5 +42,5 @@ def choose_format(text: ModelText, wanted: str | None) -> ToolFormat:
 
 def _reads_sample(dialect: Dialect, sample: str) -> bool:
     calls: list[Call] = []
-    CallParser(dialect, {SAMPLE_NAME: {}}, calls).add(sample, is_last=True)
+    CallParser(dialect, {SAMPLE_NAME: Signature({})}, calls).add(sample, is_last=True)
     return [msgspec.json.decode(call.arguments) for call in calls] == [SAMPLE_ARGUMENTS]

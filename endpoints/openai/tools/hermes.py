@@ -3,7 +3,7 @@
 from typing import Any
 
 from endpoints.openai.cursor import Cursor, Reading
-from endpoints.openai.tools.dialect import Call, Dialect, Schemas, expect
+from endpoints.openai.tools.dialect import Call, Dialect, Schemas, Signatures, expect
 from endpoints.openai.tools.json_calls import (
     Fields,
     call_from_fields,
@@ -17,9 +17,9 @@ from endpoints.openai.tools.lark import Lark
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 
 
-def _read(cursor: Cursor, schemas: Schemas) -> Reading[list[Call]]:
+def _read(cursor: Cursor, signatures: Signatures) -> Reading[list[Call]]:
     yield from expect(cursor, _OPEN)
-    call = call_from_fields(decode((yield from read_json(cursor, "{")), Fields), schemas)
+    call = call_from_fields(decode((yield from read_json(cursor, "{")), Fields), signatures)
     yield from cursor.run()
     if not cursor.is_spent:  # clients name the closing tag as a stop string
         yield from expect(cursor, _CLOSE)

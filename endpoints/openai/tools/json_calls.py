@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from endpoints.openai.cursor import Cursor, Reading
-from endpoints.openai.tools.dialect import Call, NotACallError, Schemas, expect
+from endpoints.openai.tools.dialect import Call, NotACallError, Schemas, Signatures, expect
 from endpoints.openai.tools.lark import Lark, either, literal
 
 _BETWEEN_STRINGS = re.compile(r"[\s\w,:.+-]*")
@@ -48,22 +48,22 @@ def decode(text: str | msgspec.Raw, kind: Any) -> Any:
         raise NotACallError from None
 
 
-def make_call(name: str, arguments: str, schemas: Schemas) -> Call:
+def make_call(name: str, arguments: str, signatures: Signatures) -> Call:
     """The arguments stay as the model spelled them, so that no number is rounded."""
-    if name not in schemas:
+    if name not in signatures:
         raise NotACallError
     decode(arguments, Fields)
     return Call(name, arguments)
 
 
-def call_from_fields(fields: Fields, schemas: Schemas) -> Call:
+def call_from_fields(fields: Fields, signatures: Signatures) -> Call:
     if "name" not in fields or not fields.keys() <= {"name", "arguments", "parameters", "type", "id"}:
         raise NotACallError
     given = fields.get("arguments", fields.get("parameters", msgspec.Raw(b"{}")))
     arguments = bytes(given).decode()
     if arguments.startswith('"'):
         arguments = decode(arguments, str)
-    return make_call(decode(fields["name"], str), arguments, schemas)
+    return make_call(decode(fields["name"], str), arguments, signatures)
 
 
 def write_json(value: object) -> str:

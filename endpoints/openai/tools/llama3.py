@@ -3,7 +3,7 @@
 from typing import Any
 
 from endpoints.openai.cursor import Cursor, Reading
-from endpoints.openai.tools.dialect import Call, Dialect, NotACallError, Schemas, expect
+from endpoints.openai.tools.dialect import Call, Dialect, NotACallError, Schemas, Signatures, expect
 from endpoints.openai.tools.json_calls import (
     Fields,
     call_from_fields,
@@ -17,7 +17,7 @@ from endpoints.openai.tools.lark import Lark
 _OPEN = "<|python_tag|>"
 
 
-def _read(cursor: Cursor, schemas: Schemas) -> Reading[list[Call]]:
+def _read(cursor: Cursor, signatures: Signatures) -> Reading[list[Call]]:
     yield from cursor.accept(_OPEN)
     mark = cursor.mark()
     yield from expect(cursor, "{")
@@ -27,7 +27,7 @@ def _read(cursor: Cursor, schemas: Schemas) -> Reading[list[Call]]:
     fields = decode(cursor.since(mark), Fields)
     if fields.keys().isdisjoint(("parameters", "arguments")):  # it may be an answer that names a tool
         raise NotACallError
-    call = call_from_fields(fields, schemas)
+    call = call_from_fields(fields, signatures)
     yield from cursor.run()
     yield from cursor.accept(";")
     return [call]

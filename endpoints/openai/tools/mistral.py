@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from endpoints.openai.cursor import Cursor, Reading
-from endpoints.openai.tools.dialect import Call, Dialect, Schemas, expect
+from endpoints.openai.tools.dialect import Call, Dialect, Schemas, Signatures, expect
 from endpoints.openai.tools.json_calls import make_call, read_json, write_json
 from endpoints.openai.tools.lark import Lark, either, literal
 
@@ -12,14 +12,14 @@ _OPEN, _ID, _ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 _WORD = re.compile(r"[^\s\[]*")
 
 
-def _read(cursor: Cursor, schemas: Schemas) -> Reading[list[Call]]:
+def _read(cursor: Cursor, signatures: Signatures) -> Reading[list[Call]]:
     yield from expect(cursor, _OPEN)
     yield from cursor.run()
     name = yield from cursor.run(_WORD)
     if (yield from expect(cursor, _ID, _ARGUMENTS)) == _ID:
         yield from cursor.run(_WORD)  # nothing keeps a model's own ids apart, so they are not used
         yield from expect(cursor, _ARGUMENTS)
-    return [make_call(name, (yield from read_json(cursor, "{")), schemas)]
+    return [make_call(name, (yield from read_json(cursor, "{")), signatures)]
 
 
 def _write(name: str, arguments: dict[str, Any]) -> str:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from endpoints.openai.cursor import Cursor, Reading
-from endpoints.openai.tools.dialect import Call, Dialect, NotACallError, Schemas, expect
+from endpoints.openai.tools.dialect import Call, Dialect, NotACallError, Schemas, Signatures, expect
 from endpoints.openai.tools.json_calls import (
     Fields,
     call_from_fields,
@@ -17,11 +17,11 @@ from endpoints.openai.tools.lark import Lark
 _OPEN = "[TOOL_CALLS]"
 
 
-def _read(cursor: Cursor, schemas: Schemas) -> Reading[list[Call]]:
+def _read(cursor: Cursor, signatures: Signatures) -> Reading[list[Call]]:
     yield from expect(cursor, _OPEN)
     if not (listed := decode((yield from read_json(cursor, "[")), list[Fields])):
         raise NotACallError
-    return [call_from_fields(fields, schemas) for fields in listed]
+    return [call_from_fields(fields, signatures) for fields in listed]
 
 
 def _write(name: str, arguments: dict[str, Any]) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 
 from backends.guides.schemas import follow, keywords
 from endpoints.errors import ApiError, quoted
+from endpoints.openai.tools.dialect import Signature, Signatures
 from endpoints.openai.tools.parameters import Function, FunctionName, ToolChoice, ToolParameters
 
 
@@ -21,21 +22,21 @@ class Offer:
         return "functions" if self.is_legacy else "tools"
 
     @property
-    def schemas(self) -> dict[str, dict[str, Any]]:
-        return {function.name: schema_of(function) for function in self.usable}
+    def signatures(self) -> Signatures:
+        return {one.name: Signature(_schema_of(one), self.must_call or one.strict) for one in self.usable}
 
     def describe(self) -> list[dict[str, Any]]:
         """For a template. Some fail on a tool that lacks a field."""
         return [
             {
                 "type": "function",
-                "function": {"name": one.name, "description": one.description, "parameters": schema_of(one)},
+                "function": {"name": one.name, "description": one.description, "parameters": _schema_of(one)},
             }
             for one in self.shown
         ]
 
 
-def schema_of(function: Function) -> dict[str, Any]:
+def _schema_of(function: Function) -> dict[str, Any]:
     """pydantic writes a recursive model as a reference, where templates and grammars look for properties."""
     schema = function.parameters or {"type": "object", "properties": {}}
     match schema:

@@ -6,37 +6,42 @@ from typing import Any
 
 from endpoints.openai.cursor import Cursor, Reading
 from endpoints.openai.tools.bare_values import BareValues
-from endpoints.openai.tools.dialect import Call, Dialect, NotACallError, Schemas, expect
+from endpoints.openai.tools.dialect import Call, Dialect, NotACallError, Schemas, Signatures, expect
 from endpoints.openai.tools.json_calls import make_call, write_json
 from endpoints.openai.tools.lark import Lark, SchemaError, either, literal
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _FUNCTION, _FUNCTION_END = "<function=", "</function>"
 _PARAMETER, _PARAMETER_END = "<parameter=", "</parameter>"
+_VALUE_END = f"\n{_PARAMETER_END}"
 _NAME = re.compile(r"[^<>\n]*")
 
 
-def _read(cursor: Cursor, schemas: Schemas) -> Reading[list[Call]]:
+def _read(cursor: Cursor, signatures: Signatures) -> Reading[list[Call]]:
     yield from cursor.accept(_OPEN)  # these models often leave it out
     yield from expect(cursor, _FUNCTION)
     name = yield from _read_name(cursor)
-    if name not in schemas:
+    if name not in signatures:
         raise NotACallError
-    values = BareValues(schemas[name])
+    schema, is_enforced = signatures[name]
+    values = BareValues(schema)
+    listed = values.names() if is_enforced else {}
     members = []
     while (yield from expect(cursor, _PARAMETER, _FUNCTION_END)) == _PARAMETER:
         key = yield from _read_name(cursor)
+        is_json = key in listed and not (values.is_free_text(key) or values.words(key))
+        end = _VALUE_END if is_json else _PARAMETER_END  # a JSON string may hold the tag, but no line break
         mark = cursor.mark()
-        while not cursor.approach(_PARAMETER_END):
+        while not cursor.approach(end):
             if cursor.ended:
                 raise NotACallError
             yield
         text = cursor.since(mark).removeprefix("\n").removesuffix("\n")
-        members.append(f"{write_json(key)}: {values.as_json(key, text)}")
-        yield from cursor.accept(_PARAMETER_END)
+        members.append(f"{write_json(key)}: {text if is_json else values.as_json(key, text)}")
+        yield from cursor.accept(end)
     yield from cursor.run()
     yield from cursor.accept(_CLOSE)
-    return [make_call(name, f"{{{', '.join(members)}}}", schemas)]
+    return [make_call(name, f"{{{', '.join(members)}}}", signatures)]
 
 
 def _read_name(cursor: Cursor) -> Reading[str]:
@@ -66,16 +71,15 @@ def _rule(lark: Lark, schemas: Schemas, several: bool) -> str:
 
 
 def _parameter_rules(lark: Lark, values: BareValues) -> Iterator[str]:
-    ending = f"\n{_PARAMETER_END}"
     for key, is_required in values.names().items():
         if not _NAME.fullmatch(key):
             raise SchemaError(f"this model's tags cannot hold the parameter name {key[:64]!r}")
         if values.is_free_text(key):
             value = lark.text_through(_PARAMETER_END)
         elif words := values.words(key):
-            value = either(literal(word + ending) for word in words)
+            value = either(literal(word + _VALUE_END) for word in words)
         else:
-            value = f"{lark.json(values.standalone_schema(key))} {literal(ending)}"
+            value = f"{lark.json(values.standalone_schema(key))} {literal(_VALUE_END)}"
         opening = literal(f"{_PARAMETER}{key}>\n")
         yield rf'({opening} {value} "\n")' + ("" if is_required else "?")
     if values.takes_anything:

@@ -78,3 +78,19 @@ def test_with_a_response_format_the_reply_is_a_call_or_in_that_format(prepare, a
     assert admits(choice, '{"text":"a"}')
     assert admits(choice, "<|python_tag|>" * (name == "llama3") + DIALECTS[name].write("plan_b", {}))
     assert not admits(choice, "Hi")
+
+
+def test_an_answer_in_the_format_is_no_call_though_it_looks_like_one(prepare, admits, answer):
+    choice = prepare("llama3", tools=TOOLS, response_format={"type": "json_object"})
+    text = DIALECTS["llama3"].write("plan", {"invented": 1})
+    assert admits(choice, text)
+    assert answer(choice, text)["message"] == {"role": "assistant", "content": text, "refusal": None}
+
+
+def test_a_value_that_the_grammar_holds_to_json_is_read_as_json(prepare, admits, answer):
+    schema = {"properties": {"code": {"type": "string", "minLength": 1}}}
+    choice = prepare("qwen3_coder", tools=[{"function": {"name": "f", "parameters": schema, "strict": True}}])
+    text = DIALECTS["qwen3_coder"].write("f", {"code": '"</parameter>"'})
+    assert admits(choice, text)
+    [call] = answer(choice, text)["message"]["tool_calls"]
+    assert json.loads(call["function"]["arguments"]) == {"code": "</parameter>"}

@@ -6,9 +6,13 @@ import pytest
 from backends.guides.rules import Reasoning
 from endpoints.openai.reply_parser import ReplyParser, ReplyShape
 from endpoints.openai.tools.bare_values import BareValues
+from endpoints.openai.tools.dialect import Signature
 from endpoints.openai.tools.formats import DIALECTS
 
-SCHEMAS = {"f": {"properties": {"a": {"type": "string"}, "n": {"type": "integer"}}}, "f.g": {}}
+SIGNATURES = {
+    "f": Signature({"properties": {"a": {"type": "string"}, "n": {"type": "integer"}}}),
+    "f.g": Signature({}),
+}
 TAGS = Reasoning("<think>", "</think>", is_open=False)
 HARD = {"a": ' \\"}] </tool_call> [TOOL_CALLS] é😀\n\n{', "n": 10**30}
 F = '{"name": "f", "arguments": {"n": 1}}'
@@ -30,7 +34,7 @@ def parse(text, shape):
 
 
 def calls_of(name, text):
-    return parse(text, ReplyShape(None, DIALECTS[name], SCHEMAS))[1:]
+    return parse(text, ReplyShape(None, DIALECTS[name], SIGNATURES))[1:]
 
 
 @pytest.mark.parametrize("name", DIALECTS)
@@ -83,10 +87,17 @@ def test_any_mix_of_pieces_is_parsed_alike_on_any_cuts_and_loses_nothing(name):
     for _ in range(150):
         start = generator.randrange(len(call))
         text = "".join(generator.choices([*pieces, call[:start], call[start:]], k=generator.randint(1, 9)))
-        reasoning, content, calls = parse(text, ReplyShape(TAGS, DIALECTS[name], SCHEMAS, True))
+        reasoning, content, calls = parse(text, ReplyShape(TAGS, DIALECTS[name], SIGNATURES, True))
         if not calls and not text.lstrip().startswith("<think>"):
             assert content == text
         assert (reasoning + content + json.dumps(calls, ensure_ascii=False)).count("§") == text.count("§")
+
+
+@pytest.mark.parametrize("name", DIALECTS)
+def test_nothing_follows_the_only_call_allowed(name):
+    call = DIALECTS[name].write("f", {"n": 1})
+    shape = ReplyShape(None, DIALECTS[name], SIGNATURES, allows_several=False)
+    assert parse(f"{call}\nNow {call}", shape) == ("", "", ONE)
 
 
 def test_text_is_let_out_as_soon_as_it_cannot_be_a_call():
@@ -94,7 +105,7 @@ def test_text_is_let_out_as_soon_as_it_cannot_be_a_call():
         ("hermes", "So <tool", "So"),
         ("llama3", '{"answer": "lo', '{"answer": "lo'),
     ]:
-        parser = ReplyParser(ReplyShape(TAGS, DIALECTS[name], SCHEMAS))
+        parser = ReplyParser(ReplyShape(TAGS, DIALECTS[name], SIGNATURES))
         parser.add(text)
         assert "".join(parser.content) == released
 
@@ -121,6 +132,7 @@ def test_reasoning_opens_a_reply(is_open, text, reasoning, content):
         ({"type": "string"}, '"quoted" ', '"quoted" '),
         ({"type": "string"}, "null", "null"),
         ({"type": "string", "pattern": "^2"}, "2024", "2024"),
+        ({"type": "string", "minLength": 1}, '"a\\n"', '"a\\n"'),
         ({"type": "integer"}, " 7", 7),
         ({"type": "integer"}, "seven", "seven"),
         ({"type": "number"}, "NaN", "NaN"),
@@ -140,3 +152,7 @@ def test_reasoning_opens_a_reply(is_open, text, reasoning, content):
 def test_a_bare_value_is_typed_by_its_schema(schema, text, value):
     values = BareValues({"properties": {"key": schema}, "$defs": {"word": {"type": "string"}}})
     assert values.as_json("key", text) == json.dumps(value)
+
+
+def test_a_value_that_is_not_listed_is_typed_by_additional_properties():
+    assert BareValues({"additionalProperties": {"type": "string"}}).as_json("key", "12") == '"12"'

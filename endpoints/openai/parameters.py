@@ -6,7 +6,7 @@ from pydantic import AliasChoices, BeforeValidator, Field, PlainValidator, model
 
 from endpoints.body import Body, EmptyIsUnset
 from endpoints.errors import quoted
-from endpoints.openai.rules import RuleParameters
+from endpoints.openai.rule_parameters import RuleParameters
 from endpoints.openai.sampler_parameters import SamplerParameters
 from endpoints.openai.tools.parameters import FunctionCall, ToolCall, ToolParameters
 from endpoints.openai.variations import VariationParameters

@@ -17,7 +17,7 @@ from endpoints.openai.parsed_choice import ParsedChoice
 from endpoints.openai.prompts import Prompt, chat_prompt, completion_prompts
 from endpoints.openai.reasoning import read_reasoning
 from endpoints.openai.reply_parser import ReplyShape
-from endpoints.openai.rules import format_lark, make_rules
+from endpoints.openai.rules import Format, format_lark, make_rules
 from endpoints.openai.tools.formats import choose_format
 from endpoints.openai.tools.grammar import make_grammar, needs_grammar, under_grammar
 from endpoints.openai.tools.offer import Offer, read_offer
@@ -106,17 +106,17 @@ def prepare_chat(parameters: ChatParameters, model: ServedModel, limits: LimitSe
     negative = negative_ids(parameters, model)
     [prompt] = _gather([chat_prompt(parameters, model, offer)], negative, parameters, limits, "messages")
     reasoning = read_reasoning(parameters, model, prompt.text or "")
-    shape, grammar = ReplyShape(reasoning) if reasoning else None, ""
+    shape, with_calls = ReplyShape(reasoning) if reasoning else None, None
     if offer:
-        shape, grammar = _expect_calls(offer, parameters, model, reasoning)
-    rules = make_rules(parameters, model, grammar, reasoning, opens_text=prompt.opens_reply)
+        shape, with_calls = _expect_calls(offer, parameters, model, reasoning)
+    rules = make_rules(parameters, model, with_calls, reasoning, opens_text=prompt.opens_reply)
     _check_copies(rules, parameters.n, limits)
     return _prepare(parameters, [prompt], negative, model, parameters.max_tokens or None, rules, shape=shape)
 
 
 def _expect_calls(
     offer: Offer, parameters: ChatParameters, model: ServedModel, reasoning: Reasoning | None
-) -> tuple[ReplyShape, str]:
+) -> tuple[ReplyShape, Format | None]:
     """Under a grammar, calls are read only where it holds them: after the reasoning, and properly opened."""
     dialect = choose_format(model.text, model.settings.tool_format).dialect
     answer_rule, grammar = format_lark(parameters), ""
@@ -127,7 +127,7 @@ def _expect_calls(
     shape = ReplyShape(
         reasoning, dialect, offer.signatures, in_reasoning, offer.allows_several, offer.is_legacy
     )
-    return shape, grammar
+    return shape, Format(offer.param, grammar) if grammar else None
 
 
 def _gather(

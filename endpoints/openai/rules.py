@@ -18,8 +18,8 @@ _ANY_OBJECT = {"type": "object"}
 _TOKEN_NAME = re.compile(rb"<[^<>\s]+>")
 
 
-class _Format(NamedTuple):
-    param: str
+class Format(NamedTuple):
+    param: str  # to blame
     grammar: str
     is_gbnf: bool = False
 
@@ -27,19 +27,17 @@ class _Format(NamedTuple):
 def make_rules(
     parameters: GenerationParameters,
     model: ServedModel,
-    tool_grammar: str = "",
+    with_calls: Format | None = None,
     reasoning: Reasoning | None = None,
     *,
     opens_text: bool = False,
 ) -> Rules | None:
-    """`tool_grammar` is Lark, and takes the place of a format that the client asked for.
+    """`with_calls` takes the place of a format that the client asked for.
 
     `opens_text` is the prompt's `opens_reply`. With a grammar this waits for another process, so it is
     not for the event loop.
     """
-    chosen = _client_format(parameters)
-    if tool_grammar:
-        chosen = _Format("tools", tool_grammar)
+    chosen = with_calls or _client_format(parameters)
     if chosen:
         _refuse_endless(parameters, model, chosen.param)
     elif not parameters.banned_strings and (reasoning is None or reasoning.budget_tokens is None):
@@ -55,7 +53,7 @@ def format_lark(parameters: RuleParameters) -> str:
         return f"%lark {{\n{tried_lark(Trial(chosen.grammar, chosen.is_gbnf))}\n}}"
 
 
-def _client_format(parameters: RuleParameters) -> _Format | None:
+def _client_format(parameters: RuleParameters) -> Format | None:
     response_schema = _response_schema(parameters.response_format)
     switches = {
         "response_format": response_schema is not None,
@@ -70,10 +68,10 @@ def _client_format(parameters: RuleParameters) -> _Format | None:
         raise ApiError(f"{sent[0]} and {sent[1]} each set the answer's format. Send one.", param=sent[1])
     with _blaming(param := sent[0]):
         if param == "grammar_string":
-            return _Format(param, parameters.grammar_string, "::=" in parameters.grammar_string)
+            return Format(param, parameters.grammar_string, "::=" in parameters.grammar_string)
         if param == "regex_pattern":
-            return _Format(param, f"start: {regex_expression(parameters.regex_pattern)}")
-        return _Format(param, f"start: {json_expression(response_schema or parameters.json_schema)}")
+            return Format(param, f"start: {regex_expression(parameters.regex_pattern)}")
+        return Format(param, f"start: {json_expression(response_schema or parameters.json_schema)}")
 
 
 def _response_schema(response_format: ResponseFormat) -> dict[str, Any] | None:
@@ -86,11 +84,11 @@ def _response_schema(response_format: ResponseFormat) -> dict[str, Any] | None:
         if response_format.type == "json_schema":
             raise ApiError(f"{param} is required.", param=param, code="missing_required_parameter")
         return _ANY_OBJECT
-    if "schema" in given:
+    if given.get("schema") is not None:
         if not isinstance(given["schema"], dict):
             raise ApiError(f"{param}.schema should be an object.", param=f"{param}.schema")
         return given["schema"]
-    return _ANY_OBJECT if given.keys() <= {"name", "description", "strict"} else given
+    return _ANY_OBJECT if given.keys() <= {"name", "description", "schema", "strict"} else given
 
 
 def _refuse_endless(parameters: GenerationParameters, model: ServedModel, param: str) -> None:
@@ -105,7 +103,7 @@ def _refuse_endless(parameters: GenerationParameters, model: ServedModel, param:
         raise ApiError(message, param=param)
 
 
-def _lark_for(model: ServedModel, chosen: _Format) -> str:
+def _lark_for(model: ServedModel, chosen: Format) -> str:
     tokenizer, names = model.text.tokenizer, set(_TOKEN_NAME.findall(chosen.grammar.encode()))
     special_tokens = tuple(
         (token_id, tokenizer.piece(token_id))

@@ -195,6 +195,15 @@ def forced(parameters):
         (forced({"type": "string"}), "tools", "'object'"),
         (forced({"properties": {"a": {"type": "text"}}}), "tools", "text"),
         (forced({"properties": {"a": {"$ref": "#/$defs/gone"}}}), "tools", "gone"),
+        (
+            {
+                "functions": [
+                    {"name": "f", "strict": True, "parameters": {"properties": {"a": {"type": "text"}}}}
+                ]
+            },
+            "functions",
+            "text",
+        ),
         (forced({"properties": ["a"]}), "tools", "properties"),
         (
             {"messages": [{"role": "assistant", "tool_calls": [called("1", "f", "{oops")]}]},
@@ -235,6 +244,13 @@ def test_a_tools_schema_can_ask_for_leniency(prepare, template):
     with pytest.raises(ApiError, match="uniqueItems"):
         prepare(template, **forced(schema))
     assert prepare(template, **forced(schema | {"x-guidance": {"lenient": True}})).request.rules
+
+
+def test_a_null_schema_is_an_unset_one(prepare):
+    unset = prepare(
+        "hermes", response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": None}}
+    )
+    assert unset.request.rules == prepare("hermes", response_format={"type": "json_object"}).request.rules
 
 
 def test_rules_count_once_for_each_choice(prepare):

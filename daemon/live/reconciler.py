@@ -161,8 +161,7 @@ class Reconciler:
         embedding = await _in_thread(partial(gather_embedding, wishes, current))
         situation = await self.survey(wishes)
         target = await _in_thread(partial(find_target, wishes, files, embedding, situation))
-        if change.file or change.reread:
-            await _in_thread(partial(check_dormant_models, target, situation.devices))
+        await _in_thread(partial(check_dormant_models, target, reread, situation.devices))
         return target
 
     async def survey(self, wishes: Wishes) -> Situation:

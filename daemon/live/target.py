@@ -142,17 +142,19 @@ def plan_change(
     return make_plan(others(afresh, evictable), devices, embedding)
 
 
-def check_dormant_models(target: Target, devices: Sequence[Device]) -> None:
-    """Each must fit beside those that are never evicted, or its first request would be what finds out."""
+def check_dormant_models(target: Target, names: Collection[str], devices: Sequence[Device]) -> None:
+    """Each of `names` must fit beside the file's residents, or its first request would be what finds out.
+
+    What an admin loaded does not count, since it may have been meant to take their place.
+    """
     wishes, hardware = target.wishes, target.wishes.loaded.config.hardware
-    outlines = [goal.files.outline for goal in target.goals.values()]
+    outlines = [goal.files.outline for name, goal in target.goals.items() if name not in wishes.admin_loads]
     resident = [outline.to_plan(hardware) for outline in outlines if outline.settings.load == "startup"]
-    for name in sorted(wishes.dormant & wishes.models.keys()):
-        outline = read_outline(wishes.models[name], "config")
-        if not fit_together(
-            models := [*resident, outline.to_plan(hardware)], devices, target.embedding, target.plan.embedding
-        ):
-            _require_fit(make_plan(models, devices, target.embedding, target.plan.embedding))
+    embedding = None if wishes.admin_embedding else target.embedding
+    for name in sorted(wishes.dormant.intersection(names)):
+        models = [*resident, read_outline(wishes.models[name], "config").to_plan(hardware)]
+        if not fit_together(models, devices, embedding, target.plan.embedding):
+            _require_fit(make_plan(models, devices, embedding, target.plan.embedding))
 
 
 def _require_fit(plan: Plan) -> None:

@@ -6,6 +6,7 @@ import json
 import pytest
 
 from daemon.config.load import load_config
+from daemon.config.requested import resolve_request
 from daemon.live.reconciler import Change, Reconciler
 from loaders.errors import GpuloomError
 from tests.support.adapters import save_adapter
@@ -14,10 +15,13 @@ from tests.support.serving import virtual_cpus
 
 @pytest.fixture
 def prepare(tmp_path, model_dir):
-    """The first call starts up, and each later one saves. What it prepares counts as in force."""
+    """The first call starts up, and each later one saves. What it prepares counts as in force.
+
+    `calls` are an admin's changes, which follow the file.
+    """
     reconciler = None
 
-    def prepare(model=None, memory_gib=1, **sections):
+    def prepare(model=None, memory_gib=1, calls=(), **sections):
         nonlocal reconciler
         config = {
             "hardware": virtual_cpus(memory_gib),
@@ -27,8 +31,9 @@ def prepare(tmp_path, model_dir):
         (path := tmp_path / "config.yml").write_text(json.dumps(config | sections, default=str))
         loaded = load_config(path, environment={})
         reconciler = reconciler or Reconciler(loaded)
-        reconciler.current = asyncio.run(reconciler.prepare(Change.to_file(loaded)))
-        reconciler.registry.started = True
+        for change in (Change.to_file(loaded), *calls):
+            reconciler.current = asyncio.run(reconciler.prepare(change))
+            reconciler.registry.started = True
         return reconciler.current
 
     return prepare
@@ -70,3 +75,17 @@ def test_a_context_that_was_sized_to_fill_the_device_gives_way_to_adapters(prepa
     prepare({"model_name": "a", "max_seq_len": 512}, 0.06)
     with pytest.raises(GpuloomError, match="no room for these"):
         prepare({"model_name": "a", "max_seq_len": 512}, **adapted)
+
+
+def test_a_model_that_a_call_loaded_in_the_place_of_an_on_demand_one_blocks_no_later_change(prepare):
+    def load_b(wishes):
+        fields = {"model_name": "b"}
+        return wishes.with_load(fields, resolve_request(wishes.loaded, fields)[0], keep_others=False)
+
+    room_for_one = {"memory_gib": 0.08, "models": [{"model_name": "a", "load": "on_demand"}]}
+    unload_adapters = Change(lambda wishes: wishes.with_adapters("b", []), reread=("b",))
+    assert list(prepare(calls=[Change(load_b), unload_adapters], **room_for_one).goals) == ["b"]
+    assert list(prepare(logging={"log_requests": True}, **room_for_one).goals) == ["b"]
+    room_for_one["models"].append({"model_name": "c"})
+    with pytest.raises(GpuloomError, match="does not fit"):
+        prepare(**room_for_one)

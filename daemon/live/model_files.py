@@ -8,8 +8,8 @@ from daemon.live.outline import Outline, read_outline
 from daemon.live.wishes import Wishes
 from loaders.checkpoint import Checkpoint, find_checkpoint
 from loaders.model.draft_vocabulary import check_same_vocabulary
-from loaders.settings import ModelSettings
-from loaders.text.model_text import ModelText, load_model_text
+from loaders.text.model_text import ModelText, load_model_text, load_tokenizer
+from loaders.text.tokenizer_config import read_tokenizer_config
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ def read_files(wishes: Wishes, model_id: str, earlier: ModelFiles | None) -> Mod
     draft_checkpoint = find_checkpoint(draft_folder, draft)
     compared = earlier and tokenizer and earlier.draft_checkpoint == draft_checkpoint
     if not compared and not _share_tokenizer_file(folder, draft_folder):
-        drafts = load_model_text(draft_folder, ModelSettings(), wishes.loaded.folder / "templates")
-        check_same_vocabulary(text.tokenizer, drafts.tokenizer, draft_folder)
+        draft_tokenizer = load_tokenizer(draft_folder, read_tokenizer_config(draft_folder))
+        check_same_vocabulary(text.tokenizer, draft_tokenizer, draft_folder)
     return ModelFiles(outline, checkpoint, text, draft_checkpoint)
 
 

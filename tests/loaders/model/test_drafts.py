@@ -74,6 +74,7 @@ def test_a_drafts_files_are_checked_before_a_load(tiny_folder, tmp_path):
     vocabulary = tokenizer["model"]["vocab"]
     vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
     (draft / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (draft / "generation_config.json").write_text("only its tokenizer counts")
     with pytest.raises(ModelFolderError, match="is 'b' in the draft and 'a' in the model"):
         read_files(wishes, "tiny", None)
 

@@ -10,14 +10,13 @@ from loaders.devices.device import Device
 from loaders.embedding_folder import Module, locate_embedding_model, read_modules, read_optional_object
 from loaders.errors import ModelFolderError
 from loaders.json_file import read_json_object
+from loaders.planning.memory import ALLOCATOR_SLACK_BYTES, MIB, context_bytes
 from loaders.settings import EmbeddingSettings
 
 MAX_TEXT_TOKENS = 8192  # attention masks grow with its square
 LEAST_BATCH_TOKENS = 4096
+LATE_KERNELS_BYTES = 96 * MIB  # torch's own kernels, which load as they are first used
 
-_MIB = 2**20
-_ALLOCATOR_SLACK_BYTES = 160 * _MIB  # memory is mapped in 20 MiB pieces, in several pools
-LATE_KERNELS_BYTES = 96 * _MIB  # torch's own kernels, which load as they are first used
 _MASK_BYTES_PER_PAIR = 16  # a full and a sliding mask, as flags and as numbers
 _SCORE_BYTES_PER_PAIR = 16  # for each head: float32 scores, a position bias, their sum and its softmax
 
@@ -58,7 +57,7 @@ class EmbeddingModel:
         tensors = self.weights_bytes + self._activations_bytes(device)
         if device.kind == "cpu":
             return tensors
-        return tensors + _ALLOCATOR_SLACK_BYTES + outside_torch_bytes(device)
+        return tensors + ALLOCATOR_SLACK_BYTES + outside_torch_bytes(device)
 
     def _activations_bytes(self, device: Device) -> int:
         """One layer's, in float32, to which norms and pooling widen."""
@@ -73,9 +72,7 @@ class EmbeddingModel:
 
 
 def outside_torch_bytes(device: Device) -> int:
-    """The CUDA context with cuBLAS, which grows with the number of threads that the chip can hold."""
-    large_chip = device.compute_capability == (8, 0) or device.compute_capability >= (9, 0)
-    return (784 if large_chip else 512) * _MIB + LATE_KERNELS_BYTES
+    return context_bytes(device) + LATE_KERNELS_BYTES
 
 
 def read_embedding_model(

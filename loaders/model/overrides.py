@@ -39,7 +39,7 @@ def _settings_of_draft(settings: ModelSettings) -> ModelSettings:
     own = settings.draft_model
     return ModelSettings.model_construct(
         max_seq_len=settings.max_seq_len,
-        rope_scale=None if own.draft_rope_scale == 1 else own.draft_rope_scale,
+        rope_scale=own.draft_rope_scale,
         rope_alpha=own.draft_rope_alpha,
         cache_mode=own.draft_cache_mode,
     )

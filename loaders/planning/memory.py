@@ -15,6 +15,7 @@ SAMPLER_BLOCK_ELEMENTS = 2**22  # logits that are widened, sorted and summed at 
 TWIN_SCORE_ELEMENTS = 2**22  # attention scores that the torch twin holds at one time
 GATHERED_PER_QUERY = 4  # elements of keys and values that Hopper may copy out of their pages for a step
 MAX_GRAPH_ROWS = 512  # larger decode steps keep the device busy without a graph
+ALLOCATOR_SLACK_BYTES = 160 * MIB  # memory is mapped in 20 MiB pieces, in several pools
 
 _FLOAT32_BYTES = 4
 _PENALTY_BYTES_PER_ELEMENT = 24  # float32 copies of the logits
@@ -22,7 +23,6 @@ _SORT_BYTES_PER_ELEMENT = 20  # the twin's values, indices and workspace
 _GRAPH_BYTES_PER_LAYER = MIB // 2  # the driver's copy of a layer's launches, over all batch sizes
 _NCCL_LIBRARY_BYTES = 288 * MIB
 _NCCL_GROUP_BYTES = 64 * MIB
-_ALLOCATOR_SLACK_BYTES = 160 * MIB  # memory is mapped in 20 MiB pieces, in several pools
 
 
 def element_bytes(dtype: Dtype) -> int:
@@ -98,7 +98,7 @@ def overhead_bytes(
     if device.kind == "cpu":
         return tensors
     outside = outside_torch_bytes(architecture, shard, device, tensor_size, links_through_host)
-    return tensors + _ALLOCATOR_SLACK_BYTES + outside
+    return tensors + ALLOCATOR_SLACK_BYTES + outside
 
 
 def outside_torch_bytes(
@@ -111,7 +111,7 @@ def outside_torch_bytes(
     graphs = graph_layers * _GRAPH_BYTES_PER_LAYER if device.runs_triton else 0
     groups = (tensor_size > 1) + (shard.layers.start > 0) + (shard.layers.stop < architecture.layers)
     links = _NCCL_LIBRARY_BYTES + groups * _NCCL_GROUP_BYTES if groups and not links_through_host else 0
-    return _context_bytes(device) + graphs + links
+    return context_bytes(device) + graphs + links
 
 
 def _scratch_bytes(
@@ -139,7 +139,7 @@ def _scratch_bytes(
     return passing, page_tables + graphs
 
 
-def _context_bytes(device: Device) -> int:
+def context_bytes(device: Device) -> int:
     """The CUDA context with cuBLAS. It grows with the number of threads that the chip can hold."""
     large_chip = device.compute_capability == (8, 0) or device.compute_capability >= (9, 0)
     return (784 if large_chip else 512) * MIB

@@ -14,8 +14,9 @@ from endpoints.errors import ApiError, quoted
 from endpoints.options import HttpOptions
 
 # Every other route is closed to foreign pages, so that one added later is safe from the start.
+# `/` is open so that a link leads to the status page, which holds no data and cannot be framed.
 _OPEN_PATHS = re.compile(
-    r"/(v1/(completions|chat/completions|models(/.*)?)|health|ready|docs|redoc|openapi.json)"
+    r"/(|v1/(completions|chat/completions|models(/.*)?)|health|ready|docs|redoc|openapi.json)"
 )
 
 

@@ -49,6 +49,11 @@ def test_a_foreign_page_that_sends_no_origin(caller, headers):
     assert is_refused(caller.get("/v1/status", headers=BROWSER | headers))
 
 
+def test_a_link_from_another_site_leads_to_the_status_page(caller):
+    response = caller.get("/", headers=BROWSER | {"Sec-Fetch-Site": "cross-site"})
+    assert (response.status_code, response.headers["x-frame-options"]) == (200, "DENY")
+
+
 def test_only_generating_and_listing_models_stay_open(caller):
     paths = caller.get("/openapi.json").json()["paths"]
     still_open = {

@@ -22,6 +22,12 @@ network:
   # Seconds between keep-alive comments in a silent stream. 0 sends none.
   # sse_ping_interval: 15
 
+  # Add `kobold` for KoboldAI's routes. OpenAI's are always served.
+  # api_servers: [oai]
+
+  # Put the traceback of an unexpected failure in its reply, as `error.trace`.
+  # send_tracebacks: false
+
 logging:
   # Log each prompt.
   # log_prompt: false
@@ -31,6 +37,9 @@ logging:
 
   # Log each HTTP request.
   # log_requests: false
+
+  # Log the body of each chat request as it came, refused or not.
+  # log_chat_completion_requests: false
 
 model:
   # The folder that holds model folders.
@@ -288,6 +297,13 @@ limits:
 
   # Seconds that running requests get to finish after SIGTERM or Ctrl-C.
   # shutdown_timeout_s: 25
+
+developer:
+  # Answer completions and chats whole, even with `stream: true`.
+  # disable_request_streaming: false
+
+  # Run the daemon and its workers at nice -10, which needs root or `CAP_SYS_NICE`.
+  # realtime_process_priority: false
 
 # Further models. An entry takes the keys of `model:`, and a `draft_model:` and `lora:` of its own. It
 # inherits what it leaves out, except model_name, id, aliases, draft_model_name and loras.

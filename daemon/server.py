@@ -19,6 +19,7 @@ from daemon.live.http_state import HttpState
 from daemon.live.reconciler import Reconciler
 from daemon.live.reloader import Reloader
 from daemon.open_files import allow_many_open_files
+from daemon.priority import raise_priority
 from endpoints.app import create_app
 
 _LAST_WORDS_S = 2  # for clients to be told that their requests were cut short
@@ -32,6 +33,8 @@ async def run_daemon(config_file: Path, read_config: Callable[[], LoadedConfig])
     for warning in loaded.warnings:
         log.warning("%s", warning)
     allow_many_open_files()
+    if loaded.config.developer.realtime_process_priority:
+        raise_priority()
     listener = open_port(loaded.config.network)
     reconciler = Reconciler(loaded)
     reloader = Reloader(reconciler, read_config)

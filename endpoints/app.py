@@ -12,6 +12,8 @@ from endpoints.auth import Keys, require_key
 from endpoints.body_budget import BodyBudget
 from endpoints.errors import answer_error
 from endpoints.failures import CatchFailures
+from endpoints.kobold import routes as kobold_routes
+from endpoints.kobold.progress import ProgressBoard
 from endpoints.metrics import routes as metrics_routes
 from endpoints.metrics.collector import make_metrics
 from endpoints.offload import Offload
@@ -39,6 +41,7 @@ def create_app(registry: ModelRegistry, keys: Keys | None, options: HttpOptions)
     app.state.presets = None
     app.state.inline_loads = InlineLoads()
     app.state.embeddings = embedding_routes.EmbeddingState()
+    app.state.kobold_progress = ProgressBoard()
 
     # HTTPBearer checks nothing here: it gives the /docs page its field for a key.
     needs_key = [Depends(HTTPBearer(auto_error=False)), Depends(require_key)]
@@ -46,6 +49,7 @@ def create_app(registry: ModelRegistry, keys: Keys | None, options: HttpOptions)
     app.include_router(embedding_routes.router, dependencies=needs_key)
     app.include_router(model_routes.router, dependencies=needs_key)
     app.include_router(admin_routes.router)
+    app.include_router(kobold_routes.router)
     app.include_router(health.router)
     app.include_router(metrics_routes.router)
     app.include_router(page_routes.router)

@@ -8,7 +8,7 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from endpoints.errors import as_api_error
-from endpoints.failures import log_failure
+from endpoints.failures import report_failure
 from loaders.errors import GpuloomError
 
 _STREAM_HEADERS = (
@@ -80,10 +80,10 @@ class AttendedResponse(Response):
             return
         try:
             last = work.result()
-        except Exception as error:
-            if not isinstance(error, GpuloomError):
-                log_failure(error)
+        except GpuloomError as error:
             last = event(as_api_error(error).body())
+        except Exception as error:
+            last = event(report_failure(error, scope).body())
         await send({"type": "http.response.body", "body": last})
 
 

@@ -50,12 +50,15 @@ def read_keys(path: Path) -> Keys:
     try:
         # Nodes keep a key as it was typed, where loading would read 0123 or 1e5 as a number.
         keys = _parse_keys(read_yaml_nodes(path), path)
-        mode = stat.S_IMODE(path.stat().st_mode)
+        status = path.stat()
     except YamlFileError as error:
         raise KeysFileError(f"{error} {_REMEDY}") from None
     except OSError as error:
         raise _unusable(path, error) from error
-    if mode & (stat.S_IRWXG | stat.S_IRWXO):
+    mode = stat.S_IMODE(status.st_mode)
+    # A file of another owner, such as a Kubernetes Secret, is shared with this process through its group.
+    is_shared_with_us = status.st_uid != os.geteuid() and status.st_gid in (os.getegid(), *os.getgroups())
+    if mode & (stat.S_IRWXO if is_shared_with_us else stat.S_IRWXG | stat.S_IRWXO):
         command = f"chmod 600 {shlex.quote(str(path))}"
         logger.warning("%s holds keys, and is open to other users (mode %04o). Run: %s", path, mode, command)
     return keys
@@ -101,6 +104,11 @@ def is_admin(request: Request) -> bool:
     if keys is None:
         return not is_foreign_page(request)
     return _matches(_offered(request, "x-admin-key", "x-api-key"), (keys.admin_key,))
+
+
+def caller_of(request: Request) -> bytes:
+    """Tells apart the callers that `require_key` has let in. With keys off, they are all one."""
+    return _offered(request, "x-api-key") if request.app.state.keys else b""
 
 
 def key_refusal(problem: str, header: str) -> ApiError:

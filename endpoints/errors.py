@@ -29,11 +29,14 @@ class ApiError(GpuloomError):
         self.param = param
         self.code = code
         self.headers = headers
+        self.trace: str | None = None
 
     def body(self) -> bytes:
         message = str(self).encode(errors="backslashreplace").decode()
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         error = {"message": message, "type": kind, "param": self.param, "code": self.code}
+        if self.trace:
+            error["trace"] = self.trace.encode(errors="backslashreplace").decode()
         return msgspec.json.encode({"error": error, "detail": message})
 
     def response(self) -> Response:

@@ -5,16 +5,23 @@ import traceback
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from endpoints.errors import as_api_error
+from endpoints.errors import ApiError, as_api_error
+from endpoints.request_log import without_keys
 
 logger = logging.getLogger(__name__)
 
 
-def log_failure(error: Exception) -> None:
-    """An exception's message may quote a client, so each line is marked and control codes are spelled out."""
-    lines = "".join(traceback.format_exception(error)).rstrip().split("\n")
-    marked = (f"  | {line if line.isprintable() else repr(line)}" for line in lines)
+def report_failure(error: Exception, scope: Scope) -> ApiError:
+    """Logs it, and returns what the client is told."""
+    state = scope["app"].state
+    trace = without_keys("".join(traceback.format_exception(error)).rstrip(), state.keys)
+    # An exception's message may quote a client, so each line is marked and control codes are spelled out.
+    marked = (f"  | {line if line.isprintable() else repr(line)}" for line in trace.split("\n"))
     logger.error("A request failed:\n%s", "\n".join(marked))
+    reply = as_api_error(error)
+    if state.options.send_tracebacks:
+        reply.trace = trace
+    return reply
 
 
 class CatchFailures:
@@ -34,6 +41,6 @@ class CatchFailures:
         try:
             await self._app(scope, receive, send_noting_answer)
         except Exception as error:
-            log_failure(error)
+            reply = report_failure(error, scope)
             if not has_answered:
-                await as_api_error(error).response()(scope, receive, send)
+                await reply.response()(scope, receive, send)

@@ -31,21 +31,13 @@ def _one_of(*words: str) -> Reader:
     return read
 
 
-def _read_servers(value: object) -> frozenset[object]:
-    names = value if isinstance(value, list) else str(value).split(",")
-    return frozenset(map(_one_of("oai", "kobold"), names))
-
-
 _NO_HEADER = "only the start and end tokens are taken out of a reply"
 _NO_SEQLOG = "logs go to the console only"
 _OWN_ALLOCATOR = "torch's own allocator is used"
 
 INACTIVE_KEYS: Mapping[str, InactiveKey] = {
     "network.disable_fetch_requests": _switch("no URL in a request is ever fetched", True),
-    "network.send_tracebacks": _switch("tracebacks go to the log only"),
-    "network.api_servers": InactiveKey("only the OpenAI routes are served", _read_servers, ({"oai"},)),
     "network.reasoning_suppress_header": InactiveKey(_NO_HEADER),
-    "logging.log_chat_completion_requests": _switch("use log_prompt and log_requests"),
     "model.backend": InactiveKey("gpuloom's own engine runs the model"),
     "model.output_chunking": _switch("cache is claimed as the output grows", True),
     "model.disable_output_chunking": _switch("cache is claimed as the output grows"),
@@ -65,8 +57,6 @@ INACTIVE_KEYS: Mapping[str, InactiveKey] = {
     "memory.sysmem_kv_cache": InactiveKey("no cache is kept in host memory", read_whole_number, (0,)),
     "memory.cuda_malloc_async": _switch(_OWN_ALLOCATOR),
     "developer.unsafe_launch": _switch("no start-up check is skipped"),
-    "developer.disable_request_streaming": _switch("a request that asks for a stream gets one"),
-    "developer.realtime_process_priority": _switch("the process keeps its priority"),
     "developer.uvloop": InactiveKey("the event loop is not a setting", read_switch),
     "developer.seqlog": _switch(_NO_SEQLOG),
     "developer.seqlog_server_url": InactiveKey(_NO_SEQLOG),

@@ -13,7 +13,7 @@ from daemon.config.layouts import LayoutReader, ListedModel
 from daemon.config.models import overlay, resolve_models
 from daemon.config.overrides import OUR_PREFIX, TABBY_PREFIX, read_environment, read_flags
 from daemon.config.problems import Findings, Origin
-from daemon.config.schema import Config, LoggingSettings, NetworkSettings, SamplingSettings
+from daemon.config.schema import Config, DeveloperSettings, LoggingSettings, NetworkSettings, SamplingSettings
 from daemon.config.validation import validate
 from daemon.config.yaml_tree import parse_yaml
 from loaders.limits import LimitSettings
@@ -80,6 +80,7 @@ def load_config(
         hardware=validate(HardwareSettings, merged.section("hardware"), folder, findings),
         sampling=validate(SamplingSettings, merged.section("sampling"), folder, findings),
         limits=validate(LimitSettings, merged.section("limits"), folder, findings),
+        developer=validate(DeveloperSettings, merged.section("developer"), folder, findings),
         embeddings=validate(EmbeddingSettings, merged.section("embeddings"), folder, findings),
         model=model,
         models=models,

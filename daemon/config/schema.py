@@ -4,11 +4,12 @@ import ipaddress
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Literal
 
 from pydantic import Field, field_validator
 
 from loaders.limits import LimitSettings
-from loaders.setting_types import Location, Names, Seconds, Switch, Text, WholeNumber
+from loaders.setting_types import Location, Names, Seconds, Switch, Text, WholeNumber, is_word
 from loaders.settings import (
     DraftSettings,
     EmbeddingSettings,
@@ -41,6 +42,21 @@ class NetworkSettings(Settings):
     sse_ping_interval: Seconds = Field(
         default=15.0, description="Seconds between keep-alive comments in a silent stream. 0 sends none."
     )
+    api_servers: tuple[Literal["oai", "kobold"], ...] = Field(
+        default=("oai",), description="Add `kobold` for KoboldAI's routes. OpenAI's are always served."
+    )
+    send_tracebacks: Switch = Field(
+        default=False,
+        description="Put the traceback of an unexpected failure in its reply, as `error.trace`.",
+    )
+
+    @field_validator("api_servers", mode="before")
+    @classmethod
+    def _read_servers(cls, value: object) -> object:
+        names = value if isinstance(value, list | tuple) else str(value).split(",")
+        if not all(is_word(name, "oai", "kobold") for name in names):
+            raise ValueError("write oai, kobold or both")
+        return tuple(dict.fromkeys(name.strip().lower() for name in names))
 
     @field_validator("host")
     @classmethod
@@ -73,6 +89,19 @@ class LoggingSettings(Settings):
         default=False, description="Log each request's sampling parameters."
     )
     log_requests: Switch = Field(default=False, description="Log each HTTP request.")
+    log_chat_completion_requests: Switch = Field(
+        default=False, description="Log the body of each chat request as it came, refused or not."
+    )
+
+
+class DeveloperSettings(Settings):
+    disable_request_streaming: Switch = Field(
+        default=False, description="Answer completions and chats whole, even with `stream: true`."
+    )
+    realtime_process_priority: Switch = Field(
+        default=False,
+        description="Run the daemon and its workers at nice -10, which needs root or `CAP_SYS_NICE`.",
+    )
 
 
 class SamplingSettings(Settings):
@@ -87,6 +116,7 @@ class Config(Settings):
     hardware: HardwareSettings = HardwareSettings()
     sampling: SamplingSettings = SamplingSettings()
     limits: LimitSettings = LimitSettings()
+    developer: DeveloperSettings = DeveloperSettings()
     embeddings: EmbeddingSettings = EmbeddingSettings()
     model: ModelSettings = ModelSettings()
     # Complete: each entry already holds what it inherits from `model`.
@@ -113,6 +143,7 @@ SECTIONS: Mapping[str, type[Settings]] = {
     "hardware": HardwareSettings,
     "sampling": SamplingSettings,
     "limits": LimitSettings,
+    "developer": DeveloperSettings,
 }
 
 

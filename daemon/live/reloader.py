@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Callable
+from operator import attrgetter
 from pathlib import Path
 from typing import cast
 
@@ -15,7 +16,7 @@ from daemon.live.reconciler import Change, Reconciler
 from endpoints.control import ConfigStatus, Reloaded
 from loaders.errors import GpuloomError
 
-_KEYS_OF_THE_LISTENER = ("host", "port")
+_START_UP_KEYS = ("network.host", "network.port", "developer.realtime_process_priority")
 
 log = logging.getLogger(__name__)
 
@@ -108,10 +109,8 @@ class Reloader:
         return loaded, text
 
     def _restart_needed(self, loaded: LoadedConfig) -> tuple[str, ...]:
-        now, at_start = loaded.config.network, self._at_start.config.network
-        return tuple(
-            f"network.{key}" for key in _KEYS_OF_THE_LISTENER if getattr(now, key) != getattr(at_start, key)
-        )
+        now, at_start = loaded.config, self._at_start.config
+        return tuple(key for key in _START_UP_KEYS if attrgetter(key)(now) != attrgetter(key)(at_start))
 
 
 def _names_models(config: Config) -> bool:

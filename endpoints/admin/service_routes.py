@@ -9,13 +9,16 @@ router = APIRouter()
 
 
 @router.get("/.well-known/serviceinfo")
-async def describe_service() -> dict[str, object]:
+async def describe_service(request: Request) -> dict[str, object]:
     """The APIs that this server speaks, for clients that discover them."""
-    openai = {"name": "OpenAI API", "relative_url": "/v1", "documentation": "/docs", "version": 1}
+    common = {"documentation": "/docs", "version": 1}
+    apis = {"openai": {"name": "OpenAI API", "relative_url": "/v1", **common}}
+    if request.app.state.options.serves_kobold:
+        apis["koboldai"] = {"name": "KoboldAI API", "relative_url": "/api", **common}
     return {
         "version": 0.1,
         "software": {"name": "gpuloom", "repository": None, "homepage": None},
-        "api": {"openai": openai},
+        "api": apis,
     }
 
 

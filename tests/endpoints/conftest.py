@@ -41,7 +41,7 @@ def daemon(smol_folder, tmp_path_factory):
         "{% for m in messages %}{{ m.role }}/{{ m.name }}: {{ m.content }} {% endfor %}"
     )
     config = {
-        "network": {"sse_ping_interval": 1},
+        "network": {"sse_ping_interval": 1, "api_servers": ["OAI", "Kobold"]},
         "logging": {"log_prompt": True, "log_generation_params": True, "log_requests": True},
         "model": {"dtype": "float32", "max_seq_len": 512},
         "models": [

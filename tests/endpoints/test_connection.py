@@ -14,16 +14,10 @@ from endpoints.attended_response import AttendedResponse
 from endpoints.connection import guarded_protocol
 from endpoints.options import HttpOptions
 from loaders.limits import LimitSettings
+from tests.support.serving import wait_for
 
 TIMEOUT_S = 0.5
 WHOLE_BYTES = 2**25
-
-
-def eventually(condition):
-    deadline_s = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline_s
-        time.sleep(0.02)
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +58,7 @@ def server():
 
 @pytest.fixture
 def client(server):
-    eventually(lambda: not server.connections)
+    wait_for(lambda: not server.connections)
     with socket.create_connection(server.address, timeout=20) as client:
         yield client
 
@@ -77,7 +71,7 @@ def read_to_end(client):
 def test_a_client_that_stops_reading_is_cut_off(server, client, path):
     client.sendall(b"GET %b HTTP/1.1\r\n\r\n" % path)
     assert client.recv(12) == b"HTTP/1.1 200"
-    eventually(lambda: not server.connections and not server.running)
+    wait_for(lambda: not server.connections and not server.running)
 
 
 def test_a_client_that_reads_slowly_gets_everything(client):

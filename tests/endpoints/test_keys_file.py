@@ -75,3 +75,13 @@ def test_a_file_that_others_can_read_gets_a_warning(tmp_path, caplog, mode, warn
     read_keys(path)
     assert ("chmod 600" in caplog.text) == warns
     assert "SECRET" not in caplog.text
+
+
+@pytest.mark.parametrize(("mode", "warns"), [(0o440, False), (0o444, True)])
+def test_anothers_file_may_be_shared_through_its_group(tmp_path, caplog, monkeypatch, mode, warns):
+    path = tmp_path / "api_tokens.yml"
+    path.write_text("api_key: a\nadmin_key: b")
+    path.chmod(mode)
+    monkeypatch.setattr("os.geteuid", lambda: path.stat().st_uid + 1)
+    read_keys(path)
+    assert ("chmod 600" in caplog.text) == warns

@@ -1,5 +1,7 @@
 """TabbyAPI's layouts, and its keys that gpuloom does not act on."""
 
+import pytest
+
 from daemon.config.inactive_keys import INACTIVE_KEYS
 from daemon.config.key_names import KNOWN_KEYS
 
@@ -27,6 +29,7 @@ model:
         "log_prompt": True,
         "log_generation_params": False,
         "log_requests": True,
+        "log_chat_completion_requests": False,
     }
     assert loaded.config.model.gpu_split == (20.6, 24)
     assert _warned_keys(loaded) == ["developer.cuda_malloc_backend"]
@@ -61,18 +64,24 @@ def test_values_that_ask_for_what_we_do_need_no_warning(load):
 
 def test_an_ignored_key_gets_one_warning_however_often_it_is_set(load):
     loaded = load("""
-        network: {api_servers: [OAI, Kobold]}
+        developer: {seqlog: true}
         model: {vision: true, gpu_split_auto: false}
         models:
           - {model_name: a, vision: true, low_mem: true}
           - {model_name: b, low_mem: true}
     """)
     assert sorted(_warned_keys(loaded)) == [
+        "developer.seqlog",
         "model.gpu_split_auto",
         "model.vision",
         "models[0].low_mem",
-        "network.api_servers",
     ]
+
+
+@pytest.mark.parametrize("written", ["[OAI, Kobold]", "oai, KOBOLD", "[oai, ' kobold', oai]"])
+def test_api_servers_in_any_case(load, written):
+    loaded = load(f"network:\n  api_servers: {written}")
+    assert (loaded.config.network.api_servers, loaded.warnings) == (("oai", "kobold"), ())
 
 
 def test_force_enable_thinking_joins_the_forced_variables(load):

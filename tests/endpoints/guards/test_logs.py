@@ -1,14 +1,20 @@
 import asyncio
+import json
 import socket
 from urllib.parse import quote
 
 import httpx
+import pytest
 from fastapi import FastAPI
 
+from endpoints.attended_response import AttendedResponse
+from endpoints.auth import Keys
 from endpoints.failures import CatchFailures
+from endpoints.options import HttpOptions
 
 FORGERY = "x\nFORGED\rFORGED\u2028FORGED\x85FORGED\x1b[2K"
 EVERYTHING = {"log_prompt": True, "log_generation_params": True, "log_requests": True}
+BODIES = {"log_chat_completion_requests": True}
 TEXT_FIELDS = """model prompt stop text name model_name id prompt_template prompt_template_name preset repo_id
     folder_name revision backend"""
 
@@ -33,7 +39,9 @@ def test_prompts_are_logged_only_when_asked(configure, caller, open_daemon):
 
 
 def test_no_route_lets_a_client_forge_a_line(configure, caller, open_daemon):
-    configure(logging=EVERYTHING, model={"inline_model_loading": True})
+    configure(
+        logging=EVERYTHING | BODIES, model={"inline_model_loading": True}, network={"api_servers": "kobold"}
+    )
     logged_before = len(open_daemon.log())
     base = {"prompt": "a", "max_tokens": 1, "model_name": "missing"}
     bodies = [base | {field: FORGERY} for field in TEXT_FIELDS.split()]
@@ -70,16 +78,36 @@ def test_keys_stay_out_of_the_log_wherever_they_are_sent(configure, caller, open
     assert [key for key in keys if key in log] == []
 
 
-def test_a_traceback_cannot_forge_a_line(caplog):
+def test_a_chats_body_is_logged_on_request_even_if_it_is_refused(configure, caller, open_daemon):
+    configure(logging=BODIES, network={"disable_auth": False})
+    body = {"messages": f"not a list {open_daemon.api_key}"}
+    reply = caller.post("/v1/chat/completions", json=body, headers={"x-api-key": open_daemon.api_key})
+    assert reply.status_code == 400
+    assert """Chat request: '{"messages":"not a list <key>"}'""" in open_daemon.log()
+
+
+@pytest.mark.parametrize("sends_tracebacks", [False, True])
+@pytest.mark.parametrize(("route", "status"), [("/whole", 500), ("/stream", 200)])
+def test_a_traceback_forges_no_line_and_is_sent_only_on_request(caplog, route, status, sends_tracebacks):
     app = FastAPI()
+    app.state.keys = Keys(("SECRET",), "ADMIN")
+    app.state.options = HttpOptions(send_tracebacks=sends_tracebacks)
     app.add_middleware(CatchFailures)
 
-    @app.get("/")
     async def fail():
-        raise RuntimeError(FORGERY) from KeyError(FORGERY)
+        raise RuntimeError(FORGERY) from KeyError(f"{FORGERY} SECRET")
 
+    async def fail_in_a_stream(stream):
+        await stream.open()
+        await fail()
+
+    app.get("/whole")(fail)
+    app.get("/stream")(lambda: AttendedResponse(fail_in_a_stream, 0))
     client = httpx.AsyncClient(transport=httpx.ASGITransport(app))
-    response = asyncio.run(client.get("http://localhost/"))
-    assert (response.status_code, "FORGED" in response.text) == (500, False)
+    response = asyncio.run(client.get(f"http://localhost{route}"))
+    error = json.loads(response.text.removeprefix("data: "))["error"]
+    assert (response.status_code, "FORGED" in error["message"]) == (status, False)
+    assert ("in fail" in error.get("trace", "")) == sends_tracebacks
     assert "in fail" in caplog.text
+    assert "SECRET" not in caplog.text + response.text
     assert_not_forged("\n".join(caplog.messages))

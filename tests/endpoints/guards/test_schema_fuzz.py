@@ -25,6 +25,7 @@ def test_no_request_gets_a_500(tiny_folder, tmp_path):
     (tmp_path / "models").mkdir()
     (tmp_path / "models/tiny").symlink_to(tiny_folder)
     config = {"model": {"model_name": "tiny", "max_seq_len": 64}, "logging": {"log_requests": True}}
+    config["network"] = {"api_servers": ["kobold"]}
     environment = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hub")}
     (tmp_path / "schemathesis.toml").write_text(SETTINGS)
     with running_daemon(tmp_path, config, environment=environment) as daemon:
@@ -37,5 +38,6 @@ def test_no_request_gets_a_500(tiny_folder, tmp_path):
             assert run.returncode == 0, run.stdout + run.stderr
         log = daemon.log()
     assert ("Traceback" in log, ": 500 in " in log) == (False, False)
-    for route in ("/v1/completions", "/v1/chat/completions", "/v1/model/plan", "/v1/model/unload"):
+    generating = ("/v1/completions", "/v1/chat/completions", "/api/v1/generate")
+    for route in (*generating, "/v1/model/plan", "/v1/model/unload"):
         assert f"POST '{route}' from '127.0.0.1': 200" in log

@@ -1,0 +1,1 @@
+"""KoboldAI's API, as far as TabbyAPI has it."""

@@ -27,13 +27,14 @@ import yaml
 if not __package__:
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from daemon.bench.report import Report
+from daemon.bench.report import Report, Result
 from daemon.bench.stream import quote_reply
 from daemon.bench.workloads import choose_workloads
 from loaders.devices.inventory import read_inventory
 from loaders.errors import GpuloomError
 from loaders.settings import HardwareSettings
 from scripts.memory_watch import card_memory, watching_peak
+from scripts.verdict_watch import watching_verdicts
 from tests.support.daemon import GPULOOM, Daemon, DaemonError, checkout_environment, running_daemon
 
 MODEL_SETTINGS = {"max_batch_size": 256, "max_seq_len": 8192}
@@ -99,17 +100,27 @@ def check_answers(daemon: Daemon) -> None:
     say("checks passed: a chat is answered, logprobs are finite, greedy tokens repeat and follow the prompt")
 
 
-def time_daemon(options: argparse.Namespace, config_file: Path, environment: Mapping[str, str]) -> Report:
-    flags = [
-        f"--config={config_file}",
-        f"--runs={options.runs}",
-        *(f"--workload={w}" for w in options.workload),
-    ]
+def time_daemon(
+    config_file: Path, workloads: Sequence[str], runs: int, environment: Mapping[str, str]
+) -> Report:
+    flags = [f"--config={config_file}", f"--runs={runs}", *(f"--workload={name}" for name in workloads)]
     # A failed workload gives status 1 and still a report, which holds its error.
     child = subprocess.run([*GPULOOM, "bench", "--json", *flags], env=environment, stdout=subprocess.PIPE)
     if not child.stdout:
         raise BenchmarkError(f"gpuloom bench failed with status {child.returncode}")
     return msgspec.json.decode(child.stdout, type=Report)
+
+
+def time_watched(daemon: Daemon, timed: Result, config_file: Path, environment: Mapping[str, str]) -> object:
+    """The same workload again, while the status is read."""
+    with watching_verdicts(daemon) as causes:
+        [again] = time_daemon(config_file, [timed.name], len(timed.runs), environment).workloads
+    if again.median is None or timed.median is None:
+        raise BenchmarkError(f"{timed.name} failed: {again.error or timed.error}")
+    verdicts = ", ".join(f"{cause} {count} times" for cause, count in causes.most_common()) or "no verdict"
+    change = again.median / timed.median - 1
+    say(f"{timed.name}, watched: {again.median:,.1f} {again.unit} ({change:+.1%}); {verdicts}")
+    return {"median": again.median, "verdicts": causes}
 
 
 def benchmark(options: argparse.Namespace, scratch: Path, findings: dict[str, Any]) -> None:
@@ -148,9 +159,14 @@ def benchmark(options: argparse.Namespace, scratch: Path, findings: dict[str, An
         say(f"ready in {findings['ready_s']:.1f} s")
         start_up_peak_bytes = peak.used_bytes if peak else 0
         check_answers(daemon)
-        report = time_daemon(options, config_file, environment)
-    findings["bench"] = asdict(report)
-    say(report.table())
+        report = time_daemon(config_file, options.workload, options.runs, environment)
+        findings["bench"] = asdict(report)
+        say(report.table())
+        if options.verdicts and not report.errors():
+            findings["watched"] = {
+                timed.name: time_watched(daemon, timed, config_file, environment)
+                for timed in report.workloads
+            }
 
     problems = report.errors()
     if peak is None:
@@ -199,6 +215,7 @@ def parse_options() -> argparse.Namespace:
         metavar="KEY=VALUE",
         help="a key of `model:`",
     )
+    add("--verdicts", action="store_true", help="time each workload again while /v1/status is read")
     add("--out", type=Path, metavar="FOLDER", help="keep benchmark.json and daemon.log here")
     return parser.parse_args()
 

@@ -35,7 +35,7 @@ def test_a_failed_reading_is_not_a_low_peak():
 @pytest.mark.slow
 def test_one_command_makes_starts_checks_and_times_a_model(tmp_path):
     command = [sys.executable, CHECKOUT / "scripts/benchmark.py", "tiny", "--layers=1", "--runs=1"]
-    command += ["--workload=prompt,team", "--set=cache_size=32768", "--out=results"]
+    command += ["--workload=prompt,team", "--set=cache_size=32768", "--out=results", "--verdicts"]
     subprocess.run(command, cwd=tmp_path, env=clean_environment(), check=True)
     findings = json.loads((tmp_path / "results/benchmark.json").read_text())
     assert findings["error"] is None
@@ -43,6 +43,7 @@ def test_one_command_makes_starts_checks_and_times_a_model(tmp_path):
         ("prompt", True),
         ("team", True),
     ]
+    assert findings["watched"]["team"]["median"] > 0
     (replica,) = findings["plan"]["models"][0]["replicas"]
     assert (replica["cache_tokens"], replica["shards"][0]["layers"]) == (32768, [0, 1])
 

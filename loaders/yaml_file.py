@@ -7,8 +7,8 @@ from pathlib import Path
 import yaml
 
 from loaders.errors import GpuloomError
+from loaders.saved_text import MAX_FILE_BYTES, decode_saved
 
-MAX_FILE_BYTES = 256 * 1024
 MAX_DEPTH = 32
 MAX_EXPANDED_SIZE = 512 * 1024  # characters with every alias written out, and one more for each value
 
@@ -57,13 +57,10 @@ def _read_text(path: Path) -> str:
         content = file.read(MAX_FILE_BYTES + 1)
     if len(content) > MAX_FILE_BYTES:
         raise YamlFileError(f"{path} is past the limit of {MAX_FILE_BYTES // 1024} KiB.")
-    # JSON's detection reads byte-order marks and the zero bytes of UTF-16, which suits any text.
-    text = content.decode(json.detect_encoding(content), errors="replace")
-    text = re.sub("(?m)^\ufeff+", "", re.sub(r"\r\r?\n|\r", "\n", text).removesuffix("\x1a"))
     # Tabs and no-break spaces, where they indent, follow a key or a dash, or end a line.
     spaces = {ord("\t"): "    ", 0xA0: " "}
     blanks = r"(?m)^[- \t\xa0]*(?:\w+:[ \t\xa0]*)?|(?<![ \t\xa0])[ \t\xa0]++(?=#|$)"
-    return re.sub(blanks, lambda found: found[0].translate(spaces), text)
+    return re.sub(blanks, lambda found: found[0].translate(spaces), decode_saved(content).text)
 
 
 def _check_limits(text: str, path: Path) -> None:

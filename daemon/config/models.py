@@ -19,9 +19,9 @@ from daemon.config.model_parts import (
 )
 from daemon.config.problems import ConfigError, Findings, Origin, Problem
 from daemon.config.validation import absolute_path
-from daemon.config.yaml_tree import MAX_EXPANDED_SIZE
 from loaders.setting_types import is_word, read_switch
 from loaders.settings import ModelSettings
+from loaders.yaml_file import MAX_EXPANDED_SIZE
 
 NAME_KEYS = ("model_name", "id", "aliases")
 

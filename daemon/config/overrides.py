@@ -4,11 +4,11 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from daemon.config.file_text import FileText
 from daemon.config.key_names import KNOWN_KEYS, KNOWN_SECTIONS, OLD_SPELLINGS, nearest, nearest_key
 from daemon.config.layer import Entry, Layer
 from daemon.config.problems import ConfigError, Findings, Origin
 from daemon.config.yaml_tree import parse_yaml
+from loaders.saved_text import FileText
 
 OUR_PREFIX = "GPULOOM_"
 TABBY_PREFIX = "TABBY_"

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from backends.errors import RefusedChangeError
-from daemon.config.file_text import MAX_FILE_BYTES
 from daemon.config.key_names import KNOWN_KEYS, OTHER_PLACES, nearest_key
 from daemon.config.layer import Entry, Layer, Section, report_inactive_keys
 from daemon.config.load import LoadedConfig
@@ -19,6 +18,7 @@ from daemon.config.schema import MODEL_PARTS, Config
 from daemon.config.validation import absolute_path, validate
 from loaders.folder_names import confine
 from loaders.hub import describe_models
+from loaders.saved_text import MAX_FILE_BYTES
 from loaders.settings import SERVER_WIDE_KEYS, ModelSettings
 
 MAX_FIELDS = 200

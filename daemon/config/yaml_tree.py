@@ -12,18 +12,16 @@ from dataclasses import dataclass, replace
 
 import yaml
 
-from daemon.config.file_text import FileText
 from daemon.config.problems import ConfigError, Findings, Origin, Problem
+from loaders.saved_text import FileText
 from loaders.setting_types import read_whole_number
+from loaders.yaml_file import MAX_DEPTH, MAX_EXPANDED_SIZE
 
 # These two limits guard the reading of the config itself, so variables set them, and not keys.
 DEPTH_VARIABLE = "GPULOOM_MAX_YAML_DEPTH"
 EXPANSION_VARIABLE = "GPULOOM_MAX_YAML_EXPANSION_KIB"
 
-MAX_DEPTH = 32
 MAX_NODES = 20_000
-# Characters of keys and values with every alias written out, and one more for each of them.
-MAX_EXPANDED_SIZE = 512 * 1024
 
 _TAB_WIDTHS = (2, 4, 8)
 _NULLS = ("", "~", "null", "Null", "NULL")

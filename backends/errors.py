@@ -15,6 +15,10 @@ class GenerationError(GpuloomError):
     """A request that was accepted could not be finished."""
 
 
+class UnmetRulesError(GenerationError):
+    """A request's own rules left its answer no way on, so sending it again will not help."""
+
+
 class WorkerError(GpuloomError):
     """A worker failed, died or stalled. The message names the stage and the device."""
 

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import count
 
 from backends.bottleneck.history import History, Sample
-from backends.errors import WorkerError
+from backends.errors import UnmetRulesError, WorkerError
 from backends.generation import Ticket
 from backends.launch import Blueprint, Launch
 from backends.requests import EngineStats
@@ -154,8 +154,10 @@ class Replica:
                     del self._tickets[output.sequence_id]
                 ticket.started = True
                 ticket.generation.deliver(ticket.place, output)
-        for sequence_id, reason in report.failures:
-            if ticket := self._tickets.pop(sequence_id, None):
+        for sequence_id, reason, by_own_rules in report.failures:
+            if (ticket := self._tickets.pop(sequence_id, None)) and by_own_rules:
+                ticket.generation.fail(UnmetRulesError(reason))
+            elif ticket:
                 log.warning("%s: %s", self.name, reason)
                 ticket.fail(reason)
 

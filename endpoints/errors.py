@@ -7,7 +7,7 @@ import msgspec
 from fastapi import Request, Response
 from starlette.exceptions import HTTPException
 
-from backends.errors import QueueFullError, RefusedChangeError, UnknownModelError
+from backends.errors import QueueFullError, RefusedChangeError, UnknownModelError, UnmetRulesError
 from loaders.errors import GpuloomError
 from loaders.limits import LimitSettings
 
@@ -58,6 +58,8 @@ def as_api_error(error: Exception) -> ApiError:
             return ApiError(str(error), status=404, param="model", code="model_not_found")
         case QueueFullError():
             return ApiError(str(error), status=429, code="queue_full", headers={"Retry-After": "1"})
+        case UnmetRulesError():
+            return ApiError(str(error), code="rules_not_met")
         case RefusedChangeError():
             return ApiError(str(error))
         case GpuloomError():

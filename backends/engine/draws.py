@@ -6,11 +6,12 @@ from collections.abc import Callable
 from backends.engine.sampler import Draw
 from backends.engine.sequence import Chunk
 from backends.guides.interface import GuideError
+from backends.workers.messages import Failure
 
 
 def describe_draws(
     chunks: list[Chunk], wait_for_last_draws: Callable[[], list[int]]
-) -> tuple[list[Draw], dict[int, str]]:
+) -> tuple[list[Draw], dict[int, Failure]]:
     """With the reason for each row whose guide gave up.
 
     Call it once the step's forward pass is queued: a wait for the step before then leaves the device busy.
@@ -32,6 +33,6 @@ def describe_draws(
             try:
                 draw.allowed = sequence.guide.allowed(draw.history[sequence.prompt_length :])
             except GuideError as error:
-                problems[row] = str(error)
+                problems[row] = Failure(sequence.id, str(error), error.by_own_rules)
         draws.append(draw)
     return draws, problems

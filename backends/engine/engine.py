@@ -16,7 +16,7 @@ from backends.engine.scheduler import Scheduler
 from backends.engine.sequence import Step
 from backends.model.layout import PackedStep
 from backends.speculation.speculator import Speculator
-from backends.workers.messages import StepReport
+from backends.workers.messages import Failure, StepReport
 
 _OUT_OF_MEMORY = (
     "The device ran out of memory for this request. If another program took some, leave it room with "
@@ -129,7 +129,7 @@ class Engine:
         self._counted_until_s = None
         self.scheduler.end(victim.id)
         self.scheduler.start_over(self.scheduler.pool.total)
-        return StepReport([], [(victim.id, _OUT_OF_MEMORY)], self.scheduler.stats)
+        return StepReport([], [Failure(victim.id, _OUT_OF_MEMORY)], self.scheduler.stats)
 
     def _launch(self, flight: _Flight) -> Readout:
         previous = self._last_readout

@@ -8,7 +8,7 @@ from backends.engine.scheduler import Scheduler
 from backends.engine.sequence import Sequence, Step
 from backends.guides.interface import Guide, GuideError
 from backends.requests import Logprobs, Output
-from backends.workers.messages import StepReport
+from backends.workers.messages import Failure, StepReport
 
 _OVERFLOW = "The model's logits were not finite for this prompt. If dtype is float16, use bfloat16."
 
@@ -21,9 +21,11 @@ def commit_step(scheduler: Scheduler, step: Step, readout: Readout) -> StepRepor
         if not scheduler.take(chunk, token_id):
             continue
         sequence = chunk.sequence
+        if token_id == NO_TOKEN or row in readout.problems:
+            scheduler.end(sequence.id)
+            failures.append(readout.problems.get(row, Failure(sequence.id, _OVERFLOW)))
+            continue
         try:
-            if token_id == NO_TOKEN or row in readout.problems:
-                raise GuideError(readout.problems.get(row, _OVERFLOW))
             output = _output(sequence, token_id, logprobs.get(row))
             if sequence.guide:
                 outputs += _released(scheduler, sequence, sequence.guide, output)
@@ -32,7 +34,7 @@ def commit_step(scheduler: Scheduler, step: Step, readout: Readout) -> StepRepor
                 outputs.append(output)
         except GuideError as error:
             scheduler.end(sequence.id)
-            failures.append((sequence.id, str(error)))
+            failures.append(Failure(sequence.id, str(error), error.by_own_rules))
     return StepReport(outputs, failures, scheduler.stats)
 
 

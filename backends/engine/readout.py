@@ -14,6 +14,7 @@ from backends.engine.sequence import Step
 from backends.model.batch import upload
 from backends.model.transformer import Transformer
 from backends.requests import Logprobs
+from backends.workers.messages import Failure
 from loaders.planning.memory import SAMPLER_BLOCK_ELEMENTS
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot carry
@@ -26,16 +27,16 @@ class Readout:
     def __init__(
         self,
         model: Transformer,
-        describe: Callable[[], tuple[list[Draw], dict[int, str]]],
+        describe: Callable[[], tuple[list[Draw], dict[int, Failure]]],
         given_tokens: list[int],
         top_counts: list[int | None],
     ) -> None:
         self.draws_on_device: Tensor | None = None
-        self.problems: dict[int, str] = {}  # by row
+        self.problems: dict[int, Failure] = {}  # by row
         self.pooled_sums: list[Tensor] = []
         self.waited_s = 0.0  # for the device
         self._model = model
-        self._describe: Callable[[], tuple[list[Draw], dict[int, str]]] | None = describe
+        self._describe: Callable[[], tuple[list[Draw], dict[int, Failure]]] | None = describe
         self._draws: list[Draw] = []
         self._given_tokens = given_tokens
         self._top_counts = top_counts  # per row; None where no logprobs are wanted

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import numpy
 from numpy.typing import NDArray
 
-from backends.guides.interface import Guide, GuideError, Review
+from backends.guides.interface import BrokenGuideError, Guide, GuideError, Review
 from loaders.errors import GpuloomError
 
 
@@ -34,8 +34,8 @@ def _contained() -> Iterator[None]:
     except (GuideError, KeyboardInterrupt, SystemExit):
         raise
     except GpuloomError as error:
-        raise GuideError(str(error)) from error
+        raise BrokenGuideError(str(error)) from error
     except BaseException as error:  # a panic in a Rust extension is no Exception
         traceback.print_exception(error)
         cause = f"{type(error).__name__}: {str(error)[:400]}"
-        raise GuideError(f"Holding the answer to its rules failed ({cause}).") from error
+        raise BrokenGuideError(f"Holding the answer to its rules failed ({cause}).") from error

@@ -10,6 +10,14 @@ from numpy.typing import NDArray
 class GuideError(Exception):
     """This request cannot go on. The message is for its client."""
 
+    by_own_rules = True
+
+
+class BrokenGuideError(GuideError):
+    """The fault is the server's."""
+
+    by_own_rules = False
+
 
 class Review(NamedTuple):
     kept_tokens: int  # fewer than the output has, to draw again from there

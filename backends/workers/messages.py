@@ -1,6 +1,7 @@
 """Everything that the API process and its workers say to each other."""
 
 import enum
+from typing import NamedTuple
 
 import msgspec
 
@@ -118,9 +119,17 @@ class Failed(msgspec.Struct, frozen=True, tag=True):
     reason: str
 
 
+class Failure(NamedTuple):
+    """A sequence that was ended without an answer."""
+
+    sequence_id: int
+    reason: str
+    by_own_rules: bool = False
+
+
 class StepReport(msgspec.Struct, frozen=True, tag=True):
     outputs: list[Output]
-    failures: list[tuple[int, str]]  # sequences that were ended, each with the reason
+    failures: list[Failure]
     stats: EngineStats
 
 

@@ -10,9 +10,8 @@ from backends.guides.guides import Guides
 from backends.guides.interface import GuideError
 from backends.model.mixes import choose_mix
 from backends.requests import Request
+from backends.workers.messages import Failure
 from loaders.model.adapter import Adapter
-
-Failure = tuple[int, str]
 
 _TOO_LARGE = "The cache has become too small for this request with its negative prompt. Set use_cfg: true."
 
@@ -47,14 +46,14 @@ class Reception:
                 continue
             del self._waiting[sequence_id]
             if (mix := choose_mix(request.adapter, adapters)) is None:
-                failures.append((sequence_id, f"The adapter {request.adapter!r} is no longer loaded."))
+                failures.append(Failure(sequence_id, f"The adapter {request.adapter!r} is no longer loaded."))
             elif not self._scheduler.fits(request):
-                failures.append((sequence_id, _TOO_LARGE))
+                failures.append(Failure(sequence_id, _TOO_LARGE))
             else:
                 try:
                     self._scheduler.add(sequence_id, request, mix, making.result() if making else None)
                 except GuideError as error:
-                    failures.append((sequence_id, str(error)))
+                    failures.append(Failure(sequence_id, str(error), error.by_own_rules))
         return failures
 
     def turn_out_misfits(self) -> list[Failure]:
@@ -70,4 +69,4 @@ class Reception:
     def _turn_out(self, sequence_ids: list[int], reason: str) -> list[Failure]:
         for sequence_id in sequence_ids:
             self.cancel(sequence_id)
-        return [(sequence_id, reason) for sequence_id in sequence_ids]
+        return [Failure(sequence_id, reason) for sequence_id in sequence_ids]

@@ -18,6 +18,7 @@ from backends.workers.messages import (
     AllocateCache,
     Assignment,
     Cancel,
+    Failure,
     Order,
     Ready,
     Stage,
@@ -26,7 +27,7 @@ from backends.workers.messages import (
     Wake,
 )
 from backends.workers.progress import Progress
-from backends.workers.reception import Failure, Reception
+from backends.workers.reception import Reception
 
 
 @torch.inference_mode()

@@ -145,7 +145,7 @@ def test_a_banned_string_is_never_streamed(chat):
 
 
 def test_rules_that_contradict_each_other_fail_one_request(complete):
-    with pytest.raises(openai.APIError, match="no way around the banned string 'b'"):
+    with pytest.raises(openai.BadRequestError, match="no way around the banned string 'b'"):
         complete(model="tagged", extra={"regex_pattern": "ab", "banned_strings": ["b"]})
     assert complete(model="tagged", extra={"regex_pattern": "ab"}).choices[0].text == "ab"
 

@@ -60,6 +60,7 @@ def test_a_guide_that_raises_fails_only_its_own_request(model, tmp_path, monkeyp
         report = engine.advance()
         failures += report.failures
         outputs += report.outputs
-    ((sequence_id, reason),) = failures
-    assert sequence_id == 1 and "the cause" in reason and (reason == "the cause") == (kind is GuideError)
+    ((sequence_id, reason, by_own_rules),) = failures
+    assert sequence_id == 1 and "the cause" in reason
+    assert (reason == "the cause") == by_own_rules == (kind is GuideError)
     assert [output.sequence_id for output in outputs] == [0] * 5 and not scheduler.stats.used_pages

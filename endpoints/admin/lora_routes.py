@@ -28,11 +28,11 @@ class AdapterOrder(Body, extra="forbid"):
     active: bool = Field(default=True, description="Apply it to requests that name no adapter.")
 
 
-class AdapterUnload(AboutModel, extra="forbid"):
+class AdapterUnload(AboutModel):
     skip_queue: bool = Field(default=False, description="Cancel running requests, rather than wait for them.")
 
 
-class AdapterLoad(AdapterUnload):
+class AdapterLoad(AdapterUnload, extra="forbid"):
     loras: list[AdapterOrder] = Field(max_length=MAX_ADAPTERS, description="They replace those loaded.")
 
 
@@ -52,11 +52,8 @@ async def list_adapters(request: Request, model_name: NameInQuery = None) -> dic
 
 @router.get("/v1/lora", dependencies=ANY_KEY)
 async def list_loaded_adapters(request: Request, model_name: NameInQuery = None) -> dict[str, object]:
-    """A loaded model's adapters."""
-    registry: ModelRegistry = request.app.state.registry
-    entry = _entry_meant(registry, model_name)
-    if not (entry and entry.replicas):
-        registry.current(model_name or None)  # raises, with the reason
+    """A model's adapters. One that is not loaded has none."""
+    entry = _entry_meant(request.app.state.registry, model_name)
     return {"object": "list", "data": [_card(adapter.name, adapter) for adapter in _adapters(entry)]}
 
 
@@ -88,8 +85,9 @@ async def unload_adapters(request: Request) -> None:
     """Leaves a model with no adapter. Its workers keep running."""
     body = await parse_body(request, AdapterUnload)
     control: Control = request.app.state.control
-    model_id = id_to_change(request.app.state.registry, body.model_name)
-    await control.unload_adapters(model_id, skip_queue=body.skip_queue)
+    registry: ModelRegistry = request.app.state.registry
+    if body.model_name or any(entry.adapter_names for entry in registry.entries()):
+        await control.unload_adapters(id_to_change(registry, body.model_name), skip_queue=body.skip_queue)
 
 
 def _choice_or_reason(order: AdapterOrder) -> LoraChoice | str:

@@ -27,6 +27,10 @@ def describe_optional_body(kind: type[AboutModel]) -> dict[str, Any]:
     return {"requestBody": describe_body(kind)["requestBody"] | {"required": False}}
 
 
+def first_loaded_id(registry: ModelRegistry) -> str | None:
+    return next((entry.id for entry in registry.entries() if entry.model), None)
+
+
 def id_to_change(registry: ModelRegistry, name: str | None) -> str:
     """A change never guesses: the name must be a model's own, and may be left out only if there is one."""
     entries = registry.entries()

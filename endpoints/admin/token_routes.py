@@ -10,7 +10,7 @@ from pydantic import AliasChoices, Field, PlainValidator
 from backends.registry import ModelRegistry
 from backends.served_model import ServedModel
 from endpoints.admin.access import ANY_KEY
-from endpoints.admin.targets import AboutModel
+from endpoints.admin.targets import AboutModel, first_loaded_id
 from endpoints.body import describe_body, parse_body, validate
 from endpoints.errors import ApiError
 from endpoints.offload import Offload
@@ -57,31 +57,32 @@ async def encode_tokens(request: Request) -> Response:
     offload: Offload = request.app.state.offload
     limits = request.app.state.options.limits
     await offload.run(lambda: check_limits({"messages": body.text}, limits), size_bytes)
-    return await _answer(request, body.model_name, lambda model: _encode(body, model), size_bytes)
+    return await answer_with_model(request, body.model_name, lambda model: _encode(body, model), size_bytes)
 
 
 @router.post("/v1/token/decode", openapi_extra=describe_body(DecodeBody))
 async def decode_tokens(request: Request) -> Response:
     """The text of token ids."""
     body = await parse_body(request, DecodeBody)
-    return await _answer(request, body.model_name, lambda model: _decode(body, model), len(body.tokens))
+    return await answer_with_model(
+        request, body.model_name, lambda model: _decode(body, model), len(body.tokens)
+    )
 
 
-async def _answer(
+async def answer_with_model(
     request: Request, name: str | None, work: Callable[[ServedModel], object], size_bytes: int
 ) -> Response:
     registry: ModelRegistry = request.app.state.registry
     offload: Offload = request.app.state.offload
-    name = name or next((entry.id for entry in registry.entries() if entry.model), None)
     # Clients count tokens before each prompt, so this waits through a swap as the prompt would.
-    async with registry.use(name) as model:
+    async with registry.use(name or first_loaded_id(registry)) as model:
         content = await offload.run(lambda: msgspec.json.encode(work(model)), size_bytes)
     return Response(content, media_type="application/json")
 
 
 def _encode(body: EncodeBody, model: ServedModel) -> dict[str, object]:
     text, may_add_bos = (body.text, True) if isinstance(body.text, str) else _render(body, model)
-    _check_length(len(text), "characters", model, "text")
+    check_length(len(text), "characters", model, "text")
     add_bos = None if body.add_bos_token and may_add_bos else False
     ids = model.text.tokenizer.encode(text, add_bos=add_bos, read_special=body.encode_special_tokens)
     return {"tokens": ids, "length": len(ids)}
@@ -110,7 +111,7 @@ def _render(body: EncodeBody, model: ServedModel) -> tuple[str, bool]:
 
 
 def _decode(body: DecodeBody, model: ServedModel) -> dict[str, object]:
-    _check_length(len(body.tokens), "ids", model, "tokens")
+    check_length(len(body.tokens), "ids", model, "tokens")
     check_vocabulary(body.tokens, model, "tokens")
     tokenizer = model.text.tokenizer
     hidden_ids = frozenset() if body.decode_special_tokens else tokenizer.special_ids
@@ -118,7 +119,7 @@ def _decode(body: DecodeBody, model: ServedModel) -> dict[str, object]:
     return {"text": "".join(map(detokenizer.add, body.tokens)) + detokenizer.finish()}
 
 
-def _check_length(length: int, unit: str, model: ServedModel, param: str) -> None:
+def check_length(length: int, unit: str, model: ServedModel, param: str) -> None:
     limit = max(_LEAST_LIMIT, _LIMIT_PER_CONTEXT_TOKEN * model.max_seq_len)
     if length > limit:
         raise ApiError(

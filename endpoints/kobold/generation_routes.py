@@ -7,6 +7,7 @@ from msgspec.json import encode
 
 from backends.served_model import ServedModel
 from endpoints.admin.access import ANY_KEY
+from endpoints.admin.targets import first_loaded_id
 from endpoints.attended_response import AttendedResponse, EventStream, event
 from endpoints.auth import caller_of
 from endpoints.body import describe_body, parse_body
@@ -58,9 +59,7 @@ async def _respond(request: Request, streams: bool) -> Response:
     board: ProgressBoard = request.app.state.kobold_progress
     received = await receive(request, KoboldParameters, as_completion)
     parameters = received.parameters
-    parameters.model = parameters.model or next(
-        (entry.id for entry in request.app.state.registry.entries() if entry.model), None
-    )
+    parameters.model = parameters.model or first_loaded_id(request.app.state.registry)
 
     async def produce(stream: EventStream) -> bytes:
         with board.posting(caller_of(request), parameters.genkey) as progress:

@@ -7,8 +7,7 @@ from fastapi import APIRouter, Request, Response
 from backends.served_model import ServedModel
 from endpoints.admin.access import ANY_KEY
 from endpoints.admin.targets import AboutModel
-from endpoints.admin.token_routes import _answer as answer_with_model
-from endpoints.admin.token_routes import _check_length as check_length
+from endpoints.admin.token_routes import answer_with_model, check_length
 from endpoints.body import Body, describe_body, parse_body
 
 router = APIRouter()

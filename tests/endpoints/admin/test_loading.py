@@ -85,6 +85,7 @@ def test_two_models_load_and_unload(daemon, admin, user, load):
     assert [user.get(route).status_code for route in ("/v1/model", "/props")] == [503, 503]
     assert user.post("/v1/token/encode", json={"text": "a"}).status_code == 503
     assert admin.post("/v1/model/unload").status_code == 503
+    assert (user.get("/v1/lora").json()["data"], admin.post("/v1/lora/unload").status_code) == ([], 200)
     assert user.get("/v1/templates").json()["data"] == []
 
 

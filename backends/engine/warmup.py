@@ -47,13 +47,13 @@ def compile_kernels(runner: Runner, limits: EngineLimits) -> None:
         runner.run(replace(step, logit_rows=1))
 
 
-def require_finite_logits(runner: Runner, limits: EngineLimits) -> None:
+def require_finite_logits(runner: Runner, limits: EngineLimits, whose: str = "the") -> None:
     """Sends a short prompt, and then a decode step, through all shards."""
     for step in (made_up_step(0, min(8, limits.step_tokens)), made_up_step(1)):
         if NO_TOKEN in _run(runner, step, Sampling(), step.rows):
             raise WorkerError(
-                "the first forward pass gave logits that are not finite. The weights are damaged, or they "
-                "overflow this dtype: download them again, or set `dtype: bfloat16`"
+                f"{whose} first forward pass gave logits that are not finite. The weights are damaged, or "
+                "they overflow this dtype: download them again, or set `dtype: bfloat16`"
             )
 
 

@@ -109,8 +109,9 @@ class ShardLoader:
             self._refit(order.refit)
         self._release_scratch()
         runner = self._new_runner(order.pages, rehearse=order.refit is not None)
-        for each in filter(None, (runner, runner.draft)):
-            require_finite_logits(each, self._assignment.limits)
+        require_finite_logits(runner, self._assignment.limits)
+        if runner.draft:
+            require_finite_logits(runner.draft, self._assignment.limits, "the draft model's")
         self._limit_allocator(self._beside_cache_bytes + order.pages * self._page_bytes)
         # A collection that walks all of torch's objects would pause every stream for tens of milliseconds.
         gc.freeze()

@@ -27,10 +27,9 @@ def plan(
 ) -> None:
     """Show where the models would lie, and exit with 1 if they do not fit. Needs only their config.json."""
     from daemon.config.load import load_config
-    from daemon.live.outline import read_outline
+    from daemon.live.config_outline import outline_config
     from loaders.devices.catalog import describe_machine
     from loaders.devices.inventory import read_inventory
-    from loaders.embedding_model import read_embedding_model
     from loaders.planning.planner import plan_turns
     from loaders.planning.report import draw_turns, turns_json
 
@@ -46,10 +45,9 @@ def plan(
     if gpus is not None and hardware.virtual_gpus:
         print("note: --gpus takes the place of hardware.virtual_gpus", file=sys.stderr)
     devices = read_inventory(hardware) if gpus is None else describe_machine(gpus)
-    outlines = [read_outline(settings, "config") for settings in loaded.config.served_models]
-    for warning in (warning for outline in outlines for warning in outline.warnings):
+    outlines, embedding, warnings = outline_config(loaded)
+    for warning in warnings:
         print(f"warning: {warning}", file=sys.stderr)
-    embedding = read_embedding_model(embeddings, "config") if embeddings.embedding_model_name else None
     plans = plan_turns([outline.to_plan(hardware) for outline in outlines], devices, embedding)
     print(json.dumps(turns_json(plans), indent=2) if as_json else draw_turns(plans))
     if not all(plan.fits for plan in plans):

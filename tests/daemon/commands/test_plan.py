@@ -70,6 +70,18 @@ def test_a_draft_and_an_embedding_model_are_planned_from_config_json_alone(tmp_p
     assert (plan["models"][0]["draft_tokens"], plan["models"][0]["draft"]["devices"]) == (4, [0])
 
 
+def test_parts_that_cannot_be_read_are_left_out_as_at_start_up(tmp_path):
+    write_config(tmp_path, model_name="Llama-3.1-8B")
+    bare = gpuloom_plan("--json", "--gpus", "40", folder=tmp_path)
+    parts = {"draft_model": {"draft_model_name": "no-draft"}, "lora": {"loras": ["no-adapter"]}}
+    write_config(tmp_path, model_name="Llama-3.1-8B", **parts)
+    result = gpuloom_plan("--json", "--gpus", "40", folder=tmp_path)
+    assert (result.returncode, result.stdout) == (0, bare.stdout)
+    of_adapters, of_draft = result.stderr.splitlines()
+    assert "without loras" in of_adapters and "no-adapter" in of_adapters
+    assert "without draft_model_name" in of_draft and "no-draft" in of_draft
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

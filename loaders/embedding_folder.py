@@ -9,7 +9,6 @@ import msgspec
 
 from loaders.errors import ModelFolderError
 from loaders.hub import explain_hub_error, locate_embedder
-from loaders.json_file import read_json_object
 from loaders.settings import EmbeddingSettings
 from loaders.text.files import read_text
 
@@ -58,10 +57,6 @@ def read_modules(folder: Path) -> list[Module]:
                 f"Transformer at the top of its folder, then any of {', '.join(_LATER_MODULES)} inside it."
             )
     return modules[1:]
-
-
-def read_optional_object(path: Path) -> dict[str, object]:
-    return read_json_object(path) if path.exists() or path.is_symlink() else {}
 
 
 def _download_modules(hub_id: str, folder: Path, download: str) -> None:

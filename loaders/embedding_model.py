@@ -7,9 +7,9 @@ from pathlib import Path, PurePosixPath
 from typing import Literal
 
 from loaders.devices.device import Device
-from loaders.embedding_folder import Module, locate_embedding_model, read_modules, read_optional_object
+from loaders.embedding_folder import Module, locate_embedding_model, read_modules
 from loaders.errors import ModelFolderError
-from loaders.json_file import read_json_object
+from loaders.json_file import read_json_object, read_optional_json
 from loaders.planning.memory import ALLOCATOR_SLACK_BYTES, MIB, context_bytes
 from loaders.settings import EmbeddingSettings
 
@@ -150,6 +150,6 @@ def _stated_max_tokens(folder: Path) -> int | None:
         ("sentence_bert_config.json", "max_seq_length"),
         ("tokenizer_config.json", "model_max_length"),
     ):
-        if type(tokens := read_optional_object(folder / name).get(key)) is int and tokens > 0:
+        if type(tokens := read_optional_json(folder / name).get(key)) is int and tokens > 0:
             return tokens
     return None

@@ -26,6 +26,12 @@ def read_json_object(path: Path) -> dict[str, Any]:
     return value
 
 
+def read_optional_json(path: Path) -> dict[str, Any]:
+    """The file's entries that are not null, and none if there is no such file."""
+    entries = read_json_object(path) if os.path.lexists(path) else {}
+    return {key: value for key, value in entries.items() if value is not None}
+
+
 def lfs_pointer_error(path: Path) -> ModelFolderError:
     return ModelFolderError(f"{path} is a Git LFS pointer, not the file. Run `git lfs pull` in its folder.")
 

@@ -14,9 +14,9 @@ from pathlib import Path
 import psutil
 
 from daemon.bench.measure import measure
-from daemon.bench.target import find_target
 from daemon.bench.workloads import Workload
 from daemon.open_files import allow_many_open_files
+from daemon.target import find_target
 from scripts.random_model import make_random_model
 from tests.support.daemon import checkout_environment, running_daemon
 from tests.support.serving import virtual_cpus

@@ -20,8 +20,8 @@ from transformers import AutoModelForCausalLM
 
 from daemon.bench.client import PROMPT_IDS
 from daemon.bench.measure import measure
-from daemon.bench.target import Target, find_target
 from daemon.bench.workloads import choose_workloads
+from daemon.target import Target, find_target
 from loaders.hub import locate_model
 from loaders.settings import ModelSettings
 from tests.support.daemon import running_daemon

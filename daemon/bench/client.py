@@ -12,8 +12,8 @@ import msgspec
 
 from daemon.bench.errors import BenchError
 from daemon.bench.stream import LONGEST_LINE_BYTES, StreamReader, quote_reply
-from daemon.bench.target import Target
 from daemon.bench.workloads import Timing, Workload
+from daemon.target import Target
 
 # Inside every vocabulary, so the server's tokenizer need not be known. An id's value costs no time.
 PROMPT_IDS = range(300, 1000)

@@ -8,8 +8,8 @@ from statistics import median
 from daemon.bench.client import BenchClient, connect
 from daemon.bench.errors import BenchError
 from daemon.bench.report import Report, Result, Run
-from daemon.bench.target import Target
 from daemon.bench.workloads import Workload, first_token_ms
+from daemon.target import Target
 
 WARM_UP_OUTPUT_TOKENS = 16
 

@@ -34,8 +34,8 @@ def bench(
 
     from daemon.bench.errors import BenchError
     from daemon.bench.measure import measure
-    from daemon.bench.target import find_target
     from daemon.bench.workloads import choose_workloads
+    from daemon.target import find_target
 
     if not 0 < timeout_s < math.inf:
         raise BenchError(f"--timeout must be a positive number of seconds, not {timeout_s:g}")

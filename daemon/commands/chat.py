@@ -17,10 +17,10 @@ def chat(
     max_tokens: Annotated[int | None, typer.Option(min=1, help="The longest answer.")] = None,
 ) -> None:
     """Chat with a served model. Each line, typed or piped, is one message."""
-    from daemon.bench.target import find_target
     from daemon.console.client import ServerError
     from daemon.console.conversation import Conversation, first_model, piped_questions, typed_questions
     from daemon.console.text import one_line, show
+    from daemon.target import find_target
 
     target = find_target(config, url, api_key)
     model = model or first_model(target)

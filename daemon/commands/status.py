@@ -36,11 +36,11 @@ def status(
     """Show a running daemon's models, cards and throughput, and what limits it."""
     import msgspec
 
-    from daemon.bench.target import find_target
     from daemon.console.client import ServerError, decode, fetch
     from daemon.console.status import Status
     from daemon.console.status_report import draw_status
     from daemon.console.text import show
+    from daemon.target import find_target
 
     target = find_target(config, url, admin_key, admin=True)
     redraws = watch and not as_json and sys.stdout.isatty()

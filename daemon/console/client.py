@@ -9,7 +9,7 @@ from urllib.parse import quote, urlsplit
 import msgspec
 
 from daemon.bench.stream import quote_reply
-from daemon.bench.target import Target
+from daemon.target import Target
 from loaders.errors import GpuloomError
 
 Answer = TypeVar("Answer")

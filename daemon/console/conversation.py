@@ -6,9 +6,9 @@ from contextlib import suppress
 
 import msgspec
 
-from daemon.bench.target import Target
 from daemon.console.client import ServerError, fetch, stream
 from daemon.console.text import show
+from daemon.target import Target
 
 _SILENCE_S = 600  # a first request may wait for its model to load
 

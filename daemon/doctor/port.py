@@ -7,13 +7,13 @@ from contextlib import suppress
 
 import psutil
 
-from daemon.bench.target import Target, find_target
 from daemon.config.load import LoadedConfig
 from daemon.console.client import KeyRefusedError, fetch
 from daemon.console.status import Status
 from daemon.doctor.findings import Finding, from_error
 from daemon.doctor.messages import OwnDaemon
 from daemon.listener import open_port
+from daemon.target import Target, find_target
 from endpoints.auth import read_keys
 from loaders.errors import GpuloomError
 

@@ -13,7 +13,8 @@ from endpoints.auth import caller_of
 from endpoints.body import describe_body, parse_body
 from endpoints.kobold.parameters import AboutGeneration, KoboldFields, KoboldParameters, as_completion
 from endpoints.kobold.progress import Progress, ProgressBoard
-from endpoints.openai.job import Job, prepare_completion
+from endpoints.openai.job import Job
+from endpoints.openai.preparation import prepare_completion
 from endpoints.openai.submission import log_job, prepared_job, receive
 from loaders.limits import LimitSettings
 

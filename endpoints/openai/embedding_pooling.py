@@ -12,7 +12,7 @@ from backends.requests import Pooling, Request
 from backends.served_model import ServedModel
 from endpoints.errors import ApiError, over_limit, quoted
 from endpoints.openai.vocabulary import check_vocabulary, encode_within_context
-from loaders.embedding_folder import read_optional_object
+from loaders.json_file import read_optional_json
 from loaders.limits import LimitSettings
 from loaders.text.files import read_text
 
@@ -71,7 +71,7 @@ def _too_long(index: int, tokens: int, model: ServedModel) -> ApiError:
 
 
 def _read_pooling(model: ServedModel) -> Pooling:
-    config = read_optional_object(model.folder / "1_Pooling" / "config.json")
+    config = read_optional_json(model.folder / "1_Pooling" / "config.json")
     # Older folders have a switch for each mode, and newer ones a name or a list of names.
     prefix = "pooling_mode_"
     switched_on = [key.removeprefix(prefix) for key in config if key.startswith(prefix) and config[key]]
@@ -89,7 +89,7 @@ def _read_pooling(model: ServedModel) -> Pooling:
 
 def _read_closing_ids(folder: Path, eos_id: int | None) -> list[int]:
     if not (path := folder / "tokenizer.json").exists():
-        adds_eos = read_optional_object(folder / "tokenizer_config.json").get("add_eos_token")
+        adds_eos = read_optional_json(folder / "tokenizer_config.json").get("add_eos_token")
         return [eos_id] if adds_eos and eos_id is not None else []
     processor = msgspec.json.decode(read_text(path), type=_TokenizerFile).post_processor or {}
     closing_ids: list[int] = []

@@ -13,8 +13,9 @@ from endpoints.attended_response import AttendedResponse, EventStream
 from endpoints.body import describe_body
 from endpoints.offload import Offload
 from endpoints.openai.choice import Choice
-from endpoints.openai.job import Job, prepare_chat, prepare_completion
+from endpoints.openai.job import Job
 from endpoints.openai.parameters import ChatParameters, CompletionParameters
+from endpoints.openai.preparation import prepare_chat, prepare_completion
 from endpoints.openai.replies import ChatReply, CompletionReply, Reply
 from endpoints.openai.submission import Parameters, log_job, prepared_job, receive
 from endpoints.options import HttpOptions

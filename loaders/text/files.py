@@ -1,12 +1,10 @@
 """Reads a model's small files, however an editor saved them."""
 
 import json
-import os
 from pathlib import Path
-from typing import Any
 
 from loaders.errors import ModelFolderError
-from loaders.json_file import LFS_POINTER_START, lfs_pointer_error, read_json_object, unreadable_error
+from loaders.json_file import LFS_POINTER_START, lfs_pointer_error, unreadable_error
 
 
 def read_bytes(path: Path) -> bytes:
@@ -26,9 +24,3 @@ def read_text(path: Path) -> str:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         raise ModelFolderError(f"{path} is not Unicode (byte {error.start}). Save it as UTF-8.") from error
-
-
-def read_optional_json(path: Path) -> dict[str, Any]:
-    """The file's entries that are not null, and none if there is no such file."""
-    entries = read_json_object(path) if os.path.lexists(path) else {}
-    return {key: value for key, value in entries.items() if value is not None}

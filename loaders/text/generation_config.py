@@ -5,7 +5,7 @@ from pathlib import Path
 from pydantic import BaseModel, Field, ValidationError
 
 from loaders.errors import ModelFolderError
-from loaders.text.files import read_optional_json
+from loaders.json_file import read_optional_json
 
 
 class SamplingDefaults(BaseModel, frozen=True, allow_inf_nan=False):

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, NonNegativeInt, ValidationError
 
 from loaders.errors import ModelFolderError
-from loaders.text.files import read_optional_json
+from loaders.json_file import read_optional_json
 
 _TOKEN_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 

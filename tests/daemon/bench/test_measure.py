@@ -9,8 +9,8 @@ from aiohttp.test_utils import TestServer
 
 from daemon.bench.errors import BenchError
 from daemon.bench.measure import measure
-from daemon.bench.target import Target
 from daemon.bench.workloads import choose_workloads
+from daemon.target import Target
 
 
 async def answer(request, body):

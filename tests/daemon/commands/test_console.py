@@ -11,11 +11,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import msgspec
 import pytest
 
-from daemon.bench.target import Target
 from daemon.console.conversation import Conversation
 from daemon.console.status import ConfigState, Model, Replica, Status, Totals, Verdict
 from daemon.console.status_report import draw_status
 from daemon.console.text import plain
+from daemon.target import Target
 from tests.support.commands import run_command
 from tests.support.daemon import GPULOOM, checkout_environment, free_port, running_daemon
 from tests.support.serving import greedy, virtual_cpus

@@ -6,8 +6,8 @@ import pytest
 from backends.guides.guides import Guides
 from backends.requests import Output
 from endpoints.body import validate
-from endpoints.openai.job import prepare_chat
 from endpoints.openai.parameters import ChatParameters
+from endpoints.openai.preparation import prepare_chat
 from endpoints.openai.replies import ChatReply
 from loaders.limits import LimitSettings
 from loaders.settings import ModelSettings

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from daemon.bench.errors import BenchError
 from daemon.config.load import load_config
 from daemon.config.schema import NetworkSettings
 from endpoints.auth import read_keys
@@ -25,16 +24,16 @@ def find_target(
     """What is not given comes from the config, whose key is never sent to a `url` on another machine."""
     base_url = None if url is None else _base_url(url)
     if api_key is not None and not re.fullmatch(r"[!-~]+", api_key := api_key.strip()):
-        raise BenchError("the API key is empty, or holds a space or a character that no header can carry")
+        raise GpuloomError("the API key is empty, or holds a space or a character that no header can carry")
     if base_url and (api_key or not _is_loopback(base_url)):
         if config_file is not None:
-            raise BenchError("--config would not be used: it gives the address, and a local server's key")
+            raise GpuloomError("--config would not be used: it gives the address, and a local server's key")
         return Target(base_url, api_key)
 
     try:
         loaded = load_config(config_file)
     except GpuloomError as error:
-        raise BenchError(
+        raise GpuloomError(
             f"{error}\nTo reach a daemon without the config, give --url and --api-key."
         ) from None
     if api_key is None and loaded.keys_file.exists():
@@ -49,17 +48,17 @@ def _base_url(url: str) -> str:
         parts = urlsplit(url if "://" in url else f"http://{url}")
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError as error:
-        raise BenchError(f"--url is not a URL: {error}") from error
+        raise GpuloomError(f"--url is not a URL: {error}") from error
     if parts.username is not None or parts.query or parts.fragment:
-        raise BenchError("--url takes no user, query or fragment; give a key with --api-key")
+        raise GpuloomError("--url takes no user, query or fragment; give a key with --api-key")
     if not usable:
-        raise BenchError(f"--url {url!r} is not an HTTP address such as http://127.0.0.1:5000/v1")
+        raise GpuloomError(f"--url {url!r} is not an HTTP address such as http://127.0.0.1:5000/v1")
     return parts._replace(path=parts.path.rstrip("/") or "/v1").geturl()
 
 
 def _own_url(network: NetworkSettings) -> str:
     if network.port == 0:
-        raise BenchError("network.port is 0, so the daemon's port is not known; give --url")
+        raise GpuloomError("network.port is 0, so the daemon's port is not known; give --url")
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(network.host, network.host)
     return f"http://[{host}]:{network.port}/v1" if ":" in host else f"http://{host}:{network.port}/v1"
 

@@ -1,7 +1,7 @@
 import pytest
 
-from daemon.bench.errors import BenchError
-from daemon.bench.target import Target, find_target
+from daemon.target import Target, find_target
+from loaders.errors import GpuloomError
 
 
 @pytest.fixture
@@ -45,18 +45,18 @@ def test_no_keys_file_is_created(folder):
     ],
 )
 def test_bad_input_is_named(folder, url, api_key, message):
-    with pytest.raises(BenchError, match=message):
+    with pytest.raises(GpuloomError, match=message):
         find_target(None, url, api_key)
 
 
 def test_a_config_that_would_not_be_used_is_refused(folder):
-    with pytest.raises(BenchError, match="--config would not be used"):
+    with pytest.raises(GpuloomError, match="--config would not be used"):
         find_target(folder / "config.yml", "localhost:7000", "given")
 
 
 def test_a_broken_config_says_how_to_reach_the_daemon_without_it(folder):
     """The daemon goes on with its last good config, and that is when its status is wanted."""
     (folder / "config.yml").write_text("network: {port: many}")
-    with pytest.raises(BenchError, match=r"(?s)network\.port.*--url and --api-key"):
+    with pytest.raises(GpuloomError, match=r"(?s)network\.port.*--url and --api-key"):
         find_target(None, None, None)
     assert find_target(None, "localhost:7000", "given") == Target("http://localhost:7000/v1", "given")

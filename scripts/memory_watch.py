@@ -1,12 +1,12 @@
 """The most memory that a card had in use, as seen from outside the processes that use it."""
 
-import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import pynvml
+
+from scripts.repeating import repeating
 
 SAMPLE_INTERVAL_S = 0.02
 
@@ -30,18 +30,10 @@ def card_memory(uuid: str) -> Iterator[Callable[[], int]]:
 @contextmanager
 def watching_peak(read_used_bytes: Callable[[], int]) -> Iterator[Peak]:
     """The peak is counted above what was in use on entry. A failed reading is raised on exit."""
-    baseline_bytes, peak, done = read_used_bytes(), Peak(), threading.Event()
+    baseline_bytes, peak = read_used_bytes(), Peak()
 
     def sample() -> None:
-        finished = False
-        while not finished:
-            finished = done.wait(SAMPLE_INTERVAL_S)
-            peak.used_bytes = max(peak.used_bytes, read_used_bytes() - baseline_bytes)
+        peak.used_bytes = max(peak.used_bytes, read_used_bytes() - baseline_bytes)
 
-    with ThreadPoolExecutor(1) as pool:
-        sampling = pool.submit(sample)
-        try:
-            yield peak
-        finally:
-            done.set()
-        sampling.result()
+    with repeating(sample, SAMPLE_INTERVAL_S):
+        yield peak

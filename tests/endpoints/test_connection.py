@@ -20,6 +20,10 @@ TIMEOUT_S = 0.5
 WHOLE_BYTES = 2**25
 
 
+def eventually(condition):
+    wait_for(condition, timeout_s=20)
+
+
 @pytest.fixture(scope="module")
 def server():
     app = FastAPI()
@@ -58,7 +62,7 @@ def server():
 
 @pytest.fixture
 def client(server):
-    wait_for(lambda: not server.connections)
+    eventually(lambda: not server.connections)
     with socket.create_connection(server.address, timeout=20) as client:
         yield client
 
@@ -71,7 +75,7 @@ def read_to_end(client):
 def test_a_client_that_stops_reading_is_cut_off(server, client, path):
     client.sendall(b"GET %b HTTP/1.1\r\n\r\n" % path)
     assert client.recv(12) == b"HTTP/1.1 200"
-    wait_for(lambda: not server.connections and not server.running)
+    eventually(lambda: not server.connections and not server.running)
 
 
 def test_a_client_that_reads_slowly_gets_everything(client):

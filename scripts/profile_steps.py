@@ -41,6 +41,7 @@ LISTED_KERNELS = 16
 
 def load_runner(folder: Path) -> Runner:
     card, architecture = read_inventory(HardwareSettings())[0], read_architecture(folder)
+    torch.backends.cuda.preferred_blas_library("cublaslt")  # as a worker's environment does
     stored = StoredTensors(
         find_checkpoint(folder, architecture), architecture.weight_format, open_device(card)
     )

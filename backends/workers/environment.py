@@ -22,6 +22,8 @@ def worker_environment(
         # Memory that is mapped piece by piece does not fragment, so a measured peak stays the peak.
         "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
         "NCCL_GRAPH_REGISTER": "0",  # registering a graph's buffers cannot cope with such memory
+        # It splits long sums better for few rows. Choosing it by torch's function puts a warning in the log.
+        "TORCH_BLAS_PREFER_CUBLASLT": "1",
     }
     if own.kind == "cpu":
         # On a busy machine, a thread that spins for long takes the core from the one that it waits for.

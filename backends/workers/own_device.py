@@ -40,7 +40,6 @@ def open_device(device: Device) -> torch.device:
     require_cuda()
     # Graphs cannot be captured on the default stream, and each further stream costs a cuBLAS workspace.
     torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
-    torch.backends.cuda.preferred_blas_library("cublaslt")  # which splits long sums better for few rows
     return torch.device("cuda", 0)
 
 

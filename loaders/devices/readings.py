@@ -62,7 +62,10 @@ def _read_card(device: Device) -> CardReading:
 def _used_bytes(card: Any, device: Device) -> int:
     """MIG instances that share memory each count a part of it as their total, and so of what is used."""
     memory = pynvml.nvmlDeviceGetMemoryInfo(card)
-    return int((memory.total - memory.free) * device.total_bytes // max(memory.total, 1))
+    # The driver's own part is in no plan, so counting it would put a full card above its plan.
+    reserved_bytes = optional(lambda: pynvml.nvmlDeviceGetMemoryInfo(card, pynvml.nvmlMemory_v2).reserved)
+    used_bytes = max(0, memory.total - memory.free - (reserved_bytes or 0))
+    return int(used_bytes * device.total_bytes // max(memory.total, 1))
 
 
 def _has_rated_power(card: Any) -> bool:

@@ -17,6 +17,7 @@ class FakeCard:
     name: str = "NVIDIA GeForce RTX 3090"
     total_mib: int = 24576
     free_mib: int = 24250
+    reserved_mib: int | None = None  # the driver's part of what is not free; old drivers do not tell
     capability: tuple = (8, 6)
     pcie_lanes: int | None = 16
     nvlink_peers: tuple = ()
@@ -47,6 +48,12 @@ def install_fake_nvml(monkeypatch, device_files, cards, init_error=None):
     def shutdown():
         driver.open -= 1
 
+    def memory_info(card, version=None):
+        memory = SimpleNamespace(total=_or_error(card.total_mib) * MIB, free=card.free_mib * MIB)
+        if version == pynvml.nvmlMemory_v2:
+            memory.reserved = _or_error(card.reserved_mib, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND) * MIB
+        return memory
+
     def p2p_status(one, other, capability):
         assert capability == pynvml.NVML_P2P_CAPS_INDEX_NVLINK
         joined = other.uuid in one.nvlink_peers
@@ -61,9 +68,7 @@ def install_fake_nvml(monkeypatch, device_files, cards, init_error=None):
         ),
         "nvmlDeviceGetUUID": lambda card: card.uuid,
         "nvmlDeviceGetName": lambda card: card.name,
-        "nvmlDeviceGetMemoryInfo": lambda card: SimpleNamespace(
-            total=_or_error(card.total_mib) * MIB, free=card.free_mib * MIB
-        ),
+        "nvmlDeviceGetMemoryInfo": memory_info,
         "nvmlDeviceGetCudaComputeCapability": lambda card: card.capability,
         "nvmlDeviceGetMaxClockInfo": lambda card, clock: {
             pynvml.NVML_CLOCK_MEM: 9751,

@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -26,6 +30,13 @@ def test_ranks_on_one_card_pose_as_separate_hosts():
     first, second = (worker_environment(own, peers, NCCL_DIRECT, {}) for own in peers)
     assert first["CUDA_VISIBLE_DEVICES"] == second["CUDA_VISIBLE_DEVICES"] == "GPU-a"
     assert first["NCCL_HOSTID"] != second["NCCL_HOSTID"]
+
+
+def test_torch_takes_its_choice_of_blas_from_the_environment():
+    own = card(0, "GPU-a")
+    code = "import torch; print(torch.backends.cuda.preferred_blas_library().name)"
+    environment = worker_environment(own, [own], None, os.environ)
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment) == b"Cublaslt\n"
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a torch that cannot use a GPU")

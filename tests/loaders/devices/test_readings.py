@@ -28,6 +28,13 @@ def test_each_card_tells_what_it_can(monkeypatch, tmp_path):
     }
 
 
+@pytest.mark.parametrize(("free_mib", "used_mib"), [(314, 80_765), (81_079, 0)])
+def test_what_the_driver_reserves_is_not_in_use(monkeypatch, tmp_path, free_mib, used_mib):
+    card = FakeCard("GPU-a", total_mib=81_559, free_mib=free_mib, reserved_mib=480)
+    install_fake_nvml(monkeypatch, tmp_path, [card])
+    assert take_readings(inventory())[0].used_bytes == used_mib * MIB
+
+
 def test_the_driver_stays_open_between_readings(monkeypatch, tmp_path):
     driver = install_fake_nvml(monkeypatch, tmp_path, [FakeCard("GPU-a")])
     take_readings(inventory())

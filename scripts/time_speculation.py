@@ -82,7 +82,7 @@ def main() -> None:
             cost = (guessing_ms := step_ms(runner, source, streams, guesses=True)) / plain_ms
             print(
                 f"{streams} streams, {name}: {guessing_ms:.2f} ms against {plain_ms:.2f}, {cost:.2f} times; "
-                f"it pays from {break_even_percent(cost)}% accepted"
+                f"it pays if each guess holds with a chance of {break_even_percent(cost)}%"
             )
 
 

@@ -1,7 +1,6 @@
 """Maps a tensor's bytes in from its file."""
 
 import mmap
-import os
 from pathlib import Path
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from loaders.errors import ModelFolderError
 from loaders.json_file import unreadable_error
-from loaders.model.place import ELEMENT_TYPES, Place
+from loaders.model.place import ELEMENT_TYPES, FileVersion, Place
 
 
 def map_tensor(place: Place) -> Tensor:
@@ -20,7 +19,7 @@ def map_tensor(place: Place) -> Tensor:
     path, lead_bytes = Path(place.path), place.offset_bytes % mmap.ALLOCATIONGRANULARITY
     try:
         with path.open("rb", buffering=0) as file:
-            if os.fstat(file.fileno()).st_size != place.file_bytes:
+            if FileVersion.of(file) != place.file_version:
                 raise ModelFolderError(f"{path} has changed since it was checked. Load the model again.")
             start = place.offset_bytes - lead_bytes
             # torch wants a buffer that it may write to; a private mapping never reaches the file.

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from loaders.checkpoint.pickled import list_pickled_tensors
 from loaders.errors import ModelFolderError
 from loaders.json_file import LFS_POINTER_START, lfs_pointer_error, read_json_object, unreadable_error
-from loaders.model.place import Place
+from loaders.model.place import FileVersion, Place
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # best first; each may be sharded behind an index
 _NOT_THE_MODEL = ("training_args", "optimizer", "scheduler", "adapter_model")  # a trainer's other .bin files
@@ -46,14 +46,14 @@ def list_tensors(path: Path) -> dict[str, Place]:
                 raise lfs_pointer_error(path)
             file.seek(0)
             read = _list_safetensors if path.suffix == ".safetensors" else list_pickled_tensors
-            return read(path, file, os.fstat(file.fileno()).st_size)
+            return read(path, file, FileVersion.of(file))
     except OSError as error:
         raise unreadable_error(path, error, "Download it again.") from None
     except (SafetensorError, ValueError) as error:
         raise ModelFolderError(f"{path} is truncated or damaged ({error}). Download it again.") from None
 
 
-def _list_safetensors(path: Path, file: BinaryIO, file_bytes: int) -> dict[str, Place]:
+def _list_safetensors(path: Path, file: BinaryIO, version: FileVersion) -> dict[str, Place]:
     # The library checks the header against the file, but does not tell offsets.
     with safe_open(path, framework="numpy"):
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
@@ -63,5 +63,5 @@ def _list_safetensors(path: Path, file: BinaryIO, file_bytes: int) -> dict[str, 
         shape = tuple(entry["shape"])
         strides = tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
         offset = data_start + entry["data_offsets"][0]
-        places[name] = Place(location, file_bytes, name, entry["dtype"], offset, shape, strides)
+        places[name] = Place(location, version, name, entry["dtype"], offset, shape, strides)
     return places

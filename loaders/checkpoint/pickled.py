@@ -16,7 +16,7 @@ from typing import Annotated, Any, BinaryIO
 import msgspec
 
 from loaders.errors import ModelFolderError
-from loaders.model.place import ELEMENT_TYPES, Place
+from loaders.model.place import ELEMENT_TYPES, FileVersion, Place
 
 _LARGEST_PICKLE_BYTES = 2**25  # a tensor takes about 150
 _OLD_FORMAT_MAGIC = 0x1950A86A20F9469CFC6C
@@ -89,13 +89,13 @@ def _describe(*fields: object) -> _Tensor:
     return msgspec.convert(fields, _Tensor)
 
 
-def list_pickled_tensors(path: Path, file: BinaryIO, file_bytes: int) -> dict[str, Place]:
+def list_pickled_tensors(path: Path, file: BinaryIO, version: FileVersion) -> dict[str, Place]:
     """Raises ValueError for a damaged file."""
     try:
         is_zip = file.read(2) == b"PK"
         file.seek(0)
         content, extents = _read_zip(path, file) if is_zip else _read_old_format(path, file)
-        if any(offset + length > file_bytes for offset, length in extents.values()):
+        if any(offset + length > version.size_bytes for offset, length in extents.values()):
             raise ValueError("it ends too early")
         places = {}
         for name, tensor in content.items():
@@ -103,7 +103,7 @@ def list_pickled_tensors(path: Path, file: BinaryIO, file_bytes: int) -> dict[st
                 offset, length = extents[tensor.storage_key]
                 skipped = tensor.first_element * ELEMENT_TYPES[tensor.element_type][1]
                 view = (tensor.element_type, offset + skipped, tensor.shape, tensor.strides)
-                places[name] = Place(str(path), file_bytes, name, *view)
+                places[name] = Place(str(path), version, name, *view)
                 if skipped + places[name].extent_bytes > length:
                     raise ValueError(f"{name} is longer than its data")
         return places

@@ -1,6 +1,8 @@
 """Where a tensor's bytes lie. With this a worker reads any range of it, and parses no file."""
 
+import os
 from collections.abc import Mapping
+from typing import BinaryIO, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -23,9 +25,21 @@ ELEMENT_TYPES: Mapping[str, tuple[str, int]] = {
 }
 
 
+class FileVersion(NamedTuple):
+    """Tells a file from the one that was written over it, even if that has the same size."""
+
+    size_bytes: int
+    modified_ns: int
+
+    @classmethod
+    def of(cls, file: BinaryIO) -> "FileVersion":
+        status = os.fstat(file.fileno())
+        return cls(status.st_size, status.st_mtime_ns)
+
+
 class Place(msgspec.Struct, frozen=True, array_like=True, gc=False):
     path: str
-    file_bytes: int  # as it was when it was checked
+    file_version: FileVersion  # as it was when it was checked
     name: str  # in that file
     element_type: str
     offset_bytes: int

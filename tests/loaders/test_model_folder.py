@@ -150,7 +150,8 @@ def test_a_garbled_pickle_is_refused_or_stays_inside_its_file(folder, is_zip):
         except ModelFolderError:
             refusals += 1
         else:
-            assert all(place.offset_bytes + place.extent_bytes <= place.file_bytes for place in places)
+            for place in places:
+                assert place.offset_bytes + place.extent_bytes <= place.file_version.size_bytes
     assert refusals > 50
 
 

@@ -11,7 +11,7 @@ from loaders.devices.catalog import describe_machine
 from loaders.devices.device import Device
 from loaders.model.adapter import Adapter, LoraPair
 from loaders.model.config_file import read_architecture
-from loaders.model.place import Place
+from loaders.model.place import FileVersion, Place
 from loaders.model.tensors import ROLES, matrix_slice, model_tensors
 from loaders.planning import memory
 from loaders.planning.memory import GIB, MIB
@@ -46,7 +46,7 @@ def with_adapters(main, *ranks, chosen=lambda target: True):
     """An adapter of each rank, which has shapes and no file."""
 
     def place(*shape):
-        return Place("", 0, "", "F32", 0, shape, (shape[1], 1))
+        return Place("", FileVersion(0, 0), "", "F32", 0, shape, (shape[1], 1))
 
     def adapter(number, rank):
         pairs = tuple(

@@ -1,6 +1,7 @@
 """Unquantized folders, in each of the ways in which they are saved."""
 
 import json
+import os
 
 import pytest
 import torch
@@ -77,8 +78,12 @@ def test_gemma_3_beside_its_image_encoder(tmp_path, prefix):
     )
 
 
-def test_a_file_that_changed_after_the_check_is_not_read(tiny_folder, tmp_path):
+@pytest.mark.parametrize("same_size", [False, True], ids=["another size", "the same size"])
+def test_a_file_that_changed_after_the_check_is_not_read(tiny_folder, tmp_path, same_size):
     stored = open_folder(folder := copy_with(tiny_folder, tmp_path / "model", read_tensors(tiny_folder)))
-    (folder / "model.safetensors").write_bytes(b"a new download")
+    path = folder / "model.safetensors"
+    modified_s = path.stat().st_mtime
+    path.write_bytes(path.read_bytes()[:-4] + b"\0" * 4 if same_size else b"a new download")
+    os.utime(path, (modified_s + 1, modified_s + 1))
     with pytest.raises(ModelFolderError, match=r"model\.safetensors has changed"):
         stored.whole("model.norm.weight")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from backends.kernels.twins import TorchKernels
-from backends.matrices.few_rows import multiply_few_rows, suits_few_rows
+from backends.matrices.few_rows import blocked_linear
 from backends.matrices.packed import Matrix, PackedMatrix, expand
 from loaders.model.architecture import Activation
 from loaders.planning.matrix_memory import TWIN_BLOCK_ELEMENTS
@@ -42,8 +43,11 @@ class Products(Protocol):
         """
 
 
+@dataclass(frozen=True)
 class TorchProducts:
     """The oracle of the kernels, and the path for CPUs and for cards older than Ampere."""
+
+    blocked_token_counts: frozenset[int] = frozenset()  # for which `blocked_linear` was timed as the faster
 
     def fuses_gate(self, count: int, gate_up: Matrix) -> bool:
         return False
@@ -53,9 +57,9 @@ class TorchProducts:
 
     def linear(self, inputs: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
         if isinstance(matrix, Tensor):
-            if not suits_few_rows(inputs, matrix):
+            if inputs.shape[0] not in self.blocked_token_counts or not matrix.numel():
                 return linear(inputs, matrix, bias)
-            output = multiply_few_rows(inputs, matrix)
+            output = blocked_linear(inputs, matrix)
             return output if bias is None else output.add_(bias)
         output = inputs.new_empty(len(inputs), matrix.shape[0])
         for order, rows in enumerate(matrix.sections):

@@ -1,5 +1,6 @@
 """A shard's weights: which tensors each layer needs, and which ranges of them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -39,6 +40,13 @@ class Weights:
     layers: list[LayerWeights]
     final_norm: Norm | None  # these two on the last
     head: Tensor | None
+
+    def matrices(self) -> Iterator[Matrix]:
+        """The matrices that a step multiplies by, in the order that it does."""
+        for layer in self.layers:
+            yield from (layer.query_key_value, layer.attention_output, layer.gate_up, layer.down)
+        if self.head is not None:
+            yield self.head
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ from backends.kernels.interface import Kernels
 from backends.links.connect import connect
 from backends.links.group import Group, Links
 from backends.links.routes import tensor_groups
-from backends.matrices.products import Products
+from backends.matrices.few_rows import token_counts_faster_in_blocks
+from backends.matrices.products import Products, TorchProducts
 from backends.matrices.reader import MatrixReader
 from backends.matrices.stored import StoredTensors
 from backends.model.adapters import read_adapters
@@ -55,6 +56,8 @@ class ShardLoader:
             assignment.architecture, own.shard, MatrixReader(stored, dtype, progress.advance)
         )
         weights = reader.read_shard()
+        if own.device.kind == "cpu":
+            products = TorchProducts(token_counts_faster_in_blocks(weights.matrices()))
         stage = tensor_groups(replica)[assignment.rank // replica.tensor_size]
         stage_shards = [replica.shards[rank].shard for rank in stage]
         self._model = Transformer(

@@ -1,20 +1,41 @@
-"""The CPU's product of a few rows, against float64."""
+"""The CPU's blocked product against float64, and the choice between it and plain `linear`."""
 
 import pytest
 import torch
 
-from backends.matrices.few_rows import MOST_ROWS
+from backends.matrices import few_rows
 from backends.matrices.products import TorchProducts
 
 
-@pytest.mark.parametrize("has_mkl", [True, False], ids=["MKL", "no MKL"])
-@pytest.mark.parametrize("rows", [0, 1, 2, 5, MOST_ROWS, MOST_ROWS + 1])
+@pytest.mark.parametrize("blocked", [range(1, 33), ()], ids=["blocked", "plain"])
+@pytest.mark.parametrize("rows", [0, 1, 2, 5, 32, 33])
 @pytest.mark.parametrize("shape", [(960, 576), (1001, 40), (6, 64), (1, 8), (0, 8), (8, 0)], ids=str)
-def test_any_shape_gives_the_product(monkeypatch, has_mkl, rows, shape):
-    monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: has_mkl)
+def test_any_shape_gives_the_product(blocked, rows, shape):
     torch.manual_seed(0)
     matrix, bias, inputs = torch.randn(shape), torch.randn(shape[0]), torch.randn(rows, shape[1] + 3)[:, 3:]
-    result = TorchProducts().linear(inputs, matrix, bias)
+    result = TorchProducts(frozenset(blocked)).linear(inputs, matrix, bias)
     expected = inputs.double() @ matrix.double().T + bias
     assert result.is_contiguous()
     torch.testing.assert_close(result, expected.float(), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("blocked_s", "chosen"),
+    [(lambda tokens: 1, range(1, 33)), (lambda tokens: 4, ()), (lambda tokens: tokens, [1])],
+    ids=["always faster", "twice as slow", "faster for one token"],
+)
+def test_the_faster_product_is_chosen_for_each_token_count(monkeypatch, blocked_s, chosen):
+    clock_s = [0]
+
+    def taking(duration_s):
+        return lambda inputs, matrix: clock_s.append(clock_s[-1] + duration_s(len(inputs)))
+
+    monkeypatch.setattr(few_rows.time, "perf_counter", lambda: clock_s[-1])
+    monkeypatch.setattr(few_rows, "blocked_linear", taking(blocked_s))
+    monkeypatch.setattr(few_rows, "linear", taking(lambda tokens: 2))
+    matrices = [torch.ones(64, 32), torch.ones(4, 16, 8)]
+    assert few_rows.token_counts_faster_in_blocks(matrices) == frozenset(chosen)
+
+
+def test_only_float32_is_multiplied_in_blocks():
+    assert not few_rows.token_counts_faster_in_blocks([torch.ones(64, 32, dtype=torch.bfloat16)])

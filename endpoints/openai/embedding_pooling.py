@@ -88,9 +88,15 @@ def _read_pooling(model: ServedModel) -> Pooling:
 
 
 def _read_closing_ids(folder: Path, eos_id: int | None) -> list[int]:
-    if not (path := folder / "tokenizer.json").exists():
-        adds_eos = read_optional_json(folder / "tokenizer_config.json").get("add_eos_token")
-        return [eos_id] if adds_eos and eos_id is not None else []
+    """Many folders set add_eos_token in tokenizer_config.json and leave it out of the post-processor."""
+    path = folder / "tokenizer.json"
+    if path.exists() and (closing_ids := _post_processor_suffix(path)):
+        return closing_ids
+    adds_eos = read_optional_json(folder / "tokenizer_config.json").get("add_eos_token")
+    return [eos_id] if adds_eos and eos_id is not None else []
+
+
+def _post_processor_suffix(path: Path) -> list[int]:
     processor = msgspec.json.decode(read_text(path), type=_TokenizerFile).post_processor or {}
     closing_ids: list[int] = []
     for stage in processor.get("processors", [processor]):

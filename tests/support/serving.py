@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tests.support.daemon import Daemon, checkout_environment
+from tests.support.fault_site.sitecustomize import require_targets
 
 
 def virtual_cpus(*memory_gib: float, **hardware: object) -> dict[str, object]:
@@ -16,6 +17,7 @@ def virtual_cpus(*memory_gib: float, **hardware: object) -> dict[str, object]:
 
 def with_faults(**faults: object) -> dict[str, str]:
     """The environment of a daemon whose workers meet these faults, of those in fault_site/."""
+    require_targets(faults)
     search_path = [checkout_environment()["PYTHONPATH"], str(Path(__file__).with_name("fault_site"))]
     return {"PYTHONPATH": os.pathsep.join(search_path), "FAULTS": json.dumps(faults, default=str)}
 

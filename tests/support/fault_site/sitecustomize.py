@@ -1,22 +1,27 @@
-"""Breaks things underneath a worker: Python runs this file in any process that has its folder on its path.
+"""Injects faults underneath a worker. Python runs this file in any process that has its folder on its path.
 
-FAULTS is a JSON object. The product has no hook for it; what is patched is the transport, not the checks.
+The variable FAULTS holds a JSON object of fault names and their settings. The product has no hook for it:
+each fault wraps one function, and none of them is a check. `require_targets` runs in the test's process, so
+a function that was moved or renamed fails the test instead of leaving the worker unharmed.
 """
 
 import ctypes
 import importlib.machinery
+import importlib.util
 import json
 import os
+import pkgutil
 import signal
 import sys
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
-FAULTS = json.loads(os.environ.get("FAULTS", "{}"))
+WORKER_MODULE = "backends.workers.main"
 
 
-def spoil(tensor, kind):
+def corrupt(tensor, kind):
     if kind == "stalls":
         threading.Event().wait()
     elif kind == "zeros":
@@ -25,53 +30,52 @@ def spoil(tensor, kind):
         tensor.view(-1)[-1] += 1
 
 
-def break_direct_copies(module):
-    copy, kind, earlier = module.copy_directly, FAULTS["direct_copy"], {}
+def faulty_copy(copy, kind):
+    earlier = {}
 
-    def faulty_copy(source, target):
+    def wrapper(source, target):
         copy(earlier.setdefault(len(source), source) if kind == "stale" else source, target)
         if kind != "stale":
-            spoil(target, kind)
+            corrupt(target, kind)
 
-    module.copy_directly = faulty_copy
+    return wrapper
 
 
-def break_collectives(module):
-    in_place = module.Group._in_place
+def faulty_collective(run, kind, through_host):
+    def wrapper(group, tensor, collective):
+        run(group, tensor, collective)
+        if group.through_host == through_host and group.rank == 1:
+            corrupt(tensor, kind)
 
-    def faulty_in_place(group, tensor, collective):
-        trigger = FAULTS.get("freeze_in_collective_once_exists")
-        if trigger and group.size > 1 and group.rank == 1 and Path(trigger).exists():
+    return wrapper
+
+
+def freezing_collective(run, trigger):
+    def wrapper(group, tensor, collective):
+        if group.size > 1 and group.rank == 1 and Path(trigger).exists():
             os.kill(os.getpid(), signal.SIGSTOP)
-        in_place(group, tensor, collective)
-        kind = FAULTS.get("host_collective" if group.through_host else "direct_collective")
-        if kind and group.rank == 1:
-            spoil(tensor, kind)
+        run(group, tensor, collective)
 
-    module.Group._in_place = faulty_in_place
+    return wrapper
 
 
-def break_weight_reading(module):
-    module.WeightReader.read_shard = lambda *arguments: threading.Event().wait()
+def stalling(function, _):
+    return lambda *arguments: threading.Event().wait()
 
 
-def break_long_prompts(module):
-    run_layers = module.Transformer.run_layers
-
-    def faulty_run_layers(model, hidden, batch, cache):
+def failing_on_long_prompts(run_layers, kind):
+    def wrapper(model, hidden, batch, cache):
         if (batch.host.token_ids == 5).sum() >= 400:
-            if FAULTS["long_prompts"] == "crash":
+            if kind == "crash":
                 os.abort()
             hidden.new_empty(2**40)
         run_layers(model, hidden, batch, cache)
 
-    module.Transformer.run_layers = faulty_run_layers
+    return wrapper
 
 
-def make_steps_holdable(module):
-    advance = module.Engine.advance
-
-    def held_advance(engine):
+def holdable(step, _):
+    def wrapper(engine):
         while (marker := Path(f"hold-{os.getpid()}")).exists():
             # Each of these is one call, during which no other thread runs.
             if marker.with_suffix(".asleep").exists():
@@ -79,74 +83,88 @@ def make_steps_holdable(module):
             if marker.with_suffix(".computing").exists():
                 sum(range(10**15))
             time.sleep(0.01)
-        return advance(engine)
+        return step(engine)
 
-    module.Engine.advance = held_advance
+    return wrapper
 
 
-def slowed(function, marker, applies=lambda *arguments: True):
-    """It takes 30 ms longer while the daemon's folder has a file of that name."""
+def slowable(function, _, marker, applies=lambda *arguments: True):
+    """The function takes 30 ms longer while the daemon's folder has a file named `marker`."""
 
-    def slow_function(*arguments, **keywords):
+    def wrapper(*arguments, **keywords):
         if Path(marker).exists() and applies(*arguments):
             time.sleep(0.03)
         return function(*arguments, **keywords)
 
-    return slow_function
+    return wrapper
 
 
-def make_links_slowable(module):
-    collectives = module.distributed
-    collectives.broadcast = slowed(collectives.broadcast, "slow-links")
-    collectives.all_reduce = slowed(collectives.all_reduce, "slow-links")
+COLLECTIVE = ("backends.links.group", "Group._in_place")
+RUN_LAYERS = ("backends.model.transformer", "Transformer.run_layers")
+
+# For each fault: the module and name of each function that it replaces, and what wraps that function.
+PATCHES = {
+    "first_worker_never_starts": [],
+    "direct_copy": [("backends.links.probe", "copy_directly", faulty_copy)],
+    "direct_collective": [(*COLLECTIVE, partial(faulty_collective, through_host=False))],
+    "host_collective": [(*COLLECTIVE, partial(faulty_collective, through_host=True))],
+    "freeze_in_collective_once_exists": [(*COLLECTIVE, freezing_collective)],
+    "weight_reading_stalls": [("backends.model.weights", "WeightReader.read_shard", stalling)],
+    "long_prompts": [(*RUN_LAYERS, failing_on_long_prompts)],
+    "holdable": [("backends.engine.engine", "Engine.advance", holdable)],
+    "slowable": [
+        ("backends.links.group", "distributed.broadcast", partial(slowable, marker="slow-links")),
+        ("backends.links.group", "distributed.all_reduce", partial(slowable, marker="slow-links")),
+        ("backends.engine.scheduler", "Scheduler.schedule", partial(slowable, marker="slow-host")),
+        (
+            *RUN_LAYERS,
+            partial(slowable, marker="slow-stage", applies=lambda model, *_: model.shard.layers.start == 0),
+        ),
+    ],
+}
 
 
-def make_first_stage_slowable(module):
-    module.Transformer.run_layers = slowed(
-        module.Transformer.run_layers, "slow-stage", lambda model, *_: model.shard.layers.start == 0
-    )
-
-
-def make_scheduler_slowable(module):
-    module.Scheduler.schedule = slowed(module.Scheduler.schedule, "slow-host")
+def require_targets(faults):
+    """Raises unless the worker's entry point, and every function that these faults wrap, exists."""
+    if importlib.util.find_spec(WORKER_MODULE) is None:
+        raise ModuleNotFoundError(WORKER_MODULE)
+    for fault in faults:
+        for module, name, _ in PATCHES[fault]:
+            pkgutil.resolve_name(f"{module}:{name}")
 
 
 class PatchOnImport:
-    def __init__(self, patches):
-        self.patches = patches
+    """Waits for the worker's own imports, since it must report its start before it imports torch."""
+
+    def __init__(self, faults):
+        self.patches = [(*patch, setting) for fault, setting in faults.items() for patch in PATCHES[fault]]
 
     def find_spec(self, name, path, target=None):
-        if name not in self.patches:
+        if not any(module == name for module, *_ in self.patches):
             return None
         spec = importlib.machinery.PathFinder.find_spec(name, path)
         execute = spec.loader.exec_module
-        spec.loader.exec_module = lambda module: (execute(module), self.patches[name](module))
+        spec.loader.exec_module = lambda module: (execute(module), self.patch(name))
         return spec
 
+    def patch(self, imported):
+        for module, name, wrap, setting in self.patches:
+            if module == imported:
+                owner_name, _, attribute = name.rpartition(".")
+                owner = pkgutil.resolve_name(f"{module}:{owner_name}")
+                setattr(owner, attribute, wrap(getattr(owner, attribute), setting))
 
-def install():
-    if marker := FAULTS.get("first_worker_never_starts"):
+
+def install(faults):
+    if marker := faults.get("first_worker_never_starts"):
         try:
             Path(marker).touch(exist_ok=False)
         except FileExistsError:
             pass
         else:
             threading.Event().wait()
-    patches = {"backends.links.group": break_collectives}
-    if "direct_copy" in FAULTS:
-        patches["backends.links.probe"] = break_direct_copies
-    if "long_prompts" in FAULTS:
-        patches["backends.model.transformer"] = break_long_prompts
-    if "holdable" in FAULTS:
-        patches["backends.engine.engine"] = make_steps_holdable
-    if "weight_reading_stalls" in FAULTS:
-        patches["backends.model.weights"] = break_weight_reading
-    if "slowable" in FAULTS:
-        patches["backends.links.group"] = make_links_slowable
-        patches["backends.model.transformer"] = make_first_stage_slowable
-        patches["backends.engine.scheduler"] = make_scheduler_slowable
-    sys.meta_path.insert(0, PatchOnImport(patches))
+    sys.meta_path.insert(0, PatchOnImport(faults))
 
 
-if "backends.workers.main" in sys.orig_argv:
-    install()
+if WORKER_MODULE in sys.orig_argv:
+    install(json.loads(os.environ["FAULTS"]))

@@ -155,7 +155,8 @@ class PatchOnImport:
                 setattr(owner, attribute, wrap(getattr(owner, attribute), setting))
 
 
-def install(faults):
+def install():
+    faults = json.loads(os.environ["FAULTS"])
     if marker := faults.get("first_worker_never_starts"):
         try:
             Path(marker).touch(exist_ok=False)
@@ -167,4 +168,4 @@ def install(faults):
 
 
 if WORKER_MODULE in sys.orig_argv:
-    install(json.loads(os.environ["FAULTS"]))
+    install()

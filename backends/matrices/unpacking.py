@@ -49,9 +49,9 @@ def expand(block: Codes, weight_format: WeightFormat) -> Tensor:
 
 
 def _read_zeros(place: Place, weight_format: WeightFormat, rows: Span, device: torch.device) -> Tensor | None:
-    zeros = _read_integers(place, 0, rows, weight_format, device).to(torch.int16)
-    if weight_format.stored_as == "gptq":
-        zeros = (zeros + 1) & (2**weight_format.bits - 1)
+    # GPTQ v1 subtracts 1 from all fields of a word at once, so a zero point of 0 borrows from its neighbour.
+    word_offset = 0xFFFFFFFF // (2**weight_format.bits - 1) if weight_format.stored_as == "gptq" else 0
+    zeros = _read_integers(place, 0, rows, weight_format, device, word_offset).to(torch.int16)
     if weight_format.has_zeros:
         return zeros
     if (zeros != _middle(weight_format)).any():
@@ -81,7 +81,12 @@ def _read_column_groups(tensor: StoredTensor, weight_format: WeightFormat) -> Te
 
 
 def _read_integers(
-    place: Place, axis: int, wanted: Span, weight_format: WeightFormat, device: torch.device
+    place: Place,
+    axis: int,
+    wanted: Span,
+    weight_format: WeightFormat,
+    device: torch.device,
+    word_offset: int = 0,
 ) -> Tensor:
     """Unsigned codes, as uint8. `wanted` counts codes along `axis`, and may begin and end inside a word."""
     if place.element_type == "I8":  # the sum wraps around
@@ -89,6 +94,8 @@ def _read_integers(
     per_word = 32 // weight_format.bits
     span, within = _covering(wanted, per_word)
     words = read_tensor(_cut(place, axis, span), device)
+    if word_offset:
+        words += word_offset
     codes = words.unsqueeze(2).view(torch.uint8)  # the lowest bits come first
     if weight_format.bits == 4:
         codes = torch.stack((codes & 15, codes >> 4), dim=-1).flatten(2)

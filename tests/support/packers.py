@@ -5,11 +5,11 @@
 - FP8 in blocks: by transformers' `Fp8Quantize` (integrations/finegrained_fp8.py).
 - fbgemm_fp8: read from transformers' integrations/fbgemm_fp8.py. AutoFP8's differs by its single scale.
 - AWQ: read from `WQLinear_GEMM.from_linear` in AutoAWQ 0.2.9 (awq/modules/linear/gemm.py).
-- GPTQ: read from `QuantLinear.pack` in AutoGPTQ 0.7.1 (nn_modules/qlinear/qlinear_cuda.py), and for v2 from
-  GPTQModel's `convert_gptq_v1_to_v2_format_module`.
+- GPTQ: read from `QuantLinear.pack` in AutoGPTQ 0.7.1 (nn_modules/qlinear/qlinear_cuda.py), and for the zero
+  points from GPTQModel's `convert_gptq_v2_to_v1_format_module`. AutoGPTQ cannot store a zero point of 0.
 
 AutoAWQ and AutoGPTQ are no longer maintained and are not test dependencies. In those versions, their
-packers give the same tensors as these, bit for bit.
+packers otherwise give the same tensors as these, bit for bit.
 
 Each packer takes a matrix, and gives its stored parts and the floats that they stand for.
 """
@@ -33,7 +33,7 @@ def round_to_groups(weight, bits, groups, symmetric):
         high = torch.maximum(high, -low)
         low = -high
     scales = ((high - low) / (2**bits - 1)).half().float()
-    zeros = torch.full_like(scales, 2 ** (bits - 1)) if symmetric else (-low / scales).round().clamp(min=1)
+    zeros = torch.full_like(scales, 2 ** (bits - 1)) if symmetric else (-low / scales).round()
     codes = (weight / scales[:, groups] + zeros[:, groups]).round().clamp(0, 2**bits - 1)
     return codes, scales, zeros, (codes - zeros[:, groups]) * scales[:, groups]
 
@@ -62,8 +62,9 @@ def pack_awq(config, weight):
 def pack_gptq(config, weight):
     bits, groups = config["bits"], column_groups(weight.shape[1], config["group_size"], config["desc_act"])
     codes, scales, zeros, floats = round_to_groups(weight, bits, groups, config["sym"])
-    stored_zeros = zeros if config.get("checkpoint_format") == "gptq_v2" else zeros - 1
-    parts = {"qweight": into_words(codes, bits).T, "qzeros": into_words(stored_zeros.T, bits)}
+    parts = {"qweight": into_words(codes, bits).T, "qzeros": into_words(zeros.T, bits)}
+    if config.get("checkpoint_format") != "gptq_v2":
+        parts["qzeros"] -= {4: 0x11111111, 8: 0x01010101}[bits]
     return parts | {"scales": scales.T.half(), "g_idx": groups.int()}, floats
 
 

@@ -82,12 +82,16 @@ def test_what_is_held_as_floats_is_expanded(tmp_path, name):
     assert isinstance(stored.block(f"{layer}.self_attn.o_proj.weight", Span(0, 1), Span(0, 1)), Codes)
 
 
-def test_a_gptq_zero_point_of_0_is_stored_as_15(source, tmp_path):
-    tensors = read_tensors(quantize_folder(source, tmp_path, config := gptq(sym=False))[0])
-    tensors[f"{DOWN}.qzeros"][0, 0] = 0x7654321F
+@pytest.mark.parametrize(
+    ("bits", "word", "expected"), [(4, 0x7654320F, [0, 2, 3, 4, 5, 6, 7, 8]), (8, 0x7F03FEFF, [0, 0, 5, 128])]
+)
+def test_a_gptq_v1_zero_point_of_0_leaves_its_neighbour_intact(source, tmp_path, bits, word, expected):
+    tensors = read_tensors(quantize_folder(source, tmp_path, config := gptq(bits, sym=False))[0])
+    tensors[f"{DOWN}.qzeros"][0, 0] = word
     stored = open_folder(copy_with(source, tmp_path / "edited", tensors, quantization_config=config))
-    zeros = stored.block(f"{DOWN}.weight", Span(0, 8), Span(0, 8)).zeros
-    assert (zeros.dtype, zeros[:, 0].tolist()) == (torch.int16, [0, 2, 3, 4, 5, 6, 7, 8])
+    for first in (0, 1):  # a shard may begin after the field that borrowed
+        zeros = stored.block(f"{DOWN}.weight", Span(first, len(expected)), Span(0, 8)).zeros
+        assert (zeros.dtype, zeros[:, 0].tolist()) == (torch.int16, expected[first:])
 
 
 @pytest.mark.parametrize(

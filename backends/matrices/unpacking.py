@@ -26,6 +26,8 @@ def read_codes(
 
     blocks, within = _covering(rows, weight_format.block_rows)
     scales = read_tensor(_cut(tensor.scales, 0, blocks), device).float()
+    if weight_format.inverse_scales:
+        scales = 1 / scales
     if weight_format.block_rows > 1:
         scales = scales[torch.arange(within.start, within.stop, device=device) // weight_format.block_rows]
     return Codes(

@@ -55,7 +55,7 @@ def find_quantized(
         checked(values, _WORDS, (rows, column_words))
     else:
         checked(values, ("F8_E4M3" if weight_format.kind == "fp8" else "I8",), shape)
-    # Despite its name, weight_scale_inv is what the codes are multiplied by.
+    # Despite its name, weight_scale_inv multiplies the codes, unless the format has `inverse_scales`.
     scales = catalog.get(f"{module}.weight_scale_inv") or catalog.need(f"{module}.weight_scale")
     zeros = None if weight_format.kind == "fp8" else optional("weight_zero_point", weight_format.has_zeros)
     if zeros and zeros.element_type in _WORDS:

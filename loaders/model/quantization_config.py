@@ -51,6 +51,8 @@ class _Gptq(msgspec.Struct):
 class _Fp8(msgspec.Struct):
     weight_block_size: tuple[Count, Count] | None = None
     fmt: str = "e4m3"
+    format: str = "e4m3"  # GPTQModel's name for `fmt`
+    weight_scale_semantics: str | None = None
 
 
 class _Scheme(msgspec.Struct):
@@ -153,10 +155,14 @@ def _read_gptq(stated: Mapping[str, Any]) -> _Reading:
 
 def _read_fp8(stated: Mapping[str, Any]) -> _Reading:
     config = _convert(stated, _Fp8)
-    if not config.fmt.startswith("e4m3"):
-        _refuse(f"FP8 of the {config.fmt} kind")
+    for dtype in (config.fmt, config.format):
+        if dtype.lower().removeprefix("float8_") not in ("e4m3", "e4m3fn", "fp8"):
+            _refuse(f"FP8 of the {dtype} kind")
+    if config.weight_scale_semantics not in (None, "inverse"):
+        _refuse(f"FP8 with {config.weight_scale_semantics} scales")
+    inverse = config.weight_scale_semantics == "inverse"
     block_rows, block_columns = config.weight_block_size or (1, 0)
-    return WeightFormat("fp8", block_columns, "unpacked", block_rows=block_rows), []
+    return WeightFormat("fp8", block_columns, "unpacked", block_rows=block_rows, inverse_scales=inverse), []
 
 
 def _read_compressed_tensors(stated: Mapping[str, Any]) -> _Reading:

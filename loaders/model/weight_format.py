@@ -24,6 +24,7 @@ class WeightFormat(msgspec.Struct, frozen=True):
     act_order: bool = False  # a group's columns are scattered
     dense: frozenset[tuple[int, Role]] = frozenset()  # by layer: what the checkpoint left unquantized
     block_rows: int = 1  # rows that share a scale in the checkpoint
+    inverse_scales: bool = False  # the checkpoint's scales divide the codes
 
     @property
     def bits(self) -> int:

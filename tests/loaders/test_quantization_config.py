@@ -93,6 +93,8 @@ def test_what_a_quantizer_left_out(read, stated, model_type, dense):
         (gptq(is_marlin_format=True), "marlin"),
         (gptq(dynamic={".*down_proj": {"bits": 8}}), "mixed schemes"),
         (FP8 | {"fmt": "e5m2"}, "e5m2"),
+        (FORMATS["fp8-inverse"] | {"format": "float8_e4m3fnuz"}, "e4m3fnuz"),
+        (FORMATS["fp8-inverse"] | {"weight_scale_semantics": "squared"}, "squared scales"),
         (W4 | {"format": "nvfp4-pack-quantized"}, "nvfp4"),
         (compressed("pack", 2, "channel"), "2-bit int"),
         (W4 | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity"),

@@ -4,6 +4,7 @@
   part follows `_process_quantization` of its earlier ones (column c belongs to group g_idx[c]).
 - FP8 in blocks: by transformers' `Fp8Quantize` (integrations/finegrained_fp8.py).
 - fbgemm_fp8: read from transformers' integrations/fbgemm_fp8.py. AutoFP8's differs by its single scale.
+- FP8 with inverse scales: read from `quantize_fp8_weight` in GPTQModel 7.7.0 (nn_modules/qlinear/fp8.py).
 - AWQ: read from `WQLinear_GEMM.from_linear` in AutoAWQ 0.2.9 (awq/modules/linear/gemm.py).
 - GPTQ: read from `QuantLinear.pack` in AutoGPTQ 0.7.1 (nn_modules/qlinear/qlinear_cuda.py), and for the zero
   points from GPTQModel's `convert_gptq_v2_to_v1_format_module`. AutoGPTQ cannot store a zero point of 0.
@@ -68,7 +69,20 @@ def pack_gptq(config, weight):
     return parts | {"scales": scales.T.half(), "g_idx": groups.int()}, floats
 
 
+def pack_gptqmodel_fp8(config, weight):
+    rows, columns = weight.shape
+    shapes = {"tensor": (rows, columns), "row": (1, columns), "block": config["weight_block_size"]}
+    height, width = shapes[config["weight_scale_method"]]
+    largest = weight.view(rows // height, height, -1, width).abs().amax((1, 3))
+    divisors = torch.kron(448 / largest, torch.ones(height, width))
+    codes = (weight * divisors).clamp(-448, 448).to(torch.float8_e4m3fn)
+    stored = 448 / (largest if config["weight_block_size"] else largest.squeeze())
+    return {"weight": codes, "weight_scale_inv": stored}, codes.float() * (1 / divisors)
+
+
 def pack_fp8(config, weight):
+    if "weight_scale_semantics" in config:
+        return pack_gptqmodel_fp8(config, weight)
     if block := config.get("weight_block_size"):
         from transformers import FineGrainedFP8Config
         from transformers.integrations.finegrained_fp8 import Fp8Quantize
@@ -131,6 +145,16 @@ def gptq(bits=4, group_size=32, sym=True, desc_act=False, **more):
     } | more
 
 
+def gptqmodel_fp8(scale_method, block_size=None):
+    return {
+        "quant_method": "fp8",
+        "format": "float8_e4m3fn",
+        "weight_scale_method": scale_method,
+        "weight_block_size": block_size,
+        "weight_scale_semantics": "inverse",
+    }
+
+
 def compressed(stored_as, num_bits, strategy, **more):
     weights = {"num_bits": num_bits, "type": "float" if stored_as == "float" else "int", "strategy": strategy}
     return {
@@ -150,6 +174,9 @@ FORMATS = {
     "gptq-8-act-order": gptq(8, 64, sym=False, desc_act=True),
     "fp8-per-tensor": {"quant_method": "fp8", "activation_scheme": "static"},
     "fp8-blocks": {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]},
+    "fp8-inverse-per-tensor": gptqmodel_fp8("tensor"),
+    "fp8-inverse": gptqmodel_fp8("row"),
+    "fp8-inverse-blocks": gptqmodel_fp8("block", [32, 32]),
     "fbgemm": {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0},
     "ct-w4": compressed("pack", 4, "group", group_size=32, actorder="weight"),
     "ct-w4-act-order": compressed("pack", 4, "group", group_size=32, symmetric=False, actorder="group"),

@@ -37,5 +37,6 @@ class StoredTensors:
             place = tensor.values.cut(0, rows.start, rows.stop).cut(1, columns.start, columns.stop)
             return read_tensor(place, self.device)
         assert self.weight_format
-        codes = read_codes(tensor, self.weight_format, rows, columns, self.device)
-        return expand(codes, self.weight_format) if tensor.expanded else codes
+        weight_format = self.weight_format.for_module(tensor.values.name.rpartition(".")[0])
+        codes = read_codes(tensor, weight_format, rows, columns, self.device)
+        return expand(codes, weight_format) if tensor.expanded else codes

@@ -12,15 +12,16 @@ _WORDS = ("I32",)
 
 
 def values_name(module: str, weight_format: WeightFormat) -> str:
-    if weight_format.stored_as in ("awq", "gptq", "gptq_v2"):
+    layout = weight_format.for_module(module).stored_as
+    if layout in ("awq", "gptq", "gptq_v2"):
         return f"{module}.qweight"
-    return f"{module}.weight_packed" if weight_format.stored_as == "pack-quantized" else f"{module}.weight"
+    return f"{module}.weight_packed" if layout == "pack-quantized" else f"{module}.weight"
 
 
 def find_quantized(
     catalog: Catalog, module: str, shape: tuple[int, ...], weight_format: WeightFormat
 ) -> StoredTensor:
-    rows, columns = shape
+    (rows, columns), weight_format = shape, weight_format.for_module(module)
     per_word = 32 // weight_format.bits
     row_words, column_words = ceil(rows / per_word), ceil(columns / per_word)
     groups = ceil(columns / (weight_format.group_size or columns))

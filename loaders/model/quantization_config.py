@@ -1,6 +1,7 @@
 """Reads how a ready-made checkpoint is quantized, from its JSON files alone."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, NoReturn, TypeVar
@@ -12,6 +13,8 @@ from loaders.json_file import read_json_object
 from loaders.model import unquantized
 from loaders.model.architecture import Architecture
 from loaders.model.rope import Count
+from loaders.model.spellings import spellings
+from loaders.model.tensors import HEAD, TensorSpec, model_tensors
 from loaders.model.unquantized import Rule
 from loaders.model.weight_format import WHAT_TO_DOWNLOAD, Layout, WeightFormat, WeightKind
 
@@ -21,7 +24,7 @@ _OLD_KEYS = {"w_bit": "bits", "wbits": "bits", "q_group_size": "group_size", "gr
 _INTEGER_KINDS: Mapping[float, WeightKind] = {4: "int4", 8: "int8"}
 
 _GroupSize = Annotated[int, msgspec.Meta(ge=-1, lt=2**31)]
-_Reading = tuple[WeightFormat | None, list[Rule]]
+_Schemes = list[tuple[Rule, WeightFormat | None]]  # the first that matches applies, and else the last
 _T = TypeVar("_T")
 
 
@@ -44,8 +47,6 @@ class _Gptq(msgspec.Struct):
     is_marlin_format: bool = False
     pack_dtype: str = "int32"
     rotation: str | None = None
-    modules_in_block_to_quantize: list[list[str]] = []
-    dynamic: dict[str, dict[str, Any] | bool | None] = {}
 
 
 class _Fp8(msgspec.Struct):
@@ -102,29 +103,67 @@ def read_weight_format(stated: Mapping[str, Any], architecture: Architecture) ->
     if not stated:
         return None
     method = str(stated.get("quant_method", "")).lower().replace("_", "-")
-    if method not in _READERS:
+    if method not in (*_READERS, "compressed-tensors"):
         if not method and stated.keys() & {"load_in_4bit", "load_in_8bit"}:
             method = "bitsandbytes"
         name = method.upper() if method in ("exl2", "exl3", "gguf") else method
         _refuse(name or "a format with no quant_method, such as MLX's")
-    weight_format, rules = _READERS[method](stated)
+    schemes, rules = _read_dynamic(stated, method) if method in _READERS else _read_compressed_tensors(stated)
     for key in ("modules_to_not_convert", "ignored_layers", "ignore"):
         if entries := _convert(stated.get(key, []), list[str]):
             rules.append((unquantized.containing if method == "awq" else unquantized.listed)(entries))
-    return weight_format and replace(weight_format, dense=unquantized.dense_roles(architecture, rules))
+    if blocks := _convert(stated.get("modules_in_block_to_quantize", []), list[list[str]]):
+        rules.append(unquantized.unlisted(name for names in blocks for name in names))
+    return _assign_schemes(schemes, rules, architecture) if schemes else None
 
 
-def _read_awq(stated: Mapping[str, Any]) -> _Reading:
+def _assign_schemes(
+    schemes: _Schemes, exclusions: list[Rule], architecture: Architecture
+) -> WeightFormat | None:
+    """The matrices that stay quantized must share one format. Each of the others may have its own."""
+    dense, default = unquantized.dense_roles(architecture, exclusions), schemes[-1][1]
+    packed: dict[WeightFormat | None, str] = {}
+    dequantized = []
+    if any(own != default for _, own in schemes):
+        for name, tensor in ({HEAD: TensorSpec((0, 0))} | model_tensors(architecture)).items():
+            names = spellings(architecture, name.removesuffix(".weight"))
+            own = next((own for rule, own in schemes if rule(names)), default)
+            if tensor.role and (tensor.layer, tensor.role) not in dense:
+                packed.setdefault(own, names[0])
+            elif own and len(tensor.shape) == 2:
+                dequantized += [(spelling, own) for spelling in names]
+    if len(packed) > 1:
+        _refuse(f"mixed schemes ({' and '.join(packed.values())} differ)")
+    shared = next(iter(packed), default)
+    overrides = tuple((module, own) for module, own in dequantized if own != shared)
+    return shared and replace(shared, dense=dense, overrides=overrides)
+
+
+def _read_dynamic(stated: Mapping[str, Any], method: str) -> tuple[_Schemes, list[Rule]]:
+    """GPTQModel's `dynamic` overrides settings by pattern. Exclusions (`-:`) win wherever they are listed."""
+    schemes: _Schemes = []
+    exclusions = []
+    for pattern, changes in _convert(stated.get("dynamic", {}), dict[str, Any]).items():
+        rule = unquantized.matching(re.sub("^[+-]:", "", pattern))
+        if pattern.startswith("-:"):
+            exclusions.append(rule)
+        elif isinstance(changes, dict):
+            merged = stated_quantization({"quantization_config": {**stated, **changes}})
+            schemes.append((rule, _READERS[method](merged)))
+    return [*schemes, (unquantized.matching(""), _READERS[method](stated))], exclusions
+
+
+def _read_awq(stated: Mapping[str, Any]) -> WeightFormat:
     config = _convert(stated, _Awq)
     for layout in (config.version, config.format, "llm-awq" if config.backend == "llm-awq" else "gemm"):
         if layout.lower() != "gemm":
             _refuse(f"AWQ in the {layout} layout")
     if config.bits != 4:
         _refuse(f"{config.bits:g}-bit AWQ")
-    return WeightFormat("int4", max(config.group_size, 0), "awq", has_zeros=True), []
+    return WeightFormat("int4", max(config.group_size, 0), "awq", has_zeros=True)
 
 
-def _read_gptq(stated: Mapping[str, Any]) -> _Reading:
+def _read_gptq(stated: Mapping[str, Any]) -> WeightFormat:
     config = _convert(stated, _Gptq)
     layout = "marlin" if config.is_marlin_format else (config.checkpoint_format or config.format).lower()
     if layout not in ("gptq", "gptq_v2"):
@@ -135,25 +174,16 @@ def _read_gptq(stated: Mapping[str, Any]) -> _Reading:
         _refuse(f"GPTQ packed into {config.pack_dtype}")
     if config.rotation:
         _refuse(f"GPTQ with a {config.rotation} rotation")
-    for pattern, changes in config.dynamic.items():
-        for key in ("bits", "group_size", "sym", "desc_act"):
-            if isinstance(changes, dict) and changes.get(key, own := getattr(config, key)) != own:
-                _refuse(f"GPTQ with mixed schemes ({pattern} has its own {key})")
-
-    rules = [unquantized.excluded_by_first_match(config.dynamic)] if config.dynamic else []
-    if chosen := [name for names in config.modules_in_block_to_quantize for name in names]:
-        rules.append(unquantized.unlisted(chosen))
-    weight_format = WeightFormat(
+    return WeightFormat(
         _INTEGER_KINDS[config.bits],
         max(config.group_size, 0),
         "gptq" if layout == "gptq" else "gptq_v2",
         has_zeros=not config.sym,
         act_order=config.desc_act and not config.static_groups and config.group_size > 0,
     )
-    return weight_format, rules
 
 
-def _read_fp8(stated: Mapping[str, Any]) -> _Reading:
+def _read_fp8(stated: Mapping[str, Any]) -> WeightFormat:
     config = _convert(stated, _Fp8)
     for dtype in (config.fmt, config.format):
         if dtype.lower().removeprefix("float8_") not in ("e4m3", "e4m3fn", "fp8"):
@@ -162,21 +192,32 @@ def _read_fp8(stated: Mapping[str, Any]) -> _Reading:
         _refuse(f"FP8 with {config.weight_scale_semantics} scales")
     inverse = config.weight_scale_semantics == "inverse"
     block_rows, block_columns = config.weight_block_size or (1, 0)
-    return WeightFormat("fp8", block_columns, "unpacked", block_rows=block_rows, inverse_scales=inverse), []
+    return WeightFormat("fp8", block_columns, "unpacked", block_rows=block_rows, inverse_scales=inverse)
 
 
-def _read_compressed_tensors(stated: Mapping[str, Any]) -> _Reading:
+def _read_compressed_tensors(stated: Mapping[str, Any]) -> tuple[_Schemes, list[Rule]]:
     config = _convert(stated, _CompressedTensors)
     if (sparsity := config.sparsity_config.get("format", "dense")) != "dense":
         _refuse(f"compressed-tensors with sparsity ({sparsity})")
     if config.transform_config:
         _refuse("compressed-tensors with transforms (SpinQuant, QuIP)")
-    groups = config.config_groups.values()
-    formats = {_read_scheme(each.weights, each.format or config.format) for each in groups if each.weights}
-    if len(formats) > 1:
+    # A target is a module's name, a pattern or a class. The first two take precedence.
+    targets = [
+        (
+            "embed_tokens" if target == "Embedding" else target,
+            _read_scheme(group.weights, group.format or config.format),
+        )
+        for group in config.config_groups.values()
+        if group.weights
+        for target in group.targets
+    ]
+    schemes: _Schemes = [(unquantized.listed([target]), own) for target, own in targets if target != "Linear"]
+    linear = {own for target, own in targets if target == "Linear"}
+    if len(linear) > 1:
         _refuse("compressed-tensors with mixed schemes")
-    targets = [target for group in groups if group.weights for target in group.targets]
-    return next(iter(formats), None), [] if "Linear" in targets else [unquantized.unlisted(targets)]
+    if linear:
+        return [*schemes, (unquantized.matching(""), linear.pop())], []
+    return schemes, [unquantized.unlisted(target for target, _ in targets)]
 
 
 def _read_scheme(scheme: _Scheme, stored_as: str) -> WeightFormat | None:
@@ -199,12 +240,11 @@ def _read_scheme(scheme: _Scheme, stored_as: str) -> WeightFormat | None:
     return WeightFormat(kind, group_size, layout, has_zeros=not scheme.symmetric, act_order=act_order)
 
 
-_READERS: Mapping[str, Callable[[Mapping[str, Any]], _Reading]] = {
+_READERS: Mapping[str, Callable[[Mapping[str, Any]], WeightFormat]] = {
     "awq": _read_awq,
     "gptq": _read_gptq,
     "fp8": _read_fp8,
     "fbgemm-fp8": _read_fp8,
-    "compressed-tensors": _read_compressed_tensors,
 }
 
 

@@ -38,21 +38,17 @@ def listed(entries: Iterable[str]) -> Rule:
     plain, patterns = set(), []
     for entry in entries:
         if entry.startswith("re:"):
-            patterns.append(compiled(entry.removeprefix("re:")))
+            patterns.append(matching(entry.removeprefix("re:")))
         elif re.fullmatch(r"[\w.]*", entry):
             plain.add(entry.strip("."))
         else:
-            patterns.append(compiled(rf"(?:{'.' * entry.startswith('*')}{entry})(?:\.|$)"))
+            patterns.append(matching(rf"(?:{'.' * entry.startswith('*')}{entry})(?:\.|$)"))
 
     def covers(name: str) -> bool:
         dots = [place for place, character in enumerate(name) if character == "."] if plain else []
-        return (
-            name in plain
-            or any(name[:dot] in plain or name[dot + 1 :] in plain for dot in dots)
-            or any(pattern.match(name) for pattern in patterns)
-        )
+        return name in plain or any(name[:dot] in plain or name[dot + 1 :] in plain for dot in dots)
 
-    return lambda names: any(map(covers, names))
+    return lambda names: any(map(covers, names)) or any(rule(names) for rule in patterns)
 
 
 def unlisted(entries: Iterable[str]) -> Rule:
@@ -60,14 +56,20 @@ def unlisted(entries: Iterable[str]) -> Rule:
     return lambda names: not rule(names)
 
 
-def excluded_by_first_match(entries: Iterable[str]) -> Rule:
-    """GPTQModel's `dynamic`: the first pattern that matches decides, and `-:` excludes."""
-    patterns = [(compiled(re.sub(r"^[+-]:", "", entry)), entry.startswith("-:")) for entry in entries]
-    return lambda names: next((out for pattern, out in patterns if any(map(pattern.match, names))), False)
-
-
-def compiled(pattern: str) -> re.Pattern[str]:
+def matching(pattern: str) -> Rule:
+    """Matches a regular expression from the start of the name, as compressed-tensors and GPTQModel do."""
     try:
-        return re.compile(pattern)
+        match = re.compile(pattern).match
     except (re.error, RecursionError, OverflowError) as error:
         raise ValueError(f"the quantization settings have a bad pattern, {pattern!r}: {error}") from None
+
+    def rule(names: Sequence[str]) -> bool:
+        # Mixtral's w1 is also spelled gate_proj, but a pattern that is content with `gate` means the router.
+        renamed = not names[0].endswith(".gate_proj")
+        return any(
+            match(name)
+            and not (renamed and name.endswith(".gate_proj") and match(name.removesuffix("_proj")))
+            for name in names
+        )
+
+    return rule

@@ -25,6 +25,11 @@ class WeightFormat(msgspec.Struct, frozen=True):
     dense: frozenset[tuple[int, Role]] = frozenset()  # by layer: what the checkpoint left unquantized
     block_rows: int = 1  # rows that share a scale in the checkpoint
     inverse_scales: bool = False  # the checkpoint's scales divide the codes
+    # Modules that are dequantized while loading, such as a router, may be stored in a format of their own.
+    overrides: tuple[tuple[str, "WeightFormat"], ...] = ()
+
+    def for_module(self, module: str) -> "WeightFormat":
+        return next((own for name, own in self.overrides if name == module), self)
 
     @property
     def bits(self) -> int:

@@ -67,7 +67,19 @@ def test_settings_of_older_folders(read, tmp_path):
             "llama",
             {(0, "down"), (1, "down")},
         ),
-        (gptq(dynamic={r"+:.*\.0\.": {"bits": 4}, "-:.*down_proj": {}}), "llama", {(1, "down")}),
+        *(
+            (
+                stated | {"dynamic": {r"+:.*\.0\.": {"bits": 4}, "-:.*down_proj": {}}},
+                "llama",
+                {(0, "down"), (1, "down")},
+            )
+            for stated in (gptq(), AWQ, FORMATS["fp8-inverse"])
+        ),
+        (W4 | {"ignore": ["re:.*gate"]}, "mixtral", set()),
+        (W4 | {"ignore": ["re:.*gate.*"]}, "mixtral", set()),
+        (gptq(dynamic={"-:.*gate": {}}), "mixtral", set()),
+        (W4 | {"ignore": ["re:.*1.mlp.experts.0.gate_proj"]}, "mixtral", {(1, "gate_up")}),
+        (W4 | {"ignore": ["re:.*gate"]}, "llama", {(0, "gate_up"), (1, "gate_up")}),
         (
             gptq(modules_in_block_to_quantize=[["self_attn.qkv_proj"], ["o_proj", "mlp.gate_up_proj"]]),
             "phi3",
@@ -92,6 +104,8 @@ def test_what_a_quantizer_left_out(read, stated, model_type, dense):
         (gptq(checkpoint_format="marlin"), "marlin"),
         (gptq(is_marlin_format=True), "marlin"),
         (gptq(dynamic={".*down_proj": {"bits": 8}}), "mixed schemes"),
+        (AWQ | {"dynamic": {"+:.*down_proj": {"group_size": 64}}}, "mixed schemes .*down_proj"),
+        (FP8 | {"dynamic": {"+:.*down_proj": {"weight_block_size": None}}}, "mixed schemes"),
         (FP8 | {"fmt": "e5m2"}, "e5m2"),
         (FORMATS["fp8-inverse"] | {"format": "float8_e4m3fnuz"}, "e4m3fnuz"),
         (FORMATS["fp8-inverse"] | {"weight_scale_semantics": "squared"}, "squared scales"),

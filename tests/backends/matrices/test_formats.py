@@ -82,6 +82,30 @@ def test_what_is_held_as_floats_is_expanded(tmp_path, name):
     assert isinstance(stored.block(f"{layer}.self_attn.o_proj.weight", Span(0, 1), Span(0, 1)), Codes)
 
 
+W4, W8 = FORMATS["ct-w4"], FORMATS["ct-w8"]
+W8_GROUP = W8["config_groups"]["group_0"] | {"targets": ["re:.*gate$", "lm_head", "Embedding"]}
+
+
+@pytest.mark.parametrize(
+    ("shared", "own", "stated"),
+    [
+        (gptq(), gptq(8, 64), {"dynamic": {"+:.*(gate|head|tokens)": {"bits": 8, "group_size": 64}}}),
+        (W4, W8, {"config_groups": W4["config_groups"] | {"group_1": W8_GROUP}, "ignore": []}),
+    ],
+    ids=["gptq", "compressed-tensors"],
+)
+def test_routers_and_embeddings_may_have_their_own_scheme(tmp_path, shared, own, stated):
+    source = make_random_model(SHAPE | {"model_type": "mixtral"}, tmp_path / "source")
+    first, _ = quantize_folder(source, tmp_path / "first", shared)
+    modules = ("model.layers.0.block_sparse_moe.gate", "lm_head", "model.embed_tokens")
+    packed, floats = quantize_folder(first, tmp_path, own, lambda module: module in modules)
+    folder = copy_with(source, tmp_path / "both", read_tensors(packed), quantization_config=shared | stated)
+    stored, expected = open_folder(folder), read_tensors(floats)
+    assert stored.weight_format.kind == "int4" and not stored.weight_format.dense
+    for module in modules:
+        assert torch.equal(stored.whole(f"{module}.weight"), expected[f"{module}.weight"])
+
+
 @pytest.mark.parametrize(
     ("bits", "word", "expected"), [(4, 0x7654320F, [0, 2, 3, 4, 5, 6, 7, 8]), (8, 0x7F03FEFF, [0, 0, 5, 128])]
 )

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from backends.errors import WorkerError
 from backends.links.routes import Route, routes_for, stage_pairs, tensor_groups
-from backends.workers.crew import Crew, StageError
+from backends.workers.crew import Crew, StageError, require_same_files
 from backends.workers.messages import (
     AllocateCache,
     Assignment,
@@ -25,6 +25,7 @@ from backends.workers.messages import (
     Stage,
 )
 from loaders.checkpoint import Checkpoint
+from loaders.fingerprint import Fingerprint
 from loaders.model.adapter import Adapter
 from loaders.planning.memory import MIB
 from loaders.planning.plan import PAGE_TOKENS, ModelPlan, ReplicaPlan, pages_for
@@ -43,7 +44,8 @@ class Blueprint:
     folder: Path
     checkpoint: Checkpoint
     spare_bytes: Mapping[int, int]  # by device: this model's share of the budget that the plan leaves unused
-    draft_checkpoint: Checkpoint | None = None
+    draft_checkpoint: Checkpoint | None
+    fingerprints: tuple[Fingerprint, ...]
 
 
 class Launch:
@@ -68,6 +70,11 @@ class Launch:
         self._new_crew = new_crew
 
     async def run(self) -> None:
+        await require_same_files(self._blueprint.fingerprints, self._devices)
+        await self._load_by_any_route()
+        await require_same_files(self._blueprint.fingerprints, self._devices)
+
+    async def _load_by_any_route(self) -> None:
         if len(self._devices) == 1:
             await self._load()
             return

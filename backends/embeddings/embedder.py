@@ -10,10 +10,12 @@ from msgspec.structs import replace
 from backends.embeddings.crew import EmbeddingCrew
 from backends.embeddings.messages import Embed, Embedded, Embedding, Load, Loaded
 from backends.errors import GenerationError, ModelUnavailableError, QueueFullError, WorkerError
+from backends.workers.crew import require_same_files
 from backends.workers.process import Worker
 from backends.workers.restarts import keep_running
 from loaders.devices.device import Device
 from loaders.embedding_model import EmbeddingModel
+from loaders.fingerprint import Fingerprint, take_fingerprint
 from loaders.limits import LimitSettings
 from loaders.settings import HardwareSettings
 
@@ -38,8 +40,14 @@ class Embedder:
     """
 
     def __init__(
-        self, model: EmbeddingModel, device: Device, planned_bytes: int, hardware: HardwareSettings
+        self,
+        model: EmbeddingModel,
+        device: Device,
+        planned_bytes: int,
+        hardware: HardwareSettings,
+        fingerprint: Fingerprint | None = None,
     ) -> None:
+        self.fingerprint = fingerprint or take_fingerprint(model.folder)
         self.model = model
         self.device = device
         self.planned_bytes = planned_bytes
@@ -124,7 +132,7 @@ class Embedder:
     async def _launch(self) -> None:
         model = self.model
         load = Load(
-            folder=str(model.folder),
+            folder=str(self.fingerprint.folder),
             dtype=model.dtype,
             max_tokens=model.max_tokens,
             batch_tokens=model.batch_tokens,
@@ -134,8 +142,10 @@ class Embedder:
         )
         self._crew = crew = EmbeddingCrew(lambda: self.hardware)
         try:
+            await require_same_files([self.fingerprint], [self.device])
             await crew.start(self.device)
             self.dimensions = (await crew.ask(load, Loaded)).dimensions
+            await require_same_files([self.fingerprint], [self.device])
         except BaseException:
             await crew.stop()
             raise

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import psutil
+from anyio import to_thread
 
 from backends.errors import WorkerError
 from backends.links.routes import Route
@@ -15,6 +16,7 @@ from backends.workers.environment import worker_environment
 from backends.workers.messages import HEARTBEAT_S, Failed, Heartbeat, News, Reply, Stage, StepReport
 from backends.workers.process import Worker, spawn
 from loaders.devices.device import Device
+from loaders.fingerprint import Fingerprint, take_fingerprint
 from loaders.settings import HardwareSettings
 
 ReplyKind = TypeVar("ReplyKind", bound=Reply)
@@ -31,6 +33,14 @@ class StageError(WorkerError):
         super().__init__(f"{stage} failed on {' and '.join(device.label for device in devices)}: {problem}")
         self.stage = stage
         self.problem = problem
+
+
+async def require_same_files(fingerprints: Sequence[Fingerprint], devices: Sequence[Device]) -> None:
+    """Workers that read other files than their model was loaded from would give one name two versions."""
+    for known in fingerprints:
+        if known != await to_thread.run_sync(take_fingerprint, known.folder, abandon_on_cancel=True):
+            problem = f"the files in {known.folder} have changed. Load the model again, or reload the config"
+            raise StageError(Stage.WEIGHT_READING, devices, problem)
 
 
 def deadline_s(stage: Stage, hardware: HardwareSettings) -> float:

@@ -51,7 +51,11 @@ class Admin:
     async def load(self, fields: Mapping[str, Any], *, keep_others: bool, skip_queue: bool) -> Load:
         with _as_refusal():
             settings, warnings = await asyncio.to_thread(resolve_request, self._wishes.loaded, fields)
-        change = Change(partial(_with_load, fields=fields, keep_others=keep_others), skip_queue=skip_queue)
+        change = Change(
+            partial(_with_load, fields=fields, keep_others=keep_others),
+            skip_queue=skip_queue,
+            reread=(settings.served_id,),
+        )
         for warning in warnings:
             log.warning("Loading %r: %s", settings.served_id, warning)
         outcome = self._reconciler.spawn(self._load(settings.served_id, change))
@@ -96,7 +100,7 @@ class Admin:
         def amend(wishes: Wishes) -> Wishes:
             return wishes.with_embedding(choose_embedding(wishes.loaded.config.embeddings, name, device))
 
-        await self._see_through(Change(amend), "Loading the embedding model")
+        await self._see_through(Change(amend, reread_embedding=True), "Loading the embedding model")
         if error := self._reconciler.registry.embedding_error:  # its worker was kept, but is down
             raise ModelUnavailableError(error)
 

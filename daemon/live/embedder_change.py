@@ -54,7 +54,11 @@ class EmbedderChange:
         if not (plan and model):
             return
         embedder = Embedder(
-            model, plan.device, plan.planned_bytes, self._target.wishes.loaded.config.hardware
+            model,
+            plan.device,
+            plan.planned_bytes,
+            self._target.wishes.loaded.config.hardware,
+            self._target.embedding_fingerprint,
         )
         self._entry.versions.append(embedder)
         started_s = time.monotonic()
@@ -89,5 +93,6 @@ class EmbedderChange:
         return (
             plan is not None
             and embedder.model == self._target.embedding
+            and embedder.fingerprint == self._target.embedding_fingerprint
             and identity(embedder.device) == identity(plan.device)
         )

@@ -19,7 +19,7 @@ def same_workers(running: Blueprint, wanted: Blueprint) -> bool:
         route = blueprint.hardware.link_route if split else "auto"
         drafting = (draft, blueprint.draft_checkpoint) if draft.guessed_tokens else None
         bare = without_adapters(plan.architecture)
-        return blueprint.checkpoint, bare, plan.dtype, plan.limits, route, drafting
+        return blueprint.fingerprints, blueprint.checkpoint, bare, plan.dtype, plan.limits, route, drafting
 
     return basis(running) == basis(wanted)
 

@@ -27,7 +27,8 @@ def read_files(wishes: Wishes, model_id: str, earlier: ModelFiles | None) -> Mod
     if switched_to := wishes.templates.get(model_id):
         settings = settings.model_copy(update={"prompt_template": switched_to})
     # Reading a tokenizer holds the interpreter for a good part of a second, and with it every stream.
-    tokenizer = earlier.text.tokenizer if earlier and earlier.outline.folder == folder else None
+    known = earlier.outline.fingerprints if earlier else ()
+    tokenizer = earlier.text.tokenizer if earlier and known[0] == outline.fingerprints[0] else None
     text = load_model_text(folder, settings, wishes.loaded.folder / "templates", tokenizer)
     if model_id in wishes.templates and switched_to is None:
         text = replace(text, template=None)
@@ -35,8 +36,7 @@ def read_files(wishes: Wishes, model_id: str, earlier: ModelFiles | None) -> Mod
     if draft_folder is None or draft is None:
         return ModelFiles(outline, checkpoint, text)
     draft_checkpoint = find_checkpoint(draft_folder, draft)
-    compared = earlier and tokenizer and earlier.draft_checkpoint == draft_checkpoint
-    if not compared and not _share_tokenizer_file(folder, draft_folder):
+    if known != outline.fingerprints and not _share_tokenizer_file(folder, draft_folder):
         draft_tokenizer = load_tokenizer(draft_folder, read_tokenizer_config(draft_folder))
         check_same_vocabulary(text.tokenizer, draft_tokenizer, draft_folder)
     return ModelFiles(outline, checkpoint, text, draft_checkpoint)

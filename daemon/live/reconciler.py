@@ -30,6 +30,7 @@ from daemon.live.transition import Transition
 from daemon.live.wishes import Wishes
 from loaders.devices.inventory import read_inventory
 from loaders.errors import GpuloomError
+from loaders.fingerprint import take_fingerprint
 
 Result = TypeVar("Result")
 
@@ -46,6 +47,7 @@ class Change:
     file: LoadedConfig | None = None  # with one, all files are read again, and failed models get another try
     skip_queue: bool = False
     reread: tuple[str, ...] = ()  # models whose files are read again
+    reread_embedding: bool = False
 
     @classmethod
     def to_file(cls, loaded: LoadedConfig) -> Self:
@@ -158,11 +160,15 @@ class Reconciler:
         wishes = await _in_thread(partial(change.amend, current.wishes))
         reread = wishes.models.keys() if change.file else change.reread
         files = await _in_thread(partial(gather_files, wishes, current, reread))
-        embedding = await _in_thread(partial(gather_embedding, wishes, current))
+        reread_embedding = bool(change.file) or change.reread_embedding
+        embedding = await _in_thread(partial(gather_embedding, wishes, current, reread_embedding))
+        fingerprint = current.embedding_fingerprint
+        if embedding and embedding is not current.embedding:
+            fingerprint = await _in_thread(partial(take_fingerprint, embedding.folder))
         situation = await self.survey(wishes)
         target = await _in_thread(partial(find_target, wishes, files, embedding, situation))
         await _in_thread(partial(check_dormant_models, target, reread, situation.devices))
-        return target
+        return replace(target, embedding_fingerprint=fingerprint)
 
     async def survey(self, wishes: Wishes) -> Situation:
         hardware, free_bytes = wishes.loaded.config.hardware, self._ledger.free_bytes_reader()
@@ -209,7 +215,9 @@ class Reconciler:
         failures = await transition.run()
         goals = {name: goal for name, goal in target.goals.items() if name not in failures}
         wishes = target.wishes.with_failures(failures, embedder.failure)
-        self.current = Target(wishes, goals, target.plan, target.embedding if wishes.embeds else None)
+        self.current = replace(
+            target, wishes=wishes, goals=goals, embedding=target.embedding if wishes.embeds else None
+        )
         self._show(self.current)
         self.registry.started = True
 

@@ -17,6 +17,7 @@ from daemon.live.wishes import Wishes, check_names
 from loaders.checkpoint.adapter_values import require_finite_values
 from loaders.devices.device import Device
 from loaders.embedding_model import EmbeddingModel, read_embedding_model
+from loaders.fingerprint import Fingerprint
 from loaders.planning.plan import ModelPlan, Plan, identity
 from loaders.planning.planner import ModelToPlan, fit_together, make_plan
 from loaders.planning.report import draw_plan
@@ -43,6 +44,7 @@ class Target:
     goals: Mapping[str, Goal] = field(default_factory=dict)  # by id, for the models that run
     plan: Plan = field(default_factory=lambda: Plan((), ()))
     embedding: EmbeddingModel | None = None
+    embedding_fingerprint: Fingerprint | None = None
 
 
 @dataclass(frozen=True)
@@ -71,11 +73,11 @@ def gather_files(wishes: Wishes, current: Target, reread: Collection[str]) -> di
     return files
 
 
-def gather_embedding(wishes: Wishes, current: Target) -> EmbeddingModel | None:
+def gather_embedding(wishes: Wishes, current: Target, reread: bool) -> EmbeddingModel | None:
     """Blocks, perhaps for a download."""
     if not wishes.embeds:
         return None
-    if current.embedding and current.embedding.settings == wishes.embedding:
+    if current.embedding and current.embedding.settings == wishes.embedding and not reread:
         return current.embedding
     return read_embedding_model(wishes.embedding, "everything")
 
@@ -100,6 +102,7 @@ def find_target(
             own.checkpoint,
             spare_bytes,
             own.draft_checkpoint,
+            own.outline.fingerprints,
         )
         goals[model.id] = Goal(own, blueprint)
     return Target(wishes.with_dormant(files.keys() - goals.keys()), goals, plan, embedding)

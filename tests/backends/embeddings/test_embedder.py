@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from backends.errors import GenerationError, ModelUnavailableError, QueueFullError, WorkerError
+from loaders.fingerprint import take_fingerprint
 from loaders.limits import LimitSettings
 from tests.support.embeddings import make_encoder, read_model, running_embedder, vectors_of, write_json
 
@@ -73,6 +74,7 @@ def test_a_frozen_worker_fails_its_request_and_a_folders_code_is_never_run(tmp_p
             write_json(
                 tmp_path / "sentence_bert_config.json", {"config_args": trusting, "model_args": trusting}
             )
+            embedder.fingerprint = take_fingerprint(tmp_path)  # or the restart would refuse them unread
 
             os.kill(embedder.pid, signal.SIGSTOP)
             with pytest.raises(GenerationError, match="is frozen"):

@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+import shutil
 
 import pytest
 
 from daemon.config.load import load_config
 from daemon.config.requested import resolve_request
+from daemon.live.likeness import same_workers
 from daemon.live.reconciler import Change, Reconciler
 from loaders.errors import GpuloomError
 from tests.support.adapters import save_adapter
@@ -89,3 +91,21 @@ def test_a_model_that_a_call_loaded_in_the_place_of_an_on_demand_one_blocks_no_l
     room_for_one["models"].append({"model_name": "c"})
     with pytest.raises(GpuloomError, match="does not fit"):
         prepare(**room_for_one)
+
+
+def test_a_draft_that_was_downloaded_over_is_checked_and_needs_new_workers(prepare, tmp_path, model_dir):
+    def blueprint():
+        return prepare(models=drafted(a=draft)).goals["a"].blueprint
+
+    draft = shutil.copytree(model_dir / "b", tmp_path / "draft")
+    before = blueprint()
+    assert same_workers(before, blueprint())
+    shutil.copytree(model_dir / "c", draft, copy_function=shutil.copy, dirs_exist_ok=True)
+    assert not same_workers(before, blueprint())
+
+    tokenizer = json.loads((draft / "tokenizer.json").read_text())
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
+    (draft / "tokenizer.json").write_text(json.dumps(tokenizer))
+    with pytest.raises(GpuloomError, match="is 'b' in the draft"):
+        blueprint()

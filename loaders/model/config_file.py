@@ -173,6 +173,8 @@ def _windowed_layers(config: _Config, family: Family) -> frozenset[int]:
         if len(kinds) < len(layers) or not set(kinds) <= {_FULL, _WINDOWED}:
             raise ValueError(f"layer_types must have {_FULL} or {_WINDOWED} for each of {len(layers)} layers")
         return frozenset(layer for layer in layers if kinds[layer] == _WINDOWED)
+    if family.windowed_layers == "by_default":
+        return frozenset(layers)
     if family.windowed_layers == "by_pattern":
         return frozenset(layer for layer in layers if (layer + 1) % config.sliding_window_pattern)
     return frozenset(layer for layer in layers if layer >= config.max_window_layers)

@@ -18,8 +18,8 @@ class Family(msgspec.Struct, frozen=True):
     query_key_value_bias: bool = False
     interleaved_rope: bool = False  # pairs are neighbours, not half a head apart
     scaled_embeddings: bool = False  # by the root of the hidden size
-    # Which layers look through `sliding_window`, unless `layer_types` lists them.
-    windowed_layers: Literal["none", "all", "from_max_window_layers", "by_pattern"] = "none"
+    # Which layers use `sliding_window`. `layer_types` overrides the last three.
+    windowed_layers: Literal["none", "all", "by_default", "from_max_window_layers", "by_pattern"] = "none"
     overflows_float16: bool = False  # its activations do
     fused_on_disk: bool = False  # as qkv_proj and gate_up_proj
     # The module that holds the router, and an expert's gate, up and down matrices.
@@ -47,7 +47,7 @@ _GEMMA = Family(
 
 FAMILIES: Mapping[str, Family] = {
     "llama": Family(),
-    "mistral": Family(windowed_layers="all", defaults=_MISTRAL | {"sliding_window": 4096}),
+    "mistral": Family(windowed_layers="by_default", defaults=_MISTRAL | {"sliding_window": 4096}),
     "mixtral": Family(
         windowed_layers="all",
         expert_names=("block_sparse_moe", "w1", "w3", "w2"),

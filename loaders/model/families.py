@@ -34,6 +34,7 @@ _GEMMA = Family(
     block="sandwich",
     scaled_embeddings=True,
     windowed_layers="by_pattern",
+    overflows_float16=True,
     defaults={
         "num_attention_heads": 8,
         "num_key_value_heads": 4,
@@ -82,7 +83,6 @@ FAMILIES: Mapping[str, Family] = {
     "gemma3_text": replace(
         _GEMMA,
         head_norm="shared",
-        overflows_float16=True,
         defaults={**_GEMMA.defaults, "max_position_embeddings": 131072, "sliding_window_pattern": 6}
         | {"vocab_size": 262208, "rope_theta": 1e6, "rope_local_base_freq": 1e4},
     ),

@@ -4,7 +4,10 @@ import pytest
 from pydantic import ValidationError
 
 from loaders.errors import GpuloomError
+from loaders.model.config_file import parse_architecture
+from loaders.planning.planner import ModelToPlan
 from loaders.settings import ModelSettings
+from tests.support.families import SIZES
 from tests.support.planning import model, placed, plan_on
 
 
@@ -87,3 +90,13 @@ def test_settings_that_this_model_cannot_follow_are_refused(settings, reason):
 )
 def test_the_mildest_quantization_that_fits_is_offered(machine, shape, settings, remedy):
     assert f"It fits if you {remedy}." in plan_on(machine, model(shape, **settings)).problems
+
+
+@pytest.mark.parametrize(
+    ("model_type", "dtype"), [("gemma2", "bfloat16"), ("gemma3_text", "bfloat16"), ("llama", "float16")]
+)
+def test_a_family_that_overflows_float16_uses_it_only_when_asked(model_type, dtype):
+    architecture = parse_architecture(SIZES | {"model_type": model_type, "torch_dtype": "float16"})
+    assert placed("80", ModelToPlan(ModelSettings(model_name="m"), architecture)).dtype == dtype
+    forced = placed("80", ModelToPlan(ModelSettings(model_name="m", dtype="float16"), architecture))
+    assert any("overflow float16" in note for note in forced.notes) == (dtype != "float16")

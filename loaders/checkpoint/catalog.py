@@ -17,6 +17,7 @@ class Catalog:
         self.folder = folder
         self.places: dict[str, Place] = {}
         self.damage: list[ModelFolderError] = []
+        self.fetched: set[str] = set()  # by the names in the files
         self._second_files: dict[str, Path] = {}
         for path in paths:
             try:
@@ -34,7 +35,9 @@ class Catalog:
             raise ModelFolderError(
                 f"{self.places[name].path} and {second.name} both hold {name}. Move the stale one away."
             )
-        return self.places.get(name)
+        if place := self.places.get(name):
+            self.fetched.add(place.name)
+        return place
 
     def need(self, name: str) -> Place:
         if place := self.get(name):

@@ -1,5 +1,6 @@
 """Matches the tensors that an architecture calls for with those in a folder."""
 
+import re
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -15,10 +16,22 @@ from loaders.model.spellings import spellings
 from loaders.model.tensors import EMBEDDING, HEAD, TensorSpec, bias_of, model_tensors
 
 _VALUES = ("qweight", "weight_packed", "weight", "bias")
+_LAYER = re.compile(r"(?:language_model\.)?model\.(?:language_model\.)?layers\.([0-9]{1,9})\.")
+# Tensors that a layer may hold and that do not change what it computes.
+_HARMLESS = re.compile(
+    r"""\.rotary_emb\.  # RoPE tables, which follow from config.json
+    # Calibration for quantized activations and KV caches. Ours are floats, or have their own scales.
+    | [._](input|output|act|activation|q|k|v|kv|prob)_(scale|zero_point|global_scale|scale_ub)$
+    # Quantizers also leave these beside weights that they saved as floats, or that need no zero point.
+    | \.weight_(shape|scale|scale_inv|zero_point|g_idx)$
+    | \.(_amax|_extra_state)$ | _observer\.  # the state of a calibration or training run
+    """,
+    re.VERBOSE,
+)
 
 
 def find_checkpoint(folder: Path, architecture: Architecture) -> Checkpoint:
-    """Reads headers only. Tensors and files that are not part of the model are left alone."""
+    """Reads headers only. Tensors outside the served layers, such as an image encoder, are ignored."""
     wanted = model_tensors(architecture)
     catalog = _choose_files(folder, architecture, wanted)
     checkpoint: Checkpoint = {}
@@ -28,7 +41,20 @@ def find_checkpoint(folder: Path, architecture: Architecture) -> Checkpoint:
         checkpoint[name] = _find_tensor(catalog, architecture, module, kind, spec)
         if kind == "weight" and bias_of(name) not in wanted and (bias := catalog.get(f"{module}.bias")):
             _check_unused_bias(bias, spec.shape[0])
+    _refuse_unread_tensors(catalog, architecture)
     return checkpoint
+
+
+def _refuse_unread_tensors(catalog: Catalog, architecture: Architecture) -> None:
+    for name, place in catalog.places.items():
+        if place.name in catalog.fetched or _HARMLESS.search(place.name):
+            continue
+        if (layer := _LAYER.match(name)) and int(layer[1]) < architecture.layers:
+            raise ModelFolderError(
+                f"{place.path} holds {place.name!r:.200}, which a {architecture.model_type} layer does not "
+                "use, so gpuloom would compute a different model. Check model_type in config.json, or "
+                "remove the tensor if it is a leftover."
+            )
 
 
 def _choose_files(folder: Path, architecture: Architecture, wanted: dict[str, TensorSpec]) -> Catalog:

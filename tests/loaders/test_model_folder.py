@@ -199,3 +199,31 @@ def test_plan_refuses_foreign_formats(tiny_folder, tmp_path, model_name):
 def test_a_gguf_file_beside_the_weights_is_a_stray(folder):
     (folder / "converted.gguf").write_bytes(b"GGUF")
     assert EMBEDDING in check(folder)
+
+
+def with_tensor(source, folder, name):
+    return copy_with(source, folder, read_tensors(source) | {name: torch.ones(4)})
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        *("self_attn.sinks", "self_attn.q_norm.weight", "pre_feedforward_layernorm.weight", "mlp.act.scales"),
+        *("mlp.shared_expert.up_proj.weight", "mlp.up_proj.lora_A.weight", "mlp.up_proj.pre_quant_scale"),
+    ],
+)
+def test_a_tensor_that_its_layer_does_not_use_is_refused_by_name(tiny_folder, tmp_path, part):
+    with pytest.raises(ModelFolderError, match=f"holds 'model.layers.1.{part}', which a llama layer"):
+        check(with_tensor(tiny_folder, tmp_path / "model", f"model.layers.1.{part}"))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(f"model.layers.0.self_attn.{part}" for part in ("rotary_emb.cos_cached", "k_scale", "kv_scale")),
+        *(f"model.layers.0.mlp.up_proj.{part}" for part in ("input_scale", "weight_scale", "_extra_state")),
+        *("model.layers.2.eh_proj.weight", "mtp.layers.0.norm.weight", "v_head.summary.weight"),
+    ],
+)
+def test_harmless_tensors_and_those_outside_the_served_layers_are_ignored(tiny_folder, tmp_path, name):
+    assert check(with_tensor(tiny_folder, tmp_path / "model", name)).keys() == check(tiny_folder).keys()

@@ -53,7 +53,7 @@ def read_adapters(settings: LoraSettings, architecture: Architecture) -> tuple[A
         if count > 1:
             raise ModelFolderError(f"loras lists {name!r} {count} times. List it once, with one scaling.")
     adapters = tuple(
-        read_adapter(locate_adapter(settings.lora_dir, choice.name), choice, architecture)
+        read_adapter(locate_adapter(settings.lora_dir, choice.name).resolve(), choice, architecture)
         for choice in settings.loras
     )
     _check_total_rank(adapters)

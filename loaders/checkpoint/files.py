@@ -7,6 +7,8 @@ from math import prod
 from pathlib import Path
 from typing import BinaryIO
 
+import numpy as np
+from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from loaders.checkpoint.pickled import list_pickled_tensors
@@ -65,3 +67,20 @@ def _list_safetensors(path: Path, file: BinaryIO, version: FileVersion) -> dict[
         offset = data_start + entry["data_offsets"][0]
         places[name] = Place(location, version, name, entry["dtype"], offset, shape, strides)
     return places
+
+
+def read_floats(place: Place) -> NDArray[np.float32]:
+    path, size = Path(place.path), place.element_bytes
+    try:
+        with path.open("rb") as file:
+            file.seek(place.offset_bytes)
+            content = file.read(place.extent_bytes)
+    except OSError as error:
+        raise unreadable_error(path, error, "Load it again.") from None
+    if len(content) < place.extent_bytes:
+        raise ModelFolderError(f"{path} is being written. Load it again once it is complete.")
+    strides = [size * stride for stride in place.strides]
+    if place.element_type == "BF16":  # numpy has no bfloat16, which is the upper half of a float32
+        halves = np.ndarray(place.shape, "<u2", content, strides=strides)
+        return (halves.astype(np.uint32) << 16).view(np.float32)
+    return np.ndarray(place.shape, f"<f{size}", content, strides=strides).astype(np.float32)

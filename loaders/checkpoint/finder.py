@@ -33,7 +33,7 @@ _HARMLESS = re.compile(
 def find_checkpoint(folder: Path, architecture: Architecture) -> Checkpoint:
     """Reads headers only. Tensors outside the served layers, such as an image encoder, are ignored."""
     wanted = model_tensors(architecture)
-    catalog = _choose_files(folder, architecture, wanted)
+    catalog = choose_files(folder, architecture)
     checkpoint: Checkpoint = {}
     for name, spec in wanted.items():
         module, _, kind = name.rpartition(".")
@@ -57,8 +57,9 @@ def _refuse_unread_tensors(catalog: Catalog, architecture: Architecture) -> None
             )
 
 
-def _choose_files(folder: Path, architecture: Architecture, wanted: dict[str, TensorSpec]) -> Catalog:
+def choose_files(folder: Path, architecture: Architecture) -> Catalog:
     """The first set with anything of the model's. Folders keep indexes of files that were never fetched."""
+    wanted = model_tensors(architecture)
     passed_over: list[Catalog] = []
     for paths in weight_file_sets(folder):
         catalog = Catalog(folder, paths, architecture)
@@ -70,6 +71,15 @@ def _choose_files(folder: Path, architecture: Architecture, wanted: dict[str, Te
         raise ModelFolderError(f"{folder} holds no .safetensors or .bin files. Download the model's weights.")
     # What is wrong with a file that is there says more than that another one is not.
     return max(passed_over, key=lambda each: any("Cannot read" not in str(error) for error in each.damage))
+
+
+def stored_values(catalog: Catalog, architecture: Architecture, name: str) -> Place | None:
+    """The floats or quantized values of the matrix `name`, under any of its spellings."""
+    modules = spellings(architecture, name.removesuffix(".weight"))
+    return next(
+        filter(None, (catalog.places.get(f"{module}.{part}") for module in modules for part in _VALUES[:3])),
+        None,
+    )
 
 
 def _stored_module(catalog: Catalog, architecture: Architecture, module: str) -> str:

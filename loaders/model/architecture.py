@@ -30,6 +30,7 @@ class Architecture(msgspec.Struct, frozen=True):
     vocab_size: int
     context_tokens: int
     tied_embeddings: bool = False
+    untied_by_checkpoint: bool = False  # config.json ties them, but the checkpoint has a different lm_head
     stored_dtype: str = "bfloat16"
     norm_epsilon: float = 1e-5
     activation: Activation = "silu"

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import msgspec
 
 from loaders.checkpoint.foreign import refuse_foreign_folder
+from loaders.checkpoint.head import with_stored_head
 from loaders.errors import ModelFolderError
 from loaders.json_file import read_json_object
 from loaders.model.architecture import Activation, Architecture, Experts
@@ -78,11 +79,12 @@ def read_architecture(folder: Path) -> Architecture:
     path = folder / "config.json"
     refuse_foreign_folder(folder)
     try:
-        return parse_architecture(with_side_file(read_json_object(path), folder))
+        architecture = parse_architecture(with_side_file(read_json_object(path), folder))
     except msgspec.ValidationError as error:
         raise ModelFolderError(f"{path}: {error}. Download the file again.") from None
     except ValueError as error:
         raise ModelFolderError(f"{path}: {error}.") from None
+    return with_stored_head(folder, architecture)
 
 
 def parse_architecture(content: dict[str, Any]) -> Architecture:

@@ -25,6 +25,10 @@ _Note = Callable[[str], None]
 def configure(architecture: Architecture, settings: ModelSettings) -> tuple[Architecture, tuple[str, ...]]:
     """The architecture as it will run, and a note on each departure from the model or from the settings."""
     notes: list[str] = []
+    if architecture.untied_by_checkpoint:
+        notes.append(
+            "config.json sets tie_word_embeddings, but the checkpoint has a different lm_head, which is used."
+        )
     for override in (_with_rope, _with_experts, _with_weight_format, _with_cache_format):
         architecture = override(architecture, settings, notes.append)
     if architecture.draft:

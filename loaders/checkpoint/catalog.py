@@ -1,5 +1,6 @@
 """The tensors that a set of weight files holds, by name."""
 
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -8,6 +9,9 @@ from loaders.checkpoint.foreign import refuse_foreign_tensors
 from loaders.errors import ModelFolderError
 from loaders.model.architecture import Architecture
 from loaders.model.place import ELEMENT_TYPES, Place
+
+# Every decoder layer has this matrix. LoRA files and image encoders have nothing of that name.
+_DECODER_LAYER = re.compile(r"(.*\.|)layers\.[0-9]+\.self_attn\.o_proj\.(?:weight|qweight|weight_packed)")
 
 
 class Catalog:
@@ -29,6 +33,18 @@ class Catalog:
                 found.update(_unfused(place, architecture))
             self._second_files |= dict.fromkeys(found.keys() & self.places.keys(), path)
             self.places = found | self.places
+        # The path to the decoder depends on the class that saved it. A bare decoder has none.
+        prefixes = {match[1] for name in self.places if (match := _DECODER_LAYER.fullmatch(name))}
+        self.prefix = prefixes.pop() if len(prefixes) == 1 else "model."
+        if self.prefix != "model.":
+            self.places = {self._usual_name(name): place for name, place in self.places.items()}
+            self._second_files = {self._usual_name(name): path for name, path in self._second_files.items()}
+
+    def _usual_name(self, name: str) -> str:
+        parent, head, rest = name.partition("lm_head.")
+        if head and self.prefix.startswith(parent):
+            return head + rest
+        return f"model.{name.removeprefix(self.prefix)}" if name.startswith(self.prefix) else name
 
     def get(self, name: str) -> Place | None:
         if second := self._second_files.get(name):

@@ -16,7 +16,8 @@ from loaders.model.tensors import EMBEDDING, HEAD
 _COMPARED_ROWS = 256
 
 
-def with_stored_head(folder: Path, architecture: Architecture) -> Architecture:
+def with_stored_head(folder: Path, architecture: Architecture, class_names: object) -> Architecture:
+    """`class_names` is what config.json has under `architectures`."""
     try:
         catalog = choose_files(folder, architecture)
     except ModelFolderError:
@@ -24,7 +25,15 @@ def with_stored_head(folder: Path, architecture: Architecture) -> Architecture:
     embedding, head = (stored_values(catalog, architecture, name) for name in (EMBEDDING, HEAD))
     if architecture.tied_embeddings and embedding and head and not _are_equal(embedding, head):
         return replace(architecture, tied_embeddings=False, untied_by_checkpoint=True)
+    # A causal LM's last shard often holds only the head, so its absence alone does not make a bare decoder.
+    saved_bare = catalog.prefix.split(".")[-2:] != ["model", ""] or _names_base_model(class_names)
+    if saved_bare and embedding and not (head or architecture.tied_embeddings or catalog.damage):
+        return replace(architecture, tied_embeddings=True, has_head=False)
     return architecture
+
+
+def _names_base_model(class_names: object) -> bool:
+    return isinstance(class_names, list) and any(str(name).endswith("Model") for name in class_names)
 
 
 @lru_cache(maxsize=64)  # Every reload asks again. A Place includes its file's size and mtime.

@@ -31,6 +31,7 @@ class Architecture(msgspec.Struct, frozen=True):
     context_tokens: int
     tied_embeddings: bool = False
     untied_by_checkpoint: bool = False  # config.json ties them, but the checkpoint has a different lm_head
+    has_head: bool = True  # A bare decoder only pools. It counts as tied, so that warm-ups have logits.
     stored_dtype: str = "bfloat16"
     norm_epsilon: float = 1e-5
     activation: Activation = "silu"

@@ -48,6 +48,7 @@ class _Config(msgspec.Struct):
     mlp_bias: bool = False
     use_qk_norm: bool = True
     use_bidirectional_attention: bool = False
+    is_causal: bool = True
     query_pre_attn_scalar: Positive | None = None
     attn_logit_softcapping: Positive | None = None
     final_logit_softcapping: Positive | None = None
@@ -79,12 +80,13 @@ def read_architecture(folder: Path) -> Architecture:
     path = folder / "config.json"
     refuse_foreign_folder(folder)
     try:
-        architecture = parse_architecture(with_side_file(read_json_object(path), folder))
+        content = with_side_file(read_json_object(path), folder)
+        architecture = parse_architecture(content)
     except msgspec.ValidationError as error:
         raise ModelFolderError(f"{path}: {error}. Download the file again.") from None
     except ValueError as error:
         raise ModelFolderError(f"{path}: {error}.") from None
-    return with_stored_head(folder, architecture)
+    return with_stored_head(folder, architecture, content.get("architectures"))
 
 
 def parse_architecture(content: dict[str, Any]) -> Architecture:
@@ -141,8 +143,9 @@ def _refuse_what_cannot_run(config: _Config, head_size: int) -> None:
         raise ValueError(f"the activation {activation!r} is not supported. Known: {', '.join(_ACTIVATIONS)}")
     if config.mlp_bias:
         raise ValueError("mlp_bias is not supported")
-    if config.use_bidirectional_attention:
-        raise ValueError("use_bidirectional_attention makes this an embedding model, which cannot generate")
+    if config.use_bidirectional_attention or not config.is_causal:
+        key = "use_bidirectional_attention" if config.is_causal else "is_causal: false"
+        raise ValueError(f"{key} makes this an encoder. Load it as embeddings.embedding_model_name")
     if heads % kv_heads:
         raise ValueError(f"{heads} attention heads cannot share {kv_heads} KV heads evenly")
     if head_size % 2 or not 4 <= head_size <= 256:

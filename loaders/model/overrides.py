@@ -29,9 +29,13 @@ def configure(architecture: Architecture, settings: ModelSettings) -> tuple[Arch
         notes.append(
             "config.json sets tie_word_embeddings, but the checkpoint has a different lm_head, which is used."
         )
+    if not architecture.has_head:
+        notes.append("The checkpoint has no lm_head, so the model serves embeddings and cannot generate.")
     for override in (_with_rope, _with_experts, _with_weight_format, _with_cache_format):
         architecture = override(architecture, settings, notes.append)
     if architecture.draft:
+        if not architecture.draft.has_head:
+            raise GpuloomError(f"The draft model of {settings.served_id} has no lm_head, so it cannot draft.")
         draft, draft_notes = configure(architecture.draft, _settings_of_draft(settings))
         architecture = replace(architecture, draft=draft)
         notes += [f"For the draft: {_DRAFT_KEYS.sub(_DRAFT_PREFIX, note)}" for note in draft_notes]

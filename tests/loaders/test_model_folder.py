@@ -67,6 +67,7 @@ def test_each_spelling_of_rope_reads_the_same(folder, changes):
         ({"model_type": "gpt2"}, "model_type 'gpt2'. It runs: .*llama"),
         ({"rope_scaling": {"type": "spiral"}}, "'spiral' is not supported. Known: default, linear, .*llama3"),
         ({"attention_bias": True}, "holds model.layers.0.self_attn.q_proj.bias"),
+        ({"is_causal": False}, "is_causal: false makes this an encoder"),
         ({"hidden_act": "gelu"}, "'gelu'"),
         ({"hidden_size": None}, "hidden_size"),
         ({"num_hidden_layers": 0}, "num_hidden_layers"),

@@ -42,7 +42,11 @@ FAMILIES: dict[str, dict[str, Any]] = {
 
 
 def save_model(
-    folder: Path, model_type: str = "llama", tokenizer_from: Path | None = None, **changes: Any
+    folder: Path,
+    model_type: str = "llama",
+    tokenizer_from: Path | None = None,
+    bare: bool = False,
+    **changes: Any,
 ) -> Path:
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **SIZES | changes))
@@ -52,7 +56,7 @@ def save_model(
                 weight += 0.2 * torch.randn_like(weight)
             else:
                 weight.normal_(std=1.5 * weight.shape[-1] ** -0.5)
-    model.save_pretrained(folder, max_shard_size="2MB")
+    (model.base_model if bare else model).save_pretrained(folder, max_shard_size="2MB")
     for path in tokenizer_from.glob("tokenizer*") if tokenizer_from else ():
         shutil.copy(path, folder)
     return folder

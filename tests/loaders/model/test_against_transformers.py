@@ -5,16 +5,20 @@ import random
 
 import pytest
 import torch
+from transformers import AutoModel
 
+from backends.requests import Request
+from loaders.checkpoint import find_checkpoint
+from loaders.errors import GpuloomError, ModelFolderError
 from loaders.model.config_file import read_architecture
 from loaders.model.tensors import EMBEDDING, HEAD
 from loaders.planning.planner import ModelToPlan
 from loaders.settings import ModelSettings
-from tests.support.engine import load, scored
+from tests.support.engine import generate, load, scored
 from tests.support.families import FAMILIES, save_model
 from tests.support.oracle import Oracle
 from tests.support.packers import copy_with, read_tensors
-from tests.support.planning import placed
+from tests.support.planning import model, placed, with_draft
 
 PROMPT = random.Random(0).choices(range(1024), k=90)
 
@@ -65,3 +69,50 @@ def test_a_copy_of_the_embedding_stays_tied(tiny_folder, tmp_path, stored):
     torch.save(tensors | {EMBEDDING: table, HEAD: head}, folder / "pytorch_model.bin")
     assert read_architecture(folder).tied_embeddings
     assert not any("lm_head" in note for note in plan_of(folder).notes)
+
+
+@pytest.mark.parametrize("model_type", ["mistral", "qwen2", "mixtral"])
+def test_a_bare_decoder_pools_and_has_a_head_only_if_it_is_tied(tmp_path, model_type):
+    folder = save_model(tmp_path, model_type, bare=True, **FAMILIES[model_type])
+    [[output]], _ = generate(load(folder)[0], [Request(PROMPT, 0, pooling="last")])
+    state = AutoModel.from_pretrained(folder)(torch.tensor([PROMPT])).last_hidden_state[0, -1].detach()
+    pooled = torch.frombuffer(bytearray(output.embedding), dtype=torch.float32)
+    torch.testing.assert_close(pooled, state / state.norm())
+    is_tied = model_type == "qwen2"
+    assert read_architecture(folder).has_head == is_tied
+    assert any("no lm_head" in note for note in plan_of(folder).notes) != is_tied
+
+
+@pytest.mark.parametrize(
+    ("prefix", "head_prefix"),
+    [
+        ("", ""),
+        ("transformer.", ""),
+        ("model.language_model.", ""),
+        ("base_model.model.model.", "base_model.model."),
+    ],
+)
+def test_the_decoder_is_found_under_any_prefix(tiny_folder, tmp_path, prefix, head_prefix):
+    tensors = {
+        name.replace("model.", prefix).replace("lm_head", f"{head_prefix}lm_head"): tensor
+        for name, tensor in read_tensors(tiny_folder).items()
+    }
+    folder = copy_with(tiny_folder, tmp_path / "renamed", tensors)
+    assert scored(load(folder)[0], PROMPT, 1) == scored(load(tiny_folder)[0], PROMPT, 1)
+    with pytest.raises(ModelFolderError, match="sinks"):
+        load(
+            copy_with(
+                folder, tmp_path / "more", tensors | {f"{prefix}layers.0.self_attn.sinks": torch.ones(4)}
+            )
+        )
+
+
+def test_a_missing_head_is_a_lost_shard_unless_the_config_names_a_base_model(tiny_folder, tmp_path):
+    tensors = {name: tensor for name, tensor in read_tensors(tiny_folder).items() if name != HEAD}
+    folder = copy_with(tiny_folder, tmp_path / "model", tensors)
+    with pytest.raises(ModelFolderError, match=r"holds lm_head\.weight\. A shard is missing"):
+        find_checkpoint(folder, read_architecture(folder))
+    edit_config(folder, architectures=["LlamaModel"])
+    assert not load(folder)[0].architecture.has_head
+    with pytest.raises(GpuloomError, match="no lm_head, so it cannot draft"):
+        placed("80", with_draft(model("7B"), read_architecture(folder)))

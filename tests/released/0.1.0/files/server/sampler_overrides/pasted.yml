@@ -1,0 +1,2 @@
+top_k:
+  override: 20

@@ -1,0 +1,181 @@
+# What the tests ask about. The other files in this folder are written by record.py, and hold the answers.
+commands: [serve, check, plan, doctor, status, bench, chat, download]
+scripts with arguments: [benchmark, chart, install, perplexity, profile_steps, random_model, soak, time_speculation]
+scripts without arguments: [acceptance, time_api, time_cpu, time_matrices, write_key_tables]
+variables: [GPULOOM_LOG_LEVEL, TABBY_LOG_LEVEL, GPULOOM_MAX_YAML_DEPTH, GPULOOM_MAX_YAML_EXPANSION_KIB]
+
+# Values to try for each key, as a user would type them.
+settings:
+  network:
+    host: [0.0.0.0]
+    port: [8000]
+    disable_auth: ["true", "Yes", "on", "1", "False", "no", "off", "0"]
+    allowed_origins: ["http://localhost:8000", '["*"]']
+    api_tokens_file: [keys.yml]
+    sse_ping_interval: [0]
+    api_servers: ["[OAI, Kobold]"]
+    send_tracebacks: [true]
+    reasoning_parser: [true]
+    reasoning_start_token: [<a>]
+    reasoning_end_token: [</a>]
+    disable_fetch_requests: [true]
+    reasoning_suppress_header: [text]
+  logging:
+    log_prompt: [true]
+    log_generation_params: [true]
+    log_requests: [true]
+    log_chat_completion_requests: [true]
+    prompt: [true]
+    generation_params: [true]
+    requests: [true]
+  model:
+    model_dir: [weights]
+    model_name: [owner/name, 3.10]
+    id: [no]
+    aliases: ["a, b"]
+    gpus: ["[0, 1]", all, "cuda:1", GPU-8f3a]
+    gpu_split: ["20,22.5", "[22GiB, 512 MiB, 24GB]", auto]
+    autosplit_reserve: ["[1GiB, -1]"]
+    gpu_memory_utilization: [0.9, 80%]
+    gpu_strategy: [replicas, tensor, layers, Compact, auto]
+    tensor_parallel_size: [2]
+    pipeline_parallel_size: [2]
+    replicas: [2, auto]
+    optimize_for: [latency, throughput]
+    dtype: [bfloat16, float16, float32, auto, bf16, fp16, half, fp32]
+    quantization: [fp8, int8, int4, none]
+    cache_mode: [FP8, FP16, Q8, Q6, q4, "8,4"]
+    max_seq_len: [8192, 8_192, "8,192", 1e5, auto, "null", 0, -1]
+    cache_size: [65536, -1]
+    max_batch_size: [4]
+    chunk_size: [512]
+    rope_scaling: ["{rope_type: yarn, factor: 4}"]
+    rope_scale: [2, 1.0]
+    rope_alpha: [2.5, auto]
+    override_base_seq_len: [4096]
+    num_experts_per_token: [2]
+    prompt_template: [chatml]
+    template_vars_default: ["{enable_thinking: false}"]
+    template_vars_force: ["{reasoning_effort: low}"]
+    tool_format:
+      [hermes, llama3, mistral, mistral_old, qwen3_coder, generic, qwen, qwen2_5, qwen3, qwen3_5, step3_5, step3_7]
+    reasoning: [true]
+    reasoning_start_token: [<a>]
+    reasoning_end_token: [</a>]
+    start_in_reasoning: [always, never, auto]
+    tool_calls_in_reasoning: [false]
+    reasoning_budget_tokens: [1024, -1]
+    reasoning_budget_message: [Enough.]
+    use_cfg: [true]
+    load: [on_demand, startup]
+    idle_unload_s: [600, 90s, 5min]
+    inline_model_loading: [true]
+    use_dummy_models: [true]
+    dummy_model_names: ["[gpt-4]"]
+    use_as_default: ["[loras]"]
+    tensor_parallel: [true]
+    gpu_split_auto: [true]
+    force_enable_thinking: [true]
+    backend: [exllamav3]
+    output_chunking: [true]
+    disable_output_chunking: [true]
+    tensor_parallel_backend: [native, nccl]
+    cpu_moe_offload_layers: [4]
+    vision: [true]
+    reasoning_suppress_header: [text]
+    harmony: [true]
+    muse_glimmer: [true]
+    no_flash_attention: [true]
+    fasttensors: [true]
+    low_mem: [true]
+  draft_model:
+    draft_mode: [ngram, disabled, model]
+    draft_model_dir: [drafts]
+    draft_model_name: [small]
+    draft_rope_scale: [2, 0]
+    draft_rope_alpha: [2.5]
+    draft_cache_mode: [Q8]
+    draft_num_tokens: [6, 100]
+    dynamic_draft: [true]
+    ngram_match_min: [3]
+    draft_gpu_split: ["[4]"]
+  lora:
+    lora_dir: [adapters]
+    loras: ["[pirate, {name: sql, scaling: 0.5, active: false}]"]
+  embeddings:
+    embedding_model_dir: [encoders]
+    embedding_model_name: [minilm]
+    embeddings_device: [cuda, auto, cpu]
+    embeddings_model_dir: [encoders]
+    embeddings_model_name: [minilm]
+  hardware:
+    virtual_gpus: ["[{device: cpu, memory_gib: 1}]", '[{device: "cuda:0", memory_gib: 22.5}]']
+    load_timeout_s: [600]
+    step_timeout_s: [30]
+    link_route: [nccl-shared-memory, nccl-sockets, host, auto]
+  sampling:
+    override_preset: [safe_defaults]
+  limits:
+    max_body_mib: [8]
+    max_json_depth: [16]
+    max_json_values: [1000]
+    max_schema_depth: [8]
+    max_messages: [100]
+    max_choices: [4]
+    max_sequences: [16]
+    max_request_tokens: [10000]
+    max_tokens: [1000]
+    max_top_logprobs: [5]
+    max_stops: [4]
+    max_stop_characters: [16]
+    max_biased_tokens: [100]
+    receive_timeout_s: [10]
+    send_timeout_s: [10]
+    max_queued_requests: [10]
+    max_wait_s: [10]
+    drain_timeout_s: [10]
+    shutdown_timeout_s: [10]
+  memory:
+    sysmem_recurrent_cache: [4096]
+    sysmem_kv_cache: [4096]
+    cuda_malloc_async: [true]
+  developer:
+    disable_request_streaming: [true]
+    realtime_process_priority: [true]
+    unsafe_launch: [true]
+    cuda_malloc_backend: [true]
+    uvloop: [true]
+    seqlog: [true]
+    seqlog_server_url: [address]
+    seqlog_api_key: [key]
+
+# Machines to plan for, by config in files/configs/.
+plans:
+  one-card-busy.yml: [4xA10G, "8"]
+  load-hangs.yml: ["24,24"]
+  pinned-models.yml: ["2x3090,1x4090"]
+  on-demand.yml: [2x12]
+cards:
+  [V100-16GB, V100-32GB, A100-40GB, A100-80GB, A100, H100, H200, B200, T4, A10, A10G, A30, A40, A100-PCIe-40GB,
+  A100-PCIe-80GB, L4, L40, L40S, H100-PCIe, H100-NVL, RTX A4000, RTX A5000, RTX A6000, RTX 6000 Ada, RTX PRO 6000,
+  RTX 2080 Ti, RTX 3060, RTX 3070, RTX 3080, RTX 3080 Ti, RTX 3090, RTX 3090 Ti, RTX 4060, RTX 4060 Ti 16GB, RTX 4070,
+  RTX 4070 Ti Super, RTX 4080, RTX 4090, RTX 5060 Ti 16GB, RTX 5070 Ti, RTX 5080, RTX 5090]
+
+# The rest is asked of a daemon that starts from files/server/.
+keys: ["0123", key-of-bo, 1e5]
+presets: [house, windows-utf-16, windows-1252, pasted, safe_defaults, sample_preset]
+templates: [house, alpaca, llama2, vicuna, chatml]
+other spellings:
+  /v1/completions:
+    [max_completion_tokens, max_length, min_length, stop_sequence, rep_pen, repetition_range, repetition_penalty_range,
+    rep_pen_range, dry_penalty_last_n, allowed_token_ids, custom_token_bans, typical_p, dynatemp_low, dynatemp_high,
+    dynatemp_exponent, guidance_scale]
+  /v1/chat/completions: [chat_template_kwargs, reasoning_budget, thinking_budget, thinking_token_budget]
+  /v1/token/encode: [model, chat_template_kwargs]
+GET routes:
+  [/, /page/access, /docs, /redoc, /health, /ready, /metrics, /props, /.well-known/serviceinfo, /v1/status,
+  /v1/auth/permission, /v1/models, /v1/models/other-name, /v1/model, /v1/model/list, /v1/model/draft/list,
+  /v1/model/embedding, /v1/model/embedding/list, /v1/lora, /v1/loras, /v1/lora/list, /v1/templates, /v1/template/list,
+  /v1/sampling/overrides, /v1/sampling/override/list, /api/v1/model, /api/latest/model, /api/v1/info/version,
+  /api/v1/config/max_length, /api/v1/config/max_context_length, /api/v1/config/soft_prompt,
+  /api/v1/config/soft_prompts_list, /api/extra/version, /api/extra/true_max_context_length, /api/extra/generate/check]

@@ -1,31 +1,14 @@
 """The bytes and operations that counted steps must have taken, and what the cards could do."""
 
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from backends.bottleneck.counters import Work
+from loaders.devices.cards import identify_card
 from loaders.devices.device import TYPICAL_MEMORY_BYTES_PER_S, Device
 from loaders.planning.cost import slowest_link
 from loaders.planning.memory import cache_bytes_per_token, element_bytes, weights_bytes
 from loaders.planning.plan import ModelPlan, Shard
-
-# Dense 16-bit products summed in float32, as NVIDIA rates them. The first name that matches counts.
-_PEAK_TFLOPS = {
-    "H100 PCIe": 756,
-    "H100 NVL": 835,
-    "H200 NVL": 835,
-    "H100": 989,
-    "H200": 989,
-    "A100": 312,
-    "A10": 125,
-    "L40S": 362,
-    "L4": 121,
-    "T4": 65,
-    "RTX 3090": 71,
-    "RTX 4090": 165,
-}
-_OTHER_CARD = r" Ti| D\b| Laptop|-\d+[A-Z]\b"  # after a name: another chip, or a vGPU's part of this one
 
 
 class Effort(NamedTuple):
@@ -69,10 +52,8 @@ def peak_bytes_per_s(device: Device) -> float | None:
 def peak_flops_per_s(device: Device) -> float | None:
     if not peak_bytes_per_s(device):  # a part of a card has the whole card's name
         return None
-    for name, tflops in _PEAK_TFLOPS.items():
-        if re.search(rf"\b{name}\b(?!{_OTHER_CARD})", device.name):
-            return tflops * 1e12
-    return None
+    card = identify_card(device.name)
+    return card.tflops * 1e12 if card and card.tflops else None
 
 
 def estimate_link_s(

@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 
+from loaders.devices.cards import Generation, generation_of
 from loaders.errors import GpuloomError
 
 # What the cost model assumes of a card that it knows nothing about: a 24 GiB Ampere card in a PCIe 4 slot.
@@ -34,9 +35,13 @@ class Device(msgspec.Struct, frozen=True, kw_only=True):
     nvlink_bytes_per_s: float = 0.0
 
     @property
+    def generation(self) -> Generation:
+        return generation_of(self.compute_capability)
+
+    @property
     def runs_triton(self) -> bool:
         """Our kernels need Ampere's bfloat16 and asynchronous copies; older cards run their torch twins."""
-        return self.kind == "cuda" and self.compute_capability >= (8, 0)
+        return self.kind == "cuda" and self.generation.has_bfloat16
 
     @property
     def label(self) -> str:

@@ -164,7 +164,7 @@ def _describe(index: int, target: _Target, targets: Sequence[_Target]) -> Device
         device,
         memory_bytes_per_s=optional(lambda: _memory_bytes_per_s(target.card)) or TYPICAL_MEMORY_BYTES_PER_S,
         nvlink_group=min(target.number, *peers) if links else None,
-        nvlink_bytes_per_s=links * _nvlink_bytes_per_s(device.compute_capability),
+        nvlink_bytes_per_s=links * device.generation.nvlink_gb_per_s * 1e9,
     )
 
 
@@ -195,13 +195,6 @@ def _joined_by_nvlink(one: _Target, other: _Target) -> bool:
         lambda: pynvml.nvmlDeviceGetP2PStatus(one.card, other.card, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
     )
     return bool(status == pynvml.NVML_P2P_STATUS_OK)
-
-
-def _nvlink_bytes_per_s(compute_capability: tuple[int, int]) -> float:
-    """One link, one direction."""
-    if compute_capability == (8, 6):  # the bridge of an RTX 3090, A40 or A6000
-        return 14.0625e9
-    return 50e9 if compute_capability >= (10, 0) else 25e9
 
 
 def _count_nvlinks(card: Any) -> int:

@@ -168,7 +168,7 @@ def runs_on_host(rooms: Sequence[Room]) -> bool:
 
 
 def lacks_bfloat16(device: Device) -> bool:
-    return device.kind == "cuda" and device.compute_capability < (8, 0)
+    return device.kind == "cuda" and not device.generation.has_bfloat16
 
 
 def choose_dtype(settings: ModelSettings, architecture: Architecture, devices: Sequence[Device]) -> Dtype:

@@ -140,9 +140,7 @@ def _scratch_bytes(
 
 
 def context_bytes(device: Device) -> int:
-    """The CUDA context with cuBLAS. It grows with the number of threads that the chip can hold."""
-    large_chip = device.compute_capability == (8, 0) or device.compute_capability >= (9, 0)
-    return (784 if large_chip else 512) * MIB
+    return device.generation.context_mib * MIB
 
 
 def _projected_rows(architecture: Architecture, shard: Shard) -> int:
@@ -167,7 +165,7 @@ def _layer_scratch_bytes(
     attention = _projected_rows(architecture, shard) + shard.heads.size * architecture.head_size
     if architecture.cache_format != "FP16":
         attention *= 2  # before and after mixing
-    elif device.compute_capability >= (9, 0):
+    elif device.generation.has_hopper_features:
         attention += GATHERED_PER_QUERY * shard.heads.size * architecture.head_size
     # Gate, up and their product: the MLP as it runs unfused, which adapters always make it.
     widest = max(attention, 0 if architecture.experts else 3 * shard.mlp_channels.size)

@@ -1,6 +1,7 @@
 import pytest
 
-from loaders.devices.catalog import CARDS, describe_machine
+from loaders.devices.cards import CARDS
+from loaders.devices.catalog import describe_machine
 from loaders.devices.device import DeviceError
 from loaders.planning.memory import GIB, MIB
 from tests.support.planning import EXAMPLES

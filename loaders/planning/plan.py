@@ -1,5 +1,6 @@
 """A plan: which ranges of which model lie on which device, and the bytes that they take there."""
 
+import math
 from typing import Literal
 
 import msgspec
@@ -51,6 +52,11 @@ class Shard(msgspec.Struct, frozen=True):
             mlp_channels=Span(0, architecture.mlp_channels),
             vocabulary=Span(0, architecture.vocab_size),
         )
+
+    @classmethod
+    def empty(cls) -> "Shard":
+        nothing = Span(0, 0)
+        return cls(nothing, nothing, nothing, nothing, nothing)
 
     def leads(self, architecture: Architecture) -> bool:
         return self.layers.stop == architecture.layers and self.vocabulary.start == 0
@@ -111,6 +117,12 @@ class ReplicaPlan(msgspec.Struct, frozen=True):
         return len(self.shards) // self.tensor_size
 
     @property
+    def tp_groups(self) -> list[tuple[int, ...]]:
+        """The ranks of each pipeline stage."""
+        starts = range(0, len(self.shards), self.tensor_size)
+        return [tuple(range(start, start + self.tensor_size)) for start in starts]
+
+    @property
     def device_indices(self) -> set[int]:
         return {shard.device.index for shard in self.shards}
 
@@ -143,6 +155,13 @@ class EmbeddingPlan(msgspec.Struct, frozen=True):
     planned_bytes: int
     weights_bytes: int = 0  # among those
 
+    @property
+    def replicas(self) -> tuple[ReplicaPlan, ...]:
+        """It runs as one replica of one shard, which has no KV cache."""
+        overhead_bytes = self.planned_bytes - self.weights_bytes
+        shard = ShardPlan(self.device, Shard.empty(), self.weights_bytes, 0, overhead_bytes)
+        return (ReplicaPlan((shard,), tensor_size=1, cache_tokens=0),)
+
     def bytes_on(self, device: Device) -> int:
         return self.planned_bytes if device.index == self.device.index else 0
 
@@ -156,6 +175,22 @@ class Plan(msgspec.Struct, frozen=True):
     @property
     def fits(self) -> bool:
         return not self.problems
+
+    @property
+    def replicas(self) -> list[ReplicaPlan]:
+        """The replicas of every model, including the embedding model."""
+        replicas = [replica for model in self.models for replica in model.replicas]
+        return [*replicas, *(self.embedding.replicas if self.embedding else ())]
+
+    def budget_bytes(self, device_index: int) -> float:
+        """The host's memory is not planned on a machine with GPUs, so its budget is infinite."""
+        budgets = {entry.device.index: entry.budget_bytes for entry in self.devices}
+        return math.inf if device_index == HOST_INDEX else budgets[device_index]
+
+    def has_device(self, device: Device) -> bool:
+        """False for a device of an earlier plan that has since been removed or redefined."""
+        known = {identity(entry.device) for entry in self.devices}
+        return device.index == HOST_INDEX or identity(device) in known
 
 
 def identity(device: Device) -> tuple[object, ...]:

@@ -15,7 +15,6 @@ from loaders.planning.plan import (
     Plan,
     ReplicaPlan,
     ShardPlan,
-    Span,
 )
 
 _BAR_CELLS = 40
@@ -108,7 +107,14 @@ def _device_json(plan: DevicePlan) -> dict[str, Any]:
 
 
 def _shard_json(plan: ShardPlan) -> dict[str, Any]:
-    spans: dict[str, Span] = {name: getattr(plan.shard, name) for name in plan.shard.__struct_fields__}
+    shard = plan.shard
+    spans = {
+        "layers": shard.layers,
+        "heads": shard.heads,
+        "kv_heads": shard.kv_heads,
+        "mlp_channels": shard.mlp_channels,
+        "vocabulary": shard.vocabulary,
+    }
     return {
         "device": plan.device.index,
         **{name: [span.start, span.stop] for name, span in spans.items()},

@@ -21,15 +21,11 @@ class DeviceStatus:
 def describe_devices(registry: ModelRegistry) -> list[DeviceStatus]:
     planned_bytes: defaultdict[int, int] = defaultdict(int)
     held_bytes: defaultdict[int, list[int | None]] = defaultdict(list)
-    for replica in (replica for entry in registry.entries() for replica in entry.replicas):
+    for replica in registry.all_replicas():
         for shard in replica.plan.shards:
             planned_bytes[shard.device.index] += shard.planned_bytes
-        for worker in replica.launch.crew.workers:
+        for worker in replica.group.workers:
             held_bytes[worker.device.index].append(worker.heartbeat.memory_bytes)
-    for embedder in registry.embedding.versions:
-        planned_bytes[embedder.device.index] += embedder.planned_bytes
-        if embedder.pid:
-            held_bytes[embedder.device.index].append(embedder.memory_bytes)
 
     described = []
     for entry in registry.devices:

@@ -2,33 +2,30 @@
 
 from typing import Any
 
-from backends.model_entry import State
+from backends.embeddings.embedder import EmbeddingReplica
 from backends.registry import ModelRegistry
 from loaders.planning.plan import HOST_INDEX
 
 
 def describe_embedding(registry: ModelRegistry) -> dict[str, Any] | None:
     """During a swap, `workers` lists the old and the new."""
-    entry = registry.embedding
-    if entry.id is None:
+    entry, embedder, error = registry.embedding, registry.embedder, registry.embedding_error
+    if not entry.id:
         return None
-    workers = [
-        {
-            "pid": embedder.pid,
-            "device": None if embedder.device.index == HOST_INDEX else embedder.device.index,
-            "restarts": embedder.restarts,
-            "planned_bytes": embedder.planned_bytes,
-            "memory_bytes": embedder.memory_bytes,
-            "peak_memory_bytes": embedder.peak_memory_bytes,
-        }
-        for embedder in entry.versions
-    ]
-    return {"id": entry.id, "state": _state(registry), "error": registry.embedding_error, "workers": workers}
+    state = "ready" if embedder else "draining"
+    if entry.expected and not (embedder and embedder is entry.versions[-1]):
+        state = "loading"
+    workers = [_describe_encoder(replica) for version in entry.versions for replica in version.replicas]
+    return {"id": entry.id, "state": "failed" if error else state, "error": error, "workers": workers}
 
 
-def _state(registry: ModelRegistry) -> State:
-    if registry.embedding_error:
-        return "failed"
-    if registry.embedding.expected:
-        return "loading"
-    return "ready" if registry.embedder else "draining"
+def _describe_encoder(replica: EmbeddingReplica) -> dict[str, Any]:
+    (shard,), worker = replica.plan.shards, next(iter(replica.group.workers), None)
+    return {
+        "pid": worker and worker.process.pid,
+        "device": None if shard.device.index == HOST_INDEX else shard.device.index,
+        "restarts": replica.restarts,
+        "planned_bytes": shard.planned_bytes,
+        "memory_bytes": worker and worker.heartbeat.memory_bytes,
+        "peak_memory_bytes": worker and worker.heartbeat.peak_memory_bytes,
+    }

@@ -16,11 +16,11 @@ class GenerationError(GpuloomError):
 
 
 class UnmetRulesError(GenerationError):
-    """A request's own rules left its answer no way on, so sending it again will not help."""
+    """A request's own constraints allowed no next token, so sending it again will not help."""
 
 
 class WorkerError(GpuloomError):
-    """A worker failed, died or stalled. The message names the stage and the device."""
+    """A worker failed, died or stalled. The message names the phase and the device."""
 
 
 class QueueFullError(GpuloomError):

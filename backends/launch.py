@@ -1,18 +1,20 @@
-"""Brings up a replica's workers, by the fastest route between its devices that proves sound."""
+"""Starts the workers of a language model's replica, on the fastest transport that passes its checks."""
 
 import contextlib
 import itertools
 import logging
+import os
 import secrets
 import socket
 import tempfile
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 
 from backends.errors import WorkerError
 from backends.links.routes import Route, routes_for, stage_pairs, tensor_groups
-from backends.workers.crew import Crew, StageError, require_same_files
+from backends.serving.launch_spec import LaunchSpec
+from backends.serving.worker_group import PhaseError, Worker, WorkerGroup
+from backends.workers.environment import worker_environment
 from backends.workers.messages import (
     AllocateCache,
     Assignment,
@@ -24,131 +26,108 @@ from backends.workers.messages import (
     Speculation,
     Stage,
 )
-from loaders.checkpoint import Checkpoint
-from loaders.fingerprint import Fingerprint
 from loaders.model.adapter import Adapter
 from loaders.planning.memory import MIB
-from loaders.planning.plan import PAGE_TOKENS, ModelPlan, ReplicaPlan, pages_for
-from loaders.settings import HardwareSettings, ModelSettings
+from loaders.planning.plan import PAGE_TOKENS, ReplicaPlan, pages_for
+
+_WORKER_MODULE = "backends.workers.main"
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Blueprint:
-    """Everything that it takes to start a model's replicas."""
+class EngineLaunch:
+    """One start of a replica's workers, and what it found out. The status reads it while it runs."""
 
-    settings: ModelSettings
-    hardware: HardwareSettings
-    plan: ModelPlan
-    folder: Path
-    checkpoint: Checkpoint
-    spare_bytes: Mapping[int, int]  # by device: this model's share of the budget that the plan leaves unused
-    draft_checkpoint: Checkpoint | None
-    fingerprints: tuple[Fingerprint, ...]
-
-
-class Launch:
-    """One replica's start. Its attributes can be read while it is under way."""
-
-    def __init__(
-        self, blueprint: Blueprint, plan: ReplicaPlan, name: str, new_crew: Callable[[], Crew]
-    ) -> None:
-        self._rendezvous = tempfile.TemporaryDirectory(prefix="gpuloom-")  # first, since it can fail
-        self.crew = new_crew()
+    def __init__(self, launch_spec: LaunchSpec, plan: ReplicaPlan, name: str, group: WorkerGroup) -> None:
         self.route: Route | None = None
         self.link_findings: list[str] = []
         self.cache_tokens = 0
-        self.graphs = 0
+        self.num_cuda_graphs = 0
         self.measured_overhead_bytes: list[int] = []  # by rank
-        self.adapters = blueprint.plan.architecture.adapters
-        self._trimmed_tokens = 0
-        self._blueprint = blueprint
+        self._launch_spec = launch_spec
         self._plan = plan
-        self._devices = [shard.device for shard in self._plan.shards]
         self._name = name
-        self._new_crew = new_crew
+        self._group = group
+        self._devices = [shard.device for shard in plan.shards]
+        self._adapters = launch_spec.adapters
+        self._trimmed_tokens = 0
+        self._cleanup = contextlib.ExitStack()
 
     async def run(self) -> None:
-        await require_same_files(self._blueprint.fingerprints, self._devices)
-        await self._load_by_any_route()
-        await require_same_files(self._blueprint.fingerprints, self._devices)
-
-    async def _load_by_any_route(self) -> None:
+        rendezvous = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="gpuloom-")))
         if len(self._devices) == 1:
-            await self._load()
+            await self._load(rendezvous)
             return
-        first_route = self._blueprint.hardware.link_route
-        routes = routes_for(self._plan, first_route)
-        if first_route == "auto" and (finding := await self._probe(routes[0])):
-            self._note(finding)
-            del routes[0]
-        for self.route in routes:
-            await self.crew.stop()
-            self.crew = self._new_crew()
+        first_choice = self._launch_spec.hardware.link_route
+        transports = routes_for(self._plan, first_choice)
+        if first_choice == "auto" and (finding := await self._probe(transports[0])):
+            self._add_finding(finding)
+            del transports[0]
+        for transport in transports:
+            self.route = transport
+            await self._group.stop()
             try:
-                await self._load()
-            except StageError as error:
-                if error.stage != Stage.GROUP_SET_UP:
+                await self._load(rendezvous)
+            except PhaseError as error:
+                if error.phase != Stage.GROUP_SET_UP:
                     raise
-                self._note(f"Over {self.route.description}, {error}. {self.route.suspect}")
+                self._add_finding(f"Over {transport.description}, {error}. {transport.suspect}")
             else:
-                log.info("%s: the devices are linked by %s, verified.", self._name, self.route.description)
+                log.info("%s: the devices are linked by %s, verified.", self._name, transport.description)
                 return
         raise WorkerError(f"no route between the devices works. {self.link_findings[-1]}")
 
     async def resize_cache(self, plan: ReplicaPlan, adapters: tuple[Adapter, ...]) -> None:
         """A cache that was trimmed at the start stays short by as much, but still holds any one request."""
-        least_tokens = min(self.cache_tokens, self._blueprint.plan.limits.max_seq_len)
-        pages = pages_for(max(plan.cache_tokens - self._trimmed_tokens, least_tokens))
-        refit = None if adapters == self.adapters else Refit(adapters, plan)
-        self.adapters = adapters
-        self.crew.workers[self._plan.leader_rank].send(AllocateCache(pages, refit))
-        await self.crew.replies(Ready)
-        self.cache_tokens = pages * PAGE_TOKENS
+        min_tokens = min(self.cache_tokens, self._launch_spec.plan.limits.max_seq_len)
+        num_blocks = pages_for(max(plan.cache_tokens - self._trimmed_tokens, min_tokens))
+        lora_update = None if adapters == self._adapters else Refit(adapters, plan)
+        self._adapters = adapters
+        self._group.workers[self._plan.leader_rank].process.send(AllocateCache(num_blocks, lora_update))
+        await self._group.replies(Ready)
+        self.cache_tokens = num_blocks * PAGE_TOKENS
 
     async def close(self) -> None:
-        await self.crew.stop()
-        self._rendezvous.cleanup()
+        await self._group.stop()
+        self._cleanup.close()
 
     async def _probe(self, direct: Route) -> str | None:
-        """Why no transfer may go directly, if so. One bad pair decides for the whole replica."""
+        """Returns why peer-to-peer copies cannot be used, if so. One bad pair decides for all."""
         pairs = [pair for group in tensor_groups(self._plan) for pair in itertools.combinations(group, 2)]
         pairs += stage_pairs(self._plan)
 
         def between(pair: tuple[int, int]) -> str:
             return " and ".join(self._devices[rank].label for rank in pair)
 
-        prober = await self.crew.start_worker(self._devices[0], self._devices, route=None)
-        prober.send(ProbeLinks(self._devices, pairs))
+        prober = await self._start_worker(rank=0)
+        prober.process.send(ProbeLinks(self._devices, pairs))
         try:
-            (probed,) = await self.crew.replies(Probed)
-        except StageError as error:
-            if error.stage != Stage.LINK_PROBE:
+            (result,) = await self._group.replies(Probed)
+        except PhaseError as error:
+            if error.phase != Stage.LINK_PROBE:
                 raise
             pair = pairs[min(prober.heartbeat.done, len(pairs) - 1)]
             return f"The link probe failed between {between(pair)}: {error.problem}. {direct.suspect}"
-        if probed.without_direct_copies:
-            return f"The driver offers no direct transfers between {between(probed.without_direct_copies)}."
+        if result.without_direct_copies:
+            return f"The driver offers no direct transfers between {between(result.without_direct_copies)}."
         return None
 
-    async def _load(self) -> None:
-        await self._start_workers()
-        measured = await self.crew.replies(Measured)
-        self.measured_overhead_bytes = [reply.overhead_bytes for reply in measured]
-        pages = self._settle_cache(measured)
-        for worker in self.crew.workers:
-            worker.send(AllocateCache(pages))
-        self.graphs = min(ready.graphs for ready in await self.crew.replies(Ready))
-        self.cache_tokens = pages * PAGE_TOKENS
+    async def _load(self, rendezvous: Path) -> None:
+        """The workers read their weights and do a profile run. Then all allocate the same KV cache."""
+        await self._start_shards(rendezvous)
+        profiles = await self._group.replies(Measured)
+        self.measured_overhead_bytes = [profile.overhead_bytes for profile in profiles]
+        num_blocks = self._choose_num_blocks(profiles)
+        for worker in self._group.workers:
+            worker.process.send(AllocateCache(num_blocks))
+        self.num_cuda_graphs = min(ready.graphs for ready in await self._group.replies(Ready))
+        self.cache_tokens = num_blocks * PAGE_TOKENS
         self._trimmed_tokens = self._plan.cache_tokens - self.cache_tokens
 
-    async def _start_workers(self) -> None:
-        blueprint, model, leader = self._blueprint, self._blueprint.plan, self._plan.leader_rank
-        drafting = blueprint.settings.draft_model
-        speculation = Speculation(
-            blueprint.draft_checkpoint, drafting.ngram_match_min, drafting.dynamic_draft
-        )
+    async def _start_shards(self, rendezvous: Path) -> None:
+        model, files, plan = self._launch_spec.model, self._launch_spec.files, self._launch_spec.plan
+        drafting, leader = model.settings.draft_model, self._plan.leader_rank
+        speculation = Speculation(files.draft_checkpoint, drafting.ngram_match_min, drafting.dynamic_draft)
         check_seed = secrets.randbits(63)
         with contextlib.ExitStack() as sockets:
             step_sockets: list[list[int]] = [[] for _ in self._devices]
@@ -157,42 +136,46 @@ class Launch:
                     for rank, end in zip((leader, follower), socket.socketpair(), strict=True):
                         step_sockets[rank].append(sockets.enter_context(end).fileno())
             for rank, device in enumerate(self._devices):
-                worker = await self.crew.start_worker(device, self._devices, self.route, step_sockets[rank])
-                assignment = Assignment(
-                    architecture=model.architecture,
-                    checkpoint=blueprint.checkpoint,
-                    dtype=model.dtype,
-                    limits=model.limits,
+                worker = await self._start_worker(rank, step_sockets[rank])
+                command = Assignment(
+                    architecture=plan.architecture,
+                    checkpoint=files.checkpoint,
+                    dtype=plan.dtype,
+                    limits=plan.limits,
                     replica=self._plan,
                     rank=rank,
-                    least_pages=pages_for(blueprint.settings.cache_size or model.limits.max_seq_len),
-                    spare_bytes=blueprint.spare_bytes.get(device.index, 0),
+                    least_pages=pages_for(model.settings.cache_size or plan.limits.max_seq_len),
+                    spare_bytes=self._launch_spec.spare_bytes.get(device.index, 0),
                     route=self.route,
-                    store_path=str(Path(self._rendezvous.name) / str(check_seed)),
+                    store_path=str(rendezvous / str(check_seed)),
                     check_seed=check_seed,
                     step_sockets=step_sockets[rank],
-                    folder=str(blueprint.folder),
-                    speculation=speculation if rank == leader and model.limits.draft_tokens else None,
+                    folder=str(model.folder),
+                    speculation=speculation if rank == leader and plan.limits.draft_tokens else None,
                 )
-                worker.send(assignment)
+                worker.process.send(command)
 
-    def _settle_cache(self, measured: list[Measured]) -> int:
-        """Every shard holds every page, so the tightest device decides."""
-        for shard, reply in zip(self._plan.shards, measured, strict=True):
-            tokens, settings = reply.pages * PAGE_TOKENS, self._blueprint.settings
+    async def _start_worker(self, rank: int, descriptors: Sequence[int] = ()) -> Worker:
+        environment = worker_environment(self._devices[rank], self._devices, self.route, os.environ)
+        return await self._group.start_worker(_WORKER_MODULE, self._devices[rank], environment, descriptors)
+
+    def _choose_num_blocks(self, profiles: list[Measured]) -> int:
+        """Every shard holds its part of every block, so the device with the least room decides."""
+        for shard, profile in zip(self._plan.shards, profiles, strict=True):
+            tokens = profile.pages * PAGE_TOKENS
             if tokens == self._plan.cache_tokens:
                 continue
             finding = (
-                f"overhead is {reply.overhead_bytes // MIB:,} MiB, not the planned "
+                f"overhead is {profile.overhead_bytes // MIB:,} MiB, not the planned "
                 f"{shard.overhead_bytes // MIB:,}, which leaves a cache "
                 f"of {tokens:,} tokens of the planned {self._plan.cache_tokens:,}"
             )
-            if tokens < max(settings.max_seq_len or 0, PAGE_TOKENS):
+            if tokens < max(self._launch_spec.model.settings.max_seq_len or 0, PAGE_TOKENS):
                 remedy = "Lower max_seq_len or chunk_size, or allow more memory"
-                raise StageError(Stage.WARM_UP, [shard.device], f"{finding}. {remedy}")
+                raise PhaseError(Stage.WARM_UP, [shard.device], f"{finding}. {remedy}")
             log.warning("%s: on %s, %s.", self._name, shard.device.label, finding)
-        return min(reply.pages for reply in measured)
+        return min(profile.pages for profile in profiles)
 
-    def _note(self, finding: str) -> None:
+    def _add_finding(self, finding: str) -> None:
         self.link_findings.append(finding)
         log.warning("%s: %s", self._name, finding)

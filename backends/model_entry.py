@@ -1,34 +1,86 @@
-"""A model's name in the registry, and whatever stands behind it at the moment."""
+"""A name in the registry, and the versions of the model that stand behind it."""
 
+import enum
 import time
-from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Generic, Literal, TypeVar
 
-from backends.embeddings.embedder import Embedder
 from backends.replica import Replica
 from backends.served_model import ServedModel
+from backends.serving.model import ModelVersion
+from backends.serving.replica import ReplicaState
 from backends.totals import ModelTotals
 from loaders.settings import ModelSettings
 
-State = Literal["unloaded", "loading", "ready", "draining", "failed"]
+State = Literal["unloaded", "loading", "ready", "draining", "failed"]  # as the status and the metrics show it
+VersionT = TypeVar("VersionT", bound=ModelVersion[Any, Any])
 
 
-@dataclass(eq=False)
-class ModelEntry:
-    settings: ModelSettings
-    versions: list[ServedModel] = field(default_factory=list)  # oldest first; several only during a swap
-    expected: bool = False  # a change is under way, after which it may serve
-    leaving: bool = False  # unless that change fails, it will not
-    dormant: bool = False  # its next request loads it
-    load_error: str | None = None
-    held_requests: int = 0
-    totals: ModelTotals = field(default_factory=ModelTotals)
-    last_used_s: float = field(default_factory=time.monotonic)
-    created: int = field(default_factory=lambda: int(time.time()))
+class PendingChange(enum.Enum):
+    """What the transition that is under way does to an entry."""
+
+    NONE = enum.auto()
+    LOADING = enum.auto()  # it starts replicas, or changes its LoRA adapters
+    UNLOADING = enum.auto()
+    REPLACING = enum.auto()  # it unloads in favour of another model, and comes back if that one fails
+
+
+class RegistryEntry(Generic[VersionT]):
+    """The part of an entry that is the same for every task. Only the reconciler changes it."""
+
+    def __init__(self, model_id: str, totals: ModelTotals) -> None:
+        self.id = model_id
+        self.totals = totals
+        self.versions: list[VersionT] = []  # oldest first; there are several only during a swap
+        self.change = PendingChange.NONE
+        self.deferred = False  # its next request loads it
+        self.load_error: str | None = None
+        self.held_requests = 0
+        self.last_used_s = time.monotonic()
+        self.created = int(time.time())
 
     @property
-    def id(self) -> str:
-        return self.settings.served_id
+    def model(self) -> VersionT | None:
+        """The newest version that takes requests."""
+        return next((version for version in reversed(self.versions) if version.is_serving), None)
+
+    @property
+    def expected(self) -> bool:
+        return self.change in (PendingChange.LOADING, PendingChange.REPLACING)
+
+    @property
+    def leaving(self) -> bool:
+        return self.change in (PendingChange.UNLOADING, PendingChange.REPLACING)
+
+    @property
+    def awaited(self) -> bool:
+        """Whether a load or a restart is under way that a request should wait for."""
+        replicas = (replica for version in self.versions for replica in version.replicas)
+        return self.expected or any(
+            replica.is_active and replica.state is ReplicaState.RESTARTING for replica in replicas
+        )
+
+    @property
+    def offered(self) -> bool:
+        """Whether a request would be served, now or after a wait."""
+        return bool(self.model) or self.awaited or self.deferred
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.held_requests or any(version.load for version in self.versions))
+
+    @property
+    def errors(self) -> list[str]:
+        if self.load_error:
+            return [self.load_error]
+        return [error for version in self.versions for error in version.errors]
+
+
+class ModelEntry(RegistryEntry[ServedModel]):
+    """A language model, which also answers to its aliases and to the names of its LoRA adapters."""
+
+    def __init__(self, settings: ModelSettings, totals: ModelTotals) -> None:
+        super().__init__(settings.served_id, totals)
+        self.settings = settings
 
     @property
     def aliases(self) -> tuple[str, ...]:
@@ -36,8 +88,8 @@ class ModelEntry:
 
     @property
     def adapter_names(self) -> list[str]:
-        """Those that it has, or will have once it is loaded or changed."""
-        names = [name for version in self.versions for name in adapters_of(version)]
+        """The LoRA adapters that it has, or will have once it is loaded or changed."""
+        names = [name for version in self.versions for name in version.adapter_names]
         if self.expected or not self.replicas:
             names += [choice.name for choice in self.settings.lora.loras]
         return list(dict.fromkeys(names))
@@ -47,48 +99,11 @@ class ModelEntry:
         return [replica for version in self.versions for replica in version.replicas]
 
     @property
-    def model(self) -> ServedModel | None:
-        """The newest version that takes requests."""
-        return next((version for version in reversed(self.versions) if version.slots), None)
-
-    @property
-    def awaited(self) -> bool:
-        """Whether a request does well to wait for it."""
-        return self.expected or any(replica.open and replica.recovering for replica in self.replicas)
-
-    @property
-    def offered(self) -> bool:
-        return bool(self.model) or self.awaited or self.dormant
-
-    @property
-    def busy(self) -> bool:
-        return bool(self.held_requests or any(version.load for version in self.versions))
-
-    @property
-    def errors(self) -> list[str]:
-        if self.load_error:
-            return [self.load_error]
-        return [error for version in self.versions for error in version.errors]
-
-    @property
     def state(self) -> State:
         if self.model:
             return "ready"
-        if any(replica.load or (self.leaving and replica.launch.crew.workers) for replica in self.replicas):
+        if any(replica.load or (self.leaving and replica.group.workers) for replica in self.replicas):
             return "draining"
         if self.errors and not self.expected:
             return "failed"
-        return "loading" if self.expected and not self.leaving else "unloaded"
-
-
-@dataclass(eq=False)
-class EmbeddingEntry:
-    id: str | None = None  # None if no embedding model is wanted
-    versions: list[Embedder] = field(default_factory=list)  # all that hold memory, serving or not
-    expected: bool = False
-    load_error: str | None = None
-    created: int = field(default_factory=lambda: int(time.time()))
-
-
-def adapters_of(model: ServedModel) -> list[str]:
-    return [adapter.name for adapter in model.plan.architecture.adapters]
+        return "loading" if self.change is PendingChange.LOADING else "unloaded"

@@ -1,15 +1,17 @@
-"""The models that the daemon knows, by name. The reconciler writes it; requests read it."""
+"""The models that the daemon knows, by name. The reconciler writes the registry, and requests read it."""
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from backends.embeddings.embedder import Embedder
 from backends.errors import ModelUnavailableError, QueueFullError, UnknownModelError
-from backends.model_entry import EmbeddingEntry, ModelEntry, adapters_of
+from backends.model_entry import ModelEntry, RegistryEntry
 from backends.served_model import ServedModel
+from backends.serving.replica import BaseReplica
 from backends.totals import ModelTotals
 from loaders.devices.readings import CardReading
 from loaders.errors import GpuloomError
@@ -17,27 +19,28 @@ from loaders.limits import LimitSettings
 from loaders.planning.plan import DevicePlan
 from loaders.settings import ModelSettings
 
-_MOST_GONE_MODELS = 16  # whose totals are kept, for their last scrape and in case they return
+# A language model's key is its id. The embedding model may share that id, so it has a key that no id equals.
+EMBEDDING_KEY = "\0embedding"
+
+_MAX_REMOVED_MODELS = 16  # their totals are kept for a last scrape, and in case they return
 
 
 @dataclass(frozen=True)
 class Admission:
-    serves_any_name: bool  # while it has one model
+    serves_any_name: bool  # as long as there is only one model
     dummy_names: tuple[str, ...]
     limits: LimitSettings
 
 
 class ModelRegistry:
-    def __init__(self, admission: Admission, wake: Callable[[str], asyncio.Task[None]]) -> None:
-        """`wake` loads a dormant model."""
+    def __init__(self, admission: Admission, load_on_demand: Callable[[str], asyncio.Task[None]]) -> None:
         self.admission = admission
         self.started = False
-        self.embedder: Embedder | None = None  # the one that takes requests
-        self.embedding = EmbeddingEntry()
+        self.embedding = RegistryEntry[Embedder]("", ModelTotals())  # its id is empty if none is wanted
         self.devices: tuple[DevicePlan, ...] = ()  # of the newest plan
         self.cards: dict[int, CardReading] = {}  # by device index, about a second old
-        self.totals: dict[str, ModelTotals] = {}  # by model id, the longest gone first
-        self._wake = wake
+        self.totals: dict[str, ModelTotals] = {}  # by model id, removed models first
+        self._load_on_demand = load_on_demand
         self._past_adapters: set[str] = set()
         self._entries: list[ModelEntry] = []
         self._changed = asyncio.Event()
@@ -46,58 +49,64 @@ class ModelRegistry:
     def ready(self) -> bool:
         return self.started and not self.problems()
 
-    def entries(self) -> list[ModelEntry]:
-        return list(self._entries)
-
-    def new_entry(self, settings: ModelSettings) -> ModelEntry:
-        """An id that returns goes on counting where it left off."""
-        return ModelEntry(settings, totals=self.totals.get(settings.served_id) or ModelTotals())
-
-    def set_entries(self, entries: list[ModelEntry]) -> None:
-        self._entries = entries
-        present = {entry.id: entry.totals for entry in entries}
-        gone = [(name, totals) for name, totals in self.totals.items() if name not in present]
-        self.totals = dict(gone[-_MOST_GONE_MODELS:]) | present
-        self._past_adapters.update(
-            name for entry in entries for version in entry.versions for name in adapters_of(version)
+    @property
+    def embedder(self) -> Embedder | None:
+        """The version of the embedding model that requests are meant for, even if its worker is down."""
+        versions = reversed(self.embedding.versions)
+        return next(
+            (model for model in versions if any(replica.is_active for replica in model.replicas)), None
         )
-        self.announce()
-
-    def announce(self) -> None:
-        """Has the requests that wait look again."""
-        self._changed.set()
-        self._changed = asyncio.Event()
-
-    def problems(self) -> list[str]:
-        failed = [entry for entry in self._entries if entry.state == "failed" and not entry.dormant]
-        errors = [error for entry in failed for error in entry.errors]
-        return [*errors, self.embedding_error] if self.embedding_error else errors
 
     @property
     def embedding_error(self) -> str | None:
-        if self.embedder:
-            return self.embedder.error
+        if embedder := self.embedder:
+            return " ".join(embedder.errors) or None
         return None if self.embedding.expected else self.embedding.load_error
 
-    async def wait_for_embedder(self) -> Embedder | None:
-        """Waits through a load or a swap. None if there is no embedding model."""
-        limit_s = self.admission.limits.max_wait_s
-        try:
-            async with asyncio.timeout(limit_s):
-                while self.embedding.expected and not self.embedder:
-                    await self._changed.wait()
-        except TimeoutError:
-            message = f"{self.embedding.id} did not load within {limit_s:g} s (limits.max_wait_s)."
-            raise ModelUnavailableError(message) from None
-        if not self.embedder and self.embedding.load_error:
-            raise ModelUnavailableError(self.embedding.load_error)
-        return self.embedder
+    def entries(self) -> list[ModelEntry]:
+        """The language models."""
+        return list(self._entries)
+
+    def all_entries(self) -> dict[str, RegistryEntry[Any]]:
+        """The models of every task, by key."""
+        return {**{entry.id: entry for entry in self._entries}, EMBEDDING_KEY: self.embedding}
+
+    def all_replicas(self) -> list[BaseReplica[Any]]:
+        versions = (version for entry in self.all_entries().values() for version in entry.versions)
+        return [replica for version in versions for replica in version.replicas]
+
+    def problems(self) -> list[str]:
+        failed = [entry for entry in self._entries if entry.state == "failed" and not entry.deferred]
+        errors = [error for entry in failed for error in entry.errors]
+        return [*errors, self.embedding_error] if self.embedding_error else errors
+
+    def set_models(self, models: Iterable[ModelSettings]) -> None:
+        """Makes these the language models. A known id keeps its entry, and one that returns its totals."""
+        known = {entry.id: entry for entry in self._entries}
+        self._past_adapters.update(
+            name for entry in self._entries for version in entry.versions for name in version.adapter_names
+        )
+        self._entries = []
+        for settings in models:
+            name = settings.served_id
+            entry = known.get(name) or ModelEntry(settings, self.totals.get(name) or ModelTotals())
+            entry.settings = settings
+            self._entries.append(entry)
+        present = {entry.id: entry.totals for entry in self._entries}
+        removed = [(name, totals) for name, totals in self.totals.items() if name not in present]
+        self.totals = dict(removed[-_MAX_REMOVED_MODELS:]) | present
+        self.notify()
+
+    def notify(self) -> None:
+        """Wakes the requests that wait for a model, so that they look again."""
+        self._changed.set()
+        self._changed = asyncio.Event()
 
     def find(self, name: str | None) -> ModelEntry:
         return self._resolve(name)[0][0]
 
     def current(self, name: str | None = None) -> ServedModel:
-        """A model that serves now, with no waiting or loading. With no name, the first."""
+        """A model that serves right now; it never waits or loads. With no name, it is the first one."""
         entries = self._resolve(name)[0] if name else self._entries
         if model := next(filter(None, (entry.model for entry in entries)), None):
             return model
@@ -105,39 +114,50 @@ class ModelRegistry:
 
     @asynccontextmanager
     async def use(self, name: str | None) -> AsyncIterator[ServedModel]:
-        """Waits through swaps, restarts and on-demand loads."""
+        """The model for one request. It waits through swaps, restarts and on-demand loads."""
         entries, adapter = self._resolve(name)
-        self._require_room(entries)
-        model = _least_loaded(entries, adapter) or await self._hold(name)
+        self._check_queue(entries)
+        model = _least_loaded(entries, adapter) or await self._wait_for_model(name)
         self.find(model.id).last_used_s = time.monotonic()
         with model.preparing():
             yield model
 
-    async def _hold(self, name: str | None) -> ServedModel:
-        limit_s = self.admission.limits.max_wait_s
-        deadline_s = asyncio.get_running_loop().time() + limit_s
-        while not (model := _least_loaded(*(found := self._resolve(name)))):
-            entry = (entries := found[0])[0]
-            if not (entry.awaited or entry.dormant):
-                raise _unavailable(entries)
-            entry.held_requests += 1
-            try:
-                async with asyncio.timeout_at(deadline_s):
-                    await (self._changed.wait() if entry.awaited else self._wake_up(entry))
-            except TimeoutError:
-                message = f"{entry.id} did not load within {limit_s:g} s (limits.max_wait_s)."
-                raise ModelUnavailableError(message) from None
-            finally:
-                entry.held_requests -= 1
-        return model
+    async def wait_for_embedder(self) -> Embedder | None:
+        """Waits through a load or a swap. Returns None if there is no embedding model."""
+        since_s = asyncio.get_running_loop().time()
+        while self.embedding.expected and not self.embedder:
+            await self._wait_for_change(self.embedding, since_s)
+        if not self.embedder and self.embedding.load_error:
+            raise ModelUnavailableError(self.embedding.load_error)
+        return self.embedder
 
-    async def _wake_up(self, entry: ModelEntry) -> None:
+    async def _wait_for_model(self, name: str | None) -> ServedModel:
+        since_s = asyncio.get_running_loop().time()
+        while True:
+            entries, adapter = self._resolve(name)
+            if model := _least_loaded(entries, adapter):
+                return model
+            if not (entries[0].awaited or entries[0].deferred):
+                raise _unavailable(entries)
+            await self._wait_for_change(entries[0], since_s)
+
+    async def _wait_for_change(self, entry: RegistryEntry[Any], since_s: float) -> None:
+        limit_s = self.admission.limits.max_wait_s
+        entry.held_requests += 1
         try:
-            await asyncio.shield(self._wake(entry.id))
+            async with asyncio.timeout_at(since_s + limit_s):
+                await (
+                    self._changed.wait() if entry.awaited else asyncio.shield(self._load_on_demand(entry.id))
+                )
+        except TimeoutError:
+            message = f"{entry.id} did not load within {limit_s:g} s (limits.max_wait_s)."
+            raise ModelUnavailableError(message) from None
         except GpuloomError as error:
             raise ModelUnavailableError(str(error)) from None
+        finally:
+            entry.held_requests -= 1
 
-    def _require_room(self, entries: list[ModelEntry]) -> None:
+    def _check_queue(self, entries: list[ModelEntry]) -> None:
         serving = [version for entry in entries for version in entry.versions if version.slots]
         waiting = sum(entry.held_requests for entry in entries)
         waiting += sum(version.load - version.slots for version in serving)
@@ -147,21 +167,22 @@ class ModelRegistry:
             )
 
     def _resolve(self, name: str | None) -> tuple[list[ModelEntry], str | None]:
-        """The models that answer to a name, and the adapter that it picks, if it picks one."""
+        """Returns the models that answer to a name, and the LoRA adapter that it selects, if any."""
         if not name or any(name in (entry.id, *entry.aliases) for entry in self._entries):
             return self._answering(name), None
-        entries = sorted(self._entries, key=lambda entry: (not entry.offered, entry.leaving))
-        picks = [(entry, adapter) for entry in entries if (adapter := _picked_name(name, entry))]
-        holders = [entry for entry, adapter in picks if adapter in entry.adapter_names]
-        if len(rivals := [entry.id for entry in holders if entry.offered and not entry.leaving]) > 1:
-            choices = ", ".join(f"{model_id}:{name}" for model_id in rivals)
+        readings = [
+            (entry, adapter) for entry in self._by_priority() if (adapter := _as_adapter(name, entry))
+        ]
+        owners = [entry for entry, adapter in readings if adapter in entry.adapter_names]
+        if len(staying := [entry.id for entry in owners if entry.offered and not entry.leaving]) > 1:
+            choices = ", ".join(f"{model_id}:{name}" for model_id in staying)
             raise UnknownModelError(
                 f"Several models have the adapter {name[:200]!r}. Ask for one of {choices}."
             )
-        if holders:
-            return holders, _picked_name(name, holders[0])
-        # A server that answers to any name must not pass the bare model off as an adapter.
-        for entry, adapter in picks:
+        if owners:
+            return owners, _as_adapter(name, owners[0])
+        # A server that answers to any name must not pass the base model off as an adapter.
+        for entry, adapter in readings:
             if adapter in self._past_adapters or (adapter != name and entry.adapter_names):
                 loaded = ", ".join(entry.adapter_names) or "none"
                 raise UnknownModelError(
@@ -170,15 +191,15 @@ class ModelRegistry:
         return self._answering(name), None
 
     def _answering(self, name: str | None) -> list[ModelEntry]:
-        """Never empty. During a swap there may be several, and the one that stays comes first."""
-        entries = sorted(self._entries, key=lambda entry: (not entry.offered, entry.leaving))
+        """The result is never empty. During a swap it may hold several, with the one that stays first."""
+        entries = self._by_priority()
         named = [entry for entry in entries if name == entry.id or name in entry.aliases]
         if any(entry.model or (entry.offered and not entry.leaving) for entry in named):
             return named
         staying = [entry for entry in entries if entry.offered and not entry.leaving]
         leaving = [entry for entry in entries if entry.offered and entry.leaving]
         if self.admission.serves_any_name or name in self.admission.dummy_names:
-            staying = [entry for entry in staying if not entry.dormant] or staying
+            staying = [entry for entry in staying if not entry.deferred] or staying
         if name in self.admission.dummy_names and not named and staying:
             return [staying[0], *leaving]
         if self.admission.serves_any_name or not name or name in self.admission.dummy_names:
@@ -194,16 +215,19 @@ class ModelRegistry:
         known = ", ".join(entry.id for entry in self._entries)
         raise UnknownModelError(f"{asked}. This server has: {known}.")
 
+    def _by_priority(self) -> list[ModelEntry]:
+        return sorted(self._entries, key=lambda entry: (not entry.offered, entry.leaving))
 
-def _picked_name(name: str, entry: ModelEntry) -> str:
-    """What `name` would call an adapter of this model."""
-    prefixes = (f"{own}:" for own in (entry.id, *entry.aliases))
+
+def _as_adapter(name: str, entry: ModelEntry) -> str:
+    """Reads `name` as `ADAPTER` or `MODEL:ADAPTER`, and returns the adapter's part."""
+    prefixes = (f"{model_name}:" for model_name in (entry.id, *entry.aliases))
     return next((name.removeprefix(prefix) for prefix in prefixes if name.startswith(prefix)), name)
 
 
 def _least_loaded(entries: list[ModelEntry], adapter: str | None) -> ServedModel | None:
     serving = [version for entry in entries for version in entry.versions if version.slots]
-    serving = [version for version in serving if adapter is None or adapter in adapters_of(version)]
+    serving = [version for version in serving if adapter is None or adapter in version.adapter_names]
     return min(serving, key=lambda version: version.load / version.slots, default=None)
 
 

@@ -1,4 +1,4 @@
-"""What /v1/status says of a model: the plan, beside what its workers and their driver report."""
+"""Describes the models and devices for /v1/status and /metrics: the plan, beside what is measured."""
 
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -27,7 +27,7 @@ def describe_model(entry: ModelEntry, cards: Mapping[int, CardReading]) -> dict[
         "held_requests": entry.held_requests,
         "plan": model_plan_json(model.plan) if model else None,
         "max_seq_len": model.max_seq_len if model else None,
-        "loaded_share": entry.versions[-1].loaded_share if entry.versions else 0.0,
+        "loaded_share": entry.versions[-1].loaded_fraction if entry.versions else 0.0,
         "bottleneck": asdict(verdict) if verdict else None,
         "totals": _describe_totals(entry.totals),
         **{name: sum(getattr(replica.stats, name) for replica in replicas) for name in counts},
@@ -50,12 +50,12 @@ def _describe_totals(totals: ModelTotals) -> dict[str, float]:
 def _describe_replica(replica: Replica) -> dict[str, Any]:
     launch, stats = replica.launch, replica.stats
     return {
-        "serving": replica.up and replica.open,
+        "serving": replica.is_serving,
         "restarts": replica.restarts,
         "error": replica.error,
         "route": launch.route.name if launch.route else None,
         "link_findings": launch.link_findings,
-        "cuda_graphs": launch.graphs,
+        "cuda_graphs": launch.num_cuda_graphs,
         "cache_tokens": launch.cache_tokens,
         "used_cache_tokens": stats.used_pages * PAGE_TOKENS,
         "running": stats.running,
@@ -70,7 +70,7 @@ def _describe_workers(replica: Replica) -> list[dict[str, Any]]:
     overheads = dict(enumerate(replica.launch.measured_overhead_bytes))
     return [
         {
-            "pid": worker.pid,
+            "pid": worker.process.pid,
             "device": worker.device.index,
             "replica": replica.index,
             "stage": str(worker.heartbeat.stage),
@@ -80,5 +80,5 @@ def _describe_workers(replica: Replica) -> list[dict[str, Any]]:
             "memory_bytes": worker.heartbeat.memory_bytes,
             "peak_memory_bytes": worker.heartbeat.peak_memory_bytes,
         }
-        for rank, worker in enumerate(replica.launch.crew.workers)
+        for rank, worker in enumerate(replica.group.workers)
     ]

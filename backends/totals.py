@@ -16,20 +16,22 @@ _TOKEN_GAP_BOUNDS_S = (0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0
 
 
 class Durations:
+    """A histogram."""
+
     def __init__(self, bounds_s: tuple[float, ...]) -> None:
         self.bounds_s = bounds_s
         self.counts = [0] * (len(bounds_s) + 1)  # up to and including each bound, and then past the last
         self.sum_s = 0.0
 
     def add(self, elapsed_s: float, count: int = 1) -> None:
-        """`count` durations that took `elapsed_s` together, in equal shares."""
+        """Adds `count` equal durations that took `elapsed_s` in all."""
         self.counts[bisect_left(self.bounds_s, elapsed_s / count)] += count
         self.sum_s += elapsed_s
 
 
 @dataclass(eq=False, slots=True)
 class ModelTotals:
-    """It belongs to a model's id, and so outlives workers, swaps and reloads. No figure ever falls."""
+    """Counters that only rise. They belong to a model's id, so they outlive workers, swaps and reloads."""
 
     prompt_tokens: int = 0
     cached_tokens: int = 0

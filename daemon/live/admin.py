@@ -1,24 +1,26 @@
-"""The admin routes' calls, turned into changes."""
+"""Turns the calls of the admin routes into changes for the reconciler."""
 
 import asyncio
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from backends.errors import ModelUnavailableError, RefusedChangeError
+from backends.registry import EMBEDDING_KEY
 from daemon.config.requested import resolve_request
-from daemon.live.model_files import read_files
-from daemon.live.orders import choose_embedding, judge_adapters
-from daemon.live.outline import Outline, read_outline
 from daemon.live.reconciler import Change, Reconciler
 from daemon.live.reloader import Reloader
+from daemon.live.resolve import read_model_files, resolve_model
 from daemon.live.target import plan_change
-from daemon.live.wishes import Wishes
+from daemon.live.wishes import Wishes, with_loras
 from endpoints.control import ConfigStatus, Load, Reloaded
+from loaders.checkpoint.adapter_folder import locate_adapter, read_adapter
+from loaders.checkpoint.adapter_values import require_finite_values
 from loaders.errors import GpuloomError
+from loaders.folder_names import confine, is_model_folder, list_model_folders
 from loaders.planning.plan import Plan
 from loaders.settings import EmbeddingSettings, LoraChoice, ModelSettings
 
@@ -26,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 class Admin:
-    """The daemon's side of `endpoints.control.Control`."""
+    """Implements the endpoints' `Control` protocol, which documents each method."""
 
     def __init__(self, reconciler: Reconciler, reloader: Reloader) -> None:
         self._reconciler = reconciler
@@ -34,15 +36,15 @@ class Admin:
 
     @property
     def folder(self) -> Path:
-        return self._wishes.loaded.folder
+        return self._desired.loaded.folder
 
     @property
     def defaults(self) -> ModelSettings:
-        return self._wishes.loaded.config.model
+        return self._desired.loaded.config.model
 
     @property
     def embedding_defaults(self) -> EmbeddingSettings:
-        return self._wishes.loaded.config.embeddings
+        return self._desired.loaded.config.embeddings
 
     @property
     def config_status(self) -> ConfigStatus:
@@ -50,117 +52,145 @@ class Admin:
 
     async def load(self, fields: Mapping[str, Any], *, keep_others: bool, skip_queue: bool) -> Load:
         with _as_refusal():
-            settings, warnings = await asyncio.to_thread(resolve_request, self._wishes.loaded, fields)
-        change = Change(
-            partial(_with_load, fields=fields, keep_others=keep_others),
-            skip_queue=skip_queue,
-            reread=(settings.served_id,),
-        )
+            settings, warnings = await asyncio.to_thread(resolve_request, self._desired.loaded, fields)
+        model_id = settings.served_id
         for warning in warnings:
-            log.warning("Loading %r: %s", settings.served_id, warning)
-        outcome = self._reconciler.spawn(self._load(settings.served_id, change))
-        return Load(settings.served_id, warnings, outcome, partial(self._progress, settings.served_id))
+            log.warning("Loading %r: %s", model_id, warning)
+
+        def edit(desired: Wishes) -> Wishes:
+            return desired.with_load(fields, resolve_request(desired.loaded, fields)[0], keep_others)
+
+        async def load() -> None:
+            await self._apply(
+                Change(edit, skip_queue=skip_queue, reread=(model_id,)), f"Loading {model_id!r}"
+            )
+            self._reconciler.registry.current(model_id)  # raises if its workers were kept, but are down
+
+        return Load(model_id, warnings, self._reconciler.spawn(load()), partial(self._progress, model_id))
 
     async def plan(self, fields: Mapping[str, Any], *, keep_others: bool) -> tuple[Plan, tuple[str, ...]]:
-        def outlines(wishes: Wishes) -> dict[str, Outline]:
-            return {name: read_outline(settings, "config") for name, settings in wishes.running.items()}
+        def plan() -> Plan:
+            names = [name for name in desired.models if name in desired.running]
+            models = {name: resolve_model(desired.models[name], "config") for name in names}
+            return plan_change(desired, models, observed.current.embedding, observed)
 
         with _as_refusal():
-            settings, warnings = await asyncio.to_thread(resolve_request, self._wishes.loaded, fields)
-            wishes = await asyncio.to_thread(self._wishes.with_load, fields, settings, keep_others)
-            situation = await self._reconciler.survey(wishes)
-            embedding = situation.current.embedding
-            return await asyncio.to_thread(
-                lambda: plan_change(wishes, outlines(wishes), embedding, situation)
-            ), warnings
+            settings, warnings = await asyncio.to_thread(resolve_request, self._desired.loaded, fields)
+            desired = await asyncio.to_thread(self._desired.with_load, fields, settings, keep_others)
+            observed = await self._reconciler.observe(desired)
+            return await asyncio.to_thread(plan), warnings
 
     async def unload(self, model_id: str, *, skip_queue: bool) -> None:
-        change = Change(lambda wishes: wishes.with_unload(model_id), skip_queue=skip_queue)
-        await self._see_through(change, f"Unloading {model_id!r}")
+        change = Change(lambda desired: desired.with_unload(model_id), skip_queue=skip_queue)
+        await self._apply_shielded(change, f"Unloading {model_id!r}")
 
     async def switch_template(self, model_id: str, template: str | None) -> None:
-        change = Change(partial(_with_template, model_id=model_id, template=template))
-        await self._see_through(change, "Switching the template")
+        def edit(desired: Wishes) -> Wishes:
+            desired = desired.with_template(model_id, template)
+            if model_id not in desired.running:  # or only its next load would find a bad template
+                read_model_files(resolve_model(desired.models[model_id], "everything"), desired)
+            return desired
+
+        await self._apply_shielded(Change(edit), "Switching the template")
 
     async def load_adapters(
         self, model_id: str, choices: Sequence[LoraChoice], *, skip_queue: bool
     ) -> dict[str, str]:
         with _as_refusal():
-            reasons = await asyncio.to_thread(judge_adapters, self._wishes, model_id, choices)
-        for name, reason in reasons.items():
-            log.error("The adapter %r was not loaded: %s", name, reason)
-        if sound := [choice for choice in choices if choice.name not in reasons]:
-            await self._set_adapters(model_id, sound, skip_queue)
-        return reasons
+            errors = await asyncio.to_thread(_check_adapters, self._desired, model_id, choices)
+        for name, error in errors.items():
+            log.error("The adapter %r was not loaded: %s", name, error)
+        if valid := [choice for choice in choices if choice.name not in errors]:
+            await self._set_adapters(model_id, valid, skip_queue)
+        return errors
 
     async def unload_adapters(self, model_id: str, *, skip_queue: bool) -> None:
         await self._set_adapters(model_id, [], skip_queue)
 
     async def load_embedding(self, name: str, device: str | None) -> None:
-        def amend(wishes: Wishes) -> Wishes:
-            return wishes.with_embedding(choose_embedding(wishes.loaded.config.embeddings, name, device))
+        def edit(desired: Wishes) -> Wishes:
+            return desired.with_embedding(_choose_embedding(desired.loaded.config.embeddings, name, device))
 
-        await self._see_through(Change(amend, reread_embedding=True), "Loading the embedding model")
+        await self._apply_shielded(Change(edit, reread=(EMBEDDING_KEY,)), "Loading the embedding model")
         if error := self._reconciler.registry.embedding_error:  # its worker was kept, but is down
             raise ModelUnavailableError(error)
 
     async def unload_embedding(self) -> None:
-        change = Change(lambda wishes: wishes.with_embedding(EmbeddingSettings()))
-        await self._see_through(change, "Unloading the embedding model")
+        change = Change(lambda desired: desired.with_embedding(EmbeddingSettings()))
+        await self._apply_shielded(change, "Unloading the embedding model")
 
     async def reload(self) -> Reloaded:
         return await self._reloader.reload()
 
     @property
-    def _wishes(self) -> Wishes:
-        return self._reconciler.current.wishes
-
-    async def _load(self, model_id: str, change: Change) -> None:
-        await self._apply(change, f"Loading {model_id!r}")
-        self._reconciler.registry.current(model_id)  # raises if its workers were kept, but are down
+    def _desired(self) -> Wishes:
+        return self._reconciler.current.desired
 
     async def _set_adapters(self, model_id: str, choices: Sequence[LoraChoice], skip_queue: bool) -> None:
-        # An adapter may have been trained further under the same name.
+        # The files are read again, since an adapter may have been trained further under the same name.
         change = Change(
-            lambda wishes: wishes.with_adapters(model_id, choices), skip_queue=skip_queue, reread=(model_id,)
+            lambda desired: desired.with_adapters(model_id, choices),
+            skip_queue=skip_queue,
+            reread=(model_id,),
         )
-        await self._see_through(change, f"Changing the adapters of {model_id!r}")
+        await self._apply_shielded(change, f"Changing the adapters of {model_id!r}")
 
-    async def _see_through(self, change: Change, doing: str) -> None:
-        """It goes on if its caller leaves."""
-        await asyncio.shield(self._reconciler.spawn(self._apply(change, doing)))
+    async def _apply_shielded(self, change: Change, action: str) -> None:
+        """The change goes on even if the client disconnects."""
+        await asyncio.shield(self._reconciler.spawn(self._apply(change, action)))
 
-    async def _apply(self, change: Change, doing: str) -> None:
+    async def _apply(self, change: Change, action: str) -> None:
         try:
             await self._reconciler.apply(change)
         except RefusedChangeError as error:
-            log.error("%s failed, and what ran before stays: %s", doing, error)
+            log.error("%s failed, and what ran before stays: %s", action, error)
             raise
 
     def _progress(self, model_id: str) -> tuple[int, dict[str, int]]:
-        """A module for each layer, and one for the warm-up."""
+        """TabbyAPI's clients count progress in modules: here, one for each layer and one for the warm-up."""
         for entry in self._reconciler.registry.entries():
             if entry.id == model_id and entry.versions:
                 model = entry.versions[-1]
-                architecture = model.plan.architecture
-                sizes = {"draft": architecture.draft.layers} if architecture.draft else {}
-                sizes["model"] = architecture.layers + 1
+                spec = model.plan.architecture
+                sizes = {"draft": spec.draft.layers} if spec.draft else {}
+                sizes["model"] = spec.layers + 1
                 if not entry.expected:
                     return 0, dict.fromkeys(sizes, 0)
                 layers = sum(sizes.values()) - 1
-                return min(layers, int(model.loaded_share * layers)), sizes
+                return min(layers, int(model.loaded_fraction * layers)), sizes
         return 0, {"model": 0}
 
 
-def _with_load(wishes: Wishes, fields: Mapping[str, Any], keep_others: bool) -> Wishes:
-    return wishes.with_load(fields, resolve_request(wishes.loaded, fields)[0], keep_others)
+def _check_adapters(desired: Wishes, model_id: str, choices: Sequence[LoraChoice]) -> dict[str, str]:
+    """Returns, by name, the error of each LoRA adapter that cannot be loaded. Blocks."""
+    model = resolve_model(with_loras(desired.settings_of(model_id), ()), "config")
+    errors = {}
+    for choice in choices:
+        try:
+            desired.with_adapters(model_id, [choice])
+            folder = locate_adapter(model.settings.lora.lora_dir, choice.name)
+            require_finite_values(read_adapter(folder, choice, model.spec))
+        except GpuloomError as error:
+            errors[choice.name] = str(error)
+    return errors
 
 
-def _with_template(wishes: Wishes, model_id: str, template: str | None) -> Wishes:
-    wishes = wishes.with_template(model_id, template)
-    if model_id not in wishes.running:
-        read_files(wishes, model_id, None)  # or its next load would be what finds a bad template
-    return wishes
+def _choose_embedding(configured: EmbeddingSettings, name: str, device: str | None) -> EmbeddingSettings:
+    """Only the config may name a path or a hub id; a call is confined to embedding_model_dir. Blocks."""
+    configured_name, folder = configured.embedding_model_name, configured.embedding_model_dir
+    inside = confine(name)
+    if configured_name and name in (configured_name, PurePosixPath(configured_name).name):
+        name = configured_name
+    elif inside and is_model_folder(folder / inside):
+        name = inside
+    else:
+        known = ", ".join(list_model_folders(folder)) or "none"
+        raise RefusedChangeError(
+            f"embedding_model_name {name[:200]!r} is not a model folder inside embedding_model_dir, "
+            f"which has: {known}."
+        )
+    changes = {"embedding_model_name": name, "embeddings_device": device or configured.embeddings_device}
+    return configured.model_copy(update=changes)
 
 
 @contextmanager

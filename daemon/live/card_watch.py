@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 async def watch_cards(registry: ModelRegistry) -> None:
-    """One reading at a time, so a driver that hangs costs one thread, and its figures."""
+    """Takes one reading at a time, so a driver that hangs costs only one thread and the status's figures."""
     loop = asyncio.get_running_loop()
     while True:
         if cards := [entry.device for entry in registry.devices if entry.device.uuid]:

@@ -36,7 +36,7 @@ class FileFollower:
 
     @property
     def _keys_file(self) -> Path:
-        return self._reconciler.current.wishes.loaded.keys_file
+        return self._reconciler.current.desired.loaded.keys_file
 
     def _follow(self, changed: set[Path]) -> None:
         if self._keys_file in changed:
@@ -45,4 +45,4 @@ class FileFollower:
             self._http_state.presets.refresh()
         templates = [path for path in changed if path.parent == self._templates and path.suffix == ".jinja"]
         if templates or self._config_file in changed:
-            self._reloader.begin(asked_for=False)
+            self._reloader.begin(explicit=False)

@@ -1,59 +1,48 @@
-"""The one account of device memory. Each worker holds its planned bytes from its start to its end."""
+"""Accounts for device memory, and keeps the readings of the cards fresh."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
+from typing import Any
 
 from backends.registry import ModelRegistry
-from backends.replica import Replica
+from backends.serving.replica import BaseReplica
 from loaders.devices.device import Device
-from loaders.planning.plan import HOST_INDEX, EmbeddingPlan, Plan, ReplicaPlan
+from loaders.planning.plan import Plan, ReplicaPlan
 
 
-class Ledger:
+class MemoryAccounting:
+    """A replica counts with its planned bytes, from before its workers start until they have exited."""
+
     def __init__(self, registry: ModelRegistry) -> None:
         self._registry = registry
-        self._last_free_bytes: dict[str | None, int] = {}  # by card; None is the host
+        self._last_free_bytes: dict[str | None, int] = {}  # by card UUID; None is the host
 
-    def has_room(
-        self,
-        newcomers: Iterable[ReplicaPlan],
-        plan: Plan,
-        embedding: EmbeddingPlan | None = None,
-        replaced: Collection[Replica] = (),
+    def fits(
+        self, new: Iterable[ReplicaPlan], plan: Plan, replaced: Collection[BaseReplica[Any]] = ()
     ) -> bool:
-        """Whether these could start now, beside all that runs but `replaced`, within the plan's budgets."""
-        wanted = _bytes_by_device(newcomers)
-        if embedding and embedding.device.index != HOST_INDEX:  # the host beside GPUs has no budget
-            wanted[embedding.device.index] += embedding.planned_bytes
-        reserved = _bytes_by_device(replica.plan for replica in self._replicas() if replica not in replaced)
-        for embedder in self._registry.embedding.versions:
-            reserved[embedder.device.index] += embedder.planned_bytes
-        budgets = {entry.device.index: entry.budget_bytes for entry in plan.devices}
-        return all(reserved[index] + wanted[index] <= budgets[index] for index in wanted)
+        """Whether `new` could start now within the plan's budgets, beside all that runs except `replaced`."""
+        needed = _bytes_by_device(new)
+        running = (replica.plan for replica in self._registry.all_replicas() if replica not in replaced)
+        reserved = _bytes_by_device(running)
+        return all(reserved[index] + needed[index] <= plan.budget_bytes(index) for index in needed)
 
     def free_bytes_reader(self) -> Callable[[Device], int]:
-        """Gives what a device would have free without our workers. Any thread may call it."""
+        """The reader gives what a device would have free without our workers. Any thread may call it."""
         held = [
             (worker.device.uuid, worker.heartbeat.memory_bytes)
-            for replica in self._replicas()
-            for worker in replica.launch.crew.workers
-        ]
-        held += [
-            (each.device.uuid, each.memory_bytes) for each in self._registry.embedding.versions if each.pid
+            for replica in self._registry.all_replicas()
+            for worker in replica.group.workers
         ]
 
         def free_bytes(device: Device) -> int:
             ours = [size for uuid, size in held if uuid == device.uuid]
-            # Where the driver does not list processes, the last reading that we could interpret stands.
+            # If the driver does not list memory by process, the last reading without our workers stands.
             if None not in ours or device.uuid not in self._last_free_bytes:
                 free = device.free_bytes + sum(filter(None, ours))
                 self._last_free_bytes[device.uuid] = min(free, device.total_bytes)
             return self._last_free_bytes[device.uuid]
 
         return free_bytes
-
-    def _replicas(self) -> list[Replica]:
-        return [replica for entry in self._registry.entries() for replica in entry.replicas]
 
 
 def _bytes_by_device(replicas: Iterable[ReplicaPlan]) -> Counter[int]:

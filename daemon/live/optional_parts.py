@@ -1,7 +1,7 @@
 """The parts of a config that a server can do without.
 
-Files that name a draft model, adapters or an embedding model served before those keys had any effect. They
-must go on serving where such a part cannot be loaded or does not fit.
+Earlier releases ignored the keys for a draft model, LoRA adapters and an embedding model. A config that has
+them must still serve if such a part cannot be loaded or does not fit.
 """
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -16,7 +16,7 @@ from loaders.settings import ModelSettings
 
 Prepared = TypeVar("Prepared")
 
-# With the values that switch them off. Where not all fit, the first have the first claim on the room.
+# Each key with the value that switches it off. If not all of them fit, the earlier ones get memory first.
 _KEYS: Mapping[str, object] = {
     "loras": (),
     "embedding_model_name": None,
@@ -40,19 +40,19 @@ def optional_parts(config: Config) -> list[Part]:
     return parts
 
 
-def dispensable_parts(edited: Config, in_force: LoadedConfig) -> list[Part]:
-    """An edit may go without the keys that are lacking now, but costs no model a part that it has."""
+def skippable_parts(edited: Config, in_force: LoadedConfig) -> list[Part]:
+    """A reload may skip the keys that are skipped now, but never takes a part from a model that has it."""
     kept = optional_parts(in_force.config)
     return [part for part in optional_parts(edited) if part.key in in_force.left_out and part not in kept]
 
 
 async def prepare_without_some(
-    loaded: LoadedConfig, dispensable: Sequence[Part], prepare: Callable[[LoadedConfig], Awaitable[Prepared]]
+    loaded: LoadedConfig, skippable: Sequence[Part], prepare: Callable[[LoadedConfig], Awaitable[Prepared]]
 ) -> Prepared:
-    """Leaves out only the parts that `prepare` refuses, each with a warning that quotes its own error."""
-    reasons = dict.fromkeys(dispensable, "")
+    """Skips only the parts that `prepare` refuses, each with a warning that quotes its own error."""
+    reasons = dict.fromkeys(skippable, "")
     await prepare(_without(loaded, reasons))
-    for part in dispensable:
+    for part in skippable:
         del reasons[part]
         try:
             await prepare(_without(loaded, reasons))

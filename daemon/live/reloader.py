@@ -1,4 +1,4 @@
-"""Brings the config file into force again. The newest save that is sound wins."""
+"""Reloads the config when it is saved, or on a signal or a call. The newest valid save wins."""
 
 import asyncio
 import contextlib
@@ -25,30 +25,30 @@ class Reloader:
     def __init__(self, reconciler: Reconciler, read_config: Callable[[], LoadedConfig]) -> None:
         self._reconciler = reconciler
         self._read_config = read_config
-        self._at_start = reconciler.current.wishes.loaded
+        self._at_start = reconciler.current.desired.loaded
         self._text_in_force = _text_of(self._at_start.path)
         self._error: str | None = None
-        # Each with the config that it has read, if it has. Oldest first; the newest stays when it is done.
+        # Each attempt with the config that it has read, oldest first. The newest stays when it is done.
         self._attempts: dict[asyncio.Task[None], Config | None] = {}
 
     @property
     def status(self) -> ConfigStatus:
-        loaded = self._reconciler.current.wishes.loaded
+        loaded = self._reconciler.current.desired.loaded
         applying = any(not attempt.done() for attempt in self._attempts)
         return ConfigStatus(loaded.warnings, self._restart_needed(loaded), self._error, applying)
 
     def start_up(self) -> asyncio.Task[None]:
-        """A save may cancel it, as it may any earlier save."""
+        """A save may cancel the start-up, just as it may cancel an earlier save."""
         self._attempts[self._reconciler.start()] = self._at_start.config
         return self._newest
 
-    def begin(self, asked_for: bool) -> None:
-        """`asked_for` is by a signal or a call, and so no accident of a half-written file."""
+    def begin(self, explicit: bool) -> None:
+        """An `explicit` reload comes from a signal or a call, so its file is not taken to be half-written."""
         self._attempts = {attempt: config for attempt, config in self._attempts.items() if not attempt.done()}
-        self._attempts[self._reconciler.spawn(self._attempt(list(self._attempts), asked_for))] = None
+        self._attempts[self._reconciler.spawn(self._attempt(list(self._attempts), explicit))] = None
 
     async def reload(self) -> Reloaded:
-        self.begin(asked_for=True)
+        self.begin(explicit=True)
         while not (newest := self._newest).done():
             await asyncio.wait([newest])
         newest.result()
@@ -59,25 +59,25 @@ class Reloader:
     def _newest(self) -> asyncio.Task[None]:
         return next(reversed(self._attempts))
 
-    async def _attempt(self, earlier: list[asyncio.Task[None]], asked_for: bool) -> None:
-        before = self._reconciler.current.wishes.loaded
+    async def _attempt(self, earlier: list[asyncio.Task[None]], explicit: bool) -> None:
+        before = self._reconciler.current.desired.loaded
         try:
-            loaded, text = await asyncio.to_thread(self._read, before, asked_for)
-            change = Change.to_file(loaded)
+            loaded, text = await asyncio.to_thread(self._read, before, explicit)
+            change = Change.reload(loaded)
             self._attempts[cast("asyncio.Task[None]", asyncio.current_task())] = loaded.config
             # Saving the same config again does not interrupt its load.
-            outdated = [each for each in earlier if not each.done() and self._attempts[each] != loaded.config]
-            if outdated:
+            outdated = [task for task in earlier if not task.done() and self._attempts[task] != loaded.config]
+            if outdated:  # only a save that is valid may interrupt them
                 await self._reconciler.prepare(change)
                 for attempt in outdated:
                     attempt.cancel()
             await self._reconciler.apply(change)
         except GpuloomError as error:
             log.error("The config was not applied, and the last good one stays: %s", error)
-            self._conclude(str(error))
+            self._record_result(str(error))
             raise RefusedChangeError(str(error)) from None
         self._text_in_force = text
-        self._conclude(None)
+        self._record_result(None)
         for warning in loaded.warnings:
             if warning not in before.warnings:
                 log.warning("%s", warning)
@@ -85,11 +85,11 @@ class Reloader:
             log.warning("A restart is needed for %s to change.", " and ".join(keys))
         log.info("The config is in force.")
 
-    def _conclude(self, error: str | None) -> None:
+    def _record_result(self, error: str | None) -> None:
         if asyncio.current_task() is self._newest:
             self._error = error
 
-    def _read(self, before: LoadedConfig, asked_for: bool) -> tuple[LoadedConfig, str]:
+    def _read(self, before: LoadedConfig, explicit: bool) -> tuple[LoadedConfig, str]:
         text = _text_of(before.path)
         loaded = self._read_config()
         if before.path and not loaded.path:
@@ -101,7 +101,7 @@ class Reloader:
                 raise GpuloomError(f"{before.path} is empty.")
             lost_every_model = _names_models(before.config) and not _names_models(loaded.config)
             lost_every_model |= bool(before.config.served_models) and not loaded.config.served_models
-            if lost_every_model and self._text_in_force.startswith(text) and not asked_for:
+            if lost_every_model and self._text_in_force.startswith(text) and not explicit:
                 raise GpuloomError(
                     f"{before.path} looks cut off, before its models. If that is meant, send SIGHUP or call "
                     "/v1/config/reload."

@@ -1,163 +1,166 @@
-"""From wishes to a target: what is to run where, disturbing as little as possible. It changes nothing."""
+"""Turns the desired state into a target: what is to run where, moving as little as possible.
+
+Nothing that runs is touched here. These functions block, perhaps for a download, so they run in threads.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from backends.errors import RefusedChangeError
-from backends.launch import Blueprint
-from daemon.live.likeness import without_adapters
-from daemon.live.model_files import ModelFiles, read_files
-from daemon.live.outline import Outline, read_outline
+from backends.registry import EMBEDDING_KEY
+from backends.serving.launch_spec import AnyLaunchSpec, EmbeddingLaunchSpec, LaunchSpec, ModelFiles
+from daemon.live.diff import keeps_placement
+from daemon.live.resolve import read_model_files, resolve_model
 from daemon.live.wishes import Wishes, check_names
 from loaders.checkpoint.adapter_values import require_finite_values
 from loaders.devices.device import Device
 from loaders.embedding_model import EmbeddingModel, read_embedding_model
-from loaders.fingerprint import Fingerprint
-from loaders.planning.plan import ModelPlan, Plan, identity
-from loaders.planning.planner import ModelToPlan, fit_together, make_plan
+from loaders.fingerprint import Fingerprint, take_fingerprint
+from loaders.model.resolved import ResolvedModel
+from loaders.planning.entry import fits, make_plan
+from loaders.planning.plan import ModelPlan, Plan
 from loaders.planning.report import draw_plan
-from loaders.settings import SERVER_WIDE_KEYS
-
-# Changing these moves nothing on a device.
-_KEYS_IN_PLACE = {
-    *("aliases", "prompt_template", "template_vars_default", "template_vars_force", "load", "idle_unload_s"),
-    *("model_dir", "model_name", "id", *SERVER_WIDE_KEYS),
-    *("tool_format", "tool_calls_in_reasoning", "reasoning", "reasoning_start_token", "reasoning_end_token"),
-    *("start_in_reasoning", "reasoning_budget_tokens", "reasoning_budget_message"),
-}
+from loaders.planning.request import PlanRequest
+from loaders.settings import EmbeddingSettings
 
 
 @dataclass(frozen=True)
-class Goal:
-    files: ModelFiles
-    blueprint: Blueprint
-
-
-@dataclass(frozen=True)
-class Target:
-    wishes: Wishes
-    goals: Mapping[str, Goal] = field(default_factory=dict)  # by id, for the models that run
+class TargetState:
+    desired: Wishes
+    launch_specs: Mapping[str, AnyLaunchSpec] = field(default_factory=dict)  # by key, for the models that run
     plan: Plan = field(default_factory=lambda: Plan((), ()))
-    embedding: EmbeddingModel | None = None
-    embedding_fingerprint: Fingerprint | None = None
+
+    @property
+    def language_models(self) -> dict[str, LaunchSpec]:
+        return {name: spec for name, spec in self.launch_specs.items() if isinstance(spec, LaunchSpec)}
+
+    @property
+    def embedding(self) -> EmbeddingModel | None:
+        launch_spec = self.launch_specs.get(EMBEDDING_KEY)
+        return launch_spec.model if isinstance(launch_spec, EmbeddingLaunchSpec) else None
 
 
-@dataclass(frozen=True)
-class Situation:
-    current: Target
+class ObservedState(NamedTuple):
+    current: TargetState
     devices: Sequence[Device]  # with the memory of our own workers counted as free
-    evictable: Sequence[str]  # on-demand models that run, the most dispensable first
+    evictable: Sequence[str]  # the on-demand models that run, least recently used first
 
 
-def gather_files(wishes: Wishes, current: Target, reread: Collection[str]) -> dict[str, ModelFiles]:
-    """Blocks, perhaps for a download."""
-    files = {}
-    for name, settings in wishes.running.items():
-        earlier = goal.files if (goal := current.goals.get(name)) else None
-        before = current.wishes
-        same = (settings, wishes.templates.get(name, "")) == (
-            before.models.get(name),
-            before.templates.get(name, ""),
-        )
-        files[name] = (
-            earlier if earlier and same and name not in reread else read_files(wishes, name, earlier)
-        )
-        for adapter in files[name].outline.architecture.adapters:
-            if not (earlier and adapter in earlier.outline.architecture.adapters):
-                require_finite_values(adapter)
-    return files
+@dataclass
+class ModelsRead:
+    """What was read from disk for the models that are to run."""
+
+    models: dict[str, ResolvedModel] = field(default_factory=dict)
+    files: dict[str, ModelFiles] = field(default_factory=dict)
+    embedding: EmbeddingModel | None = None
+    embedding_fingerprints: tuple[Fingerprint, ...] = ()
 
 
-def gather_embedding(wishes: Wishes, current: Target, reread: bool) -> EmbeddingModel | None:
-    """Blocks, perhaps for a download."""
-    if not wishes.embeds:
-        return None
-    if current.embedding and current.embedding.settings == wishes.embedding and not reread:
-        return current.embedding
-    return read_embedding_model(wishes.embedding, "everything")
+def read_models(desired: Wishes, current: TargetState, reread: Collection[str]) -> ModelsRead:
+    """A running model's files are read again only if its settings changed, or its key is in `reread`."""
+    read, before = ModelsRead(), current.desired
+    for key, settings in desired.running.items():
+        running = current.launch_specs.get(key)
+        is_stale = key in reread or settings != before.all_models.get(key)
+        is_stale |= desired.templates.get(key, "") != before.templates.get(key, "")
+        if isinstance(running, EmbeddingLaunchSpec) and not is_stale:
+            read.embedding, read.embedding_fingerprints = running.model, running.fingerprints
+        elif isinstance(running, LaunchSpec) and not is_stale:
+            read.models[key], read.files[key] = running.model, running.files
+        elif isinstance(settings, EmbeddingSettings):
+            read.embedding = read_embedding_model(settings, "everything")
+            read.embedding_fingerprints = (take_fingerprint(read.embedding.folder),)
+        else:
+            earlier = current.language_models.get(key)
+            read.models[key] = model = resolve_model(settings, "everything")
+            read.files[key] = read_model_files(model, desired, earlier.files if earlier else None)
+            for adapter in model.spec.adapters:
+                if not (earlier and adapter in earlier.model.spec.adapters):
+                    require_finite_values(adapter)
+    return read
 
 
-def find_target(
-    wishes: Wishes, files: Mapping[str, ModelFiles], embedding: EmbeddingModel | None, situation: Situation
-) -> Target:
-    outlines = {name: own.outline for name, own in files.items()}
-    # A model's own file may add adapters.
-    check_names(wishes.models | {name: outline.settings for name, outline in outlines.items()})
-    plan = plan_change(wishes, outlines, embedding, situation)
+def make_target(desired: Wishes, read: ModelsRead, observed: ObservedState) -> TargetState:
+    # A model's tabby_config.yml may add LoRA adapters, whose names the desired state has not seen.
+    check_names(desired.models | {name: model.settings for name, model in read.models.items()})
+    plan = plan_change(desired, read.models, read.embedding, observed)
     _require_fit(plan)
-    hardware, spare_bytes = wishes.loaded.config.hardware, _spare_bytes(plan)
-    goals = {}
-    for model in plan.models:
-        own = files[model.id]
-        blueprint = Blueprint(
-            own.outline.settings,
-            hardware,
-            model,
-            own.outline.folder,
-            own.checkpoint,
-            spare_bytes,
-            own.draft_checkpoint,
-            own.outline.fingerprints,
+    hardware, spare_bytes = desired.loaded.config.hardware, _spare_bytes(plan)
+    launch_specs: dict[str, AnyLaunchSpec] = {
+        model.id: LaunchSpec(read.models[model.id], read.files[model.id], model, hardware, spare_bytes)
+        for model in plan.models
+    }
+    if read.embedding and plan.embedding:
+        launch_specs[EMBEDDING_KEY] = EmbeddingLaunchSpec(
+            read.embedding, read.embedding_fingerprints, plan.embedding, hardware
         )
-        goals[model.id] = Goal(own, blueprint)
-    return Target(wishes.with_dormant(files.keys() - goals.keys()), goals, plan, embedding)
+    evicted = read.models.keys() - launch_specs.keys()
+    return TargetState(desired.with_deferred(evicted), launch_specs, plan)
 
 
 def plan_change(
-    wishes: Wishes, outlines: Mapping[str, Outline], embedding: EmbeddingModel | None, situation: Situation
+    desired: Wishes,
+    models: Mapping[str, ResolvedModel],
+    embedding: EmbeddingModel | None,
+    observed: ObservedState,
 ) -> Plan:
-    """Tries to shrink caches, then to evict on-demand models, and only then to move models that run."""
-    hardware, devices = wishes.loaded.config.hardware, situation.devices
-    afresh = {name: outline.to_plan(hardware) for name, outline in outlines.items()}
-    in_place = {
-        name: replace(model, standing=_standing(name, outlines[name], wishes, situation))
-        for name, model in afresh.items()
+    """Tries to shrink KV caches, then to evict on-demand models, and only then to move running models."""
+    hardware, current = desired.loaded.config.hardware, observed.current
+    placements = {
+        name: running.plan
+        for name, running in current.language_models.items()
+        if name in models and keeps_placement(running, models[name], hardware, observed.devices)
     }
-    adapting = [
-        name
-        for name, model in in_place.items()
-        if model.standing and model.standing.architecture.adapters != model.architecture.adapters
+    new_adapters = [
+        name for name, plan in placements.items() if plan.architecture.adapters != models[name].spec.adapters
     ]
-    evictable = [name for name in situation.evictable if name not in adapting]
-    if adapting and all(model.standing for model in in_place.values()):
-        # Adapters alone cost a model its workers only if the planner gave all their room to its context.
-        afresh = in_place | {name: afresh[name] for name in adapting if _context_is_cut(in_place[name])}
+    fixed = {}  # the placements that stay even if the models do not fit otherwise
+    if new_adapters and placements.keys() == models.keys():
+        # New LoRA adapters cost a model its workers only if its context took all the memory that they need.
+        fixed = {
+            name: plan
+            for name, plan in placements.items()
+            if not (name in new_adapters and _context_fills_memory(models[name], plan))
+        }
+    evictable = [name for name in observed.evictable if name not in new_adapters]
+    embedding_plan = current.plan.embedding if embedding == current.embedding else None
 
-    current = situation.current
-    seat = current.plan.embedding if embedding == current.embedding else None
+    def without(evicted: Collection[str], request: PlanRequest) -> PlanRequest:
+        return replace(request, models=[model for name, model in models.items() if name not in evicted])
 
-    def others(models: Mapping[str, ModelToPlan], evicted: Sequence[str]) -> list[ModelToPlan]:
-        return [model for name, model in models.items() if name not in evicted]
-
-    for models, standing in ((in_place, seat), (afresh, seat), (afresh, None)):
-        fits = partial(fit_together, devices=devices, embedding=embedding, standing_embedding=standing)
-        if fits(others(models, evictable)):
-            evicted = list(evictable)
+    base = PlanRequest((), observed.devices, embedding, hardware.link_route)
+    for kept, kept_embedding in ((placements, embedding_plan), (fixed, embedding_plan), (fixed, None)):
+        request = replace(base, current=kept, current_embedding=kept_embedding)
+        if fits(without(evictable, request)):
+            evicted = set(evictable)
             for name in reversed(evictable):
-                spared = [other for other in evicted if other != name]
-                evicted = spared if fits(others(models, spared)) else evicted
-            return make_plan(others(models, evicted), devices, embedding, standing)
-    return make_plan(others(afresh, evictable), devices, embedding)
+                if fits(without(evicted - {name}, request)):
+                    evicted.remove(name)
+            return make_plan(without(evicted, request))
+    return make_plan(without(evictable, request))
 
 
-def check_dormant_models(target: Target, names: Collection[str], devices: Sequence[Device]) -> None:
-    """Each of `names` must fit beside the file's residents, or its first request would be what finds out.
+def check_deferred_models(target: TargetState, names: Collection[str], devices: Sequence[Device]) -> None:
+    """Each of `names` must fit beside the config's start-up models, or only its first request would find out.
 
     What an admin loaded does not count, since it may have been meant to take their place.
     """
-    wishes, hardware = target.wishes, target.wishes.loaded.config.hardware
-    outlines = [goal.files.outline for name, goal in target.goals.items() if name not in wishes.admin_loads]
-    resident = [outline.to_plan(hardware) for outline in outlines if outline.settings.load == "startup"]
-    embedding = None if wishes.admin_embedding else target.embedding
-    for name in sorted(wishes.dormant.intersection(names)):
-        models = [*resident, read_outline(wishes.models[name], "config").to_plan(hardware)]
-        if not fit_together(models, devices, embedding, target.plan.embedding):
-            _require_fit(make_plan(models, devices, embedding, target.plan.embedding))
+    desired = target.desired
+    configured = [
+        spec.model for name, spec in target.language_models.items() if name not in desired.admin_loads
+    ]
+    resident = [model for model in configured if model.settings.load == "startup"]
+    embedding = None if EMBEDDING_KEY in desired.admin_loads else target.embedding
+    link_route = desired.loaded.config.hardware.link_route
+    for name in sorted(desired.deferred.intersection(names)):
+        models = [*resident, resolve_model(desired.models[name], "config")]
+        request = PlanRequest(models, devices, embedding, link_route, current_embedding=target.plan.embedding)
+        if not fits(request):
+            _require_fit(make_plan(request))
 
 
 def _require_fit(plan: Plan) -> None:
@@ -165,28 +168,10 @@ def _require_fit(plan: Plan) -> None:
         raise RefusedChangeError(f"the config does not fit, so nothing was loaded.\n{draw_plan(plan)}")
 
 
-def _standing(name: str, outline: Outline, wishes: Wishes, situation: Situation) -> ModelPlan | None:
-    """The model's running plan, if nothing that it rests on has changed."""
-    if (goal := situation.current.goals.get(name)) is None:
-        return None
-
-    def basis(outline: Outline, wishes: Wishes) -> Any:
-        hardware = wishes.loaded.config.hardware
-        settings = outline.settings.model_dump(exclude={*_KEYS_IN_PLACE, "lora"})
-        bare = without_adapters(outline.architecture)
-        return settings, outline.folder, bare, hardware.virtual_gpus, hardware.link_route
-
-    plan = goal.blueprint.plan
-    used = {identity(shard.device) for replica in plan.replicas for shard in replica.shards}
-    unchanged = basis(outline, wishes) == basis(goal.files.outline, situation.current.wishes)
-    return plan if unchanged and used <= set(map(identity, situation.devices)) else None
-
-
-def _context_is_cut(model: ModelToPlan) -> bool:
-    """Whether its running max_seq_len is what the room allowed, and not what it or its settings ask for."""
-    settings, plan = model.settings, model.standing
-    is_unset = not (settings.max_seq_len or settings.cache_size)
-    return is_unset and plan is not None and plan.limits.max_seq_len < plan.architecture.context_tokens
+def _context_fills_memory(model: ResolvedModel, plan: ModelPlan) -> bool:
+    """Whether the planner lowered an unset max_seq_len to what memory allowed."""
+    is_unset = not (model.settings.max_seq_len or model.settings.cache_size)
+    return is_unset and plan.limits.max_seq_len < plan.architecture.context_tokens
 
 
 def _spare_bytes(plan: Plan) -> dict[int, int]:

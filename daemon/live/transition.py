@@ -1,300 +1,304 @@
-"""From whatever runs to a target, replica by replica.
+"""Moves from whatever runs to a target, replica by replica. `diff` has decided which replicas stay.
 
-One rule gives every kind of swap: a new replica starts as soon as the ledger has room for it, and an old
-one is drained only when it stands in the way, or at the end. Going back is one more transition.
+One rule gives every kind of swap: a new replica starts as soon as there is memory for it, and an old one is
+drained only when it is in the way, or at the end. A rollback is one more transition.
 """
 
 import asyncio
 import logging
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Awaitable, Collection, Coroutine, Iterable
 from contextlib import suppress
 from copy import copy
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from backends.embeddings.embedder import Embedder
 from backends.errors import WorkerError
-from backends.launch import Blueprint
-from backends.model_entry import ModelEntry
+from backends.model_entry import PendingChange, RegistryEntry
 from backends.registry import ModelRegistry
-from backends.replica import Replica
 from backends.served_model import ServedModel
+from backends.serving.launch_spec import LaunchSpec
+from backends.serving.launcher import Launcher
+from backends.serving.model import ModelVersion
+from backends.serving.replica import BaseReplica, ReplicaState, Traffic
 from backends.workers.messages import Stage
-from daemon.live.embedder_change import EmbedderChange
-from daemon.live.ledger import Ledger
-from daemon.live.likeness import can_become, same_adapters, same_workers
-from daemon.live.target import Goal, Target
-from daemon.live.together import all_or_none, to_the_end
-from loaders.planning.plan import ReplicaPlan, identity
+from daemon.live.diff import diff_model
+from daemon.live.ledger import MemoryAccounting
+from daemon.live.target import TargetState
+from loaders.planning.plan import ReplicaPlan
 from loaders.planning.report import draw_plan
+
+_Version = ModelVersion[Any, Any]
+_Replica = BaseReplica[Any]
 
 _PROGRESS_INTERVAL_S = 5
 
 log = logging.getLogger(__name__)
 
 
-class _Arrival(NamedTuple):
-    model: ServedModel
-    place: int
+class _NewReplica(NamedTuple):
+    version: _Version
+    plan_index: int
     plan: ReplicaPlan
 
 
 class Transition:
-    """If it fails or is cancelled, it leaves every replica either running or gone."""
+    """If it fails or is cancelled, it leaves every replica either running or stopped."""
 
     def __init__(
         self,
+        target: TargetState,
         registry: ModelRegistry,
-        ledger: Ledger,
-        target: Target,
-        embedder: EmbedderChange,
+        memory: MemoryAccounting,
+        launcher: Launcher,
         may_fail: Collection[str],
         drain_timeout_s: float,
     ) -> None:
-        self._registry = registry
-        self._ledger = ledger
         self._target = target
-        self._embedder = embedder
+        self._registry = registry
+        self._memory = memory
+        self._launcher = launcher
         self._may_fail = may_fail
         self._drain_timeout_s = drain_timeout_s
-        self._arriving: list[_Arrival] = []
-        self._leaving: dict[Replica, ServedModel] = {}
-        self._resizing: dict[Replica, ReplicaPlan] = {}
-        self._adapting: dict[ServedModel, dict[Replica, ReplicaPlan]] = {}
+        self._keys: dict[_Version, str] = {}  # of the versions that the target runs
+        self._to_start: list[_NewReplica] = []
+        self._to_stop: dict[_Replica, _Version] = {}
+        self._to_resize: dict[_Replica, ReplicaPlan] = {}
+        self._to_change_adapters: dict[_Version, dict[_Replica, ReplicaPlan]] = {}
         self._failures: dict[str, str] = {}
 
     async def run(self) -> dict[str, str]:
-        """Returns the errors of the models that `may_fail` and did. Another's is raised."""
-        self._compare()
-        if self._arriving or self._resizing or self._adapting or self._embedder.arriving:
+        """Returns, by key, the errors of the models in `may_fail`. Any other model's error is raised."""
+        self._find_steps()
+        if self._to_start or self._to_resize or self._to_change_adapters:
             log.info("The plan:\n%s", draw_plan(self._target.plan))
-        await self._resize(shrinking=True)
-        if self._embedder.leaving and not self._has_room_for_all():
-            await self._embedder.retire()
-        # Those that give memory back go first.
-        for model in sorted(self._adapting, key=self._most_growth):
-            await self._change_adapters(model)
-        if not self._leaving or self._has_room_for_all():
-            await all_or_none([self._start_arrivals(), self._embedder.start()])
-        await self._start_arrivals()
-        await self._retire(list(self._leaving))
-        await self._embedder.start()
-        await self._embedder.retire()
-        await self._resize(shrinking=False)
-        return self._failures
-
-    async def _start_arrivals(self) -> None:
-        while self._arriving:
-            startable: list[_Arrival] = []
-            for arrival in self._arriving:
-                plans = [each.plan for each in (*startable, arrival)]
-                if not self._in_the_way(arrival) or self._has_room(plans):
-                    startable.append(arrival)
-            if startable:
+        # Steps that free memory come before those that take it.
+        await self._resize_caches(shrinking=True)
+        for version in sorted(self._to_change_adapters, key=self._max_growth_bytes):
+            await self._change_adapters(version)
+        while self._to_start:
+            if startable := self._startable():
                 await self._start(startable)
             else:
-                await self._retire(min(map(self._in_the_way, self._arriving), key=len))
+                await self._stop(min(map(self._in_the_way, self._to_start), key=len))
+        await self._stop(list(self._to_stop))
+        await self._resize_caches(shrinking=False)
+        return self._failures
 
-    def _compare(self) -> None:
-        """Applies what changes in place, and notes the rest."""
-        entries = {entry.id: entry for entry in self._registry.entries()}
-        for name, settings in self._target.wishes.models.items():
-            entries.setdefault(name, self._registry.new_entry(settings)).settings = settings
-        for name, entry in entries.items():
-            self._leaving |= {replica: model for model in entry.versions for replica in model.replicas}
-            if goal := self._target.goals.get(name):
-                self._match(entry, goal)
-        arriving = {arrival.model.id for arrival in self._arriving}
-        for name, entry in entries.items():
-            entry.leaving = name not in self._target.goals and bool(entry.replicas or entry.leaving)
-            entry.dormant |= name in self._target.wishes.dormant  # it is on offer while it drains, too
-            # Should the newcomer fail, the model that made way for it comes back.
-            entry.expected = name in arriving or (entry.leaving and bool(arriving))
-            entry.expected |= any(model in self._adapting for model in entry.versions)
-        self._registry.set_entries(list(entries.values()))
+    def _find_steps(self) -> None:
+        """Applies what changes in place, and tells each entry what will happen to it."""
+        target, registry = self._target, self._registry
+        known = {entry.id: entry.settings for entry in registry.entries()}
+        registry.set_models((known | target.desired.models).values())
+        entries = registry.all_entries()
+        for key, entry in entries.items():
+            self._to_stop |= {replica: version for version in entry.versions for replica in version.replicas}
+            if key in target.launch_specs:
+                self._find_model_steps(key, entry)
+        starting = {new.version for new in self._to_start}
+        loading = {self._keys[version] for version in (*starting, *self._to_change_adapters)}
+        for key, entry in entries.items():
+            entry.deferred |= key in target.desired.deferred  # so that it stays available while it drains
+            has_replicas = any(version.replicas for version in entry.versions)
+            if key in target.launch_specs or not (has_replicas or entry.leaving):
+                entry.change = PendingChange.LOADING if key in loading else PendingChange.NONE
+            elif any(new.task == old.task for new in starting for old in entry.versions):
+                entry.change = PendingChange.REPLACING
+            else:
+                entry.change = PendingChange.UNLOADING
 
-    def _match(self, entry: ModelEntry, goal: Goal) -> None:
-        wanted = goal.blueprint
-        model = next((each for each in entry.versions if _can_serve(each, wanted)), None)
-        model = model or ServedModel(wanted, goal.files.text, self._registry.announce, entry.totals)
-        if same_adapters(model.blueprint, wanted):
-            model.blueprint, model.text = wanted, goal.files.text
+    def _find_model_steps(self, key: str, entry: RegistryEntry[Any]) -> None:
+        wanted = self._target.launch_specs[key]
+        version, kept = diff_model(entry.versions, wanted)
+        if version is None:
+            version_type: type[_Version] = ServedModel if isinstance(wanted, LaunchSpec) else Embedder
+            version = version_type(wanted, self._launcher, entry.totals, self._registry.notify)
+        self._keys[version] = key
+        entry.id = version.id
+        entry.versions = [*(other for other in entry.versions if other is not version), version]
+        for index, plan in enumerate(wanted.plan.replicas):
+            if (replica := kept.get(index)) is None:
+                self._to_start.append(_NewReplica(version, index, plan))
+            else:
+                del self._to_stop[replica]
+                replica.index, replica.traffic = index, Traffic.ACTIVE
+        plans = {replica: wanted.plan.replicas[index] for index, replica in kept.items()}
+        if version.launch_spec.adapters == wanted.adapters:
+            version.launch_spec = wanted
+            self._to_resize |= {
+                replica: plan
+                for replica, plan in plans.items()
+                if plan.cache_tokens != replica.plan.cache_tokens
+            }
         else:
-            self._adapting[model] = {}
-        entry.versions = [*(other for other in entry.versions if other is not model), model]
-        for place, plan in enumerate(wanted.plan.replicas):
-            replica = next((each for each in model.replicas if can_become(each, plan)), None)
-            if replica is None:
-                self._arriving.append(_Arrival(model, place, plan))
-                continue
-            del self._leaving[replica]
-            replica.index, replica.open = place, True
-            if model in self._adapting:
-                self._adapting[model][replica] = plan
-            elif replica.plan.cache_tokens != plan.cache_tokens:
-                self._resizing[replica] = plan
-        for replica in model.replicas if model in self._adapting else ():
-            replica.open = False  # newcomers are meant for the new adapters
+            self._to_change_adapters[version] = plans
+            self._set_traffic(version.replicas, Traffic.DRAINING)  # new requests wait for the new adapters
 
-    def _has_room_for_all(self) -> bool:
-        """Whether the whole change fits beside what leaves."""
-        plan = self._target.plan
-        adapted = {replica: own for replicas in self._adapting.values() for replica, own in replicas.items()}
-        if self._strangers() or self._embedder.leaves_a_stranger:
-            return False
-        newcomers = [*(arrival.plan for arrival in self._arriving), *adapted.values()]
-        return self._ledger.has_room(newcomers, plan, self._embedder.arriving, replaced=adapted)
-
-    def _most_growth(self, model: ServedModel) -> int:
-        return max(max(_growth(replica, plan)) for replica, plan in self._adapting[model].items())
-
-    async def _change_adapters(self, model: ServedModel) -> None:
-        """Requests that were let in end under the adapters that they began with."""
-        plans, goal = self._adapting[model], self._target.goals[model.id]
-        devices = {index for plan in plans.values() for index in plan.device_indices}
-        if self._ledger.has_room(plans.values(), self._target.plan, replaced=plans):
-            devices.clear()
-        in_the_way = [
-            replica
-            for replica, owner in self._leaving.items()
-            if owner is model or devices & replica.plan.device_indices
-        ]
-        if in_the_way:
-            await self._retire(in_the_way)
-        with suppress(TimeoutError):
-            await asyncio.wait_for(all_or_none(map(model.drain, plans)), self._drain_timeout_s)
-
-        async def take_up(replica: Replica, plan: ReplicaPlan) -> None:
-            model.blueprint, model.text = goal.blueprint, goal.files.text
-            # By a new object, a replica that is restarting sees that it has something to take up.
-            await replica.resize_cache(copy(plan))
-
-        were_up = [replica for replica in plans if replica.up]
-        await to_the_end(take_up(replica, plan) for replica, plan in plans.items())
-        del self._adapting[model]
-        if model.id not in self._may_fail and not all(replica.up for replica in were_up):
-            raise WorkerError(" ".join(model.errors))
-        names = ", ".join(adapter.name for adapter in model.plan.architecture.adapters)
-        log.info("%s: the adapters are now %s.", model.id, names or "none")
-        self._open(plans)
-
-    def _has_room(self, plans: list[ReplicaPlan]) -> bool:
-        return not self._strangers() and self._ledger.has_room(plans, self._target.plan)
-
-    def _strangers(self) -> list[Replica]:
-        """Those on devices that were since redefined, which may overlap any of today's."""
-        known = {identity(entry.device) for entry in self._target.plan.devices}
-        return [
-            replica
-            for replica in self._leaving
-            if any(identity(shard.device) not in known for shard in replica.plan.shards)
-        ]
-
-    def _in_the_way(self, arrival: _Arrival) -> list[Replica]:
-        devices = arrival.plan.device_indices
-        return self._strangers() or [each for each in self._leaving if devices & each.plan.device_indices]
-
-    async def _resize(self, shrinking: bool) -> None:
-        chosen = {
+    async def _resize_caches(self, shrinking: bool) -> None:
+        plans = {
             replica: plan
-            for replica, plan in self._resizing.items()
+            for replica, plan in self._to_resize.items()
             if (plan.cache_tokens < replica.plan.cache_tokens) == shrinking
         }
-        for replica, plan in chosen.items():
-            del self._resizing[replica]
+        for replica, plan in plans.items():
+            del self._to_resize[replica]
             sizes = replica.plan.cache_tokens, plan.cache_tokens
-            log.info("%s: the cache goes from %d to %d tokens.", replica.name, *sizes)
-        await to_the_end(replica.resize_cache(plan) for replica, plan in chosen.items())
+            log.info("%s: the KV cache goes from %d to %d tokens.", replica.name, *sizes)
+        await _uninterrupted(replica.resize_cache(plan) for replica, plan in plans.items())
 
-    async def _start(self, arrivals: list[_Arrival]) -> None:
-        self._arriving = [arrival for arrival in self._arriving if arrival not in arrivals]
-        batches: dict[ServedModel, list[Replica]] = {}
-        for model, place, _ in arrivals:
-            batches.setdefault(model, []).append(model.add_replica(place))
+    def _max_growth_bytes(self, version: _Version) -> int:
+        return max(
+            new.planned_bytes - old.planned_bytes
+            for replica, plan in self._to_change_adapters[version].items()
+            for old, new in zip(replica.plan.shards, plan.shards, strict=True)
+        )
+
+    async def _change_adapters(self, version: _Version) -> None:
+        """Requests that were already accepted finish with the LoRA adapters that they began with."""
+        key, plans = self._keys[version], self._to_change_adapters[version]
+        crowded = {index for plan in plans.values() for index in plan.device_indices}
+        if self._memory.fits(plans.values(), self._target.plan, replaced=plans):
+            crowded.clear()
+        await self._stop(
+            [
+                old
+                for old, owner in self._to_stop.items()
+                if owner is version or crowded & old.plan.device_indices
+            ]
+        )
+        with suppress(TimeoutError):
+            await asyncio.wait_for(_all_or_none(map(version.drain, plans)), self._drain_timeout_s)
+
+        were_ready = [replica for replica in plans if replica.is_ready]
+        version.launch_spec = wanted = self._target.launch_specs[key]
+        # A replica that is restarting notices the change by the plan's identity, hence the copy.
+        await _uninterrupted(replica.resize_cache(copy(plan)) for replica, plan in plans.items())
+        del self._to_change_adapters[version]
+        if key not in self._may_fail and not all(replica.is_ready for replica in were_ready):
+            raise WorkerError(" ".join(version.errors))
+        names = ", ".join(adapter.name for adapter in wanted.adapters)
+        log.info("%s: the LoRA adapters are now %s.", version.id, names or "none")
+        self._set_traffic(plans, Traffic.ACTIVE)
+
+    def _startable(self) -> list[_NewReplica]:
+        startable: list[_NewReplica] = []
+        for new in self._to_start:
+            plans = [other.plan for other in (*startable, new)]
+            fits = not self._on_redefined_devices() and self._memory.fits(plans, self._target.plan)
+            if fits or not self._in_the_way(new):
+                startable.append(new)
+        return startable
+
+    def _in_the_way(self, new: _NewReplica) -> list[_Replica]:
+        sharing = [old for old in self._to_stop if new.plan.device_indices & old.plan.device_indices]
+        return self._on_redefined_devices() or sharing
+
+    def _on_redefined_devices(self) -> list[_Replica]:
+        """The old replicas on devices that the target no longer has, and that may overlap any that it has."""
+        has_device = self._target.plan.has_device
+        return [
+            old for old in self._to_stop if not all(has_device(shard.device) for shard in old.plan.shards)
+        ]
+
+    async def _start(self, startable: list[_NewReplica]) -> None:
+        self._to_start = [new for new in self._to_start if new not in startable]
+        batches: dict[_Version, list[_Replica]] = {}
+        for version, index, _ in startable:
+            batches.setdefault(version, []).append(version.add_replica(index))
         try:
-            await all_or_none(self._start_replicas(model, batch) for model, batch in batches.items())
+            await _all_or_none(self._start_batch(version, batch) for version, batch in batches.items())
         finally:
-            await to_the_end(
-                model.remove_replica(replica, f"{model.id} was not loaded.")
-                for model, batch in batches.items()
+            await _uninterrupted(
+                version.remove_replica(replica, f"{version.id} was not loaded.")
+                for version, batch in batches.items()
                 for replica in batch
-                if not (replica.up or replica.restarts or replica.recovering)
+                if replica in version.replicas and replica.state is ReplicaState.STARTING
             )
 
-    async def _start_replicas(self, model: ServedModel, batch: list[Replica]) -> None:
-        started_s = time.monotonic()
-        reporter = asyncio.create_task(_report_progress(model.id, batch))
+    async def _start_batch(self, version: _Version, batch: list[_Replica]) -> None:
+        started_s, key = time.monotonic(), self._keys[version]
+        reporter = asyncio.create_task(_log_progress(version.id, batch))
         try:
-            with model.totals.counting_load():
-                await all_or_none(replica.start() for replica in batch)
+            with version.totals.counting_load():
+                await _all_or_none(replica.start() for replica in batch)
         except WorkerError as error:
-            reason = f"{model.id}: {error}"
-            if model.id not in self._may_fail:
+            reason = f"{version.id}: {error}"
+            if key not in self._may_fail:
                 raise WorkerError(reason) from None
             log.error("%s", reason)
-            self._failures[model.id] = reason
-            self._arriving = [arrival for arrival in self._arriving if arrival.model is not model]
-            await to_the_end(model.remove_replica(replica, reason) for replica in model.replicas)
-            entry = self._registry.find(model.id)
-            entry.expected, entry.load_error = False, reason
-            self._registry.announce()
+            self._failures[key] = reason
+            self._to_start = [new for new in self._to_start if new.version is not version]
+            await _uninterrupted(version.remove_replica(replica, reason) for replica in version.replicas)
+            entry = self._registry.all_entries()[key]
+            entry.change, entry.load_error = PendingChange.NONE, reason
+            self._registry.notify()
             return
         finally:
             reporter.cancel()
-        name = batch[0].name if len(batch) == 1 else model.id
+        name = batch[0].name if len(batch) == 1 else version.id
         log.info("%s is ready after %.1f s.", name, time.monotonic() - started_s)
-        if model.max_seq_len < model.plan.limits.max_seq_len:
-            log.warning("%s: max_seq_len is lowered to the trimmed cache, %d.", name, model.max_seq_len)
-        if not self._leaving:
-            self._open(batch)
+        if isinstance(version, ServedModel) and version.max_seq_len < version.plan.limits.max_seq_len:
+            log.warning("%s: max_seq_len is lowered to the trimmed KV cache, %d.", name, version.max_seq_len)
+        if not any(old.task == version.task for old in self._to_stop.values()):
+            self._set_traffic(batch, Traffic.ACTIVE)
 
-    def _open(self, replicas: Iterable[Replica]) -> None:
-        for replica in replicas:
-            replica.open = True
-        self._registry.announce()
+    async def _stop(self, replicas: list[_Replica]) -> None:
+        """Their successors take over in the same instant, so clients go from old to new and never back."""
+        owners = {replica: self._to_stop.pop(replica) for replica in replicas}
+        tasks = {version.task for version in owners.values()}
+        self._set_traffic(replicas, Traffic.DRAINING)
+        for version in self._keys:
+            if version.task in tasks and version not in self._to_change_adapters:
+                staying = set(version.replicas) - self._to_stop.keys() - owners.keys()
+                self._set_traffic(staying, Traffic.ACTIVE)
+        await _all_or_none(self._drain_and_stop(replica, version) for replica, version in owners.items())
 
-    async def _retire(self, replicas: list[Replica]) -> None:
-        """The newcomers take over in the same instant, so that clients go from old to new and not back."""
-        for replica in replicas:
-            replica.open = False
-        models = (model for entry in self._registry.entries() for model in entry.versions)
-        everyone = (replica for model in models if model not in self._adapting for replica in model.replicas)
-        self._open(replica for replica in everyone if replica not in self._leaving)
-        await all_or_none(self._drain_and_stop(replica, self._leaving.pop(replica)) for replica in replicas)
-
-    async def _drain_and_stop(self, replica: Replica, model: ServedModel) -> None:
-        reason = f"{model.id} was unloaded before this request ended"
+    async def _drain_and_stop(self, replica: _Replica, version: _Version) -> None:
+        reason = f"{version.id} was unloaded before this request ended"
         reason += " (limits.drain_timeout_s)." if self._drain_timeout_s else "."
         try:
-            await asyncio.wait_for(model.drain(replica), self._drain_timeout_s)
+            await asyncio.wait_for(version.drain(replica), self._drain_timeout_s)
         except TimeoutError:
             if replica.load:
                 log.warning("%s is stopped with %d sequences unfinished.", replica.name, replica.load)
-        await to_the_end([model.remove_replica(replica, reason)])
-        log.info("%s on devices %s is unloaded.", model.id, sorted(replica.plan.device_indices))
+        await _uninterrupted([version.remove_replica(replica, reason)])
+        devices = " and ".join(shard.device.label for shard in replica.plan.shards)
+        log.info("%s is unloaded from %s.", version.id, devices)
+
+    def _set_traffic(self, replicas: Iterable[_Replica], traffic: Traffic) -> None:
+        for replica in replicas:
+            replica.traffic = traffic
+        self._registry.notify()
 
 
-def _can_serve(model: ServedModel, wanted: Blueprint) -> bool:
-    """Other adapters are worth taking up only in workers that stay."""
-    stays = any(can_become(replica, plan) for replica in model.replicas for plan in wanted.plan.replicas)
-    return same_workers(model.blueprint, wanted) and (stays or same_adapters(model.blueprint, wanted))
-
-
-def _growth(replica: Replica, plan: ReplicaPlan) -> list[int]:
-    """In bytes, for each shard."""
-    return [
-        new.planned_bytes - old.planned_bytes
-        for old, new in zip(replica.plan.shards, plan.shards, strict=True)
-    ]
-
-
-async def _report_progress(model_id: str, replicas: list[Replica]) -> None:
+async def _log_progress(model_id: str, replicas: list[_Replica]) -> None:
     while True:
         await asyncio.sleep(_PROGRESS_INTERVAL_S)
         parts = []
         for replica in replicas:
-            for worker in replica.launch.crew.workers:
-                stage = worker.heartbeat.stage
-                share = f" {replica.loaded_share:.0%}" if stage == Stage.WEIGHT_READING else ""
-                if stage != Stage.SERVING:
-                    parts.append(f"{stage}{share} on device {worker.device.index}")
-        log.info("%s is loading: %s.", model_id, ", ".join(parts) or "changing route")
+            for worker in replica.group.workers:
+                phase = worker.heartbeat.stage
+                percent = f" {replica.loaded_fraction:.0%}" if phase == Stage.WEIGHT_READING else ""
+                if phase != Stage.SERVING:
+                    parts.append(f"{phase}{percent} on {worker.device.label}")
+        log.info("%s is loading: %s.", model_id, ", ".join(parts) or "trying another transport")
+
+
+async def _all_or_none(work: Iterable[Coroutine[Any, Any, None]]) -> None:
+    """Runs these together. The first error cancels the rest, and is raised once they have ended."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            for coroutine in work:
+                group.create_task(coroutine)
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+
+
+async def _uninterrupted(work: Iterable[Awaitable[None]]) -> None:
+    """A cancellation waits for these, since half a stop or resize would leave the memory accounting wrong."""
+    together = asyncio.gather(*work)
+    try:
+        await asyncio.shield(together)
+    except asyncio.CancelledError:
+        await asyncio.wait([together])
+        raise

@@ -1,64 +1,77 @@
-"""Which models are wanted: the config's, as admin calls and demand have amended them. Pure data."""
+"""Which models are wanted: the config's, as admin calls and demand have changed them. It is pure data."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import PurePosixPath
 from typing import Any, Self
 
 from backends.errors import RefusedChangeError
+from backends.registry import EMBEDDING_KEY
 from daemon.config.load import LoadedConfig
 from daemon.config.requested import resolve_request
 from loaders.settings import SERVER_WIDE_KEYS, EmbeddingSettings, LoraChoice, ModelSettings
 
+AnySettings = ModelSettings | EmbeddingSettings
+
 
 @dataclass(frozen=True)
 class AdminLoad:
-    fields: Mapping[str, Any]
-    settings: ModelSettings
-    replaces_others: bool
+    settings: AnySettings
+    fields: Mapping[str, Any] | None = None  # the call's own; a reload lays them over the new config
+    replaces_others: bool = False
 
 
 @dataclass(frozen=True)
 class Wishes:
-    """All sets and mappings go by a model's id."""
+    """Every set and mapping goes by a model's key: a language model's id, or EMBEDDING_KEY."""
 
     loaded: LoadedConfig
     admin_loads: Mapping[str, AdminLoad] = field(default_factory=dict)
     templates: Mapping[str, str | None] = field(default_factory=dict)  # switched by an admin
     adapters: Mapping[str, tuple[LoraChoice, ...]] = field(default_factory=dict)  # set by an admin
     unloaded: frozenset[str] = frozenset()  # by an admin
-    displaced: frozenset[str] = frozenset()  # by an admin's load of another
-    dormant: frozenset[str] = frozenset()  # until their next request
+    replaced: frozenset[str] = frozenset()  # by an admin's load of another model
+    deferred: frozenset[str] = frozenset()  # until their next request
     failures: Mapping[str, str] = field(default_factory=dict)  # until the next reload or load
-    admin_embedding: EmbeddingSettings | None = None  # with no name in it, an admin's unload
-    embedding_failure: str | None = None
 
     @classmethod
     def at_start(cls, loaded: LoadedConfig) -> Self:
-        return cls(loaded, dormant=_on_demand(loaded.config.served_models))
+        return cls(loaded, deferred=_on_demand(loaded.config.served_models))
+
+    @property
+    def all_models(self) -> dict[str, AnySettings]:
+        """Every model that has a name here, whether or not it is to run."""
+        known: dict[str, AnySettings] = {**_by_id(self.loaded), EMBEDDING_KEY: self.loaded.config.embeddings}
+        known |= {key: load.settings for key, load in self.admin_loads.items()}
+        # A lone model that was replaced gives up its name, since clients of such a server send any name.
+        gone = frozenset() if self.loaded.config.has_models_list else self.replaced
+        return {
+            key: with_loras(settings, self.adapters[key])
+            if isinstance(settings, ModelSettings) and key in self.adapters
+            else settings
+            for key, settings in known.items()
+            if key not in gone and (isinstance(settings, ModelSettings) or settings.embedding_model_name)
+        }
 
     @property
     def models(self) -> dict[str, ModelSettings]:
-        """Every model that has a name here, whether or not it is to run."""
-        known = _by_id(self.loaded) | {name: load.settings for name, load in self.admin_loads.items()}
-        # A lone model that was replaced gives up its name, since clients of such a server send any.
-        gone = frozenset() if self.loaded.config.has_models_list else self.displaced
-        known |= {
-            name: with_loras(known[name], loras) for name, loras in self.adapters.items() if name in known
-        }
-        return {name: settings for name, settings in known.items() if name not in gone}
+        """The language models among `all_models`."""
+        return {key: model for key, model in self.all_models.items() if isinstance(model, ModelSettings)}
 
     @property
-    def embedding(self) -> EmbeddingSettings:
-        return self.admin_embedding or self.loaded.config.embeddings
+    def running(self) -> dict[str, AnySettings]:
+        stopped = self.unloaded | self.replaced | self.deferred | self.failures.keys()
+        return {key: settings for key, settings in self.all_models.items() if key not in stopped}
 
     @property
     def embeds(self) -> bool:
-        return self.embedding.embedding_model_name is not None and self.embedding_failure is None
+        return EMBEDDING_KEY in self.running
 
-    @property
-    def running(self) -> dict[str, ModelSettings]:
-        resting = self.unloaded | self.displaced | self.dormant | self.failures.keys()
-        return {name: settings for name, settings in self.models.items() if name not in resting}
+    def id_of(self, key: str) -> str:
+        """The id that clients see, which is empty for EMBEDDING_KEY while no embedding model is wanted."""
+        if isinstance(settings := self.all_models.get(key), EmbeddingSettings):
+            return PurePosixPath(settings.embedding_model_name or "").name
+        return key if settings else ""
 
     def settings_of(self, name: str) -> ModelSettings:
         if name not in (models := self.models):
@@ -66,53 +79,51 @@ class Wishes:
         return models[name]
 
     def with_file(self, loaded: LoadedConfig) -> Self:
-        """Whoever spoke last of a model decides: an edit undoes admin calls only where it touches them."""
+        """The latest word on a model wins: an edit undoes only the admin calls on models that it touches."""
         before, after = _by_id(self.loaded), _by_id(loaded)
         edited = {name for name in before | after if _own(before.get(name)) != _own(after.get(name))}
-        admin_loads = {
-            name: replace(load, settings=resolve_request(loaded, load.fields)[0])
-            for name, load in self.admin_loads.items()
-            if name not in edited and not (edited and load.replaces_others)
-        }
-        renewed = edited | (self.admin_loads.keys() - admin_loads.keys())
-        on_demand = _on_demand(after.values())
-        same_embeddings = loaded.config.embeddings == self.loaded.config.embeddings
+        undone = edited | {key for key, load in self.admin_loads.items() if edited and load.replaces_others}
+        if loaded.config.embeddings != self.loaded.config.embeddings:
+            undone.add(EMBEDDING_KEY)
         return replace(
             self,
             loaded=loaded,
-            admin_loads=admin_loads,
-            templates={name: choice for name, choice in self.templates.items() if name not in renewed},
-            adapters={name: loras for name, loras in self.adapters.items() if name not in renewed},
+            admin_loads={
+                key: replace(load, settings=resolve_request(loaded, load.fields)[0]) if load.fields else load
+                for key, load in _without(self.admin_loads, *undone).items()
+            },
+            templates=_without(self.templates, *undone),
+            adapters=_without(self.adapters, *undone),
             unloaded=self.unloaded - edited,
-            displaced=frozenset() if edited else self.displaced,
-            dormant=(self.dormant - renewed) | (on_demand - self.running.keys()),
+            replaced=frozenset() if edited else self.replaced,
+            deferred=(self.deferred - undone) | (_on_demand(after.values()) - self.running.keys()),
             failures={},
-            admin_embedding=self.admin_embedding if same_embeddings else None,
-            embedding_failure=None,
         )._checked()
 
     def with_load(self, fields: Mapping[str, Any], settings: ModelSettings, keep_others: bool) -> Self:
         name = settings.served_id
-        wishes = self if keep_others else self._without_others(name)
-        admin_loads = dict(wishes.admin_loads)
+        desired = self if keep_others else self._without_others(name)
+        admin_loads = dict(desired.admin_loads)
         # Asking for a model by name alone changes none of its settings. Two folders may share an id.
         known = self.models.get(name)
         as_configured = settings == resolve_request(self.loaded, _name_only(fields))[0]
         as_configured &= known is not None and known.model_name == settings.model_name
-        takes_back = name in admin_loads and _has_settings(fields)
-        if takes_back or not (name in self.running and as_configured):
+        overrides_earlier_load = name in admin_loads and _has_settings(fields)
+        if overrides_earlier_load or not (name in self.running and as_configured):
             replaced_before = name in admin_loads and admin_loads[name].replaces_others
-            admin_loads[name] = AdminLoad(fields, settings, replaced_before)
+            admin_loads[name] = AdminLoad(settings, fields, replaced_before)
         if _has_settings(fields) or not as_configured:
-            wishes = replace(
-                wishes, templates=_without(wishes.templates, name), adapters=_without(wishes.adapters, name)
+            desired = replace(
+                desired,
+                templates=_without(desired.templates, name),
+                adapters=_without(desired.adapters, name),
             )
         if name in admin_loads and not keep_others:
             admin_loads[name] = replace(admin_loads[name], replaces_others=True)
-        return replace(wishes.with_awake(name), admin_loads=admin_loads)._checked()
+        return replace(desired.with_running(name), admin_loads=admin_loads)._checked()
 
     def with_unload(self, name: str) -> Self:
-        wishes = replace(
+        desired = replace(
             self,
             admin_loads=_without(self.admin_loads, name),
             templates=_without(self.templates, name),
@@ -120,10 +131,10 @@ class Wishes:
             failures=_without(self.failures, name),
         )
         if (settings := _by_id(self.loaded).get(name)) is None:
-            return replace(wishes, dormant=self.dormant - {name})
+            return replace(desired, deferred=self.deferred - {name})
         if settings.load == "on_demand":
-            return wishes.with_dormant([name])
-        return replace(wishes, unloaded=self.unloaded | {name}, dormant=self.dormant - {name})
+            return desired.with_deferred([name])
+        return replace(desired, unloaded=self.unloaded | {name}, deferred=self.deferred - {name})
 
     def with_template(self, name: str, template: str | None) -> Self:
         self.settings_of(name)
@@ -134,30 +145,31 @@ class Wishes:
         return replace(self, adapters={**self.adapters, name: tuple(loras)})._checked()
 
     def with_embedding(self, settings: EmbeddingSettings) -> Self:
-        return replace(self, admin_embedding=settings, embedding_failure=None)
+        """Settings that name no model unload the embedding model."""
+        admin_loads = {**self.admin_loads, EMBEDDING_KEY: AdminLoad(settings)}
+        return replace(self.with_running(EMBEDDING_KEY), admin_loads=admin_loads)
 
-    def with_dormant(self, names: Iterable[str]) -> Self:
-        return replace(self, dormant=self.dormant.union(names))
+    def with_deferred(self, names: Iterable[str]) -> Self:
+        return replace(self, deferred=self.deferred.union(names))
 
-    def with_awake(self, name: str) -> Self:
+    def with_running(self, key: str) -> Self:
         return replace(
             self,
-            unloaded=self.unloaded - {name},
-            displaced=self.displaced - {name},
-            dormant=self.dormant - {name},
-            failures=_without(self.failures, name),
+            unloaded=self.unloaded - {key},
+            replaced=self.replaced - {key},
+            deferred=self.deferred - {key},
+            failures=_without(self.failures, key),
         )
 
-    def with_failures(self, failures: Mapping[str, str], of_embedding: str | None = None) -> Self:
-        embedding_failure = of_embedding or self.embedding_failure
-        return replace(self, failures={**self.failures, **failures}, embedding_failure=embedding_failure)
+    def with_failures(self, failures: Mapping[str, str]) -> Self:
+        return replace(self, failures={**self.failures, **failures})
 
     def _without_others(self, kept: str) -> Self:
-        wishes = self
+        desired = self
         for name in self.models.keys() - {kept} - self.unloaded:
-            wishes = wishes.with_unload(name)
+            desired = desired.with_unload(name)
         return replace(
-            wishes, unloaded=self.unloaded, displaced=self.displaced | (wishes.unloaded - self.unloaded)
+            desired, unloaded=self.unloaded, replaced=self.replaced | (desired.unloaded - self.unloaded)
         )
 
     def _checked(self) -> Self:
@@ -205,9 +217,9 @@ def _name_only(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _has_settings(fields: Mapping[str, Any]) -> bool:
-    """Clients send null, "", [] or 0 for an empty box."""
+    """Clients send null, "", [] or 0 for a form field that was left empty."""
     return any(fields[key] or fields[key] is False for key in fields.keys() - _name_only(fields).keys())
 
 
-def _without(mapping: Mapping[str, Any], name: str) -> dict[str, Any]:
-    return {key: value for key, value in mapping.items() if key != name}
+def _without(mapping: Mapping[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: value for key, value in mapping.items() if key not in keys}

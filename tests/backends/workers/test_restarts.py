@@ -4,6 +4,7 @@ import psutil
 import pytest
 
 from tests.support.daemon import running_daemon
+from tests.support.live import load
 from tests.support.serving import greedy, model_status, virtual_cpus, wait_for, wait_for_state
 
 
@@ -16,6 +17,7 @@ def test_a_restart_that_the_system_refuses_is_tried_again(tmp_path, tiny_folder)
         shutil.rmtree(scratch)
         psutil.Process(model_status(daemon)["workers"][0]["pid"]).kill()
         wait_for(lambda: "No such file" in (model_status(daemon)["error"] or ""))
+        assert "No such file" in load(daemon, str(tiny_folder))  # its workers are kept, but they are down
         scratch.mkdir()
         wait_for_state(daemon, "ready")
         assert greedy(daemon, [5, 6, 7], 4)["text"] == before

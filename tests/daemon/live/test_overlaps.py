@@ -56,7 +56,7 @@ def test_a_save_that_is_taken_back_stays_so_even_if_it_is_slow_to_read(tmp_path)
         reloader = Reloader(reconciler := Reconciler(read()), read)
         await reloader.start_up()
         write(True)
-        reloader.begin(asked_for=False)
+        reloader.begin(explicit=False)
         await asyncio.to_thread(has_read.wait)
         write(False)
         await reloader.reload()
@@ -64,7 +64,7 @@ def test_a_save_that_is_taken_back_stays_so_even_if_it_is_slow_to_read(tmp_path)
         while reloader.status.applying:
             await asyncio.sleep(0.01)
         await reconciler.stop()
-        return reconciler.current.wishes.loaded.config.logging.log_prompt
+        return reconciler.current.desired.loaded.config.logging.log_prompt
 
     assert asyncio.run(scenario()) is False
 
@@ -143,7 +143,7 @@ def test_a_cache_grows_even_if_its_worker_is_restarting_just_then(tmp_path, mode
 def test_a_start_up_that_was_cut_short_for_nothing_is_not_ready(tmp_path, model_dir):
     (path := tmp_path / "config.yml").write_text(json.dumps(single(str(model_dir), 1)))
 
-    def refuse(wishes):
+    def refuse(desired):
         raise RefusedChangeError("no")
 
     async def scenario():

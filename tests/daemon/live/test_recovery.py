@@ -78,12 +78,11 @@ def test_restarts_back_off_and_requests_do_not_wait_for_a_lost_cause(tmp_path, m
         assert "Restarting in 0.5 s" in daemon.log() and "Restarting in 1 s" in daemon.log()
         status, body = refusal(lambda: ask(daemon))
         assert status == 503 and "weight reading failed" in body
-        shutil.copytree(model_dir / "broken", folder)
-        assert "failed on device 0" in load(daemon, "a")
-        shutil.rmtree(folder)
         away.rename(folder)
         wait_for_state(daemon, "ready")
         assert ask(daemon) == "a"
+        shutil.copytree(model_dir / "broken", folder, dirs_exist_ok=True)
+        assert "failed on device 0" in load(daemon, "a")
 
 
 @pytest.mark.slow

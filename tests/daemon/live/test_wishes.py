@@ -22,76 +22,76 @@ def file(tmp_path, model_dir):
     return write
 
 
-def load(wishes, name, keep_others=False, **fields):
+def load(desired, name, keep_others=False, **fields):
     fields["model_name"] = name
-    return wishes.with_load(fields, resolve_request(wishes.loaded, fields)[0], keep_others)
+    return desired.with_load(fields, resolve_request(desired.loaded, fields)[0], keep_others)
 
 
 def test_a_replacing_load_holds_until_a_model_in_the_file_is_edited(file):
-    wishes = load(Wishes.at_start(file({"model_name": "a", "gpu_split": [3]})), "b")
-    assert list(wishes.models) == ["b"] and wishes.running["b"].gpu_split == (3,)
+    desired = load(Wishes.at_start(file({"model_name": "a", "gpu_split": [3]})), "b")
+    assert list(desired.models) == ["b"] and desired.running["b"].gpu_split == (3,)
     same_models = file(
         {"model_name": "a", "gpu_split": [3], "use_dummy_models": True}, logging={"log_prompt": True}
     )
-    assert list(wishes.with_file(same_models).running) == ["b"]
-    assert list(wishes.with_file(file({"model_name": "a", "gpu_split": [4]})).running) == ["a"]
+    assert list(desired.with_file(same_models).running) == ["b"]
+    assert list(desired.with_file(file({"model_name": "a", "gpu_split": [4]})).running) == ["a"]
 
 
 def test_a_loaded_model_follows_what_it_inherits_and_keeps_what_it_was_given(file):
-    wishes = load(Wishes.at_start(file({"chunk_size": 64})), "b", max_seq_len=100)
-    (settings,) = wishes.with_file(file({"chunk_size": 32, "max_seq_len": 200})).running.values()
+    desired = load(Wishes.at_start(file({"chunk_size": 64})), "b", max_seq_len=100)
+    (settings,) = desired.with_file(file({"chunk_size": 32, "max_seq_len": 200})).running.values()
     assert (settings.chunk_size, settings.max_seq_len) == (32, 100)
-    assert load(wishes, "b").running["b"].max_seq_len == 100
-    assert load(wishes, "b", max_seq_len=50).running["b"].max_seq_len == 50
+    assert load(desired, "b").running["b"].max_seq_len == 100
+    assert load(desired, "b", max_seq_len=50).running["b"].max_seq_len == 50
 
 
 def test_an_unload_an_addition_and_a_template_hold_until_that_model_is_edited(file):
     a, b = {"model_name": "a"}, {"model_name": "b"}
-    wishes = load(Wishes.at_start(file(models=[a, b])), "c", keep_others=True)
-    wishes = wishes.with_unload("a").with_template("b", "chatml")
-    assert list(wishes.running) == ["b", "c"] and "a" in wishes.models
+    desired = load(Wishes.at_start(file(models=[a, b])), "c", keep_others=True)
+    desired = desired.with_unload("a").with_template("b", "chatml")
+    assert list(desired.running) == ["b", "c"] and "a" in desired.models
 
-    edited_b = wishes.with_file(file(models=[a, b | {"chunk_size": 8}]))
+    edited_b = desired.with_file(file(models=[a, b | {"chunk_size": 8}]))
     assert list(edited_b.running) == ["b", "c"] and edited_b.templates == {}
-    edited_a = wishes.with_file(file(models=[a | {"chunk_size": 8}, b]))
+    edited_a = desired.with_file(file(models=[a | {"chunk_size": 8}, b]))
     assert list(edited_a.running) == ["a", "b", "c"] and edited_a.templates == {"b": "chatml"}
 
 
 def test_on_demand_models_stay_on_offer_and_an_edit_neither_wakes_nor_unloads_them(file):
     models = [{"model_name": "a"}, {"model_name": "b"}]
-    wishes = Wishes.at_start(file({"load": "on_demand"}, models=models)).with_awake("a")
-    assert list(wishes.with_file(file({"load": "on_demand", "chunk_size": 8}, models=models)).running) == [
+    desired = Wishes.at_start(file({"load": "on_demand"}, models=models)).with_running("a")
+    assert list(desired.with_file(file({"load": "on_demand", "chunk_size": 8}, models=models)).running) == [
         "a"
     ]
-    assert list(wishes.with_file(file(models=models)).running) == ["a", "b"]
-    assert load(wishes, "c").dormant == wishes.with_unload("a").dormant == {"a", "b"}
+    assert list(desired.with_file(file(models=models)).running) == ["a", "b"]
+    assert load(desired, "c").deferred == desired.with_unload("a").deferred == {"a", "b"}
 
 
 def test_two_models_never_share_a_name(file):
-    wishes = Wishes.at_start(file(models=[{"model_name": "a", "aliases": ["chat"]}]))
+    desired = Wishes.at_start(file(models=[{"model_name": "a", "aliases": ["chat"]}]))
     with pytest.raises(RefusedChangeError, match="both answer to 'chat'"):
-        load(wishes, "b", keep_others=True, aliases=["chat"])
+        load(desired, "b", keep_others=True, aliases=["chat"])
 
 
 def test_a_load_may_go_back_to_the_value_of_the_config(file):
-    wishes = load(Wishes.at_start(file({"model_name": "a", "max_seq_len": 200})), "a", max_seq_len=100)
-    assert load(wishes, "a", max_seq_len=0, gpu_split=[], id=None).running["a"].max_seq_len == 100
-    assert load(wishes, "a", max_seq_len=200).running["a"].max_seq_len == 200
+    desired = load(Wishes.at_start(file({"model_name": "a", "max_seq_len": 200})), "a", max_seq_len=100)
+    assert load(desired, "a", max_seq_len=0, gpu_split=[], id=None).running["a"].max_seq_len == 100
+    assert load(desired, "a", max_seq_len=200).running["a"].max_seq_len == 200
 
 
 def test_another_folder_of_the_same_name_is_another_model(file, tmp_path, model_dir):
     for run in ("old", "new"):
         (tmp_path / run).symlink_to(model_dir)
-    wishes = Wishes.at_start(file({"model_dir": str(tmp_path), "model_name": "old/a"}))
-    after = load(wishes.with_adapters("a", [LoraChoice(name="red")]), "new/a").running["a"]
+    desired = Wishes.at_start(file({"model_dir": str(tmp_path), "model_name": "old/a"}))
+    after = load(desired.with_adapters("a", [LoraChoice(name="red")]), "new/a").running["a"]
     assert (after.model_name, after.lora.loras) == ("new/a", ())
 
 
 def test_adapters_and_a_template_outlast_a_load_by_name_but_not_one_with_settings(file):
     red = (LoraChoice(name="red"),)
     start = Wishes.at_start(file({"model_name": "a"}))
-    for before in (start, start.with_unload("a"), start.with_dormant("a"), start.with_failures({"a": "no"})):
-        wishes = before.with_adapters("a", red).with_template("a", "chatml")
-        by_name, in_full = load(wishes, "a"), load(wishes, "a", lora={"loras": []})
+    for before in (start, start.with_unload("a"), start.with_deferred("a"), start.with_failures({"a": "no"})):
+        desired = before.with_adapters("a", red).with_template("a", "chatml")
+        by_name, in_full = load(desired, "a"), load(desired, "a", lora={"loras": []})
         assert (by_name.running["a"].lora.loras, by_name.templates) == (red, {"a": "chatml"})
         assert (in_full.running["a"].lora.loras, in_full.templates) == ((), {})

@@ -1,0 +1,78 @@
+"""One version of a model, whatever its task: the replicas that give the same answers."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, ClassVar, Generic, Literal, TypeVar
+
+from backends.serving.launcher import Launcher
+from backends.serving.replica import BaseReplica, LaunchSpecT
+from backends.totals import ModelTotals
+
+ReplicaT = TypeVar("ReplicaT", bound=BaseReplica[Any])
+
+_DRAIN_POLL_S = 0.02
+
+
+class ModelVersion(Generic[LaunchSpecT, ReplicaT]):
+    """`launch_spec` may be replaced while the model serves, by one that needs the same workers."""
+
+    task: ClassVar[Literal["generate", "embed"]]
+    replica_type: type[ReplicaT]
+
+    def __init__(
+        self, launch_spec: LaunchSpecT, launcher: Launcher, totals: ModelTotals, on_change: Callable[[], None]
+    ) -> None:
+        self.launch_spec = launch_spec
+        self.id = launch_spec.plan.id
+        self.totals = totals
+        self.replicas: list[ReplicaT] = []
+        self._launcher = launcher
+        self._on_change = on_change
+        self._unloaded_reason = f"{self.id} is not loaded."
+
+    @property
+    def is_serving(self) -> bool:
+        return any(replica.is_serving for replica in self.replicas)
+
+    @property
+    def num_pending(self) -> int:
+        """How many requests it has accepted and not yet given to a replica."""
+        return 0
+
+    @property
+    def load(self) -> int:
+        return self.num_pending + sum(replica.load for replica in self.replicas)
+
+    @property
+    def loaded_fraction(self) -> float:
+        """The fraction that has been read of the weights of all the replicas in its plan."""
+        fractions = (1.0 if replica.is_ready else replica.loaded_fraction for replica in self.replicas)
+        return min(1.0, sum(fractions) / len(self.launch_spec.plan.replicas))
+
+    @property
+    def errors(self) -> list[str]:
+        return [replica.error for replica in self.replicas if replica.error]
+
+    def add_replica(self, index: int) -> ReplicaT:
+        """`index` is the replica's position in the plan. The caller starts it."""
+        replica = self.replica_type(
+            lambda: self.launch_spec, index, self._launcher, self.totals, self._on_replica_change
+        )
+        self._set_replicas([*self.replicas, replica])
+        return replica
+
+    async def drain(self, replica: ReplicaT) -> None:
+        """Returns once no request depends on a draining replica."""
+        while replica.load or (self.num_pending and not self.is_serving):
+            await asyncio.sleep(_DRAIN_POLL_S)
+
+    async def remove_replica(self, replica: ReplicaT, reason: str) -> None:
+        self._unloaded_reason = reason
+        await replica.stop(reason)
+        self._set_replicas([other for other in self.replicas if other is not replica])
+
+    def _set_replicas(self, replicas: list[ReplicaT]) -> None:
+        self.replicas = replicas
+
+    def _on_replica_change(self) -> None:
+        self._on_change()

@@ -1,0 +1,29 @@
+"""An embedding model that is served without a daemon."""
+
+from contextlib import asynccontextmanager
+
+from backends.embeddings.embedder import Embedder
+from backends.serving.launch_spec import EmbeddingLaunchSpec
+from backends.serving.launcher import ProcessLauncher
+from backends.totals import ModelTotals
+from loaders.devices.device import Device
+from loaders.fingerprint import take_fingerprint
+from loaders.planning.plan import EmbeddingPlan
+from loaders.settings import HardwareSettings
+
+CPU = Device(index=0, kind="cpu", name="CPU", total_bytes=2**34, free_bytes=2**34)
+
+
+@asynccontextmanager
+async def running_embedder(model, device=CPU, **hardware):
+    plan = EmbeddingPlan(model.id, device, model.planned_bytes(device), model.weights_bytes)
+    launch_spec = EmbeddingLaunchSpec(
+        model, (take_fingerprint(model.folder),), plan, HardwareSettings(**hardware)
+    )
+    embedder = Embedder(launch_spec, ProcessLauncher(), ModelTotals(), lambda: None)
+    replica = embedder.add_replica(0)
+    try:
+        await replica.start()
+        yield embedder
+    finally:
+        await embedder.remove_replica(replica, f"{model.id} is not loaded.")

@@ -1,4 +1,4 @@
-"""What a caller asks of an engine, and what comes back. These cross the process boundary as msgpack."""
+"""The requests that an engine takes, and the outputs and statistics that it sends back."""
 
 from typing import Literal
 
@@ -15,7 +15,7 @@ NO_ADAPTER = ""
 
 
 class Guidance(msgspec.Struct, frozen=True):
-    """Classifier-free: away from what the model would write after the negative prompt."""
+    """Classifier-free guidance steers away from what the model would write after the negative prompt."""
 
     scale: float
     negative_prompt: list[int]  # not empty
@@ -29,15 +29,15 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True):
     """
 
     prompt: list[int]
-    max_tokens: int  # 0 only reads the prompt
+    max_tokens: int  # 0 runs only the prefill
     sampling: Sampling = Sampling()
     stop_token_ids: frozenset[int] = frozenset()
-    min_tokens: int = 0  # stop tokens cannot be drawn before this many
+    min_tokens: int = 0  # stop tokens are banned until this many tokens were sampled
     top_logprobs: int | None = None  # None reports no logprobs; 0 only those of the chosen tokens
     score_prompt: bool = False  # also report the prompt's logprobs; needs `top_logprobs`
     rules: Rules | None = None
     guidance: Guidance | None = None
-    adapter: str | None = None  # one by name, or NO_ADAPTER; None takes all that are active
+    adapter: str | None = None  # a LoRA adapter's name, or the empty name; None applies all active ones
     pooling: Pooling | None = None  # report the prompt's last hidden states; needs `max_tokens` of 0
 
 
@@ -45,11 +45,11 @@ class Logprobs(msgspec.Struct, frozen=True, array_like=True):
     """The model's own log-probabilities at one position, before temperature and filters."""
 
     chosen: float
-    top: list[tuple[int, float]]  # (token id, logprob), likeliest first
+    top: list[tuple[int, float]]  # (token id, logprob), most likely first
 
 
 class Output(msgspec.Struct, array_like=True, omit_defaults=True):
-    """One step's news of one sequence."""
+    """One token of one sequence."""
 
     sequence_id: int
     token_id: int | None  # None only when `max_tokens` is 0; a stop token is reported like any other
@@ -57,16 +57,16 @@ class Output(msgspec.Struct, array_like=True, omit_defaults=True):
     logprobs: Logprobs | None = None
     cached_tokens: int = 0  # on the first output: prompt tokens that came from the prefix cache
     prompt_logprobs: list[Logprobs] | None = None  # on the first output: for prompt[1:]
-    embedding: bytes | None = None  # of a pooled prompt: float32, of length 1
+    embedding: bytes | None = None  # of a pooled prompt: a unit vector in float32
 
 
 class EngineStats(msgspec.Struct, frozen=True, array_like=True):
     running: int = 0
     waiting: int = 0
     used_pages: int = 0
-    promised_pages: int = 0  # what all that run or wait would hold at their max_tokens
+    promised_pages: int = 0  # what all running and waiting sequences would use at their max_tokens
     preemptions: int = 0  # this and those below count from the engine's start
-    reused_tokens: int = 0
+    reused_tokens: int = 0  # prefix cache hits
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     work: Work = msgspec.field(default_factory=Work)

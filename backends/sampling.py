@@ -1,4 +1,4 @@
-"""How a request's tokens are picked. This crosses the process boundary as msgpack."""
+"""A request's sampling parameters."""
 
 from array import array
 from collections.abc import Iterable
@@ -9,10 +9,10 @@ LONGEST_DRY_MATCH = 50  # tokens; a longer repeat counts as this long
 
 
 class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
-    """How to pick each token. The defaults leave the model's distribution as it is.
+    """The defaults leave the model's distribution unchanged.
 
     The order is: bias, penalties, DRY, bans, smoothing, temperature, top-k, top-p, top-a, min-p, tail-free,
-    typical, last or dynamic temperature, XTC. A greedy draw stops after the bans.
+    typical, last or dynamic temperature, XTC. Greedy sampling stops after the bans.
     """
 
     temperature: float = 1.0  # 0 is greedy
@@ -23,7 +23,7 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
     frequency_penalty: float = 0.0  # these two see the output only, as at OpenAI
     presence_penalty: float = 0.0
     logit_bias: dict[int, float] = {}
-    seed: int = 0  # 0 <= seed < 2**64; a draw depends only on the seed and the token's position
+    seed: int = 0  # 0 <= seed < 2**64; a sample depends only on the seed and the token's position
 
     penalty_range: int = 0  # the latest tokens that the three penalties see; 0 is all
     repetition_decay: int = 0  # tokens before those, over which the penalties fade
@@ -33,43 +33,43 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
     dry_range: int = 0  # 0 is all
     dry_breakers: tuple[int, ...] = ()
     banned_tokens: frozenset[int] = frozenset()
-    allowed_tokens: tuple[int, ...] = ()  # none is all
+    allowed_tokens: tuple[int, ...] = ()  # empty allows all
 
     smoothing_factor: float = 0.0
     top_a: float = 0.0
     tfs: float = 1.0
     typical: float = 1.0
     temperature_last: bool = False
-    min_temperature: float = 1.0  # the temperature is dynamic if this is below the next
+    min_temperature: float = 1.0  # the temperature is dynamic if this is below max_temperature
     max_temperature: float = 1.0
     temperature_exponent: float = 1.0
     xtc_probability: float = 0.0
     xtc_threshold: float = 0.1
-    xtc_spared: bytes = b""  # from `pack_ids`: there are thousands, and each choice carries a copy
+    xtc_spared: bytes = b""  # packed by `pack_ids`, because each choice carries thousands of them
 
     def __repr__(self) -> str:
-        """For the log: what differs from the defaults, less the list that no client sent."""
-        usual = Sampling()
+        """Shows the values that differ from the defaults, except `xtc_spared`, which no client sends."""
+        defaults = Sampling()
         shown = (name for name in self.__struct_fields__ if name != "xtc_spared")
-        changed = (name for name in shown if getattr(self, name) != getattr(usual, name))
-        return f"Sampling({', '.join(f'{name}={getattr(self, name)!r}' for name in changed)})"
+        changed = (name for name in shown if getattr(self, name) != getattr(defaults, name))
+        return f"SamplingParams({', '.join(f'{name}={getattr(self, name)!r}' for name in changed)})"
 
     @property
-    def penalizes(self) -> bool:
+    def has_penalties(self) -> bool:
         return self.repetition_penalty != 1 or self.frequency_penalty != 0 or self.presence_penalty != 0
 
     @property
-    def reads_history(self) -> bool:
-        """Whether a draw needs every earlier token on the host, so that its step cannot run ahead."""
-        return self.dry_multiplier > 0 or (self.penalty_range > 0 and self.penalizes)
+    def needs_host_history(self) -> bool:
+        """Whether sampling must wait until the previous token has reached the host."""
+        return self.dry_multiplier > 0 or (self.penalty_range > 0 and self.has_penalties)
 
     @property
     def has_dynamic_temperature(self) -> bool:
         return self.min_temperature < self.max_temperature
 
     @property
-    def reshapes(self) -> bool:
-        """Whether every draw takes more than the sampling kernel offers. XTC does so only by chance."""
+    def needs_warpers(self) -> bool:
+        """Whether every token needs more than the sampling kernel offers. XTC applies only to some."""
         return (
             self.smoothing_factor > 0
             or self.top_a > 0
@@ -84,8 +84,8 @@ def pack_ids(ids: Iterable[int]) -> bytes:
     return array("i", ids).tobytes()
 
 
-def costliest_sampling() -> Sampling:
-    """Every sampler on. The penalties have no range, since they take the most memory without one."""
+def worst_case_params() -> Sampling:
+    """Turns every sampler on. The penalties have no range, since they need the most memory that way."""
     return Sampling(
         temperature=0.9,
         top_k=2,

@@ -1,8 +1,8 @@
-"""How many guesses hold for SmolLM2-360M: those of SmolLM2-135M, and those from n-grams.
+"""Measures SmolLM2-360M's acceptance rate for drafts from SmolLM2-135M and from n-grams.
 
     python -m scripts.acceptance
 
-It runs on the CPU, and guesses four tokens at every step, whether or not that pays.
+It runs on the CPU, and drafts four tokens at every step, whether or not that pays.
 """
 
 from typing import Literal
@@ -54,8 +54,8 @@ def main() -> None:
         outputs, stats = generate(model, requests, draft=source)
         tokens = sum(map(len, outputs))
         name, per_step = "n-grams" if source == "ngram" else "135M", tokens / (tokens - stats.accepted_tokens)
-        held = f"{stats.accepted_tokens} of {stats.drafted_tokens} guesses held"
-        print(f"{name} at temperature {temperature}: {held}; {per_step:.2f} tokens a step")
+        accepted = f"{stats.accepted_tokens} of {stats.drafted_tokens} draft tokens accepted"
+        print(f"{name} at temperature {temperature}: {accepted}; {per_step:.2f} tokens a step")
 
 
 if __name__ == "__main__":

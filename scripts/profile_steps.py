@@ -15,9 +15,9 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from backends.engine.engine import Engine
-from backends.engine.graphs import graph_sizes
-from backends.engine.runner import Runner
+from backends.engine.runner import ModelRunner, cuda_graph_sizes
 from backends.engine.scheduler import Scheduler
+from backends.engine.sequence import Sequence
 from backends.links.group import Group, Links
 from backends.matrices.reader import MatrixReader
 from backends.matrices.stored import StoredTensors
@@ -35,11 +35,11 @@ from loaders.planning.plan import EngineLimits, Shard, pages_for
 from loaders.settings import HardwareSettings, ModelSettings
 
 LIMITS = EngineLimits(max_seq_len=8192, max_batch_size=256, chunk_size=ModelSettings().chunk_size)
-CACHE_PAGES = pages_for(220_000)
+CACHE_BLOCKS = pages_for(220_000)
 LISTED_KERNELS = 16
 
 
-def load_runner(folder: Path) -> Runner:
+def load_runner(folder: Path) -> ModelRunner:
     card, architecture = read_inventory(HardwareSettings())[0], read_architecture(folder)
     torch.backends.cuda.preferred_blas_library("cublaslt")  # as a worker's environment does
     stored = StoredTensors(
@@ -50,46 +50,46 @@ def load_runner(folder: Path) -> Runner:
         architecture, shard, MatrixReader(stored, torch.bfloat16, lambda _: None)
     ).read_shard()
     model = Transformer(architecture, [shard], weights, *choose_kernels(card), Group(), lambda: None)
-    runner = Runner(model, Links(), LIMITS, CACHE_PAGES, graph_sizes(LIMITS.max_batch_size))
-    runner.capture_graphs(rehearse=True)
+    runner = ModelRunner(model, Links(), LIMITS, CACHE_BLOCKS, cuda_graph_sizes(LIMITS.max_batch_size))
+    runner.capture_graphs(warm_up=True)
     return runner
 
 
-def run(runner: Runner, workload: Workload, output_tokens: int) -> None:
-    engine = Engine(Scheduler(LIMITS, CACHE_PAGES), runner, lambda step: None, stages=1, overlap=True)
+def run(runner: ModelRunner, workload: Workload, output_tokens: int) -> None:
+    engine = Engine(Scheduler(LIMITS, CACHE_BLOCKS), runner, lambda step: None, stages=1, overlap=True)
     sampling = Sampling(SAMPLING["temperature"], top_p=SAMPLING["top_p"]) if workload.sampled else Sampling(0)
     for number in range(workload.requests):
         prompt = random.choices(PROMPT_IDS, k=workload.prompt_tokens)
-        engine.scheduler.add(number, Request(prompt, output_tokens, sampling))
+        engine.scheduler.add(Sequence(number, Request(prompt, output_tokens, sampling)))
     while engine.busy:
         engine.advance()
 
 
-def busy_share(runner: Runner, workload: Workload) -> float:
-    """By CUDA events around each step, since the profiler itself stalls the host in a long run."""
+def busy_fraction(runner: ModelRunner, workload: Workload) -> float:
+    """Uses CUDA events around each step, since the profiler itself stalls the host in a long run."""
     marks: list[torch.cuda.Event] = []
-    launch = Engine._launch
+    execute = Engine._execute
 
     def mark() -> None:
         marks.append(torch.cuda.Event(enable_timing=True))  # type: ignore[no-untyped-call]
         marks[-1].record()
 
-    def marked_launch(*arguments: Any) -> Any:
+    def marked_execute(*arguments: Any) -> Any:
         mark()
-        readout = launch(*arguments)
+        output = execute(*arguments)
         mark()
-        return readout
+        return output
 
-    with mock.patch.object(Engine, "_launch", marked_launch):
+    with mock.patch.object(Engine, "_execute", marked_execute):
         run(runner, workload, workload.output_tokens)
     torch.cuda.synchronize()
     steps = zip(marks[::2], marks[1::2], strict=True)
     return float(sum(start.elapsed_time(end) for start, end in steps) / marks[0].elapsed_time(marks[-1]))
 
 
-def report(runner: Runner, workload: Workload) -> None:
+def report(runner: ModelRunner, workload: Workload) -> None:
     run(runner, workload, min(2, workload.output_tokens))
-    print(f"{workload.name}: the GPU was in a step {busy_share(runner, workload):.1%} of the time")
+    print(f"{workload.name}: the GPU was in a step {busy_fraction(runner, workload):.1%} of the time")
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         run(runner, workload, workload.output_tokens)
     events = [
@@ -110,8 +110,8 @@ def report(runner: Runner, workload: Workload) -> None:
         f"  profiled: {kernels_ms:.1f} ms of kernels in {span_ms:.1f}; the longest pause took {pause_ms:.1f}"
     )
     for name, time_ns in times_ns.most_common(LISTED_KERNELS):
-        share, each_us = time_ns / times_ns.total(), time_ns / calls[name] / 1e3
-        print(f"  {share:6.1%} {calls[name]:6} x {each_us:7.1f} µs  {name[:60]}")
+        fraction, mean_us = time_ns / times_ns.total(), time_ns / calls[name] / 1e3
+        print(f"  {fraction:6.1%} {calls[name]:6} x {mean_us:7.1f} µs  {name[:60]}")
 
 
 @torch.inference_mode()

@@ -1,4 +1,4 @@
-"""What a step with guesses costs on a GPU, and the acceptance rate from which it pays.
+"""What a step with draft tokens costs on a GPU, and the acceptance rate from which it pays.
 
     python -m scripts.time_speculation FOLDER DRAFT_FOLDER
 
@@ -17,54 +17,53 @@ import torch
 from msgspec.structs import replace
 
 from backends.engine.engine import Engine
-from backends.engine.runner import Runner
+from backends.engine.runner import ModelRunner
 from backends.engine.scheduler import Scheduler
 from backends.engine.sequence import Sequence
 from backends.requests import Request
 from backends.sampling import Sampling
-from backends.speculation.draft_model import ModelGuesser
-from backends.speculation.ngrams import NgramGuesser
-from backends.speculation.speculator import Guesser, Speculator
+from backends.speculation.draft_model import DraftModelProposer, NgramProposer, Proposer
+from backends.speculation.speculator import Speculator
 from daemon.bench.client import PROMPT_IDS
-from scripts.profile_steps import CACHE_PAGES, LIMITS, load_runner
-from tests.support.engine import Heedless
+from scripts.profile_steps import CACHE_BLOCKS, LIMITS, load_runner
+from tests.support.engine import AlwaysDraft
 
-GUESSES = 4
+DRAFT_TOKENS = 4
 TIMED_STEPS = 60
 
 
-class AlwaysMatching(NgramGuesser):
-    """Searches as usual, and guesses something where it finds nothing."""
+class AlwaysMatching(NgramProposer):
+    """Searches as usual, and proposes something where it finds nothing."""
 
-    def is_promising(self, sequence: Sequence) -> bool:
-        super().is_promising(sequence)
+    def can_propose(self, sequence: Sequence) -> bool:
+        super().can_propose(sequence)
         return True
 
-    def guess(self, wanted: list[tuple[Sequence, int]]) -> tuple[dict[int, list[int]], bool]:
-        return {sequence.id: [0] * count for sequence, count in wanted} | super().guess(wanted)[0], True
+    def propose(self, wanted: list[tuple[Sequence, int]]) -> tuple[dict[int, list[int]], bool]:
+        return {sequence.id: [0] * count for sequence, count in wanted} | super().propose(wanted)[0], True
 
 
-def step_ms(runner: Runner, draft: Runner | None, streams: int, guesses: bool) -> float:
-    scheduler = Scheduler(replace(LIMITS, draft_tokens=GUESSES), CACHE_PAGES)
+def step_ms(runner: ModelRunner, draft: ModelRunner | None, streams: int, drafts: bool) -> float:
+    scheduler = Scheduler(replace(LIMITS, draft_tokens=DRAFT_TOKENS), CACHE_BLOCKS)
     vocab_size = runner.model.architecture.vocab_size
-    guesser: Guesser = ModelGuesser(draft, scheduler, vocab_size) if draft else AlwaysMatching(2)
-    speculator = Speculator(scheduler, guesser, False, Heedless) if guesses else None
+    proposer: Proposer = DraftModelProposer(draft, scheduler, vocab_size) if draft else AlwaysMatching(2)
+    speculator = Speculator(scheduler, proposer, False, AlwaysDraft) if drafts else None
     engine = Engine(scheduler, runner, lambda step: None, 1, True, speculator)
     for number in range(streams):
-        scheduler.add(number, Request(random.choices(PROMPT_IDS, k=512), 1000, Sampling(0)))
+        scheduler.add(Sequence(number, Request(random.choices(PROMPT_IDS, k=512), 1000, Sampling(0))))
     times_ms = []
     for _ in range(TIMED_STEPS + 20):
         started_s = time.perf_counter()
         engine.advance()
         times_ms.append(1000 * (time.perf_counter() - started_s))
-    engine.land_all()
+    engine.drain()
     return statistics.median(times_ms[-TIMED_STEPS:])
 
 
 def break_even_percent(cost: float) -> int:
-    """If each guess holds with this chance, given those before it, a step yields its cost in tokens."""
+    """Returns the acceptance rate at which a step yields as many tokens as it costs plain steps."""
     return bisect_left(
-        range(101), cost, key=lambda percent: sum((percent / 100) ** n for n in range(GUESSES + 1))
+        range(101), cost, key=lambda percent: sum((percent / 100) ** n for n in range(DRAFT_TOKENS + 1))
     )
 
 
@@ -77,12 +76,12 @@ def main() -> None:
     runner, draft = map(load_runner, parser.parse_args().folders)
     gc.freeze()
     for streams in (1, 8):
-        plain_ms = step_ms(runner, None, streams, guesses=False)
+        plain_ms = step_ms(runner, None, streams, drafts=False)
         for name, source in (("n-grams", None), ("draft model", draft)):
-            cost = (guessing_ms := step_ms(runner, source, streams, guesses=True)) / plain_ms
+            cost = (drafted_ms := step_ms(runner, source, streams, drafts=True)) / plain_ms
             print(
-                f"{streams} streams, {name}: {guessing_ms:.2f} ms against {plain_ms:.2f}, {cost:.2f} times; "
-                f"it pays if each guess holds with a chance of {break_even_percent(cost)}%"
+                f"{streams} streams, {name}: {drafted_ms:.2f} ms against {plain_ms:.2f}, {cost:.2f} times; "
+                f"it pays from an acceptance rate of {break_even_percent(cost)}%"
             )
 
 

@@ -1,1 +1,1 @@
-"""Turns requests into tokens inside a worker: scheduling, steps, graphs and sampling."""
+"""Executes steps in a worker process: the engine loop, batch building, the model runner, and warm-up."""

@@ -1,21 +1,22 @@
-"""The leader's loop body: schedule a step, set it going everywhere, and read an earlier one back."""
+"""The body of the leader's loop: schedule a step, launch it on every shard, and collect an earlier one."""
 
 import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 from torch import OutOfMemoryError
 
+from backends.engine.draws import SamplerOutput, SamplingMetadata, build_sample_rows
 from backends.engine.meter import count_step
-from backends.engine.outcomes import commit_step
+from backends.engine.outcomes import process_outputs
 from backends.engine.packing import pack_step
-from backends.engine.readout import Readout
-from backends.engine.runner import Runner
+from backends.engine.runner import ModelRunner
+from backends.engine.sampler import Sampler
 from backends.engine.scheduler import Scheduler
 from backends.engine.sequence import Step
 from backends.model.layout import PackedStep
-from backends.speculation.speculator import Speculator
 from backends.workers.messages import Failure, StepReport
 
 _OUT_OF_MEMORY = (
@@ -24,124 +25,140 @@ _OUT_OF_MEMORY = (
 )
 
 
+class Drafter(Protocol):
+    """The engine's view of speculative decoding, which `backends.speculative` implements."""
+
+    def should_draft(self) -> bool: ...
+    def add_drafts(self, step: Step) -> tuple[Step, bool]: ...
+    def record(self, step: Step, duration_s: float | None) -> None: ...
+
+
 @dataclass(slots=True)
-class _Flight:
+class _InFlightStep:
     step: Step
     packed: PackedStep
-    begun_s: float
-    is_timed: bool  # it tells what decoding takes, with guesses or without
-    device_s: float = 0.0  # for which the device's work on it held up the host
-    readout: Readout | None = None  # set once the leader's own part is queued
+    start_s: float
+    is_typical_decode: bool  # whether its duration tells what a decode step costs, with drafts or without
+    device_s: float = 0.0  # how long the device's work on it blocked the host
+    output: SamplerOutput | None = None  # set once the leader has queued its own part
 
 
 class Engine:
-    """Keeps several steps in flight, so that no device waits for Python or for another stage.
+    """Keeps several steps in flight, so that no device waits for Python or for another pipeline stage.
 
-    With one stage and `overlap`, step n+1 is queued while the device runs step n, and takes its tokens
-    from the device. With several, each stage has a step of its own to work on, and the leader, which
-    is last, runs its part of a step only when that step is the oldest.
+    With one stage and `overlap`, step n+1 is queued while the device runs step n, and reads its input tokens
+    on the device. With several, each stage works on its own step. The leader is in the last stage, so it
+    executes a step only when that step is the oldest.
     """
 
     def __init__(
         self,
         scheduler: Scheduler,
-        runner: Runner,
-        tell_followers: Callable[[PackedStep], None],
+        runner: ModelRunner,
+        send_to_followers: Callable[[PackedStep], None],
         stages: int,
         overlap: bool,
-        speculator: Speculator | None = None,
+        drafter: Drafter | None = None,
     ) -> None:
         self.scheduler = scheduler
         self._runner = runner
-        self._tell_followers = tell_followers
+        self._send_to_followers = send_to_followers
         self._stages = stages
-        self._depth = 2 if stages == 1 and overlap else stages
-        self._speculator = speculator
-        self._flights: deque[_Flight] = deque()
-        self._last_readout: Readout | None = None
-        self._last_landing_s = 0.0
-        self._counted_until_s: float | None = None  # None after a pause, which belongs to no step
+        self._max_in_flight = 2 if stages == 1 and overlap else stages
+        self._drafter = drafter
+        self._in_flight: deque[_InFlightStep] = deque()
+        self._last_output: SamplerOutput | None = None
+        self._last_collected_s = 0.0
+        self._counted_until_s: float | None = None  # None after idle time, which belongs to no step
 
     @property
     def busy(self) -> bool:
-        return bool(self._flights or self.scheduler.running or self.scheduler.waiting)
+        return bool(self._in_flight or self.scheduler.running or self.scheduler.waiting)
 
     def advance(self) -> StepReport:
-        while len(self._flights) < self._depth:
-            begun_s = time.perf_counter()
-            speculator = self._speculator if self._speculator and self._speculator.wants_to_guess() else None
-            # Guesses start from known tokens, and leave open how many will follow.
-            if self._stages == 1 and self._flights and (speculator or self._flights[0].step.has_guesses):
+        """Launches as many steps as may be in flight, and then waits for the oldest."""
+        while len(self._in_flight) < self._max_in_flight:
+            start_s = time.perf_counter()
+            drafter = self._drafter if self._drafter and self._drafter.should_draft() else None
+            # Drafting needs the last token on the host, and a step with drafts has an unknown yield.
+            if self._stages == 1 and self._in_flight and (drafter or self._in_flight[0].step.has_drafts):
                 break
             if not (step := self.scheduler.schedule()):
                 break
             try:
-                self._take_off(step, speculator, begun_s)
+                self._launch(step, drafter, start_s)
             except (RuntimeError, MemoryError) as error:
-                # Followers would be left waiting in a collective, so a split replica has to restart.
-                if not (self._runner.is_alone and _is_out_of_memory(error)):
+                # Followers would be left waiting in a collective, so a distributed replica must restart.
+                if self._runner.is_distributed or not _is_out_of_memory(error):
                     raise
-                return self._shed(step)
-        if self._flights:
-            return self._land()
+                return self._abort_on_oom(step)
+        if self._in_flight:
+            return self._collect()
         self._counted_until_s = None
         return StepReport([], [], self.scheduler.stats)
 
-    def land_all(self) -> list[StepReport]:
-        """Finishes the steps in flight, and begins no more."""
-        return [self._land() for _ in range(len(self._flights))]
+    def drain(self) -> list[StepReport]:
+        """Collects the steps in flight without launching more."""
+        return [self._collect() for _ in range(len(self._in_flight))]
 
-    def _take_off(self, step: Step, speculator: Speculator | None, begun_s: float) -> None:
-        is_timed, drafting_s = step.decode_rows == len(step.chunks), 0.0
-        if speculator and is_timed:
-            step, is_timed = speculator.add_guesses(step)
-            drafting_s = time.perf_counter() - begun_s if self._runner.draft else 0.0
-        flight = _Flight(step, pack_step(step, self._runner.graph_rows), begun_s, is_timed, drafting_s)
-        self._flights.append(flight)
-        self._tell_followers(flight.packed)
+    def _launch(self, step: Step, drafter: Drafter | None, start_s: float) -> None:
+        is_typical, draft_s = step.num_decodes == len(step.chunks), 0.0
+        if drafter and is_typical:
+            step, is_typical = drafter.add_drafts(step)
+            draft_s = time.perf_counter() - start_s if self._runner.draft else 0.0
+        current = _InFlightStep(step, pack_step(step, self._runner.graph_sizes), start_s, is_typical, draft_s)
+        self._in_flight.append(current)
+        self._send_to_followers(current.packed)
         if self._stages == 1:
-            flight.readout = self._launch(flight)
+            current.output = self._execute(current)
 
-    def _land(self) -> StepReport:
-        flight = self._flights.popleft()
-        readout = flight.readout or self._launch(flight)
-        readout.tokens()
-        self._count(flight, readout.waited_s)
-        report = commit_step(self.scheduler, flight.step, readout)
+    def _execute(self, current: _InFlightStep) -> SamplerOutput:
+        """Queues the forward pass, the sampling, and the copies of the results to the host."""
+        runner, previous = self._runner, self._last_output
+        last_sampled = previous.device_tokens if previous else None
+        sampler = Sampler(runner.model, SamplingMetadata.for_step(current.step), last_sampled)
+        start_s = time.perf_counter()
+        batch = runner.prepare_inputs(current.packed, last_sampled)
+        hidden = runner.forward(batch)
+        sampler.pool(hidden)
+        for first_row, logits in runner.compute_logits(batch, hidden):
+            if first_row == 0:
+                # This may wait for the previous step, so it comes after the device has been given work.
+                rows, sampler.output.failures = build_sample_rows(current.step, previous)
+            sampler.sample(logits, first_row, rows)
+            del logits
+        elapsed_s = time.perf_counter() - start_s
+        runner.running_s += elapsed_s
+        if runner.is_synchronous:
+            current.device_s += elapsed_s
+        self._last_output = sampler.finish()
+        return self._last_output
+
+    def _collect(self) -> StepReport:
+        oldest = self._in_flight.popleft()
+        output = oldest.output or self._execute(oldest)
+        output.wait_for_tokens()
+        counted_from_s, self._counted_until_s = self._counted_until_s or oldest.start_s, time.perf_counter()
+        step_s = self._counted_until_s - counted_from_s
+        count_step(self.scheduler, oldest.step, oldest.packed, step_s, oldest.device_s + output.waited_s)
+        self._runner.running_s += output.waited_s
+        report = process_outputs(self.scheduler, oldest.step, output)
         if not self.busy:
             self._counted_until_s = None
-        started_s, self._last_landing_s = max(flight.begun_s, self._last_landing_s), time.perf_counter()
-        if self._speculator:
-            duration_s = self._last_landing_s - started_s if flight.is_timed else None
-            self._speculator.learn(flight.step, duration_s)
+        start_s, self._last_collected_s = max(oldest.start_s, self._last_collected_s), time.perf_counter()
+        if self._drafter:
+            duration_s = self._last_collected_s - start_s if oldest.is_typical_decode else None
+            self._drafter.record(oldest.step, duration_s)
         return report
 
-    def _count(self, flight: _Flight, waited_s: float) -> None:
-        started_s, self._counted_until_s = self._counted_until_s or flight.begun_s, time.perf_counter()
-        step_s = self._counted_until_s - started_s
-        count_step(self.scheduler, flight.step, flight.packed, step_s, flight.device_s + waited_s)
-        self._runner.running_s += waited_s
-
-    def _shed(self, failed: Step) -> StepReport:
-        """Ends the request that asked most of the step. The rest are recomputed: their cache has holes."""
-        victim = max(failed.chunks, key=lambda chunk: (chunk.stop - chunk.start, chunk.sequence.id)).sequence
-        self._flights.clear()
+    def _abort_on_oom(self, step: Step) -> StepReport:
+        """Fails the request with the largest chunk. The rest are recomputed, since their cache has gaps."""
+        victim = max(step.chunks, key=lambda chunk: (chunk.stop - chunk.start, chunk.sequence.id)).sequence
+        self._in_flight.clear()
         self._counted_until_s = None
-        self.scheduler.end(victim.id)
-        self.scheduler.start_over(self.scheduler.pool.total)
+        self.scheduler.finish(victim.id)
+        self.scheduler.reset(self.scheduler.pool.num_blocks)
         return StepReport([], [Failure(victim.id, _OUT_OF_MEMORY)], self.scheduler.stats)
-
-    def _launch(self, flight: _Flight) -> Readout:
-        previous = self._last_readout
-        readout = Readout.of_step(flight.step, self._runner.model, previous)
-        last_draws = previous.draws_on_device if previous else None
-        before_s = self._runner.running_s
-        self._runner.run(flight.packed, last_draws, readout.take_logits, readout.take_hidden)
-        if self._runner.blocks:
-            flight.device_s += self._runner.running_s - before_s
-        readout.close()
-        self._last_readout = readout
-        return readout
 
 
 def _is_out_of_memory(error: Exception) -> bool:

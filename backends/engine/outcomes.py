@@ -1,59 +1,59 @@
-"""Turns what a step read back into news for the clients."""
+"""Applies a finished step to its sequences, and builds the outputs for their clients."""
 
 import numpy
 
-from backends.engine.readout import Readout
-from backends.engine.sampler import NO_TOKEN
+from backends.engine.draws import NO_TOKEN, SamplerOutput
 from backends.engine.scheduler import Scheduler
 from backends.engine.sequence import Sequence, Step
-from backends.guides.interface import Guide, GuideError
+from backends.guides.interface import Constraint, ConstraintError
 from backends.requests import Logprobs, Output
 from backends.workers.messages import Failure, StepReport
 
 _OVERFLOW = "The model's logits were not finite for this prompt. If dtype is float16, use bfloat16."
 
 
-def commit_step(scheduler: Scheduler, step: Step, readout: Readout) -> StepReport:
-    tokens, logprobs = readout.wait()
-    _keep_scores(step, readout, logprobs)
+def process_outputs(scheduler: Scheduler, step: Step, sampled: SamplerOutput) -> StepReport:
+    tokens, logprobs = sampled.wait_for_tokens(), sampled.logprobs()
+    _collect_scores(step, sampled, logprobs)
     outputs, failures = [], []
-    for row, (chunk, token_id) in enumerate(zip(step.draws, tokens, strict=True)):
-        if not scheduler.take(chunk, token_id):
+    for row, (chunk, token_id) in enumerate(zip(step.sampling_chunks, tokens, strict=True)):
+        if not scheduler.append_token(chunk, token_id):
             continue
         sequence = chunk.sequence
-        if token_id == NO_TOKEN or row in readout.problems:
-            scheduler.end(sequence.id)
-            failures.append(readout.problems.get(row, Failure(sequence.id, _OVERFLOW)))
+        if token_id == NO_TOKEN or row in sampled.failures:
+            scheduler.finish(sequence.id)
+            failures.append(sampled.failures.get(row, Failure(sequence.id, _OVERFLOW)))
             continue
         try:
-            output = _output(sequence, token_id, logprobs.get(row))
-            if sequence.guide:
-                outputs += _released(scheduler, sequence, sequence.guide, output)
+            output = _make_output(sequence, token_id, logprobs.get(row))
+            if sequence.constraint:
+                outputs += _release_or_roll_back(scheduler, sequence, sequence.constraint, output)
             else:
-                output.finish_reason = scheduler.settle(sequence)
+                output.finish_reason = scheduler.check_stop(sequence)
                 outputs.append(output)
-        except GuideError as error:
-            scheduler.end(sequence.id)
-            failures.append(Failure(sequence.id, str(error), error.by_own_rules))
+        except ConstraintError as error:
+            scheduler.finish(sequence.id)
+            failures.append(Failure(sequence.id, str(error), error.is_client_error))
     return StepReport(outputs, failures, scheduler.stats)
 
 
-def _keep_scores(step: Step, readout: Readout, logprobs: dict[int, Logprobs]) -> None:
-    row, sums = len(step.draws), iter(readout.pooled_sums)
+def _collect_scores(step: Step, sampled: SamplerOutput, logprobs: dict[int, Logprobs]) -> None:
+    """Accumulates prompt logprobs and pooled states over the chunks of a prefill."""
+    row, sums = len(step.sampling_chunks), iter(sampled.pooled_sums)
     for chunk in step.chunks:
         if not chunk.scored:
             continue
         sequence = chunk.sequence
-        sequence.scores_read += len(chunk.scored)
+        sequence.num_scores_collected += len(chunk.scored)
         if sequence.request.pooling:
-            part = next(sums).numpy()
-            sequence.pooled = part.copy() if sequence.pooled is None else sequence.pooled + part
+            chunk_sum = next(sums).numpy()
+            sequence.pooled = chunk_sum.copy() if sequence.pooled is None else sequence.pooled + chunk_sum
         else:
-            sequence.prompt_logprobs += [logprobs[row + n] for n in range(len(chunk.scored))]
+            sequence.prompt_logprobs += [logprobs[row + offset] for offset in range(len(chunk.scored))]
             row += len(chunk.scored)
 
 
-def _output(sequence: Sequence, token_id: int, logprobs: Logprobs | None) -> Output:
+def _make_output(sequence: Sequence, token_id: int, logprobs: Logprobs | None) -> Output:
     output = Output(sequence.id, token_id, None, logprobs)
     if len(sequence.tokens) == sequence.prompt_length + 1:
         output.cached_tokens = sequence.cached_tokens or 0
@@ -66,16 +66,19 @@ def _output(sequence: Sequence, token_id: int, logprobs: Logprobs | None) -> Out
     return output
 
 
-def _released(scheduler: Scheduler, sequence: Sequence, guide: Guide, newest: Output) -> list[Output]:
-    drawn, held = sequence.tokens[sequence.prompt_length :], sequence.held
+def _release_or_roll_back(
+    scheduler: Scheduler, sequence: Sequence, constraint: Constraint, newest: Output
+) -> list[Output]:
+    """Returns the outputs that the constraint can no longer roll back, and holds the rest."""
+    generated, held = sequence.tokens[sequence.prompt_length :], sequence.held_outputs
     held.append(newest)
-    shown_tokens = len(drawn) - len(held)
-    review = guide.review(drawn, finished=sequence.finish_reason() is not None)
-    if review.kept_tokens < len(drawn):
-        del held[review.kept_tokens - shown_tokens :]
-        scheduler.take_back(sequence, review.kept_tokens)
+    num_sent = len(generated) - len(held)
+    review = constraint.review(generated, finished=sequence.finish_reason() is not None)
+    if review.kept_tokens < len(generated):
+        del held[review.kept_tokens - num_sent :]
+        scheduler.rollback(sequence, review.kept_tokens)
     else:
-        newest.finish_reason = scheduler.settle(sequence)
-    count = len(held) if sequence.ended else max(0, review.released_tokens - shown_tokens)
+        newest.finish_reason = scheduler.check_stop(sequence)
+    count = len(held) if sequence.finished else max(0, review.released_tokens - num_sent)
     released, held[:] = held[:count], held[count:]
     return released

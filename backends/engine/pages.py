@@ -1,63 +1,68 @@
-"""The accounts of the KV cache: who holds which page, and which pages hold a known prefix."""
+"""The KV cache's blocks: reference counts, the prefix cache, and LRU eviction.
+
+A block is in use (some sequence refers to it), evictable (unused, but kept in the prefix cache), or free.
+"""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 EMPTY_PREFIX = 0
 
-# A page's content is named by the prefix before it and its own tokens. A prefix is known by a serial
-# number that is never reused, so equal keys mean equal text: there is no hash that could collide.
-PageKey = tuple[int, bytes]
+# A block's key is the id of the prefix before it, and its own tokens. Prefix ids are serial numbers that
+# are never reused, so equal keys mean equal text: there is no hash that could collide.
+BlockKey = tuple[int, bytes]
 
 
-class PagePool:
-    def __init__(self, pages: int) -> None:
-        self.total = pages
-        self.holders = [0] * pages
-        self.drafted: set[int] = set()  # full pages that the draft model has read too
-        self._blank = list(reversed(range(pages)))
-        self._idle: OrderedDict[int, None] = OrderedDict()  # indexed but unheld, longest unused first
-        self._index: dict[PageKey, tuple[int, int]] = {}  # -> page, prefix that ends with it
-        self._keys: dict[int, PageKey] = {}
-        self._last_prefix = EMPTY_PREFIX
+class BlockPool:
+    def __init__(self, num_blocks: int) -> None:
+        self.num_blocks = num_blocks
+        self.ref_counts = [0] * num_blocks
+        self.draft_filled: set[int] = set()  # full blocks that are also valid in the draft model's cache
+        self._free = list(reversed(range(num_blocks)))
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._prefix_cache: dict[BlockKey, tuple[int, int]] = {}
+        self._keys: dict[int, BlockKey] = {}
+        self._last_prefix_id = EMPTY_PREFIX
 
     @property
-    def available(self) -> int:
-        return len(self._blank) + len(self._idle)
+    def num_available(self) -> int:
+        return len(self._free) + len(self._evictable)
 
-    def take(self) -> int:
-        if self._blank:
-            page = self._blank.pop()
-        else:
-            page, _ = self._idle.popitem(last=False)
-            del self._index[self._keys.pop(page)]
-        self.holders[page] = 1
-        self.drafted.discard(page)
-        return page
+    def allocate(self) -> int:
+        block = self._free.pop() if self._free else self._evict_lru_block()
+        self.ref_counts[block] = 1
+        self.draft_filled.discard(block)
+        return block
 
-    def share(self, pages: Iterable[int]) -> None:
-        for page in pages:
-            self._idle.pop(page, None)
-            self.holders[page] += 1
+    def _evict_lru_block(self) -> int:
+        """Drops the least recently used block from the prefix cache. Nothing else evicts a block."""
+        block, _ = self._evictable.popitem(last=False)
+        del self._prefix_cache[self._keys.pop(block)]
+        return block
 
-    def release(self, pages: Sequence[int]) -> None:
-        # Last page first: it is of use only while those before it are cached, so it should go before them.
-        for page in reversed(pages):
-            self.holders[page] -= 1
-            if self.holders[page] == 0:
-                if page in self._keys:
-                    self._idle[page] = None
+    def add_refs(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            self._evictable.pop(block, None)
+            self.ref_counts[block] += 1
+
+    def free(self, blocks: Sequence[int]) -> None:
+        # A block is useful only while those before it are cached, so the last must be evicted first.
+        for block in reversed(blocks):
+            self.ref_counts[block] -= 1
+            if self.ref_counts[block] == 0:
+                if block in self._keys:
+                    self._evictable[block] = None
                 else:
-                    self._blank.append(page)
+                    self._free.append(block)
 
-    def find(self, key: PageKey) -> tuple[int, int] | None:
-        """The page with this content, and the prefix that ends with it."""
-        return self._index.get(key)
+    def lookup(self, key: BlockKey) -> tuple[int, int] | None:
+        """Returns the cached block with this key, and the id of the prefix that ends with it."""
+        return self._prefix_cache.get(key)
 
-    def publish(self, key: PageKey, page: int) -> int:
-        """Offers a full page for reuse, unless its content is known. Returns the prefix that ends with it."""
-        if key not in self._index:
-            self._last_prefix += 1
-            self._index[key] = (page, self._last_prefix)
-            self._keys[page] = key
-        return self._index[key][1]
+    def cache_block(self, key: BlockKey, block: int) -> int:
+        """Caches a full block unless its key is known. Returns the id of the prefix that ends with it."""
+        if key not in self._prefix_cache:
+            self._last_prefix_id += 1
+            self._prefix_cache[key] = (block, self._last_prefix_id)
+            self._keys[block] = key
+        return self._prefix_cache[key][1]

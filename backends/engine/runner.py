@@ -1,7 +1,10 @@
-"""Runs packed steps on one shard. All workers of a replica run the same steps in the same order."""
+"""Runs the model on one shard, with CUDA graphs for decode steps.
+
+All workers of a replica run the same steps in the same order. On a GPU, every method only queues work.
+"""
 
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 
 import numpy
 import torch
@@ -9,123 +12,129 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from backends.bottleneck.counters import ShardTimes
-from backends.engine.graphs import DecodeGraphs
-from backends.engine.packing import made_up_step
+from backends.engine.packing import dummy_batch
 from backends.links.group import Links
 from backends.model.batch import Batch, staged
 from backends.model.cache import new_cache
 from backends.model.layout import PackedStep, section_slices
 from backends.model.transformer import Transformer
-from loaders.planning.memory import GATHERED_PER_QUERY, LOGIT_BLOCK_ROWS
+from loaders.planning.memory import GATHERED_PER_QUERY, LOGIT_BLOCK_ROWS, MAX_GRAPH_ROWS
 from loaders.planning.plan import EngineLimits, Shard, pages_for
 
-TakeLogits = Callable[[int, Tensor], None]  # the block's place among the step's logit rows, and the block
+
+def cuda_graph_sizes(max_tokens: int) -> list[int]:
+    """Small batches are memory-bound, so padding is nearly free and the sizes can be sparse."""
+    largest = min(max_tokens, MAX_GRAPH_ROWS)
+    sizes = [1, 2, 4, 8, 16, 24, 32, 48, *range(64, 256, 32), *range(256, MAX_GRAPH_ROWS, 64)]
+    return [*(size for size in sizes if size < largest), largest]
 
 
-def too_many_to_gather(shard: Shard, rows: int) -> int:
-    """With a context of this length, a step of these many rows reads its keys from their pages."""
-    return GATHERED_PER_QUERY * rows * shard.heads.size // (2 * shard.kv_heads.size)
+def min_paged_context(shard: Shard, num_tokens: int) -> int:
+    """Returns the context length from which a prefill reads KV blocks in place instead of gathering them."""
+    return GATHERED_PER_QUERY * num_tokens * shard.heads.size // (2 * shard.kv_heads.size)
 
 
-class Runner:
-    """Owns the cache, and the graphs that have its address built in."""
+class ModelRunner:
+    """Owns the KV cache, the input buffers, and the CUDA graphs that have their addresses built in."""
 
     def __init__(
-        self, model: Transformer, links: Links, limits: EngineLimits, pages: int, graph_rows: list[int]
+        self, model: Transformer, groups: Links, limits: EngineLimits, num_blocks: int, graph_sizes: list[int]
     ) -> None:
         self.model = model
-        self.graph_rows = graph_rows
-        self.draft: Runner | None = None
-        self.is_alone = links == Links()
-        # A CPU computes in the calling thread, and a copy to the host waits for the device.
-        self.blocks = model.device.type == "cpu" or (links.upstream or links.tensor).through_host
+        self.graph_sizes = graph_sizes
+        self.draft: ModelRunner | None = None
+        self.is_distributed = groups != Links()
+        # A CPU computes in the calling thread, and a collective through the host waits for the device.
+        self.is_synchronous = model.device.type == "cpu" or (groups.upstream or groups.tensor).through_host
         self.running_s = 0.0
-        self._links = links
-        self._cache = new_cache(model.architecture, model.shard, pages, model.dtype, model.device)
-        # A sequence with guidance may be one row and one table over the limits, and a warm-up one page.
+        self._groups = groups
+        self._cache = new_cache(model.architecture, model.shard, num_blocks, model.dtype, model.device)
+        # Guidance may exceed the limits by one token and one block table, and a warm-up by one block.
         tables_start = section_slices(limits.step_tokens + 1, limits.step_tokens + 1).pages.start
         tables_size = max(2, limits.max_batch_size) * pages_for(limits.max_seq_len) + 1
-        tables_size = max(tables_size, pages_for(too_many_to_gather(model.shard, limits.step_tokens)))
+        tables_size = max(tables_size, pages_for(min_paged_context(model.shard, limits.step_tokens)))
         self._input = torch.zeros(tables_start + tables_size, dtype=torch.int32, device=model.device)
-        self._graph_hidden = self._new_hidden(max(graph_rows, default=0)).zero_()
-        self._graphs = DecodeGraphs()
+        self._graph_hidden = self._new_hidden(max(graph_sizes, default=0)).zero_()
+        self._graphs: dict[tuple[int, bool], torch.cuda.CUDAGraph] = {}  # by batch size and use of LoRA
 
     @property
     def times(self) -> ShardTimes:
-        groups = self._links.tensor, self._links.upstream, self._links.downstream
+        groups = self._groups.tensor, self._groups.upstream, self._groups.downstream
         blocked_s = [group.stopwatch.total_s if group else 0.0 for group in groups]
         return ShardTimes(self.running_s, *blocked_s)
 
-    def capture_graphs(self, rehearse: bool) -> None:
-        """`rehearse` runs each size once first: a capture can neither load kernels nor meet peers."""
-        for rows in reversed(self.graph_rows):  # largest first, so that the rest fit in its memory
-            for adapted in (True, False) if self.model.adapters else (False,):
-                batch = self._upload(replace(made_up_step(rows), adapted=adapted))
-                if rehearse:
-                    self._forward(batch, self._graph_hidden[:rows].zero_())
-                with self._graphs.capture((rows, adapted)):
-                    self._forward(batch, self._graph_hidden[:rows])
+    def capture_graphs(self, warm_up: bool) -> None:
+        """`warm_up` first runs each size eagerly, since a capture cannot load kernels or connect to peers."""
+        # Graphs never run at once and keep no results, so all fit in the memory pool of the largest.
+        for size in reversed(self.graph_sizes):
+            for uses_lora in (True, False) if self.model.adapters else (False,):
+                batch = self.prepare_inputs(replace(dummy_batch(size), adapted=uses_lora))
+                if warm_up:
+                    self._run_model(batch, self._graph_hidden[:size].zero_())
+                graph = torch.cuda.CUDAGraph()
+                pool = next(iter(self._graphs.values())).pool() if self._graphs else None
+                # NCCL's watchdog thread calls CUDA at any time, which is an error in the default mode.
+                graph.capture_begin(pool, capture_error_mode="thread_local")
+                self._run_model(batch, self._graph_hidden[:size])
+                graph.capture_end()
+                self._graphs[size, uses_lora] = graph
 
-    def run(
-        self,
-        step: PackedStep,
-        last_draws: Tensor | None = None,
-        take_logits: TakeLogits | None = None,
-        take_hidden: Callable[[Tensor], None] | None = None,
-    ) -> None:
-        """Queues the step on the device. Only the leader has draws, and only it is handed logits."""
-        begun_s = time.perf_counter()
-        self._run(step, last_draws, take_logits, take_hidden)
-        self.running_s += time.perf_counter() - begun_s
-
-    def _run(
-        self,
-        step: PackedStep,
-        last_draws: Tensor | None,
-        take_logits: TakeLogits | None,
-        take_hidden: Callable[[Tensor], None] | None,
-    ) -> None:
-        batch = self._upload(step)
+    def prepare_inputs(self, step: PackedStep, last_sampled: Tensor | None = None) -> Batch:
+        """Uploads the step. Only the leader has the last step's sampled tokens, and it broadcasts them."""
+        data = staged(numpy.frombuffer(step.data, numpy.int32), self.model.device)
+        self._input[: len(data)].copy_(data, non_blocking=True)
+        batch = Batch.view(step, self._input)
         if step.chained:
-            self._fill_in_draws(batch, last_draws)
-        key = step.rows, step.adapted and self.model.adapters is not None
-        replayed = step.decode_rows == step.rows and key in self._graphs
-        hidden = self._graph_hidden[: step.rows] if replayed else self._new_hidden(step.rows)
-        if self._links.upstream:
-            self._links.upstream.broadcast(hidden)
-        if replayed:
-            self._graphs.replay(key)
-        else:
-            self._forward(batch, hidden)
-        if self._links.downstream:
-            self._links.downstream.broadcast(hidden)
-            return
-        if take_hidden and step.pools:
-            take_hidden(hidden)
-        logit_rows = batch.device.logit_rows[: step.logit_rows]
-        for start in range(0, step.logit_rows, LOGIT_BLOCK_ROWS):
-            logits = self.model.logits(hidden.index_select(0, logit_rows[start : start + LOGIT_BLOCK_ROWS]))
-            if take_logits and logits is not None:
-                take_logits(start, logits)
-            del logits  # the plan has room for one block
+            token_ids, sources = batch.device.token_ids, batch.device.source_rows
+            if last_sampled is not None:
+                sampled = last_sampled.index_select(0, sources.clamp(min=0))
+                token_ids.copy_(torch.where(sources >= 0, sampled, token_ids))
+            self._groups.tensor.broadcast(token_ids)
+        return batch
 
-    def _forward(self, batch: Batch, hidden: Tensor) -> None:
-        if not self._links.upstream:
+    def forward(self, batch: Batch) -> Tensor:
+        """Runs this pipeline stage's layers, and returns the hidden states."""
+        step = batch.step
+        uses_lora = step.adapted and self.model.adapters is not None
+        graph = self._graphs.get((step.rows, uses_lora)) if step.decode_rows == step.rows else None
+        hidden = self._new_hidden(step.rows) if graph is None else self._graph_hidden[: step.rows]
+        if self._groups.upstream:
+            self._groups.upstream.broadcast(hidden)
+        if graph is None:
+            self._run_model(batch, hidden)
+        else:
+            graph.replay()
+        if self._groups.downstream:
+            self._groups.downstream.broadcast(hidden)
+        return hidden
+
+    def compute_logits(self, batch: Batch, hidden: Tensor) -> Iterator[tuple[int, Tensor]]:
+        """Yields the logits in slices, each with its first row. Only the leader gets any.
+
+        Memory is planned for one slice, so the caller must drop each before it asks for the next.
+        """
+        if self._groups.downstream:
+            return
+        indices = batch.device.logit_rows[: batch.step.logit_rows]
+        for start in range(0, batch.step.logit_rows, LOGIT_BLOCK_ROWS):
+            logits = self.model.logits(hidden.index_select(0, indices[start : start + LOGIT_BLOCK_ROWS]))
+            if logits is not None:
+                yield start, logits
+            del logits
+
+    def run(self, step: PackedStep) -> None:
+        """Runs a step without sampling, as a follower does."""
+        start_s = time.perf_counter()
+        batch = self.prepare_inputs(step)
+        for _, logits in self.compute_logits(batch, self.forward(batch)):
+            del logits  # Every rank of the last stage must compute its part, even if nothing reads it here.
+        self.running_s += time.perf_counter() - start_s
+
+    def _run_model(self, batch: Batch, hidden: Tensor) -> None:
+        if not self._groups.upstream:
             hidden.copy_(self.model.embed(batch.device.token_ids))
         self.model.run_layers(hidden, batch, self._cache)
 
-    def _fill_in_draws(self, batch: Batch, last_draws: Tensor | None) -> None:
-        token_ids, source_rows = batch.device.token_ids, batch.device.source_rows
-        if last_draws is not None:
-            drawn = last_draws.index_select(0, source_rows.clamp(min=0))
-            token_ids.copy_(torch.where(source_rows >= 0, drawn, token_ids))
-        self._links.tensor.broadcast(token_ids)
-
-    def _upload(self, step: PackedStep) -> Batch:
-        data = staged(numpy.frombuffer(step.data, numpy.int32), self.model.device)
-        self._input[: len(data)].copy_(data, non_blocking=True)
-        return Batch.view(step, self._input)
-
-    def _new_hidden(self, rows: int) -> Tensor:
+    def _new_hidden(self, num_tokens: int) -> Tensor:
         model = self.model
-        return torch.empty(rows, model.architecture.hidden_size, dtype=model.dtype, device=model.device)
+        return torch.empty(num_tokens, model.architecture.hidden_size, dtype=model.dtype, device=model.device)

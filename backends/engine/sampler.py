@@ -1,236 +1,155 @@
-"""Picks a token from each row of logits, on the device, without ever waiting for it."""
+"""Samples tokens and computes logprobs on the device. Nothing here waits for the device."""
 
-import hashlib
-import struct
-from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from backends.engine.repetition import Penalties, dry_penalties, ranged_penalties
-from backends.engine.shaping import columns, reshape_rows
+from backends.engine.draws import GREEDY_BELOW, NO_TOKEN, SamplerOutput, SampleRow, SamplingMetadata
+from backends.engine.repetition import apply_logits_processors
+from backends.engine.shaping import HUGE, apply_warpers
 from backends.kernels.interface import Kernels
 from backends.model.batch import upload
-from backends.sampling import Sampling
+from backends.model.transformer import Transformer
+from loaders.planning.memory import SAMPLER_BLOCK_ELEMENTS
 
-NO_TOKEN = -1  # drawn from a row whose logits are not numbers
+_MIN_LOGPROB = -9999.0  # OpenAI's substitute for minus infinity, which JSON cannot carry
+_ALIGNED_ELEMENTS = 8  # Triton compiles another kernel for a tensor that is not aligned to 16 bytes.
 
-_GREEDY_BELOW = 1e-5
-_HUGE = 1e30
-
-KernelRow = tuple[float, float, float, float, float]  # as `Kernels.sample` takes it
-
-
-@dataclass(slots=True)
-class Draw:
-    sampling: Sampling
-    position: int  # of the token to be drawn
-    history: "array[int]"  # the prompt, then the output as far as the host knows it
-    prompt_length: int
-    source_row: int = -1  # if one more token of the output is among the last step's draws: its row
-    banned: frozenset[int] = frozenset()
-    allowed: NDArray[numpy.bool_] | None = None  # a guide's mask, which wins over every ban
-
-    @property
-    def adjusts(self) -> bool:
-        """Whether this draw works on a copy of its logits."""
-        sampling = self.sampling
-        return bool(
-            self.banned
-            or self.allowed is not None
-            or sampling.logit_bias
-            or sampling.banned_tokens
-            or sampling.allowed_tokens
-            or sampling.penalizes
-            or sampling.dry_multiplier > 0
-            or self.reshapes
-        )
-
-    @property
-    def reshapes(self) -> bool:
-        return self.sampling.temperature >= _GREEDY_BELOW and (
-            self.sampling.reshapes or self.excludes_top_choices
-        )
-
-    @property
-    def excludes_top_choices(self) -> bool:
-        chance = self.sampling.xtc_probability
-        return chance > 0 and _uniform(self.sampling.seed, self.position, b"xtc") < chance
+KernelRow = tuple[float, float, float, float, float]  # temperature, top-k, top-p, min-p, a uniform number
 
 
-def draw_tokens(logits: Tensor, draws: Sequence[Draw], last_draws: Tensor | None, kernels: Kernels) -> Tensor:
-    """A row's token depends on that row alone. `logits` is left as it is."""
+class Sampler:
+    """Builds the output of one step. Call `pool`, then `sample` for each slice of logits, then `finish`."""
+
+    def __init__(self, model: Transformer, metadata: SamplingMetadata, last_sampled: Tensor | None) -> None:
+        self.output = SamplerOutput(metadata.top_logprobs)
+        self._model = model
+        self._metadata = metadata
+        self._last_sampled = last_sampled
+        self._sampled: list[Tensor] = []
+
+    def pool(self, hidden: Tensor) -> None:
+        for span in self._metadata.pooled_spans:
+            total = self._model.final_states(hidden[span]).sum(0, dtype=torch.float32)
+            self.output.pooled_sums.append(total.to("cpu", non_blocking=True))
+
+    def sample(self, logits: Tensor, first_row: int, rows: list[SampleRow]) -> None:
+        """`logits` begins at `first_row` of the step's logits, and `rows` covers the whole step."""
+        num_samples = min(max(len(rows) - first_row, 0), len(logits))
+        size = self._rows_per_pass(logits, rows)
+        for start, stop in ((0, num_samples), (num_samples, len(logits))):
+            for index in range(start, stop, size):
+                self._sample_pass(logits[index : min(index + size, stop)], first_row + index, rows)
+
+    def finish(self) -> SamplerOutput:
+        output = self.output
+        if self._sampled:
+            output.device_tokens = torch.cat(self._sampled)
+            output.host_tokens = output.device_tokens.to("cpu", non_blocking=True)
+        if self._model.device.type == "cuda":
+            output.copied = torch.cuda.Event()  # type: ignore[no-untyped-call]
+            output.copied.record()
+        return output
+
+    def _rows_per_pass(self, logits: Tensor, rows: list[SampleRow]) -> int:
+        """Bounds the float32 copies that logits processors, guidance and logprobs need."""
+        max_rows = SAMPLER_BLOCK_ELEMENTS // logits.shape[1]
+        if self._metadata.guidance_scales:  # Pairs must stay together, and guidance makes further copies.
+            return 2 * max(1, max_rows // 4)
+        if logits.shape[1] % _ALIGNED_ELEMENTS:
+            max_rows -= max_rows % _ALIGNED_ELEMENTS
+        tops = self._metadata.top_logprobs
+        needs_copies = any(row.needs_processors for row in rows) or any(top is not None for top in tops)
+        return max(1, max_rows) if needs_copies else len(logits)
+
+    def _sample_pass(self, logits: Tensor, start: int, rows: list[SampleRow]) -> None:
+        metadata, stop = self._metadata, start + len(logits)
+        if start < len(rows):
+            scales = metadata.guidance_scales[start // 2 : stop // 2]
+            guided = _apply_guidance(logits, scales) if scales else logits
+            tokens = sample_tokens(guided, rows[start:stop], self._last_sampled, self._model.kernels)
+            self._sampled.append(tokens)
+        else:
+            targets = metadata.prompt_targets[start - len(rows) : stop - len(rows)]
+            tokens = upload(numpy.array(targets), logits.device)
+        if counts := [count for count in metadata.top_logprobs[start:stop] if count is not None]:
+            logprobs = logits.log_softmax(dim=1, dtype=torch.float32).clamp_(min=_MIN_LOGPROB)
+            chosen = logprobs.gather(1, tokens.clamp(min=0)[:, None])[:, 0]
+            results = [chosen, *logprobs.topk(min(max(counts), logits.shape[1]))]
+            self.output.host_logprobs.append((start, [part.to("cpu", non_blocking=True) for part in results]))
+
+
+def _apply_guidance(logits: Tensor, scales: list[float]) -> Tensor:
+    """Classifier-free guidance: moves each leading even row away from the negative row that follows it."""
+    paired = 2 * len(scales)
+    logprobs = logits[:paired].log_softmax(dim=1, dtype=torch.float32).clamp_(min=_MIN_LOGPROB)
+    guided = logits.to(torch.float32, copy=True)
+    weights = upload(numpy.array(scales, numpy.float32)[:, None], logits.device)
+    guided[0:paired:2] = torch.lerp(logprobs[1::2], logprobs[0::2], weights)
+    return guided
+
+
+def sample_tokens(
+    logits: Tensor, rows: Sequence[SampleRow], last_sampled: Tensor | None, kernels: Kernels
+) -> Tensor:
+    """Samples each row independently of the others, and leaves `logits` unchanged.
+
+    Most rows go straight to the sampling kernel. Only those that need logits processors are copied.
+    """
     peaks, tokens = logits.max(dim=1)
-    adjusted = {row: draw for row, draw in enumerate(draws) if draw.adjusts}
-    if len(adjusted) == len(draws):
-        tokens = _draw_adjusted(logits.to(torch.float32, copy=True), draws, last_draws, kernels)
+    slow = {index: row for index, row in enumerate(rows) if row.needs_processors}
+    if len(slow) == len(rows):
+        tokens = _process_and_sample(logits.to(torch.float32, copy=True), rows, last_sampled, kernels)
     else:
         width = logits.shape[1]
-        rows = [
-            _greedy_row(width) if row in adjusted else _kernel_row(d, width) for row, d in enumerate(draws)
+        settings = [
+            _greedy_row(width) if i in slow else _kernel_row(row, width) for i, row in enumerate(rows)
         ]
-        tokens = _sample(logits, tokens, rows, kernels)
-        if adjusted:
-            places = upload(numpy.array(list(adjusted)), logits.device)
-            copies = logits.index_select(0, places).float()
-            tokens.index_copy_(0, places, _draw_adjusted(copies, [*adjusted.values()], last_draws, kernels))
+        tokens = _run_kernel(logits, tokens, settings, kernels)
+        if slow:
+            indices = upload(numpy.array(list(slow)), logits.device)
+            copies = logits.index_select(0, indices).float()
+            sampled = _process_and_sample(copies, list(slow.values()), last_sampled, kernels)
+            tokens.index_copy_(0, indices, sampled)
     return torch.where(peaks.isfinite(), tokens, NO_TOKEN)
 
 
-def _draw_adjusted(
-    logits: Tensor, draws: Sequence[Draw], last_draws: Tensor | None, kernels: Kernels
+def _process_and_sample(
+    logits: Tensor, rows: Sequence[SampleRow], last_sampled: Tensor | None, kernels: Kernels
 ) -> Tensor:
-    _bias(logits, draws)
-    _penalize_whole_sequences(logits, draws, last_draws)
-    _penalize_by_order(logits, draws)
-    logits.nan_to_num_(-_HUGE).clamp_(-_HUGE, _HUGE)  # an extreme penalty must not overflow into NaN
-    _ban(logits, draws)
-
-    reshaped = {row: draw.sampling for row, draw in enumerate(draws) if draw.reshapes}
-    if reshaped:
-        reshape_rows(logits, reshaped, [row for row in reshaped if draws[row].excludes_top_choices])
+    apply_logits_processors(logits, rows, last_sampled)
+    warped = {index: row.params for index, row in enumerate(rows) if row.needs_warpers}
+    if warped:
+        apply_warpers(logits, warped, xtc_rows=[index for index in warped if rows[index].applies_xtc])
     width = logits.shape[1]
-    rows = [
-        (1, width, 1, 0, _uniform(d.sampling.seed, d.position)) if row in reshaped else _kernel_row(d, width)
-        for row, d in enumerate(draws)
+    settings = [
+        (1, width, 1, 0, row.uniform()) if index in warped else _kernel_row(row, width)
+        for index, row in enumerate(rows)
     ]
-    tokens = _sample(logits, logits.argmax(dim=1), rows, kernels)
-    for row, draw in enumerate(draws):
-        if draw.allowed is not None and not draw.allowed[:width].any():
-            tokens[row : row + 1].fill_(NO_TOKEN)
+    tokens = _run_kernel(logits, logits.argmax(dim=1), settings, kernels)
+    for index, row in enumerate(rows):
+        if row.mask is not None and not row.mask[:width].any():
+            tokens[index : index + 1].fill_(NO_TOKEN)
     return tokens
 
 
-def _sample(logits: Tensor, best: Tensor, rows: Sequence[KernelRow], kernels: Kernels) -> Tensor:
-    if not any(row[0] for row in rows):
-        return best
-    return kernels.sample(logits, best, upload(numpy.array(rows, numpy.float32), logits.device))
+def _run_kernel(logits: Tensor, argmax: Tensor, settings: Sequence[KernelRow], kernels: Kernels) -> Tensor:
+    if not any(row[0] for row in settings):  # All rows are greedy.
+        return argmax
+    return kernels.sample(logits, argmax, upload(numpy.array(settings, numpy.float32), logits.device))
 
 
-def _bias(logits: Tensor, draws: Sequence[Draw]) -> None:
-    biases = {
-        row * logits.shape[1] + token: bias
-        for row, draw in enumerate(draws)
-        for token, bias in draw.sampling.logit_bias.items()
-    }
-    if biases:
-        places = upload(numpy.fromiter(biases, numpy.int64), logits.device)
-        amounts = upload(numpy.fromiter(biases.values(), numpy.float32), logits.device)
-        logits.view(-1).index_add_(0, places, amounts)
-
-
-def _penalize_whole_sequences(logits: Tensor, draws: Sequence[Draw], last_draws: Tensor | None) -> None:
-    """Counts on the device, where the latest token may still be."""
-    device, width = logits.device, logits.shape[1]
-    prompts, outputs, settings = [], [], [(1.0, 0.0, 0.0)] * len(draws)
-    for row, draw in enumerate(draws):
-        sampling = draw.sampling
-        if sampling.penalizes and not sampling.penalty_range:
-            places = numpy.array(draw.history, numpy.int64) + row * width
-            prompts.append(places[: draw.prompt_length])
-            outputs.append(places[draw.prompt_length :])
-            settings[row] = sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty
-    if not prompts:
-        return
-
-    counts = torch.zeros_like(logits)
-    output_places = upload(numpy.concatenate(outputs), device)
-    counts.view(-1).index_add_(0, output_places, counts.new_ones(len(output_places)))
-    if last_draws is not None and any(draw.source_row >= 0 for draw in draws):
-        source_rows = upload(numpy.array([[draw.source_row] for draw in draws]), device)
-        pending = last_draws[source_rows.clamp(min=0)].clamp(min=0)
-        counts.scatter_add_(1, pending, (source_rows >= 0).float())
-    seen = counts > 0
-
-    repetition, frequency, presence = columns(settings, device).float()
-    counts.mul_(frequency).add_(seen * presence)
-    seen.view(-1).index_fill_(0, upload(numpy.concatenate(prompts), device), True)
-    torch.where(seen, _weakened(logits, repetition), logits, out=logits)
-    logits.sub_(counts)
-
-
-def _penalize_by_order(logits: Tensor, draws: Sequence[Draw]) -> None:
-    ranged, dry = {}, {}
-    for row, draw in enumerate(draws):
-        if draw.sampling.penalty_range and draw.sampling.penalizes:
-            ranged[row] = ranged_penalties(draw.sampling, draw.history, draw.prompt_length)
-        if draw.sampling.dry_multiplier > 0:
-            dry[row] = dry_penalties(draw.sampling, draw.history)
-    _apply_penalties(logits, ranged)
-    _apply_penalties(logits, dry)
-
-
-def _apply_penalties(logits: Tensor, by_row: dict[int, Penalties]) -> None:
-    if not any(len(penalties.tokens) for penalties in by_row.values()):
-        return
-    flat, width = logits.view(-1), logits.shape[1]
-    places = upload(numpy.concatenate([p.tokens + row * width for row, p in by_row.items()]), flat.device)
-    amounts = numpy.concatenate([(p.divisors, p.deductions) for p in by_row.values()], axis=1)
-    divisors, deductions = upload(amounts, flat.device)
-    flat.index_copy_(0, places, _weakened(flat.index_select(0, places), divisors).sub_(deductions))
-
-
-def _weakened(logits: Tensor, divisors: Tensor) -> Tensor:
-    return torch.where(logits > 0, logits / divisors, logits * divisors)
-
-
-def _ban(logits: Tensor, draws: Sequence[Draw]) -> None:
-    width = logits.shape[1]
-    places: list[int] = []
-    masks = {}
-    for row, draw in enumerate(draws):
-        bans = (draw.banned, draw.sampling.banned_tokens)
-        if draw.allowed is not None or draw.sampling.allowed_tokens or sum(map(len, bans)) >= width:
-            masks[row] = ~_drawable(draw, width)
-        else:
-            places += [row * width + token for tokens in bans for token in tokens]
-    if places:
-        logits.view(-1).index_fill_(0, upload(numpy.array(places), logits.device), -torch.inf)
-    if masks:
-        outside = numpy.zeros(logits.shape, numpy.bool_)
-        for row, mask in masks.items():
-            outside[row] = mask
-        logits.masked_fill_(upload(outside, logits.device), -torch.inf)
-
-
-def _drawable(draw: Draw, width: int) -> NDArray[numpy.bool_]:
-    """Each list narrows what those before it leave, and is passed over if it would leave nothing."""
-    mask = numpy.full(width, draw.allowed is None)
-    if draw.allowed is not None:
-        mask[: len(draw.allowed)] = draw.allowed[:width]
-    sampling = draw.sampling
-    for tokens, keeps in (
-        (sampling.allowed_tokens, True),
-        (draw.banned, False),
-        (sampling.banned_tokens, False),
-    ):
-        if tokens:
-            passing = numpy.full(width, not keeps)
-            passing[numpy.fromiter(tokens, numpy.int64)] = keeps
-            if (narrowed := mask & passing).any():
-                mask = narrowed
-    return mask
-
-
-def _kernel_row(draw: Draw, width: int) -> KernelRow:
-    sampling = draw.sampling
-    if sampling.temperature < _GREEDY_BELOW:
+def _kernel_row(row: SampleRow, width: int) -> KernelRow:
+    params = row.params
+    if params.temperature < GREEDY_BELOW:
         return _greedy_row(width)
-    temperature, min_p = min(sampling.temperature, _HUGE), sampling.min_p
-    if sampling.temperature_last and min_p:
-        min_p **= 1 / temperature  # the same tokens pass this after the temperature as min_p before it
-    top_k = min(sampling.top_k or width, width)
-    return temperature, top_k, sampling.top_p, min_p, _uniform(sampling.seed, draw.position)
+    temperature, min_p = min(params.temperature, HUGE), params.min_p
+    if params.temperature_last and min_p:
+        min_p **= 1 / temperature  # The kernel applies the temperature first. This keeps the same tokens.
+    return temperature, min(params.top_k or width, width), params.top_p, min_p, row.uniform()
 
 
 def _greedy_row(width: int) -> KernelRow:
     return 0, width, 1, 0, 0
-
-
-def _uniform(seed: int, position: int, purpose: bytes = b"") -> float:
-    digest = hashlib.blake2b(struct.pack("<QQ", seed, position) + purpose, digest_size=8).digest()
-    return (int.from_bytes(digest, "little") >> 40) / 2**24  # exact in float32, and so below 1

@@ -1,4 +1,4 @@
-"""A request as the scheduler sees it, and the pieces that a step takes from it."""
+"""A request's state inside the engine, and the chunks of sequences that make up a step."""
 
 from array import array
 from dataclasses import dataclass
@@ -7,67 +7,68 @@ import numpy
 from numpy.typing import NDArray
 
 from backends.engine.pages import EMPTY_PREFIX
-from backends.guides.interface import Guide
+from backends.guides.interface import Constraint
 from backends.requests import FinishReason, Logprobs, Output, Request
 
 
 class Sequence:
-    """`tokens` holds what the host knows. `pending` more have been scheduled but not yet read back.
+    """With classifier-free guidance, a sequence has a negative sequence that gets the same output tokens.
 
-    With guidance it has a shadow: the negative prompt, which is continued with the same tokens. The two
-    are admitted, preempted and ended together, and draw side by side.
+    These two branches are admitted, preempted and finished together, and sample in adjacent rows.
     """
 
-    def __init__(self, sequence_id: int, request: Request, mix: int = 0, guide: Guide | None = None) -> None:
+    def __init__(
+        self, sequence_id: int, request: Request, lora_id: int = 0, constraint: Constraint | None = None
+    ) -> None:
         self.id = sequence_id
         self.request = request
-        self.mix = mix  # of adapters, as model/mixes.py numbers them
-        self.tokens = array("i", request.prompt)
+        self.lora_id = lora_id
+        self.constraint = constraint
+        self.held_outputs: list[Output] = []  # not sent yet, because the constraint may roll them back
+
+        self.tokens = array("i", request.prompt)  # the prompt, and the output that has reached the host
         self.prompt_length = len(request.prompt)
-        # Reading a prompt ends in a draw even when no token is wanted; that one is not reported.
-        self.final_length = self.prompt_length + max(request.max_tokens, 1)
-        self.pending = 0
-        self.pending_row = 0  # where the newest pending token lies among its step's draws
-        self.stale = 0  # pending tokens that follow text which was taken back
-        self.ended = False
+        # A prefill samples a token even if max_tokens is 0. That token is not reported.
+        self.max_length = self.prompt_length + max(request.max_tokens, 1)
+        self.num_pending = 0  # tokens that steps in flight are sampling
+        self.pending_index = 0  # of the newest pending token among its step's sampled tokens
+        self.num_stale = 0  # pending tokens to discard, because they follow text that was rolled back
+        self.finished = False
 
-        self.shadow: Sequence | None = None
-        self.is_shadow = False
+        self.negative: Sequence | None = None
+        self.is_negative = False
         if request.guidance:
-            self.shadow = Sequence(
-                sequence_id, Request(request.guidance.negative_prompt, request.max_tokens), mix
-            )
-            self.shadow.is_shadow = True
+            negative_request = Request(request.guidance.negative_prompt, request.max_tokens)
+            self.negative = Sequence(sequence_id, negative_request, lora_id)
+            self.negative.is_negative = True
 
-        self.pages = array("i")
-        self.computed = 0  # tokens whose keys and values are cached, or will be by a scheduled step
-        self.drafted = 0  # the same, in the draft model's cache
-        self.published_pages = 0
-        self.prefix = EMPTY_PREFIX  # the one that those pages spell
-        self.rope_tokens = 0  # the length for which its keys are turned, where RoPE depends on that
-        self.cached_tokens: int | None = None  # found in the cache when first admitted
-        self.most_guesses: int | None = None  # where that follows how its guesses fare
+        self.block_table = array("i")
+        self.num_computed = 0  # tokens that are in the KV cache, or will be after the scheduled steps
+        self.num_draft_computed = 0  # the same for the draft model's cache
+        self.num_cached_blocks = 0  # leading blocks that the prefix cache knows
+        self.prefix_id = EMPTY_PREFIX  # of the text in those blocks
+        self.rope_length = 0  # the length that sets the RoPE frequencies, if they depend on one
+        self.cached_tokens: int | None = None  # the length of the prefix cache hit at first admission
+        self.max_drafts: int | None = None  # set only if the draft length is dynamic
 
-        self.scored = self.unscored = _scored_positions(request)  # unscored: by no step that was scheduled
-        self.scores_read = 0
+        # Scored positions yield prompt logprobs or are pooled. `unscored` are those not yet scheduled.
+        self.scored = self.unscored = _scored_positions(request)
+        self.num_scores_collected = 0
         self.prompt_logprobs: list[Logprobs] = []
         self.pooled: NDArray[numpy.float32] | None = None
 
-        self.guide = guide
-        self.held: list[Output] = []  # the newest outputs, which the guide may yet take back
-
     @property
     def length(self) -> int:
-        return len(self.tokens) + self.pending
+        return len(self.tokens) + self.num_pending
 
     @property
-    def parts(self) -> "tuple[Sequence, ...]":
-        return (self, self.shadow) if self.shadow else (self,)
+    def branches(self) -> "tuple[Sequence, ...]":
+        return (self, self.negative) if self.negative else (self,)
 
     def finish_reason(self) -> FinishReason | None:
         if self.request.max_tokens and self.tokens[-1] in self.request.stop_token_ids:
             return "stop"
-        return "length" if len(self.tokens) == self.final_length else None
+        return "length" if len(self.tokens) == self.max_length else None
 
 
 def _scored_positions(request: Request) -> range:
@@ -84,22 +85,22 @@ class Chunk:
     sequence: Sequence
     start: int
     stop: int
-    draws: bool  # it reaches the sequence's end, so its last logits yield a token
-    source_row: int = -1  # if its token is still on the device: that draw's row in the step before
-    scored: range = range(0)  # positions whose logits score the prompt's next token, or that are pooled
-    guesses: tuple[int, ...] = ()  # what is supposed to follow the known tokens, up to this chunk's own
+    samples: bool  # whether it reaches the sequence's end, so that a token is sampled from its last logits
+    source_index: int = -1  # if its input token is still on the device: its index in the last step's samples
+    scored: range = range(0)
+    draft_tokens: tuple[int, ...] = ()  # assumed to follow the known tokens; the last is this chunk's input
 
 
 @dataclass(slots=True)
 class Step:
-    chunks: list[Chunk]  # those of one token come first, led by sequences that have a shadow, each with it
-    decode_rows: int
-    draws: list[Chunk]
-    has_guesses: bool = False
+    chunks: list[Chunk]  # decodes (chunks of one token) come first, and among them the pairs of guidance
+    num_decodes: int
+    sampling_chunks: list[Chunk]
+    has_drafts: bool = False
 
     @classmethod
     def of(cls, chunks: list[Chunk]) -> "Step":
         decodes = [chunk for chunk in chunks if chunk.stop - chunk.start == 1]
-        decodes.sort(key=lambda chunk: not (chunk.sequence.shadow or chunk.sequence.is_shadow))
+        decodes.sort(key=lambda chunk: not (chunk.sequence.negative or chunk.sequence.is_negative))
         chunks = decodes + [chunk for chunk in chunks if chunk.stop - chunk.start > 1]
-        return cls(chunks, len(decodes), [chunk for chunk in chunks if chunk.draws])
+        return cls(chunks, len(decodes), [chunk for chunk in chunks if chunk.samples])

@@ -1,66 +1,65 @@
-"""A sequence's pages: finding its prefix in the cache, claiming the rest, and offering them for reuse."""
+"""Maintains each sequence's block table: prefix cache hits, allocation, and freeing."""
 
-from backends.engine.pages import EMPTY_PREFIX, PageKey, PagePool
+from backends.engine.pages import EMPTY_PREFIX, BlockKey, BlockPool
 from backends.engine.sequence import Sequence
 
 
-class Tenancy:
-    def __init__(self, pages: int, page_tokens: int) -> None:
-        self.pool = PagePool(pages)
-        self.page_tokens = page_tokens
+class KVCacheManager:
+    def __init__(self, num_blocks: int, block_tokens: int) -> None:
+        self.pool = BlockPool(num_blocks)
+        self.block_tokens = block_tokens
 
-    def pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_tokens)
+    def blocks_needed(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.block_tokens)
 
-    def move_in(self, parts: tuple[Sequence, ...], headroom_pages: int) -> bool:
-        """Gives pages for all their known tokens, so that no prefill stalls halfway, or gives none."""
-        found = [self._cached_prefix(part) for part in parts]
-        shared = [page for pages, _ in found for page in pages]
-        fresh = sum(self.pages_for(part.length) for part in parts) - len(shared)
-        revived = sum(self.pool.holders[page] == 0 for page in set(shared))
-        if fresh + revived + headroom_pages > self.pool.available:
+    def allocate(self, sequence: Sequence, watermark_blocks: int) -> bool:
+        """Allocates blocks for all known tokens or for none, so that a prefill never stalls halfway."""
+        hits = [self._longest_cache_hit(branch) for branch in sequence.branches]
+        cached = [block for blocks, _ in hits for block in blocks]
+        num_new = sum(self.blocks_needed(branch.length) for branch in sequence.branches) - len(cached)
+        num_evictable = sum(self.pool.ref_counts[block] == 0 for block in set(cached))
+        if num_new + num_evictable + watermark_blocks > self.pool.num_available:
             return False
-        self.pool.share(shared)
-        for part, (pages, prefix) in zip(parts, found, strict=True):
-            part.pages.extend(pages)
-            part.published_pages, part.prefix = len(pages), prefix
-            part.computed = len(pages) * self.page_tokens
-            self.extend(part, part.length)
+        self.pool.add_refs(cached)
+        for branch, (blocks, prefix_id) in zip(sequence.branches, hits, strict=True):
+            branch.block_table.extend(blocks)
+            branch.num_cached_blocks, branch.prefix_id = len(blocks), prefix_id
+            branch.num_computed = len(blocks) * self.block_tokens
+            self.extend(branch, branch.length)
         return True
 
-    def extend(self, sequence: Sequence, tokens: int) -> int:
-        """Takes free pages until it has room for that many tokens. Returns how many of them fit."""
-        while len(sequence.pages) * self.page_tokens < tokens and self.pool.available:
-            sequence.pages.append(self.pool.take())
-        return min(tokens, len(sequence.pages) * self.page_tokens)
+    def extend(self, sequence: Sequence, num_tokens: int) -> int:
+        """Grows the block table toward `num_tokens` slots. Returns how many of those tokens fit."""
+        while len(sequence.block_table) * self.block_tokens < num_tokens and self.pool.num_available:
+            sequence.block_table.append(self.pool.allocate())
+        return min(num_tokens, len(sequence.block_table) * self.block_tokens)
 
-    def publish(self, sequence: Sequence) -> None:
-        full_pages = min(sequence.computed, len(sequence.tokens)) // self.page_tokens
-        while (number := sequence.published_pages) < full_pages:
-            key = self._page_key(sequence, number, sequence.prefix)
-            sequence.prefix = self.pool.publish(key, sequence.pages[number])
-            sequence.published_pages += 1
+    def cache_full_blocks(self, sequence: Sequence) -> None:
+        num_full = min(sequence.num_computed, len(sequence.tokens)) // self.block_tokens
+        while (index := sequence.num_cached_blocks) < num_full:
+            key = self._block_key(sequence, index, sequence.prefix_id)
+            sequence.prefix_id = self.pool.cache_block(key, sequence.block_table[index])
+            sequence.num_cached_blocks += 1
 
-    def move_out(self, sequence: Sequence) -> None:
-        for part in sequence.parts:
-            self.pool.release(part.pages)
-            del part.pages[:]
-            part.computed = part.drafted = part.published_pages = 0
+    def free(self, sequence: Sequence) -> None:
+        for branch in sequence.branches:
+            self.pool.free(branch.block_table)
+            del branch.block_table[:]
+            branch.num_computed = branch.num_draft_computed = branch.num_cached_blocks = 0
 
-    def _cached_prefix(self, sequence: Sequence) -> tuple[list[int], int]:
-        # Positions whose results are needed have to be computed, cached or not.
-        reusable_tokens = sequence.unscored.start if sequence.unscored else sequence.length - 1
-        pages: list[int] = []
-        # Keys that are turned otherwise, or made with other adapters, are another text's.
-        prefix = EMPTY_PREFIX - sequence.rope_tokens - (sequence.mix << 32)
-        for number in range(reusable_tokens // self.page_tokens):
-            found = self.pool.find(self._page_key(sequence, number, prefix))
-            if found is None:
+    def _longest_cache_hit(self, sequence: Sequence) -> tuple[list[int], int]:
+        # A position whose logits or hidden state are needed must be computed even if it is cached.
+        max_hit_tokens = sequence.unscored.start if sequence.unscored else sequence.length - 1
+        blocks: list[int] = []
+        # Other RoPE frequencies or LoRA adapters give other keys and values, so each has its own root.
+        prefix_id = EMPTY_PREFIX - sequence.rope_length - (sequence.lora_id << 32)
+        for index in range(max_hit_tokens // self.block_tokens):
+            if (hit := self.pool.lookup(self._block_key(sequence, index, prefix_id))) is None:
                 break
-            page, prefix = found
-            pages.append(page)
-        return pages, prefix
+            block, prefix_id = hit
+            blocks.append(block)
+        return blocks, prefix_id
 
-    def _page_key(self, sequence: Sequence, number: int, prefix: int) -> PageKey:
-        start = number * self.page_tokens
-        return prefix, sequence.tokens[start : start + self.page_tokens].tobytes()
+    def _block_key(self, sequence: Sequence, index: int, prefix_id: int) -> BlockKey:
+        start = index * self.block_tokens
+        return prefix_id, sequence.tokens[start : start + self.block_tokens].tobytes()

@@ -1,1 +1,4 @@
-"""Holding a sequence to rules about its text: a grammar, banned strings, a budget for reasoning."""
+"""Constraints on an output's text: grammars (through llguidance), banned strings, and reasoning budgets.
+
+The leader worker enforces them. The API process uses only `grammars`, `json_schema` and `grammar_check`.
+"""

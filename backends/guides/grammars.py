@@ -1,4 +1,4 @@
-"""Writes each kind of format in llguidance's Lark."""
+"""Translates JSON Schemas, regular expressions and GBNF into llguidance's dialect of Lark."""
 
 import json
 import re
@@ -9,36 +9,36 @@ from llguidance import gbnf_to_lark, regex_to_lark
 
 from backends.guides.schemas import for_llguidance
 
-# Given free rein, a small model writes white space until its tokens run out.
+# Without a bound, a small model writes white space until it reaches max_tokens.
 _JSON_OPTIONS = {"whitespace_pattern": r"\x20|\n[\x20\t]{0,32}"}
 _GBNF_ESCAPE = re.compile(r"\\(?:x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|.)")
 
 
 class GrammarError(Exception):
-    """The message is the cause, for the client."""
+    """A grammar is invalid. The message gives the cause to the client."""
 
 
 def json_expression(schema: Mapping[str, Any]) -> str:
-    """The right side of a Lark rule that matches the JSON texts which `schema` allows."""
-    own = schema.get("x-guidance", {})
-    if not isinstance(own, dict):
+    """Returns the right side of a Lark rule that matches the JSON which `schema` allows."""
+    given = schema.get("x-guidance", {})
+    if not isinstance(given, dict):
         raise GrammarError("x-guidance should be an object.")
-    options = own if "whitespace_flexible" in own else _JSON_OPTIONS | own
+    options = given if "whitespace_flexible" in given else _JSON_OPTIONS | given
     return f"%json {json.dumps(for_llguidance(schema) | {'x-guidance': options}, ensure_ascii=False)}"
 
 
 def regex_expression(pattern: str) -> str:
-    """As in JavaScript, digits and word characters are those of ASCII."""
+    """As in JavaScript, digits and word characters are ASCII only."""
     return f"/{regex_to_lark(pattern, 'dw')}/"
 
 
 def lark_from_gbnf(grammar: str) -> str:
     try:
-        rules = gbnf_to_lark.GrammarParser().parse(_GBNF_ESCAPE.sub(_respell_escape, grammar))
+        rules = gbnf_to_lark.GrammarParser().parse(_GBNF_ESCAPE.sub(_rewrite_escape, grammar))
         if "root" not in rules:
             raise GrammarError("It has no rule named root.")
-        # llguidance splits text greedily into terminals. Below a new root, a grammar without recursion
-        # becomes one terminal, and so keeps its exact meaning. Numbers keep apart names that Lark would not.
+        # llguidance's lexer is greedy. Under a new root, a grammar without recursion becomes one terminal,
+        # and so keeps its exact meaning. The index separates names that would collide in Lark.
         names = {name: f"r{index}-{re.sub('[^a-zA-Z0-9]', '-', name)}" for index, name in enumerate(rules)}
         for rule in rules.values():
             rule.name, rule.comment = names[rule.name], ""
@@ -53,14 +53,14 @@ def lark_from_gbnf(grammar: str) -> str:
         raise GrammarError(f"It is not GBNF: {error}") from None
 
 
-def _respell_escape(escape: re.Match[str]) -> str:
+def _rewrite_escape(escape: re.Match[str]) -> str:
     """llguidance's converter drops the leading zeros of a code point, which Lark then refuses."""
     if not (digits := escape[1] or escape[2] or escape[3]):
         return escape[0]
     code = int(digits, 16)
     if code < 0x80:
         return f"\\x{code:02x}"
-    return chr(code).encode().decode()  # raises for half of a surrogate pair
+    return chr(code).encode().decode()  # This raises for a lone surrogate.
 
 
 def _adapt(node: gbnf_to_lark.ASTNode, names: Mapping[str, str]) -> None:
@@ -69,6 +69,6 @@ def _adapt(node: gbnf_to_lark.ASTNode, names: Mapping[str, str]) -> None:
             raise GrammarError(f"It has no rule named {node.name}.")
         node.name = names[node.name]
     elif isinstance(node, gbnf_to_lark.RegexNode) and node.rx == ".":
-        node.rx = "(?s:.)"  # GBNF's dot matches a line break too
+        node.rx = "(?s:.)"  # GBNF's dot matches a line break too.
     for child in node.children():
         _adapt(child, names)

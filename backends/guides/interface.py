@@ -1,38 +1,70 @@
-"""What the engine asks of whatever holds one sequence to its rules."""
+"""The interface between the engine and a sequence's constraint."""
 
-from collections.abc import Sequence
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
 import numpy
 from numpy.typing import NDArray
 
+from loaders.errors import GpuloomError
 
-class GuideError(Exception):
-    """This request cannot go on. The message is for its client."""
-
-    by_own_rules = True
+Mask = NDArray[numpy.bool_]  # an entry for each token id
 
 
-class BrokenGuideError(GuideError):
-    """The fault is the server's."""
+class ConstraintError(Exception):
+    """The request cannot continue. The message is for its client."""
 
-    by_own_rules = False
+    def __init__(self, message: str, is_client_error: bool = True) -> None:
+        super().__init__(message)
+        self.is_client_error = is_client_error
 
 
 class Review(NamedTuple):
-    kept_tokens: int  # fewer than the output has, to draw again from there
-    released_tokens: int  # these will never be taken back, so the client may see them
+    kept_tokens: int  # if the output is longer, it is rolled back to this length and sampled again
+    released_tokens: int  # this many will never be rolled back, so the client may see them
 
 
-class Guide(Protocol):
-    """Both methods get the whole output so far. It may have been cut back, or be the same as last time.
+class Constraint(Protocol):
+    """Both methods get the whole output so far, which may have been rolled back or be unchanged.
 
-    `allowed` may be asked about an output before `review` is, and so about one that is to be taken back,
-    or that has ended. Its answer is then not used.
+    Steps overlap, so `token_mask` may see an output before `review` does. If that output is then rolled
+    back or finished, the mask is not used.
     """
 
-    def allowed(self, output: Sequence[int]) -> NDArray[numpy.bool_] | None:
-        """For each id of the vocabulary, whether it may come next. At least one may. None allows all."""
+    def token_mask(self, output: Sequence[int]) -> Mask | None:
+        """Returns the tokens that may come next, at least one, or None to allow all."""
 
     def review(self, output: Sequence[int], finished: bool) -> Review:
-        """Called after each token. A finished output that is kept whole is released whole."""
+        """Is called after each token. A finished output that is kept whole must be released whole."""
+
+
+class IsolatedConstraint:
+    """Turns any failure of a constraint into ConstraintError, which ends one request and not the worker."""
+
+    def __init__(self, create: Callable[[], Constraint]) -> None:
+        with _as_constraint_error():
+            self._constraint = create()
+
+    def token_mask(self, output: Sequence[int]) -> Mask | None:
+        with _as_constraint_error():
+            return self._constraint.token_mask(output)
+
+    def review(self, output: Sequence[int], finished: bool) -> Review:
+        with _as_constraint_error():
+            return self._constraint.review(output, finished)
+
+
+@contextmanager
+def _as_constraint_error() -> Iterator[None]:
+    try:
+        yield
+    except (ConstraintError, KeyboardInterrupt, SystemExit):
+        raise
+    except GpuloomError as error:
+        raise ConstraintError(str(error), is_client_error=False) from error
+    except BaseException as error:  # A panic in a Rust extension is not an Exception.
+        traceback.print_exception(error)
+        cause = f"{type(error).__name__}: {str(error)[:400]}"
+        raise ConstraintError(f"Constraining the answer failed ({cause}).", is_client_error=False) from error

@@ -1,4 +1,4 @@
-"""Tells reasoning from the answer that follows it, token by token."""
+"""Tracks whether an output is in its reasoning or in its answer, and enforces the reasoning budget."""
 
 import enum
 from typing import NamedTuple
@@ -6,55 +6,57 @@ from typing import NamedTuple
 from backends.guides.rules import Reasoning
 from backends.guides.vocabulary import Vocabulary
 
-_LONGEST_LEAD_BYTES = 64  # of white space before the start tag
+_MAX_LEADING_BYTES = 64  # of white space before the start tag
 
 
 class Phase(enum.Enum):
-    UNDECIDED = enum.auto()  # what there is may still become the start tag
+    UNDECIDED = enum.auto()  # the output so far may still become the start tag
     REASONING = enum.auto()
     ANSWER = enum.auto()
 
 
-class Place(NamedTuple):
+class ReasoningState(NamedTuple):
     phase: Phase
-    tail: bytes = b""  # may be part of a tag. Right after the end tag, the rest of its token
+    tail: bytes = b""  # what may be part of a tag; right after the end tag, the rest of its token
     spent_tokens: int = 0
 
 
-class ReasoningReader:
-    """Tags are found by their text, since they may be special tokens, plain ones, or several."""
+class ReasoningTracker:
+    """Tags are found by their text, since a tag may be one special token or several plain ones."""
 
     def __init__(self, vocabulary: Vocabulary, reasoning: Reasoning) -> None:
-        self.first_place = Place(Phase.REASONING if reasoning.is_open else Phase.UNDECIDED)
+        self.initial_state = ReasoningState(Phase.REASONING if reasoning.is_open else Phase.UNDECIDED)
         self._vocabulary = vocabulary
         self._reasoning = reasoning
         self._start = reasoning.start.encode()
         self._end = reasoning.end.encode()
 
-    def after(self, place: Place, token_id: int) -> Place:
-        if place.phase is Phase.ANSWER:
-            return Place(Phase.ANSWER)
-        text = place.tail + self._vocabulary.pieces[token_id]
-        spent_tokens = place.spent_tokens + 1
-        if place.phase is Phase.UNDECIDED:
-            begun = text.lstrip()
-            if not begun.startswith(self._start):
-                may_open = self._start.startswith(begun) and len(text) - len(begun) <= _LONGEST_LEAD_BYTES
-                return Place(Phase.UNDECIDED, text) if may_open else Place(Phase.ANSWER)
-            text, spent_tokens = begun.removeprefix(self._start), 0
+    def advance(self, state: ReasoningState, token_id: int) -> ReasoningState:
+        if state.phase is Phase.ANSWER:
+            return ReasoningState(Phase.ANSWER)
+        text = state.tail + self._vocabulary.pieces[token_id]
+        spent_tokens = state.spent_tokens + 1
+        if state.phase is Phase.UNDECIDED:
+            stripped = text.lstrip()
+            if not stripped.startswith(self._start):
+                may_open = (
+                    self._start.startswith(stripped) and len(text) - len(stripped) <= _MAX_LEADING_BYTES
+                )
+                return ReasoningState(Phase.UNDECIDED, text) if may_open else ReasoningState(Phase.ANSWER)
+            text, spent_tokens = stripped.removeprefix(self._start), 0
         _, end, rest = text.partition(self._end)
         if end:
-            return Place(Phase.ANSWER, rest)
-        return Place(Phase.REASONING, text[-len(self._end) :], spent_tokens)
+            return ReasoningState(Phase.ANSWER, rest)
+        return ReasoningState(Phase.REASONING, text[-len(self._end) :], spent_tokens)
 
-    def opening_ids(self, place: Place) -> list[int]:
-        """The token that goes on with the start tag."""
-        rest = self._start[len(place.tail.lstrip()) :]
-        return self._vocabulary.spell(rest, read_special=True)[:1]
+    def opening_ids(self, state: ReasoningState) -> list[int]:
+        """Returns the token that continues the start tag, if there is one."""
+        rest = self._start[len(state.tail.lstrip()) :]
+        return self._vocabulary.encode_exact(rest, read_special=True)[:1]
 
-    def forced_id(self, place: Place) -> int | None:
+    def forced_id(self, state: ReasoningState) -> int | None:
         budget_tokens, closing_ids = self._reasoning.budget_tokens, self._reasoning.closing_ids
-        if place.phase is not Phase.REASONING or budget_tokens is None:
+        if state.phase is not Phase.REASONING or budget_tokens is None:
             return None
-        written = place.spent_tokens - budget_tokens
-        return closing_ids[written] if 0 <= written < len(closing_ids) else None
+        index = state.spent_tokens - budget_tokens
+        return closing_ids[index] if 0 <= index < len(closing_ids) else None

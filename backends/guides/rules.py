@@ -1,18 +1,20 @@
-"""The rules of one request. They cross the process boundary as msgpack."""
+"""The description of a request's constraint."""
 
 import msgspec
 
 
 class Reasoning(msgspec.Struct, frozen=True, omit_defaults=True):
-    start: str
+    start: str  # the tags around the reasoning
     end: str
-    is_open: bool  # the output begins inside it
+    is_open: bool  # whether the prompt already ends inside the reasoning
     budget_tokens: int | None = None
     closing_ids: list[int] = []  # forced once the budget is spent; their text ends with `end`
 
 
 class Rules(msgspec.Struct, frozen=True, omit_defaults=True):
-    grammar: str = ""  # in llguidance's Lark. It binds what follows the reasoning
+    """What an output must obey. The worker builds a `Constraint` from it."""
+
+    grammar: str = ""  # in llguidance's Lark; it applies to the answer after the reasoning
     banned_strings: list[str] = []
     reasoning: Reasoning | None = None
-    opens_text: bool = False  # the client is not shown a space that the tokenizer puts before a text
+    opens_text: bool = False  # whether the tokenizer's prefix space will be stripped from the output

@@ -1,4 +1,4 @@
-"""Reads a client's JSON Schema, which may hold anything, and respells what llguidance would refuse."""
+"""Walks a client's unvalidated JSON Schema, and rewrites the parts that llguidance would refuse."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -7,9 +7,9 @@ from urllib.parse import unquote
 
 Schema = dict[str, Any]
 
-_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
-_IN_PLACE = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
-_REMARKS = {
+_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
+_APPLICATORS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
+_ANNOTATIONS = {
     "title",
     "description",
     "default",
@@ -20,12 +20,12 @@ _REMARKS = {
     "$schema",
     "$id",
 }
-_MOST_TAGS_PER_BRANCH = 64  # many unions may share a branch, and each reads its tags
+_MAX_TAGS_PER_BRANCH = 64  # many unions may share a branch, and each reads its tags
 
 
 def keywords(schema: Schema) -> set[str]:
-    """Those that may bear on what is valid."""
-    return {key for key in schema if key not in _REMARKS and not _is_unknown_remark(key)}
+    """Returns the keywords that may affect validation."""
+    return {key for key in schema if key not in _ANNOTATIONS and not _is_unknown_annotation(key)}
 
 
 def listed_values(schema: Schema) -> list[Any]:
@@ -39,7 +39,7 @@ def is_pointer(reference: object) -> bool:
 
 
 def follow(root: Schema, reference: object) -> Schema:
-    """Empty if the reference leads nowhere."""
+    """Resolves a `$ref`. The result is empty if the reference leads nowhere."""
     node: Any = root if is_pointer(reference) else None
     for step in unquote(str(reference)).split("/")[1:]:
         node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
@@ -47,43 +47,43 @@ def follow(root: Schema, reference: object) -> Schema:
 
 
 def copy_schema(schema: Mapping[str, Any]) -> Schema:
-    """No part of the copy is in two places, so each can be changed alone."""
+    """Unlike `deepcopy`, this leaves no shared objects, so each subschema can be changed alone."""
     copied: Schema = json.loads(json.dumps(schema))
     return copied
 
 
 def subschemas(root: Schema) -> Iterator[Schema]:
-    """The root and each schema in it, but no property's name or constant. The caller may change each."""
-    waiting: list[Any] = [root]
-    while waiting:
-        node = waiting.pop()
+    """Yields the root and each schema in it, but no property map or constant. The caller may change each."""
+    stack: list[Any] = [root]
+    while stack:
+        node = stack.pop()
         if isinstance(node, list):
-            waiting += node
+            stack += node
         elif isinstance(node, dict):
             yield node
-            waiting += [node[key] for key in _IN_PLACE if key in node]
-            waiting += [list(node[key].values()) for key in _BY_NAME if isinstance(node.get(key), dict)]
+            stack += [node[key] for key in _APPLICATORS if key in node]
+            stack += [list(node[key].values()) for key in _SCHEMA_MAPS if isinstance(node.get(key), dict)]
 
 
 def for_llguidance(schema: Mapping[str, Any]) -> Schema:
-    """llguidance takes a keyword that it does not know for a constraint, and can put none on a recursion."""
+    """llguidance treats an unknown keyword as a constraint, and cannot apply one to a recursive schema."""
     root = copy_schema(schema)
     for node in subschemas(root):
-        _open_tagged_union(node, root)
+        _relax_tagged_union(node, root)
         if not node.keys().isdisjoint(("$ref", "allOf", "anyOf")):
-            for key in [key for key in node if _is_unknown_remark(key) and key != "x-guidance"]:
+            for key in [key for key in node if _is_unknown_annotation(key) and key != "x-guidance"]:
                 del node[key]
     return root
 
 
-def _is_unknown_remark(key: str) -> bool:
+def _is_unknown_annotation(key: str) -> bool:
     return key in ("deprecated", "discriminator") or key.startswith("x-")
 
 
-def _open_tagged_union(union: Schema, root: Schema) -> None:
-    """Where each branch must have a tag of its own, `oneOf` means `anyOf`.
+def _relax_tagged_union(union: Schema, root: Schema) -> None:
+    """Rewrites `oneOf` as `anyOf`, which is equivalent if each branch requires a distinct tag.
 
-    pydantic does not list a tag with a default as required, yet cannot read an answer without it.
+    pydantic does not list a tag with a default as required, yet cannot parse an object without it.
     """
     match union:
         case {"oneOf": [*options], "discriminator": {"propertyName": str(name)}} if "anyOf" not in union:
@@ -108,7 +108,7 @@ def _tags(branch: Schema, name: str) -> set[object]:
     match branch:
         case {"type": "object", "properties": dict(properties)} if isinstance(properties.get(name), dict):
             values = listed_values(properties[name])
-            is_usable = len(values) <= _MOST_TAGS_PER_BRANCH and isinstance(branch.get("required", []), list)
+            is_usable = len(values) <= _MAX_TAGS_PER_BRANCH and isinstance(branch.get("required", []), list)
             if is_usable and not any(isinstance(value, list | dict) for value in values):
                 return set(values)
     return set()

@@ -1,5 +1,5 @@
-"""Speculative decoding: guess the next tokens cheaply, and check all of them in one step.
+"""Speculative decoding, in the leader worker: propose draft tokens cheaply, and verify them in one step.
 
-Each row draws just as it would without guesses, from its own seed and position, and a guess holds if it is
-the token that was drawn. So a request gets the same text either way, whatever its samplers.
+Each position is sampled exactly as it would be without drafts, from the request's seed, and a draft token is
+accepted if it equals the sampled token. So a request gets the same text either way, whatever its samplers.
 """

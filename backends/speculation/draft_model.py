@@ -1,75 +1,119 @@
-"""Guesses with a small model's likeliest tokens.
+"""The two sources of draft tokens: n-gram lookup in the sequence itself, and a small draft model."""
 
-It has a page for each of the main model's, so it needs no accounts of its own. It reads a context only
-once guesses are wanted: first tokens come no later for it, and it costs nothing during a pause.
-"""
+from array import array
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from backends.engine.packing import pack_step
-from backends.engine.pages import PagePool
-from backends.engine.runner import Runner
+from backends.engine.pages import BlockPool
+from backends.engine.runner import ModelRunner
 from backends.engine.scheduler import Scheduler
 from backends.engine.sequence import Chunk, Sequence, Step
 from loaders.planning.plan import PAGE_TOKENS
 
+Proposal = tuple[dict[int, list[int]], bool]  # draft tokens by sequence id, and whether the cost was typical
 
-class ModelGuesser:
-    def __init__(self, runner: Runner, scheduler: Scheduler, vocab_size: int) -> None:
+
+class Proposer(Protocol):
+    def can_propose(self, sequence: Sequence) -> bool:
+        """Whether a draft is likely enough to be worth waiting for the sequence's newest token."""
+
+    def propose(self, wanted: list[tuple[Sequence, int]]) -> Proposal:
+        """Proposes up to the given number of tokens for each sequence."""
+
+
+class NgramProposer:
+    """Finds the sequence's last tokens earlier in the sequence, and proposes what followed them there."""
+
+    def __init__(self, min_match: int) -> None:
+        self._match_sizes = (4 * min_match, 2 * min_match, min_match)
+
+    def can_propose(self, sequence: Sequence) -> bool:
+        return _end_of_last_match(sequence.tokens, self._match_sizes[-1]) is not None
+
+    def propose(self, wanted: list[tuple[Sequence, int]]) -> Proposal:
+        drafts = {}
+        for sequence, count in wanted:
+            matches = (_end_of_last_match(sequence.tokens, size) for size in self._match_sizes)
+            if start := next(filter(None, matches), None):
+                following = sequence.tokens[start : start + count].tolist()
+                drafts[sequence.id] = (following * count)[:count]  # A match near the end means a loop.
+        return drafts, bool(drafts)
+
+
+def _end_of_last_match(tokens: "array[int]", size: int) -> int | None:
+    data, width = tokens.tobytes(), tokens.itemsize
+    suffix, stop = data[-size * width :], len(data) - width
+    while (found := data.rfind(suffix, 0, stop)) >= 0:
+        if found % width == 0:
+            return found // width + size
+        stop = found + len(suffix) - 1
+    return None
+
+
+class DraftModelProposer:
+    """Decodes greedily with a draft model, whose KV cache uses the target model's block tables.
+
+    It prefills a context only once drafts are wanted, so it never delays a first token.
+    """
+
+    def __init__(self, runner: ModelRunner, scheduler: Scheduler, vocab_size: int) -> None:
         self._runner = runner
         self._scheduler = scheduler
         self._vocab_size = vocab_size
 
-    def is_promising(self, sequence: Sequence) -> bool:
+    def can_propose(self, sequence: Sequence) -> bool:
         return True
 
-    def guess(self, wanted: list[tuple[Sequence, int]]) -> tuple[dict[int, list[int]], bool]:
+    def propose(self, wanted: list[tuple[Sequence, int]]) -> Proposal:
         counts = {sequence.id: count for sequence, count in wanted}
         step = self._catch_up([sequence for sequence, _ in wanted])
-        is_usual = step.decode_rows == len(step.chunks)
+        is_typical = step.num_decodes == len(step.chunks)
         rounds: list[tuple[list[Chunk], Tensor]] = []
-        draws = self._run(step, None)
-        while draws is not None:  # each round takes its tokens from the device, so nothing waits
-            rounds.append((step.draws, draws))
-            step = Step.of(
-                [
-                    Chunk(chunk.sequence, chunk.stop, chunk.stop + 1, draws=True, source_row=row)
-                    for row, chunk in enumerate(step.draws)
-                    if counts[chunk.sequence.id] > len(rounds)
-                ]
-            )
-            draws = self._run(step, draws) if step.chunks else None
+        sampled = self._run(step, None)
+        while sampled is not None:  # Each round reads its input on the device, so the host does not wait.
+            rounds.append((step.sampling_chunks, sampled))
+            chunks = [
+                Chunk(chunk.sequence, chunk.stop, chunk.stop + 1, samples=True, source_index=index)
+                for index, chunk in enumerate(step.sampling_chunks)
+                if counts[chunk.sequence.id] > len(rounds)
+            ]
+            step = Step.of(chunks)
+            sampled = self._run(step, sampled) if chunks else None
 
-        guesses: dict[int, list[int]] = {}
+        drafts: dict[int, list[int]] = {}
         for chunks, tokens in rounds:
             for chunk, token_id in zip(chunks, tokens.tolist(), strict=True):
-                guesses.setdefault(chunk.sequence.id, []).append(token_id)
-        return guesses, is_usual
+                drafts.setdefault(chunk.sequence.id, []).append(token_id)
+        return drafts, is_typical
 
     def _catch_up(self, sequences: list[Sequence]) -> Step:
-        """One step's worth of what it has not read. A few tokens go as rows of their own, for the graphs."""
+        """Builds one step of the tokens that the draft model has not computed yet."""
         limits, pool, chunks = self._scheduler.limits, self._scheduler.pool, []
         budget = limits.step_tokens
-        for sequence in sorted(sequences, key=lambda sequence: len(sequence.tokens) - sequence.drafted):
+        for sequence in sorted(sequences, key=lambda other: len(other.tokens) - other.num_draft_computed):
             known = len(sequence.tokens)
-            start = sequence.drafted or min(_tokens_read_for_others(sequence, pool), known - 1)
-            stop = sequence.drafted = min(known, start + budget)
+            start = sequence.num_draft_computed or min(_draft_cache_hit(sequence, pool), known - 1)
+            stop = sequence.num_draft_computed = min(known, start + budget)
             budget -= stop - start
+            # A few tokens run as separate decodes, so that the step can use a CUDA graph.
             size = 1 if stop - start <= limits.draft_tokens + 1 else stop - start
             chunks += [Chunk(sequence, at, at + size, at + size == known) for at in range(start, stop, size)]
-            pool.drafted.update(sequence.pages[start // PAGE_TOKENS : stop // PAGE_TOKENS])
+            pool.draft_filled.update(sequence.block_table[start // PAGE_TOKENS : stop // PAGE_TOKENS])
         return Step.of(chunks)
 
-    def _run(self, step: Step, last_draws: Tensor | None) -> Tensor | None:
-        blocks: list[Tensor] = []
-        packed = pack_step(step, self._runner.graph_rows)
-        self._runner.run(
-            packed, last_draws, lambda _, logits: blocks.append(logits[:, : self._vocab_size].argmax(1))
-        )
-        return torch.cat(blocks) if blocks else None
+    def _run(self, step: Step, last_sampled: Tensor | None) -> Tensor | None:
+        runner, sampled = self._runner, []
+        batch = runner.prepare_inputs(pack_step(step, runner.graph_sizes), last_sampled)
+        for _, logits in runner.compute_logits(batch, runner.forward(batch)):
+            sampled.append(logits[:, : self._vocab_size].argmax(1))
+            del logits
+        return torch.cat(sampled) if sampled else None
 
 
-def _tokens_read_for_others(sequence: Sequence, pool: PagePool) -> int:
-    unread = (number for number, page in enumerate(sequence.pages) if page not in pool.drafted)
-    return next(unread, len(sequence.pages)) * PAGE_TOKENS
+def _draft_cache_hit(sequence: Sequence, pool: BlockPool) -> int:
+    """Returns how many leading tokens the draft model has already computed for other sequences."""
+    missing = (index for index, block in enumerate(sequence.block_table) if block not in pool.draft_filled)
+    return next(missing, len(sequence.block_table)) * PAGE_TOKENS

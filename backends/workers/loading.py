@@ -1,12 +1,11 @@
-"""Takes a worker from a bare process to a runner that has proved itself."""
+"""Loads a worker's shard, measures its memory, and builds a model runner that has passed a warm-up."""
 
 import gc
 
 import torch
 
-from backends.engine.graphs import graph_sizes
-from backends.engine.runner import Runner
-from backends.engine.warmup import compile_kernels, require_finite_logits, run_worst_case
+from backends.engine.runner import ModelRunner, cuda_graph_sizes
+from backends.engine.warmup import compile_kernels, profile_run, require_finite_logits
 from backends.kernels.interface import Kernels
 from backends.links.connect import connect
 from backends.links.group import Group, Links
@@ -25,38 +24,38 @@ from backends.workers.progress import Progress
 from loaders.planning.memory import MIB, outside_torch_bytes
 from loaders.planning.plan import PAGE_TOKENS, Shard
 
-_LATE_KERNELS_BYTES = 32 * MIB  # cuBLAS loads more of its kernels as it meets new sizes
-_MAPPING_BYTES = 40 * MIB  # memory is mapped in pieces, so the cache takes a little more than its size
+_LATE_KERNELS_BYTES = 32 * MIB  # cuBLAS loads more kernels as it sees new sizes.
+_MAPPING_BYTES = 40 * MIB  # Memory is mapped in segments, so the KV cache takes a little more than its size.
 
 
 class ShardLoader:
-    """The cache comes last: only after a rehearsal is it known how much the rest takes."""
+    """The KV cache is allocated last, because only a profile run shows how much memory the rest needs."""
 
     def __init__(self, assignment: Assignment, progress: Progress) -> None:
         self._assignment = assignment
         self._progress = progress
         replica, route = assignment.replica, assignment.route
-        self._own = own = replica.shards[assignment.rank]
-        self._page_bytes = own.cache_bytes // (replica.cache_tokens // PAGE_TOKENS)
-        self._beside_cache_bytes = own.weights_bytes + own.overhead_bytes  # the most that the rest may take
+        self._plan = plan = replica.shards[assignment.rank]
+        self._block_bytes = plan.cache_bytes // (replica.cache_tokens // PAGE_TOKENS)
+        self._non_cache_bytes = plan.weights_bytes + plan.overhead_bytes
         dtype = getattr(torch, assignment.dtype)
 
-        device = open_device(own.device)
-        kernels, products = choose_kernels(own.device)
-        progress.uuid = own_uuid(own.device)
-        progress.read_memory_bytes = memory_reader(own.device)
+        device = open_device(plan.device)
+        kernels, products = choose_kernels(plan.device)
+        progress.uuid = own_uuid(plan.device)
+        progress.read_memory_bytes = memory_reader(plan.device)
 
         progress.enter(Stage.GROUP_SET_UP)
-        self._links = connect(assignment, device, dtype)
+        self._groups = connect(assignment, device, dtype)
         self._release_scratch()
 
         progress.enter(Stage.WEIGHT_READING)
         stored = StoredTensors(assignment.checkpoint, assignment.architecture.weight_format, device)
         self._reader = reader = WeightReader(
-            assignment.architecture, own.shard, MatrixReader(stored, dtype, progress.advance)
+            assignment.architecture, plan.shard, MatrixReader(stored, dtype, progress.advance)
         )
         weights = reader.read_shard()
-        if own.device.kind == "cpu":
+        if plan.device.kind == "cpu":
             products = TorchProducts(token_counts_faster_in_blocks(weights.matrices()))
         stage = tensor_groups(replica)[assignment.rank // replica.tensor_size]
         stage_shards = [replica.shards[rank].shard for rank in stage]
@@ -66,57 +65,58 @@ class ShardLoader:
             weights,
             kernels,
             products,
-            self._links.tensor,
+            self._groups.tensor,
             progress.tick,
         )
         self._model.adapters = read_adapters(assignment.architecture.adapters, reader)
         self._draft = self._read_draft(kernels, products)
-        # A graph cannot hold a detour through the host, nor the twins' loop over sequences.
+        # A CUDA graph cannot capture a collective through the host, or the reference kernels' Python loops.
         collectives_on_host = route is not None and route.through_host and replica.tensor_size > 1
-        graphed = all(shard.device.runs_triton for shard in replica.shards) and not collectives_on_host
-        self._graph_rows = graph_sizes(assignment.limits.decode_rows) if graphed else []
+        uses_graphs = all(shard.device.runs_triton for shard in replica.shards) and not collectives_on_host
+        self._graph_sizes = cuda_graph_sizes(assignment.limits.decode_rows) if uses_graphs else []
 
-    def measure(self) -> Measured:
+    def profile_memory(self) -> Measured:
+        """Finds how many KV blocks fit beside the peak memory of a step."""
         self._progress.enter(Stage.WARM_UP)
-        own, limits = self._own, self._assignment.limits
-        planned_pages = self._assignment.replica.cache_tokens // PAGE_TOKENS
-        if own.device.kind == "cpu":
-            return Measured(planned_pages, own.overhead_bytes)
+        plan, limits = self._plan, self._assignment.limits
+        planned_blocks = self._assignment.replica.cache_tokens // PAGE_TOKENS
+        if plan.device.kind == "cpu":
+            return Measured(planned_blocks, plan.overhead_bytes)
 
         self._release_scratch()
         torch.cuda.reset_peak_memory_stats()
-        rehearsal = self._new_runner(pages=1, rehearse=True)
+        profiled = self._new_runner(num_blocks=1, warm_up=True)
         if all(shard.device.runs_triton for shard in self._assignment.replica.shards):
-            compile_kernels(rehearsal, limits)
-        if rehearsal.draft and own.device.runs_triton:
-            compile_kernels(rehearsal.draft, limits)
-        for runner in filter(None, (rehearsal, rehearsal.draft)):
-            # Only the twins need more memory for a longer context.
-            run_worst_case(runner, limits, 0 if own.device.runs_triton else limits.max_seq_len)
+            compile_kernels(profiled, limits)
+        if profiled.draft and plan.device.runs_triton:
+            compile_kernels(profiled.draft, limits)
+        for runner in filter(None, (profiled, profiled.draft)):
+            # Only the reference kernels need more memory for a longer context.
+            profile_run(runner, limits, 0 if plan.device.runs_triton else limits.max_seq_len)
         peak_bytes = torch.cuda.max_memory_reserved() + self._outside_torch_bytes() + _MAPPING_BYTES
-        del rehearsal, runner
+        del profiled, runner
         self._release_scratch()
-        room_bytes, page_bytes = own.planned_bytes - peak_bytes, self._page_bytes
-        pages = max(
-            min(planned_pages, room_bytes // page_bytes),
-            min(self._assignment.least_pages, (room_bytes + self._assignment.spare_bytes) // page_bytes),
+        free_bytes, block_bytes = plan.planned_bytes - peak_bytes, self._block_bytes
+        num_blocks = max(
+            min(planned_blocks, free_bytes // block_bytes),
+            min(self._assignment.least_pages, (free_bytes + self._assignment.spare_bytes) // block_bytes),
             0,
         )
-        self._beside_cache_bytes = max(self._beside_cache_bytes, peak_bytes)
-        return Measured(pages, peak_bytes - own.weights_bytes)
+        self._non_cache_bytes = max(self._non_cache_bytes, peak_bytes)
+        return Measured(num_blocks, peak_bytes - plan.weights_bytes)
 
-    def finish(self, order: AllocateCache) -> Runner:
-        """May be called again, once the earlier runner is gone."""
+    def create_runner(self, command: AllocateCache) -> ModelRunner:
+        """Allocates the KV cache. This may be called again once the previous runner has been freed."""
         self._limit_allocator(None)
-        if order.refit:
-            self._refit(order.refit)
+        if command.refit:
+            self._replace_adapters(command.refit)
         self._release_scratch()
-        runner = self._new_runner(order.pages, rehearse=order.refit is not None)
+        runner = self._new_runner(command.pages, warm_up=command.refit is not None)
         require_finite_logits(runner, self._assignment.limits)
         if runner.draft:
             require_finite_logits(runner.draft, self._assignment.limits, "the draft model's")
-        self._limit_allocator(self._beside_cache_bytes + order.pages * self._page_bytes)
-        # A collection that walks all of torch's objects would pause every stream for tens of milliseconds.
+        self._limit_allocator(self._non_cache_bytes + command.pages * self._block_bytes)
+        # A garbage collection over all of torch's objects would pause every stream for tens of milliseconds.
         gc.freeze()
         return runner
 
@@ -131,42 +131,44 @@ class ShardLoader:
         weights = WeightReader(architecture, shard, matrices).read_shard()
         return Transformer(architecture, [shard], weights, kernels, products, Group(), self._progress.tick)
 
-    def _refit(self, refit: Refit) -> None:
-        before, self._own = self._own, refit.replica.shards[self._assignment.rank]
-        growth_bytes = self._own.planned_bytes - before.planned_bytes
-        self._beside_cache_bytes += growth_bytes - (self._own.cache_bytes - before.cache_bytes)
-        self._model.adapters = None  # the old ones go first
+    def _replace_adapters(self, refit: Refit) -> None:
+        before, self._plan = self._plan, refit.replica.shards[self._assignment.rank]
+        growth_bytes = self._plan.planned_bytes - before.planned_bytes
+        self._non_cache_bytes += growth_bytes - (self._plan.cache_bytes - before.cache_bytes)
+        self._model.adapters = None  # Free the old adapters before loading the new ones.
         self._model.adapters = read_adapters(refit.adapters, self._reader)
 
     def _limit_allocator(self, ceiling_bytes: int | None) -> None:
-        """At its limit the allocator gives back what it has cached, instead of growing past the plan."""
-        if self._own.device.kind == "cuda":
+        """At its limit, the caching allocator releases unused memory instead of growing past the plan."""
+        if self._plan.device.kind == "cuda":
             total_bytes = torch.cuda.mem_get_info()[1]
             allowed_bytes = ceiling_bytes - self._outside_torch_bytes() if ceiling_bytes else total_bytes
             torch.cuda.set_per_process_memory_fraction(min(1.0, allowed_bytes / total_bytes))
 
-    def _new_runner(self, pages: int, rehearse: bool) -> Runner:
-        runner = Runner(self._model, self._links, self._assignment.limits, pages, self._graph_rows)
-        runner.capture_graphs(rehearse)
+    def _new_runner(self, num_blocks: int, warm_up: bool) -> ModelRunner:
+        runner = ModelRunner(
+            self._model, self._groups, self._assignment.limits, num_blocks, self._graph_sizes
+        )
+        runner.capture_graphs(warm_up)
         if self._draft:
             limits = self._assignment.limits
-            graph_rows = graph_sizes(limits.decode_rows) if self._own.device.runs_triton else []
-            runner.draft = Runner(self._draft, Links(), limits, pages, graph_rows)
-            runner.draft.capture_graphs(rehearse)
+            graph_sizes = cuda_graph_sizes(limits.decode_rows) if self._plan.device.runs_triton else []
+            runner.draft = ModelRunner(self._draft, Links(), limits, num_blocks, graph_sizes)
+            runner.draft.capture_graphs(warm_up)
         return runner
 
     def _outside_torch_bytes(self) -> int:
-        """The context, graphs, NCCL and kernels: as the driver counts them if it does, else as planned."""
+        """Returns the memory of the CUDA context, graphs, NCCL and kernels, measured if NVML can tell."""
         charged_bytes = self._progress.read_memory_bytes()
         if charged_bytes is None:
-            own, assignment = self._own, self._assignment
+            plan, assignment = self._plan, self._assignment
             through_host = assignment.route is not None and assignment.route.through_host
             return outside_torch_bytes(
-                assignment.architecture, own.shard, own.device, assignment.replica.tensor_size, through_host
+                assignment.architecture, plan.shard, plan.device, assignment.replica.tensor_size, through_host
             )
         return charged_bytes - torch.cuda.memory_reserved() + _LATE_KERNELS_BYTES
 
     def _release_scratch(self) -> None:
-        if self._own.device.kind == "cuda":
+        if self._plan.device.kind == "cuda":
             torch.cuda.synchronize()
             torch.cuda.empty_cache()

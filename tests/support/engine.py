@@ -1,4 +1,4 @@
-"""The engine in the test's own process."""
+"""Runs the engine in the test's own process."""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -6,8 +6,9 @@ from typing import Any, Literal
 import torch
 
 from backends.engine.engine import Engine
-from backends.engine.runner import Runner
+from backends.engine.runner import ModelRunner
 from backends.engine.scheduler import Scheduler
+from backends.engine.sequence import Sequence
 from backends.kernels.twins import TorchKernels
 from backends.links.group import Group, Links
 from backends.matrices.products import TorchProducts
@@ -19,10 +20,8 @@ from backends.model.transformer import Transformer
 from backends.model.weights import WeightReader
 from backends.requests import EngineStats, Output, Request
 from backends.sampling import Sampling
-from backends.speculation.draft_model import ModelGuesser
-from backends.speculation.ngrams import NgramGuesser
-from backends.speculation.payoff import Payoff
-from backends.speculation.speculator import Guesser, Speculator
+from backends.speculation.draft_model import DraftModelProposer, NgramProposer, Proposer
+from backends.speculation.speculator import BackoffPolicy, Speculator
 from loaders.checkpoint import find_checkpoint
 from loaders.model.adapter import Adapter
 from loaders.model.config_file import read_architecture
@@ -33,9 +32,9 @@ from loaders.settings import ModelSettings
 GREEDY = Sampling(temperature=0)
 
 
-class Heedless(Payoff):
+class AlwaysDraft(BackoffPolicy):
     @property
-    def wants_guesses(self) -> bool:
+    def wants_drafts(self) -> bool:
         return True
 
 
@@ -46,20 +45,20 @@ def load(
     adapters: tuple[Adapter, ...] = (),
     **settings: Any,
 ) -> tuple[Transformer, int]:
-    """The model, and the bytes that it reported reading."""
+    """Returns the model, and the bytes that it reported reading."""
     as_stored = read_architecture(folder)
     architecture, _ = configure(as_stored, ModelSettings(**settings))
     shard = shard or Shard.whole(architecture)
-    blocks: list[int] = []
+    read_bytes: list[int] = []
     stored = StoredTensors(
         find_checkpoint(folder, as_stored), architecture.weight_format, torch.device("cpu")
     )
-    reader = WeightReader(architecture, shard, MatrixReader(stored, getattr(torch, dtype), blocks.append))
+    reader = WeightReader(architecture, shard, MatrixReader(stored, getattr(torch, dtype), read_bytes.append))
     model = Transformer(
         architecture, [shard], reader.read_shard(), TorchKernels(), TorchProducts(), Group(), lambda: None
     )
     model.adapters = read_adapters(adapters, reader)
-    return model, sum(blocks)
+    return model, sum(read_bytes)
 
 
 @torch.inference_mode()
@@ -67,27 +66,27 @@ def generate(
     model: Transformer,
     requests: list[Request],
     *,
-    pages: int = 64,
+    num_blocks: int = 64,
     chunk_size: int = 2048,
     max_batch_size: int = 8,
     overlap: bool = False,
-    padded_rows: tuple[int, ...] = (),
+    graph_sizes: tuple[int, ...] = (),
     draft: Transformer | Literal["ngram"] | None = None,
     adapters: tuple[Adapter, ...] = (),
 ) -> tuple[list[list[Output]], EngineStats]:
-    """With `draft`, it guesses whether or not that pays."""
+    """With `draft`, it drafts whether or not that pays."""
     limits = EngineLimits(400, max_batch_size, chunk_size, draft_tokens=4 if draft else 0)
-    runner = Runner(model, Links(), limits, pages, list(padded_rows))
-    scheduler = Scheduler(limits, pages, rope=model.architecture.rope)
-    guesser: Guesser = NgramGuesser(2)
+    runner = ModelRunner(model, Links(), limits, num_blocks, list(graph_sizes))
+    scheduler = Scheduler(limits, num_blocks, rope=model.architecture.rope)
+    proposer: Proposer = NgramProposer(2)
     if isinstance(draft, Transformer):
-        draft_runner = Runner(draft, Links(), limits, pages, list(padded_rows))
-        guesser = ModelGuesser(draft_runner, scheduler, model.architecture.vocab_size)
-    speculator = Speculator(scheduler, guesser, False, Heedless) if draft else None
+        draft_runner = ModelRunner(draft, Links(), limits, num_blocks, list(graph_sizes))
+        proposer = DraftModelProposer(draft_runner, scheduler, model.architecture.vocab_size)
+    speculator = Speculator(scheduler, proposer, False, AlwaysDraft) if draft else None
     engine = Engine(scheduler, runner, lambda step: None, 1, overlap, speculator)
     outputs: list[list[Output]] = [[] for _ in requests]
     for number, request in enumerate(requests):
-        scheduler.add(number, request, choose_mix(request.adapter, adapters) or 0)
+        scheduler.add(Sequence(number, request, choose_mix(request.adapter, adapters) or 0))
     while engine.busy:
         for output in engine.advance().outputs:
             outputs[output.sequence_id].append(output)
@@ -97,7 +96,7 @@ def generate(
 def scored(
     model: Transformer, prompt: list[int], count: int, **options: Any
 ) -> tuple[list[int], list[float]]:
-    """The prompt with its greedy tokens, and the logprob of each but the first."""
+    """Returns the prompt with its greedy tokens, and the logprob of each but the first."""
     request = Request(prompt, count, GREEDY, top_logprobs=0, score_prompt=True)
     (outputs,), _ = generate(model, [request], **options)
     rows = [*(outputs[0].prompt_logprobs or []), *(output.logprobs for output in outputs)]

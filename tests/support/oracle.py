@@ -1,4 +1,4 @@
-"""What transformers says that a model computes."""
+"""The reference for a model's outputs, computed by transformers."""
 
 from pathlib import Path
 
@@ -16,7 +16,7 @@ class Oracle:
         self.model = model.to(device).eval()
 
     def chosen_logprobs(self, tokens: list[int]) -> list[float]:
-        """Of each token but the first."""
+        """Returns the logprob of each token but the first."""
         return self.logprobs(tokens[:-1])[range(len(tokens) - 1), tokens[1:]].tolist()
 
     @torch.inference_mode()
@@ -27,7 +27,7 @@ class Oracle:
 
     @torch.inference_mode()
     def greedy(self, prompt: list[int], count: int) -> tuple[list[int], list[float]]:
-        """Tokens and their logprobs. No token ends the text."""
+        """Returns greedy tokens and their logprobs, ignoring stop tokens."""
         tokens, logprobs, fed, past = [], [], prompt, None
         for _ in range(count):
             result = self.model(torch.tensor([fed], device=self.model.device), past_key_values=past)

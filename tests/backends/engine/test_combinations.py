@@ -1,4 +1,4 @@
-"""Any mix of features, under any limits, gives each request what it gets alone."""
+"""Any combination of features, under any limits, gives each request what it gets alone."""
 
 import random
 
@@ -7,34 +7,33 @@ import pytest
 import torch
 
 from backends.engine.engine import Engine
-from backends.engine.graphs import graph_sizes
-from backends.engine.runner import Runner
+from backends.engine.runner import ModelRunner, cuda_graph_sizes
 from backends.engine.scheduler import Scheduler
+from backends.engine.sequence import Sequence
 from backends.guides.interface import Review
 from backends.links.group import Links
 from backends.requests import Guidance, Request
 from backends.sampling import Sampling
-from backends.speculation.draft_model import ModelGuesser
-from backends.speculation.ngrams import NgramGuesser
+from backends.speculation.draft_model import DraftModelProposer, NgramProposer
 from backends.speculation.speculator import Speculator
 from loaders.checkpoint.adapter_folder import read_adapter
 from loaders.model.config_file import read_architecture
 from loaders.planning.plan import EngineLimits
 from loaders.settings import LoraChoice
 from tests.support.adapters import save_adapter
-from tests.support.engine import Heedless, load
+from tests.support.engine import AlwaysDraft, load
 from tests.support.families import save_model
 
 VOCAB_SIZE, MAX_SEQ_LEN = 200, 48
 
 
-class Fickle:
-    """Takes back every third pair of tokens once, and bans the first of the two."""
+class Backtracking:
+    """Rolls back every third pair of tokens once, and bans the first of the two."""
 
     def __init__(self):
         self.bans = {}
 
-    def allowed(self, output):
+    def token_mask(self, output):
         return numpy.arange(VOCAB_SIZE) != self.bans.get(len(output), 0)
 
     def review(self, output, finished):
@@ -71,22 +70,28 @@ def random_request(generator, stem):
 
 
 @torch.inference_mode()
-def serve(model, jobs, limits, pages, stages=1, overlap=False, draft=None, disturb=lambda _: ()):
-    """A job comes in at each step. With several stages, the one shard acts as the last."""
-    graph_rows = graph_sizes(limits.decode_rows)
-    scheduler, speculator = Scheduler(limits, pages, stages), None
+def serve(model, jobs, limits, num_blocks, stages=1, overlap=False, draft=None, disturb=lambda _: ()):
+    """A job arrives at each step. With several stages, the one shard acts as the last."""
+    graph_sizes = cuda_graph_sizes(limits.decode_rows)
+    scheduler, speculator = Scheduler(limits, num_blocks, stages), None
     if limits.draft_tokens:
-        guesser = NgramGuesser(1)
+        proposer = NgramProposer(1)
         if draft:
-            guesser = ModelGuesser(Runner(draft, Links(), limits, pages, graph_rows), scheduler, VOCAB_SIZE)
-        speculator = Speculator(scheduler, guesser, True, Heedless)
-    runner = Runner(model, Links(), limits, pages, graph_rows)
+            proposer = DraftModelProposer(
+                ModelRunner(draft, Links(), limits, num_blocks, graph_sizes), scheduler, VOCAB_SIZE
+            )
+        speculator = Speculator(scheduler, proposer, True, AlwaysDraft)
+    runner = ModelRunner(model, Links(), limits, num_blocks, graph_sizes)
     engine = Engine(scheduler, runner, lambda step: None, stages, overlap, speculator)
     results = [([], []) for _ in jobs]
     for step in range(5000):
         if step < len(jobs):
-            request, mix, is_guided = jobs[step]
-            scheduler.add(step, request, mix, Fickle() if is_guided and request.max_tokens else None)
+            request, lora_id, is_constrained = jobs[step]
+            scheduler.add(
+                Sequence(
+                    step, request, lora_id, Backtracking() if is_constrained and request.max_tokens else None
+                )
+            )
         elif not engine.busy:
             break
         for report in [engine.advance(), *disturb(engine)]:
@@ -115,15 +120,15 @@ def test_each_request_gets_what_it_gets_alone(model, seed):
     choose, stem = generator.choice, generator.choices(range(VOCAB_SIZE), k=33)
     jobs = [(random_request(generator, stem), choose([0, 1]), generator.random() < 0.3) for _ in range(6)]
     limits = EngineLimits(MAX_SEQ_LEN, choose([1, 2, 3, 8]), choose([1, 2, 7, 64]), choose([0, 1, 4, 4]))
-    pages = choose([6, 7, 40])
+    num_blocks = choose([6, 7, 40])
 
     def resize_now_and_then(engine):
         if generator.random() < 0.01:
-            yield from engine.land_all()
-            engine.scheduler.start_over(pages)
+            yield from engine.drain()
+            engine.scheduler.reset(num_blocks)
 
     stages, draft = choose([1, 1, 3]), choose([None, model])
-    together = serve(model, jobs, limits, pages, stages, True, draft, resize_now_and_then)
+    together = serve(model, jobs, limits, num_blocks, stages, True, draft, resize_now_and_then)
     for job, (events, numbers) in zip(jobs, together, strict=True):
         ((expected_events, expected_numbers),) = serve(model, [job], EngineLimits(MAX_SEQ_LEN, 2, 128), 8)
         assert events == expected_events and events[-1][1]

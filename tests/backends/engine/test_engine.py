@@ -42,7 +42,9 @@ def test_overlap_padding_and_preemption_change_no_token(tmp_path):
         for number in range(9)
     ]
     alone = [generate(model, [request])[0][0] for request in requests]
-    together, stats = generate(model, requests, pages=12, chunk_size=24, overlap=True, padded_rows=(4, 8))
+    together, stats = generate(
+        model, requests, num_blocks=12, chunk_size=24, overlap=True, graph_sizes=(4, 8)
+    )
 
     def summary(outputs):
         return [[(output.token_id, output.finish_reason) for output in row] for row in outputs]

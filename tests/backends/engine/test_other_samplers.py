@@ -1,4 +1,4 @@
-"""The samplers beyond the kernel's, each against transformers or a plain loop over its definition."""
+"""Tests each logits processor and warper against transformers or a plain loop over its definition."""
 
 import math
 import random
@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper, TypicalLogitsWarper
 
 from backends.engine import sampler, shaping
-from backends.engine.sampler import NO_TOKEN, Draw
+from backends.engine.draws import NO_TOKEN, SampleRow
 from backends.requests import Request
-from backends.sampling import Sampling, costliest_sampling, pack_ids
-from tests.backends.engine.test_sampler import draw, draw_tokens
+from backends.sampling import Sampling, pack_ids, worst_case_params
+from tests.backends.engine.test_sampler import make_row, sample_tokens
 from tests.support.engine import generate, load
 from tests.support.families import save_model
 
@@ -22,12 +22,12 @@ WIDTH = 40
 SPARED = range(0, WIDTH, 7)
 
 
-def random_logits(rows, width=WIDTH):
-    return torch.randn(rows, width, generator=torch.Generator().manual_seed(rows)) * 2
+def random_logits(count, width=WIDTH):
+    return torch.randn(count, width, generator=torch.Generator().manual_seed(count)) * 2
 
 
 class Recorder:
-    """Stands where the kernel does, to show what it is handed."""
+    """Replaces the sampling kernel, and records its arguments."""
 
     def __init__(self):
         self.calls = []
@@ -37,9 +37,9 @@ class Recorder:
         return best
 
 
-def final_logits(logits, draws):
+def final_logits(logits, rows):
     recorder = Recorder()
-    sampler.draw_tokens(logits, draws, None, recorder)
+    sampler.sample_tokens(logits, rows, None, recorder)
     ((logits, settings),) = recorder.calls
     temperature, top_k, top_p, min_p, _ = settings.T[:, :, None].cpu()
     assert (top_k == logits.shape[1]).all() and (top_p == 1).all()
@@ -59,10 +59,10 @@ def ranked(scores):
     return sorted(((p, token) for token, p in enumerate(scores.softmax(0).tolist()) if p), reverse=True)
 
 
-def tail_free(scores, share):
+def tail_free(scores, fraction):
     p, tokens = zip(*ranked(scores), strict=True)
     bends = [abs(p[i] - 2 * p[i + 1] + p[i + 2]) for i in range(len(p) - 2)]
-    within = sum(sum(bends[: i + 1]) / sum(bends) <= share for i in range(len(bends)))
+    within = sum(sum(bends[: i + 1]) / sum(bends) <= fraction for i in range(len(bends)))
     return keep(scores, tokens[: within + 1]) if bends else scores
 
 
@@ -95,7 +95,7 @@ def reference(logits, s):
 XTC = {"xtc_probability": 1.0, "xtc_threshold": 0.06, "xtc_spared": pack_ids(SPARED)}
 DYNAMIC = {"min_temperature": 0.4, "max_temperature": 2.0, "temperature_exponent": 1.5}
 FILTERS = {"top_k": 30, "top_p": 0.98, "top_a": 0.05, "min_p": 0.01, "tfs": 0.98, "typical": 0.9}
-SHAPES = [
+WARPERS = [
     {"typical": 0.3},
     {"typical": 0.9, "top_k": 8},
     {"tfs": 0.9},
@@ -115,22 +115,22 @@ SHAPES = [
 ]
 
 
-@pytest.mark.parametrize("settings", SHAPES, ids="+".join)
+@pytest.mark.parametrize("settings", WARPERS, ids="+".join)
 def test_a_distribution_matches_its_definition(device, settings):
     logits = random_logits(30)
     expected = torch.stack([reference(row, Sampling(**settings)) for row in logits])
     # The bias changes nothing, and has the logits copied even where the kernel alone would do.
-    found = final_logits(logits.to(device), [draw(logit_bias={0: 0.0}, **settings)] * 30)
+    found = final_logits(logits.to(device), [make_row(logit_bias={0: 0.0}, **settings)] * 30)
     assert torch.equal(found.isfinite(), expected.isfinite())
     torch.testing.assert_close(found.softmax(1), expected.softmax(1).float(), atol=1e-5, rtol=1e-4)
 
 
-def test_xtc_tosses_a_coin_of_its_own(device):
+def test_xtc_uses_its_own_random_number(device):
     logits, count = torch.tensor([[0.5, 0.3, 0.15, 0.05]]).log(), 8000
     expected = 0.7 * logits[0].exp() + 0.3 * torch.tensor([0, 0, 0.75, 0.25])
-    draws = [draw(position, xtc_probability=0.3) for position in range(count)]
-    shares = draw_tokens(logits.to(device).repeat(count, 1), draws, None).cpu().bincount() / count
-    assert ((shares - expected).abs() <= 4.5 * (expected / count).sqrt()).all()
+    rows = [make_row(position, xtc_probability=0.3) for position in range(count)]
+    frequencies = sample_tokens(logits.to(device).repeat(count, 1), rows, None).cpu().bincount() / count
+    assert ((frequencies - expected).abs() <= 4.5 * (expected / count).sqrt()).all()
 
 
 def plain_ranged(logits, history, prompt_length, s):
@@ -149,9 +149,9 @@ def plain_ranged(logits, history, prompt_length, s):
 
 def plain_dry(logits, history, s):
     context, longest = history[-s.dry_range :], {}
-    for place, token in enumerate(context):
+    for index, token in enumerate(context):
         length = 0
-        while length < min(place, 50) and context[place - 1 - length] == context[-1 - length]:
+        while length < min(index, 50) and context[index - 1 - length] == context[-1 - length]:
             if context[-1 - length] in s.dry_breakers:
                 break
             length += 1
@@ -163,10 +163,10 @@ def plain_dry(logits, history, s):
     return logits
 
 
-def random_penalized_draw(rng):
+def random_penalized_row(rng):
     history = [rng.randrange(5) for _ in range(rng.randint(1, 30))]
     history += history[-rng.randint(1, 9) :] * rng.choice([0, 1, 30])
-    return draw(
+    return make_row(
         history=history,
         prompt_length=rng.randint(1, len(history)),
         repetition_penalty=rng.choice([1.0, 1.4]),
@@ -184,33 +184,33 @@ def random_penalized_draw(rng):
 
 def test_ranged_penalties_and_dry_match_their_definitions(device):
     rng, logits = random.Random(0), random_logits(300)
-    draws = [random_penalized_draw(rng) for _ in logits]
+    rows = [random_penalized_row(rng) for _ in logits]
     expected = [
-        plain_dry(plain_ranged(row, d.history, d.prompt_length, d.sampling), d.history, d.sampling)
-        for row, d in zip(logits, draws, strict=True)
+        plain_dry(plain_ranged(row, d.history, d.prompt_length, d.params), d.history, d.params)
+        for row, d in zip(logits, rows, strict=True)
     ]
-    torch.testing.assert_close(final_logits(logits.to(device), draws), torch.stack(expected))
+    torch.testing.assert_close(final_logits(logits.to(device), rows), torch.stack(expected))
 
 
 def test_a_range_that_holds_the_whole_sequence_changes_nothing(device):
     penalties = {"repetition_penalty": 1.3, "frequency_penalty": 0.1, "presence_penalty": 0.7}
-    draws = [
-        draw(history=[1, 2, 3, 2, 4, 4, 4], prompt_length=3, penalty_range=tokens, **penalties)
+    rows = [
+        make_row(history=[1, 2, 3, 2, 4, 4, 4], prompt_length=3, penalty_range=tokens, **penalties)
         for tokens in (0, 7)
     ]
-    assert [row.sampling.reads_history for row in draws] == [False, True]
-    assert torch.equal(*final_logits(random_logits(1).to(device).repeat(2, 1), draws))
+    assert [row.params.needs_host_history for row in rows] == [False, True]
+    assert torch.equal(*final_logits(random_logits(1).to(device).repeat(2, 1), rows))
 
 
 def test_dry_on_a_long_context_that_only_repeats():
     """Work that grew with the square of the context would not end."""
-    row = Draw(Sampling(dry_multiplier=1.0, dry_base=1.1), 2**20, array("i", [3]) * 2**20, 1)
+    row = SampleRow(Sampling(dry_multiplier=1.0, dry_base=1.1), 2**20, array("i", [3]) * 2**20, 1)
     assert final_logits(torch.zeros(1, 5), [row])[0].tolist() == pytest.approx([0, 0, 0, -(1.1**48), 0])
     row.history.append(3)  # fails while a view of the array is held
 
 
 @pytest.mark.parametrize(
-    ("settings", "guide", "left"),
+    ("settings", "allowed", "left"),
     [
         ({"allowed_tokens": (1, 2, 3), "banned_tokens": frozenset({2}), "banned": [3]}, None, {1}),
         ({"allowed_tokens": (1,), "banned": [1]}, None, {1}),
@@ -220,17 +220,17 @@ def test_dry_on_a_long_context_that_only_repeats():
         ({"banned_tokens": frozenset({2, 3}), "banned": [2]}, [2, 3], {3}),
     ],
 )
-def test_a_list_that_would_leave_nothing_yields(device, settings, guide, left):
-    row = draw(**settings)
-    row.allowed = guide and numpy.isin(numpy.arange(5), guide)
+def test_a_token_list_that_would_leave_nothing_is_skipped(device, settings, allowed, left):
+    row = make_row(**settings)
+    row.mask = allowed and numpy.isin(numpy.arange(5), allowed)
     found = final_logits(torch.zeros(1, 5, device=device), [row])[0]
     assert set(found.isfinite().nonzero()[:, 0].tolist()) == left
 
 
 def test_an_empty_mask_gives_no_token_and_spares_the_batch(device):
-    draws = [Draw(costliest_sampling(), 2, array("i", [0, 0]), 1) for _ in range(2)]
-    draws[0].allowed = numpy.zeros(WIDTH, bool)
-    spoiled, sound = draw_tokens(random_logits(2).to(device), draws, None).tolist()
+    rows = [SampleRow(worst_case_params(), 2, array("i", [0, 0]), 1) for _ in range(2)]
+    rows[0].mask = numpy.zeros(WIDTH, bool)
+    spoiled, sound = sample_tokens(random_logits(2).to(device), rows, None).tolist()
     assert spoiled == NO_TOKEN and sound in (0, 1)
 
 
@@ -258,46 +258,58 @@ EXTREMES = {
 
 @pytest.mark.parametrize("scale", [0.0, 1.0, 1e37])
 def test_extreme_values_give_no_nan_and_stay_within_the_mask(device, scale):
-    rng, logits, draws = random.Random(1), (random_logits(500) * scale).to(device), []
+    rng, logits, rows = random.Random(1), (random_logits(500) * scale).to(device), []
     for position in range(len(logits)):
         settings = {name: rng.choice(values) for name, values in EXTREMES.items() if rng.random() < 0.4}
-        draws.append(draw(position, history=[1, 2] * 40, **settings))
-        draws[-1].allowed = numpy.arange(WIDTH) < rng.choice([1, 2, 3, WIDTH])
+        rows.append(make_row(position, history=[1, 2] * 40, **settings))
+        rows[-1].mask = numpy.arange(WIDTH) < rng.choice([1, 2, 3, WIDTH])
     recorder = Recorder()
-    sampler.draw_tokens(logits, draws, None, recorder)
+    sampler.sample_tokens(logits, rows, None, recorder)
     assert recorder.calls[0][0].amax(1).isfinite().all()
-    tokens = draw_tokens(logits, draws, None).tolist()
-    assert all(token >= 0 and row.allowed[token] for row, token in zip(draws, tokens, strict=True))
+    tokens = sample_tokens(logits, rows, None).tolist()
+    assert all(token >= 0 and row.mask[token] for row, token in zip(rows, tokens, strict=True))
 
 
-def test_a_row_draws_the_same_token_alone_and_in_any_batch(device, monkeypatch):
-    monkeypatch.setattr(shaping, "_PIECE_ELEMENTS", 3 * 999)
+def test_a_row_samples_the_same_token_alone_and_in_any_batch(device, monkeypatch):
+    monkeypatch.setattr(shaping, "_PASS_ELEMENTS", 3 * 999)
     rng, logits = random.Random(2), random_logits(80, 999).to(device, torch.bfloat16)
-    kinds = [*SHAPES, {}, {"temperature": 0}, {"top_p": 0.9}, {"xtc_probability": 0.5, "xtc_threshold": 0.01}]
-    draws = [draw(seed, seed=seed, **settings) for seed, settings in enumerate(kinds * 3)]
-    draws += [random_penalized_draw(rng) for _ in range(10)]
-    draws += [draw(seed, presence_penalty=1.0) for seed in range(10)]
-    alone = [int(draw_tokens(row[None], [one], None)) for row, one in zip(logits, draws, strict=True)]
-    assert draw_tokens(logits, draws, None).tolist() == alone
-    assert draw_tokens(logits.flip(0), draws[::-1], None).tolist() == alone[::-1]
+    kinds = [
+        *WARPERS,
+        {},
+        {"temperature": 0},
+        {"top_p": 0.9},
+        {"xtc_probability": 0.5, "xtc_threshold": 0.01},
+    ]
+    rows = [make_row(seed, seed=seed, **settings) for seed, settings in enumerate(kinds * 3)]
+    rows += [random_penalized_row(rng) for _ in range(10)]
+    rows += [make_row(seed, presence_penalty=1.0) for seed in range(10)]
+    alone = [int(sample_tokens(row[None], [one], None)) for row, one in zip(logits, rows, strict=True)]
+    assert sample_tokens(logits, rows, None).tolist() == alone
+    assert sample_tokens(logits.flip(0), rows[::-1], None).tolist() == alone[::-1]
 
 
 def test_plain_rows_reach_the_kernel_uncopied_beside_others():
     logits, recorder = random_logits(3), Recorder()
-    draws = [draw(top_p=0.9), draw(typical=0.5), draw(temperature=0.5, temperature_last=True, min_p=0.1)]
-    sampler.draw_tokens(logits, draws, None, recorder)
+    rows = [
+        make_row(top_p=0.9),
+        make_row(typical=0.5),
+        make_row(temperature=0.5, temperature_last=True, min_p=0.1),
+    ]
+    sampler.sample_tokens(logits, rows, None, recorder)
     (plain, _), (copied, _) = recorder.calls
     assert plain is logits and len(copied) == 1
 
 
 def test_no_sampler_waits_for_the_device():
     """A meta tensor has no values, so whatever would read one back fails."""
-    costliest = costliest_sampling()
-    ranged = replace(costliest, penalty_range=1, max_temperature=0.0, allowed_tokens=())
-    draws = [Draw(sampling, 2, array("i", [0, 0]), 1) for sampling in (costliest, ranged, Sampling())]
-    draws.append(Draw(Sampling(presence_penalty=1.0), 2, array("i", [0]), 1, 0, allowed=numpy.ones(9, bool)))
-    last_draws = torch.empty(1, dtype=torch.int64, device="meta")
-    assert sampler.draw_tokens(torch.empty(4, 9, device="meta"), draws, last_draws, Recorder()).shape == (4,)
+    worst_case = worst_case_params()
+    ranged = replace(worst_case, penalty_range=1, max_temperature=0.0, allowed_tokens=())
+    rows = [SampleRow(sampling, 2, array("i", [0, 0]), 1) for sampling in (worst_case, ranged, Sampling())]
+    rows.append(SampleRow(Sampling(presence_penalty=1.0), 2, array("i", [0]), 1, 0, mask=numpy.ones(9, bool)))
+    last_sampled = torch.empty(1, dtype=torch.int64, device="meta")
+    assert sampler.sample_tokens(torch.empty(4, 9, device="meta"), rows, last_sampled, Recorder()).shape == (
+        4,
+    )
 
 
 def test_overlap_and_speculation_change_no_token(tmp_path):

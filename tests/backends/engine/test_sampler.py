@@ -12,7 +12,7 @@ from transformers import (
 )
 
 from backends.engine import sampler
-from backends.engine.sampler import NO_TOKEN, Draw
+from backends.engine.draws import NO_TOKEN, SampleRow
 from backends.kernels.twins import TorchKernels
 from backends.sampling import Sampling
 
@@ -20,18 +20,18 @@ LOGITS = torch.randn(1, 24, generator=torch.Generator().manual_seed(0)) * 2
 HISTORY = [int(LOGITS.argmax()), 3, 5]
 
 
-def draw_tokens(logits, draws, last_draws):
+def sample_tokens(logits, rows, last_sampled):
     kernels = TorchKernels()
     if logits.is_cuda and torch.cuda.get_device_capability() >= (8, 0):
         from backends.kernels.triton.launch import TritonKernels
 
         kernels = TritonKernels(multiprocessors=1, shared_memory_bytes=0)
-    return sampler.draw_tokens(logits, draws, last_draws, kernels)
+    return sampler.sample_tokens(logits, rows, last_sampled, kernels)
 
 
-def draw(position=0, history=HISTORY, prompt_length=1, source_row=-1, banned=(), **sampling):
-    return Draw(
-        Sampling(**sampling), position, array("i", history), prompt_length, source_row, frozenset(banned)
+def make_row(position=0, history=HISTORY, prompt_length=1, source_index=-1, banned=(), **sampling):
+    return SampleRow(
+        Sampling(**sampling), position, array("i", history), prompt_length, source_index, frozenset(banned)
     )
 
 
@@ -54,27 +54,29 @@ def draw(position=0, history=HISTORY, prompt_length=1, source_row=-1, banned=(),
         ),
     ],
 )
-def test_draws_follow_transformers_distribution(device, sampling, processors):
+def test_samples_follow_transformers_distribution(device, sampling, processors):
     scores, count = LOGITS, 20_000
     for processor in processors:
         scores = processor(torch.tensor([HISTORY]), scores)
     expected = scores.softmax(1)[0]
-    draws = [draw(position, **sampling) for position in range(count)]
-    shares = (
-        draw_tokens(LOGITS.to(device).expand(count, -1).contiguous(), draws, None)
+    rows = [make_row(position, **sampling) for position in range(count)]
+    frequencies = (
+        sample_tokens(LOGITS.to(device).expand(count, -1).contiguous(), rows, None)
         .cpu()
         .bincount(minlength=24)
         / count
     )
-    assert not shares[expected == 0].any()
-    assert ((shares - expected).abs() <= 4.5 * (expected / count).sqrt() + 1e-4).all()
+    assert not frequencies[expected == 0].any()
+    assert ((frequencies - expected).abs() <= 4.5 * (expected / count).sqrt() + 1e-4).all()
 
 
-def test_a_seeded_row_draws_the_same_token_in_any_batch(device):
+def test_a_seeded_row_samples_the_same_token_in_any_batch(device):
     logits = torch.randn(3, 5000, generator=torch.Generator().manual_seed(1)).to(device)
-    others = [draw(top_p=0.5, frequency_penalty=1.0), draw(temperature=0)]
-    alone = [int(draw_tokens(logits[:1], [draw(seed=seed)], None)) for seed in range(40)]
-    assert alone == [int(draw_tokens(logits, [draw(seed=seed), *others], None)[0]) for seed in range(40)]
+    others = [make_row(top_p=0.5, frequency_penalty=1.0), make_row(temperature=0)]
+    alone = [int(sample_tokens(logits[:1], [make_row(seed=seed)], None)) for seed in range(40)]
+    assert alone == [
+        int(sample_tokens(logits, [make_row(seed=seed), *others], None)[0]) for seed in range(40)
+    ]
     assert len(set(alone)) > 30
 
 
@@ -85,7 +87,7 @@ def test_a_seeded_row_draws_the_same_token_in_any_batch(device):
         ({"frequency_penalty": 0.6}, 1),  # token 0 is in the output twice, and the prompt does not count
         ({"presence_penalty": 0.9}, 0),
         ({"presence_penalty": 1.1}, 1),
-        ({"presence_penalty": 1.6, "source_row": 1}, 2),  # token 1 was drawn a step ago
+        ({"presence_penalty": 1.6, "source_index": 1}, 2),  # token 1 was sampled a step ago
         ({"repetition_penalty": 3.0}, 2),  # which sees the prompt too
         ({"logit_bias": {3: 5.0}}, 3),
         ({"logit_bias": {0: 100.0}, "banned": [0, 1]}, 2),
@@ -94,9 +96,9 @@ def test_a_seeded_row_draws_the_same_token_in_any_batch(device):
 )
 def test_bias_penalties_and_bans(device, settings, token):
     logits = torch.tensor([[3.0, 2.0, 1.5, 0.0]], device=device)
-    last_draws = torch.tensor([3, 1], device=device)
-    row = draw(history=[1, 0, 0], prompt_length=1, temperature=0, **settings)
-    assert draw_tokens(logits, [row], last_draws).tolist() == [token]
+    last_sampled = torch.tensor([3, 1], device=device)
+    row = make_row(history=[1, 0, 0], prompt_length=1, temperature=0, **settings)
+    assert sample_tokens(logits, [row], last_sampled).tolist() == [token]
     assert logits.tolist() == [[3.0, 2.0, 1.5, 0.0]]
 
 
@@ -104,8 +106,8 @@ def test_bias_penalties_and_bans(device, settings, token):
     "sampling", [{"temperature": 1e-40}, {"top_k": 1}, {"top_p": 0.0}, {"top_p": 1e-30}, {"min_p": 1.0}]
 )
 def test_the_tightest_filter_leaves_the_best_token(device, sampling):
-    draws = [draw(position, **sampling) for position in range(50)]
-    assert set(draw_tokens(LOGITS.to(device).repeat(50, 1), draws, None).tolist()) == {int(LOGITS.argmax())}
+    rows = [make_row(position, **sampling) for position in range(50)]
+    assert set(sample_tokens(LOGITS.to(device).repeat(50, 1), rows, None).tolist()) == {int(LOGITS.argmax())}
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
@@ -115,8 +117,8 @@ def test_the_tightest_filter_leaves_the_best_token(device, sampling):
 def test_logits_that_are_not_finite_give_no_token_and_spare_the_batch(device, poison, sampling):
     logits = LOGITS.to(device).repeat(2, 1)
     logits[0, 7] = poison
-    spoiled, sound = draw_tokens(logits, [draw(**sampling)] * 2, None).tolist()
-    assert (spoiled, sound) == (NO_TOKEN, int(draw_tokens(logits[1:], [draw(**sampling)], None)))
+    spoiled, sound = sample_tokens(logits, [make_row(**sampling)] * 2, None).tolist()
+    assert (spoiled, sound) == (NO_TOKEN, int(sample_tokens(logits[1:], [make_row(**sampling)], None)))
 
 
 @pytest.mark.parametrize("temperature", [0, 5.0])
@@ -124,8 +126,8 @@ def test_logits_that_are_not_finite_give_no_token_and_spare_the_batch(device, po
     ("settings", "tokens"),
     [({"banned": [2]}, {5}), ({"banned": [2, 5]}, {2, 5}), ({"logit_bias": {0: 100.0, 5: -1e9}}, {2})],
 )
-def test_a_guides_mask_wins_over_every_ban(device, temperature, settings, tokens):
-    draws = [draw(position, temperature=temperature, **settings) for position in range(50)]
-    for row in draws:
-        row.allowed = numpy.isin(numpy.arange(24), [2, 5])
-    assert set(draw_tokens(LOGITS.to(device).repeat(50, 1), draws, None).tolist()) <= tokens
+def test_a_constraints_mask_overrides_every_ban(device, temperature, settings, tokens):
+    rows = [make_row(position, temperature=temperature, **settings) for position in range(50)]
+    for row in rows:
+        row.mask = numpy.isin(numpy.arange(24), [2, 5])
+    assert set(sample_tokens(LOGITS.to(device).repeat(50, 1), rows, None).tolist()) <= tokens

@@ -1,4 +1,4 @@
-"""Guidance, adapters and pooling in this process, against transformers and peft."""
+"""Classifier-free guidance, LoRA and pooling, against transformers and peft."""
 
 import random
 
@@ -18,7 +18,7 @@ from tests.support.engine import GREEDY, generate, load
 from tests.support.families import save_model
 from tests.support.oracle import Oracle
 
-CROWDED = {"pages": 14, "chunk_size": 24, "overlap": True, "padded_rows": (4, 8)}
+CROWDED = {"num_blocks": 14, "chunk_size": 24, "overlap": True, "graph_sizes": (4, 8)}
 PROMPT = random.Random(0).choices(range(3, 200), k=50)
 
 
@@ -85,17 +85,17 @@ def scores(model, adapters, choices):
     ]
     return [
         (
-            PROMPT + [each.token_id for each in row],
-            [one.chosen for one in (*row[0].prompt_logprobs, *(each.logprobs for each in row))],
+            PROMPT + [output.token_id for output in row],
+            [entry.chosen for entry in (*row[0].prompt_logprobs, *(output.logprobs for output in row))],
         )
         if row
         else None
-        for row in generate(model, requests, adapters=adapters, **CROWDED | {"pages": 32})[0]
+        for row in generate(model, requests, adapters=adapters, **CROWDED | {"num_blocks": 32})[0]
     ]
 
 
 @pytest.mark.parametrize("family", ["llama", "phi3", "cohere", "gemma2"])
-def test_each_row_gets_its_own_adapters_as_in_peft(tmp_path, family):
+def test_each_request_gets_its_own_adapters_as_in_peft(tmp_path, family):
     folder = save_model(tmp_path / "base", family, attention_bias=False)
     adapters, oracle = adapters_for(folder, tmp_path), Oracle(folder)
     oracle.model = PeftModel.from_pretrained(oracle.model, tmp_path / "wide", "wide")

@@ -1,13 +1,13 @@
-"""Triton compiles a kernel anew for other constants or alignments, which would stall every stream."""
+"""Triton compiles a kernel again for other constants or alignments, which would stall every stream."""
 
 from collections import defaultdict
 
 import pytest
 import torch
 
-from backends.engine import readout
-from backends.engine.packing import made_up_step
-from backends.engine.runner import Runner
+from backends.engine import sampler
+from backends.engine.packing import dummy_batch
+from backends.engine.runner import ModelRunner
 from backends.engine.warmup import compile_kernels, require_finite_logits
 from backends.kernels.triton import attention
 from backends.kernels.triton.launch import TritonKernels
@@ -38,20 +38,20 @@ def test_every_variant_of_hoppers_prefill_is_met_even_with_one_short_context(tmp
     model = load(save_model(tmp_path, vocab_size=64, **shape), dtype="bfloat16")[0]
     model.kernels = Kernels()
     limits = EngineLimits(max_seq_len=3400, max_batch_size=1, chunk_size=2048)
-    runner = Runner(model, Links(), limits, 1, [])
+    runner = ModelRunner(model, Links(), limits, 1, [])
     compile_kernels(runner, limits)
     require_finite_logits(runner, limits)
     warmed = variants.copy()
 
     variants.clear()
-    for rows in (2, 255, 256, 767, 768, 2048):
-        for context_length in (rows, limits.max_seq_len):
-            runner.run(made_up_step(0, rows, context_length))
+    for num_tokens in (2, 255, 256, 767, 768, 2048):
+        for context_length in (num_tokens, limits.max_seq_len):
+            runner.run(dummy_batch(0, num_tokens, context_length))
     assert len(variants) == 3 and variants <= warmed
 
 
 @pytest.mark.parametrize("vocab_size", [201, 202])
-def test_each_block_of_logits_is_aligned_like_the_first(tmp_path, monkeypatch, vocab_size):
+def test_each_slice_of_logits_is_aligned_like_the_first(tmp_path, monkeypatch, vocab_size):
     offsets = []
 
     class Kernels(TorchKernels):
@@ -59,7 +59,7 @@ def test_each_block_of_logits_is_aligned_like_the_first(tmp_path, monkeypatch, v
             offsets.append(logits.data_ptr() % 16)
             return super().sample(logits, *arguments)
 
-    monkeypatch.setattr(readout, "SAMPLER_BLOCK_ELEMENTS", 11 * vocab_size)
+    monkeypatch.setattr(sampler, "SAMPLER_BLOCK_ELEMENTS", 11 * vocab_size)
     model = load(save_model(tmp_path, vocab_size=vocab_size, num_hidden_layers=1), dtype="bfloat16")[0]
     model.kernels = Kernels()
     generate(model, [Request([3], 1, top_logprobs=0)] * 16, max_batch_size=16)

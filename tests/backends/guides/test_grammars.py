@@ -6,7 +6,7 @@ import numpy
 import pytest
 
 from backends.guides.grammars import json_expression, lark_from_gbnf, regex_expression
-from backends.guides.interface import GuideError
+from backends.guides.interface import ConstraintError
 
 SCHEMA = {
     "type": "object",
@@ -25,9 +25,9 @@ def pattern(text):
 
 
 @pytest.mark.parametrize("opens_text", [False, True])
-def test_random_tokens_make_valid_json(writer, opens_text):
+def test_random_tokens_make_valid_json(engine, opens_text):
     for seed in range(4):
-        text = writer.text(grammar=f"start: {json_expression(SCHEMA)}", seed=seed, opens_text=opens_text)
+        text = engine.text(grammar=f"start: {json_expression(SCHEMA)}", seed=seed, opens_text=opens_text)
         assert text.startswith("{") and text.endswith("}$")
         jsonschema.validate(json.loads(text[:-1]), SCHEMA)
 
@@ -40,20 +40,20 @@ def test_white_space_in_json_runs_out(smol):
 
 @pytest.mark.parametrize("regex", [r" yes| no", r"Paris", r"\d{2}/\w\n", r"^é+$", r" ?a"])
 @pytest.mark.parametrize("opens_text", [False, True])
-def test_the_text_that_is_shown_matches(writer, regex, opens_text):
+def test_the_text_that_is_shown_matches(engine, regex, opens_text):
     for seed in range(4):
-        text = writer.text(grammar=pattern(regex), seed=seed, opens_text=opens_text, among=[2])
+        text = engine.text(grammar=pattern(regex), seed=seed, opens_text=opens_text, among=[2])
         assert re.fullmatch(regex, text.removesuffix("$"), re.ASCII)
 
 
 def test_a_reply_may_open_with_the_space_that_is_dropped(mistral):
     (paris,) = mistral.ids(" Paris")
-    assert mistral.guide(grammar=pattern("[A-Za-z]+"), opens_text=True).allowed([])[paris]
-    assert not mistral.guide(grammar=pattern("[A-Za-z]+")).allowed([])[paris]
+    assert mistral.constraint(grammar=pattern("[A-Za-z]+"), opens_text=True).token_mask([])[paris]
+    assert not mistral.constraint(grammar=pattern("[A-Za-z]+")).token_mask([])[paris]
 
 
 def test_padding_and_special_tokens_are_no_text(mistral):
-    mask = mistral.guide(grammar=pattern("(?s:.)+")).allowed([])
+    mask = mistral.constraint(grammar=pattern("(?s:.)+")).token_mask([])
     assert mask[3:32000].sum() > 31000
     assert not mask[:3].any() and not mask[32000:].any()
 
@@ -61,15 +61,15 @@ def test_padding_and_special_tokens_are_no_text(mistral):
 def test_every_stop_id_waits_for_the_grammar(smol):
     one, comma = smol.ids("1", ",")
     stops = [0, 2, comma]
-    guide = smol.guide(grammar=pattern("[1,]{2,3}"), stops=stops)
-    assert not guide.allowed([one])[stops].any()
-    assert guide.allowed([one, one])[stops].all()
-    assert sorted(numpy.flatnonzero(guide.allowed([one] * 3))) == stops
+    constraint = smol.constraint(grammar=pattern("[1,]{2,3}"), stops=stops)
+    assert not constraint.token_mask([one])[stops].any()
+    assert constraint.token_mask([one, one])[stops].all()
+    assert sorted(numpy.flatnonzero(constraint.token_mask([one] * 3))) == stops
 
 
-def test_dictated_text_is_spelled_around_a_stop_id(smol):
+def test_forced_text_is_tokenized_around_a_stop_id(smol):
     assert smol.text(grammar='start: "hello world"', stops=smol.ids(" world")) == "hello world$"
-    with pytest.raises(GuideError, match="rules out"):
+    with pytest.raises(ConstraintError, match="rules out"):
         smol.write(grammar='start: "1"', stops=smol.ids("1"))
 
 
@@ -78,20 +78,20 @@ def test_a_grammar_may_name_special_tokens(smol):
 
 
 @pytest.mark.parametrize("grammar", ["start: /1{3}|2{4}/", "start: a\na[max_tokens=9]: /1{3}|2{4}/"])
-def test_an_output_may_be_cut_back(smol, grammar):
+def test_an_output_may_be_rolled_back(smol, grammar):
     one, two = smol.ids("1", "2")
-    guide = smol.guide(grammar=grammar)
+    constraint = smol.constraint(grammar=grammar)
     for output, following in ([one] * 3, [2]), ([one], [one]), ([two] * 3, [two]), ([], [one, two]):
-        assert list(numpy.flatnonzero(guide.allowed(output))) == following
+        assert list(numpy.flatnonzero(constraint.token_mask(output))) == following
 
 
 def test_errors_are_for_the_client(smol):
-    with pytest.raises(GuideError, match="unknown name"):
-        smol.guide(grammar="start: missing")
-    with pytest.raises(GuideError, match="no token can follow"):
+    with pytest.raises(ConstraintError, match="unknown name"):
+        smol.constraint(grammar="start: missing")
+    with pytest.raises(ConstraintError, match="no token can follow"):
         smol.write(grammar="start: /[12]/ NEVER\nNEVER: /a/ & /b/")
-    with pytest.raises(GuideError, match="rules out"):
-        smol.guide(grammar=pattern("1")).review(smol.ids("2"), finished=False)
+    with pytest.raises(ConstraintError, match="rules out"):
+        smol.constraint(grammar=pattern("1")).review(smol.ids("2"), finished=False)
 
 
 LISTS = r"""
@@ -112,6 +112,6 @@ ws ::= [ \t]?
     ],
 )
 def test_gbnf_means_what_it_does_in_llama_cpp(smol, gbnf, text):
-    guide, ids = smol.guide(grammar=lark_from_gbnf(gbnf)), smol.tokenizer.encode(text)
-    assert guide.allowed(ids)[2]
-    assert not guide.allowed([])[2]
+    constraint, ids = smol.constraint(grammar=lark_from_gbnf(gbnf)), smol.tokenizer.encode(text)
+    assert constraint.token_mask(ids)[2]
+    assert not constraint.token_mask([])[2]

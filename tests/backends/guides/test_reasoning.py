@@ -10,42 +10,44 @@ def thinking(is_open, **budget):
     return Reasoning("<think>", "</think>", is_open, **budget)
 
 
-def test_the_grammar_binds_what_follows_the_end_tag(writer):
-    wish = writer.ids("Well", "</", "think", ">", "\n", "\n", "4", "2")
-    assert writer.text(wish, grammar=DIGITS, reasoning=thinking(True)) == "Well</think>\n\n42$"
-    guide = writer.guide(grammar=DIGITS, reasoning=thinking(True))
-    assert [guide.allowed(wish[:count])[2] for count in range(9)] == [False] * 8 + [True]
-    assert guide.allowed(wish[:3]).sum() == writer.size - 1
-    assert not guide.allowed(wish[:6])[wish[5]]
+def test_the_grammar_binds_what_follows_the_end_tag(engine):
+    preferred = engine.ids("Well", "</", "think", ">", "\n", "\n", "4", "2")
+    assert engine.text(preferred, grammar=DIGITS, reasoning=thinking(True)) == "Well</think>\n\n42$"
+    constraint = engine.constraint(grammar=DIGITS, reasoning=thinking(True))
+    assert [constraint.token_mask(preferred[:count])[2] for count in range(9)] == [False] * 8 + [True]
+    assert constraint.token_mask(preferred[:3]).sum() == engine.size - 1
+    assert not constraint.token_mask(preferred[:6])[preferred[5]]
 
 
 def test_the_model_may_open_its_reasoning_or_answer_at_once(smol):
     rules = {"grammar": DIGITS, "reasoning": thinking(False)}
     assert smol.text(smol.ids("4", "2"), **rules) == "42$"
-    wish = smol.ids("<", "think", ">", "Well", "</", "think", ">", "4", "2")
-    assert smol.text(wish, **rules) == "<think>Well</think>42$"
-    assert list(numpy.flatnonzero(smol.guide(**rules).allowed(wish[:1]))) == wish[1:2]
+    preferred = smol.ids("<", "think", ">", "Well", "</", "think", ">", "4", "2")
+    assert smol.text(preferred, **rules) == "<think>Well</think>42$"
+    assert list(numpy.flatnonzero(smol.constraint(**rules).token_mask(preferred[:1]))) == preferred[1:2]
 
 
 def test_an_answer_may_begin_like_the_start_tag(smol):
     rules = {"grammar": "start: /<[a-z]+>1/", "reasoning": thinking(False)}
     assert smol.text(smol.ids("<", "b", ">"), **rules) == "<b>1$"
-    wish = smol.ids("<", "think", ">", "</", "think", ">", "<", "b", ">")
-    assert smol.text(wish, **rules) == "<think></think><b>1$"
-    guide = smol.guide(**rules)
-    guide.allowed(wish)
-    assert guide.allowed(smol.ids("<", "b", ">", "1"))[2]
+    preferred = smol.ids("<", "think", ">", "</", "think", ">", "<", "b", ">")
+    assert smol.text(preferred, **rules) == "<think></think><b>1$"
+    constraint = smol.constraint(**rules)
+    constraint.token_mask(preferred)
+    assert constraint.token_mask(smol.ids("<", "b", ">", "1"))[2]
 
 
 def test_tags_may_be_special_tokens(smol):
     reasoning = Reasoning("<|im_start|>", "<|endoftext|>", False)
-    wish = [1, *smol.ids("Well"), 0, *smol.ids("4", "2"), 2]
-    assert smol.write(wish, grammar=DIGITS, reasoning=reasoning) == wish
+    preferred = [1, *smol.ids("Well"), 0, *smol.ids("4", "2"), 2]
+    assert smol.write(preferred, grammar=DIGITS, reasoning=reasoning) == preferred
 
 
 def test_the_end_tags_token_cannot_begin_the_answer(smol):
-    wish = smol.ids("</", "think", ">.", "4", "2")
-    assert smol.text(wish, among=smol.ids(">"), grammar=DIGITS, reasoning=thinking(True)) == "</think>42$"
+    preferred = smol.ids("</", "think", ">.", "4", "2")
+    assert (
+        smol.text(preferred, among=smol.ids(">"), grammar=DIGITS, reasoning=thinking(True)) == "</think>42$"
+    )
 
 
 @pytest.mark.parametrize("budget_tokens", [0, 3])

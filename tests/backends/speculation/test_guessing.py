@@ -1,4 +1,4 @@
-"""Guesses change how many steps an answer takes, and nothing else."""
+"""Draft tokens change how many steps an answer takes, and nothing else."""
 
 import random
 from array import array
@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 from backends.engine.sequence import Sequence
 from backends.requests import Guidance, Request
 from backends.sampling import Sampling
-from backends.speculation.ngrams import NgramGuesser
+from backends.speculation.draft_model import NgramProposer
 from tests.support.engine import GREEDY, generate, load
 from tests.support.families import save_model
 from tests.support.oracle import Oracle
@@ -32,7 +32,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def mixed(folder):
-    """Requests of every kind, many with a common prefix, and their answers without guesses."""
+    """Requests of every kind, many with a common prefix, and their answers without drafts."""
     generator = random.Random(1)
     stem = generator.choices(range(200), k=35)
     samplings = [
@@ -62,23 +62,25 @@ def test_answers_are_the_same(folder, tmp_path, mixed, draft):
         draft = load(folder, quantization="int4", cache_mode="Q8")[0]
     elif draft == "other vocabulary":
         draft = load(save_model(tmp_path, "qwen2", vocab_size=256))[0]
-    options = {"pages": 13, "chunk_size": 24, "overlap": True, "padded_rows": (4, 8)}
+    options = {"num_blocks": 13, "chunk_size": 24, "overlap": True, "graph_sizes": (4, 8)}
     outputs, stats = generate(load(folder)[0], requests, draft=draft, **options)
     assert summary(outputs) == summary(expected)
-    logprobs = [[output.logprobs.chosen for row in each for output in row] for each in (outputs, expected)]
+    logprobs = [[output.logprobs.chosen for row in run for output in row] for run in (outputs, expected)]
     assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-3)
     assert stats.drafted_tokens > stats.accepted_tokens and stats.preemptions and not stats.used_pages
 
 
-def test_a_models_own_guesses_all_hold(folder):
-    """So the draft's cache is right: after prefixes that others read, long prompts and preemptions."""
+def test_a_models_own_drafts_are_all_accepted(folder):
+    """This shows that the draft's KV cache is right after prefix hits, chunked prefills and preemptions."""
     stem, model = random.Random(0).choices(range(200), k=70), load(folder)[0]
     requests = [Request([*stem, number], 40, GREEDY) for number in range(6)]
-    _, stats = generate(model, requests, draft=model, pages=10, chunk_size=24, max_batch_size=3, overlap=True)
+    _, stats = generate(
+        model, requests, draft=model, num_blocks=10, chunk_size=24, max_batch_size=3, overlap=True
+    )
     assert stats.accepted_tokens == stats.drafted_tokens > 150 and stats.preemptions and stats.reused_tokens
 
 
-def test_guesses_stop_short_of_where_keys_are_turned_anew(tmp_path):
+def test_drafts_stop_before_longrope_changes_frequencies(tmp_path):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "rope_theta": 1e4}
     changes = {"original_max_position_embeddings": 32, "rope_parameters": rope}
     model = load(save_model(tmp_path, "phi3", **changes))[0]
@@ -98,7 +100,7 @@ def test_guesses_stop_short_of_where_keys_are_turned_anew(tmp_path):
 )
 def test_ngrams(tokens, expected):
     sequence = Sequence(0, Request(tokens, 9))
-    assert NgramGuesser(2).guess([(sequence, 4)])[0].get(0) == expected
+    assert NgramProposer(2).propose([(sequence, 4)])[0].get(0) == expected
     assert sequence.tokens == array("i", tokens)
 
 
@@ -108,10 +110,10 @@ def chances_of_three_tokens(oracle, prompt, temperature):
         longer = {}
         for start, chance in chances.items():
             logprobs, tokens = oracle.logprobs([*prompt, *start])[-1].topk(3)
-            for token, share in zip(
+            for token, fraction in zip(
                 tokens.tolist(), (logprobs.double() / temperature).softmax(0), strict=True
             ):
-                longer[*start, token] = chance * float(share)
+                longer[*start, token] = chance * float(fraction)
         chances = longer
     return chances
 
@@ -121,11 +123,11 @@ def p_value(counts, chances):
     total, group = counts.total(), count(1)
     observed, expected = Counter(), Counter()
     for outcome, chance in chances.items():
-        place = next(group) if chance * total >= 5 else 0
-        observed[place] += counts[outcome]
-        expected[place] += chance * total
-    assert observed.total() == total, "an impossible text was drawn"
-    return chisquare([observed[place] for place in expected], list(expected.values())).pvalue
+        bucket = next(group) if chance * total >= 5 else 0
+        observed[bucket] += counts[outcome]
+        expected[bucket] += chance * total
+    assert observed.total() == total, "an impossible text was sampled"
+    return chisquare([observed[bucket] for bucket in expected], list(expected.values())).pvalue
 
 
 @pytest.mark.slow
@@ -139,7 +141,7 @@ def test_smollm2_drafted_by_its_smaller_sibling(smol_folder):
     prompts = [encode(text) for text in ("def fibonacci(n):", "The three largest cities in France are")]
     outputs, stats = generate(model, [Request(prompt, 32, GREEDY) for prompt in prompts], draft=draft)
     assert [[output.token_id for output in row] for row in outputs] == [
-        oracle.greedy(each, 32)[0] for each in prompts
+        oracle.greedy(prompt, 32)[0] for prompt in prompts
     ]
     assert 0 < stats.accepted_tokens < stats.drafted_tokens
 
@@ -147,7 +149,7 @@ def test_smollm2_drafted_by_its_smaller_sibling(smol_folder):
     counts, accepted_tokens = Counter(), 0
     for first_seed in range(0, 384, 64):
         requests = [Request(prompt, 3, Sampling(top_k=3, seed=first_seed + seed)) for seed in range(64)]
-        outputs, stats = generate(model, requests, draft=draft, max_batch_size=64, pages=128)
+        outputs, stats = generate(model, requests, draft=draft, max_batch_size=64, num_blocks=128)
         counts.update(tuple(output.token_id for output in row) for row in outputs)
         assert stats.drafted_tokens == 64
         accepted_tokens += stats.accepted_tokens

@@ -1,4 +1,4 @@
-"""Whatever goes wrong in a guide ends its request, and no other."""
+"""Whatever goes wrong in a constraint ends its request, and no other."""
 
 from threading import Semaphore
 
@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from backends.engine.engine import Engine
-from backends.engine.runner import Runner
+from backends.engine.runner import ModelRunner
 from backends.engine.scheduler import Scheduler
-from backends.guides.interface import GuideError, Review
+from backends.guides.interface import ConstraintError, Review
 from backends.guides.rules import Rules
 from backends.links.group import Links
 from backends.requests import Request
@@ -19,7 +19,7 @@ from tests.support.families import save_model
 
 
 class Panic(BaseException):
-    """As a Rust extension raises it."""
+    """A Rust extension raises such an exception when it panics."""
 
 
 @pytest.fixture(scope="module")
@@ -27,17 +27,17 @@ def model(tmp_path_factory):
     return load(save_model(tmp_path_factory.mktemp("model"), num_hidden_layers=1))[0]
 
 
-@pytest.mark.parametrize("place", ["__init__", "guide_for", "allowed", "review"])
-@pytest.mark.parametrize("kind", [GuideError, RuntimeError, MemoryError, Panic])
+@pytest.mark.parametrize("method", ["__init__", "create", "token_mask", "review"])
+@pytest.mark.parametrize("kind", [ConstraintError, RuntimeError, MemoryError, Panic])
 @torch.inference_mode()
-def test_a_guide_that_raises_fails_only_its_own_request(model, tmp_path, monkeypatch, place, kind):
-    class Guides:
+def test_a_constraint_that_raises_fails_only_its_own_request(model, tmp_path, monkeypatch, method, kind):
+    class Factory:
         def __init__(self, *_): ...
 
-        def guide_for(self, request):
+        def create(self, request):
             return self
 
-        def allowed(self, output): ...
+        def token_mask(self, output): ...
 
         def review(self, output, finished):
             return Review(len(output), len(output))
@@ -45,22 +45,22 @@ def test_a_guide_that_raises_fails_only_its_own_request(model, tmp_path, monkeyp
     def fail(*_, **__):
         raise kind("the cause")
 
-    monkeypatch.setattr(Guides, place, fail)
-    monkeypatch.setattr(reception, "Guides", Guides)
-    limits, woken = EngineLimits(64, 4, 64), Semaphore(0)
+    monkeypatch.setattr(Factory, method, fail)
+    monkeypatch.setattr(reception, "Guides", Factory)
+    limits, ready = EngineLimits(64, 4, 64), Semaphore(0)
     scheduler = Scheduler(limits, 8)
-    engine = Engine(scheduler, Runner(model, Links(), limits, 8, []), lambda step: None, 1, True)
-    desk = reception.Reception(scheduler, tmp_path, 1024, woken.release)
-    desk.receive(0, Request([3, 4], 5, GREEDY))
-    desk.receive(1, Request([3, 4], 5, GREEDY, rules=Rules(banned_strings=("a",))))
-    assert woken.acquire(timeout=30)
+    engine = Engine(scheduler, ModelRunner(model, Links(), limits, 8, []), lambda step: None, 1, True)
+    queue = reception.PendingQueue(scheduler, tmp_path, 1024, ready.release)
+    queue.add(0, Request([3, 4], 5, GREEDY))
+    queue.add(1, Request([3, 4], 5, GREEDY, rules=Rules(banned_strings=("a",))))
+    assert ready.acquire(timeout=30)
 
-    failures, outputs = desk.let_in(()), []
+    failures, outputs = queue.submit_ready(()), []
     while engine.busy:
         report = engine.advance()
         failures += report.failures
         outputs += report.outputs
-    ((sequence_id, reason, by_own_rules),) = failures
+    ((sequence_id, reason, is_client_error),) = failures
     assert sequence_id == 1 and "the cause" in reason
-    assert (reason == "the cause") == by_own_rules == (kind is GuideError)
+    assert (reason == "the cause") == is_client_error == (kind is ConstraintError)
     assert [output.sequence_id for output in outputs] == [0] * 5 and not scheduler.stats.used_pages

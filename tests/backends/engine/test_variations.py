@@ -135,5 +135,6 @@ def test_a_damaged_adapter_fails_only_its_own_requests(folder, tmp_path):
         name: tensor * (torch.nan if "lora_B" in name else 1) for name, tensor in load_file(file).items()
     }
     save_file(weights, file, {"format": "pt"})
+    adapters = read_adapter(file.parent, LoraChoice(name="wide"), read_architecture(folder)), adapters[1]
     damaged, beside = scores(load(folder, adapters=adapters)[0], adapters, ["wide", "narrow"])
     assert damaged is None and beside[1] == pytest.approx(sound[1], abs=1e-4)

@@ -41,9 +41,9 @@ SHAPES = {
 ROWS = (1, 16, 256, 2048)
 ALTERNATIVES = {
     1: [
-        {"row_block": block, "row_warps": warps} for block, warps in [(4, 4), (2, 4), (8, 2), (4, 2), (4, 1)]
+        {"gemv_rows": block, "gemv_warps": warps} for block, warps in [(4, 4), (2, 4), (8, 2), (4, 2), (4, 1)]
     ],
-    16: [{"programs_per_multiprocessor": programs} for programs in (2, 8)],
+    16: [{"programs_per_sm": programs} for programs in (2, 8)],
 }
 ROTATED_BYTES = 256 * 2**20
 
@@ -86,10 +86,10 @@ def workloads(case: Case, products: TritonProducts, device: str) -> Iterator[tup
         random_matrices(case.kind, EXPERTS, *SHAPES[name], device) for name in ("gate_up", "down")
     )
     routes = [torch.rand(case.rows, EXPERTS, device=device).topk(PER_TOKEN) for _ in range(3)]
-    share_read = statistics.mean(len(set(chosen.flatten().tolist())) for _, chosen in routes) / EXPERTS
+    share_read = statistics.mean(len(set(topk_ids.flatten().tolist())) for _, topk_ids in routes) / EXPERTS
     calls: Calls = [
-        partial(products.experts, inputs(HIDDEN), chosen, shares, gate_up, down, _gate)
-        for shares, chosen in routes
+        partial(products.experts, inputs(HIDDEN), topk_ids, topk_weights, gate_up, down, _gate)
+        for topk_weights, topk_ids in routes
     ]
     yield calls, share_read * (gate_up.nbytes + down.nbytes)
 

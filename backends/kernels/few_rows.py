@@ -40,7 +40,9 @@ def add_and_norm(hidden: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
     return torch.from_numpy(normed)
 
 
-def rotate(heads: Tensor, norm: Norm | None, rotation: Rotation, slots: Tensor, cache: LayerCache) -> None:
+def rope_and_cache(
+    heads: Tensor, norm: Norm | None, rotation: Rotation, slots: Tensor, cache: LayerCache
+) -> None:
     kv_heads, pairs = cache.keys.shape[1], rotation.channels // 2
     projected, table = heads.numpy(), rotation.table.numpy()
     turned, half = projected[:, :-kv_heads], table.shape[1] // 2

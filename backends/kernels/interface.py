@@ -9,7 +9,7 @@ from backends.model.cache import LayerCache
 from loaders.model.architecture import Activation
 
 Q4_STEP_PER_RMS = 0.36  # near the best width of 16 equal steps for normally distributed values
-FP8_LARGEST = 448.0
+FP8_MAX = 448.0
 
 
 class Norm(NamedTuple):
@@ -36,18 +36,18 @@ class Kernels(Protocol):
     def add_and_norm(self, hidden: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         """Adds `update` to `hidden` in place, and returns the norm of the sum."""
 
-    def rotate(
+    def rope_and_cache(
         self, heads: Tensor, norm: Norm | None, rotation: Rotation, slots: Tensor, cache: LayerCache
     ) -> None:
         """Norms and turns queries and keys in place. A 16-bit cache gets its keys and values in that pass."""
 
-    def store_codes(self, heads: Tensor, slots: Tensor, cache: LayerCache) -> None:
+    def quantize_and_cache(self, heads: Tensor, slots: Tensor, cache: LayerCache) -> None:
         """Quantizes keys and values into their slots."""
 
     def attend(self, queries: Tensor, cache: LayerCache, batch: Batch, attention: Attention) -> Tensor:
         """Causal attention of the queries of `heads` over each sequence's pages. Padding rows get zeros."""
 
-    def activate(self, gate_up: Tensor, activation: Activation) -> Tensor:
+    def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
         """activation(first half of each row) * second half."""
 
     def sample(self, logits: Tensor, best: Tensor, settings: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import gelu, scaled_dot_product_attention, silu
 
 from backends.kernels import few_rows
-from backends.kernels.interface import FP8_LARGEST, Q4_STEP_PER_RMS, Attention, Norm, Rotation
+from backends.kernels.interface import FP8_MAX, Q4_STEP_PER_RMS, Attention, Norm, Rotation
 from backends.kernels.sorting_sampler import sample_by_sorting
 from backends.model.batch import Batch
 from backends.model.cache import LayerCache
@@ -22,11 +22,11 @@ class TorchKernels:
             hidden += update
         return _normed(hidden, norm).to(hidden.dtype)
 
-    def rotate(
+    def rope_and_cache(
         self, heads: Tensor, norm: Norm | None, rotation: Rotation, slots: Tensor, cache: LayerCache
     ) -> None:
         if few_rows.suits(heads):
-            few_rows.rotate(heads, norm, rotation, slots, cache)
+            few_rows.rope_and_cache(heads, norm, rotation, slots, cache)
             return
         kv_heads, pairs = cache.keys.shape[1], rotation.channels // 2
         turned = heads[:, :-kv_heads]
@@ -42,7 +42,7 @@ class TorchKernels:
         if cache.format == "FP16":
             _store(heads[:, -2 * kv_heads :], slots, cache.keys, cache.values)
 
-    def store_codes(self, heads: Tensor, slots: Tensor, cache: LayerCache) -> None:
+    def quantize_and_cache(self, heads: Tensor, slots: Tensor, cache: LayerCache) -> None:
         assert cache.key_scales is not None and cache.value_scales is not None
         codes, scales = encode(heads[:, -2 * cache.keys.shape[1] :].float(), cache.format)
         _store(codes, slots, cache.keys, cache.values)
@@ -73,7 +73,7 @@ class TorchKernels:
                 )
         return output
 
-    def activate(self, gate_up: Tensor, activation: Activation) -> Tensor:
+    def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
         gate, up = gate_up.chunk(2, dim=1)
         return (silu(gate) if activation == "silu" else gelu(gate, approximate="tanh")).mul_(up)
 
@@ -87,7 +87,7 @@ def encode(vectors: Tensor, cache_format: CacheFormat) -> tuple[Tensor, Tensor]:
     """Codes, and a scale for each vector along the last dimension."""
     largest = vectors.abs().amax(-1, keepdim=True).clamp(min=1e-18)
     if cache_format == "FP8":
-        scales = largest / FP8_LARGEST
+        scales = largest / FP8_MAX
         return (vectors / scales).to(torch.float8_e4m3fn).view(torch.uint8), scales[..., 0]
     if cache_format == "Q8":
         scales = largest / 127

@@ -10,7 +10,7 @@ from loaders.planning.plan import Span
 
 # A zero is the lowest 9 bits of a word. A scale from a 16-bit number has none of its own there.
 ZERO_MASK = 0x1FF
-MIDDLES = {"int4": 8, "int8": 128}
+MIDPOINTS = {"int4": 8, "int8": 128}
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def pack_scales(packing: Packing, scales: Tensor, zeros: Tensor | None) -> Tenso
         assert zeros is None
         return words[..., None]
     if zeros is None:
-        zeros = torch.full_like(words, MIDDLES[packing.kind])
+        zeros = torch.full_like(words, MIDPOINTS[packing.kind])
     if packing.scale_words == 2:
         return torch.stack([words, zeros.int()], dim=-1)
     return (words + ZERO_MASK // 2 & ~ZERO_MASK | zeros.int())[..., None]
@@ -106,7 +106,7 @@ def expand(matrix: PackedMatrix, dtype: torch.dtype) -> Tensor:
         if packing.scale_words == 1:
             scales = scales & ~ZERO_MASK
     elif packing.kind != "fp8":
-        values -= MIDDLES[packing.kind]
+        values -= MIDPOINTS[packing.kind]
     return values.mul_(scales.view(torch.float32)).view(rows, -1).to(dtype)
 
 

@@ -30,8 +30,8 @@ class Products(Protocol):
     def experts(
         self,
         inputs: Tensor,
-        chosen: Tensor,
-        shares: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
         gate_up: Matrix,
         down: Matrix,
         activate: Callable[[Tensor], Tensor],
@@ -53,7 +53,7 @@ class TorchProducts:
         return False
 
     def gated(self, inputs: Tensor, gate_up: Matrix, activation: Activation) -> Tensor:
-        return TorchKernels().activate(self.linear(inputs, gate_up), activation)
+        return TorchKernels().act_and_mul(self.linear(inputs, gate_up), activation)
 
     def linear(self, inputs: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
         if isinstance(matrix, Tensor):
@@ -65,28 +65,28 @@ class TorchProducts:
         for order, rows in enumerate(matrix.sections):
             section = matrix.part(rows, order)
             target = output[:, rows.start : rows.stop]
-            multiply_in_blocks(_moved(inputs, section), section, target, expand, TWIN_BLOCK_ELEMENTS)
+            dequantize_and_matmul(_moved(inputs, section), section, target, expand, TWIN_BLOCK_ELEMENTS)
         return output if bias is None else output.add_(bias)
 
     def experts(
         self,
         inputs: Tensor,
-        chosen: Tensor,
-        shares: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
         gate_up: Matrix,
         down: Matrix,
         activate: Callable[[Tensor], Tensor],
     ) -> Tensor:
         output = torch.zeros_like(inputs, dtype=torch.float32)
-        for expert in chosen.flatten().bincount().nonzero()[:, 0].tolist():
-            rows, places = torch.where(chosen == expert)
+        for expert in topk_ids.flatten().bincount().nonzero()[:, 0].tolist():
+            rows, places = torch.where(topk_ids == expert)
             result = self.linear(activate(self.linear(inputs[rows], gate_up[expert])), down[expert])
-            output.index_add_(0, rows, result.float().mul_(shares[rows, places, None]))
+            output.index_add_(0, rows, result.float().mul_(topk_weights[rows, places, None]))
             del result
         return output.to(inputs.dtype)
 
 
-def multiply_in_blocks(
+def dequantize_and_matmul(
     inputs: Tensor,
     section: PackedMatrix,
     output: Tensor,

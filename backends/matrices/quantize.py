@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from backends.matrices.codes import Codes
-from backends.matrices.packed import MIDDLES, ZERO_MASK
+from backends.matrices.packed import MIDPOINTS, ZERO_MASK
 from backends.matrices.stored import StoredTensors
 from loaders.planning.matrix_memory import Packing
 from loaders.planning.plan import Span
@@ -45,15 +45,15 @@ class Quantizer:
             # From least to greatest, with a code for exactly 0. Clipping, or a fitted offset, lowers the
             # squared error and raises the perplexity.
             least, greatest = groups.amin(-1, True).clamp_(max=0), groups.amax(-1, True).clamp_(min=0)
-            scales = _as_held((greatest - least) / (2 * MIDDLES[kind] - 1))
-            zeros = (-least / scales).round_().clamp_(0, 2 * MIDDLES[kind] - 1)
+            scales = _as_held((greatest - least) / (2 * MIDPOINTS[kind] - 1))
+            zeros = (-least / scales).round_().clamp_(0, 2 * MIDPOINTS[kind] - 1)
         else:
             scales = _as_held(groups.abs().amax(-1, keepdim=True) / _LARGEST[kind])
-            zeros = torch.full_like(scales, MIDDLES.get(kind, 0))
+            zeros = torch.full_like(scales, MIDPOINTS.get(kind, 0))
         if kind == "fp8":
             codes = (groups / scales).clamp_(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
         else:
-            codes = _nearest(groups, scales, zeros, 2 * MIDDLES[kind] - 1).to(torch.uint8)
+            codes = _nearest(groups, scales, zeros, 2 * MIDPOINTS[kind] - 1).to(torch.uint8)
         return codes.flatten(1), scales.flatten(1), zeros.flatten(1)
 
 

@@ -41,7 +41,7 @@ class Transformer:
         self._products = products
         self._group = group
         self._on_layer = on_layer
-        self._activate = partial(kernels.activate, activation=architecture.activation)
+        self._activate = partial(kernels.act_and_mul, activation=architecture.activation)
         self._mixing = mixing_matrix(architecture.head_size).to(self.device, self.dtype)
 
         layers = range(shard.layers.start, shard.layers.stop)
@@ -157,10 +157,10 @@ class Transformer:
         heads = adaptation.add("query_key_value", normed, heads).view(
             len(normed), -1, self.architecture.head_size
         )
-        kernels.rotate(heads, layer.head_norm, rotation, slots, cache)
+        kernels.rope_and_cache(heads, layer.head_norm, rotation, slots, cache)
         if cache.format != "FP16":
             heads = heads @ self._mixing
-            kernels.store_codes(heads, slots, cache)
+            kernels.quantize_and_cache(heads, slots, cache)
         attended = kernels.attend(heads[:, : self.shard.heads.size], cache, batch, attention)
         if cache.format != "FP16":
             attended = attended @ self._mixing.T
@@ -174,7 +174,11 @@ class Transformer:
             else:
                 gated = self._activate(adaptation.add("gate_up", normed, linear(normed, layer.gate_up)))
             return adaptation.add("down", gated, linear(gated, layer.down))
-        shares, chosen = linear(normed, layer.router).softmax(1, torch.float32).topk(experts.per_token)
+        topk_weights, topk_ids = (
+            linear(normed, layer.router).softmax(1, torch.float32).topk(experts.per_token)
+        )
         if experts.renormalized:
-            shares /= shares.sum(1, keepdim=True)
-        return self._products.experts(normed, chosen, shares, layer.gate_up, layer.down, self._activate)
+            topk_weights /= topk_weights.sum(1, keepdim=True)
+        return self._products.experts(
+            normed, topk_ids, topk_weights, layer.gate_up, layer.down, self._activate
+        )

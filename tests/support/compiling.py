@@ -34,7 +34,7 @@ def kernel_names(*modules):
         if isinstance(value, triton.JITFunction)
         and value.__module__ == module.__name__
         and name[0] != "_"
-        and name != "gate_value"
+        and name != "gated_activation"
     }
 
 

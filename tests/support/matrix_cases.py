@@ -118,8 +118,8 @@ class MatrixCase:
 
 
 def random_routing(tokens, experts, per_token, device):
-    shares, chosen = torch.randn(tokens, experts, device=device).softmax(-1).topk(per_token)
-    return chosen, shares
+    topk_weights, topk_ids = torch.randn(tokens, experts, device=device).softmax(-1).topk(per_token)
+    return topk_ids, topk_weights
 
 
 def gated(gate_up):

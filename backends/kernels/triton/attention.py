@@ -1,294 +1,298 @@
-"""Attention over a paged cache, with the softmax kept as a running maximum and sum, in base 2.
+"""Paged attention, with FlashAttention's online softmax in base 2.
 
-`queries` is a view into the fused projection, so its rows are HEADS + 2 * KV_HEADS heads apart.
-`cache` is keys, values and their scales, for which a 16-bit cache passes anything. In the format
-"gathered", keys and values are descriptors of what `gather` wrote, and `pages` is the first row there.
+`queries` is a view into the fused QKV projection, so its tokens are NUM_HEADS + 2 * NUM_KV_HEADS heads apart.
+`cache` is a tuple of keys, values and their scales; an unquantized cache passes placeholders for the scales.
+In the format "gathered", keys and values are tensor descriptors of what `gather` wrote, and `block_table` is
+the sequence's first row there.
 """
 
 import triton
 import triton.language as tl
 
-from backends.kernels.triton.overlap import await_inputs
+from backends.kernels.triton.overlap import pdl_wait
 
 
 @triton.jit
-def _places(page, kv_head, tokens, KV_HEADS: tl.constexpr, PAGE_TOKENS: tl.constexpr):
-    return page.to(tl.int64) * (KV_HEADS * PAGE_TOKENS) + (kv_head * PAGE_TOKENS + tokens % PAGE_TOKENS)
+def _cache_offsets(block, kv_head, tokens, NUM_KV_HEADS: tl.constexpr, PAGE_TOKENS: tl.constexpr):
+    return block.to(tl.int64) * (NUM_KV_HEADS * PAGE_TOKENS) + (kv_head * PAGE_TOKENS + tokens % PAGE_TOKENS)
 
 
 @triton.jit
-def _load_levels(cache, places, channels, inside, like, HEAD_SIZE: tl.constexpr, FORMAT: tl.constexpr):
-    """[tokens, channels] before their scales, as model/cache.py defines them. FP8 comes at 1/256."""
+def _load_codes(cache, offsets, dims, mask, like, HEAD_DIM: tl.constexpr, FORMAT: tl.constexpr):
+    """Loads [tokens, head_dim] without the scales (see `KVCache`). FP8 values come out divided by 256."""
     if FORMAT == "Q4":
-        HALF: tl.constexpr = HEAD_SIZE // 2
-        codes = tl.load(cache + places[:, None] * HALF + channels % HALF, inside, 0)
-        levels = tl.where(channels < HALF, codes & 15, codes >> 4).to(tl.float16) - 7.5
+        HALF: tl.constexpr = HEAD_DIM // 2
+        codes = tl.load(cache + offsets[:, None] * HALF + dims % HALF, mask, 0)
+        unscaled = tl.where(dims < HALF, codes & 15, codes >> 4).to(tl.float16) - 7.5
     elif FORMAT == "Q8":
-        levels = tl.load(cache + places[:, None] * HEAD_SIZE + channels, inside, 0).to(tl.float16) - 128
+        unscaled = tl.load(cache + offsets[:, None] * HEAD_DIM + dims, mask, 0).to(tl.float16) - 128
     elif FORMAT == "FP8":
-        bits = tl.load(cache + places[:, None] * HEAD_SIZE + channels, inside, 0).to(tl.uint16)
-        levels = ((bits & 0x7F) << 7 | (bits & 0x80) << 8).to(tl.float16, bitcast=True)
+        bits = tl.load(cache + offsets[:, None] * HEAD_DIM + dims, mask, 0).to(tl.uint16)
+        unscaled = ((bits & 0x7F) << 7 | (bits & 0x80) << 8).to(tl.float16, bitcast=True)
     else:
-        levels = tl.load(cache + places[:, None] * HEAD_SIZE + channels, inside, 0.0)
-    return levels.to(like.dtype)
+        unscaled = tl.load(cache + offsets[:, None] * HEAD_DIM + dims, mask, 0.0)
+    return unscaled.to(like.dtype)
 
 
 @triton.jit
 def _accumulate(
     state,
     query,
-    last_seen,
+    last_visible,
     cache,
     kv_head,
-    pages,
+    block_table,
     start,
     stop,
     scale,
-    KV_HEADS: tl.constexpr,
-    HEAD_SIZE: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     PAGE_TOKENS: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr,
-    BLOCK_CHANNELS: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
     FORMAT: tl.constexpr,
-    SCORE_CAP: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
     WINDOW: tl.constexpr,
     MASKED: tl.constexpr,
 ):
-    """Folds tokens `start` to `stop` of one KV head into `state`.
+    """Adds tokens `start` to `stop` of one KV head to the online softmax in `state`.
 
-    Unless MASKED, the range is whole blocks that every query sees. What lies past `stop` in a page is never
-    loaded: it may be anything, and zero times NaN is not zero. A token's scales go on its score and on
-    its weight, so codes enter the products as they are.
+    Unless MASKED, the range must be whole tiles that every query may see. Slots past `stop` are never loaded,
+    because they may hold NaN. A token's scales are applied to its score and its probability, so the dot
+    products use the raw codes.
     """
     LOG2_E: tl.constexpr = 1.4426950408889634
-    UNIT: tl.constexpr = 256.0 if FORMAT == "FP8" else 1.0
+    CODE_SCALE: tl.constexpr = 256.0 if FORMAT == "FP8" else 1.0
     SCALED: tl.constexpr = FORMAT != "FP16" and FORMAT != "gathered"
-    gain = (SCORE_CAP if SCORE_CAP > 0 else scale) * LOG2_E  # applied last, where it costs no instruction
+    qk_scale = (SOFT_CAP if SOFT_CAP > 0 else scale) * LOG2_E  # applied last, where it costs no instruction
     keys, values, key_scales, value_scales = cache
-    weighted, peak, total = state
-    channels = tl.arange(0, BLOCK_CHANNELS)[None, :]
-    for block_start in range(start, stop, BLOCK_TOKENS):
-        tokens = block_start + tl.arange(0, BLOCK_TOKENS)
+    acc, row_max, row_sum = state
+    dims = tl.arange(0, PADDED_DIM)[None, :]
+    for tile_start in range(start, stop, TILE_TOKENS):
+        tokens = tile_start + tl.arange(0, TILE_TOKENS)
         if FORMAT == "gathered":
-            key = keys.load([pages + block_start, kv_head * HEAD_SIZE])
-            value = values.load([pages + block_start, kv_head * HEAD_SIZE])
+            key = keys.load([block_table + tile_start, kv_head * HEAD_DIM])
+            value = values.load([block_table + tile_start, kv_head * HEAD_DIM])
         else:
-            inside = channels < HEAD_SIZE
+            mask = dims < HEAD_DIM
             if MASKED:
-                page = tl.load(pages + tokens // PAGE_TOKENS, tokens < stop, 0)
-                inside = inside & (tokens < stop)[:, None]
+                block = tl.load(block_table + tokens // PAGE_TOKENS, tokens < stop, 0)
+                mask = mask & (tokens < stop)[:, None]
             else:
-                page = tl.load(pages + tokens // PAGE_TOKENS)
-            places = _places(page, kv_head, tokens, KV_HEADS, PAGE_TOKENS)
-            key = _load_levels(keys, places, channels, inside, query, HEAD_SIZE, FORMAT)
-            value = _load_levels(values, places, channels, inside, query, HEAD_SIZE, FORMAT)
+                block = tl.load(block_table + tokens // PAGE_TOKENS)
+            offsets = _cache_offsets(block, kv_head, tokens, NUM_KV_HEADS, PAGE_TOKENS)
+            key = _load_codes(keys, offsets, dims, mask, query, HEAD_DIM, FORMAT)
+            value = _load_codes(values, offsets, dims, mask, query, HEAD_DIM, FORMAT)
 
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
         if SCALED:
-            scores *= (tl.load(key_scales + places, tokens < stop, 0.0) * UNIT)[None, :]
-        if SCORE_CAP > 0:  # tanh(x) is 2 * sigmoid(2x) - 1
-            scores = 2 * tl.sigmoid(scores * (2 * scale / SCORE_CAP)) - 1
+            scores *= (tl.load(key_scales + offsets, tokens < stop, 0.0) * CODE_SCALE)[None, :]
+        if SOFT_CAP > 0:  # tanh(x) is 2 * sigmoid(2x) - 1
+            scores = 2 * tl.sigmoid(scores * (2 * scale / SOFT_CAP)) - 1
         if MASKED:
-            scores = tl.where(tokens[None, :] <= last_seen, scores, float("-inf"))
+            scores = tl.where(tokens[None, :] <= last_visible, scores, float("-inf"))
             if WINDOW:
-                scores = tl.where(tokens[None, :] > last_seen - WINDOW, scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * gain)
-        weights = tl.exp2(scores * gain - new_peak[:, None])
-        decay = tl.exp2(peak - new_peak)
-        total = total * decay + tl.sum(weights, 1)
+                scores = tl.where(tokens[None, :] > last_visible - WINDOW, scores, float("-inf"))
+        new_max = tl.maximum(row_max, tl.max(scores, 1) * qk_scale)
+        probs = tl.exp2(scores * qk_scale - new_max[:, None])
+        alpha = tl.exp2(row_max - new_max)
+        row_sum = row_sum * alpha + tl.sum(probs, 1)
         if SCALED:
-            weights *= (tl.load(value_scales + places, tokens < stop, 0.0) * UNIT)[None, :]
-        weighted = tl.dot(weights.to(value.dtype), value, weighted * decay[:, None], input_precision="ieee")
-        peak = new_peak
-    return weighted, peak, total
+            probs *= (tl.load(value_scales + offsets, tokens < stop, 0.0) * CODE_SCALE)[None, :]
+        acc = tl.dot(probs.to(value.dtype), value, acc * alpha[:, None], input_precision="ieee")
+        row_max = new_max
+    return acc, row_max, row_sum
 
 
 @triton.jit
-def _empty_state(ROWS: tl.constexpr, BLOCK_CHANNELS: tl.constexpr):
-    # A finite floor keeps differences of peaks defined for a query that has seen nothing.
-    peak = tl.full([ROWS], -1e30, tl.float32)
-    return tl.zeros([ROWS, BLOCK_CHANNELS], tl.float32), peak, tl.zeros([ROWS], tl.float32)
+def _initial_state(ROWS: tl.constexpr, PADDED_DIM: tl.constexpr):
+    # A finite initial maximum avoids inf - inf for a query that has seen no key yet.
+    row_max = tl.full([ROWS], -1e30, tl.float32)
+    return tl.zeros([ROWS, PADDED_DIM], tl.float32), row_max, tl.zeros([ROWS], tl.float32)
 
 
 @triton.jit
 def decode(
     queries,
     cache,
-    context_lengths,
-    page_starts,
-    pages,
+    seq_lens,
+    block_table_starts,
+    block_tables,
     output,
-    log_totals,
+    lse,
     scale,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    HEAD_SIZE: tl.constexpr,
+    NUM_HEADS: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     PAGE_TOKENS: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr,
-    BLOCK_CHANNELS: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
     FORMAT: tl.constexpr,
-    SCORE_CAP: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
     WINDOW: tl.constexpr,
     SPLIT: tl.constexpr,
 ):
-    """One program per KV head, row and part of the context. The heads that share a key read it once.
+    """Split-KV decoding: one program per KV head, sequence and split of the context.
 
-    `output` is [rows, heads, parts, head_size]; if SPLIT, `merge_parts` finishes the work.
+    Query heads that share a KV head are processed together, so each key is read once. `output` is [sequences,
+    heads, splits, head_dim]. With SPLIT, `merge_splits` combines the splits.
     """
-    GROUP: tl.constexpr = HEADS // KV_HEADS
-    await_inputs()
-    kv_head, row, part, parts = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    length = tl.load(context_lengths + row)
-    first_seen = tl.maximum(length - WINDOW, 0) if WINDOW else 0
-    part_tokens = tl.cdiv(length - first_seen, parts * BLOCK_TOKENS) * BLOCK_TOKENS
-    start = first_seen + part * part_tokens
-    stop = tl.minimum(length, start + part_tokens)
+    QUERIES_PER_KV: tl.constexpr = NUM_HEADS // NUM_KV_HEADS
+    pdl_wait()
+    kv_head, seq, split, num_splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    seq_len = tl.load(seq_lens + seq)
+    first_visible = tl.maximum(seq_len - WINDOW, 0) if WINDOW else 0
+    split_tokens = tl.cdiv(seq_len - first_visible, num_splits * TILE_TOKENS) * TILE_TOKENS
+    start = first_visible + split * split_tokens
+    stop = tl.minimum(seq_len, start + split_tokens)
 
-    members = tl.arange(0, BLOCK_HEADS)
-    heads = kv_head * GROUP + members
-    channels = tl.arange(0, BLOCK_CHANNELS)[None, :]
-    inside = (members < GROUP)[:, None] & (channels < HEAD_SIZE)
-    query_heads = row.to(tl.int64) * (HEADS + 2 * KV_HEADS) + heads
-    query = tl.load(queries + query_heads[:, None] * HEAD_SIZE + channels, inside, 0.0)
+    lanes = tl.arange(0, TILE_HEADS)
+    heads = kv_head * QUERIES_PER_KV + lanes
+    dims = tl.arange(0, PADDED_DIM)[None, :]
+    mask = (lanes < QUERIES_PER_KV)[:, None] & (dims < HEAD_DIM)
+    query_heads = seq.to(tl.int64) * (NUM_HEADS + 2 * NUM_KV_HEADS) + heads
+    query = tl.load(queries + query_heads[:, None] * HEAD_DIM + dims, mask, 0.0)
 
-    weighted, peak, total = _accumulate(
-        _empty_state(BLOCK_HEADS, BLOCK_CHANNELS), query, stop - 1,
-        cache, kv_head, pages + tl.load(page_starts + row), start, stop, scale,
-        KV_HEADS, HEAD_SIZE, PAGE_TOKENS, BLOCK_TOKENS, BLOCK_CHANNELS, FORMAT, SCORE_CAP, 0, True,
+    acc, row_max, row_sum = _accumulate(
+        _initial_state(TILE_HEADS, PADDED_DIM), query, stop - 1,
+        cache, kv_head, block_tables + tl.load(block_table_starts + seq), start, stop, scale,
+        NUM_KV_HEADS, HEAD_DIM, PAGE_TOKENS, TILE_TOKENS, PADDED_DIM, FORMAT, SOFT_CAP, 0, True,
     )  # fmt: skip
 
-    total = tl.maximum(total, 1.0)  # the peak itself weighs 1, so this changes only an empty part
-    places = (row.to(tl.int64) * HEADS + heads) * parts + part
-    tl.store(output + places[:, None] * HEAD_SIZE + channels, weighted / total[:, None], inside)
+    row_sum = tl.maximum(row_sum, 1.0)  # the maximum adds 1 to the sum, so only an empty split changes
+    offsets = (seq.to(tl.int64) * NUM_HEADS + heads) * num_splits + split
+    tl.store(output + offsets[:, None] * HEAD_DIM + dims, acc / row_sum[:, None], mask)
     if SPLIT:
-        tl.store(log_totals + places, peak + tl.log2(total), members < GROUP)
+        tl.store(lse + offsets, row_max + tl.log2(row_sum), lanes < QUERIES_PER_KV)
 
 
-@triton.jit(do_not_specialize=["parts"])
+@triton.jit(do_not_specialize=["num_splits"])
 def merge_parts(
-    partial,
-    log_totals,
+    split_output,
+    lse,
     output,
-    parts,
-    HEAD_SIZE: tl.constexpr,
-    BLOCK_PARTS: tl.constexpr,
-    BLOCK_CHANNELS: tl.constexpr,
+    num_splits,
+    HEAD_DIM: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
 ):
-    """One program per row and head."""
-    await_inputs()
+    """Combines the splits of one sequence and head, weighted by their log-sum-exp."""
+    pdl_wait()
     head = tl.program_id(0).to(tl.int64)
-    part = tl.arange(0, BLOCK_PARTS)
-    channels = tl.arange(0, BLOCK_CHANNELS)
-    log_total = tl.load(log_totals + head * parts + part, part < parts, float("-inf"))
-    weights = tl.exp2(log_total - tl.max(log_total))
-    inside = (part < parts)[:, None] & (channels < HEAD_SIZE)[None, :]
-    results = tl.load(partial + (head * parts + part)[:, None] * HEAD_SIZE + channels[None, :], inside, 0.0)
-    merged = tl.sum(results * weights[:, None], 0) / tl.sum(weights)
-    tl.store(output + head * HEAD_SIZE + channels, merged, channels < HEAD_SIZE)
+    split = tl.arange(0, MAX_SPLITS)
+    dims = tl.arange(0, PADDED_DIM)
+    split_lse = tl.load(lse + head * num_splits + split, split < num_splits, float("-inf"))
+    probs = tl.exp2(split_lse - tl.max(split_lse))
+    mask = (split < num_splits)[:, None] & (dims < HEAD_DIM)[None, :]
+    results = tl.load(
+        split_output + (head * num_splits + split)[:, None] * HEAD_DIM + dims[None, :], mask, 0.0
+    )
+    merged = tl.sum(results * probs[:, None], 0) / tl.sum(probs)
+    tl.store(output + head * HEAD_DIM + dims, merged, dims < HEAD_DIM)
 
 
 @triton.jit
-def _gathered_start(
-    page_starts, sequence, first_sequence, PAGE_TOKENS: tl.constexpr, BLOCK_TOKENS: tl.constexpr
-):
-    """Each sequence has room to fill its last block."""
-    pages_before = tl.load(page_starts + sequence) - tl.load(page_starts + first_sequence)
-    return pages_before * PAGE_TOKENS + (sequence - first_sequence) * BLOCK_TOKENS
+def _gathered_start(block_table_starts, seq, first_seq, PAGE_TOKENS: tl.constexpr, TILE_TOKENS: tl.constexpr):
+    """Returns a sequence's first row in the gathered buffer, where each has a spare tile for padding."""
+    blocks_before = tl.load(block_table_starts + seq) - tl.load(block_table_starts + first_seq)
+    return blocks_before * PAGE_TOKENS + (seq - first_seq) * TILE_TOKENS
 
 
-@triton.jit(do_not_specialize=["first_sequence"])
+@triton.jit(do_not_specialize=["first_seq"])
 def gather(
     cache,
     gathered,
-    context_lengths,
-    page_starts,
-    pages,
-    first_sequence,
-    KV_HEADS: tl.constexpr,
-    HEAD_SIZE: tl.constexpr,
+    seq_lens,
+    block_table_starts,
+    block_tables,
+    first_seq,
+    NUM_KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     PAGE_TOKENS: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
 ):
-    """Copies contexts out of their pages, to [token, KV head, channel], with zeros up to a block's end.
+    """Copies contexts from their blocks to [token, KV head, head_dim], padded with zeros to a whole tile.
 
-    One program per block of tokens, KV head and sequence.
+    There is one program per tile of tokens, KV head and sequence.
     """
-    await_inputs()
-    kv_head, sequence = tl.program_id(1), first_sequence + tl.program_id(2)
-    length = tl.load(context_lengths + sequence)
-    if tl.program_id(0) * BLOCK_TOKENS >= length:
+    pdl_wait()
+    kv_head, seq = tl.program_id(1), first_seq + tl.program_id(2)
+    seq_len = tl.load(seq_lens + seq)
+    if tl.program_id(0) * TILE_TOKENS >= seq_len:
         return
-    tokens = tl.program_id(0) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)[:, None]
-    channels = tl.arange(0, HEAD_SIZE)[None, :]
-    page = tl.load(pages + tl.load(page_starts + sequence) + tokens // PAGE_TOKENS, tokens < length, 0)
-    sources = _places(page, kv_head, tokens, KV_HEADS, PAGE_TOKENS) * HEAD_SIZE + channels
-    rows = _gathered_start(page_starts, sequence, first_sequence, PAGE_TOKENS, BLOCK_TOKENS) + tokens
-    targets = (rows.to(tl.int64) * KV_HEADS + kv_head) * HEAD_SIZE + channels
+    tokens = tl.program_id(0) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)[:, None]
+    dims = tl.arange(0, HEAD_DIM)[None, :]
+    block = tl.load(
+        block_tables + tl.load(block_table_starts + seq) + tokens // PAGE_TOKENS, tokens < seq_len, 0
+    )
+    sources = _cache_offsets(block, kv_head, tokens, NUM_KV_HEADS, PAGE_TOKENS) * HEAD_DIM + dims
+    rows = _gathered_start(block_table_starts, seq, first_seq, PAGE_TOKENS, TILE_TOKENS) + tokens
+    targets = (rows.to(tl.int64) * NUM_KV_HEADS + kv_head) * HEAD_DIM + dims
     for half in tl.static_range(2):
-        tl.store(gathered[half] + targets, tl.load(cache[half] + sources, tokens < length, 0.0))
+        tl.store(gathered[half] + targets, tl.load(cache[half] + sources, tokens < seq_len, 0.0))
 
 
-@triton.jit(do_not_specialize=["first_sequence"])
+@triton.jit(do_not_specialize=["first_seq"])
 def prefill(
     queries,
     paged_cache,
     gathered_keys,
     gathered_values,
-    row_starts,
-    context_lengths,
-    page_starts,
-    pages,
+    query_start_loc,
+    seq_lens,
+    block_table_starts,
+    block_tables,
     output,
-    first_sequence,
+    first_seq,
     scale,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    HEAD_SIZE: tl.constexpr,
+    NUM_HEADS: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     PAGE_TOKENS: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr,
-    BLOCK_CHANNELS: tl.constexpr,
+    TILE_QUERIES: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
     FORMAT: tl.constexpr,
-    SCORE_CAP: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
     WINDOW: tl.constexpr,
 ):
-    """One program per head, block of rows and sequence. Triton cannot launch with descriptors in a tuple."""
-    await_inputs()
-    head, sequence = tl.program_id(0), first_sequence + tl.program_id(2)
-    first_row = tl.load(row_starts + sequence)
-    row_count = tl.load(row_starts + sequence + 1) - first_row
-    # The last rows see the most, so they start first and the short programs fill the gaps.
-    block_start = (tl.num_programs(1) - 1 - tl.program_id(1)) * BLOCK_ROWS
-    if block_start >= row_count:
+    """One program per head, tile of queries and sequence. Triton cannot pass descriptors in a tuple."""
+    pdl_wait()
+    head, seq = tl.program_id(0), first_seq + tl.program_id(2)
+    query_start = tl.load(query_start_loc + seq)
+    query_len = tl.load(query_start_loc + seq + 1) - query_start
+    # The last queries see the most keys, so they start first and the short programs fill the gaps.
+    tile_start = (tl.num_programs(1) - 1 - tl.program_id(1)) * TILE_QUERIES
+    if tile_start >= query_len:
         return
-    length = tl.load(context_lengths + sequence)
-    first_position = length - row_count + block_start
+    seq_len = tl.load(seq_lens + seq)
+    first_position = seq_len - query_len + tile_start
 
-    members = tl.arange(0, BLOCK_ROWS)[:, None]
-    rows = (first_row + block_start + members).to(tl.int64)
-    channels = tl.arange(0, BLOCK_CHANNELS)[None, :]
-    inside = (block_start + members < row_count) & (channels < HEAD_SIZE)
-    query = tl.load(queries + (rows * (HEADS + 2 * KV_HEADS) + head) * HEAD_SIZE + channels, inside, 0.0)
+    lanes = tl.arange(0, TILE_QUERIES)[:, None]
+    rows = (query_start + tile_start + lanes).to(tl.int64)
+    dims = tl.arange(0, PADDED_DIM)[None, :]
+    mask = (tile_start + lanes < query_len) & (dims < HEAD_DIM)
+    query = tl.load(queries + (rows * (NUM_HEADS + 2 * NUM_KV_HEADS) + head) * HEAD_DIM + dims, mask, 0.0)
 
-    kv_head = head // (HEADS // KV_HEADS)
+    kv_head = head // (NUM_HEADS // NUM_KV_HEADS)
     if FORMAT == "gathered":
         cache = (gathered_keys, gathered_values, paged_cache[2], paged_cache[3])
-        own_pages = _gathered_start(page_starts, sequence, first_sequence, PAGE_TOKENS, BLOCK_TOKENS)
+        block_table = _gathered_start(block_table_starts, seq, first_seq, PAGE_TOKENS, TILE_TOKENS)
     else:
-        cache, own_pages = paged_cache, pages + tl.load(page_starts + sequence)
-    state = _empty_state(BLOCK_ROWS, BLOCK_CHANNELS)
+        cache, block_table = paged_cache, block_tables + tl.load(block_table_starts + seq)
+    state = _initial_state(TILE_QUERIES, PADDED_DIM)
     if WINDOW:
-        masked_from = tl.maximum(first_position + 1 - WINDOW, 0) // BLOCK_TOKENS * BLOCK_TOKENS
+        masked_from = tl.maximum(first_position + 1 - WINDOW, 0) // TILE_TOKENS * TILE_TOKENS
     else:
-        masked_from = first_position // BLOCK_TOKENS * BLOCK_TOKENS
+        masked_from = first_position // TILE_TOKENS * TILE_TOKENS
         state = _accumulate(
-            state, query, 0, cache, kv_head, own_pages, 0, masked_from, scale,
-            KV_HEADS, HEAD_SIZE, PAGE_TOKENS, BLOCK_TOKENS, BLOCK_CHANNELS, FORMAT, SCORE_CAP, 0, False,
+            state, query, 0, cache, kv_head, block_table, 0, masked_from, scale,
+            NUM_KV_HEADS, HEAD_DIM, PAGE_TOKENS, TILE_TOKENS, PADDED_DIM, FORMAT, SOFT_CAP, 0, False,
         )  # fmt: skip
-    stop = tl.minimum(length, first_position + BLOCK_ROWS)
-    weighted, _, total = _accumulate(
-        state, query, first_position + members, cache, kv_head, own_pages, masked_from, stop, scale,
-        KV_HEADS, HEAD_SIZE, PAGE_TOKENS, BLOCK_TOKENS, BLOCK_CHANNELS, FORMAT, SCORE_CAP, WINDOW, True,
+    stop = tl.minimum(seq_len, first_position + TILE_QUERIES)
+    acc, _, row_sum = _accumulate(
+        state, query, first_position + lanes, cache, kv_head, block_table, masked_from, stop, scale,
+        NUM_KV_HEADS, HEAD_DIM, PAGE_TOKENS, TILE_TOKENS, PADDED_DIM, FORMAT, SOFT_CAP, WINDOW, True,
     )  # fmt: skip
-    tl.store(output + (rows * HEADS + head) * HEAD_SIZE + channels, weighted / total[:, None], inside)
+    tl.store(output + (rows * NUM_HEADS + head) * HEAD_DIM + dims, acc / row_sum[:, None], mask)

@@ -9,60 +9,60 @@ from torch.nn.functional import linear
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from backends.kernels.triton import gated, vector
-from backends.kernels.triton.tiles import LARGEST_SHARED_MEMORY_BYTES, power_of_two
+from backends.kernels.triton.tiles import LARGEST_SHARED_MEMORY_BYTES, next_power_of_two
 from loaders.model.architecture import Activation
 
-_GATED_INPUTS, _GATED_CHANNELS, _GATED_COLUMNS = 256, 64, 64
-_CUBLAS_TILE_ELEMENTS = 128 * 128  # smaller tiles starve the matrix units
-_LONG_SUM_COLUMNS = 8192
+_GATED_M, _GATED_N, _GATED_K = 256, 64, 64
+_CUBLAS_TILE_ELEMENTS = 128 * 128  # smaller tiles starve the tensor cores
+_MIN_SPLIT_K = 8192
 
 
 @dataclass(frozen=True)
-class DenseProducts:
-    multiprocessors: int
+class DenseLinearOps:
+    num_sms: int
     shared_memory_bytes: int
     hopper: bool
 
     def linear(self, inputs: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
-        count, (rows, columns) = len(inputs), matrix.shape
-        if count == 1:
-            output, block = inputs.new_empty(1, rows), min(4096, power_of_two(columns))
-            vector.multiply_vector[(rows,)](
+        num_tokens, (rows, columns) = len(inputs), matrix.shape
+        if num_tokens == 1:
+            output, block = inputs.new_empty(1, rows), min(4096, next_power_of_two(columns))
+            vector.dense_gemv[(rows,)](
                 inputs, matrix, bias, output, columns, block,
                 num_warps=max(1, block // 512), num_stages=1, launch_pdl=self.hopper,
             )  # fmt: skip
             return output
-        share_busy = count * rows / (_CUBLAS_TILE_ELEMENTS * self.multiprocessors)
-        is_long = columns >= _LONG_SUM_COLUMNS and columns % 16 == 0
-        if self.hopper and is_long and 0.4 < share_busy <= 0.5 and bias is None:
-            # Whole tiles would fill half of the chip, so each half takes half of the columns.
+        occupancy = num_tokens * rows / (_CUBLAS_TILE_ELEMENTS * self.num_sms)
+        is_long_k = columns >= _MIN_SPLIT_K and columns % 16 == 0
+        if self.hopper and is_long_k and 0.4 < occupancy <= 0.5 and bias is None:
+            # cuBLAS would use only half of the SMs, so split K in two.
             halves = torch.bmm(
-                inputs.view(count, 2, -1).transpose(0, 1), matrix.view(rows, 2, -1).permute(1, 2, 0)
+                inputs.view(num_tokens, 2, -1).transpose(0, 1), matrix.view(rows, 2, -1).permute(1, 2, 0)
             )
             return halves[0] + halves[1]
         return linear(inputs, matrix, bias)
 
-    def fuses_gate(self, count: int, gate_up: Tensor) -> bool:
-        """The kernel has one tile, so it pays only where that leaves little of the chip idle."""
-        channels, columns = len(gate_up) // 2, gate_up.shape[1]
-        has_chip = self.hopper and self.shared_memory_bytes >= LARGEST_SHARED_MEMORY_BYTES
-        if not (has_chip and gate_up.element_size() == 2 and channels % 8 == columns % 8 == 0):
+    def fuses_gate(self, num_tokens: int, gate_up: Tensor) -> bool:
+        """The kernel has one tile size, so it is faster only where those tiles keep most SMs busy."""
+        intermediate, columns = len(gate_up) // 2, gate_up.shape[1]
+        is_supported = self.hopper and self.shared_memory_bytes >= LARGEST_SHARED_MEMORY_BYTES
+        if not (is_supported and gate_up.element_size() == 2 and intermediate % 8 == columns % 8 == 0):
             return False
-        tiles = _gated_tiles(count, channels)
-        is_full = -count % _GATED_INPUTS < count / 10
-        return is_full and -tiles % self.multiprocessors < tiles / 5
+        tiles = _gated_tiles(num_tokens, intermediate)
+        fills_tiles = -num_tokens % _GATED_M < num_tokens / 10
+        return fills_tiles and -tiles % self.num_sms < tiles / 5
 
     def gated(self, inputs: Tensor, gate_up: Tensor, activation: Activation) -> Tensor:
-        (count, columns), channels = inputs.shape, len(gate_up) // 2
-        output, describe = inputs.new_empty(count, channels), TensorDescriptor.from_tensor
-        gated.multiply_gated[(min(self.multiprocessors, _gated_tiles(count, channels)),)](
-            describe(inputs, [_GATED_INPUTS, _GATED_COLUMNS]),
-            describe(gate_up.view(2, channels, columns), [2, _GATED_CHANNELS, _GATED_COLUMNS]),
-            describe(output, [_GATED_INPUTS, _GATED_CHANNELS]),
-            count, channels, columns, activation == "gelu_tanh", num_warps=8, num_stages=4, launch_pdl=True,
+        (num_tokens, columns), intermediate = inputs.shape, len(gate_up) // 2
+        output, describe = inputs.new_empty(num_tokens, intermediate), TensorDescriptor.from_tensor
+        gated.gated_gemm[(min(self.num_sms, _gated_tiles(num_tokens, intermediate)),)](
+            describe(inputs, [_GATED_M, _GATED_K]),
+            describe(gate_up.view(2, intermediate, columns), [2, _GATED_N, _GATED_K]),
+            describe(output, [_GATED_M, _GATED_N]), num_tokens, intermediate, columns,
+            activation == "gelu_tanh", num_warps=8, num_stages=4, launch_pdl=True,
         )  # fmt: skip
         return output
 
 
-def _gated_tiles(count: int, channels: int) -> int:
-    return math.ceil(count / _GATED_INPUTS) * math.ceil(channels / _GATED_CHANNELS)
+def _gated_tiles(num_tokens: int, intermediate: int) -> int:
+    return math.ceil(num_tokens / _GATED_M) * math.ceil(intermediate / _GATED_N)

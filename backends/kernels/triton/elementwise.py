@@ -1,9 +1,9 @@
-"""The passes between matrix products, each fused into one read and one write. Arithmetic is float32."""
+"""Fused elementwise kernels, each with one read and one write. The arithmetic is in float32."""
 
 import triton
 import triton.language as tl
 
-from backends.kernels.triton.overlap import await_inputs
+from backends.kernels.triton.overlap import pdl_wait
 
 
 @triton.jit
@@ -13,41 +13,43 @@ def add_and_norm(
     weight,
     output,
     epsilon,
-    WIDTH: tl.constexpr,
+    HIDDEN: tl.constexpr,
     BLOCK: tl.constexpr,
     ADD: tl.constexpr,
     CENTERED: tl.constexpr,
 ):
-    """One program per row."""
+    """Fuses the residual add with RMSNorm, or with LayerNorm if CENTERED. One program per token."""
     columns = tl.arange(0, BLOCK)
-    inside = columns < WIDTH
-    offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    gain = tl.load(weight + columns, inside, 0.0)
-    await_inputs()
-    row = tl.load(hidden + offsets, inside, 0.0)
+    mask = columns < HIDDEN
+    offsets = tl.program_id(0).to(tl.int64) * HIDDEN + columns
+    norm_weight = tl.load(weight + columns, mask, 0.0)
+    pdl_wait()
+    row = tl.load(hidden + offsets, mask, 0.0)
     if ADD:
-        row = (row.to(tl.float32) + tl.load(update + offsets, inside, 0.0).to(tl.float32)).to(row.dtype)
-        tl.store(hidden + offsets, row, inside)
-    wide = row.to(tl.float32)
+        row = (row.to(tl.float32) + tl.load(update + offsets, mask, 0.0).to(tl.float32)).to(row.dtype)
+        tl.store(hidden + offsets, row, mask)
+    row_f32 = row.to(tl.float32)
     if CENTERED:
-        wide = tl.where(inside, wide - tl.sum(wide) / WIDTH, 0.0)
-    tl.store(output + offsets, wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + epsilon) * gain, inside)
+        row_f32 = tl.where(mask, row_f32 - tl.sum(row_f32) / HIDDEN, 0.0)
+    tl.store(
+        output + offsets, row_f32 * tl.rsqrt(tl.sum(row_f32 * row_f32) / HIDDEN + epsilon) * norm_weight, mask
+    )
 
 
 @triton.jit
-def gate_value(gate, up, GELU: tl.constexpr):
+def gated_activation(gate, up, GELU: tl.constexpr):
     # GELU's (1 + tanh(x)) / 2 is sigmoid(2x), and the constant is 2 * sqrt(2 / pi).
-    opening = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate) if GELU else gate
-    return gate * tl.sigmoid(opening) * up
+    logit = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate) if GELU else gate
+    return gate * tl.sigmoid(logit) * up
 
 
 @triton.jit
-def activate(gate_up, output, CHANNELS: tl.constexpr, BLOCK: tl.constexpr, GELU: tl.constexpr):
-    """One program per row and block of channels."""
+def act_and_mul(gate_up, output, INTERMEDIATE: tl.constexpr, BLOCK: tl.constexpr, GELU: tl.constexpr):
+    """One program per token and tile of columns."""
     row = tl.program_id(0).to(tl.int64)
-    channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = channels < CHANNELS
-    await_inputs()
-    gate = tl.load(gate_up + row * 2 * CHANNELS + channels, inside, 0.0).to(tl.float32)
-    up = tl.load(gate_up + (row * 2 + 1) * CHANNELS + channels, inside, 0.0).to(tl.float32)
-    tl.store(output + row * CHANNELS + channels, gate_value(gate, up, GELU), inside)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    mask = columns < INTERMEDIATE
+    pdl_wait()
+    gate = tl.load(gate_up + row * 2 * INTERMEDIATE + columns, mask, 0.0).to(tl.float32)
+    up = tl.load(gate_up + (row * 2 + 1) * INTERMEDIATE + columns, mask, 0.0).to(tl.float32)
+    tl.store(output + row * INTERMEDIATE + columns, gated_activation(gate, up, GELU), mask)

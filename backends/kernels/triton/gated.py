@@ -1,32 +1,30 @@
-"""An MLP's gate and up products with their activation, for Hopper.
-
-The two products never reach memory. A card that is held back by its power limit, as under any prefill,
-gains that traffic's energy as well as its time.
-"""
+"""The gate and up projections fused with their activation."""
 
 import triton
 import triton.language as tl
 
-from backends.kernels.triton.elementwise import gate_value
-from backends.kernels.triton.overlap import await_inputs
+from backends.kernels.triton.elementwise import gated_activation
+from backends.kernels.triton.overlap import pdl_wait
 
 
-@triton.jit(do_not_specialize=["count"])
-def multiply_gated(
-    inputs, gate_up, output, count, CHANNELS: tl.constexpr, COLUMNS: tl.constexpr, GELU: tl.constexpr
-):
-    """One program per multiprocessor. The tensors are descriptors, `gate_up` of [2, channels, columns]."""
-    BLOCK_INPUTS: tl.constexpr = output.block_shape[0]
-    BLOCK_CHANNELS: tl.constexpr = output.block_shape[1]
-    BLOCK_COLUMNS: tl.constexpr = inputs.block_shape[1]
-    await_inputs()
-    input_tiles = tl.cdiv(count, BLOCK_INPUTS)
-    tiles = input_tiles * tl.cdiv(CHANNELS, BLOCK_CHANNELS)
+@triton.jit(do_not_specialize=["num_tokens"])
+def gated_gemm(inputs, gate_up, output, num_tokens, N: tl.constexpr, K: tl.constexpr, GELU: tl.constexpr):
+    """A persistent Hopper GEMM for the gate and up projections, with the activation as its epilogue.
+
+    The two products never reach memory, which saves time, and also power on a GPU that prefill holds at its
+    power limit. The tensors are descriptors, and `gate_up` is [2, N, K].
+    """
+    BLOCK_M: tl.constexpr = output.block_shape[0]
+    BLOCK_N: tl.constexpr = output.block_shape[1]
+    BLOCK_K: tl.constexpr = inputs.block_shape[1]
+    pdl_wait()
+    m_tiles = tl.cdiv(num_tokens, BLOCK_M)
+    tiles = m_tiles * tl.cdiv(N, BLOCK_N)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
-        row, channel = tile % input_tiles * BLOCK_INPUTS, tile // input_tiles * BLOCK_CHANNELS
-        totals = tl.zeros([BLOCK_INPUTS, 2 * BLOCK_CHANNELS], tl.float32)
-        for column in range(0, COLUMNS, BLOCK_COLUMNS):
-            weights = gate_up.load([0, channel, column]).reshape(2 * BLOCK_CHANNELS, BLOCK_COLUMNS)
-            totals = tl.dot(inputs.load([row, column]), weights.T, totals)
-        gate, up = tl.split(tl.permute(tl.reshape(totals, (BLOCK_INPUTS, 2, BLOCK_CHANNELS)), (0, 2, 1)))
-        output.store([row, channel], gate_value(gate, up, GELU).to(output.dtype))
+        m, n = tile % m_tiles * BLOCK_M, tile // m_tiles * BLOCK_N
+        acc = tl.zeros([BLOCK_M, 2 * BLOCK_N], tl.float32)
+        for k in range(0, K, BLOCK_K):
+            weights = gate_up.load([0, n, k]).reshape(2 * BLOCK_N, BLOCK_K)
+            acc = tl.dot(inputs.load([m, k]), weights.T, acc)
+        gate, up = tl.split(tl.permute(tl.reshape(acc, (BLOCK_M, 2, BLOCK_N)), (0, 2, 1)))
+        output.store([m, n], gated_activation(gate, up, GELU).to(output.dtype))

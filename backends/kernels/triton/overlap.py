@@ -1,9 +1,4 @@
-"""Programmatic dependent launch: from Hopper on, a kernel may start while those before it still run.
-
-Its launch then costs no time, and it can fetch weights while a small kernel leaves the memory bus idle.
-A kernel that is launched with `launch_pdl` must call `await_inputs` in every program, before it touches
-anything that a step writes.
-"""
+"""Programmatic dependent launch."""
 
 import triton
 import triton.language as tl
@@ -11,12 +6,17 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 
 _LINE_BYTES = tl.constexpr(128)
-_PREFETCHED_LINES = tl.constexpr(128)  # more get in the way of the loads that are waited for
+_PREFETCHED_LINES = tl.constexpr(128)  # more would delay the loads that are needed now
 
 
 @triton.jit
-def await_inputs():
-    """Lets the next kernel start too. That one waits for this one's end, and so for all before it."""
+def pdl_wait():
+    """Waits for the previous kernel, and lets the next one start (programmatic dependent launch).
+
+    From Hopper on, a kernel launched with `launch_pdl` may start while earlier ones still run. That hides its
+    launch, and lets it fetch weights early. Every program of such a kernel must call this before it touches
+    anything that a step writes.
+    """
     if cuda_capability_geq(9):
         gdc_launch_dependents()
         gdc_wait()
@@ -24,9 +24,9 @@ def await_inputs():
 
 @triton.jit
 def prefetch(start, size_bytes):
-    """Has the first of these bytes brought into L2."""
+    """Prefetches the start of this range into L2."""
     if cuda_capability_geq(9):
-        places = start.to(tl.int64) + tl.minimum(
+        addresses = start.to(tl.int64) + tl.minimum(
             tl.arange(0, _PREFETCHED_LINES) * _LINE_BYTES, size_bytes - 1
         )
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [places], tl.int32, False, 1)
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [addresses], tl.int32, False, 1)

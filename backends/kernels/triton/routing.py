@@ -1,7 +1,7 @@
-"""What comes before and after a product: sorting rows by expert, moving columns, and summing parts.
+"""The kernels around a matrix product: sorting by expert, permuting inputs, and summing partial results.
 
-A pair is one token and one of its experts, numbered as `chosen` lists them. An expert's number is clamped,
-since the rows that pad a graph may have chosen anything.
+A pair is a token with one of its experts, numbered by its index in the flat `topk_ids`. Expert ids are
+clamped, because the padding tokens of a CUDA graph may have selected anything.
 """
 
 import triton
@@ -9,67 +9,74 @@ import triton.language as tl
 
 
 @triton.jit
-def _chosen(chosen, places, inside, experts):
-    """`experts` itself for the places that are not inside."""
-    clamped = tl.minimum(tl.maximum(tl.load(chosen + places, inside, 0), 0), experts - 1)
-    return tl.where(inside, clamped, experts).to(tl.int32)
+def _load_expert_ids(topk_ids, offsets, mask, num_experts):
+    """Masked lanes get `num_experts`, which matches no expert."""
+    clamped = tl.minimum(tl.maximum(tl.load(topk_ids + offsets, mask, 0), 0), num_experts - 1)
+    return tl.where(mask, clamped, num_experts).to(tl.int32)
 
 
-@triton.jit(do_not_specialize=["count", "experts", "tile_size"])
-def sort_pairs(chosen, pairs, owners, count, experts, tile_size, BLOCK: tl.constexpr):
-    """Lists the pairs of each expert in tiles of its own, and -1 in all other places. One program each.
+@triton.jit(do_not_specialize=["num_pairs", "num_experts", "tile_size"])
+def sort_by_expert(
+    topk_ids, sorted_pairs, tile_experts, num_pairs, num_experts, tile_size, BLOCK: tl.constexpr
+):
+    """Lists each expert's pairs in tiles of its own, padded with -1. One program per expert.
 
-    There are count // tile_size + experts tiles. An expert's begin at its own number plus the tiles that
-    all earlier pairs would fill, which leaves it enough, and which it can work out alone.
+    There are num_pairs // tile_size + num_experts tiles. An expert's first tile is its id plus the number of
+    tiles that all earlier pairs fill. That leaves it enough tiles, and needs no communication between
+    programs.
     """
     expert, lanes = tl.program_id(0), tl.arange(0, BLOCK)
     earlier = 0
-    for start in range(0, count, BLOCK):
+    for start in range(0, num_pairs, BLOCK):
         earlier += tl.sum(
-            (_chosen(chosen, start + lanes, start + lanes < count, experts) < expert).to(tl.int32)
+            (_load_expert_ids(topk_ids, start + lanes, start + lanes < num_pairs, num_experts) < expert).to(
+                tl.int32
+            )
         )
     first_tile = earlier // tile_size + expert
 
     found = 0
-    for start in range(0, count, BLOCK):
-        own = _chosen(chosen, start + lanes, start + lanes < count, experts) == expert
-        ranks = found + tl.cumsum(own.to(tl.int32), 0) - 1
-        tl.store(pairs + first_tile * tile_size + ranks, start + lanes, own)
-        found += tl.sum(own.to(tl.int32))
+    for start in range(0, num_pairs, BLOCK):
+        is_ours = _load_expert_ids(topk_ids, start + lanes, start + lanes < num_pairs, num_experts) == expert
+        ranks = found + tl.cumsum(is_ours.to(tl.int32), 0) - 1
+        tl.store(sorted_pairs + first_tile * tile_size + ranks, start + lanes, is_ours)
+        found += tl.sum(is_ours.to(tl.int32))
 
     end_tile = (earlier + found) // tile_size + expert + 1
     for start in range(first_tile * tile_size + found, end_tile * tile_size, BLOCK):
-        tl.store(pairs + start + lanes, -1, start + lanes < end_tile * tile_size)
+        tl.store(sorted_pairs + start + lanes, -1, start + lanes < end_tile * tile_size)
     for start in range(first_tile, end_tile, BLOCK):
-        tl.store(owners + start + lanes, expert, start + lanes < end_tile)
+        tl.store(tile_experts + start + lanes, expert, start + lanes < end_tile)
 
 
-@triton.jit(do_not_specialize=["experts", "fan_out", "columns"])
-def move_columns(
-    inputs, orders, chosen, output, orders_stride, experts, fan_out, columns, width, BLOCK: tl.constexpr
+@triton.jit(do_not_specialize=["num_experts", "fan_out", "columns"])
+def permute_columns(
+    inputs, orders, topk_ids, output, orders_stride, num_experts, fan_out, columns, width, BLOCK: tl.constexpr
 ):
-    """Inputs in a matrix's packed order; with `chosen`, for each pair in that of its expert."""
-    result = tl.program_id(0).to(tl.int64)
-    places = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    if chosen is not None:
-        orders += tl.minimum(tl.maximum(tl.load(chosen + result), 0), experts - 1) * orders_stride
-    sources = tl.load(orders + places, places < width, -1)
-    values = tl.load(inputs + result // fan_out * columns + sources, sources >= 0, 0.0)
-    tl.store(output + result * width + places, values, places < width)
+    """Puts input columns in the matrix's packed order. With `topk_ids`, each pair uses its expert's order."""
+    output_id = tl.program_id(0).to(tl.int64)
+    offsets = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    if topk_ids is not None:
+        orders += tl.minimum(tl.maximum(tl.load(topk_ids + output_id), 0), num_experts - 1) * orders_stride
+    sources = tl.load(orders + offsets, offsets < width, -1)
+    values = tl.load(inputs + output_id // fan_out * columns + sources, sources >= 0, 0.0)
+    tl.store(output + output_id * width + offsets, values, offsets < width)
 
 
 @triton.jit
-def sum_parts(parts, shares, bias, output, output_stride, width, PARTS: tl.constexpr, BLOCK: tl.constexpr):
-    """From [rows, PARTS, width] to [rows, width], always in the same order."""
+def sum_partials(
+    parts, topk_weights, bias, output, output_stride, width, PARTS: tl.constexpr, BLOCK: tl.constexpr
+):
+    """Reduces [rows, PARTS, width] to [rows, width], in a fixed order so that results are repeatable."""
     row = tl.program_id(0).to(tl.int64)
-    places = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = places < width
+    offsets = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    mask = offsets < width
     total = tl.zeros((BLOCK,), tl.float32)
     for part in tl.static_range(PARTS):
-        values = tl.load(parts + (row * PARTS + part) * width + places, inside, 0.0).to(tl.float32)
-        if shares is not None:
-            values *= tl.load(shares + row * PARTS + part)
+        values = tl.load(parts + (row * PARTS + part) * width + offsets, mask, 0.0).to(tl.float32)
+        if topk_weights is not None:
+            values *= tl.load(topk_weights + row * PARTS + part)
         total += values
     if bias is not None:
-        total += tl.load(bias + places, inside, 0.0).to(tl.float32)
-    tl.store(output + row * output_stride + places, total, inside)
+        total += tl.load(bias + offsets, mask, 0.0).to(tl.float32)
+    tl.store(output + row * output_stride + offsets, total, mask)

@@ -54,15 +54,13 @@ class TestKernels:
         from backends.kernels.triton.launch import TritonKernels
 
         torch.manual_seed(0)
-        multiprocessors, shared_memory_bytes = request.param
+        num_sms, shared_memory_bytes = request.param
         if ON_GPU:
             shared_memory_bytes = min(
                 shared_memory_bytes, torch.cuda.get_device_properties(0).shared_memory_per_block_optin
             )
-            return TritonKernels(
-                multiprocessors, shared_memory_bytes, torch.cuda.get_device_capability() >= (9, 0)
-            )
-        return TritonKernels(min(multiprocessors, 3), shared_memory_bytes)
+            return TritonKernels(num_sms, shared_memory_bytes, torch.cuda.get_device_capability() >= (9, 0))
+        return TritonKernels(min(num_sms, 3), shared_memory_bytes)
 
     @pytest.mark.parametrize(
         ("width", "adds", "centered"), [(576, False, True), (576, True, False), (4096, True, False)]
@@ -80,7 +78,7 @@ class TestKernels:
     @pytest.mark.parametrize(("channels", "activation"), [(1537, "gelu_tanh"), (14336, "silu")])
     def test_activate(self, kernels, device, dtype, channels, activation):
         gate_up = (3 * torch.randn(3, 2 * channels)).to(device, dtype)
-        assert_close(kernels.activate(gate_up, activation), TWINS.activate(gate_up.float(), activation))
+        assert_close(kernels.act_and_mul(gate_up, activation), TWINS.act_and_mul(gate_up.float(), activation))
 
     @pytest.mark.parametrize(("heads", "kv_heads", "head_size"), HEAD_SHAPES)
     @pytest.mark.parametrize("form", ["plain", "interleaved and centered", "partial and normed"])
@@ -98,8 +96,8 @@ class TestKernels:
             projected.to(torch.float32, copy=True),
             torch.zeros_like(cache, dtype=torch.float32),
         )
-        TWINS.rotate(expected, norm, rotation, slots, LayerCache("FP16", *expected_cache))
-        kernels.rotate(projected, norm, rotation, slots, LayerCache("FP16", *cache))
+        TWINS.rope_and_cache(expected, norm, rotation, slots, LayerCache("FP16", *expected_cache))
+        kernels.rope_and_cache(projected, norm, rotation, slots, LayerCache("FP16", *cache))
         assert_close(projected, expected)
         assert_close(cache.flatten(0, 3), expected_cache.flatten(0, 3))
 
@@ -113,7 +111,7 @@ class TestKernels:
             width = head_size // 2 if mode == "Q4" else head_size
             codes = torch.zeros(2, 3, kv_heads, 16, width, dtype=torch.uint8, device=device)
             scales = torch.zeros(codes.shape[:-1], device=device)
-            each.store_codes(projected, slots, LayerCache(mode, *codes, *scales))
+            each.quantize_and_cache(projected, slots, LayerCache(mode, *codes, *scales))
             results.append(decode(codes, scales, mode)[:, [2, 0, 1, 1], :, [15, 0, 0, 5]])
             assert scales.count_nonzero() <= 4 * 2 * kv_heads
         exact = projected[[0, 2, 3, 4], heads:].float().view(results[0].shape)

@@ -39,7 +39,7 @@ def test_every_kernel_compiles_and_fits(
     norm = Norm(torch.empty(heads * head_size), 1e-5, centered=not plain)
     kernels.add_and_norm(hidden, None, norm)
     kernels.add_and_norm(hidden, hidden, norm)
-    kernels.activate(hidden, "silu" if plain else "gelu_tanh")
+    kernels.act_and_mul(hidden, "silu" if plain else "gelu_tanh")
     kernels.sample(torch.empty(2, 128256, dtype=dtype), torch.empty(2, dtype=torch.int64), torch.empty(2, 5))
     for sequences in ([(1, 5), (4, 4)], [(1, 5)] * 70 + [(800, 800)], [(800, 9000)]):
         queries, cache, batch = attention_case(sequences, heads, kv_heads, head_size, dtype, "cpu", mode)
@@ -47,11 +47,11 @@ def test_every_kernel_compiles_and_fits(
     projected = torch.empty(40, heads + 2 * kv_heads, head_size, dtype=dtype)
     turned = head_size * 3 // 4 if options == "partial" else head_size
     rotation = Rotation(torch.empty(40, head_size), turned, interleaved=options == "interleaved")
-    kernels.rotate(projected, None if plain else norm, rotation, batch.device.slots, cache)
+    kernels.rope_and_cache(projected, None if plain else norm, rotation, batch.device.slots, cache)
     if mode != "FP16":
-        kernels.store_codes(projected, batch.device.slots, cache)
+        kernels.quantize_and_cache(projected, batch.device.slots, cache)
 
-    unused = {"store_codes"} if mode == "FP16" else set()
+    unused = {"quantize_and_cache"} if mode == "FP16" else set()
     if not (kernels.hopper and plain and mode == "FP16"):
         unused.add("gather")
     assert {kernel.__name__ for kernel, _ in compiled} == kernel_names(

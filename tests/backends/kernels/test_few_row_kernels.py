@@ -42,8 +42,8 @@ def test_rotate(plain, cache_format, channels, interleaved, normed):
     norm = Norm(torch.randn(6, 20), 1e-5) if normed else None
     slots = torch.tensor([47, -1, 0, 16, 21], dtype=torch.int32)
     expected, expected_cache = heads.clone(), cache.clone()
-    plain.rotate(expected, norm, rotation, slots, LayerCache(cache_format, *expected_cache))
-    few_rows.rotate(heads, norm, rotation, slots, LayerCache(cache_format, *cache))
+    plain.rope_and_cache(expected, norm, rotation, slots, LayerCache(cache_format, *expected_cache))
+    few_rows.rope_and_cache(heads, norm, rotation, slots, LayerCache(cache_format, *cache))
     assert_close(heads, expected, equal_nan=True)
     assert_close(cache, expected_cache)
 

@@ -91,9 +91,9 @@ def mixture(name, shape, dtype, device):
     )
 
 
-def twin_experts(inputs, chosen, shares, matrices):
+def twin_experts(inputs, topk_ids, topk_weights, matrices):
     widened = [one.float() if isinstance(one, torch.Tensor) else one for one in matrices]
-    return TWIN.experts(inputs.float(), chosen, shares, *widened, gated)
+    return TWIN.experts(inputs.float(), topk_ids, topk_weights, *widened, gated)
 
 
 class TestProducts:
@@ -148,9 +148,9 @@ class TestProducts:
         matrices = mixture(name, shape, dtype, device)
         for count in counts:
             inputs = torch.randn(count, hidden).to(device, dtype)
-            chosen, shares = random_routing(count, experts, per_token, device)
-            result = products.experts(inputs, chosen, shares, *matrices, gated)
-            assert_close(result, twin_experts(inputs, chosen, shares, matrices), roundings=2)
+            topk_ids, topk_weights = random_routing(count, experts, per_token, device)
+            result = products.experts(inputs, topk_ids, topk_weights, *matrices, gated)
+            assert_close(result, twin_experts(inputs, topk_ids, topk_weights, matrices), roundings=2)
 
     @pytest.mark.filterwarnings("ignore:invalid value")
     @pytest.mark.parametrize("count", [3, 40])
@@ -158,22 +158,26 @@ class TestProducts:
         experts, per_token, hidden, *_ = MIXTURES["many"]
         matrices = mixture("fp8 by 128", "many", HALF, device)
         inputs = torch.randn(count, hidden).to(device, HALF)
-        chosen, shares = (each.repeat(count, 1) for each in random_routing(1, experts, per_token, device))
-        inputs[-2:], shares[-2:], chosen[-2], chosen[-1] = torch.nan, torch.nan, -(2**40), 2**40
-        result = products.experts(inputs, chosen, shares, *matrices, gated)
-        assert_close(result[:-2], twin_experts(inputs[:-2], chosen[:-2], shares[:-2], matrices), roundings=2)
+        topk_ids, topk_weights = (
+            each.repeat(count, 1) for each in random_routing(1, experts, per_token, device)
+        )
+        inputs[-2:], topk_weights[-2:], topk_ids[-2], topk_ids[-1] = torch.nan, torch.nan, -(2**40), 2**40
+        result = products.experts(inputs, topk_ids, topk_weights, *matrices, gated)
+        assert_close(
+            result[:-2], twin_experts(inputs[:-2], topk_ids[:-2], topk_weights[:-2], matrices), roundings=2
+        )
 
     @pytest.mark.parametrize(("count", "experts", "tile_size"), [(1, 3, 16), (64, 4, 16), (2500, 7, 128)])
     def test_each_pair_is_listed_once_in_a_tile_of_its_expert(self, device, count, experts, tile_size):
-        from backends.kernels.triton.routing import sort_pairs
+        from backends.kernels.triton.routing import sort_by_expert
 
-        chosen = (experts * torch.rand(count, device=device) ** 4).long()
+        topk_ids = (experts * torch.rand(count, device=device) ** 4).long()
         owners = torch.full((count // tile_size + experts,), 10**6, dtype=torch.int32, device=device)
         pairs = owners.repeat(tile_size)
-        sort_pairs[(experts,)](chosen, pairs, owners, count, experts, tile_size, 1024)
+        sort_by_expert[(experts,)](topk_ids, pairs, owners, count, experts, tile_size, 1024)
         listed = pairs != -1
-        assert pairs[listed].tolist() == chosen.argsort(stable=True).tolist()
-        assert owners.repeat_interleave(tile_size)[listed].tolist() == chosen.sort().values.tolist()
+        assert pairs[listed].tolist() == topk_ids.argsort(stable=True).tolist()
+        assert owners.repeat_interleave(tile_size)[listed].tolist() == topk_ids.sort().values.tolist()
         assert listed.view(-1, tile_size)[:, 0].equal(listed.view(-1, tile_size).any(1))
 
     @pytest.mark.gpu
@@ -183,14 +187,14 @@ class TestProducts:
         matrices = mixture(name, "few", HALF, device)
         for count in (1, 5, 100):
             inputs = torch.randn(count, hidden).to(device, HALF)
-            chosen, shares = random_routing(count, experts, per_token, device)
-            products.experts(inputs, chosen, shares, *matrices, gated)
+            topk_ids, topk_weights = random_routing(count, experts, per_token, device)
+            products.experts(inputs, topk_ids, topk_weights, *matrices, gated)
             with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-                result = products.experts(inputs, chosen, shares, *matrices, gated)
+                result = products.experts(inputs, topk_ids, topk_weights, *matrices, gated)
             inputs.normal_()
-            chosen[:], shares[:] = random_routing(count, experts, per_token, device)
+            topk_ids[:], topk_weights[:] = random_routing(count, experts, per_token, device)
             graph.replay()
-            assert_close(result, twin_experts(inputs, chosen, shares, matrices), roundings=2)
+            assert_close(result, twin_experts(inputs, topk_ids, topk_weights, matrices), roundings=2)
 
     @pytest.mark.gpu
     def test_an_expert_beyond_two_billion_elements(self, products, device):
@@ -199,7 +203,9 @@ class TestProducts:
         gate_up = torch.empty(130, 4096, 4096, dtype=HALF, device=device)
         down = gate_up.view(-1, 4096, 2048)[::2]
         gate_up[-1].normal_(std=1 / 64)
-        inputs, chosen = torch.randn(3, 4096).to(device, HALF), torch.full((3, 1), 129, device=device)
-        shares = torch.ones(3, 1, device=device)
-        expected = twin_experts(inputs, chosen * 0, shares, (gate_up[-1:], down[-1:]))
-        assert_close(products.experts(inputs, chosen, shares, gate_up, down, gated), expected, roundings=2)
+        inputs, topk_ids = torch.randn(3, 4096).to(device, HALF), torch.full((3, 1), 129, device=device)
+        topk_weights = torch.ones(3, 1, device=device)
+        expected = twin_experts(inputs, topk_ids * 0, topk_weights, (gate_up[-1:], down[-1:]))
+        assert_close(
+            products.experts(inputs, topk_ids, topk_weights, gate_up, down, gated), expected, roundings=2
+        )

@@ -45,7 +45,9 @@ def test_every_kernel_compiles(monkeypatch, capability):
     for rows in (1, 16, 300):
         products.linear(torch.empty(rows, 1024, dtype=torch.bfloat16), matrix)
     products.linear(torch.empty(1, 5120, dtype=torch.bfloat16), torch.empty(8, 5120, dtype=torch.bfloat16))
-    routing.sort_pairs[(4,)](torch.empty(8, dtype=torch.int64), matrix.orders, matrix.orders, 8, 4, 16, 1024)
+    routing.sort_by_expert[(4,)](
+        torch.empty(8, dtype=torch.int64), matrix.orders, matrix.orders, 8, 4, 16, 1024
+    )
     assert {kernel.__name__ for kernel, _ in compiled} == kernel_names(
         matrices, routing, vector, *[gated] * fused
     )

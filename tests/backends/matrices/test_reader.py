@@ -96,10 +96,12 @@ def test_groups_larger_than_the_format_says_are_refused():
 def test_the_twin_sums_each_rows_experts_by_their_shares(name):
     gate_up = MatrixCase(STORED_FORMATS.get(name), [70, 70], 130, experts=5)
     down = MatrixCase(STORED_FORMATS.get(name), [130], 70, experts=5)
-    inputs, (chosen, shares) = torch.randn(9, 130), random_routing(9, 5, 2, "cpu")
-    activated = gated(torch.einsum("tkrc,tc->tkr", gate_up.values()[chosen], inputs).flatten(0, 1))
-    expected = torch.einsum("tkrc,tkc,tk->tr", down.values()[chosen], activated.view(9, 2, -1), shares)
+    inputs, (topk_ids, topk_weights) = torch.randn(9, 130), random_routing(9, 5, 2, "cpu")
+    activated = gated(torch.einsum("tkrc,tc->tkr", gate_up.values()[topk_ids], inputs).flatten(0, 1))
+    expected = torch.einsum(
+        "tkrc,tkc,tk->tr", down.values()[topk_ids], activated.view(9, 2, -1), topk_weights
+    )
     result = TWIN.experts(
-        inputs, chosen, shares, gate_up.read(torch.float32), down.read(torch.float32), gated
+        inputs, topk_ids, topk_weights, gate_up.read(torch.float32), down.read(torch.float32), gated
     )
     torch.testing.assert_close(result, expected)

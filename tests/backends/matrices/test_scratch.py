@@ -52,14 +52,14 @@ def test_the_bound_holds_and_is_tight(monkeypatch, runs_triton, experts, name, t
     count = experts.count if experts else 1
     gate_up = matrices(weight_format, count, 2 * CHANNELS, HIDDEN)
     down = matrices(weight_format, count, HIDDEN, CHANNELS)
-    inputs, shares = torch.zeros(tokens, HIDDEN), torch.ones(tokens, 2)
-    chosen = torch.tensor([[0, 1]]).repeat(tokens, 1)  # the worst routing
+    inputs, topk_weights = torch.zeros(tokens, HIDDEN), torch.ones(tokens, 2)
+    topk_ids = torch.tensor([[0, 1]]).repeat(tokens, 1)  # the worst routing
 
     def activate(both):
         return both[:, :CHANNELS].contiguous()
 
     if experts:
-        peak = peak_bytes(lambda: products.experts(inputs, chosen, shares, gate_up, down, activate))
+        peak = peak_bytes(lambda: products.experts(inputs, topk_ids, topk_weights, gate_up, down, activate))
     else:
         peak = peak_bytes(lambda: products.linear(activate(products.linear(inputs, gate_up[0])), down[0]))
     counted_elsewhere = 4 * tokens * (HIDDEN + (0 if experts else 3 * CHANNELS))

@@ -5,12 +5,12 @@ import os
 
 _NICENESS = -10
 
-log = logging.getLogger(__name__)
-
 
 def raise_priority() -> None:
     """Linux applies it to the calling thread and to what that starts later, so this comes first."""
     try:
         os.setpriority(os.PRIO_PROCESS, 0, min(_NICENESS, os.getpriority(os.PRIO_PROCESS, 0)))
     except PermissionError:
-        log.warning("developer.realtime_process_priority has no effect: it needs root or CAP_SYS_NICE.")
+        logging.getLogger(__name__).warning(
+            "developer.realtime_process_priority has no effect: it needs root or CAP_SYS_NICE."
+        )

@@ -1,14 +1,11 @@
 """Failures that nobody foresaw: the client gets a 500, and the log a traceback that cannot forge a line."""
 
-import logging
 import traceback
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from endpoints.errors import ApiError, as_api_error
-from endpoints.request_log import without_keys
-
-logger = logging.getLogger(__name__)
+from endpoints.request_log import logger, without_keys
 
 
 def report_failure(error: Exception, scope: Scope) -> ApiError:

@@ -11,15 +11,14 @@ from endpoints.admin.access import ANY_KEY
 from endpoints.admin.targets import NameInQuery
 from endpoints.auth import is_admin
 from endpoints.control import Control
-from endpoints.openai.model_routes import card, card_list, list_models
+from endpoints.openai.model_routes import card, card_list
 from loaders.folder_names import list_model_folders
 from loaders.model.architecture import Architecture
 
-router = APIRouter(dependencies=ANY_KEY)
-router.add_api_route("/v1/model/list", list_models, name="list_models_as_tabby")
+router = APIRouter()
 
 
-@router.get("/v1/model")
+@router.get("/v1/model", dependencies=ANY_KEY)
 async def describe_model(request: Request, model_name: NameInQuery = None) -> dict[str, object]:
     """A loaded model's card, with the limits that it was given."""
     registry: ModelRegistry = request.app.state.registry
@@ -46,7 +45,7 @@ async def describe_model(request: Request, model_name: NameInQuery = None) -> di
     return card(model.id, created) | {"parameters": parameters}
 
 
-@router.get("/v1/model/draft/list")
+@router.get("/v1/model/draft/list", dependencies=ANY_KEY)
 async def list_draft_models(request: Request) -> dict[str, object]:
     """The draft models that are loaded. An admin also sees the folders of `draft_model_dir`."""
     control: Control = request.app.state.control
@@ -58,7 +57,7 @@ async def list_draft_models(request: Request) -> dict[str, object]:
     return card_list(names)
 
 
-@router.get("/props")
+@router.get("/props", dependencies=ANY_KEY)
 async def describe_properties(request: Request, model_name: NameInQuery = None) -> dict[str, object]:
     """A loaded model's slots, template and context length, in llama.cpp's shape."""
     registry: ModelRegistry = request.app.state.registry

@@ -15,7 +15,7 @@ from endpoints.control import Control
 from endpoints.openai.model_routes import card, card_list
 from loaders.folder_names import list_model_folders
 
-router = APIRouter()
+embedding_router = APIRouter()
 
 _NONE_LOADED = (
     "No embedding model is loaded. Set embeddings.embedding_model_name in the config, or call "
@@ -34,7 +34,7 @@ class EmbeddingLoad(Body):
     )
 
 
-@router.get("/v1/model/embedding", dependencies=ANY_KEY)
+@embedding_router.get("/v1/model/embedding", dependencies=ANY_KEY)
 async def describe_embedding_model(request: Request) -> dict[str, object]:
     """The card of the embedding model that serves."""
     registry: ModelRegistry = request.app.state.registry
@@ -44,7 +44,7 @@ async def describe_embedding_model(request: Request) -> dict[str, object]:
     return card(registry.embedder.model.id, registry.embedding.created)
 
 
-@router.get("/v1/model/embedding/list", dependencies=ANY_KEY)
+@embedding_router.get("/v1/model/embedding/list", dependencies=ANY_KEY)
 async def list_embedding_models(request: Request) -> dict[str, object]:
     """The one that is loaded. An admin also sees the folders of `embedding_model_dir`."""
     control: Control = request.app.state.control
@@ -55,7 +55,9 @@ async def list_embedding_models(request: Request) -> dict[str, object]:
     return card_list(names)
 
 
-@router.post("/v1/model/embedding/load", dependencies=ADMIN_KEY, openapi_extra=describe_body(EmbeddingLoad))
+@embedding_router.post(
+    "/v1/model/embedding/load", dependencies=ADMIN_KEY, openapi_extra=describe_body(EmbeddingLoad)
+)
 async def load_embedding_model(request: Request) -> dict[str, object]:
     """Replaces the embedding model, and answers once the new one serves."""
     body = await parse_body(request, EmbeddingLoad)
@@ -64,7 +66,7 @@ async def load_embedding_model(request: Request) -> dict[str, object]:
     return {"model_type": "embedding_model", "module": 1, "modules": 1, "status": "finished"}
 
 
-@router.post("/v1/model/embedding/unload", dependencies=ADMIN_KEY)
+@embedding_router.post("/v1/model/embedding/unload", dependencies=ADMIN_KEY)
 async def unload_embedding_model(request: Request) -> None:
     """Answers once the memory is back."""
     control: Control = request.app.state.control

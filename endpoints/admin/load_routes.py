@@ -16,7 +16,7 @@ from endpoints.control import Control, Load
 from endpoints.options import HttpOptions
 from loaders.planning.report import plan_json
 
-router = APIRouter(dependencies=ADMIN_KEY)
+load_router = APIRouter(dependencies=ADMIN_KEY)
 
 _PROGRESS_INTERVAL_S = 0.1
 
@@ -43,7 +43,7 @@ class UnloadBody(AboutModel):
     skip_queue: bool = Field(default=False, description="Cancel running requests, rather than wait for them.")
 
 
-@router.post("/v1/model/load", openapi_extra=describe_body(LoadBody))
+@load_router.post("/v1/model/load", openapi_extra=describe_body(LoadBody))
 async def load_model(request: Request) -> Response:
     """Answers with server-sent progress events. The last says `finished`, once the model serves."""
     body = await parse_body(request, LoadBody)
@@ -53,7 +53,7 @@ async def load_model(request: Request) -> Response:
     return AttendedResponse(lambda stream: _report(load, stream), options.sse_ping_interval_s)
 
 
-@router.post("/v1/model/plan", openapi_extra=describe_body(LoadBody))
+@load_router.post("/v1/model/plan", openapi_extra=describe_body(LoadBody))
 async def plan_model(request: Request) -> dict[str, Any]:
     """What the same body would lead to at /v1/model/load. Nothing is changed."""
     body = await parse_body(request, LoadBody)
@@ -62,7 +62,7 @@ async def plan_model(request: Request) -> dict[str, Any]:
     return plan_json(plan) | {"warnings": warnings}
 
 
-@router.post("/v1/model/unload", openapi_extra=describe_optional_body(UnloadBody))
+@load_router.post("/v1/model/unload", openapi_extra=describe_optional_body(UnloadBody))
 async def unload_model(request: Request) -> None:
     """Answers once the memory is back."""
     body = await parse_body(request, UnloadBody)
@@ -71,7 +71,7 @@ async def unload_model(request: Request) -> None:
     await control.unload(model_id, skip_queue=body.skip_queue)
 
 
-@router.post("/v1/config/reload")
+@load_router.post("/v1/config/reload")
 async def reload_config(request: Request) -> dict[str, object]:
     """Reads the config now, and answers once it is in force. A bad file is a 400 and changes nothing."""
     control: Control = request.app.state.control

@@ -5,10 +5,10 @@ from fastapi import APIRouter, Request
 from endpoints.admin.access import ANY_KEY
 from endpoints.auth import is_admin
 
-router = APIRouter()
+service_router = APIRouter()
 
 
-@router.get("/.well-known/serviceinfo")
+@service_router.get("/.well-known/serviceinfo")
 async def describe_service(request: Request) -> dict[str, object]:
     """The APIs that this server speaks, for clients that discover them."""
     common = {"documentation": "/docs", "version": 1}
@@ -22,7 +22,7 @@ async def describe_service(request: Request) -> dict[str, object]:
     }
 
 
-@router.get("/v1/auth/permission", dependencies=ANY_KEY)
+@service_router.get("/v1/auth/permission", dependencies=ANY_KEY)
 async def get_permission(request: Request) -> dict[str, str]:
     """The rank of the key that was sent: `admin` or `api`."""
     return {"permission": "admin" if is_admin(request) else "api"}

@@ -18,24 +18,24 @@ from endpoints.openai.preparation import prepare_completion
 from endpoints.openai.submission import log_job, prepared_job, receive
 from loaders.limits import LimitSettings
 
-router = APIRouter(dependencies=ANY_KEY)
-extra_router = APIRouter(dependencies=ANY_KEY)
+v1_router = APIRouter()
+extra_router = APIRouter()
 
 
-@router.post("/generate", openapi_extra=describe_body(KoboldFields))
+@v1_router.post("/generate", dependencies=ANY_KEY, openapi_extra=describe_body(KoboldFields))
 async def generate(request: Request) -> Response:
     """Continue a prompt."""
     return await _respond(request, streams=False)
 
 
-@extra_router.post("/generate/stream", openapi_extra=describe_body(KoboldFields))
+@extra_router.post("/generate/stream", dependencies=ANY_KEY, openapi_extra=describe_body(KoboldFields))
 async def generate_stream(request: Request) -> Response:
     """Continue a prompt, as server-sent events."""
     return await _respond(request, streams=True)
 
 
-@extra_router.get("/generate/check", include_in_schema=False)
-@extra_router.post("/generate/check", openapi_extra=describe_body(AboutGeneration))
+@extra_router.get("/generate/check", dependencies=ANY_KEY, include_in_schema=False)
+@extra_router.post("/generate/check", dependencies=ANY_KEY, openapi_extra=describe_body(AboutGeneration))
 async def check_generation(request: Request) -> Response:
     """The text so far. `results` is empty until there is some, and once the generation has ended."""
     progress = await _find(request)
@@ -43,7 +43,7 @@ async def check_generation(request: Request) -> Response:
     return Response(encode({"results": results}), media_type="application/json")
 
 
-@extra_router.post("/abort", openapi_extra=describe_body(AboutGeneration))
+@extra_router.post("/abort", dependencies=ANY_KEY, openapi_extra=describe_body(AboutGeneration))
 async def abort_generation(request: Request) -> dict[str, bool]:
     """End a generation, whose own request then gets the text so far."""
     if progress := await _find(request):

@@ -3,7 +3,8 @@
 from fastapi import APIRouter, Depends, Request
 
 from endpoints.errors import ApiError
-from endpoints.kobold import generation_routes, info_routes
+from endpoints.kobold import info_routes  # noqa: F401
+from endpoints.kobold.generation_routes import extra_router, v1_router
 
 
 async def _require_switched_on(request: Request) -> None:
@@ -12,7 +13,6 @@ async def _require_switched_on(request: Request) -> None:
 
 
 router = APIRouter(prefix="/api", tags=["Kobold"], dependencies=[Depends(_require_switched_on)])
-for _routes in (generation_routes, info_routes):
-    router.include_router(_routes.router, prefix="/v1")
-    router.include_router(_routes.router, prefix="/latest", include_in_schema=False)
-    router.include_router(_routes.extra_router, prefix="/extra")
+router.include_router(v1_router, prefix="/v1")
+router.include_router(v1_router, prefix="/latest", include_in_schema=False)
+router.include_router(extra_router, prefix="/extra")

@@ -15,6 +15,7 @@ from loaders.folder_names import list_model_folders
 router = APIRouter()
 
 
+@router.get("/v1/model/list", name="list_models_as_tabby")
 @router.get("/v1/models")
 async def list_models(request: Request) -> dict[str, object]:
     """Every name that a request may give as `model`. An admin also sees what could be loaded."""

@@ -7,6 +7,7 @@ from openai.types import completion_create_params, embedding_create_params
 from openai.types.chat import completion_create_params as chat_params
 
 from daemon.config.inactive_keys import INACTIVE_KEYS
+from endpoints.app import HttpOptions, create_app
 from endpoints.openai.parameters import ChatParameters, CompletionParameters
 from endpoints.openai.unsupported import _OFF_VALUES
 
@@ -50,7 +51,8 @@ def test_every_field_and_every_refusal_is_listed():
     assert {listed[spellings[0]] for spellings in _OFF_VALUES if "." not in spellings[0]} == {"Refused"}
 
 
-def test_every_listed_route_is_served(daemon):
-    served = {*daemon.request("/openapi.json")["paths"], "/docs", "/redoc", "/openapi.json"}
+def test_every_listed_route_is_served():
+    paths = create_app(None, None, HttpOptions()).openapi()["paths"]
+    served = {*paths, "/docs", "/redoc", "/openapi.json"}
     listed = {name for (_, name), status in statuses("TabbyAPI's routes").items() if status != "Refused"}
     assert listed - served == set()

@@ -10,7 +10,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from pydantic import BaseModel, Field
 
 from tests.support.daemon import running_daemon
-from tests.support.tool_models import TEMPLATES
+from tests.support.tool_models import TEMPLATES, make_tool_model
 
 QUESTION = [{"role": "user", "content": "What is the weather in Oslo?"}]
 
@@ -37,7 +37,8 @@ NAMED = {"type": "function", "function": {"name": "Weather"}}
 
 
 @pytest.fixture(scope="module")
-def tiny_daemon(tool_folder):
+def tiny_daemon(tmp_path_factory):
+    tool_folder = make_tool_model(tmp_path_factory.mktemp("tools"))
     config = {"model": {"model_name": tool_folder, "max_seq_len": 2048, "reasoning": True}}
     with running_daemon(tool_folder.parent, config, environment={"OMP_NUM_THREADS": "1"}) as daemon:
         yield daemon

@@ -1,8 +1,10 @@
-"""From the bytes of a file that people edit to its text, whichever editor saved it."""
+"""Decodes the text files that people edit."""
 
+import errno
 import json
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 MAX_FILE_BYTES = 256 * 1024
 
@@ -10,22 +12,30 @@ MAX_FILE_BYTES = 256 * 1024
 @dataclass(frozen=True)
 class FileText:
     text: str
-    # Bytes that could not be decoded stand as U+FFFD. That is harmless in a comment, and only there.
-    lossy: bool = False
+    lossy: bool = False  # True if undecodable bytes were replaced with U+FFFD
 
 
-def decode_saved(content: bytes) -> FileText:
-    # JSON's detection reads byte-order marks and the zero bytes of UTF-16, which suits any text.
-    encoding = json.detect_encoding(content)
+def decode_text(content: bytes, errors: str = "strict") -> str:
+    """Decodes UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+    return content.decode(json.detect_encoding(content), errors)
+
+
+def read_edited_file(path: Path) -> FileText:
+    """Reads a settings file, and removes what editors and pasting leave in it. Raises OSError."""
+    with path.open("rb") as file:
+        content = file.read(MAX_FILE_BYTES + 1)
+    if len(content) > MAX_FILE_BYTES:
+        raise OSError(errno.EFBIG, f"it is past the limit of {MAX_FILE_BYTES // 1024} KiB")
     try:
-        return FileText(_tidy(content.decode(encoding)))
+        return FileText(_normalize(decode_text(content)))
     except UnicodeDecodeError:
-        return FileText(_tidy(content.decode(encoding, errors="replace")), lossy=True)
+        # A file in a Windows code page is still usable if only its comments go beyond ASCII.
+        return FileText(_normalize(decode_text(content, "replace")), lossy=True)
 
 
-def _tidy(text: str) -> str:
+def _normalize(text: str) -> str:
     text = re.sub(r"\r\r?\n|\r", "\n", text).removesuffix("\x1a")
-    # Files that were joined have byte-order marks at the start of later lines too.
+    # Concatenated files have byte-order marks at the start of later lines too.
     text = re.sub("(?m)^\ufeff+", "", text)
     # Text copied from a web page has no-break spaces as indentation, and after a key or a dash.
     return re.sub(r"(?m)^[- \t\xa0]*(?:\w+:[ \t\xa0]*)?", lambda start: start[0].replace("\xa0", " "), text)

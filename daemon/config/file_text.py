@@ -3,26 +3,17 @@
 from pathlib import Path
 
 from daemon.config.problems import ConfigError, Origin, Problem
-from loaders.saved_text import MAX_FILE_BYTES, FileText, decode_saved
+from loaders.saved_text import FileText, read_edited_file
 
 
 def read_text(path: Path) -> FileText:
     try:
-        with path.open("rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
+        return read_edited_file(path)
     except FileNotFoundError:
         cause = "this link leads to no file" if path.is_symlink() else "there is no such file"
-        raise _refusal(path, f"{cause}; config.sample.yml is one to start from") from None
+        message = f"{cause}; config.sample.yml is one to start from"
     except IsADirectoryError:
-        raise _refusal(
-            path, "this is a folder, not a file (Docker makes one when a file to mount is missing)"
-        ) from None
+        message = "this is a folder, not a file (Docker makes one when a file to mount is missing)"
     except OSError as error:
-        raise _refusal(path, f"the file cannot be read: {error.strerror}") from None
-    if len(content) > MAX_FILE_BYTES:
-        raise _refusal(path, f"the file is past the limit of {MAX_FILE_BYTES // 1024} KiB for a config")
-    return decode_saved(content)
-
-
-def _refusal(path: Path, message: str) -> ConfigError:
-    return ConfigError(Problem(Origin(str(path)), message))
+        message = f"the file cannot be read: {error.strerror}"
+    raise ConfigError(Problem(Origin(str(path)), message))

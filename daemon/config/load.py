@@ -15,7 +15,7 @@ from daemon.config.overrides import OUR_PREFIX, TABBY_PREFIX, read_environment, 
 from daemon.config.problems import Findings, Origin
 from daemon.config.schema import Config, DeveloperSettings, LoggingSettings, NetworkSettings, SamplingSettings
 from daemon.config.validation import validate
-from daemon.config.yaml_tree import parse_yaml
+from daemon.config.yaml_tree import parse_tree
 from loaders.limits import LimitSettings
 from loaders.settings import EmbeddingSettings, HardwareSettings
 
@@ -56,7 +56,7 @@ def load_config(
     from_file = Layer()
     listed: list[ListedModel] = []
     if path:
-        root = parse_yaml(read_text(path), str(path), findings)
+        root = parse_tree(read_text(path), str(path), findings)
         from_file, listed = LayoutReader(str(path), folder, findings).read(root)
     layers = [
         from_file,

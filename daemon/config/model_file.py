@@ -10,7 +10,7 @@ from daemon.config.model_parts import FOLDER_KEYS, given_values, prefer_named_dr
 from daemon.config.models import NAME_KEYS, revise
 from daemon.config.problems import Findings
 from daemon.config.schema import MODEL_PARTS
-from daemon.config.yaml_tree import parse_yaml
+from daemon.config.yaml_tree import parse_tree
 from loaders.settings import SERVER_WIDE_KEYS, ModelSettings
 
 MODEL_FILE = "tabby_config.yml"
@@ -26,7 +26,7 @@ def apply_model_file(settings: ModelSettings, folder: Path) -> tuple[ModelSettin
     if not os.path.lexists(path):
         return settings, ()
     findings = Findings()
-    root = parse_yaml(read_text(path), str(path), findings)
+    root = parse_tree(read_text(path), str(path), findings)
     written, listed = LayoutReader(str(path), folder, findings).read(root)
 
     layer = Layer()

@@ -7,7 +7,7 @@ from pathlib import Path
 from daemon.config.key_names import KNOWN_KEYS, KNOWN_SECTIONS, OLD_SPELLINGS, nearest, nearest_key
 from daemon.config.layer import Entry, Layer
 from daemon.config.problems import ConfigError, Findings, Origin
-from daemon.config.yaml_tree import parse_yaml
+from daemon.config.yaml_tree import parse_tree
 from loaders.saved_text import FileText
 
 OUR_PREFIX = "GPULOOM_"
@@ -52,7 +52,7 @@ def _entry(text: str, origin: Origin, findings: Findings) -> Entry | None:
     if not text.startswith(("[", "{")) or origin.key == "network.host":
         return Entry(text, origin, Path.cwd())
     try:
-        node = parse_yaml(FileText(text), origin.source, findings)
+        node = parse_tree(FileText(text), origin.source, findings)
     except ConfigError as error:
         findings.error(origin, error.problems[0].message)
         return None

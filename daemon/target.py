@@ -1,4 +1,4 @@
-"""Which server a command talks to, and with which key."""
+"""Finds the server that a command talks to, and the API key to use."""
 
 import ipaddress
 import re
@@ -6,22 +6,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from daemon.config.load import load_config
-from daemon.config.schema import NetworkSettings
-from endpoints.auth import read_keys
 from loaders.errors import GpuloomError
 
 
 @dataclass(frozen=True)
 class Target:
-    base_url: str  # what "/completions" is appended to
+    base_url: str  # The API's root, such as http://127.0.0.1:5000/v1.
     api_key: str | None = field(default=None, repr=False)
 
 
 def find_target(
     config_file: Path | None, url: str | None, api_key: str | None, *, admin: bool = False
 ) -> Target:
-    """What is not given comes from the config, whose key is never sent to a `url` on another machine."""
+    """Fills in missing arguments from the config. The config's key is never sent to another machine."""
     base_url = None if url is None else _base_url(url)
     if api_key is not None and not re.fullmatch(r"[!-~]+", api_key := api_key.strip()):
         raise GpuloomError("the API key is empty, or holds a space or a character that no header can carry")
@@ -29,6 +26,10 @@ def find_target(
         if config_file is not None:
             raise GpuloomError("--config would not be used: it gives the address, and a local server's key")
         return Target(base_url, api_key)
+
+    # These are slow to import, and a command with both a URL and a key does not need them.
+    from daemon.config.load import load_config
+    from endpoints.auth import read_keys
 
     try:
         loaded = load_config(config_file)
@@ -39,11 +40,11 @@ def find_target(
     if api_key is None and loaded.keys_file.exists():
         keys = read_keys(loaded.keys_file)
         api_key = keys.admin_key if admin else next(iter(keys.api_keys), keys.admin_key)
-    return Target(base_url or _own_url(loaded.config.network), api_key)
+    return Target(base_url or _local_url(loaded.config.network.host, loaded.config.network.port), api_key)
 
 
 def _base_url(url: str) -> str:
-    """A bare address gets /v1; any other path is the API's root, as it is to OpenAI's client."""
+    """Appends /v1 to a bare address. Any other path is taken as the API's root, as OpenAI's client does."""
     try:
         parts = urlsplit(url if "://" in url else f"http://{url}")
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -56,11 +57,11 @@ def _base_url(url: str) -> str:
     return parts._replace(path=parts.path.rstrip("/") or "/v1").geturl()
 
 
-def _own_url(network: NetworkSettings) -> str:
-    if network.port == 0:
+def _local_url(host: str, port: int) -> str:
+    if port == 0:
         raise GpuloomError("network.port is 0, so the daemon's port is not known; give --url")
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(network.host, network.host)
-    return f"http://[{host}]:{network.port}/v1" if ":" in host else f"http://{host}:{network.port}/v1"
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
 
 
 def _is_loopback(url: str) -> bool:

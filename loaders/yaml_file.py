@@ -10,7 +10,7 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import yaml
 
@@ -154,7 +154,7 @@ class _Loader(yaml.SafeLoader):
         self._count(1 + len(getattr(event, "value", "")), 0, line)
         self.anchors.clear()  # YAML lets an anchor be redefined, which PyYAML would refuse.
         self._depth += 1
-        node = cast("yaml.Node", super().compose_node(parent, index))
+        node = super().compose_node(parent, index)
         self._depth -= 1
         self._anchored[event.anchor] = (node, self._size - size_before, self._deepest - self._depth)
         self._deepest = max(self._deepest, deepest_before)

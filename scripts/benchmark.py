@@ -28,8 +28,8 @@ if not __package__:
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
 from daemon.bench.report import Report, Result
-from daemon.bench.stream import quote_reply
 from daemon.bench.workloads import choose_workloads
+from daemon.console.client import quote_reply
 from loaders.devices.inventory import read_inventory
 from loaders.errors import GpuloomError
 from loaders.settings import HardwareSettings
@@ -47,7 +47,7 @@ class BenchmarkError(Exception):
 
 
 def run_step(step: str, command: Sequence[str | Path], environment: Mapping[str, str]) -> str:
-    """Whatever needs torch runs in a child, so that its CUDA context is gone when the daemon starts."""
+    """Steps that need torch run in a child process, so their CUDA context is gone when the daemon starts."""
     child = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=False)
     if child.returncode != 0:
         raise BenchmarkError(f"{step} failed with status {child.returncode}\n{child.stdout}".strip())
@@ -86,7 +86,7 @@ def check_answers(daemon: Daemon) -> None:
         raise BenchmarkError(f"the chat was not answered in full: {chat}")
 
     def complete(first_id: int) -> Any:
-        # Shorter than a cache page. A reused prefix would change the rounding, and so perhaps a token.
+        # The prompt is shorter than a KV cache block, as a prefix hit could change the rounding and a token.
         prompt = list(range(first_id, first_id + 12))
         return daemon.request("/v1/completions", {**greedy, "prompt": prompt, "logprobs": 1})["choices"][0]
 
@@ -112,7 +112,7 @@ def time_daemon(
 
 
 def time_watched(daemon: Daemon, timed: Result, config_file: Path, environment: Mapping[str, str]) -> object:
-    """The same workload again, while the status is read."""
+    """Times the workload again while /v1/status is polled, and counts the bottleneck verdicts."""
     with watching_verdicts(daemon) as causes:
         [again] = time_daemon(config_file, [timed.name], len(timed.runs), environment).workloads
     if again.median is None or timed.median is None:
@@ -123,8 +123,8 @@ def time_watched(daemon: Daemon, timed: Result, config_file: Path, environment: 
     return {"median": again.median, "verdicts": causes}
 
 
-def benchmark(options: argparse.Namespace, scratch: Path, findings: dict[str, Any]) -> None:
-    """Fills `findings` as it goes, so that a failure keeps what was measured before it."""
+def benchmark(options: argparse.Namespace, scratch: Path, results: dict[str, Any]) -> None:
+    """Fills `results` as it goes, so that a failure keeps what was measured before it."""
     choose_workloads(options.workload)
     uuid = read_inventory(HardwareSettings())[0].uuid  # None for the CPU
     one_card = {"CUDA_VISIBLE_DEVICES": uuid} if uuid else {}
@@ -134,7 +134,7 @@ def benchmark(options: argparse.Namespace, scratch: Path, findings: dict[str, An
     ceilings = json.loads(
         run_step("measuring the ceilings", [sys.executable, "-m", "scripts.ceilings"], environment)
     )
-    findings["ceilings"] = ceilings
+    results["ceilings"] = ceilings
     say(
         f"{ceilings['device']}, torch {ceilings['torch']}: "
         f"reads {ceilings['read_bytes_per_s'] / 1e9:,.0f} GB/s, "
@@ -148,22 +148,22 @@ def benchmark(options: argparse.Namespace, scratch: Path, findings: dict[str, An
         run_step("planning", [*GPULOOM, "plan", "--json", f"--config={config_file}"], environment)
     )
     planned_bytes = sum(device["planned_bytes"] for device in plan["devices"])
-    findings |= {"plan": plan, "planned_bytes": planned_bytes}
+    results |= {"plan": plan, "planned_bytes": planned_bytes}
 
     with ExitStack() as stack:
         peak = stack.enter_context(watching_peak(stack.enter_context(card_memory(uuid)))) if uuid else None
         started_s = time.monotonic()
         daemon = stack.enter_context(running_daemon(scratch, config, environment=one_card, wait_ready=False))
         daemon.wait_ready(timeout_s=1800)
-        findings["ready_s"] = time.monotonic() - started_s
-        say(f"ready in {findings['ready_s']:.1f} s")
+        results["ready_s"] = time.monotonic() - started_s
+        say(f"ready in {results['ready_s']:.1f} s")
         start_up_peak_bytes = peak.used_bytes if peak else 0
         check_answers(daemon)
         report = time_daemon(config_file, options.workload, options.runs, environment)
-        findings["bench"] = asdict(report)
+        results["bench"] = asdict(report)
         say(report.table())
         if options.verdicts and not report.errors():
-            findings["watched"] = {
+            results["watched"] = {
                 timed.name: time_watched(daemon, timed, config_file, environment)
                 for timed in report.workloads
             }
@@ -172,7 +172,7 @@ def benchmark(options: argparse.Namespace, scratch: Path, findings: dict[str, An
     if peak is None:
         say(f"memory: {planned_bytes / MIB:,.0f} MiB planned; the peak is measured on a GPU only")
     else:
-        findings["peak_bytes"] = peak.used_bytes
+        results["peak_bytes"] = peak.used_bytes
         say(
             f"memory: {planned_bytes / MIB:,.0f} MiB planned, {peak.used_bytes / MIB:,.0f} MiB at the peak "
             f"({start_up_peak_bytes / MIB:,.0f} MiB before the first request)"
@@ -224,32 +224,32 @@ def main() -> None:
     options = parse_options()
     if options.out:
         options.out.mkdir(parents=True, exist_ok=True)
-    findings: dict[str, Any] = {"error": None}
+    results: dict[str, Any] = {"error": None}
     with tempfile.TemporaryDirectory(prefix="gpuloom-benchmark-") as scratch:
         try:
-            benchmark(options, Path(scratch), findings)
+            benchmark(options, Path(scratch), results)
         except urllib.error.HTTPError as error:
-            findings["error"] = f"{error.url} answered {error.code}: {quote_reply(error.read())}"
+            results["error"] = f"{error.url} answered {error.code}: {quote_reply(error.read())}"
         except DaemonError as error:
-            findings["error"] = str(error).partition(":\n")[0]
+            results["error"] = str(error).partition(":\n")[0]
         except (BenchmarkError, GpuloomError, OSError) as error:
-            findings["error"] = str(error)
+            results["error"] = str(error)
         except KeyboardInterrupt:
-            findings["error"] = "interrupted"
+            results["error"] = "interrupted"
         log_file = Path(scratch) / "daemon.log"
         log = log_file.read_text(encoding="utf-8", errors="replace") if log_file.exists() else ""
     if options.out:
-        (options.out / "benchmark.json").write_text(json.dumps(findings, indent=2) + "\n", encoding="utf-8")
+        (options.out / "benchmark.json").write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
         (options.out / "daemon.log").write_text(log, encoding="utf-8")
-    if findings["error"]:
+    if results["error"]:
         if log:
             print(
                 "The daemon's log ends:", *log.splitlines()[-LOG_LINES_ON_FAILURE:], sep="\n", file=sys.stderr
             )
-        sys.exit(f"error: {findings['error']}")
+        sys.exit(f"error: {results['error']}")
 
 
 if __name__ == "__main__":
-    # Stopped by a time limit, it still shows the log and removes its gigabytes of weights.
+    # If a time limit stops the script, it still shows the log and removes its gigabytes of weights.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     main()

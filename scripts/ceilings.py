@@ -13,7 +13,7 @@ ROW_LENGTH = 4096
 
 
 def _best_seconds(work: Callable[[], object], device: torch.device) -> float:
-    """The best of five rounds, each of ten calls queued back to back."""
+    """Returns the seconds per call in the best of five rounds, each of ten calls queued back to back."""
 
     def now_s() -> float:
         if device.type == "cuda":
@@ -30,14 +30,14 @@ def _best_seconds(work: Callable[[], object], device: torch.device) -> float:
 
 
 def read_bytes_per_s(device: torch.device, buffer_bytes: int) -> float:
-    """The best of three of torch's kernels that read a buffer, far larger than any cache, once."""
+    """Returns the best bandwidth of three torch kernels that each read a buffer far larger than any cache."""
     rows = torch.empty(buffer_bytes // (4 * ROW_LENGTH), ROW_LENGTH, device=device).uniform_()
     readers = (rows.sum, lambda: rows.sum(1), lambda: rows @ rows[0])
     return rows.nbytes / min(_best_seconds(reader, device) for reader in readers)
 
 
 def matmul_flop_per_s(device: torch.device, size: int) -> float:
-    # Random values: zeros draw less power, and so run at a clock that real weights never see.
+    # The values are random because zeros draw less power, and so allow a clock that real weights never reach.
     left, right = torch.randn(2, size, size, dtype=torch.bfloat16, device=device)
     return 2 * size**3 / _best_seconds(lambda: left @ right, device)
 

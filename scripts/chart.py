@@ -1,4 +1,4 @@
-"""Draw the performance page's table as a chart: each workload's figures as shares of its limit.
+"""Draw the performance page's table as a chart: each workload's figures as fractions of its limit.
 
 python -m scripts.chart [SOURCE [TARGET]]
 """
@@ -29,7 +29,7 @@ class ChartError(Exception):
 class Bar:
     server: str
     figure: str
-    share: float  # of the limit's speed
+    fraction: float  # Of the limit's speed.
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def read_table(page: str) -> list[Row]:
     lines = iter(page.splitlines())
     if not any(_cells(line)[: len(HEADER)] == HEADER for line in lines):
         raise ChartError(f"no table's header starts with | {' | '.join(HEADER)} |")
-    next(lines, None)  # the rule under the header
+    next(lines, None)  # Skip the rule under the header.
     rows = [_read_row(line) for line in takewhile(lambda line: "|" in line, lines)]
     if not any(row.bars for row in rows):
         raise ChartError("the table has no row with both a figure and a limit")
@@ -80,7 +80,7 @@ def _number(cell: str, workload: str) -> float | None:
 
 def draw(rows: Sequence[Row]) -> str:
     # Steps that mix prefill and decode can pass the limit.
-    limit_width_px = BARS_WIDTH_PX / max(1, *(bar.share for row in rows for bar in row.bars))
+    limit_width_px = BARS_WIDTH_PX / max(1, *(bar.fraction for row in rows for bar in row.bars))
     limit_x = BARS_LEFT_PX + limit_width_px
     height_px = TOP_PX + ROW_PX * len(rows)
     parts = [
@@ -97,11 +97,13 @@ def draw(rows: Sequence[Row]) -> str:
     for number, row in enumerate(rows):
         top = TOP_PX + ROW_PX * number
         parts += [_text(4, top + 15, row.workload), _text(4, top + 37, f"limit {row.limit}")]
-        for place, bar in enumerate(row.bars):
-            y = top + (BAR_PX + 2) * place
-            parts.append(_box(BARS_LEFT_PX, y, limit_width_px * bar.share, BAR_PX, bar.server))
-            # In a column of their own, so that the limit's line never crosses them.
-            parts.append(_text(BARS_LEFT_PX + BARS_WIDTH_PX + 12, y + 15, f"{bar.figure} ({bar.share:.0%})"))
+        for index, bar in enumerate(row.bars):
+            y = top + (BAR_PX + 2) * index
+            parts.append(_box(BARS_LEFT_PX, y, limit_width_px * bar.fraction, BAR_PX, bar.server))
+            # The labels have their own column, so that the limit's line never crosses them.
+            parts.append(
+                _text(BARS_LEFT_PX + BARS_WIDTH_PX + 12, y + 15, f"{bar.figure} ({bar.fraction:.0%})")
+            )
     return "\n".join([*parts, "</svg>\n"])
 
 

@@ -8,7 +8,7 @@ import pynvml
 
 from scripts.repeating import repeating
 
-SAMPLE_INTERVAL_S = 0.02
+_MEMORY_INTERVAL_S = 0.02
 
 
 @dataclass
@@ -35,5 +35,5 @@ def watching_peak(read_used_bytes: Callable[[], int]) -> Iterator[Peak]:
     def sample() -> None:
         peak.used_bytes = max(peak.used_bytes, read_used_bytes() - baseline_bytes)
 
-    with repeating(sample, SAMPLE_INTERVAL_S):
+    with repeating(sample, _MEMORY_INTERVAL_S):
         yield peak

@@ -1,4 +1,4 @@
-"""Takes a reading again and again, in a thread, while something else runs."""
+"""Polls a GPU's memory or a daemon's bottleneck verdict in a thread, while a benchmark runs."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def repeating(read: Callable[[], None], interval_s: float) -> Iterator[None]:
-    """The last reading is taken on exit, where a failed one is raised."""
+    """Calls `read` at every interval and once more on exit, where any exception from it is raised."""
     done = threading.Event()
 
     def repeat() -> None:

@@ -25,7 +25,7 @@ from tests.support.daemon import Daemon, running_daemon
 
 CLIENTS = 16
 READINGS = 10
-# Prompts all differ, but in few words: `tokenizers` keeps each new word, up to a bound, as if it leaked.
+# The prompts use few distinct words, because the word cache of `tokenizers` would look like a leak.
 WORDS = [f"{first}{rest}" for first in "bcdfghlmpst" for rest in ("at", "en", "ill", "old", "un")]
 # Over 9,000 requests this is 233 bytes each: less than any one object of a request that could be left behind.
 ALLOWED_GROWTH_MIB = 2.0
@@ -53,7 +53,7 @@ async def send_request(session: aiohttp.ClientSession, number: int) -> None:
 
 
 async def soak(daemon: Daemon, requests: int) -> list[float]:
-    """The MiB in use after each tenth of the requests."""
+    """Returns the MiB in use after each tenth of the requests."""
     readings_mib = []
     async with aiohttp.ClientSession(daemon.url, headers={"x-api-key": daemon.api_key}) as session:
 

@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from scripts.repeating import repeating
 from tests.support.daemon import Daemon
 
-_INTERVAL_S = 0.5
+_VERDICT_INTERVAL_S = 0.5
 
 
 @contextmanager
 def watching_verdicts(daemon: Daemon) -> Iterator[Counter[str]]:
-    """Counts the first model's causes, at the moments when it runs requests."""
+    """Counts the first model's bottleneck causes, at the moments when it has running requests."""
     causes = Counter[str]()
 
     def count() -> None:
@@ -20,5 +20,5 @@ def watching_verdicts(daemon: Daemon) -> Iterator[Counter[str]]:
         if model["bottleneck"] and any(replica["running"] for replica in model["replicas"]):
             causes[model["bottleneck"]["cause"]] += 1
 
-    with repeating(count, _INTERVAL_S):
+    with repeating(count, _VERDICT_INTERVAL_S):
         yield causes

@@ -1,4 +1,4 @@
-"""What `gpuloom doctor` and the processes that try torch say to each other."""
+"""The messages between `gpuloom doctor` and its child processes that need torch."""
 
 from typing import Literal
 
@@ -8,16 +8,16 @@ from backends.links.routes import Route
 from loaders.devices.device import Device
 
 
-class TryTorch(msgspec.Struct, frozen=True, tag=True):
-    device: Device | None  # None opens no device
+class CheckTorch(msgspec.Struct, frozen=True, tag=True):
+    device: Device | None  # With None, torch is only imported.
 
 
-class TryPairs(msgspec.Struct, frozen=True, tag=True):
+class CheckLinks(msgspec.Struct, frozen=True, tag=True):
     devices: list[Device]
-    pairs: list[tuple[int, int]]  # places in `devices`
+    pairs: list[tuple[int, int]]  # Positions in `devices`.
 
 
-class TryRoute(msgspec.Struct, frozen=True, tag=True):
+class CheckTransport(msgspec.Struct, frozen=True, tag=True):
     devices: list[Device]
     rank: int
     route: Route
@@ -25,26 +25,28 @@ class TryRoute(msgspec.Struct, frozen=True, tag=True):
     seed: int
 
 
-class Imported(msgspec.Struct, frozen=True, tag=True):
-    """Always the first reply, so that the time of an import is not laid to a card or a link."""
+class TorchInfo(msgspec.Struct, frozen=True, tag=True):
+    """This is always the first reply, so that a slow import is not blamed on a GPU or a link."""
 
     torch_version: str
     cuda_version: str | None
 
 
-class Link(msgspec.Struct, frozen=True, tag=True):
-    devices: tuple[int, int]  # by index
+class LinkResult(msgspec.Struct, frozen=True, tag=True):
+    """The field names and states appear in `gpuloom doctor --json`."""
+
+    devices: tuple[int, int]  # Device indices.
     state: Literal["direct", "indirect", "failed", "untried"]
-    bytes_per_s: tuple[float, float] | None = None  # from the first to the second, and back
+    bytes_per_s: tuple[float, float] | None = None  # From the first device to the second, and back.
     problem: str | None = None
 
 
-class Reduced(msgspec.Struct, frozen=True, tag=True):
-    bytes_per_s: float  # an all-reduce's size over its time
+class AllReduceResult(msgspec.Struct, frozen=True, tag=True):
+    bytes_per_s: float  # The all-reduce's size divided by its duration.
 
 
 class Done(msgspec.Struct, frozen=True, tag=True):
-    """The last reply."""
+    """A child's last reply."""
 
 
-Trial = TryTorch | TryPairs | TryRoute
+DeviceCheck = CheckTorch | CheckLinks | CheckTransport

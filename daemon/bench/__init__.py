@@ -1,1 +1,1 @@
-"""`gpuloom bench`: timing an OpenAI-compatible server from outside, over HTTP."""
+"""`gpuloom bench`: a load generator that times any OpenAI-compatible server over HTTP."""

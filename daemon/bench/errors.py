@@ -4,4 +4,4 @@ from loaders.errors import GpuloomError
 
 
 class BenchError(GpuloomError):
-    """The server cannot be timed as asked. There is then no figure, rather than a wrong one."""
+    """The server cannot be timed as asked. No result is reported, rather than a wrong one."""

@@ -6,7 +6,7 @@ from statistics import median
 
 from daemon.bench.workloads import Measure, Workload
 
-BUSY_CLIENT_CPU_SHARE = 0.8
+_BUSY_CLIENT_CPU_FRACTION = 0.8
 _MEASURE_LABELS = {
     "decode": "decode",
     "first_token": "to first token",
@@ -19,8 +19,8 @@ _MEASURE_LABELS = {
 @dataclass(frozen=True)
 class Run:
     value: float
-    first_token_ms: float  # the median over the run's requests
-    client_cpu_share: float  # of one core, used by the benchmark itself
+    first_token_ms: float  # The median over the run's requests.
+    client_cpu_share: float  # The fraction of one core that the benchmark itself used.
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,8 @@ class Result:
 
 @dataclass(frozen=True)
 class Report:
+    """The field names here, in `Result` and in `Run` are the keys of `gpuloom bench --json`."""
+
     url: str
     model: str
     workloads: Sequence[Result]
@@ -56,7 +58,7 @@ class Report:
         return [
             f"{result.name}: the benchmark kept its own core busy, so the server may be faster than this"
             for result in self.workloads
-            if result.runs and median(run.client_cpu_share for run in result.runs) > BUSY_CLIENT_CPU_SHARE
+            if result.runs and median(run.client_cpu_share for run in result.runs) > _BUSY_CLIENT_CPU_FRACTION
         ]
 
     def table(self) -> str:

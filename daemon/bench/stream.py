@@ -6,8 +6,9 @@ import msgspec
 
 from daemon.bench.errors import BenchError
 from daemon.bench.workloads import Timing
+from daemon.console.client import quote_reply
 
-LONGEST_LINE_BYTES = 1 << 20
+_MAX_LINE_BYTES = 1 << 20
 
 
 class _Choice(msgspec.Struct):
@@ -27,7 +28,7 @@ class _Event(msgspec.Struct):
 
 
 class StreamReader:
-    """Takes server-sent events in pieces of any size. One event may hold many tokens: usage counts them."""
+    """Times one streamed completion. An event may hold several tokens, so the count comes from `usage`."""
 
     def __init__(self, sent_s: float, on_arrival: Callable[[float], None] | None = None) -> None:
         self._sent_s = sent_s
@@ -43,8 +44,8 @@ class StreamReader:
 
     def feed(self, piece: bytes, arrived_s: float) -> None:
         *lines, self._partial_line = (self._partial_line + piece).split(b"\n")
-        if len(self._partial_line) > LONGEST_LINE_BYTES:
-            raise BenchError(f"the server sent a line of more than {LONGEST_LINE_BYTES} bytes")
+        if len(self._partial_line) > _MAX_LINE_BYTES:
+            raise BenchError(f"the server sent a line of more than {_MAX_LINE_BYTES} bytes")
         for line in lines:
             if line.startswith(b"data:") and (data := line[5:].strip()) not in (b"", b"[DONE]"):
                 self._take_event(data, arrived_s)
@@ -81,7 +82,7 @@ class StreamReader:
             raise BenchError(f"the server read {self._usage.prompt_tokens} of {prompt_tokens} prompt tokens")
         if self._usage.completion_tokens != output_tokens:
             raise BenchError(
-                f"the server wrote {self._usage.completion_tokens} tokens instead of {output_tokens} "
+                f"the server generated {self._usage.completion_tokens} tokens instead of {output_tokens} "
                 f"(finish_reason {self._finish_reason[:40]!r}); it must honour ignore_eos "
                 f"and have a context of {prompt_tokens + output_tokens} tokens"
             )
@@ -90,14 +91,7 @@ class StreamReader:
             first_token_s=self._first_token_s,
             last_token_s=self._last_token_s,
             output_tokens=output_tokens,
-            first_arrival_share=self._first_arrival_characters / self._characters if self._characters else 1,
+            first_arrival_fraction=self._first_arrival_characters / self._characters
+            if self._characters
+            else 1,
         )
-
-
-def quote_reply(reply: bytes) -> str:
-    """The message of an error body, or else its start: on one line, and safe to print."""
-    try:
-        message = str(msgspec.json.decode(reply)["error"]["message"])
-    except (msgspec.DecodeError, UnicodeDecodeError, KeyError, TypeError):
-        message = reply.decode(errors="replace")
-    return repr(message[:400])

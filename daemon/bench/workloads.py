@@ -1,4 +1,4 @@
-"""The workloads, and how each turns its requests' timings into one figure."""
+"""The workloads, and how each turns its requests' timings into one number."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -26,13 +26,13 @@ class Timing:
     first_token_s: float
     last_token_s: float
     output_tokens: int
-    first_arrival_share: float  # of the text, how much came together with the first token
-    arrivals_s: Sequence[float] = ()  # kept only where gaps are measured
+    first_arrival_fraction: float  # How much of the text arrived together with the first token.
+    arrivals_s: Sequence[float] = ()  # Recorded only by workloads that measure gaps.
 
 
 @dataclass(frozen=True)
 class Workload:
-    """`requests` completions, sent at once unless they share a prefix."""
+    """A number of completion requests, which are sent at once unless they share a prefix."""
 
     name: str
     requests: int
@@ -40,24 +40,23 @@ class Workload:
     output_tokens: int
     measure: Measure
     sampled: bool = False
-    late_prompt_tokens: int = 0  # of one more request, sent when all the others are decoding
-    prefix_tokens: int = 0  # of each prompt, shared by requests that are sent one after the other
+    late_prompt_tokens: int = 0  # The prompt of one more request, sent once all the others are decoding.
+    prefix_tokens: int = 0  # The length of a prefix shared by all prompts, which are then sent in turn.
 
     @property
     def unit(self) -> str:
         return _UNITS[self.measure]
 
-    def figure(self, timings: Sequence[Timing]) -> float:
+    def score(self, timings: Sequence[Timing]) -> float:
         match self.measure:
             case "decode":
                 return median(map(_decode_tokens_per_s, timings))
             case "first_token":
                 return first_token_ms(timings)
             case "throughput":
-                wall_s = max(timing.last_token_s for timing in timings) - min(
-                    timing.sent_s for timing in timings
-                )
-                return sum(timing.output_tokens for timing in timings) / wall_s
+                start_s = min(timing.sent_s for timing in timings)
+                end_s = max(timing.last_token_s for timing in timings)
+                return sum(timing.output_tokens for timing in timings) / (end_s - start_s)
             case "longest_gap":
                 return _longest_gap_ms(timings[:-1], late=timings[-1])
             case "speed_up":
@@ -71,7 +70,7 @@ WORKLOADS = (
     Workload("full", requests=256, prompt_tokens=512, output_tokens=256, measure="throughput"),
     Workload("long", requests=8, prompt_tokens=7680, output_tokens=256, measure="throughput"),
 )
-RUN_WHEN_NAMED = (
+_OPTIONAL_WORKLOADS = (
     Workload(
         "stall", 32, prompt_tokens=512, output_tokens=256, measure="longest_gap", late_prompt_tokens=7680
     ),
@@ -80,17 +79,17 @@ RUN_WHEN_NAMED = (
 
 
 def choose_workloads(choices: Sequence[str]) -> list[Workload]:
-    """Each choice is a name, or several with commas between. No choice means the usual five."""
+    """Each choice is a comma-separated list of names. With no choice, the default workloads run."""
     known = {workload.name: workload for workload in WORKLOADS}
-    usual = list(known)
+    defaults = list(known)
     for name in ("single", "full"):
         known[f"{name}-sampled"] = replace(known[name], name=f"{name}-sampled", sampled=True)
-    known |= {workload.name: workload for workload in RUN_WHEN_NAMED}
+    known |= {workload.name: workload for workload in _OPTIONAL_WORKLOADS}
     names = [name.strip().lower() for choice in choices for name in choice.split(",")]
     for name in names:
         if name not in known:
             raise BenchError(f"there is no workload {name!r}; choose among {', '.join(known)}")
-    return [known[name] for name in dict.fromkeys(names or usual)]
+    return [known[name] for name in dict.fromkeys(names or defaults)]
 
 
 def first_token_ms(timings: Sequence[Timing]) -> float:
@@ -103,7 +102,7 @@ def _longest_gap_ms(streams: Sequence[Timing], late: Timing) -> float:
             "a stream ended before the late prompt's first token came, so its gaps cannot be timed; "
             f"the server must run {len(streams) + 1} requests at once"
         )
-    # A gap that reaches beyond the wait counts in full: streams that stand still have no arrival inside it.
+    # Any gap that overlaps the late prompt's prefill counts in full: a stalled stream has no arrival in it.
     return 1000 * max(
         end_s - start_s
         for stream in streams
@@ -114,7 +113,7 @@ def _longest_gap_ms(streams: Sequence[Timing], late: Timing) -> float:
 
 def _decode_tokens_per_s(timing: Timing) -> float:
     # An answer that was held back and then sent in a burst would look like a very fast decoder.
-    if timing.first_arrival_share > 0.5:
+    if timing.first_arrival_fraction > 0.5:
         raise BenchError(
             "most of the answer arrived at once, so decoding cannot be timed; is a proxy buffering it?"
         )

@@ -42,17 +42,17 @@ def bench(
     workloads = choose_workloads(workload or ())
     target = find_target(config, url, api_key)
     report = uvloop.run(
-        measure(target, workloads, model=model, runs=runs, timeout_s=timeout_s, progress=_say)
+        measure(target, workloads, model=model, runs=runs, timeout_s=timeout_s, progress=_print_stderr)
     )
 
     print(json.dumps(asdict(report), indent=2) if as_json else report.table(), flush=True)
     for warning in report.warnings():
-        _say(f"warning: {warning}")
+        _print_stderr(f"warning: {warning}")
     for error in report.errors():
-        _say(f"error: {error}")
+        _print_stderr(f"error: {error}")
     if report.errors():
         raise typer.Exit(1)
 
 
-def _say(message: str) -> None:
+def _print_stderr(message: str) -> None:
     print(message, file=sys.stderr)

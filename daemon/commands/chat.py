@@ -14,7 +14,7 @@ def chat(
     api_key: ApiKeyOption = None,
     model: Annotated[str | None, typer.Option(help="Default: the first that the server lists.")] = None,
     system: Annotated[str | None, typer.Option(help="A system message to begin with.")] = None,
-    max_tokens: Annotated[int | None, typer.Option(min=1, help="The longest answer.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help="The maximum tokens per answer.")] = None,
 ) -> None:
     """Chat with a served model. Each line, typed or piped, is one message."""
     from daemon.console.client import ServerError

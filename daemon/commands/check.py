@@ -13,7 +13,7 @@ def check(
     config: ConfigOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of YAML.")] = False,
 ) -> None:
-    """Validate the config and print it in full, in today's layout. Needs no model files."""
+    """Validate the config and print it in full, under the current key names. Needs no model files."""
     from daemon.config.effective import effective_config, effective_yaml
     from daemon.config.load import load_config
 

@@ -1,5 +1,6 @@
 """`gpuloom doctor`: check the machine and the config."""
 
+import json
 import sys
 from typing import Annotated
 
@@ -8,7 +9,7 @@ import typer
 from daemon.commands.options import ConfigOption
 from loaders.errors import GpuloomError
 
-_LONGEST_TIMEOUT_S = 86_400
+_MAX_CHECK_TIMEOUT_S = 86_400
 
 
 def doctor(
@@ -19,24 +20,22 @@ def doctor(
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
 ) -> None:
     """Check the driver, cards, links, port and models, and exit with 1 if the config cannot be served."""
-    import json
-
     import msgspec
 
     from daemon.console.text import show
-    from daemon.doctor.examination import examine
-    from daemon.doctor.findings import draw_finding
+    from daemon.doctor.examination import run_checks
+    from daemon.doctor.findings import format_finding
     from loaders.planning.phrases import counted
 
-    if not 0 < timeout_s <= _LONGEST_TIMEOUT_S:
+    if not 0 < timeout_s <= _MAX_CHECK_TIMEOUT_S:
         raise GpuloomError(
-            f"--timeout must be above 0 and at most {_LONGEST_TIMEOUT_S:,} s, not {timeout_s:g}"
+            f"--timeout must be above 0 and at most {_MAX_CHECK_TIMEOUT_S:,} s, not {timeout_s:g}"
         )
     findings = []
-    for finding in examine(config, timeout_s):
+    for finding in run_checks(config, timeout_s):
         findings.append(finding)
         if not as_json:
-            show(draw_finding(finding), sys.stdout)
+            show(format_finding(finding), sys.stdout)
     failed = [finding.check for finding in findings if finding.level == "error"]
     if as_json:
         print(json.dumps({"ok": not failed, "findings": msgspec.to_builtins(findings)}, indent=2))

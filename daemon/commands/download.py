@@ -24,7 +24,7 @@ def download(
     include: Annotated[list[str] | None, typer.Option(help="Only files of this pattern. Repeat it.")] = None,
     exclude: Annotated[list[str] | None, typer.Option(help="No files of this pattern. Repeat it.")] = None,
 ) -> None:
-    """Download a model or an adapter, and print its folder. A failure or Ctrl-C leaves nothing."""
+    """Download a model or LoRA adapter, and print its folder. A failure or Ctrl-C leaves nothing behind."""
     import asyncio
 
     from daemon.config.load import load_config
@@ -34,17 +34,17 @@ def download(
     from loaders.download import DownloadError, download_repository
     from loaders.folder_names import confine
 
-    order = read_order(
+    request = read_order(
         DownloadBody.model_construct(
             repo_id=repo_id, revision=revision, token=token, include=include or [], exclude=exclude or []
         )
     )
-    if (name := confine(folder_name.strip() or order.repo_id.rpartition("/")[2])) is None:
+    if (name := confine(folder_name.strip() or request.repo_id.rpartition("/")[2])) is None:
         raise DownloadError(
             f"--folder-name is {folder_name!r}. Give a plain name, with no leading / and no `..`."
         )
     defaults = load_config(config).config.model
-    target = (defaults.lora.lora_dir if repo_type == RepoType.LORA else defaults.model_dir) / name
+    folder = (defaults.lora.lora_dir if repo_type == RepoType.LORA else defaults.model_dir) / name
     with progress_display() as on_progress:
-        asyncio.run(download_repository(order, target, on_progress))
-    show(one_line(str(target)), sys.stdout)
+        asyncio.run(download_repository(request, folder, on_progress))
+    show(one_line(str(folder)), sys.stdout)

@@ -1,4 +1,4 @@
-"""Command-line options that several commands share."""
+"""The subcommands of `gpuloom`. Each imports what it needs only when it runs, so that all start quickly."""
 
 from pathlib import Path
 from typing import Annotated

@@ -25,7 +25,7 @@ def plan(
     gpus: GpusOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the drawing.")] = False,
 ) -> None:
-    """Show where the models would lie, and exit with 1 if they do not fit. Needs only their config.json."""
+    """Show the models' placement, and exit with 1 if they do not fit. Needs only their config.json."""
     from daemon.config.load import load_config
     from daemon.live.config_outline import outline_config
     from loaders.devices.catalog import describe_machine

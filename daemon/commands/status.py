@@ -9,8 +9,8 @@ import typer
 
 from daemon.commands.options import ConfigOption, UrlOption
 
-_INTERVAL_S = 1
-_TIMEOUT_S = 20
+_STATUS_INTERVAL_S = 1
+_STATUS_TIMEOUT_S = 20
 _CLEAR_SCREEN = "\x1b[H\x1b[J"
 
 AdminKeyOption = Annotated[
@@ -33,12 +33,12 @@ def status(
         bool, typer.Option("--json", help="Print /v1/status as it is; with --watch, one line each time.")
     ] = False,
 ) -> None:
-    """Show a running daemon's models, cards and throughput, and what limits it."""
+    """Show a running daemon's models, cards and throughput, and its bottleneck."""
     import msgspec
 
     from daemon.console.client import ServerError, decode, fetch
     from daemon.console.status import Status
-    from daemon.console.status_report import draw_status
+    from daemon.console.status_report import format_status
     from daemon.console.text import show
     from daemon.target import find_target
 
@@ -48,20 +48,20 @@ def status(
     earlier_s = 0.0
     while True:
         try:
-            reply = bytes(fetch(target, "/status", msgspec.Raw, _TIMEOUT_S))
+            reply = bytes(fetch(target, "/status", msgspec.Raw, _STATUS_TIMEOUT_S))
             current, now_s = decode(reply, Status), time.monotonic()
         except ServerError as error:
             if not (watch and earlier):
                 raise
             print(_CLEAR_SCREEN * redraws, end="", flush=True)
-            show(f"error: {error}", sys.stderr)  # a watch outlasts a restart
+            show(f"error: {error}", sys.stderr)  # --watch goes on, since the daemon may be restarting.
         else:
             if as_json:
                 print(json.dumps(json.loads(reply), indent=None if watch else 2), flush=True)
-            elif earlier:  # a rate takes two readings
+            elif earlier:  # Rates need two readings.
                 print(_CLEAR_SCREEN * redraws, end="")
-                show(draw_status(current, earlier, now_s - earlier_s) + "\n" * watch, sys.stdout)
+                show(format_status(current, earlier, now_s - earlier_s) + "\n" * watch, sys.stdout)
             if not watch and (as_json or earlier):
                 return
             earlier, earlier_s = current, now_s
-        time.sleep(_INTERVAL_S)
+        time.sleep(_STATUS_INTERVAL_S)

@@ -1,17 +1,17 @@
-"""The effective config, written in today's layout so that loading it gives the same config."""
+"""Writes out the effective config for `gpuloom check`. Loading the output gives the same config again."""
 
 from typing import Any
 
 import yaml
 
-from daemon.config.model_parts import OWN_KEYS
+from daemon.config.model_parts import PER_MODEL_KEYS
 from daemon.config.models import NAME_KEYS
 from daemon.config.schema import MODEL_PARTS, SECTIONS, Config
 from loaders.settings import SERVER_WIDE_KEYS
 
 
 def effective_config(config: Config) -> dict[str, Any]:
-    """Plain data, fit for JSON. It holds no secret, as the schema has none."""
+    """Returns the config as JSON data. It is safe to print, because the schema holds no secrets."""
     sections = config.model_dump(mode="json", exclude={"models"})
     sections |= {part: sections["model"].pop(part) for part in MODEL_PARTS}
     document: dict[str, Any] = {name: sections[name] for name in SECTIONS}
@@ -26,9 +26,9 @@ def effective_config(config: Config) -> dict[str, Any]:
 
 
 def _spell_out_unset(entry: dict[str, Any], inherited: dict[str, Any]) -> None:
-    """A blank would inherit what the entry has gone back on."""
+    """Writes `auto` where an entry resets an inherited key, since a blank value would inherit it again."""
     for key, value in entry.items():
-        if value is None and key not in (*NAME_KEYS, *OWN_KEYS) and inherited[key] is not None:
+        if value is None and key not in (*NAME_KEYS, *PER_MODEL_KEYS) and inherited[key] is not None:
             entry[key] = "auto"
 
 
@@ -41,7 +41,7 @@ class _Dumper(yaml.SafeDumper):
     def represent_data(self, data: Any) -> yaml.Node:
         node: yaml.Node = super().represent_data(data)
         if isinstance(node, yaml.MappingNode):
-            # A bare key with a colon in it is taken for a missing space.
+            # The config's reader takes a colon in an unquoted key for a missing space.
             for key, _ in node.value:
                 key.style = '"' if ":" in key.value else key.style
         elif isinstance(node, yaml.SequenceNode):
@@ -55,7 +55,7 @@ class _Dumper(yaml.SafeDumper):
 
 
 def _needs_quotes(text: str) -> bool:
-    """Text with invisible characters, or that template variables would read as a number or a switch."""
+    """True for text with invisible characters, or that would be read back as a number or a boolean."""
     try:
         float(text)
     except ValueError:

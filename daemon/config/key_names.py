@@ -14,19 +14,19 @@ OLD_SPELLINGS: Mapping[str, str] = {
     "embeddings.embeddings_model_dir": "embeddings.embedding_model_dir",
     "embeddings.embeddings_model_name": "embeddings.embedding_model_name",
 }
-# Where these are set beside the key that they stand for, they yield to it.
+# If both the old and the new key are set, the new one wins.
 MOVED_KEYS: Mapping[str, str] = {
     "network.reasoning_parser": "model.reasoning",
     "network.reasoning_start_token": "model.reasoning_start_token",
     "network.reasoning_end_token": "model.reasoning_end_token",
 }
-OTHER_PLACES: Mapping[str, str] = {
+SECTION_ALIASES: Mapping[str, str] = {
     "draft": "draft_model",
     "model.draft": "draft_model",
     "model.draft_model": "draft_model",
     "model.lora": "lora",
 }
-# TabbyAPI's switches that say what another key of `model` says. They are folded into that key.
+# These TabbyAPI booleans duplicate another key of `model`, and are folded into that key.
 SHORTHANDS = ("tensor_parallel", "gpu_split_auto", "force_enable_thinking")
 
 KNOWN_KEYS = (
@@ -37,7 +37,7 @@ KNOWN_KEYS = (
 )
 KNOWN_SECTIONS = tuple(dict.fromkeys(key.partition(".")[0] for key in KNOWN_KEYS))
 
-# What other servers call our keys, where spelling alone would not lead there.
+# Other servers' names for gpuloom's keys, which fuzzy matching would not find.
 _FOREIGN_NAMES: Mapping[str, str] = {
     "name": "model_name",
     "model": "model_name",
@@ -58,13 +58,13 @@ _FOREIGN_NAMES: Mapping[str, str] = {
 
 
 def nearest(word: str, candidates: Iterable[str], cutoff: float = 0.6) -> str | None:
-    # No name of ours is near a longer word, and comparing takes time in step with its length.
+    # Truncating bounds the time that the comparison takes. No key is anywhere near that long.
     matches = difflib.get_close_matches(word[:100], list(candidates), n=1, cutoff=cutoff)
     return matches[0] if matches else None
 
 
 def nearest_key(section: str | None, key: str) -> str | None:
-    """The dotted key that `key`, found in `section` or at the top of the file, was most likely meant as."""
+    """Returns the dotted key that `key` is most likely a typo of. `section` is None at the top level."""
     word = key.strip().lower().replace("-", "_")
     if word in KNOWN_KEYS:
         return word
@@ -75,7 +75,7 @@ def nearest_key(section: str | None, key: str) -> str | None:
     for dotted in KNOWN_KEYS:
         home, _, name = dotted.partition(".")
         (here if home == section else anywhere).setdefault(name, dotted)
-    # A loose likeness counts only among the section's own keys.
+    # A weak match counts only among the section's own keys.
     name_found = nearest(word, anywhere | here, cutoff=0.75) or nearest(word, here)
     return (anywhere | here)[name_found] if name_found else None
 

@@ -1,7 +1,7 @@
-"""Keys whose odd values get a warning and a sensible reading, as files that hold them have to load.
+"""Keys for which a bad value is only a warning, because older files with such values must load.
 
-A reader returns the value to validate, or None to leave the key out. If it raises ValueError, that is the
-warning, and the key is left out.
+A reader returns the value to validate, or None to drop the key. If it raises ValueError, the message becomes
+the warning and the key is dropped.
 """
 
 import os
@@ -63,22 +63,22 @@ def _read_tool_format(value: object, warn: Warn) -> object:
 
 def _read_draft_mode(value: object, warn: Warn) -> object:
     if is_word(value, "mtp"):
-        warn("mtp is read as disabled, as a model's own prediction layers are not run; write model or ngram")
+        warn("mtp is read as disabled, as multi-token prediction is not supported; write model or ngram")
         return "disabled"
     return value
 
 
-def _count_up_to(most: int | None) -> Reader:
+def _count_up_to(maximum: int | None) -> Reader:
     def read(value: object, warn: Warn) -> object:
         try:
             count = read_whole_number(value)
         except ValueError:
             return value
         if count < 1:
-            raise ValueError("write 1 or more, or `draft_mode: disabled` to guess nothing")
-        if most is not None and count > most:
-            warn(f"lowered to the limit of {most}")
-            return most
+            raise ValueError("write 1 or more, or `draft_mode: disabled` for no speculative decoding")
+        if maximum is not None and count > maximum:
+            warn(f"lowered to the limit of {maximum}")
+            return maximum
         return value
 
     return read
@@ -98,7 +98,7 @@ def _read_adapters(value: object, warn: Warn) -> object:
     if isinstance(value, str):
         value = [name for name in value.split(",") if name.strip()]
     adapters: dict[PurePosixPath, dict[str, object]] = {}
-    remarks: list[str] = []
+    warnings: list[str] = []
     for number, entry in enumerate(value if isinstance(value, list | tuple) else [value], start=1):
         fields = entry if isinstance(entry, dict) else {"name": entry}
         try:
@@ -108,22 +108,22 @@ def _read_adapters(value: object, warn: Warn) -> object:
             if PurePosixPath(name) in adapters:
                 raise ValueError("an earlier entry has the same name")
         except ValueError as error:
-            remarks.append(f"entry {number} is ignored; {error}")
+            warnings.append(f"entry {number} is ignored; {error}")
             continue
-        options, complaints = _read_adapter_options(fields)
+        options, reasons = _read_adapter_options(fields)
         adapters[PurePosixPath(name)] = {"name": name, **options}
-        remarks += (f"in entry {number}, {complaint}" for complaint in complaints)
-    for remark in remarks[:_MAX_ENTRY_WARNINGS]:
-        warn(remark)
-    if len(remarks) > _MAX_ENTRY_WARNINGS:
-        warn(f"{len(remarks) - _MAX_ENTRY_WARNINGS} further entries or keys are ignored")
+        warnings += (f"in entry {number}, {reason}" for reason in reasons)
+    for warning in warnings[:_MAX_ENTRY_WARNINGS]:
+        warn(warning)
+    if len(warnings) > _MAX_ENTRY_WARNINGS:
+        warn(f"{len(warnings) - _MAX_ENTRY_WARNINGS} further entries or keys are ignored")
     return list(adapters.values())
 
 
 def _read_adapter_options(fields: Mapping[str, object]) -> tuple[dict[str, object], list[str]]:
     readers = {"scaling": read_scaling, "active": read_switch}
     options: dict[str, object] = {}
-    complaints = []
+    reasons = []
     for key, value in fields.items():
         if key == "name" or value in (None, ""):
             continue
@@ -132,8 +132,8 @@ def _read_adapter_options(fields: Mapping[str, object]) -> tuple[dict[str, objec
                 raise ValueError("the keys are name, scaling and active")
             options[key] = readers[key](value)
         except ValueError as error:
-            complaints.append(f"{key[:40]} is ignored; {error}")
-    return options, complaints
+            reasons.append(f"{key[:40]} is ignored; {error}")
+    return options, reasons
 
 
 LENIENT_KEYS: Mapping[str, Reader] = {

@@ -1,4 +1,4 @@
-"""Loads the config. Weakest first: defaults, the file, TABBY_ variables, GPULOOM_ variables, flags."""
+"""Loads the config. In rising precedence: defaults, the file, TABBY_ variables, GPULOOM_ variables, flags."""
 
 import os
 from collections.abc import Mapping
@@ -8,11 +8,11 @@ from pathlib import Path
 from types import MappingProxyType
 
 from daemon.config.file_text import read_text
-from daemon.config.layer import Layer, report_inactive_keys
-from daemon.config.layouts import LayoutReader, ListedModel
+from daemon.config.layer import Source, report_ignored_keys
+from daemon.config.layouts import FileReader, ListedModel
 from daemon.config.models import overlay, resolve_models
-from daemon.config.overrides import OUR_PREFIX, TABBY_PREFIX, read_environment, read_flags
-from daemon.config.problems import Findings, Origin
+from daemon.config.overrides import GPULOOM_PREFIX, TABBY_PREFIX, read_environment, read_flags
+from daemon.config.problems import Origin, Problems
 from daemon.config.schema import Config, DeveloperSettings, LoggingSettings, NetworkSettings, SamplingSettings
 from daemon.config.validation import validate
 from daemon.config.yaml_tree import parse_tree
@@ -24,14 +24,13 @@ DEFAULT_FILE = Path("config.yml")
 
 @dataclass(frozen=True)
 class LoadedConfig:
-    """Every path in it is absolute."""
+    """A validated config and where it came from. All of its paths are absolute."""
 
     config: Config
-    # None when there is no file.
-    path: Path | None
+    path: Path | None  # None if there is no config file.
     folder: Path
     warnings: tuple[str, ...]
-    # Keys of the file that `config` goes without, as they could not be honoured.
+    # The file sets these keys, but `config` omits them because what they name could not be loaded.
     left_out: frozenset[str] = frozenset()
 
     @property
@@ -46,56 +45,56 @@ def load_config(
 ) -> LoadedConfig:
     """Raises ConfigError with every problem found.
 
-    `path` None means ./config.yml if it exists. `overrides` maps dotted keys to the values of flags, and None
-    stands for a flag that was not given.
+    If `path` is None, ./config.yml is read if it exists. `overrides` maps dotted keys to the values of flags,
+    with None for a flag that was not given.
     """
-    findings = Findings()
-    path = path or _default_file(findings)
-    # Links are not followed: a mounted config is often a link into a folder that is replaced at each edit.
+    problems = Problems()
+    path = path or _default_file(problems)
+    # Symlinks are not resolved: a mounted config often links into a folder that each edit replaces.
     folder = path.absolute().parent if path else Path.cwd()
-    from_file = Layer()
+    from_file = Source()
     listed: list[ListedModel] = []
     if path:
-        root = parse_tree(read_text(path), str(path), findings)
-        from_file, listed = LayoutReader(str(path), folder, findings).read(root)
-    layers = [
+        root = parse_tree(read_text(path), str(path), problems)
+        from_file, listed = FileReader(str(path), folder, problems).read(root)
+    sources = [
         from_file,
-        read_environment(environment, TABBY_PREFIX, findings),
-        read_environment(environment, OUR_PREFIX, findings),
-        read_flags(overrides, findings),
+        read_environment(environment, TABBY_PREFIX, problems),
+        read_environment(environment, GPULOOM_PREFIX, problems),
+        read_flags(overrides, problems),
     ]
 
-    for layer in layers:
-        layer.fold_moved_keys(findings)
+    for source in sources:
+        source.fold_moved_keys(problems)
     chosen = None
-    for layer in layers[1:]:
-        chosen = layer.entries.pop("model.model_name", chosen)
-    merged = Layer({key: entry for layer in layers for key, entry in layer.entries.items()})
-    report_inactive_keys(merged, [model.layer for model in listed], findings)
-    shared = reduce(overlay, (layer.model_keys() for layer in layers))
-    model, models = resolve_models(shared, listed, chosen, folder, findings)
+    for source in sources[1:]:
+        chosen = source.entries.pop("model.model_name", chosen)
+    merged = Source({key: entry for source in sources for key, entry in source.entries.items()})
+    report_ignored_keys(merged, [model.source for model in listed], problems)
+    shared = reduce(overlay, (source.model_keys() for source in sources))
+    model, models = resolve_models(shared, listed, chosen, folder, problems)
     config = Config(
-        network=validate(NetworkSettings, merged.section("network"), folder, findings),
-        logging=validate(LoggingSettings, merged.section("logging"), folder, findings),
-        hardware=validate(HardwareSettings, merged.section("hardware"), folder, findings),
-        sampling=validate(SamplingSettings, merged.section("sampling"), folder, findings),
-        limits=validate(LimitSettings, merged.section("limits"), folder, findings),
-        developer=validate(DeveloperSettings, merged.section("developer"), folder, findings),
-        embeddings=validate(EmbeddingSettings, merged.section("embeddings"), folder, findings),
+        network=validate(NetworkSettings, merged.section("network"), folder, problems),
+        logging=validate(LoggingSettings, merged.section("logging"), folder, problems),
+        hardware=validate(HardwareSettings, merged.section("hardware"), folder, problems),
+        sampling=validate(SamplingSettings, merged.section("sampling"), folder, problems),
+        limits=validate(LimitSettings, merged.section("limits"), folder, problems),
+        developer=validate(DeveloperSettings, merged.section("developer"), folder, problems),
+        embeddings=validate(EmbeddingSettings, merged.section("embeddings"), folder, problems),
         model=model,
         models=models,
     )
-    findings.raise_errors()
-    return LoadedConfig(config, path.absolute() if path else None, folder, findings.warnings)
+    problems.raise_errors()
+    return LoadedConfig(config, path.absolute() if path else None, folder, problems.warnings)
 
 
-def _default_file(findings: Findings) -> Path | None:
-    # A link that leads nowhere is a config that went missing, not a wish for the defaults.
+def _default_file(problems: Problems) -> Path | None:
+    # A dangling symlink counts, so that a config that went missing is an error instead of the defaults.
     if os.path.lexists(DEFAULT_FILE):
         return DEFAULT_FILE
     for lookalike in ("config.yaml", "config.yml.txt"):
         if os.path.lexists(lookalike):
-            findings.warn(
+            problems.warn(
                 Origin(lookalike), f"not read; rename it to {DEFAULT_FILE}, or name it with --config"
             )
     return None

@@ -1,4 +1,8 @@
-"""A model's draft and adapters: sections of their own in the file, and parts of its settings here."""
+"""Resolves `model:` and `models:` into the settings of each served model.
+
+`draft_model` and `lora` are separate sections in the file, but nested parts of `ModelSettings`. The functions
+here work on one flat set of keys that covers all three.
+"""
 
 import os
 from dataclasses import replace
@@ -6,25 +10,25 @@ from pathlib import Path
 from typing import Any
 
 from daemon.config.layer import Section
-from daemon.config.problems import Findings, Origin, Problem
+from daemon.config.problems import Origin, Problem, Problems
 from daemon.config.schema import MODEL_PARTS
 from daemon.config.validation import validate
 from loaders.folder_names import confine
 from loaders.settings import ModelSettings
 
-# A draft model and an adapter suit one model, so others do not inherit them.
-OWN_KEYS = ("draft_model_name", "loras")
+# A draft model or a LoRA adapter fits only one base model, so other models do not inherit these keys.
+PER_MODEL_KEYS = ("draft_model_name", "loras")
 FOLDER_KEYS = ("draft_model_dir", "lora_dir")
 
 _PART_OF_KEY = {key: part for part, kind in MODEL_PARTS.items() for key in kind.model_fields}
 
 
-def validate_model(section: Section, folder: Path, findings: Findings) -> ModelSettings:
+def validate_model(section: Section, folder: Path, problems: Problems) -> ModelSettings:
     def keys_in(part: str | None) -> Section:
         return {key: entry for key, entry in section.items() if _PART_OF_KEY.get(key) == part}
 
-    parts = {part: validate(kind, keys_in(part), folder, findings) for part, kind in MODEL_PARTS.items()}
-    return validate(ModelSettings, keys_in(None), folder, findings).model_copy(update=parts)
+    parts = {part: validate(kind, keys_in(part), folder, problems) for part, kind in MODEL_PARTS.items()}
+    return validate(ModelSettings, keys_in(None), folder, problems).model_copy(update=parts)
 
 
 def value_of(settings: ModelSettings, key: str) -> Any:
@@ -32,7 +36,7 @@ def value_of(settings: ModelSettings, key: str) -> Any:
 
 
 def given_values(settings: ModelSettings) -> dict[str, Any]:
-    """The keys that some source has set, with those of the parts beside the model's own."""
+    """Returns the keys that some source has set, including those of the parts."""
     return {
         key: value
         for holder in (settings, *(getattr(settings, part) for part in MODEL_PARTS))
@@ -42,7 +46,7 @@ def given_values(settings: ModelSettings) -> dict[str, Any]:
 
 
 def with_values(settings: ModelSettings, values: dict[str, Any]) -> ModelSettings:
-    """The values have to be valid already."""
+    """Returns a copy with `values` set. They are not validated."""
     update = {key: value for key, value in values.items() if key not in _PART_OF_KEY}
     for part in MODEL_PARTS:
         changes = {key: value for key, value in values.items() if _PART_OF_KEY.get(key) == part}
@@ -50,9 +54,9 @@ def with_values(settings: ModelSettings, values: dict[str, Any]) -> ModelSetting
     return settings.model_copy(update=update)
 
 
-def without_own_keys(settings: ModelSettings) -> ModelSettings:
-    """What `model:` passes on to a model that an admin loads."""
-    dropped = set(OWN_KEYS) - set(settings.use_as_default)
+def without_per_model_keys(settings: ModelSettings) -> ModelSettings:
+    """Returns the settings that a model loaded through the admin API inherits from `model:`."""
+    dropped = set(PER_MODEL_KEYS) - set(settings.use_as_default)
     parts = {}
     for part, kind in MODEL_PARTS.items():
         held = getattr(settings, part)
@@ -63,24 +67,26 @@ def without_own_keys(settings: ModelSettings) -> ModelSettings:
 
 
 def prefer_named_draft(changes: Section) -> None:
-    """A load that names a draft model means to use it, whichever mode the config has."""
+    """Turns on `draft_mode: model` if the changes name a draft model, whichever mode the config has."""
     if entry := changes.get("draft_model_name"):
         changes.setdefault("draft_mode", replace(entry, value="model", node=None))
 
 
-def stray_names(changes: Section, base: ModelSettings, configured: ModelSettings) -> dict[str, Problem]:
-    """For each of OWN_KEYS, the first name that is neither the config's nor a folder in its place.
+def find_outside_names(
+    changes: Section, base: ModelSettings, configured: ModelSettings
+) -> dict[str, Problem]:
+    """Finds, by key, a draft model or adapter that is neither in the config nor inside its configured folder.
 
     Only the config may point at other paths, or start a download.
     """
-    strays: dict[str, Problem] = {}
+    outside: dict[str, Problem] = {}
 
     def check(key: str, origin: Origin, name: object, folder_key: str) -> None:
         inside = confine(str(name))
         # Unlike Path's method, this answers False for a name that is too long or may not be read.
         if inside is None or not os.path.isdir(value_of(base, folder_key) / inside):  # noqa: PTH112
             remedy = f"name a folder that is inside {folder_key}, with no leading / and no `..`"
-            strays.setdefault(key, Problem(origin, remedy, name))
+            outside.setdefault(key, Problem(origin, remedy, name))
 
     drafts = {settings.draft_model.draft_model_name for settings in (base, configured)}
     if (entry := changes.get("draft_model_name")) and entry.value not in drafts:
@@ -90,4 +96,4 @@ def stray_names(changes: Section, base: ModelSettings, configured: ModelSettings
         for choice in entry.value:
             if choice["name"] not in adapters:
                 check("loras", entry.origin, choice["name"], "lora_dir")
-    return strays
+    return outside

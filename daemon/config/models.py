@@ -11,13 +11,13 @@ from daemon.config.layer import Entry, Section
 from daemon.config.layouts import ListedModel
 from daemon.config.model_parts import (
     FOLDER_KEYS,
-    OWN_KEYS,
+    PER_MODEL_KEYS,
     given_values,
     validate_model,
     value_of,
     with_values,
 )
-from daemon.config.problems import ConfigError, Findings, Origin, Problem
+from daemon.config.problems import ConfigError, Origin, Problem, Problems
 from daemon.config.validation import absolute_path
 from loaders.setting_types import is_word, read_switch
 from loaders.settings import ModelSettings
@@ -33,11 +33,11 @@ class _Model:
 
 
 def overlay(weaker: Section, stronger: Section) -> Section:
-    """Merges key by key, but `tensor_parallel` and `gpu_strategy` are one choice: the stronger's."""
+    """Merges key by key. `tensor_parallel` and `gpu_strategy` count as one key."""
     merged = weaker | stronger
     switch, strategy = merged.get("tensor_parallel"), merged.get("gpu_strategy")
     if switch and strategy:
-        # `tensor_parallel: false` takes back a tensor split, and leaves any other strategy alone.
+        # `tensor_parallel: false` undoes `gpu_strategy: tensor`, and leaves any other strategy alone.
         decides = _is_on(switch) or is_word(strategy.value, "tensor")
         if "gpu_strategy" in stronger and "tensor_parallel" not in stronger:
             del merged["tensor_parallel"]
@@ -47,126 +47,132 @@ def overlay(weaker: Section, stronger: Section) -> Section:
 
 
 def resolve_models(
-    shared: Section, listed: list[ListedModel], chosen: Entry | None, folder: Path, findings: Findings
+    shared: Section, listed: list[ListedModel], chosen: Entry | None, folder: Path, problems: Problems
 ) -> tuple[ModelSettings, tuple[ModelSettings, ...]]:
-    """The config's `model` and `models`. `chosen` is a model name from a flag or variable, served alone."""
-    inherited = {key: entry for key, entry in shared.items() if key not in (*NAME_KEYS, *OWN_KEYS)}
-    own = {key: shared[key] for key in OWN_KEYS if key in shared}
+    """Returns `model` and `models`. If a flag or variable names a model (`chosen`), it is served alone."""
+    inherited = {key: entry for key, entry in shared.items() if key not in (*NAME_KEYS, *PER_MODEL_KEYS)}
+    own = {key: shared[key] for key in PER_MODEL_KEYS if key in shared}
     _check_inherited_size(inherited, len(listed))
-    main = _build(shared, folder, findings)
+    main = _build(shared, folder, problems)
     entries = []
     for model in listed:
         is_only_model = len(listed) == 1 and "model_name" not in shared
-        section = overlay(inherited | (own if is_only_model else {}), model.layer.model_keys())
+        section = overlay(inherited | (own if is_only_model else {}), model.source.model_keys())
         if "model_name" not in section:
-            findings.error(model.origin, "add a model_name; names are not inherited from the model section")
-        entries.append(_build(section, folder, findings))
+            problems.error(model.origin, "add a model_name; names are not inherited from the model section")
+        entries.append(_build(section, folder, problems))
 
     served = [model for model in (main, *entries) if model.settings.model_name]
-    check_names([(model.settings, model.section) for model in served], findings)
+    check_names([(model.settings, model.section) for model in served], problems)
     if chosen is not None:
-        return _choose(chosen, served, inherited | own if served else shared, folder, findings), ()
-    _report_unused(own, main.settings, [model.settings for model in served], findings)
+        return _choose(chosen, served, inherited | own if served else shared, folder, problems), ()
+    _report_unused(own, main.settings, [model.settings for model in served], problems)
     if entries and "model_name" not in shared:
         for key in ("id", "aliases"):
             if getattr(main.settings, key):
-                findings.warn(shared[key].origin, "ignored, as names are not inherited; move it to an entry")
+                problems.warn(shared[key].origin, "ignored, as names are not inherited; move it to an entry")
     return main.settings, tuple(model.settings for model in entries)
 
 
-def revise(settings: ModelSettings, changes: Section, source: str, findings: Findings) -> ModelSettings:
-    """Lays further keys over finished settings, which came from `source`, by the rules of the file."""
+def apply_changes(
+    settings: ModelSettings, changes: Section, source: str, problems: Problems
+) -> ModelSettings:
+    """Overrides validated settings by the file's rules. `source` names their origin in error messages."""
     values = given_values(settings)
     if switch := changes.get("force_enable_thinking"):
-        # The weaker side's own switch is folded into this variable by now, and has to yield.
+        # The old value of this shorthand is already folded into the variable, so remove it from there.
         forced = dict(settings.template_vars_force)
         if _is_on(switch) or forced.get("enable_thinking") is True:
             forced.pop("enable_thinking", None)
             values["template_vars_force"] = forced
     weaker = {key: Entry(value, Origin(source, key=key), settings.model_dir) for key, value in values.items()}
-    revised = _build(overlay(weaker, changes), settings.model_dir, findings).settings
+    revised = _build(overlay(weaker, changes), settings.model_dir, problems).settings
     return with_values(
         revised, {key: value_of(settings, key) for key in ("model_name", "model_dir", *FOLDER_KEYS)}
     )
 
 
 def models_named(name: str, served: Sequence[ModelSettings]) -> list[ModelSettings]:
-    """An id or an alias names one model. Several may share a model_name."""
+    """Matches by id or alias, which are unique, or else by model_name, which several models may share."""
     by_id = [settings for settings in served if name in (settings.served_id, *settings.aliases)]
     return by_id or [settings for settings in served if name == settings.model_name]
 
 
 def _report_unused(
-    own: Section, main: ModelSettings, served: Sequence[ModelSettings], findings: Findings
+    own: Section, main: ModelSettings, served: Sequence[ModelSettings], problems: Problems
 ) -> None:
     for key, entry in own.items():
         value = value_of(main, key)
-        if value and key not in main.use_as_default and all(value_of(each, key) != value for each in served):
+        if (
+            value
+            and key not in main.use_as_default
+            and all(value_of(model, key) != value for model in served)
+        ):
             remedy = "move it to its model's entry in `models:`" if served else "set model_name"
-            findings.warn(entry.origin, f"this applies to no model; {remedy}, or name it in use_as_default")
+            problems.warn(entry.origin, f"this applies to no model; {remedy}, or name it in use_as_default")
 
 
-def _check_inherited_size(inherited: Section, heirs: int) -> None:
-    """Inheriting multiplies a value just as an alias does."""
+def _check_inherited_size(inherited: Section, num_entries: int) -> None:
+    """Inheritance copies a value as a YAML alias does, so the same limit applies."""
     for entry in inherited.values():
-        if entry.node and entry.node.size * heirs > MAX_EXPANDED_SIZE:
-            message = f"{heirs} copies of this expand past the limit of {MAX_EXPANDED_SIZE // 1024} KiB"
+        if entry.node and entry.node.size * num_entries > MAX_EXPANDED_SIZE:
+            message = f"{num_entries} copies of this expand past the limit of {MAX_EXPANDED_SIZE // 1024} KiB"
             raise ConfigError(Problem(entry.origin, f"{message}; set it only in the entries that need it"))
 
 
 def _choose(
-    chosen: Entry, served: list[_Model], defaults: Section, folder: Path, findings: Findings
+    chosen: Entry, served: list[_Model], defaults: Section, folder: Path, problems: Problems
 ) -> ModelSettings:
-    """A model of the file keeps its own settings. Any other takes those of `model:`, but not its names."""
+    """A model that the file lists keeps its settings. Any other inherits from `model:`, except for names."""
     name = str(chosen.value).strip()
     matches = models_named(name, [model.settings for model in served])
     if len(matches) > 1:
         ids = ", ".join(match.served_id for match in matches)
-        findings.error(chosen.origin, f"several models have this model_name; name one of {ids}", name)
+        problems.error(chosen.origin, f"several models have this model_name; name one of {ids}", name)
     if matches:
-        settings = _with_own_keys(matches[0], served, defaults, folder, findings)
+        settings = _with_per_model_keys(matches[0], served, defaults, folder, problems)
     else:
-        settings = _build(defaults | {"model_name": chosen}, folder, findings).settings
+        settings = _build(defaults | {"model_name": chosen}, folder, problems).settings
         if settings.model_name and _is_local_folder(settings.model_name, settings.model_dir, chosen.folder):
             location = os.path.normpath(chosen.folder / settings.model_name)
             settings = settings.model_copy(update={"model_name": location})
-        check_names([(settings, defaults | {"model_name": chosen})], findings)
+        check_names([(settings, defaults | {"model_name": chosen})], problems)
 
-    left_out = [model for model in served if not matches or model.settings is not matches[0]]
-    # Replacing the one plain model of a file is what the flag is for, and needs no word.
-    if len(served) > 1 or any(model.settings.id or model.settings.aliases for model in left_out):
-        ids = ", ".join(model.settings.served_id for model in left_out)
-        findings.warn(chosen.origin, f"only {settings.served_id} is served, and not the file's {ids}")
+    unserved = [model for model in served if not matches or model.settings is not matches[0]]
+    # Replacing the one plain model of a file is what the flag is for, so it gets no warning.
+    if len(served) > 1 or any(model.settings.id or model.settings.aliases for model in unserved):
+        ids = ", ".join(model.settings.served_id for model in unserved)
+        problems.warn(chosen.origin, f"only {settings.served_id} is served, and not the file's {ids}")
     return settings
 
 
-def _with_own_keys(
-    settings: ModelSettings, served: list[_Model], defaults: Section, folder: Path, findings: Findings
+def _with_per_model_keys(
+    settings: ModelSettings, served: list[_Model], defaults: Section, folder: Path, problems: Problems
 ) -> ModelSettings:
-    """The one model that is served takes the top-level draft and adapters, unless they are another's."""
+    """Gives the chosen model the top-level draft model and adapters, unless they belong to another model."""
     section = next(model.section for model in served if model.settings is settings)
     owned_by_main = served[0].section["model_name"].origin.key in ("model.model_name", "model_name")
     taken = {}
-    for key in OWN_KEYS:
+    for key in PER_MODEL_KEYS:
         if (entry := defaults.get(key)) is None or section.get(key) is entry or not entry.value:
             continue
         is_from_file = entry.origin.line is not None
         if key in section or (owned_by_main and is_from_file):
-            findings.warn(entry.origin, f"this applies to no model, as only {settings.served_id} is served")
+            problems.warn(entry.origin, f"this applies to no model, as only {settings.served_id} is served")
         else:
-            taken[key] = value_of(validate_model({key: entry}, folder, findings), key)
+            taken[key] = value_of(validate_model({key: entry}, folder, problems), key)
     return with_values(settings, taken)
 
 
 def _is_local_folder(name: str, model_dir: Path, working_folder: Path) -> bool:
-    """Whether a name typed in a shell is a path from the working folder, as tab completion writes it."""
+    """True if a name typed in a shell is a path from the working directory, as tab completion writes it."""
     if name.split("/")[0] in (".", ".."):
         return True
     # Unlike Path's methods, these answer False for a name that is too long or may not be read.
     return os.path.isfile(working_folder / name / "config.json") and not os.path.isdir(model_dir / name)  # noqa: PTH112, PTH113
 
 
-def _build(written: Section, folder: Path, findings: Findings) -> _Model:
+def _build(written: Section, folder: Path, problems: Problems) -> _Model:
     section = {key: entry for key, entry in written.items() if key not in SHORTHANDS}
     switches: dict[str, bool] = {}
     for key in SHORTHANDS:
@@ -174,34 +180,34 @@ def _build(written: Section, folder: Path, findings: Findings) -> _Model:
             try:
                 switches[key] = read_switch(entry.value)
             except ValueError as error:
-                findings.error(entry.origin, str(error), entry.value)
+                problems.error(entry.origin, str(error), entry.value)
 
     if switches.get("tensor_parallel"):
         switch, strategy = written["tensor_parallel"], written.get("gpu_strategy")
         if strategy and is_word(strategy.value, "replicas", "layers", "compact"):
-            message = f"this contradicts tensor_parallel: true ({switch.origin.place}); keep one of the two"
-            findings.error(strategy.origin, message, strategy.value)
+            message = f"this contradicts tensor_parallel: true ({switch.origin.location}); keep only one"
+            problems.error(strategy.origin, message, strategy.value)
         elif strategy is None or is_word(strategy.value, "auto"):
             section["gpu_strategy"] = replace(switch, value="tensor")
 
-    settings = validate_model(section, folder, findings)
+    settings = validate_model(section, folder, problems)
 
     draft = settings.draft_model
     if draft.draft_model_name and not draft.uses_model:
-        findings.warn(section["draft_model_name"].origin, "ignored, as draft_mode is not `model`")
+        problems.warn(section["draft_model_name"].origin, "ignored, as draft_mode is not `model`")
     if switches.get("gpu_split_auto") is False and not settings.gpu_split and settings.model_name:
-        findings.warn(written["gpu_split_auto"].origin, "ignored, as there is no gpu_split to use instead")
+        problems.warn(written["gpu_split_auto"].origin, "ignored, as there is no gpu_split to use instead")
     if switches.get("force_enable_thinking"):
         if "enable_thinking" in settings.template_vars_force:
             message = "template_vars_force sets enable_thinking too; keep one of the two"
-            findings.error(written["force_enable_thinking"].origin, message)
+            problems.error(written["force_enable_thinking"].origin, message)
         forced = settings.template_vars_force | {"enable_thinking": True}
         settings = settings.model_copy(update={"template_vars_force": forced})
     if settings.model_name and settings.model_name.startswith("~"):
         settings = settings.model_copy(
             update={"model_name": str(absolute_path(Path(settings.model_name), Path()))}
         )
-    check_placement(settings, section, findings)
+    check_placement(settings, section, problems)
     return _Model(settings, section)
 
 

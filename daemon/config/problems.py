@@ -1,5 +1,6 @@
-"""Errors and warnings about the config, each tied to the place that caused it."""
+"""Errors and warnings about the config, each tied to the line, variable or flag that caused it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -18,7 +19,7 @@ class Origin:
     key: str = ""
 
     @property
-    def place(self) -> str:
+    def location(self) -> str:
         return self.source if self.line is None else f"{self.source}, line {self.line}"
 
 
@@ -31,10 +32,10 @@ class Problem:
     def __str__(self) -> str:
         subject = _shorten(self.origin.key)
         if self.value is not None:
-            subject += f" is {_shorten(_spell(self.value))}"
-        text = ": ".join(part for part in (self.origin.place, subject, self.message) if part)
-        # One problem is one line of a log or terminal, whatever the user's text holds.
-        return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+            subject += f" is {_shorten(_format_value(self.value))}"
+        text = ": ".join(part for part in (self.origin.location, subject, self.message) if part)
+        # Escaping keeps each problem on one line of a log or terminal, whatever the user's text holds.
+        return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 class ConfigError(GpuloomError):
@@ -46,8 +47,8 @@ class ConfigError(GpuloomError):
         super().__init__("\n  ".join(lines))
 
 
-class Findings:
-    """Collects every problem of one load, so that a person can mend them all in one edit.
+class Problems:
+    """Collects every problem of one load, so that the user can fix them all in one edit.
 
     An inherited value is checked once for each model, but is reported once.
     """
@@ -76,14 +77,14 @@ class Findings:
 
 
 def _in_reading_order(problems: Sequence[Problem]) -> tuple[Problem, ...]:
-    return tuple(sorted(problems, key=lambda each: (each.origin.line is None, each.origin.line or 0)))
+    return tuple(sorted(problems, key=lambda problem: problem.origin.line or math.inf))
 
 
-def _spell(value: object) -> str:
+def _format_value(value: object) -> str:
     if isinstance(value, list | tuple):
-        return f"[{', '.join(_spell(item) for item in value)}]"
+        return f"[{', '.join(_format_value(item) for item in value)}]"
     if isinstance(value, dict):
-        # Only the keys: a misplaced block may hold secrets.
+        # Only the keys are shown, because a misplaced block may hold secrets.
         return f"{{{', '.join(f'{key}: ...' for key in value)}}}"
     return "blank" if value is None or value == "" else str(value)
 

@@ -1,4 +1,4 @@
-"""The whole config, in today's layout. Each description is also the key's entry in the manual."""
+"""The config's schema. Each description is also the key's entry in the manual and in the sample file."""
 
 import ipaddress
 import re
@@ -24,30 +24,30 @@ _ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[0-9
 
 class NetworkSettings(Settings):
     host: Text = Field(
-        default="127.0.0.1", description="The address to listen on. `0.0.0.0` lets other machines in."
+        default="127.0.0.1", description="The address to listen on. `0.0.0.0` accepts other machines."
     )
     port: WholeNumber = Field(default=5000, ge=0, le=65535, description="The port to listen on.")
     disable_auth: Switch = Field(
-        default=False, description="Ask for no key: whoever reaches the port is an admin."
+        default=False, description="Turn off API keys. Anyone who can reach the port is then an admin."
     )
     allowed_origins: Names = Field(
         default=(),
-        description="With `disable_auth`, the web pages that may call, such as `http://localhost:8000`. "
-        "`*` makes every page on the web an admin.",
+        description="With `disable_auth`, the CORS origins that may call the API, such as "
+        "`http://localhost:8000`. `*` makes every web page an admin.",
     )
     api_tokens_file: Location = Field(
         default=Path("api_tokens.yml"),
         description="The file of API and admin keys. It is created if it is missing.",
     )
     sse_ping_interval: Seconds = Field(
-        default=15.0, description="Seconds between keep-alive comments in a silent stream. 0 sends none."
+        default=15.0, description="Seconds between keep-alive comments in an idle stream. 0 sends none."
     )
     api_servers: tuple[Literal["oai", "kobold"], ...] = Field(
         default=("oai",), description="Add `kobold` for KoboldAI's routes. OpenAI's are always served."
     )
     send_tracebacks: Switch = Field(
         default=False,
-        description="Put the traceback of an unexpected failure in its reply, as `error.trace`.",
+        description="Include the traceback of an internal error in the response, as `error.trace`.",
     )
 
     @field_validator("api_servers", mode="before")
@@ -70,7 +70,7 @@ class NetworkSettings(Settings):
 
     @field_validator("allowed_origins")
     @classmethod
-    def _as_browsers_spell_them(cls, origins: tuple[str, ...]) -> tuple[str, ...]:
+    def _normalize_origins(cls, origins: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(origin if origin == "*" else _read_origin(origin) for origin in origins)
 
 
@@ -79,8 +79,8 @@ def _read_origin(text: str) -> str:
     if match is None:
         raise ValueError("write each as a scheme, a host and perhaps a port, such as http://localhost:8000")
     scheme, host, port = match.groups(default="")
-    is_usual_port = (scheme, port) in (("http", ":80"), ("https", ":443"))
-    return f"{scheme}://{host}{'' if is_usual_port else port}"
+    is_default_port = (scheme, port) in (("http", ":80"), ("https", ":443"))
+    return f"{scheme}://{host}{'' if is_default_port else port}"
 
 
 class LoggingSettings(Settings):
@@ -90,13 +90,13 @@ class LoggingSettings(Settings):
     )
     log_requests: Switch = Field(default=False, description="Log each HTTP request.")
     log_chat_completion_requests: Switch = Field(
-        default=False, description="Log the body of each chat request as it came, refused or not."
+        default=False, description="Log the raw body of each chat request, even if it is rejected."
     )
 
 
 class DeveloperSettings(Settings):
     disable_request_streaming: Switch = Field(
-        default=False, description="Answer completions and chats whole, even with `stream: true`."
+        default=False, description="Never stream completions or chats, even with `stream: true`."
     )
     realtime_process_priority: Switch = Field(
         default=False,
@@ -106,7 +106,7 @@ class DeveloperSettings(Settings):
 
 class SamplingSettings(Settings):
     override_preset: Text | None = Field(
-        default=None, description="A sampler preset by name, from `sampler_overrides/` beside the config."
+        default=None, description="The name of a sampler preset in `sampler_overrides/` beside the config."
     )
 
 
@@ -119,7 +119,7 @@ class Config(Settings):
     developer: DeveloperSettings = DeveloperSettings()
     embeddings: EmbeddingSettings = EmbeddingSettings()
     model: ModelSettings = ModelSettings()
-    # Complete: each entry already holds what it inherits from `model`.
+    # Each entry already holds what it inherits from `model`.
     models: tuple[ModelSettings, ...] = ()
 
     @property
@@ -131,7 +131,7 @@ class Config(Settings):
         return bool(self.models)
 
 
-# Sections of the file that are held inside a model's settings. No two of them and `model` share a key's name.
+# These sections of the file are nested in a model's settings. Key names are unique across them and `model`.
 MODEL_PARTS: Mapping[str, type[Settings]] = {"draft_model": DraftSettings, "lora": LoraSettings}
 
 SECTIONS: Mapping[str, type[Settings]] = {

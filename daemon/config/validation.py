@@ -1,4 +1,4 @@
-"""Runs pydantic over one section, and turns its errors into ours: line, key, value and remedy."""
+"""Validates a section with pydantic, and checks for values that contradict one another on any machine."""
 
 import math
 import re
@@ -11,7 +11,7 @@ from pydantic_core import ErrorDetails
 
 from daemon.config.key_names import nearest
 from daemon.config.layer import Entry, Section
-from daemon.config.problems import Findings, Origin
+from daemon.config.problems import Origin, Problems
 from daemon.config.yaml_tree import Node
 from loaders.settings import Settings, VirtualGpu
 
@@ -27,16 +27,16 @@ _REMEDIES = {
     "model_type": "write keys and values, as in {{device: cpu, memory_gib: 1}}",
     "missing": "this key is required",
 }
-_TRUTH_WORDS = {"true": True, "false": False}
-_DOUBTFUL_TRUTH_WORDS = {"yes": True, "on": True, "no": False, "off": False}
+_BOOLEANS = {"true": True, "false": False}
+_AMBIGUOUS_BOOLEANS = {"yes": True, "on": True, "no": False, "off": False}
 
 
-def validate(kind: type[SettingsT], section: Section, folder: Path, findings: Findings) -> SettingsT:
-    """Bad values go to `findings` and their defaults stand in, so that later checks can still run."""
+def validate(kind: type[SettingsT], section: Section, folder: Path, problems: Problems) -> SettingsT:
+    """Records each bad value in `problems` and uses its default, so that later checks can still run."""
     values: dict[str, object] = {}
     for key, entry in section.items():
         if get_origin(kind.model_fields[key].annotation) is dict and entry.node is not None:
-            values[key] = _free_form(entry.node, entry.origin, findings)
+            values[key] = _infer_types(entry.node, entry.origin, problems)
         else:
             values[key] = entry.value
     try:
@@ -44,7 +44,7 @@ def validate(kind: type[SettingsT], section: Section, folder: Path, findings: Fi
     except ValidationError as error:
         for detail in error.errors():
             key = str(detail["loc"][0])
-            _report(detail, section[key], findings)
+            _report(detail, section[key], problems)
             values.pop(key, None)
         settings = kind.model_validate(values)
     paths = {
@@ -63,7 +63,7 @@ def absolute_path(path: Path, folder: Path) -> Path:
         return folder / path
 
 
-def _report(detail: ErrorDetails, entry: Entry, findings: Findings) -> None:
+def _report(detail: ErrorDetails, entry: Entry, problems: Problems) -> None:
     origin, node = entry.origin, entry.node
     for step in detail["loc"][1:]:
         if node and isinstance(node.value, list) and isinstance(step, int):
@@ -76,35 +76,35 @@ def _report(detail: ErrorDetails, entry: Entry, findings: Findings) -> None:
     kind, context = detail["type"], detail.get("ctx", {})
     if kind == "extra_forbidden":
         meant = nearest(str(detail["loc"][-1]).lower(), VirtualGpu.model_fields, cutoff=0)
-        findings.error(origin, f"unknown key; did you mean {meant}?")
+        problems.error(origin, f"unknown key; did you mean {meant}?")
         return
     remedy = str(context["error"]) if kind == "value_error" else detail["msg"]
     if kind in _REMEDIES:
         remedy = _REMEDIES[kind].format(**context).replace("'", "")
-    # The value as it was written, where pydantic has it as far as it got converted.
+    # Prefer the value as it was written, because pydantic's input may already be partly converted.
     value = entry.value if len(detail["loc"]) == 1 else detail["input"]
-    findings.error(origin, remedy, None if kind == "missing" else "" if value is None else value)
+    problems.error(origin, remedy, None if kind == "missing" else "" if value is None else value)
 
 
-def _free_form(node: Node, origin: Origin, findings: Findings) -> object:
+def _infer_types(node: Node, origin: Origin, problems: Problems) -> object:
     """Template variables have no schema, so here the spelling gives the type, much as in JSON."""
     origin = replace(origin, line=origin.line and node.line)
     if isinstance(node.value, list):
-        return [_free_form(item, origin, findings) for item in node.value]
+        return [_infer_types(item, origin, problems) for item in node.value]
     if isinstance(node.value, dict):
         return {
-            key: _free_form(item, replace(origin, key=f"{origin.key}.{key}"[:200]), findings)
+            key: _infer_types(item, replace(origin, key=f"{origin.key}.{key}"[:200]), problems)
             for key, item in node.value.items()
         }
     if node.value is None or node.quoted:
         return node.value
     word = node.value.lower()
-    if word in _TRUTH_WORDS:
-        return _TRUTH_WORDS[word]
-    if word in _DOUBTFUL_TRUTH_WORDS:
+    if word in _BOOLEANS:
+        return _BOOLEANS[word]
+    if word in _AMBIGUOUS_BOOLEANS:
         # As text, `no` would count as true in a template; but it may be meant as text, such as a language.
-        truth = _DOUBTFUL_TRUTH_WORDS[word]
-        findings.warn(origin, f"{node.value} is read as {str(truth).lower()}; quote it if you mean the word")
+        truth = _AMBIGUOUS_BOOLEANS[word]
+        problems.warn(origin, f"{node.value} is read as {str(truth).lower()}; quote it if you mean the word")
         return truth
     if re.fullmatch(r"[-+]?(0|[1-9][0-9]{0,99})", word):
         return int(word)

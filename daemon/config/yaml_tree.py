@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 import yaml
 
-from daemon.config.problems import ConfigError, Findings, Origin, Problem
+from daemon.config.problems import ConfigError, Origin, Problem, Problems
 from loaders.saved_text import FileText
 from loaders.setting_types import read_whole_number
 from loaders.yaml_file import TAG_PREFIX, YamlFileError, YamlLimits, is_null, line_of, parse_yaml
@@ -40,7 +40,7 @@ class Node:
         return self.value
 
 
-def parse_tree(file: FileText, source: str, findings: Findings) -> Node:
+def parse_tree(file: FileText, source: str, problems: Problems) -> Node:
     """Raises ConfigError if the text is not YAML. A duplicate key is only recorded, and the first is kept."""
     limits = YamlLimits(
         # Code that walks the tree recurses, and Python allows about a thousand frames.
@@ -55,7 +55,7 @@ def parse_tree(file: FileText, source: str, findings: Findings) -> Node:
     except YamlFileError as error:
         message = f"{error.problem} ({error.detail})" if error.detail else error.problem
         raise ConfigError(Problem(Origin(source, error.line), message)) from None
-    return _TreeBuilder(source, findings).build(root, "") if root else Node(None, 1)
+    return _TreeBuilder(source, problems).build(root, "") if root else Node(None, 1)
 
 
 def _read_limit(variable: str, default: int, maximum: int) -> int:
@@ -66,9 +66,9 @@ def _read_limit(variable: str, default: int, maximum: int) -> int:
 
 
 class _TreeBuilder:
-    def __init__(self, source: str, findings: Findings) -> None:
+    def __init__(self, source: str, problems: Problems) -> None:
         self._source = source
-        self._findings = findings
+        self._problems = problems
         self._built: dict[yaml.Node, Node] = {}  # An aliased node is converted only once.
 
     def build(self, node: yaml.Node, path: str) -> Node:
@@ -113,7 +113,7 @@ class _TreeBuilder:
                         merged.setdefault(name, item)
             elif first := pairs.get(key.value):
                 message = f"this key is also on line {first.line}; keep one of the two"
-                self._findings.error(Origin(self._source, key.line, key_path), message)
+                self._problems.error(Origin(self._source, key.line, key_path), message)
             else:
                 pairs[key.value] = value
         return Node(merged | pairs, line_of(node), size=size)

@@ -1,1 +1,1 @@
-"""What the commands that face a person share: safe text, and a plain client of a running daemon."""
+"""What the commands share: the HTTP client, the server's address, and output to a terminal."""

@@ -1,4 +1,4 @@
-"""A download's progress on standard error: a bar on a terminal, and a line now and then in a log."""
+"""Shows a download's progress on standard error: as a bar on a terminal, or else as occasional lines."""
 
 import math
 import sys
@@ -34,7 +34,7 @@ def progress_display() -> Iterator[Callable[[int, int | None], None]]:
         nonlocal last_s
         if done_bytes == total_bytes or (done_bytes and time.monotonic() - last_s > _LINE_INTERVAL_S):
             last_s = time.monotonic()
-            share = f" of {size(total_bytes)} ({done_bytes / total_bytes:.0%})" if total_bytes else ""
-            show(f"{size(done_bytes)}{share}", sys.stderr)
+            of_total = f" of {size(total_bytes)} ({done_bytes / total_bytes:.0%})" if total_bytes else ""
+            show(f"{size(done_bytes)}{of_total}", sys.stderr)
 
     yield print_line

@@ -1,4 +1,7 @@
-"""The part of /v1/status that the commands read. A field with a default may be missing or unknown."""
+"""The fields of /v1/status that the commands read, and their rendering by `gpuloom status`.
+
+Field names are the reply's JSON keys. A field with a default may be absent from the reply.
+"""
 
 import msgspec
 
@@ -54,7 +57,7 @@ class Model(msgspec.Struct):
     bottleneck: Verdict | None = None
 
 
-class Card(msgspec.Struct):
+class DeviceStatus(msgspec.Struct):
     index: int
     name: str
     total_bytes: int
@@ -72,8 +75,8 @@ class Status(msgspec.Struct):
     config: ConfigState
     models: list[Model]
     embedding: Model | None = None
-    devices: list[Card] = []
+    devices: list[DeviceStatus] = []
 
     @property
-    def every_model(self) -> list[Model]:
+    def all_models(self) -> list[Model]:
         return [*self.models, self.embedding] if self.embedding else self.models

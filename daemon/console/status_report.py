@@ -4,23 +4,24 @@ from collections.abc import Iterator
 
 from msgspec.structs import astuple
 
-from daemon.console.status import Card, Model, Status, Totals
+from daemon.console.status import DeviceStatus, Model, Status, Totals
 from daemon.console.text import one_line
 from loaders.planning.phrases import counted, numbered_devices, size
 
 
-def draw_status(status: Status, earlier: Status | None, elapsed_s: float) -> str:
+def format_status(status: Status, earlier: Status | None, elapsed_s: float) -> str:
+    """Rates are computed from the counters' growth since `earlier`."""
     totals = {model.id: model.totals for model in earlier.models} if earlier else {}
     sections = [
-        list(_draw_config(status)),
-        *(list(_draw_model(model, totals.get(model.id), elapsed_s)) for model in status.every_model),
-        [] if status.every_model else ["No model is configured or loaded."],
-        [_draw_card(card) for card in status.devices],
+        list(_format_config(status)),
+        *(list(_format_model(model, totals.get(model.id), elapsed_s)) for model in status.all_models),
+        [] if status.all_models else ["No model is configured or loaded."],
+        [_format_device(device) for device in status.devices],
     ]
     return "\n\n".join("\n".join(map(one_line, lines)) for lines in sections if lines)
 
 
-def _draw_config(status: Status) -> Iterator[str]:
+def _format_config(status: Status) -> Iterator[str]:
     if status.config.error:
         yield "The config file was refused, and the last good one runs:"
         yield from (f"  {line}" for line in status.config.error.splitlines())
@@ -28,7 +29,7 @@ def _draw_config(status: Status) -> Iterator[str]:
         yield f"A restart is needed for {', '.join(status.config.restart_needed)}."
 
 
-def _draw_model(model: Model, earlier: Totals | None, elapsed_s: float) -> Iterator[str]:
+def _format_model(model: Model, earlier: Totals | None, elapsed_s: float) -> Iterator[str]:
     facts = [model.state]
     if model.state == "loading":
         facts += [] if model.loaded_share is None else [f"{model.loaded_share:.0%}"]
@@ -38,34 +39,33 @@ def _draw_model(model: Model, earlier: Totals | None, elapsed_s: float) -> Itera
     yield f"{model.id}: {', '.join(facts)}"
     rows = [("error", line) for line in (model.error or "").splitlines()]
     if replicas := model.replicas:
-        waiting = model.held_requests + sum(each.waiting for each in replicas)
-        used, whole = (
-            sum(each.used_cache_tokens for each in replicas),
-            sum(each.cache_tokens for each in replicas),
-        )
-        rows.append(("requests", f"{sum(each.running for each in replicas):,} running, {waiting:,} waiting"))
-        rows += [("cache", f"{used:,} of {whole:,} tokens in use")] if whole else []
-        if restarts := sum(each.restarts for each in replicas):
+        running = sum(replica.running for replica in replicas)
+        waiting = model.held_requests + sum(replica.waiting for replica in replicas)
+        rows.append(("requests", f"{running:,} running, {waiting:,} waiting"))
+        if capacity := sum(replica.cache_tokens for replica in replicas):
+            used = sum(replica.used_cache_tokens for replica in replicas)
+            rows.append(("KV cache", f"{used:,} of {capacity:,} tokens in use"))
+        if restarts := sum(replica.restarts for replica in replicas):
             rows.append(("restarts", f"{restarts:,}"))
-        if routes := sorted({each.route for each in replicas if each.route}):
+        if routes := sorted({replica.route for replica in replicas if replica.route}):
             rows.append(("route", ", ".join(routes)))
         if model.totals:
-            rows += _draw_speed(model.totals, earlier, elapsed_s)
+            rows += _format_speed(model.totals, earlier, elapsed_s)
     if verdict := model.bottleneck:
         rows += [("verdict", verdict.cause), ("evidence", verdict.evidence), ("advice", verdict.advice)]
     yield from (f"  {label:<11}{text}" for label, text in rows)
 
 
-def _draw_speed(now: Totals, earlier: Totals | None, elapsed_s: float) -> Iterator[tuple[str, str]]:
-    yield "so far", f"{counted(now.generated_tokens, 'token')} written, {now.prompt_tokens:,} read"
+def _format_speed(now: Totals, earlier: Totals | None, elapsed_s: float) -> Iterator[tuple[str, str]]:
+    yield "so far", f"{counted(now.generated_tokens, 'token')} generated, {now.prompt_tokens:,} prefilled"
     if earlier is None:
         return
     growth = [after - before for after, before in zip(astuple(now), astuple(earlier), strict=True)]
-    if min(growth) < 0:  # the daemon was restarted
+    if min(growth) < 0:  # The daemon was restarted.
         return
     new = Totals(*growth)
-    written, read = new.generated_tokens / elapsed_s, new.prompt_tokens / elapsed_s
-    yield "throughput", f"{written:,.0f} tokens/s written, {read:,.0f} read"
+    generated, prefilled = new.generated_tokens / elapsed_s, new.prompt_tokens / elapsed_s
+    yield "throughput", f"{generated:,.0f} tokens/s generated, {prefilled:,.0f} prefilled"
     means = [
         f"{1000 * sum_s / count:,.1f} ms {what}"
         for sum_s, count, what in (
@@ -78,8 +78,8 @@ def _draw_speed(now: Totals, earlier: Totals | None, elapsed_s: float) -> Iterat
         yield "latency", ", ".join(means)
 
 
-def _draw_card(card: Card) -> str:
-    facts = [f"{size(card.planned_bytes)} planned of {size(card.total_bytes)}"]
-    facts += [] if card.used_bytes is None else [f"{size(card.used_bytes)} in use"]
-    facts += [] if card.utilization is None else [f"{card.utilization:.0%} busy"]
-    return f"device {card.index} ({card.name}): {', '.join(facts)}"
+def _format_device(device: DeviceStatus) -> str:
+    facts = [f"{size(device.planned_bytes)} planned of {size(device.total_bytes)}"]
+    facts += [] if device.used_bytes is None else [f"{size(device.used_bytes)} in use"]
+    facts += [] if device.utilization is None else [f"{device.utilization:.0%} busy"]
+    return f"device {device.index} ({device.name}): {', '.join(facts)}"

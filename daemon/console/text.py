@@ -1,22 +1,27 @@
-"""Text from models, folders and servers, made harmless to a terminal."""
+"""Prints untrusted text, such as a model's output or a folder's name, without terminal control codes."""
 
 import re
 from typing import TextIO
 
-# Control codes but for tab and newline, line separators, overrides of direction, and lone surrogates.
+# Control codes other than tab and newline, line separators, bidirectional overrides, and lone surrogates.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def plain(text: str) -> str:
-    """Each character is judged alone, so a sequence that is split between two pieces is harmless too."""
+def escape_controls(text: str) -> str:
+    """Works on single characters, so an escape sequence split between two stream chunks is caught too."""
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r", ""))
 
 
 def one_line(text: str) -> str:
-    """For a name, which must not pass for a line of ours."""
+    """Escapes line breaks and tabs, so that a name cannot pose as a separate line of output."""
     return text.replace("\n", "\\n").replace("\r", "\\r").replace("\t", "\\t")
 
 
 def show(text: str, stream: TextIO, end: str = "\n") -> None:
     encoding = stream.encoding or "utf-8"
-    print(plain(text).encode(encoding, "backslashreplace").decode(encoding), end=end, file=stream, flush=True)
+    print(
+        escape_controls(text).encode(encoding, "backslashreplace").decode(encoding),
+        end=end,
+        file=stream,
+        flush=True,
+    )

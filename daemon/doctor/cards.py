@@ -1,4 +1,4 @@
-"""The driver, the cards, who holds their memory, and how they are wired."""
+"""Checks the driver, the GPUs, the processes that hold their memory, and their topology."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -14,15 +14,17 @@ from loaders.devices.inventory import read_inventory
 from loaders.planning.phrases import numbered_devices, size
 from loaders.settings import HardwareSettings
 
-_NOTABLE_SHARE = 0.1  # of a card; the driver and a desktop take less
+_NOTABLE_FRACTION = 0.1  # The driver and a desktop use less of a card's memory than this.
 
 
-def check_cards(hardware: HardwareSettings, own_workers: Sequence[Worker]) -> Iterator[Finding | Inventory]:
+def check_devices(
+    hardware: HardwareSettings, daemon_workers: Sequence[Worker]
+) -> Iterator[Finding | Inventory]:
     physical: list[Device] = []
 
     def free_bytes(device: Device) -> int:
         physical.append(device)
-        return min(device.total_bytes, device.free_bytes + _own_bytes(device, hardware, own_workers))
+        return min(device.total_bytes, device.free_bytes + _daemon_bytes(device, hardware, daemon_workers))
 
     try:
         devices = read_inventory(hardware, free_bytes=free_bytes)
@@ -35,7 +37,7 @@ def check_cards(hardware: HardwareSettings, own_workers: Sequence[Worker]) -> It
         try:
             yield Finding("driver", "ok", _describe_driver())
             for card in physical:
-                yield _describe_card(card, _own_bytes(card, hardware, own_workers), own_workers)
+                yield _describe_card(card, _daemon_bytes(card, hardware, daemon_workers), daemon_workers)
         finally:
             pynvml.nvmlShutdown()
     elif devices[0].virtual:
@@ -52,12 +54,12 @@ def check_cards(hardware: HardwareSettings, own_workers: Sequence[Worker]) -> It
         yield Finding("topology", "ok", _describe_topology(devices))
 
 
-def _own_bytes(device: Device, hardware: HardwareSettings, workers: Sequence[Worker]) -> int:
-    """Where the driver does not list processes, a worker is taken to hold what was planned for it."""
-    pieces = [
-        place for place, gpu in enumerate(hardware.virtual_gpus) if gpu.device == f"cuda:{device.index}"
+def _daemon_bytes(device: Device, hardware: HardwareSettings, workers: Sequence[Worker]) -> int:
+    """Returns the daemon's memory on a card. Planned bytes stand in if the driver lists no processes."""
+    slices = [
+        index for index, gpu in enumerate(hardware.virtual_gpus) if gpu.device == f"cuda:{device.index}"
     ]
-    indices = pieces if hardware.virtual_gpus else [device.index]
+    indices = slices if hardware.virtual_gpus else [device.index]
     return sum(
         worker.memory_bytes or worker.planned_bytes
         for worker in workers
@@ -77,10 +79,10 @@ def _describe_memory(device: Device) -> str:
     return f"{device.label}: {size(device.free_bytes)} free of {size(device.total_bytes)}."
 
 
-def _describe_card(card: Device, own_bytes: int, own_workers: Sequence[Worker]) -> Finding:
+def _describe_card(card: Device, daemon_bytes: int, daemon_workers: Sequence[Worker]) -> Finding:
     lines = [_describe_memory(card)]
-    if own_bytes:
-        lines.append(f"{size(own_bytes)}: this config's daemon")
+    if daemon_bytes:
+        lines.append(f"{size(daemon_bytes)}: this config's daemon")
     with suppress(pynvml.NVMLError):
         handle = pynvml.nvmlDeviceGetHandleByUUID(card.uuid)
         held: dict[int, int | None] = {}
@@ -94,10 +96,10 @@ def _describe_card(card: Device, own_bytes: int, own_workers: Sequence[Worker]) 
         lines += [
             f"{size(held_bytes) if held_bytes else 'an unknown amount'}: {_process_name(pid)}"
             for pid, held_bytes in held.items()
-            if pid not in {worker.pid for worker in own_workers}
+            if pid not in {worker.pid for worker in daemon_workers}
         ]
-    others_bytes = card.total_bytes - card.free_bytes - own_bytes
-    if others_bytes < _NOTABLE_SHARE * card.total_bytes:
+    others_bytes = card.total_bytes - card.free_bytes - daemon_bytes
+    if others_bytes < _NOTABLE_FRACTION * card.total_bytes:
         return Finding("cards", "ok", "\n".join(lines))
     lines[0] += f" Other programs hold {size(others_bytes)}."
     remedy = "Stop them for a larger cache, or keep off the card with model.gpus."
@@ -119,11 +121,9 @@ def _describe_topology(devices: Sequence[Device]) -> str:
         members = [device for device in devices if device.nvlink_group == group]
         rate = min(device.nvlink_bytes_per_s for device in members)
         lines.append(
-            f"NVLink joins {numbered_devices(each.index for each in members)}: about {rate / 1e9:.0f} GB/s."
+            f"NVLink joins {numbered_devices(gpu.index for gpu in members)}: about {rate / 1e9:.0f} GB/s."
         )
     for rate in sorted({device.link_bytes_per_s for device in devices}, reverse=True):
         indices = [device.index for device in devices if device.link_bytes_per_s == rate]
-        lines.append(
-            f"Over PCIe, the plan reckons with {rate / 1e9:.1f} GB/s for {numbered_devices(indices)}."
-        )
+        lines.append(f"Over PCIe, the planner assumes {rate / 1e9:.1f} GB/s for {numbered_devices(indices)}.")
     return "\n".join(lines)

@@ -22,46 +22,46 @@ _EXIT_TIMEOUT_S = 2  # a process that is stuck in a driver outlives even SIGKILL
 
 
 @dataclass(frozen=True)
-class Broken:
-    """In place of a child's remaining replies."""
+class ChildFailure:
+    """In index of a child's remaining replies."""
 
     problem: str
     stalled: bool = False
 
 
 def run_children(
-    module: str, orders: Sequence[tuple[msgspec.Struct, Mapping[str, str]]], replies: Any, timeout_s: float
+    module: str, requests: Sequence[tuple[msgspec.Struct, Mapping[str, str]]], replies: Any, timeout_s: float
 ) -> Generator[tuple[int, Any], None, None]:
-    """One child for each order and environment. Yields its place with each reply, each within `timeout_s`."""
+    """Starts a child for each request, and yields (its index, reply). Replies are due within `timeout_s`."""
     with ExitStack() as stack:
         selector = stack.enter_context(selectors.DefaultSelector())
-        for place, (order, environment) in enumerate(orders):
+        for index, (request, environment) in enumerate(requests):
             ours, theirs = map(stack.enter_context, socket.socketpair())
             try:
                 process = _start(module, environment, theirs)
                 stack.callback(_end, process)
                 ours.settimeout(timeout_s)
-                ours.sendall(frame(order))
+                ours.sendall(frame(request))
             except OSError as error:
-                yield place, Broken(f"its process did not start ({error})")
+                yield index, ChildFailure(f"its process did not start ({error})")
                 continue
             theirs.close()
             unframer: Unframer[Any] = Unframer(replies | Done | Failed | Heartbeat)
-            selector.register(ours, selectors.EVENT_READ, (place, ours, process, unframer))
+            selector.register(ours, selectors.EVENT_READ, (index, ours, process, unframer))
 
         deadline_s = time.monotonic() + timeout_s
         while selector.get_map() and time.monotonic() < deadline_s:
             for key, _ in selector.select(deadline_s - time.monotonic()):
-                place, ours, process, unframer = key.data
+                index, ours, process, unframer = key.data
                 for reply in _read(ours, process, unframer):
                     if not isinstance(reply, Done):
-                        yield place, reply
+                        yield index, reply
                     deadline_s = time.monotonic() + timeout_s
-                    if isinstance(reply, Done | Broken):
+                    if isinstance(reply, Done | ChildFailure):
                         selector.unregister(ours)
                         break
         for key in list(selector.get_map().values()):
-            yield key.data[0], Broken(f"no answer came in {timeout_s:g} s", stalled=True)
+            yield key.data[0], ChildFailure(f"no answer came in {timeout_s:g} s", stalled=True)
 
 
 def _start(
@@ -86,10 +86,10 @@ def _read(
         if data := connection.recv(2**20):
             # A heartbeat goes on while the work is stuck, so it earns no time.
             news = (each for each in unframer.feed(data) if not isinstance(each, Heartbeat))
-            return [Broken(each.reason) if isinstance(each, Failed) else each for each in news]
+            return [ChildFailure(each.reason) if isinstance(each, Failed) else each for each in news]
     with suppress(subprocess.TimeoutExpired):
         process.wait(_EXIT_TIMEOUT_S)
-    return [Broken(f"its process ended with status {process.returncode}")]
+    return [ChildFailure(f"its process ended with status {process.returncode}")]
 
 
 def _end(process: "subprocess.Popen[bytes]") -> None:

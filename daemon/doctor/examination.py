@@ -1,4 +1,4 @@
-"""The checks in their order. Each goes on with what the earlier ones could find out."""
+"""Runs the checks in order. Each uses whatever the earlier ones were able to find out."""
 
 import os
 from collections.abc import Generator, Iterator
@@ -8,19 +8,19 @@ from typing import TypeVar
 from backends.workers.environment import worker_environment
 from daemon.config.load import load_config
 from daemon.console.status import Status
-from daemon.doctor.children import Broken, run_children
+from daemon.doctor.children import ChildFailure, run_children
 from daemon.doctor.findings import Finding, from_error
 from daemon.doctor.links import check_links
 from daemon.doctor.messages import (
-    CheckCards,
+    CheckDevices,
     CheckModels,
     CheckPort,
     Found,
+    HostCheck,
     Inventory,
-    Layout,
-    Order,
-    OwnDaemon,
+    PlannedDevices,
     Reply,
+    RunningDaemon,
 )
 from daemon.doctor.software import STALL_REMEDY, check_shared_memory, check_torch, check_triton
 from loaders.devices.device import Device
@@ -28,19 +28,19 @@ from loaders.errors import GpuloomError
 from loaders.planning.memory import GIB
 from loaders.planning.phrases import numbered_devices
 
-Result = TypeVar("Result", OwnDaemon, Inventory, Layout)
+Result = TypeVar("Result", RunningDaemon, Inventory, PlannedDevices)
 
 _HOST = Device(index=0, kind="cpu", name="CPU", total_bytes=0, free_bytes=0)
-_ROOM_TO_OPEN_BYTES = 2 * GIB  # for a CUDA context, NCCL and the test data
+_MIN_FREE_BYTES = 2 * GIB  # Enough for a CUDA context, NCCL and the test data.
 _PORT_REMEDY = "Check that network.host resolves, and stop whatever holds the port."
 _DISK_REMEDY = "Check the disk or mount that holds the models. On a slow one, raise --timeout."
 
 
-def examine(config_file: Path | None, timeout_s: float) -> Iterator[Finding]:
+def run_checks(config_file: Path | None, timeout_s: float) -> Iterator[Finding]:
     try:
         loaded = load_config(config_file)
     except GpuloomError as error:
-        yield from_error("config", str(error), "Mend that, and run this again for the other checks.")
+        yield from_error("config", str(error), "Fix that, and run this again for the other checks.")
         return
     path = str(loaded.path) if loaded.path else None
     yield Finding(
@@ -50,64 +50,64 @@ def examine(config_file: Path | None, timeout_s: float) -> Iterator[Finding]:
         Finding("config", "warning", text, "Edit or remove that setting.") for text in loaded.warnings
     )
 
-    own = yield from _ask("port", CheckPort(path), OwnDaemon, _PORT_REMEDY, timeout_s)
-    workers = [worker for model in own.status.every_model for worker in model.workers] if own else []
-    inventory = yield from _ask("driver", CheckCards(path, workers), Inventory, STALL_REMEDY, timeout_s)
+    daemon = yield from _run_in_child("port", CheckPort(path), RunningDaemon, _PORT_REMEDY, timeout_s)
+    workers = [worker for model in daemon.status.all_models for worker in model.workers] if daemon else []
+    inventory = yield from _run_in_child(
+        "driver", CheckDevices(path, workers), Inventory, STALL_REMEDY, timeout_s
+    )
     devices = inventory.devices if inventory else []
     may_download = os.environ.get("HF_HUB_OFFLINE", "").upper() not in ("1", "ON", "YES", "TRUE")
-    layout = yield from _ask(
-        "models", CheckModels(path, devices, may_download), Layout, _DISK_REMEDY, timeout_s
+    planned = yield from _run_in_child(
+        "models", CheckModels(path, devices, may_download), PlannedDevices, _DISK_REMEDY, timeout_s
     )
-    used = layout.used if layout else {device.index for device in devices}
+    used = planned.used if planned else {device.index for device in devices}
 
-    # A context of ours would take memory that the daemon has planned with.
+    # Opening a CUDA context would take memory that the running daemon has budgeted.
     is_serving = bool(workers) and any(device.kind == "cuda" for device in devices)
     full = [device for device in devices if _is_too_full(device)]
     openable = [] if is_serving else [device for device in devices if device not in full]
     working = yield from check_torch(openable, used, _HOST, timeout_s)
     yield check_triton(devices, used)
     yield check_shared_memory(devices)
-    if own and is_serving:
-        yield _links_of_daemon(own.status)
+    if daemon and is_serving:
+        yield _links_of_daemon(daemon.status)
     elif full:
-        text = (
-            f"Too little is free to try torch and links on {numbered_devices(each.index for each in full)}."
-        )
+        text = f"Too little memory is free to check {numbered_devices(gpu.index for gpu in full)}."
         yield Finding("links", "warning", text, "Free 2 GiB there, and run this again.")
     if len(working) > 1:
-        joined = sorted(layout.joined) if layout else []
-        yield from check_links(working, joined, loaded.config.hardware.link_route, timeout_s)
+        split_replicas = sorted(planned.split_replicas) if planned else []
+        yield from check_links(working, split_replicas, loaded.config.hardware.link_route, timeout_s)
 
 
-def _ask(
-    check: str, order: Order, kind: type[Result], remedy: str, timeout_s: float
+def _run_in_child(
+    check: str, request: HostCheck, result_type: type[Result], remedy: str, timeout_s: float
 ) -> Generator[Finding, None, Result | None]:
     environment = worker_environment(_HOST, [], None, os.environ) | {"HF_HUB_OFFLINE": "1"}
-    # This child is to see the cards that the daemon would.
+    # This child must see the same GPUs as the daemon would.
     del environment["CUDA_VISIBLE_DEVICES"]
     result = None
     for _, reply in run_children(
-        "daemon.doctor.main", [(order, {**os.environ, **environment})], Reply, timeout_s
+        "daemon.doctor.main", [(request, {**os.environ, **environment})], Reply, timeout_s
     ):
         if isinstance(reply, Found):
             yield reply.finding
-        elif isinstance(reply, Broken):
+        elif isinstance(reply, ChildFailure):
             yield from_error(check, f"The check was given up: {reply.problem}", remedy)
-        elif isinstance(reply, kind):
+        elif isinstance(reply, result_type):
             result = reply
     return result
 
 
 def _is_too_full(device: Device) -> bool:
-    return device.kind == "cuda" and not device.virtual and device.free_bytes < _ROOM_TO_OPEN_BYTES
+    return device.kind == "cuda" and not device.virtual and device.free_bytes < _MIN_FREE_BYTES
 
 
 def _links_of_daemon(status: Status) -> Finding:
     replicas = [(model.id, replica) for model in status.models for replica in model.replicas]
     lines = ["The cards were not opened, since the daemon runs on them. Stop it for the link matrix."]
     lines += dict.fromkeys(
-        f"{name!r} is linked by {each.route}, verified." for name, each in replicas if each.route
+        f"{name!r} is linked by {replica.route}, verified." for name, replica in replicas if replica.route
     )
-    if findings := dict.fromkeys(finding for _, each in replicas for finding in each.link_findings):
-        return Finding("links", "warning", "\n".join([*lines, *findings]), "See the routes in docs/links.md.")
+    if findings := dict.fromkeys(finding for _, replica in replicas for finding in replica.link_findings):
+        return Finding("links", "warning", "\n".join([*lines, *findings]), "See docs/links.md.")
     return Finding("links", "ok", "\n".join(lines))

@@ -1,4 +1,4 @@
-"""What a check found, and what to do about it."""
+"""The doctor's findings, and its messages to and from the child processes that need no torch."""
 
 from typing import Any, Literal
 
@@ -12,10 +12,12 @@ _INDENT = "\n" + " " * 23
 
 
 class Finding(msgspec.Struct, frozen=True):
+    """The field names are the keys of `gpuloom doctor --json`."""
+
     check: str
-    level: Level  # an error is what stops the config from being served
+    level: Level  # "error" means that the config cannot be served.
     text: str
-    remedy: str | None = None  # None only where all is well
+    remedy: str | None = None  # Required unless the level is "ok".
     details: dict[str, Any] = {}
 
     def __post_init__(self) -> None:
@@ -26,6 +28,6 @@ def from_error(check: str, message: str, remedy: str, level: Level = "error") ->
     return Finding(check, level, f"{message.rstrip('.')}.", remedy)
 
 
-def draw_finding(finding: Finding) -> str:
+def format_finding(finding: Finding) -> str:
     lines = finding.text.split("\n") + ([f"Remedy: {finding.remedy}"] if finding.remedy else [])
     return f"{finding.level:<8}{finding.check:<15}{_INDENT.join(map(one_line, lines))}"

@@ -1,4 +1,4 @@
-"""The link between each pair of devices, and the first route that carries collectives among them."""
+"""Checks copies between each pair of devices, and finds the first transport whose collectives work."""
 
 import itertools
 import os
@@ -9,49 +9,56 @@ from contextlib import closing
 
 import msgspec
 
-from backends.diagnosis.messages import Imported, Link, Reduced, TryPairs, TryRoute
+from backends.diagnosis.messages import AllReduceResult, CheckLinks, CheckTransport, LinkResult, TorchInfo
 from backends.errors import WorkerError
 from backends.links.routes import NCCL_DIRECT, Route, routes_for
 from backends.workers.environment import worker_environment
-from daemon.doctor.children import Broken, run_children
+from daemon.doctor.children import ChildFailure, run_children
 from daemon.doctor.findings import Finding, Level, from_error
-from daemon.doctor.software import TRIALS
+from daemon.doctor.software import DIAGNOSTICS_MODULE
 from loaders.devices.device import Device
 from loaders.planning.phrases import numbered_devices
 from loaders.planning.plan import ReplicaPlan, Shard, ShardPlan, Span
 from loaders.settings import LinkRoute
 
-_MOST_STALLS = 2  # each takes a whole deadline, and a machine that has two has many
+_MAX_STALLS = 2  # Each stall costs a whole timeout, and a machine with two probably has many more.
 
 
 def check_links(
-    devices: Sequence[Device], joined: Sequence[Collection[int]], first_route: LinkRoute, timeout_s: float
+    devices: Sequence[Device],
+    split_replicas: Sequence[Collection[int]],
+    first_choice: LinkRoute,
+    timeout_s: float,
 ) -> Iterator[Finding]:
-    """`joined` has the devices of each split replica. Only among those is the lack of a route an error."""
-    links = _try_pairs(devices, timeout_s)
+    """Having no working transport is an error only among the devices of one of the `split_replicas`."""
+    links = _check_pairs(devices, timeout_s)
     yield _describe_links(devices, links)
-    groups = [[device for device in devices if device.index in indices] for indices in joined]
+    groups = [[device for device in devices if device.index in indices] for indices in split_replicas]
     groups = [members for members in groups if len(members) > 1]
     for members in groups or [list(devices)]:
-        yield from _find_route(members, links, first_route, "error" if groups else "warning", timeout_s)
+        yield from _find_transport(members, links, first_choice, "error" if groups else "warning", timeout_s)
 
 
-def _find_route(
-    members: list[Device], links: Sequence[Link], first_route: LinkRoute, level: Level, timeout_s: float
+def _find_transport(
+    members: list[Device],
+    links: Sequence[LinkResult],
+    first_choice: LinkRoute,
+    level: Level,
+    timeout_s: float,
 ) -> Iterator[Finding]:
     indices = [device.index for device in members]
     try:
-        routes = routes_for(_empty_replica(members), first_route)
+        routes = routes_for(_empty_replica(members), first_choice)
     except WorkerError as error:
         yield from_error("route", str(error), "Change hardware.link_route.", level)
         return
-    if first_route == "auto" and any(
+    if first_choice == "auto" and any(
         link.state != "direct" for link in links if set(link.devices) <= set(indices)
     ):
         del routes[0]
     for route in routes:
-        outcome, subject = _try_route(members, route, timeout_s), f"{route.name} ({route.description})"
-        if isinstance(outcome, Reduced):
+        outcome, subject = _check_transport(members, route, timeout_s), f"{route.name} ({route.description})"
+        if isinstance(outcome, AllReduceResult):
             text = f"{subject} links {numbered_devices(indices)}, verified. An all-reduce makes "
             details = {"route": route.name, "devices": indices, "bytes_per_s": outcome.bytes_per_s}
             yield Finding("route", "ok", f"{text}{outcome.bytes_per_s / 1e9:.2f} GB/s.", details=details)
@@ -60,33 +67,35 @@ def _find_route(
         yield from_error("route", text, route.suspect, level if route is routes[-1] else "warning")
 
 
-def _try_pairs(devices: Sequence[Device], timeout_s: float) -> list[Link]:
+def _check_pairs(devices: Sequence[Device], timeout_s: float) -> list[LinkResult]:
     pairs = list(itertools.combinations(range(len(devices)), 2))
     indices = [(devices[first].index, devices[second].index) for first, second in pairs]
     environment = worker_environment(devices[0], devices, None, os.environ)
-    links: list[Link] = []
-    for _ in range(_MOST_STALLS):
+    links: list[LinkResult] = []
+    for _ in range(_MAX_STALLS):
         if len(links) == len(pairs):
             break
-        has_begun, order = False, TryPairs(list(devices), pairs[len(links) :])
-        for _, reply in run_children(TRIALS, [(order, environment)], Imported | Link, timeout_s):
-            if isinstance(reply, Link):
+        has_begun, request = False, CheckLinks(list(devices), pairs[len(links) :])
+        for _, reply in run_children(
+            DIAGNOSTICS_MODULE, [(request, environment)], TorchInfo | LinkResult, timeout_s
+        ):
+            if isinstance(reply, LinkResult):
                 links.append(reply)
-            elif isinstance(reply, Imported):
+            elif isinstance(reply, TorchInfo):
                 has_begun = True
             elif len(links) < len(pairs):
                 links.append(
-                    Link(indices[len(links)], "failed" if has_begun else "untried", None, reply.problem)
+                    LinkResult(indices[len(links)], "failed" if has_begun else "untried", None, reply.problem)
                 )
-    return links + [Link(pair, "untried") for pair in indices[len(links) :]]
+    return links + [LinkResult(pair, "untried") for pair in indices[len(links) :]]
 
 
-def _describe_links(devices: Sequence[Device], links: Sequence[Link]) -> Finding:
+def _describe_links(devices: Sequence[Device], links: Sequence[LinkResult]) -> Finding:
     cells = {(device.index, device.index): "-" for device in devices}
     for link in links:
         mark = "*" if link.state == "indirect" else ""
-        for way, pair in enumerate((link.devices, link.devices[::-1])):
-            cells[pair] = f"{link.bytes_per_s[way] / 1e9:.1f}{mark}" if link.bytes_per_s else link.state
+        for direction, pair in enumerate((link.devices, link.devices[::-1])):
+            cells[pair] = f"{link.bytes_per_s[direction] / 1e9:.1f}{mark}" if link.bytes_per_s else link.state
     lines = ["Copies of random data in GB/s, from row to column:"]
     lines.append("   " + "".join(f"{device.index:>8}" for device in devices))
     lines += [
@@ -99,28 +108,30 @@ def _describe_links(devices: Sequence[Device], links: Sequence[Link]) -> Finding
     details = {"links": [msgspec.structs.asdict(link) for link in links]}
     if all(link.bytes_per_s for link in links):
         return Finding("links", "ok", "\n".join(lines), details=details)
-    remedy = f"gpuloom takes a slower route by itself. {NCCL_DIRECT.suspect}"
+    remedy = f"gpuloom falls back to a slower transport. {NCCL_DIRECT.suspect}"
     return Finding("links", "warning", "\n".join(lines), remedy, details)
 
 
-def _try_route(devices: list[Device], route: Route, timeout_s: float) -> Reduced | Broken:
+def _check_transport(devices: list[Device], route: Route, timeout_s: float) -> AllReduceResult | ChildFailure:
     speeds = []
     with tempfile.TemporaryDirectory(prefix="gpuloom-") as folder:
         seed = secrets.randbits(63)
-        orders = [
+        requests = [
             (
-                TryRoute(devices, rank, route, f"{folder}/store", seed),
+                CheckTransport(devices, rank, route, f"{folder}/store", seed),
                 worker_environment(device, devices, route, os.environ),
             )
             for rank, device in enumerate(devices)
         ]
-        with closing(run_children(TRIALS, orders, Imported | Reduced, timeout_s)) as replies:
+        with closing(
+            run_children(DIAGNOSTICS_MODULE, requests, TorchInfo | AllReduceResult, timeout_s)
+        ) as replies:
             for _, reply in replies:
-                if isinstance(reply, Broken):
+                if isinstance(reply, ChildFailure):
                     return reply
-                if isinstance(reply, Reduced):
+                if isinstance(reply, AllReduceResult):
                     speeds.append(reply.bytes_per_s)
-    return Reduced(min(speeds))
+    return AllReduceResult(min(speeds))
 
 
 def _empty_replica(devices: Sequence[Device]) -> ReplicaPlan:

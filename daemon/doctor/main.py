@@ -1,4 +1,4 @@
-"""Where a child that needs no torch begins."""
+"""The entry point of the doctor's child processes that need no torch. Each loads the config again."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,31 +9,31 @@ from backends.workers.life import run_worker
 from backends.workers.progress import Progress
 from daemon.config.load import load_config
 from daemon.doctor.findings import Finding
-from daemon.doctor.messages import CheckCards, CheckModels, CheckPort, Found, Order, Reply
+from daemon.doctor.messages import CheckDevices, CheckModels, CheckPort, Found, HostCheck, Reply
 
 
-def _check(order: Order) -> Iterator[Finding | Reply]:
-    loaded = load_config(Path(order.config_file) if order.config_file else None)
-    match order:
+def _check(request: HostCheck) -> Iterator[Finding | Reply]:
+    loaded = load_config(Path(request.config_file) if request.config_file else None)
+    match request:
         case CheckPort():
             from daemon.doctor.port import check_port
 
             return check_port(loaded)
-        case CheckCards():
-            from daemon.doctor.cards import check_cards
+        case CheckDevices():
+            from daemon.doctor.cards import check_devices
 
-            return check_cards(loaded.config.hardware, order.own_workers)
+            return check_devices(loaded.config.hardware, request.daemon_workers)
         case CheckModels():
             from daemon.doctor.models import check_models
 
-            return check_models(loaded, order.devices, order.may_download)
+            return check_models(loaded, request.devices, request.may_download)
 
 
-def _work(channel: ThreadChannel[Order], progress: Progress) -> None:
+def _work(channel: ThreadChannel[HostCheck], progress: Progress) -> None:
     for reply in _check(channel.inbox.get()):
         channel.send(Found(reply) if isinstance(reply, Finding) else reply)
     channel.send(Done())
 
 
 if __name__ == "__main__":
-    run_worker(Order, _work)
+    run_worker(HostCheck, _work)

@@ -1,4 +1,4 @@
-"""The orders and replies of the children that need no torch. Each reads the config again."""
+"""The requests and replies of the children that need no torch. Each reads the config again."""
 
 import msgspec
 
@@ -11,33 +11,33 @@ class CheckPort(msgspec.Struct, frozen=True, tag=True):
     config_file: str | None
 
 
-class CheckCards(msgspec.Struct, frozen=True, tag=True):
+class CheckDevices(msgspec.Struct, frozen=True, tag=True):
     config_file: str | None
-    own_workers: list[Worker]
+    daemon_workers: list[Worker]
 
 
 class CheckModels(msgspec.Struct, frozen=True, tag=True):
     config_file: str | None
-    devices: list[Device]  # none if they could not be read
-    may_download: bool  # whether the daemon may
+    devices: list[Device]  # Empty if the devices could not be read.
+    may_download: bool  # Whether the daemon may. The doctor itself never downloads.
 
 
 class Found(msgspec.Struct, frozen=True, tag=True):
     finding: Finding
 
 
-class OwnDaemon(msgspec.Struct, frozen=True, tag=True):
+class RunningDaemon(msgspec.Struct, frozen=True, tag=True):
     status: Status
 
 
 class Inventory(msgspec.Struct, frozen=True, tag=True):
-    devices: list[Device]  # with the memory of our own workers counted as free
+    devices: list[Device]  # The running daemon's memory is counted as free.
 
 
-class Layout(msgspec.Struct, frozen=True, tag=True):
-    used: frozenset[int]  # the devices that the plan gives work
-    joined: frozenset[tuple[int, ...]]  # the devices of each split replica
+class PlannedDevices(msgspec.Struct, frozen=True, tag=True):
+    used: frozenset[int]  # The devices that hold any part of a model.
+    split_replicas: frozenset[tuple[int, ...]]  # The devices of each replica that spans several.
 
 
-Order = CheckPort | CheckCards | CheckModels
-Reply = Found | OwnDaemon | Inventory | Layout
+HostCheck = CheckPort | CheckDevices | CheckModels
+Reply = Found | RunningDaemon | Inventory | PlannedDevices

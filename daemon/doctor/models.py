@@ -1,4 +1,4 @@
-"""Reads the models' folders as a start would, and plans them. The hub's client is offline in this process."""
+"""Reads the models' folders as the daemon would at start-up, and plans them. It never downloads."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -7,7 +7,7 @@ from pathlib import Path
 from daemon.config.load import LoadedConfig
 from daemon.console.text import one_line
 from daemon.doctor.findings import Finding, from_error
-from daemon.doctor.messages import Layout
+from daemon.doctor.messages import PlannedDevices
 from daemon.live.model_files import read_files
 from daemon.live.outline import Outline, read_outline
 from daemon.live.wishes import Wishes, check_names
@@ -19,17 +19,17 @@ from loaders.hub import awaits_download
 from loaders.planning.planner import plan_turns
 from loaders.settings import EmbeddingSettings, ModelSettings
 
-_MEND = "Mend or download again what is named here, or take it out of the config."
+_MODEL_REMEDY = "Fix or download again what is named here, or take it out of the config."
 
 
 def check_models(
     loaded: LoadedConfig, devices: Sequence[Device], may_download: bool
-) -> Iterator[Finding | Layout]:
+) -> Iterator[Finding | PlannedDevices]:
     config, wishes = loaded.config, Wishes.at_start(loaded)
     embeddings = config.embeddings
     if not wishes.models and not wishes.embeds:
         yield Finding("models", "warning", "The config names no model.", "Set model.model_name.")
-        yield Layout(frozenset(), frozenset())
+        yield PlannedDevices(frozenset(), frozenset())
         return
     outlines = []
     for name, settings in wishes.models.items():
@@ -46,7 +46,7 @@ def check_models(
         yield from _check_plan(loaded, outlines, devices, embedding)
     else:
         text = "No plan was made: that takes the devices, and each model's config.json."
-        yield Finding("plan", "warning", text, "See to the findings above, then run `gpuloom plan`.")
+        yield Finding("plan", "warning", text, "Fix the problems above, then run `gpuloom plan`.")
 
 
 def _check_model(wishes: Wishes, name: str, may_download: bool) -> Finding:
@@ -58,7 +58,7 @@ def _check_model(wishes: Wishes, name: str, may_download: bool) -> Finding:
         for adapter in files.outline.architecture.adapters:
             require_finite_values(adapter)
     except GpuloomError as error:
-        return from_error("models", f"{one_line(name)}: {error}", _MEND)
+        return from_error("models", f"{one_line(name)}: {error}", _MODEL_REMEDY)
     outline = files.outline
     lines = [f"{name}: weights and tokenizer in {outline.folder}"]
     lines += [f"draft in {outline.draft_folder}"] if outline.draft_folder else []
@@ -81,7 +81,7 @@ def _check_embedding(settings: EmbeddingSettings, may_download: bool) -> Finding
         model = read_embedding_model(settings, "everything")
         _require_weights(model.folder)
     except GpuloomError as error:
-        return from_error("models", f"{one_line(name)}: {error}", _MEND)
+        return from_error("models", f"{one_line(name)}: {error}", _MODEL_REMEDY)
     return Finding("models", "ok", one_line(f"{model.id}: embeddings in {model.folder}"))
 
 
@@ -102,7 +102,7 @@ def _check_plan(
     outlines: Sequence[Outline],
     devices: Sequence[Device],
     embedding: EmbeddingModel | None,
-) -> Iterator[Finding | Layout]:
+) -> Iterator[Finding | PlannedDevices]:
     try:
         check_names({outline.settings.served_id: outline.settings for outline in outlines})
         plans = plan_turns(
@@ -119,7 +119,7 @@ def _check_plan(
     reasons = dict.fromkeys(one_line(f"{model.id}: {model.reason}") for model in models)
     yield Finding("plan", "ok", "\n".join(["It fits.", *reasons]))
     replicas = [replica.device_indices for model in models for replica in model.replicas]
-    yield Layout(
+    yield PlannedDevices(
         frozenset(entry.device.index for plan in plans for entry in plan.devices if entry.planned_bytes),
         frozenset(tuple(sorted(indices)) for indices in replicas if len(indices) > 1),
     )

@@ -1,4 +1,4 @@
-"""The keys, and the port: free, held by the config's own daemon, or held by something else."""
+"""Checks the keys file, and whether the port is free, held by this config's daemon, or held by another."""
 
 import errno
 import os
@@ -8,10 +8,9 @@ from contextlib import suppress
 import psutil
 
 from daemon.config.load import LoadedConfig
-from daemon.console.client import KeyRefusedError, fetch
 from daemon.console.status import Status
 from daemon.doctor.findings import Finding, from_error
-from daemon.doctor.messages import OwnDaemon
+from daemon.doctor.messages import RunningDaemon
 from daemon.listener import open_port
 from daemon.target import Target, find_target
 from endpoints.auth import read_keys
@@ -20,7 +19,7 @@ from loaders.errors import GpuloomError
 _ANSWER_TIMEOUT_S = 10
 
 
-def check_port(loaded: LoadedConfig) -> Iterator[Finding | OwnDaemon]:
+def check_port(loaded: LoadedConfig) -> Iterator[Finding | RunningDaemon]:
     network = loaded.config.network
     if not network.disable_auth:
         yield _check_keys(loaded)
@@ -35,21 +34,23 @@ def check_port(loaded: LoadedConfig) -> Iterator[Finding | OwnDaemon]:
         yield Finding("port", "ok", f"{address} is free.")
         return
     try:
-        status = _ask_status(loaded)
+        status = _fetch_status(loaded)
     except GpuloomError:
         text = f"{address} is held by {_holder(network.port)}, which does not answer as this config's daemon."
         yield Finding("port", "error", text, "Stop that program, or change network.port.")
         return
-    yield OwnDaemon(status)
+    yield RunningDaemon(status)
     yield Finding("port", "ok", f"{address} is held by this config's daemon, whose memory counts as free.")
-    for model in status.every_model:
+    for model in status.all_models:
         if model.state == "failed":
             text = f"{model.id!r} has failed in the running daemon: {model.error}"
-            yield Finding("daemon", "warning", text, "Mend the cause, then save the config to try again.")
+            yield Finding("daemon", "warning", text, "Fix the cause, then save the config to try again.")
 
 
-def _ask_status(loaded: LoadedConfig) -> Status:
-    """The key is sent only when asked for, since the port may be any program's."""
+def _fetch_status(loaded: LoadedConfig) -> Status:
+    """Sends the admin key only after a 401 or 403, since any program may hold the port."""
+    from daemon.console.client import KeyRefusedError, fetch  # aiohttp is slow to import.
+
     target = find_target(loaded.path, None, None, admin=True)
     try:
         return fetch(Target(target.base_url), "/status", Status, _ANSWER_TIMEOUT_S)
@@ -64,7 +65,7 @@ def _check_keys(loaded: LoadedConfig) -> Finding:
             read_keys(path)
             return Finding("keys", "ok", f"{path} holds the keys.")
     except (GpuloomError, OSError) as error:
-        return from_error("keys", str(error), f"Mend the file, and let this user read it. {remedy}")
+        return from_error("keys", str(error), f"Fix the file, and let this user read it. {remedy}")
     if os.access(next(folder for folder in path.parents if folder.exists()), os.W_OK):
         return Finding("keys", "ok", f"{path} is made at the first start.")
     return Finding("keys", "error", f"{path} cannot be made.", f"Let this user write there. {remedy}")
@@ -72,7 +73,7 @@ def _check_keys(loaded: LoadedConfig) -> Finding:
 
 def _holder(port: int) -> str:
     with suppress(psutil.Error, OSError):
-        for each in psutil.net_connections("tcp"):
-            if each.status == psutil.CONN_LISTEN and each.laddr and each.laddr.port == port and each.pid:
-                return f"{psutil.Process(each.pid).name()!r} (pid {each.pid})"
+        for sock in psutil.net_connections("tcp"):
+            if sock.status == psutil.CONN_LISTEN and sock.laddr and sock.laddr.port == port and sock.pid:
+                return f"{psutil.Process(sock.pid).name()!r} (pid {sock.pid})"
     return "another program"

@@ -1,4 +1,4 @@
-"""torch, Triton and its compiler, and shared memory."""
+"""Checks torch, Triton and its C compiler, and shared memory."""
 
 import importlib.metadata
 import os
@@ -7,22 +7,22 @@ import sysconfig
 from collections.abc import Collection, Generator, Sequence
 from pathlib import Path
 
-from backends.diagnosis.messages import Imported, TryTorch
+from backends.diagnosis.messages import CheckTorch, TorchInfo
 from backends.links.routes import NCCL_SHARED_MEMORY
 from backends.workers.environment import worker_environment
-from daemon.doctor.children import Broken, run_children
+from daemon.doctor.children import ChildFailure, run_children
 from daemon.doctor.findings import Finding, Level, from_error
 from loaders.devices.device import Device
 from loaders.planning.memory import MIB
 from loaders.planning.phrases import size
 
-TRIALS = "backends.diagnosis.main"
+DIAGNOSTICS_MODULE = "backends.diagnosis.main"
 STALL_REMEDY = (
     "Look for Xid errors in `dmesg`, and reboot if `nvidia-smi` hangs. On a slow machine, raise --timeout."
 )
 
 _INSTALL_REMEDY = "Install as docs/install.md says; in a clone, `python3 scripts/install.py` does."
-_SHARED_BYTES_PER_CARD = 128 * MIB  # a rule of thumb, which a container's 64 MB misses
+_SHARED_BYTES_PER_CARD = 128 * MIB  # A rule of thumb. A container's default of 64 MB is too little.
 
 
 def check_torch(
@@ -30,21 +30,21 @@ def check_torch(
 ) -> Generator[Finding, None, list[Device]]:
     """Opens each card as a worker would, and returns the devices that work."""
     cards: list[Device | None] = [*{device.uuid: device for device in devices}.values()] or [None]
-    orders = [(TryTorch(card), worker_environment(card or host, [], None, os.environ)) for card in cards]
-    imported: dict[int, Imported] = {}
-    broken: dict[int, Broken] = {}
-    for place, reply in run_children(TRIALS, orders, Imported, timeout_s):
-        (broken if isinstance(reply, Broken) else imported)[place] = reply
+    requests = [(CheckTorch(card), worker_environment(card or host, [], None, os.environ)) for card in cards]
+    imported: dict[int, TorchInfo] = {}
+    failures: dict[int, ChildFailure] = {}
+    for index, reply in run_children(DIAGNOSTICS_MODULE, requests, TorchInfo, timeout_s):
+        (failures if isinstance(reply, ChildFailure) else imported)[index] = reply
     if not imported:
         remedy = f"{_INSTALL_REMEDY} On a slow disk, raise --timeout."
-        yield from_error("torch", f"torch cannot be imported: {broken[0].problem}", remedy)
+        yield from_error("torch", f"torch cannot be imported: {failures[0].problem}", remedy)
         return []
     found = next(iter(imported.values()))
     build = f"CUDA {found.cuda_version}" if found.cuda_version else "the CPU"
     yield Finding("torch", "ok", f"{found.torch_version}, built for {build}.")
     unusable = set()
-    for place, failure in sorted(broken.items()):
-        if card := cards[place]:
+    for index, failure in sorted(failures.items()):
+        if card := cards[index]:
             unusable.add(card.uuid)
             is_needed = any(device.index in used for device in devices if device.uuid == card.uuid)
             remedy = STALL_REMEDY if failure.stalled else _INSTALL_REMEDY
@@ -54,7 +54,7 @@ def check_torch(
 
 
 def check_triton(devices: Sequence[Device], used: Collection[int]) -> Finding:
-    """Triton builds a launcher in C for each kernel, so a start of Triton alone does not prove this."""
+    """Triton compiles a C launcher for each kernel, so importing it does not prove that it works."""
     try:
         version = importlib.metadata.version("triton")
     except importlib.metadata.PackageNotFoundError:
@@ -66,12 +66,12 @@ def check_triton(devices: Sequence[Device], used: Collection[int]) -> Finding:
         f"Triton {version or 'is missing'}; C compiler {compiler or 'is missing'}; "
         f"Python.h is {'there' if has_headers else 'missing'}."
     )
-    takers = [device for device in devices if device.runs_triton]
-    if not takers:
+    users = [device for device in devices if device.runs_triton]
+    if not users:
         return Finding("triton", "ok", f"{text} No device here needs them.")
     if version and compiler and has_headers:
         return Finding("triton", "ok", text)
-    level: Level = "error" if any(device.index in used for device in takers) else "warning"
+    level: Level = "error" if any(device.index in used for device in users) else "warning"
     remedy = "Triton comes with CUDA builds of torch. On Debian and Ubuntu, `apt install gcc python3-dev`."
     return Finding("triton", level, text, remedy)
 
@@ -85,5 +85,5 @@ def check_shared_memory(devices: Sequence[Device], folder: Path = Path("/dev/shm
     cards = sum(device.kind == "cuda" for device in devices)
     if cards < 2 or free_bytes >= cards * _SHARED_BYTES_PER_CARD:
         return Finding("shared memory", "ok", text)
-    text += f" {NCCL_SHARED_MEMORY.description} may need more, and the next route is slower."
+    text += f" {NCCL_SHARED_MEMORY.description} may need more, and the fallback is slower."
     return Finding("shared memory", "warning", text, "Give the container more, with shm_size or --shm-size.")

@@ -29,19 +29,21 @@ def read(*pieces):
     return reader.finish(128, 256)
 
 
-def figure(name, *timings):
-    return choose_workloads([name])[0].figure(timings)
+def score(name, *timings):
+    return choose_workloads([name])[0].score(timings)
 
 
 def test_only_events_with_tokens_move_the_clock():
     timing = read(b": ping\n\n", event(""), event("a"), event("bc"), event("d", "length"), usage(), DONE)
-    assert timing == Timing(0, first_token_s=3, last_token_s=5, output_tokens=256, first_arrival_share=0.25)
-    assert figure("single", timing) == 255 / 2
-    assert figure("prompt", timing) == 3000
+    assert timing == Timing(
+        0, first_token_s=3, last_token_s=5, output_tokens=256, first_arrival_fraction=0.25
+    )
+    assert score("single", timing) == 255 / 2
+    assert score("prompt", timing) == 3000
 
 
 def test_throughput_spans_the_first_request_sent_to_the_last_token():
-    assert figure("team", Timing(1, 2, 3, 256, 0), Timing(2, 4, 5, 256, 0)) == 512 / 4
+    assert score("team", Timing(1, 2, 3, 256, 0), Timing(2, 4, 5, 256, 0)) == 512 / 4
 
 
 @pytest.mark.parametrize("newline", [b"\n", b"\r\n"])
@@ -82,7 +84,7 @@ def test_a_failed_or_short_answer_is_an_error(pieces, message):
 )
 def test_a_burst_is_not_mistaken_for_fast_decoding(pieces):
     with pytest.raises(BenchError, match="arrived at once"):
-        figure("single", read(*pieces, usage()))
+        score("single", read(*pieces, usage()))
 
 
 def stream_with(*arrivals_s):
@@ -99,16 +101,16 @@ def stream_with(*arrivals_s):
 )
 def test_stall_is_the_longest_gap_that_overlaps_the_late_prompts_wait(arrivals_s, gap_s):
     steady, late = stream_with(*range(1, 40)), Timing(20, 30, 30, 1, 1)
-    assert figure("stall", steady, stream_with(*arrivals_s), late) == 1000 * gap_s
+    assert score("stall", steady, stream_with(*arrivals_s), late) == 1000 * gap_s
 
 
-def test_stall_has_no_figure_if_one_stream_ended_early():
+def test_stall_has_no_score_if_one_stream_ended_early():
     with pytest.raises(BenchError, match=r"a stream ended before.*3 requests at once"):
-        figure("stall", stream_with(1, 25, 31), stream_with(1, 25, 29), Timing(20, 30, 30, 1, 1))
+        score("stall", stream_with(1, 25, 31), stream_with(1, 25, 29), Timing(20, 30, 30, 1, 1))
 
 
 def test_prefix_is_the_first_wait_over_the_second():
-    assert figure("prefix", Timing(1, 11, 11, 1, 1), Timing(12, 14, 14, 1, 1)) == 5
+    assert score("prefix", Timing(1, 11, 11, 1, 1), Timing(12, 14, 14, 1, 1)) == 5
 
 
 def test_events_that_come_together_are_one_arrival():

@@ -13,8 +13,8 @@ import pytest
 
 from daemon.console.conversation import Conversation
 from daemon.console.status import ConfigState, Model, Replica, Status, Totals, Verdict
-from daemon.console.status_report import draw_status
-from daemon.console.text import plain
+from daemon.console.status_report import format_status
+from daemon.console.text import escape_controls
 from daemon.target import Target
 from tests.support.commands import run_command
 from tests.support.daemon import GPULOOM, checkout_environment, free_port, running_daemon
@@ -93,11 +93,11 @@ def test_chat_remembers_stops_at_ctrl_c_and_prints_only_text(tmp_path):
 
 
 def test_an_answer_starts_on_a_line_of_its_own_after_reasoning(monkeypatch, capsys):
-    def stream(target, path, body, kind, timeout_s):
+    async def stream(target, path, body, kind, timeout_s):
         for delta in ({"reasoning_content": "H"}, {"reasoning_content": "m."}, {"content": "Yes."}, {}):
             yield msgspec.convert({"choices": [{"delta": delta}]}, kind)
 
-    monkeypatch.setattr("daemon.console.conversation.stream", stream)
+    monkeypatch.setattr(f"{Conversation.__module__}.stream", stream)
     with monkeypatch.context() as terminal:
         terminal.setattr(sys, "stderr", sys.stdout)
         Conversation(Target(""), "m", None, None).ask("Well?")
@@ -105,9 +105,9 @@ def test_an_answer_starts_on_a_line_of_its_own_after_reasoning(monkeypatch, caps
 
 
 def test_no_control_code_survives():
-    cleaned = plain("".join(map(chr, range(0xA0))) + "\u202e\ud800")
+    cleaned = escape_controls("".join(map(chr, range(0xA0))) + "\u202e\ud800")
     assert cleaned.replace("\n", "").replace("\t", "").isprintable()
-    assert plain("é 👩‍💻\t[b]\n") == "é 👩‍💻\t[b]\n"
+    assert escape_controls("é 👩‍💻\t[b]\n") == "é 👩‍💻\t[b]\n"
 
 
 def test_rates_are_the_growth_of_counters():
@@ -117,16 +117,16 @@ def test_rates_are_the_growth_of_counters():
         return Status(ConfigState(None), [model])
 
     before, after = reading(10, 100, 1, 1.0, 9, 1.0), reading(50, 300, 3, 1.5, 109, 2.0)
-    text = draw_status(after, before, 2.0)
+    text = format_status(after, before, 2.0)
     for part in (
         "a\\nb: ready",
-        "100 tokens/s written, 20 read",
+        "100 tokens/s generated, 20 prefilled",
         "250.0 ms to",
         "10.0 ms between",
         "Do this.",
     ):
         assert part in text
-    assert "tokens/s" not in draw_status(before, after, 2.0)
+    assert "tokens/s" not in format_status(before, after, 2.0)
 
 
 def test_the_command_line_starts_without_the_heavy_parts():
@@ -139,7 +139,7 @@ def test_status_shows_a_real_daemon(daemon, home):
     greedy(daemon, [5, 6, 7], 4)
     text = run_command(home, "status").stdout
     assert f"{NAME}: ready, on device 0" in text
-    assert "tokens/s written" in text
+    assert "tokens/s generated" in text
     assert all(f"  {row} " in text for row in ("verdict", "evidence", "advice"))
     assert "planned of 1.00 GiB" in text
     with started(home, "status", "--watch", "--json") as watch:

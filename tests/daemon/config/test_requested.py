@@ -60,17 +60,17 @@ def test_another_folder_takes_the_model_section_without_its_names(resolve):
 
 
 def test_a_second_id_does_not_take_the_aliases(resolve):
-    settings, _ = resolve("main", id="twin")
-    assert (settings.model_name, settings.id, settings.aliases) == ("llama", "twin", ())
+    settings, _ = resolve("main", id="copy")
+    assert (settings.model_name, settings.id, settings.aliases) == ("llama", "copy", ())
 
 
-def test_shorthands_and_auto_take_back_the_configs_values(resolve):
+def test_shorthands_and_auto_reset_the_configs_values(resolve):
     settings, warnings = resolve(
         tensor_parallel=False, force_enable_thinking=False, gpu_split="auto", max_seq_len="auto"
     )
     assert (settings.gpu_strategy, settings.gpu_split, settings.max_seq_len) == ("auto", (), None)
     assert settings.template_vars_force == {}
-    assert warnings == ("the request: tensor_parallel: false takes back the config's tensor split",)
+    assert warnings == ("the request: tensor_parallel: false turns off the config's tensor parallelism",)
     assert resolve(gpu_strategy="layers")[0].gpu_strategy == "layers"
     assert resolve(force_enable_thinking=True)[0].template_vars_force == {"enable_thinking": True}
 
@@ -161,13 +161,13 @@ def test_any_json_value_gives_settings_or_a_refusal(resolve):
         {},
         {"a": [1]},
     ]
-    chance = random.Random(0)
+    rng = random.Random(0)
     accepted = 0
     for _ in range(1500):
-        fields = {key: chance.choice(values) for key in chance.sample([*keys, "name", "draft", "lora"], 2)}
-        if chance.random() < 0.3:
-            part, key = chance.choice(inner_keys)
-            fields = {part: {key: chance.choice([*values, [{"name": chance.choice(values)}]])}}
+        fields = {key: rng.choice(values) for key in rng.sample([*keys, "name", "draft", "lora"], 2)}
+        if rng.random() < 0.3:
+            part, key = rng.choice(inner_keys)
+            fields = {part: {key: rng.choice([*values, [{"name": rng.choice(values)}]])}}
         try:
             settings, _ = resolve(**fields)
         except RefusedChangeError:

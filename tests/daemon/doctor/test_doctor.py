@@ -11,9 +11,9 @@ import pytest
 import yaml
 from msgspec.structs import replace
 
-from backends.diagnosis.messages import Link, Reduced
+from backends.diagnosis.messages import AllReduceResult, LinkResult
 from daemon.console.status import Worker
-from daemon.doctor.cards import check_cards
+from daemon.doctor.cards import check_devices
 from daemon.doctor.links import check_links
 from daemon.doctor.software import check_shared_memory, check_triton
 from loaders.devices.device import Device
@@ -137,7 +137,7 @@ def test_our_own_workers_count_as_free_and_other_holders_are_named(tmp_path, mon
     monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", lambda uuid: uuid)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses_v3", holders.get)
     worker = Worker(pid=1, device=0, planned_bytes=23 * GIB, uuid="GPU-a", memory_bytes=22 * GIB)
-    inventory, _, ours, theirs, _ = check_cards(HardwareSettings(), [worker])
+    inventory, _, ours, theirs, _ = check_devices(HardwareSettings(), [worker])
     assert [device.free_bytes for device in inventory.devices] == [23 * GIB, 4 * GIB]
     assert (ours.level, theirs.level) == ("ok", "warning")
     assert f"20.00 GiB: {psutil.Process().name()!r} (pid {os.getpid()})" in theirs.text
@@ -151,7 +151,7 @@ def test_a_driver_too_old_to_list_processes_still_has_its_cards_described(tmp_pa
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     for kind in ("Compute", "Graphics"):
         monkeypatch.setattr(pynvml, f"nvmlDeviceGet{kind}RunningProcesses_v3", absent)
-    *_, card = check_cards(HardwareSettings(), [])
+    *_, card = check_devices(HardwareSettings(), [])
     assert (card.level, card.text) == ("ok", "device 0 (RTX 3090): 23.68 GiB free of 24.00 GiB.")
 
 
@@ -160,15 +160,15 @@ def test_each_replica_gets_the_route_that_its_own_links_allow(monkeypatch):
 
     def try_pairs(devices, timeout_s):
         pairs = combinations(range(4), 2)
-        return [Link(pair, "direct" if pair in bridged else "indirect", (1, 1)) for pair in pairs]
+        return [LinkResult(pair, "direct" if pair in bridged else "indirect", (1, 1)) for pair in pairs]
 
     bridged = [(0, 1), (2, 3)]
-    monkeypatch.setattr("daemon.doctor.links._try_pairs", try_pairs)
-    monkeypatch.setattr("daemon.doctor.links._try_route", lambda *_: Reduced(1))
+    monkeypatch.setattr("daemon.doctor.links._check_pairs", try_pairs)
+    monkeypatch.setattr("daemon.doctor.links._check_transport", lambda *_: AllReduceResult(1))
     cards = [replace(CARD, index=index) for index in range(4)]
 
-    def routes(joined):
-        _, *findings = check_links(cards, joined, "auto", 1)
+    def routes(split_replicas):
+        _, *findings = check_links(cards, split_replicas, "auto", 1)
         return [(each.details["route"], each.details["devices"]) for each in findings]
 
     assert routes(bridged) == [("nccl", [0, 1]), ("nccl", [2, 3])]

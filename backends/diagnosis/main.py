@@ -4,9 +4,9 @@ It imports torch only after the process has begun to report, because that import
 """
 
 from backends.diagnosis.messages import DeviceCheck, Done
-from backends.workers.channel import ThreadChannel
 from backends.workers.life import run_worker
 from backends.workers.progress import Progress
+from loaders.process.channel import ThreadChannel
 
 
 def _work(channel: ThreadChannel[DeviceCheck], progress: Progress) -> None:

@@ -1,10 +1,10 @@
 """Where an embedding worker begins."""
 
 from backends.embeddings.messages import Embed, Embedded, EmbeddingOrder, Load, Loaded
-from backends.workers.channel import ThreadChannel
 from backends.workers.life import run_worker
 from backends.workers.messages import Stage
 from backends.workers.progress import Progress
+from loaders.process.channel import ThreadChannel
 
 
 def _serve(channel: ThreadChannel[EmbeddingOrder], progress: Progress) -> None:

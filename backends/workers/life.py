@@ -9,10 +9,11 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from backends.workers.channel import ThreadChannel
 from backends.workers.messages import Failed
 from backends.workers.progress import Progress
 from loaders.errors import GpuloomError
+from loaders.process.channel import ThreadChannel
+from loaders.process.child import parent_connection
 
 _PR_SET_PDEATHSIG = 1
 
@@ -24,7 +25,7 @@ def run_worker(order_type: Any, work: Callable[[ThreadChannel[Any], Progress], N
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     # A service manager signals every process. The daemon ends its workers itself, after draining.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    channel: ThreadChannel[Any] = ThreadChannel(int(sys.argv[1]), order_type, on_close=lambda: os._exit(0))
+    channel: ThreadChannel[Any] = ThreadChannel(parent_connection(), order_type, on_close=lambda: os._exit(0))
     progress = Progress(channel.send)
     try:
         work(channel, progress)

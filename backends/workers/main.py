@@ -1,9 +1,9 @@
 """Where a language model's worker begins."""
 
-from backends.workers.channel import ThreadChannel
 from backends.workers.life import run_worker
 from backends.workers.messages import Assignment, Order, ProbeLinks
 from backends.workers.progress import Progress
+from loaders.process.channel import ThreadChannel
 
 
 def _work(channel: ThreadChannel[Order], progress: Progress) -> None:

@@ -11,7 +11,6 @@ from backends.engine.scheduler import Scheduler
 from backends.model.layout import PackedStep
 from backends.speculation.draft_model import DraftModelProposer, NgramProposer, Proposer
 from backends.speculation.speculator import Speculator
-from backends.workers.channel import ThreadChannel, frame
 from backends.workers.loading import ShardLoader
 from backends.workers.messages import (
     AllocateCache,
@@ -27,6 +26,7 @@ from backends.workers.messages import (
 )
 from backends.workers.progress import Progress
 from backends.workers.reception import PendingQueue
+from loaders.process.channel import ThreadChannel, frame
 
 
 @torch.inference_mode()
@@ -123,7 +123,7 @@ class _Follower:
         (descriptor,) = assignment.step_sockets
         self._progress = progress
         self._steps: ThreadChannel[PackedStep | AllocateCache] = ThreadChannel(
-            descriptor, PackedStep | AllocateCache, on_close=lambda: None
+            socket.socket(fileno=descriptor), PackedStep | AllocateCache, on_close=lambda: None
         )
 
     def serve(self, runner: ModelRunner, num_blocks: int) -> AllocateCache:

@@ -15,8 +15,8 @@ from typing import Any
 import msgspec
 
 from backends.diagnosis.messages import Done
-from backends.workers.channel import Unframer, frame
 from backends.workers.messages import Failed, Heartbeat
+from loaders.process.channel import FrameDecoder, frame
 
 _EXIT_TIMEOUT_S = 2  # a process that is stuck in a driver outlives even SIGKILL
 
@@ -46,7 +46,7 @@ def run_children(
                 yield index, ChildFailure(f"its process did not start ({error})")
                 continue
             theirs.close()
-            unframer: Unframer[Any] = Unframer(replies | Done | Failed | Heartbeat)
+            unframer: FrameDecoder[Any] = FrameDecoder(replies | Done | Failed | Heartbeat)
             selector.register(ours, selectors.EVENT_READ, (index, ours, process, unframer))
 
         deadline_s = time.monotonic() + timeout_s
@@ -80,7 +80,7 @@ def _start(
 
 
 def _read(
-    connection: socket.socket, process: "subprocess.Popen[bytes]", unframer: Unframer[Any]
+    connection: socket.socket, process: "subprocess.Popen[bytes]", unframer: FrameDecoder[Any]
 ) -> list[Any]:
     with suppress(ConnectionError):
         if data := connection.recv(2**20):

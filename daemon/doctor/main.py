@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from backends.diagnosis.messages import Done
-from backends.workers.channel import ThreadChannel
 from backends.workers.life import run_worker
 from backends.workers.progress import Progress
 from daemon.config.load import load_config
 from daemon.doctor.findings import Finding
 from daemon.doctor.messages import CheckDevices, CheckModels, CheckPort, Found, HostCheck, Reply
+from loaders.process.channel import ThreadChannel
 
 
 def _check(request: HostCheck) -> Iterator[Finding | Reply]:

@@ -15,7 +15,7 @@ class GenerationError(GpuloomError):
     """A request that was accepted could not be finished."""
 
 
-class UnmetRulesError(GenerationError):
+class UnsatisfiableRequestError(GenerationError):
     """A request's own constraints allowed no next token, so sending it again will not help."""
 
 

@@ -1,26 +1,59 @@
-"""The daemon from start to stop."""
+"""Raises the daemon's priority. A real-time class would let a busy worker starve the whole machine."""
 
 import asyncio
 import gc
+import json
 import logging
+import os
+import re
+import shlex
 import signal
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from backends.bottleneck.log_line import log_verdicts
+from backends.serving.language_model import ServedModel
+from backends.serving.verdict import log_verdicts
 from daemon.config.load import LoadedConfig
-from daemon.curl_line import curl_line
-from daemon.http_options import http_options
-from daemon.listener import HttpServer, is_loopback, local_url, open_port
-from daemon.live.admin import Admin
-from daemon.live.following import FileFollower
-from daemon.live.http_state import HttpState
-from daemon.live.reconciler import Reconciler
-from daemon.live.reloader import Reloader
-from daemon.open_files import allow_many_open_files
-from daemon.priority import raise_priority
+from daemon.reconciler.admin import Admin
+from daemon.reconciler.context_updater import ContextUpdater, http_options
+from daemon.reconciler.reconciler import Reconciler
+from daemon.reconciler.reloader import FileFollower, Reloader
 from endpoints.app import create_app
+from endpoints.http.keys import Keys
+from endpoints.http.server import HttpServer, is_loopback, local_url, open_port, raise_open_file_limit
+
+_NICENESS = -10
+
+
+def raise_priority() -> None:
+    """Linux applies it to the calling thread and to what that starts later, so this comes first."""
+    try:
+        os.setpriority(os.PRIO_PROCESS, 0, min(_NICENESS, os.getpriority(os.PRIO_PROCESS, 0)))
+    except PermissionError:
+        logging.getLogger(__name__).warning(
+            "developer.realtime_process_priority has no effect: it needs root or CAP_SYS_NICE."
+        )
+
+
+def curl_line(url: str, model: ServedModel, keys: Keys | None, keys_file: Path) -> str:
+    body: dict[str, object] = {"model": model.id, "max_tokens": 64}
+    if model.text.template:
+        route, body["messages"] = "chat/completions", [{"role": "user", "content": "Say hello."}]
+    else:
+        route, body["prompt"] = "completions", "Once upon a time"
+    words = ["curl", shlex.quote(f"{url}/v1/{route}"), "-H 'Content-Type: application/json'"]
+    if keys:
+        words.append(f'-H "Authorization: Bearer {_key_expression(keys, keys_file)}"')
+    return " ".join([*words, "-d", shlex.quote(json.dumps(body))])
+
+
+def _key_expression(keys: Keys, keys_file: Path) -> str:
+    """The line is logged, so it holds a way to get the key and never the key."""
+    if not all(re.fullmatch("[0-9a-f]{32}", key) for key in (*keys.api_keys, keys.admin_key)):
+        return "$API_KEY"
+    return f"$(grep -Eo '^[^#]*' {shlex.quote(str(keys_file))} | grep -Eo '[0-9a-f]{{32}}' | head -1)"
+
 
 _LAST_WORDS_S = 2  # for clients to be told that their requests were cut short
 
@@ -32,15 +65,15 @@ async def run_daemon(config_file: Path, read_config: Callable[[], LoadedConfig])
     loaded = read_config()
     for warning in loaded.warnings:
         log.warning("%s", warning)
-    allow_many_open_files()
+    raise_open_file_limit()
     if loaded.config.developer.realtime_process_priority:
         raise_priority()
-    listener = open_port(loaded.config.network)
+    listener = open_port(loaded.config.network.host, loaded.config.network.port)
     reconciler = Reconciler(loaded)
     reloader = Reloader(reconciler, read_config)
     app = create_app(reconciler.registry, None, http_options(loaded.config))
     app.state.control = Admin(reconciler, reloader)
-    http_state = HttpState(app.state, loaded, is_loopback(listener))
+    http_state = ContextUpdater(app.state, loaded, is_loopback(listener))
     reconciler.on_config = http_state.apply
     follower = FileFollower(config_file.absolute(), reconciler, reloader, http_state)
 

@@ -4,27 +4,27 @@ from fastapi import Depends, FastAPI
 from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 
-from backends.registry import ModelRegistry
-from endpoints.admin.inline import InlineLoads
+from backends.serving.registry import ModelRegistry
 from endpoints.admin.routes import router as admin_router
-from endpoints.auth import Keys, require_key
-from endpoints.body_budget import BodyBudget
-from endpoints.errors import answer_error
-from endpoints.failures import CatchFailures
-from endpoints.health import router as status_router
-from endpoints.kobold.progress import ProgressBoard
+from endpoints.generation.inline_loading import InlineLoads
+from endpoints.http.auth import require_key
+from endpoints.http.context import HttpOptions
+from endpoints.http.errors import answer_error
+from endpoints.http.keys import Keys
+from endpoints.http.limits import BodyBudget
+from endpoints.http.logs import CatchFailures, RequestLog
+from endpoints.http.origins import CrossOrigin
+from endpoints.http.thread_pools import Offload
+from endpoints.kobold.routes import ProgressBoard
 from endpoints.kobold.routes import router as kobold_router
-from endpoints.metrics.collector import make_metrics
-from endpoints.metrics.routes import router as metrics_router
-from endpoints.offload import Offload
-from endpoints.openai.embedding_routes import EmbeddingState
-from endpoints.openai.embedding_routes import router as embedding_router
-from endpoints.openai.generation_routes import router as generation_router
-from endpoints.openai.model_routes import router as model_router
-from endpoints.options import HttpOptions
-from endpoints.origins import CrossOrigin
-from endpoints.page.routes import router as page_router
-from endpoints.request_log import RequestLog
+from endpoints.monitoring.metrics import make_metrics
+from endpoints.monitoring.metrics import router as metrics_router
+from endpoints.monitoring.page import router as page_router
+from endpoints.monitoring.status import router as status_router
+from endpoints.openai.completions import router as generation_router
+from endpoints.openai.embeddings import EmbeddingState
+from endpoints.openai.embeddings import router as embedding_router
+from endpoints.openai.models import router as model_router
 from loaders.errors import GpuloomError
 
 __all__ = ["HttpOptions", "create_app"]

@@ -7,12 +7,12 @@ It runs on the CPU, and drafts four tokens at every step, whether or not that pa
 
 from typing import Literal
 
-from backends.model.transformer import Transformer
-from backends.requests import Request
-from backends.sampling import Sampling
-from loaders.hub import locate_model
-from loaders.settings import ModelSettings
-from loaders.text.model_text import load_model_text
+from backends.layers.decoder import Transformer
+from backends.protocol.requests import Request
+from backends.protocol.sampling_params import SamplingParams
+from loaders.settings.model import ModelSettings
+from loaders.sources.hub import locate_model
+from loaders.tokenization.model_text import load_model_text
 from tests.support.engine import generate, load
 
 QUESTIONS = (
@@ -46,7 +46,7 @@ def main() -> None:
             Request(
                 text.tokenizer.encode(chat),
                 ANSWER_TOKENS,
-                Sampling(temperature, seed=seed),
+                SamplingParams(temperature, seed=seed),
                 frozenset(text.end_ids),
             )
             for seed, chat in enumerate(chats)

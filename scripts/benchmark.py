@@ -27,14 +27,13 @@ import yaml
 if not __package__:
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from daemon.bench.report import Report, Result
-from daemon.bench.workloads import choose_workloads
-from daemon.console.client import quote_reply
+from daemon.cli.bench.measure import Report, Result
+from daemon.cli.bench.workloads import choose_workloads
+from daemon.cli.console.client import quote_reply
 from loaders.devices.inventory import read_inventory
 from loaders.errors import GpuloomError
-from loaders.settings import HardwareSettings
-from scripts.memory_watch import card_memory, watching_peak
-from scripts.verdict_watch import watching_verdicts
+from loaders.settings.hardware import HardwareSettings
+from scripts.watching import card_memory, watching_peak, watching_verdicts
 from tests.support.daemon import GPULOOM, Daemon, DaemonError, checkout_environment, running_daemon
 
 MODEL_SETTINGS = {"max_batch_size": 256, "max_seq_len": 8192}

@@ -27,9 +27,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 if not __package__:
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from loaders.hub import locate_model
-from loaders.model.overrides import INT4_GROUP_SIZE
-from loaders.settings import ModelSettings
+from loaders.settings.model import ModelSettings
+from loaders.settings.overrides import INT4_GROUP_SIZE
+from loaders.sources.hub import locate_model
 from tests.support.daemon import running_daemon
 
 WINDOW_TOKENS = 1024

@@ -14,50 +14,54 @@ from unittest import mock
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from backends.distributed.groups import GroupCoordinator, ProcessGroups
 from backends.engine.engine import Engine
-from backends.engine.runner import ModelRunner, cuda_graph_sizes
-from backends.engine.scheduler import Scheduler
-from backends.engine.sequence import Sequence
-from backends.links.group import Group, Links
-from backends.matrices.reader import MatrixReader
-from backends.matrices.stored import StoredTensors
-from backends.model.transformer import Transformer
-from backends.model.weights import WeightReader
-from backends.requests import Request
-from backends.sampling import Sampling
-from backends.workers.own_device import choose_kernels, open_device
-from daemon.bench.client import PROMPT_IDS, SAMPLING
-from daemon.bench.workloads import Workload, choose_workloads
+from backends.engine.model_runner import ModelRunner, cuda_graph_sizes
+from backends.layers.decoder import Transformer
+from backends.layers.weights import WeightLoader
+from backends.protocol.requests import Request
+from backends.protocol.sampling_params import SamplingParams
+from backends.quantization.checkpoint import CheckpointReader
+from backends.quantization.loader import MatrixLoader
+from backends.scheduler.scheduler import Scheduler
+from backends.scheduler.sequence import Sequence
+from backends.worker.device import choose_kernels, open_device
+from daemon.cli.bench.client import PROMPT_IDS, SAMPLING
+from daemon.cli.bench.workloads import Workload, choose_workloads
 from loaders.checkpoint import find_checkpoint
+from loaders.checkpoint.config_file import read_model_spec
 from loaders.devices.inventory import read_inventory
-from loaders.model.config_file import read_architecture
-from loaders.planning.plan import EngineLimits, Shard, pages_for
-from loaders.settings import HardwareSettings, ModelSettings
+from loaders.models.shard import Shard
+from loaders.planner.plan import EngineLimits, blocks_for
+from loaders.settings.hardware import HardwareSettings
+from loaders.settings.model import ModelSettings
 
 LIMITS = EngineLimits(max_seq_len=8192, max_batch_size=256, chunk_size=ModelSettings().chunk_size)
-CACHE_BLOCKS = pages_for(220_000)
+CACHE_BLOCKS = blocks_for(220_000)
 LISTED_KERNELS = 16
 
 
 def load_runner(folder: Path) -> ModelRunner:
-    card, architecture = read_inventory(HardwareSettings())[0], read_architecture(folder)
+    card, spec = read_inventory(HardwareSettings())[0], read_model_spec(folder)
     torch.backends.cuda.preferred_blas_library("cublaslt")  # as a worker's environment does
-    stored = StoredTensors(
-        find_checkpoint(folder, architecture), architecture.weight_format, open_device(card)
+    stored = CheckpointReader(find_checkpoint(folder, spec), spec.weight_format, open_device(card))
+    shard = Shard.full(spec)
+    weights = WeightLoader(spec, shard, MatrixLoader(stored, torch.bfloat16, lambda _: None)).load_shard()
+    model = Transformer(spec, [shard], weights, *choose_kernels(card), GroupCoordinator(), lambda: None)
+    runner = ModelRunner(
+        model, ProcessGroups(), LIMITS, CACHE_BLOCKS, cuda_graph_sizes(LIMITS.max_batch_size)
     )
-    shard = Shard.whole(architecture)
-    weights = WeightReader(
-        architecture, shard, MatrixReader(stored, torch.bfloat16, lambda _: None)
-    ).read_shard()
-    model = Transformer(architecture, [shard], weights, *choose_kernels(card), Group(), lambda: None)
-    runner = ModelRunner(model, Links(), LIMITS, CACHE_BLOCKS, cuda_graph_sizes(LIMITS.max_batch_size))
     runner.capture_graphs(warm_up=True)
     return runner
 
 
 def run(runner: ModelRunner, workload: Workload, output_tokens: int) -> None:
     engine = Engine(Scheduler(LIMITS, CACHE_BLOCKS), runner, lambda step: None, stages=1, overlap=True)
-    sampling = Sampling(SAMPLING["temperature"], top_p=SAMPLING["top_p"]) if workload.sampled else Sampling(0)
+    sampling = (
+        SamplingParams(SAMPLING["temperature"], top_p=SAMPLING["top_p"])
+        if workload.sampled
+        else SamplingParams(0)
+    )
     for number in range(workload.requests):
         prompt = random.choices(PROMPT_IDS, k=workload.prompt_tokens)
         engine.scheduler.add(Sequence(number, Request(prompt, output_tokens, sampling)))

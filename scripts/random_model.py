@@ -21,8 +21,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 if not __package__:  # run as a file, so the checkout is not on the path
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from loaders.model.config_file import parse_architecture
-from loaders.model.families import FAMILIES
+from loaders.checkpoint.config_file import parse_model_spec
+from loaders.models.families import FAMILIES
 from scripts.random_weights import GROUP_SIZE, RandomModelError, write_weights
 
 SHAPES_FOLDER = Path(__file__).resolve().parent.parent / "examples" / "shapes"
@@ -80,7 +80,7 @@ def make_random_model(
             )
         config["quantization_config"] = QUANTIZATIONS[quantized]
     try:
-        architecture = parse_architecture(config)
+        spec = parse_model_spec(config)
     except ValueError as error:
         raise RandomModelError(str(error)) from error
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -92,7 +92,7 @@ def make_random_model(
         draft.mkdir()
         _write_json(draft / "config.json", config)
         _write_tokenizer(config, draft)
-        index = write_weights(architecture, quantized, draft, seed, shard_bytes)
+        index = write_weights(spec, quantized, draft, seed, shard_bytes)
         _write_json(draft / "model.safetensors.index.json", index)
         draft.replace(folder)
     return folder

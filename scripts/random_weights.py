@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from loaders.model.architecture import Architecture
-from loaders.model.tensors import EMBEDDING, FINAL_NORM, HEAD, TensorSpec, model_tensors, norm_parts
+from loaders.models.spec import ModelSpec
+from loaders.models.tensors import EMBEDDING, FINAL_NORM, LM_HEAD, TensorSpec, model_tensors, norm_modules
 
 GROUP_SIZE = 128
 
@@ -42,28 +42,30 @@ class RandomTensor:
         return count // 2 + count // GROUP_SIZE * 5 // 2 + 4 * self.shape[1] * (self.packed_as == "gptq")
 
 
-def _describe(name: str, spec: TensorSpec, architecture: Architecture, quantized: str | None) -> RandomTensor:
+def _describe(name: str, tensor_spec: TensorSpec, spec: ModelSpec, quantized: str | None) -> RandomTensor:
     """Every matrix keeps its input's variance times gain squared, so the residual grows as sqrt(layers)."""
-    family, (*_, part, kind) = architecture.family, name.split(".")
-    embedding_scale = architecture.hidden_size**0.5 if family.scaled_embeddings else 1.0
+    family, (*_, part, kind) = spec.family, name.split(".")
+    embedding_scale = spec.hidden_size**0.5 if family.scaled_embeddings else 1.0
     gain = _GAINS.get(part, 1.0)
-    if name in (EMBEDDING, HEAD):
+    if name in (EMBEDDING, LM_HEAD):
         # A tied table that stood out in the residual would predict its own input.
         gain = _LOGIT_DEVIATION / embedding_scale
     elif name == FINAL_NORM:
-        gain = embedding_scale / architecture.logit_scale
-    elif part == norm_parts(architecture).get("attention_result"):
+        gain = embedding_scale / spec.logit_scale
+    elif part == norm_modules(spec).get("attention_result"):
         gain = _GAINS["o_proj"]
     if kind == "bias":
-        return RandomTensor(name, spec.shape, 0.1)
+        return RandomTensor(name, tensor_spec.shape, 0.1)
     if part.endswith("norm"):  # not all alike, which would hide a kernel that forgets the weight
-        return RandomTensor(name, spec.shape, 0.1 * gain, gain - (family.norm == "rms_plus_one"))
-    rows, columns = spec.shape
-    if quantized and spec.role and (columns % GROUP_SIZE or rows % 8):
+        return RandomTensor(name, tensor_spec.shape, 0.1 * gain, gain - (family.norm == "rms_plus_one"))
+    rows, columns = tensor_spec.shape
+    if quantized and tensor_spec.role and (columns % GROUP_SIZE or rows % 8):
         raise RandomModelError(
             f"{name} is {rows} x {columns}; {quantized} needs multiples of 8 x {GROUP_SIZE}"
         )
-    return RandomTensor(name, spec.shape, gain / columns**0.5, packed_as=quantized if spec.role else None)
+    return RandomTensor(
+        name, tensor_spec.shape, gain / columns**0.5, packed_as=quantized if tensor_spec.role else None
+    )
 
 
 def _draw(tensor: RandomTensor, dtype: torch.dtype, generator: torch.Generator) -> dict[str, torch.Tensor]:
@@ -92,15 +94,13 @@ def _draw(tensor: RandomTensor, dtype: torch.dtype, generator: torch.Generator) 
 
 
 def write_weights(
-    architecture: Architecture, quantized: str | None, folder: Path, seed: int, shard_bytes: int
+    spec: ModelSpec, quantized: str | None, folder: Path, seed: int, shard_bytes: int
 ) -> dict[str, Any]:
     """Returns the index of the shards."""
-    dtype: torch.dtype = getattr(torch, architecture.stored_dtype)
+    dtype: torch.dtype = getattr(torch, spec.checkpoint_dtype)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    in_order_of_use = sorted(
-        model_tensors(architecture).items(), key=lambda item: item[0] in (FINAL_NORM, HEAD)
-    )
-    tensors = [_describe(name, spec, architecture, quantized) for name, spec in in_order_of_use]
+    in_order_of_use = sorted(model_tensors(spec).items(), key=lambda item: item[0] in (FINAL_NORM, LM_HEAD))
+    tensors = [_describe(name, tensor_spec, spec, quantized) for name, tensor_spec in in_order_of_use]
     seeds = torch.randint(2**31, (len(tensors),), generator=torch.Generator().manual_seed(seed)).tolist()
     seed_of = dict(zip(tensors, seeds, strict=True))
 

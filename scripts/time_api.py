@@ -13,10 +13,10 @@ from pathlib import Path
 
 import psutil
 
-from daemon.bench.measure import measure
-from daemon.bench.workloads import Workload
-from daemon.open_files import allow_many_open_files
-from daemon.target import find_target
+from daemon.cli.bench.measure import measure
+from daemon.cli.bench.workloads import Workload
+from daemon.cli.console.address import find_server
+from endpoints.http.server import raise_open_file_limit
 from scripts.random_model import make_random_model
 from tests.support.daemon import checkout_environment, running_daemon
 from tests.support.serving import virtual_cpus
@@ -25,7 +25,7 @@ WORKLOAD = Workload("api", requests=2048, prompt_tokens=128, output_tokens=1024,
 
 
 def main() -> None:
-    allow_many_open_files()
+    raise_open_file_limit()
     search_path = [checkout_environment()["PYTHONPATH"], str(Path(__file__).with_name("stand_in_site"))]
     with tempfile.TemporaryDirectory() as scratch:
         model = {"model_name": make_random_model("tiny", Path(scratch) / "tiny"), "max_batch_size": 256}
@@ -34,7 +34,7 @@ def main() -> None:
             Path(scratch), config, environment={"PYTHONPATH": os.pathsep.join(search_path)}
         ) as daemon:
             target, process = (
-                find_target(Path(scratch) / "config.yml", None, None),
+                find_server(Path(scratch) / "config.yml", None, None),
                 psutil.Process(daemon.process.pid),
             )
             started_s, started_cpu_s = time.monotonic(), sum(process.cpu_times()[:2])

@@ -18,19 +18,19 @@ import psutil
 import torch
 from transformers import AutoModelForCausalLM
 
-from daemon.bench.client import PROMPT_IDS
-from daemon.bench.measure import measure
-from daemon.bench.workloads import choose_workloads
-from daemon.target import Target, find_target
-from loaders.hub import locate_model
-from loaders.settings import ModelSettings
+from daemon.cli.bench.client import PROMPT_IDS
+from daemon.cli.bench.measure import measure
+from daemon.cli.bench.workloads import choose_workloads
+from daemon.cli.console.address import ServerAddress, find_server
+from loaders.settings.model import ModelSettings
+from loaders.sources.hub import locate_model
 from tests.support.daemon import running_daemon
 
 (SINGLE,) = choose_workloads(["single"])
 ROUNDS = 3
 
 
-def gpuloom_tokens_per_s(target: Target) -> float:
+def gpuloom_tokens_per_s(target: ServerAddress) -> float:
     report = asyncio.run(
         measure(target, [SINGLE], model=None, runs=1, timeout_s=600, progress=lambda _: None)
     )
@@ -70,7 +70,7 @@ def main() -> None:
     config, no_gpu = {"model": {"model_name": folder}}, {"CUDA_VISIBLE_DEVICES": ""}
     model, rounds = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), []
     with tempfile.TemporaryDirectory() as scratch, running_daemon(Path(scratch), config, environment=no_gpu):
-        target = find_target(Path(scratch) / "config.yml", None, None)
+        target = find_server(Path(scratch) / "config.yml", None, None)
         for number in range(1, ROUNDS + 1):
             started_s, others_before_s = time.monotonic(), others_cpu_s()
             rounds.append((gpuloom_tokens_per_s(target), transformers_tokens_per_s(model)))

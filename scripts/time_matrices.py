@@ -19,11 +19,11 @@ import torch
 import triton
 from torch import Tensor
 
-from backends.kernels.triton.products import TritonProducts
-from backends.matrices.packed import Matrix, PackedMatrix, pack_scales
-from loaders.model.weight_format import WeightFormat
-from loaders.planning.matrix_memory import choose_packing
-from loaders.planning.plan import Span
+from backends.kernels.triton.linear import TritonLinearOps
+from backends.quantization.packed import Matrix, PackedMatrix, pack_scales
+from loaders.models.shard import Span
+from loaders.models.weight_format import WeightFormat
+from loaders.planner.matrix_memory import choose_packing
 
 FORMATS = {
     "dense": None,
@@ -33,10 +33,10 @@ FORMATS = {
 }
 LAYERS, HIDDEN, CHANNELS, EXPERTS, PER_TOKEN = 32, 4096, 14336, 8, 2
 SHAPES = {
-    "query_key_value": (6144, HIDDEN),
-    "attention_output": (HIDDEN, HIDDEN),
-    "gate_up": (2 * CHANNELS, HIDDEN),
-    "down": (HIDDEN, CHANNELS),
+    "qkv_proj": (6144, HIDDEN),
+    "o_proj": (HIDDEN, HIDDEN),
+    "gate_up_proj": (2 * CHANNELS, HIDDEN),
+    "down_proj": (HIDDEN, CHANNELS),
 }
 ROWS = (1, 16, 256, 2048)
 ALTERNATIVES = {
@@ -68,7 +68,7 @@ def random_matrices(kind: str, count: int, rows: int, columns: int, device: str)
     return matrices
 
 
-def workloads(case: Case, products: TritonProducts, device: str) -> Iterator[tuple[Calls, float]]:
+def workloads(case: Case, products: TritonLinearOps, device: str) -> Iterator[tuple[Calls, float]]:
     """For each column of the table, calls that each read other weights, and the bytes that one reads."""
     products = replace(products, **case.changes)
 
@@ -83,7 +83,7 @@ def workloads(case: Case, products: TritonProducts, device: str) -> Iterator[tup
             yield [partial(products.linear, batch, stack[copy]) for copy in range(copies)], nbytes
         return
     gate_up, down = (
-        random_matrices(case.kind, EXPERTS, *SHAPES[name], device) for name in ("gate_up", "down")
+        random_matrices(case.kind, EXPERTS, *SHAPES[name], device) for name in ("gate_up_proj", "down_proj")
     )
     routes = [torch.rand(case.rows, EXPERTS, device=device).topk(PER_TOKEN) for _ in range(3)]
     share_read = statistics.mean(len(set(topk_ids.flatten().tolist())) for _, topk_ids in routes) / EXPERTS
@@ -99,9 +99,9 @@ def _gate(gate_up: Tensor) -> Tensor:
     return gate_up[:, :CHANNELS] * gate_up[:, CHANNELS:]
 
 
-def _own_products() -> TritonProducts:
+def _own_products() -> TritonLinearOps:
     chip = triton.runtime.driver.active.utils.get_device_properties(0)
-    return TritonProducts(
+    return TritonLinearOps(
         chip["multiprocessor_count"], chip["max_shared_mem"], torch.cuda.get_device_capability() >= (9, 0)
     )
 

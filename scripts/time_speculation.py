@@ -17,14 +17,14 @@ import torch
 from msgspec.structs import replace
 
 from backends.engine.engine import Engine
-from backends.engine.runner import ModelRunner
-from backends.engine.scheduler import Scheduler
-from backends.engine.sequence import Sequence
-from backends.requests import Request
-from backends.sampling import Sampling
-from backends.speculation.draft_model import DraftModelProposer, NgramProposer, Proposer
-from backends.speculation.speculator import Speculator
-from daemon.bench.client import PROMPT_IDS
+from backends.engine.model_runner import ModelRunner
+from backends.protocol.requests import Request
+from backends.protocol.sampling_params import SamplingParams
+from backends.scheduler.scheduler import Scheduler
+from backends.scheduler.sequence import Sequence
+from backends.speculative.proposers import DraftModelProposer, NgramProposer, Proposer
+from backends.speculative.speculator import Speculator
+from daemon.cli.bench.client import PROMPT_IDS
 from scripts.profile_steps import CACHE_BLOCKS, LIMITS, load_runner
 from tests.support.engine import AlwaysDraft
 
@@ -45,12 +45,12 @@ class AlwaysMatching(NgramProposer):
 
 def step_ms(runner: ModelRunner, draft: ModelRunner | None, streams: int, drafts: bool) -> float:
     scheduler = Scheduler(replace(LIMITS, draft_tokens=DRAFT_TOKENS), CACHE_BLOCKS)
-    vocab_size = runner.model.architecture.vocab_size
+    vocab_size = runner.model.spec.vocab_size
     proposer: Proposer = DraftModelProposer(draft, scheduler, vocab_size) if draft else AlwaysMatching(2)
     speculator = Speculator(scheduler, proposer, False, AlwaysDraft) if drafts else None
     engine = Engine(scheduler, runner, lambda step: None, 1, True, speculator)
     for number in range(streams):
-        scheduler.add(Sequence(number, Request(random.choices(PROMPT_IDS, k=512), 1000, Sampling(0))))
+        scheduler.add(Sequence(number, Request(random.choices(PROMPT_IDS, k=512), 1000, SamplingParams(0))))
     times_ms = []
     for _ in range(TIMED_STEPS + 20):
         started_s = time.perf_counter()

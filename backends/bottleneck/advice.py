@@ -67,7 +67,7 @@ def for_host(setup: Setup) -> str:
 
 
 def for_links(setup: Setup) -> str:
-    if setup.tensor_size > 1:
+    if setup.tp_size > 1:
         change = "`gpu_strategy: layers` and no tensor_parallel_size, which sends far less"
     else:
         change = "`gpu_strategy: compact` and no pipeline_parallel_size, which takes the fewest devices"
@@ -79,7 +79,7 @@ def for_links(setup: Setup) -> str:
 def for_uneven_stage(setup: Setup, device: int) -> str:
     return (
         f"See whether other work shares device {device}; else lower its entry in gpu_split until it takes "
-        f"fewer layers, or set `tensor_parallel_size: {setup.tensor_size * len(setup.stage_devices)}` and "
+        f"fewer layers, or set `tensor_parallel_size: {setup.tp_size * len(setup.stage_devices)}` and "
         "`pipeline_parallel_size: 1` if the links are fast."
     )
 

@@ -2,7 +2,7 @@
 
 from backends.bottleneck import advice
 from backends.bottleneck.window import Verdict, Window
-from loaders.planning.phrases import counted, listed
+from loaders.planner.explain.phrases import format_count, format_list
 
 _SHORTEST_WINDOW_S = 1.0  # less than this says little, so the rest of it counts as idle
 _BUSY_SHARE = 0.5
@@ -37,7 +37,7 @@ def _idle(window: Window) -> Verdict | None:
     if not window.busy_s:
         if is_loaded_now or (window.requests and window.seconds >= _SHORTEST_WINDOW_S):
             evidence = (
-                f"No step has ended {_period(window)} with {counted(window.requests, 'request')} in hand, "
+                f"No step has ended {_period(window)} with {format_count(window.requests, 'request')} in hand, "
                 "as when a long prompt is read."
             )
             return Verdict("prefill", evidence, advice.for_prefill(setup))
@@ -60,7 +60,7 @@ def _throttled(window: Window) -> Verdict | None:
         if reasons := [each for each in card.throttle_reasons if clock < _THROTTLED_CLOCK_SHARES[each]]:
             evidence = (
                 f"Device {card.index} is held to {clock:.0%} of its highest clock by "
-                f"{listed(_THROTTLE_PHRASES[each] for each in reasons)}, and {_achieved(window)}."
+                f"{format_list(_THROTTLE_PHRASES[each] for each in reasons)}, and {_achieved(window)}."
             )
             return Verdict("throttled", evidence, advice.for_throttling(card.index, reasons))
     return None
@@ -72,7 +72,7 @@ def _cache(window: Window) -> Verdict | None:
     evidence = (
         f"Requests waited for cache {window.cache_full_share:.0%} of the time {_period(window)}: "
         f"{_queue(window)}, with up to {window.used_cache_share:.0%} of {window.setup.cache_tokens:,} tokens "
-        f"in use and {counted(window.preemptions, 'preemption')}."
+        f"in use and {format_count(window.preemptions, 'preemption')}."
     )
     return Verdict("cache_full", evidence, advice.for_full_cache(window))
 

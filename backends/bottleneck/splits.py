@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from backends.bottleneck.arithmetic import effort_of, estimate_link_s
-from backends.bottleneck.counters import ShardTimes, Work
-from backends.links.routes import tensor_groups
-from loaders.planning.plan import ModelPlan, ReplicaPlan
+from backends.protocol.counters import ShardTimes, StepCounters
+from backends.protocol.transport import tensor_groups
+from loaders.planner.plan import ModelPlan, ReplicaPlan
 
 
 class Split(NamedTuple):
@@ -23,7 +23,7 @@ def measured_split(replica: ReplicaPlan, times: Sequence[ShardTimes], seconds: f
     scales = [seconds / each.clock_s if each.clock_s > 0 else 0.0 for each in times]
     for ranks in tensor_groups(replica):
         link_s = min(times[rank].reducing_s * scales[rank] for rank in ranks)
-        if (sender := ranks[0] - replica.tensor_size) >= 0:
+        if (sender := ranks[0] - replica.tp_size) >= 0:
             receiving_s = times[ranks[0]].receiving_s * scales[ranks[0]]
             link_s += min(times[sender].sending_s * scales[sender], receiving_s)
         links_s.append(link_s)
@@ -31,9 +31,9 @@ def measured_split(replica: ReplicaPlan, times: Sequence[ShardTimes], seconds: f
     return Split(max(links_s), tuple(stages_s))
 
 
-def estimated_split(plan: ModelPlan, replica: ReplicaPlan, work: Work) -> Split:
+def estimated_split(plan: ModelPlan, replica: ReplicaPlan, work: StepCounters) -> Split:
     """For NCCL, whose transfers no host clock sees. A stage takes as long as its bytes take to read."""
-    links_s, stages_s, size = [], [], replica.tensor_size
+    links_s, stages_s, size = [], [], replica.tp_size
     for ranks in tensor_groups(replica):
         shards = [replica.shards[rank] for rank in ranks]
         ring_hops = 2 * shards[0].shard.layers.size * 2 * (size - 1)  # two all-reduces a layer

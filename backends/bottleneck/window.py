@@ -43,7 +43,7 @@ class Setup:
     cache_mode: str = "FP16"
     cache_size_is_set: bool = False
     replicas: int = 1
-    tensor_size: int = 1
+    tp_size: int = 1
     stage_devices: tuple[int, ...] = (0,)  # the first device of each stage
     route: str | None = None
     peak_bytes_per_s: float | None = None  # of all its cards together, where known

@@ -8,16 +8,15 @@ from typing import Protocol
 
 from torch import OutOfMemoryError
 
-from backends.engine.draws import SamplerOutput, SamplingMetadata, build_sample_rows
-from backends.engine.meter import count_step
-from backends.engine.outcomes import process_outputs
-from backends.engine.packing import pack_step
-from backends.engine.runner import ModelRunner
-from backends.engine.sampler import Sampler
-from backends.engine.scheduler import Scheduler
-from backends.engine.sequence import Step
-from backends.model.layout import PackedStep
-from backends.workers.messages import Failure, StepReport
+from backends.engine.batch_builder import pack_step
+from backends.engine.model_runner import ModelRunner
+from backends.engine.output_processor import count_step, process_outputs
+from backends.protocol.messages import SequenceFailure, StepReport
+from backends.protocol.packed_step import PackedStep
+from backends.sampling.metadata import SamplerOutput, SamplingMetadata, build_sample_rows
+from backends.sampling.sampler import Sampler
+from backends.scheduler.scheduler import Scheduler
+from backends.scheduler.sequence import Step
 
 _OUT_OF_MEMORY = (
     "The device ran out of memory for this request. If another program took some, leave it room with "
@@ -158,7 +157,7 @@ class Engine:
         self._counted_until_s = None
         self.scheduler.finish(victim.id)
         self.scheduler.reset(self.scheduler.pool.num_blocks)
-        return StepReport([], [Failure(victim.id, _OUT_OF_MEMORY)], self.scheduler.stats)
+        return StepReport([], [SequenceFailure(victim.id, _OUT_OF_MEMORY)], self.scheduler.stats)
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -4,14 +4,14 @@ from array import array
 
 from msgspec.structs import replace
 
-from backends.engine.draws import NO_TOKEN, SampleRow, SamplingMetadata
-from backends.engine.packing import dummy_batch
-from backends.engine.runner import ModelRunner, min_paged_context
-from backends.engine.sampler import Sampler
+from backends.engine.batch_builder import dummy_batch
+from backends.engine.model_runner import ModelRunner, min_paged_context
 from backends.errors import WorkerError
-from backends.model.layout import PackedStep
-from backends.sampling import Sampling, worst_case_params
-from loaders.planning.plan import EngineLimits
+from backends.protocol.packed_step import PackedStep
+from backends.protocol.sampling_params import SamplingParams, worst_case_params
+from backends.sampling.metadata import NO_TOKEN, SampleRow, SamplingMetadata
+from backends.sampling.sampler import Sampler
+from loaders.planner.plan import EngineLimits
 
 _MAX_TOP_LOGPROBS = 20
 
@@ -19,45 +19,49 @@ _MAX_TOP_LOGPROBS = 20
 def profile_run(runner: ModelRunner, limits: EngineLimits, context_length: int) -> None:
     """Runs the step that needs the most memory: a full batch, every sampler, and prompt logprobs."""
     num_decodes = limits.max_batch_size - 1
-    prefill_tokens = min(limits.step_tokens - num_decodes, limits.max_batch_size * limits.max_seq_len)
+    prefill_tokens = min(limits.max_step_tokens - num_decodes, limits.max_batch_size * limits.max_seq_len)
     step = dummy_batch(num_decodes, prefill_tokens, context_length)
     _run_and_sample(runner, step, worst_case_params(), limits.max_batch_size)
 
 
 def compile_kernels(runner: ModelRunner, limits: EngineLimits) -> None:
     """Kernels are specialized by step size, and compiling one while serving would stall every stream."""
-    from backends.kernels.triton.products import warm_up_rows
+    from backends.kernels.triton.linear import warm_up_token_counts
 
     shard = runner.model.shard
     max_context = max(2, limits.max_batch_size) * limits.max_seq_len  # Guidance has two contexts.
-    max_tokens = min(limits.step_tokens, max_context)
+    max_tokens = min(limits.max_step_tokens, max_context)
     # Include the largest step with a fused gate and the largest without, which needs more memory.
-    largest = {runner.model.fuses_gate(size): size for size in range(1, max_tokens + 1)}
-    for size in sorted({*warm_up_rows(runner.model.architecture, max_tokens), *largest.values()}):
+    largest = {runner.model.fuses_activation(size): size for size in range(1, max_tokens + 1)}
+    for size in sorted({*warm_up_token_counts(runner.model.spec, max_tokens), *largest.values()}):
         runner.run(dummy_batch(0, size) if size > 1 else dummy_batch(1))
     size = min(limits.chunk_size, max_context)
     gathered = dummy_batch(0, size, min(min_paged_context(shard, size) * 15 // 16, max_context))
     # No real context may be this long, but a smaller prefill needs the same kernel at a shorter one.
     paged = dummy_batch(0, max_tokens, min_paged_context(shard, max_tokens))
     for step in (gathered, paged):
-        runner.run(replace(step, logit_rows=1))
+        runner.run(replace(step, num_logits=1))
 
 
 def require_finite_logits(runner: ModelRunner, limits: EngineLimits, whose: str = "the") -> None:
     """Sends a short prefill, and then a decode step, through all shards."""
-    for step in (dummy_batch(0, min(8, limits.step_tokens)), dummy_batch(1)):
-        if NO_TOKEN in _run_and_sample(runner, step, Sampling(), step.rows):
+    for step in (dummy_batch(0, min(8, limits.max_step_tokens)), dummy_batch(1)):
+        if NO_TOKEN in _run_and_sample(runner, step, SamplingParams(), step.num_tokens):
             raise WorkerError(
                 f"{whose} first forward pass gave logits that are not finite. The weights are damaged, or "
                 "they overflow this dtype: download them again, or set `dtype: bfloat16`"
             )
 
 
-def _run_and_sample(runner: ModelRunner, step: PackedStep, params: Sampling, num_samples: int) -> list[int]:
+def _run_and_sample(
+    runner: ModelRunner, step: PackedStep, params: SamplingParams, num_samples: int
+) -> list[int]:
     rows = [SampleRow(params, position=2, history=array("i", [0, 0]), prompt_length=1)] * num_samples
-    metadata = SamplingMetadata([_MAX_TOP_LOGPROBS] * step.rows, [0] * (step.rows - num_samples), [], [])
+    metadata = SamplingMetadata(
+        [_MAX_TOP_LOGPROBS] * step.num_tokens, [0] * (step.num_tokens - num_samples), [], []
+    )
     sampler = Sampler(runner.model, metadata, last_sampled=None)
-    batch = runner.prepare_inputs(replace(step, adapted=True))
+    batch = runner.prepare_inputs(replace(step, has_lora=True))
     for first_row, logits in runner.compute_logits(batch, runner.forward(batch)):
         sampler.sample(logits, first_row, rows)
         del logits

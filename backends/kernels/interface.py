@@ -4,9 +4,8 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from backends.model.batch import Batch
-from backends.model.cache import LayerCache
-from loaders.model.architecture import Activation
+from backends.kernels.batch import Batch
+from loaders.models.spec import Activation, CacheFormat
 
 Q4_STEP_PER_RMS = 0.36  # near the best width of 16 equal steps for normally distributed values
 FP8_MAX = 448.0
@@ -18,18 +17,32 @@ class Norm(NamedTuple):
     centered: bool = False  # the mean is subtracted first
 
 
-class Rotation(NamedTuple):
+class RopeTable(NamedTuple):
     """Pair i is channels (2i, 2i + 1) if interleaved, else (i, i + channels / 2). Further channels rest."""
 
-    table: Tensor  # float32 [rows, cosines then sines], of head_size / 2 pairs each
-    channels: int
+    cos_sin: Tensor  # float32 [rows, cosines then sines], of head_size / 2 pairs each
+    rotary_dim: int
     interleaved: bool = False
 
 
-class Attention(NamedTuple):
+class AttentionParams(NamedTuple):
     scale: float
-    window_tokens: int = 0  # 0 sees the whole context
-    score_cap: float = 0.0
+    sliding_window: int = 0  # 0 sees the whole context
+    soft_cap: float = 0.0
+
+
+class KVCache(NamedTuple):
+    """Keys and values are [page, KV head, token, channel], and their scales [page, KV head, token].
+
+    A code's value, before its scale, is its bits as an e4m3 number (FP8), `code - 128` (Q8) or `code - 7.5`
+    (Q4). In Q4, a byte holds a channel of the head's first half, and above it that of the second.
+    """
+
+    format: CacheFormat
+    keys: Tensor
+    values: Tensor
+    key_scales: Tensor | None = None
+    value_scales: Tensor | None = None
 
 
 class Kernels(Protocol):
@@ -37,14 +50,16 @@ class Kernels(Protocol):
         """Adds `update` to `hidden` in place, and returns the norm of the sum."""
 
     def rope_and_cache(
-        self, heads: Tensor, norm: Norm | None, rotation: Rotation, slots: Tensor, cache: LayerCache
+        self, heads: Tensor, norm: Norm | None, rotation: RopeTable, slots: Tensor, cache: KVCache
     ) -> None:
         """Norms and turns queries and keys in place. A 16-bit cache gets its keys and values in that pass."""
 
-    def quantize_and_cache(self, heads: Tensor, slots: Tensor, cache: LayerCache) -> None:
+    def quantize_and_cache(self, heads: Tensor, slots: Tensor, cache: KVCache) -> None:
         """Quantizes keys and values into their slots."""
 
-    def attend(self, queries: Tensor, cache: LayerCache, batch: Batch, attention: Attention) -> Tensor:
+    def paged_attention(
+        self, queries: Tensor, cache: KVCache, batch: Batch, attention: AttentionParams
+    ) -> Tensor:
         """Causal attention of the queries of `heads` over each sequence's pages. Padding rows get zeros."""
 
     def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from loaders.checkpoint import Checkpoint
-from loaders.embedding_model import EmbeddingModel
-from loaders.fingerprint import Fingerprint
-from loaders.model.adapter import Adapter
-from loaders.model.resolved import ResolvedModel
-from loaders.planning.plan import EmbeddingPlan, ModelPlan
-from loaders.settings import HardwareSettings
-from loaders.text.model_text import ModelText
+from loaders.models.lora import LoraAdapter
+from loaders.planner.plan import EmbeddingPlan, ModelPlan
+from loaders.settings.hardware import HardwareSettings
+from loaders.sources.embedding import EmbeddingSpec
+from loaders.sources.fingerprint import Fingerprint
+from loaders.sources.resolved import ResolvedModel
+from loaders.tokenization.model_text import ModelText
 
 
 class ModelFiles(NamedTuple):
@@ -36,19 +36,19 @@ class LaunchSpec:
         return self.files.fingerprints
 
     @property
-    def adapters(self) -> tuple[Adapter, ...]:
-        return self.plan.architecture.adapters
+    def adapters(self) -> tuple[LoraAdapter, ...]:
+        return self.plan.spec.loras
 
 
 @dataclass(frozen=True)
 class EmbeddingLaunchSpec:
     """An embedding model's worker reads the folder itself, so only its fingerprint is taken here."""
 
-    model: EmbeddingModel
+    model: EmbeddingSpec
     fingerprints: tuple[Fingerprint, ...]
     plan: EmbeddingPlan
     hardware: HardwareSettings
-    adapters: tuple[Adapter, ...] = ()
+    adapters: tuple[LoraAdapter, ...] = ()
 
 
 AnyLaunchSpec = LaunchSpec | EmbeddingLaunchSpec

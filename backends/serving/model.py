@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 from backends.serving.launcher import Launcher
 from backends.serving.replica import BaseReplica, LaunchSpecT
-from backends.totals import ModelTotals
+from backends.serving.totals import ModelTotals
 
 ReplicaT = TypeVar("ReplicaT", bound=BaseReplica[Any])
 

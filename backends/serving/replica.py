@@ -11,13 +11,13 @@ from typing import Generic, TypeVar
 from anyio import to_thread
 
 from backends.errors import WorkerError
+from backends.protocol.messages import StepReport, WorkerPhase
 from backends.serving.launch_spec import AnyLaunchSpec
 from backends.serving.launcher import Launcher
+from backends.serving.totals import ModelTotals
 from backends.serving.worker_group import PhaseError, WorkerGroup
-from backends.totals import ModelTotals
-from backends.workers.messages import Stage, StepReport
-from loaders.fingerprint import take_fingerprint
-from loaders.planning.plan import ReplicaPlan
+from loaders.planner.plan import ReplicaPlan
+from loaders.sources.fingerprint import take_fingerprint
 
 LaunchSpecT = TypeVar("LaunchSpecT", bound=AnyLaunchSpec)
 
@@ -93,9 +93,9 @@ class BaseReplica(ABC, Generic[LaunchSpecT]):
         """The fraction of its weights that its workers have read."""
         read_bytes = 0
         for worker, shard in zip(self.group.workers, self.plan.shards, strict=False):
-            if worker.heartbeat.stage == Stage.WEIGHT_READING:
+            if worker.heartbeat.phase == WorkerPhase.WEIGHT_READING:
                 read_bytes += worker.heartbeat.done
-            elif worker.heartbeat.stage > Stage.WEIGHT_READING:
+            elif worker.heartbeat.phase > WorkerPhase.WEIGHT_READING:
                 read_bytes += shard.weights_bytes
         return read_bytes / sum(shard.weights_bytes for shard in self.plan.shards)
 
@@ -168,7 +168,9 @@ class BaseReplica(ABC, Generic[LaunchSpecT]):
         for known in self._launch_spec().fingerprints:
             if known != await to_thread.run_sync(take_fingerprint, known.folder, abandon_on_cancel=True):
                 problem = f"the files in {known.folder} changed. Load the model again, or reload the config"
-                raise PhaseError(Stage.WEIGHT_READING, [shard.device for shard in self.plan.shards], problem)
+                raise PhaseError(
+                    WorkerPhase.WEIGHT_READING, [shard.device for shard in self.plan.shards], problem
+                )
 
     async def _go_down(self, state: ReplicaState, reason: str) -> None:
         self.state = state

@@ -10,12 +10,18 @@ from typing import Any, TypeVar
 import msgspec
 import psutil
 
-from backends.embeddings.messages import EmbeddingNews
 from backends.errors import WorkerError
+from backends.protocol.messages import (
+    HEARTBEAT_S,
+    EmbeddingNews,
+    Heartbeat,
+    StepReport,
+    WorkerFailed,
+    WorkerPhase,
+)
 from backends.serving.launcher import Launcher, WorkerProcess
-from backends.workers.messages import HEARTBEAT_S, Failed, Heartbeat, Stage, StepReport
 from loaders.devices.device import Device
-from loaders.settings import HardwareSettings
+from loaders.settings.hardware import HardwareSettings
 
 ReplyT = TypeVar("ReplyT", bound=msgspec.Struct)
 
@@ -27,16 +33,16 @@ _IDLE_CPU_PERCENT = 20  # threads that wait for the GIL use a little
 
 
 class PhaseError(WorkerError):
-    def __init__(self, phase: Stage, devices: Sequence[Device], problem: str) -> None:
+    def __init__(self, phase: WorkerPhase, devices: Sequence[Device], problem: str) -> None:
         super().__init__(f"{phase} failed on {' and '.join(device.label for device in devices)}: {problem}")
         self.phase = phase
         self.problem = problem
 
 
-def deadline_s(phase: Stage, hardware: HardwareSettings) -> float:
-    if phase == Stage.SERVING:
+def deadline_s(phase: WorkerPhase, hardware: HardwareSettings) -> float:
+    if phase == WorkerPhase.SERVING:
         return hardware.step_timeout_s
-    if phase in (Stage.LINK_PROBE, Stage.GROUP_SET_UP):
+    if phase in (WorkerPhase.LINK_PROBE, WorkerPhase.GROUP_SET_UP):
         # These time out sooner, since another transport may still work.
         return max(min(hardware.load_timeout_s, 30), hardware.load_timeout_s / 5)
     return hardware.load_timeout_s
@@ -75,9 +81,9 @@ class WorkerGroup:
         self._watchers: list[asyncio.Task[None]] = []
 
     @property
-    def phase(self) -> Stage:
+    def phase(self) -> WorkerPhase:
         """The phase of the slowest worker."""
-        return min((worker.heartbeat.stage for worker in self.workers), default=Stage.PROCESS_START)
+        return min((worker.heartbeat.phase for worker in self.workers), default=WorkerPhase.PROCESS_START)
 
     async def start_worker(
         self, module: str, device: Device, environment: Mapping[str, str], descriptors: Sequence[int] = ()
@@ -91,7 +97,7 @@ class WorkerGroup:
                 module, device, environment, descriptors, EmbeddingNews, partial(self._on_event, worker)
             )
         except OSError as error:
-            raise PhaseError(Stage.PROCESS_START, [device], str(error)) from None
+            raise PhaseError(WorkerPhase.PROCESS_START, [device], str(error)) from None
         self.workers.append(worker)
         self._watchers += map(asyncio.create_task, (self._watch_exit(worker), self._watch_freezing(worker)))
         return worker
@@ -128,16 +134,16 @@ class WorkerGroup:
             if event.ticks != worker.heartbeat.ticks:
                 self._stalled_s = 0
             worker.heartbeat = event
-        elif isinstance(event, Failed):
+        elif isinstance(event, WorkerFailed):
             # When a worker dies, its peers may notice before we do. Its death is the better explanation.
-            error = PhaseError(event.stage, [worker.device], event.reason)
+            error = PhaseError(event.phase, [worker.device], event.reason)
             asyncio.get_running_loop().call_later(HEARTBEAT_S, _fail, self.failure, error)
         else:
             worker.replies.put_nowait(event)
 
     async def _watch_exit(self, worker: Worker) -> None:
         ending = await worker.process.wait_for_exit()
-        _fail(self.failure, PhaseError(worker.heartbeat.stage, [worker.device], f"its worker {ending}"))
+        _fail(self.failure, PhaseError(worker.heartbeat.phase, [worker.device], f"its worker {ending}"))
 
     async def _watch_freezing(self, worker: Worker) -> None:
         """Silence alone proves nothing: a compiler may hold the GIL, or the machine may be busy."""
@@ -146,18 +152,18 @@ class WorkerGroup:
             process = psutil.Process(worker.process.pid)
             while frozen_s < limit_s:
                 await asyncio.sleep(HEARTBEAT_S)
-                is_silent = self.phase == Stage.SERVING and worker.silent_s > 2 * HEARTBEAT_S
+                is_silent = self.phase == WorkerPhase.SERVING and worker.silent_s > 2 * HEARTBEAT_S
                 is_idle = is_silent and process.cpu_percent() < _IDLE_CPU_PERCENT
                 limit_s = _FROZEN_AFTER_S.get(process.status(), math.inf) if is_idle else math.inf
                 frozen_s = frozen_s + HEARTBEAT_S if limit_s < math.inf else 0
             problem = f"its worker has not responded for {worker.silent_s:g} s, and is frozen"
-            _fail(self.failure, PhaseError(Stage.SERVING, [worker.device], problem))
+            _fail(self.failure, PhaseError(WorkerPhase.SERVING, [worker.device], problem))
 
     async def _watch_deadlines(self) -> None:
         # It counts its wake-ups instead of reading the clock, so a pause of this process blames no worker.
         while not self.failure.done():
             await asyncio.sleep(HEARTBEAT_S)
-            expects_progress = self.phase < Stage.SERVING or self._has_work()
+            expects_progress = self.phase < WorkerPhase.SERVING or self._has_work()
             self._stalled_s = self._stalled_s + HEARTBEAT_S if expects_progress else 0
             for worker in self.workers:
                 worker.silent_s += HEARTBEAT_S
@@ -168,14 +174,14 @@ class WorkerGroup:
 
     def _stall_error(self, limit_s: float) -> PhaseError:
         phase = self.phase
-        setting = "hardware.step_timeout_s" if phase == Stage.SERVING else "hardware.load_timeout_s"
+        setting = "hardware.step_timeout_s" if phase == WorkerPhase.SERVING else "hardware.load_timeout_s"
         limit = f"{limit_s:g} s ({setting})"
         silent = [worker for worker in self.workers if worker.silent_s >= min(_SILENT_AFTER_S, limit_s)]
         if silent:
             devices = [worker.device for worker in silent]
             return PhaseError(phase, devices, f"its worker has not responded for {limit}")
-        behind = [worker for worker in self.workers if worker.heartbeat.stage == phase]
-        if phase == Stage.SERVING:
+        behind = [worker for worker in self.workers if worker.heartbeat.phase == phase]
+        if phase == WorkerPhase.SERVING:
             min_steps = min(worker.heartbeat.done for worker in behind)
             behind = [worker for worker in behind if worker.heartbeat.done == min_steps]
         return PhaseError(phase, [worker.device for worker in behind], f"no progress for {limit}")

@@ -4,10 +4,9 @@ from typing import Any
 
 import yaml
 
-from daemon.config.model_parts import PER_MODEL_KEYS
-from daemon.config.models import NAME_KEYS
+from daemon.config.models import NAME_KEYS, PER_MODEL_KEYS
 from daemon.config.schema import MODEL_PARTS, SECTIONS, Config
-from loaders.settings import SERVER_WIDE_KEYS
+from loaders.settings.model import SERVER_WIDE_KEYS
 
 
 def effective_config(config: Config) -> dict[str, Any]:

@@ -9,8 +9,9 @@ from collections.abc import Callable, Mapping
 from pathlib import PurePosixPath
 from typing import get_args
 
-from loaders.setting_types import (
-    LARGEST_FACTOR,
+from loaders.settings.model import MAX_DRAFT_TOKENS, TOOL_FORMAT_NAMES, ToolFormat, read_tool_format
+from loaders.settings.values import (
+    MAX_FACTOR,
     is_word,
     read_exact_text,
     read_marker,
@@ -20,7 +21,6 @@ from loaders.setting_types import (
     read_text,
     read_whole_number,
 )
-from loaders.settings import MAX_DRAFT_TOKENS, TOOL_FORMAT_NAMES, ToolFormat, read_tool_format
 
 Warn = Callable[[str], None]
 Reader = Callable[[object, Warn], object]
@@ -89,8 +89,8 @@ def _read_rope_factor(value: object, _: Warn) -> object:
         factor = read_number(value, {}, "a number")
     except ValueError:
         return value
-    if not 0 < factor <= LARGEST_FACTOR:
-        raise ValueError(f"write a number above 0 and at most {LARGEST_FACTOR}")
+    if not 0 < factor <= MAX_FACTOR:
+        raise ValueError(f"write a number above 0 and at most {MAX_FACTOR}")
     return value
 
 

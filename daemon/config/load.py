@@ -7,17 +7,24 @@ from functools import reduce
 from pathlib import Path
 from types import MappingProxyType
 
-from daemon.config.file_text import read_text
-from daemon.config.layer import Source, report_ignored_keys
-from daemon.config.layouts import FileReader, ListedModel
 from daemon.config.models import overlay, resolve_models
-from daemon.config.overrides import GPULOOM_PREFIX, TABBY_PREFIX, read_environment, read_flags
 from daemon.config.problems import Origin, Problems
 from daemon.config.schema import Config, DeveloperSettings, LoggingSettings, NetworkSettings, SamplingSettings
+from daemon.config.sources import (
+    GPULOOM_PREFIX,
+    TABBY_PREFIX,
+    FileReader,
+    ListedModel,
+    Source,
+    read_environment,
+    read_flags,
+    report_ignored_keys,
+)
+from daemon.config.tree import parse_tree, read_config_text
 from daemon.config.validation import validate
-from daemon.config.yaml_tree import parse_tree
-from loaders.limits import LimitSettings
-from loaders.settings import EmbeddingSettings, HardwareSettings
+from loaders.settings.hardware import HardwareSettings
+from loaders.settings.limits import LimitSettings
+from loaders.settings.model import EmbeddingSettings
 
 DEFAULT_FILE = Path("config.yml")
 
@@ -31,7 +38,7 @@ class LoadedConfig:
     folder: Path
     warnings: tuple[str, ...]
     # The file sets these keys, but `config` omits them because what they name could not be loaded.
-    left_out: frozenset[str] = frozenset()
+    skipped_keys: frozenset[str] = frozenset()
 
     @property
     def keys_file(self) -> Path:
@@ -55,7 +62,7 @@ def load_config(
     from_file = Source()
     listed: list[ListedModel] = []
     if path:
-        root = parse_tree(read_text(path), str(path), problems)
+        root = parse_tree(read_config_text(path), str(path), problems)
         from_file, listed = FileReader(str(path), folder, problems).read(root)
     sources = [
         from_file,

@@ -8,16 +8,10 @@ from typing import Literal
 
 from pydantic import Field, field_validator
 
-from loaders.limits import LimitSettings
-from loaders.setting_types import Location, Names, Seconds, Switch, Text, WholeNumber, is_word
-from loaders.settings import (
-    DraftSettings,
-    EmbeddingSettings,
-    HardwareSettings,
-    LoraSettings,
-    ModelSettings,
-    Settings,
-)
+from loaders.settings.hardware import HardwareSettings
+from loaders.settings.limits import LimitSettings
+from loaders.settings.model import DraftSettings, EmbeddingSettings, LoraSettings, ModelSettings
+from loaders.settings.values import Location, Names, Seconds, Settings, Switch, Text, WholeNumber, is_word
 
 _ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?/?")
 

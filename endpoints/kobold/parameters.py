@@ -4,9 +4,9 @@ from typing import Any
 
 from pydantic import Field
 
-from endpoints.body import Body, validate
-from endpoints.openai.parameters import CompletionParameters
-from endpoints.openai.unsupported import unsupported
+from endpoints.generation.parameters import CompletionParameters
+from endpoints.generation.validation import unsupported
+from endpoints.http.body import Body, validate
 
 # Values that mean "off", besides null.
 _UNSUPPORTED = {"n": (1,), "logprobs": (False,), "echo": (False,), "images": ([],), "soft_prompt": ("",)}

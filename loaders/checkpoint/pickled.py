@@ -16,7 +16,7 @@ from typing import Annotated, Any, BinaryIO
 import msgspec
 
 from loaders.errors import ModelFolderError
-from loaders.model.place import ELEMENT_TYPES, FileVersion, Place
+from loaders.models.tensor_info import DTYPES, FileVersion, TensorInfo
 
 _LARGEST_PICKLE_BYTES = 2**25  # a tensor takes about 150
 _OLD_FORMAT_MAGIC = 0x1950A86A20F9469CFC6C
@@ -33,7 +33,7 @@ _TYPES_BY_NAME = {
     "ShortStorage": "I16",
     "IntStorage": "I32",
     "LongStorage": "I64",
-} | {torch_name: name for name, (torch_name, _) in ELEMENT_TYPES.items()}
+} | {torch_name: name for name, (torch_name, _) in DTYPES.items()}
 
 _Size = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 _Extents = dict[str, tuple[int, int]]  # by storage key: its offset in the file and its length, in bytes
@@ -89,7 +89,7 @@ def _describe(*fields: object) -> _Tensor:
     return msgspec.convert(fields, _Tensor)
 
 
-def list_pickled_tensors(path: Path, file: BinaryIO, version: FileVersion) -> dict[str, Place]:
+def list_pickled_tensors(path: Path, file: BinaryIO, version: FileVersion) -> dict[str, TensorInfo]:
     """Raises ValueError for a damaged file."""
     try:
         is_zip = file.read(2) == b"PK"
@@ -101,9 +101,9 @@ def list_pickled_tensors(path: Path, file: BinaryIO, version: FileVersion) -> di
         for name, tensor in content.items():
             if isinstance(name, str) and isinstance(tensor, _Tensor):
                 offset, length = extents[tensor.storage_key]
-                skipped = tensor.first_element * ELEMENT_TYPES[tensor.element_type][1]
+                skipped = tensor.first_element * DTYPES[tensor.element_type][1]
                 view = (tensor.element_type, offset + skipped, tensor.shape, tensor.strides)
-                places[name] = Place(str(path), version, name, *view)
+                places[name] = TensorInfo(str(path), version, name, *view)
                 if skipped + places[name].extent_bytes > length:
                     raise ValueError(f"{name} is longer than its data")
         return places
@@ -140,6 +140,6 @@ def _read_old_format(path: Path, file: BinaryIO) -> tuple[Any, _Extents]:
     content, extents = describer.load(), {}
     for key in _Describer(path, file).load():
         (elements,) = struct.unpack("<Q", file.read(8))
-        extents[key] = (file.tell(), elements * ELEMENT_TYPES[describer.storage_types[key]][1])
+        extents[key] = (file.tell(), elements * DTYPES[describer.storage_types[key]][1])
         file.seek(sum(extents[key]))
     return content, extents

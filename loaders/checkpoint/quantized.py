@@ -4,9 +4,9 @@ from math import ceil, prod
 
 from msgspec.structs import replace
 
-from loaders.checkpoint.catalog import Catalog, checked
-from loaders.model.place import FLOAT_TYPES, Place, StoredTensor
-from loaders.model.weight_format import WeightFormat
+from loaders.checkpoint.tensor_index import TensorIndex, check_tensor
+from loaders.models.tensor_info import FLOAT_DTYPES, StoredTensor, TensorInfo
+from loaders.models.weight_format import WeightFormat
 
 _WORDS = ("I32",)
 
@@ -19,49 +19,49 @@ def values_name(module: str, weight_format: WeightFormat) -> str:
 
 
 def find_quantized(
-    catalog: Catalog, module: str, shape: tuple[int, ...], weight_format: WeightFormat
+    index: TensorIndex, module: str, shape: tuple[int, ...], weight_format: WeightFormat
 ) -> StoredTensor:
     (rows, columns), weight_format = shape, weight_format.for_module(module)
     per_word = 32 // weight_format.bits
     row_words, column_words = ceil(rows / per_word), ceil(columns / per_word)
     groups = ceil(columns / (weight_format.group_size or columns))
-    values = catalog.need(values_name(module, weight_format))
+    values = index.require(values_name(module, weight_format))
 
-    def optional(part: str, needed: bool) -> Place | None:
-        return (catalog.need if needed else catalog.get)(f"{module}.{part}")
+    def optional(part: str, needed: bool) -> TensorInfo | None:
+        return (index.require if needed else index.get)(f"{module}.{part}")
 
-    def column_groups(part: str) -> Place | None:
+    def column_groups(part: str) -> TensorInfo | None:
         place = optional(part, weight_format.act_order)
-        return place and checked(place, ("I32", "I64"), (columns,))
+        return place and check_tensor(place, ("I32", "I64"), (columns,))
 
     if values.name.endswith(".qweight"):
         values_shape = (columns, row_words) if weight_format.stored_as == "awq" else (column_words, rows)
         zeros = optional("qzeros", weight_format.has_zeros)
         return StoredTensor(
             shape,
-            checked(values, _WORDS, values_shape).transposed(),
-            checked(catalog.need(f"{module}.scales"), FLOAT_TYPES, (groups, rows)).transposed(),
-            zeros and checked(zeros, _WORDS, (groups, row_words)).transposed(),
+            check_tensor(values, _WORDS, values_shape).transposed(),
+            check_tensor(index.require(f"{module}.scales"), FLOAT_DTYPES, (groups, rows)).transposed(),
+            zeros and check_tensor(zeros, _WORDS, (groups, row_words)).transposed(),
             column_groups("g_idx"),
         )
 
-    def by_rows(place: Place, element_types: tuple[str, ...], count: int) -> Place:
+    def by_rows(place: TensorInfo, element_types: tuple[str, ...], count: int) -> TensorInfo:
         """One value for the whole matrix is read as the same one for each row."""
         if groups == 1 and (prod(place.shape) == 1 or place.shape == (count,)):
             stride = 0 if prod(place.shape) == 1 else place.strides[0]
             place = replace(place, shape=(count, 1), strides=(stride, 1))
-        return checked(place, element_types, (count, groups))
+        return check_tensor(place, element_types, (count, groups))
 
     if weight_format.stored_as == "pack-quantized":
-        checked(values, _WORDS, (rows, column_words))
+        check_tensor(values, _WORDS, (rows, column_words))
     else:
-        checked(values, ("F8_E4M3" if weight_format.kind == "fp8" else "I8",), shape)
+        check_tensor(values, ("F8_E4M3" if weight_format.kind == "fp8" else "I8",), shape)
     # Despite its name, weight_scale_inv multiplies the codes, unless the format has `inverse_scales`.
-    scales = catalog.get(f"{module}.weight_scale_inv") or catalog.need(f"{module}.weight_scale")
+    scales = index.get(f"{module}.weight_scale_inv") or index.require(f"{module}.weight_scale")
     zeros = None if weight_format.kind == "fp8" else optional("weight_zero_point", weight_format.has_zeros)
-    if zeros and zeros.element_type in _WORDS:
-        checked(zeros, _WORDS, (row_words, groups))
+    if zeros and zeros.dtype in _WORDS:
+        check_tensor(zeros, _WORDS, (row_words, groups))
     elif zeros:
         zeros = by_rows(zeros, ("I8",), rows)
-    scales = by_rows(scales, FLOAT_TYPES, ceil(rows / weight_format.block_rows))
+    scales = by_rows(scales, FLOAT_DTYPES, ceil(rows / weight_format.block_rows))
     return StoredTensor(shape, values, scales, zeros, column_groups("weight_g_idx"))

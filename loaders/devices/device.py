@@ -51,3 +51,12 @@ class Device(msgspec.Struct, frozen=True, kw_only=True):
 def pcie_bytes_per_s(generation: int, lanes: int) -> float:
     """Half of the wire rate, since most cards exchange data through host memory: over the bus twice."""
     return lanes * 0.985e9 * 2.0 ** (generation - 3) / 2
+
+
+MIB = 2**20
+GIB = 2**30
+ALLOCATOR_SLACK_BYTES = 160 * MIB  # memory is mapped in 20 MiB pieces, in several pools
+
+
+def context_bytes(device: Device) -> int:
+    return device.generation.context_mib * MIB

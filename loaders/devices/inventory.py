@@ -5,12 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from loaders.devices.device import Device, DeviceError
+from loaders.devices.device import GIB, Device, DeviceError
 from loaders.devices.host_memory import read_host_memory
 from loaders.devices.nvml import read_cards
 from loaders.devices.visibility import visible_entries
-from loaders.planning.memory import GIB
-from loaders.settings import HardwareSettings, VirtualGpu
+from loaders.settings.hardware import HardwareSettings, VirtualGpu
 
 # Rough figures for a few cores, and for gloo between two processes of one host.
 _CPU_MEMORY_BYTES_PER_S = 10e9

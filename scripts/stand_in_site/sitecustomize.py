@@ -10,14 +10,14 @@ STEP_S = 0.02
 
 
 def load_and_serve(assignment: Any, channel: Any, progress: Any) -> None:
-    from backends.requests import EngineStats, Output
-    from backends.workers.messages import Cancel, Measured, Ready, Stage, StepReport
-    from loaders.planning.plan import pages_for
+    from backends.protocol.messages import Cancel, ProfileResult, Ready, StepReport, WorkerPhase
+    from backends.protocol.requests import EngineStats, Output
+    from loaders.planner.plan import blocks_for
 
-    channel.send(Measured(pages_for(assignment.replica.cache_tokens), 0))
+    channel.send(ProfileResult(blocks_for(assignment.replica.cache_tokens), 0))
     channel.inbox.get()
-    progress.enter(Stage.SERVING)
-    channel.send(Ready(graphs=0))
+    progress.enter(WorkerPhase.SERVING)
+    channel.send(Ready(num_cuda_graphs=0))
     tokens_left: dict[int, int] = {}
     while True:
         due_s = time.monotonic() + STEP_S
@@ -26,7 +26,7 @@ def load_and_serve(assignment: Any, channel: Any, progress: Any) -> None:
                 tokens_left.pop(order.sequence_id, None)
             else:
                 tokens_left |= {number: request.max_tokens for number, request in order.requests}
-        tokens = random.choices(range(300, assignment.architecture.vocab_size), k=len(tokens_left))
+        tokens = random.choices(range(300, assignment.spec.vocab_size), k=len(tokens_left))
         outputs = [
             Output(number, token, "length" if left == 1 else None)
             for (number, left), token in zip(tokens_left.items(), tokens, strict=True)
@@ -37,6 +37,6 @@ def load_and_serve(assignment: Any, channel: Any, progress: Any) -> None:
         time.sleep(max(0.0, due_s - time.monotonic()))
 
 
-if "backends.workers.main" in sys.orig_argv:
-    stand_in = sys.modules["backends.workers.serving"] = ModuleType("stand_in")
+if "backends.worker.main" in sys.orig_argv:
+    stand_in = sys.modules["backends.worker.loop"] = ModuleType("stand_in")
     vars(stand_in)["load_and_serve"] = load_and_serve

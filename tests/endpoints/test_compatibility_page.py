@@ -6,10 +6,10 @@ from pathlib import Path
 from openai.types import completion_create_params, embedding_create_params
 from openai.types.chat import completion_create_params as chat_params
 
-from daemon.config.inactive_keys import INACTIVE_KEYS
+from daemon.config.keys import IGNORED_KEYS
 from endpoints.app import HttpOptions, create_app
-from endpoints.openai.parameters import ChatParameters, CompletionParameters
-from endpoints.openai.unsupported import _OFF_VALUES
+from endpoints.generation.parameters import ChatParameters, CompletionParameters
+from endpoints.generation.validation import _OFF_VALUES
 
 PAGE = (Path(__file__).parents[2] / "docs/compatibility.md").read_text()
 
@@ -29,7 +29,7 @@ def test_the_ignored_keys_are_those_that_are_ignored():
     ignored = {
         ".".join(key) for key, status in statuses("TabbyAPI's config keys").items() if status == "Ignored"
     }
-    assert ignored - {"developer.cuda_malloc_backend"} == INACTIVE_KEYS.keys()
+    assert ignored - {"developer.cuda_malloc_backend"} == IGNORED_KEYS.keys()
 
 
 def test_every_parameter_of_openais_is_listed():

@@ -5,9 +5,9 @@ import shutil
 import pytest
 import torch
 
+from loaders.devices.device import GIB
 from loaders.devices.inventory import read_inventory
-from loaders.planning.memory import GIB
-from loaders.settings import HardwareSettings
+from loaders.settings.hardware import HardwareSettings
 from scripts.random_model import make_random_model
 
 

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 import torch
 
-from backends.workers.messages import HEARTBEAT_S
+from backends.protocol.messages import HEARTBEAT_S
+from loaders.devices.device import MIB
 from loaders.devices.inventory import read_inventory
-from loaders.limits import LimitSettings
-from loaders.planning.memory import MIB
-from loaders.settings import HardwareSettings
-from tests.support.embeddings import make_encoder, read_model, running_embedder, vectors_of
+from loaders.settings.hardware import HardwareSettings
+from loaders.settings.limits import LimitSettings
+from tests.support.embedder import running_embedder
+from tests.support.embeddings import make_encoder, read_model, vectors_of
 
 WIDE = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12, "vocab_size": 30_000}
 
@@ -39,7 +40,7 @@ def test_vectors_are_right_and_the_peak_is_within_the_plan(tmp_path, family, max
                 *(embedder.embed(each, LimitSettings()) for each in (texts, worst))
             )
             await asyncio.sleep(3 * HEARTBEAT_S)  # for a reading taken after the load
-            return vectors_of(found), embedder.peak_memory_bytes
+            return vectors_of(found), embedder.replicas[0].group.workers[0].heartbeat.peak_memory_bytes
 
     found, peak_bytes = asyncio.run(serve())
     oracle = SentenceTransformer(str(tmp_path), device="cpu").float()

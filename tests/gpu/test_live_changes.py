@@ -4,10 +4,10 @@ import time
 
 import pytest
 
+from loaders.devices.device import GIB, MIB
 from loaders.devices.inventory import read_inventory
-from loaders.planning.memory import GIB, MIB
-from loaders.settings import HardwareSettings
-from scripts.memory_watch import card_memory, watching_peak
+from loaders.settings.hardware import HardwareSettings
+from scripts.watching import card_memory, watching_peak
 from tests.support.daemon import running_daemon
 from tests.support.live import load, logprobs_of, pids, refusal, repeating, stream
 from tests.support.serving import greedy, model_status, with_faults

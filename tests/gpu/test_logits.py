@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from loaders.model.config_file import read_architecture
-from loaders.settings import ModelSettings
-from loaders.text.model_text import load_model_text
+from loaders.checkpoint.config_file import read_model_spec
+from loaders.settings.model import ModelSettings
+from loaders.tokenization.model_text import load_model_text
 from tests.support.daemon import running_daemon
 from tests.support.engine import load, scored
 from tests.support.families import FAMILIES, save_model
@@ -38,7 +38,7 @@ def serve_and_score(folder, config, prompts, scratch):
         answers = scored_answers(daemon, prompts, 40)
         graphs = model_status(daemon)["replicas"][0]["cuda_graphs"]
         assert graphs > 0 or torch.cuda.get_device_capability() < (8, 0)
-    ids = token_ids_by_name(folder, read_architecture(folder).vocab_size)
+    ids = token_ids_by_name(folder, read_model_spec(folder).vocab_size)
     sequences = [[ids[name] for name in answer["tokens"]] for answer in answers]
     assert [tokens[: len(prompt)] for tokens, prompt in zip(sequences, prompts, strict=True)] == prompts
     ours = torch.tensor([value for answer in answers for value in answer["token_logprobs"][1:]])
@@ -74,11 +74,11 @@ def test_bfloat16_is_as_near_to_float32_as_in_transformers(
 
 def small_model(folder, model_type, tiny_folder):
     """With the head size of the family's real models."""
-    head_size = {"gemma2": 256, "gemma3_text": 256, "phi3": 96, "qwen2": 64}.get(model_type, 128)
-    changes = FAMILIES[model_type] | {"hidden_size": 6 * head_size, "intermediate_size": 1024}
+    head_dim = {"gemma2": 256, "gemma3_text": 256, "phi3": 96, "qwen2": 64}.get(model_type, 128)
+    changes = FAMILIES[model_type] | {"hidden_size": 6 * head_dim, "intermediate_size": 1024}
     if "gemma" in model_type:  # or it would repeat its input with certainty, and decoding would show nothing
         changes["tie_word_embeddings"] = False
-    changes |= {"max_position_embeddings": 4096} | ({"head_dim": head_size} if "head_dim" in changes else {})
+    changes |= {"max_position_embeddings": 4096} | ({"head_dim": head_dim} if "head_dim" in changes else {})
     return save_model(folder / "model", model_type, tiny_folder, **changes)
 
 

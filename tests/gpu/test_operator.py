@@ -6,9 +6,9 @@ import pynvml
 import pytest
 import yaml
 
+from loaders.devices.device import MIB
 from loaders.devices.inventory import read_inventory
-from loaders.planning.memory import MIB
-from loaders.settings import HardwareSettings
+from loaders.settings.hardware import HardwareSettings
 from tests.support.commands import run_command
 from tests.support.daemon import free_port, running_daemon
 from tests.support.live import load, repeating

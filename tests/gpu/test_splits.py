@@ -18,8 +18,8 @@ BATCH_SIZE = 8
 
 @pytest.fixture
 def serve(tmp_path, random_model, on_cards):
-    def serve(stages, tensor_size, route="auto", environment=None):
-        config = on_cards(stages * tensor_size, 6 if stages * tensor_size == 1 else 4.5, link_route=route)
+    def serve(stages, tp_size, route="auto", environment=None):
+        config = on_cards(stages * tp_size, 6 if stages * tp_size == 1 else 4.5, link_route=route)
         config["model"] |= {
             "model_name": random_model("Llama-3.2-3B", layers=4),
             "dtype": "float32",
@@ -27,9 +27,9 @@ def serve(tmp_path, random_model, on_cards):
             "chunk_size": 512,
             "max_batch_size": BATCH_SIZE,
             "pipeline_parallel_size": stages,
-            "tensor_parallel_size": tensor_size,
+            "tensor_parallel_size": tp_size,
         }
-        return running_daemon(tmp_path / f"{stages}x{tensor_size}", config, environment=environment)
+        return running_daemon(tmp_path / f"{stages}x{tp_size}", config, environment=environment)
 
     return serve
 
@@ -61,11 +61,11 @@ def assert_agrees(daemon, expected):
 
 
 @pytest.mark.parametrize(
-    ("stages", "tensor_size", "route"),
+    ("stages", "tp_size", "route"),
     [(1, 2, "auto"), (1, 4, "auto"), (2, 2, "nccl-sockets"), (1, 3, "host")],
 )
-def test_a_split_agrees_with_one_device(on_one_device, serve, stages, tensor_size, route):
-    with serve(stages, tensor_size, route) as daemon:
+def test_a_split_agrees_with_one_device(on_one_device, serve, stages, tp_size, route):
+    with serve(stages, tp_size, route) as daemon:
         replica = assert_agrees(daemon, on_one_device)
         assert replica["route"].startswith("host" if route == "host" else "nccl")
         assert (replica["cuda_graphs"] > 0) == (

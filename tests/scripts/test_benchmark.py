@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from scripts import benchmark
-from scripts.memory_watch import watching_peak
+from scripts.watching import watching_peak
 from tests.support.daemon import CHECKOUT, clean_environment
 
 

@@ -6,12 +6,11 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from backends.matrices.stored import StoredTensors
-from backends.matrices.unpacking import expand
+from backends.quantization.checkpoint import CheckpointReader, dequantize
 from loaders.checkpoint import find_checkpoint
-from loaders.model.config_file import read_architecture
-from loaders.model.families import FAMILIES
-from loaders.planning.plan import Span
+from loaders.checkpoint.config_file import read_model_spec
+from loaders.models.families import FAMILIES
+from loaders.models.shard import Span
 from scripts.random_model import RandomModelError, make_random_model, read_shape
 
 SHAPE = read_shape("tiny") | {"num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
@@ -52,12 +51,12 @@ def test_a_deep_float16_model_gives_finite_and_varied_logits(tmp_path, model_typ
 @pytest.mark.parametrize("quantized", ["gptq", "awq"])
 def test_packed_weights_are_centred_and_as_large_as_floats_would_be(tmp_path, quantized):
     folder = make_random_model(SHAPE | {"model_type": "mixtral"}, tmp_path, quantized=quantized)
-    architecture = read_architecture(folder)
-    stored = StoredTensors(
-        find_checkpoint(folder, architecture), architecture.weight_format, torch.device("cpu")
+    spec = read_model_spec(folder)
+    stored = CheckpointReader(find_checkpoint(folder, spec), spec.weight_format, torch.device("cpu"))
+    block = stored.read_slice(
+        "model.layers.1.block_sparse_moe.experts.3.w2.weight", Span(0, 128), Span(0, 256)
     )
-    block = stored.block("model.layers.1.block_sparse_moe.experts.3.w2.weight", Span(0, 128), Span(0, 256))
-    values = expand(block, architecture.weight_format) * 256**0.5
+    values = dequantize(block, spec.weight_format) * 256**0.5
     assert abs(values.mean()) < 0.02
     assert 0.97 < values.std() < 1.05
     total_size = json.loads((folder / "model.safetensors.index.json").read_text())["metadata"]["total_size"]

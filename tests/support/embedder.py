@@ -2,14 +2,14 @@
 
 from contextlib import asynccontextmanager
 
-from backends.embeddings.embedder import Embedder
+from backends.serving.embedding_model import Embedder
 from backends.serving.launch_spec import EmbeddingLaunchSpec
 from backends.serving.launcher import ProcessLauncher
-from backends.totals import ModelTotals
+from backends.serving.totals import ModelTotals
 from loaders.devices.device import Device
-from loaders.fingerprint import take_fingerprint
-from loaders.planning.plan import EmbeddingPlan
-from loaders.settings import HardwareSettings
+from loaders.planner.plan import EmbeddingPlan
+from loaders.settings.hardware import HardwareSettings
+from loaders.sources.fingerprint import take_fingerprint
 
 CPU = Device(index=0, kind="cpu", name="CPU", total_bytes=2**34, free_bytes=2**34)
 

@@ -6,10 +6,11 @@ from contextlib import asynccontextmanager
 
 import numpy as np
 
-from backends.embeddings.embedder import Embedder
+from backends.serving.embedding_model import Embedder
 from loaders.devices.device import Device
-from loaders.embedding_model import read_embedding_model
-from loaders.settings import EmbeddingSettings, HardwareSettings
+from loaders.settings.hardware import HardwareSettings
+from loaders.settings.model import EmbeddingSettings
+from loaders.sources.embedding import read_embedding_spec
 
 CPU = Device(index=0, kind="cpu", name="CPU", total_bytes=2**34, free_bytes=2**34)
 SMALL = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -61,7 +62,7 @@ def make_encoder(folder, family="bert", max_tokens=128, dtype="float32", **shape
 
 
 def read_model(folder, download="everything"):
-    return read_embedding_model(EmbeddingSettings(embedding_model_name=str(folder)), download)
+    return read_embedding_spec(EmbeddingSettings(embedding_model_name=str(folder)), download)
 
 
 @asynccontextmanager

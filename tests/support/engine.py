@@ -5,31 +5,31 @@ from typing import Any, Literal
 
 import torch
 
+from backends.distributed.groups import GroupCoordinator, ProcessGroups
 from backends.engine.engine import Engine
-from backends.engine.runner import ModelRunner
-from backends.engine.scheduler import Scheduler
-from backends.engine.sequence import Sequence
-from backends.kernels.twins import TorchKernels
-from backends.links.group import Group, Links
-from backends.matrices.products import TorchProducts
-from backends.matrices.reader import MatrixReader
-from backends.matrices.stored import StoredTensors
-from backends.model.adapters import read_adapters
-from backends.model.mixes import choose_mix
-from backends.model.transformer import Transformer
-from backends.model.weights import WeightReader
-from backends.requests import EngineStats, Output, Request
-from backends.sampling import Sampling
-from backends.speculation.draft_model import DraftModelProposer, NgramProposer, Proposer
-from backends.speculation.speculator import BackoffPolicy, Speculator
+from backends.engine.model_runner import ModelRunner
+from backends.kernels.linear import ReferenceLinearOps
+from backends.kernels.reference import ReferenceKernels
+from backends.layers.decoder import Transformer
+from backends.layers.weights import WeightLoader, load_loras
+from backends.protocol.lora_ids import resolve_lora_id
+from backends.protocol.requests import EngineStats, Output, Request
+from backends.protocol.sampling_params import SamplingParams
+from backends.quantization.checkpoint import CheckpointReader
+from backends.quantization.loader import MatrixLoader
+from backends.scheduler.scheduler import Scheduler
+from backends.scheduler.sequence import Sequence
+from backends.speculative.proposers import DraftModelProposer, NgramProposer, Proposer
+from backends.speculative.speculator import BackoffPolicy, Speculator
 from loaders.checkpoint import find_checkpoint
-from loaders.model.adapter import Adapter
-from loaders.model.config_file import read_architecture
-from loaders.model.overrides import configure
-from loaders.planning.plan import EngineLimits, Shard
-from loaders.settings import ModelSettings
+from loaders.checkpoint.config_file import read_model_spec
+from loaders.models.lora import LoraAdapter
+from loaders.models.shard import Shard
+from loaders.planner.plan import EngineLimits
+from loaders.settings.model import ModelSettings
+from loaders.settings.overrides import apply_overrides
 
-GREEDY = Sampling(temperature=0)
+GREEDY = SamplingParams(temperature=0)
 
 
 class AlwaysDraft(BackoffPolicy):
@@ -42,22 +42,26 @@ def load(
     folder: Path,
     shard: Shard | None = None,
     dtype: str = "float32",
-    adapters: tuple[Adapter, ...] = (),
+    adapters: tuple[LoraAdapter, ...] = (),
     **settings: Any,
 ) -> tuple[Transformer, int]:
     """Returns the model, and the bytes that it reported reading."""
-    as_stored = read_architecture(folder)
-    architecture, _ = configure(as_stored, ModelSettings(**settings))
-    shard = shard or Shard.whole(architecture)
+    as_stored = read_model_spec(folder)
+    spec, _ = apply_overrides(as_stored, ModelSettings(**settings))
+    shard = shard or Shard.full(spec)
     read_bytes: list[int] = []
-    stored = StoredTensors(
-        find_checkpoint(folder, as_stored), architecture.weight_format, torch.device("cpu")
-    )
-    reader = WeightReader(architecture, shard, MatrixReader(stored, getattr(torch, dtype), read_bytes.append))
+    stored = CheckpointReader(find_checkpoint(folder, as_stored), spec.weight_format, torch.device("cpu"))
+    reader = WeightLoader(spec, shard, MatrixLoader(stored, getattr(torch, dtype), read_bytes.append))
     model = Transformer(
-        architecture, [shard], reader.read_shard(), TorchKernels(), TorchProducts(), Group(), lambda: None
+        spec,
+        [shard],
+        reader.load_shard(),
+        ReferenceKernels(),
+        ReferenceLinearOps(),
+        GroupCoordinator(),
+        lambda: None,
     )
-    model.adapters = read_adapters(adapters, reader)
+    model.loras = load_loras(adapters, reader)
     return model, sum(read_bytes)
 
 
@@ -72,21 +76,21 @@ def generate(
     overlap: bool = False,
     graph_sizes: tuple[int, ...] = (),
     draft: Transformer | Literal["ngram"] | None = None,
-    adapters: tuple[Adapter, ...] = (),
+    adapters: tuple[LoraAdapter, ...] = (),
 ) -> tuple[list[list[Output]], EngineStats]:
     """With `draft`, it drafts whether or not that pays."""
     limits = EngineLimits(400, max_batch_size, chunk_size, draft_tokens=4 if draft else 0)
-    runner = ModelRunner(model, Links(), limits, num_blocks, list(graph_sizes))
-    scheduler = Scheduler(limits, num_blocks, rope=model.architecture.rope)
+    runner = ModelRunner(model, ProcessGroups(), limits, num_blocks, list(graph_sizes))
+    scheduler = Scheduler(limits, num_blocks, rope=model.spec.rope)
     proposer: Proposer = NgramProposer(2)
     if isinstance(draft, Transformer):
-        draft_runner = ModelRunner(draft, Links(), limits, num_blocks, list(graph_sizes))
-        proposer = DraftModelProposer(draft_runner, scheduler, model.architecture.vocab_size)
+        draft_runner = ModelRunner(draft, ProcessGroups(), limits, num_blocks, list(graph_sizes))
+        proposer = DraftModelProposer(draft_runner, scheduler, model.spec.vocab_size)
     speculator = Speculator(scheduler, proposer, False, AlwaysDraft) if draft else None
     engine = Engine(scheduler, runner, lambda step: None, 1, overlap, speculator)
     outputs: list[list[Output]] = [[] for _ in requests]
     for number, request in enumerate(requests):
-        scheduler.add(Sequence(number, request, choose_mix(request.adapter, adapters) or 0))
+        scheduler.add(Sequence(number, request, resolve_lora_id(request.lora_name, adapters) or 0))
     while engine.busy:
         for output in engine.advance().outputs:
             outputs[output.sequence_id].append(output)

@@ -5,8 +5,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from backends.workers.messages import HEARTBEAT_S
-from loaders.planning.memory import MIB
+from backends.protocol.messages import HEARTBEAT_S
+from loaders.devices.device import MIB
 from tests.support.daemon import Daemon
 from tests.support.serving import greedy
 

@@ -4,11 +4,11 @@ import math
 
 import torch
 
-from backends.matrices.codes import Codes
-from backends.matrices.reader import MatrixReader
-from loaders.model.tensors import MatrixSlice
-from loaders.model.weight_format import WeightFormat
-from loaders.planning.plan import Span
+from backends.quantization.checkpoint import QuantizedWeight
+from backends.quantization.loader import MatrixLoader
+from loaders.models.shard import Span
+from loaders.models.tensors import MatrixSlice
+from loaders.models.weight_format import WeightFormat
 
 
 def stored(kind, group_size, **flags):
@@ -38,19 +38,21 @@ class HeldTensors:
     def __init__(self, tensors, device):
         self.tensors, self.device = tensors, torch.device(device)
         self.checkpoint = {
-            name: one.codes if isinstance(one, Codes) else one for name, one in tensors.items()
+            name: one.codes if isinstance(one, QuantizedWeight) else one for name, one in tensors.items()
         }
 
-    def block(self, name, rows, columns):
+    def read_slice(self, name, rows, columns):
         tensor, rows, columns = (
             self.tensors[name],
             slice(rows.start, rows.stop),
             slice(columns.start, columns.stop),
         )
-        if not isinstance(tensor, Codes):
+        if not isinstance(tensor, QuantizedWeight):
             return tensor[rows, columns].clone()
         zeros = None if tensor.zeros is None else tensor.zeros[rows]
-        return Codes(tensor.codes[rows, columns], tensor.scales[rows], zeros, tensor.column_groups[columns])
+        return QuantizedWeight(
+            tensor.codes[rows, columns], tensor.scales[rows], zeros, tensor.column_groups[columns]
+        )
 
 
 def random_tensor(weight_format, rows, columns, device):
@@ -69,12 +71,12 @@ def random_tensor(weight_format, rows, columns, device):
     if weight_format.has_zeros:  # GPTQ's reach one past the codes
         zeros = torch.randint(levels + 1, (rows, groups), dtype=torch.int16, device=device)
     places = (torch.randperm if weight_format.act_order else torch.arange)(columns, device=device)
-    return Codes(codes, scales, zeros, (places // size).int())
+    return QuantizedWeight(codes, scales, zeros, (places // size).int())
 
 
 def values_of(tensor, kind):
     """By the formula in the docstring of `Codes`."""
-    if not isinstance(tensor, Codes):
+    if not isinstance(tensor, QuantizedWeight):
         return tensor
     groups = tensor.column_groups.long()
     if kind == "fp8":
@@ -102,7 +104,7 @@ class MatrixCase:
 
     def read(self, dtype, columns=None):
         wanted = [MatrixSlice(parts, columns or Span(0, self.stored_columns)) for parts in self.parts]
-        return MatrixReader(self.stored, dtype, self.reported_bytes.append).experts(
+        return MatrixLoader(self.stored, dtype, self.reported_bytes.append).experts(
             wanted, self.weight_format
         )
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pynvml
 
 from loaders.devices import nvml
-from loaders.planning.memory import MIB
+from loaders.devices.device import MIB
 
 
 @dataclass

@@ -7,17 +7,17 @@ from types import SimpleNamespace
 
 from msgspec.structs import replace
 
-from loaders.devices.catalog import describe_machine
-from loaders.devices.device import Device
-from loaders.model.adapter import Adapter, LoraPair
-from loaders.model.config_file import read_architecture
-from loaders.model.place import FileVersion, Place
-from loaders.model.tensors import ROLES, matrix_slice, model_tensors
-from loaders.planning import memory
-from loaders.planning.memory import GIB, MIB
-from loaders.planning.plan import PAGE_TOKENS, Shard
-from loaders.planning.planner import ModelToPlan, make_plan
-from loaders.settings import EmbeddingSettings, ModelSettings
+from loaders.checkpoint.config_file import read_model_spec
+from loaders.devices.description import describe_machine
+from loaders.devices.device import GIB, MIB, Device
+from loaders.models.lora import LoraAdapter, LoraPair
+from loaders.models.shard import Shard
+from loaders.models.tensor_info import FileVersion, TensorInfo
+from loaders.models.tensors import ROLES, matrix_slice, model_tensors
+from loaders.planner import memory
+from loaders.planner.legacy import ModelToPlan, make_plan
+from loaders.planner.plan import BLOCK_TOKENS
+from loaders.settings.model import EmbeddingSettings, ModelSettings
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SHAPES = {
@@ -32,32 +32,38 @@ SHAPES = {
 
 
 def model(shape, **settings):
-    architecture = read_architecture(EXAMPLES / "shapes" / SHAPES[shape])
-    return ModelToPlan(ModelSettings(model_name=shape, **settings), architecture)
+    spec = read_model_spec(EXAMPLES / "shapes" / SHAPES[shape])
+    return ModelToPlan(ModelSettings(model_name=shape, **settings), spec)
 
 
 def with_draft(main, draft, **drafting):
     own = main.settings.draft_model.model_copy(update={"draft_model_name": "draft", **drafting})
     settings = main.settings.model_copy(update={"draft_model": own})
-    return replace(main, settings=settings, architecture=replace(main.architecture, draft=draft))
+    return replace(main, settings=settings, spec=replace(main.spec, draft=draft))
 
 
 def with_adapters(main, *ranks, chosen=lambda target: True):
     """An adapter of each rank, which has shapes and no file."""
 
     def place(*shape):
-        return Place("", FileVersion(0, 0), "", "F32", 0, shape, (shape[1], 1))
+        return TensorInfo("", FileVersion(0, 0), "", "F32", 0, shape, (shape[1], 1))
 
     def adapter(number, rank):
         pairs = tuple(
-            LoraPair(spec.layer, name, place(rank, spec.shape[1]), place(spec.shape[0], rank), 1.0)
-            for name, spec in model_tensors(main.architecture).items()
-            if spec.role and chosen(name)
+            LoraPair(
+                tensor_spec.layer,
+                name,
+                place(rank, tensor_spec.shape[1]),
+                place(tensor_spec.shape[0], rank),
+                1.0,
+            )
+            for name, tensor_spec in model_tensors(main.spec).items()
+            if tensor_spec.role and chosen(name)
         )
-        return Adapter(f"lora{number}", 1.0, True, 0, pairs)
+        return LoraAdapter(f"lora{number}", 1.0, True, 0, pairs)
 
     adapters = tuple(adapter(number, rank) for number, rank in enumerate(ranks))
-    return replace(main, architecture=replace(main.architecture, adapters=adapters))
+    return replace(main, spec=replace(main.spec, loras=adapters))
 
 
 def embedding(size_gib, device):
@@ -132,23 +138,23 @@ def _check_model(plan, asked):
     used = [index for replica in layout(plan) for index in replica]
     assert len(used) == len(set(used))
     assert settings.replicas in (None, len(plan.replicas))
-    wanted_context = settings.max_seq_len or plan.architecture.context_tokens
+    wanted_context = settings.max_seq_len or plan.spec.max_position_embeddings
     assert 0 < limits.max_seq_len <= wanted_context
     if limits.max_seq_len < wanted_context:
         assert any("max_seq_len is lowered" in note for note in plan.notes)
         assert not settings.max_seq_len or settings.cache_size < settings.max_seq_len
 
     for replica in plan.replicas:
-        assert settings.tensor_parallel_size in (None, replica.tensor_size)
-        assert settings.pipeline_parallel_size in (None, replica.stages)
+        assert settings.tensor_parallel_size in (None, replica.tp_size)
+        assert settings.pipeline_parallel_size in (None, replica.pp_size)
         assert len({shard.device.kind for shard in replica.shards}) == 1
-        assert replica.cache_tokens % PAGE_TOKENS == 0
+        assert replica.cache_tokens % BLOCK_TOKENS == 0
         assert replica.cache_tokens >= limits.max_seq_len
         if settings.cache_size:
-            assert 0 <= replica.cache_tokens - settings.cache_size < PAGE_TOKENS
+            assert 0 <= replica.cache_tokens - settings.cache_size < BLOCK_TOKENS
         else:
             contexts = 2 if settings.use_cfg else 1
-            most_tokens = max(contexts, limits.max_batch_size) * (limits.max_seq_len + PAGE_TOKENS)
+            most_tokens = max(contexts, limits.max_batch_size) * (limits.max_seq_len + BLOCK_TOKENS)
             assert contexts * limits.max_seq_len <= replica.cache_tokens < most_tokens
         _check_spans(replica, asked)
         for shard in replica.shards:
@@ -156,19 +162,17 @@ def _check_model(plan, asked):
 
 
 def _check_spans(replica, asked):
-    architecture = asked.architecture
+    spec = asked.spec
     shards = [shard.shard for shard in replica.shards]
-    assert len(shards) == replica.stages * replica.tensor_size
-    stages = [
-        shards[start : start + replica.tensor_size] for start in range(0, len(shards), replica.tensor_size)
-    ]
-    _check_tiling([stage[0].layers for stage in stages], architecture.layers)
-    group = architecture.heads_per_kv_head
+    assert len(shards) == replica.pp_size * replica.tp_size
+    stages = [shards[start : start + replica.tp_size] for start in range(0, len(shards), replica.tp_size)]
+    _check_tiling([stage[0].layers for stage in stages], spec.num_layers)
+    group = spec.num_queries_per_kv
     for stage in stages:
         assert len({shard.layers for shard in stage}) == 1
-        _check_tiling([shard.heads for shard in stage], architecture.heads)
-        _check_tiling([shard.mlp_channels for shard in stage], architecture.mlp_channels, asked.alignment)
-        _check_tiling([shard.vocabulary for shard in stage], architecture.vocab_size, asked.alignment)
+        _check_tiling([shard.heads for shard in stage], spec.num_heads)
+        _check_tiling([shard.intermediate for shard in stage], spec.intermediate_size, asked.alignment)
+        _check_tiling([shard.vocab for shard in stage], spec.vocab_size, asked.alignment)
         for shard in stage:
             heads, kv_heads = shard.heads, shard.kv_heads
             assert (kv_heads.start, kv_heads.stop) == (heads.start // group, (heads.stop - 1) // group + 1)
@@ -181,14 +185,14 @@ def _check_tiling(spans, size, alignment=1):
     assert all(left.stop == right.start for left, right in pairwise(spans))
 
 
-def _adapter_bytes_and_rank(architecture, shard, dtype):
+def _adapter_bytes_and_rank(spec, shard, dtype):
     """Matrix by matrix, as a worker stacks them."""
     ranks = Counter()
-    for pair in (pair for adapter in architecture.adapters for pair in adapter.pairs):
+    for pair in (pair for adapter in spec.loras for pair in adapter.pairs):
         ranks[pair.target] += pair.down.shape[0]
     total_bytes = largest = 0
     for layer in range(shard.layers.start, shard.layers.stop) if ranks else ():
-        for matrix in (matrix_slice(architecture, shard, layer, role) for role in ROLES):
+        for matrix in (matrix_slice(spec, shard, layer, role) for role in ROLES):
             rank = sum(ranks[name] for name, _ in matrix.parts)
             rank += -rank % 8
             total_bytes += rank * ((matrix.rows + matrix.columns.size) * memory.element_bytes(dtype) + 8)
@@ -197,17 +201,17 @@ def _adapter_bytes_and_rank(architecture, shard, dtype):
 
 
 def _check_bytes(shard, replica, plan, settings):
-    device, described = shard.device, (plan.architecture, shard.shard, plan.dtype)
+    device, described = shard.device, (plan.spec, shard.shard, plan.dtype)
     held = [described]
-    if (draft := plan.architecture.draft) and shard is replica.shards[replica.leader_rank]:
-        held.append((draft, Shard.whole(draft), plan.dtype))
+    if (draft := plan.spec.draft) and shard is replica.shards[replica.leader_rank]:
+        held.append((draft, Shard.full(draft), plan.dtype))
     adapter_bytes, rank = _adapter_bytes_and_rank(*described)
     assert shard.weights_bytes == sum(memory.weights_bytes(*each) for each in held) + adapter_bytes
     assert shard.cache_bytes == replica.cache_tokens * sum(
         memory.cache_bytes_per_token(*each) for each in held
     )
     assert shard.overhead_bytes == memory.overhead_bytes(
-        *described, plan.limits, device, replica.tensor_size, adapter_rank=rank
+        *described, plan.limits, device, replica.tp_size, adapter_rank=rank
     )
     assert settings.gpus is None or device.index in settings.gpus or isinstance(settings.gpus[0], str)
     if settings.gpu_split:

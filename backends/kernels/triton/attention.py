@@ -9,12 +9,14 @@ the sequence's first row there.
 import triton
 import triton.language as tl
 
-from backends.kernels.triton.overlap import pdl_wait
+from backends.kernels.triton.hardware import pdl_wait
 
 
 @triton.jit
-def _cache_offsets(block, kv_head, tokens, NUM_KV_HEADS: tl.constexpr, PAGE_TOKENS: tl.constexpr):
-    return block.to(tl.int64) * (NUM_KV_HEADS * PAGE_TOKENS) + (kv_head * PAGE_TOKENS + tokens % PAGE_TOKENS)
+def _cache_offsets(block, kv_head, tokens, NUM_KV_HEADS: tl.constexpr, BLOCK_TOKENS: tl.constexpr):
+    return block.to(tl.int64) * (NUM_KV_HEADS * BLOCK_TOKENS) + (
+        kv_head * BLOCK_TOKENS + tokens % BLOCK_TOKENS
+    )
 
 
 @triton.jit
@@ -47,7 +49,7 @@ def _accumulate(
     scale,
     NUM_KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
-    PAGE_TOKENS: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     FORMAT: tl.constexpr,
@@ -76,11 +78,11 @@ def _accumulate(
         else:
             mask = dims < HEAD_DIM
             if MASKED:
-                block = tl.load(block_table + tokens // PAGE_TOKENS, tokens < stop, 0)
+                block = tl.load(block_table + tokens // BLOCK_TOKENS, tokens < stop, 0)
                 mask = mask & (tokens < stop)[:, None]
             else:
-                block = tl.load(block_table + tokens // PAGE_TOKENS)
-            offsets = _cache_offsets(block, kv_head, tokens, NUM_KV_HEADS, PAGE_TOKENS)
+                block = tl.load(block_table + tokens // BLOCK_TOKENS)
+            offsets = _cache_offsets(block, kv_head, tokens, NUM_KV_HEADS, BLOCK_TOKENS)
             key = _load_codes(keys, offsets, dims, mask, query, HEAD_DIM, FORMAT)
             value = _load_codes(values, offsets, dims, mask, query, HEAD_DIM, FORMAT)
 
@@ -124,7 +126,7 @@ def decode(
     NUM_HEADS: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
-    PAGE_TOKENS: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     PADDED_DIM: tl.constexpr,
@@ -157,7 +159,7 @@ def decode(
     acc, row_max, row_sum = _accumulate(
         _initial_state(TILE_HEADS, PADDED_DIM), query, stop - 1,
         cache, kv_head, block_tables + tl.load(block_table_starts + seq), start, stop, scale,
-        NUM_KV_HEADS, HEAD_DIM, PAGE_TOKENS, TILE_TOKENS, PADDED_DIM, FORMAT, SOFT_CAP, 0, True,
+        NUM_KV_HEADS, HEAD_DIM, BLOCK_TOKENS, TILE_TOKENS, PADDED_DIM, FORMAT, SOFT_CAP, 0, True,
     )  # fmt: skip
 
     row_sum = tl.maximum(row_sum, 1.0)  # the maximum adds 1 to the sum, so only an empty split changes
@@ -168,7 +170,7 @@ def decode(
 
 
 @triton.jit(do_not_specialize=["num_splits"])
-def merge_parts(
+def merge_splits(
     split_output,
     lse,
     output,
@@ -193,10 +195,12 @@ def merge_parts(
 
 
 @triton.jit
-def _gathered_start(block_table_starts, seq, first_seq, PAGE_TOKENS: tl.constexpr, TILE_TOKENS: tl.constexpr):
+def _gathered_start(
+    block_table_starts, seq, first_seq, BLOCK_TOKENS: tl.constexpr, TILE_TOKENS: tl.constexpr
+):
     """Returns a sequence's first row in the gathered buffer, where each has a spare tile for padding."""
     blocks_before = tl.load(block_table_starts + seq) - tl.load(block_table_starts + first_seq)
-    return blocks_before * PAGE_TOKENS + (seq - first_seq) * TILE_TOKENS
+    return blocks_before * BLOCK_TOKENS + (seq - first_seq) * TILE_TOKENS
 
 
 @triton.jit(do_not_specialize=["first_seq"])
@@ -209,7 +213,7 @@ def gather(
     first_seq,
     NUM_KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
-    PAGE_TOKENS: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
 ):
     """Copies contexts from their blocks to [token, KV head, head_dim], padded with zeros to a whole tile.
@@ -224,10 +228,10 @@ def gather(
     tokens = tl.program_id(0) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)[:, None]
     dims = tl.arange(0, HEAD_DIM)[None, :]
     block = tl.load(
-        block_tables + tl.load(block_table_starts + seq) + tokens // PAGE_TOKENS, tokens < seq_len, 0
+        block_tables + tl.load(block_table_starts + seq) + tokens // BLOCK_TOKENS, tokens < seq_len, 0
     )
-    sources = _cache_offsets(block, kv_head, tokens, NUM_KV_HEADS, PAGE_TOKENS) * HEAD_DIM + dims
-    rows = _gathered_start(block_table_starts, seq, first_seq, PAGE_TOKENS, TILE_TOKENS) + tokens
+    sources = _cache_offsets(block, kv_head, tokens, NUM_KV_HEADS, BLOCK_TOKENS) * HEAD_DIM + dims
+    rows = _gathered_start(block_table_starts, seq, first_seq, BLOCK_TOKENS, TILE_TOKENS) + tokens
     targets = (rows.to(tl.int64) * NUM_KV_HEADS + kv_head) * HEAD_DIM + dims
     for half in tl.static_range(2):
         tl.store(gathered[half] + targets, tl.load(cache[half] + sources, tokens < seq_len, 0.0))
@@ -249,7 +253,7 @@ def prefill(
     NUM_HEADS: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
-    PAGE_TOKENS: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
     TILE_QUERIES: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     PADDED_DIM: tl.constexpr,
@@ -278,7 +282,7 @@ def prefill(
     kv_head = head // (NUM_HEADS // NUM_KV_HEADS)
     if FORMAT == "gathered":
         cache = (gathered_keys, gathered_values, paged_cache[2], paged_cache[3])
-        block_table = _gathered_start(block_table_starts, seq, first_seq, PAGE_TOKENS, TILE_TOKENS)
+        block_table = _gathered_start(block_table_starts, seq, first_seq, BLOCK_TOKENS, TILE_TOKENS)
     else:
         cache, block_table = paged_cache, block_tables + tl.load(block_table_starts + seq)
     state = _initial_state(TILE_QUERIES, PADDED_DIM)
@@ -288,11 +292,11 @@ def prefill(
         masked_from = first_position // TILE_TOKENS * TILE_TOKENS
         state = _accumulate(
             state, query, 0, cache, kv_head, block_table, 0, masked_from, scale,
-            NUM_KV_HEADS, HEAD_DIM, PAGE_TOKENS, TILE_TOKENS, PADDED_DIM, FORMAT, SOFT_CAP, 0, False,
+            NUM_KV_HEADS, HEAD_DIM, BLOCK_TOKENS, TILE_TOKENS, PADDED_DIM, FORMAT, SOFT_CAP, 0, False,
         )  # fmt: skip
     stop = tl.minimum(seq_len, first_position + TILE_QUERIES)
     acc, _, row_sum = _accumulate(
         state, query, first_position + lanes, cache, kv_head, block_table, masked_from, stop, scale,
-        NUM_KV_HEADS, HEAD_DIM, PAGE_TOKENS, TILE_TOKENS, PADDED_DIM, FORMAT, SOFT_CAP, WINDOW, True,
+        NUM_KV_HEADS, HEAD_DIM, BLOCK_TOKENS, TILE_TOKENS, PADDED_DIM, FORMAT, SOFT_CAP, WINDOW, True,
     )  # fmt: skip
     tl.store(output + (rows * NUM_HEADS + head) * HEAD_DIM + dims, acc / row_sum[:, None], mask)

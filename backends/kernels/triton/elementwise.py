@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from backends.kernels.triton.overlap import pdl_wait
+from backends.kernels.triton.hardware import pdl_wait
 
 
 @triton.jit

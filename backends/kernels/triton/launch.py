@@ -7,20 +7,19 @@ import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from backends.kernels.interface import FP8_MAX, Q4_STEP_PER_RMS, Attention, Norm, Rotation
+from backends.kernels.batch import Batch
+from backends.kernels.interface import FP8_MAX, Q4_STEP_PER_RMS, AttentionParams, KVCache, Norm, RopeTable
 from backends.kernels.triton import attention as attention_kernels
 from backends.kernels.triton import elementwise, sampling
-from backends.kernels.triton import heads as head_kernels
-from backends.kernels.triton.tiles import (
+from backends.kernels.triton import rope_and_cache as head_kernels
+from backends.kernels.triton.hardware import (
     DATACENTER_SHARED_MEMORY_BYTES,
     LARGEST_SHARED_MEMORY_BYTES,
     next_power_of_two,
 )
-from backends.model.batch import Batch
-from backends.model.cache import LayerCache
-from loaders.model.architecture import Activation
-from loaders.planning.memory import GATHERED_PER_QUERY
-from loaders.planning.plan import PAGE_TOKENS, pages_for
+from loaders.models.spec import Activation
+from loaders.planner.memory import GATHERED_PER_QUERY
+from loaders.planner.plan import BLOCK_TOKENS, blocks_for
 
 _LONG_PREFILL_TOKENS = 768
 _MIN_GATHER_TOKENS = 256
@@ -47,26 +46,28 @@ class TritonKernels:
         return output
 
     def rope_and_cache(
-        self, qkv: Tensor, norm: Norm | None, rope: Rotation, slot_mapping: Tensor, cache: LayerCache
+        self, qkv: Tensor, norm: Norm | None, rope: RopeTable, slot_mapping: Tensor, cache: KVCache
     ) -> None:
         weight, epsilon, centered = norm or (None, 0.0, False)
         head_kernels.rope_and_cache[(len(qkv), math.ceil(qkv.shape[1] / _TILE_HEADS))](
-            qkv, weight, rope.table, slot_mapping, cache.keys, cache.values, epsilon,
-            *_head_sizes(qkv, cache), rope.channels // 2, rope.interleaved,
+            qkv, weight, rope.cos_sin, slot_mapping, cache.keys, cache.values, epsilon,
+            *_head_sizes(qkv, cache), rope.rotary_dim // 2, rope.interleaved,
             norm is not None, centered, cache.format == "FP16", launch_pdl=self.hopper,
         )  # fmt: skip
 
-    def quantize_and_cache(self, qkv: Tensor, slot_mapping: Tensor, cache: LayerCache) -> None:
+    def quantize_and_cache(self, qkv: Tensor, slot_mapping: Tensor, cache: KVCache) -> None:
         head_kernels.quantize_and_cache[(len(qkv), math.ceil(cache.keys.shape[1] / _TILE_HEADS), 2)](
             qkv, slot_mapping, *cache[1:], *_head_sizes(qkv, cache), cache.format, FP8_MAX, Q4_STEP_PER_RMS
         )
 
-    def attend(self, queries: Tensor, cache: LayerCache, batch: Batch, params: Attention) -> Tensor:
+    def paged_attention(
+        self, queries: Tensor, cache: KVCache, batch: Batch, params: AttentionParams
+    ) -> Tensor:
         assert queries.stride(0) == (queries.shape[1] + 2 * cache.keys.shape[1]) * queries.shape[2]
         output = queries.new_empty(queries.shape)
-        if batch.step.decode_rows:
+        if batch.step.num_decodes:
             self._decode(queries, cache, batch, params, output)
-        if batch.step.longest_prefill:
+        if batch.step.max_prefill_len:
             self._prefill(queries, cache, batch, params, output)
         return output
 
@@ -96,10 +97,10 @@ class TritonKernels:
         return tokens
 
     def _decode(
-        self, queries: Tensor, cache: LayerCache, batch: Batch, params: Attention, output: Tensor
+        self, queries: Tensor, cache: KVCache, batch: Batch, params: AttentionParams, output: Tensor
     ) -> None:
         num_seqs, (_, num_heads, head_dim), num_kv_heads = (
-            batch.step.decode_rows,
+            batch.step.num_decodes,
             queries.shape,
             cache.keys.shape[1],
         )
@@ -115,15 +116,15 @@ class TritonKernels:
             lse = split_output.new_empty(num_seqs, num_heads, num_splits)
         inputs = batch.device
         attention_kernels.decode[(num_kv_heads, num_seqs, num_splits)](
-            queries, _pointers(cache), inputs.context_lengths, inputs.page_starts, inputs.pages,
-            split_output, lse, params.scale, num_heads, num_kv_heads, head_dim, PAGE_TOKENS,
+            queries, _pointers(cache), inputs.seq_lens, inputs.block_table_starts, inputs.block_tables,
+            split_output, lse, params.scale, num_heads, num_kv_heads, head_dim, BLOCK_TOKENS,
             TILE_HEADS=max(_MIN_DOT_SIZE, next_power_of_two(num_heads // num_kv_heads)),
             TILE_TOKENS=_tile_tokens(tile_bytes, padded_dim, queries), PADDED_DIM=padded_dim,
-            SPLIT=num_splits > 1, FORMAT=cache.format, SOFT_CAP=params.score_cap,
-            WINDOW=params.window_tokens, num_warps=4, num_stages=stages, launch_pdl=self.hopper,
+            SPLIT=num_splits > 1, FORMAT=cache.format, SOFT_CAP=params.soft_cap,
+            WINDOW=params.sliding_window, num_warps=4, num_stages=stages, launch_pdl=self.hopper,
         )  # fmt: skip
         if num_splits > 1:
-            attention_kernels.merge_parts[(num_seqs * num_heads,)](
+            attention_kernels.merge_splits[(num_seqs * num_heads,)](
                 split_output,
                 lse,
                 output,
@@ -135,7 +136,7 @@ class TritonKernels:
             )
 
     def _prefill(
-        self, queries: Tensor, cache: LayerCache, batch: Batch, params: Attention, output: Tensor
+        self, queries: Tensor, cache: KVCache, batch: Batch, params: AttentionParams, output: Tensor
     ) -> None:
         step, inputs, (_, num_heads, head_dim) = batch.step, batch.device, queries.shape
         padded_dim = max(_MIN_DOT_SIZE, next_power_of_two(head_dim))
@@ -143,26 +144,26 @@ class TritonKernels:
         tile_queries, warps, stages = tile_tokens, 4, 2  # fits the 100 KB of consumer GPUs and the A10
         if self.shared_memory_bytes >= DATACENTER_SHARED_MEMORY_BYTES and queries.element_size() == 2:
             stages = 3
-            if step.longest_prefill >= _LONG_PREFILL_TOKENS and padded_dim <= 128:
+            if step.max_prefill_len >= _LONG_PREFILL_TOKENS and padded_dim <= 128:
                 # The block table is read a stage ahead of the keys, so five stages make two buffers.
                 tile_queries, warps, stages = 128, 8, 5
                 if self.shared_memory_bytes >= LARGEST_SHARED_MEMORY_BYTES and cache.format == "FP16":
                     tile_tokens = 128
-        gathered = self._gather(queries, cache, batch) if self.hopper and not params.window_tokens else []
+        gathered = self._gather(queries, cache, batch) if self.hopper and not params.sliding_window else []
         if gathered:
             # Two such programs fit on an SM.
             tile_queries, tile_tokens, warps, stages = 128, _GATHERED_TILE_TOKENS, 4, 2
-        grid = (num_heads, math.ceil(step.longest_prefill / tile_queries), step.sequences - step.decode_rows)
+        grid = (num_heads, math.ceil(step.max_prefill_len / tile_queries), step.num_seqs - step.num_decodes)
         attention_kernels.prefill[grid](
-            queries, _pointers(cache), *(gathered or [None, None]), inputs.row_starts,
-            inputs.context_lengths, inputs.page_starts, inputs.pages, output, step.decode_rows,
-            params.scale, num_heads, cache.keys.shape[1], head_dim, PAGE_TOKENS,
+            queries, _pointers(cache), *(gathered or [None, None]), inputs.query_start_loc,
+            inputs.seq_lens, inputs.block_table_starts, inputs.block_tables, output, step.num_decodes,
+            params.scale, num_heads, cache.keys.shape[1], head_dim, BLOCK_TOKENS,
             tile_queries, tile_tokens, padded_dim,
-            "gathered" if gathered else cache.format, params.score_cap, params.window_tokens,
+            "gathered" if gathered else cache.format, params.soft_cap, params.sliding_window,
             num_warps=warps, num_stages=stages, launch_pdl=self.hopper,
         )  # fmt: skip
 
-    def _gather(self, queries: Tensor, cache: LayerCache, batch: Batch) -> list[TensorDescriptor]:
+    def _gather(self, queries: Tensor, cache: KVCache, batch: Batch) -> list[TensorDescriptor]:
         """Copies the keys and values of the prefills into contiguous buffers, or returns [] if that is
         slower.
 
@@ -171,16 +172,16 @@ class TritonKernels:
         step, (_, num_kv_heads, _, head_dim) = batch.step, cache.keys.shape
         is_supported = cache.format == "FP16" and queries.element_size() == 2 and head_dim in (64, 128)
         has_memory = self.shared_memory_bytes >= DATACENTER_SHARED_MEMORY_BYTES
-        if not (is_supported and has_memory and step.longest_prefill >= _MIN_GATHER_TOKENS):
+        if not (is_supported and has_memory and step.max_prefill_len >= _MIN_GATHER_TOKENS):
             return []
-        seq_lens, tile = batch.host.context_lengths[step.decode_rows :].tolist(), _GATHERED_TILE_TOKENS
-        tokens = sum(pages_for(length) * PAGE_TOKENS + tile for length in seq_lens)
+        seq_lens, tile = batch.host.seq_lens[step.num_decodes :].tolist(), _GATHERED_TILE_TOKENS
+        tokens = sum(blocks_for(length) * BLOCK_TOKENS + tile for length in seq_lens)
         if 2 * tokens * num_kv_heads * head_dim > GATHERED_PER_QUERY * queries.numel():
             return []
         halves, inputs = tuple(queries.new_empty(2, tokens, num_kv_heads * head_dim)), batch.device
         attention_kernels.gather[(math.ceil(max(seq_lens) / tile), num_kv_heads, len(seq_lens))](
-            cache[1:3], halves, inputs.context_lengths, inputs.page_starts, inputs.pages,
-            step.decode_rows, num_kv_heads, head_dim, PAGE_TOKENS, tile, launch_pdl=True,
+            cache[1:3], halves, inputs.seq_lens, inputs.block_table_starts, inputs.block_tables,
+            step.num_decodes, num_kv_heads, head_dim, BLOCK_TOKENS, tile, launch_pdl=True,
         )  # fmt: skip
         return [TensorDescriptor.from_tensor(half, [tile, head_dim]) for half in halves]
 
@@ -189,11 +190,11 @@ def _tile_tokens(tile_bytes: int, padded_dim: int, like: Tensor) -> int:
     return min(64, max(_MIN_DOT_SIZE, tile_bytes // (padded_dim * like.element_size())))
 
 
-def _head_sizes(qkv: Tensor, cache: LayerCache) -> tuple[int, ...]:
+def _head_sizes(qkv: Tensor, cache: KVCache) -> tuple[int, ...]:
     (_, all_heads, head_dim), num_kv_heads = qkv.shape, cache.keys.shape[1]
     padded_half = next_power_of_two(head_dim // 2)
-    return all_heads - 2 * num_kv_heads, num_kv_heads, head_dim, PAGE_TOKENS, _TILE_HEADS, padded_half
+    return all_heads - 2 * num_kv_heads, num_kv_heads, head_dim, BLOCK_TOKENS, _TILE_HEADS, padded_half
 
 
-def _pointers(cache: LayerCache) -> tuple[Tensor | None, ...]:
+def _pointers(cache: KVCache) -> tuple[Tensor | None, ...]:
     return cache[1:3] * 2 if cache.format == "FP16" else cache[1:]

@@ -4,37 +4,39 @@ import pytest
 from msgspec.structs import replace
 
 from backends.bottleneck.arithmetic import effort_of, peak_bytes_per_s, peak_flops_per_s
-from backends.bottleneck.counters import ShardTimes, Work
-from backends.bottleneck.history import History, Sample
 from backends.bottleneck.splits import estimated_split, measured_split
-from backends.engine.meter import count_step
-from backends.engine.packing import pack_step
-from backends.engine.scheduler import Scheduler
-from backends.requests import EngineStats, Request
-from loaders.devices.catalog import describe_machine
-from loaders.planning.plan import EngineLimits, Shard
+from backends.engine.batch_builder import pack_step
+from backends.engine.output_processor import count_step
+from backends.protocol.counters import ShardTimes, StepCounters
+from backends.protocol.requests import EngineStats, Request
+from backends.scheduler.scheduler import Scheduler
+from backends.scheduler.sequence import Sequence
+from backends.serving.history import History, Snapshot
+from loaders.devices.description import describe_machine
+from loaders.models.shard import Shard
+from loaders.planner.plan import EngineLimits
 from tests.support import engine
 from tests.support.planning import cpus, model, placed
 
-ONE_TOKEN = Work(steps=1, rows=1, logit_rows=1, context_tokens=1000, attended_pairs=1000)
+ONE_TOKEN = StepCounters(steps=1, tokens=1, logit_tokens=1, context_tokens=1000, attention_pairs=1000)
 
 
 @pytest.mark.parametrize("overlap", [False, True])
 def test_steps_are_counted_without_their_padding(tiny_folder, overlap):
     transformer, _ = engine.load(tiny_folder)
     request = Request(list(range(10, 30)), 3, engine.GREEDY)
-    _, stats = engine.generate(transformer, [request], chunk_size=12, overlap=overlap, padded_rows=(4,))
+    _, stats = engine.generate(transformer, [request], chunk_size=12, overlap=overlap, graph_sizes=(4,))
     work = stats.work
     assert (work.steps, work.rows, work.logit_rows) == (4, 22, 3)
     assert work.context_tokens == 12 + 20 + 21 + 22
-    assert work.attended_pairs == sum(range(1, 23))
+    assert work.attention_pairs == sum(range(1, 23))
     assert min(work.prefill_s, work.decode_s) > 0
     assert 0 < work.device_s < work.busy_s
-    assert (work.batch_full_s, work.cache_full_s, stats.promised_pages) == (0, 0, 0)
+    assert (work.batch_full_s, work.cache_full_s, stats.projected_blocks) == (0, 0, 0)
 
 
 @pytest.mark.parametrize(
-    ("limits", "lacking"), [({"max_batch_size": 1}, (True, False)), ({"pages": 3}, (False, True))]
+    ("limits", "lacking"), [({"max_batch_size": 1}, (True, False)), ({"num_blocks": 3}, (False, True))]
 )
 def test_the_reason_for_waiting_is_counted(tiny_folder, limits, lacking):
     transformer, _ = engine.load(tiny_folder)
@@ -44,10 +46,10 @@ def test_the_reason_for_waiting_is_counted(tiny_folder, limits, lacking):
 
 
 def test_a_short_prompt_among_many_streams_is_a_small_part_of_its_step():
-    scheduler = Scheduler(EngineLimits(64, 32, 256), pages=64)
+    scheduler = Scheduler(EngineLimits(64, 32, 256), num_blocks=64)
     for number in range(18):
-        scheduler.add(number, Request([number], 9))
-    scheduler.add(18, Request([20, 21], 9))
+        scheduler.add(Sequence(number, Request([number], 9)))
+    scheduler.add(Sequence(18, Request([20, 21], 9)))
     step = scheduler.schedule()
     count_step(scheduler, step, pack_step(step, []), step_s=1.0, device_s=1.0)
     assert (scheduler.work.prefill_s, scheduler.work.decode_s) == pytest.approx((0.1, 0.9))
@@ -56,7 +58,7 @@ def test_a_short_prompt_among_many_streams_is_a_small_part_of_its_step():
 @pytest.mark.parametrize(("shape", "parameters"), [("8B", 7.505e9), ("8x7B", 12.75e9)])
 def test_a_token_uses_the_active_parameters_less_the_embedding(shape, parameters):
     plan = placed("H200", model(shape))
-    effort = effort_of(plan, Shard.whole(plan.architecture), ONE_TOKEN)
+    effort = effort_of(plan, Shard.full(plan.spec), ONE_TOKEN)
     assert effort.weight_bytes == pytest.approx(2 * parameters, rel=0.002)
     assert effort.cache_bytes == 1000 * 128 * 1024
     assert effort.flops == pytest.approx(2 * parameters + 1000 * 32 * 4 * 4096, rel=0.002)
@@ -83,7 +85,7 @@ def test_peaks_are_given_only_where_known():
 
 
 def test_nccl_is_estimated_from_the_links():
-    work = Work(steps=1, rows=256, logit_rows=256)
+    work = StepCounters(steps=1, tokens=256, logit_tokens=256)
 
     def link_s(machine, strategy):
         plan = placed(machine, model("8B", gpu_strategy=strategy))
@@ -104,12 +106,12 @@ def test_waiting_for_a_slow_stage_is_not_the_links_time():
 
 def test_history_holds_five_seconds_and_forgets_across_a_pause():
     now_s = 100.0
-    history = History(lambda: Sample(now_s, 0, EngineStats(), ()))
+    history = History(lambda: Snapshot(now_s, 0, EngineStats(), ()))
     for tick in range(1000):
-        history.note(now_s := 100 + tick / 10)
+        history.record(now_s := 100 + tick / 10)
     assert 5 <= now_s - history.samples(has_requests=True)[0].clock_s < 5.7
     now_s += 2
     assert len(history.samples(has_requests=False)) == 1
     assert len(history.samples(has_requests=True)) > 1
-    history.wake(now_s)
+    history.mark_busy(now_s)
     assert history.samples(has_requests=True)[0].clock_s == now_s

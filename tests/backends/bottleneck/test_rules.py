@@ -56,7 +56,7 @@ def with_card(*reasons, clock_share):
 QUEUED = changed(FULL, max_batch_size=64, running=64, waiting=136, most_requests=200, batch_full_share=0.97)
 CRAMPED = changed(FULL, cache_tokens=32768, running=45, waiting=211, cache_full_share=0.9, preemptions=7)
 PIPELINE = changed(FULL, stage_devices=(2, 5), route="nccl", is_estimated=True, stage_shares=(0.4, 0.9))
-TENSOR = changed(FULL, tensor_size=4, route="nccl", is_estimated=True, link_share=0.55)
+TENSOR = changed(FULL, tp_size=4, route="nccl", is_estimated=True, link_share=0.55)
 STARVED = changed(FULL, host_share=0.95, cards=(Card(index=0, utilization=0.4),))
 
 # The window, its cause, and words of the evidence and of the advice.
@@ -127,7 +127,7 @@ CASES = {
     "one long step": (Window(setup=H100, seconds=9, requests=2), "prefill", "9.0 s", "prefix"),
     "a burst in its first step": (Window(setup=H100, seconds=0.1, requests=256), "prefill", "256", "prefix"),
     "followers that spin while they wait for the leader": (
-        changed(STARVED, tensor_size=2, cards=(*STARVED.cards, Card(index=1, utilization=1.0))),
+        changed(STARVED, tp_size=2, cards=(*STARVED.cards, Card(index=1, utilization=1.0))),
         "host",
         "95%",
         "free core",

@@ -6,20 +6,20 @@ import numpy
 import pytest
 import torch
 
+from backends.distributed.groups import ProcessGroups
 from backends.engine.engine import Engine
-from backends.engine.runner import ModelRunner, cuda_graph_sizes
-from backends.engine.scheduler import Scheduler
-from backends.engine.sequence import Sequence
-from backends.guides.interface import Review
-from backends.links.group import Links
-from backends.requests import Guidance, Request
-from backends.sampling import Sampling
-from backends.speculation.draft_model import DraftModelProposer, NgramProposer
-from backends.speculation.speculator import Speculator
-from loaders.checkpoint.adapter_folder import read_adapter
-from loaders.model.config_file import read_architecture
-from loaders.planning.plan import EngineLimits
-from loaders.settings import LoraChoice
+from backends.engine.model_runner import ModelRunner, cuda_graph_sizes
+from backends.protocol.requests import Guidance, Request
+from backends.protocol.sampling_params import SamplingParams
+from backends.scheduler.scheduler import Scheduler
+from backends.scheduler.sequence import Sequence
+from backends.speculative.proposers import DraftModelProposer, NgramProposer
+from backends.speculative.speculator import Speculator
+from backends.structured_output.constraint import Review
+from loaders.checkpoint.config_file import read_model_spec
+from loaders.checkpoint.lora_folder import read_lora
+from loaders.planner.plan import EngineLimits
+from loaders.settings.model import LoraChoice
 from tests.support.adapters import save_adapter
 from tests.support.engine import AlwaysDraft, load
 from tests.support.families import save_model
@@ -53,10 +53,10 @@ def random_request(generator, stem):
         return Request(own, 0, pooling=generator.choice(["mean", "last"]))
     sampling = generator.choice(
         [
-            Sampling(temperature=0, logit_bias={20: 20.0, 21: 20.0}),
-            Sampling(temperature=0, frequency_penalty=0.3),
-            Sampling(temperature=0, dry_multiplier=2, dry_allowed_length=1),
-            Sampling(top_k=2, seed=generator.randrange(99)),
+            SamplingParams(temperature=0, logit_bias={20: 20.0, 21: 20.0}),
+            SamplingParams(temperature=0, frequency_penalty=0.3),
+            SamplingParams(temperature=0, dry_multiplier=2, dry_allowed_length=1),
+            SamplingParams(top_k=2, seed=generator.randrange(99)),
         ]
     )
     return Request(
@@ -78,10 +78,10 @@ def serve(model, jobs, limits, num_blocks, stages=1, overlap=False, draft=None, 
         proposer = NgramProposer(1)
         if draft:
             proposer = DraftModelProposer(
-                ModelRunner(draft, Links(), limits, num_blocks, graph_sizes), scheduler, VOCAB_SIZE
+                ModelRunner(draft, ProcessGroups(), limits, num_blocks, graph_sizes), scheduler, VOCAB_SIZE
             )
         speculator = Speculator(scheduler, proposer, True, AlwaysDraft)
-    runner = ModelRunner(model, Links(), limits, num_blocks, graph_sizes)
+    runner = ModelRunner(model, ProcessGroups(), limits, num_blocks, graph_sizes)
     engine = Engine(scheduler, runner, lambda step: None, stages, overlap, speculator)
     results = [([], []) for _ in jobs]
     for step in range(5000):
@@ -101,7 +101,7 @@ def serve(model, jobs, limits, num_blocks, stages=1, overlap=False, draft=None, 
                 events.append((output.token_id, output.finish_reason))
                 numbers += [row.chosen for row in (*(output.prompt_logprobs or ()), output.logprobs) if row]
                 numbers += numpy.frombuffer(output.embedding or b"", numpy.float32).tolist()
-    assert not engine.busy and not scheduler.stats.used_pages
+    assert not engine.busy and not scheduler.stats.used_blocks
     return results
 
 
@@ -110,7 +110,7 @@ def model(request, tmp_path_factory):
     root = tmp_path_factory.mktemp("model")
     folder = save_model(root / "base", request.param, vocab_size=VOCAB_SIZE)
     saved = save_adapter(folder, root / "adapter", 0, target_modules=["q_proj", "o_proj"])
-    adapter = read_adapter(saved, LoraChoice(name="adapter"), read_architecture(folder))
+    adapter = read_lora(saved, LoraChoice(name="adapter"), read_model_spec(folder))
     return load(folder, adapters=(adapter,))[0]
 
 

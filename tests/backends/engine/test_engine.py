@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from backends.requests import Request
-from backends.sampling import Sampling
+from backends.protocol.requests import Request
+from backends.protocol.sampling_params import SamplingParams
 from tests.support.engine import GREEDY, generate, load
 from tests.support.families import save_model
 from tests.support.oracle import Oracle
@@ -28,8 +28,8 @@ def test_overlap_padding_and_preemption_change_no_token(tmp_path):
     model, generator = load(save_model(tmp_path, vocab_size=200))[0], random.Random(1)
     samplings = [
         GREEDY,
-        Sampling(seed=1, top_p=0.9),
-        Sampling(temperature=0, frequency_penalty=2.0, repetition_penalty=1.5),
+        SamplingParams(seed=1, top_p=0.9),
+        SamplingParams(temperature=0, frequency_penalty=2.0, repetition_penalty=1.5),
     ]
     requests = [
         Request(
@@ -50,6 +50,6 @@ def test_overlap_padding_and_preemption_change_no_token(tmp_path):
         return [[(output.token_id, output.finish_reason) for output in row] for row in outputs]
 
     assert summary(together) == summary(alone)
-    assert stats.preemptions > 0 and stats.used_pages == 0
+    assert stats.preemptions > 0 and stats.used_blocks == 0
     assert {row[-1].finish_reason for row in alone} == {"stop", "length"}
     assert min(map(len, alone)) > 10

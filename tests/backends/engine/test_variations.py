@@ -8,11 +8,11 @@ import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
-from backends.matrices.reader import MatrixReader
-from backends.requests import NO_ADAPTER, Guidance, Request
-from loaders.checkpoint.adapter_folder import read_adapter
-from loaders.model.config_file import read_architecture
-from loaders.settings import LoraChoice
+from backends.protocol.requests import NO_LORA, Guidance, Request
+from backends.quantization.loader import MatrixLoader
+from loaders.checkpoint.config_file import read_model_spec
+from loaders.checkpoint.lora_folder import read_lora
+from loaders.settings.model import LoraChoice
 from tests.support.adapters import save_adapter
 from tests.support.engine import GREEDY, generate, load
 from tests.support.families import save_model
@@ -48,7 +48,7 @@ def test_guidance_equals_transformers(folder, max_batch_size):
             torch.tensor([prompt]), guidance_scale=scale, negative_prompt_ids=negative_ids, max_new_tokens=25
         )
         assert [output.token_id for output in row] == expected[0, len(prompt) :].tolist()
-    assert (stats.preemptions > 0) == (max_batch_size > 1) and not stats.used_pages
+    assert (stats.preemptions > 0) == (max_batch_size > 1) and not stats.used_blocks
 
 
 def test_pooled_states_equal_transformers(folder):
@@ -68,12 +68,12 @@ def test_pooled_states_equal_transformers(folder):
 
 def adapters_for(folder, tmp_path):
     kinds = {"wide": ({}, 0.7), "narrow": ({"r": 3, "target_modules": ["o_proj", "down_proj"]}, -2.0)}
-    architecture = read_architecture(folder)
+    spec = read_model_spec(folder)
     return tuple(
-        read_adapter(
+        read_lora(
             save_adapter(folder, tmp_path / name, seed, **config),
             LoraChoice(name=name, scaling=scaling),
-            architecture,
+            spec,
         )
         for seed, (name, (config, scaling)) in enumerate(kinds.items())
     )
@@ -81,7 +81,7 @@ def adapters_for(folder, tmp_path):
 
 def scores(model, adapters, choices):
     requests = [
-        Request(PROMPT, 4, GREEDY, top_logprobs=0, score_prompt=True, adapter=name) for name in choices
+        Request(PROMPT, 4, GREEDY, top_logprobs=0, score_prompt=True, lora_name=name) for name in choices
     ]
     return [
         (
@@ -103,7 +103,7 @@ def test_each_request_gets_its_own_adapters_as_in_peft(tmp_path, family):
     for module in oracle.model.modules():
         for adapter in adapters if hasattr(module, "set_scale") else ():
             module.set_scale(adapter.name, adapter.scaling)
-    choices = {None: ["wide", "narrow"], "wide": ["wide"], "narrow": ["narrow"], NO_ADAPTER: []}
+    choices = {None: ["wide", "narrow"], "wide": ["wide"], "narrow": ["narrow"], NO_LORA: []}
     results = scores(load(folder, adapters=adapters)[0], adapters, choices)
     for names, (tokens, logprobs) in zip(choices.values(), results, strict=True):
         oracle.model.base_model.set_adapter(names)
@@ -121,7 +121,7 @@ def test_an_adapter_is_balanced_with_the_4_bit_matrix_that_it_adds_to(tmp_path, 
     adapters = adapters_for(folder, tmp_path)
     ((_, expected),) = scores(load(folder, adapters=adapters)[0], adapters, [None])
     # Balanced but not rounded, the model must compute what it did.
-    monkeypatch.setattr(MatrixReader, "matrix", lambda reader, wanted, _: reader.dense([wanted])[0])
+    monkeypatch.setattr(MatrixLoader, "matrix", lambda reader, wanted, _: reader.dense([wanted])[0])
     balanced = load(folder, adapters=adapters, quantization="int4")[0]
     assert balanced._weights.layers[0].attention_input.weight[::2].mean() < 0.5
     assert scores(balanced, adapters, [None])[0][1] == pytest.approx(expected, abs=1e-3)
@@ -135,6 +135,6 @@ def test_a_damaged_adapter_fails_only_its_own_requests(folder, tmp_path):
         name: tensor * (torch.nan if "lora_B" in name else 1) for name, tensor in load_file(file).items()
     }
     save_file(weights, file, {"format": "pt"})
-    adapters = read_adapter(file.parent, LoraChoice(name="wide"), read_architecture(folder)), adapters[1]
+    adapters = read_lora(file.parent, LoraChoice(name="wide"), read_model_spec(folder)), adapters[1]
     damaged, beside = scores(load(folder, adapters=adapters)[0], adapters, ["wide", "narrow"])
     assert damaged is None and beside[1] == pytest.approx(sound[1], abs=1e-4)

@@ -5,17 +5,17 @@ from collections import defaultdict
 import pytest
 import torch
 
-from backends.engine import sampler
-from backends.engine.packing import dummy_batch
-from backends.engine.runner import ModelRunner
+from backends.distributed.groups import ProcessGroups
+from backends.engine.batch_builder import dummy_batch
+from backends.engine.model_runner import ModelRunner
 from backends.engine.warmup import compile_kernels, require_finite_logits
+from backends.kernels.reference import ReferenceKernels
 from backends.kernels.triton import attention
+from backends.kernels.triton.hardware import LARGEST_SHARED_MEMORY_BYTES
 from backends.kernels.triton.launch import TritonKernels
-from backends.kernels.triton.tiles import LARGEST_SHARED_MEMORY_BYTES
-from backends.kernels.twins import TorchKernels
-from backends.links.group import Links
-from backends.requests import Request
-from loaders.planning.plan import EngineLimits
+from backends.protocol.requests import Request
+from backends.sampling import sampler
+from loaders.planner.plan import EngineLimits
 from tests.support.engine import generate, load
 from tests.support.families import save_model
 
@@ -27,18 +27,22 @@ def test_every_variant_of_hoppers_prefill_is_met_even_with_one_short_context(tmp
     def record(*arguments, **options):
         variants.add((*arguments[-6:], *options.values()))
 
-    class Kernels(TorchKernels):
-        def attend(self, *arguments):
-            return TritonKernels(132, LARGEST_SHARED_MEMORY_BYTES, hopper=True).attend(*arguments).zero_()
+    class Kernels(ReferenceKernels):
+        def paged_attention(self, *arguments):
+            return (
+                TritonKernels(132, LARGEST_SHARED_MEMORY_BYTES, hopper=True)
+                .paged_attention(*arguments)
+                .zero_()
+            )
 
-    for name in ("gather", "decode", "merge_parts"):
+    for name in ("gather", "decode", "merge_splits"):
         monkeypatch.setattr(attention, name, defaultdict(lambda: lambda *_, **__: None))
     monkeypatch.setattr(attention, "prefill", defaultdict(lambda: record))
     shape = {"head_dim": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
     model = load(save_model(tmp_path, vocab_size=64, **shape), dtype="bfloat16")[0]
     model.kernels = Kernels()
     limits = EngineLimits(max_seq_len=3400, max_batch_size=1, chunk_size=2048)
-    runner = ModelRunner(model, Links(), limits, 1, [])
+    runner = ModelRunner(model, ProcessGroups(), limits, 1, [])
     compile_kernels(runner, limits)
     require_finite_logits(runner, limits)
     warmed = variants.copy()
@@ -54,12 +58,12 @@ def test_every_variant_of_hoppers_prefill_is_met_even_with_one_short_context(tmp
 def test_each_slice_of_logits_is_aligned_like_the_first(tmp_path, monkeypatch, vocab_size):
     offsets = []
 
-    class Kernels(TorchKernels):
+    class Kernels(ReferenceKernels):
         def sample(self, logits, *arguments):
             offsets.append(logits.data_ptr() % 16)
             return super().sample(logits, *arguments)
 
-    monkeypatch.setattr(sampler, "SAMPLER_BLOCK_ELEMENTS", 11 * vocab_size)
+    monkeypatch.setattr(sampler, "SAMPLER_CHUNK_ELEMENTS", 11 * vocab_size)
     model = load(save_model(tmp_path, vocab_size=vocab_size, num_hidden_layers=1), dtype="bfloat16")[0]
     model.kernels = Kernels()
     generate(model, [Request([3], 1, top_logprobs=0)] * 16, max_batch_size=16)

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from backends.kernels.interface import Attention, Norm, Rotation
+from backends.kernels.interface import AttentionParams, Norm, RopeTable
 from backends.kernels.triton import attention, elementwise, sampling
-from backends.kernels.triton import heads as head_kernels
+from backends.kernels.triton import rope_and_cache as head_kernels
 from backends.kernels.triton.launch import TritonKernels
 from tests.support.compiling import SHARED_MEMORY_BYTES, assert_all_fit, compile_only, kernel_names
 from tests.support.kernel_cases import attention_case
@@ -29,24 +29,26 @@ CASES = [
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY_BYTES)
-@pytest.mark.parametrize(("dtype", "heads", "kv_heads", "head_size", "mode", "options"), CASES, ids=str)
+@pytest.mark.parametrize(("dtype", "heads", "kv_heads", "head_dim", "mode", "options"), CASES, ids=str)
 def test_every_kernel_compiles_and_fits(
-    monkeypatch, capability, dtype, heads, kv_heads, head_size, mode, options
+    monkeypatch, capability, dtype, heads, kv_heads, head_dim, mode, options
 ):
     compiled = compile_only(monkeypatch, capability)
     kernels = TritonKernels(32, SHARED_MEMORY_BYTES[capability], hopper=capability >= 90)
-    plain, hidden = options == "plain", torch.empty(2, heads * head_size, dtype=dtype)
-    norm = Norm(torch.empty(heads * head_size), 1e-5, centered=not plain)
+    plain, hidden = options == "plain", torch.empty(2, heads * head_dim, dtype=dtype)
+    norm = Norm(torch.empty(heads * head_dim), 1e-5, centered=not plain)
     kernels.add_and_norm(hidden, None, norm)
     kernels.add_and_norm(hidden, hidden, norm)
     kernels.act_and_mul(hidden, "silu" if plain else "gelu_tanh")
     kernels.sample(torch.empty(2, 128256, dtype=dtype), torch.empty(2, dtype=torch.int64), torch.empty(2, 5))
     for sequences in ([(1, 5), (4, 4)], [(1, 5)] * 70 + [(800, 800)], [(800, 9000)]):
-        queries, cache, batch = attention_case(sequences, heads, kv_heads, head_size, dtype, "cpu", mode)
-        kernels.attend(queries, cache, batch, Attention(0.1) if plain else Attention(0.1, 4096, 50.0))
-    projected = torch.empty(40, heads + 2 * kv_heads, head_size, dtype=dtype)
-    turned = head_size * 3 // 4 if options == "partial" else head_size
-    rotation = Rotation(torch.empty(40, head_size), turned, interleaved=options == "interleaved")
+        queries, cache, batch = attention_case(sequences, heads, kv_heads, head_dim, dtype, "cpu", mode)
+        kernels.paged_attention(
+            queries, cache, batch, AttentionParams(0.1) if plain else AttentionParams(0.1, 4096, 50.0)
+        )
+    projected = torch.empty(40, heads + 2 * kv_heads, head_dim, dtype=dtype)
+    turned = head_dim * 3 // 4 if options == "partial" else head_dim
+    rotation = RopeTable(torch.empty(40, head_dim), turned, interleaved=options == "interleaved")
     kernels.rope_and_cache(projected, None if plain else norm, rotation, batch.device.slots, cache)
     if mode != "FP16":
         kernels.quantize_and_cache(projected, batch.device.slots, cache)

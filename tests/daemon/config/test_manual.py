@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from daemon.config.inactive_keys import INACTIVE_KEYS
-from daemon.config.key_names import MOVED_KEYS, OLD_SPELLINGS, SHORTHANDS
+from daemon.config.keys import IGNORED_KEYS, MOVED_KEYS, OLD_SPELLINGS, SHORTHANDS
 from daemon.config.schema import SECTIONS, keys_of
 from scripts.write_key_tables import with_key_tables
 
@@ -47,12 +46,12 @@ def test_the_manuals_tables_are_those_of_the_schema():
 
 def test_the_manual_lists_the_inactive_keys():
     listed = re.findall(r"`([a-z_]+\.[a-z_]+)`", _under("Ignored keys"))
-    assert sorted(listed) == sorted(INACTIVE_KEYS)
+    assert sorted(listed) == sorted(IGNORED_KEYS)
 
 
 def test_the_values_that_the_manual_calls_quiet_are(load):
     quiet = re.findall(r"`(\w+)\.(\w+)` \(`(.+?)`\)", _under("Ignored keys"))
-    assert len(quiet) == sum(bool(key.honoured) for key in INACTIVE_KEYS.values())
+    assert len(quiet) == sum(bool(key.honoured) for key in IGNORED_KEYS.values())
     for section, key, value in quiet:
         assert load(f"{section}:\n  {key}: {value}").warnings == ()
 

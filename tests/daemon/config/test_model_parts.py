@@ -5,8 +5,7 @@ import pytest
 from backends.errors import RefusedChangeError
 from daemon.config.effective import effective_config
 from daemon.config.load import load_config
-from daemon.config.model_file import apply_model_file
-from daemon.config.requested import resolve_request
+from daemon.config.model_overrides import apply_tabby_config, resolve_load_request
 
 PARTS = "draft_model: {draft_model_name: small, draft_num_tokens: 6}\nlora: {loras: [pirate]}\n"
 ONE_MODEL = f"{PARTS}model: {{model_name: a}}\n"
@@ -58,7 +57,7 @@ def test_variables_and_flags(load):
         GPULOOM_LORA_LORAS="[{name: x, scaling: 0.5}, y]",
     )
     model = loaded.config.model
-    assert (model.draft_model.guessed_tokens, loaded.config.embeddings.embeddings_device) == (2, "cuda")
+    assert (model.draft_model.num_draft_tokens, loaded.config.embeddings.embeddings_device) == (2, "cuda")
     assert [(choice.name, choice.scaling) for choice in model.lora.loras] == [("x", 0.5), ("y", 1)]
     assert _served(load(ONE_MODEL, GPULOOM_LORA_LORAS="[]")) == [("small", [])]
 
@@ -66,7 +65,7 @@ def test_variables_and_flags(load):
 def test_entries_inherit_all_but_the_names(load):
     loaded = load(ONE_MODEL + "models: [{model_name: b}, {model_name: c, draft: {draft_model_name: tiny}}]")
     assert (_served(loaded), loaded.warnings) == ([BOTH, NEITHER, ("tiny", [])], ())
-    assert [model.draft_model.guessed_tokens for model in loaded.config.models] == [0, 6]
+    assert [model.draft_model.num_draft_tokens for model in loaded.config.models] == [0, 6]
 
 
 @pytest.mark.parametrize(
@@ -108,9 +107,9 @@ def test_a_draft_that_the_mode_leaves_unused_is_named(load):
 )
 def test_a_load_of_another_model_takes_the_names_only_by_use_as_default(load, defaults, other):
     loaded = load(f"{PARTS}model:\n  model_name: a\n  use_as_default: {defaults}")
-    settings, warnings = resolve_request(loaded, {"model_name": "other"})
+    settings, warnings = resolve_load_request(loaded, {"model_name": "other"})
     assert (_own(settings), settings.draft_model.draft_num_tokens, warnings) == (other, 6, ())
-    assert resolve_request(loaded, {"model_name": "a"}) == (loaded.config.model, ())
+    assert resolve_load_request(loaded, {"model_name": "a"}) == (loaded.config.model, ())
 
 
 @pytest.mark.parametrize("field", ["draft_model", "draft"])
@@ -123,19 +122,19 @@ def test_a_load_names_its_own(load, tmp_path, field):
         "draft_num_tokens": 0,
     }
     fields = {"name": "other", field: draft | {"draft_gpu_split": []}, "lora": {"loras": [{"name": "sql"}]}}
-    settings, warnings = resolve_request(loaded, fields)
+    settings, warnings = resolve_load_request(loaded, fields)
     assert (_own(settings), warnings) == (("tiny", ["sql"]), ())
-    assert (settings.draft_model.uses_model, settings.draft_model.guessed_tokens) == (True, 6)
+    assert (settings.draft_model.uses_model, settings.draft_model.num_draft_tokens) == (True, 6)
     assert settings.lora.lora_dir == tmp_path / "loras"
 
 
 def test_a_load_can_send_back_or_take_back_the_configs(load):
     loaded = load(ONE_MODEL)
     model = loaded.config.model
-    assert resolve_request(loaded, model.model_dump(mode="json")) == (model, ())
+    assert resolve_load_request(loaded, model.model_dump(mode="json")) == (model, ())
     fields = {"model_name": "a", "draft_model": {"draft_mode": "disabled"}, "lora": {"loras": []}}
-    settings, _ = resolve_request(loaded, fields)
-    assert (settings.draft_model.guessed_tokens, settings.lora.loras) == (0, ())
+    settings, _ = resolve_load_request(loaded, fields)
+    assert (settings.draft_model.num_draft_tokens, settings.lora.loras) == (0, ())
 
 
 @pytest.mark.parametrize("name", ["../outside", "{root}/outside", "~", "owner/on-the-hub"])
@@ -144,9 +143,9 @@ def test_only_the_config_names_what_is_outside_the_folders(load, tmp_path, part,
     loaded = load("model: {model_name: a}")
     name = name.format(root=tmp_path)
     with pytest.raises(RefusedChangeError, match=f"{part}.{key} is .*: name a folder that is inside"):
-        resolve_request(loaded, {"model_name": "a", part: {key: name}})
+        resolve_load_request(loaded, {"model_name": "a", part: {key: name}})
     (tmp_path / "tabby_config.yml").write_text(f"{part}: {{{key}: '{name}'}}")
-    settings, (warning,) = apply_model_file(loaded.config.model, tmp_path)
+    settings, (warning,) = apply_tabby_config(loaded.config.model, tmp_path)
     assert settings == loaded.config.model
     assert "ignored; name a folder that is inside" in warning
 
@@ -158,7 +157,7 @@ def test_a_load_cannot_move_the_folders(load):
         "lora": {"lora_dir": ".."},
         "use_as_default": ["loras"],
     }
-    settings, warnings = resolve_request(loaded, {"model_name": "a", **fields})
+    settings, warnings = resolve_load_request(loaded, {"model_name": "a", **fields})
     assert settings == loaded.config.model
     assert [warning.endswith("only the config can change this") for warning in warnings] == [True] * 3
 
@@ -167,11 +166,11 @@ def test_the_models_own_file_overrides_the_draft_but_not_a_choice_of_adapters(lo
     loaded = load(ONE_MODEL)
     folder = tmp_path / "models/other"
     (folder / "tabby_config.yml").write_text("draft: {draft_model_name: tiny}\nlora: {loras: [sql]}")
-    settings, warnings = apply_model_file(loaded.config.model, folder)
+    settings, warnings = apply_tabby_config(loaded.config.model, folder)
     assert (_own(settings), settings.draft_model.draft_model_dir) == (("tiny", ["pirate"]), folder.parent)
     assert "overrides the draft_model_name" in warnings[0]
     assert "lora.loras: ignored" in warnings[1]
 
     for fields, adapters in (({}, ["sql"]), ({"lora": {"loras": []}}, [])):
-        other, _ = resolve_request(loaded, {"model_name": "other", **fields})
-        assert _own(apply_model_file(other, folder)[0]) == ("tiny", adapters)
+        other, _ = resolve_load_request(loaded, {"model_name": "other", **fields})
+        assert _own(apply_tabby_config(other, folder)[0]) == ("tiny", adapters)

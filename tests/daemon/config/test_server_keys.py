@@ -3,7 +3,7 @@
 import pytest
 
 from daemon.config.effective import effective_yaml
-from daemon.config.yaml_tree import DEPTH_VARIABLE, EXPANSION_VARIABLE
+from daemon.config.tree import DEPTH_VARIABLE, EXPANSION_VARIABLE
 
 
 def test_origins_are_spelled_as_browsers_send_them(load):

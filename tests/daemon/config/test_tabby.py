@@ -2,8 +2,7 @@
 
 import pytest
 
-from daemon.config.inactive_keys import INACTIVE_KEYS
-from daemon.config.key_names import KNOWN_KEYS
+from daemon.config.keys import IGNORED_KEYS, KNOWN_KEYS
 
 
 def _warned_keys(loaded):
@@ -98,4 +97,4 @@ def test_an_ignored_key_still_needs_a_valid_value(errors):
 
 
 def test_no_key_is_both_real_and_inactive():
-    assert [key for key in INACTIVE_KEYS if KNOWN_KEYS.count(key) > 1] == []
+    assert [key for key in IGNORED_KEYS if KNOWN_KEYS.count(key) > 1] == []

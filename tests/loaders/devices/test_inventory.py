@@ -3,10 +3,9 @@ from functools import partial
 import pynvml
 import pytest
 
-from loaders.devices.device import TYPICAL_LINK_BYTES_PER_S, DeviceError
+from loaders.devices.device import GIB, MIB, TYPICAL_LINK_BYTES_PER_S, DeviceError
 from loaders.devices.inventory import read_inventory
-from loaders.planning.memory import GIB, MIB
-from loaders.settings import HardwareSettings
+from loaders.settings.hardware import HardwareSettings
 from tests.support.nvml import FakeCard, install_fake_nvml
 
 THREE_CARDS = [FakeCard("GPU-aa11"), FakeCard("GPU-aa22", free_mib=12000), FakeCard("GPU-bb33")]

@@ -1,10 +1,10 @@
 import pynvml
 import pytest
 
+from loaders.devices.device import MIB
 from loaders.devices.inventory import read_inventory
 from loaders.devices.readings import CardReading, take_readings
-from loaders.planning.memory import MIB
-from loaders.settings import HardwareSettings
+from loaders.settings.hardware import HardwareSettings
 from tests.support.nvml import FakeCard, install_fake_nvml
 
 

@@ -18,7 +18,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-WORKER_MODULE = "backends.workers.main"
+WORKER_MODULE = "backends.worker.main"
 
 
 def corrupt(tensor, kind):
@@ -63,13 +63,13 @@ def stalling(function, _):
     return lambda *arguments: threading.Event().wait()
 
 
-def failing_on_long_prompts(run_layers, kind):
+def failing_on_long_prompts(forward, kind):
     def wrapper(model, hidden, batch, cache):
         if (batch.host.token_ids == 5).sum() >= 400:
             if kind == "crash":
                 os.abort()
             hidden.new_empty(2**40)
-        run_layers(model, hidden, batch, cache)
+        forward(model, hidden, batch, cache)
 
     return wrapper
 
@@ -99,23 +99,23 @@ def slowable(function, _, marker, applies=lambda *arguments: True):
     return wrapper
 
 
-COLLECTIVE = ("backends.links.group", "Group._in_place")
-RUN_LAYERS = ("backends.model.transformer", "Transformer.run_layers")
+COLLECTIVE = ("backends.distributed.groups", "GroupCoordinator._in_place")
+RUN_LAYERS = ("backends.layers.decoder", "Transformer.forward")
 
 # For each fault: the module and name of each function that it replaces, and what wraps that function.
 PATCHES = {
     "first_worker_never_starts": [],
-    "direct_copy": [("backends.links.probe", "copy_directly", faulty_copy)],
+    "direct_copy": [("backends.distributed.probe", "copy_directly", faulty_copy)],
     "direct_collective": [(*COLLECTIVE, partial(faulty_collective, through_host=False))],
     "host_collective": [(*COLLECTIVE, partial(faulty_collective, through_host=True))],
     "freeze_in_collective_once_exists": [(*COLLECTIVE, freezing_collective)],
-    "weight_reading_stalls": [("backends.model.weights", "WeightReader.read_shard", stalling)],
+    "weight_reading_stalls": [("backends.layers.weights", "WeightLoader.load_shard", stalling)],
     "long_prompts": [(*RUN_LAYERS, failing_on_long_prompts)],
     "holdable": [("backends.engine.engine", "Engine.advance", holdable)],
     "slowable": [
-        ("backends.links.group", "distributed.broadcast", partial(slowable, marker="slow-links")),
-        ("backends.links.group", "distributed.all_reduce", partial(slowable, marker="slow-links")),
-        ("backends.engine.scheduler", "Scheduler.schedule", partial(slowable, marker="slow-host")),
+        ("backends.distributed.groups", "distributed.broadcast", partial(slowable, marker="slow-links")),
+        ("backends.distributed.groups", "distributed.all_reduce", partial(slowable, marker="slow-links")),
+        ("backends.scheduler.scheduler", "Scheduler.schedule", partial(slowable, marker="slow-host")),
         (
             *RUN_LAYERS,
             partial(slowable, marker="slow-stage", applies=lambda model, *_: model.shard.layers.start == 0),

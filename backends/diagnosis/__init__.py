@@ -1,1 +1,0 @@
-"""The checks of `gpuloom doctor` that need torch. Each runs in a process of its own."""

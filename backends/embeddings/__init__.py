@@ -1,1 +1,0 @@
-"""A dedicated embedding model, in a worker of its own."""

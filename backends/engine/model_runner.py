@@ -1,0 +1,150 @@
+"""Runs the model on one shard, with CUDA graphs for decode steps.
+
+All workers of a replica run the same steps in the same order. On a GPU, every method only queues work.
+"""
+
+import time
+from collections.abc import Iterator
+
+import numpy
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from backends.distributed.groups import ProcessGroups
+from backends.engine.batch_builder import dummy_batch
+from backends.kernels.batch import Batch, pinned_copy
+from backends.layers.attention import allocate_kv_cache
+from backends.layers.decoder import Transformer
+from backends.protocol.counters import ShardTimes
+from backends.protocol.packed_step import PackedStep, input_slices
+from loaders.models.shard import Shard
+from loaders.planner.memory import GATHERED_PER_QUERY, LOGITS_CHUNK_TOKENS, MAX_GRAPH_TOKENS
+from loaders.planner.plan import EngineLimits, blocks_for
+
+
+def cuda_graph_sizes(max_tokens: int) -> list[int]:
+    """Small batches are memory-bound, so padding is nearly free and the sizes can be sparse."""
+    largest = min(max_tokens, MAX_GRAPH_TOKENS)
+    sizes = [1, 2, 4, 8, 16, 24, 32, 48, *range(64, 256, 32), *range(256, MAX_GRAPH_TOKENS, 64)]
+    return [*(size for size in sizes if size < largest), largest]
+
+
+def min_paged_context(shard: Shard, num_tokens: int) -> int:
+    """Returns the context length from which a prefill reads KV blocks in place instead of gathering them."""
+    return GATHERED_PER_QUERY * num_tokens * shard.heads.size // (2 * shard.kv_heads.size)
+
+
+class ModelRunner:
+    """Owns the KV cache, the input buffers, and the CUDA graphs that have their addresses built in."""
+
+    def __init__(
+        self,
+        model: Transformer,
+        groups: ProcessGroups,
+        limits: EngineLimits,
+        num_blocks: int,
+        graph_sizes: list[int],
+    ) -> None:
+        self.model = model
+        self.graph_sizes = graph_sizes
+        self.draft: ModelRunner | None = None
+        self.is_distributed = groups != ProcessGroups()
+        # A CPU computes in the calling thread, and a collective through the host waits for the device.
+        self.is_synchronous = model.device.type == "cpu" or (groups.prev_stage or groups.tp).through_host
+        self.running_s = 0.0
+        self._groups = groups
+        self._cache = allocate_kv_cache(model.spec, model.shard, num_blocks, model.dtype, model.device)
+        # Guidance may exceed the limits by one token and one block table, and a warm-up by one block.
+        tables_start = input_slices(limits.max_step_tokens + 1, limits.max_step_tokens + 1).block_tables.start
+        tables_size = max(2, limits.max_batch_size) * blocks_for(limits.max_seq_len) + 1
+        tables_size = max(tables_size, blocks_for(min_paged_context(model.shard, limits.max_step_tokens)))
+        self._input = torch.zeros(tables_start + tables_size, dtype=torch.int32, device=model.device)
+        self._graph_hidden = self._new_hidden(max(graph_sizes, default=0)).zero_()
+        self._graphs: dict[tuple[int, bool], torch.cuda.CUDAGraph] = {}  # by batch size and use of LoRA
+
+    @property
+    def times(self) -> ShardTimes:
+        groups = self._groups.tp, self._groups.prev_stage, self._groups.next_stage
+        blocked_s = [group.stopwatch.total_s if group else 0.0 for group in groups]
+        return ShardTimes(self.running_s, *blocked_s)
+
+    def capture_graphs(self, warm_up: bool) -> None:
+        """`warm_up` first runs each size eagerly, since a capture cannot load kernels or connect to peers."""
+        # Graphs never run at once and keep no results, so all fit in the memory pool of the largest.
+        for size in reversed(self.graph_sizes):
+            for uses_lora in (True, False) if self.model.loras else (False,):
+                batch = self.prepare_inputs(replace(dummy_batch(size), has_lora=uses_lora))
+                if warm_up:
+                    self._run_model(batch, self._graph_hidden[:size].zero_())
+                graph = torch.cuda.CUDAGraph()
+                pool = next(iter(self._graphs.values())).pool() if self._graphs else None
+                # NCCL's watchdog thread calls CUDA at any time, which is an error in the default mode.
+                graph.capture_begin(pool, capture_error_mode="thread_local")
+                self._run_model(batch, self._graph_hidden[:size])
+                graph.capture_end()
+                self._graphs[size, uses_lora] = graph
+
+    def prepare_inputs(self, step: PackedStep, last_sampled: Tensor | None = None) -> Batch:
+        """Uploads the step. Only the leader has the last step's sampled tokens, and it broadcasts them."""
+        data = pinned_copy(numpy.frombuffer(step.data, numpy.int32), self.model.device)
+        self._input[: len(data)].copy_(data, non_blocking=True)
+        batch = Batch.view(step, self._input)
+        if step.uses_prev_samples:
+            token_ids, sources = batch.device.token_ids, batch.device.prev_sample_indices
+            if last_sampled is not None:
+                sampled = last_sampled.index_select(0, sources.clamp(min=0))
+                token_ids.copy_(torch.where(sources >= 0, sampled, token_ids))
+            self._groups.tp.broadcast(token_ids)
+        return batch
+
+    def forward(self, batch: Batch) -> Tensor:
+        """Runs this pipeline stage's layers, and returns the hidden states."""
+        step = batch.step
+        uses_lora = step.has_lora and self.model.loras is not None
+        graph = (
+            self._graphs.get((step.num_tokens, uses_lora)) if step.num_decodes == step.num_tokens else None
+        )
+        hidden = self._new_hidden(step.num_tokens) if graph is None else self._graph_hidden[: step.num_tokens]
+        if self._groups.prev_stage:
+            self._groups.prev_stage.broadcast(hidden)
+        if graph is None:
+            self._run_model(batch, hidden)
+        else:
+            graph.replay()
+        if self._groups.next_stage:
+            self._groups.next_stage.broadcast(hidden)
+        return hidden
+
+    def compute_logits(self, batch: Batch, hidden: Tensor) -> Iterator[tuple[int, Tensor]]:
+        """Yields the logits in slices, each with its first row. Only the leader gets any.
+
+        Memory is planned for one slice, so the caller must drop each before it asks for the next.
+        """
+        if self._groups.next_stage:
+            return
+        indices = batch.device.logits_indices[: batch.step.num_logits]
+        for start in range(0, batch.step.num_logits, LOGITS_CHUNK_TOKENS):
+            logits = self.model.compute_logits(
+                hidden.index_select(0, indices[start : start + LOGITS_CHUNK_TOKENS])
+            )
+            if logits is not None:
+                yield start, logits
+            del logits
+
+    def run(self, step: PackedStep) -> None:
+        """Runs a step without sampling, as a follower does."""
+        start_s = time.perf_counter()
+        batch = self.prepare_inputs(step)
+        for _, logits in self.compute_logits(batch, self.forward(batch)):
+            del logits  # Every rank of the last stage must compute its part, even if nothing reads it here.
+        self.running_s += time.perf_counter() - start_s
+
+    def _run_model(self, batch: Batch, hidden: Tensor) -> None:
+        if not self._groups.prev_stage:
+            hidden.copy_(self.model.embed(batch.device.token_ids))
+        self.model.forward(hidden, batch, self._cache)
+
+    def _new_hidden(self, num_tokens: int) -> Tensor:
+        model = self.model
+        return torch.empty(num_tokens, model.spec.hidden_size, dtype=model.dtype, device=model.device)

@@ -1,0 +1,40 @@
+"""The features of GPU generations that the kernels and their launchers depend on."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.target_info import cuda_capability_geq
+
+DATACENTER_SHARED_MEMORY_BYTES = 160 * 1024  # consumer GPUs and the A10 have about 100 KB
+LARGEST_SHARED_MEMORY_BYTES = 227 * 1024  # as the H100 has
+
+
+def next_power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
+_LINE_BYTES = tl.constexpr(128)
+_PREFETCHED_LINES = tl.constexpr(128)  # more would delay the loads that are needed now
+
+
+@triton.jit
+def pdl_wait():
+    """Waits for the previous kernel, and lets the next one start (programmatic dependent launch).
+
+    From Hopper on, a kernel launched with `launch_pdl` may start while earlier ones still run. That hides its
+    launch, and lets it fetch weights early. Every program of such a kernel must call this before it touches
+    anything that a step writes.
+    """
+    if cuda_capability_geq(9):
+        gdc_launch_dependents()
+        gdc_wait()
+
+
+@triton.jit
+def prefetch(start, size_bytes):
+    """Prefetches the start of this range into L2."""
+    if cuda_capability_geq(9):
+        addresses = start.to(tl.int64) + tl.minimum(
+            tl.arange(0, _PREFETCHED_LINES) * _LINE_BYTES, size_bytes - 1
+        )
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [addresses], tl.int32, False, 1)

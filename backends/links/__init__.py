@@ -1,1 +1,0 @@
-"""Traffic between devices, and the proof that it arrives intact."""

@@ -1,1 +1,0 @@
-"""Weight matrices, from the checkpoint to the form in which a device multiplies by them."""

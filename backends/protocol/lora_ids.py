@@ -1,0 +1,20 @@
+"""Which of the loaded adapters apply to a row, as one number."""
+
+from collections.abc import Sequence
+
+from backends.protocol.requests import NO_LORA
+from loaders.models.lora import LoraAdapter
+
+
+def lora_id_table(adapters: Sequence[LoraAdapter]) -> list[list[bool]]:
+    """For each mix, whether each adapter applies: none, the active ones, and then each alone."""
+    alone = [[other is adapter for other in adapters] for adapter in adapters]
+    return [[False] * len(adapters), [adapter.active for adapter in adapters], *alone]
+
+
+def resolve_lora_id(name: str | None, adapters: Sequence[LoraAdapter]) -> int | None:
+    """Like choices get one number, so that they share prefixes. None if there is no such adapter."""
+    applied = [adapter.active if name is None else adapter.name == name for adapter in adapters]
+    if name not in (None, NO_LORA) and not any(applied):
+        return None
+    return lora_id_table(adapters).index(applied)

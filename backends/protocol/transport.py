@@ -1,0 +1,68 @@
+"""The ways that a replica's workers can reach each other, fastest first."""
+
+from typing import Literal
+
+import msgspec
+
+from backends.errors import WorkerError
+from loaders.planner.plan import ReplicaPlan
+from loaders.settings.hardware import LinkRoute
+
+
+class Transport(msgspec.Struct, frozen=True):
+    name: str
+    description: str
+    failure_hint: str  # the likely cause when this route fails
+    backend: Literal["nccl", "gloo"]
+    through_host: bool = False
+    environment: dict[str, str] = {}
+
+
+_DIRECT_SUSPECT = (
+    "Direct transfers usually fail because PCIe ACS is on or the IOMMU translates them: turn ACS off in the "
+    "firmware, or boot with iommu=pt."
+)
+
+NCCL_DIRECT = Transport("nccl", "NCCL with direct transfers", _DIRECT_SUSPECT, "nccl")
+NCCL_SHARED_MEMORY = Transport(
+    "nccl-shared-memory",
+    "NCCL without direct transfers",
+    "This usually means that /dev/shm is too small: give the container more with shm_size or --shm-size.",
+    "nccl",
+    environment={"NCCL_P2P_DISABLE": "1"},
+)
+NCCL_SOCKETS = Transport(
+    "nccl-sockets",
+    "NCCL without direct transfers or shared memory",
+    "NCCL does not work with this driver or loopback device; NCCL_DEBUG=INFO shows why.",
+    "nccl",
+    environment={"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"},
+)
+GLOO_DIRECT = Transport("gloo", "gloo, in place", "The memory or the loopback device may be faulty.", "gloo")
+THROUGH_HOST = Transport(
+    "host",
+    "gloo through host memory",
+    "Check that the loopback device `lo` is up, and look for Xid errors in dmesg.",
+    "gloo",
+    through_host=True,
+)
+
+
+def transports_for(plan: ReplicaPlan, first: LinkRoute) -> list[Transport]:
+    """With `auto`, the first route is the direct one, which may be taken only if the probe passes."""
+    routes = [NCCL_DIRECT, NCCL_SHARED_MEMORY, NCCL_SOCKETS, THROUGH_HOST]
+    if plan.shards[0].device.kind == "cpu":
+        routes = [GLOO_DIRECT, THROUGH_HOST]
+    names = [route.name for route in routes]
+    if first != "auto" and first not in names:
+        raise WorkerError(f"hardware.link_route is {first}, but NCCL needs GPUs. Use auto or host.")
+    return routes if first == "auto" else routes[names.index(first) :]
+
+
+def tensor_groups(plan: ReplicaPlan) -> list[tuple[int, ...]]:
+    size = plan.tp_size
+    return [tuple(range(first, first + size)) for first in range(0, len(plan.shards), size)]
+
+
+def stage_pairs(plan: ReplicaPlan) -> list[tuple[int, int]]:
+    return [(rank, rank + plan.tp_size) for rank in range(plan.leader_rank)]

@@ -1,0 +1,279 @@
+"""Continuous batching with chunked prefill: decides which tokens each step computes.
+
+A step may be scheduled while earlier ones are in flight. That is safe because every device runs steps in
+order, so a block that is reallocated, or cached before it is written, is also accessed in that order.
+"""
+
+from collections import OrderedDict
+from typing import Literal
+
+from msgspec.structs import replace
+
+from backends.protocol.counters import StepCounters
+from backends.protocol.requests import EngineStats, FinishReason, Request
+from backends.scheduler.block_pool import BlockPool
+from backends.scheduler.kv_cache_manager import KVCacheManager
+from backends.scheduler.sequence import Chunk, Sequence, Step
+from loaders.models.rope import Rope
+from loaders.planner.plan import BLOCK_TOKENS, EngineLimits
+
+
+class Scheduler:
+    """First come, first served. When the KV cache is full, the newest sequence is preempted and recomputed.
+
+    With one pipeline stage, a sequence decodes from a token that is still on the device, so at most one
+    step may be in flight when the next is scheduled. With several, a sequence waits until its token reaches
+    the host, and the running sequences are divided into one microbatch per stage.
+    """
+
+    def __init__(
+        self,
+        limits: EngineLimits,
+        num_blocks: int,
+        stages: int = 1,
+        block_tokens: int = BLOCK_TOKENS,
+        rope: Rope | None = None,
+    ) -> None:
+        self.limits = limits
+        self.running: dict[int, Sequence] = {}  # oldest first
+        self.waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self.limited_by: Literal["batch", "cache"] | None = None  # why the last step left a request waiting
+        self.work = (
+            StepCounters()
+        )  # updated by the engine, and kept here because a cache resize replaces the engine
+        self._projected_blocks = 0
+        self._kv_cache = KVCacheManager(num_blocks, block_tokens)
+        self._stages = stages
+        self._rope = rope if rope and rope.depends_on_length else None
+        self._preemptions = self._reused_tokens = self._drafted_tokens = self._accepted_tokens = 0
+
+    @property
+    def pool(self) -> BlockPool:
+        return self._kv_cache.pool
+
+    @property
+    def stats(self) -> EngineStats:
+        return EngineStats(
+            running=len(self.running),
+            waiting=len(self.waiting),
+            used_blocks=self.pool.num_blocks - self.pool.num_available,
+            projected_blocks=self._projected_blocks,
+            preemptions=self._preemptions,
+            reused_tokens=self._reused_tokens,
+            drafted_tokens=self._drafted_tokens,
+            accepted_tokens=self._accepted_tokens,
+            work=replace(self.work),
+        )
+
+    def fits(self, request: Request) -> bool:
+        prompts = [request.prompt, *([request.guidance.negative_prompt] if request.guidance else [])]
+        lengths = [len(prompt) + request.max_tokens for prompt in prompts]
+        num_blocks = sum(map(self._kv_cache.blocks_needed, lengths))
+        return all(prompts) and max(lengths) <= self.limits.max_seq_len and num_blocks <= self.pool.num_blocks
+
+    def add(self, sequence: Sequence) -> None:
+        assert self.fits(sequence.request)
+        self.waiting[sequence.id] = sequence
+        self._projected_blocks += self._max_blocks(sequence)
+
+    def finish(self, sequence_id: int) -> None:
+        """Removes a running or waiting sequence and frees its blocks. Any other id is ignored."""
+        if sequence := self.running.pop(sequence_id, None) or self.waiting.pop(sequence_id, None):
+            sequence.finished = True
+            self._projected_blocks -= self._max_blocks(sequence)
+            self._kv_cache.free(sequence)
+
+    def reset(self, num_blocks: int) -> None:
+        """Starts with an empty KV cache and no steps in flight. Sequences keep their tokens."""
+        for sequence in reversed(list(self.running.values())):
+            self._preempt(sequence)
+        for sequence in self.waiting.values():
+            for branch in sequence.branches:
+                branch.num_pending = branch.num_stale = 0
+            sequence.unscored = sequence.scored[sequence.num_scores_collected :]
+        self._kv_cache = KVCacheManager(num_blocks, self._kv_cache.block_tokens)
+
+    def schedule(self) -> Step | None:
+        """Schedules decodes, then the prefills under way, then waiting sequences while the budget lasts."""
+        preemptions_before = self._preemptions
+        chunks = self._schedule_decodes()
+        preempted = self._preemptions > preemptions_before
+        self.limited_by = "cache" if preempted else None
+        budget = self.limits.prefill_tokens(len(chunks))
+        for sequence in self.running.values():
+            if budget and (sequence.negative or sequence.length - sequence.num_computed > 1):
+                budget = self._schedule_prefill(sequence, budget, chunks)
+        # A sequence that was admitted right after a preemption would be the next to be preempted.
+        while budget > 0 and not preempted and (admitted := self._admit()):
+            if _is_decoding(admitted):
+                chunks += [self._schedule_chunk(branch, 1) for branch in admitted.branches]
+                budget -= len(admitted.branches)
+            else:
+                budget = self._schedule_prefill(admitted, budget, chunks)
+        if not chunks:
+            return None
+
+        step = Step.of(chunks)
+        for index, chunk in enumerate(step.sampling_chunks):
+            chunk.sequence.num_pending += 1
+            # A negative sequence continues with the token of its positive one, which is in the row before.
+            chunk.sequence.pending_index = index - chunk.sequence.is_negative
+        return step
+
+    def allocate_draft_slots(self, sequence: Sequence, wanted: int) -> int:
+        """Returns how many draft tokens fit after a scheduled decode. Drafts never cause a preemption."""
+        known = len(sequence.tokens)
+        length = min(known + wanted, sequence.max_length - 1)
+        if self._rope and self._rope.rope_type == "longrope" and not sequence.rope_length:
+            # Past the original context, longrope changes frequencies, so the cached keys must be recomputed.
+            length = min(length, self._rope.original_max_position_embeddings)
+        return max(0, self._kv_cache.extend(sequence, length) - known)
+
+    def add_drafts(self, step: Step, drafts: dict[int, list[int]]) -> Step:
+        """Adds a decode for each draft token, which samples as if the drafts up to it were accepted."""
+        chunks = []
+        for chunk in step.chunks:
+            sequence, tokens = chunk.sequence, tuple(drafts.get(chunk.sequence.id, ()))
+            self._drafted_tokens += len(tokens)
+            chunks.append(chunk)
+            chunks += [
+                Chunk(sequence, chunk.start + count, chunk.stop + count, True, draft_tokens=tokens[:count])
+                for count in range(1, len(tokens) + 1)
+            ]
+        return Step(chunks, len(chunks), [chunk for chunk in chunks if chunk.samples], has_drafts=True)
+
+    def append_token(self, chunk: Chunk, token_id: int) -> bool:
+        """Records a sampled token, or returns False if it is discarded. Call this in scheduling order.
+
+        After a token was recorded, the caller must call `check_stop` or `rollback`.
+        """
+        sequence = chunk.sequence
+        if sequence.finished or sequence.is_negative:
+            return False
+        if chunk.draft_tokens:
+            if len(sequence.tokens) != chunk.stop or sequence.tokens[-1] != chunk.draft_tokens[-1]:
+                return False  # This draft token or an earlier one was rejected.
+            self._accepted_tokens += 1
+            sequence.num_computed += bool(sequence.block_table)  # A preempted sequence has no blocks.
+            sequence.tokens.append(token_id)
+            return True
+        is_stale = sequence.num_stale > 0
+        sequence.num_stale -= is_stale
+        for branch in sequence.branches:
+            branch.num_pending -= 1
+            if not is_stale:
+                branch.tokens.append(token_id)
+        return not is_stale
+
+    def check_stop(self, sequence: Sequence) -> FinishReason | None:
+        if reason := sequence.finish_reason():
+            self._kv_cache.cache_full_blocks(sequence)
+            self.finish(sequence.id)
+        return reason
+
+    def rollback(self, sequence: Sequence, kept_tokens: int) -> None:
+        """Truncates the output. Its blocks may be shared by now, so it resumes from the prefix cache."""
+        if sequence.id in self.running:
+            self._preempt(sequence)
+        sequence.num_stale = sequence.num_pending
+        for branch in sequence.branches:
+            del branch.tokens[branch.prompt_length + kept_tokens :]
+
+    def _schedule_decodes(self) -> list[Chunk]:
+        chunks: list[Chunk] = []
+        microbatch_left = -(-len(self.running) // self._stages)
+        for sequence in list(self.running.values()):
+            if not microbatch_left or sequence.id not in self.running:
+                break  # Preemption starts from the end, so all later sequences are gone too.
+            if not _is_decoding(sequence) or sequence.length == sequence.max_length:
+                continue
+            if sequence.num_pending and self._stages > 1:
+                continue
+            branches = sequence.branches
+            if self._rope and any(branch.rope_length != self._rope_length(branch) for branch in branches):
+                self._preempt(sequence)  # Its cached keys were rotated with other frequencies.
+            elif self._allocate_or_preempt(sequence):
+                chunks += [self._schedule_chunk(branch, 1) for branch in branches]
+                microbatch_left -= 1
+        return chunks
+
+    def _schedule_prefill(self, sequence: Sequence, budget: int, chunks: list[Chunk]) -> int:
+        """Appends to `chunks`, and returns what is left of the token budget."""
+        for branch in sequence.branches:
+            # With guidance, each branch leaves its last token for a decode, so that both sample in one step.
+            num_tokens = min(budget, branch.length - branch.num_computed - bool(sequence.negative))
+            if num_tokens > 0:
+                chunks.append(self._schedule_chunk(branch, num_tokens))
+                budget -= num_tokens
+        return budget
+
+    def _schedule_chunk(self, sequence: Sequence, num_tokens: int) -> Chunk:
+        start = sequence.num_computed
+        stop = sequence.num_computed = start + num_tokens
+        scored = unscored = sequence.unscored
+        if unscored:
+            scored = range(unscored.start, min(stop, unscored.stop))
+            sequence.unscored = unscored[len(scored) :]
+        self._kv_cache.cache_full_blocks(sequence)
+        source_index = sequence.pending_index if sequence.num_pending else -1
+        return Chunk(sequence, start, stop, stop == sequence.length, source_index, scored)
+
+    def _allocate_or_preempt(self, sequence: Sequence) -> bool:
+        """Preempts the newest sequences until the next token has a slot. False if it preempted this one."""
+        for branch in sequence.branches:
+            length = branch.length
+            while self._kv_cache.extend(branch, length) < length:
+                self._preempt(victim := next(reversed(self.running.values())))
+                self._preemptions += 1
+                if victim is sequence:
+                    return False
+        return True
+
+    def _preempt(self, sequence: Sequence) -> None:
+        """Frees a running sequence's blocks, and puts it at the front of the waiting queue."""
+        self._kv_cache.free(sequence)
+        self.waiting[sequence.id] = self.running.pop(sequence.id)
+        self.waiting.move_to_end(sequence.id, last=False)
+
+    def _admit(self) -> Sequence | None:
+        if not self.waiting:
+            return None
+        if len(self.running) >= self.limits.max_batch_size:
+            self.limited_by = "batch"
+            return None
+        sequence = next(iter(self.waiting.values()))
+        if sequence.num_pending:
+            return None
+        batch_size = sum(len(member.branches) for member in (*self.running.values(), sequence))
+        if self.running and batch_size > self.limits.max_batch_size:
+            self.limited_by = "batch"
+            return None
+        for branch in sequence.branches:
+            branch.rope_length = self._rope_length(branch)
+        # The watermark leaves the running sequences a few blocks to grow into.
+        if not self._kv_cache.allocate(sequence, min(len(self.running), self.pool.num_blocks // 100)):
+            self.limited_by = "cache"
+            return None
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.num_computed
+            self._reused_tokens += sequence.num_computed
+        self.running[sequence.id] = self.waiting.pop(sequence.id)
+        return sequence
+
+    def _rope_length(self, sequence: Sequence) -> int:
+        """As in transformers, dynamic RoPE uses the prompt's length, and longrope the current length."""
+        if self._rope is None:
+            return 0
+        original = self._rope.original_max_position_embeddings
+        if self._rope.rope_type == "longrope":
+            return original + 1 if sequence.length > original else 0
+        return sequence.prompt_length if sequence.prompt_length > original else 0
+
+    def _max_blocks(self, sequence: Sequence) -> int:
+        return sum(self._kv_cache.blocks_needed(branch.max_length) for branch in sequence.branches)
+
+
+def _is_decoding(sequence: Sequence) -> bool:
+    if sequence.length - sequence.num_computed != 1:
+        return False
+    return not sequence.negative or _is_decoding(sequence.negative)

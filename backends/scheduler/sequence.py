@@ -1,0 +1,106 @@
+"""A request's state inside the engine, and the chunks of sequences that make up a step."""
+
+from array import array
+from dataclasses import dataclass
+
+import numpy
+from numpy.typing import NDArray
+
+from backends.protocol.requests import FinishReason, Logprobs, Output, Request
+from backends.scheduler.block_pool import EMPTY_PREFIX
+from backends.structured_output.constraint import Constraint
+
+
+class Sequence:
+    """With classifier-free guidance, a sequence has a negative sequence that gets the same output tokens.
+
+    These two branches are admitted, preempted and finished together, and sample in adjacent rows.
+    """
+
+    def __init__(
+        self, sequence_id: int, request: Request, lora_id: int = 0, constraint: Constraint | None = None
+    ) -> None:
+        self.id = sequence_id
+        self.request = request
+        self.lora_id = lora_id
+        self.constraint = constraint
+        self.held_outputs: list[Output] = []  # not sent yet, because the constraint may roll them back
+
+        self.tokens = array("i", request.prompt)  # the prompt, and the output that has reached the host
+        self.prompt_length = len(request.prompt)
+        # A prefill samples a token even if max_tokens is 0. That token is not reported.
+        self.max_length = self.prompt_length + max(request.max_tokens, 1)
+        self.num_pending = 0  # tokens that steps in flight are sampling
+        self.pending_index = 0  # of the newest pending token among its step's sampled tokens
+        self.num_stale = 0  # pending tokens to discard, because they follow text that was rolled back
+        self.finished = False
+
+        self.negative: Sequence | None = None
+        self.is_negative = False
+        if request.guidance:
+            negative_request = Request(request.guidance.negative_prompt, request.max_tokens)
+            self.negative = Sequence(sequence_id, negative_request, lora_id)
+            self.negative.is_negative = True
+
+        self.block_table = array("i")
+        self.num_computed = 0  # tokens that are in the KV cache, or will be after the scheduled steps
+        self.num_draft_computed = 0  # the same for the draft model's cache
+        self.num_cached_blocks = 0  # leading blocks that the prefix cache knows
+        self.prefix_id = EMPTY_PREFIX  # of the text in those blocks
+        self.rope_length = 0  # the length that sets the RoPE frequencies, if they depend on one
+        self.cached_tokens: int | None = None  # the length of the prefix cache hit at first admission
+        self.max_drafts: int | None = None  # set only if the draft length is dynamic
+
+        # Scored positions yield prompt logprobs or are pooled. `unscored` are those not yet scheduled.
+        self.scored = self.unscored = _scored_positions(request)
+        self.num_scores_collected = 0
+        self.prompt_logprobs: list[Logprobs] = []
+        self.pooled: NDArray[numpy.float32] | None = None
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.num_pending
+
+    @property
+    def branches(self) -> "tuple[Sequence, ...]":
+        return (self, self.negative) if self.negative else (self,)
+
+    def finish_reason(self) -> FinishReason | None:
+        if self.request.max_tokens and self.tokens[-1] in self.request.stop_token_ids:
+            return "stop"
+        return "length" if len(self.tokens) == self.max_length else None
+
+
+def _scored_positions(request: Request) -> range:
+    length = len(request.prompt)
+    if request.pooling:
+        return range(0 if request.pooling == "mean" else length - 1, length)
+    return range(length - 1 if request.score_prompt else 0)
+
+
+@dataclass(slots=True)
+class Chunk:
+    """Consecutive positions of one sequence in one step."""
+
+    sequence: Sequence
+    start: int
+    stop: int
+    samples: bool  # whether it reaches the sequence's end, so that a token is sampled from its last logits
+    source_index: int = -1  # if its input token is still on the device: its index in the last step's samples
+    scored: range = range(0)
+    draft_tokens: tuple[int, ...] = ()  # assumed to follow the known tokens; the last is this chunk's input
+
+
+@dataclass(slots=True)
+class Step:
+    chunks: list[Chunk]  # decodes (chunks of one token) come first, and among them the pairs of guidance
+    num_decodes: int
+    sampling_chunks: list[Chunk]
+    has_drafts: bool = False
+
+    @classmethod
+    def of(cls, chunks: list[Chunk]) -> "Step":
+        decodes = [chunk for chunk in chunks if chunk.stop - chunk.start == 1]
+        decodes.sort(key=lambda chunk: not (chunk.sequence.negative or chunk.sequence.is_negative))
+        chunks = decodes + [chunk for chunk in chunks if chunk.stop - chunk.start > 1]
+        return cls(chunks, len(decodes), [chunk for chunk in chunks if chunk.samples])

@@ -1,0 +1,183 @@
+"""Starts the workers of a language model's replica, on the fastest transport that passes its checks."""
+
+import contextlib
+import itertools
+import logging
+import os
+import secrets
+import socket
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from backends.errors import WorkerError
+from backends.protocol.environment import worker_environment
+from backends.protocol.messages import (
+    AllocateCache,
+    LoadShard,
+    LoraUpdate,
+    ProbeLinks,
+    ProbeResult,
+    ProfileResult,
+    Ready,
+    SpeculativeConfig,
+    WorkerPhase,
+)
+from backends.protocol.transport import Transport, stage_pairs, tensor_groups, transports_for
+from backends.serving.launch_spec import LaunchSpec
+from backends.serving.worker_group import PhaseError, Worker, WorkerGroup
+from loaders.devices.device import MIB
+from loaders.models.lora import LoraAdapter
+from loaders.planner.plan import BLOCK_TOKENS, ReplicaPlan, blocks_for
+
+_WORKER_MODULE = "backends.worker.main"
+
+log = logging.getLogger(__name__)
+
+
+class EngineLaunch:
+    """One start of a replica's workers, and what it found out. The status reads it while it runs."""
+
+    def __init__(self, launch_spec: LaunchSpec, plan: ReplicaPlan, name: str, group: WorkerGroup) -> None:
+        self.transport: Transport | None = None
+        self.link_findings: list[str] = []
+        self.cache_tokens = 0
+        self.num_cuda_graphs = 0
+        self.measured_overhead_bytes: list[int] = []  # by rank
+        self._launch_spec = launch_spec
+        self._plan = plan
+        self._name = name
+        self._group = group
+        self._devices = [shard.device for shard in plan.shards]
+        self._adapters = launch_spec.adapters
+        self._trimmed_tokens = 0
+        self._cleanup = contextlib.ExitStack()
+
+    async def run(self) -> None:
+        rendezvous = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="gpuloom-")))
+        if len(self._devices) == 1:
+            await self._load(rendezvous)
+            return
+        first_choice = self._launch_spec.hardware.link_route
+        transports = transports_for(self._plan, first_choice)
+        if first_choice == "auto" and (finding := await self._probe(transports[0])):
+            self._add_finding(finding)
+            del transports[0]
+        for transport in transports:
+            self.transport = transport
+            await self._group.stop()
+            try:
+                await self._load(rendezvous)
+            except PhaseError as error:
+                if error.phase != WorkerPhase.GROUP_SET_UP:
+                    raise
+                self._add_finding(f"Over {transport.description}, {error}. {transport.failure_hint}")
+            else:
+                log.info("%s: the devices are linked by %s, verified.", self._name, transport.description)
+                return
+        raise WorkerError(f"no route between the devices works. {self.link_findings[-1]}")
+
+    async def resize_cache(self, plan: ReplicaPlan, adapters: tuple[LoraAdapter, ...]) -> None:
+        """A cache that was trimmed at the start stays short by as much, but still holds any one request."""
+        min_tokens = min(self.cache_tokens, self._launch_spec.plan.limits.max_seq_len)
+        num_blocks = blocks_for(max(plan.cache_tokens - self._trimmed_tokens, min_tokens))
+        lora_update = None if adapters == self._adapters else LoraUpdate(adapters, plan)
+        self._adapters = adapters
+        self._group.workers[self._plan.leader_rank].process.send(AllocateCache(num_blocks, lora_update))
+        await self._group.replies(Ready)
+        self.cache_tokens = num_blocks * BLOCK_TOKENS
+
+    async def close(self) -> None:
+        await self._group.stop()
+        self._cleanup.close()
+
+    async def _probe(self, direct: Transport) -> str | None:
+        """Returns why peer-to-peer copies cannot be used, if so. One bad pair decides for all."""
+        pairs = [pair for group in tensor_groups(self._plan) for pair in itertools.combinations(group, 2)]
+        pairs += stage_pairs(self._plan)
+
+        def between(pair: tuple[int, int]) -> str:
+            return " and ".join(self._devices[rank].label for rank in pair)
+
+        prober = await self._start_worker(rank=0)
+        prober.process.send(ProbeLinks(self._devices, pairs))
+        try:
+            (result,) = await self._group.replies(ProbeResult)
+        except PhaseError as error:
+            if error.phase != WorkerPhase.LINK_PROBE:
+                raise
+            pair = pairs[min(prober.heartbeat.done, len(pairs) - 1)]
+            return f"The link probe failed between {between(pair)}: {error.problem}. {direct.failure_hint}"
+        if result.without_direct_copies:
+            return f"The driver offers no direct transfers between {between(result.without_direct_copies)}."
+        return None
+
+    async def _load(self, rendezvous: Path) -> None:
+        """The workers read their weights and do a profile run. Then all allocate the same KV cache."""
+        await self._start_shards(rendezvous)
+        profiles = await self._group.replies(ProfileResult)
+        self.measured_overhead_bytes = [profile.overhead_bytes for profile in profiles]
+        num_blocks = self._choose_num_blocks(profiles)
+        for worker in self._group.workers:
+            worker.process.send(AllocateCache(num_blocks))
+        self.num_cuda_graphs = min(ready.num_cuda_graphs for ready in await self._group.replies(Ready))
+        self.cache_tokens = num_blocks * BLOCK_TOKENS
+        self._trimmed_tokens = self._plan.cache_tokens - self.cache_tokens
+
+    async def _start_shards(self, rendezvous: Path) -> None:
+        model, files, plan = self._launch_spec.model, self._launch_spec.files, self._launch_spec.plan
+        drafting, leader = model.settings.draft_model, self._plan.leader_rank
+        speculation = SpeculativeConfig(
+            files.draft_checkpoint, drafting.ngram_match_min, drafting.dynamic_draft
+        )
+        check_seed = secrets.randbits(63)
+        with contextlib.ExitStack() as sockets:
+            step_sockets: list[list[int]] = [[] for _ in self._devices]
+            for follower in range(len(self._devices)):
+                if follower != leader:
+                    for rank, end in zip((leader, follower), socket.socketpair(), strict=True):
+                        step_sockets[rank].append(sockets.enter_context(end).fileno())
+            for rank, device in enumerate(self._devices):
+                worker = await self._start_worker(rank, step_sockets[rank])
+                command = LoadShard(
+                    spec=plan.spec,
+                    checkpoint=files.checkpoint,
+                    dtype=plan.dtype,
+                    limits=plan.limits,
+                    replica=self._plan,
+                    rank=rank,
+                    min_blocks=blocks_for(model.settings.cache_size or plan.limits.max_seq_len),
+                    spare_bytes=self._launch_spec.spare_bytes.get(device.index, 0),
+                    transport=self.transport,
+                    store_path=str(rendezvous / str(check_seed)),
+                    check_seed=check_seed,
+                    step_sockets=step_sockets[rank],
+                    folder=str(model.folder),
+                    speculation=speculation if rank == leader and plan.limits.draft_tokens else None,
+                )
+                worker.process.send(command)
+
+    async def _start_worker(self, rank: int, descriptors: Sequence[int] = ()) -> Worker:
+        environment = worker_environment(self._devices[rank], self._devices, self.transport, os.environ)
+        return await self._group.start_worker(_WORKER_MODULE, self._devices[rank], environment, descriptors)
+
+    def _choose_num_blocks(self, profiles: list[ProfileResult]) -> int:
+        """Every shard holds its part of every block, so the device with the least room decides."""
+        for shard, profile in zip(self._plan.shards, profiles, strict=True):
+            tokens = profile.num_blocks * BLOCK_TOKENS
+            if tokens == self._plan.cache_tokens:
+                continue
+            finding = (
+                f"overhead is {profile.overhead_bytes // MIB:,} MiB, not the planned "
+                f"{shard.overhead_bytes // MIB:,}, which leaves a cache "
+                f"of {tokens:,} tokens of the planned {self._plan.cache_tokens:,}"
+            )
+            if tokens < max(self._launch_spec.model.settings.max_seq_len or 0, BLOCK_TOKENS):
+                remedy = "Lower max_seq_len or chunk_size, or allow more memory"
+                raise PhaseError(WorkerPhase.WARM_UP, [shard.device], f"{finding}. {remedy}")
+            log.warning("%s: on %s, %s.", self._name, shard.device.label, finding)
+        return min(profile.num_blocks for profile in profiles)
+
+    def _add_finding(self, finding: str) -> None:
+        self.link_findings.append(finding)
+        log.warning("%s: %s", self._name, finding)

@@ -1,0 +1,152 @@
+"""The one implementation of `Constraint`: a grammar, banned strings and a reasoning budget together."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from backends.protocol.requests import ConstraintSpec, Request
+from backends.structured_output.banned_strings import Backtracker, BannedStringScanner, ScanState
+from backends.structured_output.constraint import Constraint, ConstraintError, Mask, Review
+from backends.structured_output.matcher import AnswerMatcher, GrammarMatcher
+from backends.structured_output.reasoning import Phase, ReasoningState, ReasoningTracker
+from backends.structured_output.vocabulary import Vocabulary
+from loaders.tokenization.model_text import load_tokenizer
+from loaders.tokenization.tokenizer_config import read_tokenizer_config
+
+_GAP_TOKENS = 2  # line breaks that are token_mask between the reasoning and the answer
+
+
+class _State(NamedTuple):
+    """The state after a prefix of the output. One is kept for each prefix, so that it can be rolled back."""
+
+    reasoning: ReasoningState
+    scan: ScanState = ScanState()
+    answer_tokens: int = 0  # consumed by the grammar
+    left_grammar: bool = False  # whether the output can now only become the start tag
+    gap_tokens: int = 0  # line breaks that are still token_mask
+    violation: range | None = None  # one of these tokens must be rolled back
+    has_ended: bool = False
+
+
+class TextConstraint:
+    def __init__(
+        self, vocabulary: Vocabulary, request: Request, spec: ConstraintSpec, answer: AnswerMatcher | None
+    ) -> None:
+        self._vocabulary = vocabulary
+        self._request = request
+        self._answer = answer
+        self._tracker = ReasoningTracker(vocabulary, spec.reasoning) if spec.reasoning else None
+        self._scanner = BannedStringScanner(spec.banned_strings) if spec.banned_strings else None
+        # A stop token is never shown, and reasoning must be able to end.
+        self._unscanned_ids = set(request.stop_token_ids)
+        if spec.reasoning and len(end := vocabulary.encode_exact(spec.reasoning.end.encode())) == 1:
+            self._unscanned_ids.update(end)
+        self._backtracker = Backtracker(vocabulary, list(self._unscanned_ids))
+        self._non_stop = ~vocabulary.mask(list(request.stop_token_ids))
+        self._tokens: list[int] = []
+        self._states = [
+            _State(self._tracker.initial_state if self._tracker else ReasoningState(Phase.ANSWER))
+        ]
+        self._released_tokens = 0
+
+    def token_mask(self, output: Sequence[int]) -> Mask | None:
+        state = self._sync(output)
+        if state.violation or state.has_ended or len(output) >= self._request.max_tokens:
+            return None
+        if self._tracker and (forced_id := self._tracker.forced_id(state.reasoning)) is not None:
+            return self._vocabulary.mask([forced_id])
+        mask = self._grammar_mask(self._answer, state, len(output)) if self._answer else None
+        return self._backtracker.narrow(mask, len(output))
+
+    def review(self, output: Sequence[int], finished: bool) -> Review:
+        state = self._sync(output)
+        if state.violation:
+            kept_tokens = self._backtracker.backtrack(
+                output, state.violation, state.scan.found, self._released_tokens
+            )
+            return Review(kept_tokens, self._released_tokens)
+        is_holding = state.scan.origins and not finished
+        safe_tokens = state.scan.origins[0] if is_holding else len(output)
+        self._released_tokens = max(self._released_tokens, safe_tokens)
+        return Review(len(output), self._released_tokens)
+
+    def _grammar_mask(self, answer: AnswerMatcher, state: _State, position: int) -> Mask | None:
+        if state.reasoning.phase is Phase.REASONING:
+            return self._non_stop
+        mask = self._vocabulary.mask([]) if state.left_grammar else answer.token_mask(position == 0)
+        if self._tracker and state.reasoning.phase is Phase.UNDECIDED:
+            mask[self._tracker.opening_ids(state.reasoning)] = True
+        if state.gap_tokens:
+            mask |= self._vocabulary.is_line_break & self._non_stop
+        if not mask.any():
+            raise ConstraintError("The answer's format needs a token that this request rules out.")
+        return mask
+
+    def _sync(self, output: Sequence[int]) -> _State:
+        """Rolls back and advances to `output`. Released tokens never change, so they are not compared."""
+        common = min(len(output), len(self._tokens))
+        same = min(self._released_tokens, common)
+        while same < common and output[same] == self._tokens[same]:
+            same += 1
+        if self._states[same].reasoning.phase is Phase.UNDECIDED and same < len(self._tokens):
+            same = 0  # The grammar was reset if reasoning began after these tokens.
+        del self._tokens[same:], self._states[same + 1 :]
+        if self._answer:
+            self._answer.rollback(self._states[-1].answer_tokens)
+        for position in range(same, len(output)):
+            self._states.append(self._advance(self._states[-1], output[position], position))
+            self._tokens.append(output[position])
+        return self._states[-1]
+
+    def _advance(self, state: _State, token_id: int, position: int) -> _State:
+        if state.violation or state.has_ended:
+            return state
+        before = state.reasoning
+        reasoning = self._tracker.advance(before, token_id) if self._tracker else before
+        state = state._replace(reasoning=reasoning, has_ended=token_id in self._request.stop_token_ids)
+        if self._tracker and self._tracker.forced_id(before) is not None:
+            state = state._replace(scan=ScanState())
+        elif self._scanner and token_id not in self._unscanned_ids:
+            scan = self._scanner.advance(state.scan, self._vocabulary.texts[token_id], position)
+            violation = range(scan.origins[0], position + 1) if scan.found else None
+            state = state._replace(scan=scan, violation=violation)
+        if not self._answer or state.violation:
+            return state
+        return self._advance_grammar(self._answer, state, before.phase, token_id, position)
+
+    def _advance_grammar(
+        self, answer: AnswerMatcher, state: _State, before: Phase, token_id: int, position: int
+    ) -> _State:
+        phase = state.reasoning.phase
+        if Phase.REASONING in (before, phase):
+            if phase is Phase.ANSWER and state.reasoning.tail.strip():  # The end tag ends mid-token.
+                return state._replace(violation=range(position, position + 1))
+            gap_tokens = _GAP_TOKENS if phase is Phase.ANSWER else 0
+            answer.rollback(0)
+            return state._replace(answer_tokens=0, left_grammar=False, gap_tokens=gap_tokens)
+        if not state.left_grammar and answer.consume(token_id, position == 0):
+            return state._replace(answer_tokens=answer.num_consumed, gap_tokens=0)
+        if state.gap_tokens and self._vocabulary.is_line_break[token_id]:
+            return state._replace(gap_tokens=state.gap_tokens - 1)
+        if phase is Phase.UNDECIDED:
+            return state._replace(left_grammar=True)
+        raise ConstraintError("The answer's format needs a token that this request rules out.")
+
+
+class ConstraintFactory:
+    """Construction and `create` both block for a while. Threads may share a factory."""
+
+    def __init__(self, folder: Path, vocab_size: int) -> None:
+        tokenizer = load_tokenizer(folder, read_tokenizer_config(folder))
+        self._adds_prefix_space = tokenizer.adds_prefix_space
+        self._vocabulary = Vocabulary(tokenizer, vocab_size)
+
+    def create(self, request: Request) -> Constraint:
+        spec, answer = request.constraint or ConstraintSpec(), None
+        if spec.grammar:
+            plain, spaced = GrammarMatcher(self._vocabulary, spec.grammar, request.stop_token_ids), None
+            if spec.opens_text and self._adds_prefix_space:
+                grammar = f'start: " " text\ntext: %lark {{\n{spec.grammar}\n}}'
+                spaced = GrammarMatcher(self._vocabulary, grammar, request.stop_token_ids)
+            answer = AnswerMatcher(self._vocabulary, plain, spaced)
+        return TextConstraint(self._vocabulary, request, spec, answer)

@@ -1,0 +1,125 @@
+"""Opens the device that a worker was given, and picks the kernels for it."""
+
+import os
+import random
+import warnings
+from collections.abc import Callable, Sequence
+
+import psutil
+import pynvml
+import torch
+
+from backends.errors import WorkerError
+from backends.kernels.interface import Kernels
+from backends.kernels.linear import LinearOps, ReferenceLinearOps
+from backends.kernels.reference import ReferenceKernels
+from backends.protocol.environment import visible_uuids
+from loaders.devices.device import MIB, Device
+
+
+def require_cuda() -> None:
+    """The driver shows a GPU, so running on the CPU instead would be a silent hundredfold slowdown."""
+    if torch.version.cuda is None:
+        raise WorkerError(
+            f"this machine has a GPU, but torch {torch.__version__} was built without CUDA. Install a CUDA "
+            "build (docs/install.md), or set CUDA_VISIBLE_DEVICES to the empty string to serve on the CPU"
+        )
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # they repeat the error
+            torch.ones(1, device="cuda").item()
+    except RuntimeError as error:
+        if "out of memory" in str(error):
+            raise WorkerError("another program took the card's memory after the plan was made") from None
+        raise WorkerError(
+            f"torch {torch.__version__}, built for CUDA {torch.version.cuda}, cannot use this GPU "
+            f"({str(error).splitlines()[0]}). CUDA 13 builds need driver 580 and a Turing card or later: "
+            "update the driver, or install PyTorch's CUDA 12 build (docs/install.md)"
+        ) from None
+
+
+def open_device(device: Device) -> torch.device:
+    if device.kind == "cpu":
+        return torch.device("cpu")
+    require_cuda()
+    # Graphs cannot be captured on the default stream, and each further stream costs a cuBLAS workspace.
+    torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
+    return torch.device("cuda", 0)
+
+
+def open_all(devices: Sequence[Device]) -> list[torch.device]:
+    """For a process that was started on the first of these devices, with the rest as its peers."""
+    if not (uuids := visible_uuids(devices)):
+        return [torch.device("cpu")] * len(devices)
+    require_cuda()
+    return [torch.device("cuda", uuids.index(str(device.uuid))) for device in devices]
+
+
+def own_uuid(device: Device) -> str | None:
+    """What CUDA says that we run on, in NVML's spelling."""
+    if device.uuid is None:
+        return None
+    kind = device.uuid.partition("-")[0]
+    return f"{kind}-{torch.cuda.get_device_properties(0).uuid}"
+
+
+def choose_kernels(device: Device) -> tuple[Kernels, LinearOps]:
+    if not device.runs_triton:
+        return ReferenceKernels(), ReferenceLinearOps()
+    try:
+        import triton
+
+        from backends.kernels.triton.launch import TritonKernels
+        from backends.kernels.triton.linear import TritonLinearOps
+
+        properties = triton.runtime.driver.active.utils.get_device_properties(0)
+    except Exception as error:
+        raise WorkerError(
+            f"Triton cannot start ({type(error).__name__}: {error}). It comes with CUDA builds of torch, and "
+            "needs a C compiler and Python's headers: on Debian and Ubuntu, `apt install gcc python3-dev`"
+        ) from None
+    chip = (
+        properties["multiprocessor_count"],
+        properties["max_shared_mem"],
+        device.compute_capability >= (9, 0),
+    )
+    return TritonKernels(*chip), TritonLinearOps(*chip)
+
+
+_MARKER_TRIES = 5
+
+
+def memory_reader(device: Device) -> Callable[[], int | None]:
+    """The reader gives None where the driver does not list processes."""
+    if device.uuid is None:
+        process = psutil.Process()
+        return lambda: process.memory_info().rss
+    pynvml.nvmlInit()
+    card = pynvml.nvmlDeviceGetHandleByUUID(device.uuid)
+
+    def bytes_by_process() -> dict[int, int]:
+        try:
+            processes = pynvml.nvmlDeviceGetComputeRunningProcesses(card)
+        except pynvml.NVMLError:
+            return {}
+        sizes = {process.pid: process.usedGpuMemory for process in processes}
+        # Some sandboxes give every process one id, and then no figure is ours.
+        return {pid: size for pid, size in sizes.items() if size} if len(sizes) == len(processes) else {}
+
+    pid = os.getpid() if os.getpid() in bytes_by_process() else _find_host_pid(bytes_by_process)
+    return lambda: None if pid is None else bytes_by_process().get(pid)
+
+
+def _find_host_pid(bytes_by_process: Callable[[], dict[int, int]]) -> int | None:
+    """In a container NVML lists the host's ids. Ours is the one that grows and shrinks as we do."""
+    for _ in range(_MARKER_TRIES):
+        before, reserved_before = bytes_by_process(), torch.cuda.memory_reserved()
+        marker = torch.empty(random.randrange(20, 400, 20) * MIB, dtype=torch.uint8, device="cuda")
+        during, growth = bytes_by_process(), torch.cuda.memory_reserved() - reserved_before
+        del marker
+        torch.cuda.empty_cache()
+        after = bytes_by_process()
+        matches = [pid for pid, size in during.items() if before.get(pid) == after.get(pid) == size - growth]
+        if len(matches) == 1:
+            return matches[0]
+    return None

@@ -1,0 +1,107 @@
+"""Runs a sentence-transformers model in batches of a bounded number of tokens."""
+
+import gc
+
+import torch
+from sentence_transformers import SentenceTransformer
+
+from backends.errors import WorkerError
+from backends.protocol.messages import Embedding, LoadEncoder, WorkerPhase
+from backends.worker.device import memory_reader, own_uuid, require_cuda
+from backends.worker.process import HeartbeatSender
+from loaders.devices.device import MIB
+from loaders.sources.embedding import LATE_KERNELS_BYTES, outside_torch_bytes
+
+
+class Encoder:
+    def __init__(self, load: LoadEncoder, progress: HeartbeatSender) -> None:
+        self._load = load
+        self._progress = progress
+        if load.device.kind == "cuda":
+            require_cuda()
+        progress.uuid = own_uuid(load.device)
+        progress.read_memory_bytes = memory_reader(load.device)
+
+        progress.enter(WorkerPhase.WEIGHT_READING)
+        self._model = model = _read_model(load)
+        self._max_tokens = model.max_seq_length = min(
+            model.max_seq_length or load.max_tokens, load.max_tokens
+        )
+        self._prompt = model.prompts.get(model.default_prompt_name or "") or ""
+        for layers in model.modules():
+            for layer in layers if isinstance(layers, torch.nn.ModuleList) else ():
+                layer.register_forward_hook(lambda *_: progress.tick())  # a long pass on a CPU is no stall
+
+    def warm_up(self) -> int:
+        """Returns the length of a vector. A GPU rehearses the worst batch, held to the plan."""
+        self._progress.enter(WorkerPhase.WARM_UP)
+        on_gpu = self._load.device.kind == "cuda"
+        try:
+            if on_gpu:
+                self._limit_allocator()
+                self._model.to("cuda")
+            (first,) = self.embed(["a"])
+            if on_gpu:
+                self._limit_allocator()
+                longest = "a " * self._max_tokens
+                # With and without padding, attention takes different paths.
+                self.embed([longest] * (self._load.batch_tokens // self._max_tokens))
+                self.embed([longest] * max(1, self._load.batch_tokens // self._max_tokens - 1) + ["a"])
+                self._limit_allocator()
+        except torch.OutOfMemoryError:
+            raise WorkerError(
+                f"its largest batch does not fit in the planned {self._load.planned_bytes // MIB:,} MiB, or "
+                "another program took the card's memory. Set embeddings_device to cpu"
+            ) from None
+        gc.freeze()
+        return len(first.vector) // 4
+
+    def embed(self, texts: list[str]) -> list[Embedding]:
+        limit = self._max_tokens
+        prompted = [self._prompt + text for text in texts]
+        rows = self._model.tokenizer(prompted, truncation=True, max_length=limit + 1)["input_ids"]
+        lengths = [min(len(ids), limit) for ids in rows]
+        waiting = sorted(range(len(texts)), key=lambda place: -lengths[place])
+        vectors: dict[int, bytes] = {}
+        while waiting:
+            size = self._load.batch_tokens // max(1, lengths[waiting[0]])
+            batch, waiting = waiting[:size], waiting[size:]
+            encoded = self._model.encode(
+                [texts[place] for place in batch],
+                batch_size=size,
+                convert_to_tensor=True,
+                show_progress_bar=False,
+            )
+            vectors.update(zip(batch, (row.tobytes() for row in encoded.float().cpu().numpy()), strict=True))
+            self._progress.advance()
+        return [Embedding(vectors[place], lengths[place], len(ids) > limit) for place, ids in enumerate(rows)]
+
+    def _limit_allocator(self) -> None:
+        """At its limit the allocator gives back what it has cached, instead of growing past the plan."""
+        outside_bytes = outside_torch_bytes(self._load.device)
+        if charged_bytes := self._progress.read_memory_bytes():
+            outside_bytes = charged_bytes - torch.cuda.memory_reserved() + LATE_KERNELS_BYTES
+        share = (self._load.planned_bytes - outside_bytes) / torch.cuda.mem_get_info()[1]
+        torch.cuda.set_per_process_memory_fraction(min(1.0, max(0.0, share)))
+
+
+def _read_model(load: LoadEncoder) -> SentenceTransformer:
+    """Onto the host, so that weights that the plan did not foresee never reach the card."""
+    try:
+        model = SentenceTransformer(
+            load.folder,
+            device="cpu",
+            trust_remote_code=False,
+            local_files_only=True,
+            model_kwargs={"dtype": getattr(torch, load.dtype)},
+        )
+    except ValueError as error:
+        if "trust_remote_code" in str(error):
+            raise WorkerError(f"{load.folder} needs its own code, which gpuloom never runs") from None
+        raise
+    if (weights_bytes := sum(tensor.nbytes for tensor in model.parameters())) > load.weights_bytes:
+        raise WorkerError(
+            f"its weights take {weights_bytes:,} bytes, but its config.json accounts for "
+            f"{load.weights_bytes:,}. gpuloom cannot plan this architecture"
+        )
+    return model

@@ -1,0 +1,136 @@
+"""A worker's main loop: load the shard, and then schedule steps (the leader) or run the leader's steps."""
+
+import socket
+from pathlib import Path
+
+import torch
+
+from backends.engine.engine import Engine
+from backends.engine.model_runner import ModelRunner
+from backends.protocol.messages import (
+    AllocateCache,
+    Cancel,
+    Command,
+    LoadShard,
+    Ready,
+    SequenceFailure,
+    StepReport,
+    Submit,
+    Wakeup,
+    WorkerPhase,
+)
+from backends.protocol.packed_step import PackedStep
+from backends.scheduler.pending_queue import PendingQueue
+from backends.scheduler.scheduler import Scheduler
+from backends.speculative.proposers import DraftModelProposer, NgramProposer, Proposer
+from backends.speculative.speculator import Speculator
+from backends.worker.loading import ShardLoader
+from backends.worker.process import HeartbeatSender
+from loaders.process.channel import ThreadChannel, frame
+
+
+@torch.inference_mode()
+def load_and_serve(assignment: LoadShard, channel: ThreadChannel[Command], progress: HeartbeatSender) -> None:
+    is_leader = assignment.rank == assignment.replica.leader_rank
+    role = _Leader(assignment, channel, progress) if is_leader else _Follower(assignment, progress)
+    loader = ShardLoader(assignment, progress)
+    channel.send(loader.profile_memory())
+    command = channel.inbox.get()
+    assert isinstance(command, AllocateCache)
+    while True:
+        runner = loader.create_runner(command)
+        progress.times = runner.times
+        progress.enter(WorkerPhase.SERVING)
+        channel.send(Ready(num_cuda_graphs=len(runner.graph_sizes)))
+        command = role.serve(runner, command.num_blocks)
+        del runner  # The next KV cache may not fit beside this one.
+
+
+class _Leader:
+    def __init__(
+        self, assignment: LoadShard, channel: ThreadChannel[Command], progress: HeartbeatSender
+    ) -> None:
+        self._channel = channel
+        self._progress = progress
+        self._stages = assignment.replica.pp_size
+        self._scheduler = Scheduler(assignment.limits, 0, self._stages, rope=assignment.spec.rope)
+        self._followers = [socket.socket(fileno=descriptor) for descriptor in assignment.step_sockets]
+        self._speculation = assignment.speculation
+        self._adapters = assignment.spec.loras
+        self._pending = PendingQueue(
+            self._scheduler,
+            Path(assignment.folder),
+            assignment.spec.vocab_size,
+            lambda: channel.inbox.put(Wakeup()),
+        )
+
+    def serve(self, runner: ModelRunner, num_blocks: int) -> AllocateCache:
+        """Serves until the KV cache must be reallocated. Sequences survive that, as after a preemption."""
+        self._scheduler.reset(num_blocks)
+        self._report(self._pending.abort_oversized())
+        # A CPU computes in the calling thread, so there is nothing to overlap with.
+        overlap = runner.model.device.type == "cuda"
+        speculator = self._new_speculator(runner)
+        engine = Engine(self._scheduler, runner, self._send_to_followers, self._stages, overlap, speculator)
+        command = None
+        while command is None:
+            self._report(self._pending.submit_ready(self._adapters))
+            runs_a_step = engine.busy
+            self._channel.send(engine.advance())
+            self._progress.advance(runs_a_step)
+            self._progress.times = runner.times
+            command = self._handle_commands(must_wait=not engine.busy)
+        for report in engine.drain():
+            self._channel.send(report)
+        if command.lora_update:
+            self._report(self._pending.abort_all("The model's adapters were changed."))
+            self._adapters = command.lora_update.adapters
+        self._send_to_followers(command)
+        return command
+
+    def _handle_commands(self, must_wait: bool) -> AllocateCache | None:
+        while must_wait or not self._channel.inbox.empty():
+            must_wait = False
+            match self._channel.inbox.get():
+                case Submit(requests):
+                    for sequence_id, request in requests:
+                        self._pending.add(sequence_id, request)
+                case Cancel(sequence_id):
+                    self._pending.cancel(sequence_id)
+                case AllocateCache() as command:
+                    return command
+        return None
+
+    def _report(self, failures: list[SequenceFailure]) -> None:
+        if failures:
+            self._channel.send(StepReport([], failures, self._scheduler.stats))
+
+    def _new_speculator(self, runner: ModelRunner) -> Speculator | None:
+        if not self._speculation:
+            return None
+        proposer: Proposer = NgramProposer(self._speculation.ngram_match_min)
+        if runner.draft:
+            proposer = DraftModelProposer(runner.draft, self._scheduler, runner.model.spec.vocab_size)
+        return Speculator(self._scheduler, proposer, self._speculation.dynamic)
+
+    def _send_to_followers(self, message: PackedStep | AllocateCache) -> None:
+        if self._followers:
+            data = frame(message)
+            for follower in self._followers:
+                follower.sendall(data)
+
+
+class _Follower:
+    def __init__(self, assignment: LoadShard, progress: HeartbeatSender) -> None:
+        (descriptor,) = assignment.step_sockets
+        self._progress = progress
+        self._steps: ThreadChannel[PackedStep | AllocateCache] = ThreadChannel(
+            socket.socket(fileno=descriptor), PackedStep | AllocateCache, on_close=lambda: None
+        )
+
+    def serve(self, runner: ModelRunner, num_blocks: int) -> AllocateCache:
+        while isinstance(step := self._steps.inbox.get(), PackedStep):
+            runner.run(step)
+            self._progress.advance()
+            self._progress.times = runner.times
+        return step

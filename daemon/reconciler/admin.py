@@ -1,0 +1,202 @@
+"""Turns the calls of the admin routes into changes for the reconciler."""
+
+import asyncio
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from backends.errors import ModelUnavailableError, RefusedChangeError
+from backends.serving.registry import EMBEDDING_KEY
+from daemon.config.model_overrides import resolve_load_request
+from daemon.reconciler.desired_state import DesiredState, with_loras
+from daemon.reconciler.reconciler import Change, Reconciler
+from daemon.reconciler.reloader import Reloader
+from daemon.reconciler.resolve import read_model_files, resolve_model
+from daemon.reconciler.target import plan_change
+from endpoints.generation.control import ConfigStatus, PendingLoad, ReloadResult
+from loaders.checkpoint.lora_folder import locate_lora, read_lora, require_finite_values
+from loaders.errors import GpuloomError
+from loaders.files.folder_names import is_model_folder, list_model_folders, safe_relative_path
+from loaders.planner.plan import Plan
+from loaders.settings.model import EmbeddingSettings, LoraChoice, ModelSettings
+
+log = logging.getLogger(__name__)
+
+
+class Admin:
+    """Implements the endpoints' `Control` protocol, which documents each method."""
+
+    def __init__(self, reconciler: Reconciler, reloader: Reloader) -> None:
+        self._reconciler = reconciler
+        self._reloader = reloader
+
+    @property
+    def folder(self) -> Path:
+        return self._desired.loaded.folder
+
+    @property
+    def defaults(self) -> ModelSettings:
+        return self._desired.loaded.config.model
+
+    @property
+    def embedding_defaults(self) -> EmbeddingSettings:
+        return self._desired.loaded.config.embeddings
+
+    @property
+    def config_status(self) -> ConfigStatus:
+        return self._reloader.status
+
+    async def load(self, fields: Mapping[str, Any], *, keep_others: bool, skip_queue: bool) -> PendingLoad:
+        with _as_refusal():
+            settings, warnings = await asyncio.to_thread(resolve_load_request, self._desired.loaded, fields)
+        model_id = settings.served_id
+        for warning in warnings:
+            log.warning("Loading %r: %s", model_id, warning)
+
+        def edit(desired: DesiredState) -> DesiredState:
+            return desired.with_load(fields, resolve_load_request(desired.loaded, fields)[0], keep_others)
+
+        async def load() -> None:
+            await self._apply(
+                Change(edit, skip_queue=skip_queue, reread=(model_id,)), f"Loading {model_id!r}"
+            )
+            self._reconciler.registry.current(model_id)  # raises if its workers were kept, but are down
+
+        return PendingLoad(
+            model_id, warnings, self._reconciler.spawn(load()), partial(self._progress, model_id)
+        )
+
+    async def plan(self, fields: Mapping[str, Any], *, keep_others: bool) -> tuple[Plan, tuple[str, ...]]:
+        def plan() -> Plan:
+            names = [name for name in desired.models if name in desired.running]
+            models = {name: resolve_model(desired.models[name], "config") for name in names}
+            return plan_change(desired, models, observed.current.embedding, observed)
+
+        with _as_refusal():
+            settings, warnings = await asyncio.to_thread(resolve_load_request, self._desired.loaded, fields)
+            desired = await asyncio.to_thread(self._desired.with_load, fields, settings, keep_others)
+            observed = await self._reconciler.observe(desired)
+            return await asyncio.to_thread(plan), warnings
+
+    async def unload(self, model_id: str, *, skip_queue: bool) -> None:
+        change = Change(lambda desired: desired.with_unload(model_id), skip_queue=skip_queue)
+        await self._apply_shielded(change, f"Unloading {model_id!r}")
+
+    async def switch_template(self, model_id: str, template: str | None) -> None:
+        def edit(desired: DesiredState) -> DesiredState:
+            desired = desired.with_template(model_id, template)
+            if model_id not in desired.running:  # or only its next load would find a bad template
+                read_model_files(resolve_model(desired.models[model_id], "everything"), desired)
+            return desired
+
+        await self._apply_shielded(Change(edit), "Switching the template")
+
+    async def load_adapters(
+        self, model_id: str, choices: Sequence[LoraChoice], *, skip_queue: bool
+    ) -> dict[str, str]:
+        with _as_refusal():
+            errors = await asyncio.to_thread(_check_adapters, self._desired, model_id, choices)
+        for name, error in errors.items():
+            log.error("The adapter %r was not loaded: %s", name, error)
+        if valid := [choice for choice in choices if choice.name not in errors]:
+            await self._set_adapters(model_id, valid, skip_queue)
+        return errors
+
+    async def unload_adapters(self, model_id: str, *, skip_queue: bool) -> None:
+        await self._set_adapters(model_id, [], skip_queue)
+
+    async def load_embedding(self, name: str, device: str | None) -> None:
+        def edit(desired: DesiredState) -> DesiredState:
+            return desired.with_embedding(_choose_embedding(desired.loaded.config.embeddings, name, device))
+
+        await self._apply_shielded(Change(edit, reread=(EMBEDDING_KEY,)), "Loading the embedding model")
+        if error := self._reconciler.registry.embedding_error:  # its worker was kept, but is down
+            raise ModelUnavailableError(error)
+
+    async def unload_embedding(self) -> None:
+        change = Change(lambda desired: desired.with_embedding(EmbeddingSettings()))
+        await self._apply_shielded(change, "Unloading the embedding model")
+
+    async def reload(self) -> ReloadResult:
+        return await self._reloader.reload()
+
+    @property
+    def _desired(self) -> DesiredState:
+        return self._reconciler.current.desired
+
+    async def _set_adapters(self, model_id: str, choices: Sequence[LoraChoice], skip_queue: bool) -> None:
+        # The files are read again, since an adapter may have been trained further under the same name.
+        change = Change(
+            lambda desired: desired.with_adapters(model_id, choices),
+            skip_queue=skip_queue,
+            reread=(model_id,),
+        )
+        await self._apply_shielded(change, f"Changing the adapters of {model_id!r}")
+
+    async def _apply_shielded(self, change: Change, action: str) -> None:
+        """The change goes on even if the client disconnects."""
+        await asyncio.shield(self._reconciler.spawn(self._apply(change, action)))
+
+    async def _apply(self, change: Change, action: str) -> None:
+        try:
+            await self._reconciler.apply(change)
+        except RefusedChangeError as error:
+            log.error("%s failed, and what ran before stays: %s", action, error)
+            raise
+
+    def _progress(self, model_id: str) -> tuple[int, dict[str, int]]:
+        """TabbyAPI's clients count progress in modules: here, one for each layer and one for the warm-up."""
+        for entry in self._reconciler.registry.entries():
+            if entry.id == model_id and entry.versions:
+                model = entry.versions[-1]
+                spec = model.plan.spec
+                sizes = {"draft": spec.draft.num_layers} if spec.draft else {}
+                sizes["model"] = spec.num_layers + 1
+                if not entry.holds_requests:
+                    return 0, dict.fromkeys(sizes, 0)
+                layers = sum(sizes.values()) - 1
+                return min(layers, int(model.loaded_fraction * layers)), sizes
+        return 0, {"model": 0}
+
+
+def _check_adapters(desired: DesiredState, model_id: str, choices: Sequence[LoraChoice]) -> dict[str, str]:
+    """Returns, by name, the error of each LoRA adapter that cannot be loaded. Blocks."""
+    model = resolve_model(with_loras(desired.settings_of(model_id), ()), "config")
+    errors = {}
+    for choice in choices:
+        try:
+            desired.with_adapters(model_id, [choice])
+            folder = locate_lora(model.settings.lora.lora_dir, choice.name)
+            require_finite_values(read_lora(folder, choice, model.spec))
+        except GpuloomError as error:
+            errors[choice.name] = str(error)
+    return errors
+
+
+def _choose_embedding(configured: EmbeddingSettings, name: str, device: str | None) -> EmbeddingSettings:
+    """Only the config may name a path or a hub id; a call is confined to embedding_model_dir. Blocks."""
+    configured_name, folder = configured.embedding_model_name, configured.embedding_model_dir
+    inside = safe_relative_path(name)
+    if configured_name and name in (configured_name, PurePosixPath(configured_name).name):
+        name = configured_name
+    elif inside and is_model_folder(folder / inside):
+        name = inside
+    else:
+        known = ", ".join(list_model_folders(folder)) or "none"
+        raise RefusedChangeError(
+            f"embedding_model_name {name[:200]!r} is not a model folder inside embedding_model_dir, "
+            f"which has: {known}."
+        )
+    changes = {"embedding_model_name": name, "embeddings_device": device or configured.embeddings_device}
+    return configured.model_copy(update=changes)
+
+
+@contextmanager
+def _as_refusal() -> Iterator[None]:
+    try:
+        yield
+    except GpuloomError as error:
+        raise RefusedChangeError(str(error)) from None

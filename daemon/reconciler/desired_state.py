@@ -1,0 +1,227 @@
+"""Which models are wanted: the config's, as admin calls and demand have changed them. It is pure data."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import PurePosixPath
+from typing import Any, Self
+
+from backends.errors import RefusedChangeError
+from backends.serving.registry import EMBEDDING_KEY
+from daemon.config.load import LoadedConfig
+from daemon.config.model_overrides import resolve_load_request
+from loaders.settings.model import SERVER_WIDE_KEYS, EmbeddingSettings, LoraChoice, ModelSettings
+
+AnySettings = ModelSettings | EmbeddingSettings
+
+
+@dataclass(frozen=True)
+class AdminLoad:
+    settings: AnySettings
+    fields: Mapping[str, Any] | None = None  # the call's own; a reload lays them over the new config
+    replaces_others: bool = False
+
+
+@dataclass(frozen=True)
+class DesiredState:
+    """Every set and mapping goes by a model's key: a language model's id, or EMBEDDING_KEY."""
+
+    loaded: LoadedConfig
+    admin_loads: Mapping[str, AdminLoad] = field(default_factory=dict)
+    templates: Mapping[str, str | None] = field(default_factory=dict)  # switched by an admin
+    adapters: Mapping[str, tuple[LoraChoice, ...]] = field(default_factory=dict)  # set by an admin
+    unloaded: frozenset[str] = frozenset()  # by an admin
+    replaced: frozenset[str] = frozenset()  # by an admin's load of another model
+    deferred: frozenset[str] = frozenset()  # until their next request
+    failures: Mapping[str, str] = field(default_factory=dict)  # until the next reload or load
+
+    @classmethod
+    def at_start(cls, loaded: LoadedConfig) -> Self:
+        return cls(loaded, deferred=_on_demand(loaded.config.served_models))
+
+    @property
+    def all_models(self) -> dict[str, AnySettings]:
+        """Every model that has a name here, whether or not it is to run."""
+        known: dict[str, AnySettings] = {**_by_id(self.loaded), EMBEDDING_KEY: self.loaded.config.embeddings}
+        known |= {key: load.settings for key, load in self.admin_loads.items()}
+        # A lone model that was replaced gives up its name, since clients of such a server send any name.
+        gone = frozenset() if self.loaded.config.has_models_list else self.replaced
+        return {
+            key: with_loras(settings, self.adapters[key])
+            if isinstance(settings, ModelSettings) and key in self.adapters
+            else settings
+            for key, settings in known.items()
+            if key not in gone and (isinstance(settings, ModelSettings) or settings.embedding_model_name)
+        }
+
+    @property
+    def models(self) -> dict[str, ModelSettings]:
+        """The language models among `all_models`."""
+        return {key: model for key, model in self.all_models.items() if isinstance(model, ModelSettings)}
+
+    @property
+    def running(self) -> dict[str, AnySettings]:
+        stopped = self.unloaded | self.replaced | self.deferred | self.failures.keys()
+        return {key: settings for key, settings in self.all_models.items() if key not in stopped}
+
+    @property
+    def embeds(self) -> bool:
+        return EMBEDDING_KEY in self.running
+
+    def id_of(self, key: str) -> str:
+        """The id that clients see, which is empty for EMBEDDING_KEY while no embedding model is wanted."""
+        if isinstance(settings := self.all_models.get(key), EmbeddingSettings):
+            return PurePosixPath(settings.embedding_model_name or "").name
+        return key if settings else ""
+
+    def settings_of(self, name: str) -> ModelSettings:
+        if name not in (models := self.models):
+            raise RefusedChangeError(f"{name} was replaced while this call waited for its turn.")
+        return models[name]
+
+    def with_file(self, loaded: LoadedConfig) -> Self:
+        """The latest word on a model wins: an edit undoes only the admin calls on models that it touches."""
+        before, after = _by_id(self.loaded), _by_id(loaded)
+        edited = {name for name in before | after if _own(before.get(name)) != _own(after.get(name))}
+        undone = edited | {key for key, load in self.admin_loads.items() if edited and load.replaces_others}
+        if loaded.config.embeddings != self.loaded.config.embeddings:
+            undone.add(EMBEDDING_KEY)
+        return replace(
+            self,
+            loaded=loaded,
+            admin_loads={
+                key: replace(load, settings=resolve_load_request(loaded, load.fields)[0])
+                if load.fields
+                else load
+                for key, load in _without(self.admin_loads, *undone).items()
+            },
+            templates=_without(self.templates, *undone),
+            adapters=_without(self.adapters, *undone),
+            unloaded=self.unloaded - edited,
+            replaced=frozenset() if edited else self.replaced,
+            deferred=(self.deferred - undone) | (_on_demand(after.values()) - self.running.keys()),
+            failures={},
+        )._checked()
+
+    def with_load(self, fields: Mapping[str, Any], settings: ModelSettings, keep_others: bool) -> Self:
+        name = settings.served_id
+        desired = self if keep_others else self._without_others(name)
+        admin_loads = dict(desired.admin_loads)
+        # Asking for a model by name alone changes none of its settings. Two folders may share an id.
+        known = self.models.get(name)
+        as_configured = settings == resolve_load_request(self.loaded, _name_only(fields))[0]
+        as_configured &= known is not None and known.model_name == settings.model_name
+        overrides_earlier_load = name in admin_loads and _has_settings(fields)
+        if overrides_earlier_load or not (name in self.running and as_configured):
+            replaced_before = name in admin_loads and admin_loads[name].replaces_others
+            admin_loads[name] = AdminLoad(settings, fields, replaced_before)
+        if _has_settings(fields) or not as_configured:
+            desired = replace(
+                desired,
+                templates=_without(desired.templates, name),
+                adapters=_without(desired.adapters, name),
+            )
+        if name in admin_loads and not keep_others:
+            admin_loads[name] = replace(admin_loads[name], replaces_others=True)
+        return replace(desired.with_running(name), admin_loads=admin_loads)._checked()
+
+    def with_unload(self, name: str) -> Self:
+        desired = replace(
+            self,
+            admin_loads=_without(self.admin_loads, name),
+            templates=_without(self.templates, name),
+            adapters=_without(self.adapters, name),
+            failures=_without(self.failures, name),
+        )
+        if (settings := _by_id(self.loaded).get(name)) is None:
+            return replace(desired, deferred=self.deferred - {name})
+        if settings.load == "on_demand":
+            return desired.with_deferred([name])
+        return replace(desired, unloaded=self.unloaded | {name}, deferred=self.deferred - {name})
+
+    def with_template(self, name: str, template: str | None) -> Self:
+        self.settings_of(name)
+        return replace(self, templates={**self.templates, name: template})
+
+    def with_adapters(self, name: str, loras: Iterable[LoraChoice]) -> Self:
+        self.settings_of(name)
+        return replace(self, adapters={**self.adapters, name: tuple(loras)})._checked()
+
+    def with_embedding(self, settings: EmbeddingSettings) -> Self:
+        """Settings that name no model unload the embedding model."""
+        admin_loads = {**self.admin_loads, EMBEDDING_KEY: AdminLoad(settings)}
+        return replace(self.with_running(EMBEDDING_KEY), admin_loads=admin_loads)
+
+    def with_deferred(self, names: Iterable[str]) -> Self:
+        return replace(self, deferred=self.deferred.union(names))
+
+    def with_running(self, key: str) -> Self:
+        return replace(
+            self,
+            unloaded=self.unloaded - {key},
+            replaced=self.replaced - {key},
+            deferred=self.deferred - {key},
+            failures=_without(self.failures, key),
+        )
+
+    def with_failures(self, failures: Mapping[str, str]) -> Self:
+        return replace(self, failures={**self.failures, **failures})
+
+    def _without_others(self, kept: str) -> Self:
+        desired = self
+        for name in self.models.keys() - {kept} - self.unloaded:
+            desired = desired.with_unload(name)
+        return replace(
+            desired, unloaded=self.unloaded, replaced=self.replaced | (desired.unloaded - self.unloaded)
+        )
+
+    def _checked(self) -> Self:
+        check_names(self.models)
+        return self
+
+
+def check_names(models: Mapping[str, ModelSettings]) -> None:
+    """Raises RefusedChangeError if a name would mean two things."""
+    owners: dict[str, str] = {}
+    for model_id, settings in models.items():
+        for name in (model_id, *settings.aliases):
+            if owners.setdefault(name, model_id) != model_id:
+                raise RefusedChangeError(
+                    f"{owners[name]!r} and {model_id!r} would both answer to {name!r}. "
+                    "Give one of them another id or alias, or unload it."
+                )
+    for model_id, settings in models.items():
+        for choice in settings.lora.loras:
+            if choice.name in owners:
+                raise RefusedChangeError(
+                    f"The model {owners[choice.name]!r} and an adapter of {model_id!r} would both answer "
+                    f"to {choice.name!r}. Rename the adapter's folder, or give the model another name."
+                )
+
+
+def with_loras(settings: ModelSettings, loras: tuple[LoraChoice, ...]) -> ModelSettings:
+    return settings.model_copy(update={"lora": settings.lora.model_copy(update={"loras": loras})})
+
+
+def _by_id(loaded: LoadedConfig) -> dict[str, ModelSettings]:
+    return {settings.served_id: settings for settings in loaded.config.served_models}
+
+
+def _own(settings: ModelSettings | None) -> dict[str, Any] | None:
+    return None if settings is None else settings.model_dump(exclude=set(SERVER_WIDE_KEYS))
+
+
+def _on_demand(models: Iterable[ModelSettings]) -> frozenset[str]:
+    return frozenset(settings.served_id for settings in models if settings.load == "on_demand")
+
+
+def _name_only(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: fields[key] for key in ("model_name", "name") if key in fields}
+
+
+def _has_settings(fields: Mapping[str, Any]) -> bool:
+    """Clients send null, "", [] or 0 for a form field that was left empty."""
+    return any(fields[key] or fields[key] is False for key in fields.keys() - _name_only(fields).keys())
+
+
+def _without(mapping: Mapping[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: value for key, value in mapping.items() if key not in keys}

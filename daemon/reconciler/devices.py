@@ -1,0 +1,85 @@
+"""Accounts for device memory, and keeps the readings of the cards fresh."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
+from typing import Any
+
+from anyio import to_thread
+
+from backends.serving.registry import ModelRegistry
+from backends.serving.replica import BaseReplica
+from loaders.devices.device import Device
+from loaders.devices.readings import take_readings
+from loaders.planner.plan import Plan, ReplicaPlan
+
+
+class MemoryAccounting:
+    """A replica counts with its planned bytes, from before its workers start until they have exited."""
+
+    def __init__(self, registry: ModelRegistry) -> None:
+        self._registry = registry
+        self._last_free_bytes: dict[str | None, int] = {}  # by card UUID; None is the host
+
+    def fits(
+        self, new: Iterable[ReplicaPlan], plan: Plan, replaced: Collection[BaseReplica[Any]] = ()
+    ) -> bool:
+        """Whether `new` could start now within the plan's budgets, beside all that runs except `replaced`."""
+        needed = _bytes_by_device(new)
+        running = (replica.plan for replica in self._registry.all_replicas() if replica not in replaced)
+        reserved = _bytes_by_device(running)
+        return all(reserved[index] + needed[index] <= plan.budget_bytes(index) for index in needed)
+
+    def free_bytes_reader(self) -> Callable[[Device], int]:
+        """The reader gives what a device would have free without our workers. Any thread may call it."""
+        held = [
+            (worker.device.uuid, worker.heartbeat.memory_bytes)
+            for replica in self._registry.all_replicas()
+            for worker in replica.group.workers
+        ]
+
+        def free_bytes(device: Device) -> int:
+            ours = [size for uuid, size in held if uuid == device.uuid]
+            # If the driver does not list memory by process, the last reading without our workers stands.
+            if None not in ours or device.uuid not in self._last_free_bytes:
+                free = device.free_bytes + sum(filter(None, ours))
+                self._last_free_bytes[device.uuid] = min(free, device.total_bytes)
+            return self._last_free_bytes[device.uuid]
+
+        return free_bytes
+
+
+def _bytes_by_device(replicas: Iterable[ReplicaPlan]) -> Counter[int]:
+    totals: Counter[int] = Counter()
+    for replica in replicas:
+        totals.update({shard.device.index: shard.planned_bytes for shard in replica.shards})
+    return totals
+
+
+_INTERVAL_S = 1.0
+_STALE_AFTER_S = 3.0
+
+log = logging.getLogger(__name__)
+
+
+async def watch_cards(registry: ModelRegistry) -> None:
+    """Takes one reading at a time, so a driver that hangs costs only one thread and the status's figures."""
+    loop = asyncio.get_running_loop()
+    while True:
+        if cards := [entry.device for entry in registry.devices if entry.device.uuid]:
+            expiry = loop.call_later(_STALE_AFTER_S, setattr, registry, "cards", {})
+            try:
+                registry.cards = await to_thread.run_sync(
+                    partial(take_readings, cards), abandon_on_cancel=True
+                )
+            except Exception:
+                log.exception("The cards cannot be read, so the status leaves their figures out.")
+                registry.cards = {}
+                return
+            finally:
+                expiry.cancel()
+        else:
+            registry.cards = {}
+        await asyncio.sleep(_INTERVAL_S)

@@ -1,0 +1,89 @@
+"""Decides what a reload does to a running model: keep its workers, resize their cache, or restart them.
+
+Before planning, `keeps_placement` tells whether the planner must leave the model on its devices. After
+planning, `diff_model` compares the new launch spec with what runs. Workers restart if `same_workers` is
+false, or if the plan has no replica with their devices and shards.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from backends.serving.launch_spec import AnyLaunchSpec, EmbeddingLaunchSpec, LaunchSpec
+from backends.serving.model import ModelVersion
+from backends.serving.replica import BaseReplica
+from loaders.devices.device import Device
+from loaders.planner.plan import ReplicaPlan, device_identity
+from loaders.settings.hardware import HardwareSettings
+from loaders.settings.model import SERVER_WIDE_KEYS
+from loaders.sources.resolved import ResolvedModel
+
+# Changing these keys moves nothing on a device. LoRA adapters take their memory from the KV cache.
+_KEYS_CHANGED_IN_PLACE = {
+    *("aliases", "prompt_template", "template_vars_default", "template_vars_force", "load", "idle_unload_s"),
+    *("model_dir", "model_name", "id", "lora", *SERVER_WIDE_KEYS),
+    *("tool_format", "tool_calls_in_reasoning", "reasoning", "reasoning_start_token", "reasoning_end_token"),
+    *("start_in_reasoning", "reasoning_budget_tokens", "reasoning_budget_message"),
+}
+
+
+class ModelDiff(NamedTuple):
+    version: ModelVersion[Any, Any] | None  # the running version that goes on, or None for a new one
+    kept: dict[int, BaseReplica[Any]]  # by index in the new plan; every other index needs new workers
+
+
+def diff_model(versions: Sequence[ModelVersion[Any, Any]], wanted: AnyLaunchSpec) -> ModelDiff:
+    for version in versions:
+        if not same_workers(version.launch_spec, wanted):
+            continue
+        kept = {
+            index: replica
+            for index, plan in enumerate(wanted.plan.replicas)
+            for replica in version.replicas
+            if _can_become(replica, plan)
+        }
+        # Changing LoRA adapters in place is worthwhile only if some workers stay.
+        if kept or version.launch_spec.adapters == wanted.adapters:
+            return ModelDiff(version, kept)
+    return ModelDiff(None, {})
+
+
+def same_workers(running: AnyLaunchSpec, wanted: AnyLaunchSpec) -> bool:
+    """Whether the two agree in all that a worker cannot change once it has started."""
+
+    def fixed_at_start(launch_spec: AnyLaunchSpec) -> object:
+        if isinstance(launch_spec, EmbeddingLaunchSpec):
+            return launch_spec.fingerprints, launch_spec.model, device_identity(launch_spec.plan.device)
+        plan, files, draft = launch_spec.plan, launch_spec.files, launch_spec.model.settings.draft_model
+        is_sharded = any(len(replica.shards) > 1 for replica in plan.replicas)
+        transport = launch_spec.hardware.link_route if is_sharded else "auto"
+        drafting = (draft, files.draft_checkpoint) if plan.limits.draft_tokens else None
+        spec = replace(plan.spec, loras=())
+        return files.fingerprints, files.checkpoint, spec, plan.dtype, plan.limits, transport, drafting
+
+    return fixed_at_start(running) == fixed_at_start(wanted)
+
+
+def keeps_placement(
+    running: LaunchSpec, wanted: ResolvedModel, hardware: HardwareSettings, devices: Sequence[Device]
+) -> bool:
+    """Whether nothing has changed that the running plan was made from."""
+
+    def planner_inputs(model: ResolvedModel, hardware: HardwareSettings) -> object:
+        settings = model.settings.model_dump(exclude=_KEYS_CHANGED_IN_PLACE)
+        spec = replace(model.spec, loras=())
+        return settings, model.folder, spec, hardware.virtual_gpus, hardware.link_route
+
+    used = {device_identity(shard.device) for replica in running.plan.replicas for shard in replica.shards}
+    unchanged = planner_inputs(wanted, hardware) == planner_inputs(running.model, running.hardware)
+    return unchanged and used <= set(map(device_identity, devices))
+
+
+def _can_become(replica: BaseReplica[Any], plan: ReplicaPlan) -> bool:
+    def placement(plan: ReplicaPlan) -> object:
+        return [(device_identity(shard.device), shard.shard) for shard in plan.shards]
+
+    # A replica that is restarting cannot shrink, since it may be about to take all that its old plan allows.
+    resizable = replica.is_ready or replica.plan.cache_tokens <= plan.cache_tokens
+    return resizable and placement(replica.plan) == placement(plan)

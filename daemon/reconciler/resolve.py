@@ -1,0 +1,93 @@
+"""Reads a model's folders: first as much as a plan needs, then the rest. All of it blocks."""
+
+import asyncio
+import dataclasses
+import filecmp
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
+
+from backends.serving.launch_spec import ModelFiles
+from daemon.config.load import LoadedConfig
+from daemon.config.model_overrides import apply_tabby_config
+from daemon.reconciler.desired_state import DesiredState
+from daemon.reconciler.optional_parts import optional_parts, prepare_without_some
+from loaders.checkpoint import find_checkpoint
+from loaders.checkpoint.config_file import read_model_spec
+from loaders.checkpoint.lora_folder import read_loras
+from loaders.errors import GpuloomError
+from loaders.settings.model import ModelSettings
+from loaders.sources.embedding import EmbeddingSpec, read_embedding_spec
+from loaders.sources.fingerprint import take_fingerprint
+from loaders.sources.hub import locate_draft, locate_model
+from loaders.sources.resolved import ResolvedModel
+from loaders.tokenization.draft_vocabulary import check_same_vocabulary
+from loaders.tokenization.model_text import load_model_text, load_tokenizer
+from loaders.tokenization.tokenizer_config import read_tokenizer_config
+
+
+class ResolvedConfig(NamedTuple):
+    models: list[ResolvedModel]
+    embedding: EmbeddingSpec | None
+    warnings: tuple[str, ...]  # beyond the config's own
+
+
+def resolve_model(settings: ModelSettings, download: Literal["everything", "config"]) -> ResolvedModel:
+    """Links are followed here once, so that repointing one later changes nothing until a reload."""
+    folder = locate_model(settings, download=download).resolve()
+    settings, warnings = apply_tabby_config(settings, folder)
+    spec = read_model_spec(folder)
+    adapters = read_loras(settings.lora, spec)
+    drafting = settings.draft_model
+    draft_folder = locate_draft(drafting, download=download).resolve() if drafting.uses_model else None
+    draft = read_model_spec(draft_folder) if draft_folder else None
+    return ResolvedModel(settings, replace(spec, loras=adapters, draft=draft), folder, draft_folder, warnings)
+
+
+def read_model_files(
+    model: ResolvedModel, desired: DesiredState, earlier: ModelFiles | None = None
+) -> ModelFiles:
+    """`earlier` is what the running version read. Its tokenizer is reused if the fingerprint is the same."""
+    folder, draft_folder, settings = model.folder, model.draft_folder, model.settings
+    fingerprints = tuple(map(take_fingerprint, filter(None, (folder, draft_folder))))
+    checkpoint = find_checkpoint(folder, model.spec)
+    if switched_to := desired.templates.get(model.id):
+        settings = settings.model_copy(update={"prompt_template": switched_to})
+    # Reading a tokenizer holds the GIL for a good part of a second, which pauses every stream.
+    tokenizer = earlier.text.tokenizer if earlier and earlier.fingerprints[0] == fingerprints[0] else None
+    text = load_model_text(folder, settings, desired.loaded.folder / "templates", tokenizer)
+    if model.id in desired.templates and switched_to is None:
+        text = dataclasses.replace(text, template=None)
+    if draft_folder is None or model.spec.draft is None:
+        return ModelFiles(fingerprints, checkpoint, text)
+    draft_checkpoint = find_checkpoint(draft_folder, model.spec.draft)
+    was_compared = earlier and earlier.fingerprints == fingerprints
+    if not was_compared and not _same_tokenizer_file(folder, draft_folder):
+        draft_tokenizer = load_tokenizer(draft_folder, read_tokenizer_config(draft_folder))
+        check_same_vocabulary(text.tokenizer, draft_tokenizer, draft_folder)
+    return ModelFiles(fingerprints, checkpoint, text, draft_checkpoint)
+
+
+def resolve_config(loaded: LoadedConfig) -> ResolvedConfig:
+    """Resolves every model of a config, and skips the optional parts that start-up would skip."""
+
+    async def resolve(loaded: LoadedConfig) -> ResolvedConfig:
+        models = [resolve_model(settings, "config") for settings in loaded.config.served_models]
+        embeddings = loaded.config.embeddings
+        embedding = read_embedding_spec(embeddings, "config") if embeddings.embedding_model_name else None
+        warnings = (*loaded.warnings, *(warning for model in models for warning in model.warnings))
+        return ResolvedConfig(models, embedding, warnings)
+
+    loaded = dataclasses.replace(loaded, warnings=())
+    try:
+        return asyncio.run(resolve(loaded))
+    except GpuloomError:
+        if not (parts := optional_parts(loaded.config)):
+            raise
+    return asyncio.run(prepare_without_some(loaded, parts, resolve))
+
+
+def _same_tokenizer_file(folder: Path, other: Path) -> bool:
+    same, _, _ = filecmp.cmpfiles(folder, other, ["tokenizer.json"], shallow=False)
+    return bool(same)

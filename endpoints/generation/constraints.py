@@ -1,0 +1,169 @@
+"""Turns a client's format and banned strings into the engine's rules."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from backends.protocol.requests import ConstraintSpec, ReasoningSpec
+from backends.serving.language_model import ServedModel
+from backends.structured_output.grammar_check import GrammarCheck, tried_lark
+from backends.structured_output.grammars import GrammarError, json_expression, regex_expression
+from endpoints.generation.parameters import (
+    ChatParameters,
+    GenerationParameters,
+    ResponseFormat,
+    RuleParameters,
+)
+from endpoints.generation.tokens import check_vocabulary
+from endpoints.http.errors import ApiError
+
+_ANY_OBJECT = {"type": "object"}
+_TOKEN_NAME = re.compile(rb"<[^<>\s]+>")
+
+
+class Format(NamedTuple):
+    param: str  # to blame
+    grammar: str
+    is_gbnf: bool = False
+
+
+def make_rules(
+    parameters: GenerationParameters,
+    model: ServedModel,
+    with_calls: Format | None = None,
+    reasoning: ReasoningSpec | None = None,
+    *,
+    opens_text: bool = False,
+) -> ConstraintSpec | None:
+    """`with_calls` takes the place of a format that the client asked for.
+
+    `opens_text` is the prompt's `opens_reply`. With a grammar this waits for another process, so it is
+    not for the event loop.
+    """
+    chosen = with_calls or _client_format(parameters)
+    if chosen:
+        _refuse_endless(parameters, model, chosen.param)
+    elif not parameters.banned_strings and (reasoning is None or reasoning.budget_tokens is None):
+        return None
+    return ConstraintSpec(
+        _lark_for(model, chosen) if chosen else "", parameters.banned_strings, reasoning, opens_text
+    )
+
+
+def format_lark(parameters: RuleParameters) -> str:
+    """The client's format as the right side of a Lark rule. Empty if there is none."""
+    if not (chosen := _client_format(parameters)):
+        return ""
+    with _blaming(chosen.param):
+        return f"%lark {{\n{tried_lark(GrammarCheck(chosen.grammar, chosen.is_gbnf))}\n}}"
+
+
+def _client_format(parameters: RuleParameters) -> Format | None:
+    response_schema = _response_schema(parameters.response_format)
+    switches = {
+        "response_format": response_schema is not None,
+        "json_schema": parameters.json_schema,
+        "regex_pattern": parameters.regex_pattern,
+        "grammar_string": parameters.grammar_string.strip(),
+    }
+    sent = [name for name, is_on in switches.items() if is_on]
+    if not sent:
+        return None
+    if len(sent) > 1:
+        raise ApiError(f"{sent[0]} and {sent[1]} each set the answer's format. Send one.", param=sent[1])
+    with _blaming(param := sent[0]):
+        if param == "grammar_string":
+            return Format(param, parameters.grammar_string, "::=" in parameters.grammar_string)
+        if param == "regex_pattern":
+            return Format(param, f"start: {regex_expression(parameters.regex_pattern)}")
+        return Format(param, f"start: {json_expression(response_schema or parameters.json_schema)}")
+
+
+def _response_schema(response_format: ResponseFormat) -> dict[str, Any] | None:
+    given, param = response_format.json_schema, "response_format.json_schema"
+    if response_format.type == "text":
+        if given:
+            raise ApiError(f"{param} needs response_format.type to be 'json_schema'.", param=param)
+        return None
+    if given is None:
+        if response_format.type == "json_schema":
+            raise ApiError(f"{param} is required.", param=param, code="missing_required_parameter")
+        return _ANY_OBJECT
+    if given.get("schema") is not None:
+        if not isinstance(given["schema"], dict):
+            raise ApiError(f"{param}.schema should be an object.", param=f"{param}.schema")
+        return given["schema"]
+    return _ANY_OBJECT if given.keys() <= {"name", "description", "schema", "strict"} else given
+
+
+def _refuse_endless(parameters: GenerationParameters, model: ServedModel, param: str) -> None:
+    """Once a format is complete, only a token that ends the answer can follow."""
+    if any(isinstance(stop, int) for stop in parameters.stop):
+        return
+    if parameters.ignore_eos:
+        message = f"ignore_eos cannot go with {param}, whose answer must end once it is complete."
+        raise ApiError(message, param="ignore_eos")
+    if not any(token_id < model.vocab_size for token_id in model.text.end_ids):
+        message = f"{param} needs an end token, and {model.id} has none. Put a token's id in stop."
+        raise ApiError(message, param=param)
+
+
+def _lark_for(model: ServedModel, chosen: Format) -> str:
+    tokenizer, names = model.text.tokenizer, set(_TOKEN_NAME.findall(chosen.grammar.encode()))
+    special_tokens = tuple(
+        (token_id, tokenizer.piece(token_id))
+        for token_id in sorted(tokenizer.special_ids)
+        if token_id < model.vocab_size and tokenizer.piece(token_id) in names
+    )
+    with _blaming(chosen.param):
+        return tried_lark(GrammarCheck(chosen.grammar, chosen.is_gbnf, model.vocab_size, special_tokens))
+
+
+@contextmanager
+def _blaming(param: str) -> Iterator[None]:
+    try:
+        yield
+    except GrammarError as error:
+        raise ApiError(f"{param} does not compile: {error}", param=param, code="invalid_value") from None
+
+
+def read_reasoning(parameters: ChatParameters, model: ServedModel, prompt_text: str) -> ReasoningSpec | None:
+    settings = model.settings
+    budgets = {
+        "reasoning_budget_tokens": parameters.reasoning_budget_tokens,
+        "reasoning.max_tokens": parameters.reasoning.max_tokens,
+    }
+    asked = {param: tokens for param, tokens in budgets.items() if tokens is not None and tokens >= 0}
+    message = parameters.reasoning_budget_message
+    if not settings.reasoning:
+        if param := next(iter(asked), None):
+            raise ApiError(
+                f"{param} needs `reasoning: true` in the config of {model.id}.",
+                param=param,
+                code="unsupported_parameter",
+            )
+        return None
+
+    start, end = settings.reasoning_start_token, settings.reasoning_end_token
+    is_open = settings.start_in_reasoning == "always"
+    if settings.start_in_reasoning == "auto":
+        is_open = _ends_in_reasoning(prompt_text, parameters, start, end)
+    budget_tokens = next(iter(asked.values()), settings.reasoning_budget_tokens)
+    if budget_tokens is None:
+        return ReasoningSpec(start, end, is_open)
+    closing = (settings.reasoning_budget_message if message is None else message) + end
+    closing_ids = model.text.tokenizer.encode_exactly(closing)
+    check_vocabulary(closing_ids, model, "reasoning_budget_message")
+    return ReasoningSpec(start, end, is_open, budget_tokens, closing_ids)
+
+
+def _ends_in_reasoning(text: str, parameters: ChatParameters, start: str, end: str) -> bool:
+    """Only a tag in the reply's own turn counts: a user may well mention one."""
+    begun = parameters.response_prefix
+    if parameters.continue_final_message:
+        begun = (parameters.messages[-1].content or "") + begun
+    opened_at = text.rfind(start)
+    if opened_at < 0 or end in (inside := text[opened_at + len(start) :].strip()):
+        return False
+    return begun.rstrip().endswith(inside)

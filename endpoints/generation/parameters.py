@@ -1,0 +1,311 @@
+"""The fields of a request that hold its text to rules."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+import msgspec
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, PlainValidator, model_validator
+
+from endpoints.generation.sampling import SamplerParameters
+from endpoints.http.body import Body, EmptyIsUnset
+from endpoints.http.errors import quoted
+
+_MOST_BANNED_STRINGS = 4096
+_LONGEST_BANNED_CHARACTERS = 256
+
+
+def _read_banned_strings(value: Any) -> list[str]:
+    strings = value if isinstance(value, list) else [value]
+    if len(strings) > _MOST_BANNED_STRINGS:
+        raise ValueError(f"Input should have at most {_MOST_BANNED_STRINGS} strings")
+    if not all(isinstance(string, str) for string in strings):
+        raise ValueError("Input should be a string or a list of strings")
+    if any(len(string) > _LONGEST_BANNED_CHARACTERS for string in strings):
+        raise ValueError(f"Each string should have at most {_LONGEST_BANNED_CHARACTERS} characters")
+    return [string for string in strings if string]
+
+
+def _read_schema(value: Any) -> dict[str, Any]:
+    if isinstance(value, str):
+        try:
+            value = msgspec.json.decode(value.strip() or "{}")
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"Input should be JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise ValueError("Input should be a JSON Schema, as an object or as the text of one")
+    return value
+
+
+Schema = Annotated[dict[str, Any], PlainValidator(_read_schema, json_schema_input_type=dict[str, Any] | str)]
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json", "json_object", "json_schema"] = "text"
+    json_schema: Schema | None = Field(default=None, validation_alias=AliasChoices("json_schema", "schema"))
+
+    @model_validator(mode="before")
+    @classmethod
+    def _need_type(cls, fields: object) -> object:
+        """A bare schema in this place would otherwise pass for plain text."""
+        if isinstance(fields, dict) and fields.get("type") is None and any(fields.values()):
+            raise ValueError("Input should have a `type`: 'text', 'json_object' or 'json_schema'")
+        return fields
+
+
+class RuleParameters(Body):
+    response_format: ResponseFormat = ResponseFormat()
+    json_schema: Schema = Field(default={})
+    regex_pattern: str = ""
+    grammar_string: str = Field(default="", description="GBNF if it holds `::=`, else Lark")
+    banned_strings: Annotated[
+        list[str], PlainValidator(_read_banned_strings, json_schema_input_type=str | list[str])
+    ] = Field(default=[])
+
+    @property
+    def has_format(self) -> bool:
+        texts = self.json_schema or self.regex_pattern or self.grammar_string
+        return bool(texts) or self.response_format.type != "text"
+
+
+# Wider than OpenAI's rule, for the dotted names of MCP servers. No dialect's marker can hide in one.
+_NAME = re.compile(r"[\w.:/-]{1,128}")
+
+
+def _check_name(name: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise ValueError("A name has 1 to 128 letters, digits or characters of _ - . : /")
+    return name
+
+
+def _read_arguments(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    try:
+        return msgspec.json.decode(value.strip() or "{}", type=dict)
+    except (msgspec.MsgspecError, ValueError, RecursionError) as error:
+        raise ValueError(f"Input should be the text of a JSON object: {error}") from None
+
+
+def _read_tool_choice(value: object) -> object:
+    return {"type": value} if isinstance(value, str) else value
+
+
+def _read_function_call(value: object) -> object:
+    return {"type": "function", "function": value} if isinstance(value, dict) else {"type": value}
+
+
+class Function(Body):
+    name: Annotated[str, AfterValidator(_check_name)]
+    description: str = ""
+    parameters: dict[str, Any] = Field(default={})
+    strict: bool = False
+
+
+class Tool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class FunctionName(Body):
+    name: str
+
+
+class ToolName(Body):
+    type: Literal["function"] = "function"
+    function: FunctionName
+
+
+class AllowedTools(Body):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[ToolName] = Field(fail_fast=True)
+
+
+class ToolChoice(Body):
+    type: Literal["none", "auto", "required", "function", "allowed_tools"] = "function"
+    function: FunctionName | None = None
+    allowed_tools: AllowedTools | None = None
+
+
+class FunctionCall(Body):
+    name: str
+    arguments: Annotated[
+        dict[str, Any], BeforeValidator(_read_arguments, json_schema_input_type=str | dict[str, Any])
+    ] = Field(default={})
+
+
+class ToolCall(Body):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+
+class ToolParameters(Body):
+    tools: list[Tool] = Field(default=[], fail_fast=True)
+    tool_choice: Annotated[
+        ToolChoice | None,
+        BeforeValidator(
+            _read_tool_choice, json_schema_input_type=Literal["none", "auto", "required"] | ToolChoice
+        ),
+    ] = None
+    parallel_tool_calls: bool = True
+    functions: list[Function] = Field(default=[], fail_fast=True)
+    function_call: Annotated[
+        ToolChoice | None,
+        BeforeValidator(_read_function_call, json_schema_input_type=Literal["none", "auto"] | FunctionName),
+    ] = None
+
+
+BUDGET_SPELLINGS = ("reasoning_budget_tokens", "reasoning_budget", "thinking_budget", "thinking_token_budget")
+
+
+def _is_id_list(value: object) -> bool:
+    return isinstance(value, list) and set(map(type, value)) == {int}
+
+
+def _read_texts_or_ids(value: Any) -> list[str | list[int]]:
+    if isinstance(value, str) or _is_id_list(value):
+        return [value]
+    if isinstance(value, list) and value and all(isinstance(one, str) or _is_id_list(one) for one in value):
+        return value
+    raise ValueError("Input should be a string, a list of token ids, or a list of either, and no list empty")
+
+
+TextsOrIds = Annotated[
+    list[str | list[int]],
+    PlainValidator(_read_texts_or_ids, json_schema_input_type=str | list[int] | list[str] | list[list[int]]),
+]
+
+
+def _read_stops(value: Any) -> list[str | int]:
+    stops = value if isinstance(value, list) else [value]
+    if any(type(stop) not in (str, int) for stop in stops):
+        raise ValueError("Input should be a string, or a list of strings and token ids")
+    return stops
+
+
+def _read_logprobs(value: object) -> bool | int:
+    if isinstance(value, int) and value >= 0:
+        return value
+    raise ValueError("Input should be true, false, or a number of alternatives")
+
+
+def _join_text_parts(content: object) -> object:
+    if not isinstance(content, list):
+        return content
+    for part in content:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind != "text":
+            raise ValueError(f"Only parts of type 'text' are supported, and one has type {quoted(kind)}")
+        if not isinstance(part.get("text"), str):
+            raise ValueError("A part of type 'text' needs a string as its `text`")
+    return "".join(part["text"] for part in content)
+
+
+def _read_lora(value: object) -> object:
+    if isinstance(value, str) or value is False or value is None:
+        return value
+    raise ValueError("Input should be an adapter's name, or false")
+
+
+_AdapterName = str | Literal[False] | None
+
+
+class VariationParameters(Body):
+    model: str | None = Field(default=None, max_length=1024)
+    lora: Annotated[
+        _AdapterName, PlainValidator(_read_lora, json_schema_input_type=_AdapterName), EmptyIsUnset
+    ] = Field(default=None, description="One loaded adapter, or false for none. Unset: all that are active")
+    cfg_scale: float = Field(
+        default=1.0, ge=-100, le=100, validation_alias=AliasChoices("cfg_scale", "guidance_scale")
+    )
+    negative_prompt: Annotated[str | None, EmptyIsUnset] = None
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+
+
+class GenerationParameters(SamplerParameters, RuleParameters, VariationParameters):
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: int = Field(default=1, ge=1)
+    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64, description="-1 is the same as none")
+
+    max_tokens: int | None = Field(
+        default=None, ge=0, validation_alias=AliasChoices("max_tokens", "max_completion_tokens", "max_length")
+    )
+    min_tokens: int = Field(default=0, ge=0, validation_alias=AliasChoices("min_tokens", "min_length"))
+    stop: Annotated[
+        list[str | int], PlainValidator(_read_stops, json_schema_input_type=str | list[str | int])
+    ] = Field(default=[], validation_alias=AliasChoices("stop", "stop_sequence"))
+    ignore_eos: bool = Field(default=False, description="An end token may be drawn, and ends nothing")
+    skip_special_tokens: bool = True
+
+    logprobs: Annotated[bool | int, PlainValidator(_read_logprobs, json_schema_input_type=bool | int)] = False
+    top_logprobs: int = Field(default=0, ge=0)
+
+    @model_validator(mode="after")
+    def _let_a_format_end(self) -> Self:
+        """SillyTavern sends its one switch under both names, and a ban yields to a complete format."""
+        if self.ignore_eos and self.ban_eos_token and self.has_format:
+            self.ignore_eos = False
+        return self
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return bool(self.logprobs)
+
+
+class CompletionParameters(GenerationParameters):
+    prompts: TextsOrIds = Field(validation_alias="prompt")
+    echo: bool = False
+    add_bos_token: bool | None = None
+
+    @property
+    def wants_logprobs(self) -> bool:
+        """Here OpenAI's `logprobs` counts the alternatives, so 0 still reports the chosen tokens."""
+        return self.logprobs is not False
+
+
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+
+
+class Message(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Annotated[
+        str | None, BeforeValidator(_join_text_parts, json_schema_input_type=str | list[TextPart] | None)
+    ] = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_call_id: str | None = None
+    tool_calls: Annotated[Annotated[list[ToolCall], Field(fail_fast=True)] | None, EmptyIsUnset] = None
+    function_call: Annotated[FunctionCall | None, EmptyIsUnset] = None
+
+
+class Reasoning(Body):
+    effort: str | None = None
+    enabled: bool | None = None
+    max_tokens: int | None = Field(default=None, lt=2**63)
+
+
+class ChatParameters(GenerationParameters, ToolParameters):
+    messages: list[Message] = Field(
+        min_length=1, fail_fast=True, examples=[[{"role": "user", "content": "Hello"}]]
+    )
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    response_prefix: str = ""
+
+    template_vars: dict[str, Any] = Field(
+        default={}, validation_alias=AliasChoices("template_vars", "chat_template_kwargs")
+    )
+    reasoning: Reasoning = Reasoning()
+    reasoning_effort: str | None = None
+    enable_thinking: bool | None = None
+    verbosity: str | None = None
+    reasoning_budget_tokens: int | None = Field(
+        default=None, lt=2**63, validation_alias=AliasChoices(*BUDGET_SPELLINGS)
+    )
+    reasoning_budget_message: str | None = Field(default=None, max_length=4096)

@@ -1,0 +1,61 @@
+"""Writes a grammar in llguidance's Lark."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from backends.structured_output.grammars import json_expression
+from loaders.tokenization.tokenizer import Tokenizer
+
+# The spacing that chat templates write. Free spacing lets a weak model write spaces for ever.
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_LARGEST_CHARACTERS = 2**20
+
+
+class SchemaError(Exception):
+    """No grammar can be made of a tool's schema."""
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def either(options: Iterable[str]) -> str:
+    return f"({' | '.join(options)})"
+
+
+class Lark:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._names: dict[tuple[str, str], str] = {}
+        self._characters = 0
+
+    def rule(self, body: str, attributes: str = "") -> str:
+        """The name of a rule with this body."""
+        if (attributes, body) not in self._names:
+            self._names[attributes, body] = f"rule_{len(self._names)}"
+            self._characters += len(body)
+            if self._characters > _LARGEST_CHARACTERS:
+                raise SchemaError(f"the grammar would have more than {_LARGEST_CHARACTERS} characters")
+        return self._names[attributes, body]
+
+    def json(self, schema: Mapping[str, Any]) -> str:
+        if not isinstance(own := schema.get("x-guidance", {}), dict):
+            raise SchemaError("x-guidance should be an object")
+        return self.rule(json_expression({**schema, "x-guidance": own | _SPACING}))
+
+    def text_through(self, end: str) -> str:
+        """Any text, up to and with the first `end`."""
+        return self.rule(f"/(?s:.*)/ {literal(end)}", "[lazy]")
+
+    def token(self, text: str) -> str | None:
+        token_id = self._tokenizer.token_id(text)
+        return None if token_id is None else f"<[{token_id}]>"
+
+    def marker(self, text: str) -> str:
+        """Text in a grammar never matches a special token, so a marker that is a token is named by its id."""
+        return self.token(text) or literal(text)
+
+    def finish(self, start: str) -> str:
+        rules = (f"{name}{attributes}: {body}" for (attributes, body), name in self._names.items())
+        return "\n".join([f"start: {start}", *rules, ""])

@@ -1,0 +1,42 @@
+"""Mistral 7B v0.3, Nemo and Mixtral 8x22B: `[TOOL_CALLS][{"name": "f", "arguments": {}}]`."""
+
+from typing import Any
+
+from endpoints.generation.parsers.cursor import Cursor, Reading
+from endpoints.generation.parsers.lark import Lark
+from endpoints.generation.parsers.tool_format import (
+    Call,
+    Dialect,
+    Fields,
+    NotACallError,
+    Schemas,
+    Signatures,
+    call_from_fields,
+    decode,
+    expect,
+    object_rule,
+    read_json,
+    write_json,
+)
+
+_OPEN = "[TOOL_CALLS]"
+
+
+def _read(cursor: Cursor, signatures: Signatures) -> Reading[list[Call]]:
+    yield from expect(cursor, _OPEN)
+    if not (listed := decode((yield from read_json(cursor, "[")), list[Fields])):
+        raise NotACallError
+    return [call_from_fields(fields, signatures) for fields in listed]
+
+
+def _write(name: str, arguments: dict[str, Any]) -> str:
+    return _OPEN + write_json([{"name": name, "arguments": arguments}])
+
+
+def _rule(lark: Lark, schemas: Schemas, several: bool) -> str:
+    call = object_rule(lark, schemas, "arguments")
+    more = f'(", " {call})*' if several else ""
+    return f'("[" | " [") {call} {more} "]"'
+
+
+MISTRAL_OLD = Dialect((_OPEN,), (), _read, _write, _rule, short_ids=True)

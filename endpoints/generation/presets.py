@@ -1,0 +1,262 @@
+"""The entries of a sampler preset: how they are checked, and what they do to a request."""
+
+import logging
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import AliasChoices, ConfigDict
+
+from endpoints.generation.constraints import format_lark
+from endpoints.generation.parameters import CompletionParameters, GenerationParameters
+from endpoints.generation.sampling import check_something_is_allowed, read_breakers
+from endpoints.generation.validation import check_limits, refuse_unsupported
+from endpoints.http.body import Body, validate
+from endpoints.http.errors import ApiError, quoted
+from loaders.errors import GpuloomError
+from loaders.files.yaml_file import read_yaml
+from loaders.settings.limits import LimitSettings
+
+MAX_OVERRIDES = 256
+
+_LISTS = ("stop", "banned_strings", "banned_tokens", "allowed_tokens", "dry_sequence_breakers")
+_SHAPE_OF_REPLY = ("model", "stream", "stream_options", "n")
+# These only tune a sampler that gpuloom lacks, so any value is as good as off.
+_TUNING = ("mirostat_tau", "mirostat_eta", "adaptive_decay")
+# A request has one format, whichever of these states it.
+_FORMATS = ("json_schema", "regex_pattern", "grammar_string", "response_format")
+_NO_FORMAT: tuple[object, ...] = (None, "", {}, {"type": "text"})
+_MAIN_NAMES = {
+    "typical_p": "typical",
+    "allowed_token_ids": "allowed_tokens",
+    "dynatemp_low": "min_temp",
+    "dynatemp_high": "max_temp",
+    "guidance_scale": "cfg_scale",
+}
+
+
+class Override(Body):
+    model_config = ConfigDict(extra="forbid")
+
+    override: Any = None
+    force: bool = False
+    additive: bool = False
+
+
+class _Overrides(Body):
+    overrides: dict[str, Override]
+
+
+def read_overrides(written: object, limits: LimitSettings) -> dict[str, Override]:
+    """Raises ApiError for values that requests would be refused for."""
+    if not isinstance(written, dict) or len(written) > MAX_OVERRIDES:
+        raise ApiError(
+            f"A preset holds at most {MAX_OVERRIDES} parameters, as in `temperature: {{override: 0.8}}`."
+        )
+    stated = {
+        _MAIN_NAMES.get(name, name): entry
+        for name, entry in written.items()
+        if entry is not None and written.get(_MAIN_NAMES.get(name)) is None
+    }
+    overrides = validate(_Overrides, {"overrides": stated}).overrides
+    for name, entry in overrides.items():
+        if entry.additive and _is_acted_on(name) and name not in _LISTS:
+            raise ApiError(f"{name} is not a list, so it cannot be additive.", param=name)
+    values = {name: entry.override for name, entry in overrides.items()}
+    check_limits(values, limits)
+    refuse_unsupported(values)
+    _check_together(validate(CompletionParameters, apply_overrides(overrides, {"prompt": ""})))
+    return overrides
+
+
+def unknown_names(overrides: Mapping[str, Override]) -> list[str]:
+    return [name for name in overrides if not (_is_acted_on(name) or name in _TUNING or _is_refused(name))]
+
+
+def apply_overrides(overrides: Mapping[str, Override], fields: Mapping[str, Any]) -> dict[str, Any]:
+    has_own_format = any(fields.get(name) not in _NO_FORMAT for name in _FORMATS)
+    is_format_forced = any(_sets_format(name, entry) and entry.force for name, entry in overrides.items())
+    fields = {name: value for name, value in fields.items() if not (is_format_forced and name in _FORMATS)}
+    for name, entry in overrides.items():
+        if entry.override is None or (_sets_format(name, entry) and has_own_format and not entry.force):
+            continue
+        # To TabbyAPI, 0 is off. To OpenAI's completions it asks for something.
+        is_off = name in ("logprobs", "max_tokens") and entry.override == 0
+        value = None if is_off else entry.override
+        spellings = _spellings(name)
+        sent = next((fields[each] for each in spellings if fields.get(each) is not None), None)
+        if entry.force:
+            for spelling in spellings:
+                fields.pop(spelling, None)
+            fields[name] = value
+        elif not _is_acted_on(name):
+            continue
+        elif sent is None:
+            fields[name] = value
+        elif entry.additive:
+            with suppress(ValueError):  # what was sent stays, for validation to name its fault
+                fields[name] = _as_list(name, value) + _as_list(name, sent)
+    return fields
+
+
+def _sets_format(name: str, entry: Override) -> bool:
+    return name in _FORMATS and entry.override not in _NO_FORMAT
+
+
+def _check_together(parameters: CompletionParameters) -> None:
+    if parameters.max_tokens and parameters.min_tokens > parameters.max_tokens:
+        raise ApiError("min_tokens is more than max_tokens.", param="min_tokens")
+    if parameters.top_logprobs and not parameters.wants_logprobs:
+        raise ApiError("top_logprobs needs logprobs to be true.", param="top_logprobs")
+    if negative := [stop for stop in parameters.stop if isinstance(stop, int) and stop < 0]:
+        raise ApiError(f"stop holds {quoted(negative[0])}, which is not a token id.", param="stop")
+    check_something_is_allowed(parameters.allowed_tokens, frozenset(parameters.banned_tokens))
+    format_lark(parameters)  # raises for two formats, and for one that does not compile
+
+
+def _is_acted_on(name: str) -> bool:
+    return name == "add_bos_token" or (
+        name in GenerationParameters.model_fields and name not in _SHAPE_OF_REPLY
+    )
+
+
+def _is_refused(name: str) -> bool:
+    """Whether this is a sampler that gpuloom knows and lacks: those take nothing but their off values."""
+    try:
+        refuse_unsupported({name: object()})
+    except ApiError:
+        return True
+    return False
+
+
+def _spellings(name: str) -> list[str]:
+    if name == "ban_eos_token":
+        return [name, "ignore_eos"]  # one parameter to TabbyAPI
+    field = GenerationParameters.model_fields.get(name)
+    aliases = field.validation_alias if field else None
+    return [str(choice) for choice in aliases.choices] if isinstance(aliases, AliasChoices) else [name]
+
+
+def _as_list(name: str, value: object) -> list[object]:
+    if name == "dry_sequence_breakers":
+        return list(read_breakers(value))
+    if name in ("banned_tokens", "allowed_tokens") and isinstance(value, str):
+        return list(value.split(","))
+    return value if isinstance(value, list) else [value]
+
+
+logger = logging.getLogger(__name__)
+
+_BUILT_IN: Mapping[str, Mapping[str, object]] = {
+    "safe_defaults": {"temperature": 0.8, "top_p": 0.9},
+    "sample_preset": {
+        "max_tokens": 150,
+        "temperature": 1.0,
+        "top_k": 0,
+        "top_p": 1.0,
+        "min_p": 0.0,
+        "repetition_penalty": 1.0,
+    },
+}
+
+
+@dataclass(frozen=True)
+class Preset:
+    name: str | None = None  # None for values that came through the API, and for no preset
+    overrides: Mapping[str, Override] = field(default_factory=dict)
+
+
+class Presets:
+    """`active` and `apply` are quick. The rest read the disk, and may be called from any thread."""
+
+    def __init__(self, folder: Path, limits: Callable[[], LimitSettings] = LimitSettings) -> None:
+        """`limits` gives those that requests are held to now, and so presets too."""
+        self.active = Preset()
+        self._folder = folder / "sampler_overrides"
+        self._limits = limits
+        self._configured: str | None = None
+        self._wanted: str | None = None  # differs from the active name while its file is missing or bad
+        self._lock = threading.Lock()
+
+    def apply(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """A generation request's decoded body, with the active preset laid on it."""
+        return apply_overrides(self.active.overrides, fields)
+
+    def configure(self, name: str | None) -> None:
+        """Follows the config's `override_preset`. A switch through the API holds until that changes."""
+        with self._lock:
+            if name == self._configured:
+                return
+            self._configured = self._wanted = name
+            if name is None:
+                self.active = Preset()
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Reads the preset's file again. If it is missing or bad, the values in force stay."""
+        with self._lock:
+            if self._wanted is None:
+                return
+            try:
+                self.active = self._read(self._wanted)
+            except GpuloomError as error:
+                logger.warning("Sampler defaults stay as they were. %s", error)
+
+    def switch(self, choice: str | dict[str, Any], check: Callable[[Preset], None]) -> None:
+        """To a named preset, or to the values given. On an ApiError, also from `check`, nothing changes."""
+        with self._lock:
+            if isinstance(choice, str):
+                preset = self._read(choice)
+            else:
+                preset = Preset(None, read_overrides(choice, self._limits()))
+                if unknown := unknown_names(preset.overrides):
+                    raise ApiError(_describe_unknown(unknown), param="overrides")
+            check(preset)
+            self.active, self._wanted = preset, preset.name
+
+    def names(self) -> list[str]:
+        return sorted({*self._files(), *_BUILT_IN})
+
+    def _files(self) -> dict[str, Path]:
+        # A name is looked up in this listing and never joined to a path, so it cannot leave the folder.
+        paths = [*self._folder.glob("*.yaml"), *self._folder.glob("*.yml")]
+        return {path.stem: path for path in paths if path.name.isprintable() and path.name[0] != "."}
+
+    def _read(self, wanted: str) -> Preset:
+        name = wanted.removesuffix(".yml").removesuffix(".yaml")
+        if path := self._files().get(name):
+            return Preset(name, _read_file(path, self._limits()))
+        if values := _BUILT_IN.get(name):
+            return Preset(name, {key: Override(override=value) for key, value in values.items()})
+        raise ApiError(
+            f"There is no sampler preset {quoted(wanted)}. Use one of {', '.join(self.names())}, "
+            f"or put a .yml file of that name in {self._folder}.",
+            param="preset",
+        )
+
+
+def _read_file(path: Path, limits: LimitSettings) -> dict[str, Override]:
+    try:
+        written = read_yaml(path)
+    except OSError as error:
+        raise ApiError(f"Cannot read {path}: {error.strerror}.", param="preset") from error
+    except GpuloomError as error:
+        raise ApiError(str(error), param="preset") from error
+    if written is None:
+        # An editor that saves in place empties the file first.
+        raise ApiError(f"{path} is empty. For a preset with no values, write {{}}.", param="preset")
+    try:
+        overrides = read_overrides(written, limits)
+    except ApiError as error:
+        raise ApiError(f"{path}: {error}", param="preset") from error
+    if unknown := unknown_names(overrides):
+        logger.warning("%s: %s It is ignored.", path, _describe_unknown(unknown))
+    return {name: entry for name, entry in overrides.items() if name not in unknown}
+
+
+def _describe_unknown(names: list[str]) -> str:
+    listed = ", ".join(map(quoted, names))
+    return f"A preset cannot set {listed}: it takes sampling parameters, each under its main name."

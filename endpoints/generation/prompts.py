@@ -1,0 +1,147 @@
+"""Turns a completion's prompts, or a chat's messages, into token ids that the model can take."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from backends.serving.language_model import ServedModel
+from endpoints.generation.parameters import ChatParameters, CompletionParameters, Message, ToolCall
+from endpoints.generation.parsers.registry import choose_format
+from endpoints.generation.tokens import check_vocabulary, encode_within_context, too_long
+from endpoints.generation.tool_messages import arrange, as_plain_turns
+from endpoints.generation.tools import Offer
+from endpoints.http.errors import ApiError, quoted
+from loaders.tokenization.chat_template import ChatTemplate, ChatTemplateError
+
+# Template variables that have parameters of their own, and the value of each that asks for nothing.
+_NEUTRAL_VARIABLES = {"reasoning_effort": "none", "enable_thinking": False, "verbosity": "medium"}
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: list[int]
+    text: str | None  # None if the client sent ids
+    opens_reply: bool = False  # the output starts a text of its own, rather than continuing this one
+    turn_ends: tuple[str, ...] = ()  # stop strings that the chat template declares
+
+
+def completion_prompts(parameters: CompletionParameters, model: ServedModel) -> Iterator[Prompt]:
+    tokenizer = model.text.tokenizer
+    for given in parameters.prompts:
+        if isinstance(given, str):
+            ids = encode_within_context(given, model, parameters.add_bos_token, "prompt")
+            # At OpenAI, an empty prompt starts a new document.
+            openers = [token_id for token_id in (tokenizer.bos_id, tokenizer.eos_id) if token_id is not None]
+            prompt = Prompt(ids or openers[:1], given)
+        else:
+            prompt = Prompt(given, None)
+        _check_fit(prompt.ids, model, "prompt", needs_output=parameters.max_tokens != 0)
+        yield prompt
+
+
+def chat_prompt(parameters: ChatParameters, model: ServedModel, offer: Offer | None) -> Prompt:
+    template = model.text.template
+    if template is None:
+        raise ApiError(
+            f"{model.id} has no chat template. Use /v1/completions, or set prompt_template in config.yml: "
+            "vicuna, llama2, chatml and alpaca are built in.",
+            param="messages",
+            code="no_chat_template",
+        )
+    continues = parameters.continue_final_message
+    if continues and parameters.add_generation_prompt:
+        raise ApiError(
+            "continue_final_message needs add_generation_prompt to be false.", param="continue_final_message"
+        )
+    template, messages, tool_variables = conversation(parameters, template, model, offer)
+    variables = {
+        **model.text.default_variables,
+        **_requested_variables(parameters, template),
+        **tool_variables,
+        **model.text.forced_variables,
+        "add_generation_prompt": parameters.add_generation_prompt,
+    }
+    render = template.render_continuation if continues else template.render
+    try:
+        text = render(messages, variables) + parameters.response_prefix
+    except ChatTemplateError as error:
+        raise ApiError(str(error), param="messages") from error
+    ids = encode_within_context(text, model, False if template.from_model else None, "messages")
+    _check_fit(ids, model, "messages", needs_output=True)
+    opens_reply = not (continues or parameters.response_prefix)
+    return Prompt(ids, text, opens_reply, template.stop_strings)
+
+
+def conversation(
+    parameters: ChatParameters, template: ChatTemplate, model: ServedModel, offer: Offer | None
+) -> tuple[ChatTemplate, list[dict[str, Any]], dict[str, Any]]:
+    """The template to use, the messages as it takes them, and the variables that tell it of tools."""
+    if offer is None and not any(one.tool_calls or one.function_call for one in parameters.messages):
+        return template, _plain_messages(parameters, template), {}
+    dialect, is_native = choose_format(model.text, model.settings.tool_format)
+    if is_native:
+        template = model.text.tool_template or template
+    messages = arrange(_plain_messages(parameters, template), dialect)
+    if not is_native:
+        return template, as_plain_turns(messages, offer, dialect), {}
+    if offer:
+        return template, messages, {"tools": offer.describe()}
+    return template, messages, {"tools": []} if template is model.text.tool_template else {}
+
+
+def _plain_messages(parameters: ChatParameters, template: ChatTemplate) -> list[dict[str, Any]]:
+    knows_developer = "'developer'" in template.source or '"developer"' in template.source
+    messages = []
+    for index, message in enumerate(parameters.messages):
+        if message.content is None and message.role not in ("assistant", "function"):
+            param = f"messages[{index}].content"
+            raise ApiError(f"{param} is required.", param=param, code="missing_required_parameter")
+        role = "system" if message.role == "developer" and not knows_developer else message.role
+        stated = {name: value for name, value in vars(message).items() if value is not None}
+        if "tool_calls" in stated or "function_call" in stated:
+            stated.pop("tool_calls", None)
+            stated.pop("function_call", None)
+            stated |= _stated_calls(message, index)
+        messages.append(stated | {"role": role, "content": message.content or ""})
+    return messages
+
+
+def _stated_calls(message: Message, index: int) -> dict[str, Any]:
+    """Templates take an empty list of calls for a turn of calls, so none is given."""
+    calls = message.tool_calls or (
+        [ToolCall(function=message.function_call)] if message.function_call else []
+    )
+    if calls and message.role != "assistant":
+        param = f"messages[{index}].role"
+        raise ApiError(f"{param} is {message.role!r}, but only the assistant calls tools.", param=param)
+    listed = [{"id": call.id, "type": call.type, "function": dict(call.function)} for call in calls]
+    return {"tool_calls": listed} if listed else {}
+
+
+def _requested_variables(parameters: ChatParameters, template: ChatTemplate) -> dict[str, Any]:
+    variables: dict[str, Any] = {}
+    for param, variable, value in (
+        ("reasoning.effort", "reasoning_effort", parameters.reasoning.effort),
+        ("reasoning.enabled", "enable_thinking", parameters.reasoning.enabled),
+        ("reasoning_effort", "reasoning_effort", parameters.reasoning_effort),
+        ("enable_thinking", "enable_thinking", parameters.enable_thinking),
+        ("verbosity", "verbosity", parameters.verbosity),
+    ):
+        if value is None:
+            continue
+        if variable not in template.variables and value != _NEUTRAL_VARIABLES[variable]:
+            raise ApiError(
+                f"{param} is {quoted(value)}, but this model's chat template has no such setting.",
+                param=param,
+                code="unsupported_parameter",
+            )
+        variables[variable] = value
+    return variables | parameters.template_vars
+
+
+def _check_fit(ids: list[int], model: ServedModel, param: str, *, needs_output: bool) -> None:
+    if not ids:
+        raise ApiError(f"{param} makes a prompt of no tokens.", param=param, code="invalid_value")
+    if len(ids) + needs_output > model.max_seq_len:
+        raise too_long(str(len(ids)), model, param)
+    check_vocabulary(ids, model, param)

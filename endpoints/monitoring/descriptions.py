@@ -1,0 +1,149 @@
+"""Describes the models and devices for /v1/status and /metrics: the plan, beside what is measured."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from backends.serving.embedding_model import EmbeddingReplica
+from backends.serving.language_model import EngineReplica
+from backends.serving.registry import ModelEntry, ModelRegistry
+from backends.serving.totals import ModelTotals
+from backends.serving.verdict import judge_model
+from loaders.devices.readings import CardReading
+from loaders.planner.explain.report import model_plan_json
+from loaders.planner.plan import BLOCK_TOKENS, HOST_INDEX
+
+
+def describe_model(entry: ModelEntry, cards: Mapping[int, CardReading]) -> dict[str, Any]:
+    """During a swap, `replicas` and `workers` list the old and the new."""
+    model = entry.model or next(reversed(entry.versions), None)
+    replicas = sorted(entry.replicas, key=lambda replica: replica.index)
+    counts = ("drafted_tokens", "accepted_tokens") if model and model.plan.limits.draft_tokens else ()
+    verdict = judge_model(model, cards) if model else None
+    return {
+        "id": entry.id,
+        "aliases": entry.aliases,
+        "state": entry.state,
+        "error": " ".join(entry.errors) or None,
+        "held_requests": entry.held_requests,
+        "plan": model_plan_json(model.plan) if model else None,
+        "max_seq_len": model.max_seq_len if model else None,
+        "loaded_share": entry.versions[-1].loaded_fraction if entry.versions else 0.0,
+        "bottleneck": asdict(verdict) if verdict else None,
+        "totals": _describe_totals(entry.totals),
+        **{name: sum(getattr(replica.stats, name) for replica in replicas) for name in counts},
+        "replicas": [_describe_replica(replica) for replica in replicas],
+        "workers": [worker for replica in replicas for worker in _describe_workers(replica)],
+    }
+
+
+def _describe_totals(totals: ModelTotals) -> dict[str, float]:
+    return {
+        "prompt_tokens": totals.prompt_tokens,
+        "generated_tokens": totals.generated_tokens,
+        "first_tokens": sum(totals.time_to_first_token.counts),
+        "first_token_s": totals.time_to_first_token.sum_s,
+        "token_gaps": sum(totals.inter_token_latency.counts),
+        "token_gap_s": totals.inter_token_latency.sum_s,
+    }
+
+
+def _describe_replica(replica: EngineReplica) -> dict[str, Any]:
+    launch, stats = replica.launch, replica.stats
+    return {
+        "serving": replica.is_serving,
+        "restarts": replica.restarts,
+        "error": replica.error,
+        "route": launch.transport.name if launch.transport else None,
+        "link_findings": launch.link_findings,
+        "cuda_graphs": launch.num_cuda_graphs,
+        "cache_tokens": launch.cache_tokens,
+        "used_cache_tokens": stats.used_blocks * BLOCK_TOKENS,
+        "running": stats.running,
+        "waiting": stats.waiting,
+        "served": replica.served_sequences,
+        "preemptions": stats.preemptions,
+        "reused_tokens": stats.reused_tokens,
+    }
+
+
+def _describe_workers(replica: EngineReplica) -> list[dict[str, Any]]:
+    overheads = dict(enumerate(replica.launch.measured_overhead_bytes))
+    return [
+        {
+            "pid": worker.process.pid,
+            "device": worker.device.index,
+            "replica": replica.index,
+            "stage": str(worker.heartbeat.phase),
+            "uuid": worker.heartbeat.uuid,
+            "planned_bytes": replica.plan.shards[rank].planned_bytes,
+            "measured_overhead_bytes": overheads.get(rank),
+            "memory_bytes": worker.heartbeat.memory_bytes,
+            "peak_memory_bytes": worker.heartbeat.peak_memory_bytes,
+        }
+        for rank, worker in enumerate(replica.group.workers)
+    ]
+
+
+def describe_embedding(registry: ModelRegistry) -> dict[str, Any] | None:
+    """During a swap, `workers` lists the old and the new."""
+    entry, embedder, error = registry.embedding, registry.embedder, registry.embedding_error
+    if not entry.id:
+        return None
+    state = "ready" if embedder else "draining"
+    if entry.holds_requests and not (embedder and embedder is entry.versions[-1]):
+        state = "loading"
+    workers = [_describe_encoder(replica) for version in entry.versions for replica in version.replicas]
+    return {"id": entry.id, "state": "failed" if error else state, "error": error, "workers": workers}
+
+
+def _describe_encoder(replica: EmbeddingReplica) -> dict[str, Any]:
+    (shard,), worker = replica.plan.shards, next(iter(replica.group.workers), None)
+    return {
+        "pid": worker and worker.process.pid,
+        "device": None if shard.device.index == HOST_INDEX else shard.device.index,
+        "restarts": replica.restarts,
+        "planned_bytes": shard.planned_bytes,
+        "memory_bytes": worker and worker.heartbeat.memory_bytes,
+        "peak_memory_bytes": worker and worker.heartbeat.peak_memory_bytes,
+    }
+
+
+@dataclass(frozen=True)
+class DeviceStatus:
+    index: int
+    name: str
+    total_bytes: int
+    budget_bytes: int
+    planned_bytes: int  # for the workers that are on it now
+    used_bytes: int | None  # by every process on a card; by our workers on a CPU or a virtual GPU
+    utilization: float | None
+
+
+def describe_devices(registry: ModelRegistry) -> list[DeviceStatus]:
+    planned_bytes: defaultdict[int, int] = defaultdict(int)
+    held_bytes: defaultdict[int, list[int | None]] = defaultdict(list)
+    for replica in registry.all_replicas():
+        for shard in replica.plan.shards:
+            planned_bytes[shard.device.index] += shard.planned_bytes
+        for worker in replica.group.workers:
+            held_bytes[worker.device.index].append(worker.heartbeat.memory_bytes)
+
+    described = []
+    for entry in registry.devices:
+        device = entry.device
+        reading, held = registry.cards.get(device.index, CardReading()), held_bytes[device.index]
+        ours_bytes = None if None in held else sum(filter(None, held))
+        described.append(
+            DeviceStatus(
+                index=device.index,
+                name=device.name,
+                total_bytes=device.total_bytes,
+                budget_bytes=entry.budget_bytes,
+                planned_bytes=planned_bytes[device.index],
+                used_bytes=ours_bytes if device.virtual or device.kind == "cpu" else reading.used_bytes,
+                utilization=reading.utilization,
+            )
+        )
+    return described

@@ -1,0 +1,152 @@
+"""Turns the registry's state into metrics at each scrape. Names and labels are public, and never change."""
+
+from collections.abc import Callable, Iterator, Mapping
+from itertools import accumulate
+from typing import get_args
+
+from fastapi import APIRouter, Request, Response
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from backends.bottleneck.window import Cause
+from backends.serving.registry import ModelEntry, ModelRegistry, ModelState
+from backends.serving.totals import LoadOutcome, ModelTotals
+from backends.serving.verdict import judge_model
+from endpoints.monitoring.descriptions import describe_devices
+from loaders.planner.plan import BLOCK_TOKENS
+
+# By name: the field of ModelTotals, and the help.
+_HISTOGRAMS = {
+    "gpuloom_time_to_first_token_seconds": (
+        "time_to_first_token",
+        "From a request to each choice's first token.",
+    ),
+    "gpuloom_inter_token_seconds": ("inter_token_latency", "From one token of a choice to its next."),
+}
+_COUNTERS = {
+    "gpuloom_prompt_tokens_total": ("prompt_tokens", "Prompt tokens that were read, cached ones included."),
+    "gpuloom_cached_tokens_total": ("cached_tokens", "Prompt tokens that came from the prefix cache."),
+    "gpuloom_generated_tokens_total": ("generated_tokens", "Tokens that were generated."),
+    "gpuloom_drafted_tokens_total": ("drafted_tokens", "Tokens that speculation guessed."),
+    "gpuloom_accepted_tokens_total": ("accepted_tokens", "Guessed tokens that proved right."),
+    "gpuloom_preemptions_total": ("preemptions", "Times that a sequence had to give up its cache."),
+    "gpuloom_restarts_total": ("restarts", "Tries at restarting a replica."),
+}
+# By name: the field of DeviceStatus, and the help.
+_DEVICE_GAUGES = {
+    "gpuloom_device_memory_capacity_bytes": ("total_bytes", "All of the device's memory."),
+    "gpuloom_device_memory_budget_bytes": ("budget_bytes", "Memory that plans may use."),
+    "gpuloom_device_memory_planned_bytes": ("planned_bytes", "Memory planned for the device's workers."),
+    "gpuloom_device_memory_used_bytes": ("used_bytes", "Memory that is in use."),
+    "gpuloom_device_utilization_ratio": ("utilization", "The share of the time in which a kernel ran."),
+}
+
+
+def make_metrics(registry: ModelRegistry) -> CollectorRegistry:
+    metrics = CollectorRegistry()
+    metrics.register(_DaemonCollector(registry))
+    return metrics
+
+
+class _DaemonCollector(Collector):
+    def __init__(self, registry: ModelRegistry) -> None:
+        self._registry = registry
+
+    def collect(self) -> Iterator[Metric]:
+        yield from _histograms(self._registry.totals)
+        yield from _counters(self._registry.totals)
+        yield from _model_gauges(self._registry.entries())
+        yield _bottlenecks(self._registry)
+        yield from _device_gauges(self._registry)
+
+
+def _histograms(models: Mapping[str, ModelTotals]) -> Iterator[Metric]:
+    for name, (field, meaning) in _HISTOGRAMS.items():
+        family = HistogramMetricFamily(name, meaning, labels=["model"])
+        for model_id, totals in models.items():
+            durations = getattr(totals, field)
+            bounds = [*map(str, durations.bounds_s), "+Inf"]
+            buckets = list(zip(bounds, accumulate(durations.counts), strict=True))
+            family.add_metric([model_id], buckets, durations.sum_s)
+        yield family
+
+
+def _counters(models: Mapping[str, ModelTotals]) -> Iterator[Metric]:
+    for name, (field, meaning) in _COUNTERS.items():
+        family = CounterMetricFamily(name, meaning, labels=["model"])
+        for model_id, totals in models.items():
+            family.add_metric([model_id], getattr(totals, field))
+        yield family
+    loads = CounterMetricFamily("gpuloom_loads_total", "Loads, by outcome.", labels=["model", "outcome"])
+    for model_id, totals in models.items():
+        for outcome in get_args(LoadOutcome):
+            loads.add_metric([model_id, outcome], totals.loads[outcome])
+    yield loads
+
+
+def _model_gauges(entries: list[ModelEntry]) -> Iterator[Metric]:
+    def gauge(name: str, meaning: str, read: Callable[[ModelEntry], int]) -> Metric:
+        family = GaugeMetricFamily(name, meaning, labels=["model"])
+        for entry in entries:
+            family.add_metric([entry.id], read(entry))
+        return family
+
+    yield gauge("gpuloom_requests_running", "Sequences that are in a batch.", _running)
+    yield gauge("gpuloom_requests_waiting", "Sequences that wait for a batch or for the model.", _waiting)
+    yield gauge("gpuloom_cache_used_tokens", "Cache that sequences hold.", _used_cache_tokens)
+    yield gauge("gpuloom_cache_capacity_tokens", "Cache of the replicas that are up.", _cache_tokens)
+    states = GaugeMetricFamily("gpuloom_model_state", "1 for the model's state.", labels=["model", "state"])
+    for entry in entries:
+        for state in get_args(ModelState):
+            states.add_metric([entry.id, state], state == entry.state)
+    yield states
+
+
+def _running(entry: ModelEntry) -> int:
+    """A worker's last report may still count sequences that have since been cancelled."""
+    return sum(min(replica.stats.running, replica.load) for replica in entry.replicas)
+
+
+def _waiting(entry: ModelEntry) -> int:
+    """Counted here, since a worker that is deep in a long step reports nothing of its queue."""
+    return entry.held_requests + sum(version.load for version in entry.versions) - _running(entry)
+
+
+def _used_cache_tokens(entry: ModelEntry) -> int:
+    return BLOCK_TOKENS * sum(replica.stats.used_blocks for replica in entry.replicas)
+
+
+def _cache_tokens(entry: ModelEntry) -> int:
+    return sum(replica.launch.cache_tokens for replica in entry.replicas if replica.is_ready)
+
+
+def _bottlenecks(registry: ModelRegistry) -> Metric:
+    family = GaugeMetricFamily("gpuloom_bottleneck", "1 for what limits a model.", labels=["model", "cause"])
+    for entry in registry.entries():
+        verdict = judge_model(entry.model, registry.cards) if entry.model else None
+        for cause in get_args(Cause):
+            family.add_metric([entry.id, cause], verdict is not None and cause == verdict.cause)
+    return family
+
+
+def _device_gauges(registry: ModelRegistry) -> Iterator[Metric]:
+    devices = describe_devices(registry)
+    for name, (field, meaning) in _DEVICE_GAUGES.items():
+        family = GaugeMetricFamily(name, meaning, labels=["device"])
+        for device in devices:
+            if (value := getattr(device, field)) is not None:
+                family.add_metric([str(device.index)], value)
+        yield family
+
+
+router = APIRouter()
+
+_TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"  # the one that every Prometheus reads
+
+
+@router.get("/metrics", response_class=Response)
+async def metrics(request: Request) -> Response:
+    """Latency, tokens, queues, caches and cards, in Prometheus' text format."""
+    # On the event loop, where all that it reads is written, so that the figures are of one instant.
+    return Response(generate_latest(request.app.state.metrics), media_type=_TEXT_FORMAT)

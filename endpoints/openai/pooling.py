@@ -1,0 +1,106 @@
+"""Embeddings from the last hidden states of a served language model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from backends.protocol.messages import Embedding
+from backends.protocol.requests import Pooling, Request
+from backends.serving.language_model import ServedModel
+from endpoints.generation.tokens import check_vocabulary, encode_within_context
+from endpoints.http.errors import ApiError, over_limit, quoted
+from loaders.files.model_folder import read_optional_json, read_text
+from loaders.settings.limits import LimitSettings
+
+_POOLINGS: dict[str, Pooling] = {"mean": "mean", "mean_tokens": "mean", "lasttoken": "last"}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    pooling: Pooling
+    closing_ids: list[int]  # that its tokenizer puts after a text: `last` is trained on them
+
+
+class _TokenizerFile(msgspec.Struct):
+    post_processor: dict[str, Any] | None = None
+
+
+def read_recipe(model: ServedModel) -> Recipe:
+    """Blocks."""
+    return Recipe(_read_pooling(model), _read_closing_ids(model.folder, model.text.tokenizer.eos_id))
+
+
+def pooling_requests(
+    texts: Sequence[str], model: ServedModel, recipe: Recipe, limits: LimitSettings
+) -> list[Request]:
+    tokenizer, requests, tokens = model.text.tokenizer, [], 0
+    # As for a completion, an empty text starts a new document.
+    openers = [token_id for token_id in (tokenizer.bos_id, tokenizer.eos_id) if token_id is not None]
+    for index, text in enumerate(texts):
+        ids = (encode_within_context(text, model, None, "input") + recipe.closing_ids) or openers[:1]
+        if len(ids) > model.max_seq_len:
+            raise _too_long(index, len(ids), model)
+        if not ids:
+            raise ApiError(f"input[{index}] makes no tokens.", param="input", code="invalid_value")
+        check_vocabulary(ids, model, "input")
+        if (tokens := tokens + len(ids)) > limits.max_request_tokens:
+            raise over_limit("input has too many tokens", limits, "max_request_tokens", param="input")
+        requests.append(Request(ids, max_tokens=0, pooling=recipe.pooling))
+    return requests
+
+
+async def pool(model: ServedModel, requests: Sequence[Request]) -> list[Embedding]:
+    vectors: dict[int, bytes] = {}
+    with model.generate(requests) as generation:
+        async for arrived in generation:
+            vectors.update((place, output.embedding) for place, output in arrived if output.embedding)
+    return [Embedding(vectors[place], len(request.prompt)) for place, request in enumerate(requests)]
+
+
+def _too_long(index: int, tokens: int, model: ServedModel) -> ApiError:
+    return ApiError(
+        f"input[{index}] has {tokens} tokens, but this model's maximum context length is "
+        f"{model.max_seq_len} tokens. Shorten it, or raise max_seq_len.",
+        param="input",
+        code="context_length_exceeded",
+    )
+
+
+def _read_pooling(model: ServedModel) -> Pooling:
+    config = read_optional_json(model.folder / "1_Pooling" / "config.json")
+    # Older folders have a switch for each mode, and newer ones a name or a list of names.
+    prefix = "pooling_mode_"
+    switched_on = [key.removeprefix(prefix) for key in config if key.startswith(prefix) and config[key]]
+    stated = config.get("pooling_mode") or switched_on or "mean"
+    mode = stated[0] if isinstance(stated, list) and len(stated) == 1 else stated
+    if not isinstance(mode, str) or mode not in _POOLINGS:
+        raise ApiError(
+            f"The 1_Pooling/config.json of {model.id} asks for {quoted(mode)}, but a language model is "
+            "pooled only by mean or lasttoken. Load the folder as embeddings.embedding_model_name.",
+            param="model",
+            code="unsupported_feature",
+        )
+    return _POOLINGS[mode]
+
+
+def _read_closing_ids(folder: Path, eos_id: int | None) -> list[int]:
+    """Many folders set add_eos_token in tokenizer_config.json and leave it out of the post-processor."""
+    path = folder / "tokenizer.json"
+    if path.exists() and (closing_ids := _post_processor_suffix(path)):
+        return closing_ids
+    adds_eos = read_optional_json(folder / "tokenizer_config.json").get("add_eos_token")
+    return [eos_id] if adds_eos and eos_id is not None else []
+
+
+def _post_processor_suffix(path: Path) -> list[int]:
+    processor = msgspec.json.decode(read_text(path), type=_TokenizerFile).post_processor or {}
+    closing_ids: list[int] = []
+    for stage in processor.get("processors", [processor]):
+        if stage.get("type") == "TemplateProcessing":
+            text_place = next(place for place, piece in enumerate(stage["single"]) if "Sequence" in piece)
+            for piece in stage["single"][text_place + 1 :]:
+                closing_ids += stage["special_tokens"][piece["SpecialToken"]["id"]]["ids"]
+    return closing_ids

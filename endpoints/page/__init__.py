@@ -1,1 +1,0 @@
-"""The status page: static files that call the same routes as any other client."""

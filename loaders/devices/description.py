@@ -1,0 +1,75 @@
+"""Machines that are described instead of read: `24,24,8`, `4xA10G`, `2x3090,1x4090`."""
+
+import difflib
+import re
+
+from loaders.devices.cards import CARDS, Card
+from loaders.devices.device import GIB, MIB, Device, DeviceError, pcie_bytes_per_s
+
+MOST_DEVICES = 64
+_LARGEST_GIB = 1024  # a larger number is a card's name, such as 3090
+
+_ENTRY = re.compile(r"(?:(\d{1,6})\s*[x*\u00d7]\s*)?(.+)", re.IGNORECASE | re.DOTALL)
+_GIBIBYTES = re.compile(r"(\d{1,6}(?:\.\d+)?)\s*(?:gi?b?)?", re.IGNORECASE)
+_BRAND_WORDS = re.compile(r"nvidia|geforce|tesla|quadro|rtx|gtx|generation|[^a-z0-9]")
+
+
+def describe_machine(spec: str) -> tuple[Device, ...]:
+    devices: list[Device] = []
+    for entry in spec.strip().strip("[]").removesuffix(",").split(","):
+        match = _ENTRY.fullmatch(entry.strip())
+        count = int(match[1] or 1) if match else 0
+        if not match or count == 0:
+            raise DeviceError(
+                f"--gpus has an entry with no card in it: {entry!r}. Write GiB per card, such as 24,24,8, "
+                "or names, such as 4xA10G."
+            )
+        if len(devices) + count > MOST_DEVICES:
+            raise DeviceError(f"--gpus describes more than {MOST_DEVICES} cards, the limit for one machine.")
+        devices += [_device(index, match[2]) for index in range(len(devices), len(devices) + count)]
+    return tuple(devices)
+
+
+def _device(index: int, word: str) -> Device:
+    amount = _GIBIBYTES.fullmatch(word)
+    if amount and 0 < float(amount[1]) <= _LARGEST_GIB:
+        total_bytes = int(float(amount[1]) * GIB)
+        return Device(
+            index=index,
+            kind="cuda",
+            name=f"{float(amount[1]):g} GiB card",
+            total_bytes=total_bytes,
+            free_bytes=total_bytes,
+            compute_capability=(8, 6),
+        )
+    card = _card_called(word)
+    driver_mib = min(card.total_mib // 50, 768)  # an allowance for what the driver keeps of an idle card
+    return Device(
+        index=index,
+        kind="cuda",
+        name=card.name,
+        total_bytes=card.total_mib * MIB,
+        free_bytes=(card.total_mib - driver_mib) * MIB,
+        compute_capability=card.compute_capability,
+        memory_bytes_per_s=card.memory_gb_per_s * 1e9,
+        link_bytes_per_s=pcie_bytes_per_s(card.pcie_generation, card.pcie_lanes),
+        nvlink_group=CARDS.index(card) if card.nvlink_gb_per_s else None,
+        nvlink_bytes_per_s=card.nvlink_gb_per_s * 1e9,
+    )
+
+
+def _card_called(word: str) -> Card:
+    cards = {_bare(name): card for card in CARDS for name in (card.name, *card.aliases)}
+    if card := cards.get(_bare(word)):
+        return card
+    nearest = difflib.get_close_matches(_bare(word), cards, n=1)
+    guess = f" Did you mean {cards[nearest[0]].name}?" if nearest else ""
+    raise DeviceError(
+        f"--gpus holds {word!r}, which is neither a known card nor a size (above 0, up to {_LARGEST_GIB} "
+        f"GiB).{guess} Give any other card by its GiB. Known cards: {', '.join(card.name for card in CARDS)}."
+    )
+
+
+def _bare(name: str) -> str:
+    """`NVIDIA GeForce RTX 3090` and `3090` are one name, as are `A100-40GB` and `a100 40`."""
+    return re.sub(r"(?<=\d{3})g$|(?<=\d)gi?b$", "", _BRAND_WORDS.sub("", name.lower()))

@@ -1,0 +1,74 @@
+"""Which matrices a quantizer left as floats. Each tool has its own way of naming them."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+
+from loaders.models.shard import Shard
+from loaders.models.spec import ModelSpec
+from loaders.models.tensors import ROLES, matrix_slice, name_variants, num_matrices
+from loaders.models.weight_format import Role
+
+Rule = Callable[[Sequence[str]], bool]  # given every spelling of a module's name
+
+
+def dense_roles(spec: ModelSpec, rules: Sequence[Rule]) -> frozenset[tuple[int, Role]]:
+    """A role is held in one form, so one matrix of floats makes floats of all that are stacked with it."""
+    whole = Shard.full(spec)
+
+    def is_dense(layer: int, role: Role) -> bool:
+        for expert in range(num_matrices(spec, role)):
+            for name, _ in matrix_slice(spec, whole, layer, role, expert).parts:
+                names = name_variants(spec, name.removesuffix(".weight"))
+                if any(rule(names) for rule in rules):
+                    return True
+        return False
+
+    layers = range(spec.num_layers if rules else 0)
+    return frozenset((layer, role) for layer in layers for role in ROLES if is_dense(layer, role))
+
+
+def containing(entries: Sequence[str]) -> Rule:
+    """AutoAWQ's: any piece of the name. It knows Mixtral's own names only, where `gate` is the router."""
+    return lambda names: any(entry in names[0] for entry in entries)
+
+
+def listed(entries: Iterable[str]) -> Rule:
+    """The name, whole parts of its start or end, or a pattern. `mlp.gate` does not cover `mlp.gate_proj`."""
+    plain, patterns = set(), []
+    for entry in entries:
+        if entry.startswith("re:"):
+            patterns.append(matching(entry.removeprefix("re:")))
+        elif re.fullmatch(r"[\w.]*", entry):
+            plain.add(entry.strip("."))
+        else:
+            patterns.append(matching(rf"(?:{'.' * entry.startswith('*')}{entry})(?:\.|$)"))
+
+    def covers(name: str) -> bool:
+        dots = [place for place, character in enumerate(name) if character == "."] if plain else []
+        return name in plain or any(name[:dot] in plain or name[dot + 1 :] in plain for dot in dots)
+
+    return lambda names: any(map(covers, names)) or any(rule(names) for rule in patterns)
+
+
+def unlisted(entries: Iterable[str]) -> Rule:
+    rule = listed(entries)
+    return lambda names: not rule(names)
+
+
+def matching(pattern: str) -> Rule:
+    """Matches a regular expression from the start of the name, as compressed-tensors and GPTQModel do."""
+    try:
+        match = re.compile(pattern).match
+    except (re.error, RecursionError, OverflowError) as error:
+        raise ValueError(f"the quantization settings have a bad pattern, {pattern!r}: {error}") from None
+
+    def rule(names: Sequence[str]) -> bool:
+        # Mixtral's w1 is also spelled gate_proj, but a pattern that is content with `gate` means the router.
+        renamed = not names[0].endswith(".gate_proj")
+        return any(
+            match(name)
+            and not (renamed and name.endswith(".gate_proj") and match(name.removesuffix("_proj")))
+            for name in names
+        )
+
+    return rule

@@ -1,0 +1,89 @@
+"""Where a tensor's bytes lie. With this a worker reads any range of it, and parses no file."""
+
+import os
+from collections.abc import Mapping
+from typing import BinaryIO, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+FLOAT_DTYPES = ("BF16", "F16", "F32")
+# By safetensors' names: torch's name, and the size in bytes.
+DTYPES: Mapping[str, tuple[str, int]] = {
+    "BF16": ("bfloat16", 2),
+    "F16": ("float16", 2),
+    "F32": ("float32", 4),
+    "F64": ("float64", 8),
+    "F8_E4M3": ("float8_e4m3fn", 1),
+    "F8_E5M2": ("float8_e5m2", 1),
+    "BOOL": ("bool", 1),
+    "U8": ("uint8", 1),
+    "I8": ("int8", 1),
+    "I16": ("int16", 2),
+    "I32": ("int32", 4),
+    "I64": ("int64", 8),
+}
+
+
+class FileVersion(NamedTuple):
+    """Tells a file from the one that was written over it, even if that has the same size."""
+
+    size_bytes: int
+    modified_ns: int
+
+    @classmethod
+    def of(cls, file: BinaryIO) -> "FileVersion":
+        status = os.fstat(file.fileno())
+        return cls(status.st_size, status.st_mtime_ns)
+
+
+class TensorInfo(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    path: str
+    file_version: FileVersion  # as it was when it was checked
+    name: str  # in that file
+    dtype: str
+    offset_bytes: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+
+    @property
+    def element_bytes(self) -> int:
+        return DTYPES[self.dtype][1]
+
+    @property
+    def extent_bytes(self) -> int:
+        """From its first byte to its last."""
+        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return (last + 1) * self.element_bytes if all(self.shape) else 0
+
+    def sliced(self, axis: int, start: int, stop: int) -> "TensorInfo":
+        assert 0 <= start <= stop <= self.shape[axis]
+        return replace(
+            self,
+            offset_bytes=self.offset_bytes + start * self.strides[axis] * self.element_bytes,
+            shape=(*self.shape[:axis], stop - start, *self.shape[axis + 1 :]),
+        )
+
+    def select(self, index: int) -> "TensorInfo":
+        return replace(self.sliced(0, index, index + 1), shape=self.shape[1:], strides=self.strides[1:])
+
+    def transposed(self) -> "TensorInfo":
+        return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
+
+
+class StoredTensor(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """Floats, or a quantized matrix. Whatever the format, axis 0 of each part runs along the matrix's rows.
+
+    A part of type I32 holds several codes in each word: along the rows for zeros and for AWQ's values,
+    and else along the columns.
+    """
+
+    shape: tuple[int, ...]
+    values: TensorInfo
+    scales: TensorInfo | None = None  # [blocks of rows, groups]
+    zeros: TensorInfo | None = None
+    g_idx: TensorInfo | None = None
+    dequantized: bool = False  # quantized on disk, but held as floats
+
+
+Checkpoint = dict[str, StoredTensor]  # by the names of `model_tensors`

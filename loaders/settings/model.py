@@ -1,0 +1,293 @@
+"""The settings of a model and of the hardware. Each description is also the key's entry in the manual."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import BeforeValidator, Field, field_validator
+
+from loaders.models.rope import check_rope_keys
+from loaders.settings.values import (
+    AnyCase,
+    CacheMode,
+    Count,
+    Devices,
+    ExactText,
+    Factor,
+    Gibibytes,
+    Location,
+    Marker,
+    Mebibytes,
+    Names,
+    NumberList,
+    OrAuto,
+    RopeScale,
+    Scaling,
+    Seconds,
+    Settings,
+    Share,
+    Switch,
+    Text,
+    TokenBudget,
+    TokenLimit,
+)
+
+GpuStrategy = Literal["auto", "replicas", "tensor", "layers", "compact"]
+Objective = Literal["throughput", "latency"]
+Quantization = Literal["none", "fp8", "int8", "int4"]
+LoadTime = Literal["startup", "on_demand"]
+DtypeSetting = Literal["auto", "bfloat16", "float16", "float32"]
+ToolFormat = Literal["hermes", "llama3", "mistral", "mistral_old", "qwen3_coder", "generic"]
+
+# Keys of `model:` that are about the server, as TabbyAPI has them there. No single model has its own.
+SERVER_WIDE_KEYS = ("inline_model_loading", "use_dummy_models", "dummy_model_names", "use_as_default")
+
+MAX_DRAFT_TOKENS = 32
+
+TOOL_FORMAT_NAMES: Mapping[str, str] = {
+    **{name: name for name in get_args(ToolFormat)},
+    **dict.fromkeys(("qwen", "qwen2_5", "qwen3"), "hermes"),
+    **dict.fromkeys(("qwen3_5", "step3_5", "step3_7"), "qwen3_coder"),
+}
+
+_DTYPE_SPELLINGS = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
+
+
+def read_tool_format(value: object) -> object:
+    """The format's own name, for any of its names. Anything else is returned as it is."""
+    if not isinstance(value, str):
+        return value
+    return TOOL_FORMAT_NAMES.get(re.sub(r"[-.]", "_", value.strip().lower()), value)
+
+
+class DraftSettings(Settings):
+    draft_mode: Annotated[Literal["model", "ngram", "disabled"], AnyCase] = Field(
+        default="model",
+        description="Where guesses come from: `model`, `ngram` (the request's own text) or `disabled`.",
+    )
+    draft_model_dir: Location = Field(
+        default=Path("models"), description="The folder that holds draft models."
+    )
+    draft_model_name: Text | None = Field(
+        default=None,
+        description="A small model with the same vocabulary, named as in `model_name`. Unset: none.",
+    )
+    draft_rope_scale: RopeScale = Field(default=None, description="The draft model's `rope_scale`.")
+    draft_rope_alpha: Annotated[Factor | None, OrAuto] = Field(
+        default=None, description="The draft model's `rope_alpha`."
+    )
+    draft_cache_mode: CacheMode = Field(default="FP16", description="The draft model's `cache_mode`.")
+    draft_num_tokens: Count = Field(
+        default=4,
+        le=MAX_DRAFT_TOKENS,
+        description=f"Tokens that are guessed at a time, up to {MAX_DRAFT_TOKENS}.",
+    )
+    dynamic_draft: Switch = Field(default=False, description="Guess fewer for a request whose guesses fail.")
+    ngram_match_min: Count = Field(default=2, description="Tokens that must match earlier text, for `ngram`.")
+
+    @property
+    def uses_model(self) -> bool:
+        return self.draft_mode == "model" and self.draft_model_name is not None
+
+    @property
+    def num_draft_tokens(self) -> int:
+        return self.draft_num_tokens if self.uses_model or self.draft_mode == "ngram" else 0
+
+
+class LoraChoice(Settings):
+    name: Text = Field(description="A folder in `lora_dir`.")
+    scaling: Scaling = Field(default=1.0, description="Multiplies what it adds.")
+    active: Switch = Field(default=True, description="Apply it to requests that name no adapter.")
+
+
+class LoraSettings(Settings):
+    lora_dir: Location = Field(default=Path("loras"), description="The folder that holds adapter folders.")
+    loras: tuple[LoraChoice, ...] = Field(
+        default=(),
+        description="PEFT adapters: each a folder's name, or a `name` with a `scaling` (1) and `active` "
+        "(true), which applies it to requests that name no adapter.",
+    )
+
+
+class EmbeddingSettings(Settings):
+    embedding_model_dir: Location = Field(
+        default=Path("models"), description="The folder that holds embedding models."
+    )
+    embedding_model_name: Text | None = Field(
+        default=None, description="A sentence-transformers model, named as in `model_name`. Unset: none."
+    )
+    embeddings_device: Annotated[Literal["cpu", "auto", "cuda"], AnyCase] = Field(
+        default="cpu", description="Where it runs: `cpu`, `cuda`, or `auto` for a GPU if there is one."
+    )
+
+
+class ModelSettings(Settings):
+    model_dir: Location = Field(default=Path("models"), description="The folder that holds model folders.")
+    model_name: Text | None = Field(
+        default=None,
+        description="A folder in `model_dir`, an absolute path, or a Hugging Face id to download.",
+    )
+    id: Text | None = Field(
+        default=None, description="The name that clients use. Unset: the last part of `model_name`."
+    )
+    aliases: Names = Field(default=(), description="Further names that clients may use.")
+
+    gpus: Devices = Field(
+        default=None, description="The devices that the model may use, by number or UUID. Unset: all."
+    )
+    gpu_split: Annotated[tuple[Gibibytes, ...], NumberList] = Field(
+        default=(),
+        description="A ceiling in GiB for each visible device, with weights, cache and overhead included. "
+        "0 or a missing entry excludes the device.",
+    )
+    autosplit_reserve: Annotated[tuple[Mebibytes, ...], NumberList] = Field(
+        default=(),
+        description="MiB to leave free on each visible device. A negative entry excludes the device.",
+    )
+    gpu_memory_utilization: Annotated[Share | None, OrAuto] = Field(
+        default=None, description="The share of each device's memory that the model may take, such as 0.9."
+    )
+    gpu_strategy: Annotated[GpuStrategy, AnyCase] = Field(
+        default="auto",
+        description="How to use several devices: `auto`, `replicas` (whole copies), `tensor` (each layer "
+        "split), `layers` (a pipeline) or `compact` (fewest devices).",
+    )
+    tensor_parallel_size: Annotated[Count | None, OrAuto] = Field(
+        default=None, description="Devices that share each layer. Unset: the planner chooses."
+    )
+    pipeline_parallel_size: Annotated[Count | None, OrAuto] = Field(
+        default=None, description="Stages that the layers are divided into. Unset: the planner chooses."
+    )
+    replicas: Annotated[Count | None, OrAuto] = Field(
+        default=None, description="Copies of the model behind its one name. Unset: the planner chooses."
+    )
+    optimize_for: Annotated[Objective, AnyCase] = Field(
+        default="throughput", description="What `gpu_strategy: auto` aims at: `throughput` or `latency`."
+    )
+
+    dtype: DtypeSetting = Field(
+        default="auto",
+        description="The type of weights and cache: `auto`, `bfloat16`, `float16` or `float32`.",
+    )
+    quantization: Annotated[Quantization, AnyCase] = Field(
+        default="none", description="Quantize the layers' weights while loading: `fp8`, `int8` or `int4`."
+    )
+    cache_mode: CacheMode = Field(
+        default="FP16",
+        description="How the cache is held: `FP16` (in `dtype`), `FP8`, `Q8` or `Q4`. `Q6` and key and value "
+        "bits such as `8,4` round up.",
+    )
+    max_seq_len: TokenLimit = Field(
+        default=None,
+        description="Tokens of prompt and output in one request. Unset: the model's own, cut to what fits.",
+    )
+    cache_size: TokenLimit = Field(
+        default=None,
+        description="Tokens of cache in each replica, shared by its requests. Unset: the planner chooses.",
+    )
+    max_batch_size: Count = Field(
+        default=128, description="Requests that one replica runs at once. The rest wait."
+    )
+    chunk_size: Count = Field(default=2048, description="Prompt tokens that are read in one engine step.")
+
+    rope_scaling: dict[str, Any] = Field(
+        default={}, description="Replaces the `rope_scaling` of the model's config.json, with the same keys."
+    )
+    rope_scale: RopeScale = Field(
+        default=None, description="Divides positions, in place of the model's own linear factor. 1 is unset."
+    )
+    rope_alpha: Annotated[Factor | None, OrAuto] = Field(
+        default=None, description="NTK scaling of RoPE. Unset: as much as `max_seq_len` needs."
+    )
+    override_base_seq_len: TokenLimit = Field(
+        default=None, description="The model's own context length, where its config.json has it wrong."
+    )
+    num_experts_per_token: TokenLimit = Field(
+        default=None, description="Experts that each token goes to. Unset: as the model was trained."
+    )
+
+    prompt_template: Annotated[Text | None, OrAuto] = Field(
+        default=None,
+        description="A chat template by name, from `templates/` beside the config. Unset: the model's own.",
+    )
+    template_vars_default: dict[str, Any] = Field(
+        default={}, description="Variables for the chat template. A request may replace them."
+    )
+    template_vars_force: dict[str, Any] = Field(
+        default={}, description="Variables for the chat template that replace the request's."
+    )
+
+    tool_format: Annotated[ToolFormat | None, BeforeValidator(read_tool_format), OrAuto] = Field(
+        default=None,
+        description="How the model writes tool calls: `hermes`, `llama3`, `mistral`, `mistral_old`, "
+        "`qwen3_coder` or `generic`. Unset: as its chat template shows.",
+    )
+    reasoning: Switch = Field(default=False, description="Move reasoning into `reasoning_content`.")
+    reasoning_start_token: Marker = Field(default="<think>", description="The text that opens reasoning.")
+    reasoning_end_token: Marker = Field(default="</think>", description="The text that closes reasoning.")
+    start_in_reasoning: Annotated[Literal["auto", "always", "never"], AnyCase] = Field(
+        default="auto", description="Whether a reply begins inside reasoning: `auto`, `always` or `never`."
+    )
+    tool_calls_in_reasoning: Switch = Field(default=True, description="Look for tool calls in reasoning too.")
+    reasoning_budget_tokens: TokenBudget = Field(
+        default=None, description="Tokens after which reasoning is closed. Unset or negative: no limit."
+    )
+    reasoning_budget_message: ExactText = Field(
+        default="", description="Text that ends reasoning that has used up its budget."
+    )
+    use_cfg: Switch = Field(
+        default=False, description="Plan cache for a full-length request with guidance, which takes two."
+    )
+
+    draft_model: DraftSettings = DraftSettings()
+    lora: LoraSettings = LoraSettings()
+
+    load: Annotated[LoadTime, AnyCase] = Field(
+        default="startup", description="When to load: at `startup`, or `on_demand`, for its first request."
+    )
+    idle_unload_s: Annotated[Annotated[Seconds, Field(gt=0)] | None, OrAuto] = Field(
+        default=None,
+        description="Seconds unused after which the model is unloaded, until its next request. Unset: never.",
+    )
+
+    inline_model_loading: Switch = Field(
+        default=False, description="A request with the admin key loads the folder that its `model` names."
+    )
+    use_dummy_models: Switch = Field(
+        default=False, description="List `dummy_model_names` as models, for clients that insist on them."
+    )
+    dummy_model_names: Names = Field(
+        default=("gpt-3.5-turbo",), description="Names that stand for whichever model is loaded."
+    )
+    use_as_default: Names = Field(
+        default=(),
+        description="Name `draft_model_name` or `loras` to give them to every model that an admin loads. "
+        "All other keys are inherited anyway.",
+    )
+
+    @property
+    def served_id(self) -> str:
+        """The name that clients use. It is empty only for settings that name no model."""
+        return self.id or PurePosixPath(self.model_name or "").name
+
+    @field_validator("dtype", mode="before")
+    @classmethod
+    def _read_dtype(cls, value: object) -> object:
+        if not isinstance(value, str):
+            return value
+        spelling = value.strip().lower()
+        return _DTYPE_SPELLINGS.get(spelling, spelling)
+
+    @field_validator("rope_scaling")
+    @classmethod
+    def _has_known_keys(cls, given: dict[str, Any]) -> dict[str, Any]:
+        check_rope_keys(given)
+        return given
+
+    @field_validator("gpu_split")
+    @classmethod
+    def _leaves_a_device(cls, ceilings_gib: tuple[float, ...]) -> tuple[float, ...]:
+        if ceilings_gib and not any(ceilings_gib):
+            raise ValueError("this excludes every device; entries are GiB, and device numbers go in gpus")
+        return ceilings_gib

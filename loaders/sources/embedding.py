@@ -1,0 +1,235 @@
+"""Finds a sentence-transformers folder, and reads which modules it is made of."""
+
+import contextlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path, PurePosixPath
+from typing import Literal
+
+import msgspec
+
+from loaders.devices.device import ALLOCATOR_SLACK_BYTES, MIB, Device, context_bytes
+from loaders.errors import ModelFolderError
+from loaders.files.model_folder import read_json_object, read_optional_json, read_text
+from loaders.settings.model import EmbeddingSettings
+from loaders.sources.hub import explain_hub_error, locate_embedder
+
+_LIBRARY = "sentence_transformers."
+_LATER_MODULES = ("Pooling", "Dense", "LayerNorm", "Normalize")
+_SETTING_FILES = ("sentence_bert_config.json", "config_sentence_transformers.json", "tokenizer_config.json")
+_VOCABULARY_FILES = ("vocab.txt", "vocab.json", "merges.txt", "spiece.model", "sentencepiece.bpe.model")
+
+
+class Module(msgspec.Struct, frozen=True):
+    """An entry of modules.json."""
+
+    type: str
+    path: str
+
+    @property
+    def kind(self) -> str:
+        return self.type.rpartition(".")[2]
+
+
+def locate_embedding_model(settings: EmbeddingSettings, download: Literal["everything", "config"]) -> Path:
+    name = settings.embedding_model_name or ""
+    folder = locate_embedder(settings, download=download)
+    if not (settings.embedding_model_dir / name).is_dir():
+        _download_modules(name, folder, download)
+    return folder
+
+
+def read_modules(folder: Path) -> list[Module]:
+    """Those that follow the transformer. A folder that lists none is pooled in the library's default way."""
+    path = folder / "modules.json"
+    if not path.exists() and not path.is_symlink():
+        return []
+    try:
+        modules = msgspec.convert(json.loads(read_text(path)), list[Module])
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise ModelFolderError(f"{path} is not a list of modules: {error}. Download it again.") from None
+    for place, module in enumerate(modules):
+        if not module.type.startswith(_LIBRARY):
+            raise ModelFolderError(f"{path} names {module.type!r}, and gpuloom never runs a folder's code.")
+        inner = PurePosixPath(module.path)
+        is_known = module.kind in _LATER_MODULES if place else module.kind == "Transformer"
+        if not is_known or inner.is_absolute() or ".." in inner.parts or (not place and inner.parts):
+            raise ModelFolderError(
+                f"{path} has a {module.kind!r} module at {module.path!r}. An embedding model must be a "
+                f"Transformer at the top of its folder, then any of {', '.join(_LATER_MODULES)} inside it."
+            )
+    return modules[1:]
+
+
+def _download_modules(hub_id: str, folder: Path, download: str) -> None:
+    """What a language model has no use for, from the revision that the rest came from."""
+    for name in ("modules.json", *_SETTING_FILES):
+        _download_if_there(hub_id, folder, name)
+    for module in read_modules(folder):
+        if module.kind != "Normalize":
+            _download_if_there(hub_id, folder, f"{module.path}/config.json")
+        if download == "everything" and module.kind in ("Dense", "LayerNorm"):
+            for weights in ("model.safetensors", "pytorch_model.bin"):
+                if _download_if_there(hub_id, folder, f"{module.path}/{weights}"):
+                    break
+    if download == "everything" and not (folder / "tokenizer.json").exists():
+        for name in _VOCABULARY_FILES:
+            _download_if_there(hub_id, folder, name)
+
+
+def _download_if_there(hub_id: str, folder: Path, name: str) -> bool:
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    # The cache also remembers which files a revision lacks, so a second start needs no network.
+    if try_to_load_from_cache(hub_id, name, revision=folder.name) is None:
+        try:
+            with contextlib.suppress(errors.RemoteEntryNotFoundError):
+                hf_hub_download(hub_id, name, revision=folder.name)
+        except Exception as error:  # the hub client passes on the errors of whichever HTTP library it uses
+            reason = explain_hub_error(error)
+            raise ModelFolderError(f"{name} of {hub_id} could not be downloaded: {reason}") from error
+    return (folder / name).is_file()
+
+
+MAX_TEXT_TOKENS = 8192  # attention masks grow with its square
+LEAST_BATCH_TOKENS = 4096
+LATE_KERNELS_BYTES = 96 * MIB  # torch's own kernels, which load as they are first used
+
+_MASK_BYTES_PER_PAIR = 16  # a full and a sliding mask, as flags and as numbers
+_SCORE_BYTES_PER_PAIR = 16  # for each head: float32 scores, a position bias, their sum and its softmax
+
+# Any other family is planned for the worst: a gated MLP, and attention that writes its scores out.
+_UNGATED = ("bert", "camembert", "distilbert", "mpnet", "roberta", "xlm-roberta")
+_FUSED_ATTENTION = (
+    *("bert", "camembert", "distilbert", "modernbert", "roberta", "xlm-roberta"),
+    *("gemma3_text", "llama", "mistral", "qwen2", "qwen3"),
+)
+
+
+@dataclass(frozen=True)
+class EmbeddingSpec:
+    id: str
+    folder: Path
+    settings: EmbeddingSettings
+    family: str
+    dtype: str
+    parameters: int  # no fewer than it has
+    max_tokens: int  # of one text; its tokenizer may allow fewer
+    hidden_size: int
+    intermediate_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+
+    @property
+    def batch_tokens(self) -> int:
+        """The most in one forward pass, padding included."""
+        return max(self.max_tokens, LEAST_BATCH_TOKENS)
+
+    @property
+    def weights_bytes(self) -> int:
+        return self.parameters * (4 if self.dtype == "float32" else 2)
+
+    def planned_bytes(self, device: Device) -> int:
+        """As for a language model, the interpreter and its libraries are not counted on a CPU."""
+        tensors = self.weights_bytes + self._activations_bytes(device)
+        if device.kind == "cpu":
+            return tensors
+        return tensors + ALLOCATOR_SLACK_BYTES + outside_torch_bytes(device)
+
+    def _activations_bytes(self, device: Device) -> int:
+        """One layer's, in float32, to which norms and pooling widen."""
+        channels = 3 * self.intermediate_size + 6 * self.hidden_size + 6 * self.num_heads * self.head_dim
+        # On a GPU only flash attention shares key heads, and it needs Ampere and 16 bits.
+        has_flash = device.kind == "cpu" or (device.compute_capability >= (8, 0) and self.dtype != "float32")
+        is_fused = self.family in _FUSED_ATTENTION and (self.num_kv_heads == self.num_heads or has_flash)
+        if self.dtype == "bfloat16" and not has_flash:
+            is_fused = False
+        pair_bytes = _MASK_BYTES_PER_PAIR + (0 if is_fused else self.num_heads * _SCORE_BYTES_PER_PAIR)
+        return self.batch_tokens * (4 * channels + self.max_tokens * pair_bytes)
+
+
+def outside_torch_bytes(device: Device) -> int:
+    return context_bytes(device) + LATE_KERNELS_BYTES
+
+
+def read_embedding_spec(
+    settings: EmbeddingSettings, download: Literal["everything", "config"]
+) -> EmbeddingSpec:
+    """Blocks. With `config`, no weights are fetched and the library need not be installed."""
+    if download == "everything" and find_spec("sentence_transformers") is None:
+        raise ModelFolderError(
+            "embedding_model_name needs sentence-transformers, which is gpuloom's `embeddings` extra. "
+            "In a clone, run `python3 scripts/install.py --embeddings`, or give pip `CLONE[embeddings]`."
+        )
+    folder = locate_embedding_model(settings, download)
+    path = folder / "config.json"
+    config = read_json_object(path)
+    modules = read_modules(folder)
+
+    def size(*spellings: str, default: int | None = None) -> int:
+        return _read_size(config, path, spellings, default)
+
+    family = str(config.get("model_type"))
+    hidden, heads = (
+        size("hidden_size", "d_model", "dim", "n_embd"),
+        size("num_attention_heads", "num_heads", "n_heads", "n_head"),
+    )
+    kv_heads = size("num_key_value_heads", default=heads)
+    head_dim = size("head_dim", "d_kv", default=-(-hidden // heads))
+    mlp = size("intermediate_size", "d_ff", "hidden_dim", "n_inner", default=4 * hidden)
+    positions = size("max_position_embeddings", "n_positions", default=MAX_TEXT_TOKENS)
+
+    matrices = 2 * (heads + kv_heads) * head_dim + (2 if family in _UNGATED else 3) * mlp
+    layer = (matrices + 16) * hidden + 2 * mlp  # with norms and biases
+    has_rope = any(key.startswith("rope_") for key in config)
+    table_rows = size("vocab_size") + (0 if has_rope else positions) + size("type_vocab_size", default=2)
+    parameters = size("num_hidden_layers", "num_layers", "n_layers", "n_layer") * layer
+    parameters += (table_rows + hidden + 64) * hidden  # with BERT's pooler, and what is as small as a norm
+    dtype = config.get("dtype") or config.get("torch_dtype")
+    return EmbeddingSpec(
+        id=PurePosixPath(settings.embedding_model_name or "").name,
+        folder=folder,
+        settings=settings,
+        family=family,
+        dtype=dtype if dtype in ("float16", "bfloat16") else "float32",
+        parameters=parameters + sum(_dense_parameters(folder, module) for module in modules),
+        max_tokens=min(_stated_max_tokens(folder) or positions, positions, MAX_TEXT_TOKENS),
+        hidden_size=hidden,
+        intermediate_size=mlp,
+        num_heads=heads,
+        num_kv_heads=kv_heads,
+        head_dim=head_dim,
+    )
+
+
+def _read_size(config: Mapping[str, object], path: Path, keys: tuple[str, ...], default: int | None) -> int:
+    for key in keys:
+        if type(value := config.get(key)) is int and value > 0:
+            return value
+    if default is None:
+        raise ModelFolderError(f"{path} gives no {keys[0]}, so it is not a text model that gpuloom can plan.")
+    return default
+
+
+def _dense_parameters(folder: Path, module: Module) -> int:
+    if module.kind != "Dense":
+        return 0
+    path = folder / module.path / "config.json"
+    config = read_json_object(path)
+    if not str(activation := config.get("activation_function", "torch.nn.Tanh")).startswith("torch.nn."):
+        raise ModelFolderError(f"{path} names {activation!r}, and gpuloom never runs a folder's code.")
+    inputs, outputs = (_read_size(config, path, (key,), None) for key in ("in_features", "out_features"))
+    return 2 * (inputs + 1) * outputs  # they may be held in float32 beside a 16-bit transformer
+
+
+def _stated_max_tokens(folder: Path) -> int | None:
+    for name, key in (
+        ("sentence_bert_config.json", "max_seq_length"),
+        ("tokenizer_config.json", "model_max_length"),
+    ):
+        if type(tokens := read_optional_json(folder / name).get(key)) is int and tokens > 0:
+            return tokens
+    return None

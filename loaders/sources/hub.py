@@ -1,0 +1,180 @@
+"""Finds a model's folder: under `model_dir`, or else in the Hugging Face hub's cache."""
+
+import os
+import re
+from pathlib import Path
+from typing import Literal
+
+from loaders.checkpoint.unsupported import refuse_gguf
+from loaders.checkpoint.weight_files import WEIGHT_FILES, shard_names
+from loaders.errors import ModelFolderError
+from loaders.files.folder_names import list_model_folders
+from loaders.files.model_folder import read_text
+from loaders.models.quantization_config import SIDE_FILES
+from loaders.settings.model import DraftSettings, EmbeddingSettings, ModelSettings
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_OWN_NAMED_WEIGHTS = re.compile(r"(?!adapter_|.*\d-of-\d)[\w.-]+\.safetensors")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")
+_SMALL_FILES = (
+    "config.json",
+    *SIDE_FILES,
+    "generation_config.json",
+    "1_Pooling/config.json",
+    *_TOKENIZER_FILES,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+    *(f"{name}.index.json" for name in WEIGHT_FILES),
+)
+_EXAMPLE, _EMBEDDING_EXAMPLE = "HuggingFaceTB/SmolLM2-360M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
+_LISTED_MODELS = 20
+_LISTING_TIMEOUT_S = 10
+_MAX_MESSAGE_CHARACTERS = 500
+
+
+def locate_model(settings: ModelSettings, *, download: Literal["everything", "config"]) -> Path:
+    """The folder of `settings.model_name`. A hub id is downloaded unless the cache already holds it."""
+    return _locate(settings.model_dir, settings.model_name, "model", download)
+
+
+def locate_draft(settings: DraftSettings, *, download: Literal["everything", "config"]) -> Path:
+    return _locate(settings.draft_model_dir, settings.draft_model_name, "draft_model", download)
+
+
+def locate_embedder(settings: EmbeddingSettings, *, download: Literal["everything", "config"]) -> Path:
+    return _locate(settings.embedding_model_dir, settings.embedding_model_name, "embedding_model", download)
+
+
+def needs_download(model_dir: Path, name: str) -> bool:
+    """Whether `name` is a hub id of which this machine has no complete copy."""
+    is_remote = _HUB_ID.fullmatch(name) and not os.path.lexists(model_dir / name)
+    return bool(is_remote) and _cached_snapshot(name, "everything") is None
+
+
+def _locate(model_dir: Path, name: str | None, key: str, download: str) -> Path:
+    """`key` is what the names of the two settings begin with."""
+    if not name:
+        raise ModelFolderError(f"{key}_name is not set. {describe_models(model_dir, key)}")
+    folder = model_dir / name
+    if folder.is_dir():
+        return _snapshot_in(folder, key)
+    if folder.exists() or not _HUB_ID.fullmatch(name):  # a repository's name may end in .gguf too
+        refuse_gguf(name, [name])
+    if folder.is_symlink() and not folder.exists():
+        raise ModelFolderError(f"{folder} is a link to {folder.readlink()}, which does not exist.")
+    if folder.exists():
+        raise ModelFolderError(f"{folder} is a file. {key}_name must name the folder that holds config.json.")
+    if not _HUB_ID.fullmatch(name):
+        example = _EMBEDDING_EXAMPLE if key == "embedding_model" else _EXAMPLE
+        raise ModelFolderError(
+            f"There is no model folder {folder}. {describe_models(model_dir, key)} "
+            f"Set {key}_name to a folder there, or to a hub id such as {example}."
+        )
+    try:
+        return _cached_snapshot(name, download) or _download_snapshot(name, download)
+    except ModelFolderError:
+        raise
+    except Exception as error:  # the hub client passes on the errors of whichever HTTP library it uses
+        raise ModelFolderError(
+            f"There is no model folder {folder}, and {name} could not be downloaded: "
+            f"{explain_hub_error(error)} {describe_models(model_dir, key)}"
+        ) from error
+
+
+def _snapshot_in(folder: Path, key: str = "model") -> Path:
+    """A models--org--name folder of the hub cache stands for its current snapshot."""
+    if (folder / "config.json").exists() or not (folder / "snapshots").is_dir():
+        return folder
+    snapshots = {path.name: path for path in sorted(folder.glob("snapshots/*")) if path.is_dir()}
+    reference = folder / "refs" / "main"
+    if reference.exists() and (current := snapshots.get(read_text(reference).strip())):
+        return current
+    if len(snapshots) != 1:
+        raise ModelFolderError(
+            f"{folder} has {len(snapshots)} snapshots, and refs/main names none of them. "
+            f"Set {key}_name to a folder in {folder / 'snapshots'}, or download the model again."
+        )
+    return next(iter(snapshots.values()))
+
+
+def _cached_snapshot(hub_id: str, download: str) -> Path | None:
+    """A complete copy is used as it is, so that a restart needs no network and never changes the weights."""
+    from huggingface_hub import try_to_load_from_cache
+
+    config = try_to_load_from_cache(hub_id, "config.json")
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
+    has_tokenizer = any((folder / name).is_file() for name in _TOKENIZER_FILES)
+    present = [path.name for path in folder.iterdir()]
+    has_weights = any(_holds(folder, names) for names in _weight_choices(folder, present))
+    return folder if download == "config" or (has_tokenizer and has_weights) else None
+
+
+def _download_snapshot(hub_id: str, download: str) -> Path:
+    from huggingface_hub import hf_hub_download, snapshot_download
+
+    listed = _list_repository(hub_id)
+    refuse_gguf(hub_id, listed)
+    # config.json comes last, since a cache that has it counts as enough for a plan.
+    for name in (*(name for name in SIDE_FILES if name in listed), "config.json"):
+        folder = Path(hf_hub_download(hub_id, name)).parent
+    if download == "config":
+        return folder
+    folder = Path(snapshot_download(hub_id, allow_patterns=list(_SMALL_FILES)))
+    # Repositories often hold the same weights several times over, so the files are asked for by name.
+    for names in _weight_choices(folder, listed):
+        folder = Path(snapshot_download(hub_id, allow_patterns=names))
+        if _holds(folder, names):
+            return folder
+    raise ModelFolderError(f"{hub_id} has no complete set of weights ({' or '.join(WEIGHT_FILES)}).")
+
+
+def _list_repository(hub_id: str) -> list[str]:
+    from huggingface_hub import model_info
+
+    try:
+        return [file.rfilename for file in model_info(hub_id, timeout=_LISTING_TIMEOUT_S).siblings or ()]
+    except Exception:  # the download that follows meets the same trouble, and names it better
+        return []
+
+
+def _weight_choices(folder: Path, file_names: list[str]) -> list[list[str]]:
+    """Best first. A lone file may have any name, as gptq_model-4bit-128g.safetensors has."""
+    choices = [shard_names(folder, name) for name in WEIGHT_FILES]
+    own_named = [name for name in file_names if _OWN_NAMED_WEIGHTS.fullmatch(name)]
+    return [*choices, own_named] if len(own_named) == 1 else choices
+
+
+def _holds(folder: Path, names: list[str]) -> bool:
+    return all((folder / name).is_file() for name in names)
+
+
+def explain_hub_error(error: Exception, token: str | None = None) -> str:
+    """A clause to follow "could not be downloaded:". It never quotes `token`."""
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.GatedRepoError):
+        return "it is gated. Accept its licence on the hub, and give a token, such as by HF_TOKEN."
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return "the hub has no such repository. If it is private, give a token, such as by HF_TOKEN."
+    if isinstance(error, errors.RevisionNotFoundError):
+        return "it has no such revision."
+    if isinstance(error, errors.LocalEntryNotFoundError):
+        return "the hub cannot be reached or refused it, and there is no copy here."
+    if isinstance(error, errors.EntryNotFoundError) and "/config.json" in str(error):
+        return "it has no config.json, so it is not a Hugging Face model folder."
+    message = str(error).replace(token, "<token>") if token else str(error)
+    return " ".join(message.split())[:_MAX_MESSAGE_CHARACTERS].rstrip(".") + "."
+
+
+def describe_models(model_dir: Path, key: str = "model") -> str:
+    names = list_model_folders(model_dir)
+    if not names:
+        return f"{key}_dir ({model_dir}) {'holds no model' if model_dir.is_dir() else 'does not exist'}."
+    more = f" and {len(names) - _LISTED_MODELS} more" if len(names) > _LISTED_MODELS else ""
+    return f"{key}_dir ({model_dir}) holds: {', '.join(names[:_LISTED_MODELS])}{more}."

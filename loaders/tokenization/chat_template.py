@@ -1,0 +1,133 @@
+"""Renders a conversation with a Hugging Face chat template, in Jinja's sandbox."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.meta
+from jinja2 import nodes
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from loaders.errors import GpuloomError
+
+# Marks where the last message ends. The space shows whether the template trims its messages.
+_OPEN_END = "\ue000open end\ue000 "
+
+
+class ChatTemplateError(GpuloomError):
+    """A template does not compile, or will not render a conversation."""
+
+
+class ChatTemplate:
+    def __init__(self, name: str, source: str, *, from_model: bool) -> None:
+        self.name = name
+        self.source = source
+        # A model's own template writes BOS if the model wants one. Others are written for any model.
+        self.from_model = from_model
+        environment = _make_environment()
+        try:
+            tree = environment.parse(source)
+            self.variables = frozenset(jinja2.meta.find_undeclared_variables(tree))
+            self.stop_strings = _declared_stop_strings(tree)
+            self._template = environment.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise ChatTemplateError(
+                f"The chat template {name} does not compile: line {error.lineno}: {error.message}"
+            ) from error
+
+    def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
+        try:
+            return self._template.render(
+                {"tools": None, "documents": None, **variables, "messages": messages}
+            )
+        except Exception as error:  # a template is a program, and may fail in any way
+            raise ChatTemplateError(f"The chat template {self.name} refused the messages: {error}") from error
+
+    def render_continuation(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
+        """Render up to the end of the last message's content, for the model to continue it."""
+        *earlier, last = messages
+        text = self.render([*earlier, {**last, "content": last["content"] + _OPEN_END}], variables)
+        end = text.rfind(_OPEN_END.rstrip())
+        if end < 0:
+            raise ChatTemplateError(f"The chat template {self.name} leaves out the message to be continued.")
+        return text[:end] if text.startswith(_OPEN_END, end) else text[:end].rstrip()
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's words for training, and changes nothing in the text."""
+
+    tags = {"generation"}  # noqa: RUF012 - Jinja declares this as a set
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _make_environment() -> ImmutableSandboxedEnvironment:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return environment
+
+
+def _to_json(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which is not what models were trained on."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _declared_stop_strings(tree: nodes.Template) -> tuple[str, ...]:
+    """Templates written for TabbyAPI may `{% set stop_strings = [...] %}` at their top level."""
+    for node in tree.body:
+        match node:
+            case nodes.Assign(target=nodes.Name(name="stop_strings"), node=nodes.List(items=items)):
+                values = (item.value for item in items if isinstance(item, nodes.Const))
+                return tuple(value for value in values if isinstance(value, str) and value)
+    return ()
+
+
+SAMPLE_NAME = "find_sample"
+SAMPLE_ARGUMENTS = {"place": "Oslo"}
+
+
+def write_sample_call(template: ChatTemplate, variables: Mapping[str, Any]) -> str:
+    """The assistant's turn, or "" if the template leaves out the tool or the call."""
+    properties = {"place": {"type": "string", "description": "Where to look."}}
+    parameters = {"type": "object", "properties": properties, "required": ["place"]}
+    function = {"name": SAMPLE_NAME, "description": "Finds a sample.", "parameters": parameters}
+    variables = {**variables, "tools": [{"type": "function", "function": function}]}
+    called = {"name": SAMPLE_NAME, "arguments": SAMPLE_ARGUMENTS}
+    question = {"role": "user", "content": "Hello"}
+    call = {"id": "sample123", "type": "function", "function": called}
+    answer = {"role": "assistant", "content": "", "tool_calls": [call]}
+    try:
+        asked = template.render([question], variables | {"add_generation_prompt": True})
+        answered = template.render([question, answer], variables | {"add_generation_prompt": False})
+    except ChatTemplateError:
+        return ""
+    differences = (
+        place for place, pair in enumerate(zip(asked, answered, strict=False)) if len(set(pair)) > 1
+    )
+    shared = asked[: next(differences, len(asked))]
+    if shared != asked:  # `<think>` in one and `<tool_call>` in the other part in the middle of a marker
+        shared = shared[: max(0, shared.rfind("<"), shared.rfind("["))]
+    turn = answered[len(shared) :]
+    return turn if SAMPLE_NAME in asked and SAMPLE_NAME in turn else ""

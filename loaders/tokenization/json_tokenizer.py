@@ -1,0 +1,110 @@
+"""Loads tokenizer.json, through the `tokenizers` library."""
+
+import copy
+import functools
+import re
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from loaders.errors import ModelFolderError
+from loaders.files.model_folder import read_text
+from loaders.tokenization.tokenizer import Tokenizer
+from loaders.tokenization.tokenizer_config import TokenizerConfig
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def load_json_tokenizer(path: Path, config: TokenizerConfig) -> Tokenizer:
+    source = read_text(path)
+    try:
+        backend = tokenizers.Tokenizer.from_str(source)
+    except Exception as error:  # the library raises nothing narrower
+        raise ModelFolderError(f"{path} is not a tokenizer: {error}. Download it again.") from error
+    # Some files keep these from training, and would cut or pad every prompt.
+    backend.no_truncation()
+    backend.no_padding()
+    for token_id, token in sorted(config.added_tokens.items()):
+        if backend.id_to_token(token_id) is None:
+            backend.add_tokens([tokenizers.AddedToken(**token.model_dump())])
+    # A special token is read whole, also where the file has it as a plain entry of the vocabulary.
+    added_texts = {token.content for token in backend.get_added_tokens_decoder().values()}
+    plain_specials = sorted(config.special_texts - added_texts)
+    backend.add_special_tokens([text for text in plain_specials if backend.token_to_id(text) is not None])
+
+    def encode(text: str) -> list[int]:
+        # Only the batch calls release the GIL, and this one also skips the offsets.
+        return list(backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+    @functools.cache
+    def literal_backend() -> tokenizers.Tokenizer:
+        # The switch belongs to the whole tokenizer, which threads share. Few servers ever need this copy.
+        twin = copy.deepcopy(backend)
+        twin.encode_special_tokens = True
+        return twin
+
+    def encode_literally(text: str) -> list[int]:
+        return list(literal_backend().encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+    def named_id(role: str) -> int | None:
+        return backend.token_to_id(config.named_tokens[role]) if role in config.named_tokens else None
+
+    added = backend.get_added_tokens_decoder()
+    leading_id = _leading_special_id(backend)
+    pieces, adds_prefix_space = _read_pieces(backend)
+    return Tokenizer(
+        encode_exactly=encode,
+        encode_literally=encode_literally,
+        pieces=pieces,
+        special_ids=frozenset(
+            index for index, token in added.items() if token.special or token.content in config.special_texts
+        ),
+        bos_id=named_id("bos_token") if leading_id is None else leading_id,
+        eos_id=named_id("eos_token"),
+        adds_bos=leading_id is not None if config.add_bos_token is None else config.add_bos_token,
+        adds_prefix_space=adds_prefix_space,
+    )
+
+
+def _leading_special_id(backend: Any) -> int | None:
+    """The token that the file's post-processor puts in front of a text."""
+    probe = backend.encode("a", add_special_tokens=True)
+    return int(probe.ids[0]) if probe.special_tokens_mask[:1] == [1] else None
+
+
+def _read_pieces(backend: Any) -> tuple[list[bytes], bool]:
+    """Each token's bytes, and whether the decoder takes a space off the front of a text."""
+    vocabulary: dict[str, int] = backend.get_vocab(with_added_tokens=True)
+    pieces = [b""] * (max(vocabulary.values(), default=0) + 1)
+    decoder = backend.decoder
+    stages = decoder.__getstate__() if decoder else b""
+    if b'"ByteLevel"' in stages:
+        table = _byte_level_table()
+        for token, token_id in vocabulary.items():
+            try:
+                pieces[token_id] = token.translate(table).encode("latin-1")
+            except UnicodeEncodeError:
+                pieces[token_id] = token.encode()
+        for token_id, added in backend.get_added_tokens_decoder().items():
+            pieces[token_id] = added.content.encode()
+        return pieces, False
+
+    decode = decoder.decode if decoder else " ".join
+    adds_prefix_space = False
+    for token, token_id in vocabulary.items():
+        if b'"ByteFallback"' in stages and (byte := _BYTE_TOKEN.fullmatch(token)):
+            pieces[token_id] = bytes.fromhex(byte[1])
+        else:
+            # Decoders treat a text's first token apart, so a token is read from its second appearance.
+            opening = decode([token])
+            inside = decode([token, token])[len(opening) :]
+            pieces[token_id] = inside.encode()
+            adds_prefix_space |= inside == f" {opening}"
+    return pieces, adds_prefix_space
+
+
+def _byte_level_table() -> dict[int, int]:
+    """Byte-level vocabularies write a printable byte as itself, and the others as U+0100 onward."""
+    unprintable = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+    return {0x100 + place: byte for place, byte in enumerate(unprintable)}

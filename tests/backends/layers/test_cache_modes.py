@@ -1,0 +1,45 @@
+import random
+
+import pytest
+import torch
+
+from backends.kernels.reference import decode, encode
+from backends.layers.attention import mixing_matrix
+from tests.support.engine import load, scored
+from tests.support.families import FAMILIES, save_model
+
+RELATIVE_ERRORS = {"FP8": 0.03, "Q8": 0.008, "Q4": 0.115}
+
+
+@pytest.mark.parametrize("head_dim", [20, 64, 96, 128, 256])
+def test_mixing_keeps_products(head_dim):
+    mixing = mixing_matrix(head_dim)
+    torch.testing.assert_close(mixing @ mixing.T, torch.eye(head_dim))
+
+
+@pytest.mark.parametrize("mode", RELATIVE_ERRORS)
+@pytest.mark.parametrize("size", [1e-6, 1.0, 3e4])
+def test_vectors_with_outliers_survive_at_any_size(mode, size):
+    vectors = size * torch.randn(200, 128, generator=torch.Generator().manual_seed(0))
+    vectors[:, 5] *= 30
+    vectors[0] = 0
+    mixed = vectors @ mixing_matrix(128)
+    restored = decode(*encode(mixed, mode), mode)
+    assert (restored - mixed).norm() < RELATIVE_ERRORS[mode] * mixed.norm() and restored[
+        0
+    ].abs().max() < 1e-15
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma2"])
+def test_each_mode_stays_near_the_16_bit_cache(tmp_path, model_type):
+    folder, prompt = (
+        save_model(tmp_path, model_type, **FAMILIES[model_type]),
+        random.Random(0).choices(range(1024), k=150),
+    )
+
+    def logprobs(mode):
+        return torch.tensor(scored(load(folder, cache_mode=mode)[0], prompt, 1, chunk_size=37)[1])
+
+    exact = logprobs("FP16")
+    for mode, error in RELATIVE_ERRORS.items():
+        assert 0 < (logprobs(mode) - exact).std() < 6 * error * exact.std(), mode

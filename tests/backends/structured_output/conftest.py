@@ -1,0 +1,91 @@
+import random
+import shutil
+from importlib.metadata import distribution
+
+import numpy
+import pytest
+
+from backends.protocol.requests import ConstraintSpec, Request
+from backends.structured_output.text_constraint import ConstraintFactory
+from loaders.settings.model import ModelSettings
+from loaders.tokenization.detokenizer import Detokenizer
+from loaders.tokenization.model_text import load_model_text
+
+END = 2  # in both vocabularies
+
+
+class FakeEngine:
+    """Asks for each output's mask before its review, as the real engine does when steps overlap."""
+
+    def __init__(self, folder, vocab_size):
+        self.factory = ConstraintFactory(folder, vocab_size)
+        self.size = vocab_size
+        self.tokenizer = load_model_text(folder, ModelSettings(), folder).tokenizer
+
+    def ids(self, *texts):
+        return [
+            self.tokenizer.pieces.index(text if isinstance(text, bytes) else text.encode()) for text in texts
+        ]
+
+    def constraint(self, *, stops=(END,), max_tokens=200, **spec):
+        request = Request([1], max_tokens, stop_token_ids=frozenset(stops), constraint=ConstraintSpec(**spec))
+        return self.factory.create(request)
+
+    def write(self, preferred=(), *, seed=0, among=None, stops=(END,), max_tokens=200, **spec):
+        """Picks `preferred` where the mask allows it, and else a random token, from `among` if possible."""
+        constraint, generator = (
+            self.constraint(stops=stops, max_tokens=max_tokens, **spec),
+            random.Random(seed),
+        )
+        output, released = [], []
+        mask = constraint.token_mask(output)
+        while True:
+            mask = numpy.ones(self.size, bool) if mask is None else mask
+            assert mask.shape == (self.size,)
+            if len(output) < len(preferred) and mask[preferred[len(output)]]:
+                output.append(preferred[len(output)])
+            else:
+                candidates = [token_id for token_id in among or () if mask[token_id]]
+                output.append(int(generator.choice(candidates or mask.nonzero()[0])))
+            finished = output[-1] in stops or len(output) == max_tokens
+            mask = constraint.token_mask(output)
+            kept, safe = constraint.review(output, finished)
+            assert len(released) <= safe <= kept
+            assert output[: len(released)] == released
+            released = output[:safe]
+            if kept < len(output):
+                del output[kept:]
+                mask = constraint.token_mask(output)
+            elif finished:
+                assert released == output
+                return output
+
+    def text(self, preferred=(), **options):
+        """Returns what a client would see, with "$" for the stop token."""
+        output = self.write(preferred, **options)
+        has_ended = output[-1] in options.get("stops", (END,))
+        reader = Detokenizer(
+            self.tokenizer, hidden_ids=self.tokenizer.special_ids, opens_text=options.get("opens_text", False)
+        )
+        return (
+            "".join(map(reader.add, output[:-1] if has_ended else output)) + reader.finish() + "$" * has_ended
+        )
+
+
+@pytest.fixture(scope="session")
+def smol(smol_folder):
+    return FakeEngine(smol_folder, 49152)
+
+
+@pytest.fixture(scope="session")
+def mistral(tmp_path_factory):
+    """Only a tokenizer.model, and a vocabulary padded past it."""
+    folder = tmp_path_factory.mktemp("mistral")
+    source = distribution("mistral_common").locate_file("mistral_common/data/tokenizer.model.v1")
+    shutil.copy(source, folder / "tokenizer.model")
+    return FakeEngine(folder, 32064)
+
+
+@pytest.fixture(params=["smol", "mistral"])
+def engine(request):
+    return request.getfixturevalue(request.param)

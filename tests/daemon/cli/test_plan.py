@@ -1,0 +1,97 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from tests.support.planning import EXAMPLES
+
+
+def gpuloom_plan(*arguments, folder=EXAMPLES, python_options=()):
+    environment = os.environ | {"PYTHONPATH": str(EXAMPLES.parent), "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, *python_options, "-m", "daemon", "plan", *arguments]
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=60)
+
+
+def write_config(folder, hardware=None, **model):
+    config = {"model": {"model_dir": str(EXAMPLES / "shapes"), **model}, "hardware": hardware}
+    (folder / "config.yml").write_text(yaml.safe_dump(config))
+
+
+def test_it_draws_a_plan_from_config_json_alone_and_imports_no_torch():
+    result = gpuloom_plan(
+        "--config", "one-card-busy.yml", "--gpus", "4xA10G", python_options=["-Ximporttime"]
+    )
+    assert result.returncode == 0
+    assert result.stdout.count("A10G  [#") == 4
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "loaders.planner.planner" in imported
+    assert "torch" not in imported
+
+
+def test_what_does_not_fit_exits_with_1_and_is_still_json():
+    result = gpuloom_plan("--config", "load-hangs.yml", "--gpus", "A10G", "--json")
+    plan = json.loads(result.stdout)
+    assert (result.returncode, plan["fits"]) == (1, False)
+    assert "It fits if you add 1 device like device 0 (A10G)." in plan["problems"]
+
+
+def test_without_gpus_it_plans_for_this_machine(tmp_path):
+    write_config(tmp_path, model_name="tiny")
+    plan = json.loads(gpuloom_plan("--json", folder=tmp_path).stdout)
+    assert [device["name"] for device in plan["devices"]] == ["CPU"]
+    assert plan["models"][0]["strategy"] == "single"
+
+
+def test_virtual_gpus_are_planned_for_unless_gpus_is_given(tmp_path):
+    write_config(tmp_path, {"virtual_gpus": [{"device": "cpu", "memory_gib": 1}] * 3}, model_name="tiny")
+    assert len(json.loads(gpuloom_plan("--json", folder=tmp_path).stdout)["models"][0]["replicas"]) == 3
+    result = gpuloom_plan("--json", "--gpus", "24", folder=tmp_path)
+    assert len(json.loads(result.stdout)["devices"]) == 1
+    assert "takes the place of hardware.virtual_gpus" in result.stderr
+
+
+def test_a_draft_and_an_embedding_model_are_planned_from_config_json_alone(tmp_path):
+    shapes = str(EXAMPLES / "shapes")
+    config = {
+        "model": {"model_dir": shapes, "model_name": "Llama-3.1-8B"},
+        "draft_model": {"draft_model_dir": shapes, "draft_model_name": "Llama-3.2-3B"},
+        "embeddings": {
+            "embedding_model_dir": shapes,
+            "embedding_model_name": "tiny",
+            "embeddings_device": "auto",
+        },
+    }
+    (tmp_path / "config.yml").write_text(yaml.safe_dump(config))
+    plan = json.loads(gpuloom_plan("--json", "--gpus", "40", folder=tmp_path).stdout)
+    assert (plan["embedding"]["id"], plan["embedding"]["device"]) == ("tiny", 0)
+    assert (plan["models"][0]["draft_tokens"], plan["models"][0]["draft"]["devices"]) == (4, [0])
+
+
+def test_parts_that_cannot_be_read_are_left_out_as_at_start_up(tmp_path):
+    write_config(tmp_path, model_name="Llama-3.1-8B")
+    bare = gpuloom_plan("--json", "--gpus", "40", folder=tmp_path)
+    parts = {"draft_model": {"draft_model_name": "no-draft"}, "lora": {"loras": ["no-adapter"]}}
+    write_config(tmp_path, model_name="Llama-3.1-8B", **parts)
+    result = gpuloom_plan("--json", "--gpus", "40", folder=tmp_path)
+    assert (result.returncode, result.stdout) == (0, bare.stdout)
+    of_adapters, of_draft = result.stderr.splitlines()
+    assert "without loras" in of_adapters and "no-adapter" in of_adapters
+    assert "without draft_model_name" in of_draft and "no-draft" in of_draft
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--config", "pinned-models.yml", "--gpus", "24"], "gpus of second names 1, which is not a device"),
+        (["--config", "load-hangs.yml", "--gpus", "2xA11G"], "Did you mean A10G?"),
+        ([], "There is no model to plan"),
+    ],
+)
+def test_errors_go_to_standard_error_without_a_traceback(arguments, message):
+    result = gpuloom_plan(*arguments)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert message in result.stderr
+    assert "Traceback" not in result.stderr

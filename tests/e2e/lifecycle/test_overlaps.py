@@ -1,0 +1,182 @@
+"""Things that happen while a change is under way."""
+
+import asyncio
+import json
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from backends.errors import RefusedChangeError
+from daemon.config.load import load_config
+from daemon.reconciler.reconciler import Change, Reconciler
+from daemon.reconciler.reloader import Reloader
+from tests.support.live import (
+    config_file,
+    config_text,
+    hold,
+    holdable_daemon,
+    load,
+    pids,
+    refusal,
+    stream,
+)
+from tests.support.serving import model_status, virtual_cpus, wait_for, wait_for_state
+
+
+def single(model_dir, *memory_gib, **settings):
+    model = {"model_dir": model_dir, "model_name": "a", **settings}
+    return {"hardware": virtual_cpus(*memory_gib), "model": model}
+
+
+def held_stream(daemon, name="a"):
+    """Its chunks, and what lets it go on."""
+    running = stream(daemon, 1000, name)
+    next(running)
+    return running, hold(daemon, pids(daemon)[name][0])
+
+
+def test_a_save_that_is_taken_back_stays_so_even_if_it_is_slow_to_read(tmp_path):
+    path, has_read, may_return = tmp_path / "config.yml", threading.Event(), threading.Event()
+
+    def write(log_prompt):
+        path.write_text(json.dumps({"hardware": virtual_cpus(1), "logging": {"log_prompt": log_prompt}}))
+
+    def read():
+        loaded = load_config(path, environment={})
+        if loaded.config.logging.log_prompt:
+            has_read.set()
+            may_return.wait(60)
+        return loaded
+
+    async def scenario():
+        write(False)
+        reloader = Reloader(reconciler := Reconciler(read()), read)
+        await reloader.start_up()
+        write(True)
+        reloader.begin(explicit=False)
+        await asyncio.to_thread(has_read.wait)
+        write(False)
+        await reloader.reload()
+        may_return.set()
+        while reloader.status.applying:
+            await asyncio.sleep(0.01)
+        await reconciler.stop()
+        return reconciler.current.desired.loaded.config.logging.log_prompt
+
+    assert asyncio.run(scenario()) is False
+
+
+def test_a_request_for_a_model_that_is_going_to_sleep_waits_and_wakes_it(tmp_path, model_dir, ask):
+    config = single(model_dir, 1, load="on_demand")
+    with holdable_daemon(tmp_path, config) as daemon, ThreadPoolExecutor() as pool:
+        status, body = refusal(
+            lambda: daemon.request("/v1/template/switch", {"model": "a", "name": "absent"})
+        )
+        assert status == 400 and "no such template" in body
+
+        running, release = held_stream(daemon)
+        unload = pool.submit(daemon.request, "/v1/model/unload", {})
+        wait_for_state(daemon, "draining")
+        newcomer = pool.submit(ask, daemon)
+        wait_for(lambda: newcomer.done() or model_status(daemon)["held_requests"])
+        release()
+        assert "error" not in list(running)[-1]
+        assert (unload.result(), newcomer.result()) == (None, "a")
+
+
+def test_skip_queue_ends_running_requests_and_no_others(tmp_path, model_dir, ask):
+    with holdable_daemon(tmp_path, single(model_dir, 1)) as daemon:
+        running, _ = held_stream(daemon)
+        assert load(daemon, "b", skip_queue=True) is None
+        assert list(running)[-1]["error"]["message"] == "a was unloaded before this request ended."
+        assert ask(daemon) == "b"
+
+        running, _ = held_stream(daemon, "b")
+        daemon.request("/v1/model/unload", {"skip_queue": True})
+        assert list(running)[-1]["error"]["message"] == "b was unloaded before this request ended."
+        assert pids(daemon) == {}
+
+
+def test_inline_requests_wait_in_a_bounded_queue_and_start_nothing_at_shutdown(tmp_path, model_dir, ask):
+    config = single(model_dir, 0.1, inline_model_loading=True)
+    config["limits"] = {"max_queued_requests": 2, "shutdown_timeout_s": 0}
+    with holdable_daemon(tmp_path, config) as daemon, ThreadPoolExecutor() as pool:
+        running, _ = held_stream(daemon)
+        waiting = [pool.submit(refusal, lambda: ask(daemon, "b"))]
+        wait_for_state(daemon, "draining", "a")
+        waiting += [pool.submit(refusal, lambda: ask(daemon, "c")) for _ in range(2)]
+        (refused,) = wait_for(lambda: [each for each in waiting if each.done()], timeout_s=20)
+        assert refused.result()[0] == 429 and "limits.max_queued_requests" in refused.result()[1]
+
+        daemon.process.terminate()
+        waiting.remove(refused)
+        for status, body in (each.result() for each in waiting):
+            assert status == 503 and "shutting down" in body
+        assert "shutting down" in list(running)[-1]["error"]["message"]
+        assert daemon.process.wait(20) == 0 and "Traceback" not in daemon.log()
+
+
+@pytest.mark.slow
+def test_a_cache_grows_even_if_its_worker_is_restarting_just_then(tmp_path, model_dir, ask):
+    config = {"hardware": virtual_cpus(1), "model": {"model_dir": model_dir, "max_seq_len": 2048}}
+    config["models"] = [{"model_name": name, "cache_size": 2048} for name in "ab"]
+    with holdable_daemon(tmp_path, config) as daemon:
+        running, release = held_stream(daemon, "b")
+        config["models"] = [{"model_name": "a", "cache_size": 4096}]
+        config_file(daemon).write_text(config_text(daemon, config))
+        wait_for_state(daemon, "draining", "b")
+        (first,) = pids(daemon)["a"]
+        psutil.Process(first).kill()
+        (second,) = wait_for(lambda: set(pids(daemon).get("a", ())) - {first})
+        psutil.Process(second).suspend()
+        release()
+        assert "error" not in list(running)[-1]
+        wait_for(lambda: not daemon.status()["config"]["applying"])
+        psutil.Process(second).resume()
+        assert ask(daemon, "a") == "a"
+        assert model_status(daemon, "a")["replicas"][0]["cache_tokens"] == 4096
+
+
+def test_a_start_up_that_was_cut_short_for_nothing_is_not_ready(tmp_path, model_dir):
+    (path := tmp_path / "config.yml").write_text(json.dumps(single(str(model_dir), 1)))
+
+    def refuse(desired):
+        raise RefusedChangeError("no")
+
+    async def scenario():
+        reconciler = Reconciler(load_config(path, environment={}))
+        start_up = reconciler.start()
+        await asyncio.sleep(0)  # it is now reading files
+        start_up.cancel()
+        with pytest.raises(RefusedChangeError):
+            await reconciler.apply(Change(refuse))
+        outcome = reconciler.registry.ready, reconciler.registry.problems()
+        await reconciler.stop()
+        return outcome
+
+    assert asyncio.run(scenario()) == (False, ["a: its load was cut short by a save that then failed."])
+
+
+@pytest.mark.slow
+def test_a_change_to_one_model_hides_no_failure_of_another(tmp_path, model_dir, ask):
+    for name in "ab":
+        shutil.copytree(model_dir / name, tmp_path / "models" / name)
+    config = {"hardware": virtual_cpus(1), "model": {"max_seq_len": 2048, "cache_size": 2048}}
+    config["models"] = [{"model_name": "a"}, {"model_name": "b"}]
+    with holdable_daemon(tmp_path, config) as daemon, ThreadPoolExecutor() as pool:
+        shutil.rmtree(tmp_path / "models" / "a")
+        psutil.Process(pids(daemon)["a"][0]).kill()
+        wait_for(lambda: "Restarting in 1 s" in daemon.log())
+        running, release = held_stream(daemon, "b")
+        unload = pool.submit(daemon.request, "/v1/model/unload", {"model_name": "b"})
+        wait_for_state(daemon, "draining", "b")
+        try:
+            assert (
+                refusal(lambda: daemon.request("/health"))[0] == refusal(lambda: ask(daemon, "a"))[0] == 503
+            )
+        finally:
+            release()
+        assert "error" not in list(running)[-1] and unload.result() is None

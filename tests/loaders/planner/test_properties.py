@@ -1,0 +1,288 @@
+"""Random models on random machines. `plan_on` checks every budget and span of each plan."""
+
+import json
+import random
+from collections import Counter
+from itertools import product
+
+import pytest
+from msgspec.structs import replace
+
+from loaders.devices.device import GIB, Device
+from loaders.models.shard import Span
+from loaders.models.spec import ModelSpec
+from loaders.planner import memory
+from loaders.planner.embedding import EmbeddingToPlan
+from loaders.planner.explain.remedies import find_remedies
+from loaders.planner.explain.report import draw_plan, plan_json
+from loaders.planner.legacy import ModelToPlan, fit_together, make_plan
+from loaders.planner.plan import BLOCK_TOKENS
+from loaders.planner.spans import apportion, divide_aligned
+from loaders.settings.model import ModelSettings
+from tests.support.planning import embedding, layout, plan_on, with_adapters, with_draft
+
+
+def random_spec(rng):
+    kv_heads = rng.choice([1, 2, 3, 5, 8, 32])
+    heads = kv_heads * rng.choice([1, 1, 2, 3] if kv_heads > 8 else [1, 2, 3, 4, 7])
+    head_dim = rng.choice([32, 64, 128])
+    return ModelSpec(
+        model_type="llama",
+        num_layers=rng.choice([1, 2, 3, 7, 30, 32, 80]),
+        hidden_size=heads * head_dim,
+        num_heads=heads,
+        num_kv_heads=kv_heads,
+        head_dim=head_dim,
+        intermediate_size=rng.choice([5, 100, 1536, 11008, 14336, 28672]),
+        vocab_size=rng.choice([259, 32001, 49152, 128256]),
+        max_position_embeddings=rng.choice([100, 2048, 8192, 131072]),
+        tie_word_embeddings=rng.random() < 0.5,
+        checkpoint_dtype=rng.choice(["float16", "bfloat16", "float32"]),
+    )
+
+
+def random_machine(rng):
+    kind = rng.choice(["cuda", "cuda", "cuda", "cpu"])
+    sizes_gib = rng.choice([[24], [8, 24], [1, 4, 11, 24, 80], [0.2, 2, 6]])
+    devices = []
+    for index in range(rng.choice([1, 2, 2, 3, 4, 5, 7, 8])):
+        total_bytes = int(rng.choice(sizes_gib) * GIB)
+        devices.append(
+            Device(
+                index=index,
+                kind=kind,
+                name="card",
+                total_bytes=total_bytes,
+                free_bytes=int(total_bytes * rng.choice([1, 1, 1, 0.98, rng.random(), 0])),
+                compute_capability=rng.choice([(7, 5), (8, 6), (9, 0)]),
+                virtual=kind == "cpu",
+                memory_bytes_per_s=rng.choice([300e9, 900e9]),
+                nvlink_group=rng.choice([None, None, 0, 1]),
+                nvlink_bytes_per_s=100e9,
+            )
+        )
+    return devices
+
+
+def random_model(rng, name, device_count):
+    choices = {
+        "gpus": rng.sample(range(device_count), rng.randint(1, device_count)),
+        "gpu_split": [rng.choice([3, 20]), *rng.choices([0, 2.5, 6, 22], k=rng.randint(0, device_count))],
+        "autosplit_reserve": rng.choices([-1, 0, 512, 3000], k=rng.randint(1, device_count)),
+        "gpu_memory_utilization": rng.choice([0.3, 0.7, 0.95]),
+        "tensor_parallel_size": rng.randint(1, 4),
+        "pipeline_parallel_size": rng.randint(1, 3),
+        "replicas": rng.randint(1, 3),
+        "optimize_for": "latency",
+        "dtype": rng.choice(["float32", "bfloat16"]),
+        "max_seq_len": rng.choice([1, 1000, 4096, 200_000]),
+        "cache_size": rng.choice([1, 1000, 16384, 500_000]),
+        "max_batch_size": rng.choice([1, 8, 1024]),
+        "chunk_size": rng.choice([1, 512, 16384]),
+    }
+    settings = {key: value for key, value in choices.items() if rng.random() < 0.15}
+    strategy = rng.choice(["auto", "auto", "auto", "replicas", "tensor", "layers", "compact"])
+    return ModelToPlan(
+        ModelSettings(model_name=name, gpu_strategy=strategy, **settings),
+        random_spec(rng),
+        alignment=rng.choice([1, 1, 1, 96, 128]),
+    )
+
+
+def random_cases(seed, count=60):
+    rng = random.Random(seed)
+    for _ in range(count):
+        devices = random_machine(rng)
+        names = "abcd"[: rng.choice([1, 1, 2, 3, 4])]
+        yield devices, [random_model(rng, name, len(devices)) for name in names]
+
+
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 8))])
+def test_plans_keep_their_invariants_and_every_listed_remedy_fits(seed):
+    fitting = remedied = 0
+    for devices, models in random_cases(seed):
+        plan = plan_on(devices, *models)
+        assert json.loads(json.dumps(plan_json(plan)))["fits"] == ("Does not fit" not in draw_plan(plan))
+        fitting += plan.fits
+        placed_ids = {model.id for model in plan.models}
+        misfits = {at for at, model in enumerate(models) if model.settings.served_id not in placed_ids}
+        remedies = find_remedies(models, devices, misfits) if misfits else []
+        assert len(plan.problems) == len(misfits) + len(remedies)
+        for remedy, problem in zip(remedies, plan.problems[len(misfits) :], strict=True):
+            assert remedy.steps
+            assert all(step in problem for step in remedy.steps)
+            assert plan_on(remedy.devices, *remedy.models).fits, problem
+            remedied += 1
+    assert fitting >= 10
+    assert remedied >= 10
+
+
+def with_random_adapters(rng, model):
+    share = rng.choice([0.1, 1])
+    ranks = rng.choices([1, 4, 20, 500], k=rng.randint(0, 3))
+    return with_adapters(model, *ranks, chosen=lambda _: rng.random() < share)
+
+
+def with_random_additions(rng, model):
+    model = replace(
+        model,
+        settings=model.settings.model_copy(update={"use_cfg": rng.random() < 0.3}),
+        spec=replace(model.spec, model_type=rng.choice(["llama", "phi3"])),
+    )
+    if rng.random() < 0.5:
+        draft = replace(random_spec(rng), num_layers=rng.choice([1, 4]))
+        model = with_draft(
+            model, draft, draft_num_tokens=rng.choice([1, 32]), draft_cache_mode=rng.choice(["FP16", "Q4"])
+        )
+    return with_random_adapters(rng, model)
+
+
+@pytest.mark.parametrize("seed", [3, *(pytest.param(n, marks=pytest.mark.slow) for n in range(3))])
+def test_drafts_adapters_guidance_and_embeddings_keep_the_invariants_and_their_remedies_fit(seed):
+    rng, seen = random.Random(seed), Counter()
+    for devices, bare in random_cases(seed, 40):
+        models = [with_random_additions(rng, model) for model in bare[:2]]
+        vectors = embedding(rng.choice([0.1, 3]), wanted := rng.choice(["cpu", "auto", "cuda"]))
+        plan = plan_on(devices, *models, embedding=vectors)
+        assert plan.fits == fit_together(models, devices, vectors)
+        assert json.loads(json.dumps(plan_json(plan)))["fits"] == ("Does not fit" not in draw_plan(plan))
+        seen.update(fitting=plan.fits)
+        placed_ids = {model.id for model in plan.models}
+        misfits = {at for at, model in enumerate(models) if model.settings.served_id not in placed_ids}
+        to_seat = EmbeddingToPlan(vectors, wanted, None)
+        for remedy in [] if plan.fits else find_remedies(models, devices, misfits, to_seat):
+            assert remedy.steps
+            left = remedy.embedding and embedding(vectors.planned_bytes(None) / GIB, remedy.embedding.wanted)
+            assert plan_on(remedy.devices, *remedy.models, embedding=left).fits, remedy.steps
+            seen.update(remedied=1)
+    assert seen["fitting"] >= 5 and seen["remedied"] >= 5
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 4))])
+def test_adapters_come_and_go_on_a_standing_model_without_moving_anything(seed):
+    def shards(model):
+        return [(shard.device, shard.shard) for replica in model.replicas for shard in replica.shards]
+
+    rng, seen = random.Random(seed), Counter()
+    for devices, models in random_cases(seed):
+        if not fit_together(models, devices):
+            continue
+        plan = make_plan(models, devices)
+        for _ in range(3):
+            running = [replace(model, standing=own) for model, own in zip(models, plan.models, strict=True)]
+            at = rng.randrange(len(running))
+            running[at] = with_random_adapters(rng, running[at])
+            after = plan_on(devices, *running)
+            if not after.fits:
+                assert "no room for these adapters" in after.problems[0]
+                continue
+            assert list(map(shards, after.models)) == list(map(shards, plan.models))
+            assert [each.limits for each in after.models] == [each.limits for each in plan.models]
+            assert after.models[at].spec.loras == running[at].spec.loras
+            old, new = (each.models[at].replicas[0].cache_tokens for each in (plan, after))
+            seen.update(shrunk=new < old, grown=new > old)
+            models, plan = running, after
+    assert seen["shrunk"] and seen["grown"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_lone_model_takes_the_room_that_is_left_and_explains_each_idle_device(seed):
+    rng = random.Random(seed)
+    idle = 0
+    for _ in range(100):
+        devices = random_machine(rng)
+        plan = plan_on(devices, ModelToPlan(ModelSettings(model_name="a"), random_spec(rng)))
+        budgets = {device.device.index: device.budget_bytes for device in plan.devices}
+        for model in plan.models:
+            has_idle_device = sum(map(len, layout(model))) < len(devices)
+            assert has_idle_device == (" idle, as " in model.reason)
+            idle += has_idle_device
+            for replica in model.replicas:
+                spare_tokens = min(
+                    (budgets[shard.device.index] - shard.planned_bytes)
+                    // memory.cache_bytes_per_token(model.spec, shard.shard, model.dtype)
+                    for shard in replica.shards
+                )
+                is_capped = replica.cache_tokens >= model.limits.max_batch_size * model.limits.max_seq_len
+                assert is_capped or spare_tokens < BLOCK_TOKENS
+    assert idle >= 5
+
+
+def test_a_model_that_fits_still_fits_with_one_more_card():
+    rng = random.Random(0)
+    fitting = 0
+    for _ in range(150):
+        devices = random_machine(rng)
+        model = ModelToPlan(ModelSettings(model_name="a"), random_spec(rng))
+        if plan_on(devices, model).fits:
+            fitting += 1
+            extra = replace(devices[0], index=len(devices), total_bytes=GIB, free_bytes=GIB)
+            assert plan_on([*devices, extra], model).fits
+    assert fitting >= 50
+
+
+def test_apportion_matches_a_search_of_every_division():
+    rng = random.Random(0)
+    for _ in range(200):
+        weights = [rng.randint(1, 100) for _ in range(rng.randint(1, 4))]
+        count = rng.randint(len(weights), 9)
+
+        def tightest(parts, weights=weights):
+            return min(weight / part for weight, part in zip(weights, parts, strict=True))
+
+        divisions = [parts for parts in product(range(1, 10), repeat=len(weights)) if sum(parts) == count]
+        parts = apportion(count, weights)
+        assert tuple(parts) in divisions
+        assert tightest(parts) == max(map(tightest, divisions))
+
+
+@pytest.mark.parametrize(
+    ("size", "weights", "alignment", "edges"),
+    [
+        (11008, [1, 1, 1, 1], 1, [0, 2752, 5504, 8256, 11008]),
+        (11008, [1, 1, 1, 1], 128, [0, 2816, 5632, 8320, 11008]),
+        (32001, [1, 1], 1, [0, 16000, 32001]),
+        (1024, [3, 1], 1, [0, 768, 1024]),
+        (100, [1, 1, 1], 1, [0, 32, 64, 100]),
+        (3, [9, 1, 1], 1, [0, 1, 2, 3]),
+    ],
+)
+def test_edges_are_aligned_as_far_as_the_size_allows(size, weights, alignment, edges):
+    assert divide_aligned(size, weights, alignment) == list(map(Span, edges, edges[1:]))
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_models_come_and_go_around_standing_ones_within_every_budget(seed):
+    rng, changes = random.Random(seed), Counter()
+    for devices, _ in random_cases(seed, count=25):
+        running, taken_before = [], Counter()
+        for name in "abcde":
+            leaves = running and rng.random() < 0.3
+            models = running[1:] if leaves else [*running, random_model(rng, name, len(devices))]
+            if not fit_together(models, devices):
+                continue
+            plan = make_plan(models, devices)
+            for entry in plan.devices:  # a newcomer's reserve does not bind a device that it stays off
+                assert entry.planned_bytes <= max(entry.budget_bytes, taken_before[entry.device.index])
+                taken_before[entry.device.index] = entry.planned_bytes
+            for model, planned in zip(models, plan.models, strict=True):
+                if standing := model.standing:
+                    assert (planned.limits, planned.dtype) == (standing.limits, standing.dtype)
+                    for old, new in zip(standing.replicas, planned.replicas, strict=True):
+                        assert [(s.device, s.shard) for s in old.shards] == [
+                            (s.device, s.shard) for s in new.shards
+                        ]
+                        assert new.cache_tokens >= planned.limits.max_seq_len
+                        changes.update(
+                            shrunk=new.cache_tokens < old.cache_tokens,
+                            grown=new.cache_tokens > old.cache_tokens,
+                        )
+            running = [
+                replace(model, standing=planned) for model, planned in zip(models, plan.models, strict=True)
+            ]
+
+            fuller = [replace(device, free_bytes=device.free_bytes - 2**20) for device in devices]
+            assert [model.replicas for model in make_plan(running, fuller).models] == [
+                model.replicas for model in plan.models
+            ]
+    assert changes["shrunk"] > 2 and changes["grown"] > 0

@@ -1,3 +1,5 @@
+"""The settings of the machine: virtual GPUs, worker timeouts and the transport between devices."""
+
 import re
 from typing import Annotated, Literal
 
@@ -16,7 +18,7 @@ LinkRoute = Literal["auto", "nccl-shared-memory", "nccl-sockets", "host"]
 
 class VirtualGpu(Settings):
     device: Text = Field(description="Where it runs: `cpu` or `cuda:N`.")
-    memory_gib: Gibibytes = Field(gt=0, description="The budget that its worker is held to.")
+    memory_gib: Gibibytes = Field(gt=0, description="The memory that its worker may use.")
 
     @field_validator("device")
     @classmethod
@@ -30,17 +32,17 @@ class VirtualGpu(Settings):
 class HardwareSettings(Settings):
     virtual_gpus: tuple[VirtualGpu, ...] = Field(
         default=(),
-        description="Devices that replace the real ones, to rehearse a layout. Each has a `device` (`cpu` or "
-        "`cuda:N`) and a budget, `memory_gib`.",
+        description="Devices that replace the real ones, to try out a multi-GPU plan. Each has a `device` "
+        "(`cpu` or `cuda:N`) and a budget, `memory_gib`.",
     )
     load_timeout_s: Seconds = Field(
-        default=300.0, gt=0, description="Seconds that a stage of loading may go without progress."
+        default=300.0, gt=0, description="Seconds that a phase of loading may go without progress."
     )
     step_timeout_s: Seconds = Field(
-        default=60.0, gt=0, description="Seconds that a step may go without progress."
+        default=60.0, gt=0, description="Seconds that an engine step may go without progress."
     )
     link_route: Annotated[LinkRoute, AnyCase] = Field(
         default="auto",
-        description="The first route to try between GPUs: `auto`, `nccl-shared-memory`, `nccl-sockets` or "
-        "`host`.",
+        description="The first transport to try between GPUs: `auto`, `nccl-shared-memory`, `nccl-sockets` "
+        "or `host`.",
     )

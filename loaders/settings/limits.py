@@ -1,4 +1,4 @@
-"""What one client, or one change, may cost. Each description is also the key's entry in the manual."""
+"""Limits on what one request may cost, and on how long the server waits."""
 
 from pydantic import Field
 
@@ -8,7 +8,7 @@ from loaders.settings.values import Count, Mebibytes, Seconds, Settings
 class LimitSettings(Settings):
     max_body_mib: Mebibytes = Field(default=32.0, gt=0, description="MiB in a request's body.")
     # Decoders and templates recurse, and Python allows about a thousand frames.
-    max_json_depth: Count = Field(default=64, le=256, description="Levels of lists and objects in a body.")
+    max_json_depth: Count = Field(default=64, le=256, description="Levels of nesting in a JSON body.")
     max_json_values: Count = Field(
         default=2**20, description="Keys and values in a body, token ids included."
     )
@@ -18,20 +18,22 @@ class LimitSettings(Settings):
     )
     max_messages: Count = Field(default=8192, description="Messages in a chat.")
     max_choices: Count = Field(default=128, description="The largest `n`.")
-    max_sequences: Count = Field(default=2048, description="`n` times the number of prompts.")
+    max_sequences: Count = Field(default=2048, description="The largest `n` times the number of prompts.")
     max_request_tokens: Count = Field(
         default=2**21,
         description="Tokens of prompts, negative prompts, biases and stops, counted once for each choice.",
     )
     max_tokens: Count = Field(
         default=2**24,
-        description="The largest `max_tokens`. Up to this, it is lowered to what the context leaves.",
+        description="The largest `max_tokens`. An accepted value is still lowered to fit the context.",
     )
     max_top_logprobs: Count = Field(
         default=20, le=256, description="Alternatives for each token in logprobs."
     )
     max_stops: Count = Field(default=256, description="Entries in `stop`, and in `dry_sequence_breakers`.")
-    max_stop_characters: Count = Field(default=1024, description="Characters in one of those.")
+    max_stop_characters: Count = Field(
+        default=1024, description="Characters in a stop string or DRY breaker."
+    )
     max_biased_tokens: Count = Field(
         default=4096, description="Entries in each of `logit_bias`, `banned_tokens` and `allowed_tokens`."
     )
@@ -39,11 +41,11 @@ class LimitSettings(Settings):
         default=120.0, gt=0, description="Seconds that a client gets to send its headers, and again its body."
     )
     send_timeout_s: Seconds = Field(
-        default=60.0, gt=0, description="Seconds that a reply may wait unread, before its client is cut off."
+        default=60.0, gt=0, description="Seconds that a client may leave a reply unread before it is cut off."
     )
     max_queued_requests: Count = Field(
         default=2048,
-        description="Requests that may wait for one model, beyond those that it runs. Further ones get 429.",
+        description="Requests that may queue for one model, beyond those running. Further ones get 429.",
     )
     max_wait_s: Seconds = Field(
         default=600.0, gt=0, description="Seconds that a request waits for its model to load, before a 503."

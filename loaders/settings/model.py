@@ -1,4 +1,4 @@
-"""The settings of a model and of the hardware. Each description is also the key's entry in the manual."""
+"""The settings of a model, including its draft model and LoRA adapters, and of the embedding model."""
 
 import re
 from collections.abc import Mapping
@@ -15,6 +15,7 @@ from loaders.settings.values import (
     Devices,
     ExactText,
     Factor,
+    Fraction,
     Gibibytes,
     Location,
     Marker,
@@ -26,7 +27,6 @@ from loaders.settings.values import (
     Scaling,
     Seconds,
     Settings,
-    Share,
     Switch,
     Text,
     TokenBudget,
@@ -40,7 +40,7 @@ LoadTime = Literal["startup", "on_demand"]
 DtypeSetting = Literal["auto", "bfloat16", "float16", "float32"]
 ToolFormat = Literal["hermes", "llama3", "mistral", "mistral_old", "qwen3_coder", "generic"]
 
-# Keys of `model:` that are about the server, as TabbyAPI has them there. No single model has its own.
+# These keys apply to the whole server. They are under `model:` because TabbyAPI has them there.
 SERVER_WIDE_KEYS = ("inline_model_loading", "use_dummy_models", "dummy_model_names", "use_as_default")
 
 MAX_DRAFT_TOKENS = 32
@@ -55,7 +55,7 @@ _DTYPE_SPELLINGS = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "f
 
 
 def read_tool_format(value: object) -> object:
-    """The format's own name, for any of its names. Anything else is returned as it is."""
+    """Maps an alias to the format's canonical name, and leaves other values for validation to reject."""
     if not isinstance(value, str):
         return value
     return TOOL_FORMAT_NAMES.get(re.sub(r"[-.]", "_", value.strip().lower()), value)
@@ -64,7 +64,7 @@ def read_tool_format(value: object) -> object:
 class DraftSettings(Settings):
     draft_mode: Annotated[Literal["model", "ngram", "disabled"], AnyCase] = Field(
         default="model",
-        description="Where guesses come from: `model`, `ngram` (the request's own text) or `disabled`.",
+        description="Speculative decoding by a draft `model`, by `ngram` prompt lookup, or `disabled`.",
     )
     draft_model_dir: Location = Field(
         default=Path("models"), description="The folder that holds draft models."
@@ -81,9 +81,9 @@ class DraftSettings(Settings):
     draft_num_tokens: Count = Field(
         default=4,
         le=MAX_DRAFT_TOKENS,
-        description=f"Tokens that are guessed at a time, up to {MAX_DRAFT_TOKENS}.",
+        description=f"Draft tokens proposed per step, up to {MAX_DRAFT_TOKENS}.",
     )
-    dynamic_draft: Switch = Field(default=False, description="Guess fewer for a request whose guesses fail.")
+    dynamic_draft: Switch = Field(default=False, description="Draft fewer tokens when acceptance is low.")
     ngram_match_min: Count = Field(default=2, description="Tokens that must match earlier text, for `ngram`.")
 
     @property
@@ -97,16 +97,16 @@ class DraftSettings(Settings):
 
 class LoraChoice(Settings):
     name: Text = Field(description="A folder in `lora_dir`.")
-    scaling: Scaling = Field(default=1.0, description="Multiplies what it adds.")
+    scaling: Scaling = Field(default=1.0, description="Multiplies the adapter's output.")
     active: Switch = Field(default=True, description="Apply it to requests that name no adapter.")
 
 
 class LoraSettings(Settings):
-    lora_dir: Location = Field(default=Path("loras"), description="The folder that holds adapter folders.")
+    lora_dir: Location = Field(default=Path("loras"), description="The folder that holds LoRA adapters.")
     loras: tuple[LoraChoice, ...] = Field(
         default=(),
-        description="PEFT adapters: each a folder's name, or a `name` with a `scaling` (1) and `active` "
-        "(true), which applies it to requests that name no adapter.",
+        description="PEFT LoRA adapters: each a folder's name, or a `name` with a `scaling` (1) and "
+        "`active` (true), which applies it to requests that name no adapter.",
     )
 
 
@@ -131,71 +131,72 @@ class ModelSettings(Settings):
     id: Text | None = Field(
         default=None, description="The name that clients use. Unset: the last part of `model_name`."
     )
-    aliases: Names = Field(default=(), description="Further names that clients may use.")
+    aliases: Names = Field(default=(), description="Other names that clients may use.")
 
     gpus: Devices = Field(
         default=None, description="The devices that the model may use, by number or UUID. Unset: all."
     )
     gpu_split: Annotated[tuple[Gibibytes, ...], NumberList] = Field(
         default=(),
-        description="A ceiling in GiB for each visible device, with weights, cache and overhead included. "
-        "0 or a missing entry excludes the device.",
+        description="A limit in GiB for each visible device, covering weights, KV cache and overhead. 0 or "
+        "a missing entry excludes the device.",
     )
     autosplit_reserve: Annotated[tuple[Mebibytes, ...], NumberList] = Field(
         default=(),
         description="MiB to leave free on each visible device. A negative entry excludes the device.",
     )
-    gpu_memory_utilization: Annotated[Share | None, OrAuto] = Field(
-        default=None, description="The share of each device's memory that the model may take, such as 0.9."
+    gpu_memory_utilization: Annotated[Fraction | None, OrAuto] = Field(
+        default=None, description="The fraction of each device's memory that the model may use, such as 0.9."
     )
     gpu_strategy: Annotated[GpuStrategy, AnyCase] = Field(
         default="auto",
-        description="How to use several devices: `auto`, `replicas` (whole copies), `tensor` (each layer "
-        "split), `layers` (a pipeline) or `compact` (fewest devices).",
+        description="How to use several devices: `auto`, `replicas` (data parallel), `tensor` (tensor "
+        "parallel), `layers` (pipeline parallel) or `compact` (fewest devices).",
     )
     tensor_parallel_size: Annotated[Count | None, OrAuto] = Field(
-        default=None, description="Devices that share each layer. Unset: the planner chooses."
+        default=None, description="Devices that each layer is split across. Unset: the planner chooses."
     )
     pipeline_parallel_size: Annotated[Count | None, OrAuto] = Field(
-        default=None, description="Stages that the layers are divided into. Unset: the planner chooses."
+        default=None, description="Pipeline stages in each replica. Unset: the planner chooses."
     )
     replicas: Annotated[Count | None, OrAuto] = Field(
-        default=None, description="Copies of the model behind its one name. Unset: the planner chooses."
+        default=None, description="Data-parallel copies of the model. Unset: the planner chooses."
     )
     optimize_for: Annotated[Objective, AnyCase] = Field(
-        default="throughput", description="What `gpu_strategy: auto` aims at: `throughput` or `latency`."
+        default="throughput", description="The goal of `gpu_strategy: auto`: `throughput` or `latency`."
     )
 
     dtype: DtypeSetting = Field(
         default="auto",
-        description="The type of weights and cache: `auto`, `bfloat16`, `float16` or `float32`.",
+        description="The dtype of weights and KV cache: `auto`, `bfloat16`, `float16` or `float32`.",
     )
     quantization: Annotated[Quantization, AnyCase] = Field(
         default="none", description="Quantize the layers' weights while loading: `fp8`, `int8` or `int4`."
     )
     cache_mode: CacheMode = Field(
         default="FP16",
-        description="How the cache is held: `FP16` (in `dtype`), `FP8`, `Q8` or `Q4`. `Q6` and key and value "
-        "bits such as `8,4` round up.",
+        description="The KV cache's format: `FP16` (unquantized, in `dtype`), `FP8`, `Q8` or `Q4`. `Q6` "
+        "and key and value bits such as `8,4` round up.",
     )
     max_seq_len: TokenLimit = Field(
         default=None,
-        description="Tokens of prompt and output in one request. Unset: the model's own, cut to what fits.",
+        description="The context length, prompt plus output. Unset: the model's own, lowered to fit.",
     )
     cache_size: TokenLimit = Field(
         default=None,
-        description="Tokens of cache in each replica, shared by its requests. Unset: the planner chooses.",
+        description="KV cache tokens per replica, shared by its requests. Unset: the planner chooses.",
     )
     max_batch_size: Count = Field(
-        default=128, description="Requests that one replica runs at once. The rest wait."
+        default=128, description="Sequences that one replica runs at once. The rest wait."
     )
-    chunk_size: Count = Field(default=2048, description="Prompt tokens that are read in one engine step.")
+    chunk_size: Count = Field(default=2048, description="Tokens per step in chunked prefill.")
 
     rope_scaling: dict[str, Any] = Field(
         default={}, description="Replaces the `rope_scaling` of the model's config.json, with the same keys."
     )
     rope_scale: RopeScale = Field(
-        default=None, description="Divides positions, in place of the model's own linear factor. 1 is unset."
+        default=None,
+        description="Linear RoPE scaling, in place of the model's own linear factor. 1 is unset.",
     )
     rope_alpha: Annotated[Factor | None, OrAuto] = Field(
         default=None, description="NTK scaling of RoPE. Unset: as much as `max_seq_len` needs."
@@ -204,7 +205,7 @@ class ModelSettings(Settings):
         default=None, description="The model's own context length, where its config.json has it wrong."
     )
     num_experts_per_token: TokenLimit = Field(
-        default=None, description="Experts that each token goes to. Unset: as the model was trained."
+        default=None, description="Experts that each token is routed to. Unset: as the model was trained."
     )
 
     prompt_template: Annotated[Text | None, OrAuto] = Field(
@@ -220,8 +221,8 @@ class ModelSettings(Settings):
 
     tool_format: Annotated[ToolFormat | None, BeforeValidator(read_tool_format), OrAuto] = Field(
         default=None,
-        description="How the model writes tool calls: `hermes`, `llama3`, `mistral`, `mistral_old`, "
-        "`qwen3_coder` or `generic`. Unset: as its chat template shows.",
+        description="The model's tool call format: `hermes`, `llama3`, `mistral`, `mistral_old`, "
+        "`qwen3_coder` or `generic`. Unset: detected from its chat template.",
     )
     reasoning: Switch = Field(default=False, description="Move reasoning into `reasoning_content`.")
     reasoning_start_token: Marker = Field(default="<think>", description="The text that opens reasoning.")
@@ -229,36 +230,36 @@ class ModelSettings(Settings):
     start_in_reasoning: Annotated[Literal["auto", "always", "never"], AnyCase] = Field(
         default="auto", description="Whether a reply begins inside reasoning: `auto`, `always` or `never`."
     )
-    tool_calls_in_reasoning: Switch = Field(default=True, description="Look for tool calls in reasoning too.")
+    tool_calls_in_reasoning: Switch = Field(default=True, description="Parse tool calls in reasoning too.")
     reasoning_budget_tokens: TokenBudget = Field(
         default=None, description="Tokens after which reasoning is closed. Unset or negative: no limit."
     )
     reasoning_budget_message: ExactText = Field(
-        default="", description="Text that ends reasoning that has used up its budget."
+        default="", description="Text that is appended to reasoning when its budget runs out."
     )
     use_cfg: Switch = Field(
-        default=False, description="Plan cache for a full-length request with guidance, which takes two."
+        default=False, description="Plan KV cache for classifier-free guidance, which runs two sequences."
     )
 
     draft_model: DraftSettings = DraftSettings()
     lora: LoraSettings = LoraSettings()
 
     load: Annotated[LoadTime, AnyCase] = Field(
-        default="startup", description="When to load: at `startup`, or `on_demand`, for its first request."
+        default="startup", description="When to load: at `startup`, or `on_demand` at its first request."
     )
     idle_unload_s: Annotated[Annotated[Seconds, Field(gt=0)] | None, OrAuto] = Field(
         default=None,
-        description="Seconds unused after which the model is unloaded, until its next request. Unset: never.",
+        description="Idle seconds after which the model is unloaded until its next request. Unset: never.",
     )
 
     inline_model_loading: Switch = Field(
         default=False, description="A request with the admin key loads the folder that its `model` names."
     )
     use_dummy_models: Switch = Field(
-        default=False, description="List `dummy_model_names` as models, for clients that insist on them."
+        default=False, description="List `dummy_model_names` as models, for clients that require them."
     )
     dummy_model_names: Names = Field(
-        default=("gpt-3.5-turbo",), description="Names that stand for whichever model is loaded."
+        default=("gpt-3.5-turbo",), description="Aliases for whichever model is loaded."
     )
     use_as_default: Names = Field(
         default=(),
@@ -281,13 +282,13 @@ class ModelSettings(Settings):
 
     @field_validator("rope_scaling")
     @classmethod
-    def _has_known_keys(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def _check_rope_scaling(cls, given: dict[str, Any]) -> dict[str, Any]:
         check_rope_keys(given)
         return given
 
     @field_validator("gpu_split")
     @classmethod
-    def _leaves_a_device(cls, ceilings_gib: tuple[float, ...]) -> tuple[float, ...]:
+    def _check_gpu_split(cls, ceilings_gib: tuple[float, ...]) -> tuple[float, ...]:
         if ceilings_gib and not any(ceilings_gib):
             raise ValueError("this excludes every device; entries are GiB, and device numbers go in gpus")
         return ceilings_gib

@@ -1,8 +1,8 @@
-"""Types for settings, which read values as people write them: `Yes`, `22GiB`, `90%`, `20, 22.5`.
+"""Field types that parse values as people write them: `Yes`, `22GiB`, `90%`, `20, 22.5`.
 
-A file, a variable and a flag all deliver text, and the key's type decides what the text means. So the
-folder `3.10` stays "3.10" and `1e5` is a number, whatever YAML would have guessed. The message of every
-ValueError here is a remedy.
+The config file, environment variables and flags all deliver text, and the key's type decides what it means.
+So the folder `3.10` stays "3.10" and `1e5` is a number, whatever YAML would have guessed. The message of each
+ValueError tells the user what to write instead.
 """
 
 import math
@@ -14,12 +14,12 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-# A minus sign as word processors write it counts as one.
+# U+2212 is the minus sign that word processors write.
 _QUANTITY = re.compile(r"([-+\u2212]?(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d{1,3})?)\s*([a-z%]*)", re.IGNORECASE)
 _GROUPED_DIGITS = re.compile(r"[1-9]\d{0,2}(?:[,_'\s]\d{3})+")
 _LIST_SEPARATOR = re.compile(r"\s*[,;]\s*|\s+(?=[-+.\d]|GPU-|MIG-|cuda:)")
 _DEVICE_UUID = re.compile(r"(GPU|MIG)-([0-9a-f][0-9a-f-]*|GPU-[0-9a-f-]+/\d+/\d+)", re.IGNORECASE)
-_TRUTH = {
+_BOOLEANS = {
     "true": True,
     "yes": True,
     "on": True,
@@ -29,7 +29,7 @@ _TRUTH = {
     "off": False,
     "0": False,
 }
-_LARGEST_WHOLE_NUMBER = 2**31 - 1
+_MAX_WHOLE_NUMBER = 2**31 - 1
 MAX_FACTOR = 1_000_000
 
 # Cards are sold in "GB" that are GiB, and TabbyAPI's "GB" are GiB too.
@@ -43,14 +43,14 @@ def is_word(value: object, *words: str) -> bool:
 
 
 def read_switch(value: object) -> bool:
-    truth = _TRUTH.get(str(value).strip().lower())
-    if truth is None:
+    boolean = _BOOLEANS.get(str(value).strip().lower())
+    if boolean is None:
         raise ValueError("write true or false")
-    return truth
+    return boolean
 
 
 def read_number(value: object, units: Mapping[str, float], example: str) -> float:
-    """A finite number, converted to the key's own unit if it carries one of `units`."""
+    """Reads a finite number, and converts it to the key's own unit if it carries one of `units`."""
     match = _QUANTITY.fullmatch(str(value).strip())
     if match is None or (match[2] and match[2].lower() not in units):
         raise ValueError(f"write {example}")
@@ -71,8 +71,8 @@ def read_whole_number(value: object) -> int:
     number = read_number(text, {}, "a whole number, in digits alone")
     if not number.is_integer():
         raise ValueError("write a whole number")
-    if abs(number) > _LARGEST_WHOLE_NUMBER:
-        raise ValueError(f"this is past the limit of {_LARGEST_WHOLE_NUMBER} on whole numbers")
+    if abs(number) > _MAX_WHOLE_NUMBER:
+        raise ValueError(f"this is past the limit of {_MAX_WHOLE_NUMBER} on whole numbers")
     return int(number)
 
 
@@ -99,7 +99,7 @@ def read_text(value: object) -> str:
 
 
 def read_exact_text(value: object) -> str:
-    """Text that a model writes or reads, in which spaces and line ends count."""
+    """Keeps whitespace, since it matters in text that a model reads or writes."""
     if not isinstance(value, str):
         raise ValueError("write one piece of text, in quotes if it holds brackets or a colon")
     if any(unicodedata.category(character) == "Cs" for character in value):
@@ -144,12 +144,12 @@ def _read_token_limit(value: object) -> int | None:
     return None if tokens in (0, -1) else tokens
 
 
-def _read_share(value: object) -> float:
-    example = "a share above 0 and at most 1, such as 0.9 or 90%"
-    share = round(read_number(value, {"%": 0.01}, example), 12)
-    if not 0 < share <= 1:
+def _read_fraction(value: object) -> float:
+    example = "a fraction above 0 and at most 1, such as 0.9 or 90%"
+    fraction = round(read_number(value, {"%": 0.01}, example), 12)
+    if not 0 < fraction <= 1:
         raise ValueError(f"write {example}")
-    return share
+    return fraction
 
 
 def _read_numbers(value: object) -> object:
@@ -196,7 +196,7 @@ Count = Annotated[int, Field(ge=1), BeforeValidator(read_whole_number)]
 TokenLimit = Annotated[Annotated[int, Field(ge=1)] | None, BeforeValidator(_read_token_limit)]
 TokenBudget = Annotated[int | None, BeforeValidator(_read_budget)]
 Scaling = Annotated[float, BeforeValidator(read_scaling)]
-Share = Annotated[float, BeforeValidator(_read_share)]
+Fraction = Annotated[float, BeforeValidator(_read_fraction)]
 Gibibytes = Annotated[
     float,
     Field(ge=0, le=2**20),
@@ -218,7 +218,7 @@ Factor = Annotated[
     Field(gt=0, le=MAX_FACTOR),
     BeforeValidator(lambda value: read_number(value, {}, "a number, such as 2.5")),
 ]
-# Sample files write 1.0, which must not take a model's own factor away.
+# Sample configs write 1.0, which must not override the model's own scaling factor.
 RopeScale = Annotated[
     Factor | None, BeforeValidator(_read_auto), AfterValidator(lambda scale: None if scale == 1 else scale)
 ]

@@ -2,6 +2,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.daemon import checkout_environment
+from tests.support.fork_server import FOLDER_VARIABLE, fork_child, fork_servers
+
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
@@ -32,3 +35,12 @@ def tiny_folder(tmp_path_factory):
     from scripts.random_model import make_random_model
 
     return make_random_model("tiny", tmp_path_factory.mktemp("models") / "tiny", shard_bytes=1_200_000)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def forked_workers():
+    """The CPU workers of this process, and of each `running_daemon`, come from the fork servers."""
+    with fork_servers(checkout_environment()) as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv(FOLDER_VARIABLE, folder)
+        patch.setattr("backends.serving.launcher.start_child", fork_child)
+        yield

@@ -17,11 +17,14 @@ from typing import TYPE_CHECKING, Any
 import psutil
 import yaml
 
+from tests.support.fork_server import FOLDER_VARIABLE
+
 if TYPE_CHECKING:
     import openai
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 GPULOOM = (sys.executable, "-m", "daemon")
+FORKING_GPULOOM = (sys.executable, "-m", "tests.support.forking_daemon")
 STOP_TIMEOUT_S = 20
 
 
@@ -50,6 +53,15 @@ class Daemon:
             return "auth-is-disabled"
         value = yaml.safe_load(self.keys_file.read_bytes())[name]
         return str(value[0] if isinstance(value, list) else value)
+
+    def child_processes(self) -> list[psutil.Process]:
+        """Its children, and the workers that were forked for it: those lead a session in its folder."""
+        folder, found = str(self.log_file.parent.resolve()), psutil.Process(self.process.pid).children()
+        for process in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error, ProcessLookupError):
+                if os.getsid(process.pid) == process.pid and process.cwd() == folder and process not in found:
+                    found.append(process)
+        return found
 
     def log(self) -> str:
         return self.log_file.read_text(encoding="utf-8", errors="replace")
@@ -85,7 +97,7 @@ class Daemon:
                 raise DaemonError(f"the daemon exited with {self.process.returncode}:\n{self.log()}")
             if status is not None and any(model["state"] == "failed" for model in self._models()):
                 raise DaemonError(f"a model failed to load:\n{self.log()}")
-            time.sleep(0.1)
+            time.sleep(0.05)
         raise DaemonError(f"the daemon did not {goal} in {timeout_s} s:\n{self.log()}")
 
     def _ready_status(self) -> int | None:
@@ -136,15 +148,19 @@ def running_daemon(
     *,
     environment: Mapping[str, str] | None = None,
     wait_ready: bool = True,
+    fork_workers: bool = True,
 ) -> Iterator[Daemon]:
-    """Serve `config` from folder/config.yml. With `wait_ready=False`, wait only until the port is open."""
+    """Serve `config` from folder/config.yml. With `wait_ready=False`, wait only until the port is open.
+
+    Workers come from the fork servers if those run, as they do under pytest, unless `fork_workers` is off.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     network = {"host": "127.0.0.1", "port": free_port(), **config.get("network", {})}
     # The trip through JSON turns paths into text and tuples into lists.
     plain = json.loads(json.dumps({**config, "network": network}, default=str))
     (folder / "config.yml").write_text(yaml.safe_dump(plain), encoding="utf-8")
     with running_command(
-        [*GPULOOM, "serve"],
+        [*(FORKING_GPULOOM if fork_workers and FOLDER_VARIABLE in os.environ else GPULOOM), "serve"],
         folder,
         port=network["port"],
         environment={**checkout_environment(), **(environment or {})},

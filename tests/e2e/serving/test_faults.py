@@ -14,12 +14,12 @@ from safetensors.torch import load_file, save_file
 from tests.support.daemon import running_daemon
 from tests.support.serving import greedy, model_status, virtual_cpus, wait_for, wait_for_state, with_faults
 
-LOAD_TIMEOUT_S = 20  # importing torch has to fit in it, on a busy machine
+STALL_TIMEOUT_S = 10  # each phase that does not stall has to make progress within it, on a busy machine
 
 
 def split(folder, strategy="tensor", **hardware):
     return {
-        "hardware": virtual_cpus(1, 1, **{"load_timeout_s": LOAD_TIMEOUT_S, **hardware}),
+        "hardware": virtual_cpus(1, 1, **hardware),
         "model": {"model_name": folder, "gpu_strategy": strategy, "max_seq_len": 4096},
     }
 
@@ -32,7 +32,7 @@ def assert_failed_cleanly(daemon, *phrases):
     error = wait_for_state(daemon, "failed")["error"]
     for phrase in phrases:
         assert phrase in error and phrase in daemon.log()
-    wait_for(lambda: not psutil.Process(daemon.process.pid).children())
+    wait_for(lambda: not daemon.child_processes())
     for path, body in (("/health", None), ("/v1/completions", {"model": "any", "prompt": [1]})):
         with pytest.raises(urllib.error.HTTPError) as refusal:
             daemon.request(path, body)
@@ -52,13 +52,16 @@ def assert_failed_cleanly(daemon, *phrases):
     ids=str,
 )
 def test_a_bad_link_is_routed_around(tmp_path, tiny_folder, tiny_logprobs, faults, strategy, finding):
-    with running_daemon(tmp_path, split(tiny_folder, strategy), environment=with_faults(**faults)) as daemon:
+    config = split(
+        tiny_folder, strategy, load_timeout_s=STALL_TIMEOUT_S if "stalls" in faults.values() else 60
+    )
+    with running_daemon(tmp_path, config, environment=with_faults(**faults)) as daemon:
         assert greedy(daemon, [5, 6, 7], 8, logprobs=0)["logprobs"]["token_logprobs"] == tiny_logprobs
         (replica,) = model_status(daemon)["replicas"]
         assert replica["route"] == "host"
         assert len(replica["link_findings"]) == 1 and finding in replica["link_findings"][0]
         assert finding in daemon.log() and "linked by gloo through host memory" in daemon.log()
-        assert len(psutil.Process(daemon.process.pid).children()) == 2
+        assert len(daemon.child_processes()) == 2
 
 
 @pytest.mark.slow
@@ -71,7 +74,7 @@ def test_when_every_route_corrupts_nothing_is_served(tmp_path, tiny_folder):
 @pytest.mark.slow
 def test_a_worker_that_never_starts(tmp_path, tiny_folder):
     environment = with_faults(first_worker_never_starts=tmp_path / "marker")
-    config = split(tiny_folder, link_route="host")
+    config = split(tiny_folder, link_route="host", load_timeout_s=STALL_TIMEOUT_S)
     with running_daemon(tmp_path, config, environment=environment, wait_ready=False) as daemon:
         workers = wait_for(lambda: (found := model_status(daemon)["workers"])[1:] and found)
         stuck = wait_for(lambda: [w for w in model_status(daemon)["workers"] if w["stage"] == "group set-up"])
@@ -81,7 +84,7 @@ def test_a_worker_that_never_starts(tmp_path, tiny_folder):
 
 @pytest.mark.slow
 def test_weights_that_never_arrive(tmp_path, tiny_folder):
-    config = {"hardware": {"load_timeout_s": LOAD_TIMEOUT_S}, "model": {"model_name": tiny_folder}}
+    config = {"hardware": {"load_timeout_s": STALL_TIMEOUT_S}, "model": {"model_name": tiny_folder}}
     environment = with_faults(weight_reading_stalls=True)
     with running_daemon(tmp_path, config, environment=environment, wait_ready=False) as daemon:
         assert_failed_cleanly(daemon, "weight reading failed on device 0", "no progress")
@@ -116,7 +119,7 @@ def test_weights_that_give_no_finite_logits_are_never_ready(tmp_path, tiny_folde
 
 
 def test_killing_the_daemon_leaves_no_worker_even_a_frozen_one(tmp_path, tiny_folder):
-    with running_daemon(tmp_path, split(tiny_folder, "replicas")) as daemon:
+    with running_daemon(tmp_path, split(tiny_folder, "replicas"), fork_workers=False) as daemon:
         workers = [psutil.Process(worker["pid"]) for worker in model_status(daemon)["workers"]]
         os.kill(workers[0].pid, signal.SIGSTOP)
         daemon.process.kill()

@@ -1,31 +1,31 @@
-# Copy this file to config.yml. `gpuloom check` validates it; docs/configuration.md is the manual.
-# A key behind # shows its default, or an example if it is unset by default.
+# Copy this file to config.yml, and validate it with `gpuloom check`. See docs/configuration.md.
+# A commented-out key shows its default, or an example if it has none.
 # Relative paths start at this file's folder.
 
 network:
-  # The address to listen on. `0.0.0.0` lets other machines in.
+  # The address to listen on. `0.0.0.0` accepts other machines.
   # host: 127.0.0.1
 
   # The port to listen on.
   # port: 5000
 
-  # Ask for no key: whoever reaches the port is an admin.
+  # Turn off API keys. Anyone who can reach the port is then an admin.
   # disable_auth: false
 
-  # With `disable_auth`, the web pages that may call, such as `http://localhost:8000`. `*` makes
-  # every page on the web an admin.
+  # With `disable_auth`, the CORS origins that may call the API, such as `http://localhost:8000`.
+  # `*` makes every web page an admin.
   # allowed_origins: ["http://localhost:8000"]
 
   # The file of API and admin keys. It is created if it is missing.
   # api_tokens_file: api_tokens.yml
 
-  # Seconds between keep-alive comments in a silent stream. 0 sends none.
+  # Seconds between keep-alive comments in an idle stream. 0 sends none.
   # sse_ping_interval: 15
 
   # Add `kobold` for KoboldAI's routes. OpenAI's are always served.
   # api_servers: [oai]
 
-  # Put the traceback of an unexpected failure in its reply, as `error.trace`.
+  # Include the traceback of an internal error in the response, as `error.trace`.
   # send_tracebacks: false
 
 logging:
@@ -38,7 +38,7 @@ logging:
   # Log each HTTP request.
   # log_requests: false
 
-  # Log the body of each chat request as it came, refused or not.
+  # Log the raw body of each chat request, even if it is rejected.
   # log_chat_completion_requests: false
 
 model:
@@ -51,64 +51,64 @@ model:
   # The name that clients use. Unset: the last part of `model_name`.
   # id: assistant
 
-  # Further names that clients may use.
+  # Other names that clients may use.
   # aliases: [gpt-3.5-turbo]
 
   # The devices that the model may use, by number or UUID. Unset: all.
   # gpus: [0, 1]
 
-  # A ceiling in GiB for each visible device, with weights, cache and overhead included. 0 or a
-  # missing entry excludes the device.
+  # A limit in GiB for each visible device, covering weights, KV cache and overhead. 0 or a missing
+  # entry excludes the device.
   # gpu_split: [20, 22.5]
 
   # MiB to leave free on each visible device. A negative entry excludes the device.
   # autosplit_reserve: [1024, 96]
 
-  # The share of each device's memory that the model may take, such as 0.9.
+  # The fraction of each device's memory that the model may use, such as 0.9.
   # gpu_memory_utilization: 0.9
 
-  # How to use several devices: `auto`, `replicas` (whole copies), `tensor` (each layer split),
-  # `layers` (a pipeline) or `compact` (fewest devices).
+  # How to use several devices: `auto`, `replicas` (data parallel), `tensor` (tensor parallel),
+  # `layers` (pipeline parallel) or `compact` (fewest devices).
   # gpu_strategy: auto
 
-  # Devices that share each layer. Unset: the planner chooses.
+  # Devices that each layer is split across. Unset: the planner chooses.
   # tensor_parallel_size: 2
 
-  # Stages that the layers are divided into. Unset: the planner chooses.
+  # Pipeline stages in each replica. Unset: the planner chooses.
   # pipeline_parallel_size: 1
 
-  # Copies of the model behind its one name. Unset: the planner chooses.
+  # Data-parallel copies of the model. Unset: the planner chooses.
   # replicas: 1
 
-  # What `gpu_strategy: auto` aims at: `throughput` or `latency`.
+  # The goal of `gpu_strategy: auto`: `throughput` or `latency`.
   # optimize_for: throughput
 
-  # The type of weights and cache: `auto`, `bfloat16`, `float16` or `float32`.
+  # The dtype of weights and KV cache: `auto`, `bfloat16`, `float16` or `float32`.
   # dtype: auto
 
   # Quantize the layers' weights while loading: `fp8`, `int8` or `int4`.
   # quantization: none
 
-  # How the cache is held: `FP16` (in `dtype`), `FP8`, `Q8` or `Q4`. `Q6` and key and value bits
-  # such as `8,4` round up.
+  # The KV cache's format: `FP16` (unquantized, in `dtype`), `FP8`, `Q8` or `Q4`. `Q6` and key and
+  # value bits such as `8,4` round up.
   # cache_mode: FP16
 
-  # Tokens of prompt and output in one request. Unset: the model's own, cut to what fits.
+  # The context length, prompt plus output. Unset: the model's own, lowered to fit.
   # max_seq_len: 8192
 
-  # Tokens of cache in each replica, shared by its requests. Unset: the planner chooses.
+  # KV cache tokens per replica, shared by its requests. Unset: the planner chooses.
   # cache_size: 65536
 
-  # Requests that one replica runs at once. The rest wait.
+  # Sequences that one replica runs at once. The rest wait.
   # max_batch_size: 128
 
-  # Prompt tokens that are read in one engine step.
+  # Tokens per step in chunked prefill.
   # chunk_size: 2048
 
   # Replaces the `rope_scaling` of the model's config.json, with the same keys.
   # rope_scaling: {rope_type: yarn, factor: 4}
 
-  # Divides positions, in place of the model's own linear factor. 1 is unset.
+  # Linear RoPE scaling, in place of the model's own linear factor. 1 is unset.
   # rope_scale: 2
 
   # NTK scaling of RoPE. Unset: as much as `max_seq_len` needs.
@@ -117,7 +117,7 @@ model:
   # The model's own context length, where its config.json has it wrong.
   # override_base_seq_len: 4096
 
-  # Experts that each token goes to. Unset: as the model was trained.
+  # Experts that each token is routed to. Unset: as the model was trained.
   # num_experts_per_token: 2
 
   # A chat template by name, from `templates/` beside the config. Unset: the model's own.
@@ -129,8 +129,8 @@ model:
   # Variables for the chat template that replace the request's.
   # template_vars_force: {reasoning_effort: low}
 
-  # How the model writes tool calls: `hermes`, `llama3`, `mistral`, `mistral_old`, `qwen3_coder` or
-  # `generic`. Unset: as its chat template shows.
+  # The model's tool call format: `hermes`, `llama3`, `mistral`, `mistral_old`, `qwen3_coder` or
+  # `generic`. Unset: detected from its chat template.
   # tool_format: hermes
 
   # Move reasoning into `reasoning_content`.
@@ -145,31 +145,31 @@ model:
   # Whether a reply begins inside reasoning: `auto`, `always` or `never`.
   # start_in_reasoning: auto
 
-  # Look for tool calls in reasoning too.
+  # Parse tool calls in reasoning too.
   # tool_calls_in_reasoning: true
 
   # Tokens after which reasoning is closed. Unset or negative: no limit.
   # reasoning_budget_tokens: 1024
 
-  # Text that ends reasoning that has used up its budget.
+  # Text that is appended to reasoning when its budget runs out.
   # reasoning_budget_message: "Time to answer."
 
-  # Plan cache for a full-length request with guidance, which takes two.
+  # Plan KV cache for classifier-free guidance, which runs two sequences.
   # use_cfg: false
 
-  # When to load: at `startup`, or `on_demand`, for its first request.
+  # When to load: at `startup`, or `on_demand` at its first request.
   # load: startup
 
-  # Seconds unused after which the model is unloaded, until its next request. Unset: never.
+  # Idle seconds after which the model is unloaded until its next request. Unset: never.
   # idle_unload_s: 600
 
   # A request with the admin key loads the folder that its `model` names.
   # inline_model_loading: false
 
-  # List `dummy_model_names` as models, for clients that insist on them.
+  # List `dummy_model_names` as models, for clients that require them.
   # use_dummy_models: false
 
-  # Names that stand for whichever model is loaded.
+  # Aliases for whichever model is loaded.
   # dummy_model_names: [gpt-3.5-turbo]
 
   # Name `draft_model_name` or `loras` to give them to every model that an admin loads. All other
@@ -177,7 +177,7 @@ model:
   # use_as_default: [draft_model_name]
 
 draft_model:
-  # Where guesses come from: `model`, `ngram` (the request's own text) or `disabled`.
+  # Speculative decoding by a draft `model`, by `ngram` prompt lookup, or `disabled`.
   # draft_mode: model
 
   # The folder that holds draft models.
@@ -195,21 +195,21 @@ draft_model:
   # The draft model's `cache_mode`.
   # draft_cache_mode: FP16
 
-  # Tokens that are guessed at a time, up to 32.
+  # Draft tokens proposed per step, up to 32.
   # draft_num_tokens: 4
 
-  # Guess fewer for a request whose guesses fail.
+  # Draft fewer tokens when acceptance is low.
   # dynamic_draft: false
 
   # Tokens that must match earlier text, for `ngram`.
   # ngram_match_min: 2
 
 lora:
-  # The folder that holds adapter folders.
+  # The folder that holds LoRA adapters.
   # lora_dir: loras
 
-  # PEFT adapters: each a folder's name, or a `name` with a `scaling` (1) and `active` (true), which
-  # applies it to requests that name no adapter.
+  # PEFT LoRA adapters: each a folder's name, or a `name` with a `scaling` (1) and `active` (true),
+  # which applies it to requests that name no adapter.
   # loras: [{name: pirate, scaling: 0.8}, {name: sql, active: false}]
 
 embeddings:
@@ -223,28 +223,28 @@ embeddings:
   # embeddings_device: cpu
 
 hardware:
-  # Devices that replace the real ones, to rehearse a layout. Each has a `device` (`cpu` or
+  # Devices that replace the real ones, to try out a multi-GPU plan. Each has a `device` (`cpu` or
   # `cuda:N`) and a budget, `memory_gib`.
   # virtual_gpus: [{device: cpu, memory_gib: 1}, {device: cpu, memory_gib: 1}]
 
-  # Seconds that a stage of loading may go without progress.
+  # Seconds that a phase of loading may go without progress.
   # load_timeout_s: 300
 
-  # Seconds that a step may go without progress.
+  # Seconds that an engine step may go without progress.
   # step_timeout_s: 60
 
-  # The first route to try between GPUs: `auto`, `nccl-shared-memory`, `nccl-sockets` or `host`.
+  # The first transport to try between GPUs: `auto`, `nccl-shared-memory`, `nccl-sockets` or `host`.
   # link_route: auto
 
 sampling:
-  # A sampler preset by name, from `sampler_overrides/` beside the config.
+  # The name of a sampler preset in `sampler_overrides/` beside the config.
   # override_preset: safe_defaults
 
 limits:
   # MiB in a request's body.
   # max_body_mib: 32
 
-  # Levels of lists and objects in a body.
+  # Levels of nesting in a JSON body.
   # max_json_depth: 64
 
   # Keys and values in a body, token ids included.
@@ -259,13 +259,13 @@ limits:
   # The largest `n`.
   # max_choices: 128
 
-  # `n` times the number of prompts.
+  # The largest `n` times the number of prompts.
   # max_sequences: 2048
 
   # Tokens of prompts, negative prompts, biases and stops, counted once for each choice.
   # max_request_tokens: 2097152
 
-  # The largest `max_tokens`. Up to this, it is lowered to what the context leaves.
+  # The largest `max_tokens`. An accepted value is still lowered to fit the context.
   # max_tokens: 16777216
 
   # Alternatives for each token in logprobs.
@@ -274,7 +274,7 @@ limits:
   # Entries in `stop`, and in `dry_sequence_breakers`.
   # max_stops: 256
 
-  # Characters in one of those.
+  # Characters in a stop string or DRY breaker.
   # max_stop_characters: 1024
 
   # Entries in each of `logit_bias`, `banned_tokens` and `allowed_tokens`.
@@ -283,10 +283,10 @@ limits:
   # Seconds that a client gets to send its headers, and again its body.
   # receive_timeout_s: 120
 
-  # Seconds that a reply may wait unread, before its client is cut off.
+  # Seconds that a client may leave a reply unread before it is cut off.
   # send_timeout_s: 60
 
-  # Requests that may wait for one model, beyond those that it runs. Further ones get 429.
+  # Requests that may queue for one model, beyond those running. Further ones get 429.
   # max_queued_requests: 2048
 
   # Seconds that a request waits for its model to load, before a 503.
@@ -299,14 +299,14 @@ limits:
   # shutdown_timeout_s: 25
 
 developer:
-  # Answer completions and chats whole, even with `stream: true`.
+  # Never stream completions or chats, even with `stream: true`.
   # disable_request_streaming: false
 
   # Run the daemon and its workers at nice -10, which needs root or `CAP_SYS_NICE`.
   # realtime_process_priority: false
 
-# Further models. An entry takes the keys of `model:`, and a `draft_model:` and `lora:` of its own. It
-# inherits what it leaves out, except model_name, id, aliases, draft_model_name and loras.
+# More models. An entry takes the keys of `model:`, and may have its own `draft_model:` and `lora:`. It
+# inherits the keys that it omits, except model_name, id, aliases, draft_model_name and loras.
 # `model:` is itself served only if it has a model_name.
 models:
   # - {id: small, model_name: HuggingFaceTB/SmolLM2-135M-Instruct, max_seq_len: 2048}

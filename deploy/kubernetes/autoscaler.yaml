@@ -1,4 +1,4 @@
-# Needs an adapter that serves the metric through custom.metrics.k8s.io: see docs/cluster.md.
+# This needs an adapter that serves the metric through custom.metrics.k8s.io. See docs/cluster.md.
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:
@@ -26,7 +26,7 @@ spec:
       stabilizationWindowSeconds: 60
       policies:
         - {type: Pods, value: 2, periodSeconds: 180}
-    # An empty queue does not show how much room is left, so pods go one at a time.
+    # An empty queue does not show how much capacity is spare, so pods are removed one at a time.
     scaleDown:
       stabilizationWindowSeconds: 900
       policies:

@@ -1,4 +1,4 @@
-# Running pods follow edits to this. Run `gpuloom check` on the text first: a new pod cannot start on a bad one.
+# Running pods reload this config. Run `gpuloom check` on it first: a new pod cannot start if it is invalid.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -13,7 +13,7 @@ data:
       model_name: HuggingFaceTB/SmolLM2-360M-Instruct
       max_seq_len: 4096
     limits:
-      # Running requests get as long when their pod stops as when their model is replaced.
+      # Running requests get the same time to finish for a model swap and for a pod shutdown.
       # terminationGracePeriodSeconds in deployment.yaml must cover shutdown_timeout_s.
       drain_timeout_s: 300
       shutdown_timeout_s: 300

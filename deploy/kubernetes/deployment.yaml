@@ -1,4 +1,4 @@
-# Each pod is a whole daemon with GPUs of its own. Make the Secret gpuloom-keys first: see docs/cluster.md.
+# Each pod runs one daemon with its own GPUs. Create the Secret gpuloom-keys first. See docs/cluster.md.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -6,13 +6,13 @@ metadata:
   labels:
     app.kubernetes.io/name: gpuloom
 spec:
-  # No `replicas`: each apply would undo the autoscaler's choice.
+  # `replicas` is left out, because each apply would undo the autoscaler's choice.
   selector:
     matchLabels:
       app.kubernetes.io/name: gpuloom
   strategy:
     type: RollingUpdate
-    # An extra pod would wait for ever in a cluster with no spare GPU.
+    # An extra pod would wait forever in a cluster with no spare GPU.
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   progressDeadlineSeconds: 1800
   template:
@@ -24,11 +24,11 @@ spec:
         prometheus.io/path: /metrics
         prometheus.io/port: "5000"
     spec:
-      # The preStop pause, limits.shutdown_timeout_s, and 20 s to end the workers.
+      # This covers the preStop pause, limits.shutdown_timeout_s, and 20 s to stop the workers.
       terminationGracePeriodSeconds: 335
       automountServiceAccountToken: false
       enableServiceLinks: false
-      shareProcessNamespace: true  # the pod's pause process then reaps orphans, as an init does
+      shareProcessNamespace: true  # lets the pod's pause process reap orphans
       securityContext:
         runAsNonRoot: true
         runAsUser: 1000  # the image's USER_ID
@@ -39,7 +39,7 @@ spec:
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname
           maxSkew: 1
-          # DoNotSchedule would count nodes without a GPU as empty, and so allow one pod on each of the rest.
+          # DoNotSchedule would count nodes without a GPU as empty, and so allow only one pod per GPU node.
           whenUnsatisfiable: ScheduleAnyway
           labelSelector:
             matchLabels:
@@ -65,26 +65,26 @@ spec:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
-          # /health is 200 as soon as the port is open, so no probe cuts a long download or load short.
+          # /health is 200 as soon as the port is open, so no probe interrupts a long download or load.
           startupProbe:
             httpGet: {path: /health, port: http}
             periodSeconds: 5
             timeoutSeconds: 5
             failureThreshold: 60
-          # /ready is 200 once the start-up models serve, and for as long as none has failed.
+          # /ready is 200 once the start-up models are serving, and 503 while any model has failed.
           readinessProbe:
             httpGet: {path: /ready, port: http}
             periodSeconds: 5
             timeoutSeconds: 5
             failureThreshold: 2
-          # /health is also 503 while the daemon restarts failed workers. It gets ten minutes for that.
+          # /health is also 503 while the daemon restarts failed workers. This allows ten minutes for that.
           livenessProbe:
             httpGet: {path: /health, port: http}
             periodSeconds: 20
             timeoutSeconds: 10
             failureThreshold: 30
           lifecycle:
-            # SIGTERM closes the port, so it must wait until no node sends new connections here.
+            # SIGTERM closes the port, so delay it until no node routes new connections to this pod.
             preStop:
               exec: {command: [sleep, "15"]}
           # No subPath: the kubelet never updates a file that is mounted by itself.
@@ -102,7 +102,7 @@ spec:
           secret: {secretName: gpuloom-keys, defaultMode: 0440}
         - name: models
           persistentVolumeClaim: {claimName: gpuloom-models, readOnly: true}
-        # Compiled kernels and downloaded models. They outlast a restart of the container, but not the pod.
+        # Compiled kernels and downloaded models. They survive a container restart, but not a new pod.
         - name: state
           emptyDir: {}
         # The default of 64 MB is too little for NCCL.

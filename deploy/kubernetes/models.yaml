@@ -1,4 +1,4 @@
-# Model folders, which every pod reads. Name a storageClassName that several nodes can mount.
+# The volume of model folders, which every pod reads. Add a storageClassName that several nodes can mount.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

@@ -1,4 +1,11 @@
-"""Everything that the API process and its workers say to each other."""
+"""The commands that the API process sends to its workers, and the events that they send back.
+
+A language model's worker:    LoadShard -> ProfileResult, AllocateCache -> Ready, then Submit -> StepReport
+An embedding model's worker:  LoadEncoder -> EncoderReady, then Embed -> EmbedResult
+A link probe:                 ProbeLinks -> ProbeResult
+
+Every worker also sends a Heartbeat all the time, and WorkerFailed if it cannot go on.
+"""
 
 import enum
 from typing import NamedTuple
@@ -18,7 +25,7 @@ HEARTBEAT_S = 0.25
 
 
 class WorkerPhase(enum.IntEnum):
-    """In the order that a worker passes them."""
+    """A worker passes through these in order. Their names appear in /v1/status, so they must not change."""
 
     PROCESS_START = enum.auto()
     LINK_PROBE = enum.auto()
@@ -32,13 +39,13 @@ class WorkerPhase(enum.IntEnum):
 
 
 class SpeculativeConfig(msgspec.Struct, frozen=True):
-    draft_checkpoint: Checkpoint | None  # None guesses by n-grams
+    draft_checkpoint: Checkpoint | None  # None proposes draft tokens by n-gram lookup
     ngram_match_min: int
     dynamic: bool
 
 
 class LoadShard(msgspec.Struct, frozen=True, tag=True):
-    """A worker's first order: which shard to load, and how to reach its peers."""
+    """Tells a worker which shard to load, and how to reach its peers."""
 
     spec: ModelSpec
     checkpoint: Checkpoint
@@ -46,39 +53,39 @@ class LoadShard(msgspec.Struct, frozen=True, tag=True):
     limits: EngineLimits
     replica: ReplicaPlan
     rank: int
-    min_blocks: int  # a cache trimmed to less would break a promise of the plan
-    spare_bytes: int  # unplanned room within the budget, to be used only to keep `least_pages`
-    transport: Transport | None  # None for a replica of one device
-    store_path: str
-    check_seed: int
+    min_blocks: int  # a smaller KV cache would not hold the planned max_seq_len or cache_size
+    spare_bytes: int  # budget that the plan leaves unused, to be taken only to reach `min_blocks`
+    transport: Transport | None  # None for a replica on one device
+    store_path: str  # of torch.distributed's FileStore
+    check_seed: int  # for the data that verifies the transport
     step_sockets: list[int]  # descriptors: the leader's to each follower, or a follower's to the leader
     folder: str  # for the tokenizer
     speculation: SpeculativeConfig | None
 
 
 class ProbeLinks(msgspec.Struct, frozen=True, tag=True):
-    """The first and only order of a process that probes instead of serving."""
+    """Tells a process to test peer-to-peer copies instead of serving."""
 
     devices: list[Device]
-    pairs: list[tuple[int, int]]  # places in `devices`
+    pairs: list[tuple[int, int]]  # indices into `devices`
 
 
 class LoraUpdate(msgspec.Struct, frozen=True):
-    """Other adapters for a replica that runs, and its plan with them. Sequences that still run fail."""
+    """New LoRA adapters for a running replica, and its plan with them. Sequences that still run fail."""
 
     adapters: tuple[LoraAdapter, ...]
     replica: ReplicaPlan
 
 
 class AllocateCache(msgspec.Struct, frozen=True, tag=True):
-    """To each worker as it loads. Later, for a new size, to the leader, who passes it on between steps."""
+    """Every worker gets one as it loads. A resize goes to the leader, who forwards it between steps."""
 
     num_blocks: int
     lora_update: LoraUpdate | None = None
 
 
 class Submit(msgspec.Struct, frozen=True, tag=True):
-    requests: list[tuple[int, Request]]  # with their sequence ids
+    requests: list[tuple[int, Request]]  # each with its sequence id
 
 
 class Cancel(msgspec.Struct, frozen=True, tag=True):
@@ -86,56 +93,7 @@ class Cancel(msgspec.Struct, frozen=True, tag=True):
 
 
 class Wakeup(msgspec.Struct, frozen=True, tag=True):
-    """From one of a worker's own threads, which has made something ready."""
-
-
-class Heartbeat(msgspec.Struct, frozen=True, tag=True):
-    phase: WorkerPhase = WorkerPhase.PROCESS_START
-    ticks: int = 0  # rises with any progress
-    done: int = 0  # within the stage: pairs probed, bytes read, or steps run
-    uuid: str | None = None  # of the card that CUDA gave the worker
-    memory_bytes: int | None = None  # by NVML; on a CPU, the resident set
-    peak_memory_bytes: int | None = None
-    times: ShardTimes = ShardTimes()  # as of its last step
-
-
-class ProbeResult(msgspec.Struct, frozen=True, tag=True):
-    without_direct_copies: tuple[int, int] | None  # a pair for which the driver offers none
-
-
-class ProfileResult(msgspec.Struct, frozen=True, tag=True):
-    """The pages that fit in the worker's plan beside its overhead as measured."""
-
-    num_blocks: int
-    overhead_bytes: int
-
-
-class Ready(msgspec.Struct, frozen=True, tag=True):
-    num_cuda_graphs: int
-
-
-class WorkerFailed(msgspec.Struct, frozen=True, tag=True):
-    phase: WorkerPhase
-    reason: str
-
-
-class SequenceFailure(NamedTuple):
-    """A sequence that was ended without an answer."""
-
-    sequence_id: int
-    reason: str
-    unsatisfiable: bool = False
-
-
-class StepReport(msgspec.Struct, frozen=True, tag=True):
-    outputs: list[Output]
-    failures: list[SequenceFailure]
-    stats: EngineStats
-
-
-Command = LoadShard | ProbeLinks | AllocateCache | Submit | Cancel | Wakeup
-Reply = ProbeResult | ProfileResult | Ready
-Event = Heartbeat | Reply | WorkerFailed | StepReport
+    """A worker's own thread sends this to its loop, when it has compiled a request's constraint."""
 
 
 class LoadEncoder(msgspec.Struct, frozen=True, tag=True):
@@ -152,9 +110,55 @@ class Embed(msgspec.Struct, frozen=True, tag=True):
     texts: list[str]
 
 
+class Heartbeat(msgspec.Struct, frozen=True, tag=True):
+    phase: WorkerPhase = WorkerPhase.PROCESS_START
+    ticks: int = 0  # rises with any progress
+    done: int = 0  # within the phase: pairs probed, bytes read, or steps run
+    uuid: str | None = None  # of the card that CUDA gave the worker
+    memory_bytes: int | None = None  # as NVML reports it; on a CPU, the resident set
+    peak_memory_bytes: int | None = None
+    times: ShardTimes = ShardTimes()  # as of its last step
+
+
+class WorkerFailed(msgspec.Struct, frozen=True, tag=True):
+    phase: WorkerPhase
+    reason: str
+
+
+class ProbeResult(msgspec.Struct, frozen=True, tag=True):
+    without_direct_copies: tuple[int, int] | None  # a pair for which the driver has no peer-to-peer access
+
+
+class ProfileResult(msgspec.Struct, frozen=True, tag=True):
+    """The KV cache blocks that fit in the worker's plan, beside the overhead that it measured."""
+
+    num_blocks: int
+    overhead_bytes: int
+
+
+class Ready(msgspec.Struct, frozen=True, tag=True):
+    num_cuda_graphs: int
+
+
+class SequenceFailure(NamedTuple):
+    sequence_id: int
+    reason: str
+    unsatisfiable: bool = False  # its own constraints allowed no next token
+
+
+class StepReport(msgspec.Struct, frozen=True, tag=True):
+    outputs: list[Output]
+    failures: list[SequenceFailure]
+    stats: EngineStats
+
+
+class EncoderReady(msgspec.Struct, frozen=True, tag=True):
+    dimensions: int
+
+
 class Embedding(msgspec.Struct, frozen=True, array_like=True):
     vector: bytes  # float32
-    tokens: int  # that were read
+    tokens: int  # after truncation
     truncated: bool = False
 
 
@@ -162,9 +166,8 @@ class EmbedResult(msgspec.Struct, frozen=True, tag=True):
     embeddings: list[Embedding]
 
 
-class EncoderReady(msgspec.Struct, frozen=True, tag=True):
-    dimensions: int
-
-
+Command = LoadShard | ProbeLinks | AllocateCache | Submit | Cancel | Wakeup
 EncoderCommand = LoadEncoder | Embed
-EmbeddingNews = Event | EncoderReady | EmbedResult
+Event = (
+    Heartbeat | WorkerFailed | ProbeResult | ProfileResult | Ready | StepReport | EncoderReady | EmbedResult
+)

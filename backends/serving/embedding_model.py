@@ -5,7 +5,6 @@ import os
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -14,7 +13,7 @@ from backends.protocol.environment import worker_environment
 from backends.protocol.messages import Embed, Embedding, EmbedResult, EncoderReady, LoadEncoder
 from backends.serving.launch_spec import EmbeddingLaunchSpec
 from backends.serving.model import ModelVersion
-from backends.serving.replica import BaseReplica, ReplicaState
+from backends.serving.replica import Replica, ReplicaOwner, ReplicaState
 from loaders.settings.limits import LimitSettings
 from loaders.sources.embedding import EmbeddingSpec
 
@@ -36,14 +35,14 @@ class _Job:
     embeddings: list[Embedding] = field(default_factory=list)
 
 
-class EmbeddingReplica(BaseReplica[EmbeddingLaunchSpec]):
+class EmbeddingReplica(Replica[EmbeddingLaunchSpec]):
     """Sends its worker about one batch at a time, filled round-robin from all requests.
 
     So a short request never waits for a long one to end, and a client that leaves costs no further batch.
     """
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, owner: ReplicaOwner[EmbeddingLaunchSpec], index: int) -> None:
+        super().__init__(owner, index)
         self.dimensions = 0  # known once it has started
         self._jobs: set[_Job] = set()
         self._queue: deque[_Job] = deque()  # the jobs with texts left to send
@@ -77,7 +76,7 @@ class EmbeddingReplica(BaseReplica[EmbeddingLaunchSpec]):
                 self._queue.remove(job)
 
     async def _launch(self) -> None:
-        launch_spec, (shard,) = self._launch_spec(), self.plan.shards
+        launch_spec, (shard,) = self._owner.launch_spec, self.plan.shards
         model, device = launch_spec.model, shard.device
         environment = worker_environment(device, [device], None, os.environ) | _ENVIRONMENT
         worker = await self.group.start_worker(_WORKER_MODULE, device, environment)
@@ -97,7 +96,7 @@ class EmbeddingReplica(BaseReplica[EmbeddingLaunchSpec]):
         self._restart_over.set()
         failure, (worker,) = self.group.failure, self.group.workers
         failure.add_done_callback(lambda _: self._queue_changed.set())
-        max_characters = _MAX_CHARACTERS_PER_TOKEN * self._launch_spec().model.max_tokens
+        max_characters = _MAX_CHARACTERS_PER_TOKEN * self._owner.launch_spec.model.max_tokens
         while not failure.done():
             if not (batch := self._next_batch()):
                 self._queue_changed.clear()
@@ -116,7 +115,7 @@ class EmbeddingReplica(BaseReplica[EmbeddingLaunchSpec]):
         return failure.result()
 
     def _next_batch(self) -> list[tuple[_Job, str]]:
-        model, tokens = self._launch_spec().model, 0
+        model, tokens = self._owner.launch_spec.model, 0
         batch: list[tuple[_Job, str]] = []
         while self._queue and tokens < model.batch_tokens and len(batch) < _MAX_BATCH_TEXTS:
             job = self._queue.popleft()
@@ -138,7 +137,7 @@ class EmbeddingReplica(BaseReplica[EmbeddingLaunchSpec]):
 
 
 class Embedder(ModelVersion[EmbeddingLaunchSpec, EmbeddingReplica]):
-    """Its plan has one replica."""
+    """Routes get one from `ModelRegistry.wait_for_embedder`. Its plan has a single replica."""
 
     task = "embed"
     replica_type = EmbeddingReplica

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import count
@@ -18,9 +18,11 @@ from backends.serving.generation import Generation, RequestHandle
 from backends.serving.history import History, Snapshot
 from backends.serving.launch import EngineLaunch
 from backends.serving.launch_spec import LaunchSpec
+from backends.serving.launcher import Launcher
 from backends.serving.load_balancer import LoadBalancer
 from backends.serving.model import ModelVersion
-from backends.serving.replica import BaseReplica, ReplicaState
+from backends.serving.replica import Replica, ReplicaOwner, ReplicaState
+from backends.serving.totals import ModelTotals
 from loaders.planner.plan import ModelPlan
 from loaders.settings.model import ModelSettings
 from loaders.tokenization.model_text import ModelText
@@ -28,15 +30,15 @@ from loaders.tokenization.model_text import ModelText
 log = logging.getLogger(__name__)
 
 
-class EngineReplica(BaseReplica[LaunchSpec]):
+class EngineReplica(Replica[LaunchSpec]):
     """Sends sequences to its leader worker, and delivers the outputs that come back."""
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, owner: ReplicaOwner[LaunchSpec], index: int) -> None:
+        super().__init__(owner, index)
         self.stats = EngineStats()
         self.history = History(self._sample)
         self.served_sequences = 0
-        self.launch = EngineLaunch(self._launch_spec(), self.plan, self.name, self.group)
+        self.launch = EngineLaunch(self._owner.launch_spec, self.plan, self.name, self.group)
         self._counted = EngineStats()  # what the totals already include; each engine counts from 0
         self._sequence_ids = count()
         self._handles: dict[int, RequestHandle] = {}
@@ -45,14 +47,6 @@ class EngineReplica(BaseReplica[LaunchSpec]):
     @property
     def load(self) -> int:
         return len(self._handles)
-
-    @property
-    def up(self) -> bool:
-        return self.is_ready
-
-    @property
-    def open(self) -> bool:
-        return self.is_active
 
     def submit(self, handles: Sequence[RequestHandle]) -> None:
         if not self._handles:
@@ -85,7 +79,7 @@ class EngineReplica(BaseReplica[LaunchSpec]):
             workers[self.plan.leader_rank].process.send(command)
 
     def _on_report(self, report: StepReport) -> None:
-        totals, before, self._counted = self._totals, self._counted, report.stats
+        totals, before, self._counted = self._owner.totals, self._counted, report.stats
         totals.preemptions += report.stats.preemptions - before.preemptions
         totals.drafted_tokens += report.stats.drafted_tokens - before.drafted_tokens
         totals.accepted_tokens += report.stats.accepted_tokens - before.accepted_tokens
@@ -110,13 +104,13 @@ class EngineReplica(BaseReplica[LaunchSpec]):
         return Snapshot(time.monotonic(), time.thread_time(), self.stats, times)
 
     async def _launch(self) -> None:
-        self.launch = EngineLaunch(self._launch_spec(), self.plan, self.name, self.group)
+        self.launch = EngineLaunch(self._owner.launch_spec, self.plan, self.name, self.group)
         await self.launch.run()
         self.stats = self._counted = EngineStats()
         self.history.clear()
 
     async def _apply_plan(self) -> None:
-        await self.launch.resize_cache(self.plan, self._launch_spec().adapters)
+        await self.launch.resize_cache(self.plan, self._owner.launch_spec.adapters)
         self.history.clear()
 
     async def _stop_workers(self) -> None:
@@ -133,21 +127,19 @@ class EngineReplica(BaseReplica[LaunchSpec]):
 
 
 class ServedModel(ModelVersion[LaunchSpec, EngineReplica]):
-    """A request's entry to the backend is `generate`."""
+    """Routes get one from `ModelRegistry.use`, and call `generate`."""
 
     task = "generate"
     replica_type = EngineReplica
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(
+        self, launch_spec: LaunchSpec, launcher: Launcher, totals: ModelTotals, on_change: Callable[[], None]
+    ) -> None:
+        super().__init__(launch_spec, launcher, totals, on_change)
         self.vocab_size = self.plan.spec.vocab_size
         self._balancer = LoadBalancer([], 0)
         self._preparing: set[asyncio.Task[Any] | None] = set()
         self._backlog: dict[RequestHandle, None] = {}  # waiting for a restart, oldest first
-
-    @property
-    def blueprint(self) -> LaunchSpec:
-        return self.launch_spec
 
     @property
     def settings(self) -> ModelSettings:
@@ -233,9 +225,9 @@ class ServedModel(ModelVersion[LaunchSpec, EngineReplica]):
         cache_tokens = [replica.plan.cache_tokens for replica in replicas]
         self._balancer = LoadBalancer(cache_tokens, self.plan.limits.max_batch_size)
 
-    def _on_replica_change(self) -> None:
+    def on_replica_change(self) -> None:
         backlog, self._backlog = self._backlog, {}
         self._dispatch(
             [*backlog, *(handle for replica in self.replicas for handle in replica.take_retries())]
         )
-        super()._on_replica_change()
+        super().on_replica_change()

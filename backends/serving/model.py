@@ -5,16 +5,16 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 from backends.serving.launcher import Launcher
-from backends.serving.replica import BaseReplica, LaunchSpecT
+from backends.serving.replica import LaunchSpecT, Replica
 from backends.serving.totals import ModelTotals
 
-ReplicaT = TypeVar("ReplicaT", bound=BaseReplica[Any])
+ReplicaT = TypeVar("ReplicaT", bound=Replica[Any])
 
 _DRAIN_POLL_S = 0.02
 
 
 class ModelVersion(Generic[LaunchSpecT, ReplicaT]):
-    """`launch_spec` may be replaced while the model serves, by one that needs the same workers."""
+    """Its subclasses are `ServedModel`, which generates, and `Embedder`."""
 
     task: ClassVar[Literal["generate", "embed"]]
     replica_type: type[ReplicaT]
@@ -26,7 +26,7 @@ class ModelVersion(Generic[LaunchSpecT, ReplicaT]):
         self.id = launch_spec.plan.id
         self.totals = totals
         self.replicas: list[ReplicaT] = []
-        self._launcher = launcher
+        self.launcher = launcher
         self._on_change = on_change
         self._unloaded_reason = f"{self.id} is not loaded."
 
@@ -55,9 +55,7 @@ class ModelVersion(Generic[LaunchSpecT, ReplicaT]):
 
     def add_replica(self, index: int) -> ReplicaT:
         """`index` is the replica's position in the plan. The caller starts it."""
-        replica = self.replica_type(
-            lambda: self.launch_spec, index, self._launcher, self.totals, self._on_replica_change
-        )
+        replica = self.replica_type(self, index)
         self._set_replicas([*self.replicas, replica])
         return replica
 
@@ -71,8 +69,8 @@ class ModelVersion(Generic[LaunchSpecT, ReplicaT]):
         await replica.stop(reason)
         self._set_replicas([other for other in self.replicas if other is not replica])
 
+    def on_replica_change(self) -> None:
+        self._on_change()
+
     def _set_replicas(self, replicas: list[ReplicaT]) -> None:
         self.replicas = replicas
-
-    def _on_replica_change(self) -> None:
-        self._on_change()

@@ -1,4 +1,4 @@
-"""A name in the registry, and the versions of the model that stand behind it."""
+"""The models that the daemon knows, by name. The reconciler writes the registry, and requests read it."""
 
 import asyncio
 import enum
@@ -12,13 +12,18 @@ from backends.errors import ModelUnavailableError, QueueFullError, UnknownModelE
 from backends.serving.embedding_model import Embedder
 from backends.serving.language_model import EngineReplica, ServedModel
 from backends.serving.model import ModelVersion
-from backends.serving.replica import BaseReplica, ReplicaState
+from backends.serving.replica import Replica, ReplicaState
 from backends.serving.totals import ModelTotals
 from loaders.devices.readings import CardReading
 from loaders.errors import GpuloomError
 from loaders.planner.plan import DevicePlan
 from loaders.settings.limits import LimitSettings
 from loaders.settings.model import ModelSettings
+
+# A language model's key is its id. The embedding model may share that id, so it has a key that no id equals.
+EMBEDDING_KEY = "\0embedding"
+
+_MAX_REMOVED_MODELS = 16  # their totals are kept for a last scrape, and in case they return
 
 ModelState = Literal[
     "unloaded", "loading", "ready", "draining", "failed"
@@ -120,12 +125,6 @@ class ModelEntry(RegistryEntry[ServedModel]):
         return "loading" if self.change is PendingChange.LOADING else "unloaded"
 
 
-# A language model's key is its id. The embedding model may share that id, so it has a key that no id equals.
-EMBEDDING_KEY = "\0embedding"
-
-_MAX_REMOVED_MODELS = 16  # their totals are kept for a last scrape, and in case they return
-
-
 @dataclass(frozen=True)
 class Admission:
     serves_any_name: bool  # as long as there is only one model
@@ -172,7 +171,7 @@ class ModelRegistry:
         """The models of every task, by key."""
         return {**{entry.id: entry for entry in self._entries}, EMBEDDING_KEY: self.embedding}
 
-    def all_replicas(self) -> list[BaseReplica[Any]]:
+    def all_replicas(self) -> list[Replica[Any]]:
         versions = (version for entry in self.all_entries().values() for version in entry.versions)
         return [replica for version in versions for replica in version.replicas]
 

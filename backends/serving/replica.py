@@ -5,8 +5,7 @@ import enum
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from anyio import to_thread
 
@@ -43,37 +42,37 @@ class Traffic(enum.Enum):
     DRAINING = enum.auto()
 
 
-class BaseReplica(ABC, Generic[LaunchSpecT]):
-    """A subclass launches the workers of its task and holds their requests.
+class ReplicaOwner(Protocol[LaunchSpecT]):
+    """What a replica needs of its model."""
 
-    `launch_spec` is a callable because a reload may replace it with one that needs the same workers.
-    `on_change` is called whenever the replica goes down or comes back.
-    """
+    launch_spec: LaunchSpecT  # a reload may replace it with one that needs the same workers
+    launcher: Launcher
+    totals: ModelTotals
 
-    def __init__(
-        self,
-        launch_spec: Callable[[], LaunchSpecT],
-        index: int,
-        launcher: Launcher,
-        totals: ModelTotals,
-        on_change: Callable[[], None],
-    ) -> None:
+    def on_replica_change(self) -> None:
+        """A replica has gone down or come back."""
+
+
+class Replica(ABC, Generic[LaunchSpecT]):
+    """A subclass launches the workers of its task and holds their requests."""
+
+    def __init__(self, owner: ReplicaOwner[LaunchSpecT], index: int) -> None:
         self.index = index
-        self.plan = launch_spec().plan.replicas[index]
+        self.plan = owner.launch_spec.plan.replicas[index]
         self.state = ReplicaState.STARTING
         self.traffic = Traffic.STANDBY
         self.error: str | None = None
         self.restarts = 0
-        self.group = WorkerGroup(launcher, lambda: launch_spec().hardware, self._on_report, self._has_work)
-        self._launch_spec = launch_spec
-        self._totals = totals
-        self._on_change = on_change
+        self.group = WorkerGroup(
+            owner.launcher, lambda: owner.launch_spec.hardware, self._on_report, self._has_work
+        )
+        self._owner = owner
         self._resizing = False
         self._supervisor: asyncio.Task[None] | None = None
 
     @property
     def name(self) -> str:
-        plan = self._launch_spec().plan
+        plan = self._owner.launch_spec.plan
         return plan.id + (f", replica {self.index}" if len(plan.replicas) > 1 else "")
 
     @property
@@ -165,7 +164,7 @@ class BaseReplica(ABC, Generic[LaunchSpecT]):
 
     async def _require_same_files(self) -> None:
         """Workers that read other files than the launch spec came from would give one name two versions."""
-        for known in self._launch_spec().fingerprints:
+        for known in self._owner.launch_spec.fingerprints:
             if known != await to_thread.run_sync(take_fingerprint, known.folder, abandon_on_cancel=True):
                 problem = f"the files in {known.folder} changed. Load the model again, or reload the config"
                 raise PhaseError(
@@ -175,7 +174,7 @@ class BaseReplica(ABC, Generic[LaunchSpecT]):
     async def _go_down(self, state: ReplicaState, reason: str) -> None:
         self.state = state
         self._drop_requests(reason)
-        self._on_change()
+        self._owner.on_replica_change()
         await self._stop_workers()
 
     async def _supervise(self) -> None:
@@ -193,11 +192,11 @@ class BaseReplica(ABC, Generic[LaunchSpecT]):
                 await asyncio.sleep(back_off_s)
                 back_off_s = min(2 * back_off_s, _MAX_BACK_OFF_S)
                 self.restarts += 1
-                self._totals.restarts += 1
+                self._owner.totals.restarts += 1
                 try:
                     await self._start_workers()
                     break
                 except (WorkerError, OSError) as error:  # the host may be short of descriptors or disk
                     problem, state = str(error), ReplicaState.FAILED
             log.info("%s serves again.", self.name)
-            self._on_change()
+            self._owner.on_replica_change()

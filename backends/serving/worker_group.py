@@ -13,7 +13,7 @@ import psutil
 from backends.errors import WorkerError
 from backends.protocol.messages import (
     HEARTBEAT_S,
-    EmbeddingNews,
+    Event,
     Heartbeat,
     StepReport,
     WorkerFailed,
@@ -94,7 +94,7 @@ class WorkerGroup:
         worker = Worker(device)
         try:
             worker.process = await self._launcher.start(
-                module, device, environment, descriptors, EmbeddingNews, partial(self._on_event, worker)
+                module, device, environment, descriptors, Event, partial(self._on_event, worker)
             )
         except OSError as error:
             raise PhaseError(WorkerPhase.PROCESS_START, [device], str(error)) from None
@@ -126,7 +126,7 @@ class WorkerGroup:
         await asyncio.gather(*(worker.process.stop() for worker in self.workers))
         self.workers = []
 
-    def _on_event(self, worker: Worker, event: EmbeddingNews) -> None:
+    def _on_event(self, worker: Worker, event: Event) -> None:
         worker.silent_s = 0
         if isinstance(event, StepReport):
             self._on_report(event)

@@ -1,4 +1,4 @@
-"""Where an embedding worker begins."""
+"""The entry point of an embedding model's worker."""
 
 from backends.protocol.messages import (
     Embed,
@@ -12,17 +12,17 @@ from backends.worker.process import HeartbeatSender, run_worker
 from loaders.process.channel import ThreadChannel
 
 
-def _serve(channel: ThreadChannel[EncoderCommand], progress: HeartbeatSender) -> None:
-    from backends.worker.encoder import Encoder
+def _serve(channel: ThreadChannel[EncoderCommand], heartbeat: HeartbeatSender) -> None:
+    from backends.worker.encoder import Encoder  # imports torch, so the heartbeat must be running
 
-    load = channel.inbox.get()
-    assert isinstance(load, LoadEncoder)
-    encoder = Encoder(load, progress)
+    config = channel.inbox.get()
+    assert isinstance(config, LoadEncoder)
+    encoder = Encoder(config, heartbeat)
     dimensions = encoder.warm_up()
-    progress.enter(WorkerPhase.SERVING)
+    heartbeat.enter(WorkerPhase.SERVING)
     channel.send(EncoderReady(dimensions))
-    while isinstance(order := channel.inbox.get(), Embed):
-        channel.send(EmbedResult(encoder.embed(order.texts)))
+    while isinstance(command := channel.inbox.get(), Embed):
+        channel.send(EmbedResult(encoder.embed(command.texts)))
 
 
 if __name__ == "__main__":

@@ -14,28 +14,28 @@ from loaders.sources.embedding import LATE_KERNELS_BYTES, outside_torch_bytes
 
 
 class Encoder:
-    def __init__(self, load: LoadEncoder, progress: HeartbeatSender) -> None:
-        self._load = load
-        self._progress = progress
-        if load.device.kind == "cuda":
+    def __init__(self, config: LoadEncoder, heartbeat: HeartbeatSender) -> None:
+        self._config = config
+        self._heartbeat = heartbeat
+        if config.device.kind == "cuda":
             require_cuda()
-        progress.uuid = own_uuid(load.device)
-        progress.read_memory_bytes = memory_reader(load.device)
+        heartbeat.uuid = own_uuid(config.device)
+        heartbeat.read_memory_bytes = memory_reader(config.device)
 
-        progress.enter(WorkerPhase.WEIGHT_READING)
-        self._model = model = _read_model(load)
+        heartbeat.enter(WorkerPhase.WEIGHT_READING)
+        self._model = model = _read_model(config)
         self._max_tokens = model.max_seq_length = min(
-            model.max_seq_length or load.max_tokens, load.max_tokens
+            model.max_seq_length or config.max_tokens, config.max_tokens
         )
         self._prompt = model.prompts.get(model.default_prompt_name or "") or ""
         for layers in model.modules():
             for layer in layers if isinstance(layers, torch.nn.ModuleList) else ():
-                layer.register_forward_hook(lambda *_: progress.tick())  # a long pass on a CPU is no stall
+                layer.register_forward_hook(lambda *_: heartbeat.tick())  # a slow pass is not a stall
 
     def warm_up(self) -> int:
-        """Returns the length of a vector. A GPU rehearses the worst batch, held to the plan."""
-        self._progress.enter(WorkerPhase.WARM_UP)
-        on_gpu = self._load.device.kind == "cuda"
+        """Returns the length of a vector. On a GPU it also runs the largest batch, within the plan."""
+        self._heartbeat.enter(WorkerPhase.WARM_UP)
+        on_gpu = self._config.device.kind == "cuda"
         try:
             if on_gpu:
                 self._limit_allocator()
@@ -45,63 +45,64 @@ class Encoder:
                 self._limit_allocator()
                 longest = "a " * self._max_tokens
                 # With and without padding, attention takes different paths.
-                self.embed([longest] * (self._load.batch_tokens // self._max_tokens))
-                self.embed([longest] * max(1, self._load.batch_tokens // self._max_tokens - 1) + ["a"])
+                self.embed([longest] * (self._config.batch_tokens // self._max_tokens))
+                self.embed([longest] * max(1, self._config.batch_tokens // self._max_tokens - 1) + ["a"])
                 self._limit_allocator()
         except torch.OutOfMemoryError:
             raise WorkerError(
-                f"its largest batch does not fit in the planned {self._load.planned_bytes // MIB:,} MiB, or "
-                "another program took the card's memory. Set embeddings_device to cpu"
+                f"its largest batch does not fit in the planned {self._config.planned_bytes // MIB:,} MiB, "
+                "or another program took the card's memory. Set embeddings_device to cpu"
             ) from None
         gc.freeze()
         return len(first.vector) // 4
 
     def embed(self, texts: list[str]) -> list[Embedding]:
+        """Batches the texts longest first, so that little is spent on padding."""
         limit = self._max_tokens
         prompted = [self._prompt + text for text in texts]
         rows = self._model.tokenizer(prompted, truncation=True, max_length=limit + 1)["input_ids"]
         lengths = [min(len(ids), limit) for ids in rows]
-        waiting = sorted(range(len(texts)), key=lambda place: -lengths[place])
+        pending = sorted(range(len(texts)), key=lambda index: -lengths[index])
         vectors: dict[int, bytes] = {}
-        while waiting:
-            size = self._load.batch_tokens // max(1, lengths[waiting[0]])
-            batch, waiting = waiting[:size], waiting[size:]
+        while pending:
+            size = self._config.batch_tokens // max(1, lengths[pending[0]])
+            batch, pending = pending[:size], pending[size:]
             encoded = self._model.encode(
-                [texts[place] for place in batch],
+                [texts[index] for index in batch],
                 batch_size=size,
                 convert_to_tensor=True,
                 show_progress_bar=False,
             )
             vectors.update(zip(batch, (row.tobytes() for row in encoded.float().cpu().numpy()), strict=True))
-            self._progress.advance()
-        return [Embedding(vectors[place], lengths[place], len(ids) > limit) for place, ids in enumerate(rows)]
+            self._heartbeat.advance()
+        return [Embedding(vectors[index], lengths[index], len(ids) > limit) for index, ids in enumerate(rows)]
 
     def _limit_allocator(self) -> None:
-        """At its limit the allocator gives back what it has cached, instead of growing past the plan."""
-        outside_bytes = outside_torch_bytes(self._load.device)
-        if charged_bytes := self._progress.read_memory_bytes():
+        """At its limit, torch's allocator frees its cached memory instead of growing past the plan."""
+        outside_bytes = outside_torch_bytes(self._config.device)
+        if charged_bytes := self._heartbeat.read_memory_bytes():
             outside_bytes = charged_bytes - torch.cuda.memory_reserved() + LATE_KERNELS_BYTES
-        share = (self._load.planned_bytes - outside_bytes) / torch.cuda.mem_get_info()[1]
-        torch.cuda.set_per_process_memory_fraction(min(1.0, max(0.0, share)))
+        fraction = (self._config.planned_bytes - outside_bytes) / torch.cuda.mem_get_info()[1]
+        torch.cuda.set_per_process_memory_fraction(min(1.0, max(0.0, fraction)))
 
 
-def _read_model(load: LoadEncoder) -> SentenceTransformer:
-    """Onto the host, so that weights that the plan did not foresee never reach the card."""
+def _read_model(config: LoadEncoder) -> SentenceTransformer:
+    """Loads the model into host memory, so that weights larger than planned never reach the GPU."""
     try:
         model = SentenceTransformer(
-            load.folder,
+            config.folder,
             device="cpu",
             trust_remote_code=False,
             local_files_only=True,
-            model_kwargs={"dtype": getattr(torch, load.dtype)},
+            model_kwargs={"dtype": getattr(torch, config.dtype)},
         )
     except ValueError as error:
         if "trust_remote_code" in str(error):
-            raise WorkerError(f"{load.folder} needs its own code, which gpuloom never runs") from None
+            raise WorkerError(f"{config.folder} needs its own code, which gpuloom never runs") from None
         raise
-    if (weights_bytes := sum(tensor.nbytes for tensor in model.parameters())) > load.weights_bytes:
+    if (weights_bytes := sum(tensor.nbytes for tensor in model.parameters())) > config.weights_bytes:
         raise WorkerError(
             f"its weights take {weights_bytes:,} bytes, but its config.json accounts for "
-            f"{load.weights_bytes:,}. gpuloom cannot plan this architecture"
+            f"{config.weights_bytes:,}. gpuloom cannot plan this architecture"
         )
     return model

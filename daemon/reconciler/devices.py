@@ -10,10 +10,15 @@ from typing import Any
 from anyio import to_thread
 
 from backends.serving.registry import ModelRegistry
-from backends.serving.replica import BaseReplica
+from backends.serving.replica import Replica
 from loaders.devices.device import Device
 from loaders.devices.readings import take_readings
 from loaders.planner.plan import Plan, ReplicaPlan
+
+_INTERVAL_S = 1.0
+_STALE_AFTER_S = 3.0
+
+log = logging.getLogger(__name__)
 
 
 class MemoryAccounting:
@@ -23,9 +28,7 @@ class MemoryAccounting:
         self._registry = registry
         self._last_free_bytes: dict[str | None, int] = {}  # by card UUID; None is the host
 
-    def fits(
-        self, new: Iterable[ReplicaPlan], plan: Plan, replaced: Collection[BaseReplica[Any]] = ()
-    ) -> bool:
+    def fits(self, new: Iterable[ReplicaPlan], plan: Plan, replaced: Collection[Replica[Any]] = ()) -> bool:
         """Whether `new` could start now within the plan's budgets, beside all that runs except `replaced`."""
         needed = _bytes_by_device(new)
         running = (replica.plan for replica in self._registry.all_replicas() if replica not in replaced)
@@ -56,12 +59,6 @@ def _bytes_by_device(replicas: Iterable[ReplicaPlan]) -> Counter[int]:
     for replica in replicas:
         totals.update({shard.device.index: shard.planned_bytes for shard in replica.shards})
     return totals
-
-
-_INTERVAL_S = 1.0
-_STALE_AFTER_S = 3.0
-
-log = logging.getLogger(__name__)
 
 
 async def watch_cards(registry: ModelRegistry) -> None:

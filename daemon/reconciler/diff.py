@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from backends.serving.launch_spec import AnyLaunchSpec, EmbeddingLaunchSpec, LaunchSpec
 from backends.serving.model import ModelVersion
-from backends.serving.replica import BaseReplica
+from backends.serving.replica import Replica
 from loaders.devices.device import Device
 from loaders.planner.plan import ReplicaPlan, device_identity
 from loaders.settings.hardware import HardwareSettings
@@ -30,7 +30,7 @@ _KEYS_CHANGED_IN_PLACE = {
 
 class ModelDiff(NamedTuple):
     version: ModelVersion[Any, Any] | None  # the running version that goes on, or None for a new one
-    kept: dict[int, BaseReplica[Any]]  # by index in the new plan; every other index needs new workers
+    kept: dict[int, Replica[Any]]  # by index in the new plan; every other index needs new workers
 
 
 def diff_model(versions: Sequence[ModelVersion[Any, Any]], wanted: AnyLaunchSpec) -> ModelDiff:
@@ -80,7 +80,7 @@ def keeps_placement(
     return unchanged and used <= set(map(device_identity, devices))
 
 
-def _can_become(replica: BaseReplica[Any], plan: ReplicaPlan) -> bool:
+def _can_become(replica: Replica[Any], plan: ReplicaPlan) -> bool:
     def placement(plan: ReplicaPlan) -> object:
         return [(device_identity(shard.device), shard.shard) for shard in plan.shards]
 

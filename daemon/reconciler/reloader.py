@@ -28,7 +28,7 @@ class Reloader:
         self._reconciler = reconciler
         self._read_config = read_config
         self._at_start = reconciler.current.desired.loaded
-        self._text_in_force = _text_of(self._at_start.path)
+        self._applied_text = _text_of(self._at_start.path)
         self._error: str | None = None
         # Each attempt with the config that it has read, oldest first. The newest stays when it is done.
         self._attempts: dict[asyncio.Task[None], Config | None] = {}
@@ -78,7 +78,7 @@ class Reloader:
             log.error("The config was not applied, and the last good one stays: %s", error)
             self._record_result(str(error))
             raise RefusedChangeError(str(error)) from None
-        self._text_in_force = text
+        self._applied_text = text
         self._record_result(None)
         for warning in loaded.warnings:
             if warning not in before.warnings:
@@ -96,14 +96,14 @@ class Reloader:
         loaded = self._read_config()
         if before.path and not loaded.path:
             raise GpuloomError(f"{before.path} is gone.")
-        if before.path and text != self._text_in_force:
-            if not any(
-                line.strip("- \t.") and not line.lstrip().startswith("#") for line in text.splitlines()
-            ):
+        if before.path and text != self._applied_text:
+            # An editor may truncate the file first and write it afterwards. That must not unload the models.
+            lines = (line for line in text.splitlines() if not line.lstrip().startswith("#"))
+            if not any(line.strip("- \t.") for line in lines):
                 raise GpuloomError(f"{before.path} is empty.")
             lost_every_model = _names_models(before.config) and not _names_models(loaded.config)
             lost_every_model |= bool(before.config.served_models) and not loaded.config.served_models
-            if lost_every_model and self._text_in_force.startswith(text) and not explicit:
+            if lost_every_model and self._applied_text.startswith(text) and not explicit:
                 raise GpuloomError(
                     f"{before.path} looks cut off, before its models. If that is meant, send SIGHUP or call "
                     "/v1/config/reload."
@@ -127,6 +127,8 @@ def _text_of(path: Path | None) -> str:
 
 
 class FileFollower:
+    """Watches the config, keys, templates and presets, and reloads whichever was saved."""
+
     def __init__(
         self, config_file: Path, reconciler: Reconciler, reloader: Reloader, context_updater: ContextUpdater
     ) -> None:
@@ -144,8 +146,7 @@ class FileFollower:
         for file in (self._config_file, self._keys_file):
             if is_mount_point(file):
                 log.warning(
-                    "%s is mounted by itself, so a save by rename will never show. Mount its folder.",
-                    file,
+                    "%s is mounted by itself, so a save by rename will never show. Mount its folder.", file
                 )
         await self._watcher.run(self._follow)
 

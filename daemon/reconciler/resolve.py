@@ -37,10 +37,11 @@ def resolve_model(settings: ModelSettings, download: Literal["everything", "conf
     """Links are followed here once, so that repointing one later changes nothing until a reload."""
     folder = locate_model(settings, download=download).resolve()
     settings, warnings = apply_tabby_config(settings, folder)
-    spec = read_model_spec(folder)
-    adapters = read_loras(settings.lora, spec)
     drafting = settings.draft_model
     draft_folder = locate_draft(drafting, download=download).resolve() if drafting.uses_model else None
+    # Downloads come first, so that no time passes between reading the configs and taking the fingerprints.
+    spec = read_model_spec(folder)
+    adapters = read_loras(settings.lora, spec)
     draft = read_model_spec(draft_folder) if draft_folder else None
     return ResolvedModel(settings, replace(spec, loras=adapters, draft=draft), folder, draft_folder, warnings)
 

@@ -20,7 +20,7 @@ from backends.serving.launch_spec import LaunchSpec
 from backends.serving.launcher import Launcher
 from backends.serving.model import ModelVersion
 from backends.serving.registry import ModelRegistry, PendingChange, RegistryEntry
-from backends.serving.replica import BaseReplica, ReplicaState, Traffic
+from backends.serving.replica import Replica, ReplicaState, Traffic
 from daemon.reconciler.devices import MemoryAccounting
 from daemon.reconciler.diff import diff_model
 from daemon.reconciler.target import TargetState
@@ -28,7 +28,7 @@ from loaders.planner.explain.report import draw_plan
 from loaders.planner.plan import ReplicaPlan
 
 _Version = ModelVersion[Any, Any]
-_Replica = BaseReplica[Any]
+_Replica = Replica[Any]
 
 _PROGRESS_INTERVAL_S = 5
 
@@ -211,7 +211,7 @@ class Transition:
                 version.remove_replica(replica, f"{version.id} was not loaded.")
                 for version, batch in batches.items()
                 for replica in batch
-                if replica in version.replicas and replica.state is ReplicaState.STARTING
+                if replica.state is ReplicaState.STARTING
             )
 
     async def _start_batch(self, version: _Version, batch: list[_Replica]) -> None:

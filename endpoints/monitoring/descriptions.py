@@ -134,7 +134,7 @@ def describe_devices(registry: ModelRegistry) -> list[DeviceStatus]:
     for entry in registry.devices:
         device = entry.device
         reading, held = registry.cards.get(device.index, CardReading()), held_bytes[device.index]
-        ours_bytes = None if None in held else sum(filter(None, held))
+        workers_bytes = None if None in held else sum(filter(None, held))
         described.append(
             DeviceStatus(
                 index=device.index,
@@ -142,7 +142,7 @@ def describe_devices(registry: ModelRegistry) -> list[DeviceStatus]:
                 total_bytes=device.total_bytes,
                 budget_bytes=entry.budget_bytes,
                 planned_bytes=planned_bytes[device.index],
-                used_bytes=ours_bytes if device.virtual or device.kind == "cpu" else reading.used_bytes,
+                used_bytes=workers_bytes if device.virtual or device.kind == "cpu" else reading.used_bytes,
                 utilization=reading.utilization,
             )
         )

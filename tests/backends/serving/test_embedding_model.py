@@ -30,7 +30,7 @@ async def submit(embedder, texts):
 
 
 def test_a_worker_is_shared_restarted_and_drained(tmp_path):
-    """One scenario, since each start of a worker takes seconds."""
+    """These share one test, since each start of a worker takes seconds."""
 
     async def scenario():
         async with running_embedder(read_model(make_encoder(tmp_path))) as embedder:
@@ -96,7 +96,7 @@ def test_a_frozen_worker_fails_its_request_and_a_folders_code_is_never_run(tmp_p
     asyncio.run(scenario())
 
 
-def test_a_start_that_outlasts_its_deadline_names_the_stage_and_leaves_no_worker(tmp_path):
+def test_a_start_that_outlasts_its_deadline_names_the_phase_and_leaves_no_worker(tmp_path):
     async def scenario():
         async with running_embedder(read_model(make_encoder(tmp_path)), load_timeout_s=0.3):
             pass

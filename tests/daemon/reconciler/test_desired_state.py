@@ -57,7 +57,7 @@ def test_an_unload_an_addition_and_a_template_hold_until_that_model_is_edited(fi
     assert list(edited_a.running) == ["a", "b", "c"] and edited_a.templates == {"b": "chatml"}
 
 
-def test_on_demand_models_stay_on_offer_and_an_edit_neither_wakes_nor_unloads_them(file):
+def test_on_demand_models_stay_available_and_an_edit_neither_loads_nor_unloads_them(file):
     models = [{"model_name": "a"}, {"model_name": "b"}]
     desired = DesiredState.at_start(file({"load": "on_demand"}, models=models)).with_running("a")
     assert list(desired.with_file(file({"load": "on_demand", "chunk_size": 8}, models=models)).running) == [

@@ -1,4 +1,4 @@
-"""What a start-up or a save is planned to lead to. No worker is started."""
+"""The targets that a start-up or a save prepares. No worker is started."""
 
 import asyncio
 import json
@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 
+from backends.serving.launcher import ProcessLauncher
 from daemon.config.load import load_config
 from daemon.config.model_overrides import resolve_load_request
 from daemon.reconciler.diff import same_workers
@@ -18,7 +19,7 @@ from tests.support.serving import virtual_cpus
 
 @pytest.fixture
 def prepare(tmp_path, model_dir):
-    """The first call starts up, and each later one saves. What it prepares counts as in force.
+    """The first call starts up, and each later one saves. What it prepares becomes the current target.
 
     `calls` are an admin's changes, which follow the file.
     """
@@ -33,7 +34,7 @@ def prepare(tmp_path, model_dir):
         }
         (path := tmp_path / "config.yml").write_text(json.dumps(config | sections, default=str))
         loaded = load_config(path, environment={})
-        reconciler = reconciler or Reconciler(loaded)
+        reconciler = reconciler or Reconciler(loaded, ProcessLauncher())
         for change in (Change.reload(loaded), *calls):
             reconciler.current = asyncio.run(reconciler.prepare(change))
             reconciler.registry.started = True
@@ -43,10 +44,12 @@ def prepare(tmp_path, model_dir):
 
 
 def drafted(**drafts):
-    return [{"model_name": name, "draft_model": {"draft_model_name": each}} for name, each in drafts.items()]
+    return [
+        {"model_name": name, "draft_model": {"draft_model_name": draft}} for name, draft in drafts.items()
+    ]
 
 
-def test_a_part_that_one_model_cannot_load_costs_no_other_model_its_own(prepare):
+def test_a_part_that_one_model_cannot_load_is_skipped_for_that_model_alone(prepare):
     target = prepare(models=drafted(a="gone", b="c"))
     assert [bool(model.spec.draft) for model in target.plan.models] == [False, True]
     (warning,) = target.desired.loaded.warnings
@@ -57,13 +60,13 @@ def test_a_part_that_one_model_cannot_load_costs_no_other_model_its_own(prepare)
     assert prepare(models=drafted(a="c", b="c")).desired.loaded.warnings == ()
 
 
-def test_each_part_that_is_left_out_has_its_own_reason_and_none_blocks_an_edit(prepare):
+def test_each_part_that_is_skipped_has_its_own_reason_and_none_blocks_an_edit(prepare):
     parts = {"lora": {"loras": ["chat"]}, "embeddings": {"embedding_model_name": "gone"}}
     for aliases in (["chat"], ["chat", "other"]):
         target = prepare({"model_name": "a", "aliases": aliases}, **parts)
-        of_adapters, of_embedding = target.desired.loaded.warnings
-        assert "a without loras" in of_adapters and "both answer to 'chat'" in of_adapters
-        assert "without embedding_model_name" in of_embedding and "models/gone" in of_embedding
+        lora_warning, embedding_warning = target.desired.loaded.warnings
+        assert "a without loras" in lora_warning and "both answer to 'chat'" in lora_warning
+        assert "without embedding_model_name" in embedding_warning and "models/gone" in embedding_warning
 
 
 def test_a_context_that_was_sized_to_fill_the_device_gives_way_to_adapters(prepare, tmp_path, model_dir):
@@ -80,7 +83,7 @@ def test_a_context_that_was_sized_to_fill_the_device_gives_way_to_adapters(prepa
         prepare({"model_name": "a", "max_seq_len": 512}, **adapted)
 
 
-def test_a_model_that_a_call_loaded_in_the_place_of_an_on_demand_one_blocks_no_later_change(prepare):
+def test_a_model_that_a_call_loaded_in_place_of_an_on_demand_one_blocks_no_later_change(prepare):
     def load_b(desired):
         fields = {"model_name": "b"}
         return desired.with_load(fields, resolve_load_request(desired.loaded, fields)[0], keep_others=False)

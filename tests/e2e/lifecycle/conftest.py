@@ -24,7 +24,7 @@ def model_dir(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def author(model_dir):
-    """Which model wrote a stream, by transformers' logprobs."""
+    """Tells which model generated a stream, by comparing its logprobs with those of transformers."""
     expected = {name: Oracle(model_dir / name).greedy([5, 6, 7], CHECKED_TOKENS)[1] for name in "abc"}
 
     def find(chunks):
@@ -37,4 +37,5 @@ def author(model_dir):
 
 @pytest.fixture(scope="session")
 def ask(author):
+    """Sends a request, and returns the name of the model whose weights answered."""
     return lambda daemon, model="any": author(stream(daemon, CHECKED_TOKENS, model))

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def encoders(tmp_path_factory):
-    """`damaged` is found out only by its worker."""
+    """Only a worker can find the fault in `damaged`."""
     folder = tmp_path_factory.mktemp("home") / "encoders"
     make_encoder(folder / "small")
     make_encoder(folder / "narrow", hidden_size=32)
@@ -109,7 +109,7 @@ def test_an_embedding_model_alone_serves_through_edits_and_calls(tmp_path, encod
         assert refusal(lambda: embed(daemon))[0] == 503 and daemon.request("/ready") == {"ready": True}
 
 
-def test_an_embedding_model_on_a_card_takes_its_room_from_the_cache(tmp_path, model_dir, encoders, ask):
+def test_an_embedding_model_on_a_card_takes_its_memory_from_the_kv_cache(tmp_path, model_dir, encoders, ask):
     def cache_tokens():
         return model_status(daemon)["replicas"][0]["cache_tokens"]
 
@@ -143,18 +143,18 @@ def test_a_file_with_parts_that_cannot_be_loaded_still_serves_and_can_be_edited(
             "embeddings": {"embedding_model_name": "gone"},
         }
 
-    def lacking():
+    def skipped():
         warnings = daemon.status()["config"]["warnings"]
         assert all("gone" in text and text in daemon.log() for text in warnings)
         return [text.partition(":")[0].rpartition(" without ")[2] for text in warnings]
 
     with running_daemon(tmp_path, config("gone")) as daemon:
-        assert lacking() == ["loras", "embedding_model_name", "draft_model_name"]
+        assert skipped() == ["loras", "embedding_model_name", "draft_model_name"]
         assert ask(daemon) == "a" and daemon.request("/health")["status"] == "healthy"
         before = pids(daemon)
         assert save(daemon, config("gone", aliases=["other"])) is None and pids(daemon) == before
         assert "missing" in save(daemon, config("gone", model_name="missing"))
 
-        assert save(daemon, config("b")) is None and lacking() == ["loras", "embedding_model_name"]
+        assert save(daemon, config("b")) is None and skipped() == ["loras", "embedding_model_name"]
         assert daemon.request("/v1/model")["parameters"]["draft"]["id"] == "b"
         assert "gone" in save(daemon, config("gone"))

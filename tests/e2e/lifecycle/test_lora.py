@@ -1,4 +1,4 @@
-"""Adapters come and go in running workers, and compute what peft computes."""
+"""LoRA adapters come and go in running workers, and compute what peft computes."""
 
 import copy
 import os
@@ -89,8 +89,8 @@ def logprobs(daemon, model="any", **fields):
 
 
 def load_adapters(daemon, *loras, **fields):
-    orders = [{"name": each} if isinstance(each, str) else each for each in loras]
-    return daemon.request("/v1/lora/load", {"loras": orders, **fields})
+    choices = [{"name": lora} if isinstance(lora, str) else lora for lora in loras]
+    return daemon.request("/v1/lora/load", {"loras": choices, **fields})
 
 
 def loaded(daemon):
@@ -142,7 +142,7 @@ def test_a_load_replaces_the_set_and_requests_in_one_batch_pick_their_own(daemon
 
 @pytest.mark.slow
 @pytest.mark.parametrize("key", ["tensor_parallel_size", "pipeline_parallel_size"])
-def test_a_split_model_computes_the_same(tmp_path, config, expected, key):
+def test_a_sharded_model_computes_the_same(tmp_path, config, expected, key):
     with holdable_daemon(tmp_path, config("red", memory_gib=(1, 1), **{key: 2})) as daemon:
         before = pids(daemon)
         assert len(before["a"]) == 2 and logprobs(daemon) == expected(red=1)
@@ -165,7 +165,9 @@ def test_a_prefix_is_reused_only_under_the_same_adapters(daemon):
 
 @pytest.mark.usefixtures("same_workers")
 @pytest.mark.parametrize("skip_queue", [False, True])
-def test_a_running_stream_ends_under_its_adapters_and_newcomers_wait_for_theirs(daemon, expected, skip_queue):
+def test_a_running_stream_ends_under_its_adapters_and_later_requests_wait_for_the_new_ones(
+    daemon, expected, skip_queue
+):
     load_adapters(daemon, "red")
     undisturbed = logprobs_of(list(stream(daemon, 60)))
     with ThreadPoolExecutor() as pool:
@@ -176,14 +178,14 @@ def test_a_running_stream_ends_under_its_adapters_and_newcomers_wait_for_theirs(
         change = pool.submit(load_adapters, daemon, "blue", skip_queue=skip_queue)
         try:
             wait_for_state(daemon, "draining", timeout_s=30)
-            newcomers = [pool.submit(logprobs, daemon, name) for name in ("any", "blue")]
+            waiting = [pool.submit(logprobs, daemon, name) for name in ("any", "blue")]
             wait_for(lambda: model_status(daemon)["held_requests"] == 2, 30)
             assert not change.done() and daemon.request("/ready") == {"ready": True}
             assert load_adapters(daemon, "missing")["failure"] == ["missing"]  # it is still "the" model
         finally:
             release()
         assert change.result()["success"] == ["blue"]
-        assert [newcomer.result() for newcomer in newcomers] == [expected(blue=1)] * 2
+        assert [request.result() for request in waiting] == [expected(blue=1)] * 2
         if skip_queue:
             assert "adapters were changed" in str(running.exception() or running.result()[-1])
         else:
@@ -249,7 +251,7 @@ def test_the_plan_counts_adapters_and_refuses_those_that_do_not_fit(daemon, expe
 
 
 @pytest.mark.usefixtures("same_workers")
-def test_edits_change_adapters_and_tool_keys_in_place_and_outrank_earlier_calls(daemon, config, expected):
+def test_edits_change_adapters_and_tool_keys_in_place_and_override_earlier_calls(daemon, config, expected):
     load_adapters(daemon, "blue")
     assert save(daemon, config() | {"logging": {"log_requests": True}}) is None
     assert list(loaded(daemon)) == ["blue"]
@@ -275,9 +277,7 @@ def test_an_adapter_that_was_trained_further_is_read_again(daemon, lora_dir, exp
 
 
 @pytest.mark.slow
-def test_a_restart_takes_up_a_change_and_an_adapter_that_ends_its_worker_is_undone(
-    daemon, expected, lora_dir
-):
+def test_a_restart_applies_a_change_and_an_adapter_that_ends_its_worker_is_undone(daemon, expected, lora_dir):
     load_adapters(daemon, "red")
     (old,) = pids(daemon)["a"]
     os.kill(old, signal.SIGKILL)
@@ -301,7 +301,7 @@ def test_a_restart_takes_up_a_change_and_an_adapter_that_ends_its_worker_is_undo
 
 
 @pytest.mark.slow
-def test_with_several_models_an_adapter_names_its_own_and_wakes_it(tmp_path, config, expected):
+def test_with_several_models_an_adapter_selects_its_model_and_loads_it_on_demand(tmp_path, config, expected):
     several = config(model_name=None, aliases=[], load="on_demand", memory_gib=(1,))
     several["models"] = [{"model_name": name, "lora": {"loras": ["red"]}} for name in "ab"]
     with running_daemon(tmp_path, several) as daemon:

@@ -1,3 +1,5 @@
+"""Models that load at their first request, and unload when they are idle or their memory is needed."""
+
 import json
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +21,7 @@ def on_demand(model_dir, names, memory_gib=TWO_COPIES_GIB, **settings):
     }
 
 
-def test_the_least_recently_used_model_makes_room(tmp_path, model_dir, ask):
+def test_the_least_recently_used_model_is_evicted(tmp_path, model_dir, ask):
     with running_daemon(tmp_path, on_demand(model_dir, "abc")) as daemon, ThreadPoolExecutor(4) as pool:
         assert pids(daemon) == {} and len(daemon.request("/v1/models")["data"]) >= 3
         assert list(pool.map(lambda name: ask(daemon, name), "abab")) == list("abab")
@@ -49,7 +51,7 @@ def test_models_that_cannot_run_together_take_turns_and_fail_no_request(tmp_path
 
 
 @pytest.mark.slow
-def test_a_failed_load_is_told_to_its_requests_and_harms_no_other_model(tmp_path, model_dir, ask):
+def test_a_failed_load_is_reported_to_its_requests_and_harms_no_other_model(tmp_path, model_dir, ask):
     with running_daemon(tmp_path, on_demand(model_dir, ["a", "broken"], 0.1)) as daemon:
         assert ask(daemon, "a") == "a"
         status, body = refusal(lambda: ask(daemon, "broken"))

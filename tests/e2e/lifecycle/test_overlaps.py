@@ -1,18 +1,11 @@
 """Things that happen while a change is under way."""
 
-import asyncio
-import json
 import shutil
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
-from backends.errors import RefusedChangeError
-from daemon.config.load import load_config
-from daemon.reconciler.reconciler import Change, Reconciler
-from daemon.reconciler.reloader import Reloader
 from tests.support.live import (
     config_file,
     config_text,
@@ -32,44 +25,13 @@ def single(model_dir, *memory_gib, **settings):
 
 
 def held_stream(daemon, name="a"):
-    """Its chunks, and what lets it go on."""
+    """Starts a stream and pauses its worker. Returns the stream, and a function that resumes it."""
     running = stream(daemon, 1000, name)
     next(running)
     return running, hold(daemon, pids(daemon)[name][0])
 
 
-def test_a_save_that_is_taken_back_stays_so_even_if_it_is_slow_to_read(tmp_path):
-    path, has_read, may_return = tmp_path / "config.yml", threading.Event(), threading.Event()
-
-    def write(log_prompt):
-        path.write_text(json.dumps({"hardware": virtual_cpus(1), "logging": {"log_prompt": log_prompt}}))
-
-    def read():
-        loaded = load_config(path, environment={})
-        if loaded.config.logging.log_prompt:
-            has_read.set()
-            may_return.wait(60)
-        return loaded
-
-    async def scenario():
-        write(False)
-        reloader = Reloader(reconciler := Reconciler(read()), read)
-        await reloader.start_up()
-        write(True)
-        reloader.begin(explicit=False)
-        await asyncio.to_thread(has_read.wait)
-        write(False)
-        await reloader.reload()
-        may_return.set()
-        while reloader.status.applying:
-            await asyncio.sleep(0.01)
-        await reconciler.stop()
-        return reconciler.current.desired.loaded.config.logging.log_prompt
-
-    assert asyncio.run(scenario()) is False
-
-
-def test_a_request_for_a_model_that_is_going_to_sleep_waits_and_wakes_it(tmp_path, model_dir, ask):
+def test_a_request_for_a_model_that_is_unloading_waits_and_loads_it_again(tmp_path, model_dir, ask):
     config = single(model_dir, 1, load="on_demand")
     with holdable_daemon(tmp_path, config) as daemon, ThreadPoolExecutor() as pool:
         status, body = refusal(
@@ -80,11 +42,11 @@ def test_a_request_for_a_model_that_is_going_to_sleep_waits_and_wakes_it(tmp_pat
         running, release = held_stream(daemon)
         unload = pool.submit(daemon.request, "/v1/model/unload", {})
         wait_for_state(daemon, "draining")
-        newcomer = pool.submit(ask, daemon)
-        wait_for(lambda: newcomer.done() or model_status(daemon)["held_requests"])
+        later = pool.submit(ask, daemon)
+        wait_for(lambda: later.done() or model_status(daemon)["held_requests"])
         release()
         assert "error" not in list(running)[-1]
-        assert (unload.result(), newcomer.result()) == (None, "a")
+        assert (unload.result(), later.result()) == (None, "a")
 
 
 def test_skip_queue_ends_running_requests_and_no_others(tmp_path, model_dir, ask):
@@ -108,12 +70,12 @@ def test_inline_requests_wait_in_a_bounded_queue_and_start_nothing_at_shutdown(t
         waiting = [pool.submit(refusal, lambda: ask(daemon, "b"))]
         wait_for_state(daemon, "draining", "a")
         waiting += [pool.submit(refusal, lambda: ask(daemon, "c")) for _ in range(2)]
-        (refused,) = wait_for(lambda: [each for each in waiting if each.done()], timeout_s=20)
+        (refused,) = wait_for(lambda: [call for call in waiting if call.done()], timeout_s=20)
         assert refused.result()[0] == 429 and "limits.max_queued_requests" in refused.result()[1]
 
         daemon.process.terminate()
         waiting.remove(refused)
-        for status, body in (each.result() for each in waiting):
+        for status, body in (call.result() for call in waiting):
             assert status == 503 and "shutting down" in body
         assert "shutting down" in list(running)[-1]["error"]["message"]
         assert daemon.process.wait(20) == 0 and "Traceback" not in daemon.log()
@@ -138,26 +100,6 @@ def test_a_cache_grows_even_if_its_worker_is_restarting_just_then(tmp_path, mode
         psutil.Process(second).resume()
         assert ask(daemon, "a") == "a"
         assert model_status(daemon, "a")["replicas"][0]["cache_tokens"] == 4096
-
-
-def test_a_start_up_that_was_cut_short_for_nothing_is_not_ready(tmp_path, model_dir):
-    (path := tmp_path / "config.yml").write_text(json.dumps(single(str(model_dir), 1)))
-
-    def refuse(desired):
-        raise RefusedChangeError("no")
-
-    async def scenario():
-        reconciler = Reconciler(load_config(path, environment={}))
-        start_up = reconciler.start()
-        await asyncio.sleep(0)  # it is now reading files
-        start_up.cancel()
-        with pytest.raises(RefusedChangeError):
-            await reconciler.apply(Change(refuse))
-        outcome = reconciler.registry.ready, reconciler.registry.problems()
-        await reconciler.stop()
-        return outcome
-
-    assert asyncio.run(scenario()) == (False, ["a: its load was cut short by a save that then failed."])
 
 
 @pytest.mark.slow

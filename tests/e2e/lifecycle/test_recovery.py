@@ -22,14 +22,14 @@ def served(daemon):
 
 def test_killing_one_of_two_replicas_fails_only_its_started_requests(tmp_path, model_dir, ask, author):
     with holdable_daemon(tmp_path, single(model_dir, 1, 1)) as daemon, ThreadPoolExecutor(4) as pool:
-        doomed, spared = map(psutil.Process, pids(daemon)["a"])
+        killed, survivor = map(psutil.Process, pids(daemon)["a"])
         started, releases = [], []
-        for worker in (doomed, spared):
+        for worker in (killed, survivor):
             started.append((running := stream(daemon, 2000), next(running)))
             releases.append(hold(daemon, worker.pid))
         unstarted = [pool.submit(ask, daemon) for _ in range(4)]
         wait_for(lambda: served(daemon) == [3, 3])
-        doomed.kill()
+        killed.kill()
         assert "its worker was killed" in list(started[0][0])[-1]["error"]["message"]
         assert daemon.request("/health")["status"] == "healthy"
         releases[1]()
@@ -38,7 +38,7 @@ def test_killing_one_of_two_replicas_fails_only_its_started_requests(tmp_path, m
 
         wait_for(lambda: all(replica["serving"] for replica in model_status(daemon)["replicas"]))
         assert [replica["restarts"] for replica in model_status(daemon)["replicas"]] == [1, 0]
-        assert pids(daemon)["a"][1] == spared.pid and model_status(daemon)["error"] is None
+        assert pids(daemon)["a"][1] == survivor.pid and model_status(daemon)["error"] is None
 
 
 def test_a_lone_frozen_worker_is_replaced_while_requests_wait(tmp_path, model_dir, ask):
@@ -69,7 +69,7 @@ def test_a_silent_worker_is_frozen_only_if_it_does_nothing(tmp_path, model_dir, 
 
 
 @pytest.mark.slow
-def test_restarts_back_off_and_requests_do_not_wait_for_a_lost_cause(tmp_path, model_dir, ask):
+def test_restarts_back_off_and_requests_do_not_wait_after_one_has_failed(tmp_path, model_dir, ask):
     folder = shutil.copytree(model_dir / "a", tmp_path / "models" / "a")
     with running_daemon(tmp_path, single(folder.parent, 1)) as daemon:
         folder.rename(away := tmp_path / "away")
@@ -131,3 +131,18 @@ def test_sigterm_during_a_load_leaves_nothing(tmp_path, model_dir):
         daemon.process.terminate()
         assert daemon.process.wait(20) == 0 and not worker.is_running()
         assert "Traceback" not in daemon.log()
+
+
+@pytest.mark.slow
+def test_a_restart_that_the_system_refuses_is_tried_again(tmp_path, tiny_folder):
+    (scratch := tmp_path / "scratch").mkdir()
+    config = {"model": {"model_name": tiny_folder}, "hardware": virtual_cpus(1)}
+    with running_daemon(tmp_path, config, environment={"TMPDIR": str(scratch)}) as daemon:
+        before = greedy(daemon, [5, 6, 7], 4)["text"]
+        shutil.rmtree(scratch)
+        psutil.Process(model_status(daemon)["workers"][0]["pid"]).kill()
+        wait_for(lambda: "No such file" in (model_status(daemon)["error"] or ""))
+        assert "No such file" in load(daemon, str(tiny_folder))  # its workers are kept, but they are down
+        scratch.mkdir()
+        wait_for_state(daemon, "ready")
+        assert greedy(daemon, [5, 6, 7], 4)["text"] == before

@@ -31,7 +31,7 @@ def started(tmp_path_factory, config):
 
 @pytest.fixture
 def daemon(started, config, ask):
-    """Nothing in this file may cost the model its worker."""
+    """No test in this file may restart the model's worker."""
     daemon, workers = started
     yield daemon
     config_file(daemon).unlink(missing_ok=True)

@@ -53,7 +53,9 @@ def test_16_clients_stream_through_10_swaps(tmp_path, model_dir, ask, memory_gib
         assert len(psutil.Process(daemon.process.pid).children()) == 1
 
 
-def test_with_room_the_old_serves_until_the_new_is_ready_and_then_finishes(tmp_path, model_dir, ask, author):
+def test_with_memory_for_both_the_old_serves_until_the_new_is_ready_and_then_finishes(
+    tmp_path, model_dir, ask, author
+):
     with holdable_daemon(tmp_path, single(model_dir, "a", 1)) as daemon, ThreadPoolExecutor() as pool:
         (old_worker,) = map(psutil.Process, pids(daemon)["a"])
         running = stream(daemon, 2000)
@@ -68,7 +70,7 @@ def test_with_room_the_old_serves_until_the_new_is_ready_and_then_finishes(tmp_p
         assert swap.result() is None and not old_worker.is_running()
 
 
-def test_without_room_newcomers_wait_in_a_bounded_queue_and_a_failure_brings_the_old_back(
+def test_without_memory_for_both_requests_wait_in_a_bounded_queue_and_a_failure_brings_the_old_back(
     tmp_path, model_dir, ask, author
 ):
     config = single(model_dir, "a", ONE_COPY_GIB) | {"limits": {"max_queued_requests": 2}}
@@ -79,7 +81,7 @@ def test_without_room_newcomers_wait_in_a_bounded_queue_and_a_failure_brings_the
         release = hold(daemon, old_worker.pid)
         swap = pool.submit(save, daemon, config | single(model_dir, "broken", ONE_COPY_GIB))
         wait_for(lambda: states(daemon) == {"a": "draining", "broken": "loading"})
-        newcomers = [pool.submit(ask, daemon, name) for name in ("a", "any")]
+        waiting = [pool.submit(ask, daemon, name) for name in ("a", "any")]
         wait_for(lambda: model_status(daemon, "broken")["held_requests"] == 2)
         status, body = refusal(lambda: ask(daemon))
         assert status == 429 and "limits.max_queued_requests" in body
@@ -88,7 +90,7 @@ def test_without_room_newcomers_wait_in_a_bounded_queue_and_a_failure_brings_the
         release()
         assert author([first, *running]) == "a"
         assert "not finite" in swap.result()
-        assert [newcomer.result() for newcomer in newcomers] == ["a", "a"]
+        assert [request.result() for request in waiting] == ["a", "a"]
         assert states(daemon) == {"a": "ready"}
 
 
@@ -115,7 +117,7 @@ def test_replicas_roll_one_at_a_time(tmp_path, model_dir, ask):
 
 
 @pytest.mark.parametrize("strategy", ["tensor", pytest.param("layers", marks=pytest.mark.slow)])
-def test_a_neighbour_shrinks_a_cache_under_a_running_stream(tmp_path, model_dir, ask, author, strategy):
+def test_a_second_model_shrinks_a_kv_cache_under_a_running_stream(tmp_path, model_dir, ask, author, strategy):
     alone = {
         "hardware": virtual_cpus(0.2, 0.2, link_route="host"),
         "model": {"model_dir": model_dir},

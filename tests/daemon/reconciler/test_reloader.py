@@ -1,0 +1,66 @@
+"""Saves that overtake one another, or the start-up. No worker is started."""
+
+import asyncio
+import json
+import threading
+
+import pytest
+
+from backends.errors import RefusedChangeError
+from backends.serving.launcher import ProcessLauncher
+from daemon.config.load import load_config
+from daemon.reconciler.reconciler import Change, Reconciler
+from daemon.reconciler.reloader import Reloader
+from tests.support.serving import virtual_cpus
+
+
+def test_the_newer_save_wins_even_if_the_older_one_is_read_later(tmp_path):
+    path, has_read, may_return = tmp_path / "config.yml", threading.Event(), threading.Event()
+
+    def write(log_prompt):
+        path.write_text(json.dumps({"hardware": virtual_cpus(1), "logging": {"log_prompt": log_prompt}}))
+
+    def read():
+        loaded = load_config(path, environment={})
+        if loaded.config.logging.log_prompt:
+            has_read.set()
+            may_return.wait(60)
+        return loaded
+
+    async def scenario():
+        write(False)
+        reloader = Reloader(reconciler := Reconciler(read(), ProcessLauncher()), read)
+        await reloader.start_up()
+        write(True)
+        reloader.begin(explicit=False)
+        await asyncio.to_thread(has_read.wait)
+        write(False)
+        await reloader.reload()
+        may_return.set()
+        while reloader.status.applying:
+            await asyncio.sleep(0.01)
+        await reconciler.stop()
+        return reconciler.current.desired.loaded.config.logging.log_prompt
+
+    assert asyncio.run(scenario()) is False
+
+
+def test_a_start_up_cancelled_by_a_save_that_then_fails_is_not_ready(tmp_path, model_dir):
+    config = {"hardware": virtual_cpus(1), "model": {"model_dir": str(model_dir), "model_name": "a"}}
+    (path := tmp_path / "config.yml").write_text(json.dumps(config))
+
+    def refuse(desired):
+        raise RefusedChangeError("no")
+
+    async def scenario():
+        reconciler = Reconciler(load_config(path, environment={}), ProcessLauncher())
+        start_up = reconciler.start()
+        await asyncio.sleep(0)  # it is now reading files
+        start_up.cancel()
+        with pytest.raises(RefusedChangeError):
+            await reconciler.apply(Change(refuse))
+        outcome = reconciler.registry.ready, reconciler.registry.problems()
+        await reconciler.stop()
+        return outcome
+
+    assert asyncio.run(scenario()) == (False, ["a: its load was cut short by a save that then failed."])

@@ -1,3 +1,5 @@
+import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,17 @@ from tests.support.fork_server import FOLDER_VARIABLE, fork_child, fork_servers
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Tests measure a GPU's memory, so there they run one at a time. Elsewhere one extra fills the waits."""
+    return 0 if shutil.which("nvidia-smi") else min(len(os.sched_getaffinity(0)) + 1, 8)
+
+
+def pytest_configure(config):
+    if getattr(config.option, "numprocesses", None):
+        os.environ.setdefault("OMP_NUM_THREADS", "1")  # the other cores run other tests
 
 
 def pytest_runtest_setup(item):

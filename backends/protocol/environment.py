@@ -2,12 +2,9 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from backends.protocol.transport import Transport
 from loaders.devices.device import Device
-
-_SOURCE_ROOT = Path(__file__).resolve().parents[2]
 
 
 def visible_uuids(devices: Sequence[Device]) -> list[str]:
@@ -15,14 +12,14 @@ def visible_uuids(devices: Sequence[Device]) -> list[str]:
 
 
 def worker_environment(
-    own: Device, peers: Sequence[Device], route: Transport | None, inherited: Mapping[str, str]
+    own: Device, peers: Sequence[Device], transport: Transport | None, inherited: Mapping[str, str]
 ) -> dict[str, str]:
-    """A worker sees its own card as cuda:0, then its replica's, which NCCL has to reach, and no others."""
+    """A worker sees its own card as cuda:0, followed only by its replica's cards, which NCCL must reach."""
     defaults = {
-        # Memory that is mapped piece by piece does not fragment, so a measured peak stays the peak.
+        # Expandable segments do not fragment, so the peak of the profile run remains the peak.
         "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
-        "NCCL_GRAPH_REGISTER": "0",  # registering a graph's buffers cannot cope with such memory
-        # It splits long sums better for few rows. Choosing it by torch's function puts a warning in the log.
+        "NCCL_GRAPH_REGISTER": "0",  # buffer registration fails on expandable segments
+        # cuBLASLt picks better split-K kernels for few tokens. Choosing it through torch logs a warning.
         "TORCH_BLAS_PREFER_CUBLASLT": "1",
     }
     if own.kind == "cpu":
@@ -33,14 +30,13 @@ def worker_environment(
     environment = {
         **defaults,
         **inherited,
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(_SOURCE_ROOT), inherited.get("PYTHONPATH")])),
         "CUDA_VISIBLE_DEVICES": ",".join(visible_uuids([own, *peers])),
         # Nothing internal listens beyond loopback or on a fixed port.
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
         "NCCL_IB_DISABLE": "1",
         "NCCL_RAS_ENABLE": "0",
-        **(route.environment if route else {}),
+        **(transport.environment if transport else {}),
     }
     if own.uuid and len(visible_uuids(peers)) < len(peers):
         # NCCL refuses two ranks on one card, unless it takes them for two hosts.

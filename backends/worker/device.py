@@ -1,4 +1,4 @@
-"""Opens the device that a worker was given, and picks the kernels for it."""
+"""Opens a worker's device, picks the kernels for it, and reads how much of its memory the worker holds."""
 
 import os
 import random
@@ -15,6 +15,8 @@ from backends.kernels.linear import LinearOps, ReferenceLinearOps
 from backends.kernels.reference import ReferenceKernels
 from backends.protocol.environment import visible_uuids
 from loaders.devices.device import MIB, Device
+
+_HOST_PID_ATTEMPTS = 5
 
 
 def require_cuda() -> None:
@@ -48,7 +50,7 @@ def open_device(device: Device) -> torch.device:
 
 
 def open_all(devices: Sequence[Device]) -> list[torch.device]:
-    """For a process that was started on the first of these devices, with the rest as its peers."""
+    """Opens a replica's devices in a process that was started on the first, with the rest as its peers."""
     if not (uuids := visible_uuids(devices)):
         return [torch.device("cpu")] * len(devices)
     require_cuda()
@@ -56,7 +58,7 @@ def open_all(devices: Sequence[Device]) -> list[torch.device]:
 
 
 def own_uuid(device: Device) -> str | None:
-    """What CUDA says that we run on, in NVML's spelling."""
+    """The UUID of the card that CUDA gave this process, in NVML's spelling."""
     if device.uuid is None:
         return None
     kind = device.uuid.partition("-")[0]
@@ -86,11 +88,8 @@ def choose_kernels(device: Device) -> tuple[Kernels, LinearOps]:
     return TritonKernels(*chip), TritonLinearOps(*chip)
 
 
-_MARKER_TRIES = 5
-
-
 def memory_reader(device: Device) -> Callable[[], int | None]:
-    """The reader gives None where the driver does not list processes."""
+    """The reader returns this process's bytes, or None if the driver does not list memory by process."""
     if device.uuid is None:
         process = psutil.Process()
         return lambda: process.memory_info().rss
@@ -103,7 +102,7 @@ def memory_reader(device: Device) -> Callable[[], int | None]:
         except pynvml.NVMLError:
             return {}
         sizes = {process.pid: process.usedGpuMemory for process in processes}
-        # Some sandboxes give every process one id, and then no figure is ours.
+        # Some sandboxes give every process the same pid, and then no figure is ours.
         return {pid: size for pid, size in sizes.items() if size} if len(sizes) == len(processes) else {}
 
     pid = os.getpid() if os.getpid() in bytes_by_process() else _find_host_pid(bytes_by_process)
@@ -111,8 +110,8 @@ def memory_reader(device: Device) -> Callable[[], int | None]:
 
 
 def _find_host_pid(bytes_by_process: Callable[[], dict[int, int]]) -> int | None:
-    """In a container NVML lists the host's ids. Ours is the one that grows and shrinks as we do."""
-    for _ in range(_MARKER_TRIES):
+    """In a container, NVML lists the host's pids. Ours is the one whose memory follows a test allocation."""
+    for _ in range(_HOST_PID_ATTEMPTS):
         before, reserved_before = bytes_by_process(), torch.cuda.memory_reserved()
         marker = torch.empty(random.randrange(20, 400, 20) * MIB, dtype=torch.uint8, device="cuda")
         during, growth = bytes_by_process(), torch.cuda.memory_reserved() - reserved_before

@@ -1,4 +1,4 @@
-"""The work of a process that probes links."""
+"""Probes peer-to-peer copies in a worker of its own, since a bad link can hang the process that tries it."""
 
 import torch
 
@@ -8,14 +8,14 @@ from backends.worker.device import open_all
 from backends.worker.process import HeartbeatSender
 
 
-def probe_links(order: ProbeLinks, progress: HeartbeatSender) -> ProbeResult:
-    places = open_all(order.devices)
+def probe_links(command: ProbeLinks, heartbeat: HeartbeatSender) -> ProbeResult:
+    devices = open_all(command.devices)
     torch.seed()
-    progress.enter(WorkerPhase.LINK_PROBE)
-    for first, second in order.pairs:
-        if not can_access_peer(places[first], places[second]):
+    heartbeat.enter(WorkerPhase.LINK_PROBE)
+    for first, second in command.pairs:
+        if not can_access_peer(devices[first], devices[second]):
             return ProbeResult(without_direct_copies=(first, second))
-        probe_pair(places[first], places[second])
-        progress.advance()
-        progress.report()  # so that a stall is laid to the right pair
+        probe_pair(devices[first], devices[second])
+        heartbeat.advance()
+        heartbeat.report()  # so that a stall is blamed on the right pair
     return ProbeResult(without_direct_copies=None)

@@ -1,4 +1,7 @@
-"""A worker's account of itself, sent from a thread so that it goes on while the work is stuck."""
+"""What every worker process does around its task: heartbeats, reporting failure, and dying with the daemon.
+
+Nothing here imports torch. That import can hang, so heartbeats must already be flowing when it begins.
+"""
 
 import ctypes
 import os
@@ -18,10 +21,14 @@ from loaders.errors import GpuloomError
 from loaders.process.channel import ThreadChannel
 from loaders.process.child import parent_connection
 
+_PR_SET_PDEATHSIG = 1
+
 
 class HeartbeatSender:
+    """Reports phase, progress and memory from a thread that runs even if the task is stuck."""
+
     def __init__(self, send: Callable[[Heartbeat], None]) -> None:
-        self.stage = WorkerPhase.PROCESS_START
+        self.phase = WorkerPhase.PROCESS_START
         self.uuid: str | None = None
         self.read_memory_bytes: Callable[[], int | None] = lambda: None
         self.times = ShardTimes()
@@ -29,19 +36,21 @@ class HeartbeatSender:
         self._ticks = self._done = 0
         self._memory_bytes: int | None = None
         self._peak_memory_bytes: int | None = None
-        self._reporting = threading.Lock()  # or an older account could be sent after a newer one
+        self._reporting = threading.Lock()  # keeps an older heartbeat from following a newer one
         threading.Thread(target=self._beat, daemon=True).start()
 
-    def enter(self, stage: WorkerPhase) -> None:
-        self.stage, self._done = stage, 0
+    def enter(self, phase: WorkerPhase) -> None:
+        self.phase, self._done = phase, 0
         self.tick()
         self._read_memory()
         self.report()
 
     def tick(self) -> None:
+        """Shows that the task is not stalled."""
         self._ticks += 1
 
     def advance(self, amount: int = 1) -> None:
+        """Counts progress in the phase's own unit: pairs probed, bytes read or steps run."""
         self._done += amount
         self.tick()
 
@@ -49,7 +58,7 @@ class HeartbeatSender:
         with self._reporting:
             self._send(
                 Heartbeat(
-                    self.stage,
+                    self.phase,
                     self._ticks,
                     self._done,
                     self.uuid,
@@ -72,24 +81,23 @@ class HeartbeatSender:
             time.sleep(HEARTBEAT_S)
 
 
-_PR_SET_PDEATHSIG = 1
-
-
-def run_worker(order_type: Any, work: Callable[[ThreadChannel[Any], HeartbeatSender], None]) -> None:
-    """The process's first argument is the descriptor of its socket."""
-    # The signal reaches a worker that is frozen; the closed socket, one whose parent died before this line.
+def run_worker(command_type: Any, task: Callable[[ThreadChannel[Any], HeartbeatSender], None]) -> None:
+    # A worker dies with the daemon in two ways. The signal works even if the worker is frozen, and the closed
+    # socket works even if the daemon died before this line.
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     # A service manager signals every process. The daemon ends its workers itself, after draining.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    channel: ThreadChannel[Any] = ThreadChannel(parent_connection(), order_type, on_close=lambda: os._exit(0))
-    progress = HeartbeatSender(channel.send)
+    channel: ThreadChannel[Any] = ThreadChannel(
+        parent_connection(), command_type, on_close=lambda: os._exit(0)
+    )
+    heartbeat = HeartbeatSender(channel.send)
     try:
-        work(channel, progress)
+        task(channel, heartbeat)
     except Exception as error:
-        progress.report()
-        channel.send(WorkerFailed(progress.stage, _explain(error)))
-    # Leaving now would break the peers' links, and their errors would hide the cause.
+        heartbeat.report()
+        channel.send(WorkerFailed(heartbeat.phase, _explain(error)))
+    # Exiting now would break the peers' collectives, and their errors would hide the cause.
     threading.Event().wait()
 
 

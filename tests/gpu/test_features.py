@@ -1,4 +1,4 @@
-"""Guesses, guidance, adapters and grammars with graphs and overlapped steps, against a CPU's answers."""
+"""Drafts, guidance, LoRA and grammars under CUDA graphs and overlapped steps, against a CPU's answers."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor

@@ -108,8 +108,8 @@ def test_quantized_modes_lose_no_more_than_on_a_cpu(
     folder, config = small_model(tmp_path, model_type, tiny_folder), on_cards(1, 2)
     config["model"] |= (settings := {"quantization": quantization, "cache_mode": cache_mode})
     sequences, ours, decoded = serve_and_score(folder, config, SMALL_PROMPTS, tmp_path)
-    twin, _ = load(folder, dtype="bfloat16", **settings)
-    theirs = torch.tensor([value for tokens in sequences for value in scored(twin, tokens, 1)[1][:-1]])
+    reference, _ = load(folder, dtype="bfloat16", **settings)
+    theirs = torch.tensor([value for tokens in sequences for value in scored(reference, tokens, 1)[1][:-1]])
     assert_as_near(
         f"{model_type} {settings}", ours, theirs, chosen_logprobs(folder, torch.float32, sequences), decoded
     )

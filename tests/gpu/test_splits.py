@@ -1,4 +1,4 @@
-"""Each way to split a model, over each route, gives what one device gives. In float32, so token for token."""
+"""Each way to split a model, over each transport, gives what one device gives. In float32, so token for token."""
 
 import pytest
 import torch
@@ -35,16 +35,16 @@ def serve(tmp_path, random_model, on_cards):
 
 
 @pytest.fixture(scope="module")
-def remembered():
+def cached_answers():
     return []
 
 
 @pytest.fixture
-def on_one_device(serve, remembered):
-    if not remembered:
+def on_one_device(serve, cached_answers):
+    if not cached_answers:
         with serve(1, 1) as daemon:
-            remembered += scored_answers(daemon, PROMPTS, 16)
-    return remembered
+            cached_answers += scored_answers(daemon, PROMPTS, 16)
+    return cached_answers
 
 
 def assert_agrees(daemon, expected):
@@ -76,7 +76,7 @@ def test_a_split_agrees_with_one_device(on_one_device, serve, stages, tp_size, r
 
 
 @pytest.mark.slow
-def test_when_every_nccl_route_corrupts_the_host_carries_the_model(on_one_device, serve):
+def test_when_every_nccl_transport_corrupts_the_host_carries_the_model(on_one_device, serve):
     with serve(2, 1, environment=with_faults(direct_collective="one wrong value")) as daemon:
         replica = assert_agrees(daemon, on_one_device)
         assert replica["route"] == "host" and len(replica["link_findings"]) == 3

@@ -56,7 +56,7 @@ def assert_peaks_match_the_plan(daemon: Daemon) -> None:
             line = (
                 f"{model['id']} on device {worker['device']}: planned {planned // MIB} MiB, "
                 f"peak {peak // MIB}; overhead planned {shard['overhead_bytes'] // MIB}, "
-                f"rehearsed {worker['measured_overhead_bytes'] // MIB}"
+                f"profiled {worker['measured_overhead_bytes'] // MIB}"
             )
             print(line)
             if not 0 <= planned - peak <= max(0.05 * planned, 512 * MIB):

@@ -1,4 +1,4 @@
-"""A fault ends in the right answer by another route, or in an error that names stage and device."""
+"""A fault ends in the right answer over another transport, or in an error that names phase and device."""
 
 import os
 import shutil
@@ -65,7 +65,7 @@ def test_a_bad_link_is_routed_around(tmp_path, tiny_folder, tiny_logprobs, fault
 
 
 @pytest.mark.slow
-def test_when_every_route_corrupts_nothing_is_served(tmp_path, tiny_folder):
+def test_when_every_transport_corrupts_nothing_is_served(tmp_path, tiny_folder):
     environment = with_faults(direct_collective="zeros", host_collective="one wrong value")
     with running_daemon(tmp_path, split(tiny_folder), environment=environment, wait_ready=False) as daemon:
         assert_failed_cleanly(daemon, "no route between the devices works", "group set-up failed on device 1")

@@ -1,4 +1,4 @@
-"""Schemas and rewinds work however the model is split."""
+"""JSON schemas and banned strings work however the model is split."""
 
 import json
 
@@ -17,7 +17,7 @@ SCHEMA = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["tensor", "layers"])
-def test_rules_on_two_devices(tmp_path, smol_folder, strategy):
+def test_constraints_on_two_devices(tmp_path, smol_folder, strategy):
     model = {"model_name": smol_folder, "max_seq_len": 128, "cache_size": 256, "gpu_strategy": strategy}
     config = {"hardware": virtual_cpus(1, 1), "model": model}
     with (

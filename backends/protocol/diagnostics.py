@@ -20,7 +20,7 @@ class CheckLinks(msgspec.Struct, frozen=True, tag=True):
 class CheckTransport(msgspec.Struct, frozen=True, tag=True):
     devices: list[Device]
     rank: int
-    route: Transport
+    transport: Transport
     store_path: str
     seed: int
 

@@ -70,8 +70,8 @@ def _check_transport(check: CheckTransport) -> AllReduceResult:
     device, size = open_device(check.devices[check.rank]), len(check.devices)
     store = distributed.FileStore(check.store_path, size)  # type: ignore[attr-defined]
     distributed.init_process_group("gloo", store=store, rank=check.rank, world_size=size)
-    process_group = distributed.new_group(list(range(size)), backend=check.route.backend)
-    group = GroupCoordinator(tuple(range(size)), check.rank, process_group, check.route.through_host)
+    process_group = distributed.new_group(list(range(size)), backend=check.transport.backend)
+    group = GroupCoordinator(tuple(range(size)), check.rank, process_group, check.transport.through_host)
     verify_collectives(group, check.seed, device, torch.float32)
     data = torch.zeros(_TIMED_BYTES // 4, dtype=torch.float32, device=device)
     return AllReduceResult(_bytes_per_s(lambda: group.all_reduce(data), (device,)))

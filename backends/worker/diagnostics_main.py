@@ -1,6 +1,6 @@
 """The entry point of the doctor's child processes that need torch.
 
-It imports torch only after the process has begun to report, because that import can fail or hang.
+It imports torch only after `run_worker` has set up error reporting, because that import can fail or hang.
 """
 
 from backends.protocol.diagnostics import DeviceCheck, Done
@@ -8,7 +8,7 @@ from backends.worker.process import HeartbeatSender, run_worker
 from loaders.process.channel import ThreadChannel
 
 
-def _work(channel: ThreadChannel[DeviceCheck], progress: HeartbeatSender) -> None:
+def _work(channel: ThreadChannel[DeviceCheck], heartbeat: HeartbeatSender) -> None:
     check = channel.inbox.get()
     from backends.worker.diagnostics import run_check
 

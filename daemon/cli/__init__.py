@@ -6,26 +6,14 @@ on their own, using `bench/`, `doctor/` and the shared client and output code in
 
 import sys
 
-import typer
-
-from daemon.cli.commands import bench, chat, check, doctor, download, plan, serve, status
 from daemon.cli.console.terminal import show
 from loaders.errors import GpuloomError
 
 
-def build_app() -> typer.Typer:
-    app = typer.Typer(
-        help="Serve language models on your own GPUs from one config.yml.",
-        no_args_is_help=True,
-        add_completion=False,
-        pretty_exceptions_enable=False,
-    )
-    for command in (serve, check, plan, doctor, status, bench, chat, download):
-        app.command()(command)
-    return app
-
-
 def main() -> None:
+    # The doctor's child processes import this package too, and do not need typer.
+    from daemon.cli.commands import build_app
+
     try:
         build_app()()
     except GpuloomError as error:

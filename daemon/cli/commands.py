@@ -13,7 +13,14 @@ from typing import Annotated
 
 import typer
 
+from daemon.cli.console.terminal import one_line, show
 from loaders.errors import GpuloomError
+
+_LOG_LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
+_MAX_CHECK_TIMEOUT_S = 86_400
+_STATUS_INTERVAL_S = 1
+_STATUS_TIMEOUT_S = 20
+_CLEAR_SCREEN = "\x1b[H\x1b[J"
 
 ConfigOption = Annotated[
     Path | None,
@@ -36,10 +43,19 @@ ApiKeyOption = Annotated[
 ]
 
 
-_LOG_LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        help="Serve language models on your own GPUs from one config.yml.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+    )
+    for command in (serve, check, plan, doctor, status, bench, chat, download):
+        app.command()(command)
+    return app
 
 
-def start_logging() -> None:
+def _start_logging() -> None:
     variable = next((name for name in ("GPULOOM_LOG_LEVEL", "TABBY_LOG_LEVEL") if os.environ.get(name)), None)
     level = os.environ[variable].strip().upper() if variable else "INFO"
     if level not in _LOG_LEVELS:
@@ -48,6 +64,10 @@ def start_logging() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)-7s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     for package in ("daemon", "endpoints", "backends", "loaders"):
         logging.getLogger(package).setLevel(level)
+
+
+def _print_stderr(message: str) -> None:
+    print(message, file=sys.stderr)
 
 
 def serve(
@@ -64,7 +84,7 @@ def serve(
     from daemon.config.load import DEFAULT_FILE, load_config
     from daemon.server import run_daemon
 
-    start_logging()
+    _start_logging()
     flags = {"model.model_name": model, "network.host": host, "network.port": port}
     uvloop.run(run_daemon(config or DEFAULT_FILE, lambda: load_config(config, flags)))
 
@@ -79,7 +99,7 @@ def check(
 
     loaded = load_config(config)
     for warning in loaded.warnings:
-        print(f"warning: {warning}", file=sys.stderr)
+        _print_stderr(f"warning: {warning}")
     if loaded.path is None:
         print("note: there is no config.yml in this folder, so no file was read", file=sys.stderr)
     elif not loaded.config.served_models:
@@ -109,15 +129,16 @@ def plan(
 ) -> None:
     """Show the models' placement, and exit with 1 if they do not fit. Needs only their config.json."""
     from daemon.config.load import load_config
-    from daemon.reconciler.legacy import outline_config
+    from daemon.reconciler.resolve import resolve_config
     from loaders.devices.description import describe_machine
     from loaders.devices.inventory import read_inventory
     from loaders.planner.explain.report import draw_turns, turns_json
-    from loaders.planner.legacy import plan_turns
+    from loaders.planner.planner import plan_turns
+    from loaders.planner.request import PlanRequest
 
     loaded = load_config(config)
     for warning in loaded.warnings:
-        print(f"warning: {warning}", file=sys.stderr)
+        _print_stderr(f"warning: {warning}")
     embeddings = loaded.config.embeddings
     if not loaded.config.served_models and not embeddings.embedding_model_name:
         source = f"{loaded.path} names none" if loaded.path else "this folder has no config.yml"
@@ -127,16 +148,13 @@ def plan(
     if gpus is not None and hardware.virtual_gpus:
         print("note: --gpus takes the place of hardware.virtual_gpus", file=sys.stderr)
     devices = read_inventory(hardware) if gpus is None else describe_machine(gpus)
-    outlines, embedding, warnings = outline_config(loaded)
+    models, embedding, warnings = resolve_config(loaded)
     for warning in warnings:
-        print(f"warning: {warning}", file=sys.stderr)
-    plans = plan_turns([outline.to_plan(hardware) for outline in outlines], devices, embedding)
+        _print_stderr(f"warning: {warning}")
+    plans = plan_turns(PlanRequest(models, devices, embedding, hardware.link_route))
     print(json.dumps(turns_json(plans), indent=2) if as_json else draw_turns(plans))
     if not all(plan.fits for plan in plans):
         raise typer.Exit(1)
-
-
-_MAX_CHECK_TIMEOUT_S = 86_400
 
 
 def doctor(
@@ -149,7 +167,6 @@ def doctor(
     """Check the driver, cards, links, port and models, and exit with 1 if the config cannot be served."""
     import msgspec
 
-    from daemon.cli.console.terminal import show
     from daemon.cli.doctor.checks import run_checks
     from daemon.cli.doctor.messages import format_finding
     from loaders.planner.explain.phrases import format_count
@@ -172,10 +189,6 @@ def doctor(
         warnings = sum(finding.level == "warning" for finding in findings)
         print(f"\nNothing found stops the config from being served; {format_count(warnings, 'warning')}.")
 
-
-_STATUS_INTERVAL_S = 1
-_STATUS_TIMEOUT_S = 20
-_CLEAR_SCREEN = "\x1b[H\x1b[J"
 
 AdminKeyOption = Annotated[
     str | None,
@@ -203,15 +216,14 @@ def status(
     from daemon.cli.console.address import find_server
     from daemon.cli.console.client import ServerError, decode, fetch
     from daemon.cli.console.status import Status, format_status
-    from daemon.cli.console.terminal import show
 
-    target = find_server(config, url, admin_key, admin=True)
+    server = find_server(config, url, admin_key, admin=True)
     redraws = watch and not as_json and sys.stdout.isatty()
     earlier: Status | None = None
     earlier_s = 0.0
     while True:
         try:
-            reply = bytes(fetch(target, "/status", msgspec.Raw, _STATUS_TIMEOUT_S))
+            reply = bytes(fetch(server, "/status", msgspec.Raw, _STATUS_TIMEOUT_S))
             current, now_s = decode(reply, Status), time.monotonic()
         except ServerError as error:
             if not (watch and earlier):
@@ -258,9 +270,9 @@ def bench(
     if not 0 < timeout_s < math.inf:
         raise BenchError(f"--timeout must be a positive number of seconds, not {timeout_s:g}")
     workloads = choose_workloads(workload or ())
-    target = find_server(config, url, api_key)
+    server = find_server(config, url, api_key)
     report = uvloop.run(
-        measure(target, workloads, model=model, runs=runs, timeout_s=timeout_s, progress=_print_stderr)
+        measure(server, workloads, model=model, runs=runs, timeout_s=timeout_s, progress=_print_stderr)
     )
 
     print(json.dumps(asdict(report), indent=2) if as_json else report.table(), flush=True)
@@ -270,10 +282,6 @@ def bench(
         _print_stderr(f"error: {error}")
     if report.errors():
         raise typer.Exit(1)
-
-
-def _print_stderr(message: str) -> None:
-    print(message, file=sys.stderr)
 
 
 def chat(
@@ -288,11 +296,10 @@ def chat(
     from daemon.cli.console.address import find_server
     from daemon.cli.console.chat import Conversation, first_model, piped_questions, typed_questions
     from daemon.cli.console.client import ServerError
-    from daemon.cli.console.terminal import one_line, show
 
-    target = find_server(config, url, api_key)
-    model = model or first_model(target)
-    conversation = Conversation(target, model, system, max_tokens)
+    server = find_server(config, url, api_key)
+    model = model or first_model(server)
+    conversation = Conversation(server, model, system, max_tokens)
     is_typed = sys.stdin.isatty()
     if is_typed:
         show(f"Chatting with {one_line(model)}. Ctrl-C stops an answer, and Ctrl-D leaves.", sys.stderr)
@@ -324,7 +331,6 @@ def download(
     import asyncio
 
     from daemon.cli.console.download_progress import progress_display
-    from daemon.cli.console.terminal import one_line, show
     from daemon.config.load import load_config
     from endpoints.admin.download import DownloadBody, parse_download
     from loaders.files.folder_names import safe_relative_path

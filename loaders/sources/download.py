@@ -1,12 +1,11 @@
 """Downloads a hub repository into a new folder, which appears only once it is complete.
 
-The hub client cannot be interrupted, so it runs in a process of its own, which can be ended.
+The hub client cannot be interrupted, so it runs in a child process, which can be killed.
 """
 
 import asyncio
 import os
 import shutil
-import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,12 +14,14 @@ from pathlib import Path
 import msgspec
 
 from loaders.errors import GpuloomError
+from loaders.process.channel import FrameDecoder, frame
+from loaders.process.child import start_child
 
-TOTAL_NOTE = "total_bytes"  # a file beside the arriving ones, once the hub has told their sizes
+TOTAL_BYTES_FILE = "total_bytes"  # The child writes this into the staging folder once it knows the size.
 
 _PROGRESS_INTERVAL_S = 0.25
 
-OnProgress = Callable[[int, int | None], None]  # bytes so far, and of the whole if that is known
+OnProgress = Callable[[int, int | None], None]  # Takes the bytes so far, and the total if it is known.
 
 
 class DownloadError(GpuloomError):
@@ -31,30 +32,41 @@ class DownloadRequest(msgspec.Struct, frozen=True):
     repo_id: str
     revision: str | None = None
     token: str | None = None
-    include: tuple[str, ...] = ()  # patterns; none means every file
+    include: tuple[str, ...] = ()  # Glob patterns. With none, every file is included.
     exclude: tuple[str, ...] = ()
 
 
+class DownloadJob(msgspec.Struct, frozen=True):
+    """This is sent over the child's socket, since any user could read the token on a command line."""
+
+    request: DownloadRequest
+    staging: bytes  # A path need not be valid UTF-8.
+
+
+class DownloadFailed(msgspec.Struct, frozen=True):
+    reason: str
+
+
 async def download_repository(
-    download: DownloadRequest, target: Path, on_progress: OnProgress | None = None
+    request: DownloadRequest, folder: Path, on_progress: OnProgress | None = None
 ) -> None:
     """Cancelling this ends the transfer and deletes what had arrived."""
-    staging = await asyncio.to_thread(_make_staging, target)
-    watching = asyncio.create_task(_watch(staging, on_progress)) if on_progress else None
+    staging = await asyncio.to_thread(_make_staging, folder)
+    poller = asyncio.create_task(_poll_progress(staging, on_progress)) if on_progress else None
     try:
-        await _transfer(download, staging)
-        if watching and on_progress:
-            watching.cancel()
+        await _transfer(request, staging)
+        if poller and on_progress:
+            poller.cancel()
             done_bytes, _ = await asyncio.to_thread(_measure, staging)
             on_progress(done_bytes, done_bytes)
-        await asyncio.to_thread(_publish, staging / "files", target)
+        await asyncio.to_thread(_publish, staging / "files", folder)
     finally:
-        if watching:
-            watching.cancel()
+        if poller:
+            poller.cancel()
         await asyncio.to_thread(shutil.rmtree, staging, ignore_errors=True)
 
 
-async def _watch(staging: Path, on_progress: OnProgress) -> None:
+async def _poll_progress(staging: Path, on_progress: OnProgress) -> None:
     reported = None
     while True:
         if (measured := await asyncio.to_thread(_measure, staging)) != reported:
@@ -63,78 +75,72 @@ async def _watch(staging: Path, on_progress: OnProgress) -> None:
 
 
 def _measure(staging: Path) -> tuple[int, int | None]:
-    """From the disk, since the hub client's own reports differ by release and by kind of storage."""
+    """Reads progress from the disk, since the hub client's own reports differ by release and by storage."""
     done_bytes, total_bytes = 0, None
-    for folder, _, names in os.walk(staging / "files"):
-        is_notes = Path(folder).is_relative_to(staging / "files/.cache/huggingface")
+    for parent, _, names in os.walk(staging / "files"):
+        is_metadata = Path(parent).is_relative_to(staging / "files/.cache/huggingface")
         for name in names:
-            with suppress(OSError):  # a file that is complete is moved
-                if not is_notes or name.endswith(".incomplete"):
-                    done_bytes += Path(folder, name).stat().st_size
+            with suppress(OSError):  # The client moves each file when it is complete.
+                if not is_metadata or name.endswith(".incomplete"):
+                    done_bytes += Path(parent, name).stat().st_size
     with suppress(OSError, ValueError):
-        total_bytes = max(done_bytes, int((staging / TOTAL_NOTE).read_text()))
+        total_bytes = max(done_bytes, int((staging / TOTAL_BYTES_FILE).read_text()))
     return done_bytes, total_bytes
 
 
-def _make_staging(target: Path) -> Path:
+def _make_staging(folder: Path) -> Path:
     try:
-        # A file system's own limits on names show here, rather than after the transfer.
-        target.lstat()
+        # This also reports a name that the file system refuses, before any bytes are transferred.
+        folder.lstat()
     except FileNotFoundError:
         pass
     except OSError as error:
-        raise _unwritable(target, error) from error
+        raise _write_error(folder, error) from error
     else:
-        raise _taken(target)
+        raise _exists_error(folder)
     try:
-        # In the nearest folder that exists: a rename needs one file system, and a failure leaves no folders.
-        parent = next(each for each in target.parents if each.is_dir())
+        # The nearest existing ancestor is on the right file system for the rename, and needs no cleanup.
+        parent = next(ancestor for ancestor in folder.parents if ancestor.is_dir())
         return Path(tempfile.mkdtemp(prefix=".download-", dir=parent))
     except OSError as error:
-        raise _unwritable(target, error) from error
+        raise _write_error(folder, error) from error
 
 
-async def _transfer(download: DownloadRequest, staging: Path) -> None:
-    # -P keeps the working folder off the module path: TabbyAPI's has packages with our names.
-    search_path = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
-    process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", "-m", "loaders.sources.download_process", staging),
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, search_path))},
-        stdin=asyncio.subprocess.PIPE,
-        stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.DEVNULL,  # the client's own log may quote the token
-        start_new_session=True,
-    )
-    assert process.stdin and process.stdout
-    try:
-        # On standard input, as every user of the machine can read a command line.
-        process.stdin.write(msgspec.json.encode(download) + b"\n")
-        problem = (await process.stdout.read()).decode(errors="replace").strip()
-        await process.wait()
-    finally:
-        if process.returncode is None:
-            process.kill()
-            await process.wait()
-        process.stdin.close()
-    if process.returncode != 0:
-        problem = problem or f"its process ended with status {process.returncode}."
-        raise DownloadError(f"{download.repo_id} could not be downloaded: {problem}")
+async def _transfer(request: DownloadRequest, staging: Path) -> None:
+    loop = asyncio.get_running_loop()
+    decoder: FrameDecoder[DownloadFailed] = FrameDecoder(DownloadFailed)
+    failures: list[DownloadFailed] = []
+    # The child is quiet because the hub client's own log may quote the token.
+    with start_child("loaders.sources.download_process", quiet=True) as child:
+        try:
+            child.connection.setblocking(False)
+            with suppress(ConnectionError):
+                await loop.sock_sendall(child.connection, frame(DownloadJob(request, os.fsencode(staging))))
+                while data := await loop.sock_recv(child.connection, 2**16):
+                    failures += decoder.feed(data)
+            await child.exited()
+        finally:
+            child.kill()  # After a cancellation, it must stop writing before the staging folder is deleted.
+            exit_code = await child.exited()
+    if exit_code != 0:
+        reason = failures[0].reason if failures else f"its process ended with status {exit_code}."
+        raise DownloadError(f"{request.repo_id} could not be downloaded: {reason}")
 
 
-def _publish(files: Path, target: Path) -> None:
+def _publish(files: Path, folder: Path) -> None:
     try:
         # A rename would replace an empty folder that was made meanwhile, so the name is claimed first.
-        target.mkdir(parents=True)
-        files.rename(target)
+        folder.mkdir(parents=True)
+        files.rename(folder)
     except FileExistsError:
-        raise _taken(target) from None
+        raise _exists_error(folder) from None
     except OSError as error:
-        raise _unwritable(target, error) from error
+        raise _write_error(folder, error) from error
 
 
-def _taken(target: Path) -> DownloadError:
-    return DownloadError(f"{target} exists already. Choose another folder_name, or delete it first.")
+def _exists_error(folder: Path) -> DownloadError:
+    return DownloadError(f"{folder} exists already. Choose another folder_name, or delete it first.")
 
 
-def _unwritable(target: Path, error: OSError) -> DownloadError:
-    return DownloadError(f"Cannot make {target}: {error.strerror}.")
+def _write_error(folder: Path, error: OSError) -> DownloadError:
+    return DownloadError(f"Cannot make {folder}: {error.strerror}.")

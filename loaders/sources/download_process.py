@@ -1,70 +1,73 @@
-"""The process behind a download. It reads its order from standard input, and prints why it failed."""
+"""The child process that runs the Hugging Face hub client for one download."""
 
 import contextlib
 import os
 import shutil
-import sys
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 
-import msgspec
 from huggingface_hub import list_repo_tree, snapshot_download
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
 
-from loaders.sources.download import TOTAL_NOTE, DownloadRequest
+from loaders.process.channel import frame, read_messages
+from loaders.process.child import parent_connection
+from loaders.sources.download import TOTAL_BYTES_FILE, DownloadFailed, DownloadJob, DownloadRequest
 from loaders.sources.hub import explain_hub_error
 
 
-def main(staging: Path) -> int:
-    download = msgspec.json.decode(sys.stdin.buffer.readline(), type=DownloadRequest)
-    threading.Thread(target=_end_with_parent, args=(staging,), daemon=True).start()
-    threading.Thread(target=_note_total, args=(download, staging / TOTAL_NOTE), daemon=True).start()
-    files = staging / "files"
+def main() -> int:
+    connection = parent_connection()
+    messages = read_messages(connection, DownloadJob)
+    job: DownloadJob = next(messages)
+    staging = Path(os.fsdecode(job.staging))
+    threading.Thread(target=_exit_with_parent, args=(messages, staging), daemon=True).start()
+    threading.Thread(target=_write_total, args=(job.request, staging / TOTAL_BYTES_FILE), daemon=True).start()
+    if reason := _download(job.request, staging / "files"):
+        connection.sendall(frame(DownloadFailed(reason)))
+    return 1 if reason else 0
+
+
+def _download(request: DownloadRequest, folder: Path) -> str | None:
+    """Returns why the download failed, or None."""
     try:
         snapshot_download(
-            download.repo_id,
-            revision=download.revision,
-            token=download.token,
-            local_dir=files,
-            allow_patterns=list(download.include) or None,
-            ignore_patterns=list(download.exclude) or None,
+            request.repo_id,
+            revision=request.revision,
+            token=request.token,
+            local_dir=folder,
+            allow_patterns=list(request.include) or None,
+            ignore_patterns=list(request.exclude) or None,
         )
-    except Exception as error:  # the hub client passes on the errors of whichever HTTP library it uses
-        print(explain_hub_error(error, download.token), flush=True)
-        return 1
-    # The client's notes for resuming, which a complete folder has no use for.
-    shutil.rmtree(files / ".cache/huggingface", ignore_errors=True)
-    if (files / ".cache").is_dir() and not any((files / ".cache").iterdir()):
-        (files / ".cache").rmdir()
-    if not any(files.glob("*")):
-        print("include and exclude leave none of its files.", flush=True)
-        return 1
-    return 0
+    except Exception as error:  # The hub client passes on the errors of whichever HTTP library it uses.
+        return explain_hub_error(error, request.token)
+    # The client keeps metadata for resuming, which a complete folder does not need.
+    shutil.rmtree(folder / ".cache/huggingface", ignore_errors=True)
+    with contextlib.suppress(OSError):
+        (folder / ".cache").rmdir()
+    return None if any(folder.glob("*")) else "include and exclude leave none of its files."
 
 
-def _end_with_parent(staging: Path) -> None:
-    """The pipe closes when the parent dies, however it dies."""
-    os.read(sys.stdin.fileno(), 1)
+def _exit_with_parent(messages: Iterator[object], staging: Path) -> None:
+    """The parent sends nothing after the job, so this read returns only when the parent has died."""
+    with contextlib.suppress(ConnectionError):
+        next(messages, None)
     shutil.rmtree(staging, ignore_errors=True)
     os._exit(1)
 
 
-def _note_total(download: DownloadRequest, note: Path) -> None:
-    """For a progress bar, which can do without. The download meets the same troubles, and reports them."""
+def _write_total(request: DownloadRequest, path: Path) -> None:
+    """Only the progress bar needs the total. Errors are ignored, because the download reports them too."""
     with contextlib.suppress(Exception):
-        listing = list_repo_tree(
-            download.repo_id, recursive=True, revision=download.revision, token=download.token
-        )
-        sizes = {entry.path: entry.size for entry in listing if isinstance(entry, RepoFile)}
+        tree = list_repo_tree(request.repo_id, recursive=True, revision=request.revision, token=request.token)
+        sizes = {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
         chosen = filter_repo_objects(
-            sizes,
-            allow_patterns=list(download.include) or None,
-            ignore_patterns=list(download.exclude) or None,
+            sizes, allow_patterns=list(request.include) or None, ignore_patterns=list(request.exclude) or None
         )
-        note.write_text(str(sum(sizes[path] for path in chosen)))
+        path.write_text(str(sum(sizes[name] for name in chosen)))
 
 
 if __name__ == "__main__":
-    # A plain exit would wait for the client's threads, which go on with other files after one has failed.
-    os._exit(main(Path(sys.argv[1])))
+    # A normal exit would wait for the client's threads, which go on with other files after one has failed.
+    os._exit(main())

@@ -37,20 +37,20 @@ def test_one_command_makes_starts_checks_and_times_a_model(tmp_path):
     command = [sys.executable, CHECKOUT / "scripts/benchmark.py", "tiny", "--layers=1", "--runs=1"]
     command += ["--workload=prompt,team", "--set=cache_size=32768", "--out=results", "--verdicts"]
     subprocess.run(command, cwd=tmp_path, env=clean_environment(), check=True)
-    findings = json.loads((tmp_path / "results/benchmark.json").read_text())
-    assert findings["error"] is None
-    assert [(each["name"], each["median"] > 0) for each in findings["bench"]["workloads"]] == [
+    results = json.loads((tmp_path / "results/benchmark.json").read_text())
+    assert results["error"] is None
+    assert [(result["name"], result["median"] > 0) for result in results["bench"]["workloads"]] == [
         ("prompt", True),
         ("team", True),
     ]
-    assert findings["watched"]["team"]["median"] > 0
-    (replica,) = findings["plan"]["models"][0]["replicas"]
+    assert results["watched"]["team"]["median"] > 0
+    (replica,) = results["plan"]["models"][0]["replicas"]
     assert (replica["cache_tokens"], replica["shards"][0]["layers"]) == (32768, [0, 1])
 
 
 @pytest.mark.slow
 def test_a_peak_above_the_plan_fails_and_shows_the_log(tiny_folder, monkeypatch, capsys):
-    # A pretend card whose memory jumps by a terabyte. As its name, -1 hides every real one from the daemon.
+    # The fake card's used memory jumps by a terabyte. Its UUID, -1, hides every real card from the daemon.
     readings = itertools.chain([0], itertools.repeat(1 << 40))
     monkeypatch.setattr(benchmark, "read_inventory", lambda hardware: [SimpleNamespace(uuid="-1")])
     monkeypatch.setattr(benchmark, "card_memory", lambda uuid: nullcontext(lambda: next(readings)))

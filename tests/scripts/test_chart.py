@@ -18,7 +18,7 @@ PAGE = f"""| Workload | Requests |
 """
 
 
-def test_bars_are_shares_of_the_limit_and_carry_their_figures(tmp_path, capsys):
+def test_bars_are_fractions_of_the_limit_and_carry_their_figures(tmp_path, capsys):
     (tmp_path / "page.md").write_text(PAGE, encoding="utf-8-sig", newline="\r\n")
     chart.main([str(tmp_path / "page.md")])
     image = ElementTree.parse(tmp_path / "page.svg")

@@ -88,7 +88,7 @@ WARM_UP_OUTPUT_TOKENS = 16
 
 
 async def measure(
-    target: ServerAddress,
+    server: ServerAddress,
     workloads: Sequence[Workload],
     *,
     model: str | None,
@@ -97,10 +97,10 @@ async def measure(
     progress: Callable[[str], None],
 ) -> Report:
     """A workload that fails gets an error instead of results, and the others still run."""
-    async with BenchClient(target, aiohttp.ClientTimeout(total=timeout_s)) as client:
+    async with BenchClient(server, aiohttp.ClientTimeout(total=timeout_s)) as client:
         model = model or await client.first_model()
         results = [await _measure_workload(client, model, workload, runs, progress) for workload in workloads]
-    return Report(url=target.base_url, model=model, workloads=results)
+    return Report(url=server.base_url, model=model, workloads=results)
 
 
 async def _measure_workload(

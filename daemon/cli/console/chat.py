@@ -33,15 +33,15 @@ class _Chunk(msgspec.Struct):
     error: _Failure | None = None
 
 
-def first_model(target: ServerAddress) -> str:
-    if not (models := fetch(target, "/models", ModelList, _IDLE_TIMEOUT_S).data):
-        raise ServerError(f"{target.base_url} serves no model. Load one, or set model.model_name.")
+def first_model(server: ServerAddress) -> str:
+    if not (models := fetch(server, "/models", ModelList, _IDLE_TIMEOUT_S).data):
+        raise ServerError(f"{server.base_url} serves no model. Load one, or set model.model_name.")
     return models[0].id
 
 
 class Conversation:
-    def __init__(self, target: ServerAddress, model: str, system: str | None, max_tokens: int | None) -> None:
-        self._target = target
+    def __init__(self, server: ServerAddress, model: str, system: str | None, max_tokens: int | None) -> None:
+        self._server = server
         self._fields: dict[str, object] = {"model": _replace_surrogates(model), "stream": True}
         if max_tokens:
             self._fields["max_tokens"] = max_tokens
@@ -69,7 +69,7 @@ class Conversation:
         """Appends the answer's text to `pieces` as it arrives, and returns the finish reason."""
         finish_reason, is_reasoning = None, False
         async with aclosing(
-            stream(self._target, "/chat/completions", body, _Chunk, _IDLE_TIMEOUT_S)
+            stream(self._server, "/chat/completions", body, _Chunk, _IDLE_TIMEOUT_S)
         ) as chunks:
             async for chunk in chunks:
                 if chunk.error:

@@ -1,11 +1,6 @@
 """Runs checks in child processes, and gives up on those that do not answer."""
 
-import os
 import selectors
-import signal
-import socket
-import subprocess
-import sys
 import time
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -17,13 +12,14 @@ import msgspec
 from backends.protocol.diagnostics import Done
 from backends.protocol.messages import Heartbeat, WorkerFailed
 from loaders.process.channel import FrameDecoder, frame
+from loaders.process.child import Child, start_child
 
-_EXIT_TIMEOUT_S = 2  # a process that is stuck in a driver outlives even SIGKILL
+_EXIT_TIMEOUT_S = 2  # A process that is stuck in a driver survives even SIGKILL.
 
 
 @dataclass(frozen=True)
 class ChildFailure:
-    """In index of a child's remaining replies."""
+    """This replaces the remaining replies of a child that failed, died or timed out."""
 
     problem: str
     stalled: bool = False
@@ -32,68 +28,48 @@ class ChildFailure:
 def run_children(
     module: str, requests: Sequence[tuple[msgspec.Struct, Mapping[str, str]]], replies: Any, timeout_s: float
 ) -> Generator[tuple[int, Any], None, None]:
-    """Starts a child for each request, and yields (its index, reply). Replies are due within `timeout_s`."""
+    """Starts a child for each request and environment, and yields (the request's index, reply).
+
+    The children are killed once none of them has replied for `timeout_s`.
+    """
     with ExitStack() as stack:
         selector = stack.enter_context(selectors.DefaultSelector())
         for index, (request, environment) in enumerate(requests):
-            ours, theirs = map(stack.enter_context, socket.socketpair())
             try:
-                process = _start(module, environment, theirs)
-                stack.callback(_end, process)
-                ours.settimeout(timeout_s)
-                ours.sendall(frame(request))
+                # A child that cannot be killed must not hold our output pipes open, so it is quiet.
+                child = start_child(module, environment, quiet=True)
+                stack.callback(child.wait, _EXIT_TIMEOUT_S)  # This runs after the next line's kill.
+                stack.enter_context(child)
+                child.connection.settimeout(timeout_s)
+                child.connection.sendall(frame(request))
             except OSError as error:
                 yield index, ChildFailure(f"its process did not start ({error})")
                 continue
-            theirs.close()
-            unframer: FrameDecoder[Any] = FrameDecoder(replies | Done | WorkerFailed | Heartbeat)
-            selector.register(ours, selectors.EVENT_READ, (index, ours, process, unframer))
+            decoder: FrameDecoder[Any] = FrameDecoder(replies | Done | WorkerFailed | Heartbeat)
+            selector.register(child.connection, selectors.EVENT_READ, (index, child, decoder))
 
         deadline_s = time.monotonic() + timeout_s
         while selector.get_map() and time.monotonic() < deadline_s:
             for key, _ in selector.select(deadline_s - time.monotonic()):
-                index, ours, process, unframer = key.data
-                for reply in _read(ours, process, unframer):
+                index, child, decoder = key.data
+                for reply in _read_replies(child, decoder):
                     if not isinstance(reply, Done):
                         yield index, reply
                     deadline_s = time.monotonic() + timeout_s
                     if isinstance(reply, Done | ChildFailure):
-                        selector.unregister(ours)
+                        selector.unregister(child.connection)
                         break
         for key in list(selector.get_map().values()):
             yield key.data[0], ChildFailure(f"no answer came in {timeout_s:g} s", stalled=True)
 
 
-def _start(
-    module: str, environment: Mapping[str, str], connection: socket.socket
-) -> "subprocess.Popen[bytes]":
-    # It gets none of our pipes, or whoever reads them would wait for a child that cannot be ended.
-    return subprocess.Popen(
-        (sys.executable, "-P", "-m", module, str(connection.fileno())),
-        env=environment,
-        pass_fds=[connection.fileno()],
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,
-    )
-
-
-def _read(
-    connection: socket.socket, process: "subprocess.Popen[bytes]", unframer: FrameDecoder[Any]
-) -> list[Any]:
+def _read_replies(child: Child, decoder: FrameDecoder[Any]) -> list[Any]:
     with suppress(ConnectionError):
-        if data := connection.recv(2**20):
-            # A heartbeat goes on while the work is stuck, so it earns no time.
-            news = (each for each in unframer.feed(data) if not isinstance(each, Heartbeat))
-            return [ChildFailure(each.reason) if isinstance(each, WorkerFailed) else each for each in news]
-    with suppress(subprocess.TimeoutExpired):
-        process.wait(_EXIT_TIMEOUT_S)
-    return [ChildFailure(f"its process ended with status {process.returncode}")]
-
-
-def _end(process: "subprocess.Popen[bytes]") -> None:
-    if process.returncode is None:
-        with suppress(ProcessLookupError, subprocess.TimeoutExpired):
-            os.killpg(process.pid, signal.SIGKILL)  # with a compiler that it may have started
-            process.wait(_EXIT_TIMEOUT_S)
+        if data := child.connection.recv(2**20):
+            # Heartbeats continue while the work is stuck, so they must not extend the deadline.
+            return [
+                ChildFailure(message.reason) if isinstance(message, WorkerFailed) else message
+                for message in decoder.feed(data)
+                if not isinstance(message, Heartbeat)
+            ]
+    return [ChildFailure(f"its process ended with status {child.wait(_EXIT_TIMEOUT_S)}")]

@@ -49,26 +49,29 @@ def _find_transport(
 ) -> Iterator[Finding]:
     indices = [device.index for device in members]
     try:
-        routes = transports_for(_empty_replica(members), first_choice)
+        transports = transports_for(_empty_replica(members), first_choice)
     except WorkerError as error:
         yield from_error("route", str(error), "Change hardware.link_route.", level)
         return
     if first_choice == "auto" and any(
         link.state != "direct" for link in links if set(link.devices) <= set(indices)
     ):
-        del routes[0]
-    for route in routes:
-        outcome, subject = _check_transport(members, route, timeout_s), f"{route.name} ({route.description})"
+        del transports[0]  # The fastest transport needs peer-to-peer copies between all members.
+    for transport in transports:
+        outcome = _check_transport(members, transport, timeout_s)
+        subject = f"{transport.name} ({transport.description})"
         if isinstance(outcome, AllReduceResult):
-            text = f"{subject} links {format_devices(indices)}, verified. An all-reduce makes "
-            details = {"route": route.name, "devices": indices, "bytes_per_s": outcome.bytes_per_s}
+            text = f"{subject} links {format_devices(indices)}, verified. An all-reduce reaches "
+            details = {"route": transport.name, "devices": indices, "bytes_per_s": outcome.bytes_per_s}
             yield Finding("route", "ok", f"{text}{outcome.bytes_per_s / 1e9:.2f} GB/s.", details=details)
             return
         text = f"{subject} failed among {format_devices(indices)}: {outcome.problem}"
-        yield from_error("route", text, route.failure_hint, level if route is routes[-1] else "warning")
+        is_last = transport is transports[-1]
+        yield from_error("route", text, transport.failure_hint, level if is_last else "warning")
 
 
 def _check_pairs(devices: Sequence[Device], timeout_s: float) -> list[LinkResult]:
+    """If the child fails or stalls on a pair, a new child continues with the next one."""
     pairs = list(itertools.combinations(range(len(devices)), 2))
     indices = [(devices[first].index, devices[second].index) for first, second in pairs]
     environment = worker_environment(devices[0], devices, None, os.environ)
@@ -76,10 +79,9 @@ def _check_pairs(devices: Sequence[Device], timeout_s: float) -> list[LinkResult
     for _ in range(_MAX_STALLS):
         if len(links) == len(pairs):
             break
-        has_begun, request = False, CheckLinks(list(devices), pairs[len(links) :])
-        for _, reply in run_children(
-            DIAGNOSTICS_MODULE, [(request, environment)], TorchInfo | LinkResult, timeout_s
-        ):
+        has_begun = False
+        requests = [(CheckLinks(list(devices), pairs[len(links) :]), environment)]
+        for _, reply in run_children(DIAGNOSTICS_MODULE, requests, TorchInfo | LinkResult, timeout_s):
             if isinstance(reply, LinkResult):
                 links.append(reply)
             elif isinstance(reply, TorchInfo):
@@ -114,15 +116,15 @@ def _describe_links(devices: Sequence[Device], links: Sequence[LinkResult]) -> F
 
 
 def _check_transport(
-    devices: list[Device], route: Transport, timeout_s: float
+    devices: list[Device], transport: Transport, timeout_s: float
 ) -> AllReduceResult | ChildFailure:
     speeds = []
     with tempfile.TemporaryDirectory(prefix="gpuloom-") as folder:
         seed = secrets.randbits(63)
         requests = [
             (
-                CheckTransport(devices, rank, route, f"{folder}/store", seed),
-                worker_environment(device, devices, route, os.environ),
+                CheckTransport(devices, rank, transport, f"{folder}/store", seed),
+                worker_environment(device, devices, transport, os.environ),
             )
             for rank, device in enumerate(devices)
         ]

@@ -27,7 +27,7 @@ def _check(request: HostCheck) -> Iterator[Finding | Reply]:
             return check_models(loaded, request.devices, request.may_download)
 
 
-def _work(channel: ThreadChannel[HostCheck], progress: HeartbeatSender) -> None:
+def _work(channel: ThreadChannel[HostCheck], heartbeat: HeartbeatSender) -> None:
     for reply in _check(channel.inbox.get()):
         channel.send(Found(reply) if isinstance(reply, Finding) else reply)
     channel.send(Done())

@@ -8,14 +8,16 @@ from daemon.cli.console.terminal import one_line
 from daemon.cli.doctor.messages import Finding, PlannedDevices, from_error
 from daemon.config.load import LoadedConfig
 from daemon.reconciler.desired_state import DesiredState, check_names
-from daemon.reconciler.legacy import Outline, read_files, read_outline
+from daemon.reconciler.resolve import read_model_files, resolve_model
 from loaders.checkpoint.lora_folder import require_finite_values
 from loaders.devices.device import Device
 from loaders.errors import GpuloomError, ModelFolderError
-from loaders.planner.legacy import plan_turns
+from loaders.planner.planner import plan_turns
+from loaders.planner.request import PlanRequest
 from loaders.settings.model import EmbeddingSettings, ModelSettings
 from loaders.sources.embedding import EmbeddingSpec, read_embedding_spec
 from loaders.sources.hub import needs_download
+from loaders.sources.resolved import ResolvedModel
 
 _MODEL_REMEDY = "Fix or download again what is named here, or take it out of the config."
 
@@ -23,44 +25,44 @@ _MODEL_REMEDY = "Fix or download again what is named here, or take it out of the
 def check_models(
     loaded: LoadedConfig, devices: Sequence[Device], may_download: bool
 ) -> Iterator[Finding | PlannedDevices]:
-    config, wishes = loaded.config, DesiredState.at_start(loaded)
-    embeddings = config.embeddings
-    if not wishes.models and not wishes.embeds:
+    desired, embeddings = DesiredState.at_start(loaded), loaded.config.embeddings
+    has_embedding = bool(embeddings.embedding_model_name)
+    if not desired.models and not has_embedding:
         yield Finding("models", "warning", "The config names no model.", "Set model.model_name.")
         yield PlannedDevices(frozenset(), frozenset())
         return
-    outlines = []
-    for name, settings in wishes.models.items():
-        yield _check_model(wishes, name, may_download)
+    resolved = []
+    for name, settings in desired.models.items():
+        yield _check_model(desired, name, may_download)
         with suppress(GpuloomError):
-            outlines.append(outline := read_outline(settings, "config"))
-            yield from (Finding("models", "warning", text, "Edit that file.") for text in outline.warnings)
+            resolved.append(model := resolve_model(settings, "config"))
+            yield from (Finding("models", "warning", text, "Edit that file.") for text in model.warnings)
     embedding = None
-    if wishes.embeds:
+    if has_embedding:
         yield _check_embedding(embeddings, may_download)
         with suppress(GpuloomError):
             embedding = read_embedding_spec(embeddings, "config")
-    if devices and len(outlines) == len(wishes.models) and wishes.embeds == bool(embedding):
-        yield from _check_plan(loaded, outlines, devices, embedding)
+    if devices and len(resolved) == len(desired.models) and has_embedding == bool(embedding):
+        yield from _check_plan(loaded, resolved, devices, embedding)
     else:
-        text = "No plan was made: that takes the devices, and each model's config.json."
+        text = "No plan was made: it needs the devices, and each model's config.json."
         yield Finding("plan", "warning", text, "Fix the problems above, then run `gpuloom plan`.")
 
 
-def _check_model(wishes: DesiredState, name: str, may_download: bool) -> Finding:
-    settings = wishes.models[name]
+def _check_model(desired: DesiredState, name: str, may_download: bool) -> Finding:
+    settings = desired.models[name]
     try:
         if absent := _absent_parts(settings):
             return _not_downloaded(absent, may_download)
-        files = read_files(wishes, name, None)
-        for adapter in files.outline.spec.loras:
+        model = resolve_model(settings, "everything")
+        read_model_files(model, desired)
+        for adapter in model.spec.loras:
             require_finite_values(adapter)
     except GpuloomError as error:
         return from_error("models", f"{one_line(name)}: {error}", _MODEL_REMEDY)
-    outline = files.outline
-    lines = [f"{name}: weights and tokenizer in {outline.folder}"]
-    lines += [f"draft in {outline.draft_folder}"] if outline.draft_folder else []
-    lines += [f"adapter {choice.name}" for choice in outline.settings.lora.loras]
+    lines = [f"{name}: weights and tokenizer in {model.folder}"]
+    lines += [f"draft in {model.draft_folder}"] if model.draft_folder else []
+    lines += [f"adapter {choice.name}" for choice in model.settings.lora.loras]
     return Finding("models", "ok", "\n".join(map(one_line, lines)))
 
 
@@ -97,15 +99,13 @@ def _not_downloaded(names: Sequence[str], may_download: bool) -> Finding:
 
 def _check_plan(
     loaded: LoadedConfig,
-    outlines: Sequence[Outline],
+    resolved: Sequence[ResolvedModel],
     devices: Sequence[Device],
     embedding: EmbeddingSpec | None,
 ) -> Iterator[Finding | PlannedDevices]:
     try:
-        check_names({outline.settings.served_id: outline.settings for outline in outlines})
-        plans = plan_turns(
-            [outline.to_plan(loaded.config.hardware) for outline in outlines], devices, embedding
-        )
+        check_names({model.settings.served_id: model.settings for model in resolved})
+        plans = plan_turns(PlanRequest(resolved, devices, embedding, loaded.config.hardware.link_route))
     except GpuloomError as error:
         yield from_error("plan", str(error), "Change the setting that is named here.")
         return

@@ -53,11 +53,11 @@ def _fetch_status(loaded: LoadedConfig) -> Status:
         fetch,  # aiohttp is slow to import.
     )
 
-    target = find_server(loaded.path, None, None, admin=True)
+    server = find_server(loaded.path, None, None, admin=True)
     try:
-        return fetch(ServerAddress(target.base_url), "/status", Status, _ANSWER_TIMEOUT_S)
+        return fetch(ServerAddress(server.base_url), "/status", Status, _ANSWER_TIMEOUT_S)
     except KeyRefusedError:
-        return fetch(target, "/status", Status, _ANSWER_TIMEOUT_S)
+        return fetch(server, "/status", Status, _ANSWER_TIMEOUT_S)
 
 
 def _check_keys(loaded: LoadedConfig) -> Finding:

@@ -1,4 +1,4 @@
-"""`gpuloom status` and `chat`, and `doctor` beside a daemon that runs."""
+"""`gpuloom status` and `chat` against scripted servers, and the HTTP client that they share."""
 
 import json
 import signal
@@ -13,60 +13,26 @@ import pytest
 
 from daemon.cli.console.address import ServerAddress
 from daemon.cli.console.chat import Conversation
+from daemon.cli.console.client import ServerError, fetch
 from daemon.cli.console.status import ConfigState, Model, Replica, Status, Totals, Verdict, format_status
 from daemon.cli.console.terminal import escape_controls
-from tests.support.commands import run_command
-from tests.support.daemon import GPULOOM, checkout_environment, free_port, running_daemon
-from tests.support.serving import greedy, virtual_cpus
-
-NAME = "[bold]tiny[/bold]"
-TEMPLATE = "{% for message in messages %}{{ message.content }}\n{% endfor %}"
+from tests.support.commands import call_command, run_and_list_imports, started_command
+from tests.support.daemon import checkout_environment, free_port
 
 
-@pytest.fixture(scope="module")
-def home(tmp_path_factory):
-    return tmp_path_factory.mktemp("console")
-
-
-@pytest.fixture(scope="module")
-def daemon(home, tiny_folder):
-    (home / "templates").mkdir()
-    (home / "templates/lines.jinja").write_text(TEMPLATE)
-    model = {"model_name": tiny_folder, "id": NAME, "prompt_template": "lines"}
-    with running_daemon(home, {"model": model, "hardware": virtual_cpus(1)}) as running:
-        yield running
-
-
-@contextmanager
-def started(folder, *arguments):
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen(
-        [*GPULOOM, *arguments],
-        cwd=folder,
-        env=checkout_environment(),
-        text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-        **pipes,
-    ) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
-
-
-class Talker(BaseHTTPRequestHandler):
-    """Says what no real model can be made to say: control codes, split between events."""
+class ScriptedChat(BaseHTTPRequestHandler):
+    """Streams what no real model can be made to say: an escape sequence that is split between events."""
 
     def do_POST(self):
         messages = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"]
-        self.server.asked.append(messages)
+        self.server.histories.append(messages)
         self.send_response(200)
         self.end_headers()
         for piece in ("[red]a\x1b", "[2Jb\n"):
             self.wfile.write(f"data: {json.dumps({'choices': [{'delta': {'content': piece}}]})}\n\n".encode())
         if messages[-1]["content"] == "go on for ever":
             self.rfile.read()
-            self.server.left.set()
+            self.server.disconnected.set()
         else:
             self.wfile.write(b"data: [DONE]\n\n")
 
@@ -75,20 +41,20 @@ class Talker(BaseHTTPRequestHandler):
 
 
 def test_chat_remembers_stops_at_ctrl_c_and_prints_only_text(tmp_path):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Talker) as server:
-        server.asked, server.left = [], threading.Event()
+    with ThreadingHTTPServer(("127.0.0.1", 0), ScriptedChat) as server:
+        server.histories, server.disconnected = [], threading.Event()
         threading.Thread(target=server.serve_forever, daemon=True).start()
         url = f"127.0.0.1:{server.server_port}"
-        with started(tmp_path, "chat", "--url", url, "--model", "m", "--system", "Be brief.") as chat:
+        with started_command(tmp_path, "chat", "--url", url, "--model", "m", "--system", "Be brief.") as chat:
             print("go on for ever", file=chat.stdin, flush=True)
             assert chat.stdout.readline() == "[red]a\\x1b[2Jb\n"
             chat.send_signal(signal.SIGINT)
-            assert server.left.wait(60)
+            assert server.disconnected.wait(60)
             _, errors = chat.communicate("\nand now?\r\n", 60)
         server.shutdown()
     assert (chat.returncode, errors) == (0, "note: stopped\n")
     said = ["Be brief.", "go on for ever", "[red]a\x1b[2Jb\n", "and now?"]
-    assert [message["content"] for message in server.asked[-1]] == said
+    assert [message["content"] for message in server.histories[-1]] == said
 
 
 def test_an_answer_starts_on_a_line_of_its_own_after_reasoning(monkeypatch, capsys):
@@ -103,7 +69,7 @@ def test_an_answer_starts_on_a_line_of_its_own_after_reasoning(monkeypatch, caps
     assert capsys.readouterr().out == "Hm.\nYes.\n"
 
 
-def test_no_control_code_survives():
+def test_control_codes_are_escaped():
     cleaned = escape_controls("".join(map(chr, range(0xA0))) + "\u202e\ud800")
     assert cleaned.replace("\n", "").replace("\t", "").isprintable()
     assert escape_controls("é 👩‍💻\t[b]\n") == "é 👩‍💻\t[b]\n"
@@ -129,41 +95,60 @@ def test_rates_are_the_growth_of_counters():
 
 
 def test_the_command_line_starts_without_the_heavy_parts():
-    code = "import sys, daemon.cli; print({'torch', 'fastapi', 'rich', 'msgspec'} & set(sys.modules))"
+    code = (
+        "import sys, daemon.cli.commands; print({'torch', 'fastapi', 'rich', 'msgspec'} & set(sys.modules))"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], env=checkout_environment()) == b"set()\n"
 
 
-@pytest.mark.slow
-def test_status_shows_a_real_daemon(daemon, home):
-    greedy(daemon, [5, 6, 7], 4)
-    text = run_command(home, "status").stdout
-    assert f"{NAME}: ready, on device 0" in text
-    assert "tokens/s generated" in text
-    assert all(f"  {row} " in text for row in ("verdict", "evidence", "advice"))
-    assert "planned of 1.00 GiB" in text
-    with started(home, "status", "--watch", "--json") as watch:
-        assert [json.loads(watch.stdout.readline())["models"][0]["id"] for _ in range(2)] == [NAME] * 2
-        watch.send_signal(signal.SIGINT)
-        assert "Traceback" not in watch.communicate(timeout=60)[1]
-    assert "admin key" in run_command(home, "status", "--api-key", daemon.api_key).stderr
-    assert "nothing listens" in run_command(home, "status", "--url", f"127.0.0.1:{free_port()}").stderr
+def test_status_reports_a_closed_port_without_importing_the_server(tmp_path):
+    done, imported = run_and_list_imports(tmp_path, "status", "--url", f"127.0.0.1:{free_port()}")
+    assert "nothing listens" in done.stderr
+    assert imported & {"aiohttp", "fastapi", "torch"} == {"aiohttp"}
 
 
-@pytest.mark.slow
-def test_each_piped_line_is_a_turn(daemon, home):
-    def served():
-        return daemon.status()["models"][0]["replicas"][0]["served"]
+class ScriptedReply(BaseHTTPRequestHandler):
+    """Sends the server's `reply` as raw bytes. If that is None, it waits until the client disconnects."""
 
-    before = served()
-    done = run_command(home, "chat", "--max-tokens", 4, typed="hello\nagain")
-    assert (done.returncode, served() - before) == (0, 2), done.stderr
-    refused = run_command(home, "chat", typed="a b c " * 20_000)
-    assert refused.returncode == 1
-    assert "answered 400" in refused.stderr
+    def do_GET(self):
+        self.rfile.read(int(self.headers["Content-Length"] or 0))
+        self.wfile.write(self.server.reply if self.server.reply is not None else self.rfile.read())
+
+    do_POST = do_GET
 
 
-@pytest.mark.slow
-def test_doctor_passes_while_our_daemon_holds_the_port(daemon, home):
-    done = run_command(home, "doctor", "--timeout", 200)
-    assert done.returncode == 0, done.stdout
-    assert "held by this config's daemon" in done.stdout
+@contextmanager
+def replying(reply):
+    with ThreadingHTTPServer(("127.0.0.1", 0), ScriptedReply) as server:
+        server.reply = reply
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}/v1"
+        finally:
+            server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("reply", "message"),
+    [
+        (None, "sent nothing for 0.2 s"),
+        (b"", "/v1/status failed"),
+        (b"SSH-2.0-OpenSSH\r\n", "/v1/status failed"),
+        (b"HTTP/1.0 200 OK\r\n\r\n<html>", "does not answer as gpuloom does .*: '<html>'"),
+        (b"HTTP/1.0 307 Moved\r\nLocation: /v1/other\r\n\r\n", "answered 307"),
+        (b'HTTP/1.0 401 No\r\n\r\n{"error": {"message": "bad"}}', "401: 'bad'; give a key with --api-key"),
+    ],
+)
+def test_a_failed_request_names_the_cause(reply, message):
+    with replying(reply) as url, pytest.raises(ServerError, match=message):
+        fetch(ServerAddress(url), "/status", Status, 0.2 if reply is None else 60)
+
+
+@pytest.mark.parametrize(("ending", "exit_code"), [(b"data: [DONE]", 0), (b"", 1)])
+def test_chat_ignores_proxies_reads_long_events_and_notices_a_cut_stream(tmp_path, ending, exit_code):
+    event = json.dumps({"choices": [{"delta": {"content": "x" * 300_000}}]}).encode()
+    proxy = dict.fromkeys(("http_proxy", "HTTP_PROXY"), f"http://127.0.0.1:{free_port()}") | {"no_proxy": ""}
+    with replying(b"HTTP/1.0 200 OK\r\n\r\ndata: " + event + b"\n\n" + ending) as url:
+        done = call_command(tmp_path, "chat", "--url", url, "--model", "m", environment=proxy, typed="Hi")
+    assert (done.returncode, len(done.stdout)) == (exit_code, 300_001)
+    assert ("the stream ended before" in done.stderr) == bool(exit_code)

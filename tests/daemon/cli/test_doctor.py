@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import os
 import shutil
@@ -15,55 +16,64 @@ from backends.protocol.diagnostics import AllReduceResult, LinkResult
 from daemon.cli.console.status import Worker
 from daemon.cli.doctor.devices import check_devices
 from daemon.cli.doctor.links import check_links
-from daemon.cli.doctor.software import check_shared_memory, check_triton
+from daemon.cli.doctor.software import DIAGNOSTICS_MODULE, check_shared_memory, check_triton
 from loaders.devices.device import GIB, Device
 from loaders.settings.hardware import HardwareSettings
-from tests.support.commands import run_command
+from tests.support.commands import call_command, run_command
 from tests.support.daemon import CHECKOUT, checkout_environment, free_port
+from tests.support.fault_site.sitecustomize import require_targets
 from tests.support.hub import hub_environment, running_hub
 from tests.support.nvml import FakeCard, install_fake_nvml
 from tests.support.serving import virtual_cpus
 
 CARD = Device(index=0, kind="cuda", name="card", total_bytes=GIB, free_bytes=GIB, compute_capability=(8, 6))
 
-HANGING_DRIVER = """
+HOST_CHECKS_MODULE = "daemon.cli.doctor.main"
+HANGING_DRIVER = f"""
 import ctypes, os, sys
-if "daemon.cli.doctor.main" in sys.orig_argv:
-    open(f"{os.getpid()}.pid", "w").close()
+if {HOST_CHECKS_MODULE!r} in sys.orig_argv:
+    open(f"{{os.getpid()}}.pid", "w").close()
     import pynvml
     pynvml.nvmlInit = lambda: ctypes.PyDLL(None).sleep(600)
 """
 BAD_LINKS = f"""
 import runpy, sys
-if "backends.worker.diagnostics_main" in sys.orig_argv:
+if {DIAGNOSTICS_MODULE!r} in sys.orig_argv:
     runpy.run_path({str(CHECKOUT / "tests/support/fault_site/sitecustomize.py")!r})["install"]()
 """
 
 
-def beneath(folder, code):
-    """The environment of processes that run `code` first."""
+def test_the_modules_that_faults_are_injected_into_exist():
+    assert all(map(importlib.util.find_spec, (HOST_CHECKS_MODULE, DIAGNOSTICS_MODULE)))
+    require_targets(["direct_copy", "host_collective"])
+
+
+def with_sitecustomize(folder, code):
+    """Returns an environment in which each new interpreter runs `code` first."""
     (folder / "site").mkdir()
     (folder / "site/sitecustomize.py").write_text(code)
     return {"PYTHONPATH": os.pathsep.join([str(folder / "site"), checkout_environment()["PYTHONPATH"]])}
 
 
-def doctor(folder, config, environment=None, timeout_s=200):
+def doctor(folder, config, environment=None, timeout_s=200, run=call_command):
     (folder / "config.yml").write_text(yaml.safe_dump({"network": {"port": free_port()}, **config}))
-    done = run_command(folder, "doctor", "--json", "--timeout", timeout_s, environment=environment)
+    done = run(folder, "doctor", "--json", "--timeout", timeout_s, environment=environment)
     report = json.loads(done.stdout)
     assert done.returncode == (0 if report["ok"] else 1)
     assert all(finding["remedy"] for finding in report["findings"] if finding["level"] != "ok")
     return report
 
 
-def said(report, check, level):
+def text_of(report, check, level):
     return "\n".join(
-        each["text"] for each in report["findings"] if (each["check"], each["level"]) == (check, level)
+        finding["text"]
+        for finding in report["findings"]
+        if (finding["check"], finding["level"]) == (check, level)
     )
 
 
 @pytest.mark.slow
-def test_a_sound_machine_passes_with_measured_links(tmp_path, tiny_folder):
+def test_a_healthy_machine_passes_with_measured_links(tmp_path, tiny_folder):
     model = {"model_name": str(tiny_folder), "gpu_strategy": "tensor", "tensor_parallel_size": 2}
     report = doctor(tmp_path, {"model": model, "hardware": virtual_cpus(1, 1, 1)})
     assert {finding["level"] for finding in report["findings"]} == {"ok"}, report
@@ -85,35 +95,39 @@ def test_every_fault_is_named_at_once_and_nothing_is_downloaded(tmp_path, tiny_f
         {"model_name": str(tiny_folder), "id": "a", "draft_model": {"draft_model_name": "no-draft"}},
         {"model_name": str(tiny_folder), "id": "b", "lora": {"loras": [{"name": "no-adapter"}]}},
     ]
-    with running_hub() as hub, running_hub() as stranger:
-        config = {"models": models, "hardware": virtual_cpus(1), "network": {"port": stranger.server_port}}
+    with running_hub() as hub, running_hub() as other_server:
+        config = {
+            "models": models,
+            "hardware": virtual_cpus(1),
+            "network": {"port": other_server.server_port},
+        }
         config["embeddings"] = {"embedding_model_name": "no-embedder"}
         report = doctor(tmp_path, config, hub_environment(hub, tmp_path / "hub"))
-        assert (hub.requests, stranger.credentials) == (0, {None})
+        assert (hub.requests, other_server.credentials) == (0, {None})
     for name in (shard.name, "no-draft", "no-adapter", "no-embedder"):
-        assert name in said(report, "models", "error")
-    assert "owner/sharded is not on this machine" in said(report, "models", "warning")
-    assert "does not answer as this config's daemon" in said(report, "port", "error")
+        assert name in text_of(report, "models", "error")
+    assert "owner/sharded is not on this machine" in text_of(report, "models", "warning")
+    assert "does not answer as this config's daemon" in text_of(report, "port", "error")
 
 
 @pytest.mark.slow
 def test_a_plan_that_does_not_fit_fails(tmp_path, tiny_folder):
     report = doctor(tmp_path, {"model": {"model_name": str(tiny_folder)}, "hardware": virtual_cpus(0.001)})
-    assert "does not fit" in said(report, "plan", "error")
+    assert "does not fit" in text_of(report, "plan", "error")
 
 
 @pytest.mark.slow
 def test_a_driver_that_hangs_is_given_up(tmp_path):
-    environment = beneath(tmp_path, HANGING_DRIVER) | {"CUDA_VISIBLE_DEVICES": "0"}
-    report = doctor(tmp_path, {}, environment, timeout_s=6)
-    assert "no answer came in 6 s" in said(report, "driver", "error")
+    environment = with_sitecustomize(tmp_path, HANGING_DRIVER) | {"CUDA_VISIBLE_DEVICES": "0"}
+    report = doctor(tmp_path, {}, environment, timeout_s=6, run=run_command)
+    assert "no answer came in 6 s" in text_of(report, "driver", "error")
     assert {psutil.pid_exists(int(path.stem)) for path in tmp_path.glob("*.pid")} == {False}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("faults", "level"), [({}, "ok"), ({"host_collective": "zeros"}, "error")])
-def test_a_corrupting_link_matters_only_if_no_route_is_left(tmp_path, monkeypatch, faults, level):
-    monkeypatch.setenv("PYTHONPATH", beneath(tmp_path, BAD_LINKS)["PYTHONPATH"])
+def test_a_corrupting_link_matters_only_if_no_transport_is_left(tmp_path, monkeypatch, faults, level):
+    monkeypatch.setenv("PYTHONPATH", with_sitecustomize(tmp_path, BAD_LINKS)["PYTHONPATH"])
     monkeypatch.setenv("FAULTS", json.dumps({"direct_copy": "stale", **faults}))
     devices = [
         Device(index=index, kind="cpu", name="CPU", total_bytes=GIB, free_bytes=GIB) for index in (0, 1)
@@ -125,7 +139,7 @@ def test_a_corrupting_link_matters_only_if_no_route_is_left(tmp_path, monkeypatc
 
 
 def test_an_invalid_config_is_a_finding(tmp_path):
-    assert "port" in said(doctor(tmp_path, {"network": {"port": "many"}}), "config", "error")
+    assert "port" in text_of(doctor(tmp_path, {"network": {"port": "many"}}), "config", "error")
 
 
 def test_our_own_workers_count_as_free_and_other_holders_are_named(tmp_path, monkeypatch):
@@ -154,21 +168,21 @@ def test_a_driver_too_old_to_list_processes_still_has_its_cards_described(tmp_pa
     assert (card.level, card.text) == ("ok", "device 0 (RTX 3090): 23.68 GiB free of 24.00 GiB.")
 
 
-def test_each_replica_gets_the_route_that_its_own_links_allow(monkeypatch):
-    """As with two bridged pairs of cards, between which the driver offers nothing."""
+def test_each_replica_gets_the_transport_that_its_own_links_allow(monkeypatch):
+    """The cards are two NVLink pairs, with no peer-to-peer access from one pair to the other."""
 
-    def try_pairs(devices, timeout_s):
+    def check_pairs(devices, timeout_s):
         pairs = combinations(range(4), 2)
         return [LinkResult(pair, "direct" if pair in bridged else "indirect", (1, 1)) for pair in pairs]
 
     bridged = [(0, 1), (2, 3)]
-    monkeypatch.setattr("daemon.cli.doctor.links._check_pairs", try_pairs)
+    monkeypatch.setattr("daemon.cli.doctor.links._check_pairs", check_pairs)
     monkeypatch.setattr("daemon.cli.doctor.links._check_transport", lambda *_: AllReduceResult(1))
     cards = [replace(CARD, index=index) for index in range(4)]
 
     def routes(split_replicas):
         _, *findings = check_links(cards, split_replicas, "auto", 1)
-        return [(each.details["route"], each.details["devices"]) for each in findings]
+        return [(finding.details["route"], finding.details["devices"]) for finding in findings]
 
     assert routes(bridged) == [("nccl", [0, 1]), ("nccl", [2, 3])]
     assert routes([]) == [("nccl-shared-memory", [0, 1, 2, 3])]

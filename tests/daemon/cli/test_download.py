@@ -1,10 +1,8 @@
 import signal
-import subprocess
 
 import pytest
 
-from tests.support.commands import run_command
-from tests.support.daemon import GPULOOM, checkout_environment
+from tests.support.commands import call_command, started_command
 from tests.support.hub import SHARDS, content_of, hub_environment, running_hub
 
 pytestmark = pytest.mark.slow
@@ -25,7 +23,7 @@ def test_the_chosen_files_arrive_with_progress(tmp_path, hub, environment):
     (tmp_path / "other.yml").write_text("lora: {lora_dir: adapters}")
     flags = "--config other.yml --repo-type lora --folder-name mine --revision main --token hf_Made_up"
     flags += " --include *.safetensors --include config.json --exclude consolidated*"
-    done = run_command(tmp_path, "download", "owner/sharded", *flags.split(), environment=environment)
+    done = call_command(tmp_path, "download", "owner/sharded", *flags.split(), environment=environment)
     folder = tmp_path / "adapters/mine"
     assert done.stdout == f"{folder}\n"
     files = {path.name: path.read_bytes() for path in folder.iterdir()}
@@ -39,25 +37,18 @@ def test_the_chosen_files_arrive_with_progress(tmp_path, hub, environment):
     [(["owner/missing"], "no such repository"), (["owner/gguf", "--folder-name", "../out"], "plain name")],
 )
 def test_a_failure_says_why_and_leaves_nothing(tmp_path, environment, arguments, reason):
-    done = run_command(tmp_path, "download", *arguments, environment=environment)
+    done = call_command(tmp_path, "download", *arguments, environment=environment)
     assert (done.returncode, list(tmp_path.iterdir())) == (1, [])
     assert reason in done.stderr
 
 
 def test_ctrl_c_leaves_nothing(tmp_path, hub, environment):
-    with subprocess.Popen(
-        [*GPULOOM, "download", "owner/endless"],
-        cwd=tmp_path,
-        env=checkout_environment() | environment,
-        stderr=subprocess.PIPE,
-        text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as process:
+    with started_command(tmp_path, "download", "owner/endless", environment=environment) as process:
         try:
             assert hub.dripping.wait(120)
             assert "KiB" in process.stderr.readline()
         finally:
             process.send_signal(signal.SIGINT)
-        assert "Traceback" not in process.stderr.read()
+        assert "Traceback" not in process.communicate(timeout=60)[1]
     assert process.returncode != 0
     assert list(tmp_path.iterdir()) == []

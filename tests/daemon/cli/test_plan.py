@@ -1,18 +1,14 @@
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 import yaml
 
+from tests.support.commands import call_command, run_and_list_imports
 from tests.support.planning import EXAMPLES
 
 
-def gpuloom_plan(*arguments, folder=EXAMPLES, python_options=()):
-    environment = os.environ | {"PYTHONPATH": str(EXAMPLES.parent), "CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, *python_options, "-m", "daemon", "plan", *arguments]
-    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=60)
+def gpuloom_plan(*arguments, folder=EXAMPLES):
+    return call_command(folder, "plan", *arguments, environment={"CUDA_VISIBLE_DEVICES": ""})
 
 
 def write_config(folder, hardware=None, **model):
@@ -21,12 +17,9 @@ def write_config(folder, hardware=None, **model):
 
 
 def test_it_draws_a_plan_from_config_json_alone_and_imports_no_torch():
-    result = gpuloom_plan(
-        "--config", "one-card-busy.yml", "--gpus", "4xA10G", python_options=["-Ximporttime"]
-    )
+    result, imported = run_and_list_imports(EXAMPLES, "plan", "--config=one-card-busy.yml", "--gpus=4xA10G")
     assert result.returncode == 0
     assert result.stdout.count("A10G  [#") == 4
-    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "loaders.planner.planner" in imported
     assert "torch" not in imported
 

@@ -21,7 +21,7 @@ def load(tmp_path, monkeypatch):
 
 @pytest.fixture
 def errors(load):
-    """Like `load`, for a config that must be refused. Gives one line for each problem."""
+    """Like `load`, for a config that must be refused. Returns one line for each problem."""
 
     def errors(content, flags=None, **environment):
         with pytest.raises(ConfigError) as refusal:

@@ -1,10 +1,7 @@
 """`gpuloom check`, and the effective config that it prints."""
 
 import json
-import os
 import random
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +9,7 @@ import yaml
 
 from daemon.config.effective import effective_config, effective_yaml
 from daemon.config.load import load_config
+from tests.support.commands import call_command, run_and_list_imports
 
 ROOT = Path(__file__).parents[3]
 EXAMPLES = {
@@ -26,18 +24,8 @@ EXAMPLES = {
 }
 
 
-def _check(folder, *arguments, python_flags=()):
-    environment = {
-        name: value for name, value in os.environ.items() if not name.startswith(("GPULOOM_", "TABBY_"))
-    }
-    return subprocess.run(
-        [sys.executable, *python_flags, "-m", "daemon", "check", *arguments],
-        cwd=folder,
-        env=environment | {"PYTHONPATH": str(ROOT)},
-        capture_output=True,
-        text=True,
-        timeout=60,
-    )
+def _check(folder, *arguments):
+    return call_command(folder, "check", *arguments)
 
 
 def _assert_round_trip(config, folder):
@@ -49,7 +37,7 @@ def _assert_round_trip(config, folder):
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.yml")), ids=lambda path: path.name)
-def test_every_example_loads_and_prints_itself(path, tmp_path):
+def test_every_example_loads_and_survives_a_round_trip(path, tmp_path):
     loaded = load_config(path, {}, {})
     assert loaded.warnings == ()
     _assert_round_trip(loaded.config, tmp_path)
@@ -63,7 +51,7 @@ def test_the_examples_mean_what_they_say(name):
         assert (model.model_dir / model.model_name / "config.json").is_file()
 
 
-def test_awkward_configs_print_themselves(load, tmp_path):
+def test_awkward_configs_survive_a_round_trip(load, tmp_path):
     loaded = load("""
         model:
           model_name: "null"
@@ -104,7 +92,7 @@ def test_awkward_configs_print_themselves(load, tmp_path):
     assert "\u6a21\u578b" in effective_yaml(loaded.config)
 
 
-def test_any_text_in_template_variables_prints_itself(load, tmp_path):
+def test_any_text_in_template_variables_survives_a_round_trip(load, tmp_path):
     pieces = [*"\t\n :-#'\"\\*[{,.01e\xa0\x85\x7f\u2028\ufeff\u00e9\U0001f600", "null", "No", "<<", "a"]
     generator = random.Random(0)
     texts = ["".join(generator.choices(pieces, k=generator.randint(0, 4))) for _ in range(500)]
@@ -136,7 +124,6 @@ def test_a_bad_file_exits_1_with_the_message_alone(tmp_path):
 
 
 def test_imports_nothing_heavy(tmp_path):
-    result = _check(tmp_path, python_flags=("-X", "importtime"))
-    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    _, imported = run_and_list_imports(tmp_path, "check")
     assert "pydantic" in imported
     assert not imported & {"torch", "fastapi", "transformers", "huggingface_hub"}

@@ -1,3 +1,5 @@
+"""The fields of a load request."""
+
 import random
 
 import pytest
@@ -44,7 +46,7 @@ def test_a_model_of_the_config_keeps_its_settings_under_any_of_its_names(loaded,
     assert resolve(name) == (loaded.config.model, ())
 
 
-def test_entries_keep_theirs_and_need_not_be_in_model_dir(loaded, resolve):
+def test_entries_keep_their_settings_and_need_not_be_in_model_dir(loaded, resolve):
     names = ["big", "short", "owner/hub-model", "/elsewhere/absolute"]
     assert tuple(resolve(name)[0] for name in names) == loaded.config.models
 

@@ -44,7 +44,7 @@ def test_the_manuals_tables_are_those_of_the_schema():
     assert emptied != MANUAL == with_key_tables(emptied), "run python -m scripts.write_key_tables"
 
 
-def test_the_manual_lists_the_inactive_keys():
+def test_the_manual_lists_the_ignored_keys():
     listed = re.findall(r"`([a-z_]+\.[a-z_]+)`", _under("Ignored keys"))
     assert sorted(listed) == sorted(IGNORED_KEYS)
 

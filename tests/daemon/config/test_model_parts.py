@@ -12,12 +12,12 @@ ONE_MODEL = f"{PARTS}model: {{model_name: a}}\n"
 BOTH, NEITHER = ("small", ["pirate"]), (None, [])
 
 
-def _own(settings):
+def _draft_and_adapters(settings):
     return settings.draft_model.draft_model_name, [choice.name for choice in settings.lora.loras]
 
 
 def _served(loaded):
-    return [_own(settings) for settings in loaded.config.served_models]
+    return [_draft_and_adapters(settings) for settings in loaded.config.served_models]
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +26,7 @@ def _folders(tmp_path):
         (tmp_path / name).mkdir(parents=True)
 
 
-def test_every_layout_gives_the_same_and_prints_as_todays(load):
+def test_every_layout_gives_the_same_and_prints_under_the_current_names(load):
     today = load(ONE_MODEL)
     assert (_served(today), today.warnings) == ([BOTH], ())
     nested = "model:\n  model_name: a\n" + "".join(f"  {line}\n" for line in PARTS.splitlines())
@@ -108,12 +108,12 @@ def test_a_draft_that_the_mode_leaves_unused_is_named(load):
 def test_a_load_of_another_model_takes_the_names_only_by_use_as_default(load, defaults, other):
     loaded = load(f"{PARTS}model:\n  model_name: a\n  use_as_default: {defaults}")
     settings, warnings = resolve_load_request(loaded, {"model_name": "other"})
-    assert (_own(settings), settings.draft_model.draft_num_tokens, warnings) == (other, 6, ())
+    assert (_draft_and_adapters(settings), settings.draft_model.draft_num_tokens, warnings) == (other, 6, ())
     assert resolve_load_request(loaded, {"model_name": "a"}) == (loaded.config.model, ())
 
 
 @pytest.mark.parametrize("field", ["draft_model", "draft"])
-def test_a_load_names_its_own(load, tmp_path, field):
+def test_a_load_can_name_its_own_draft_and_adapters(load, tmp_path, field):
     loaded = load("draft_model: {draft_mode: ngram, draft_num_tokens: 6}")
     draft = {
         "draft_model_name": "tiny",
@@ -123,12 +123,12 @@ def test_a_load_names_its_own(load, tmp_path, field):
     }
     fields = {"name": "other", field: draft | {"draft_gpu_split": []}, "lora": {"loras": [{"name": "sql"}]}}
     settings, warnings = resolve_load_request(loaded, fields)
-    assert (_own(settings), warnings) == (("tiny", ["sql"]), ())
+    assert (_draft_and_adapters(settings), warnings) == (("tiny", ["sql"]), ())
     assert (settings.draft_model.uses_model, settings.draft_model.num_draft_tokens) == (True, 6)
     assert settings.lora.lora_dir == tmp_path / "loras"
 
 
-def test_a_load_can_send_back_or_take_back_the_configs(load):
+def test_a_load_can_repeat_or_turn_off_the_configs_parts(load):
     loaded = load(ONE_MODEL)
     model = loaded.config.model
     assert resolve_load_request(loaded, model.model_dump(mode="json")) == (model, ())
@@ -167,10 +167,13 @@ def test_the_models_own_file_overrides_the_draft_but_not_a_choice_of_adapters(lo
     folder = tmp_path / "models/other"
     (folder / "tabby_config.yml").write_text("draft: {draft_model_name: tiny}\nlora: {loras: [sql]}")
     settings, warnings = apply_tabby_config(loaded.config.model, folder)
-    assert (_own(settings), settings.draft_model.draft_model_dir) == (("tiny", ["pirate"]), folder.parent)
+    assert (_draft_and_adapters(settings), settings.draft_model.draft_model_dir) == (
+        ("tiny", ["pirate"]),
+        folder.parent,
+    )
     assert "overrides the draft_model_name" in warnings[0]
     assert "lora.loras: ignored" in warnings[1]
 
     for fields, adapters in (({}, ["sql"]), ({"lora": {"loras": []}}, [])):
         other, _ = resolve_load_request(loaded, {"model_name": "other", **fields})
-        assert _own(apply_tabby_config(other, folder)[0]) == ("tiny", adapters)
+        assert _draft_and_adapters(apply_tabby_config(other, folder)[0]) == ("tiny", adapters)

@@ -15,7 +15,9 @@ def test_entries_inherit_all_but_names(load):
           - {model_name: c, max_seq_len: auto, gpus: [1]}
     """).config
     assert config.has_models_list
-    assert [(each.served_id, each.aliases, each.max_seq_len, each.gpus) for each in config.served_models] == [
+    assert [
+        (model.served_id, model.aliases, model.max_seq_len, model.gpus) for model in config.served_models
+    ] == [
         ("main", ("gpt",), 512, (0,)),
         ("b", (), 512, (0,)),
         ("c", (), None, (1,)),

@@ -50,7 +50,7 @@ def files_with(dotted, value):
 
 
 @pytest.mark.parametrize("dotted", ACCEPTED)
-def test_what_was_accepted_loads_and_prints_itself(load, dotted):
+def test_what_was_accepted_loads_and_survives_a_round_trip(load, dotted):
     for value in ACCEPTED[dotted]:
         for file in files_with(dotted, value):
             config = load(json.dumps(file)).config
@@ -71,7 +71,7 @@ def test_what_was_accepted_loads_and_prints_itself(load, dotted):
 def test_odd_draft_values(load, key, written, meant, warning):
     loaded = load(f"draft_model: {{{key}: {written}}}")
     assert getattr(loaded.config.model.draft_model, key) == meant
-    assert [f"line 1: draft_model.{key}: " in each and warning in each for each in loaded.warnings] == [True]
+    assert [f"line 1: draft_model.{key}: " in text and warning in text for text in loaded.warnings] == [True]
 
 
 @pytest.mark.parametrize(
@@ -91,11 +91,11 @@ def test_odd_draft_values(load, key, written, meant, warning):
 )
 def test_lists_of_adapters(load, written, meant, warnings):
     loaded = load(f"model: {{model_name: m}}\nlora:\n  loras: {written}")
-    assert [(each.name, each.scaling, each.active) for each in loaded.config.model.lora.loras] == meant
+    assert [(lora.name, lora.scaling, lora.active) for lora in loaded.config.model.lora.loras] == meant
     assert all(part in warning for part, warning in zip(warnings, loaded.warnings, strict=True))
 
 
-def test_a_tool_format_that_is_lacking_is_detected_and_not_inherited(load):
+def test_a_tool_format_that_is_unknown_is_detected_and_not_inherited(load):
     loaded = load("model: {tool_format: Qwen2.5}\nmodels: [{model_name: a, tool_format: glm4_5}]")
     assert (loaded.config.model.tool_format, loaded.config.models[0].tool_format) == ("hermes", None)
     (warning,) = loaded.warnings

@@ -96,5 +96,5 @@ def test_an_ignored_key_still_needs_a_valid_value(errors):
     assert "vision is maybe: write true or false" in errors("model: {vision: maybe}")[0]
 
 
-def test_no_key_is_both_real_and_inactive():
+def test_no_key_is_both_real_and_ignored():
     assert [key for key in IGNORED_KEYS if KNOWN_KEYS.count(key) > 1] == []

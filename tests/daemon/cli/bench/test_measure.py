@@ -62,7 +62,7 @@ def test_full_holds_256_fresh_greedy_requests_open_at_once():
     }
 
 
-def test_one_failed_request_costs_its_workload_every_figure_and_spares_the_others():
+def test_one_failed_request_fails_its_workload_and_no_other():
     seen = []
 
     async def complete(request, body):
@@ -122,7 +122,7 @@ def test_an_unknown_workload_lists_the_known_ones():
         choose_workloads(["single", "ful"])
 
 
-def test_only_the_usual_five_run_unnamed():
+def test_the_default_workloads():
     assert [workload.name for workload in choose_workloads([])] == [
         "single",
         "prompt",

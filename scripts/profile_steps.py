@@ -1,4 +1,4 @@
-"""Where a GPU's time goes in each workload, with the engine in this process and no HTTP.
+"""Shows where a GPU's time goes in each workload, with the engine in this process and no HTTP.
 
 python -m scripts.profile_steps FOLDER [WORKLOAD ...]
 """
@@ -56,12 +56,10 @@ def load_runner(folder: Path) -> ModelRunner:
 
 
 def run(runner: ModelRunner, workload: Workload, output_tokens: int) -> None:
-    engine = Engine(Scheduler(LIMITS, CACHE_BLOCKS), runner, lambda step: None, stages=1, overlap=True)
-    sampling = (
-        SamplingParams(SAMPLING["temperature"], top_p=SAMPLING["top_p"])
-        if workload.sampled
-        else SamplingParams(0)
-    )
+    engine = Engine(Scheduler(LIMITS, CACHE_BLOCKS), runner, lambda step: None, pp_size=1, overlap=True)
+    sampling = SamplingParams(temperature=0)
+    if workload.sampled:
+        sampling = SamplingParams(SAMPLING["temperature"], top_p=SAMPLING["top_p"])
     for number in range(workload.requests):
         prompt = random.choices(PROMPT_IDS, k=workload.prompt_tokens)
         engine.scheduler.add(Sequence(number, Request(prompt, output_tokens, sampling)))
@@ -103,7 +101,7 @@ def report(runner: ModelRunner, workload: Workload) -> None:
     events.sort(key=lambda event: event.start_ns())
     busy_until_ns = first_ns = events[0].start_ns()
     longest_pause_ns = 0
-    for event in events:  # a kernel that starts early is charged from the end of those before it
+    for event in events:  # An overlapping kernel is charged only from the end of those before it.
         times_ns[event.name()] += max(0, event.end_ns() - max(event.start_ns(), busy_until_ns))
         calls[event.name()] += 1
         longest_pause_ns = max(longest_pause_ns, event.start_ns() - busy_until_ns)

@@ -1,4 +1,4 @@
-"""One stream of real SmolLM2-135M on the CPU: gpuloom through HTTP, beside transformers' `generate`.
+"""Times one stream of SmolLM2-135M on the CPU: gpuloom through HTTP, against transformers' `generate`.
 
     python -m scripts.time_cpu
 
@@ -53,7 +53,7 @@ def transformers_tokens_per_s(model: Any) -> float:
 
 
 def others_cpu_s() -> float:
-    """A clock that runs while programs other than this one and its daemon do."""
+    """Returns the CPU time used so far by programs other than this one and its daemon."""
     machine, own = psutil.cpu_times(), psutil.Process()
     own_s = sum(sum(process.cpu_times()[:4]) for process in (own, *own.children(recursive=True)))
     return float(machine.user + machine.nice + machine.system - own_s)

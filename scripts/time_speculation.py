@@ -1,4 +1,4 @@
-"""What a step with draft tokens costs on a GPU, and the acceptance rate from which it pays.
+"""Measures what a step with draft tokens costs on a GPU, and the acceptance rate from which it pays.
 
     python -m scripts.time_speculation FOLDER DRAFT_FOLDER
 

@@ -55,15 +55,15 @@ class Engine:
         scheduler: Scheduler,
         runner: ModelRunner,
         send_to_followers: Callable[[PackedStep], None],
-        stages: int,
+        pp_size: int,
         overlap: bool,
         drafter: Drafter | None = None,
     ) -> None:
         self.scheduler = scheduler
         self._runner = runner
         self._send_to_followers = send_to_followers
-        self._stages = stages
-        self._max_in_flight = 2 if stages == 1 and overlap else stages
+        self._pp_size = pp_size
+        self._max_in_flight = 2 if pp_size == 1 and overlap else pp_size
         self._drafter = drafter
         self._in_flight: deque[_InFlightStep] = deque()
         self._last_output: SamplerOutput | None = None
@@ -80,7 +80,7 @@ class Engine:
             start_s = time.perf_counter()
             drafter = self._drafter if self._drafter and self._drafter.should_draft() else None
             # Drafting needs the last token on the host, and a step with drafts has an unknown yield.
-            if self._stages == 1 and self._in_flight and (drafter or self._in_flight[0].step.has_drafts):
+            if self._pp_size == 1 and self._in_flight and (drafter or self._in_flight[0].step.has_drafts):
                 break
             if not (step := self.scheduler.schedule()):
                 break
@@ -108,16 +108,16 @@ class Engine:
         current = _InFlightStep(step, pack_step(step, self._runner.graph_sizes), start_s, is_typical, draft_s)
         self._in_flight.append(current)
         self._send_to_followers(current.packed)
-        if self._stages == 1:
+        if self._pp_size == 1:
             current.output = self._execute(current)
 
     def _execute(self, current: _InFlightStep) -> SamplerOutput:
         """Queues the forward pass, the sampling, and the copies of the results to the host."""
         runner, previous = self._runner, self._last_output
-        last_sampled = previous.device_tokens if previous else None
-        sampler = Sampler(runner.model, SamplingMetadata.for_step(current.step), last_sampled)
+        prev_samples = previous.device_tokens if previous else None
+        sampler = Sampler(runner.model, SamplingMetadata.for_step(current.step), prev_samples)
         start_s = time.perf_counter()
-        batch = runner.prepare_inputs(current.packed, last_sampled)
+        batch = runner.prepare_inputs(current.packed, prev_samples)
         hidden = runner.forward(batch)
         sampler.pool(hidden)
         for first_row, logits in runner.compute_logits(batch, hidden):

@@ -1,6 +1,6 @@
 """Runs the model on one shard, with CUDA graphs for decode steps.
 
-All workers of a replica run the same steps in the same order. On a GPU, every method only queues work.
+All workers of a replica run the same steps in the same order.
 """
 
 import time
@@ -73,8 +73,8 @@ class ModelRunner:
         """`warm_up` first runs each size eagerly, since a capture cannot load kernels or connect to peers."""
         # Graphs never run at once and keep no results, so all fit in the memory pool of the largest.
         for size in reversed(self.graph_sizes):
-            for uses_lora in (True, False) if self.model.loras else (False,):
-                batch = self.prepare_inputs(replace(dummy_batch(size), has_lora=uses_lora))
+            for has_lora in (True, False) if self.model.loras else (False,):
+                batch = self.prepare_inputs(replace(dummy_batch(size), has_lora=has_lora))
                 if warm_up:
                     self._run_model(batch, self._graph_hidden[:size].zero_())
                 graph = torch.cuda.CUDAGraph()
@@ -83,29 +83,26 @@ class ModelRunner:
                 graph.capture_begin(pool, capture_error_mode="thread_local")
                 self._run_model(batch, self._graph_hidden[:size])
                 graph.capture_end()
-                self._graphs[size, uses_lora] = graph
+                self._graphs[size, has_lora] = graph
 
-    def prepare_inputs(self, step: PackedStep, last_sampled: Tensor | None = None) -> Batch:
+    def prepare_inputs(self, step: PackedStep, prev_samples: Tensor | None = None) -> Batch:
         """Uploads the step. Only the leader has the last step's sampled tokens, and it broadcasts them."""
         data = pinned_copy(numpy.frombuffer(step.data, numpy.int32), self.model.device)
         self._input[: len(data)].copy_(data, non_blocking=True)
         batch = Batch.view(step, self._input)
         if step.uses_prev_samples:
             token_ids, sources = batch.device.token_ids, batch.device.prev_sample_indices
-            if last_sampled is not None:
-                sampled = last_sampled.index_select(0, sources.clamp(min=0))
+            if prev_samples is not None:
+                sampled = prev_samples.index_select(0, sources.clamp(min=0))
                 token_ids.copy_(torch.where(sources >= 0, sampled, token_ids))
             self._groups.tp.broadcast(token_ids)
         return batch
 
     def forward(self, batch: Batch) -> Tensor:
         """Runs this pipeline stage's layers, and returns the hidden states."""
-        step = batch.step
-        uses_lora = step.has_lora and self.model.loras is not None
-        graph = (
-            self._graphs.get((step.num_tokens, uses_lora)) if step.num_decodes == step.num_tokens else None
-        )
-        hidden = self._new_hidden(step.num_tokens) if graph is None else self._graph_hidden[: step.num_tokens]
+        size, has_lora = batch.step.num_tokens, batch.step.has_lora and self.model.loras is not None
+        graph = self._graphs.get((size, has_lora)) if batch.step.num_decodes == size else None
+        hidden = self._new_hidden(size) if graph is None else self._graph_hidden[:size]
         if self._groups.prev_stage:
             self._groups.prev_stage.broadcast(hidden)
         if graph is None:
@@ -125,9 +122,8 @@ class ModelRunner:
             return
         indices = batch.device.logits_indices[: batch.step.num_logits]
         for start in range(0, batch.step.num_logits, LOGITS_CHUNK_TOKENS):
-            logits = self.model.compute_logits(
-                hidden.index_select(0, indices[start : start + LOGITS_CHUNK_TOKENS])
-            )
+            stop = start + LOGITS_CHUNK_TOKENS
+            logits = self.model.compute_logits(hidden.index_select(0, indices[start:stop]))
             if logits is not None:
                 yield start, logits
             del logits

@@ -34,7 +34,7 @@ def process_outputs(scheduler: Scheduler, step: Step, sampled: SamplerOutput) ->
                 outputs.append(output)
         except ConstraintError as error:
             scheduler.finish(sequence.id)
-            failures.append(SequenceFailure(sequence.id, str(error), error.is_client_error))
+            failures.append(SequenceFailure(sequence.id, str(error), error.unsatisfiable))
     return StepReport(outputs, failures, scheduler.stats)
 
 

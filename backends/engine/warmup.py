@@ -16,11 +16,11 @@ from loaders.planner.plan import EngineLimits
 _MAX_TOP_LOGPROBS = 20
 
 
-def profile_run(runner: ModelRunner, limits: EngineLimits, context_length: int) -> None:
+def profile_run(runner: ModelRunner, limits: EngineLimits, seq_len: int) -> None:
     """Runs the step that needs the most memory: a full batch, every sampler, and prompt logprobs."""
     num_decodes = limits.max_batch_size - 1
     prefill_tokens = min(limits.max_step_tokens - num_decodes, limits.max_batch_size * limits.max_seq_len)
-    step = dummy_batch(num_decodes, prefill_tokens, context_length)
+    step = dummy_batch(num_decodes, prefill_tokens, seq_len)
     _run_and_sample(runner, step, worst_case_params(), limits.max_batch_size)
 
 
@@ -57,10 +57,9 @@ def _run_and_sample(
     runner: ModelRunner, step: PackedStep, params: SamplingParams, num_samples: int
 ) -> list[int]:
     rows = [SampleRow(params, position=2, history=array("i", [0, 0]), prompt_length=1)] * num_samples
-    metadata = SamplingMetadata(
-        [_MAX_TOP_LOGPROBS] * step.num_tokens, [0] * (step.num_tokens - num_samples), [], []
-    )
-    sampler = Sampler(runner.model, metadata, last_sampled=None)
+    top_logprobs: list[int | None] = [_MAX_TOP_LOGPROBS] * step.num_tokens
+    prompt_targets = [0] * (step.num_tokens - num_samples)
+    sampler = Sampler(runner.model, SamplingMetadata(top_logprobs, prompt_targets, [], []), None)
     batch = runner.prepare_inputs(replace(step, has_lora=True))
     for first_row, logits in runner.compute_logits(batch, runner.forward(batch)):
         sampler.sample(logits, first_row, rows)

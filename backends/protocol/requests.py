@@ -1,4 +1,4 @@
-"""The description of a request's constraint."""
+"""The requests that an engine takes, and the outputs and statistics that it sends back."""
 
 from typing import Literal
 
@@ -6,6 +6,11 @@ import msgspec
 
 from backends.protocol.counters import StepCounters
 from backends.protocol.sampling_params import SamplingParams
+
+FinishReason = Literal["stop", "length"]
+Pooling = Literal["mean", "last"]
+
+NO_LORA = ""
 
 
 class ReasoningSpec(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -23,12 +28,6 @@ class ConstraintSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     banned_strings: list[str] = []
     reasoning: ReasoningSpec | None = None
     opens_text: bool = False  # whether the tokenizer's prefix space will be stripped from the output
-
-
-FinishReason = Literal["stop", "length"]
-Pooling = Literal["mean", "last"]
-
-NO_LORA = ""
 
 
 class Guidance(msgspec.Struct, frozen=True):
@@ -54,7 +53,7 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True):
     score_prompt: bool = False  # also report the prompt's logprobs; needs `top_logprobs`
     constraint: ConstraintSpec | None = None
     guidance: Guidance | None = None
-    lora_name: str | None = None  # a LoRA adapter's name, or the empty name; None applies all active ones
+    lora_name: str | None = None  # a LoRA adapter's name, or NO_LORA; None applies all active ones
     pooling: Pooling | None = None  # report the prompt's last hidden states; needs `max_tokens` of 0
 
 
@@ -82,7 +81,7 @@ class EngineStats(msgspec.Struct, frozen=True, array_like=True):
     waiting: int = 0
     used_blocks: int = 0
     projected_blocks: int = 0  # what all running and waiting sequences would use at their max_tokens
-    preemptions: int = 0  # this and those below count from the engine's start
+    preemptions: int = 0  # This field and those below count from the engine's start.
     reused_tokens: int = 0  # prefix cache hits
     drafted_tokens: int = 0
     accepted_tokens: int = 0

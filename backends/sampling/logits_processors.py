@@ -23,10 +23,10 @@ class _Penalties(NamedTuple):
     deductions: NDArray[numpy.float32]
 
 
-def apply_logits_processors(logits: Tensor, rows: Sequence[SampleRow], last_sampled: Tensor | None) -> None:
+def apply_logits_processors(logits: Tensor, rows: Sequence[SampleRow], prev_samples: Tensor | None) -> None:
     """Changes the float32 `logits` in place."""
     _apply_logit_bias(logits, rows)
-    _apply_penalties(logits, rows, last_sampled)
+    _apply_penalties(logits, rows, prev_samples)
     ranged, dry = {}, {}  # These depend on the order of the tokens, so they are computed on the host.
     for index, row in enumerate(rows):
         if row.params.penalty_range and row.params.has_penalties:
@@ -51,7 +51,7 @@ def _apply_logit_bias(logits: Tensor, rows: Sequence[SampleRow]) -> None:
         logits.view(-1).index_add_(0, indices, amounts)
 
 
-def _apply_penalties(logits: Tensor, rows: Sequence[SampleRow], last_sampled: Tensor | None) -> None:
+def _apply_penalties(logits: Tensor, rows: Sequence[SampleRow], prev_samples: Tensor | None) -> None:
     """Applies the penalties that have no range. It counts on the device, where the newest token may be."""
     device, width = logits.device, logits.shape[1]
     prompts, outputs, settings = [], [], [(1.0, 0.0, 0.0)] * len(rows)
@@ -68,9 +68,9 @@ def _apply_penalties(logits: Tensor, rows: Sequence[SampleRow], last_sampled: Te
     counts = torch.zeros_like(logits)
     output_indices = upload(numpy.concatenate(outputs), device)
     counts.view(-1).index_add_(0, output_indices, counts.new_ones(len(output_indices)))
-    if last_sampled is not None and any(row.source_index >= 0 for row in rows):
-        sources = upload(numpy.array([[row.source_index] for row in rows]), device)
-        pending = last_sampled[sources.clamp(min=0)].clamp(min=0)
+    if prev_samples is not None and any(row.prev_sample_index >= 0 for row in rows):
+        sources = upload(numpy.array([[row.prev_sample_index] for row in rows]), device)
+        pending = prev_samples[sources.clamp(min=0)].clamp(min=0)
         counts.scatter_add_(1, pending, (sources >= 0).float())
     seen = counts > 0
 

@@ -58,7 +58,7 @@ class SampleRow:
     position: int  # of the token to sample
     history: "array[int]"  # the prompt, and the output that has reached the host
     prompt_length: int
-    source_index: int = -1  # if the newest token is still on the device: its index in the last step's samples
+    prev_sample_index: int = -1  # where the previous step's samples hold a token that `history` lacks
     banned: frozenset[int] = frozenset()  # the stop tokens, until min_tokens is reached
     mask: NDArray[numpy.bool_] | None = None  # the tokens that a constraint allows; it overrides every ban
 
@@ -125,27 +125,28 @@ class SamplerOutput:
 
 
 def build_sample_rows(
-    step: Step, last: SamplerOutput | None
+    step: Step, previous: SamplerOutput | None
 ) -> tuple[list[SampleRow], dict[int, SequenceFailure]]:
-    """Also returns the failed constraints by row. Waits for the last step if a row needs its token here."""
+    """Also returns the failed constraints by row. Waits for the previous step if a row needs its token."""
     rows, failures = [], {}
     for index, chunk in enumerate(step.sampling_chunks):
-        sequence, request = chunk.sequence, chunk.sequence.request
-        may_stop = chunk.stop - sequence.prompt_length >= request.min_tokens
+        sequence = chunk.sequence
+        request, prompt_length = sequence.request, sequence.prompt_length
+        may_stop = chunk.stop - prompt_length >= request.min_tokens
         banned = frozenset() if may_stop else request.stop_token_ids
         row = SampleRow(
-            request.sampling, chunk.stop, sequence.tokens, sequence.prompt_length, chunk.source_index, banned
+            request.sampling, chunk.stop, sequence.tokens, prompt_length, chunk.prev_sample_index, banned
         )
         if chunk.draft_tokens:
             row.history = row.history + array("i", chunk.draft_tokens)
-        elif chunk.source_index >= 0 and (sequence.constraint or request.sampling.needs_host_history):
-            assert last
-            row.history = row.history + array("i", [max(last.wait_for_tokens()[chunk.source_index], 0)])
-            row.source_index = -1
+        elif chunk.prev_sample_index >= 0 and (sequence.constraint or request.sampling.needs_host_history):
+            assert previous
+            newest = max(previous.wait_for_tokens()[chunk.prev_sample_index], 0)
+            row.history, row.prev_sample_index = row.history + array("i", [newest]), -1
         if sequence.constraint:
             try:
-                row.mask = sequence.constraint.token_mask(row.history[sequence.prompt_length :])
+                row.mask = sequence.constraint.token_mask(row.history[prompt_length:])
             except ConstraintError as error:
-                failures[index] = SequenceFailure(sequence.id, str(error), error.is_client_error)
+                failures[index] = SequenceFailure(sequence.id, str(error), error.unsatisfiable)
         rows.append(row)
     return rows, failures

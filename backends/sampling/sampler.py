@@ -23,11 +23,11 @@ KernelRow = tuple[float, float, float, float, float]  # temperature, top-k, top-
 class Sampler:
     """Builds the output of one step. Call `pool`, then `sample` for each slice of logits, then `finish`."""
 
-    def __init__(self, model: Transformer, metadata: SamplingMetadata, last_sampled: Tensor | None) -> None:
+    def __init__(self, model: Transformer, metadata: SamplingMetadata, prev_samples: Tensor | None) -> None:
         self.output = SamplerOutput(metadata.top_logprobs)
         self._model = model
         self._metadata = metadata
-        self._last_sampled = last_sampled
+        self._last_sampled = prev_samples
         self._sampled: list[Tensor] = []
 
     def pool(self, hidden: Tensor) -> None:
@@ -92,7 +92,7 @@ def _apply_guidance(logits: Tensor, scales: list[float]) -> Tensor:
 
 
 def sample_tokens(
-    logits: Tensor, rows: Sequence[SampleRow], last_sampled: Tensor | None, kernels: Kernels
+    logits: Tensor, rows: Sequence[SampleRow], prev_samples: Tensor | None, kernels: Kernels
 ) -> Tensor:
     """Samples each row independently of the others, and leaves `logits` unchanged.
 
@@ -101,7 +101,7 @@ def sample_tokens(
     peaks, tokens = logits.max(dim=1)
     slow = {index: row for index, row in enumerate(rows) if row.needs_processors}
     if len(slow) == len(rows):
-        tokens = _process_and_sample(logits.to(torch.float32, copy=True), rows, last_sampled, kernels)
+        tokens = _process_and_sample(logits.to(torch.float32, copy=True), rows, prev_samples, kernels)
     else:
         width = logits.shape[1]
         settings = [
@@ -111,15 +111,15 @@ def sample_tokens(
         if slow:
             indices = upload(numpy.array(list(slow)), logits.device)
             copies = logits.index_select(0, indices).float()
-            sampled = _process_and_sample(copies, list(slow.values()), last_sampled, kernels)
+            sampled = _process_and_sample(copies, list(slow.values()), prev_samples, kernels)
             tokens.index_copy_(0, indices, sampled)
     return torch.where(peaks.isfinite(), tokens, NO_TOKEN)
 
 
 def _process_and_sample(
-    logits: Tensor, rows: Sequence[SampleRow], last_sampled: Tensor | None, kernels: Kernels
+    logits: Tensor, rows: Sequence[SampleRow], prev_samples: Tensor | None, kernels: Kernels
 ) -> Tensor:
-    apply_logits_processors(logits, rows, last_sampled)
+    apply_logits_processors(logits, rows, prev_samples)
     warped = {index: row.params for index, row in enumerate(rows) if row.needs_warpers}
     if warped:
         apply_warpers(logits, warped, xtc_rows=[index for index in warped if rows[index].applies_xtc])

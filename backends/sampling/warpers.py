@@ -74,7 +74,7 @@ def _top_k_and_p(scores: Tensor, params: Sequence[SamplingParams]) -> Tensor:
 
 def _top_a_and_min_p(scores: Tensor, params: Sequence[SamplingParams]) -> Tensor:
     top_a, min_p = upload_columns([(p.top_a, p.min_p) for p in params], scores.device)
-    # The likeliest token has weight 1, so its probability is 1 over the sum.
+    # The most likely token has weight 1, so its probability is 1 over the sum.
     min_weight = torch.maximum(top_a / _exact_sum(scores.exp()), min_p).clamp_(max=1)
     return _drop_below(scores, min_weight.log_().float())
 
@@ -113,8 +113,8 @@ def _dynamic_temperature(scores: Tensor, params: Sequence[SamplingParams]) -> Te
     )
     weights = scores.exp()
     entropy = _exact_sum(weights).log_() + _mean_gap(scores, weights)
-    relative_entropy = (entropy / _count_candidates(scores).clamp_(min=2).double().log_()).clamp_(0, 1)
-    return scores.div_(_bounded(low + (high - low) * relative_entropy**exponent))
+    normalized = (entropy / _count_candidates(scores).clamp_(min=2).double().log_()).clamp_(0, 1)
+    return scores.div_(_bounded(low + (high - low) * normalized**exponent))
 
 
 def _xtc(scores: Tensor, params: Sequence[SamplingParams]) -> Tensor:

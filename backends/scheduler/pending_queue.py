@@ -49,9 +49,8 @@ class PendingQueue:
                 continue
             del self._pending[sequence_id]
             if (lora_id := resolve_lora_id(request.lora_name, adapters)) is None:
-                failures.append(
-                    SequenceFailure(sequence_id, f"The adapter {request.lora_name!r} is no longer loaded.")
-                )
+                reason = f"The adapter {request.lora_name!r} is no longer loaded."
+                failures.append(SequenceFailure(sequence_id, reason))
             elif not self._scheduler.fits(request):
                 failures.append(SequenceFailure(sequence_id, _TOO_LARGE))
             else:
@@ -59,7 +58,7 @@ class PendingQueue:
                     constraint = future.result() if future else None
                     self._scheduler.add(Sequence(sequence_id, request, lora_id, constraint))
                 except ConstraintError as error:
-                    failures.append(SequenceFailure(sequence_id, str(error), error.is_client_error))
+                    failures.append(SequenceFailure(sequence_id, str(error), error.unsatisfiable))
         return failures
 
     def abort_oversized(self) -> list[SequenceFailure]:

@@ -30,7 +30,7 @@ class Scheduler:
         self,
         limits: EngineLimits,
         num_blocks: int,
-        stages: int = 1,
+        pp_size: int = 1,
         block_tokens: int = BLOCK_TOKENS,
         rope: Rope | None = None,
     ) -> None:
@@ -43,7 +43,7 @@ class Scheduler:
         )  # updated by the engine, and kept here because a cache resize replaces the engine
         self._projected_blocks = 0
         self._kv_cache = KVCacheManager(num_blocks, block_tokens)
-        self._stages = stages
+        self._pp_size = pp_size
         self._rope = rope if rope and rope.depends_on_length else None
         self._preemptions = self._reused_tokens = self._drafted_tokens = self._accepted_tokens = 0
 
@@ -181,13 +181,13 @@ class Scheduler:
 
     def _schedule_decodes(self) -> list[Chunk]:
         chunks: list[Chunk] = []
-        microbatch_left = -(-len(self.running) // self._stages)
+        microbatch_left = -(-len(self.running) // self._pp_size)
         for sequence in list(self.running.values()):
             if not microbatch_left or sequence.id not in self.running:
                 break  # Preemption starts from the end, so all later sequences are gone too.
             if not _is_decoding(sequence) or sequence.length == sequence.max_length:
                 continue
-            if sequence.num_pending and self._stages > 1:
+            if sequence.num_pending and self._pp_size > 1:
                 continue
             branches = sequence.branches
             if self._rope and any(branch.rope_length != self._rope_length(branch) for branch in branches):
@@ -215,8 +215,8 @@ class Scheduler:
             scored = range(unscored.start, min(stop, unscored.stop))
             sequence.unscored = unscored[len(scored) :]
         self._kv_cache.cache_full_blocks(sequence)
-        source_index = sequence.pending_index if sequence.num_pending else -1
-        return Chunk(sequence, start, stop, stop == sequence.length, source_index, scored)
+        prev_sample_index = sequence.pending_index if sequence.num_pending else -1
+        return Chunk(sequence, start, stop, stop == sequence.length, prev_sample_index, scored)
 
     def _allocate_or_preempt(self, sequence: Sequence) -> bool:
         """Preempts the newest sequences until the next token has a slot. False if it preempted this one."""

@@ -86,7 +86,7 @@ class Chunk:
     start: int
     stop: int
     samples: bool  # whether it reaches the sequence's end, so that a token is sampled from its last logits
-    source_index: int = -1  # if its input token is still on the device: its index in the last step's samples
+    prev_sample_index: int = -1  # where its input token is in the previous step's samples, if not on the host
     scored: range = range(0)
     draft_tokens: tuple[int, ...] = ()  # assumed to follow the known tokens; the last is this chunk's input
 

@@ -76,7 +76,7 @@ class DraftModelProposer:
         while sampled is not None:  # Each round reads its input on the device, so the host does not wait.
             rounds.append((step.sampling_chunks, sampled))
             chunks = [
-                Chunk(chunk.sequence, chunk.stop, chunk.stop + 1, samples=True, source_index=index)
+                Chunk(chunk.sequence, chunk.stop, chunk.stop + 1, samples=True, prev_sample_index=index)
                 for index, chunk in enumerate(step.sampling_chunks)
                 if counts[chunk.sequence.id] > len(rounds)
             ]
@@ -104,9 +104,9 @@ class DraftModelProposer:
             pool.draft_filled.update(sequence.block_table[start // BLOCK_TOKENS : stop // BLOCK_TOKENS])
         return Step.of(chunks)
 
-    def _run(self, step: Step, last_sampled: Tensor | None) -> Tensor | None:
+    def _run(self, step: Step, prev_samples: Tensor | None) -> Tensor | None:
         runner, sampled = self._runner, []
-        batch = runner.prepare_inputs(pack_step(step, runner.graph_sizes), last_sampled)
+        batch = runner.prepare_inputs(pack_step(step, runner.graph_sizes), prev_samples)
         for _, logits in runner.compute_logits(batch, runner.forward(batch)):
             sampled.append(logits[:, : self._vocab_size].argmax(1))
             del logits

@@ -59,6 +59,8 @@ class _Position:
 
 
 class Backtracker:
+    """Remembers which tokens led to a banned string, so that the next attempt takes another path."""
+
     def __init__(self, vocabulary: Vocabulary, exempt_ids: list[int]) -> None:
         self._vocabulary = vocabulary
         self._exempt_ids = exempt_ids
@@ -92,14 +94,13 @@ class Backtracker:
         position, is_dead_end = self._choose(span, released_tokens)
         if position < released_tokens:
             raise ConstraintError(f"The answer's format leaves no way around the banned string {found!r}.")
-        self._positions = {
-            at: tried for at, tried in self._positions.items() if released_tokens <= at <= position
-        }
+        self._positions = {at: p for at, p in self._positions.items() if released_tokens <= at <= position}
         tried = self._positions.setdefault(position, _Position())
         (tried.dead_ends if is_dead_end else tried.avoided).add(output[position])
         return position
 
     def _choose(self, span: range, released_tokens: int) -> tuple[int, bool]:
+        """Returns the position to sample again, and whether its current token is a dead end."""
         for position in range(released_tokens, span.stop):
             tried = self._positions.get(position, _Position())
             if tried.is_blocked:

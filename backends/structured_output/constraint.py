@@ -14,11 +14,11 @@ Mask = NDArray[numpy.bool_]  # an entry for each token id
 
 
 class ConstraintError(Exception):
-    """The request cannot continue. The message is for its client."""
+    """Ends a request, with a message for its client. `unsatisfiable` is False if the server is at fault."""
 
-    def __init__(self, message: str, is_client_error: bool = True) -> None:
+    def __init__(self, message: str, unsatisfiable: bool = True) -> None:
         super().__init__(message)
-        self.is_client_error = is_client_error
+        self.unsatisfiable = unsatisfiable
 
 
 class Review(NamedTuple):
@@ -63,8 +63,8 @@ def _as_constraint_error() -> Iterator[None]:
     except (ConstraintError, KeyboardInterrupt, SystemExit):
         raise
     except GpuloomError as error:
-        raise ConstraintError(str(error), is_client_error=False) from error
+        raise ConstraintError(str(error), unsatisfiable=False) from error
     except BaseException as error:  # A panic in a Rust extension is not an Exception.
         traceback.print_exception(error)
         cause = f"{type(error).__name__}: {str(error)[:400]}"
-        raise ConstraintError(f"Constraining the answer failed ({cause}).", is_client_error=False) from error
+        raise ConstraintError(f"Constraining the answer failed ({cause}).", unsatisfiable=False) from error

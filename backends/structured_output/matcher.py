@@ -8,13 +8,13 @@ from llguidance import LLMatcher, LLParserLimits
 from backends.structured_output.constraint import ConstraintError, Mask
 from backends.structured_output.vocabulary import Vocabulary
 
-# The whole batch waits while a mask is computed, so each matcher has a token bucket of CPU time.
+# The whole batch waits while a mask is computed, so a matcher has a CPU time budget that each mask refills.
 _MAX_BUDGET_S = 2.0
 _BUDGET_PER_MASK_S = 0.02
 
 
 class GrammarMatcher:
-    """A stop token is never shown, so it is token_mask only where the text is complete without it."""
+    """A stop token is never shown, so it is allowed only where the text is complete without it."""
 
     def __init__(self, vocabulary: Vocabulary, grammar: str, stop_ids: frozenset[int]) -> None:
         self._vocabulary = vocabulary

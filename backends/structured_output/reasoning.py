@@ -39,9 +39,8 @@ class ReasoningTracker:
         if state.phase is Phase.UNDECIDED:
             stripped = text.lstrip()
             if not stripped.startswith(self._start):
-                may_open = (
-                    self._start.startswith(stripped) and len(text) - len(stripped) <= _MAX_LEADING_BYTES
-                )
+                leading_bytes = len(text) - len(stripped)
+                may_open = self._start.startswith(stripped) and leading_bytes <= _MAX_LEADING_BYTES
                 return ReasoningState(Phase.UNDECIDED, text) if may_open else ReasoningState(Phase.ANSWER)
             text, spent_tokens = stripped.removeprefix(self._start), 0
         _, end, rest = text.partition(self._end)

@@ -13,7 +13,7 @@ from backends.structured_output.vocabulary import Vocabulary
 from loaders.tokenization.model_text import load_tokenizer
 from loaders.tokenization.tokenizer_config import read_tokenizer_config
 
-_GAP_TOKENS = 2  # line breaks that are token_mask between the reasoning and the answer
+_GAP_TOKENS = 2  # line breaks that are allowed between the reasoning and the answer
 
 
 class _State(NamedTuple):
@@ -23,7 +23,7 @@ class _State(NamedTuple):
     scan: ScanState = ScanState()
     answer_tokens: int = 0  # consumed by the grammar
     left_grammar: bool = False  # whether the output can now only become the start tag
-    gap_tokens: int = 0  # line breaks that are still token_mask
+    gap_tokens: int = 0  # line breaks that are still allowed
     violation: range | None = None  # one of these tokens must be rolled back
     has_ended: bool = False
 
@@ -44,9 +44,8 @@ class TextConstraint:
         self._backtracker = Backtracker(vocabulary, list(self._unscanned_ids))
         self._non_stop = ~vocabulary.mask(list(request.stop_token_ids))
         self._tokens: list[int] = []
-        self._states = [
-            _State(self._tracker.initial_state if self._tracker else ReasoningState(Phase.ANSWER))
-        ]
+        initial = self._tracker.initial_state if self._tracker else ReasoningState(Phase.ANSWER)
+        self._states = [_State(initial)]
         self._released_tokens = 0
 
     def token_mask(self, output: Sequence[int]) -> Mask | None:
@@ -59,15 +58,13 @@ class TextConstraint:
         return self._backtracker.narrow(mask, len(output))
 
     def review(self, output: Sequence[int], finished: bool) -> Review:
-        state = self._sync(output)
+        state, released = self._sync(output), self._released_tokens
         if state.violation:
-            kept_tokens = self._backtracker.backtrack(
-                output, state.violation, state.scan.found, self._released_tokens
-            )
-            return Review(kept_tokens, self._released_tokens)
+            kept_tokens = self._backtracker.backtrack(output, state.violation, state.scan.found, released)
+            return Review(kept_tokens, released)
         is_holding = state.scan.origins and not finished
         safe_tokens = state.scan.origins[0] if is_holding else len(output)
-        self._released_tokens = max(self._released_tokens, safe_tokens)
+        self._released_tokens = max(released, safe_tokens)
         return Review(len(output), self._released_tokens)
 
     def _grammar_mask(self, answer: AnswerMatcher, state: _State, position: int) -> Mask | None:

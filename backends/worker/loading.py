@@ -29,62 +29,56 @@ _MAPPING_BYTES = 40 * MIB  # Memory is mapped in segments, so the KV cache takes
 class ShardLoader:
     """The KV cache is allocated last, because only a profile run shows how much memory the rest needs."""
 
-    def __init__(self, assignment: LoadShard, progress: HeartbeatSender) -> None:
-        self._assignment = assignment
-        self._progress = progress
-        replica, route = assignment.replica, assignment.transport
-        self._plan = plan = replica.shards[assignment.rank]
+    def __init__(self, load: LoadShard, heartbeat: HeartbeatSender) -> None:
+        self._load = load
+        self._heartbeat = heartbeat
+        replica, transport = load.replica, load.transport
+        self._plan = plan = replica.shards[load.rank]
         self._block_bytes = plan.cache_bytes // (replica.cache_tokens // BLOCK_TOKENS)
         self._non_cache_bytes = plan.weights_bytes + plan.overhead_bytes
-        dtype = getattr(torch, assignment.dtype)
+        dtype = getattr(torch, load.dtype)
 
         device = open_device(plan.device)
-        kernels, products = choose_kernels(plan.device)
-        progress.uuid = own_uuid(plan.device)
-        progress.read_memory_bytes = memory_reader(plan.device)
+        kernels, linear_ops = choose_kernels(plan.device)
+        heartbeat.uuid = own_uuid(plan.device)
+        heartbeat.read_memory_bytes = memory_reader(plan.device)
 
-        progress.enter(WorkerPhase.GROUP_SET_UP)
-        self._groups = init_process_groups(assignment, device, dtype)
+        heartbeat.enter(WorkerPhase.GROUP_SET_UP)
+        self._groups = init_process_groups(load, device, dtype)
         self._release_scratch()
 
-        progress.enter(WorkerPhase.WEIGHT_READING)
-        stored = CheckpointReader(assignment.checkpoint, assignment.spec.weight_format, device)
-        self._reader = reader = WeightLoader(
-            assignment.spec, plan.shard, MatrixLoader(stored, dtype, progress.advance)
+        heartbeat.enter(WorkerPhase.WEIGHT_READING)
+        checkpoint = CheckpointReader(load.checkpoint, load.spec.weight_format, device)
+        self._loader = loader = WeightLoader(
+            load.spec, plan.shard, MatrixLoader(checkpoint, dtype, heartbeat.advance)
         )
-        weights = reader.load_shard()
+        weights = loader.load_shard()
         if plan.device.kind == "cpu":
-            products = ReferenceLinearOps(tune_blocked_linear(weights.matrices()))
-        stage = tensor_groups(replica)[assignment.rank // replica.tp_size]
+            linear_ops = ReferenceLinearOps(tune_blocked_linear(weights.matrices()))
+        stage = tensor_groups(replica)[load.rank // replica.tp_size]
         stage_shards = [replica.shards[rank].shard for rank in stage]
         self._model = Transformer(
-            assignment.spec,
-            stage_shards,
-            weights,
-            kernels,
-            products,
-            self._groups.tp,
-            progress.tick,
+            load.spec, stage_shards, weights, kernels, linear_ops, self._groups.tp, heartbeat.tick
         )
-        self._model.loras = load_loras(assignment.spec.loras, reader)
-        self._draft = self._read_draft(kernels, products)
+        self._model.loras = load_loras(load.spec.loras, loader)
+        self._draft = self._load_draft(kernels, linear_ops)
         # A CUDA graph cannot capture a collective through the host, or the reference kernels' Python loops.
-        collectives_on_host = route is not None and route.through_host and replica.tp_size > 1
+        collectives_on_host = transport is not None and transport.through_host and replica.tp_size > 1
         uses_graphs = all(shard.device.runs_triton for shard in replica.shards) and not collectives_on_host
-        self._graph_sizes = cuda_graph_sizes(assignment.limits.max_decode_tokens) if uses_graphs else []
+        self._graph_sizes = cuda_graph_sizes(load.limits.max_decode_tokens) if uses_graphs else []
 
     def profile_memory(self) -> ProfileResult:
         """Finds how many KV blocks fit beside the peak memory of a step."""
-        self._progress.enter(WorkerPhase.WARM_UP)
-        plan, limits = self._plan, self._assignment.limits
-        planned_blocks = self._assignment.replica.cache_tokens // BLOCK_TOKENS
+        self._heartbeat.enter(WorkerPhase.WARM_UP)
+        plan, limits = self._plan, self._load.limits
+        planned_blocks = self._load.replica.cache_tokens // BLOCK_TOKENS
         if plan.device.kind == "cpu":
             return ProfileResult(planned_blocks, plan.overhead_bytes)
 
         self._release_scratch()
         torch.cuda.reset_peak_memory_stats()
         profiled = self._new_runner(num_blocks=1, warm_up=True)
-        if all(shard.device.runs_triton for shard in self._assignment.replica.shards):
+        if all(shard.device.runs_triton for shard in self._load.replica.shards):
             compile_kernels(profiled, limits)
         if profiled.draft and plan.device.runs_triton:
             compile_kernels(profiled.draft, limits)
@@ -97,7 +91,7 @@ class ShardLoader:
         free_bytes, block_bytes = plan.planned_bytes - peak_bytes, self._block_bytes
         num_blocks = max(
             min(planned_blocks, free_bytes // block_bytes),
-            min(self._assignment.min_blocks, (free_bytes + self._assignment.spare_bytes) // block_bytes),
+            min(self._load.min_blocks, (free_bytes + self._load.spare_bytes) // block_bytes),
             0,
         )
         self._non_cache_bytes = max(self._non_cache_bytes, peak_bytes)
@@ -107,34 +101,35 @@ class ShardLoader:
         """Allocates the KV cache. This may be called again once the previous runner has been freed."""
         self._limit_allocator(None)
         if command.lora_update:
-            self._replace_adapters(command.lora_update)
+            self._replace_loras(command.lora_update)
         self._release_scratch()
         runner = self._new_runner(command.num_blocks, warm_up=command.lora_update is not None)
-        require_finite_logits(runner, self._assignment.limits)
+        require_finite_logits(runner, self._load.limits)
         if runner.draft:
-            require_finite_logits(runner.draft, self._assignment.limits, "the draft model's")
+            require_finite_logits(runner.draft, self._load.limits, "the draft model's")
         self._limit_allocator(self._non_cache_bytes + command.num_blocks * self._block_bytes)
         # A garbage collection over all of torch's objects would pause every stream for tens of milliseconds.
         gc.freeze()
         return runner
 
-    def _read_draft(self, kernels: Kernels, products: LinearOps) -> Transformer | None:
-        assignment, model = self._assignment, self._model
-        spec, speculation = assignment.spec.draft, assignment.speculation
-        if not (spec and speculation and assignment.rank == assignment.replica.leader_rank):
+    def _load_draft(self, kernels: Kernels, linear_ops: LinearOps) -> Transformer | None:
+        load, model = self._load, self._model
+        spec, speculation = load.spec.draft, load.speculation
+        if not (spec and speculation and load.rank == load.replica.leader_rank):
             return None
         assert speculation.draft_checkpoint
-        stored = CheckpointReader(speculation.draft_checkpoint, spec.weight_format, model.device)
-        shard, matrices = Shard.full(spec), MatrixLoader(stored, model.dtype, self._progress.advance)
+        checkpoint = CheckpointReader(speculation.draft_checkpoint, spec.weight_format, model.device)
+        shard, matrices = Shard.full(spec), MatrixLoader(checkpoint, model.dtype, self._heartbeat.advance)
         weights = WeightLoader(spec, shard, matrices).load_shard()
-        return Transformer(spec, [shard], weights, kernels, products, GroupCoordinator(), self._progress.tick)
+        group = GroupCoordinator()  # The draft model is not sharded.
+        return Transformer(spec, [shard], weights, kernels, linear_ops, group, self._heartbeat.tick)
 
-    def _replace_adapters(self, refit: LoraUpdate) -> None:
-        before, self._plan = self._plan, refit.replica.shards[self._assignment.rank]
+    def _replace_loras(self, update: LoraUpdate) -> None:
+        before, self._plan = self._plan, update.replica.shards[self._load.rank]
         growth_bytes = self._plan.planned_bytes - before.planned_bytes
         self._non_cache_bytes += growth_bytes - (self._plan.cache_bytes - before.cache_bytes)
         self._model.loras = None  # Free the old adapters before loading the new ones.
-        self._model.loras = load_loras(refit.adapters, self._reader)
+        self._model.loras = load_loras(update.adapters, self._loader)
 
     def _limit_allocator(self, ceiling_bytes: int | None) -> None:
         """At its limit, the caching allocator releases unused memory instead of growing past the plan."""
@@ -144,12 +139,10 @@ class ShardLoader:
             torch.cuda.set_per_process_memory_fraction(min(1.0, allowed_bytes / total_bytes))
 
     def _new_runner(self, num_blocks: int, warm_up: bool) -> ModelRunner:
-        runner = ModelRunner(
-            self._model, self._groups, self._assignment.limits, num_blocks, self._graph_sizes
-        )
+        runner = ModelRunner(self._model, self._groups, self._load.limits, num_blocks, self._graph_sizes)
         runner.capture_graphs(warm_up)
         if self._draft:
-            limits = self._assignment.limits
+            limits = self._load.limits
             graph_sizes = cuda_graph_sizes(limits.max_decode_tokens) if self._plan.device.runs_triton else []
             runner.draft = ModelRunner(self._draft, ProcessGroups(), limits, num_blocks, graph_sizes)
             runner.draft.capture_graphs(warm_up)
@@ -157,13 +150,11 @@ class ShardLoader:
 
     def _outside_torch_bytes(self) -> int:
         """Returns the memory of the CUDA context, graphs, NCCL and kernels, measured if NVML can tell."""
-        charged_bytes = self._progress.read_memory_bytes()
+        charged_bytes = self._heartbeat.read_memory_bytes()
         if charged_bytes is None:
-            plan, assignment = self._plan, self._assignment
-            through_host = assignment.transport is not None and assignment.transport.through_host
-            return outside_torch_bytes(
-                assignment.spec, plan.shard, plan.device, assignment.replica.tp_size, through_host
-            )
+            plan, load = self._plan, self._load
+            through_host = load.transport is not None and load.transport.through_host
+            return outside_torch_bytes(load.spec, plan.shard, plan.device, load.replica.tp_size, through_host)
         return charged_bytes - torch.cuda.memory_reserved() + _LATE_KERNELS_BYTES
 
     def _release_scratch(self) -> None:

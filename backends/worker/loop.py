@@ -30,38 +30,35 @@ from loaders.process.channel import ThreadChannel, frame
 
 
 @torch.inference_mode()
-def load_and_serve(assignment: LoadShard, channel: ThreadChannel[Command], progress: HeartbeatSender) -> None:
-    is_leader = assignment.rank == assignment.replica.leader_rank
-    role = _Leader(assignment, channel, progress) if is_leader else _Follower(assignment, progress)
-    loader = ShardLoader(assignment, progress)
+def load_and_serve(load: LoadShard, channel: ThreadChannel[Command], heartbeat: HeartbeatSender) -> None:
+    is_leader = load.rank == load.replica.leader_rank
+    role = _Leader(load, channel, heartbeat) if is_leader else _Follower(load, heartbeat)
+    loader = ShardLoader(load, heartbeat)
     channel.send(loader.profile_memory())
     command = channel.inbox.get()
     assert isinstance(command, AllocateCache)
     while True:
         runner = loader.create_runner(command)
-        progress.times = runner.times
-        progress.enter(WorkerPhase.SERVING)
+        heartbeat.times = runner.times
+        heartbeat.enter(WorkerPhase.SERVING)
         channel.send(Ready(num_cuda_graphs=len(runner.graph_sizes)))
         command = role.serve(runner, command.num_blocks)
         del runner  # The next KV cache may not fit beside this one.
 
 
 class _Leader:
-    def __init__(
-        self, assignment: LoadShard, channel: ThreadChannel[Command], progress: HeartbeatSender
-    ) -> None:
+    """The first rank of the last pipeline stage. It schedules, samples, and talks to the API process."""
+
+    def __init__(self, load: LoadShard, channel: ThreadChannel[Command], heartbeat: HeartbeatSender) -> None:
         self._channel = channel
-        self._progress = progress
-        self._stages = assignment.replica.pp_size
-        self._scheduler = Scheduler(assignment.limits, 0, self._stages, rope=assignment.spec.rope)
-        self._followers = [socket.socket(fileno=descriptor) for descriptor in assignment.step_sockets]
-        self._speculation = assignment.speculation
-        self._adapters = assignment.spec.loras
+        self._heartbeat = heartbeat
+        self._pp_size = load.replica.pp_size
+        self._scheduler = Scheduler(load.limits, 0, self._pp_size, rope=load.spec.rope)
+        self._followers = [socket.socket(fileno=descriptor) for descriptor in load.step_sockets]
+        self._speculation = load.speculation
+        self._loras = load.spec.loras
         self._pending = PendingQueue(
-            self._scheduler,
-            Path(assignment.folder),
-            assignment.spec.vocab_size,
-            lambda: channel.inbox.put(Wakeup()),
+            self._scheduler, Path(load.folder), load.spec.vocab_size, lambda: channel.inbox.put(Wakeup())
         )
 
     def serve(self, runner: ModelRunner, num_blocks: int) -> AllocateCache:
@@ -71,20 +68,20 @@ class _Leader:
         # A CPU computes in the calling thread, so there is nothing to overlap with.
         overlap = runner.model.device.type == "cuda"
         speculator = self._new_speculator(runner)
-        engine = Engine(self._scheduler, runner, self._send_to_followers, self._stages, overlap, speculator)
+        engine = Engine(self._scheduler, runner, self._send_to_followers, self._pp_size, overlap, speculator)
         command = None
         while command is None:
-            self._report(self._pending.submit_ready(self._adapters))
+            self._report(self._pending.submit_ready(self._loras))
             runs_a_step = engine.busy
             self._channel.send(engine.advance())
-            self._progress.advance(runs_a_step)
-            self._progress.times = runner.times
+            self._heartbeat.advance(runs_a_step)
+            self._heartbeat.times = runner.times
             command = self._handle_commands(must_wait=not engine.busy)
         for report in engine.drain():
             self._channel.send(report)
         if command.lora_update:
             self._report(self._pending.abort_all("The model's adapters were changed."))
-            self._adapters = command.lora_update.adapters
+            self._loras = command.lora_update.adapters
         self._send_to_followers(command)
         return command
 
@@ -121,9 +118,11 @@ class _Leader:
 
 
 class _Follower:
-    def __init__(self, assignment: LoadShard, progress: HeartbeatSender) -> None:
-        (descriptor,) = assignment.step_sockets
-        self._progress = progress
+    """Any other rank. It runs the steps that the leader sends."""
+
+    def __init__(self, load: LoadShard, heartbeat: HeartbeatSender) -> None:
+        (descriptor,) = load.step_sockets
+        self._heartbeat = heartbeat
         self._steps: ThreadChannel[PackedStep | AllocateCache] = ThreadChannel(
             socket.socket(fileno=descriptor), PackedStep | AllocateCache, on_close=lambda: None
         )
@@ -131,6 +130,6 @@ class _Follower:
     def serve(self, runner: ModelRunner, num_blocks: int) -> AllocateCache:
         while isinstance(step := self._steps.inbox.get(), PackedStep):
             runner.run(step)
-            self._progress.advance()
-            self._progress.times = runner.times
+            self._heartbeat.advance()
+            self._heartbeat.times = runner.times
         return step

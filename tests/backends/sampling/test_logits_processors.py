@@ -311,10 +311,9 @@ def test_no_sampler_waits_for_the_device():
     rows.append(
         SampleRow(SamplingParams(presence_penalty=1.0), 2, array("i", [0]), 1, 0, mask=numpy.ones(9, bool))
     )
-    last_sampled = torch.empty(1, dtype=torch.int64, device="meta")
-    assert sampler.sample_tokens(torch.empty(4, 9, device="meta"), rows, last_sampled, Recorder()).shape == (
-        4,
-    )
+    prev_samples = torch.empty(1, dtype=torch.int64, device="meta")
+    logits = torch.empty(4, 9, device="meta")
+    assert sampler.sample_tokens(logits, rows, prev_samples, Recorder()).shape == (4,)
 
 
 def test_overlap_and_speculation_change_no_token(tmp_path):

@@ -20,22 +20,22 @@ LOGITS = torch.randn(1, 24, generator=torch.Generator().manual_seed(0)) * 2
 HISTORY = [int(LOGITS.argmax()), 3, 5]
 
 
-def sample_tokens(logits, rows, last_sampled):
+def sample_tokens(logits, rows, prev_samples):
     kernels = ReferenceKernels()
     if logits.is_cuda and torch.cuda.get_device_capability() >= (8, 0):
         from backends.kernels.triton.launch import TritonKernels
 
         kernels = TritonKernels(multiprocessors=1, shared_memory_bytes=0)
-    return sampler.sample_tokens(logits, rows, last_sampled, kernels)
+    return sampler.sample_tokens(logits, rows, prev_samples, kernels)
 
 
-def make_row(position=0, history=HISTORY, prompt_length=1, source_index=-1, banned=(), **sampling):
+def make_row(position=0, history=HISTORY, prompt_length=1, prev_sample_index=-1, banned=(), **sampling):
     return SampleRow(
         SamplingParams(**sampling),
         position,
         array("i", history),
         prompt_length,
-        source_index,
+        prev_sample_index,
         frozenset(banned),
     )
 
@@ -92,7 +92,7 @@ def test_a_seeded_row_samples_the_same_token_in_any_batch(device):
         ({"frequency_penalty": 0.6}, 1),  # token 0 is in the output twice, and the prompt does not count
         ({"presence_penalty": 0.9}, 0),
         ({"presence_penalty": 1.1}, 1),
-        ({"presence_penalty": 1.6, "source_index": 1}, 2),  # token 1 was sampled a step ago
+        ({"presence_penalty": 1.6, "prev_sample_index": 1}, 2),  # token 1 was sampled a step ago
         ({"repetition_penalty": 3.0}, 2),  # which sees the prompt too
         ({"logit_bias": {3: 5.0}}, 3),
         ({"logit_bias": {0: 100.0}, "banned": [0, 1]}, 2),
@@ -101,9 +101,9 @@ def test_a_seeded_row_samples_the_same_token_in_any_batch(device):
 )
 def test_bias_penalties_and_bans(device, settings, token):
     logits = torch.tensor([[3.0, 2.0, 1.5, 0.0]], device=device)
-    last_sampled = torch.tensor([3, 1], device=device)
+    prev_samples = torch.tensor([3, 1], device=device)
     row = make_row(history=[1, 0, 0], prompt_length=1, temperature=0, **settings)
-    assert sample_tokens(logits, [row], last_sampled).tolist() == [token]
+    assert sample_tokens(logits, [row], prev_samples).tolist() == [token]
     assert logits.tolist() == [[3.0, 2.0, 1.5, 0.0]]
 
 

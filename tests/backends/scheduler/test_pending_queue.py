@@ -9,7 +9,7 @@ from backends.distributed.groups import ProcessGroups
 from backends.engine.engine import Engine
 from backends.engine.model_runner import ModelRunner
 from backends.protocol.requests import ConstraintSpec, Request
-from backends.scheduler import pending_queue as reception
+from backends.scheduler import pending_queue
 from backends.scheduler.scheduler import Scheduler
 from backends.structured_output.constraint import ConstraintError, Review
 from loaders.planner.plan import EngineLimits
@@ -45,11 +45,11 @@ def test_a_constraint_that_raises_fails_only_its_own_request(model, tmp_path, mo
         raise kind("the cause")
 
     monkeypatch.setattr(Factory, method, fail)
-    monkeypatch.setattr(reception, "ConstraintFactory", Factory)
+    monkeypatch.setattr(pending_queue, "ConstraintFactory", Factory)
     limits, ready = EngineLimits(64, 4, 64), Semaphore(0)
     scheduler = Scheduler(limits, 8)
     engine = Engine(scheduler, ModelRunner(model, ProcessGroups(), limits, 8, []), lambda step: None, 1, True)
-    queue = reception.PendingQueue(scheduler, tmp_path, 1024, ready.release)
+    queue = pending_queue.PendingQueue(scheduler, tmp_path, 1024, ready.release)
     queue.add(0, Request([3, 4], 5, GREEDY))
     queue.add(1, Request([3, 4], 5, GREEDY, constraint=ConstraintSpec(banned_strings=("a",))))
     assert ready.acquire(timeout=30)
@@ -59,7 +59,7 @@ def test_a_constraint_that_raises_fails_only_its_own_request(model, tmp_path, mo
         report = engine.advance()
         failures += report.failures
         outputs += report.outputs
-    ((sequence_id, reason, is_client_error),) = failures
+    ((sequence_id, reason, unsatisfiable),) = failures
     assert sequence_id == 1 and "the cause" in reason
-    assert (reason == "the cause") == is_client_error == (kind is ConstraintError)
+    assert (reason == "the cause") == unsatisfiable == (kind is ConstraintError)
     assert [output.sequence_id for output in outputs] == [0] * 5 and not scheduler.stats.used_blocks

@@ -38,7 +38,7 @@ class Simulation:
         self.chance = chance
         self.scheduler = Scheduler(limits, num_blocks, stages, block_tokens)
         self.limits, self.block_tokens, self.stages, self.depth = limits, block_tokens, stages, depth
-        self.cache, self.last_sampled, self.in_flight = {}, [], deque()
+        self.cache, self.prev_samples, self.in_flight = {}, [], deque()
         self.outputs, self.scored, self.finished, self.steps = {}, {}, {}, []
 
     def add(self, number, request, lora_id=0):
@@ -113,18 +113,17 @@ class Simulation:
     def execute(self, step):
         self.steps.append([(chunk.sequence.id, chunk.start, chunk.stop) for chunk in step.chunks])
         num_tokens = sum(chunk.stop - chunk.start for chunk in step.chunks if not chunk.draft_tokens)
-        assert num_tokens <= self.limits.max_step_tokens + any(
-            chunk.sequence.negative for chunk in step.chunks
-        )
+        has_guidance = any(chunk.sequence.negative for chunk in step.chunks)
+        assert num_tokens <= self.limits.max_step_tokens + has_guidance
         assert [c.stop - c.start == 1 for c in step.chunks] == [
             n < step.num_decodes for n in range(len(step.chunks))
         ]
         contexts, sampled = [], []
         for chunk in step.chunks:
             tokens = [*chunk.sequence.tokens[: chunk.stop], *chunk.draft_tokens]
-            if chunk.source_index >= 0:
+            if chunk.prev_sample_index >= 0:
                 assert self.stages == 1
-                tokens.append(self.last_sampled[chunk.source_index])
+                tokens.append(self.prev_samples[chunk.prev_sample_index])
             assert len(tokens) == chunk.stop
             slots = [
                 (chunk.sequence.block_table[at // self.block_tokens], at % self.block_tokens)
@@ -143,7 +142,7 @@ class Simulation:
                 assert row % 2 == 0 and step.sampling_chunks[row + 1].sequence is chunk.sequence.negative
                 sampled[row] += sampled[row + 1]
         sampled = [next_token(digest) for digest in sampled]
-        self.last_sampled = sampled
+        self.prev_samples = sampled
         return sampled
 
     def check_ref_counts(self):
@@ -152,9 +151,8 @@ class Simulation:
         held = Counter(block for branch in branches for block in branch.block_table)
         assert pool.ref_counts == [held[block] for block in range(pool.num_blocks)]
         assert pool.num_available == pool.num_blocks - len(held)
-        assert not any(
-            branch.block_table for sequence in scheduler.waiting.values() for branch in sequence.branches
-        )
+        waiting = [branch for sequence in scheduler.waiting.values() for branch in sequence.branches]
+        assert not any(branch.block_table for branch in waiting)
         assert len(branches) <= self.limits.max_batch_size or len(scheduler.running) == 1
 
 
@@ -218,7 +216,7 @@ def test_every_request_ends_with_its_own_tokens_and_no_block_leaks(stages, depth
         totals.update(accepted=stats.accepted_tokens, rejected=stats.drafted_tokens - stats.accepted_tokens)
         totals.update(guided=sum(request.guidance is not None for request in requests))
     assert not varied or min(totals["accepted"], totals["rejected"], totals["guided"]) > 50
-    assert totals["preemptions"] > 100 and totals["reused_tokens"] > 1000, "the workloads are too tame"
+    assert totals["preemptions"] > 100 and totals["reused_tokens"] > 1000, "the workloads are too easy"
 
 
 def test_a_long_prompt_is_prefilled_in_chunks_beside_decodes():

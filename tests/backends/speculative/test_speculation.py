@@ -155,5 +155,5 @@ def test_smollm2_drafted_by_its_smaller_sibling(smol_folder):
         accepted_tokens += stats.accepted_tokens
     assert 64 < accepted_tokens < 320
     assert p_value(counts, chances_of_three_tokens(oracle, prompt, 1.0)) > 0.01
-    # A lean toward the draft's likeliest tokens would look like this.
+    # The test can detect a bias toward the draft's most likely tokens, which resembles a lower temperature.
     assert p_value(counts, chances_of_three_tokens(oracle, prompt, 0.5)) < 0.001

@@ -33,10 +33,8 @@ class FakeEngine:
 
     def write(self, preferred=(), *, seed=0, among=None, stops=(END,), max_tokens=200, **spec):
         """Picks `preferred` where the mask allows it, and else a random token, from `among` if possible."""
-        constraint, generator = (
-            self.constraint(stops=stops, max_tokens=max_tokens, **spec),
-            random.Random(seed),
-        )
+        constraint = self.constraint(stops=stops, max_tokens=max_tokens, **spec)
+        generator = random.Random(seed)
         output, released = [], []
         mask = constraint.token_mask(output)
         while True:
@@ -64,12 +62,11 @@ class FakeEngine:
         """Returns what a client would see, with "$" for the stop token."""
         output = self.write(preferred, **options)
         has_ended = output[-1] in options.get("stops", (END,))
-        reader = Detokenizer(
+        detokenizer = Detokenizer(
             self.tokenizer, hidden_ids=self.tokenizer.special_ids, opens_text=options.get("opens_text", False)
         )
-        return (
-            "".join(map(reader.add, output[:-1] if has_ended else output)) + reader.finish() + "$" * has_ended
-        )
+        text = "".join(map(detokenizer.add, output[:-1] if has_ended else output))
+        return text + detokenizer.finish() + "$" * has_ended
 
 
 @pytest.fixture(scope="session")
@@ -79,7 +76,7 @@ def smol(smol_folder):
 
 @pytest.fixture(scope="session")
 def mistral(tmp_path_factory):
-    """Only a tokenizer.model, and a vocabulary padded past it."""
+    """This folder has only a tokenizer.model, and the model's vocabulary is padded past it."""
     folder = tmp_path_factory.mktemp("mistral")
     source = distribution("mistral_common").locate_file("mistral_common/data/tokenizer.model.v1")
     shutil.copy(source, folder / "tokenizer.model")

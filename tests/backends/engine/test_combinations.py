@@ -72,14 +72,13 @@ def random_request(generator, stem):
 @torch.inference_mode()
 def serve(model, jobs, limits, num_blocks, stages=1, overlap=False, draft=None, disturb=lambda _: ()):
     """A job arrives at each step. With several stages, the one shard acts as the last."""
-    graph_sizes = cuda_graph_sizes(limits.decode_rows)
+    graph_sizes = cuda_graph_sizes(limits.max_decode_tokens)
     scheduler, speculator = Scheduler(limits, num_blocks, stages), None
     if limits.draft_tokens:
         proposer = NgramProposer(1)
         if draft:
-            proposer = DraftModelProposer(
-                ModelRunner(draft, ProcessGroups(), limits, num_blocks, graph_sizes), scheduler, VOCAB_SIZE
-            )
+            draft_runner = ModelRunner(draft, ProcessGroups(), limits, num_blocks, graph_sizes)
+            proposer = DraftModelProposer(draft_runner, scheduler, VOCAB_SIZE)
         speculator = Speculator(scheduler, proposer, True, AlwaysDraft)
     runner = ModelRunner(model, ProcessGroups(), limits, num_blocks, graph_sizes)
     engine = Engine(scheduler, runner, lambda step: None, stages, overlap, speculator)
@@ -87,11 +86,8 @@ def serve(model, jobs, limits, num_blocks, stages=1, overlap=False, draft=None, 
     for step in range(5000):
         if step < len(jobs):
             request, lora_id, is_constrained = jobs[step]
-            scheduler.add(
-                Sequence(
-                    step, request, lora_id, Backtracking() if is_constrained and request.max_tokens else None
-                )
-            )
+            constraint = Backtracking() if is_constrained and request.max_tokens else None
+            scheduler.add(Sequence(step, request, lora_id, constraint))
         elif not engine.busy:
             break
         for report in [engine.advance(), *disturb(engine)]:

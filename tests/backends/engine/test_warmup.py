@@ -29,11 +29,8 @@ def test_every_variant_of_hoppers_prefill_is_met_even_with_one_short_context(tmp
 
     class Kernels(ReferenceKernels):
         def paged_attention(self, *arguments):
-            return (
-                TritonKernels(132, LARGEST_SHARED_MEMORY_BYTES, hopper=True)
-                .paged_attention(*arguments)
-                .zero_()
-            )
+            kernels = TritonKernels(132, LARGEST_SHARED_MEMORY_BYTES, hopper=True)
+            return kernels.paged_attention(*arguments).zero_()
 
     for name in ("gather", "decode", "merge_splits"):
         monkeypatch.setattr(attention, name, defaultdict(lambda: lambda *_, **__: None))

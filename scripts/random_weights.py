@@ -1,4 +1,4 @@
-"""Draws the weights of a random model and writes them as safetensors shards."""
+"""Generates the weights of a random model, and writes them as safetensors shards."""
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -68,7 +68,9 @@ def _describe(name: str, tensor_spec: TensorSpec, spec: ModelSpec, quantized: st
     )
 
 
-def _draw(tensor: RandomTensor, dtype: torch.dtype, generator: torch.Generator) -> dict[str, torch.Tensor]:
+def _generate(
+    tensor: RandomTensor, dtype: torch.dtype, generator: torch.Generator
+) -> dict[str, torch.Tensor]:
     device = generator.device
     if not tensor.packed_as:
         values = torch.empty(tensor.shape, dtype=dtype, device=device)
@@ -105,14 +107,14 @@ def write_weights(
     seed_of = dict(zip(tensors, seeds, strict=True))
 
     shards: list[list[RandomTensor]] = []
-    total_bytes = room_bytes = 0
+    total_bytes = remaining_bytes = 0
     for tensor in tensors:
         size_bytes = tensor.size_bytes(dtype)
-        if size_bytes > room_bytes:
+        if size_bytes > remaining_bytes:
             shards.append([])
-            room_bytes = shard_bytes
+            remaining_bytes = shard_bytes
         shards[-1].append(tensor)
-        room_bytes -= size_bytes
+        remaining_bytes -= size_bytes
         total_bytes += size_bytes
     free_bytes = shutil.disk_usage(folder).free
     if total_bytes > free_bytes:
@@ -123,7 +125,7 @@ def write_weights(
     def write(name: str, shard: list[RandomTensor]) -> list[str]:
         content: dict[str, torch.Tensor] = {}
         for tensor in shard:
-            content |= _draw(tensor, dtype, torch.Generator(device).manual_seed(seed_of[tensor]))
+            content |= _generate(tensor, dtype, torch.Generator(device).manual_seed(seed_of[tensor]))
         save_file(content, folder / name, metadata={"format": "pt"})
         # safetensors makes its files private, which would shut out a container's user.
         shutil.copymode(folder / "config.json", folder / name)
@@ -133,5 +135,5 @@ def write_weights(
     # Copying to the host and writing are each bound by one core; a thread holds one shard in memory.
     with ThreadPoolExecutor(min(8, torch.get_num_threads())) as pool:
         written = zip(names, pool.map(write, names, shards), strict=True)
-        weight_map = {tensor: name for name, held in written for tensor in held}
+        weight_map = {tensor: name for name, names_in_file in written for tensor in names_in_file}
     return {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}

@@ -21,6 +21,7 @@ from torch import Tensor
 
 from backends.kernels.triton.linear import TritonLinearOps
 from backends.quantization.packed import Matrix, PackedMatrix, pack_scales
+from loaders.devices.cards import generation_of
 from loaders.models.shard import Span
 from loaders.models.weight_format import WeightFormat
 from loaders.planner.matrix_memory import choose_packing
@@ -31,14 +32,14 @@ FORMATS = {
     "fp8": WeightFormat("fp8", 0),
     "int4": WeightFormat("int4", 128, has_zeros=True),
 }
-LAYERS, HIDDEN, CHANNELS, EXPERTS, PER_TOKEN = 32, 4096, 14336, 8, 2
+LAYERS, HIDDEN, INTERMEDIATE, EXPERTS, TOP_K = 32, 4096, 14336, 8, 2
 SHAPES = {
     "qkv_proj": (6144, HIDDEN),
     "o_proj": (HIDDEN, HIDDEN),
-    "gate_up_proj": (2 * CHANNELS, HIDDEN),
-    "down_proj": (HIDDEN, CHANNELS),
+    "gate_up_proj": (2 * INTERMEDIATE, HIDDEN),
+    "down_proj": (HIDDEN, INTERMEDIATE),
 }
-ROWS = (1, 16, 256, 2048)
+TOKEN_COUNTS = (1, 16, 256, 2048)
 ALTERNATIVES = {
     1: [
         {"gemv_rows": block, "gemv_warps": warps} for block, warps in [(4, 4), (2, 4), (8, 2), (4, 2), (4, 1)]
@@ -53,7 +54,7 @@ Calls = list[Callable[[], Tensor]]
 class Case(NamedTuple):
     kind: str
     rows: int
-    changes: dict[str, Any]  # to the fields of TritonProducts
+    changes: dict[str, Any]  # to the fields of TritonLinearOps
     experts: bool = False
 
 
@@ -68,9 +69,9 @@ def random_matrices(kind: str, count: int, rows: int, columns: int, device: str)
     return matrices
 
 
-def workloads(case: Case, products: TritonLinearOps, device: str) -> Iterator[tuple[Calls, float]]:
+def workloads(case: Case, ops: TritonLinearOps, device: str) -> Iterator[tuple[Calls, float]]:
     """For each column of the table, calls that each read other weights, and the bytes that one reads."""
-    products = replace(products, **case.changes)
+    ops = replace(ops, **case.changes)
 
     def inputs(columns: int) -> Tensor:
         return torch.randn(case.rows, columns, dtype=torch.bfloat16, device=device)
@@ -80,34 +81,35 @@ def workloads(case: Case, products: TritonLinearOps, device: str) -> Iterator[tu
             nbytes = random_matrices(case.kind, 1, rows, columns, "meta").nbytes
             copies = max(4, math.ceil(ROTATED_BYTES / nbytes))
             stack, batch = random_matrices(case.kind, copies, rows, columns, device), inputs(columns)
-            yield [partial(products.linear, batch, stack[copy]) for copy in range(copies)], nbytes
+            yield [partial(ops.linear, batch, stack[copy]) for copy in range(copies)], nbytes
         return
     gate_up, down = (
         random_matrices(case.kind, EXPERTS, *SHAPES[name], device) for name in ("gate_up_proj", "down_proj")
     )
-    routes = [torch.rand(case.rows, EXPERTS, device=device).topk(PER_TOKEN) for _ in range(3)]
-    share_read = statistics.mean(len(set(topk_ids.flatten().tolist())) for _, topk_ids in routes) / EXPERTS
+    routings = [torch.rand(case.rows, EXPERTS, device=device).topk(TOP_K) for _ in range(3)]
+    fraction_read = (
+        statistics.mean(len(set(topk_ids.flatten().tolist())) for _, topk_ids in routings) / EXPERTS
+    )
     calls: Calls = [
-        partial(products.experts, inputs(HIDDEN), topk_ids, topk_weights, gate_up, down, _gate)
-        for topk_weights, topk_ids in routes
+        partial(ops.experts, inputs(HIDDEN), topk_ids, topk_weights, gate_up, down, _gate)
+        for topk_weights, topk_ids in routings
     ]
-    yield calls, share_read * (gate_up.nbytes + down.nbytes)
+    yield calls, fraction_read * (gate_up.nbytes + down.nbytes)
 
 
 def _gate(gate_up: Tensor) -> Tensor:
     """Moves the bytes that an activation does."""
-    return gate_up[:, :CHANNELS] * gate_up[:, CHANNELS:]
+    return gate_up[:, :INTERMEDIATE] * gate_up[:, INTERMEDIATE:]
 
 
-def _own_products() -> TritonLinearOps:
-    chip = triton.runtime.driver.active.utils.get_device_properties(0)
-    return TritonLinearOps(
-        chip["multiprocessor_count"], chip["max_shared_mem"], torch.cuda.get_device_capability() >= (9, 0)
-    )
+def _linear_ops() -> TritonLinearOps:
+    gpu = triton.runtime.driver.active.utils.get_device_properties(0)
+    hopper = generation_of(torch.cuda.get_device_capability()).has_hopper_features
+    return TritonLinearOps(gpu["multiprocessor_count"], gpu["max_shared_mem"], hopper)
 
 
 def _compile(case: Case) -> None:
-    for calls, _ in workloads(case, _own_products(), "cuda"):
+    for calls, _ in workloads(case, _linear_ops(), "cuda"):
         calls[0]()
     del calls
     torch.cuda.empty_cache()
@@ -131,11 +133,11 @@ def _seconds_per_call(calls: Calls) -> float:
 def all_cases() -> list[Case]:
     cases = [
         Case(kind, rows, changes)
-        for rows in ROWS
+        for rows in TOKEN_COUNTS
         for kind, weight_format in FORMATS.items()
         for changes in [{}, *(ALTERNATIVES.get(rows, []) if weight_format else [])]
     ]
-    return cases + [Case(kind, rows, {}, experts=True) for rows in ROWS for kind in FORMATS]
+    return cases + [Case(kind, rows, {}, experts=True) for rows in TOKEN_COUNTS for kind in FORMATS]
 
 
 def main() -> None:
@@ -152,7 +154,7 @@ def main() -> None:
         print(f"\nkind  rows{''.join(f'{name:>18}' for name in columns)}{'ms':>9}")
         for case in (case for case in cases if case.experts == experts):
             timed = [
-                (_seconds_per_call(calls), size) for calls, size in workloads(case, _own_products(), "cuda")
+                (_seconds_per_call(calls), size) for calls, size in workloads(case, _linear_ops(), "cuda")
             ]
             cells = "".join(f"{seconds * 1e6:12.1f}{size / seconds / 1e9:6.0f}" for seconds, size in timed)
             total_ms = LAYERS * 1e3 * sum(seconds for seconds, _ in timed)

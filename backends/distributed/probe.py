@@ -1,11 +1,11 @@
-"""Tries direct copies between devices. It runs in a process of its own, which may never return."""
+"""Checks peer-to-peer copies between GPUs. It runs in its own process, because a bad link can hang it."""
 
 import torch
 from torch import Tensor
 
 from backends.errors import WorkerError
 
-# Each size comes twice with fresh data, so a link that delivers stale bytes cannot pass.
+# Each size is sent twice with fresh data, so a link that delivers stale bytes cannot pass.
 _PROBE_BYTES = (256, 2**16, 2**24) * 2
 
 
@@ -27,9 +27,9 @@ def can_access_peer(first: torch.device, second: torch.device) -> bool:
 
 
 def copy_directly(source: Tensor, target: Tensor) -> None:
-    """Both ways that a card can reach another: by its copy engine, and by a kernel's own stores."""
+    """Uses both ways in which a GPU writes to a peer: its copy engine, and a kernel's stores."""
     half = len(source) // 2
     target[:half].copy_(source[:half])
-    # torch hands a strided copy to a kernel on the source's card, which is how NCCL writes too.
+    # torch runs a strided copy as a kernel on the source GPU, which is how NCCL writes too.
     for offset in (half, half + 1):
         target[offset::2].copy_(source[offset::2])

@@ -1,1 +1,1 @@
-"""The operations of a layer apart from its matrix products, each in torch and in Triton."""
+"""The kernels that the layers call, in torch as the reference and in Triton. Runs in the workers."""

@@ -1,4 +1,4 @@
-"""A packed step, on the device."""
+"""Views of a packed step's inputs, on the device and on the host."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,18 +19,17 @@ class Batch:
 
     @classmethod
     def view(cls, step: PackedStep, buffer: Tensor) -> "Batch":
-        return cls(
-            step, StepInputs(*(buffer[place] for place in input_slices(step.num_tokens, step.num_seqs)))
-        )
+        slices = input_slices(step.num_tokens, step.num_seqs)
+        return cls(step, StepInputs(*(buffer[part] for part in slices)))
 
     @cached_property
     def host(self) -> StepInputs[NDArray[numpy.int32]]:
         data = numpy.frombuffer(self.step.data, numpy.int32)
-        return StepInputs(*(data[place] for place in input_slices(self.step.num_tokens, self.step.num_seqs)))
+        return StepInputs(*(data[part] for part in input_slices(self.step.num_tokens, self.step.num_seqs)))
 
 
 def pinned_copy(values: NDArray[Any], device: torch.device) -> Tensor:
-    """A host copy from which a transfer to `device` does not wait for the work that is queued there."""
+    """A transfer from pinned memory does not wait for the work that is queued on the GPU."""
     tensor = torch.from_numpy(values.copy())
     return tensor.pin_memory() if device.type == "cuda" else tensor
 

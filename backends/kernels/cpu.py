@@ -1,8 +1,8 @@
-"""Shortcuts for a few rows of float32 on a CPU, where the cost of a call outweighs its arithmetic.
+"""Fast paths for a few float32 tokens on a CPU, where call overhead outweighs the arithmetic.
 
-numpy's calls and views cost a fraction of torch's, and work on the tensors' own memory. Products stay with
-torch: numpy's BLAS has a thread pool of its own, which would compete for the cores. As in torch, numbers that
-are not finite pass without a warning, for the sampler to report.
+numpy's calls and views cost a fraction of torch's, and work on the tensors' own memory. Matrix products stay
+in torch, because numpy's BLAS has its own thread pool, which would compete for the cores. As in torch, NaN
+and infinity pass without a warning, and the sampler reports them.
 """
 
 import numpy
@@ -14,16 +14,16 @@ from backends.kernels.batch import Batch
 from backends.kernels.interface import AttentionParams, KVCache, Norm, RopeTable
 from loaders.planner.plan import BLOCK_TOKENS, blocks_for
 
-MOST_ROWS = 32  # numpy works on one thread
+MAX_TOKENS = 32  # numpy works on one thread
 
 
-def suits(rows: Tensor) -> bool:
-    return rows.is_cpu and rows.dtype == torch.float32 and rows.shape[0] <= MOST_ROWS
+def applies(inputs: Tensor) -> bool:
+    return inputs.is_cpu and inputs.dtype == torch.float32 and inputs.shape[0] <= MAX_TOKENS
 
 
-def suits_attention(queries: Tensor, cache: KVCache, batch: Batch, attention: AttentionParams) -> bool:
+def applies_to_attention(queries: Tensor, cache: KVCache, batch: Batch, params: AttentionParams) -> bool:
     only_decodes = batch.step.num_decodes == batch.step.num_tokens
-    return only_decodes and suits(queries) and cache.format == "FP16" and not attention.soft_cap
+    return only_decodes and applies(queries) and cache.format == "FP16" and not params.soft_cap
 
 
 def add_and_norm(hidden: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
@@ -33,55 +33,57 @@ def add_and_norm(hidden: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
             values += update.numpy()
         if norm.centered:
             values = values - values.mean(-1, keepdims=True)
-        energy = numpy.add.reduce(values * values, -1, keepdims=True)
-        normed = values / numpy.sqrt(energy / values.shape[-1] + norm.epsilon)
+        sum_squares = numpy.add.reduce(values * values, -1, keepdims=True)
+        normed = values / numpy.sqrt(sum_squares / values.shape[-1] + norm.epsilon)
         normed *= norm.weight.numpy()
     return torch.from_numpy(normed)
 
 
 def rope_and_cache(
-    heads: Tensor, norm: Norm | None, rotation: RopeTable, slots: Tensor, cache: KVCache
+    qkv: Tensor, norm: Norm | None, rope: RopeTable, slot_mapping: Tensor, cache: KVCache
 ) -> None:
-    kv_heads, pairs = cache.keys.shape[1], rotation.rotary_dim // 2
-    projected, table = heads.numpy(), rotation.cos_sin.numpy()
-    turned, half = projected[:, :-kv_heads], table.shape[1] // 2
+    num_kv_heads, pairs = cache.keys.shape[1], rope.rotary_dim // 2
+    projected, table = qkv.numpy(), rope.cos_sin.numpy()
+    query_key, half = projected[:, :-num_kv_heads], table.shape[1] // 2
     if norm:
-        turned[:] = add_and_norm(torch.from_numpy(turned), None, norm).numpy()
-    cosines, sines = table[:, None, :pairs], table[:, None, half : half + pairs]
-    first, second = turned[..., :pairs], turned[..., pairs : 2 * pairs]
-    if rotation.interleaved:
-        first, second = turned[..., 0 : 2 * pairs : 2], turned[..., 1 : 2 * pairs : 2]
+        query_key[:] = add_and_norm(torch.from_numpy(query_key), None, norm).numpy()
+    cos, sin = table[:, None, :pairs], table[:, None, half : half + pairs]
+    first, second = query_key[..., :pairs], query_key[..., pairs : 2 * pairs]
+    if rope.interleaved:
+        first, second = query_key[..., 0 : 2 * pairs : 2], query_key[..., 1 : 2 * pairs : 2]
     with numpy.errstate(all="ignore"):
-        first[:], second[:] = first * cosines - second * sines, second * cosines + first * sines
+        first[:], second[:] = first * cos - second * sin, second * cos + first * sin
     if cache.format == "FP16":
         keys, values = cache.keys.numpy(), cache.values.numpy()
-        for row, slot in enumerate(slots.tolist()):
+        for token, slot in enumerate(slot_mapping.tolist()):
             if slot >= 0:
-                page, offset = divmod(slot, BLOCK_TOKENS)
-                keys[page, :, offset] = turned[row, -kv_heads:]
-                values[page, :, offset] = projected[row, -kv_heads:]
+                block, offset = divmod(slot, BLOCK_TOKENS)
+                keys[block, :, offset] = query_key[token, -num_kv_heads:]
+                values[block, :, offset] = projected[token, -num_kv_heads:]
 
 
-def paged_attention(queries: Tensor, cache: KVCache, batch: Batch, attention: AttentionParams) -> Tensor:
-    """For a step in which every sequence has one row."""
-    host, (_, kv_heads, _, head_dim) = batch.host, cache.keys.shape
-    # The heads that share a KV head pose as further rows of it.
-    grouped = queries.numpy().reshape(queries.shape[0], 1, kv_heads, -1, head_dim)
+def paged_attention(queries: Tensor, cache: KVCache, batch: Batch, params: AttentionParams) -> Tensor:
+    """Handles only batches in which every sequence has one token."""
+    host, (_, num_kv_heads, _, head_dim) = batch.host, cache.keys.shape
+    # Query heads that share a KV head are treated as more query tokens of that head.
+    grouped = queries.numpy().reshape(queries.shape[0], 1, num_kv_heads, -1, head_dim)
     output = numpy.zeros(grouped.shape, numpy.float32)
     tiles = [half.numpy().reshape(-1, BLOCK_TOKENS, head_dim) for half in (cache.keys, cache.values)]
-    for row, length in enumerate(host.seq_lens.tolist()):
-        if length == 0:
+    for token, seq_len in enumerate(host.seq_lens.tolist()):
+        if seq_len == 0:
             continue
-        start = max(0, length - attention.sliding_window) if attention.sliding_window else 0
-        pages = host.block_tables[host.block_table_starts[row] :][start // BLOCK_TOKENS : blocks_for(length)]
-        # Taken head by head, the tiles need no second copy to put each head's tokens in a row.
-        own_tiles = pages * kv_heads + numpy.arange(kv_heads)[:, None]
-        seen = slice(start % BLOCK_TOKENS, start % BLOCK_TOKENS + length - start)
+        start = max(0, seq_len - params.sliding_window) if params.sliding_window else 0
+        blocks = host.block_tables[host.block_table_starts[token] :][
+            start // BLOCK_TOKENS : blocks_for(seq_len)
+        ]
+        # Gathering head by head makes each head's tokens contiguous without a second copy.
+        tile_ids = blocks * num_kv_heads + numpy.arange(num_kv_heads)[:, None]
+        visible = slice(start % BLOCK_TOKENS, start % BLOCK_TOKENS + seq_len - start)
         keys, values = (
-            torch.from_numpy(half.take(own_tiles, 0).reshape(1, kv_heads, -1, head_dim)[:, :, seen])
+            torch.from_numpy(half.take(tile_ids, 0).reshape(1, num_kv_heads, -1, head_dim)[:, :, visible])
             for half in tiles
         )
-        output[row] = scaled_dot_product_attention(
-            torch.from_numpy(grouped[row]), keys, values, scale=attention.scale
+        output[token] = scaled_dot_product_attention(
+            torch.from_numpy(grouped[token]), keys, values, scale=params.scale
         ).numpy()
     return torch.from_numpy(output.reshape(queries.shape))

@@ -1,4 +1,4 @@
-"""What a set of kernels does. `heads` is always [rows, queries then keys then values, head_size]."""
+"""The operations that the layers call. Each has a reference implementation in torch and one in Triton."""
 
 from typing import NamedTuple, Protocol
 
@@ -7,35 +7,35 @@ from torch import Tensor
 from backends.kernels.batch import Batch
 from loaders.models.spec import Activation, CacheFormat
 
-Q4_STEP_PER_RMS = 0.36  # near the best width of 16 equal steps for normally distributed values
+Q4_STEP_PER_RMS = 0.36  # close to the best width of 16 equal steps for normally distributed values
 FP8_MAX = 448.0
 
 
 class Norm(NamedTuple):
-    weight: Tensor  # float32; for a norm of heads, [query and key heads, head_size]
+    weight: Tensor  # float32; for QK-norm, [query and key heads, head_dim]
     epsilon: float
-    centered: bool = False  # the mean is subtracted first
+    centered: bool = False  # LayerNorm rather than RMSNorm
 
 
 class RopeTable(NamedTuple):
-    """Pair i is channels (2i, 2i + 1) if interleaved, else (i, i + channels / 2). Further channels rest."""
+    """Pair i is dimensions (2i, 2i + 1) if interleaved, and otherwise (i, i + rotary_dim / 2)."""
 
-    cos_sin: Tensor  # float32 [rows, cosines then sines], of head_size / 2 pairs each
-    rotary_dim: int
+    cos_sin: Tensor  # float32 [tokens, head_dim]: the cosines, then the sines
+    rotary_dim: int  # later dimensions are not rotated
     interleaved: bool = False
 
 
 class AttentionParams(NamedTuple):
     scale: float
-    sliding_window: int = 0  # 0 sees the whole context
+    sliding_window: int = 0  # 0 attends to the whole context
     soft_cap: float = 0.0
 
 
 class KVCache(NamedTuple):
-    """Keys and values are [page, KV head, token, channel], and their scales [page, KV head, token].
+    """One layer's keys and values, [block, KV head, token, head_dim], and scales, [block, KV head, token].
 
-    A code's value, before its scale, is its bits as an e4m3 number (FP8), `code - 128` (Q8) or `code - 7.5`
-    (Q4). In Q4, a byte holds a channel of the head's first half, and above it that of the second.
+    Before scaling, a code stands for its bits as an e4m3 number (FP8), `code - 128` (Q8) or `code - 7.5`
+    (Q4). In Q4, byte i holds dimension i in its low bits, and dimension i + head_dim / 2 in its high bits.
     """
 
     format: CacheFormat
@@ -46,28 +46,30 @@ class KVCache(NamedTuple):
 
 
 class Kernels(Protocol):
+    """`qkv` is [tokens, query heads + key heads + value heads, head_dim]."""
+
     def add_and_norm(self, hidden: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
-        """Adds `update` to `hidden` in place, and returns the norm of the sum."""
+        """Adds `update` to `hidden` in place, and returns the normalized sum."""
 
     def rope_and_cache(
-        self, heads: Tensor, norm: Norm | None, rotation: RopeTable, slots: Tensor, cache: KVCache
+        self, qkv: Tensor, norm: Norm | None, rope: RopeTable, slot_mapping: Tensor, cache: KVCache
     ) -> None:
-        """Norms and turns queries and keys in place. A 16-bit cache gets its keys and values in that pass."""
+        """Applies QK-norm and RoPE in place, and writes keys and values to the cache if it is unquantized."""
 
-    def quantize_and_cache(self, heads: Tensor, slots: Tensor, cache: KVCache) -> None:
-        """Quantizes keys and values into their slots."""
+    def quantize_and_cache(self, qkv: Tensor, slot_mapping: Tensor, cache: KVCache) -> None:
+        """Writes keys and values to a quantized cache."""
 
     def paged_attention(
-        self, queries: Tensor, cache: KVCache, batch: Batch, attention: AttentionParams
+        self, queries: Tensor, cache: KVCache, batch: Batch, params: AttentionParams
     ) -> Tensor:
-        """Causal attention of the queries of `heads` over each sequence's pages. Padding rows get zeros."""
+        """Causal attention over each sequence's blocks. `queries` is a view of `qkv`. Padding gets zeros."""
 
     def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
-        """activation(first half of each row) * second half."""
+        """Returns activation(first half of each row) * second half."""
 
-    def sample(self, logits: Tensor, best: Tensor, settings: Tensor) -> Tensor:
-        """A token for each row, by inverse transform in vocabulary order. `best` has the likeliest.
+    def sample(self, logits: Tensor, greedy_ids: Tensor, sampling_params: Tensor) -> Tensor:
+        """Samples a token for each row, by inverse transform in vocabulary order.
 
-        A row of `settings`, in float32, is temperature (0 takes the best), top-k, top-p, min-p, and a
-        uniform number below 1. Tokens that tie with the last one to pass a filter pass too.
+        A row of `sampling_params` holds temperature (0 is greedy), top-k, top-p, min-p and a uniform number
+        below 1, in float32. Tokens that tie with the last one to pass a filter pass too.
         """

@@ -1,9 +1,4 @@
-"""A blocked float32 product for a few tokens on a CPU, and the timing that decides when to use it.
-
-On AMD's processors, MKL multiplies one token on one thread, and repacks the matrix for a few. Given the
-matrix as the left operand, in a batch of blocks, it reads it once, in place, on every thread. On Intel's
-processors plain `linear` is the faster, so each worker times both on its own weights.
-"""
+"""The reference matrix products in plain torch, for unquantized and quantized weights and for experts."""
 
 import math
 import time
@@ -16,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from backends.kernels.reference import ReferenceKernels
-from backends.quantization.packed import Matrix, PackedMatrix, expand
+from backends.quantization.packed import Matrix, PackedMatrix, dequantize_packed
 from loaders.models.shard import Span
 from loaders.models.spec import Activation
 from loaders.planner.matrix_memory import REFERENCE_DEQUANT_ELEMENTS
@@ -29,8 +24,111 @@ _TIMED_BYTES = 2**26  # more than most caches hold, since a decode step reads it
 _TIMED_PASSES = 3
 
 
+class LinearOps(Protocol):
+    def linear(self, inputs: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+        """Returns `inputs @ matrix.T + bias`, contiguous."""
+
+    def fuses_activation(self, num_tokens: int, gate_up: Matrix) -> bool:
+        """Whether `gated` is faster than `linear` followed by `act_and_mul`, for this many tokens."""
+
+    def gated(self, inputs: Tensor, gate_up: Matrix, activation: Activation) -> Tensor:
+        """Fuses `linear` and `act_and_mul`."""
+
+    def experts(
+        self,
+        inputs: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        gate_up: Matrix,
+        down: Matrix,
+        activate: Callable[[Tensor], Tensor],
+    ) -> Tensor:
+        """Runs each token through its experts' MLPs, and returns the weighted sum.
+
+        `topk_ids` is int64 and `topk_weights` is float32, both [tokens, top_k].
+        """
+
+
+@dataclass(frozen=True)
+class ReferenceLinearOps:
+    """Tests the Triton kernels, and serves on CPUs and on GPUs older than Ampere."""
+
+    blocked_token_counts: frozenset[int] = frozenset()  # for which `blocked_linear` was timed as faster
+
+    def fuses_activation(self, num_tokens: int, gate_up: Matrix) -> bool:
+        return False
+
+    def gated(self, inputs: Tensor, gate_up: Matrix, activation: Activation) -> Tensor:
+        return ReferenceKernels().act_and_mul(self.linear(inputs, gate_up), activation)
+
+    def linear(self, inputs: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+        if isinstance(matrix, Tensor):
+            if inputs.shape[0] not in self.blocked_token_counts or not matrix.numel():
+                return linear(inputs, matrix, bias)
+            output = blocked_linear(inputs, matrix)
+            return output if bias is None else output.add_(bias)
+        output = inputs.new_empty(len(inputs), matrix.shape[0])
+        for order, rows in enumerate(matrix.sections):
+            section, target = matrix.part(rows, order), output[:, rows.start : rows.stop]
+            dequantize_and_matmul(
+                _permute_inputs(inputs, section),
+                section,
+                target,
+                dequantize_packed,
+                REFERENCE_DEQUANT_ELEMENTS,
+            )
+        return output if bias is None else output.add_(bias)
+
+    def experts(
+        self,
+        inputs: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        gate_up: Matrix,
+        down: Matrix,
+        activate: Callable[[Tensor], Tensor],
+    ) -> Tensor:
+        output = torch.zeros_like(inputs, dtype=torch.float32)
+        for expert in topk_ids.flatten().bincount().nonzero()[:, 0].tolist():
+            tokens, ranks = torch.where(topk_ids == expert)
+            result = self.linear(activate(self.linear(inputs[tokens], gate_up[expert])), down[expert])
+            output.index_add_(0, tokens, result.float().mul_(topk_weights[tokens, ranks, None]))
+            del result
+        return output.to(inputs.dtype)
+
+
+def dequantize_and_matmul(
+    inputs: Tensor,
+    section: PackedMatrix,
+    output: Tensor,
+    dequantize: Callable[[PackedMatrix, torch.dtype], Tensor],
+    max_elements: int,
+) -> None:
+    """Dequantizes a bounded chunk of rows at a time for a dense product. `inputs` are in packed order."""
+    rows, max_rows = section.shape[0], max(1, max_elements // section.packing.width)
+    # Chunks are of similar size, and a multiple of the dense product's tile if they are large enough.
+    unit = 256 if max_rows >= 256 else 1
+    max_rows -= max_rows % unit
+    step = unit * math.ceil(rows / math.ceil(rows / max_rows) / unit)
+    for start in range(0, rows, step):
+        chunk = dequantize(section.part(Span(start, min(start + step, rows))), inputs.dtype)
+        torch.mm(inputs, chunk[:, : inputs.shape[1]].T, out=output[:, start : start + step])
+        del chunk
+
+
+def _permute_inputs(inputs: Tensor, section: PackedMatrix) -> Tensor:
+    if not section.packing.orders:
+        return inputs
+    return inputs[:, section.orders[0]].masked_fill_(section.orders[0] < 0, 0)
+
+
 def blocked_linear(inputs: Tensor, matrix: Tensor) -> Tensor:
-    """`inputs` times the matrix's transpose, contiguous."""
+    """Returns `inputs @ matrix.T` for a few float32 tokens on a CPU.
+
+    On AMD's processors, MKL multiplies one token on one thread, and repacks the matrix for a few. Given the
+    matrix as the left operand, in a batch of blocks, it reads it once, in place, on every thread. On Intel's
+    processors plain `linear` is faster, so each worker times both on its own weights.
+    """
     inputs = inputs.contiguous()
     if inputs.shape[0] == 1:
         return _transposed_product(inputs, matrix).view(1, -1)
@@ -42,14 +140,14 @@ def blocked_linear(inputs: Tensor, matrix: Tensor) -> Tensor:
 
 
 def tune_blocked_linear(matrices: Iterable[object]) -> frozenset[int]:
-    """The token counts for which `blocked_linear` beats `linear` on the float32 CPU matrices among these."""
+    """Returns the token counts for which `blocked_linear` beats `linear` on these matrices."""
     timed: list[Tensor] = []
-    room_bytes = _TIMED_BYTES
+    remaining_bytes = _TIMED_BYTES
     for matrix in matrices:
         if isinstance(matrix, Tensor) and matrix.is_cpu and matrix.dtype == torch.float32:
             rows = matrix.flatten(0, -2)
-            timed.append(rows[: max(1, room_bytes // rows[0].nbytes)])
-            if (room_bytes := room_bytes - timed[-1].nbytes) <= 0:
+            timed.append(rows[: max(1, remaining_bytes // rows[0].nbytes)])
+            if (remaining_bytes := remaining_bytes - timed[-1].nbytes) <= 0:
                 break
     faster: set[int] = set()
     for tokens, counts in _TOKEN_RANGES.items() if timed else ():
@@ -77,99 +175,3 @@ def _transposed_product(inputs: Tensor, matrix: Tensor) -> Tensor:
     rows, columns = matrix.shape
     blocks = math.gcd(rows, _MAX_BLOCKS)
     return torch.bmm(matrix.view(blocks, -1, columns), inputs.T.expand(blocks, -1, -1))
-
-
-class LinearOps(Protocol):
-    def linear(self, inputs: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
-        """[rows, columns] times the matrix's transpose. The result is contiguous."""
-
-    def fuses_activation(self, count: int, gate_up: Matrix) -> bool:
-        """Whether `gated` is faster, for that many rows, than a product and then an activation."""
-
-    def gated(self, inputs: Tensor, gate_up: Matrix, activation: Activation) -> Tensor:
-        """activation(inputs times the matrix's first half) * (inputs times its second half)."""
-
-    def experts(
-        self,
-        inputs: Tensor,
-        topk_ids: Tensor,
-        topk_weights: Tensor,
-        gate_up: Matrix,
-        down: Matrix,
-        activate: Callable[[Tensor], Tensor],
-    ) -> Tensor:
-        """Each row through its chosen experts' MLPs, summed by their shares.
-
-        `chosen` is int64 and `shares` float32, both [rows, experts per token]. `activate` takes rows of gate
-        and up side by side.
-        """
-
-
-@dataclass(frozen=True)
-class ReferenceLinearOps:
-    """The oracle of the kernels, and the path for CPUs and for cards older than Ampere."""
-
-    blocked_token_counts: frozenset[int] = frozenset()  # for which `blocked_linear` was timed as the faster
-
-    def fuses_activation(self, count: int, gate_up: Matrix) -> bool:
-        return False
-
-    def gated(self, inputs: Tensor, gate_up: Matrix, activation: Activation) -> Tensor:
-        return ReferenceKernels().act_and_mul(self.linear(inputs, gate_up), activation)
-
-    def linear(self, inputs: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
-        if isinstance(matrix, Tensor):
-            if inputs.shape[0] not in self.blocked_token_counts or not matrix.numel():
-                return linear(inputs, matrix, bias)
-            output = blocked_linear(inputs, matrix)
-            return output if bias is None else output.add_(bias)
-        output = inputs.new_empty(len(inputs), matrix.shape[0])
-        for order, rows in enumerate(matrix.sections):
-            section = matrix.part(rows, order)
-            target = output[:, rows.start : rows.stop]
-            dequantize_and_matmul(
-                _moved(inputs, section), section, target, expand, REFERENCE_DEQUANT_ELEMENTS
-            )
-        return output if bias is None else output.add_(bias)
-
-    def experts(
-        self,
-        inputs: Tensor,
-        topk_ids: Tensor,
-        topk_weights: Tensor,
-        gate_up: Matrix,
-        down: Matrix,
-        activate: Callable[[Tensor], Tensor],
-    ) -> Tensor:
-        output = torch.zeros_like(inputs, dtype=torch.float32)
-        for expert in topk_ids.flatten().bincount().nonzero()[:, 0].tolist():
-            rows, places = torch.where(topk_ids == expert)
-            result = self.linear(activate(self.linear(inputs[rows], gate_up[expert])), down[expert])
-            output.index_add_(0, rows, result.float().mul_(topk_weights[rows, places, None]))
-            del result
-        return output.to(inputs.dtype)
-
-
-def dequantize_and_matmul(
-    inputs: Tensor,
-    section: PackedMatrix,
-    output: Tensor,
-    expand_block: Callable[[PackedMatrix, torch.dtype], Tensor],
-    block_elements: int,
-) -> None:
-    """Expands a bounded number of rows at a time for a dense product. `inputs` are in packed order."""
-    rows, most = section.shape[0], max(1, block_elements // section.packing.width)
-    # Blocks of like size, in whole tiles of the dense product where there is room for that.
-    unit = 256 if most >= 256 else 1
-    most -= most % unit
-    step = unit * math.ceil(rows / math.ceil(rows / most) / unit)
-    for start in range(0, rows, step):
-        block = expand_block(section.part(Span(start, min(start + step, rows))), inputs.dtype)
-        torch.mm(inputs, block[:, : inputs.shape[1]].T, out=output[:, start : start + step])
-        del block
-
-
-def _moved(inputs: Tensor, section: PackedMatrix) -> Tensor:
-    if not section.packing.orders:
-        return inputs
-    return inputs[:, section.orders[0]].masked_fill_(section.orders[0] < 0, 0)

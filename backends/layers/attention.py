@@ -1,41 +1,81 @@
-"""The KV cache of one shard, in 16 bits or as codes with a scale for each token of each head."""
+"""Self-attention over a paged KV cache, and the allocation of that cache."""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from backends.kernels.interface import KVCache
+from backends.kernels.batch import Batch
+from backends.kernels.interface import AttentionParams, Kernels, KVCache, Norm, RopeTable
+from backends.kernels.linear import LinearOps
+from backends.layers.lora import LayerLora
+from backends.quantization.packed import Matrix
 from loaders.models.shard import Shard
 from loaders.models.spec import ModelSpec
 from loaders.planner.plan import BLOCK_TOKENS
 
 
+@dataclass(frozen=True, kw_only=True)
+class Attention:
+    qkv_proj: Matrix  # [(num_heads + 2 * num_kv_heads) * head_dim, hidden]
+    qkv_bias: Tensor | None
+    qk_norm: Norm | None
+    o_proj: Matrix  # [hidden, num_heads * head_dim]
+    o_bias: Tensor | None  # only one shard has it, because the shards' outputs are summed
+    num_heads: int  # in this shard
+    head_dim: int
+    params: AttentionParams
+    hadamard: Tensor | None  # with a quantized KV cache
+
+    def forward(
+        self,
+        hidden: Tensor,
+        batch: Batch,
+        rope: RopeTable,
+        cache: KVCache,
+        kernels: Kernels,
+        ops: LinearOps,
+        lora: LayerLora,
+    ) -> Tensor:
+        """Returns [tokens, num_heads * head_dim], the input of `project_output`."""
+        qkv = ops.linear(hidden, self.qkv_proj, self.qkv_bias)
+        qkv = lora.add("qkv_proj", hidden, qkv).view(len(hidden), -1, self.head_dim)
+        kernels.rope_and_cache(qkv, self.qk_norm, rope, batch.device.slot_mapping, cache)
+        if self.hadamard is not None:
+            qkv = qkv @ self.hadamard
+            kernels.quantize_and_cache(qkv, batch.device.slot_mapping, cache)
+        output = kernels.paged_attention(qkv[:, : self.num_heads], cache, batch, self.params)
+        if self.hadamard is not None:
+            output = output @ self.hadamard.T
+        return output.flatten(1)
+
+    def project_output(self, attn_output: Tensor, ops: LinearOps, lora: LayerLora) -> Tensor:
+        return lora.add("o_proj", attn_output, ops.linear(attn_output, self.o_proj, self.o_bias))
+
+
 def allocate_kv_cache(
-    spec: ModelSpec, shard: Shard, pages: int, dtype: torch.dtype, device: torch.device
+    spec: ModelSpec, shard: Shard, num_blocks: int, dtype: torch.dtype, device: torch.device
 ) -> list[KVCache]:
-    """Only page 0 is set, for warm-ups."""
-    cache_format, shape = (
-        spec.cache_format,
-        (shard.layers.size, 2, pages, shard.kv_heads.size, BLOCK_TOKENS),
-    )
-    width = spec.head_dim // (2 if cache_format == "Q4" else 1)
-    parts = [
-        torch.empty(*shape, width, dtype=dtype if cache_format == "FP16" else torch.uint8, device=device)
-    ]
-    if cache_format != "FP16":
-        parts.append(torch.empty(shape, dtype=torch.float32, device=device))
-    for part in parts:
-        part[:, :, 0] = 0
+    """Returns each layer's cache. Only block 0 is initialized, because dummy batches read it."""
+    shape = (shard.layers.size, 2, num_blocks, shard.kv_heads.size, BLOCK_TOKENS)
+    quantized = spec.cache_format != "FP16"
+    width = spec.head_dim // (2 if spec.cache_format == "Q4" else 1)
+    tensors = [torch.empty(*shape, width, dtype=torch.uint8 if quantized else dtype, device=device)]
+    if quantized:
+        tensors.append(torch.empty(shape, dtype=torch.float32, device=device))
+    for tensor in tensors:
+        tensor[:, :, 0] = 0
     return [
-        KVCache(cache_format, *(half for part in parts for half in part[layer]))
+        KVCache(spec.cache_format, *(half for tensor in tensors for half in tensor[layer]))
         for layer in range(shard.layers.size)
     ]
 
 
-def mixing_matrix(head_dim: int) -> Tensor:
-    """An orthogonal matrix that spreads every channel over many: Hadamard blocks with random signs.
+def hadamard_matrix(head_dim: int) -> Tensor:
+    """Returns an orthogonal matrix of Hadamard blocks with random signs.
 
-    Keys have a few channels far larger than the rest, which would use up a scale's whole range. Mixing
-    queries and keys alike leaves their products as they were, and the result is unmixed afterwards.
+    Keys have outlier channels that would use up the whole range of a scale, and this rotation spreads them
+    out. Rotating queries and keys alike preserves their dot products, and the output is rotated back.
     """
     block = torch.ones(1, 1)
     while head_dim % (2 * len(block)) == 0:

@@ -1,7 +1,7 @@
-"""LoRA adapters beside a shard's matrices.
+"""Batched LoRA.
 
-All adapters of a matrix are stacked along the rank, and each row's mix blanks the ranks that are not its
-own. So two thin products serve a batch of any mixes, with no sorting, and a graph can hold them.
+All adapters of a matrix are concatenated along the rank, and each token's LoRA id masks the ranks of the
+adapters that it does not use. Two thin products then serve any batch, with no sorting, inside a CUDA graph.
 """
 
 from collections.abc import Iterator, Mapping
@@ -13,83 +13,77 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from backends.quantization.checkpoint import CheckpointReader, read_tensor
-from backends.quantization.quantize import BalancedLayer
+from backends.quantization.checkpoint import read_tensor
+from backends.quantization.loader import MatrixLoader
+from backends.quantization.quantize import EqualizedLayer
 from loaders.models.lora import LoraPair
-from loaders.models.shard import Span
 from loaders.models.tensors import MatrixSlice
 from loaders.models.weight_format import Role
 
-_RANK_UNIT = 8  # the matrix units want rows of whole 16 bytes
+_RANK_ALIGNMENT = 8  # tensor cores need rows that are a multiple of 16 bytes
 
-_Pairs = Mapping[str, list[tuple[int, float, LoraPair]]]  # by target: its adapter's place and scaling
+# For each target tensor: the index of each adapter that has it, the adapter's scaling, and its A and B.
+PairsByTarget = Mapping[str, list[tuple[int, float, LoraPair]]]
 
 
-class LowRank(NamedTuple):
-    down: Tensor  # [rank, columns]
-    up: Tensor  # [rows, rank], with every scale applied
-    owners: Tensor  # [rank]: the adapter's place
+class StackedLora(NamedTuple):
+    lora_a: Tensor  # [rank, columns]
+    lora_b: Tensor  # [rows, rank], with every scale applied
+    adapter_indices: Tensor  # [rank]
 
 
 @dataclass(frozen=True)
-class Adaptation:
-    """Of one layer, for the rows of one step."""
+class LayerLora:
+    """One layer's adapters, with the mask for one batch. The default applies none."""
 
-    matrices: Mapping[Role, LowRank] = field(default_factory=dict)
-    unused: Tensor | None = None  # [rows, adapters]
+    matrices: Mapping[Role, StackedLora] = field(default_factory=dict)
+    unused: Tensor | None = None  # [tokens, adapters]
 
     def add(self, role: Role, inputs: Tensor, output: Tensor) -> Tensor:
-        if self.unused is None or not (matrix := self.matrices.get(role)):
+        if self.unused is None or not (lora := self.matrices.get(role)):
             return output
-        narrow = linear(inputs, matrix.down).masked_fill_(self.unused.index_select(1, matrix.owners), 0)
-        return output.addmm_(narrow, matrix.up.T)
+        shrunk = linear(inputs, lora.lora_a).masked_fill_(
+            self.unused.index_select(1, lora.adapter_indices), 0
+        )
+        return output.addmm_(shrunk, lora.lora_b.T)
 
 
 @dataclass(frozen=True)
-class Adapters:
-    layers: list[dict[Role, LowRank]]
-    unused_by_mix: Tensor
+class LoraStack:
+    layers: list[dict[Role, StackedLora]]
+    unused_by_id: Tensor  # [LoRA ids, adapters]
 
-    def for_rows(self, mixes: Tensor) -> Iterator[Adaptation]:
-        unused = self.unused_by_mix.index_select(0, mixes)
-        return (Adaptation(layer, unused) for layer in self.layers)
+    def for_tokens(self, lora_ids: Tensor) -> Iterator[LayerLora]:
+        unused = self.unused_by_id.index_select(0, lora_ids)
+        return (LayerLora(layer, unused) for layer in self.layers)
 
 
-def _stack(
-    wanted: MatrixSlice, pairs: _Pairs, stored: CheckpointReader, dtype: torch.dtype
-) -> LowRank | None:
-    first_rows = accumulate((rows.size for _, rows in wanted.parts), initial=0)
+def stack_loras(matrix: MatrixSlice, pairs: PairsByTarget, loader: MatrixLoader) -> StackedLora | None:
+    """Reads a shard's slice of every adapter that targets a part of `matrix`."""
+    first_rows = accumulate((rows.size for _, rows in matrix.parts), initial=0)
     pieces = [
         (first_row, rows, *entry)
-        for (name, rows), first_row in zip(wanted.parts, first_rows, strict=False)
+        for (name, rows), first_row in zip(matrix.parts, first_rows, strict=False)
         for entry in pairs.get(name, ())
     ]
-    rank = sum(pair.lora_a.shape[0] for *_, pair in pieces)
-    if not (rank and wanted.rows and wanted.columns.size):
+    rank, columns, reader = sum(pair.lora_a.shape[0] for *_, pair in pieces), matrix.columns, loader.reader
+    if not (rank and matrix.rows and columns.size):
         return None
-    rank += -rank % _RANK_UNIT
-    down = torch.zeros(rank, wanted.columns.size, dtype=dtype, device=stored.device)
-    stack, start = (
-        LowRank(down, down.new_zeros(wanted.rows, rank), down.new_zeros(rank, dtype=torch.int64)),
-        0,
-    )
-    for first_row, rows, place, scaling, pair in pieces:
-        own_down, own_up = _read_pair(pair, rows, wanted.columns, stored)
-        own_up = (own_up * (scaling * pair.scale)).to(dtype)
-        if not own_up.isfinite().all():  # blanking hides a damaged `down` from other rows, but not an `up`
-            own_down, own_up = own_down.fill_(torch.nan), own_up.zero_()
-        ranks = slice(start, start := start + len(own_down))
-        stack.down[ranks], stack.owners[ranks] = own_down, place
-        stack.up[first_row : first_row + rows.size, ranks] = own_up
-    return stack
-
-
-def _read_pair(pair: LoraPair, rows: Span, columns: Span, stored: CheckpointReader) -> tuple[Tensor, Tensor]:
-    """In float32, and balanced as its matrix was."""
-    down = read_tensor(pair.lora_a.sliced(1, columns.start, columns.stop), stored.device).to(
-        torch.float32, copy=True
-    )
-    up = read_tensor(pair.lora_b.sliced(0, rows.start, rows.stop), stored.device).float()
-    if isinstance(stored, BalancedLayer):
-        down, up = stored.scale_columns(pair.target, down, columns), stored.scale_rows(pair.target, up, rows)
-    return down, up
+    rank += -rank % _RANK_ALIGNMENT
+    zeros = torch.zeros(rank, columns.size, dtype=loader.dtype, device=reader.device)
+    stacked = StackedLora(zeros, zeros.new_zeros(matrix.rows, rank), zeros.new_zeros(rank, dtype=torch.int64))
+    start = 0
+    for first_row, rows, index, scaling, pair in pieces:
+        lora_a = read_tensor(pair.lora_a.sliced(1, columns.start, columns.stop), reader.device).float()
+        lora_b = read_tensor(pair.lora_b.sliced(0, rows.start, rows.stop), reader.device).float()
+        if isinstance(reader, EqualizedLayer):
+            lora_a = reader.scale_columns(pair.target, lora_a, columns)
+            lora_b = reader.scale_rows(pair.target, lora_b, rows)
+        lora_b = (lora_b * (scaling * pair.scale)).to(loader.dtype)
+        # The mask keeps NaN in A from the tokens of other adapters, but not NaN in B, so move it to A.
+        if not lora_b.isfinite().all():
+            lora_a, lora_b = lora_a.fill_(torch.nan), lora_b.zero_()
+        ranks = slice(start, start := start + len(lora_a))
+        stacked.lora_a[ranks], stacked.adapter_indices[ranks] = lora_a, index
+        stacked.lora_b[first_row : first_row + rows.size, ranks] = lora_b
+    return stacked

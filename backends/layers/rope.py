@@ -1,4 +1,4 @@
-"""The angles of rotary position embedding. In float32, as the models were trained."""
+"""Rotary position embedding (RoPE) and its scaling methods. Angles are float32, as in training."""
 
 import math
 
@@ -7,80 +7,83 @@ from msgspec.structs import replace
 from torch import Tensor
 from torch.nn.functional import pad
 
+from backends.kernels.interface import RopeTable
 from loaders.models.rope import Rope
 
 
-class Rotary:
-    def __init__(self, rope: Rope, head_dim: int, device: torch.device) -> None:
-        self.channels = channels = rope.rotary_dim(head_dim)
-        self._rope = rope = replace(
-            rope, rope_theta=rope.rope_theta * rope.alpha ** (channels / (channels - 2))
-        )
-        unturned = (0, (head_dim - channels) // 2)
+class RotaryEmbedding:
+    def __init__(self, rope: Rope, head_dim: int, interleaved: bool, device: torch.device) -> None:
+        self._rotary_dim = rotary_dim = rope.rotary_dim(head_dim)
+        self._interleaved = interleaved
+        ntk_theta = rope.rope_theta * rope.alpha ** (rotary_dim / (rotary_dim - 2))
+        self._rope = rope = replace(rope, rope_theta=ntk_theta)
+        padding = (0, (head_dim - rotary_dim) // 2)  # with partial RoPE, the other pairs get an angle of 0
 
         def on_device(frequencies: Tensor) -> Tensor:
-            return pad(frequencies / rope.position_divisor, unturned).to(device)
+            return pad(frequencies / rope.position_divisor, padding).to(device)
 
-        exponents = torch.arange(0, channels, 2).float() / channels
-        plain = 1.0 / rope.rope_theta**exponents
-        self._exponents = pad(exponents, unturned).to(device)
-        self._frequencies = on_device(_scaled(rope, plain, channels))
-        self._long_frequencies = on_device(plain / torch.tensor(rope.long_factor or (1.0,)))
-        amplitudes = pad(torch.full_like(plain, _amplitude(rope)), unturned, value=1.0).repeat(2)
-        self._amplitudes = amplitudes.to(device) if _amplitude(rope) != 1 else None
+        exponents = torch.arange(0, rotary_dim, 2).float() / rotary_dim
+        inv_freq = 1.0 / rope.rope_theta**exponents
+        self._exponents = pad(exponents, padding).to(device)
+        self._inv_freq = on_device(_scale_frequencies(rope, inv_freq, rotary_dim))
+        self._long_inv_freq = on_device(inv_freq / torch.tensor(rope.long_factor or (1.0,)))
+        mscales = pad(torch.full_like(inv_freq, _attention_factor(rope)), padding, value=1.0).repeat(2)
+        self._mscales = mscales.to(device) if _attention_factor(rope) != 1 else None
 
-    def table(self, positions: Tensor, least_lengths: Tensor) -> Tensor:
-        """[rows, cosines then sines]. A row's sequence is `least_lengths` long, or ends with it."""
-        rope, frequencies = self._rope, self._frequencies
+    def table(self, positions: Tensor, min_lengths: Tensor) -> RopeTable:
+        """Dynamic and longrope scaling depend on the sequence's length, which is at least `min_lengths`."""
+        rope, frequencies, rotary_dim = self._rope, self._inv_freq, self._rotary_dim
         if rope.depends_on_length:
-            excess = (
-                torch.maximum(least_lengths, positions + 1)[:, None] / rope.original_max_position_embeddings
-            )
+            seq_lens = torch.maximum(min_lengths, positions + 1)
+            ratio = seq_lens[:, None] / rope.original_max_position_embeddings
             if rope.rope_type == "longrope":
-                frequencies = torch.where(excess > 1, self._long_frequencies, frequencies)
+                frequencies = torch.where(ratio > 1, self._long_inv_freq, frequencies)
             else:
-                growth = rope.factor * (excess.clamp(min=1) - 1) + 1
-                frequencies = frequencies / growth ** (self._exponents * self.channels / (self.channels - 2))
+                growth = rope.factor * (ratio.clamp(min=1) - 1) + 1
+                frequencies = frequencies / growth ** (self._exponents * rotary_dim / (rotary_dim - 2))
         angles = positions[:, None] * frequencies
         table = torch.cat([angles.cos(), angles.sin()], dim=1)
-        return table if self._amplitudes is None else table * self._amplitudes
+        table = table if self._mscales is None else table * self._mscales
+        return RopeTable(table, rotary_dim, self._interleaved)
 
 
-def _scaled(rope: Rope, plain: Tensor, channels: int) -> Tensor:
-    """Radians per position for each pair of channels. Fast waves are kept, and slow ones stretched."""
+def _scale_frequencies(rope: Rope, inv_freq: Tensor, rotary_dim: int) -> Tensor:
+    """Llama 3 and YaRN keep the high frequencies, interpolate the low ones, and blend in between."""
     original = rope.original_max_position_embeddings
     match rope.rope_type:
         case "linear":
-            return plain / rope.factor
+            return inv_freq / rope.factor
         case "longrope":
-            return plain / torch.tensor(rope.short_factor)
+            return inv_freq / torch.tensor(rope.short_factor)
         case "llama3":
-            turns = original * plain / (2 * math.pi)
-            kept = (turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)
+            rotations = original * inv_freq / (2 * math.pi)
+            extrapolation = (rotations - rope.low_freq_factor) / (
+                rope.high_freq_factor - rope.low_freq_factor
+            )
         case "yarn":
-            first, last = (
-                channels * math.log(original / (2 * math.pi * turns)) / (2 * math.log(rope.rope_theta))
-                for turns in (rope.beta_fast, rope.beta_slow)
+            low, high = (
+                rotary_dim * math.log(original / (2 * math.pi * rotations)) / (2 * math.log(rope.rope_theta))
+                for rotations in (rope.beta_fast, rope.beta_slow)
             )
             if rope.truncate:
-                first, last = math.floor(first), math.ceil(last)
-            first, last = max(first, 0), min(last, channels - 1)
-            kept = 1 - (torch.arange(len(plain)) - first) / (last - first or 0.001)
+                low, high = math.floor(low), math.ceil(high)
+            low, high = max(low, 0), min(high, rotary_dim - 1)
+            extrapolation = 1 - (torch.arange(len(inv_freq)) - low) / (high - low or 0.001)
         case _:
-            return plain
-    kept = kept.clamp(0, 1)
-    return kept * plain + (1 - kept) * plain / rope.factor
+            return inv_freq
+    extrapolation = extrapolation.clamp(0, 1)
+    return extrapolation * inv_freq + (1 - extrapolation) * inv_freq / rope.factor
 
 
-def _amplitude(rope: Rope) -> float:
-    """A stretched context spreads attention thin, which these two kinds make up for."""
+def _attention_factor(rope: Rope) -> float:
+    """A longer context flattens attention, which YaRN and longrope make up for by scaling cos and sin."""
     if rope.rope_type not in ("yarn", "longrope"):
         return 1.0
     if rope.attention_factor:
         return rope.attention_factor
-    stretch = math.log(max(rope.factor, 1))
+    log_factor = math.log(max(rope.factor, 1))
     if rope.rope_type == "longrope":
-        return math.sqrt(1 + stretch / math.log(max(rope.original_max_position_embeddings, 2)))
+        return math.sqrt(1 + log_factor / math.log(max(rope.original_max_position_embeddings, 2)))
     if rope.mscale and rope.mscale_all_dim:
-        return (1 + 0.1 * rope.mscale * stretch) / (1 + 0.1 * rope.mscale_all_dim * stretch)
-    return 1 + 0.1 * stretch
+        return (1 + 0.1 * rope.mscale * log_factor) / (1 + 0.1 * rope.mscale_all_dim * log_factor)
+    return 1 + 0.1 * log_factor

@@ -1,29 +1,29 @@
-"""A step as one buffer of int32: one message to each worker, and one copy to each device."""
+"""A step's inputs packed into one int32 buffer, for one message to each worker and one copy to its device."""
 
 from array import array
 from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
 
-Part = TypeVar("Part")
+T = TypeVar("T")
 
-_ALIGNMENT = 4  # elements; Triton compiles another kernel for a pointer that is not on 16 bytes
+_ALIGNMENT = 4  # in elements; Triton compiles another kernel for a pointer that is not 16-byte aligned
 
 
-class StepInputs(NamedTuple, Generic[Part]):
-    """A row is one token. A sequence's rows are consecutive, and sequences of one row come first."""
+class StepInputs(NamedTuple, Generic[T]):
+    """A sequence's tokens are consecutive, and the sequences with one token (decodes) come first."""
 
-    token_ids: Part  # per row
-    prev_sample_indices: Part  # per row: take the token from this draw of the step before, unless -1
-    positions: Part  # per row
-    rope_lengths: Part  # per row: its sequence's length as RoPE sees it, if that matters and is more
-    lora_ids: Part  # per row: its adapters, as mixes.py numbers them
-    slot_mapping: Part  # per row: page * PAGE_TOKENS + offset; -1 for a row that only pads
-    logits_indices: Part  # the rows whose logits are wanted
-    query_start_loc: Part  # per sequence, and one more
-    seq_lens: Part  # per sequence, this step's rows included; 0 for padding
-    block_table_starts: Part  # per sequence: where its pages begin in `pages`
-    block_tables: Part
+    token_ids: T  # per token
+    prev_sample_indices: T  # per token: the previous step's sample that supplies its id, or -1
+    positions: T  # per token
+    rope_lengths: T  # per token: a lower bound on its sequence's length, for RoPE that depends on the length
+    lora_ids: T  # per token; see lora_ids.py
+    slot_mapping: T  # per token: block * BLOCK_TOKENS + offset, or -1 for padding
+    logits_indices: T  # the tokens whose logits are wanted
+    query_start_loc: T  # per sequence, and one more: the index of its first token
+    seq_lens: T  # per sequence, including this step's tokens; 0 for padding
+    block_table_starts: T  # per sequence: where its table begins in `block_tables`
+    block_tables: T
 
 
 class PackedStep(msgspec.Struct, frozen=True, tag=True):
@@ -32,37 +32,37 @@ class PackedStep(msgspec.Struct, frozen=True, tag=True):
     num_decodes: int
     max_prefill_len: int
     num_logits: int
-    uses_prev_samples: bool  # some row has a source row
-    has_lora: bool  # some row has adapters
-    wants_hidden_states: bool  # hidden states are wanted, and not only logits
+    uses_prev_samples: bool
+    has_lora: bool
+    wants_hidden_states: bool  # for pooling
     data: bytes
 
 
-def input_slices(rows: int, sequences: int) -> StepInputs[slice]:
-    """Offsets depend on these two sizes alone, so a CUDA graph finds each section where it was captured."""
+def input_slices(num_tokens: int, num_seqs: int) -> StepInputs[slice]:
+    """Offsets depend only on these two sizes, so a CUDA graph finds each input where it was at capture."""
     slices, start = [], 0
-    for size in (*[rows] * 7, sequences + 1, sequences, sequences):
+    for size in (*[num_tokens] * 7, num_seqs + 1, num_seqs, num_seqs):
         slices.append(slice(start, start + size))
         start += -(-size // _ALIGNMENT) * _ALIGNMENT
     slices.append(slice(start, None))
     return StepInputs(*slices)
 
 
-def pack_inputs(sections: "StepInputs[array[int]]", decode_rows: int, pools: bool = False) -> PackedStep:
-    rows, sequences = len(sections.token_ids), len(sections.seq_lens)
-    slices = input_slices(rows, sequences)
+def pack_inputs(inputs: "StepInputs[array[int]]", num_decodes: int, pools: bool = False) -> PackedStep:
+    num_tokens, num_seqs = len(inputs.token_ids), len(inputs.seq_lens)
+    slices = input_slices(num_tokens, num_seqs)
     data = array("i", bytes(4 * slices.block_tables.start))
-    for place, section in zip(slices, sections, strict=True):
-        data[place.start : place.start + len(section)] = section
-    starts = sections.query_start_loc
+    for part, values in zip(slices, inputs, strict=True):
+        data[part.start : part.start + len(values)] = values
+    starts = inputs.query_start_loc
     return PackedStep(
-        num_tokens=rows,
-        num_seqs=sequences,
-        num_decodes=decode_rows,
-        max_prefill_len=max((starts[i + 1] - starts[i] for i in range(decode_rows, sequences)), default=0),
-        num_logits=len(sections.logits_indices),
-        uses_prev_samples=max(sections.prev_sample_indices) >= 0,
-        has_lora=bool(sections.lora_ids),
+        num_tokens=num_tokens,
+        num_seqs=num_seqs,
+        num_decodes=num_decodes,
+        max_prefill_len=max((starts[i + 1] - starts[i] for i in range(num_decodes, num_seqs)), default=0),
+        num_logits=len(inputs.logits_indices),
+        uses_prev_samples=max(inputs.prev_sample_indices) >= 0,
+        has_lora=bool(inputs.lora_ids),
         wants_hidden_states=pools,
         data=data.tobytes(),
     )

@@ -1,4 +1,4 @@
-"""The ways that a replica's workers can reach each other, fastest first."""
+"""The transports over which a replica's workers can communicate."""
 
 from typing import Literal
 
@@ -12,18 +12,18 @@ from loaders.settings.hardware import LinkRoute
 class Transport(msgspec.Struct, frozen=True):
     name: str
     description: str
-    failure_hint: str  # the likely cause when this route fails
+    failure_hint: str  # the likely cause when this transport fails
     backend: Literal["nccl", "gloo"]
     through_host: bool = False
     environment: dict[str, str] = {}
 
 
-_DIRECT_SUSPECT = (
+_DIRECT_HINT = (
     "Direct transfers usually fail because PCIe ACS is on or the IOMMU translates them: turn ACS off in the "
     "firmware, or boot with iommu=pt."
 )
 
-NCCL_DIRECT = Transport("nccl", "NCCL with direct transfers", _DIRECT_SUSPECT, "nccl")
+NCCL_DIRECT = Transport("nccl", "NCCL with direct transfers", _DIRECT_HINT, "nccl")
 NCCL_SHARED_MEMORY = Transport(
     "nccl-shared-memory",
     "NCCL without direct transfers",
@@ -49,14 +49,14 @@ THROUGH_HOST = Transport(
 
 
 def transports_for(plan: ReplicaPlan, first: LinkRoute) -> list[Transport]:
-    """With `auto`, the first route is the direct one, which may be taken only if the probe passes."""
-    routes = [NCCL_DIRECT, NCCL_SHARED_MEMORY, NCCL_SOCKETS, THROUGH_HOST]
+    """Lists the transports to try, fastest first. With `auto`, the first needs the peer probe to pass."""
+    transports = [NCCL_DIRECT, NCCL_SHARED_MEMORY, NCCL_SOCKETS, THROUGH_HOST]
     if plan.shards[0].device.kind == "cpu":
-        routes = [GLOO_DIRECT, THROUGH_HOST]
-    names = [route.name for route in routes]
+        transports = [GLOO_DIRECT, THROUGH_HOST]
+    names = [transport.name for transport in transports]
     if first != "auto" and first not in names:
         raise WorkerError(f"hardware.link_route is {first}, but NCCL needs GPUs. Use auto or host.")
-    return routes if first == "auto" else routes[names.index(first) :]
+    return transports if first == "auto" else transports[names.index(first) :]
 
 
 def tensor_groups(plan: ReplicaPlan) -> list[tuple[int, ...]]:
@@ -65,4 +65,5 @@ def tensor_groups(plan: ReplicaPlan) -> list[tuple[int, ...]]:
 
 
 def stage_pairs(plan: ReplicaPlan) -> list[tuple[int, int]]:
+    """Pairs each rank with the one that receives its output in the next pipeline stage."""
     return [(rank, rank + plan.tp_size) for rank in range(plan.leader_rank)]

@@ -1,0 +1,1 @@
+"""Quantized weights: unpacking each checkpoint format, quantizing, and loading. Runs in the workers."""

@@ -1,4 +1,4 @@
-"""A quantized matrix as a device holds it. `Packing` describes the layout."""
+"""The layout of a quantized matrix on a device, which is the same for all formats. See `Packing`."""
 
 from dataclasses import dataclass, replace
 
@@ -8,21 +8,21 @@ from torch import Tensor
 from loaders.models.shard import Span
 from loaders.planner.matrix_memory import TILE_COLUMNS, Packing
 
-# A zero is the lowest 9 bits of a word. A scale from a 16-bit number has none of its own there.
+# A zero point is stored in the lowest 9 bits of its float32 scale, which a 16-bit scale does not use.
 ZERO_MASK = 0x1FF
 MIDPOINTS = {"int4": 8, "int8": 128}
 
 
 @dataclass(frozen=True)
 class PackedMatrix:
-    """Each tensor is int32. In a stack of experts, each has the expert as a further, first dimension."""
+    """All tensors are int32. For stacked experts, each has a leading expert dimension."""
 
     packing: Packing
     words: Tensor  # [rows, width / planes]
-    scales: Tensor  # [rows, groups, scale words]: the bits of float32 numbers, and the zeros
-    orders: Tensor  # [orders, width]: the input column for each packed one, or -1 for padding
+    scales: Tensor  # [rows, groups, scale words]: the bits of the float32 scales, and the zero points
+    orders: Tensor  # [orders, width]: the input column of each packed column, or -1 for padding
     plane_groups: Tensor  # [orders, width / plane columns] if groups are uneven, else [orders, 0]
-    sections: tuple[Span, ...]  # the rows that follow each order
+    sections: tuple[Span, ...]  # the rows that use each order; with act-order, Q, K and V may differ
 
     @classmethod
     def empty(cls, packing: Packing, experts: int, rows: int, device: torch.device) -> "PackedMatrix":
@@ -40,7 +40,7 @@ class PackedMatrix:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of the same matrix unpacked."""
+        """The shape of the dequantized matrix."""
         return (*self.words.shape[:-1], self.packing.columns)
 
     @property
@@ -53,7 +53,7 @@ class PackedMatrix:
         return replace(self, words=words, scales=scales, orders=orders, plane_groups=plane_groups)
 
     def part(self, rows: Span, order: int = 0) -> "PackedMatrix":
-        """A view of rows that all follow one order."""
+        """Returns a view of some rows, which must all use the column order with index `order`."""
         if rows.size == self.words.shape[-2] and order == 0:
             return self
         return PackedMatrix(
@@ -70,7 +70,7 @@ Matrix = Tensor | PackedMatrix
 
 
 def pack_codes(packing: Packing, codes: Tensor) -> Tensor:
-    """From uint8 [rows, width] to words."""
+    """Packs uint8 [rows, width] into words."""
     by_word = codes.view(len(codes), -1, packing.planes, packing.plane_columns).transpose(2, 3)
     if packing.kind == "int4":
         by_word = by_word[..., 0::2] | by_word[..., 1::2] << 4
@@ -89,8 +89,8 @@ def pack_scales(packing: Packing, scales: Tensor, zeros: Tensor | None) -> Tenso
     return (words + ZERO_MASK // 2 & ~ZERO_MASK | zeros.int())[..., None]
 
 
-def expand(matrix: PackedMatrix, dtype: torch.dtype) -> Tensor:
-    """[rows, width]: the values of one section, in packed order. Those of the padding are finite."""
+def dequantize_packed(matrix: PackedMatrix, dtype: torch.dtype) -> Tensor:
+    """Returns one section as [rows, width], in packed column order. The padding has finite values."""
     packing, rows = matrix.packing, len(matrix.words)
     codes = matrix.words.view(torch.uint8).view(rows, packing.width // TILE_COLUMNS, -1, 4).transpose(2, 3)
     if packing.kind == "int4":

@@ -1,4 +1,4 @@
-"""The parts of a quantized matrix in each format: their names, types and shapes."""
+"""Finds the tensors of a quantized matrix in each format, and checks their dtypes and shapes."""
 
 from math import ceil, prod
 
@@ -30,9 +30,9 @@ def find_quantized(
     def optional(part: str, needed: bool) -> TensorInfo | None:
         return (index.require if needed else index.get)(f"{module}.{part}")
 
-    def column_groups(part: str) -> TensorInfo | None:
-        place = optional(part, weight_format.act_order)
-        return place and check_tensor(place, ("I32", "I64"), (columns,))
+    def g_idx(part: str) -> TensorInfo | None:
+        info = optional(part, weight_format.act_order)
+        return info and check_tensor(info, ("I32", "I64"), (columns,))
 
     if values.name.endswith(".qweight"):
         values_shape = (columns, row_words) if weight_format.stored_as == "awq" else (column_words, rows)
@@ -42,15 +42,15 @@ def find_quantized(
             check_tensor(values, _WORDS, values_shape).transposed(),
             check_tensor(index.require(f"{module}.scales"), FLOAT_DTYPES, (groups, rows)).transposed(),
             zeros and check_tensor(zeros, _WORDS, (groups, row_words)).transposed(),
-            column_groups("g_idx"),
+            g_idx("g_idx"),
         )
 
-    def by_rows(place: TensorInfo, element_types: tuple[str, ...], count: int) -> TensorInfo:
-        """One value for the whole matrix is read as the same one for each row."""
-        if groups == 1 and (prod(place.shape) == 1 or place.shape == (count,)):
-            stride = 0 if prod(place.shape) == 1 else place.strides[0]
-            place = replace(place, shape=(count, 1), strides=(stride, 1))
-        return check_tensor(place, element_types, (count, groups))
+    def per_row(info: TensorInfo, dtypes: tuple[str, ...], count: int) -> TensorInfo:
+        """A per-tensor value is broadcast to every row."""
+        if groups == 1 and (prod(info.shape) == 1 or info.shape == (count,)):
+            stride = 0 if prod(info.shape) == 1 else info.strides[0]
+            info = replace(info, shape=(count, 1), strides=(stride, 1))
+        return check_tensor(info, dtypes, (count, groups))
 
     if weight_format.stored_as == "pack-quantized":
         check_tensor(values, _WORDS, (rows, column_words))
@@ -62,6 +62,6 @@ def find_quantized(
     if zeros and zeros.dtype in _WORDS:
         check_tensor(zeros, _WORDS, (row_words, groups))
     elif zeros:
-        zeros = by_rows(zeros, ("I8",), rows)
-    scales = by_rows(scales, FLOAT_DTYPES, ceil(rows / weight_format.block_rows))
-    return StoredTensor(shape, values, scales, zeros, column_groups("weight_g_idx"))
+        zeros = per_row(zeros, ("I8",), rows)
+    scales = per_row(scales, FLOAT_DTYPES, ceil(rows / weight_format.block_rows))
+    return StoredTensor(shape, values, scales, zeros, g_idx("weight_g_idx"))

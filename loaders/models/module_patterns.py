@@ -1,4 +1,4 @@
-"""Which matrices a quantizer left as floats. Each tool has its own way of naming them."""
+"""Matches module names against the lists and patterns in a quantization config, as each quantizer does."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -8,16 +8,16 @@ from loaders.models.spec import ModelSpec
 from loaders.models.tensors import ROLES, matrix_slice, name_variants, num_matrices
 from loaders.models.weight_format import Role
 
-Rule = Callable[[Sequence[str]], bool]  # given every spelling of a module's name
+Rule = Callable[[Sequence[str]], bool]  # takes all variants of one module's name
 
 
 def dense_roles(spec: ModelSpec, rules: Sequence[Rule]) -> frozenset[tuple[int, Role]]:
-    """A role is held in one form, so one matrix of floats makes floats of all that are stacked with it."""
-    whole = Shard.full(spec)
+    """Returns the fused matrices that are held as floats, because a rule excludes one of their parts."""
+    full = Shard.full(spec)
 
     def is_dense(layer: int, role: Role) -> bool:
         for expert in range(num_matrices(spec, role)):
-            for name, _ in matrix_slice(spec, whole, layer, role, expert).parts:
+            for name, _ in matrix_slice(spec, full, layer, role, expert).parts:
                 names = name_variants(spec, name.removesuffix(".weight"))
                 if any(rule(names) for rule in rules):
                     return True
@@ -28,12 +28,12 @@ def dense_roles(spec: ModelSpec, rules: Sequence[Rule]) -> frozenset[tuple[int, 
 
 
 def containing(entries: Sequence[str]) -> Rule:
-    """AutoAWQ's: any piece of the name. It knows Mixtral's own names only, where `gate` is the router."""
+    """AutoAWQ matches any substring. It knows only Mixtral's original names, where `gate` is the router."""
     return lambda names: any(entry in names[0] for entry in entries)
 
 
 def listed(entries: Iterable[str]) -> Rule:
-    """The name, whole parts of its start or end, or a pattern. `mlp.gate` does not cover `mlp.gate_proj`."""
+    """Matches a name, a dotted prefix or suffix, or a pattern. `mlp.gate` does not match `mlp.gate_proj`."""
     plain, patterns = set(), []
     for entry in entries:
         if entry.startswith("re:"):
@@ -44,7 +44,7 @@ def listed(entries: Iterable[str]) -> Rule:
             patterns.append(matching(rf"(?:{'.' * entry.startswith('*')}{entry})(?:\.|$)"))
 
     def covers(name: str) -> bool:
-        dots = [place for place, character in enumerate(name) if character == "."] if plain else []
+        dots = [index for index, character in enumerate(name) if character == "."] if plain else []
         return name in plain or any(name[:dot] in plain or name[dot + 1 :] in plain for dot in dots)
 
     return lambda names: any(map(covers, names)) or any(rule(names) for rule in patterns)
@@ -63,7 +63,7 @@ def matching(pattern: str) -> Rule:
         raise ValueError(f"the quantization settings have a bad pattern, {pattern!r}: {error}") from None
 
     def rule(names: Sequence[str]) -> bool:
-        # Mixtral's w1 is also spelled gate_proj, but a pattern that is content with `gate` means the router.
+        # Mixtral's w1 is also spelled gate_proj, but a pattern that needs only `gate` means the router.
         renamed = not names[0].endswith(".gate_proj")
         return any(
             match(name)

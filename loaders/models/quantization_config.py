@@ -1,4 +1,4 @@
-"""Reads how a ready-made checkpoint is quantized, from its JSON files alone."""
+"""Reads how a pre-quantized checkpoint is stored, from its JSON files alone."""
 
 import os
 import re
@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from loaders.files.model_folder import read_json_object
-from loaders.models import module_patterns as unquantized
+from loaders.models import module_patterns
 from loaders.models.module_patterns import Rule
 from loaders.models.rope import Count
 from loaders.models.spec import ModelSpec
@@ -23,7 +23,7 @@ _OLD_KEYS = {"w_bit": "bits", "wbits": "bits", "q_group_size": "group_size", "gr
 _INTEGER_KINDS: Mapping[float, WeightKind] = {4: "int4", 8: "int8"}
 
 _GroupSize = Annotated[int, msgspec.Meta(ge=-1, lt=2**31)]
-_Schemes = list[tuple[Rule, WeightFormat | None]]  # the first that matches applies, and else the last
+_Schemes = list[tuple[Rule, WeightFormat | None]]  # the first match applies, or else the last entry
 _T = TypeVar("_T")
 
 
@@ -38,7 +38,7 @@ class _Awq(msgspec.Struct):
 class _Gptq(msgspec.Struct):
     bits: float
     group_size: _GroupSize = -1
-    sym: bool = False  # unless it is stated, the stored zeros are kept
+    sym: bool = False  # if it is missing, the stored zero points are used
     desc_act: bool = False
     static_groups: bool = False
     checkpoint_format: str | None = None
@@ -79,79 +79,79 @@ class _CompressedTensors(msgspec.Struct):
 
 
 def quantization_config_of(content: Mapping[str, Any]) -> dict[str, Any]:
-    """Of a config.json, without the entries that are null."""
+    """Extracts the quantization config from a config.json, without its null entries."""
     inner = content.get("text_config")
-    stated = content.get("quantization_config") or content.get("compression_config")
-    stated = stated or (isinstance(inner, dict) and inner.get("quantization_config")) or {}
-    entries = _convert(stated, dict[str, Any]).items()
+    raw = content.get("quantization_config") or content.get("compression_config")
+    raw = raw or (isinstance(inner, dict) and inner.get("quantization_config")) or {}
+    entries = _convert(raw, dict[str, Any]).items()
     return {_OLD_KEYS.get(key, key): value for key, value in entries if value is not None}
 
 
 def with_side_file(content: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """A config.json, with what only a quantizer's own file says."""
-    stated = quantization_config_of(content)
+    """Adds to a config.json the settings that are only in the quantizer's own file."""
+    raw = quantization_config_of(content)
     for name, method in SIDE_FILES.items():
-        if stated.get("quant_method", method) == method and os.path.lexists(folder / name):
+        if raw.get("quant_method", method) == method and os.path.lexists(folder / name):
             side = quantization_config_of({"quantization_config": read_json_object(folder / name)})
-            return content | {"quantization_config": {"quant_method": method} | side | stated}
+            return content | {"quantization_config": {"quant_method": method} | side | raw}
     return content
 
 
-def read_weight_format(stated: Mapping[str, Any], spec: ModelSpec) -> WeightFormat | None:
-    """From what `stated_quantization` gives. Raises ValueError."""
-    if not stated:
+def read_weight_format(raw: Mapping[str, Any], spec: ModelSpec) -> WeightFormat | None:
+    """`raw` comes from `quantization_config_of`. Raises ValueError for an unsupported format."""
+    if not raw:
         return None
-    method = str(stated.get("quant_method", "")).lower().replace("_", "-")
+    method = str(raw.get("quant_method", "")).lower().replace("_", "-")
     if method not in (*_READERS, "compressed-tensors"):
-        if not method and stated.keys() & {"load_in_4bit", "load_in_8bit"}:
+        if not method and raw.keys() & {"load_in_4bit", "load_in_8bit"}:
             method = "bitsandbytes"
         name = method.upper() if method in ("exl2", "exl3", "gguf") else method
         _refuse(name or "a format with no quant_method, such as MLX's")
-    schemes, rules = _read_dynamic(stated, method) if method in _READERS else _read_compressed_tensors(stated)
+    schemes, rules = _read_dynamic(raw, method) if method in _READERS else _read_compressed_tensors(raw)
     for key in ("modules_to_not_convert", "ignored_layers", "ignore"):
-        if entries := _convert(stated.get(key, []), list[str]):
-            rules.append((unquantized.containing if method == "awq" else unquantized.listed)(entries))
-    if blocks := _convert(stated.get("modules_in_block_to_quantize", []), list[list[str]]):
-        rules.append(unquantized.unlisted(name for names in blocks for name in names))
+        if entries := _convert(raw.get(key, []), list[str]):
+            rules.append((module_patterns.containing if method == "awq" else module_patterns.listed)(entries))
+    if blocks := _convert(raw.get("modules_in_block_to_quantize", []), list[list[str]]):
+        rules.append(module_patterns.unlisted(name for names in blocks for name in names))
     return _assign_schemes(schemes, rules, spec) if schemes else None
 
 
 def _assign_schemes(schemes: _Schemes, exclusions: list[Rule], spec: ModelSpec) -> WeightFormat | None:
     """The matrices that stay quantized must share one format. Each of the others may have its own."""
-    dense, default = unquantized.dense_roles(spec, exclusions), schemes[-1][1]
+    dense, default = module_patterns.dense_roles(spec, exclusions), schemes[-1][1]
     packed: dict[WeightFormat | None, str] = {}
     dequantized = []
-    if any(own != default for _, own in schemes):
+    if any(scheme != default for _, scheme in schemes):
         for name, tensor in ({LM_HEAD: TensorSpec((0, 0))} | model_tensors(spec)).items():
             names = name_variants(spec, name.removesuffix(".weight"))
-            own = next((own for rule, own in schemes if rule(names)), default)
+            scheme = next((scheme for rule, scheme in schemes if rule(names)), default)
             if tensor.role and (tensor.layer, tensor.role) not in dense:
-                packed.setdefault(own, names[0])
-            elif own and len(tensor.shape) == 2:
-                dequantized += [(spelling, own) for spelling in names]
+                packed.setdefault(scheme, names[0])
+            elif scheme and len(tensor.shape) == 2:
+                dequantized += [(variant, scheme) for variant in names]
     if len(packed) > 1:
         _refuse(f"mixed schemes ({' and '.join(packed.values())} differ)")
     shared = next(iter(packed), default)
-    overrides = tuple((module, own) for module, own in dequantized if own != shared)
+    overrides = tuple((module, scheme) for module, scheme in dequantized if scheme != shared)
     return shared and replace(shared, dense=dense, overrides=overrides)
 
 
-def _read_dynamic(stated: Mapping[str, Any], method: str) -> tuple[_Schemes, list[Rule]]:
+def _read_dynamic(raw: Mapping[str, Any], method: str) -> tuple[_Schemes, list[Rule]]:
     """GPTQModel's `dynamic` overrides settings by pattern. Exclusions (`-:`) win wherever they are listed."""
     schemes: _Schemes = []
     exclusions = []
-    for pattern, changes in _convert(stated.get("dynamic", {}), dict[str, Any]).items():
-        rule = unquantized.matching(re.sub("^[+-]:", "", pattern))
+    for pattern, changes in _convert(raw.get("dynamic", {}), dict[str, Any]).items():
+        rule = module_patterns.matching(re.sub("^[+-]:", "", pattern))
         if pattern.startswith("-:"):
             exclusions.append(rule)
         elif isinstance(changes, dict):
-            merged = quantization_config_of({"quantization_config": {**stated, **changes}})
+            merged = quantization_config_of({"quantization_config": {**raw, **changes}})
             schemes.append((rule, _READERS[method](merged)))
-    return [*schemes, (unquantized.matching(""), _READERS[method](stated))], exclusions
+    return [*schemes, (module_patterns.matching(""), _READERS[method](raw))], exclusions
 
 
-def _read_awq(stated: Mapping[str, Any]) -> WeightFormat:
-    config = _convert(stated, _Awq)
+def _read_awq(raw: Mapping[str, Any]) -> WeightFormat:
+    config = _convert(raw, _Awq)
     for layout in (config.version, config.format, "llm-awq" if config.backend == "llm-awq" else "gemm"):
         if layout.lower() != "gemm":
             _refuse(f"AWQ in the {layout} layout")
@@ -160,8 +160,8 @@ def _read_awq(stated: Mapping[str, Any]) -> WeightFormat:
     return WeightFormat("int4", max(config.group_size, 0), "awq", has_zeros=True)
 
 
-def _read_gptq(stated: Mapping[str, Any]) -> WeightFormat:
-    config = _convert(stated, _Gptq)
+def _read_gptq(raw: Mapping[str, Any]) -> WeightFormat:
+    config = _convert(raw, _Gptq)
     layout = "marlin" if config.is_marlin_format else (config.checkpoint_format or config.format).lower()
     if layout not in ("gptq", "gptq_v2"):
         _refuse(f"GPTQ in the {layout} layout")
@@ -180,8 +180,8 @@ def _read_gptq(stated: Mapping[str, Any]) -> WeightFormat:
     )
 
 
-def _read_fp8(stated: Mapping[str, Any]) -> WeightFormat:
-    config = _convert(stated, _Fp8)
+def _read_fp8(raw: Mapping[str, Any]) -> WeightFormat:
+    config = _convert(raw, _Fp8)
     for dtype in (config.fmt, config.format):
         if dtype.lower().removeprefix("float8_") not in ("e4m3", "e4m3fn", "fp8"):
             _refuse(f"FP8 of the {dtype} kind")
@@ -192,29 +192,25 @@ def _read_fp8(stated: Mapping[str, Any]) -> WeightFormat:
     return WeightFormat("fp8", block_columns, "unpacked", block_rows=block_rows, inverse_scales=inverse)
 
 
-def _read_compressed_tensors(stated: Mapping[str, Any]) -> tuple[_Schemes, list[Rule]]:
-    config = _convert(stated, _CompressedTensors)
+def _read_compressed_tensors(raw: Mapping[str, Any]) -> tuple[_Schemes, list[Rule]]:
+    config = _convert(raw, _CompressedTensors)
     if (sparsity := config.sparsity_config.get("format", "dense")) != "dense":
         _refuse(f"compressed-tensors with sparsity ({sparsity})")
     if config.transform_config:
         _refuse("compressed-tensors with transforms (SpinQuant, QuIP)")
+    targets: list[tuple[str, WeightFormat | None]] = []
+    for group in config.config_groups.values():
+        if group.weights:
+            scheme = _read_scheme(group.weights, group.format or config.format)
+            targets += [("embed_tokens" if name == "Embedding" else name, scheme) for name in group.targets]
     # A target is a module's name, a pattern or a class. The first two take precedence.
-    targets = [
-        (
-            "embed_tokens" if target == "Embedding" else target,
-            _read_scheme(group.weights, group.format or config.format),
-        )
-        for group in config.config_groups.values()
-        if group.weights
-        for target in group.targets
-    ]
-    schemes: _Schemes = [(unquantized.listed([target]), own) for target, own in targets if target != "Linear"]
-    linear = {own for target, own in targets if target == "Linear"}
+    schemes = [(module_patterns.listed([name]), scheme) for name, scheme in targets if name != "Linear"]
+    linear = {scheme for target, scheme in targets if target == "Linear"}
     if len(linear) > 1:
         _refuse("compressed-tensors with mixed schemes")
     if linear:
-        return [*schemes, (unquantized.matching(""), linear.pop())], []
-    return schemes, [unquantized.unlisted(target for target, _ in targets)]
+        return [*schemes, (module_patterns.matching(""), linear.pop())], []
+    return schemes, [module_patterns.unlisted(target for target, _ in targets)]
 
 
 def _read_scheme(scheme: _Scheme, stored_as: str) -> WeightFormat | None:
@@ -245,9 +241,9 @@ _READERS: Mapping[str, Callable[[Mapping[str, Any]], WeightFormat]] = {
 }
 
 
-def _convert(stated: object, kind: type[_T]) -> _T:
+def _convert(raw: object, kind: type[_T]) -> _T:
     try:
-        return msgspec.convert(stated, kind)
+        return msgspec.convert(raw, kind)
     except msgspec.ValidationError as error:
         raise ValueError(f"the quantization settings are not valid: {error}") from None
 

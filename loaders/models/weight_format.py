@@ -1,13 +1,13 @@
-"""How the matrices of a model's layers are quantized. Embedding, head, norms and routers never are."""
+"""How a model's attention and MLP matrices are quantized. All other tensors are held as floats."""
 
 from typing import Literal
 
 import msgspec
 
-# The matrices that a layer multiplies by. Each may be stacked from several of the checkpoint's.
+# The matrices that a layer multiplies by. Each may be fused from several tensors of the checkpoint.
 Role = Literal["qkv_proj", "o_proj", "gate_up_proj", "down_proj"]
 WeightKind = Literal["fp8", "int8", "int4"]
-# `unpacked` has a byte for each code. `gptq` stores each zero less 1, and `gptq_v2` as it is.
+# `unpacked` has a byte for each code. `gptq` stores zero points minus 1, and `gptq_v2` unchanged.
 Layout = Literal["floats", "awq", "gptq", "gptq_v2", "pack-quantized", "unpacked"]
 
 DOWNLOAD_ADVICE = (
@@ -19,17 +19,17 @@ DOWNLOAD_ADVICE = (
 class WeightFormat(msgspec.Struct, frozen=True):
     kind: WeightKind
     group_size: int  # columns of a row that share a scale; 0 for all of them
-    stored_as: Layout = "floats"  # which are quantized while loading; else the checkpoint's format
-    has_zeros: bool = False  # else an integer's zero is the middle of its range
+    stored_as: Layout = "floats"  # floats are quantized while loading
+    has_zeros: bool = False  # if not, an integer's zero point is the middle of its range
     act_order: bool = False  # a group's columns are scattered
-    dense: frozenset[tuple[int, Role]] = frozenset()  # by layer: what the checkpoint left unquantized
+    dense: frozenset[tuple[int, Role]] = frozenset()  # the (layer, matrix) pairs left unquantized
     block_rows: int = 1  # rows that share a scale in the checkpoint
     inverse_scales: bool = False  # the checkpoint's scales divide the codes
     # Modules that are dequantized while loading, such as a router, may be stored in a format of their own.
     overrides: tuple[tuple[str, "WeightFormat"], ...] = ()
 
     def for_module(self, module: str) -> "WeightFormat":
-        return next((own for name, own in self.overrides if name == module), self)
+        return next((override for name, override in self.overrides if name == module), self)
 
     @property
     def bits(self) -> int:

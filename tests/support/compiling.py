@@ -1,4 +1,4 @@
-"""Makes Triton compile for a named chip, and launch nothing."""
+"""Makes Triton compile for a given compute capability, and launch nothing."""
 
 from types import SimpleNamespace
 
@@ -10,7 +10,7 @@ SHARED_MEMORY_BYTES = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1
 
 
 def compile_only(monkeypatch, capability):
-    """The list to which each launch from now on adds (kernel, binary)."""
+    """Returns a list, to which each later launch adds (kernel, binary)."""
     driver = SimpleNamespace(
         get_current_device=lambda: f"pretend {capability}",
         get_current_stream=lambda device: 0,

@@ -1,4 +1,4 @@
-"""Random matrices in each form that a checkpoint can hand over, with the values that they stand for."""
+"""Random matrices in each form that a checkpoint reader can return, with the values that they stand for."""
 
 import math
 
@@ -11,19 +11,19 @@ from loaders.models.tensors import MatrixSlice
 from loaders.models.weight_format import WeightFormat
 
 
-def stored(kind, group_size, **flags):
+def stored_format(kind, group_size, **flags):
     return WeightFormat(kind, group_size, stored_as="codes", **flags)
 
 
 STORED_FORMATS = {
-    "int4": stored("int4", 128, has_zeros=True),
-    "int4 by 32, no zeros": stored("int4", 32),
-    "int4 by 64, act-order": stored("int4", 64, has_zeros=True, act_order=True),
-    "int8": stored("int8", 0),
-    "int8 by 128, act-order": stored("int8", 128, has_zeros=True, act_order=True),
-    "int8 by 16": stored("int8", 16),
-    "fp8": stored("fp8", 0),
-    "fp8 by 128": stored("fp8", 128),
+    "int4": stored_format("int4", 128, has_zeros=True),
+    "int4 by 32, no zeros": stored_format("int4", 32),
+    "int4 by 64, act-order": stored_format("int4", 64, has_zeros=True, act_order=True),
+    "int8": stored_format("int8", 0),
+    "int8 by 128, act-order": stored_format("int8", 128, has_zeros=True, act_order=True),
+    "int8 by 16": stored_format("int8", 16),
+    "fp8": stored_format("fp8", 0),
+    "fp8 by 128": stored_format("fp8", 128),
 }
 FLOAT_FORMATS = {
     "int4": WeightFormat("int4", 128, has_zeros=True),
@@ -32,13 +32,13 @@ FLOAT_FORMATS = {
 }
 
 
-class HeldTensors:
-    """Answers as `StoredTensors` does, from memory."""
+class InMemoryCheckpoint:
+    """A `CheckpointReader` over tensors in memory."""
 
     def __init__(self, tensors, device):
         self.tensors, self.device = tensors, torch.device(device)
         self.checkpoint = {
-            name: one.codes if isinstance(one, QuantizedWeight) else one for name, one in tensors.items()
+            name: item.codes if isinstance(item, QuantizedWeight) else item for name, item in tensors.items()
         }
 
     def read_slice(self, name, rows, columns):
@@ -50,9 +50,7 @@ class HeldTensors:
         if not isinstance(tensor, QuantizedWeight):
             return tensor[rows, columns].clone()
         zeros = None if tensor.zeros is None else tensor.zeros[rows]
-        return QuantizedWeight(
-            tensor.codes[rows, columns], tensor.scales[rows], zeros, tensor.column_groups[columns]
-        )
+        return QuantizedWeight(tensor.codes[rows, columns], tensor.scales[rows], zeros, tensor.g_idx[columns])
 
 
 def random_tensor(weight_format, rows, columns, device):
@@ -68,17 +66,17 @@ def random_tensor(weight_format, rows, columns, device):
         math.log2(levels * math.sqrt(columns) / 2)
     )
     zeros = None
-    if weight_format.has_zeros:  # GPTQ's reach one past the codes
+    if weight_format.has_zeros:  # the packing also has room for a zero point one past the largest code
         zeros = torch.randint(levels + 1, (rows, groups), dtype=torch.int16, device=device)
-    places = (torch.randperm if weight_format.act_order else torch.arange)(columns, device=device)
-    return QuantizedWeight(codes, scales, zeros, (places // size).int())
+    positions = (torch.randperm if weight_format.act_order else torch.arange)(columns, device=device)
+    return QuantizedWeight(codes, scales, zeros, (positions // size).int())
 
 
 def values_of(tensor, kind):
-    """By the formula in the docstring of `Codes`."""
+    """Dequantizes by the formula in the docstring of `QuantizedWeight`."""
     if not isinstance(tensor, QuantizedWeight):
         return tensor
-    groups = tensor.column_groups.long()
+    groups = tensor.g_idx.long()
     if kind == "fp8":
         return tensor.codes.view(torch.float8_e4m3fn).float() * tensor.scales[:, groups]
     zeros = {"int4": 8, "int8": 128}[kind] if tensor.zeros is None else tensor.zeros[:, groups]
@@ -99,28 +97,28 @@ class MatrixCase:
             for parts in self.parts
             for name, rows in parts
         }
-        self.stored = HeldTensors(tensors, device)
+        self.reader = InMemoryCheckpoint(tensors, device)
         self.reported_bytes = []
 
     def read(self, dtype, columns=None):
-        wanted = [MatrixSlice(parts, columns or Span(0, self.stored_columns)) for parts in self.parts]
-        return MatrixLoader(self.stored, dtype, self.reported_bytes.append).experts(
-            wanted, self.weight_format
+        slices = [MatrixSlice(parts, columns or Span(0, self.stored_columns)) for parts in self.parts]
+        return MatrixLoader(self.reader, dtype, self.reported_bytes.append).experts(
+            slices, self.weight_format
         )
 
     def values(self):
-        """[expert, rows, stored columns]"""
+        """Returns [expert, rows, stored columns]."""
         kind = self.weight_format and self.weight_format.kind
         return torch.stack(
             [
-                torch.cat([values_of(self.stored.tensors[name], kind)[rows.start :] for name, rows in parts])
+                torch.cat([values_of(self.reader.tensors[name], kind)[rows.start :] for name, rows in parts])
                 for parts in self.parts
             ]
         )
 
 
-def random_routing(tokens, experts, per_token, device):
-    topk_weights, topk_ids = torch.randn(tokens, experts, device=device).softmax(-1).topk(per_token)
+def random_routing(tokens, experts, top_k, device):
+    topk_weights, topk_ids = torch.randn(tokens, experts, device=device).softmax(-1).topk(top_k)
     return topk_ids, topk_weights
 
 

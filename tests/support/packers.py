@@ -28,8 +28,8 @@ from safetensors.torch import load_file, save_file
 def round_to_groups(weight, bits, groups, symmetric):
     """Codes, scales and zeros, the last two [rows, groups]."""
     members = [weight[:, groups == group] for group in range(int(groups.max()) + 1)]
-    low = torch.stack([each.amin(1) for each in members], 1).clamp(max=0)
-    high = torch.stack([each.amax(1) for each in members], 1).clamp(min=0)
+    low = torch.stack([member.amin(1) for member in members], 1).clamp(max=0)
+    high = torch.stack([member.amax(1) for member in members], 1).clamp(min=0)
     if symmetric:
         high = torch.maximum(high, -low)
         low = -high
@@ -48,20 +48,20 @@ def into_words(codes, bits, order=None):
     return torch.from_numpy(words.view(numpy.int32))
 
 
-def column_groups(columns, group_size, shuffled):
+def make_g_idx(columns, group_size, shuffled):
     groups = torch.arange(columns) // (group_size if group_size > 0 else columns)
     return groups[torch.randperm(columns)] if shuffled else groups
 
 
 def pack_awq(config, weight):
-    groups = column_groups(weight.shape[1], config["group_size"], shuffled=False)
+    groups = make_g_idx(weight.shape[1], config["group_size"], shuffled=False)
     codes, scales, zeros, floats = round_to_groups(weight, 4, groups, symmetric=False)
     pack = partial(into_words, bits=4, order=[0, 2, 4, 6, 1, 3, 5, 7])
     return {"qweight": pack(codes.T), "qzeros": pack(zeros.T), "scales": scales.T.half()}, floats
 
 
 def pack_gptq(config, weight):
-    bits, groups = config["bits"], column_groups(weight.shape[1], config["group_size"], config["desc_act"])
+    bits, groups = config["bits"], make_g_idx(weight.shape[1], config["group_size"], config["desc_act"])
     codes, scales, zeros, floats = round_to_groups(weight, bits, groups, config["sym"])
     parts = {"qweight": into_words(codes, bits).T, "qzeros": into_words(zeros.T, bits)}
     if config.get("checkpoint_format") != "gptq_v2":
@@ -111,7 +111,7 @@ def pack_compressed_tensors(config, weight):
     shuffled = stated.pop("actorder", None) == "group"
     scheme = QuantizationScheme(targets=["Linear"], weights=stated)
     (rows, columns), size = weight.shape, stated.get("group_size", weight.shape[1])
-    groups = column_groups(columns, size, shuffled)
+    groups = make_g_idx(columns, size, shuffled)
     order = groups.argsort(stable=True)
     in_order = weight[:, order]
     if stated["strategy"] == "block":

@@ -1,1 +1,1 @@
-"""Kernels for Ampere and later."""
+"""The Triton kernels and their launchers, for Ampere and later GPUs."""

@@ -38,25 +38,11 @@ def _load_codes(cache, offsets, dims, mask, like, HEAD_DIM: tl.constexpr, FORMAT
 
 @triton.jit
 def _accumulate(
-    state,
-    query,
-    last_visible,
-    cache,
-    kv_head,
-    block_table,
-    start,
-    stop,
-    scale,
-    NUM_KV_HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr,
-    TILE_TOKENS: tl.constexpr,
-    PADDED_DIM: tl.constexpr,
-    FORMAT: tl.constexpr,
-    SOFT_CAP: tl.constexpr,
-    WINDOW: tl.constexpr,
-    MASKED: tl.constexpr,
-):
+    state, query, last_visible, cache, kv_head, block_table, start, stop, scale,
+    NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_TOKENS: tl.constexpr,
+    TILE_TOKENS: tl.constexpr, PADDED_DIM: tl.constexpr, FORMAT: tl.constexpr, SOFT_CAP: tl.constexpr,
+    WINDOW: tl.constexpr, MASKED: tl.constexpr,
+):  # fmt: skip
     """Adds tokens `start` to `stop` of one KV head to the online softmax in `state`.
 
     Unless MASKED, the range must be whole tiles that every query may see. Slots past `stop` are never loaded,
@@ -115,26 +101,11 @@ def _initial_state(ROWS: tl.constexpr, PADDED_DIM: tl.constexpr):
 
 @triton.jit
 def decode(
-    queries,
-    cache,
-    seq_lens,
-    block_table_starts,
-    block_tables,
-    output,
-    lse,
-    scale,
-    NUM_HEADS: tl.constexpr,
-    NUM_KV_HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr,
-    TILE_HEADS: tl.constexpr,
-    TILE_TOKENS: tl.constexpr,
-    PADDED_DIM: tl.constexpr,
-    FORMAT: tl.constexpr,
-    SOFT_CAP: tl.constexpr,
-    WINDOW: tl.constexpr,
-    SPLIT: tl.constexpr,
-):
+    queries, cache, seq_lens, block_table_starts, block_tables, output, lse, scale,
+    NUM_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_TOKENS: tl.constexpr,
+    TILE_HEADS: tl.constexpr, TILE_TOKENS: tl.constexpr, PADDED_DIM: tl.constexpr, FORMAT: tl.constexpr,
+    SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr, SPLIT: tl.constexpr,
+):  # fmt: skip
     """Split-KV decoding: one program per KV head, sequence and split of the context.
 
     Query heads that share a KV head are processed together, so each key is read once. `output` is [sequences,
@@ -171,14 +142,9 @@ def decode(
 
 @triton.jit(do_not_specialize=["num_splits"])
 def merge_splits(
-    split_output,
-    lse,
-    output,
-    num_splits,
-    HEAD_DIM: tl.constexpr,
-    MAX_SPLITS: tl.constexpr,
-    PADDED_DIM: tl.constexpr,
-):
+    split_output, lse, output, num_splits,
+    HEAD_DIM: tl.constexpr, MAX_SPLITS: tl.constexpr, PADDED_DIM: tl.constexpr,
+):  # fmt: skip
     """Combines the splits of one sequence and head, weighted by their log-sum-exp."""
     pdl_wait()
     head = tl.program_id(0).to(tl.int64)
@@ -205,17 +171,10 @@ def _gathered_start(
 
 @triton.jit(do_not_specialize=["first_seq"])
 def gather(
-    cache,
-    gathered,
-    seq_lens,
-    block_table_starts,
-    block_tables,
-    first_seq,
-    NUM_KV_HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr,
+    cache, gathered, seq_lens, block_table_starts, block_tables, first_seq,
+    NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_TOKENS: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
-):
+):  # fmt: skip
     """Copies contexts from their blocks to [token, KV head, head_dim], padded with zeros to a whole tile.
 
     There is one program per tile of tokens, KV head and sequence.
@@ -239,28 +198,12 @@ def gather(
 
 @triton.jit(do_not_specialize=["first_seq"])
 def prefill(
-    queries,
-    paged_cache,
-    gathered_keys,
-    gathered_values,
-    query_start_loc,
-    seq_lens,
-    block_table_starts,
-    block_tables,
-    output,
-    first_seq,
-    scale,
-    NUM_HEADS: tl.constexpr,
-    NUM_KV_HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr,
-    TILE_QUERIES: tl.constexpr,
-    TILE_TOKENS: tl.constexpr,
-    PADDED_DIM: tl.constexpr,
-    FORMAT: tl.constexpr,
-    SOFT_CAP: tl.constexpr,
-    WINDOW: tl.constexpr,
-):
+    queries, paged_cache, gathered_keys, gathered_values, query_start_loc, seq_lens, block_table_starts,
+    block_tables, output, first_seq, scale,
+    NUM_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_TOKENS: tl.constexpr,
+    TILE_QUERIES: tl.constexpr, TILE_TOKENS: tl.constexpr, PADDED_DIM: tl.constexpr, FORMAT: tl.constexpr,
+    SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr,
+):  # fmt: skip
     """One program per head, tile of queries and sequence. Triton cannot pass descriptors in a tuple."""
     pdl_wait()
     head, seq = tl.program_id(0), first_seq + tl.program_id(2)

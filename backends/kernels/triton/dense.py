@@ -14,6 +14,10 @@ from backends.kernels.triton.elementwise import gated_activation
 from backends.kernels.triton.hardware import LARGEST_SHARED_MEMORY_BYTES, next_power_of_two, pdl_wait
 from loaders.models.spec import Activation
 
+_GATED_M, _GATED_N, _GATED_K = 256, 64, 64
+_CUBLAS_TILE_ELEMENTS = 128 * 128  # smaller tiles starve the tensor cores
+_MIN_SPLIT_K = 8192
+
 
 @triton.jit
 def dense_gemv(inputs, matrix, bias, output, K: tl.constexpr, BLOCK_K: tl.constexpr):
@@ -57,11 +61,6 @@ def gated_gemm(inputs, gate_up, output, num_tokens, N: tl.constexpr, K: tl.const
             acc = tl.dot(inputs.load([m, k]), weights.T, acc)
         gate, up = tl.split(tl.permute(tl.reshape(acc, (BLOCK_M, 2, BLOCK_N)), (0, 2, 1)))
         output.store([m, n], gated_activation(gate, up, GELU).to(output.dtype))
-
-
-_GATED_M, _GATED_N, _GATED_K = 256, 64, 64
-_CUBLAS_TILE_ELEMENTS = 128 * 128  # smaller tiles starve the tensor cores
-_MIN_SPLIT_K = 8192
 
 
 @dataclass(frozen=True)

@@ -8,16 +8,9 @@ from backends.kernels.triton.hardware import pdl_wait
 
 @triton.jit
 def add_and_norm(
-    hidden,
-    update,
-    weight,
-    output,
-    epsilon,
-    HIDDEN: tl.constexpr,
-    BLOCK: tl.constexpr,
-    ADD: tl.constexpr,
-    CENTERED: tl.constexpr,
-):
+    hidden, update, weight, output, epsilon,
+    HIDDEN: tl.constexpr, BLOCK: tl.constexpr, ADD: tl.constexpr, CENTERED: tl.constexpr,
+):  # fmt: skip
     """Fuses the residual add with RMSNorm, or with LayerNorm if CENTERED. One program per token."""
     columns = tl.arange(0, BLOCK)
     mask = columns < HIDDEN

@@ -5,16 +5,14 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 
-DATACENTER_SHARED_MEMORY_BYTES = 160 * 1024  # consumer GPUs and the A10 have about 100 KB
+LARGE_SHARED_MEMORY_BYTES = 160 * 1024  # consumer GPUs and the A10 have about 100 KB
 LARGEST_SHARED_MEMORY_BYTES = 227 * 1024  # as the H100 has
+_LINE_BYTES = tl.constexpr(128)
+_PREFETCHED_LINES = tl.constexpr(128)  # more would delay the loads that are needed now
 
 
 def next_power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
-
-
-_LINE_BYTES = tl.constexpr(128)
-_PREFETCHED_LINES = tl.constexpr(128)  # more would delay the loads that are needed now
 
 
 @triton.jit

@@ -9,11 +9,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from backends.kernels.batch import Batch
 from backends.kernels.interface import FP8_MAX, Q4_STEP_PER_RMS, AttentionParams, KVCache, Norm, RopeTable
-from backends.kernels.triton import attention as attention_kernels
-from backends.kernels.triton import elementwise, sampling
-from backends.kernels.triton import rope_and_cache as head_kernels
+from backends.kernels.triton import attention, elementwise, rope_and_cache, sampling
 from backends.kernels.triton.hardware import (
-    DATACENTER_SHARED_MEMORY_BYTES,
+    LARGE_SHARED_MEMORY_BYTES,
     LARGEST_SHARED_MEMORY_BYTES,
     next_power_of_two,
 )
@@ -49,14 +47,14 @@ class TritonKernels:
         self, qkv: Tensor, norm: Norm | None, rope: RopeTable, slot_mapping: Tensor, cache: KVCache
     ) -> None:
         weight, epsilon, centered = norm or (None, 0.0, False)
-        head_kernels.rope_and_cache[(len(qkv), math.ceil(qkv.shape[1] / _TILE_HEADS))](
+        rope_and_cache.rope_and_cache[(len(qkv), math.ceil(qkv.shape[1] / _TILE_HEADS))](
             qkv, weight, rope.cos_sin, slot_mapping, cache.keys, cache.values, epsilon,
             *_head_sizes(qkv, cache), rope.rotary_dim // 2, rope.interleaved,
             norm is not None, centered, cache.format == "FP16", launch_pdl=self.hopper,
         )  # fmt: skip
 
     def quantize_and_cache(self, qkv: Tensor, slot_mapping: Tensor, cache: KVCache) -> None:
-        head_kernels.quantize_and_cache[(len(qkv), math.ceil(cache.keys.shape[1] / _TILE_HEADS), 2)](
+        rope_and_cache.quantize_and_cache[(len(qkv), math.ceil(cache.keys.shape[1] / _TILE_HEADS), 2)](
             qkv, slot_mapping, *cache[1:], *_head_sizes(qkv, cache), cache.format, FP8_MAX, Q4_STEP_PER_RMS
         )
 
@@ -85,25 +83,16 @@ class TritonKernels:
         block = min(8192, next_power_of_two(vocab_size))
         blocks = next_power_of_two(math.ceil(vocab_size / block))
         sampling.sample[(rows,)](
-            logits,
-            greedy_ids,
-            sampling_params,
-            tokens,
-            vocab_size,
-            block,
-            blocks,
+            logits, greedy_ids, sampling_params, tokens, vocab_size, block, blocks,
             num_warps=max(1, block // 256),
-        )
+        )  # fmt: skip
         return tokens
 
     def _decode(
         self, queries: Tensor, cache: KVCache, batch: Batch, params: AttentionParams, output: Tensor
     ) -> None:
-        num_seqs, (_, num_heads, head_dim), num_kv_heads = (
-            batch.step.num_decodes,
-            queries.shape,
-            cache.keys.shape[1],
-        )
+        num_seqs, num_kv_heads = batch.step.num_decodes, cache.keys.shape[1]
+        _, num_heads, head_dim = queries.shape
         padded_dim = max(_MIN_DOT_SIZE, next_power_of_two(head_dim))
         # A small batch leaves most SMs idle, so each context is split. The number of splits must not depend
         # on the sequence lengths, because a CUDA graph replays it for any lengths.
@@ -115,7 +104,7 @@ class TritonKernels:
             split_output = queries.new_empty((num_seqs, num_heads, num_splits, head_dim), dtype=torch.float32)
             lse = split_output.new_empty(num_seqs, num_heads, num_splits)
         inputs = batch.device
-        attention_kernels.decode[(num_kv_heads, num_seqs, num_splits)](
+        attention.decode[(num_kv_heads, num_seqs, num_splits)](
             queries, _pointers(cache), inputs.seq_lens, inputs.block_table_starts, inputs.block_tables,
             split_output, lse, params.scale, num_heads, num_kv_heads, head_dim, BLOCK_TOKENS,
             TILE_HEADS=max(_MIN_DOT_SIZE, next_power_of_two(num_heads // num_kv_heads)),
@@ -124,16 +113,10 @@ class TritonKernels:
             WINDOW=params.sliding_window, num_warps=4, num_stages=stages, launch_pdl=self.hopper,
         )  # fmt: skip
         if num_splits > 1:
-            attention_kernels.merge_splits[(num_seqs * num_heads,)](
-                split_output,
-                lse,
-                output,
-                num_splits,
-                head_dim,
-                _MAX_SPLITS,
-                padded_dim,
+            attention.merge_splits[(num_seqs * num_heads,)](
+                split_output, lse, output, num_splits, head_dim, _MAX_SPLITS, padded_dim,
                 launch_pdl=self.hopper,
-            )
+            )  # fmt: skip
 
     def _prefill(
         self, queries: Tensor, cache: KVCache, batch: Batch, params: AttentionParams, output: Tensor
@@ -142,7 +125,7 @@ class TritonKernels:
         padded_dim = max(_MIN_DOT_SIZE, next_power_of_two(head_dim))
         tile_tokens = _tile_tokens(16384 if queries.element_size() == 2 else 8192, padded_dim, queries)
         tile_queries, warps, stages = tile_tokens, 4, 2  # fits the 100 KB of consumer GPUs and the A10
-        if self.shared_memory_bytes >= DATACENTER_SHARED_MEMORY_BYTES and queries.element_size() == 2:
+        if self.shared_memory_bytes >= LARGE_SHARED_MEMORY_BYTES and queries.element_size() == 2:
             stages = 3
             if step.max_prefill_len >= _LONG_PREFILL_TOKENS and padded_dim <= 128:
                 # The block table is read a stage ahead of the keys, so five stages make two buffers.
@@ -154,7 +137,7 @@ class TritonKernels:
             # Two such programs fit on an SM.
             tile_queries, tile_tokens, warps, stages = 128, _GATHERED_TILE_TOKENS, 4, 2
         grid = (num_heads, math.ceil(step.max_prefill_len / tile_queries), step.num_seqs - step.num_decodes)
-        attention_kernels.prefill[grid](
+        attention.prefill[grid](
             queries, _pointers(cache), *(gathered or [None, None]), inputs.query_start_loc,
             inputs.seq_lens, inputs.block_table_starts, inputs.block_tables, output, step.num_decodes,
             params.scale, num_heads, cache.keys.shape[1], head_dim, BLOCK_TOKENS,
@@ -164,14 +147,13 @@ class TritonKernels:
         )  # fmt: skip
 
     def _gather(self, queries: Tensor, cache: KVCache, batch: Batch) -> list[TensorDescriptor]:
-        """Copies the keys and values of the prefills into contiguous buffers, or returns [] if that is
-        slower.
+        """Copies the prefills' keys and values into contiguous buffers, if that is faster.
 
         Hopper's TMA then feeds attention a quarter faster than loads through the block table can.
         """
         step, (_, num_kv_heads, _, head_dim) = batch.step, cache.keys.shape
         is_supported = cache.format == "FP16" and queries.element_size() == 2 and head_dim in (64, 128)
-        has_memory = self.shared_memory_bytes >= DATACENTER_SHARED_MEMORY_BYTES
+        has_memory = self.shared_memory_bytes >= LARGE_SHARED_MEMORY_BYTES
         if not (is_supported and has_memory and step.max_prefill_len >= _MIN_GATHER_TOKENS):
             return []
         seq_lens, tile = batch.host.seq_lens[step.num_decodes :].tolist(), _GATHERED_TILE_TOKENS
@@ -179,7 +161,7 @@ class TritonKernels:
         if 2 * tokens * num_kv_heads * head_dim > GATHERED_PER_QUERY * queries.numel():
             return []
         halves, inputs = tuple(queries.new_empty(2, tokens, num_kv_heads * head_dim)), batch.device
-        attention_kernels.gather[(math.ceil(max(seq_lens) / tile), num_kv_heads, len(seq_lens))](
+        attention.gather[(math.ceil(max(seq_lens) / tile), num_kv_heads, len(seq_lens))](
             cache[1:3], halves, inputs.seq_lens, inputs.block_table_starts, inputs.block_tables,
             step.num_decodes, num_kv_heads, head_dim, BLOCK_TOKENS, tile, launch_pdl=True,
         )  # fmt: skip

@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 
 from backends.kernels.linear import dequantize_and_matmul
-from backends.kernels.triton import matmul as matrices
-from backends.kernels.triton import routing
+from backends.kernels.triton import matmul, routing
 from backends.kernels.triton.dense import DenseLinearOps
-from backends.kernels.triton.hardware import DATACENTER_SHARED_MEMORY_BYTES
+from backends.kernels.triton.hardware import LARGE_SHARED_MEMORY_BYTES
 from backends.quantization.packed import Matrix, PackedMatrix
 from loaders.models.spec import Activation, ModelSpec
 from loaders.planner.matrix_memory import (
@@ -39,7 +38,7 @@ class _Tiles(NamedTuple):
     stages: int
 
 
-class _Routing(NamedTuple):
+class _RoutedPairs(NamedTuple):
     topk_ids: Tensor  # [pairs]
     tile_inputs: int
     pairs: Tensor | None  # sorted into tiles by expert; None if each pair gets its own GEMV
@@ -50,12 +49,10 @@ def warm_up_token_counts(spec: ModelSpec, max_tokens: int) -> list[int]:
     """Returns step sizes that compile every kernel variant needed by a step of up to `max_tokens`."""
     counts = {1, *_INPUT_TILES, MAX_FUSED_ROWS + 1} if spec.weight_format else set()
     if experts := spec.experts:
-        smallest = {}
-        for num_tokens in range(max_tokens, 0, -1):
-            pairs = num_tokens * experts.top_k
-            smallest[
-                _uses_gemv(num_tokens, pairs, experts.num_experts), _expert_tile(pairs, experts.num_experts)
-            ] = num_tokens
+        smallest, num_experts = {}, experts.num_experts
+        for tokens in range(max_tokens, 0, -1):
+            pairs = tokens * experts.top_k
+            smallest[_uses_gemv(tokens, pairs, num_experts), _expert_tile(pairs, num_experts)] = tokens
         counts |= set(smallest.values())
     return sorted({min(num_tokens, max_tokens) for num_tokens in counts})
 
@@ -112,30 +109,27 @@ class TritonLinearOps:
     ) -> Tensor:
         if not len(inputs) or not down.shape[-1]:
             return torch.zeros_like(inputs)
-        assignment = _route_pairs(
-            topk_ids, gate_up.shape[0], isinstance(gate_up, Tensor) or isinstance(down, Tensor)
-        )
-        results = self._grouped_gemm(
-            activate(self._grouped_gemm(inputs.contiguous(), gate_up, assignment)), down, assignment
-        )
+        dense = isinstance(gate_up, Tensor) or isinstance(down, Tensor)
+        routed, multiply = _route_pairs(topk_ids, gate_up.shape[0], dense), self._grouped_gemm
+        results = multiply(activate(multiply(inputs.contiguous(), gate_up, routed)), down, routed)
         output = inputs.new_empty(inputs.shape)
         _sum_partials(results.view(*topk_ids.shape, -1), topk_weights.contiguous(), None, output)
         return output
 
-    def _grouped_gemm(self, inputs: Tensor, matrix: Matrix, assignment: _Routing) -> Tensor:
+    def _grouped_gemm(self, inputs: Tensor, matrix: Matrix, routed: _RoutedPairs) -> Tensor:
         """Returns [pairs, rows]. `inputs` has a row for each token or for each (token, expert) pair."""
-        output = inputs.new_empty(len(assignment.topk_ids), matrix.shape[1])
-        tiles = self._tiles(assignment.tile_inputs, inputs, isinstance(matrix, Tensor))
+        output = inputs.new_empty(len(routed.topk_ids), matrix.shape[1])
+        tiles = self._tiles(routed.tile_inputs, inputs, isinstance(matrix, Tensor))
         if isinstance(matrix, Tensor):
-            self._gemm(inputs, matrix, assignment, None, output, tiles, 1)
+            self._gemm(inputs, matrix, routed, None, output, tiles, 1)
             return output
         for order, rows in enumerate(matrix.sections):
             section, target = matrix.part(rows, order), output[:, rows.start : rows.stop]
-            permuted = _permute_inputs(inputs, section, assignment.topk_ids, len(output) // len(inputs))
-            if assignment.pairs is None:
-                self._gemv(permuted, section, assignment.topk_ids, None, target)
+            permuted = _permute_inputs(inputs, section, routed.topk_ids, len(output) // len(inputs))
+            if routed.pairs is None:
+                self._gemv(permuted, section, routed.topk_ids, None, target)
             else:
-                self._gemm(permuted, section, assignment, None, target, tiles, 1)
+                self._gemm(permuted, section, routed, None, target, tiles, 1)
             del permuted
         return output
 
@@ -152,7 +146,7 @@ class TritonLinearOps:
         warps = self.gemv_warps
         while warps > 1 and -row_words % (warps * warp_words) > row_words // 6:  # too many would idle
             warps //= 2
-        matrices.quantized_gemv[(math.ceil(rows / self.gemv_rows), len(output))](
+        matmul.quantized_gemv[(math.ceil(rows / self.gemv_rows), len(output))](
             inputs, *_tensors(matrix), topk_ids, bias, output, *_expert_strides(matrix), output.stride(0),
             1 if topk_ids is None else matrix.shape[0], rows,
             inputs.shape[1], packing.width, packing.groups.size, **_constants(packing),
@@ -187,17 +181,17 @@ class TritonLinearOps:
         self,
         inputs: Tensor,
         matrix: Matrix,
-        assignment: _Routing | None,
+        routed: _RoutedPairs | None,
         bias: Tensor | None,
         output: Tensor,
         tiles: _Tiles,
         splits: int,
     ) -> None:
-        pairs, tile_experts = (assignment.pairs, assignment.tile_experts) if assignment else (None, None)
+        pairs, tile_experts = (routed.pairs, routed.tile_experts) if routed else (None, None)
         num_tokens, rows = len(inputs if pairs is None else pairs), output.shape[1]
         packing = None if isinstance(matrix, Tensor) else matrix.packing
         width, groups = (packing.width, packing.groups.size) if packing else (inputs.shape[1], 0)
-        matrices.gemm[(math.ceil(num_tokens / tiles.inputs) * math.ceil(rows / tiles.rows), splits)](
+        matmul.gemm[(math.ceil(num_tokens / tiles.inputs) * math.ceil(rows / tiles.rows), splits)](
             inputs, *_tensors(matrix), pairs, tile_experts, bias, output,
             *_expert_strides(matrix), output.stride(0),
             num_tokens, rows, inputs.shape[1], width, groups, len(output) // len(inputs),
@@ -207,7 +201,7 @@ class TritonLinearOps:
         )  # fmt: skip
 
     def _tiles(self, inputs: int, like: Tensor, dense: bool) -> _Tiles:
-        large_smem = self.shared_memory_bytes >= DATACENTER_SHARED_MEMORY_BYTES
+        large_smem = self.shared_memory_bytes >= LARGE_SHARED_MEMORY_BYTES
         if like.element_size() == 4:  # tensor cores do not multiply float32 exactly
             return _Tiles(inputs, 32, 32 if dense else TILE_COLUMNS, 4 if inputs <= 32 else 8, 2)
         if inputs < 64:
@@ -229,17 +223,17 @@ def _expert_tile(pairs: int, num_experts: int) -> int:
     return next((size for size in _INPUT_TILES if 3 * pairs <= 2 * size * num_experts), MAX_TILE_ROWS)
 
 
-def _route_pairs(topk_ids: Tensor, num_experts: int, dense: bool) -> _Routing:
+def _route_pairs(topk_ids: Tensor, num_experts: int, dense: bool) -> _RoutedPairs:
     tokens, topk_ids = len(topk_ids), topk_ids.contiguous().view(-1)
     size = _expert_tile(len(topk_ids), num_experts)
     if not dense and _uses_gemv(tokens, len(topk_ids), num_experts):
-        return _Routing(topk_ids, size, None, None)
+        return _RoutedPairs(topk_ids, size, None, None)
     tile_experts = topk_ids.new_empty(len(topk_ids) // size + num_experts, dtype=torch.int32)
     pairs = tile_experts.new_empty(len(tile_experts) * size)
     routing.sort_by_expert[(num_experts,)](
         topk_ids, pairs, tile_experts, len(topk_ids), num_experts, size, _BLOCK
     )
-    return _Routing(topk_ids, size, pairs, tile_experts)
+    return _RoutedPairs(topk_ids, size, pairs, tile_experts)
 
 
 def _permute_inputs(inputs: Tensor, section: PackedMatrix, topk_ids: Tensor | None, fan_out: int) -> Tensor:
@@ -248,24 +242,16 @@ def _permute_inputs(inputs: Tensor, section: PackedMatrix, topk_ids: Tensor | No
     orders, width = section.orders, section.packing.width
     output = inputs.new_empty(len(inputs) * fan_out, width)
     routing.permute_columns[(len(output), math.ceil(width / _BLOCK))](
-        inputs,
-        orders,
-        topk_ids,
-        output,
-        orders.stride(0),
-        len(orders),
-        fan_out,
-        inputs.shape[1],
-        width,
+        inputs, orders, topk_ids, output, orders.stride(0), len(orders), fan_out, inputs.shape[1], width,
         _BLOCK,
-    )
+    )  # fmt: skip
     return output
 
 
 def _dequantize(block: PackedMatrix, dtype: torch.dtype) -> Tensor:
     packing, rows, block_rows = block.packing, block.shape[0], 64
     output, tiles = block.words.new_empty((rows, packing.width), dtype=dtype), packing.width // TILE_COLUMNS
-    matrices.dequantize[(tiles, math.ceil(rows / block_rows))](
+    matmul.dequantize[(tiles, math.ceil(rows / block_rows))](
         *_tensors(block), output, rows, packing.groups.size, tiles, **_constants(packing), BLOCK_N=block_rows
     )
     return output
@@ -285,22 +271,19 @@ def _tensors(matrix: Matrix) -> tuple[Tensor, Tensor | None, Tensor | None]:
 
 
 def _expert_strides(matrix: Matrix) -> list[int]:
-    return [
-        0 if tensor is None or len(matrix.shape) == 2 else tensor.stride(0) for tensor in _tensors(matrix)
-    ]
+    is_stack = len(matrix.shape) > 2
+    return [tensor.stride(0) if is_stack and tensor is not None else 0 for tensor in _tensors(matrix)]
 
 
 def _constants(packing: Packing | None) -> dict[str, Any]:
     if packing is None:
         unused = ("GROUP_SIZE", "PLANES_PER_SCALE", "SCALE_WORDS")
         return {"KIND": "dense", "UNEVEN": False, "HAS_ZEROS": False, **dict.fromkeys(unused, 0)}
-    planes_per_scale = (
-        1 if packing.uneven else math.gcd(packing.group_size, TILE_COLUMNS) // packing.plane_columns
-    )
+    aligned_planes = math.gcd(packing.group_size, TILE_COLUMNS) // packing.plane_columns
     return {
         "KIND": packing.kind,
         "GROUP_SIZE": packing.group_size,
-        "PLANES_PER_SCALE": planes_per_scale,  # neighbouring planes that always share a scale
+        "PLANES_PER_SCALE": 1 if packing.uneven else aligned_planes,
         "UNEVEN": packing.uneven,
         "HAS_ZEROS": packing.has_zeros,
         "SCALE_WORDS": packing.scale_words,

@@ -22,25 +22,11 @@ def _head_sum(first, second):
 
 @triton.jit
 def rope_and_cache(
-    qkv,
-    norm_weight,
-    cos_sin,
-    slot_mapping,
-    keys,
-    values,
-    epsilon,
-    NUM_HEADS: tl.constexpr,
-    NUM_KV_HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr,
-    TILE_HEADS: tl.constexpr,
-    PADDED_HALF: tl.constexpr,
-    ROTARY_PAIRS: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
-    NORM: tl.constexpr,
-    CENTERED: tl.constexpr,
-    STORE: tl.constexpr,
-):
+    qkv, norm_weight, cos_sin, slot_mapping, keys, values, epsilon,
+    NUM_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_TOKENS: tl.constexpr,
+    TILE_HEADS: tl.constexpr, PADDED_HALF: tl.constexpr, ROTARY_PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr, NORM: tl.constexpr, CENTERED: tl.constexpr, STORE: tl.constexpr,
+):  # fmt: skip
     HALF: tl.constexpr = HEAD_DIM // 2
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS))[:, None]
@@ -93,22 +79,11 @@ def _fp8_code(value):
 
 @triton.jit
 def quantize_and_cache(
-    qkv,
-    slot_mapping,
-    keys,
-    values,
-    key_scales,
-    value_scales,
-    NUM_HEADS: tl.constexpr,
-    NUM_KV_HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr,
-    TILE_HEADS: tl.constexpr,
-    PADDED_HALF: tl.constexpr,
-    FORMAT: tl.constexpr,
-    FP8_MAX: tl.constexpr,
+    qkv, slot_mapping, keys, values, key_scales, value_scales,
+    NUM_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_TOKENS: tl.constexpr,
+    TILE_HEADS: tl.constexpr, PADDED_HALF: tl.constexpr, FORMAT: tl.constexpr, FP8_MAX: tl.constexpr,
     Q4_STEP_PER_RMS: tl.constexpr,
-):
+):  # fmt: skip
     """The reference is `quantize_kv`. The grid's third axis selects keys or values."""
     HALF: tl.constexpr = HEAD_DIM // 2
     token, is_value = tl.program_id(0).to(tl.int64), tl.program_id(2)

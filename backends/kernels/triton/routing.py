@@ -22,8 +22,7 @@ def sort_by_expert(
     """Lists each expert's pairs in tiles of its own, padded with -1. One program per expert.
 
     There are num_pairs // tile_size + num_experts tiles. An expert's first tile is its id plus the number of
-    tiles that all earlier pairs fill. That leaves it enough tiles, and needs no communication between
-    programs.
+    tiles that all earlier pairs fill. That is always enough, and each program can compute it alone.
     """
     expert, lanes = tl.program_id(0), tl.arange(0, BLOCK)
     earlier = 0

@@ -1,11 +1,10 @@
-"""Compiles each kernel for each supported chip, as the launchers would, with no GPU."""
+"""Compiles each kernel for each supported GPU, as its launcher would, on a machine with no GPU."""
 
 import pytest
 import torch
 
 from backends.kernels.interface import AttentionParams, Norm, RopeTable
-from backends.kernels.triton import attention, elementwise, sampling
-from backends.kernels.triton import rope_and_cache as head_kernels
+from backends.kernels.triton import attention, elementwise, rope_and_cache, sampling
 from backends.kernels.triton.launch import TritonKernels
 from tests.support.compiling import SHARED_MEMORY_BYTES, assert_all_fit, compile_only, kernel_names
 from tests.support.kernel_cases import attention_case
@@ -46,17 +45,17 @@ def test_every_kernel_compiles_and_fits(
         kernels.paged_attention(
             queries, cache, batch, AttentionParams(0.1) if plain else AttentionParams(0.1, 4096, 50.0)
         )
-    projected = torch.empty(40, heads + 2 * kv_heads, head_dim, dtype=dtype)
-    turned = head_dim * 3 // 4 if options == "partial" else head_dim
-    rotation = RopeTable(torch.empty(40, head_dim), turned, interleaved=options == "interleaved")
-    kernels.rope_and_cache(projected, None if plain else norm, rotation, batch.device.slots, cache)
+    qkv = torch.empty(40, heads + 2 * kv_heads, head_dim, dtype=dtype)
+    rotary_dim = head_dim * 3 // 4 if options == "partial" else head_dim
+    rope = RopeTable(torch.empty(40, head_dim), rotary_dim, interleaved=options == "interleaved")
+    kernels.rope_and_cache(qkv, None if plain else norm, rope, batch.device.slot_mapping, cache)
     if mode != "FP16":
-        kernels.quantize_and_cache(projected, batch.device.slots, cache)
+        kernels.quantize_and_cache(qkv, batch.device.slot_mapping, cache)
 
     unused = {"quantize_and_cache"} if mode == "FP16" else set()
     if not (kernels.hopper and plain and mode == "FP16"):
         unused.add("gather")
     assert {kernel.__name__ for kernel, _ in compiled} == kernel_names(
-        attention, elementwise, head_kernels, sampling
+        attention, elementwise, rope_and_cache, sampling
     ) - unused
     assert_all_fit(compiled, capability)

@@ -1,12 +1,9 @@
-"""Compiles the products for each supported chip, as their launcher would, with no GPU."""
+"""Compiles the matrix products for each supported GPU, as their launcher would, on a machine with no GPU."""
 
 import pytest
 import torch
 
-from backends.kernels.triton import dense as gated
-from backends.kernels.triton import dense as vector
-from backends.kernels.triton import matmul as matrices
-from backends.kernels.triton import routing
+from backends.kernels.triton import dense, matmul, routing
 from backends.kernels.triton.linear import TritonLinearOps, warm_up_token_counts
 from backends.quantization.packed import PackedMatrix
 from loaders.models.shard import Span
@@ -15,20 +12,20 @@ from loaders.planner.matrix_memory import choose_packing
 from tests.support.compiling import SHARED_MEMORY_BYTES, assert_all_fit, compile_only, kernel_names
 from tests.support.matrix_cases import STORED_FORMATS, random_routing
 
-ALL_ROWS = (1, 16, 32, 64, 256, 300)
+ALL_TOKEN_COUNTS = (1, 16, 32, 64, 256, 300)
 
 
 def empty(name, dtype, experts, rows, columns):
-    """The second shard of two."""
+    """Returns uninitialized matrices for the second of two shards."""
     if name == "dense":
         return torch.empty(experts, rows, columns, dtype=dtype)
     packing = choose_packing(Span(columns, 2 * columns), 2 * columns, STORED_FORMATS[name], dtype.itemsize)
     return PackedMatrix.empty(packing, experts, rows, "cpu")
 
 
-def run_layer(products, name, dtype, rows, experts=Experts(4, 2)):  # noqa: B008 - it is frozen
+def run_layer(ops, name, dtype, rows, experts=Experts(4, 2)):  # noqa: B008 - it is frozen
     inputs = torch.empty(rows, 1024, dtype=dtype)
-    products.linear(inputs, empty(name, dtype, 1, 64, 1024)[0], inputs[0, :64])
+    ops.linear(inputs, empty(name, dtype, 1, 64, 1024)[0], inputs[0, :64])
     if name not in ("dense", "int4"):
         return
     gate_up, down = (
@@ -36,31 +33,30 @@ def run_layer(products, name, dtype, rows, experts=Experts(4, 2)):  # noqa: B008
         empty(name, dtype, experts.num_experts, 1024, 128),
     )
     routes = random_routing(rows, experts.num_experts, experts.top_k, "cpu")
-    products.experts(inputs, *routes, gate_up, down, lambda both: both[:, :128].contiguous())
+    ops.experts(inputs, *routes, gate_up, down, lambda both: both[:, :128].contiguous())
 
 
 @pytest.mark.parametrize("capability", [86, 90])
 def test_every_kernel_compiles(monkeypatch, capability):
     compiled = compile_only(monkeypatch, capability)
-    products = TritonLinearOps(80, SHARED_MEMORY_BYTES[capability], hopper=capability >= 90)
+    ops = TritonLinearOps(80, SHARED_MEMORY_BYTES[capability], hopper=capability >= 90)
     gate_up = torch.empty(2 * 5120, 1024, dtype=torch.bfloat16)
-    if fused := products.fuses_activation(256, gate_up):
-        products.gated(gate_up[:256], gate_up, "silu")
-    assert fused == products.hopper
+    if fused := ops.fuses_activation(256, gate_up):
+        ops.gated(gate_up[:256], gate_up, "silu")
+    assert fused == ops.hopper
     matrix = empty("int8 by 128, act-order", torch.bfloat16, 1, 64, 1024)[0]
     for rows in (1, 16, 300):
-        products.linear(torch.empty(rows, 1024, dtype=torch.bfloat16), matrix)
-    products.linear(torch.empty(1, 5120, dtype=torch.bfloat16), torch.empty(8, 5120, dtype=torch.bfloat16))
+        ops.linear(torch.empty(rows, 1024, dtype=torch.bfloat16), matrix)
+    ops.linear(torch.empty(1, 5120, dtype=torch.bfloat16), torch.empty(8, 5120, dtype=torch.bfloat16))
     routing.sort_by_expert[(4,)](
         torch.empty(8, dtype=torch.int64), matrix.orders, matrix.orders, 8, 4, 16, 1024
     )
-    assert {kernel.__name__ for kernel, _ in compiled} == kernel_names(
-        matrices, routing, vector, *[gated] * fused
-    )
+    unused = set() if fused else {"gated_gemm"}
+    assert {kernel.__name__ for kernel, _ in compiled} == kernel_names(dense, matmul, routing) - unused
     assert_all_fit(compiled, capability)
 
 
-def test_hoppers_dots_end_before_their_registers_are_overwritten(monkeypatch):
+def test_wgmma_is_awaited_before_its_registers_are_overwritten(monkeypatch):
     compiled = compile_only(monkeypatch, 90)
     matrix = empty("int4", torch.bfloat16, 1, 64, 1024)[0]
     TritonLinearOps(1, SHARED_MEMORY_BYTES[90]).linear(torch.empty(16, 1024, dtype=torch.bfloat16), matrix)
@@ -73,16 +69,16 @@ def test_hoppers_dots_end_before_their_registers_are_overwritten(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "dtype", "counts"),
     [
-        ("dense", torch.bfloat16, ALL_ROWS),
+        ("dense", torch.bfloat16, ALL_TOKEN_COUNTS),
         ("dense", torch.float32, (16, 256)),
-        ("int4", torch.bfloat16, ALL_ROWS),
+        ("int4", torch.bfloat16, ALL_TOKEN_COUNTS),
         ("fp8 by 128", torch.float16, (1, 32, 256)),
         ("int4 by 64, act-order", torch.float16, (1, 256)),
         ("int8 by 128, act-order", torch.float32, (1, 256)),
     ],
     ids=str,
 )
-def test_every_class_of_tiles_fits(monkeypatch, capability, name, dtype, counts):
+def test_every_tile_size_fits_in_shared_memory(monkeypatch, capability, name, dtype, counts):
     compiled = compile_only(monkeypatch, capability)
     for rows in counts:
         run_layer(TritonLinearOps(80, SHARED_MEMORY_BYTES[capability]), name, dtype, rows)
@@ -92,14 +88,14 @@ def test_every_class_of_tiles_fits(monkeypatch, capability, name, dtype, counts)
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "experts"), [("int4", Experts(16, 2)), ("dense", Experts(8, 2))], ids=str)
-def test_no_count_of_rows_compiles_anything_after_the_warm_up(monkeypatch, name, experts):
-    compiled, products = compile_only(monkeypatch, 90), TritonLinearOps(132, SHARED_MEMORY_BYTES[90])
+def test_no_batch_size_compiles_a_kernel_after_warm_up(monkeypatch, name, experts):
+    compiled, ops = compile_only(monkeypatch, 90), TritonLinearOps(132, SHARED_MEMORY_BYTES[90])
     spec = ModelSpec(
         "mixtral", 1, 1024, 8, 8, 128, 128, 32, 64, experts=experts, weight_format=STORED_FORMATS.get(name)
     )
     for rows in warm_up_token_counts(spec, 600):
-        run_layer(products, name, torch.bfloat16, rows, experts)
+        run_layer(ops, name, torch.bfloat16, rows, experts)
     warm = {binary.hash for _, binary in compiled}
     for rows in range(1, 601):
-        run_layer(products, name, torch.bfloat16, rows, experts)
+        run_layer(ops, name, torch.bfloat16, rows, experts)
     assert {binary.hash for _, binary in compiled} == warm

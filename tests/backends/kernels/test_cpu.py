@@ -1,10 +1,10 @@
-"""The CPU's shortcuts against the plain twins."""
+"""The CPU's fast paths against the reference kernels."""
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-from backends.kernels import cpu as few_rows
+from backends.kernels import cpu
 from backends.kernels.interface import AttentionParams, KVCache, Norm, RopeTable
 from backends.kernels.reference import ReferenceKernels
 from tests.support.kernel_cases import attention_case
@@ -13,46 +13,46 @@ pytestmark = pytest.mark.filterwarnings("error")
 
 
 @pytest.fixture
-def plain(monkeypatch):
-    monkeypatch.setattr(few_rows, "MOST_ROWS", 0)
+def reference(monkeypatch):
+    monkeypatch.setattr(cpu, "MAX_TOKENS", 0)
     torch.manual_seed(0)
     return ReferenceKernels()
 
 
 @pytest.mark.parametrize("adds", [False, True])
 @pytest.mark.parametrize("centered", [False, True])
-def test_add_and_norm_even_of_zeros_and_overflows(plain, adds, centered):
+def test_add_and_norm_even_of_zeros_and_overflows(reference, adds, centered):
     hidden, update = 1 + 3 * torch.randn(2, 5, 576)
     hidden[1], update[1], hidden[2, 0], hidden[3, 0] = 0, 0, torch.inf, 1e30
     rest, expected_hidden = (update if adds else None, Norm(torch.randn(576), 1e-5, centered)), hidden.clone()
-    expected = plain.add_and_norm(expected_hidden, *rest)
-    assert_close(few_rows.add_and_norm(hidden, *rest), expected, equal_nan=True)
+    expected = reference.add_and_norm(expected_hidden, *rest)
+    assert_close(cpu.add_and_norm(hidden, *rest), expected, equal_nan=True)
     assert_close(hidden, expected_hidden)
 
 
 @pytest.mark.parametrize("cache_format", ["FP16", "Q8"])
-@pytest.mark.parametrize("channels", [20, 12])
+@pytest.mark.parametrize("rotary_dim", [20, 12])
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize("normed", [False, True])
-def test_rotate(plain, cache_format, channels, interleaved, normed):
-    heads, angles, cache = torch.randn(5, 8, 20), 7 * torch.rand(5, 10), torch.zeros(2, 3, 2, 16, 20)
-    heads[1, 0] = torch.inf
-    rotation = RopeTable(torch.cat([angles.cos(), angles.sin()], dim=1), channels, interleaved)
+def test_rope_and_cache(reference, cache_format, rotary_dim, interleaved, normed):
+    qkv, angles, cache = torch.randn(5, 8, 20), 7 * torch.rand(5, 10), torch.zeros(2, 3, 2, 16, 20)
+    qkv[1, 0] = torch.inf
+    rope = RopeTable(torch.cat([angles.cos(), angles.sin()], dim=1), rotary_dim, interleaved)
     norm = Norm(torch.randn(6, 20), 1e-5) if normed else None
-    slots = torch.tensor([47, -1, 0, 16, 21], dtype=torch.int32)
-    expected, expected_cache = heads.clone(), cache.clone()
-    plain.rope_and_cache(expected, norm, rotation, slots, KVCache(cache_format, *expected_cache))
-    few_rows.rope_and_cache(heads, norm, rotation, slots, KVCache(cache_format, *cache))
-    assert_close(heads, expected, equal_nan=True)
+    slot_mapping = torch.tensor([47, -1, 0, 16, 21], dtype=torch.int32)
+    expected, expected_cache = qkv.clone(), cache.clone()
+    reference.rope_and_cache(expected, norm, rope, slot_mapping, KVCache(cache_format, *expected_cache))
+    cpu.rope_and_cache(qkv, norm, rope, slot_mapping, KVCache(cache_format, *cache))
+    assert_close(qkv, expected, equal_nan=True)
     assert_close(cache, expected_cache)
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(9, 3), (3, 1), (2, 2)])
 @pytest.mark.parametrize("window", [0, 1, 16, 70])
-def test_attend(plain, heads, kv_heads, window):
+def test_paged_attention(reference, heads, kv_heads, window):
     sequences = [(1, length) for length in (1, 16, 17, 32, 130, 0)]
     case = (
         *attention_case(sequences, heads, kv_heads, 20, torch.float32, "cpu"),
         AttentionParams(0.2, window),
     )
-    assert_close(few_rows.paged_attention(*case), plain.paged_attention(*case))
+    assert_close(cpu.paged_attention(*case), reference.paged_attention(*case))

@@ -1,4 +1,4 @@
-"""The planner's bound on what products hold, against every allocation that they make."""
+"""The planner's bound on the scratch memory of matrix products, against what they allocate."""
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from loaders.models.spec import Experts, ModelSpec
 from loaders.planner.matrix_memory import choose_packing, matmul_scratch_bytes
 from tests.support.matrix_cases import STORED_FORMATS
 
-HIDDEN, CHANNELS = 512, 2048
+HIDDEN, INTERMEDIATE = 512, 2048
 
 
 def peak_bytes(work):
@@ -33,35 +33,35 @@ def matrices(weight_format, count, rows, columns):
     return stack
 
 
-@pytest.mark.parametrize("runs_triton", [False, True], ids=["twin", "triton"])
+@pytest.mark.parametrize("runs_triton", [False, True], ids=["reference", "triton"])
 @pytest.mark.parametrize("experts", [None, Experts(8, 2)], ids=["one MLP", "experts"])
 @pytest.mark.parametrize("name", ["dense", "int4", "int4 by 64, act-order", "int8 by 16", "fp8"])
 @pytest.mark.parametrize("tokens", [16, 300])
 def test_the_bound_holds_and_is_tight(monkeypatch, runs_triton, experts, name, tokens):
-    products, weight_format = ReferenceLinearOps(), STORED_FORMATS.get(name)
+    ops, weight_format = ReferenceLinearOps(), STORED_FORMATS.get(name)
     if runs_triton:
         import triton
 
         from backends.kernels.triton.linear import TritonLinearOps
 
         monkeypatch.setattr(triton.JITFunction, "run", lambda *_, **__: None)  # a kernel allocates nothing
-        products = TritonLinearOps(132, 227 * 1024)
+        ops = TritonLinearOps(132, 227 * 1024)
     spec = ModelSpec(
-        "mixtral", 1, HIDDEN, 4, 4, 128, CHANNELS, 32, 64, experts=experts, weight_format=weight_format
+        "mixtral", 1, HIDDEN, 4, 4, 128, INTERMEDIATE, 32, 64, experts=experts, weight_format=weight_format
     )
     count = experts.num_experts if experts else 1
-    gate_up = matrices(weight_format, count, 2 * CHANNELS, HIDDEN)
-    down = matrices(weight_format, count, HIDDEN, CHANNELS)
+    gate_up = matrices(weight_format, count, 2 * INTERMEDIATE, HIDDEN)
+    down = matrices(weight_format, count, HIDDEN, INTERMEDIATE)
     inputs, topk_weights = torch.zeros(tokens, HIDDEN), torch.ones(tokens, 2)
     topk_ids = torch.tensor([[0, 1]]).repeat(tokens, 1)  # the worst routing
 
     def activate(both):
-        return both[:, :CHANNELS].contiguous()
+        return both[:, :INTERMEDIATE].contiguous()
 
     if experts:
-        peak = peak_bytes(lambda: products.experts(inputs, topk_ids, topk_weights, gate_up, down, activate))
+        peak = peak_bytes(lambda: ops.experts(inputs, topk_ids, topk_weights, gate_up, down, activate))
     else:
-        peak = peak_bytes(lambda: products.linear(activate(products.linear(inputs, gate_up[0])), down[0]))
-    counted_elsewhere = 4 * tokens * (HIDDEN + (0 if experts else 3 * CHANNELS))
+        peak = peak_bytes(lambda: ops.linear(activate(ops.linear(inputs, gate_up[0])), down[0]))
+    counted_elsewhere = 4 * tokens * (HIDDEN + (0 if experts else 3 * INTERMEDIATE))
     scratch = matmul_scratch_bytes(spec, Shard.full(spec), tokens, 4, runs_triton)
     assert peak <= counted_elsewhere + scratch <= 3 * peak

@@ -1,18 +1,14 @@
-"""Each Triton kernel against its twin in float32: on the GPU, or else in Triton's interpreter."""
-
-import os
-import subprocess
-import sys
+"""Each Triton kernel against its float32 reference, on the GPU or else in Triton's interpreter."""
 
 import pytest
 import torch
 
 from backends.kernels.interface import AttentionParams, KVCache, Norm, RopeTable
-from backends.kernels.reference import ReferenceKernels, decode
+from backends.kernels.reference import ReferenceKernels, dequantize_kv
+from tests.support.interpreter import INTERPRETED, run_interpreted
 from tests.support.kernel_cases import attention_case
 
 ON_GPU = torch.cuda.is_available()
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DTYPES = [torch.bfloat16, torch.float16, torch.float32] if ON_GPU else [torch.float16]
 TOLERANCES = {torch.bfloat16: 8e-3, torch.float16: 1e-3, torch.float32: 1e-5}
 HEAD_SHAPES = [(32, 8, 128), (5, 5, 64), (3, 1, 80)] if ON_GPU else [(4, 2, 32), (3, 1, 20)]
@@ -23,17 +19,14 @@ SEQUENCES = {
     "prompt": [(LONG, LONG)],
     "mixed": [(1, 70), (2, 2), (130, 163), (5, 69)],
 }
-SLOTS = [47, -1, 0, 16, 21]
-TWINS = ReferenceKernels()
+# Multiprocessors and shared memory. Only the launches of attention depend on them.
+GPUS = {"large": (132, 227 * 1024), "small": (1, 99 * 1024)}
+SLOT_MAPPING = [47, -1, 0, 16, 21]
+REFERENCE = ReferenceKernels()
 
 
 def test_in_the_interpreter():
-    """The interpreter is chosen as Triton is imported, so it needs a process of its own."""
-    command = [sys.executable, "-m", "pytest", "-q", f"{__file__}::TestKernels"]
-    result = subprocess.run(
-        command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True
-    )
-    assert result.returncode == 0 and " passed" in result.stdout, result.stdout[-4000:]
+    run_interpreted(f"{__file__}::TestKernels")
 
 
 test_in_the_interpreter.__test__ = not ON_GPU
@@ -48,17 +41,16 @@ def assert_close(result, expected):
 class TestKernels:
     __test__ = ON_GPU or INTERPRETED
 
-    @pytest.fixture(params=[(132, 227 * 1024), (1, 99 * 1024)], ids=["large chip", "small chip"])
+    @pytest.fixture
     def kernels(self, request):
         from backends.kernels.triton.launch import TritonKernels
 
         torch.manual_seed(0)
-        num_sms, shared_memory_bytes = request.param
+        num_sms, shared_memory_bytes = GPUS[getattr(request, "param", "large")]
         if ON_GPU:
-            shared_memory_bytes = min(
-                shared_memory_bytes, torch.cuda.get_device_properties(0).shared_memory_per_block_optin
-            )
-            return TritonKernels(num_sms, shared_memory_bytes, torch.cuda.get_device_capability() >= (9, 0))
+            gpu = torch.cuda.get_device_properties(0)
+            shared_memory_bytes = min(shared_memory_bytes, gpu.shared_memory_per_block_optin)
+            return TritonKernels(num_sms, shared_memory_bytes, gpu.major >= 9)
         return TritonKernels(min(num_sms, 3), shared_memory_bytes)
 
     @pytest.mark.parametrize(
@@ -70,50 +62,52 @@ class TestKernels:
             Norm(torch.randn(width, device=device), 1e-5, centered),
             hidden.to(torch.float32, copy=True),
         )
-        expected = TWINS.add_and_norm(expected_hidden, update.float() if adds else None, norm)
+        expected = REFERENCE.add_and_norm(expected_hidden, update.float() if adds else None, norm)
         assert_close(kernels.add_and_norm(hidden, update if adds else None, norm), expected)
         assert_close(hidden, expected_hidden)
 
     @pytest.mark.parametrize(("channels", "activation"), [(1537, "gelu_tanh"), (14336, "silu")])
-    def test_activate(self, kernels, device, dtype, channels, activation):
+    def test_act_and_mul(self, kernels, device, dtype, channels, activation):
         gate_up = (3 * torch.randn(3, 2 * channels)).to(device, dtype)
-        assert_close(kernels.act_and_mul(gate_up, activation), TWINS.act_and_mul(gate_up.float(), activation))
+        assert_close(
+            kernels.act_and_mul(gate_up, activation), REFERENCE.act_and_mul(gate_up.float(), activation)
+        )
 
     @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), HEAD_SHAPES)
     @pytest.mark.parametrize("form", ["plain", "interleaved and centered", "partial and normed"])
-    def test_rotate(self, kernels, device, dtype, heads, kv_heads, head_dim, form):
-        projected = (1 + torch.randn(5, heads + 2 * kv_heads, head_dim)).to(device, dtype)
+    def test_rope_and_cache(self, kernels, device, dtype, heads, kv_heads, head_dim, form):
+        qkv = (1 + torch.randn(5, heads + 2 * kv_heads, head_dim)).to(device, dtype)
         pairs = head_dim // 2 - 4 * ("partial" in form)
         angles = 7 * torch.rand(5, head_dim // 2, device=device)
         angles[:, pairs:] = 0
-        rotation = RopeTable(torch.cat([angles.cos(), angles.sin()], dim=1), 2 * pairs, "interleaved" in form)
+        rope = RopeTable(torch.cat([angles.cos(), angles.sin()], dim=1), 2 * pairs, "interleaved" in form)
         weight = torch.randn(heads + kv_heads, head_dim, device=device)
         norm = None if form == "plain" else Norm(weight, 1e-5, "centered" in form)
-        slots = torch.tensor(SLOTS, dtype=torch.int32, device=device)
+        slot_mapping = torch.tensor(SLOT_MAPPING, dtype=torch.int32, device=device)
         cache = torch.zeros(2, 3, kv_heads, 16, head_dim, dtype=dtype, device=device)
         expected, expected_cache = (
-            projected.to(torch.float32, copy=True),
+            qkv.to(torch.float32, copy=True),
             torch.zeros_like(cache, dtype=torch.float32),
         )
-        TWINS.rope_and_cache(expected, norm, rotation, slots, KVCache("FP16", *expected_cache))
-        kernels.rope_and_cache(projected, norm, rotation, slots, KVCache("FP16", *cache))
-        assert_close(projected, expected)
+        REFERENCE.rope_and_cache(expected, norm, rope, slot_mapping, KVCache("FP16", *expected_cache))
+        kernels.rope_and_cache(qkv, norm, rope, slot_mapping, KVCache("FP16", *cache))
+        assert_close(qkv, expected)
         assert_close(cache.flatten(0, 3), expected_cache.flatten(0, 3))
 
     @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [*HEAD_SHAPES[::2], (20, 20, 32)])
     @pytest.mark.parametrize("mode", ["FP8", "Q8", "Q4"])
-    def test_store_codes(self, kernels, device, dtype, heads, kv_heads, head_dim, mode):
-        projected = torch.randn(5, heads + 2 * kv_heads, head_dim).to(device, dtype)
-        projected[0, -1] = 0
-        slots, results = torch.tensor(SLOTS, dtype=torch.int32, device=device), []
-        for each in (kernels, TWINS):
+    def test_quantize_and_cache(self, kernels, device, dtype, heads, kv_heads, head_dim, mode):
+        qkv = torch.randn(5, heads + 2 * kv_heads, head_dim).to(device, dtype)
+        qkv[0, -1] = 0
+        slot_mapping, results = torch.tensor(SLOT_MAPPING, dtype=torch.int32, device=device), []
+        for implementation in (kernels, REFERENCE):
             width = head_dim // 2 if mode == "Q4" else head_dim
             codes = torch.zeros(2, 3, kv_heads, 16, width, dtype=torch.uint8, device=device)
             scales = torch.zeros(codes.shape[:-1], device=device)
-            each.quantize_and_cache(projected, slots, KVCache(mode, *codes, *scales))
-            results.append(decode(codes, scales, mode)[:, [2, 0, 1, 1], :, [15, 0, 0, 5]])
+            implementation.quantize_and_cache(qkv, slot_mapping, KVCache(mode, *codes, *scales))
+            results.append(dequantize_kv(codes, scales, mode)[:, [2, 0, 1, 1], :, [15, 0, 0, 5]])
             assert scales.count_nonzero() <= 4 * 2 * kv_heads
-        exact = projected[[0, 2, 3, 4], heads:].float().view(results[0].shape)
+        exact = qkv[[0, 2, 3, 4], heads:].float().view(results[0].shape)
         # A value on the border between two codes may go either way, which changes the error by nothing.
         ours, theirs = ((result - exact).norm() for result in results)
         assert abs(ours - theirs) < 0.02 * theirs and theirs < 0.12 * exact.norm()
@@ -128,48 +122,53 @@ class TestKernels:
             ("mixed", "Q4", 3, 0.0),
         ],
     )
-    def test_attend(self, kernels, device, dtype, heads, kv_heads, head_dim, case, mode, window, cap):
+    @pytest.mark.parametrize("kernels", GPUS, indirect=True)
+    def test_paged_attention(
+        self, kernels, device, dtype, heads, kv_heads, head_dim, case, mode, window, cap
+    ):
         queries, cache, batch = attention_case(
             SEQUENCES[case], heads, kv_heads, head_dim, dtype, device, mode
         )
-        attention = AttentionParams(0.9 * head_dim**-0.5, window, cap)
-        wide_cache = KVCache(mode, cache.keys.float(), cache.values.float()) if mode == "FP16" else cache
-        expected = TWINS.paged_attention(queries.float(), wide_cache, batch, attention)
-        assert_close(kernels.paged_attention(queries, cache, batch, attention), expected)
+        params = AttentionParams(0.9 * head_dim**-0.5, window, cap)
+        float_cache = KVCache(mode, cache.keys.float(), cache.values.float()) if mode == "FP16" else cache
+        expected = REFERENCE.paged_attention(queries.float(), float_cache, batch, params)
+        assert_close(kernels.paged_attention(queries, cache, batch, params), expected)
 
     @pytest.mark.parametrize("head_dim", [64, 128] if ON_GPU else [64])
-    def test_attend_to_gathered_contexts(self, device, dtype, head_dim):
-        """Contexts end inside a page and inside a block, and what follows them in the cache is NaN."""
+    def test_attention_over_gathered_contexts(self, device, dtype, head_dim):
+        """Contexts end inside a block and inside a tile, and what follows them in the cache is NaN."""
         from backends.kernels.triton.launch import TritonKernels
 
         if ON_GPU and torch.cuda.get_device_capability() < (9, 0):
-            pytest.skip("needs Hopper's copy engine")
+            pytest.skip("needs Hopper's TMA")
         sequences = [(1, 70), (2, 17), (LONG + 57, LONG + 130), (5, 64)]
         queries, cache, batch = attention_case(sequences, 6, 2, head_dim, dtype, device)
-        kernels, attention = TritonKernels(3, 227 * 1024, hopper=True), AttentionParams(0.1)
+        kernels, params = TritonKernels(3, 227 * 1024, hopper=True), AttentionParams(0.1)
         assert bool(kernels._gather(queries, cache, batch)) == (dtype != torch.float32)
-        wide_cache = KVCache("FP16", cache.keys.float(), cache.values.float())
-        expected = TWINS.paged_attention(queries.float(), wide_cache, batch, attention)
-        assert_close(kernels.paged_attention(queries, cache, batch, attention), expected)
+        float_cache = KVCache("FP16", cache.keys.float(), cache.values.float())
+        expected = REFERENCE.paged_attention(queries.float(), float_cache, batch, params)
+        assert_close(kernels.paged_attention(queries, cache, batch, params), expected)
 
     @pytest.mark.parametrize("width", [128256, 1000] if ON_GPU else [9000, 30])
     def test_sample(self, kernels, device, dtype, width):
         filters = [(1, width, 1, 0), (0.8, width, 0.9, 0), (2, 20, 0.7, 0), (1, 5, 1, 0), (1, width, 1, 0.1)]
         filters += [(0, width, 1, 0), (1, width, 0, 0), (1e30, 3, 1, 0)]
         uniforms = [0.0, 1 - 2**-24, *torch.rand(30 if ON_GPU else 2).tolist()]
-        settings = torch.tensor([(*row, uniform) for row in filters for uniform in uniforms], device=device)
-        logits = (4 * torch.randn(len(settings), width) - 8).to(device, dtype)
+        params = torch.tensor([(*row, uniform) for row in filters for uniform in uniforms], device=device)
+        logits = (4 * torch.randn(len(params), width) - 8).to(device, dtype)
         logits[:, [0, -1]] = -torch.inf
-        best = logits.argmax(1)
-        tokens = kernels.sample(logits, best, settings)
+        greedy_ids = logits.argmax(1)
+        tokens = kernels.sample(logits, greedy_ids, params)
 
-        def twins_token(nudge):
-            nudged = settings.clone()
-            nudged[:, 0].clamp_(max=1e3)  # far above, the twin's weights tie although the logits do not
+        def reference_token(nudge):
+            nudged = params.clone()
+            nudged[:, 0].clamp_(max=1e3)  # far above, the reference's weights tie although the logits do not
             nudged[:, 4] = (nudged[:, 4] + nudge).clamp(0, 1 - 2**-24)
-            return TWINS.sample(logits, best, nudged)
+            return REFERENCE.sample(logits, greedy_ids, nudged)
 
-        # The two round their sums differently, and the twin drops weights below 2**-40.
-        inner = (settings[:, 4] > 0) & (settings[:, 4] < 1 - 1e-6) | (settings[:, 1] < width)
-        assert ((twins_token(-1e-4) <= tokens) & (tokens <= twins_token(1e-4)))[inner].float().mean() > 0.98
+        # The two round their sums differently, and the reference drops weights below 2**-40.
+        inner = (params[:, 4] > 0) & (params[:, 4] < 1 - 1e-6) | (params[:, 1] < width)
+        assert ((reference_token(-1e-4) <= tokens) & (tokens <= reference_token(1e-4)))[
+            inner
+        ].float().mean() > 0.98
         assert logits.gather(1, tokens[:, None]).isfinite().all()

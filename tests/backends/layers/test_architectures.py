@@ -35,7 +35,7 @@ def test_logprobs_equal_transformers(tmp_path, model_type, changes):
     assert logprobs == pytest.approx(Oracle(folder).chosen_logprobs(tokens), abs=1e-3)
 
 
-def test_gemma_3_as_its_makers_wrote_the_config(tmp_path):
+def test_gemma_3_with_its_published_config(tmp_path):
     folder = save_model(tmp_path, "gemma3_text", **FAMILIES["gemma3_text"])
     config = json.loads((folder / "config.json").read_text())
     as_saved = load(folder)[0].spec

@@ -3,8 +3,8 @@ import random
 import pytest
 import torch
 
-from backends.kernels.reference import decode, encode
-from backends.layers.attention import mixing_matrix
+from backends.kernels.reference import dequantize_kv, quantize_kv
+from backends.layers.attention import hadamard_matrix
 from tests.support.engine import load, scored
 from tests.support.families import FAMILIES, save_model
 
@@ -12,9 +12,9 @@ RELATIVE_ERRORS = {"FP8": 0.03, "Q8": 0.008, "Q4": 0.115}
 
 
 @pytest.mark.parametrize("head_dim", [20, 64, 96, 128, 256])
-def test_mixing_keeps_products(head_dim):
-    mixing = mixing_matrix(head_dim)
-    torch.testing.assert_close(mixing @ mixing.T, torch.eye(head_dim))
+def test_the_hadamard_matrix_is_orthogonal(head_dim):
+    hadamard = hadamard_matrix(head_dim)
+    torch.testing.assert_close(hadamard @ hadamard.T, torch.eye(head_dim))
 
 
 @pytest.mark.parametrize("mode", RELATIVE_ERRORS)
@@ -23,19 +23,16 @@ def test_vectors_with_outliers_survive_at_any_size(mode, size):
     vectors = size * torch.randn(200, 128, generator=torch.Generator().manual_seed(0))
     vectors[:, 5] *= 30
     vectors[0] = 0
-    mixed = vectors @ mixing_matrix(128)
-    restored = decode(*encode(mixed, mode), mode)
-    assert (restored - mixed).norm() < RELATIVE_ERRORS[mode] * mixed.norm() and restored[
-        0
-    ].abs().max() < 1e-15
+    rotated = vectors @ hadamard_matrix(128)
+    restored = dequantize_kv(*quantize_kv(rotated, mode), mode)
+    assert (restored - rotated).norm() < RELATIVE_ERRORS[mode] * rotated.norm()
+    assert restored[0].abs().max() < 1e-15
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gemma2"])
 def test_each_mode_stays_near_the_16_bit_cache(tmp_path, model_type):
-    folder, prompt = (
-        save_model(tmp_path, model_type, **FAMILIES[model_type]),
-        random.Random(0).choices(range(1024), k=150),
-    )
+    folder = save_model(tmp_path, model_type, **FAMILIES[model_type])
+    prompt = random.Random(0).choices(range(1024), k=150)
 
     def logprobs(mode):
         return torch.tensor(scored(load(folder, cache_mode=mode)[0], prompt, 1, chunk_size=37)[1])

@@ -46,7 +46,7 @@ def test_each_kind_equals_transformers_from_the_model_or_the_config(tmp_path, ki
 
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("kind", ["dynamic", "longrope"])
-def test_kinds_that_follow_the_length_share_no_wrong_prefix_and_cross_the_border(tmp_path, kind, overlap):
+def test_length_dependent_rope_with_prefix_caching_and_past_the_original_context(tmp_path, kind, overlap):
     if kind == "dynamic":
         folder = with_rope(tmp_path, context=64, rope_type="dynamic", factor=4.0)
     else:
@@ -56,9 +56,9 @@ def test_kinds_that_follow_the_length_share_no_wrong_prefix_and_cross_the_border
     outputs, stats = generate(load(folder)[0], requests, chunk_size=37, max_batch_size=2, overlap=overlap)
     for prompt, row in zip(prompts, outputs, strict=True):
         tokens = prompt + [output.token_id for output in row]
-        if kind == "dynamic":  # transformers keeps the keys of earlier steps as they were turned
+        if kind == "dynamic":  # transformers keeps the keys of earlier steps as they were rotated
             expected = Oracle(folder).greedy(prompt, 10)[1]
-        else:  # and starts again where the long factors begin
+        else:  # but recomputes them when the long factors take over
             oracle = Oracle(folder)
             expected = [oracle.chosen_logprobs(tokens[: len(prompt) + n])[-1] for n in range(1, 11)]
         assert [output.logprobs.chosen for output in row] == pytest.approx(expected, abs=1e-3)

@@ -3,7 +3,7 @@ from pydoc_data.topics import topics
 import pytest
 from transformers import AutoTokenizer
 
-from backends.quantization import quantize as balance
+from backends.quantization import quantize
 from backends.quantization.loader import MatrixLoader
 from scripts.perplexity import perplexity, reference_logprobs
 from tests.support.engine import load, scored
@@ -12,9 +12,9 @@ from tests.support.oracle import Oracle
 
 
 @pytest.mark.parametrize("model_type", ["llama", "mixtral", "cohere", "gemma2", "phi3"])
-def test_before_rounding_a_balanced_model_is_the_same_model(tmp_path, monkeypatch, model_type):
-    monkeypatch.setattr(MatrixLoader, "_packed", lambda reader, wanted, _: reader.dense(wanted))
-    monkeypatch.setattr(balance, "_STRENGTH", 10)
+def test_equalization_alone_does_not_change_the_logprobs(tmp_path, monkeypatch, model_type):
+    monkeypatch.setattr(MatrixLoader, "_packed", lambda loader, slices, _: loader.dense(slices))
+    monkeypatch.setattr(quantize, "_STRENGTH", 10)
     folder = save_model(tmp_path, model_type, **FAMILIES[model_type])
     tokens, logprobs = scored(load(folder, quantization="int4")[0], list(range(50)), 1)
     assert logprobs == pytest.approx(Oracle(folder).chosen_logprobs(tokens), abs=1e-3)

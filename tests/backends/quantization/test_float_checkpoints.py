@@ -1,4 +1,4 @@
-"""Unquantized folders, in each of the ways in which they are saved."""
+"""Unquantized checkpoints, in each of the layouts in which they are saved."""
 
 import json
 import os
@@ -21,12 +21,12 @@ def open_folder(folder):
 
 
 def assert_holds(folder, expected):
-    stored = open_folder(folder)
-    assert stored.checkpoint.keys() == expected.keys()
+    reader = open_folder(folder)
+    assert reader.checkpoint.keys() == expected.keys()
     for name, value in expected.items():
-        torch.testing.assert_close(stored.read(name), value, rtol=0, atol=0)
+        torch.testing.assert_close(reader.read(name), value, rtol=0, atol=0)
         if value.ndim == 2:
-            assert torch.equal(stored.read_slice(name, Span(1, 3), Span(5, 77)), value[1:3, 5:77])
+            assert torch.equal(reader.read_slice(name, Span(1, 3), Span(5, 77)), value[1:3, 5:77])
 
 
 @pytest.mark.parametrize("is_zip", [True, False])
@@ -80,10 +80,10 @@ def test_gemma_3_beside_its_image_encoder(tmp_path, prefix):
 
 @pytest.mark.parametrize("same_size", [False, True], ids=["another size", "the same size"])
 def test_a_file_that_changed_after_the_check_is_not_read(tiny_folder, tmp_path, same_size):
-    stored = open_folder(folder := copy_with(tiny_folder, tmp_path / "model", read_tensors(tiny_folder)))
+    reader = open_folder(folder := copy_with(tiny_folder, tmp_path / "model", read_tensors(tiny_folder)))
     path = folder / "model.safetensors"
     modified_s = path.stat().st_mtime
     path.write_bytes(path.read_bytes()[:-4] + b"\0" * 4 if same_size else b"a new download")
     os.utime(path, (modified_s + 1, modified_s + 1))
     with pytest.raises(ModelFolderError, match=r"model\.safetensors has changed"):
-        stored.read("model.norm.weight")
+        reader.read("model.norm.weight")

@@ -1,4 +1,4 @@
-"""Ready-made quantized checkpoints. tests/support/packers.py names who packed each format."""
+"""Pre-quantized checkpoints in every format. tests/support/packers.py names the source of each packer."""
 
 import random
 
@@ -11,10 +11,12 @@ from loaders.checkpoint.config_file import read_model_spec
 from loaders.errors import ModelFolderError
 from loaders.models.shard import Span
 from scripts.random_model import make_random_model, read_shape
+from tests.support.engine import load, scored
 from tests.support.packers import FORMATS, copy_with, gptq, quantize_folder, read_tensors
+from tests.support.quantized_models import CASES, PROMPT, quantized_model
 
 DOWN = "model.layers.0.mlp.down_proj"
-# 288 channels end inside a block of 128.
+# 288 columns end inside a block of 128.
 SHAPE = read_shape("tiny") | {"intermediate_size": 288, "num_hidden_layers": 1}
 
 
@@ -28,20 +30,20 @@ def open_folder(folder):
     return CheckpointReader(find_checkpoint(folder, spec), spec.weight_format, torch.device("cpu"))
 
 
-def values_of(block, kind):
-    """As the docstring of Codes defines them."""
-    assert (block.codes.dtype, block.scales.dtype) == (torch.uint8, torch.float32)
-    assert block.column_groups.dtype == torch.int32
-    codes = block.codes.view(torch.float8_e4m3fn) if kind == "fp8" else block.codes
-    middle = {"fp8": 0, "int4": 8, "int8": 128}[kind]
-    zeros = middle if block.zeros is None else block.zeros[:, block.column_groups]
-    return (codes.float() - zeros) * block.scales[:, block.column_groups]
+def values_of(weight, kind):
+    """Dequantizes by the formula in the docstring of `QuantizedWeight`."""
+    assert (weight.codes.dtype, weight.scales.dtype) == (torch.uint8, torch.float32)
+    assert weight.g_idx.dtype == torch.int32
+    codes = weight.codes.view(torch.float8_e4m3fn) if kind == "fp8" else weight.codes
+    midpoint = {"fp8": 0, "int4": 8, "int8": 128}[kind]
+    zeros = midpoint if weight.zeros is None else weight.zeros[:, weight.g_idx]
+    return (codes.float() - zeros) * weight.scales[:, weight.g_idx]
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_any_range_reads_as_the_packer_meant_it(source, tmp_path, name):
+def test_any_slice_equals_the_packers_values(source, tmp_path, name):
     packed, floats = quantize_folder(source, tmp_path, FORMATS[name])
-    stored, generator, originals = open_folder(packed), random.Random(0), read_tensors(source)
+    reader, generator, originals = open_folder(packed), random.Random(0), read_tensors(source)
     matrices = {key: value for key, value in read_tensors(floats).items() if "_proj" in key}
     assert len(matrices) == 7
     for key, expected in matrices.items():
@@ -51,21 +53,21 @@ def test_any_range_reads_as_the_packer_meant_it(source, tmp_path, name):
             [Span(*sorted(generator.sample(range(size + 1), 2))) for size in expected.shape] for _ in range(8)
         ]
         for rows, columns in ranges:
-            block = stored.read_slice(key, rows, columns)
-            assert (block.zeros is not None) == stored.weight_format.has_zeros
-            assert stored.weight_format.act_order or block.column_groups.diff().ge(0).all()
-            wanted = expected[rows.start : rows.stop, columns.start : columns.stop]
-            assert torch.equal(values_of(block, stored.weight_format.kind), wanted)
+            weight = reader.read_slice(key, rows, columns)
+            assert (weight.zeros is not None) == reader.weight_format.has_zeros
+            assert reader.weight_format.act_order or weight.g_idx.diff().ge(0).all()
+            expected_slice = expected[rows.start : rows.stop, columns.start : columns.stop]
+            assert torch.equal(values_of(weight, reader.weight_format.kind), expected_slice)
 
 
 @pytest.mark.parametrize("name", ["awq", "gptq-act-order", "fp8-blocks", "ct-w8"])
-def test_what_is_held_as_floats_is_expanded(tmp_path, name):
+def test_tensors_held_as_floats_are_dequantized(tmp_path, name):
     source = make_random_model(SHAPE | {"model_type": "mixtral"}, tmp_path / "source")
     config = FORMATS[name] | {"modules_to_not_convert": ["k_proj"]}
     packed, floats = quantize_folder(
         source, tmp_path, config, lambda module: not module.endswith(("norm", "k_proj"))
     )
-    stored, expected = open_folder(packed), read_tensors(floats)
+    reader, expected = open_folder(packed), read_tensors(floats)
     layer = "model.layers.0"
     for module in (
         "lm_head",
@@ -74,10 +76,10 @@ def test_what_is_held_as_floats_is_expanded(tmp_path, name):
         f"{layer}.self_attn.q_proj",
     ):
         key = f"{module}.weight"
-        assert torch.equal(stored.read(key), expected[key])
-        assert torch.equal(stored.read_slice(key, Span(3, 7), Span(5, 99)), expected[key][3:7, 5:99])
+        assert torch.equal(reader.read(key), expected[key])
+        assert torch.equal(reader.read_slice(key, Span(3, 7), Span(5, 99)), expected[key][3:7, 5:99])
     assert isinstance(
-        stored.read_slice(f"{layer}.self_attn.o_proj.weight", Span(0, 1), Span(0, 1)), QuantizedWeight
+        reader.read_slice(f"{layer}.self_attn.o_proj.weight", Span(0, 1), Span(0, 1)), QuantizedWeight
     )
 
 
@@ -99,10 +101,10 @@ def test_routers_and_embeddings_may_have_their_own_scheme(tmp_path, shared, own,
     modules = ("model.layers.0.block_sparse_moe.gate", "lm_head", "model.embed_tokens")
     packed, floats = quantize_folder(first, tmp_path, own, lambda module: module in modules)
     folder = copy_with(source, tmp_path / "both", read_tensors(packed), quantization_config=shared | stated)
-    stored, expected = open_folder(folder), read_tensors(floats)
-    assert stored.weight_format.kind == "int4" and not stored.weight_format.dense
+    reader, expected = open_folder(folder), read_tensors(floats)
+    assert reader.weight_format.kind == "int4" and not reader.weight_format.dense
     for module in modules:
-        assert torch.equal(stored.read(f"{module}.weight"), expected[f"{module}.weight"])
+        assert torch.equal(reader.read(f"{module}.weight"), expected[f"{module}.weight"])
 
 
 @pytest.mark.parametrize(
@@ -111,9 +113,9 @@ def test_routers_and_embeddings_may_have_their_own_scheme(tmp_path, shared, own,
 def test_a_gptq_v1_zero_point_of_0_leaves_its_neighbour_intact(source, tmp_path, bits, word, expected):
     tensors = read_tensors(quantize_folder(source, tmp_path, config := gptq(bits, sym=False))[0])
     tensors[f"{DOWN}.qzeros"][0, 0] = word
-    stored = open_folder(copy_with(source, tmp_path / "edited", tensors, quantization_config=config))
+    reader = open_folder(copy_with(source, tmp_path / "edited", tensors, quantization_config=config))
     for first in (0, 1):  # a shard may begin after the field that borrowed
-        zeros = stored.read_slice(f"{DOWN}.weight", Span(first, len(expected)), Span(0, 8)).zeros
+        zeros = reader.read_slice(f"{DOWN}.weight", Span(first, len(expected)), Span(0, 8)).zeros
         assert (zeros.dtype, zeros[:, 0].tolist()) == (torch.int16, expected[first:])
 
 
@@ -143,9 +145,9 @@ def test_settings_that_the_tensors_contradict_are_refused(source, tmp_path, trut
 def test_a_group_that_does_not_exist_never_reaches_a_kernel(source, tmp_path):
     tensors = read_tensors(quantize_folder(source, tmp_path, config := gptq(desc_act=True))[0])
     tensors[f"{DOWN}.g_idx"][200] = 9
-    stored = open_folder(copy_with(source, tmp_path / "edited", tensors, quantization_config=config))
+    reader = open_folder(copy_with(source, tmp_path / "edited", tensors, quantization_config=config))
     with pytest.raises(ModelFolderError, match="does not make groups of 32"):
-        stored.read_slice(f"{DOWN}.weight", Span(0, 8), Span(0, 8))
+        reader.read_slice(f"{DOWN}.weight", Span(0, 8), Span(0, 8))
 
 
 def test_floats_under_quantization_settings_are_refused(source, tmp_path):
@@ -157,8 +159,8 @@ def test_floats_under_quantization_settings_are_refused(source, tmp_path):
 def test_only_a_bias_of_zeros_may_be_left_out(source, tmp_path):
     tensors = read_tensors(quantize_folder(source, tmp_path, gptq())[0])
     tensors[f"{DOWN}.bias"] = bias = torch.zeros(128, dtype=torch.float16)
-    stored = open_folder(copy_with(source, tmp_path / "zero", tensors, quantization_config=gptq()))
-    assert f"{DOWN}.bias" not in stored.checkpoint
+    reader = open_folder(copy_with(source, tmp_path / "zero", tensors, quantization_config=gptq()))
+    assert f"{DOWN}.bias" not in reader.checkpoint
     bias[77] = 0.5
     with pytest.raises(ModelFolderError, match=r"down_proj\.bias is not zero"):
         open_folder(copy_with(source, tmp_path / "other", tensors, quantization_config=gptq()))
@@ -172,14 +174,22 @@ def test_fused_fp8_experts_keep_their_own_scales(tmp_path):
     for suffix in ("", "_scale_inv"):
         for fused, parts in (("gate_up_proj", ("w1", "w3")), ("down_proj", ("w2",))):
             stacked = [
-                [tensors.pop(f"{experts}.{each}.{part}.weight{suffix}") for part in parts]
-                for each in range(3)
+                [tensors.pop(f"{experts}.{expert}.{part}.weight{suffix}") for part in parts]
+                for expert in range(3)
             ]
             tensors[f"model.layers.0.mlp.experts.{fused}{suffix}"] = torch.stack([*map(torch.cat, stacked)])
-    stored = open_folder(copy_with(source, tmp_path / "fused", tensors, quantization_config=config))
+    reader = open_folder(copy_with(source, tmp_path / "fused", tensors, quantization_config=config))
     for key, expected in read_tensors(floats).items():
         if key.startswith(experts):
             assert torch.equal(
-                values_of(stored.read_slice(key, *(Span(0, size) for size in expected.shape)), "fp8"),
+                values_of(reader.read_slice(key, *(Span(0, size) for size in expected.shape)), "fp8"),
                 expected,
             )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model_type", "name"), CASES)
+def test_logprobs_equal_transformers(tmp_path, tiny_folder, model_type, name):
+    packed, oracle = quantized_model(tmp_path, tiny_folder, model_type, name)
+    tokens, logprobs = scored(load(packed)[0], PROMPT, 3)
+    assert logprobs == pytest.approx(oracle.chosen_logprobs(tokens), abs=1e-3)

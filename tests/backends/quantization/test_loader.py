@@ -1,13 +1,13 @@
-"""What the reader packs, as seen through the torch twin, and what the planner says that it takes."""
+"""The values of loaded matrices, read back through the reference product, and their planned sizes."""
 
 import random
 
 import pytest
 import torch
 
-from backends.kernels import linear as products
+from backends.kernels import linear
 from backends.kernels.linear import ReferenceLinearOps
-from backends.quantization import loader as reader
+from backends.quantization import loader
 from loaders.errors import ModelFolderError
 from loaders.models.shard import Span
 from loaders.planner.matrix_memory import matrix_bytes
@@ -17,60 +17,62 @@ from tests.support.matrix_cases import (
     MatrixCase,
     gated,
     random_routing,
-    stored,
+    stored_format,
 )
 
-TWIN = ReferenceLinearOps()
+REFERENCE = ReferenceLinearOps()
 
 
 @pytest.fixture(autouse=True)
-def small_blocks(monkeypatch):
+def small_chunks(monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setattr(reader, "_PACKED_BLOCK_ELEMENTS", 3000)
-    monkeypatch.setattr(products, "REFERENCE_DEQUANT_ELEMENTS", 5000)
+    monkeypatch.setattr(loader, "_PACKED_CHUNK_ELEMENTS", 3000)
+    monkeypatch.setattr(linear, "REFERENCE_DEQUANT_ELEMENTS", 5000)
 
 
-def unpacked(matrix, dtype):
-    return TWIN.linear(torch.eye(matrix.shape[-1], dtype=dtype), matrix).T
+def dequantized(matrix, dtype):
+    return REFERENCE.linear(torch.eye(matrix.shape[-1], dtype=dtype), matrix).T
 
 
 @pytest.mark.parametrize("kind", ["int4", "int8", "fp8"])
 @pytest.mark.parametrize("group_size", [0, 16, 32, 48, 64, 128, 256])
 def test_stored_codes_keep_their_values_and_take_the_planned_bytes(kind, group_size):
-    draw = random.Random(f"{kind} {group_size}")
+    rng = random.Random(f"{kind} {group_size}")
     for trial in range(12):
         has_zeros, act_order = (kind != "fp8" and bool(trial & bit) for bit in (1, 2))
-        weight_format = stored(kind, group_size, has_zeros=has_zeros, act_order=act_order)
-        stored_columns = draw.choice([7, 80, 128, 331, 576])
-        columns = Span(*sorted(draw.sample(range(stored_columns + 1), 2)))
+        weight_format = stored_format(kind, group_size, has_zeros=has_zeros, act_order=act_order)
+        stored_columns = rng.choice([7, 80, 128, 331, 576])
+        columns = Span(*sorted(rng.sample(range(stored_columns + 1), 2)))
         columns = Span(0, stored_columns) if trial < 4 else columns
-        part_rows = [draw.randint(1, 12) for _ in range(draw.randint(1, 3))]
-        dtype = draw.choice([torch.float32, torch.bfloat16])
+        part_rows = [rng.randint(1, 12) for _ in range(rng.randint(1, 3))]
+        dtype = rng.choice([torch.float32, torch.bfloat16])
         case = MatrixCase(weight_format, part_rows, stored_columns, experts=2)
 
         matrices = case.read(dtype, columns)
         for expert, values in enumerate(case.values()):
-            assert unpacked(matrices[expert], dtype).equal(values[:, columns.start : columns.stop].to(dtype))
+            assert dequantized(matrices[expert], dtype).equal(
+                values[:, columns.start : columns.stop].to(dtype)
+            )
         planned = 2 * matrix_bytes(sum(part_rows), columns, stored_columns, weight_format, dtype.itemsize)
         assert matrices.nbytes == sum(case.reported_bytes) == planned
 
 
 def test_a_float32_model_keeps_every_bit_of_float32_scales():
     case = MatrixCase(STORED_FORMATS["int4"], [5], 256)
-    case.stored.tensors["0.0"].scales.uniform_()
-    assert unpacked(case.read(torch.float32)[0], torch.float32).equal(case.values()[0])
+    case.reader.tensors["0.0"].scales.uniform_()
+    assert dequantized(case.read(torch.float32)[0], torch.float32).equal(case.values()[0])
 
 
 @pytest.mark.parametrize("weight_format", [None, *FLOAT_FORMATS.values()], ids=["dense", *FLOAT_FORMATS])
 @pytest.mark.parametrize("edges", [(0, 192, 384, 576), (0, 128, 133, 133, 500, 576)], ids=str)
 def test_shards_of_floats_hold_the_values_of_the_unsplit_matrix(weight_format, edges):
     case = MatrixCase(weight_format, [9, 4], 576)
-    whole, shards = unpacked(case.read(torch.float32)[0], torch.float32), []
+    whole, shards = dequantized(case.read(torch.float32)[0], torch.float32), []
     for columns in map(Span, edges, edges[1:]):
         case.reported_bytes.clear()
         matrix = case.read(torch.float32, columns)[0]
         assert matrix.nbytes == sum(case.reported_bytes) == matrix_bytes(13, columns, 576, weight_format, 4)
-        shards.append(unpacked(matrix, torch.float32))
+        shards.append(dequantized(matrix, torch.float32))
     assert torch.cat(shards, dim=1).equal(whole)
 
 
@@ -79,22 +81,22 @@ def test_bits_per_weight(name, bits):
     assert 8 * matrix_bytes(4096, Span(0, 4096), 4096, FLOAT_FORMATS[name], 2) <= bits * 4096**2
 
 
-def test_parts_with_one_order_are_multiplied_together():
+def test_parts_with_the_same_act_order_form_one_section():
     case = MatrixCase(STORED_FORMATS["int4 by 64, act-order"], [4, 4], 256)
     assert case.read(torch.float16).sections == (Span(0, 4), Span(4, 8))
-    case.stored.tensors["0.1"].column_groups.copy_(case.stored.tensors["0.0"].column_groups)
+    case.reader.tensors["0.1"].g_idx.copy_(case.reader.tensors["0.0"].g_idx)
     assert case.read(torch.float16).sections == (Span(0, 8),)
 
 
 def test_groups_larger_than_the_format_says_are_refused():
     case = MatrixCase(STORED_FORMATS["int4 by 64, act-order"], [4], 256)
-    case.stored.tensors["0.0"].column_groups.clamp_(max=2)
+    case.reader.tensors["0.0"].g_idx.clamp_(max=2)
     with pytest.raises(ModelFolderError, match=r"0\.0 do not fall into groups of 64"):
         case.read(torch.float16)
 
 
 @pytest.mark.parametrize("name", [None, "int4 by 64, act-order", "fp8"])
-def test_the_twin_sums_each_rows_experts_by_their_shares(name):
+def test_the_reference_moe_sums_experts_by_their_weights(name):
     gate_up = MatrixCase(STORED_FORMATS.get(name), [70, 70], 130, experts=5)
     down = MatrixCase(STORED_FORMATS.get(name), [130], 70, experts=5)
     inputs, (topk_ids, topk_weights) = torch.randn(9, 130), random_routing(9, 5, 2, "cpu")
@@ -102,7 +104,7 @@ def test_the_twin_sums_each_rows_experts_by_their_shares(name):
     expected = torch.einsum(
         "tkrc,tkc,tk->tr", down.values()[topk_ids], activated.view(9, 2, -1), topk_weights
     )
-    result = TWIN.experts(
+    result = REFERENCE.experts(
         inputs, topk_ids, topk_weights, gate_up.read(torch.float32), down.read(torch.float32), gated
     )
     torch.testing.assert_close(result, expected)

@@ -1,28 +1,30 @@
-"""The quantizers, by their error on made-up weights."""
+"""The error of quantizing while loading, on synthetic weights."""
 
 import pytest
 import torch
 
 from backends.quantization.loader import MatrixLoader
-from backends.quantization.packed import expand
+from backends.quantization.packed import dequantize_packed
 from loaders.models.shard import Span
 from loaders.models.tensors import MatrixSlice
-from tests.support.matrix_cases import FLOAT_FORMATS, HeldTensors
+from tests.support.matrix_cases import FLOAT_FORMATS, InMemoryCheckpoint
 
 
 def quantized(weights, kind):
     rows, columns = weights.shape
-    reader = MatrixLoader(HeldTensors({"weight": weights}, weights.device), torch.bfloat16, lambda _: None)
-    matrix = reader.matrix(MatrixSlice([("weight", Span(0, rows))], Span(0, columns)), FLOAT_FORMATS[kind])
-    return expand(matrix, torch.float32)[:, :columns]
+    loader = MatrixLoader(
+        InMemoryCheckpoint({"weight": weights}, weights.device), torch.bfloat16, lambda _: None
+    )
+    matrix = loader.matrix(MatrixSlice([("weight", Span(0, rows))], Span(0, columns)), FLOAT_FORMATS[kind])
+    return dequantize_packed(matrix, torch.float32)[:, :columns]
 
 
-@pytest.mark.parametrize(("kind", "most_error"), [("int8", 0.009), ("fp8", 0.028), ("int4", 0.102)])
-def test_error_on_rows_of_any_size(device, kind, most_error):
+@pytest.mark.parametrize(("kind", "max_error"), [("int8", 0.009), ("fp8", 0.028), ("int4", 0.102)])
+def test_error_on_rows_of_any_size(device, kind, max_error):
     torch.manual_seed(0)
     sizes = torch.logspace(-8, 2, 200)[:, None].to(device)
     weights = torch.randn(200, 576).to(device)
-    assert (quantized(weights * sizes, kind) / sizes - weights).norm() < most_error * weights.norm()
+    assert (quantized(weights * sizes, kind) / sizes - weights).norm() < max_error * weights.norm()
 
 
 @pytest.mark.parametrize("kind", FLOAT_FORMATS)

@@ -91,7 +91,7 @@ def test_settings_of_older_folders(read, tmp_path):
         ),
     ],
 )
-def test_what_a_quantizer_left_out(read, stated, model_type, dense):
+def test_excluded_modules_are_held_as_floats(read, stated, model_type, dense):
     assert read(stated, model_type=model_type).dense == dense
 
 

@@ -1,4 +1,4 @@
-"""Each way to split a model, over each transport, gives what one device gives. In float32, so token for token."""
+"""Each way to split a model, over each transport, gives the float32 tokens that one device gives."""
 
 import pytest
 import torch

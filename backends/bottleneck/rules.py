@@ -1,158 +1,171 @@
-"""The judgement: a pure function of a window. The first rule that applies names the cause."""
+"""Turns a window into a verdict. The first rule that applies names the cause."""
 
 from backends.bottleneck import advice
 from backends.bottleneck.window import Verdict, Window
 from loaders.planner.explain.phrases import format_count, format_list
 
-_SHORTEST_WINDOW_S = 1.0  # less than this says little, so the rest of it counts as idle
-_BUSY_SHARE = 0.5
-_QUEUE_SHARE = 0.25
-_PREFILL_SHARE = 0.6
-_LINK_SHARE = 0.4
-_UNEVEN_RATIO = 1.5  # of the slowest stage's time to the others' mean
+_MIN_WINDOW_S = 1.0  # a shorter window says little, so it is padded with idle time
+_BUSY_FRACTION = 0.5
+_QUEUE_FRACTION = 0.25
+_PREFILL_FRACTION = 0.6
+_LINK_FRACTION = 0.4
+_UNEVEN_RATIO = 1.5  # the slowest pipeline stage's time over the others' mean
 # A GPU runs one step while the host prepares the next, so it starves only if the host hardly ever waits.
-_HOST_SHARE_ON_GPU, _HOST_SHARE_ON_CPU = 0.85, 0.5
-_SATURATED_SHARE = 0.9
-_CACHE_READ_SHARE = 0.75  # from here on, another request costs nearly as much as it brings
+_HOST_FRACTION_ON_GPU, _HOST_FRACTION_ON_CPU = 0.85, 0.5
+_SATURATED_FRACTION = 0.9
+_CACHE_READ_FRACTION = 0.75  # above this, KV cache reads dominate and a larger batch gains little
 # Any heavy load takes a card to its power cap, at about 80% of its highest clock.
-_THROTTLED_CLOCK_SHARES = {"power": 0.6, "thermal": 0.9, "hardware": 0.9}
+_MIN_CLOCK_FRACTIONS = {"power": 0.6, "thermal": 0.9, "hardware": 0.9}
 _THROTTLE_PHRASES = {"power": "its power cap", "thermal": "heat", "hardware": "a hardware slowdown"}
 
 
 def judge(window: Window) -> Verdict:
-    rules = (_api, _idle, _throttled, _cache, _batch, _link, _uneven, _host, _prefill, _few)
-    return next(filter(None, (rule(window) for rule in rules)), None) or _at_the_limit(window)
+    rules = (
+        _api,
+        _idle,
+        _throttled,
+        _cache_full,
+        _batch_full,
+        _link,
+        _uneven_stage,
+        _host,
+        _prefill,
+        _few_requests,
+    )
+    return next(filter(None, (rule(window) for rule in rules)), None) or _hardware_limit(window)
 
 
 def _api(window: Window) -> Verdict | None:
-    if window.seconds < _SHORTEST_WINDOW_S or window.api_share < _SATURATED_SHARE:
+    if window.seconds < _MIN_WINDOW_S or window.api_fraction < _SATURATED_FRACTION:
         return None
-    evidence = f"The API process used {window.api_share:.0%} of its one core {_period(window)}."
+    evidence = f"The API process used {window.api_fraction:.0%} of its one core {_period(window)}."
     return Verdict("host", evidence, advice.FOR_API)
 
 
 def _idle(window: Window) -> Verdict | None:
-    setup = window.setup
-    is_loaded_now = window.requests > setup.max_batch_size or _are_enough(window, window.requests)
+    config = window.config
+    is_loaded_now = window.requests > config.max_batch_size or _saturates(window, window.requests)
     if not window.busy_s:
-        if is_loaded_now or (window.requests and window.seconds >= _SHORTEST_WINDOW_S):
+        if is_loaded_now or (window.requests and window.seconds >= _MIN_WINDOW_S):
             evidence = (
-                f"No step has ended {_period(window)} with {format_count(window.requests, 'request')} in hand, "
-                "as when a long prompt is read."
+                f"No step has ended {_period(window)} with {format_count(window.requests, 'request')} "
+                "in flight, as during a long prefill."
             )
-            return Verdict("prefill", evidence, advice.for_prefill(setup))
+            return Verdict("prefill", evidence, advice.for_prefill(config))
         evidence = "No step has run in the last second."
-        return Verdict("too_few_requests", evidence, advice.for_few_requests(setup))
-    if is_loaded_now or window.busy_s >= _BUSY_SHARE * max(window.seconds, _SHORTEST_WINDOW_S):
+        return Verdict("too_few_requests", evidence, advice.for_few_requests(config))
+    if is_loaded_now or window.busy_s >= _BUSY_FRACTION * max(window.seconds, _MIN_WINDOW_S):
         return None
     evidence = (
         f"The engine was busy for only {window.busy_s:.2f} s {_period(window)}, "
         f"with {_requests(window.running)} at once."
     )
-    return Verdict("too_few_requests", evidence, advice.for_few_requests(setup))
+    return Verdict("too_few_requests", evidence, advice.for_few_requests(config))
 
 
 def _throttled(window: Window) -> Verdict | None:
-    for card in window.cards:
-        clock = card.clock_share
+    for index, card in window.cards.items():
+        clock = card.clock_fraction
         if clock is None:
             continue
-        if reasons := [each for each in card.throttle_reasons if clock < _THROTTLED_CLOCK_SHARES[each]]:
+        if reasons := [reason for reason in card.throttle_reasons if clock < _MIN_CLOCK_FRACTIONS[reason]]:
             evidence = (
-                f"Device {card.index} is held to {clock:.0%} of its highest clock by "
-                f"{format_list(_THROTTLE_PHRASES[each] for each in reasons)}, and {_achieved(window)}."
+                f"Device {index} is held to {clock:.0%} of its highest clock by "
+                f"{format_list(_THROTTLE_PHRASES[reason] for reason in reasons)}, and {_achieved(window)}."
             )
-            return Verdict("throttled", evidence, advice.for_throttling(card.index, reasons))
+            return Verdict("throttled", evidence, advice.for_throttling(index, reasons))
     return None
 
 
-def _cache(window: Window) -> Verdict | None:
-    if window.cache_full_share < max(_QUEUE_SHARE, window.batch_full_share):
+def _cache_full(window: Window) -> Verdict | None:
+    if window.cache_full_fraction < max(_QUEUE_FRACTION, window.batch_full_fraction):
         return None
     evidence = (
-        f"Requests waited for cache {window.cache_full_share:.0%} of the time {_period(window)}: "
-        f"{_queue(window)}, with up to {window.used_cache_share:.0%} of {window.setup.cache_tokens:,} tokens "
-        f"in use and {format_count(window.preemptions, 'preemption')}."
+        f"Requests waited for cache {window.cache_full_fraction:.0%} of the time {_period(window)}: "
+        f"{_queue(window)}, with up to {window.peak_cache_usage:.0%} of {window.config.cache_tokens:,} "
+        f"tokens in use and {format_count(window.preemptions, 'preemption')}."
     )
     return Verdict("cache_full", evidence, advice.for_full_cache(window))
 
 
-def _batch(window: Window) -> Verdict | None:
-    setup = window.setup
-    if window.batch_full_share < _QUEUE_SHARE or setup.max_batch_size >= advice.largest_useful_batch(setup):
+def _batch_full(window: Window) -> Verdict | None:
+    config = window.config
+    may_grow = config.max_batch_size < advice.max_useful_batch(config)
+    if window.batch_full_fraction < _QUEUE_FRACTION or not may_grow:
         return None
     evidence = (
-        f"Requests waited at max_batch_size {setup.max_batch_size} for {window.batch_full_share:.0%} of the "
-        f"time {_period(window)}: {_queue(window)}, with up to {window.used_cache_share:.0%} of the cache "
-        "in use."
+        f"Requests waited at max_batch_size {config.max_batch_size} for {window.batch_full_fraction:.0%} "
+        f"of the time {_period(window)}: {_queue(window)}, with up to {window.peak_cache_usage:.0%} of the "
+        "cache in use."
     )
     return Verdict("max_batch_size", evidence, advice.for_full_batch(window))
 
 
 def _link(window: Window) -> Verdict | None:
-    if window.link_share < _LINK_SHARE:
+    if window.link_fraction < _LINK_FRACTION:
         return None
     evidence = (
-        f"Transfers between devices over the route {window.setup.route} took {_estimated(window)}"
-        f"{window.link_share:.0%} of the time {_period(window)}, with {_requests(window.running)} at once."
+        f"Transfers between devices over the transport {window.config.transport} took {_estimated(window)}"
+        f"{window.link_fraction:.0%} of the time {_period(window)}, with {_requests(window.running)} at once."
     )
-    return Verdict("link", evidence, advice.for_links(window.setup))
+    return Verdict("link", evidence, advice.for_links(window.config))
 
 
-def _uneven(window: Window) -> Verdict | None:
-    shares = window.stage_shares
-    if len(shares) < 2 or window.running < len(shares):  # stages that take turns lose nothing by it
+def _uneven_stage(window: Window) -> Verdict | None:
+    fractions = window.stage_fractions
+    # With fewer requests than stages, the stages run one after another and imbalance costs nothing.
+    if len(fractions) < 2 or window.running < len(fractions):
         return None
-    slowest = max(shares)
-    others = (sum(shares) - slowest) / (len(shares) - 1)
-    if slowest < max(_BUSY_SHARE, _UNEVEN_RATIO * others):
+    slowest = max(fractions)
+    others = (sum(fractions) - slowest) / (len(fractions) - 1)
+    if slowest < max(_BUSY_FRACTION, _UNEVEN_RATIO * others):
         return None
-    device = window.setup.stage_devices[shares.index(slowest)]
+    device = window.config.stage_devices[fractions.index(slowest)]
     evidence = (
         f"The stage on device {device} computed for {_estimated(window)}{slowest:.0%} of the time "
         f"{_period(window)}, and the rest of the pipeline for {others:.0%}."
     )
-    return Verdict("uneven_stage", evidence, advice.for_uneven_stage(window.setup, device))
+    return Verdict("uneven_stage", evidence, advice.for_uneven_stage(window.config, device))
 
 
 def _host(window: Window) -> Verdict | None:
-    least_share = _HOST_SHARE_ON_GPU if window.setup.on_gpu else _HOST_SHARE_ON_CPU
+    threshold = _HOST_FRACTION_ON_GPU if window.config.on_gpu else _HOST_FRACTION_ON_CPU
     # A launch blocks when the card's queue is full, which a host clock cannot tell from work.
-    # Only the leader's card tells: NCCL keeps a kernel running on those that wait for it.
-    own_cards = (card for card in window.cards if card.index == window.setup.stage_devices[-1])
-    is_card_busy = any((card.utilization or 0) >= _SATURATED_SHARE for card in own_cards)
-    if window.host_share < least_share or is_card_busy:
+    # Only the leader's utilization is meaningful, since NCCL spins on the cards that wait for it.
+    card = window.cards.get(window.config.stage_devices[-1])
+    is_card_busy = card is not None and (card.utilization or 0) >= _SATURATED_FRACTION
+    if window.host_fraction < threshold or is_card_busy:
         return None
     evidence = (
-        f"Scheduling, launching and reporting took {window.host_share:.0%} of the time {_period(window)}, "
+        f"Scheduling, launching and reporting took {window.host_fraction:.0%} of the time {_period(window)}, "
         f"with {_requests(window.running)} at once, and {_achieved(window)}."
     )
-    return Verdict("host", evidence, advice.for_host(window.setup))
+    return Verdict("host", evidence, advice.for_host(window.config))
 
 
 def _prefill(window: Window) -> Verdict | None:
-    if window.prefill_share < _PREFILL_SHARE:
+    if window.prefill_fraction < _PREFILL_FRACTION:
         return None
     evidence = (
-        f"Reading prompts took {window.prefill_share:.0%} of the time {_period(window)}: "
+        f"Prefill took {window.prefill_fraction:.0%} of the time {_period(window)}: "
         f"{_queue(window)}, and {_achieved(window)}."
     )
-    return Verdict("prefill", evidence, advice.for_prefill(window.setup))
+    return Verdict("prefill", evidence, advice.for_prefill(window.config))
 
 
-def _few(window: Window) -> Verdict | None:
-    has_no_room = max(window.batch_full_share, window.cache_full_share) >= _QUEUE_SHARE
-    gains_little = window.running >= 2 and window.cache_read_share >= _CACHE_READ_SHARE
-    if has_no_room or gains_little or _are_enough(window, max(window.running, window.requests)):
+def _few_requests(window: Window) -> Verdict | None:
+    is_queueing = max(window.batch_full_fraction, window.cache_full_fraction) >= _QUEUE_FRACTION
+    gains_little = window.running >= 2 and window.cache_read_fraction >= _CACHE_READ_FRACTION
+    if is_queueing or gains_little or _saturates(window, max(window.running, window.requests)):
         return None
     evidence = (
         f"Only {_requests(window.running)} ran at once {_period(window)}, where max_batch_size is "
-        f"{window.setup.max_batch_size}, and {_achieved(window)}."
+        f"{window.config.max_batch_size}, and {_achieved(window)}."
     )
-    return Verdict("too_few_requests", evidence, advice.for_few_requests(window.setup))
+    return Verdict("too_few_requests", evidence, advice.for_few_requests(window.config))
 
 
-def _at_the_limit(window: Window) -> Verdict:
+def _hardware_limit(window: Window) -> Verdict:
     evidence = (
         f"The engine was busy for {window.busy_s:.1f} s {_period(window)}: {_queue(window)}, "
         f"and {_achieved(window)}."
@@ -160,12 +173,12 @@ def _at_the_limit(window: Window) -> Verdict:
     return Verdict("hardware_limit", evidence, advice.for_hardware_limit(window))
 
 
-def _are_enough(window: Window, requests: float) -> bool:
-    return requests >= 0.75 * advice.saturating_batch(window.setup)
+def _saturates(window: Window, requests: float) -> bool:
+    return requests >= 0.75 * advice.saturating_batch(window.config)
 
 
 def _period(window: Window) -> str:
-    return f"in the last {max(window.seconds, _SHORTEST_WINDOW_S):.1f} s"
+    return f"in the last {max(window.seconds, _MIN_WINDOW_S):.1f} s"
 
 
 def _estimated(window: Window) -> str:
@@ -189,9 +202,9 @@ def _achieved(window: Window) -> str:
         figure = f"{per_s / scale:,.{0 if per_s >= 10 * scale else 2}f} {unit}"
         return f"{figure} ({per_s / peak:.0%} of peak)" if peak else figure
 
-    setup = window.setup
-    flops_unit = ("TFLOP/s", 1e12) if setup.on_gpu else ("GFLOP/s", 1e9)
+    config = window.config
+    flops_unit = ("TFLOP/s", 1e12) if config.on_gpu else ("GFLOP/s", 1e9)
     return (
-        f"steps reached {rate(window.bytes_per_s, setup.peak_bytes_per_s, 'GB/s', 1e9)} "
-        f"and {rate(window.flops_per_s, setup.peak_flops_per_s, *flops_unit)}"
+        f"steps reached {rate(window.bytes_per_s, config.peak_bytes_per_s, 'GB/s', 1e9)} "
+        f"and {rate(window.flops_per_s, config.peak_flops_per_s, *flops_unit)}"
     )

@@ -1,4 +1,4 @@
-"""What workers count as they serve, by host clocks alone. All of it only rises."""
+"""What workers count for the bottleneck verdict. Times come from host clocks, and no counter ever falls."""
 
 from typing import TypeVar
 
@@ -7,20 +7,23 @@ from msgspec.structs import astuple
 
 
 class StepCounters(msgspec.Struct, array_like=True):
-    """A leader's steps. Each lasts from the landing before it, or from its start if the engine was idle."""
+    """Totals over a leader's steps.
+
+    A step lasts from when the previous step was collected, or from its own launch if the engine was idle.
+    """
 
     steps: int = 0
     tokens: int = 0
     logit_tokens: int = 0
-    context_tokens: int = 0  # read from the cache
-    attention_pairs: int = 0  # of a row and a token that it looks at
-    prefill_s: float = 0.0  # a step that does both is divided by its rows
+    context_tokens: int = 0  # read from the KV cache
+    attention_pairs: int = 0  # of a query and a key
+    prefill_s: float = 0.0  # a mixed step is divided between these two by its tokens
     decode_s: float = 0.0
-    device_s: float = 0.0  # of those two: waiting for the device or a link, or computing on a CPU
+    device_s: float = 0.0  # the part of both spent waiting for the device or a link, or computing on a CPU
     running_request_s: float = 0.0
     waiting_request_s: float = 0.0
-    batch_full_s: float = 0.0  # a request was left waiting for max_batch_size
-    cache_full_s: float = 0.0  # or for pages
+    batch_full_s: float = 0.0  # while a request waited because of max_batch_size
+    cache_full_s: float = 0.0  # while a request waited for KV cache blocks
 
     @property
     def busy_s(self) -> float:
@@ -28,17 +31,21 @@ class StepCounters(msgspec.Struct, array_like=True):
 
 
 class ShardTimes(msgspec.Struct, frozen=True, array_like=True):
-    """One worker's seconds. With NCCL they tell nothing, since its calls only queue work."""
+    """One worker's times. They mean nothing with NCCL, whose calls only enqueue work."""
 
-    running_s: float = 0.0  # inside steps, the three below included
-    reducing_s: float = 0.0  # in collectives with the rest of its stage
+    running_s: float = 0.0  # inside steps, including the next three
+    reducing_s: float = 0.0  # in tensor-parallel collectives
     receiving_s: float = 0.0
     sending_s: float = 0.0
-    clock_s: float = 0.0  # when a heartbeat carried them
+    clock_s: float = 0.0  # when a heartbeat carried these times
+
+    @property
+    def computing_s(self) -> float:
+        return self.running_s - self.reducing_s - self.receiving_s - self.sending_s
 
 
-Counters = TypeVar("Counters", StepCounters, ShardTimes)
+_Counters = TypeVar("_Counters", StepCounters, ShardTimes)
 
 
-def since(earlier: Counters, later: Counters) -> Counters:
+def since(earlier: _Counters, later: _Counters) -> _Counters:
     return type(later)(*(new - old for old, new in zip(astuple(earlier), astuple(later), strict=True)))

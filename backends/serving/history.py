@@ -1,4 +1,4 @@
-"""A replica's counters over the last seconds."""
+"""Snapshots of a replica's counters over the last seconds, for the bottleneck verdict."""
 
 from collections import deque
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from backends.protocol.counters import ShardTimes
 from backends.protocol.requests import EngineStats
 
 WINDOW_S = 5.0
-_SAMPLE_EVERY_S = 0.25
+_SNAPSHOT_INTERVAL_S = 0.25
 _IDLE_AFTER_S = 1.0
 
 
@@ -20,32 +20,32 @@ class Snapshot(NamedTuple):
 
 
 class History:
-    """It is fed by the replica's reports, so it costs nothing while the replica is idle."""
+    """The replica's reports drive it, so it costs nothing while the replica is idle."""
 
-    def __init__(self, take_sample: Callable[[], Snapshot]) -> None:
-        self._take_sample = take_sample
-        self._samples: deque[Snapshot] = deque()
-        self._active_s = 0.0
+    def __init__(self, take_snapshot: Callable[[], Snapshot]) -> None:
+        self._take_snapshot = take_snapshot
+        self._snapshots: deque[Snapshot] = deque()
+        self._last_active_s = 0.0
 
     def clear(self) -> None:
-        self._samples.clear()
+        self._snapshots.clear()
 
     def mark_busy(self, now_s: float) -> None:
-        """Call when a request finds the replica idle. A load is not judged by the quiet before it."""
-        if now_s - self._active_s > _IDLE_AFTER_S:
+        """Call this when a request finds the replica idle, so that the idle time stays out of the window."""
+        if now_s - self._last_active_s > _IDLE_AFTER_S:
             self.clear()
         self.record(now_s)
 
     def record(self, now_s: float) -> None:
-        self._active_s, samples = now_s, self._samples
-        if not samples or now_s - samples[-1].clock_s >= _SAMPLE_EVERY_S:
-            samples.append(self._take_sample())
-            # One sample from before the window stays, since a step may be longer than the window.
-            while len(samples) > 1 and now_s - samples[1].clock_s >= WINDOW_S:
-                samples.popleft()
+        self._last_active_s, snapshots = now_s, self._snapshots
+        if not snapshots or now_s - snapshots[-1].clock_s >= _SNAPSHOT_INTERVAL_S:
+            snapshots.append(self._take_snapshot())
+            # One snapshot from before the window stays, since a step may be longer than the window.
+            while len(snapshots) > 1 and now_s - snapshots[1].clock_s >= WINDOW_S:
+                snapshots.popleft()
 
-    def samples(self, has_requests: bool) -> list[Snapshot]:
-        """Oldest first, and the last is of this moment. That one is alone if the replica is idle."""
-        now = self._take_sample()
-        is_idle = not has_requests and now.clock_s - self._active_s > _IDLE_AFTER_S
-        return [now] if is_idle else [*self._samples, now]
+    def snapshots(self, has_requests: bool) -> list[Snapshot]:
+        """Returns the snapshots in order, ending with a new one. An idle replica has only the new one."""
+        now = self._take_snapshot()
+        is_idle = not has_requests and now.clock_s - self._last_active_s > _IDLE_AFTER_S
+        return [now] if is_idle else [*self._snapshots, now]

@@ -1,153 +1,144 @@
-"""A served model's verdict: its replicas' counters, made into windows and judged."""
+"""Turns the counters of a served model's replicas into a bottleneck verdict, and logs it now and then."""
 
 import asyncio
 import logging
 from collections.abc import Mapping, Sequence
 
-from backends.bottleneck.arithmetic import effort_of, peak_bytes_per_s, peak_flops_per_s
+from backends.bottleneck import estimates
 from backends.bottleneck.rules import judge
-from backends.bottleneck.splits import Split, estimated_split, measured_split
-from backends.bottleneck.window import Card, Setup, Verdict, Window
+from backends.bottleneck.window import ReplicaConfig, Verdict, Window
 from backends.protocol.counters import since
-from backends.serving.history import Snapshot
+from backends.protocol.requests import EngineStats
+from backends.serving.history import WINDOW_S, Snapshot
 from backends.serving.language_model import EngineReplica, ServedModel
 from backends.serving.registry import ModelRegistry
 from loaders.devices.readings import CardReading
 from loaders.planner.plan import BLOCK_TOKENS
 
-__all__ = ["Verdict", "judge_model"]
+_LOG_INTERVAL_S = 30
+_POLL_S = 1
+
+log = logging.getLogger(__name__)
 
 
 def judge_model(model: ServedModel, cards: Mapping[int, CardReading]) -> Verdict | None:
-    """Of several replicas, one that is throttled speaks for the model, or else the one with most to do."""
+    """Among several replicas, a throttled one decides the verdict, or else the one with the most load."""
     judged = []
     for replica in model.replicas:
         if replica.is_serving:
-            window = window_of(model, replica, replica.history.samples(replica.load > 0), cards)
+            window = _build_window(model, replica, replica.history.snapshots(replica.load > 0), cards)
             verdict = judge(window)
-            weight = verdict.cause == "throttled", window.busy_s * (window.running + window.waiting)
-            judged.append((weight, replica.index, verdict))
+            priority = verdict.cause == "throttled", window.busy_s * (window.running + window.waiting)
+            judged.append((priority, replica.index, verdict))
     if not judged:
         return None
-    (_, request_s), index, verdict = max(judged, key=lambda each: each[0])
+    (_, request_s), index, verdict = max(judged, key=lambda entry: entry[0])
     if len(judged) == 1 or not request_s:
         return verdict
     return Verdict(verdict.cause, f"Replica {index}: {verdict.evidence}", verdict.advice)
 
 
-def window_of(
-    model: ServedModel, replica: EngineReplica, samples: Sequence[Snapshot], cards: Mapping[int, CardReading]
+def _build_window(
+    model: ServedModel,
+    replica: EngineReplica,
+    snapshots: Sequence[Snapshot],
+    cards: Mapping[int, CardReading],
 ) -> Window:
-    first, last, plan, setup = samples[0], samples[-1], replica.plan, _setup(model, replica)
-    work, seconds = since(first.stats.work, last.stats.work), last.clock_s - first.clock_s
-    if not (work.steps and work.busy_s > 0 and seconds > 0):
-        return Window(setup=setup, seconds=seconds, requests=replica.load)
+    first, last, plan, config = snapshots[0], snapshots[-1], replica.plan, _replica_config(model, replica)
+    counters, seconds = since(first.stats.work, last.stats.work), last.clock_s - first.clock_s
+    if not (counters.steps and counters.busy_s > 0 and seconds > 0):
+        return Window(config=config, seconds=seconds, requests=replica.load)
 
-    route, split = replica.launch.transport, Split(0.0, ())
-    is_estimated = route is not None and route.backend == "nccl"
+    transport, times = replica.launch.transport, estimates.ParallelTimes(0.0, ())
+    is_estimated = transport is not None and transport.backend == "nccl"
     if is_estimated:
-        split = estimated_split(model.plan, plan, work)
-    elif route and len(first.times) == len(last.times) == len(plan.shards):
-        split = measured_split(plan, list(map(since, first.times, last.times)), seconds)
-    efforts = [effort_of(model.plan, each.shard, work) for each in plan.shards]
-    cache_bytes = sum(effort.cache_bytes for effort in efforts)
-    read_bytes = cache_bytes + sum(effort.weight_bytes for effort in efforts)
+        times = estimates.estimate_parallel_times(model.plan, plan, counters)
+    elif transport and len(first.times) == len(last.times) == len(plan.shards):
+        times = estimates.measure_parallel_times(plan, list(map(since, first.times, last.times)), seconds)
+    by_shard = [estimates.estimate_work(model.plan, shard.shard, counters) for shard in plan.shards]
+    cache_bytes = sum(shard.cache_bytes for shard in by_shard)
+    read_bytes = cache_bytes + sum(shard.weight_bytes for shard in by_shard)
+    stats = [snapshot.stats for snapshot in snapshots]
 
-    def share(part_s: float) -> float:
-        return min(max(part_s / work.busy_s, 0.0), 1.0)
+    def fraction(part_s: float) -> float:
+        return min(max(part_s / counters.busy_s, 0.0), 1.0)
 
     return Window(
-        setup=setup,
-        seconds=max(seconds, work.busy_s),
-        busy_s=work.busy_s,
+        config=config,
+        seconds=max(seconds, counters.busy_s),
+        busy_s=counters.busy_s,
         requests=replica.load,
-        prefill_share=share(work.prefill_s),
-        host_share=share(work.busy_s - work.device_s),
-        link_share=share(split.link_s),
-        stage_shares=tuple(map(share, split.stages_s)),
+        prefill_fraction=fraction(counters.prefill_s),
+        host_fraction=fraction(counters.busy_s - counters.device_s),
+        link_fraction=fraction(times.link_s),
+        stage_fractions=tuple(map(fraction, times.stages_s)),
         is_estimated=is_estimated,
-        api_share=(last.api_s - first.api_s) / seconds,
-        running=work.running_request_s / work.busy_s,
-        waiting=work.waiting_request_s / work.busy_s,
-        most_requests=max(each.stats.running + each.stats.waiting for each in samples),
-        batch_full_share=share(work.batch_full_s),
-        cache_full_share=share(work.cache_full_s),
+        api_fraction=(last.api_s - first.api_s) / seconds,
+        running=counters.running_request_s / counters.busy_s,
+        waiting=counters.waiting_request_s / counters.busy_s,
+        peak_requests=max(stat.running + stat.waiting for stat in stats),
+        batch_full_fraction=fraction(counters.batch_full_s),
+        cache_full_fraction=fraction(counters.cache_full_s),
         preemptions=last.stats.preemptions - first.stats.preemptions,
-        used_cache_share=max(each.stats.used_blocks for each in samples) * BLOCK_TOKENS / setup.cache_tokens,
-        request_tokens=_request_tokens(samples),
-        bytes_per_s=read_bytes / work.busy_s,
-        cache_read_share=cache_bytes / read_bytes,
-        flops_per_s=sum(effort.flops for effort in efforts) / work.busy_s,
-        cards=tuple(
-            Card(
-                index=index,
-                utilization=card.utilization,
-                throttle_reasons=card.throttle_reasons,
-                clock_share=card.clock_share,
-            )
-            for index, card in cards.items()
-            if index in plan.device_indices
-        ),
+        peak_cache_usage=max(stat.used_blocks for stat in stats) * BLOCK_TOKENS / config.cache_tokens,
+        request_tokens=_request_tokens(stats),
+        bytes_per_s=read_bytes / counters.busy_s,
+        cache_read_fraction=cache_bytes / read_bytes,
+        flops_per_s=sum(shard.flops for shard in by_shard) / counters.busy_s,
+        cards={index: card for index, card in cards.items() if index in plan.device_indices},
     )
 
 
-def _request_tokens(samples: Sequence[Snapshot]) -> int:
-    """What requests may grow to, but at most twice what they were seen to hold: max_tokens is often vast."""
-    stats = [each.stats for each in samples if each.stats.running]
-    held = max((each.used_blocks / each.running for each in stats), default=0)
-    promised = max((each.projected_blocks / (each.running + each.waiting) for each in stats), default=0)
-    return round(min(promised, 2 * held) * BLOCK_TOKENS)
+def _request_tokens(stats: Sequence[EngineStats]) -> int:
+    """Requests often ask for far more max_tokens than they use, so this is capped at twice what they held."""
+    busy = [stat for stat in stats if stat.running]
+    used = max((stat.used_blocks / stat.running for stat in busy), default=0)
+    projected = max((stat.projected_blocks / (stat.running + stat.waiting) for stat in busy), default=0)
+    return round(min(projected, 2 * used) * BLOCK_TOKENS)
 
 
-def _setup(model: ServedModel, replica: EngineReplica) -> Setup:
-    plan, limits, route = replica.plan, model.plan.limits, replica.launch.transport
-    devices = [each.device for each in plan.shards]
+def _replica_config(model: ServedModel, replica: EngineReplica) -> ReplicaConfig:
+    plan, limits, transport = replica.plan, model.plan.limits, replica.launch.transport
+    devices = [shard.device for shard in plan.shards]
     cache_tokens = replica.launch.cache_tokens or plan.cache_tokens
     spare_tokens = min(
-        model.launch_spec.spare_bytes.get(each.device.index, 0) * plan.cache_tokens // each.cache_bytes
-        for each in plan.shards
+        model.launch_spec.spare_bytes.get(shard.device.index, 0) * plan.cache_tokens // shard.cache_bytes
+        for shard in plan.shards
     )
-    return Setup(
+    return ReplicaConfig(
         on_gpu=devices[0].kind == "cuda",
         max_batch_size=limits.max_batch_size,
         chunk_size=limits.chunk_size,
         cache_tokens=cache_tokens,
-        most_cache_tokens=cache_tokens + spare_tokens,
+        max_cache_tokens=cache_tokens + spare_tokens,
         cache_mode=model.plan.spec.cache_format,
         cache_size_is_set=model.settings.cache_size is not None,
         replicas=len(model.plan.replicas),
         tp_size=plan.tp_size,
         stage_devices=tuple(device.index for device in devices[:: plan.tp_size]),
-        route=route.name if route else None,
-        peak_bytes_per_s=_total([peak_bytes_per_s(device) for device in devices]),
-        peak_flops_per_s=_total([peak_flops_per_s(device) for device in devices]),
+        transport=transport.name if transport else None,
+        peak_bytes_per_s=_sum_if_known([estimates.peak_bytes_per_s(device) for device in devices]),
+        peak_flops_per_s=_sum_if_known([estimates.peak_flops_per_s(device) for device in devices]),
     )
 
 
-def _total(peaks: Sequence[float | None]) -> float | None:
+def _sum_if_known(peaks: Sequence[float | None]) -> float | None:
     return sum(filter(None, peaks)) if all(peaks) else None
 
 
-_PERIOD_S = 30
-_POLL_S = 1
-_WARM_UP_S = 5  # a load is reported once it has filled a window
-
-log = logging.getLogger(__name__)
-
-
 async def log_verdicts(registry: ModelRegistry) -> None:
-    """Only seconds in which a model has requests count towards its next line."""
-    due_in_s: dict[str, int] = {}
+    """Only busy seconds count towards a model's next line. Its first comes once a window has filled."""
+    due_in_s: dict[str, float] = {}
     while True:
         await asyncio.sleep(_POLL_S)
-        due_in_s = _log_those_due(registry, due_in_s)
+        due_in_s = _log_due_verdicts(registry, due_in_s)
 
 
-def _log_those_due(registry: ModelRegistry, due_in_s: dict[str, int]) -> dict[str, int]:
+def _log_due_verdicts(registry: ModelRegistry, due_in_s: dict[str, float]) -> dict[str, float]:
     models = [entry.model for entry in registry.entries() if entry.model]
-    due_in_s = {model.id: due_in_s.get(model.id, _WARM_UP_S) - _POLL_S * bool(model.load) for model in models}
+    due_in_s = {model.id: due_in_s.get(model.id, WINDOW_S) - _POLL_S * bool(model.load) for model in models}
     for model in models:
         if due_in_s[model.id] <= 0 and (verdict := judge_model(model, registry.cards)):
-            due_in_s[model.id] = _PERIOD_S
+            due_in_s[model.id] = _LOG_INTERVAL_S
             log.info("%s: bottleneck %s. %s %s", model.id, verdict.cause, verdict.evidence, verdict.advice)
     return due_in_s

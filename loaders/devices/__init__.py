@@ -1,1 +1,1 @@
-"""The devices of this machine, or of one that is described."""
+"""A machine's devices, read through NVML or described by the user. It creates no CUDA context."""

@@ -1,4 +1,4 @@
-"""Machines that are described instead of read: `24,24,8`, `4xA10G`, `2x3090,1x4090`."""
+"""Parses the description of a machine that `--gpus` takes: `24,24,8`, `4xA10G`, `2x3090,1x4090`."""
 
 import difflib
 import re
@@ -6,17 +6,17 @@ import re
 from loaders.devices.cards import CARDS, Card
 from loaders.devices.device import GIB, MIB, Device, DeviceError, pcie_bytes_per_s
 
-MOST_DEVICES = 64
-_LARGEST_GIB = 1024  # a larger number is a card's name, such as 3090
+_MAX_DEVICES = 64
+_MAX_GIB = 1024  # a larger number is a card's name, such as 3090
 
 _ENTRY = re.compile(r"(?:(\d{1,6})\s*[x*\u00d7]\s*)?(.+)", re.IGNORECASE | re.DOTALL)
 _GIBIBYTES = re.compile(r"(\d{1,6}(?:\.\d+)?)\s*(?:gi?b?)?", re.IGNORECASE)
 _BRAND_WORDS = re.compile(r"nvidia|geforce|tesla|quadro|rtx|gtx|generation|[^a-z0-9]")
 
 
-def describe_machine(spec: str) -> tuple[Device, ...]:
+def describe_machine(description: str) -> tuple[Device, ...]:
     devices: list[Device] = []
-    for entry in spec.strip().strip("[]").removesuffix(",").split(","):
+    for entry in description.strip().strip("[]").removesuffix(",").split(","):
         match = _ENTRY.fullmatch(entry.strip())
         count = int(match[1] or 1) if match else 0
         if not match or count == 0:
@@ -24,15 +24,15 @@ def describe_machine(spec: str) -> tuple[Device, ...]:
                 f"--gpus has an entry with no card in it: {entry!r}. Write GiB per card, such as 24,24,8, "
                 "or names, such as 4xA10G."
             )
-        if len(devices) + count > MOST_DEVICES:
-            raise DeviceError(f"--gpus describes more than {MOST_DEVICES} cards, the limit for one machine.")
+        if len(devices) + count > _MAX_DEVICES:
+            raise DeviceError(f"--gpus describes more than {_MAX_DEVICES} cards, the limit for one machine.")
         devices += [_device(index, match[2]) for index in range(len(devices), len(devices) + count)]
     return tuple(devices)
 
 
 def _device(index: int, word: str) -> Device:
     amount = _GIBIBYTES.fullmatch(word)
-    if amount and 0 < float(amount[1]) <= _LARGEST_GIB:
+    if amount and 0 < float(amount[1]) <= _MAX_GIB:
         total_bytes = int(float(amount[1]) * GIB)
         return Device(
             index=index,
@@ -42,7 +42,7 @@ def _device(index: int, word: str) -> Device:
             free_bytes=total_bytes,
             compute_capability=(8, 6),
         )
-    card = _card_called(word)
+    card = _find_card(word)
     driver_mib = min(card.total_mib // 50, 768)  # an allowance for what the driver keeps of an idle card
     return Device(
         index=index,
@@ -58,18 +58,18 @@ def _device(index: int, word: str) -> Device:
     )
 
 
-def _card_called(word: str) -> Card:
-    cards = {_bare(name): card for card in CARDS for name in (card.name, *card.aliases)}
-    if card := cards.get(_bare(word)):
+def _find_card(word: str) -> Card:
+    cards = {_normalize(name): card for card in CARDS for name in (card.name, *card.aliases)}
+    if card := cards.get(_normalize(word)):
         return card
-    nearest = difflib.get_close_matches(_bare(word), cards, n=1)
-    guess = f" Did you mean {cards[nearest[0]].name}?" if nearest else ""
+    nearest = difflib.get_close_matches(_normalize(word), cards, n=1)
+    hint = f" Did you mean {cards[nearest[0]].name}?" if nearest else ""
     raise DeviceError(
-        f"--gpus holds {word!r}, which is neither a known card nor a size (above 0, up to {_LARGEST_GIB} "
-        f"GiB).{guess} Give any other card by its GiB. Known cards: {', '.join(card.name for card in CARDS)}."
+        f"--gpus holds {word!r}, which is neither a known card nor a size (above 0, up to {_MAX_GIB} "
+        f"GiB).{hint} Give any other card by its GiB. Known cards: {', '.join(card.name for card in CARDS)}."
     )
 
 
-def _bare(name: str) -> str:
-    """`NVIDIA GeForce RTX 3090` and `3090` are one name, as are `A100-40GB` and `a100 40`."""
+def _normalize(name: str) -> str:
+    """`NVIDIA GeForce RTX 3090` and `3090` become the same name, as do `A100-40GB` and `a100 40`."""
     return re.sub(r"(?<=\d{3})g$|(?<=\d)gi?b$", "", _BRAND_WORDS.sub("", name.lower()))

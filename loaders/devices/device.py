@@ -1,4 +1,4 @@
-"""One place that a worker can run."""
+"""A device that one worker can run on: a GPU, a MIG instance, a virtual GPU or the CPU."""
 
 from typing import Literal
 
@@ -7,7 +7,11 @@ import msgspec
 from loaders.devices.cards import Generation, generation_of
 from loaders.errors import GpuloomError
 
-# What the cost model assumes of a card that it knows nothing about: a 24 GiB Ampere card in a PCIe 4 slot.
+MIB = 2**20
+GIB = 2**30
+ALLOCATOR_SLACK_BYTES = 160 * MIB  # torch maps GPU memory in 20 MiB pages, in several pools
+
+# The cost model treats an unknown card as a 24 GiB Ampere card in a PCIe 4 slot.
 TYPICAL_MEMORY_BYTES_PER_S = 600e9
 TYPICAL_LINK_BYTES_PER_S = 8e9
 PCIE_LATENCY_S = 6e-6
@@ -19,7 +23,7 @@ class DeviceError(GpuloomError):
 
 
 class Device(msgspec.Struct, frozen=True, kw_only=True):
-    index: int  # what `gpus`, `gpu_split` and the plan call it
+    index: int  # its number in `gpus`, `gpu_split` and the plan
     kind: Literal["cuda", "cpu"]
     name: str
     total_bytes: int
@@ -27,7 +31,7 @@ class Device(msgspec.Struct, frozen=True, kw_only=True):
     uuid: str | None = None  # as CUDA_VISIBLE_DEVICES takes it; virtual GPUs on one card share it
     compute_capability: tuple[int, int] = (0, 0)
     virtual: bool = False
-    # What follows feeds the cost model only. Links are given for one direction and one hop.
+    # Only the cost model reads the remaining fields. Link figures are for one direction and one hop.
     memory_bytes_per_s: float = TYPICAL_MEMORY_BYTES_PER_S
     link_bytes_per_s: float = TYPICAL_LINK_BYTES_PER_S  # to any other device
     link_latency_s: float = PCIE_LATENCY_S
@@ -39,8 +43,12 @@ class Device(msgspec.Struct, frozen=True, kw_only=True):
         return generation_of(self.compute_capability)
 
     @property
+    def lacks_bfloat16(self) -> bool:
+        return self.kind == "cuda" and not self.generation.has_bfloat16
+
+    @property
     def runs_triton(self) -> bool:
-        """Our kernels need Ampere's bfloat16 and asynchronous copies; older cards run their torch twins."""
+        """The Triton kernels need Ampere's bfloat16 and async copies; older cards run the reference ones."""
         return self.kind == "cuda" and self.generation.has_bfloat16
 
     @property
@@ -49,13 +57,8 @@ class Device(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def pcie_bytes_per_s(generation: int, lanes: int) -> float:
-    """Half of the wire rate, since most cards exchange data through host memory: over the bus twice."""
+    """Returns half the wire rate: most cards exchange data through host memory, crossing the bus twice."""
     return lanes * 0.985e9 * 2.0 ** (generation - 3) / 2
-
-
-MIB = 2**20
-GIB = 2**30
-ALLOCATOR_SLACK_BYTES = 160 * MIB  # memory is mapped in 20 MiB pieces, in several pools
 
 
 def context_bytes(device: Device) -> int:

@@ -29,7 +29,7 @@ _VERSION_1 = _CgroupFiles(
 
 
 def read_host_memory(root: Path = Path("/")) -> HostMemory:
-    """The tightest of the machine's memory and the limits on our control group and its ancestors."""
+    """Returns the tightest bound among the machine's memory, our cgroup's limit and its ancestors'."""
     machine = psutil.virtual_memory()
     bounds = [HostMemory(machine.total, machine.available), *_cgroup_bounds(root)]
     return HostMemory(min(bound.total_bytes for bound in bounds), min(bound.free_bytes for bound in bounds))
@@ -61,7 +61,7 @@ def _read_bound(folder: Path, files: _CgroupFiles) -> HostMemory | None:
 
 
 def _page_cache_bytes(folder: Path, files: _CgroupFiles) -> int:
-    """Usage counts cached files, a model that was just downloaded among them, but they give way on demand."""
+    """Usage includes the page cache, such as a model that was just downloaded, which is reclaimable."""
     try:
         rows = [line.split() for line in (folder / "memory.stat").read_text().splitlines()]
     except OSError:

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from loaders.devices.device import GIB, Device, DeviceError
 from loaders.devices.host_memory import read_host_memory
 from loaders.devices.nvml import read_cards
-from loaders.devices.visibility import visible_entries
 from loaders.settings.hardware import HardwareSettings, VirtualGpu
 
 # Rough figures for a few cores, and for gloo between two processes of one host.
@@ -22,17 +21,17 @@ def read_inventory(
     environment: Mapping[str, str] = os.environ,
     free_bytes: Callable[[Device], int] = lambda device: device.free_bytes,
 ) -> tuple[Device, ...]:
-    """Never empty, and a device's index is its place in the result.
+    """The result is never empty, and is ordered by device index from 0.
 
     `free_bytes` says what to count as free on a physical device, given what is free there now.
     """
 
-    def counted(devices: Sequence[Device]) -> tuple[Device, ...]:
+    def adjusted(devices: Sequence[Device]) -> tuple[Device, ...]:
         return tuple(replace(device, free_bytes=free_bytes(device)) for device in devices)
 
     virtual_gpus = hardware.virtual_gpus
     if not virtual_gpus:
-        return counted(_visible_cards(environment) or [_cpu(0, *read_host_memory(), virtual=False)])
+        return adjusted(read_cards(environment) or [_cpu(0, *read_host_memory(), virtual=False)])
 
     on_cpu = [gpu.device == "cpu" for gpu in virtual_gpus]
     if all(on_cpu):
@@ -44,13 +43,7 @@ def read_inventory(
         raise DeviceError(
             "hardware.virtual_gpus mixes cpu and cuda devices, and no model can span both. Use one kind."
         )
-    return _cut_cards(virtual_gpus, counted(_visible_cards(environment)))
-
-
-def _visible_cards(environment: Mapping[str, str]) -> tuple[Device, ...]:
-    entries = visible_entries(environment)
-    # Hiding every card must work even where the driver does not.
-    return () if entries == () else read_cards(entries)
+    return _split_cards(virtual_gpus, adjusted(read_cards(environment)))
 
 
 def _bytes_of(gpu: VirtualGpu) -> int:
@@ -71,8 +64,8 @@ def _cpu(index: int, total_bytes: int, free_bytes: int, *, virtual: bool) -> Dev
     )
 
 
-def _cut_cards(virtual_gpus: Sequence[VirtualGpu], cards: Sequence[Device]) -> tuple[Device, ...]:
-    """The pieces get a typical card's speeds, so that a rehearsal is planned as real cards would be."""
+def _split_cards(virtual_gpus: Sequence[VirtualGpu], cards: Sequence[Device]) -> tuple[Device, ...]:
+    """Virtual GPUs get a typical card's speeds, so that they are planned as real cards would be."""
     by_name = {f"cuda:{card.index}": card for card in cards}
     for name in dict.fromkeys(gpu.device for gpu in virtual_gpus):
         if name not in by_name:

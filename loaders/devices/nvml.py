@@ -1,7 +1,8 @@
-"""NVIDIA cards, read through NVML, which needs no CUDA context and takes no memory on them."""
+"""Reads NVIDIA cards through NVML, which needs no CUDA context and takes no memory on them."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,18 +16,20 @@ from loaders.devices.device import (
     DeviceError,
     pcie_bytes_per_s,
 )
-from loaders.devices.visibility import VARIABLE
 
 DEVICE_FILES = Path("/dev")
 
+_VARIABLE = "CUDA_VISIBLE_DEVICES"
+# These are the usual ways to hide every card. Slurm writes NoDevFiles for a job that was given none.
+_NO_DEVICE = ("-1", "none", "void", "nodevfiles")
 _GLOO_LATENCY_S = 200e-6  # NCCL does not join MIG instances, so their traffic goes through the host's sockets
-_CPU_INSTEAD = f"To run on the CPU instead, set {VARIABLE} to an empty value."
+_CPU_INSTEAD = f"To run on the CPU instead, set {_VARIABLE} to an empty value."
 
-_Answer = TypeVar("_Answer")
+_Result = TypeVar("_Result")
 
 
-class _Target(NamedTuple):
-    """What a worker can be given: a whole card, or one MIG instance of a card."""
+class _Gpu(NamedTuple):
+    """A whole card, or one MIG instance of a card."""
 
     number: int  # the card's, as nvidia-smi shows it
     card: Any
@@ -37,8 +40,13 @@ class _Target(NamedTuple):
     sharers: int = 1  # compute instances that draw on the same memory
 
 
-def read_cards(entries: Sequence[str] | None) -> tuple[Device, ...]:
-    """The cards that `entries` of CUDA_VISIBLE_DEVICES name, in that order. Empty on a machine with none."""
+def read_cards(environment: Mapping[str, str]) -> tuple[Device, ...]:
+    """Returns the cards that CUDA_VISIBLE_DEVICES names, in its order.
+
+    CUDA silently drops a mistyped entry and all that follow it. Here such an entry is an error.
+    """
+    if (entries := _visible_entries(environment)) == ():
+        return ()  # hiding every card must work even where the driver does not
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:
@@ -47,12 +55,22 @@ def read_cards(entries: Sequence[str] | None) -> tuple[Device, ...]:
             return ()
         raise _driver_error("The NVIDIA driver is present but does not answer", error) from None
     try:
-        targets = _choose(entries, pynvml.nvmlDeviceGetCount())
-        return tuple(_describe(index, target, targets) for index, target in enumerate(targets))
+        gpus = _select(entries, pynvml.nvmlDeviceGetCount())
+        return tuple(_describe(index, gpu, gpus) for index, gpu in enumerate(gpus))
     except pynvml.NVMLError as error:
         raise _driver_error("The NVIDIA driver cannot describe the cards", error) from None
     finally:
         pynvml.nvmlShutdown()
+
+
+def _visible_entries(environment: Mapping[str, str]) -> tuple[str, ...] | None:
+    """Returns the entries of CUDA_VISIBLE_DEVICES in the user's order, or None if it is unset."""
+    value = environment.get(_VARIABLE)
+    if value is None:
+        return None
+    # Docker's env files keep the quotes that a shell would remove.
+    entries = (entry.strip() for entry in value.strip().strip("\"'").split(","))
+    return tuple(takewhile(lambda entry: entry.lower() not in _NO_DEVICE, filter(None, entries)))
 
 
 def _driver_error(what: str, error: Any) -> DeviceError:
@@ -62,7 +80,7 @@ def _driver_error(what: str, error: Any) -> DeviceError:
         pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "Load it with `modprobe nvidia`, or install it for this kernel.",
         pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "The driver was updated while it ran: reboot.",
         pynvml.NVML_ERROR_NO_PERMISSION: "Give this user access to /dev/nvidia*.",
-        pynvml.NVML_ERROR_GPU_IS_LOST: f"Reboot, or leave that card out of {VARIABLE}.",
+        pynvml.NVML_ERROR_GPU_IS_LOST: f"Reboot, or leave that card out of {_VARIABLE}.",
     }
     remedy = remedies.get(
         error.value, "See what `nvidia-smi` says. In a container, start the container again."
@@ -70,45 +88,45 @@ def _driver_error(what: str, error: Any) -> DeviceError:
     return DeviceError(f"{what}: {error}. {remedy} {_CPU_INSTEAD}")
 
 
-def _choose(entries: Sequence[str] | None, card_count: int) -> list[_Target]:
+def _select(entries: Sequence[str] | None, card_count: int) -> list[_Gpu]:
     if entries is None or card_count == 0:
-        return [target for number in range(card_count) for target in _targets_on(number)]
-    chosen: dict[str, _Target] = {}
+        return [gpu for number in range(card_count) for gpu in _gpus_on(number)]
+    chosen: dict[str, _Gpu] = {}
     for entry in entries:
-        for target in _targets_named(entry, card_count):
-            if target.uuid in chosen:
-                raise DeviceError(f"{VARIABLE} names {target.uuid} twice, the second time as {entry!r}.")
-            chosen[target.uuid] = target
+        for gpu in _gpus_named(entry, card_count):
+            if gpu.uuid in chosen:
+                raise DeviceError(f"{_VARIABLE} names {gpu.uuid} twice, the second time as {entry!r}.")
+            chosen[gpu.uuid] = gpu
     return list(chosen.values())
 
 
-def _targets_named(entry: str, card_count: int) -> list[_Target]:
+def _gpus_named(entry: str, card_count: int) -> list[_Gpu]:
     if entry in map(str, range(card_count)):
-        return _targets_on(int(entry))
+        return _gpus_on(int(entry))
 
-    known = [target for number in range(card_count) for target in _targets_if_well(number)]
+    known = [gpu for number in range(card_count) for gpu in _gpus_if_healthy(number)]
     prefix = entry.lower()
-    names = {name for target in known for name in target.names if name.lower().startswith(prefix)}
+    names = {name for gpu in known for name in gpu.names if name.lower().startswith(prefix)}
     names = {name for name in names if name.lower() == prefix} or names
     if len(names) == 1 and prefix.startswith(("gpu-", "mig-")):
-        return [target for target in known if names.intersection(target.names)]
+        return [gpu for gpu in known if names.intersection(gpu.names)]
     fault = "fits several devices" if names and prefix.startswith(("gpu-", "mig-")) else "is no device here"
-    listing = ", ".join(f"{target.number} ({target.uuid})" for target in known)
+    listing = ", ".join(f"{gpu.number} ({gpu.uuid})" for gpu in known)
     raise DeviceError(
-        f"{VARIABLE} holds {entry!r}, which {fault}. Write numbers or UUIDs as `nvidia-smi -L` lists them, "
+        f"{_VARIABLE} holds {entry!r}, which {fault}. Write numbers or UUIDs as `nvidia-smi -L` lists them, "
         f"or unset the variable to use them all: {listing}."
     )
 
 
-def _targets_if_well(number: int) -> list[_Target]:
-    """A broken card must not stand in the way of a user who names the others."""
+def _gpus_if_healthy(number: int) -> list[_Gpu]:
+    """A broken card must not fail a user who names only the others."""
     try:
-        return _targets_on(number)
+        return _gpus_on(number)
     except DeviceError:
         return []
 
 
-def _targets_on(number: int) -> list[_Target]:
+def _gpus_on(number: int) -> list[_Gpu]:
     try:
         card = pynvml.nvmlDeviceGetHandleByIndex(number)
         uuid = pynvml.nvmlDeviceGetUUID(card)
@@ -116,10 +134,10 @@ def _targets_on(number: int) -> list[_Target]:
             return _instances_on(number, card, uuid)
     except pynvml.NVMLError as error:
         raise _driver_error(f"Card {number} does not answer", error) from None
-    return [_Target(number, card, card, uuid, (uuid,))]
+    return [_Gpu(number, card, card, uuid, (uuid,))]
 
 
-def _instances_on(number: int, card: Any, card_uuid: str) -> list[_Target]:
+def _instances_on(number: int, card: Any, card_uuid: str) -> list[_Gpu]:
     handles = []
     for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(card)):
         try:
@@ -130,46 +148,44 @@ def _instances_on(number: int, card: Any, card_uuid: str) -> list[_Target]:
     if not handles:
         raise DeviceError(
             f"Card {number} is in MIG mode and has no instance. Create one, switch MIG off, or leave the "
-            f"card out of {VARIABLE}."
+            f"card out of {_VARIABLE}."
         )
     sharers = Counter(pynvml.nvmlDeviceGetGpuInstanceId(handle) for handle in handles)
-    targets = []
+    gpus = []
     for handle in handles:
         uuid = pynvml.nvmlDeviceGetUUID(handle)
         instance = pynvml.nvmlDeviceGetGpuInstanceId(handle)
         old_form = f"MIG-{card_uuid}/{instance}/{pynvml.nvmlDeviceGetComputeInstanceId(handle)}"
-        targets.append(
-            _Target(number, card, handle, uuid, (uuid, card_uuid, old_form), True, sharers[instance])
-        )
-    return targets
+        gpus.append(_Gpu(number, card, handle, uuid, (uuid, card_uuid, old_form), True, sharers[instance]))
+    return gpus
 
 
-def _describe(index: int, target: _Target, targets: Sequence[_Target]) -> Device:
-    memory = pynvml.nvmlDeviceGetMemoryInfo(target.handle)
+def _describe(index: int, gpu: _Gpu, gpus: Sequence[_Gpu]) -> Device:
+    memory = pynvml.nvmlDeviceGetMemoryInfo(gpu.handle)
     device = Device(
         index=index,
         kind="cuda",
-        name=pynvml.nvmlDeviceGetName(target.handle).removeprefix("NVIDIA ").removeprefix("GeForce "),
-        total_bytes=memory.total // target.sharers,
-        free_bytes=memory.free // target.sharers,
-        uuid=target.uuid,
-        compute_capability=pynvml.nvmlDeviceGetCudaComputeCapability(target.card),
-        link_bytes_per_s=optional(lambda: _pcie_bytes_per_s(target.card)) or TYPICAL_LINK_BYTES_PER_S,
+        name=pynvml.nvmlDeviceGetName(gpu.handle).removeprefix("NVIDIA ").removeprefix("GeForce "),
+        total_bytes=memory.total // gpu.sharers,
+        free_bytes=memory.free // gpu.sharers,
+        uuid=gpu.uuid,
+        compute_capability=pynvml.nvmlDeviceGetCudaComputeCapability(gpu.card),
+        link_bytes_per_s=optional(lambda: _pcie_bytes_per_s(gpu.card)) or TYPICAL_LINK_BYTES_PER_S,
     )
-    if target.is_instance:
+    if gpu.is_instance:
         return replace(device, link_latency_s=_GLOO_LATENCY_S)
-    peers = [other.number for other in targets if _joined_by_nvlink(target, other)]
-    links = _count_nvlinks(target.card) if peers else 0
+    peers = [other.number for other in gpus if _joined_by_nvlink(gpu, other)]
+    links = _count_nvlinks(gpu.card) if peers else 0
     return replace(
         device,
-        memory_bytes_per_s=optional(lambda: _memory_bytes_per_s(target.card)) or TYPICAL_MEMORY_BYTES_PER_S,
-        nvlink_group=min(target.number, *peers) if links else None,
+        memory_bytes_per_s=optional(lambda: _memory_bytes_per_s(gpu.card)) or TYPICAL_MEMORY_BYTES_PER_S,
+        nvlink_group=min(gpu.number, *peers) if links else None,
         nvlink_bytes_per_s=links * device.generation.nvlink_gb_per_s * 1e9,
     )
 
 
-def optional(query: Callable[[], _Answer]) -> _Answer | None:
-    """For what not every card, driver or virtual machine will tell."""
+def optional(query: Callable[[], _Result]) -> _Result | None:
+    """Returns None for a query that this card, driver or virtual machine does not support."""
     try:
         return query()
     except pynvml.NVMLError:
@@ -188,7 +204,7 @@ def _pcie_bytes_per_s(card: Any) -> float:
     )
 
 
-def _joined_by_nvlink(one: _Target, other: _Target) -> bool:
+def _joined_by_nvlink(one: _Gpu, other: _Gpu) -> bool:
     if other.is_instance or other.number == one.number:
         return False
     status = optional(

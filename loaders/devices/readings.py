@@ -1,4 +1,4 @@
-"""How full and how busy the cards are at this moment, as NVML tells it."""
+"""Reads the cards' current memory use, utilization and throttling through NVML."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,19 +24,19 @@ class CardReading:
     """Each figure is None, or empty, where it is unknown."""
 
     used_bytes: int | None = None  # by every process
-    utilization: float | None = None  # the share of the time in which a kernel ran
+    utilization: float | None = None  # the fraction of the time in which a kernel ran
     throttle_reasons: tuple[str, ...] = ()  # of "power" (a lowered limit), "thermal" and "hardware"
-    clock_share: float | None = None  # the SM clock over its maximum
+    clock_fraction: float | None = None  # the SM clock over its maximum
 
 
 def take_readings(devices: Sequence[Device]) -> dict[int, CardReading]:
-    """By device index, for every device. It blocks, and for good if the driver hangs."""
+    """Returns a reading for every device, by index. It blocks, and never returns if the driver hangs."""
     readings = {device.index: CardReading() for device in devices}
     cards = [device for device in devices if device.uuid]
     if not cards:
         return readings
     try:
-        # Never shut down: drivers leak descriptors each time NVML is opened anew. Later calls only count.
+        # NVML is never shut down, since drivers leak descriptors on reopening. Later calls add a reference.
         pynvml.nvmlInit()
     except pynvml.NVMLError:
         return readings
@@ -55,25 +55,25 @@ def _read_card(device: Device) -> CardReading:
         used_bytes=None if device.virtual else optional(lambda: _used_bytes(card, device)),
         utilization=optional(lambda: pynvml.nvmlDeviceGetUtilizationRates(card).gpu / 100),
         throttle_reasons=tuple(reason for reason, mask in _THROTTLE_BITS.items() if bits & mask),
-        clock_share=optional(lambda: _clock_share(card)),
+        clock_fraction=optional(lambda: _clock_fraction(card)),
     )
 
 
 def _used_bytes(card: Any, device: Device) -> int:
-    """MIG instances that share memory each count a part of it as their total, and so of what is used."""
+    """MIG instances that share memory each get an equal part of it, and so of what is used."""
     memory = pynvml.nvmlDeviceGetMemoryInfo(card)
-    # The driver's own part is in no plan, so counting it would put a full card above its plan.
+    # No plan includes the driver's reserve, so counting it would put a full card above its plan.
     reserved_bytes = optional(lambda: pynvml.nvmlDeviceGetMemoryInfo(card, pynvml.nvmlMemory_v2).reserved)
     used_bytes = max(0, memory.total - memory.free - (reserved_bytes or 0))
     return int(used_bytes * device.total_bytes // max(memory.total, 1))
 
 
 def _has_rated_power(card: Any) -> bool:
-    """Then its cap is part of its design: the base clock of a T4 or an L4 is under 40% of its highest."""
+    """At its rated power, a card is capped by design: a T4's or L4's base clock is under 40% of its peak."""
     rated_mw = pynvml.nvmlDeviceGetPowerManagementDefaultLimit(card)
     return bool(pynvml.nvmlDeviceGetEnforcedPowerLimit(card) >= rated_mw)
 
 
-def _clock_share(card: Any) -> float | None:
+def _clock_fraction(card: Any) -> float | None:
     highest_mhz = pynvml.nvmlDeviceGetMaxClockInfo(card, pynvml.NVML_CLOCK_SM)
     return pynvml.nvmlDeviceGetClockInfo(card, pynvml.NVML_CLOCK_SM) / highest_mhz if highest_mhz else None

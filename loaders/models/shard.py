@@ -1,3 +1,5 @@
+"""The ranges of a model's layers, heads, MLP and vocabulary that one worker holds."""
+
 import msgspec
 
 from loaders.models.spec import ModelSpec
@@ -18,10 +20,10 @@ class Span(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Shard(msgspec.Struct, frozen=True):
-    """The part of a model that one worker holds.
+    """Pipeline parallelism splits `layers`, and tensor parallelism splits the other spans.
 
-    Its heads are either all those of its KV heads, or some of those of a single KV head, which other
-    shards then repeat. Either way each of its KV heads serves the same number of its heads.
+    A shard has either all query heads of its KV heads, or some query heads of a single KV head that other
+    shards replicate. Either way, each of its KV heads serves the same number of query heads.
     """
 
     layers: Span
@@ -46,4 +48,5 @@ class Shard(msgspec.Struct, frozen=True):
         return cls(nothing, nothing, nothing, nothing, nothing)
 
     def is_leader(self, spec: ModelSpec) -> bool:
+        """The leader is the first shard of the last pipeline stage."""
         return self.layers.stop == spec.num_layers and self.vocab.start == 0

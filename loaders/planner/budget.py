@@ -1,80 +1,62 @@
 """Which devices a model may use, and how many bytes of each."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import msgspec
 
 from loaders.devices.device import GIB, MIB, Device, DeviceError
-from loaders.planner.explain.phrases import format_count, format_devices
+from loaders.planner.plan import EmbeddingPlan
 from loaders.settings.model import ModelSettings
 
-DEFAULT_RESERVE_BYTES = 96 * MIB
+_DEFAULT_RESERVE_BYTES = 96 * MIB
 
 
-class Room(msgspec.Struct, frozen=True):
+class DeviceBudget(msgspec.Struct, frozen=True):
     """The bytes that one model may take on one device."""
 
     device: Device
     bytes: int
 
 
-def allowed_rooms(settings: ModelSettings, devices: Sequence[Device]) -> tuple[Room, ...]:
+class Reservation(NamedTuple):
+    """The memory that is set aside for the embedding model before any language model is placed."""
+
+    plan: EmbeddingPlan | None = None
+    is_new: bool = False  # the models that run on its device have yet to give up this memory
+    failed: bool = False
+    nearest_miss: EmbeddingPlan | None = None  # after a failure, the plan that was too large, if there is one
+
+    def bytes_on(self, device: Device) -> int:
+        return self.plan.planned_bytes if self.plan and self.plan.device.index == device.index else 0
+
+    @property
+    def new_devices(self) -> set[int]:
+        return {self.plan.device.index} if self.plan and self.is_new else set()
+
+
+NO_RESERVATION = Reservation()
+
+
+def device_budgets(settings: ModelSettings, devices: Sequence[Device]) -> tuple[DeviceBudget, ...]:
     """The model's budget on each device that it may use, as if it were alone, in the order of `gpus`."""
-    allowed = [device for device in _named_devices(settings, devices) if not _excluded_by(settings, device)]
-    # A model has one dtype and one kind of link, so it stays off the CPU when it has a card.
-    cards = [device for device in allowed if device.kind == "cuda"]
-    return tuple(Room(device, _budget_bytes(settings, device)) for device in cards or allowed)
+    allowed = [device for device in named_devices(settings, devices) if not excluding_key(settings, device)]
+    # A model has one dtype and one transport, so it stays off the CPU if it has a GPU.
+    gpus = [device for device in allowed if device.kind == "cuda"]
+    return tuple(DeviceBudget(device, _budget_bytes(settings, device)) for device in gpus or allowed)
 
 
-def usable_bytes(settings: ModelSettings, device: Device) -> int:
-    """Free memory, less what this model wants left free."""
-    if device.index < len(settings.autosplit_reserve):
-        reserve_bytes = int(settings.autosplit_reserve[device.index] * MIB)
+def usable_bytes(device: Device, autosplit_reserve: Sequence[float] = ()) -> int:
+    """The device's free memory, less the reserve that must stay free."""
+    if 0 <= device.index < len(autosplit_reserve):  # the host has a negative index
+        reserve_bytes = int(autosplit_reserve[device.index] * MIB)
     else:
-        reserve_bytes = default_reserve_bytes(device)
+        reserve_bytes = _DEFAULT_RESERVE_BYTES if device.kind == "cuda" and not device.virtual else 0
     return max(0, device.free_bytes - reserve_bytes)
 
 
-def default_reserve_bytes(device: Device) -> int:
-    return DEFAULT_RESERVE_BYTES if device.kind == "cuda" and not device.virtual else 0
-
-
-def free_bytes_when_idle(device: Device) -> int:
-    """A cautious guess. The driver keeps some of every card, and the system some of the host's memory."""
-    kept_bytes = min(device.total_bytes // 16, GIB) if device.kind == "cuda" else device.total_bytes // 8
-    return max(device.free_bytes, device.total_bytes - kept_bytes)
-
-
-def budget_notes(settings: ModelSettings, devices: Sequence[Device]) -> Iterator[str]:
-    """Entries that have no effect, and devices that are left out although the user may not expect it."""
-    for key, entries in (
-        ("gpu_split", settings.gpu_split),
-        ("autosplit_reserve", settings.autosplit_reserve),
-    ):
-        if any(entries[len(devices) :]):
-            yield (
-                f"{key} has {len(entries)} entries for {format_count(len(devices), 'device')}: "
-                "the rest have no effect."
-            )
-    named = _named_devices(settings, devices)
-    for key in ("gpu_split", "autosplit_reserve"):
-        if excluded := [device.index for device in named if _excluded_by(settings, device) == key]:
-            yield f"{key} excludes {format_devices(excluded)}: its entries go by device number, from 0."
-    kinds = {device.kind for device in named if not _excluded_by(settings, device)}
-    if len(kinds) > 1:
-        yield "A model cannot span cards and the CPU, so this one keeps to the cards."
-
-
-def _budget_bytes(settings: ModelSettings, device: Device) -> int:
-    ceilings = [usable_bytes(settings, device)]
-    if settings.gpu_split:
-        ceilings.append(int(settings.gpu_split[device.index] * GIB))
-    if settings.gpu_memory_utilization is not None:
-        ceilings.append(int(settings.gpu_memory_utilization * device.total_bytes))
-    return min(ceilings)
-
-
-def _excluded_by(settings: ModelSettings, device: Device) -> str | None:
+def excluding_key(settings: ModelSettings, device: Device) -> str | None:
+    """The config key that keeps the model off this device, if there is one."""
     split, reserve = settings.gpu_split, settings.autosplit_reserve
     if split and (device.index >= len(split) or split[device.index] == 0):
         return "gpu_split"
@@ -83,15 +65,24 @@ def _excluded_by(settings: ModelSettings, device: Device) -> str | None:
     return None
 
 
-def _named_devices(settings: ModelSettings, devices: Sequence[Device]) -> list[Device]:
+def named_devices(settings: ModelSettings, devices: Sequence[Device]) -> list[Device]:
     if settings.gpus is None:
         return list(devices)
-    named = (device for entry in settings.gpus for device in _devices_called(entry, settings, devices))
+    named = (device for entry in settings.gpus for device in _match_devices(entry, settings, devices))
     return list(dict.fromkeys(named))
 
 
-def _devices_called(entry: int | str, settings: ModelSettings, devices: Sequence[Device]) -> list[Device]:
-    """One device, or all the virtual GPUs that were cut from the card with this UUID."""
+def _budget_bytes(settings: ModelSettings, device: Device) -> int:
+    ceilings = [usable_bytes(device, settings.autosplit_reserve)]
+    if settings.gpu_split:
+        ceilings.append(int(settings.gpu_split[device.index] * GIB))
+    if settings.gpu_memory_utilization is not None:
+        ceilings.append(int(settings.gpu_memory_utilization * device.total_bytes))
+    return min(ceilings)
+
+
+def _match_devices(entry: int | str, settings: ModelSettings, devices: Sequence[Device]) -> list[Device]:
+    """An entry of `gpus` matches one device, except that a card's UUID matches all its virtual GPUs."""
     if isinstance(entry, int):
         found = [device for device in devices if device.index == entry]
     else:

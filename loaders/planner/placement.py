@@ -1,192 +1,223 @@
-"""Placing several models on one machine.
+"""Places several models on one machine.
 
-Each model first gets a foothold: the least that its settings allow. Only when all have one do they spread
-out, so that one model's second replica never crowds out another's first. A model that is standing keeps its
-layout throughout.
+The embedding model's memory is reserved first. Then each language model gets a minimal placement, the
+smallest that its settings allow. Placements expand only once every model has one, so that one model's second
+replica never displaces another's first. A model with a current placement keeps it throughout.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from loaders.devices.device import Device
-from loaders.planner.budget import Room, usable_bytes
-from loaders.planner.demand import Demand, ModelToPlan, demand_of
-from loaders.planner.embedding import NO_SEAT, EmbeddingToPlan, Seat, seat_embedding
-from loaders.planner.search import Layout, Search, devices_of, rules_of
-from loaders.planner.sharding import cut_as_it_stands
+from loaders.planner.budget import NO_RESERVATION, DeviceBudget, Reservation, usable_bytes
+from loaders.planner.embedding_memory import embedding_bytes
+from loaders.planner.plan import HOST_INDEX, EmbeddingPlan, device_identity
+from loaders.planner.request import Demand, PlanRequest, derive_demands
+from loaders.planner.search import Replicas, Search, devices_of, search_space
+from loaders.planner.sharding import ShardEstimate, estimate_current
+
+# On a machine with GPUs, the planner is not told how much memory the host has.
+_HOST = Device(index=HOST_INDEX, kind="cpu", name="CPU", total_bytes=0, free_bytes=0)
 
 
 class Placement(NamedTuple):
     demand: Demand
-    layout: Layout
+    replicas: Replicas
 
-    def claimed_bytes(self) -> Counter[int]:
-        """By device: weights, overhead, and the cache that it cannot do without."""
+    @property
+    def estimates(self) -> list[ShardEstimate]:
+        return [estimate for candidate in self.replicas for estimate in candidate.estimates]
+
+    @property
+    def device_indices(self) -> set[int]:
+        return set(devices_of(self.replicas))
+
+    def required_bytes(self) -> Counter[int]:
+        """The weights, the overhead and the smallest KV cache, by device index."""
         tokens = self.demand.required_cache_tokens
-        pieces = (piece for cut in self.layout for piece in cut.pieces)
-        return Counter({piece.room.device.index: piece.with_cache(tokens).planned_bytes for piece in pieces})
+        return Counter({own.device_index: own.with_cache(tokens).planned_bytes for own in self.estimates})
 
 
-class Misfit(NamedTuple):
-    """A model that found no foothold, with the rooms that the models before it had left."""
-
-    position: int
+class PlacementFailure(NamedTuple):
+    model_index: int
     demand: Demand
-    rooms: list[Room]
+    budgets: list[DeviceBudget]  # what the models before it had left
 
 
-def capacity_bytes(demands: Sequence[Demand]) -> dict[int, int]:
-    """What all language models together may take of each device. The largest reserve among them holds."""
-    capacities: dict[int, int] = {}
-    for demand in demands:
-        for room in demand.rooms:
-            usable = max(0, usable_bytes(demand.settings, room.device) - demand.seat.bytes_on(room.device))
-            capacities[room.device.index] = min(usable, capacities.get(room.device.index, usable))
-    return capacities
+def can_place(request: PlanRequest) -> bool:
+    reservation = reserve_embedding(request)
+    return _fits_beside(request, reservation) and not reservation.failed
 
 
-def find_footholds(demands: Sequence[Demand]) -> list[Placement] | Misfit:
-    """Whether models fit is decided here. Contexts that were left unset are shortened only if need be."""
-    outcome = _footholds_in_any_order(demands)
-    shortened = [demand.with_shortest_context() for demand in demands]
-    if isinstance(outcome, Misfit) and shortened != list(demands):
-        return _footholds_in_any_order(shortened)
+def reserve_embedding(request: PlanRequest) -> Reservation:
+    """Takes the device with the most free memory, unless the language models fit only with another choice."""
+    first = _reserve(request, {})
+    has_choice = len(request.devices) > 1 and any(map(first.bytes_on, request.devices)) and first.is_new
+    if not has_choice or _fits_beside(request, first):
+        return first
+    if isinstance(placements := place_minimal(derive_demands(request, NO_RESERVATION)), PlacementFailure):
+        return first
+    second = _reserve(request, _required_bytes(placements))
+    return second if not second.failed and _fits_beside(request, second) else first
+
+
+def place_minimal(demands: Sequence[Demand]) -> list[Placement] | PlacementFailure:
+    """This decides whether the models fit. Unset contexts are shortened only if they otherwise do not."""
+    outcome = _place_in_any_order(demands)
+    shortened = [demand.with_min_context() for demand in demands]
+    if isinstance(outcome, PlacementFailure) and shortened != list(demands):
+        return _place_in_any_order(shortened)
     return outcome
 
 
-def choose_seat(
-    embedding: EmbeddingToPlan | None, models: Sequence[ModelToPlan], devices: Sequence[Device]
-) -> Seat:
-    """On the roomiest device or, if the language models then do not fit, the one that they leave most of."""
-
-    def footholds_beside(seat: Seat) -> list[Placement] | Misfit:
-        return find_footholds([demand_of(model, devices, seat) for model in models])
-
-    roomiest = seat_embedding(embedding, devices, {})
-    has_choice = len(devices) > 1 and any(map(roomiest.bytes_on, devices)) and roomiest.is_new
-    if not has_choice or not isinstance(footholds_beside(roomiest), Misfit):
-        return roomiest
-    if isinstance(alone := footholds_beside(NO_SEAT), Misfit):
-        return roomiest
-    aside = seat_embedding(embedding, devices, sum(map(Placement.claimed_bytes, alone), Counter[int]()))
-    return roomiest if aside.problem or isinstance(footholds_beside(aside), Misfit) else aside
-
-
-def spread_out(footholds: Sequence[Placement]) -> list[Placement]:
-    """A named strategy may use every allowed device. `auto` keeps its own, and shares out the empty ones."""
-    placements = list(footholds)
-    movable = {at: demand for at, (demand, _) in enumerate(footholds) if not demand.standing}
-    automatic = [at for at, demand in movable.items() if demand.settings.gpu_strategy == "auto"]
-    for position, demand in movable.items():
-        rules = rules_of(demand.settings)
-        stays_small = rules.aim == "fewest_devices" and rules.replicas
-        if position not in automatic and not stays_small:
-            placements[position] = _place_again(placements, position, _allowed_devices(demand))
-    for position, share in _share_empty_devices(placements, automatic).items():
-        placements[position] = _place_again(placements, position, share)
-    # What one model could not use is offered to each of the others.
-    for position in automatic if len(automatic) > 1 else ():
-        if empty := _empty_devices(placements):
-            own = set(devices_of(placements[position].layout))
-            placements[position] = _place_again(placements, position, own | empty)
+def expand(minimal: Sequence[Placement]) -> list[Placement]:
+    """An explicit strategy may use every allowed device. Models on `auto` divide up the unused devices."""
+    placements = list(minimal)
+    movable = {index: demand for index, (demand, _) in enumerate(minimal) if not demand.current}
+    automatic = [index for index, demand in movable.items() if demand.settings.gpu_strategy == "auto"]
+    for index, demand in movable.items():
+        space = search_space(demand.settings)
+        stays_minimal = space.goal == "fewest_devices" and space.num_replicas
+        if index not in automatic and not stays_minimal:
+            placements[index] = _place_again(placements, index, _allowed_devices(demand))
+    for index, devices in _assign_unused_devices(placements, automatic).items():
+        placements[index] = _place_again(placements, index, devices)
+    # Devices that one model could not use are offered to each of the others.
+    for index in automatic if len(automatic) > 1 else ():
+        if unused := _unused_devices(placements):
+            placements[index] = _place_again(placements, index, placements[index].device_indices | unused)
     return placements
 
 
-def _footholds_in_any_order(demands: Sequence[Demand]) -> list[Placement] | Misfit:
-    """Models with little choice go first, then large ones. One that finds no room is tried at the front."""
-    order = sorted(range(len(demands)), key=lambda at: (len(demands[at].rooms), -demands[at].weights_bytes))
-    outcome = _footholds_in_order(demands, order)
-    if isinstance(outcome, Misfit) and outcome.position != order[0]:
-        order.remove(outcome.position)
-        second_try = _footholds_in_order(demands, [outcome.position, *order])
-        # A model that fails even at the front fails on its own, which is the plainer thing to report.
-        if not isinstance(second_try, Misfit) or second_try.position == outcome.position:
-            return second_try
+def capacity_bytes(demands: Sequence[Demand]) -> dict[int, int]:
+    """What all language models together may take of each device. The largest autosplit_reserve applies."""
+    capacities: dict[int, int] = {}
+    for demand in demands:
+        for device in (budget.device for budget in demand.budgets):
+            usable = usable_bytes(device, demand.settings.autosplit_reserve)
+            capacity = max(0, usable - demand.reservation.bytes_on(device))
+            capacities[device.index] = min(capacity, capacities.get(device.index, capacity))
+    return capacities
+
+
+def _fits_beside(request: PlanRequest, reservation: Reservation) -> bool:
+    return not isinstance(place_minimal(derive_demands(request, reservation)), PlacementFailure)
+
+
+def _reserve(request: PlanRequest, taken_bytes: Mapping[int, int]) -> Reservation:
+    """Keeps the current device if possible, or takes the one with the most memory beside `taken_bytes`."""
+    if (model := request.embedding) is None:
+        return NO_RESERVATION
+    gpus = [device for device in request.devices if device.kind == "cuda" or device.virtual]
+    cpus = [device for device in request.devices if device not in gpus] or [_HOST]
+    if model.settings.embeddings_device == "cuda" and not gpus:
+        return Reservation(failed=True)
+    choices = gpus if gpus and model.settings.embeddings_device != "cpu" else cpus
+    current = request.current_embedding
+    kept = [own for own in choices if current and device_identity(own) == device_identity(current.device)]
+    # A tie goes to the last device, since language models begin with the first.
+    device = max(reversed(kept or choices), key=lambda own: usable_bytes(own) - taken_bytes.get(own.index, 0))
+    plan = EmbeddingPlan(model.id, device, embedding_bytes(model, device), model.weights_bytes)
+    is_new = not (kept and current and plan.planned_bytes <= current.planned_bytes)
+    if is_new and device is not _HOST and plan.planned_bytes > usable_bytes(device):
+        return Reservation(failed=True, nearest_miss=plan)
+    return Reservation(plan, is_new)
+
+
+def _place_in_any_order(demands: Sequence[Demand]) -> list[Placement] | PlacementFailure:
+    """Models with few allowed devices go first, then large ones. One that fails is retried at the front."""
+    priorities = [(len(demand.budgets), -demand.weights_bytes) for demand in demands]
+    order = sorted(range(len(demands)), key=priorities.__getitem__)
+    outcome = _place_in_order(demands, order)
+    if isinstance(outcome, PlacementFailure) and outcome.model_index != order[0]:
+        order.remove(outcome.model_index)
+        retry = _place_in_order(demands, [outcome.model_index, *order])
+        # A model that fails even at the front fails on its own, which is the clearer thing to report.
+        if not isinstance(retry, PlacementFailure) or retry.model_index == outcome.model_index:
+            return retry
     return outcome
 
 
-def _footholds_in_order(demands: Sequence[Demand], order: Sequence[int]) -> list[Placement] | Misfit:
+def _place_in_order(demands: Sequence[Demand], order: Sequence[int]) -> list[Placement] | PlacementFailure:
     capacities = capacity_bytes(demands)
-    claimed: Counter[int] = Counter()
-    placed: dict[int, Placement] = {}
-    for position, demand in enumerate(demands):
-        if demand.standing:
-            standing = tuple(cut_as_it_stands(demand, replica) for replica in demand.standing.replicas)
-            placed[position] = Placement(demand, standing)
-            claimed += placed[position].claimed_bytes()
-    for position, placement in placed.items():
-        if squeezed := _squeezed_devices(placement):
-            own = placement.claimed_bytes()
-            rooms = _rooms_left(placement.demand, capacities, claimed - own)
-            if any(own[room.device.index] > room.bytes for room in rooms if room.device.index in squeezed):
-                return Misfit(position, placement.demand, rooms)
-    for position in order:
-        if position in placed:
+    placed = {
+        index: Placement(demand, tuple(estimate_current(demand, own) for own in demand.current.replicas))
+        for index, demand in enumerate(demands)
+        if demand.current
+    }
+    taken = _required_bytes(list(placed.values()))
+    for index, placement in placed.items():
+        required, changed = placement.required_bytes(), _devices_to_recheck(placement)
+        budgets = _remaining_budgets(placement.demand, capacities, taken - required)
+        if any(required[own.device.index] > own.bytes for own in budgets if own.device.index in changed):
+            return PlacementFailure(index, placement.demand, budgets)
+    for index in order:
+        if index in placed:
             continue
-        demand = demands[position]
-        rules = rules_of(demand.settings).at_their_smallest()
-        rooms = _rooms_left(demand, capacities, claimed)
-        layout = Search(demand, rooms, rules).best_layout()
-        if layout is None:
-            return Misfit(position, demand, rooms)
-        if any(index in claimed for index in devices_of(layout)):
-            # Models on one card take turns on it, so as many empty cards are better, even smaller ones.
-            empty = [room for room in rooms if room.device.index not in claimed]
-            apart = Search(demand, empty, rules).best_layout()
-            if apart and len(devices_of(apart)) == len(devices_of(layout)):
-                layout = apart
-        placed[position] = Placement(demand, layout)
-        claimed += placed[position].claimed_bytes()
-    return [placed[position] for position in range(len(demands))]
+        demand = demands[index]
+        space = search_space(demand.settings).minimal()
+        budgets = _remaining_budgets(demand, capacities, taken)
+        if (replicas := Search(demand, budgets, space).best()) is None:
+            return PlacementFailure(index, demand, budgets)
+        if taken.keys() & devices_of(replicas):
+            # Models on one card time-share it, so the same number of unused cards is better, even if smaller.
+            unused = [budget for budget in budgets if budget.device.index not in taken]
+            exclusive = Search(demand, unused, space).best()
+            if exclusive and len(devices_of(exclusive)) == len(devices_of(replicas)):
+                replicas = exclusive
+        placed[index] = Placement(demand, replicas)
+        taken += placed[index].required_bytes()
+    return [placed[index] for index in range(len(demands))]
 
 
-def _squeezed_devices(placement: Placement) -> set[int]:
-    """Where a standing model takes more than it did, or is left less. Elsewhere it has shown that it fits."""
-    demand, layout = placement
-    assert demand.standing
-    before = (shard for replica in demand.standing.replicas for shard in replica.shards)
-    now = (piece for cut in layout for piece in cut.pieces)
+def _devices_to_recheck(placement: Placement) -> set[int]:
+    """A running model is known to fit, except where it grows or where the embedding model arrives."""
+    demand = placement.demand
+    assert demand.current
+    running = (shard for replica in demand.current.replicas for shard in replica.shards)
     return {
         old.device.index
-        for old, new in zip(before, now, strict=True)
+        for old, new in zip(running, placement.estimates, strict=True)
         if new.weights_bytes + new.overhead_bytes > old.weights_bytes + old.overhead_bytes
-        or old.device.index in demand.seat.newly_taken
+        or old.device.index in demand.reservation.new_devices
     }
 
 
-def _place_again(placements: Sequence[Placement], position: int, devices: set[int]) -> Placement:
-    demand = placements[position].demand
+def _place_again(placements: Sequence[Placement], index: int, devices: set[int]) -> Placement:
+    demand = placements[index].demand
     capacities = capacity_bytes([placement.demand for placement in placements])
-    claimed: Counter[int] = Counter()
-    for other in (*placements[:position], *placements[position + 1 :]):
-        claimed += other.claimed_bytes()
-    rooms = [room for room in _rooms_left(demand, capacities, claimed) if room.device.index in devices]
-    layout = Search(demand, rooms, rules_of(demand.settings)).best_layout()
-    return Placement(demand, layout) if layout else placements[position]
+    taken = _required_bytes([*placements[:index], *placements[index + 1 :]])
+    budgets = [own for own in _remaining_budgets(demand, capacities, taken) if own.device.index in devices]
+    replicas = Search(demand, budgets, search_space(demand.settings)).best()
+    return Placement(demand, replicas) if replicas else placements[index]
 
 
-def _share_empty_devices(placements: Sequence[Placement], among: Sequence[int]) -> dict[int, set[int]]:
-    """Each empty device goes to the model that has the fewest devices so far, and of those to the largest."""
-    shares = {at: set(devices_of(placements[at].layout)) for at in among}
-    for index in sorted(_empty_devices(placements)):
-        if takers := [at for at in among if index in _allowed_devices(placements[at].demand)]:
-            taker = min(takers, key=lambda at: (len(shares[at]), -placements[at].demand.weights_bytes))
-            shares[taker].add(index)
-    return shares
+def _assign_unused_devices(placements: Sequence[Placement], among: Sequence[int]) -> dict[int, set[int]]:
+    """Each unused device goes to the model with the fewest devices so far. A tie goes to the largest."""
+    assigned = {index: placements[index].device_indices for index in among}
+    for device in sorted(_unused_devices(placements)):
+        if eligible := [index for index in among if device in _allowed_devices(placements[index].demand)]:
+            ranking = [(len(assigned[own]), -placements[own].demand.weights_bytes, own) for own in eligible]
+            assigned[min(ranking)[-1]].add(device)
+    return assigned
 
 
 def _allowed_devices(demand: Demand) -> set[int]:
-    return {room.device.index for room in demand.rooms}
+    return {budget.device.index for budget in demand.budgets}
 
 
-def _empty_devices(placements: Sequence[Placement]) -> set[int]:
+def _unused_devices(placements: Sequence[Placement]) -> set[int]:
     allowed = {index for placement in placements for index in _allowed_devices(placement.demand)}
-    return allowed - {index for placement in placements for index in devices_of(placement.layout)}
+    return allowed.difference(*(placement.device_indices for placement in placements))
 
 
-def _rooms_left(demand: Demand, capacities: dict[int, int], claimed: Counter[int]) -> list[Room]:
+def _required_bytes(placements: Sequence[Placement]) -> Counter[int]:
+    return sum(map(Placement.required_bytes, placements), Counter[int]())
+
+
+def _remaining_budgets(demand: Demand, capacities: dict[int, int], taken: Counter[int]) -> list[DeviceBudget]:
     return [
-        Room(room.device, min(room.bytes, capacities[room.device.index] - claimed[room.device.index]))
-        for room in demand.rooms
+        DeviceBudget(own.device, min(own.bytes, capacities[own.device.index] - taken[own.device.index]))
+        for own in demand.budgets
     ]

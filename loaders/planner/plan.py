@@ -1,4 +1,4 @@
-"""A plan: which ranges of which model lie on which device, and the bytes that they take there."""
+"""The planner's result: which shard of which model goes on which device, and the bytes it takes there."""
 
 import math
 from typing import Literal
@@ -9,31 +9,31 @@ from loaders.devices.device import Device
 from loaders.models.shard import Shard
 from loaders.models.spec import ModelSpec
 
-BLOCK_TOKENS = 16
-HOST_INDEX = -1
-_MOST_DRAFTED_ROWS = 128  # up to about here, further rows add little to the time that weights take to read
+BLOCK_TOKENS = 16  # tokens in a block of the KV cache
+HOST_INDEX = -1  # the device index of the host, on a machine whose planned devices are GPUs
+_MAX_VERIFY_TOKENS = 128  # up to about here a step is memory-bound, so further tokens add little time
 
 Dtype = Literal["bfloat16", "float16", "float32"]
 Strategy = Literal["single", "replicas", "tensor", "layers", "compact"]
 
 
 class EngineLimits(msgspec.Struct, frozen=True):
-    """The largest load that an engine admits. Scratch memory is planned for exactly this."""
+    """The largest load that an engine admits. Scratch memory is planned for exactly this load."""
 
     max_seq_len: int
     max_batch_size: int
     chunk_size: int
-    draft_tokens: int = 0  # the most that are guessed for a sequence in one step
+    draft_tokens: int = 0  # the most that are proposed for one sequence in one step
 
     def prefill_tokens(self, decode_tokens: int) -> int:
-        """Decoding shares a step's chunk with prompts, to keep matrix sizes round, but never starves them."""
+        """Decode tokens count against chunk_size, to keep matmul sizes round, but prefill keeps half."""
         return max(self.chunk_size - decode_tokens, (self.chunk_size + 1) // 2)
 
     @property
     def max_verify_tokens(self) -> int:
-        """Of a step that checks guesses: a row for each, and one more for each sequence."""
-        rows = self.max_batch_size * (self.draft_tokens + 1) if self.draft_tokens else 0
-        return min(rows, max(_MOST_DRAFTED_ROWS, self.draft_tokens + 1))
+        """A step that verifies drafts runs every draft token, and one more token for each sequence."""
+        tokens = self.max_batch_size * (self.draft_tokens + 1) if self.draft_tokens else 0
+        return min(tokens, max(_MAX_VERIFY_TOKENS, self.draft_tokens + 1))
 
     @property
     def max_decode_tokens(self) -> int:
@@ -57,15 +57,15 @@ class ShardPlan(msgspec.Struct, frozen=True):
 
 
 class ReplicaPlan(msgspec.Struct, frozen=True):
-    """One copy of a model: a pipeline of stages, each cut into `tensor_size` shards.
+    """One copy of a model: a pipeline of `pp_size` stages, each split into `tp_size` shards.
 
-    Shards are listed stage by stage, and a shard's place in the list is its rank. The shards of a stage
-    have the same layers; their other spans ascend with rank.
+    Shards are listed stage by stage, and a shard's index is its rank. The shards of a stage have the same
+    layers, and their other spans ascend with rank.
     """
 
     shards: tuple[ShardPlan, ...]
     tp_size: int
-    cache_tokens: int  # a multiple of PAGE_TOKENS, and at least max_seq_len
+    cache_tokens: int  # a multiple of BLOCK_TOKENS, and at least max_seq_len
 
     @property
     def pp_size(self) -> int:
@@ -83,7 +83,7 @@ class ReplicaPlan(msgspec.Struct, frozen=True):
 
     @property
     def leader_rank(self) -> int:
-        """The rank that schedules and samples: the first of the last stage, where the logits appear."""
+        """The leader schedules and samples. It is the first rank of the last stage, which has the logits."""
         return len(self.shards) - self.tp_size
 
 
@@ -99,32 +99,31 @@ class ModelPlan(msgspec.Struct, frozen=True):
 
 
 class DevicePlan(msgspec.Struct, frozen=True):
+    """The totals of all models on a device, including the embedding model."""
+
     device: Device
-    budget_bytes: int  # both with the embedding model's share
+    budget_bytes: int
     planned_bytes: int
 
 
 class EmbeddingPlan(msgspec.Struct, frozen=True):
     id: str
-    device: Device  # one of the plan's, or the host beside them, whose index is HOST_INDEX
+    device: Device  # one of the plan's devices, or the host with HOST_INDEX
     planned_bytes: int
-    weights_bytes: int = 0  # among those
+    weights_bytes: int = 0  # included in planned_bytes
 
     @property
     def replicas(self) -> tuple[ReplicaPlan, ...]:
-        """It runs as one replica of one shard, which has no KV cache."""
+        """The embedding model runs as one replica of one shard, which has no KV cache."""
         overhead_bytes = self.planned_bytes - self.weights_bytes
         shard = ShardPlan(self.device, Shard.empty(), self.weights_bytes, 0, overhead_bytes)
         return (ReplicaPlan((shard,), tp_size=1, cache_tokens=0),)
-
-    def bytes_on(self, device: Device) -> int:
-        return self.planned_bytes if device.index == self.device.index else 0
 
 
 class Plan(msgspec.Struct, frozen=True):
     devices: tuple[DevicePlan, ...]
     models: tuple[ModelPlan, ...]
-    problems: tuple[str, ...] = ()  # what is short, by how much, and changes that fit
+    problems: tuple[str, ...] = ()  # what is short and by how much, followed by the changes that would fit
     embedding: EmbeddingPlan | None = None
 
     @property
@@ -143,15 +142,19 @@ class Plan(msgspec.Struct, frozen=True):
         return math.inf if device_index == HOST_INDEX else budgets[device_index]
 
     def has_device(self, device: Device) -> bool:
-        """False for a device of an earlier plan that has since been removed or redefined."""
+        """Returns False for a device of an earlier plan that has since been removed or redefined."""
         known = {device_identity(entry.device) for entry in self.devices}
         return device.index == HOST_INDEX or device_identity(device) in known
 
 
 def device_identity(device: Device) -> tuple[object, ...]:
-    """What must stay the same for a plan's device to be the same one in the next plan."""
+    """Devices of two plans are the same if these fields are. Free memory varies between readings."""
     return device.index, device.kind, device.uuid, device.virtual, device.total_bytes
 
 
 def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
+
+
+def round_up_to_blocks(tokens: int) -> int:
+    return blocks_for(tokens) * BLOCK_TOKENS

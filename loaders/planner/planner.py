@@ -1,28 +1,112 @@
-"""The planner's entry points."""
+"""The planner's entry points. Each raises DeviceError if `gpus` names a device that the request lacks."""
 
-from loaders.planner.demand import ModelToPlan
-from loaders.planner.legacy import fit_together
-from loaders.planner.legacy import make_plan as plan_models
-from loaders.planner.legacy import plan_turns as plan_model_turns
-from loaders.planner.plan import Plan
-from loaders.planner.request import PlanRequest
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from loaders.devices.device import Device
+from loaders.planner.budget import Reservation
+from loaders.planner.cache_sizing import extend_contexts, size_caches
+from loaders.planner.explain.notes import model_notes
+from loaders.planner.explain.phrases import format_list
+from loaders.planner.explain.reasons import explain_placement, name_strategy
+from loaders.planner.explain.remedies import find_remedies
+from loaders.planner.explain.shortage import describe_embedding_shortage, describe_shortage
+from loaders.planner.placement import (
+    Placement,
+    PlacementFailure,
+    can_place,
+    capacity_bytes,
+    expand,
+    place_minimal,
+    reserve_embedding,
+)
+from loaders.planner.plan import DevicePlan, ModelPlan, Plan, ReplicaPlan
+from loaders.planner.request import Demand, PlanRequest, choose_dtype, derive_demands
 
 
 def make_plan(request: PlanRequest) -> Plan:
-    return plan_models(_models(request), request.devices, request.embedding, request.current_embedding)
+    """Models keep their order. One that does not fit is missing from `models` and named in `problems`."""
+    reservation = reserve_embedding(request)
+    demands = derive_demands(request, reservation)
+    minimal, failures = _admit(demands)
+    placements = extend_contexts(expand(minimal))
+    models = tuple(
+        _model_plan(placement, replicas, placements, request.devices)
+        for placement, replicas in zip(placements, size_caches(placements), strict=True)
+    )
+
+    problems = [describe_shortage(failures[index], request.devices) for index in sorted(failures)]
+    if request.embedding and reservation.failed:
+        problems.insert(0, describe_embedding_shortage(request.embedding.id, reservation.nearest_miss))
+    if problems:
+        remedies = find_remedies(request, failures.keys())
+        problems += [f"It fits if you {format_list(remedy.steps)}." for remedy in remedies]
+
+    # The autosplit_reserve of a model that was left out does not bind the others.
+    capacities = capacity_bytes(demands) | capacity_bytes([placement.demand for placement in placements])
+    devices = tuple(
+        _device_plan(device, capacities.get(device.index, 0), demands, models, reservation)
+        for device in request.devices
+    )
+    return Plan(devices, models, tuple(problems), reservation.plan)
 
 
 def fits(request: PlanRequest) -> bool:
-    return fit_together(_models(request), request.devices, request.embedding, request.current_embedding)
+    """Equals `make_plan(request).fits`, but skips the search for remedies."""
+    return can_place(request)
 
 
 def plan_turns(request: PlanRequest) -> list[Plan]:
-    return plan_model_turns(_models(request), request.devices, request.embedding)
+    """Returns one plan if all models fit at once, or else one for each on-demand model in its turn."""
+    resident = [model for model in request.models if model.settings.load == "startup"]
+    on_demand = [model for model in request.models if model.settings.load == "on_demand"]
+    if len(on_demand) < 2 or fits(request) or not fits(replace(request, models=resident)):
+        return [make_plan(request)]
+    return [make_plan(replace(request, models=[*resident, model])) for model in on_demand]
 
 
-def _models(request: PlanRequest) -> list[ModelToPlan]:
-    through_host = request.link_route == "host"
-    return [
-        ModelToPlan(model.settings, model.spec, 1, through_host, request.current.get(model.id))
-        for model in request.models
-    ]
+def _admit(demands: Sequence[Demand]) -> tuple[list[Placement], dict[int, PlacementFailure]]:
+    """Leaves out one model after another until the rest can be placed."""
+    admitted = list(range(len(demands)))
+    failures = {}
+    while isinstance(outcome := place_minimal([demands[index] for index in admitted]), PlacementFailure):
+        failures[admitted.pop(outcome.model_index)] = outcome
+    return outcome, failures
+
+
+def _model_plan(
+    placement: Placement,
+    replicas: tuple[ReplicaPlan, ...],
+    placements: Sequence[Placement],
+    devices: Sequence[Device],
+) -> ModelPlan:
+    demand = placement.demand
+    used = [shard.device for replica in replicas for shard in replica.shards]
+    others = {index for other in placements if other is not placement for index in other.device_indices}
+    return ModelPlan(
+        id=demand.model.id,
+        spec=demand.spec,
+        # An old card that stays idle must not force float16 on the others. Both dtypes take the same memory.
+        dtype=choose_dtype(demand.settings, demand.spec, used),
+        limits=demand.limits,
+        strategy=name_strategy(placement),
+        reason=explain_placement(placement, others),
+        replicas=replicas,
+        notes=tuple(model_notes(placement, devices)),
+    )
+
+
+def _device_plan(
+    device: Device,
+    capacity: int,
+    demands: Sequence[Demand],
+    models: Sequence[ModelPlan],
+    reservation: Reservation,
+) -> DevicePlan:
+    """The budget is the most that all models together may take of the device, so 0 if none may use it."""
+    allowed = sum(budget.bytes for demand in demands for budget in demand.budgets if budget.device == device)
+    shards = [shard for model in models for replica in model.replicas for shard in replica.shards]
+    planned = sum(shard.planned_bytes for shard in shards if shard.device.index == device.index)
+    reserved = reservation.bytes_on(device)
+    return DevicePlan(device, min(capacity, allowed) + reserved, planned + reserved)

@@ -1,237 +1,229 @@
-"""The search for one model's layout: how many replicas, on which devices, and cut in which way.
+"""The search for one model's replicas: how many, on which devices, and with which parallel degrees.
 
-For each number of replicas, the devices are dealt into that many groups. Each group then picks its best
-cut, of all or some of its devices. Strategies differ in the degrees that they fix and in what "best" means.
+For each number of replicas, the devices are partitioned into that many groups. Each group then picks its best
+candidate, on all or some of its devices. Strategies differ in the degrees that they fix and in their goal.
 """
 
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from loaders.planner import cost
-from loaders.planner.budget import Room
-from loaders.planner.demand import Demand
-from loaders.planner.sharding import Cut, cut_replica, least_overhead_bytes
-from loaders.planner.spans import apportion
+from loaders.planner.budget import DeviceBudget
+from loaders.planner.request import Demand
+from loaders.planner.sharding import Candidate, apportion, min_overhead_bytes, shard_replica
 from loaders.settings.model import ModelSettings
 
-Layout = tuple[Cut, ...]  # a cut for each replica; no two share a device
-Aim = Literal["speed", "fewest_devices", "most_devices"]
+Replicas = tuple[Candidate, ...]  # one candidate for each replica; no two share a device
 
-# Estimates this close count as equal, and then the layout with more replicas, or of neighbours, is taken.
-_MARGIN = 1.1
+# Speeds within this ratio count as equal. The tie goes to more replicas, and then to adjacent devices.
+_SPEED_MARGIN = 1.1
 
 
-class Rules(NamedTuple):
-    """The degrees that are fixed (None leaves one to the search), and what each replica aims at."""
+class SearchSpace(NamedTuple):
+    """The parallel degrees, each fixed or left to the search as None, and the goal for each replica."""
 
-    replicas: int | None
+    num_replicas: int | None
     tp_size: int | None
-    stages: int | None
-    aim: Aim
+    pp_size: int | None
+    goal: Literal["speed", "fewest_devices", "most_devices"]
 
     @property
-    def devices_per_replica(self) -> int:
-        """A replica takes a multiple of this."""
-        return (self.tp_size or 1) * (self.stages or 1)
+    def device_multiple(self) -> int:
+        """The number of devices in a replica is a multiple of this."""
+        return (self.tp_size or 1) * (self.pp_size or 1)
 
-    def at_their_smallest(self) -> "Rules":
-        """No more copies than were asked for, and on few devices unless a wide split was asked for."""
-        return self._replace(
-            replicas=self.replicas or 1, aim="fewest_devices" if self.aim == "speed" else self.aim
-        )
+    def minimal(self) -> "SearchSpace":
+        """Allows only the replicas that were asked for, on few devices unless a wide split was asked for."""
+        goal = "fewest_devices" if self.goal == "speed" else self.goal
+        return SearchSpace(self.num_replicas or 1, self.tp_size, self.pp_size, goal)
 
 
-def rules_of(settings: ModelSettings) -> Rules:
-    replicas, tp_size, stages = (
-        settings.replicas,
-        settings.tensor_parallel_size,
-        settings.pipeline_parallel_size,
-    )
+def search_space(settings: ModelSettings) -> SearchSpace:
+    replicas, tp, pp = settings.replicas, settings.tensor_parallel_size, settings.pipeline_parallel_size
     match settings.gpu_strategy:
         case "auto":
-            return Rules(replicas, tp_size, stages, "speed")
+            return SearchSpace(replicas, tp, pp, "speed")
         case "compact":
-            return Rules(replicas or 1, tp_size, stages, "fewest_devices")
+            return SearchSpace(replicas or 1, tp, pp, "fewest_devices")
         case "replicas" if replicas:
-            return Rules(replicas, tp_size, stages, "fewest_devices")
+            return SearchSpace(replicas, tp, pp, "fewest_devices")
         case "replicas":
-            return Rules(None, tp_size or 1, stages or 1, "fewest_devices")
+            return SearchSpace(None, tp or 1, pp or 1, "fewest_devices")
         case "tensor":
-            return Rules(replicas or (None if tp_size else 1), tp_size, stages or 1, "most_devices")
+            return SearchSpace(replicas or (None if tp else 1), tp, pp or 1, "most_devices")
         case "layers":
-            return Rules(replicas or (None if stages else 1), tp_size or 1, stages, "most_devices")
+            return SearchSpace(replicas or (None if pp else 1), tp or 1, pp, "most_devices")
 
 
-def devices_of(layout: Layout) -> list[int]:
-    return [index for cut in layout for index in cut.device_indices]
+def devices_of(replicas: Replicas) -> list[int]:
+    return [index for candidate in replicas for index in candidate.device_indices]
 
 
 class Search:
-    """One model's layouts within given rooms. Cuts are remembered, since many groups share them."""
+    """Searches within given budgets. It caches candidates, since many groups of devices share them."""
 
-    def __init__(self, demand: Demand, rooms: Sequence[Room], rules: Rules) -> None:
+    def __init__(self, demand: Demand, budgets: Sequence[DeviceBudget], space: SearchSpace) -> None:
         self._demand = demand
-        self._rules = rules
-        # Cards that NVLink joins stand side by side. Otherwise the user's order holds, and gives the ranks.
-        groups = [room.device.nvlink_group for room in rooms]
-        self._rooms = sorted(rooms, key=lambda room: groups.index(room.device.nvlink_group))
-        self._cuts: dict[tuple[tuple[int, ...], int], Cut] = {}
-        self._copy_bytes = demand.weights_bytes + demand.required_cache_tokens * demand.token_bytes
+        self._space = space
+        # Cards that NVLink joins become adjacent. Otherwise the user's order holds, and it gives the ranks.
+        groups = [budget.device.nvlink_group for budget in budgets]
+        self._budgets = sorted(budgets, key=lambda budget: groups.index(budget.device.nvlink_group))
+        self._candidates: dict[tuple[tuple[int, ...], int], Candidate] = {}
+        self._replica_bytes = demand.weights_bytes + demand.required_cache_tokens * demand.token_bytes
         self._net_bytes = {
-            room.device.index: room.bytes - least_overhead_bytes(demand, room) for room in rooms
+            budget.device.index: budget.bytes - min_overhead_bytes(demand, budget) for budget in budgets
         }
+        # A KV cache of this size takes priority over the goal. An explicit strategy settles for less.
+        self._useful_tokens = {
+            "speed": demand.useful_cache_tokens,
+            "most_devices": demand.useful_context_tokens,
+            "fewest_devices": demand.required_cache_tokens,
+        }[space.goal]
 
-    def best_layout(self) -> Layout | None:
-        """From most replicas to fewest. Fewer must hold a cache nearer to useful, or cut the latency."""
-        seeks_latency = self._rules.aim == "speed" and self._demand.settings.optimize_for == "latency"
-        best: Layout | None = None
-        for replicas in self._replica_counts():
-            for groups in self._groupings(replicas):
-                layout = self._best_cuts(groups)
-                if layout and (best is None or self._improves(layout, best)):
-                    best = layout
+    def best(self) -> Replicas | None:
+        """Tries the most replicas first. Fewer win only with a more useful KV cache or a lower latency."""
+        seeks_latency = self._space.goal == "speed" and self._demand.settings.optimize_for == "latency"
+        best: Replicas | None = None
+        for num_replicas in self._replica_counts():
+            for groups in self._partitions(num_replicas):
+                replicas = self._best_candidates(groups)
+                if replicas and (best is None or self._is_better(replicas, best)):
+                    best = replicas
             if best and self._usefulness(best) == self._useful_tokens and not seeks_latency:
                 break
         return best
 
-    def nearest_miss(self) -> Layout | None:
-        """The layout that lacks the fewest bytes. None if the degrees allow no layout at all."""
-        layouts = []
-        for groups in self._groupings(self._rules.replicas or 1):
-            cuts = [list(self._all_cuts(self._subsets(group))) for group in groups]
-            if all(cuts):
-                layouts.append(tuple(min(choices, key=self.missing_bytes) for choices in cuts))
-        return min(layouts, key=lambda layout: sum(map(self.missing_bytes, layout)), default=None)
+    def nearest_miss(self) -> Replicas | None:
+        """Returns the replicas that lack the fewest bytes, or None if the degrees allow none at all."""
+        misses = []
+        for groups in self._partitions(self._space.num_replicas or 1):
+            by_group = [list(self._all_candidates(self._subsets(group))) for group in groups]
+            if all(by_group):
+                misses.append(tuple(min(candidates, key=self.missing_bytes) for candidates in by_group))
+        return min(misses, key=lambda replicas: sum(map(self.missing_bytes, replicas)), default=None)
 
-    def missing_bytes(self, cut: Cut) -> int:
+    def missing_bytes(self, candidate: Candidate) -> int:
         tokens = self._demand.required_cache_tokens
-        return sum(max(0, tokens * piece.token_bytes - piece.spare_bytes) for piece in cut.pieces)
+        return sum(estimate.missing_bytes(tokens) for estimate in candidate.estimates)
 
-    @property
-    def _useful_tokens(self) -> int:
-        """The cache that comes before the aim. Who names a strategy is held to less than `auto` is."""
-        return {
-            "speed": self._demand.useful_cache_tokens,
-            "most_devices": self._demand.useful_context_tokens,
-            "fewest_devices": self._demand.required_cache_tokens,
-        }[self._rules.aim]
+    def _usefulness(self, replicas: Replicas) -> int:
+        return min(self._useful_tokens, *(candidate.cache_tokens for candidate in replicas))
 
-    def _usefulness(self, layout: Layout) -> int:
-        return min(self._useful_tokens, *(cut.cache_tokens for cut in layout))
-
-    def _speed(self, layout: Layout) -> float:
+    def _speed(self, replicas: Replicas) -> float:
         if self._demand.settings.optimize_for == "latency":
-            return 1 / max(cost.token_latency_s(self._demand, cut) for cut in layout)
-        return sum(cost.tokens_per_s(self._demand, cut) for cut in layout)
+            return 1 / max(cost.token_latency_s(self._demand, candidate) for candidate in replicas)
+        return sum(cost.tokens_per_s(self._demand, candidate) for candidate in replicas)
 
-    def _improves(self, layout: Layout, best: Layout) -> bool:
-        if self._usefulness(layout) != self._usefulness(best):
-            return self._usefulness(layout) > self._usefulness(best)
-        extra_devices = len(devices_of(layout)) - len(devices_of(best))
-        if extra_devices and self._rules.aim != "speed":
-            return (extra_devices > 0) == (self._rules.aim == "most_devices")
-        return self._speed(layout) > _MARGIN * self._speed(best)
+    def _is_better(self, replicas: Replicas, best: Replicas) -> bool:
+        if self._usefulness(replicas) != self._usefulness(best):
+            return self._usefulness(replicas) > self._usefulness(best)
+        extra_devices = len(devices_of(replicas)) - len(devices_of(best))
+        if extra_devices and self._space.goal != "speed":
+            return (extra_devices > 0) == (self._space.goal == "most_devices")
+        return self._speed(replicas) > _SPEED_MARGIN * self._speed(best)
 
     def _replica_counts(self) -> Sequence[int]:
-        if self._rules.replicas:
-            return [self._rules.replicas]
-        by_bytes = sum(room.bytes for room in self._rooms) // self._copy_bytes
-        return range(min(len(self._rooms) // self._rules.devices_per_replica, by_bytes), 0, -1)
+        if self._space.num_replicas:
+            return [self._space.num_replicas]
+        by_bytes = sum(budget.bytes for budget in self._budgets) // self._replica_bytes
+        return range(min(len(self._budgets) // self._space.device_multiple, by_bytes), 0, -1)
 
-    def _groupings(self, replicas: int) -> Iterator[list[list[Room]]]:
-        """Groups of neighbours, which tend to have the best links; then groups of about equal room."""
-        unit = self._rules.devices_per_replica
-        units = len(self._rooms) // unit
-        if units < replicas:
+    def _partitions(self, num_replicas: int) -> Iterator[list[list[DeviceBudget]]]:
+        """Yields groups of adjacent devices, which tend to have the best links, then ones of equal bytes."""
+        unit = self._space.device_multiple
+        units = len(self._budgets) // unit
+        if units < num_replicas:
             return
-        if replicas == 1:
-            yield [self._rooms]
+        if num_replicas == 1:
+            yield [self._budgets]
             return
-        if self._rules.tp_size and self._rules.stages:
-            units = replicas
-        sizes = [unit * share for share in apportion(units, [1] * replicas)]
-        roomiest = sorted(self._rooms, key=lambda room: -room.bytes)[: sum(sizes)]
+        if self._space.tp_size and self._space.pp_size:
+            units = num_replicas
+        sizes = [unit * part for part in apportion(units, [1] * num_replicas)]
+        largest = _largest_first(self._budgets)[: sum(sizes)]
 
-        neighbours = iter(self._in_order(roomiest))
-        yield [[next(neighbours) for _ in range(size)] for size in sizes]
+        adjacent = iter(self._in_rank_order(largest))
+        yield [[next(adjacent) for _ in range(size)] for size in sizes]
 
-        groups: list[list[Room]] = [[] for _ in sizes]
-        for room in roomiest:
+        groups: list[list[DeviceBudget]] = [[] for _ in sizes]
+        for budget in largest:
             unfilled = [
                 group for group, size in zip(groups, sizes, strict=True) if unit == 1 or len(group) < size
             ]
-            min(unfilled, key=lambda group: (sum(member.bytes for member in group), len(group))).append(room)
-        yield sorted(map(self._in_order, groups), key=lambda group: self._rooms.index(group[0]))
+            smallest = min(unfilled, key=lambda group: (sum(member.bytes for member in group), len(group)))
+            smallest.append(budget)
+        yield sorted(map(self._in_rank_order, groups), key=lambda group: self._budgets.index(group[0]))
 
-    def _best_cuts(self, groups: Sequence[Sequence[Room]]) -> Layout | None:
-        layout = []
+    def _best_candidates(self, groups: Sequence[Sequence[DeviceBudget]]) -> Replicas | None:
+        replicas = []
         for group in groups:
-            if (cut := self._best_cut(group)) is None:
+            if (candidate := self._best_candidate(group)) is None:
                 return None
-            layout.append(cut)
-        return tuple(layout)
+            replicas.append(candidate)
+        return tuple(replicas)
 
-    def _best_cut(self, group: Sequence[Room]) -> Cut | None:
-        fitting: list[Cut] = []
-        for cut in self._all_cuts(filter(self._may_fit, self._subsets(group))):
-            if fitting and self._rules.aim == "fewest_devices" and len(cut.pieces) > len(fitting[0].pieces):
+    def _best_candidate(self, group: Sequence[DeviceBudget]) -> Candidate | None:
+        wants_fewest = self._space.goal == "fewest_devices"
+        fitting: list[Candidate] = []
+        for candidate in self._all_candidates(filter(self._may_fit, self._subsets(group))):
+            if fitting and wants_fewest and len(candidate.estimates) > len(fitting[0].estimates):
                 break
-            if cut.cache_tokens >= self._demand.required_cache_tokens:
-                fitting.append(cut)
-        return max(fitting, key=self._merit, default=None)
+            if candidate.cache_tokens >= self._demand.required_cache_tokens:
+                fitting.append(candidate)
+        return max(fitting, key=self._score, default=None)
 
-    def _may_fit(self, rooms: Sequence[Room]) -> bool:
-        """A sum that spares most of the cutting."""
-        return (
-            len(rooms) == 1 or sum(self._net_bytes[room.device.index] for room in rooms) >= self._copy_bytes
-        )
+    def _may_fit(self, budgets: Sequence[DeviceBudget]) -> bool:
+        """This cheap bound rules out most subsets before they are sharded."""
+        net_bytes = sum(self._net_bytes[budget.device.index] for budget in budgets)
+        return len(budgets) == 1 or net_bytes >= self._replica_bytes
 
-    def _merit(self, cut: Cut) -> tuple[int, int, float]:
-        breadth = len(cut.pieces) if self._rules.aim == "most_devices" else 0
-        return self._usefulness((cut,)), breadth, self._speed((cut,))
+    def _score(self, candidate: Candidate) -> tuple[int, int, float]:
+        num_devices = len(candidate.estimates) if self._space.goal == "most_devices" else 0
+        return self._usefulness((candidate,)), num_devices, self._speed((candidate,))
 
-    def _subsets(self, group: Sequence[Room]) -> Iterator[list[Room]]:
-        """The roomiest few and the fastest few of each number, from one device up."""
-        roomiest = sorted(group, key=lambda room: -room.bytes)
-        fastest = sorted(roomiest, key=lambda room: -room.device.memory_bytes_per_s)
-        unit = self._rules.devices_per_replica
+    def _subsets(self, group: Sequence[DeviceBudget]) -> Iterator[list[DeviceBudget]]:
+        """Yields the n largest and the n fastest devices, for n from the smallest replica upwards."""
+        largest = _largest_first(group)
+        fastest = sorted(largest, key=lambda budget: -budget.device.memory_bytes_per_s)
+        unit = self._space.device_multiple
         for count in range(unit, len(group) + 1, unit):
-            yield self._in_order(roomiest[:count])
-            if fastest[:count] != roomiest[:count]:
-                yield self._in_order(fastest[:count])
+            yield self._in_rank_order(largest[:count])
+            if fastest[:count] != largest[:count]:
+                yield self._in_rank_order(fastest[:count])
 
-    def _all_cuts(self, subsets: Iterator[list[Room]]) -> Iterator[Cut]:
-        for rooms in subsets:
-            indices = tuple(room.device.index for room in rooms)
-            for tp_size in self._tensor_sizes(len(rooms)):
-                if (indices, tp_size) not in self._cuts:
-                    self._cuts[indices, tp_size] = self._cut(rooms, tp_size)
-                yield self._cuts[indices, tp_size]
+    def _all_candidates(self, subsets: Iterator[list[DeviceBudget]]) -> Iterator[Candidate]:
+        for budgets in subsets:
+            indices = tuple(budget.device.index for budget in budgets)
+            for tp_size in self._tp_sizes(len(budgets)):
+                if (indices, tp_size) not in self._candidates:
+                    self._candidates[indices, tp_size] = self._shard(budgets, tp_size)
+                yield self._candidates[indices, tp_size]
 
-    def _cut(self, rooms: list[Room], tp_size: int) -> Cut:
-        """In the given order if that fits. Else the roomiest go to the ends, with embedding and sampler.
+    def _shard(self, budgets: list[DeviceBudget], tp_size: int) -> Candidate:
+        """Keeps the devices' order if that fits, and otherwise moves the largest to the pipeline's ends.
 
-        A draft lies whole on the leader, so the last stage may need the roomiest of all.
+        The ends hold the embedding and the sampler, and the leader also holds the whole draft model.
         """
-        cut = cut_replica(self._demand, rooms, tp_size)
-        if not self.missing_bytes(cut):
-            return cut
-        roomiest = sorted(rooms, key=lambda room: -room.bytes)
-        if roomiest[0].bytes == roomiest[-1].bytes:
-            return cut
-        orders = [[roomiest[0], *roomiest[2:], roomiest[1]]]
+        candidate, largest = shard_replica(self._demand, budgets, tp_size), _largest_first(budgets)
+        if not self.missing_bytes(candidate) or largest[0].bytes == largest[-1].bytes:
+            return candidate
+        orders = [[largest[0], *largest[2:], largest[1]]]
         if self._demand.spec.draft:
-            orders.append([*roomiest[tp_size:], *roomiest[:tp_size]])
-        reordered = (cut_replica(self._demand, order, tp_size) for order in orders)
-        return next((other for other in reordered if not self.missing_bytes(other)), cut)
+            orders.append([*largest[tp_size:], *largest[:tp_size]])
+        reordered = (shard_replica(self._demand, order, tp_size) for order in orders)
+        return next((other for other in reordered if not self.missing_bytes(other)), candidate)
 
-    def _tensor_sizes(self, device_count: int) -> Iterator[int]:
-        for tp_size in range(1, min(device_count, self._demand.most_tensor_shards) + 1):
-            stages, left_over = divmod(device_count, tp_size)
-            as_fixed = self._rules.tp_size in (None, tp_size) and self._rules.stages in (None, stages)
-            if as_fixed and not left_over and stages <= self._demand.spec.num_layers:
+    def _tp_sizes(self, num_devices: int) -> Iterator[int]:
+        for tp_size in range(1, min(num_devices, self._demand.max_tp_size) + 1):
+            pp_size, remainder = divmod(num_devices, tp_size)
+            is_allowed = self._space.tp_size in (None, tp_size) and self._space.pp_size in (None, pp_size)
+            if is_allowed and not remainder and pp_size <= self._demand.spec.num_layers:
                 yield tp_size
 
-    def _in_order(self, rooms: Sequence[Room]) -> list[Room]:
-        indices = {room.device.index for room in rooms}
-        return [room for room in self._rooms if room.device.index in indices]
+    def _in_rank_order(self, budgets: Sequence[DeviceBudget]) -> list[DeviceBudget]:
+        indices = {budget.device.index for budget in budgets}
+        return [budget for budget in self._budgets if budget.device.index in indices]
+
+
+def _largest_first(budgets: Sequence[DeviceBudget]) -> list[DeviceBudget]:
+    return sorted(budgets, key=lambda budget: -budget.bytes)

@@ -3,7 +3,6 @@
 from collections import Counter
 from itertools import pairwise
 from pathlib import Path
-from types import SimpleNamespace
 
 from msgspec.structs import replace
 
@@ -15,9 +14,12 @@ from loaders.models.shard import Shard
 from loaders.models.tensor_info import FileVersion, TensorInfo
 from loaders.models.tensors import ROLES, matrix_slice, model_tensors
 from loaders.planner import memory
-from loaders.planner.legacy import ModelToPlan, make_plan
 from loaders.planner.plan import BLOCK_TOKENS
+from loaders.planner.planner import make_plan
+from loaders.planner.request import PlanRequest
 from loaders.settings.model import EmbeddingSettings, ModelSettings
+from loaders.sources.embedding import EmbeddingSpec
+from loaders.sources.resolved import ResolvedModel
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SHAPES = {
@@ -32,8 +34,11 @@ SHAPES = {
 
 
 def model(shape, **settings):
-    spec = read_model_spec(EXAMPLES / "shapes" / SHAPES[shape])
-    return ModelToPlan(ModelSettings(model_name=shape, **settings), spec)
+    return model_of(read_model_spec(EXAMPLES / "shapes" / SHAPES[shape]), shape, **settings)
+
+
+def model_of(spec, name="m", **settings):
+    return ResolvedModel(ModelSettings(model_name=name, **settings), spec, Path(name))
 
 
 def with_draft(main, draft, **drafting):
@@ -43,9 +48,9 @@ def with_draft(main, draft, **drafting):
 
 
 def with_adapters(main, *ranks, chosen=lambda target: True):
-    """An adapter of each rank, which has shapes and no file."""
+    """Adds a LoRA adapter of each rank. The adapters have shapes but no files."""
 
-    def place(*shape):
+    def tensor(*shape):
         return TensorInfo("", FileVersion(0, 0), "", "F32", 0, shape, (shape[1], 1))
 
     def adapter(number, rank):
@@ -53,8 +58,8 @@ def with_adapters(main, *ranks, chosen=lambda target: True):
             LoraPair(
                 tensor_spec.layer,
                 name,
-                place(rank, tensor_spec.shape[1]),
-                place(tensor_spec.shape[0], rank),
+                tensor(rank, tensor_spec.shape[1]),
+                tensor(tensor_spec.shape[0], rank),
                 1.0,
             )
             for name, tensor_spec in model_tensors(main.spec).items()
@@ -66,13 +71,21 @@ def with_adapters(main, *ranks, chosen=lambda target: True):
     return replace(main, spec=replace(main.spec, loras=adapters))
 
 
-def embedding(size_gib, device):
-    settings, planned_bytes = EmbeddingSettings(embeddings_device=device), int(size_gib * GIB)
-    return SimpleNamespace(
+def embedding(weights_gib, device):
+    """An embedding model without activations. On a GPU, its CUDA context and slack add 0.75 GiB or more."""
+    return EmbeddingSpec(
         id="vectors",
-        settings=settings,
-        weights_bytes=planned_bytes // 2,
-        planned_bytes=lambda _: planned_bytes,
+        folder=Path("vectors"),
+        settings=EmbeddingSettings(embeddings_device=device),
+        family="bert",
+        dtype="float16",
+        parameters=int(weights_gib * GIB / 2),
+        max_tokens=0,
+        hidden_size=0,
+        intermediate_size=0,
+        num_heads=0,
+        num_kv_heads=0,
+        head_dim=0,
     )
 
 
@@ -84,12 +97,19 @@ def cpus(*sizes_gib, virtual=True):
     )
 
 
-def plan_on(machine, *models, embedding=None):
-    """A checked plan. `machine` is devices, or a text as `--gpus` takes it."""
+def request_for(machine, *models, embedding=None, running=None):
+    """`machine` is devices, or a text as `--gpus` takes it. The models of the plan `running` stay put."""
     devices = describe_machine(machine) if isinstance(machine, str) else machine
-    plan = make_plan(models, devices, embedding)
-    check_plan(plan, models, devices, embedding)
-    return plan
+    request = PlanRequest(models, devices, embedding)
+    if running is None:
+        return request
+    return replace(
+        request, current={plan.id: plan for plan in running.models}, current_embedding=running.embedding
+    )
+
+
+def plan_on(machine, *models, **options):
+    return checked_plan(request_for(machine, *models, **options))
 
 
 def placed(machine, one_model):
@@ -98,13 +118,14 @@ def placed(machine, one_model):
     return plan.models[0]
 
 
-def layout(model_plan):
+def replica_devices(model_plan):
     """The devices of each replica, in rank order."""
     return [[shard.device.index for shard in replica.shards] for replica in model_plan.replicas]
 
 
-def check_plan(plan, models, devices, embedding=None):
-    by_id = {each.settings.served_id: each for each in models}
+def checked_plan(request):
+    plan, models, devices, embedding = make_plan(request), request.models, request.devices, request.embedding
+    by_id = {resolved.id: resolved for resolved in models}
     placed_ids = [model_plan.id for model_plan in plan.models]
     assert placed_ids == [name for name in by_id if name in placed_ids]
     assert plan.fits == (len(placed_ids) == len(models) and bool(embedding) == bool(plan.embedding))
@@ -125,6 +146,7 @@ def check_plan(plan, models, devices, embedding=None):
         for shard in (shard for replica in model_plan.replicas for shard in replica.shards):
             reserve_bytes = _reserve_bytes(by_id[model_plan.id].settings, shard.device)
             assert 0 <= reserve_bytes <= shard.device.free_bytes - taken[shard.device.index]
+    return plan
 
 
 def _reserve_bytes(settings, device):
@@ -133,9 +155,9 @@ def _reserve_bytes(settings, device):
     return 96 * MIB if device.kind == "cuda" and not device.virtual else 0
 
 
-def _check_model(plan, asked):
-    settings, limits = asked.settings, plan.limits
-    used = [index for replica in layout(plan) for index in replica]
+def _check_model(plan, resolved):
+    settings, limits = resolved.settings, plan.limits
+    used = [index for replica in replica_devices(plan) for index in replica]
     assert len(used) == len(set(used))
     assert settings.replicas in (None, len(plan.replicas))
     wanted_context = settings.max_seq_len or plan.spec.max_position_embeddings
@@ -154,15 +176,16 @@ def _check_model(plan, asked):
             assert 0 <= replica.cache_tokens - settings.cache_size < BLOCK_TOKENS
         else:
             contexts = 2 if settings.use_cfg else 1
-            most_tokens = max(contexts, limits.max_batch_size) * (limits.max_seq_len + BLOCK_TOKENS)
-            assert contexts * limits.max_seq_len <= replica.cache_tokens < most_tokens
-        _check_spans(replica, asked)
+            max_tokens = max(contexts, limits.max_batch_size) * (limits.max_seq_len + BLOCK_TOKENS)
+            assert contexts * limits.max_seq_len <= replica.cache_tokens < max_tokens
+        _check_spans(replica, plan.spec)
         for shard in replica.shards:
             _check_bytes(shard, replica, plan, settings)
 
 
-def _check_spans(replica, asked):
-    spec = asked.spec
+def _check_spans(replica, spec):
+    group_size = spec.weight_format.group_size if spec.weight_format else 0
+    alignment = group_size if 0 < 32 * group_size <= min(spec.intermediate_size, spec.vocab_size) else 1
     shards = [shard.shard for shard in replica.shards]
     assert len(shards) == replica.pp_size * replica.tp_size
     stages = [shards[start : start + replica.tp_size] for start in range(0, len(shards), replica.tp_size)]
@@ -171,8 +194,8 @@ def _check_spans(replica, asked):
     for stage in stages:
         assert len({shard.layers for shard in stage}) == 1
         _check_tiling([shard.heads for shard in stage], spec.num_heads)
-        _check_tiling([shard.intermediate for shard in stage], spec.intermediate_size, asked.alignment)
-        _check_tiling([shard.vocab for shard in stage], spec.vocab_size, asked.alignment)
+        _check_tiling([shard.intermediate for shard in stage], spec.intermediate_size, alignment)
+        _check_tiling([shard.vocab for shard in stage], spec.vocab_size, alignment)
         for shard in stage:
             heads, kv_heads = shard.heads, shard.kv_heads
             assert (kv_heads.start, kv_heads.stop) == (heads.start // group, (heads.stop - 1) // group + 1)
@@ -186,10 +209,10 @@ def _check_tiling(spans, size, alignment=1):
 
 
 def _adapter_bytes_and_rank(spec, shard, dtype):
-    """Matrix by matrix, as a worker stacks them."""
+    """Counts matrix by matrix, as a worker stacks the adapters."""
     ranks = Counter()
     for pair in (pair for adapter in spec.loras for pair in adapter.pairs):
-        ranks[pair.target] += pair.down.shape[0]
+        ranks[pair.target] += pair.lora_a.shape[0]
     total_bytes = largest = 0
     for layer in range(shard.layers.start, shard.layers.stop) if ranks else ():
         for matrix in (matrix_slice(spec, shard, layer, role) for role in ROLES):
@@ -206,12 +229,12 @@ def _check_bytes(shard, replica, plan, settings):
     if (draft := plan.spec.draft) and shard is replica.shards[replica.leader_rank]:
         held.append((draft, Shard.full(draft), plan.dtype))
     adapter_bytes, rank = _adapter_bytes_and_rank(*described)
-    assert shard.weights_bytes == sum(memory.weights_bytes(*each) for each in held) + adapter_bytes
+    assert shard.weights_bytes == sum(memory.weights_bytes(*arguments) for arguments in held) + adapter_bytes
     assert shard.cache_bytes == replica.cache_tokens * sum(
-        memory.cache_bytes_per_token(*each) for each in held
+        memory.cache_bytes_per_token(*arguments) for arguments in held
     )
     assert shard.overhead_bytes == memory.overhead_bytes(
-        *described, plan.limits, device, replica.tp_size, adapter_rank=rank
+        *described, plan.limits, device, replica.tp_size, lora_rank=rank
     )
     assert settings.gpus is None or device.index in settings.gpus or isinstance(settings.gpus[0], str)
     if settings.gpu_split:

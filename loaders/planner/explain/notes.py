@@ -1,39 +1,59 @@
-"""What the operator should know about a model's plan: above all, where it departs from the settings."""
+"""What the operator should know about a model's plan, above all where it departs from the settings."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from loaders.planner.demand import Demand, lacks_bfloat16, runs_on_host, whole_pages
+from loaders.devices.device import Device
+from loaders.planner.budget import excluding_key, named_devices
 from loaders.planner.explain.phrases import format_count, format_devices
 from loaders.planner.placement import Placement
-from loaders.planner.plan import BLOCK_TOKENS
+from loaders.planner.plan import BLOCK_TOKENS, round_up_to_blocks
+from loaders.planner.request import Demand, runs_on_host
+from loaders.settings.model import ModelSettings
 
 
-def model_notes(placement: Placement) -> Iterator[str]:
-    demand, layout = placement
-    if runs_on_host(demand.rooms):
+def model_notes(placement: Placement, devices: Sequence[Device]) -> Iterator[str]:
+    demand = placement.demand
+    if runs_on_host(demand.budgets):
         yield "No GPU is visible, so the model runs on the CPU."
-    yield from demand.notes
+    yield from demand.override_notes
     yield from _length_notes(demand)
-    yield from _addition_notes(demand)
+    yield from _feature_notes(demand)
     yield from _strategy_notes(demand)
     yield from _dtype_notes(placement)
-    if any(cut.tp_size > demand.spec.num_kv_heads for cut in layout):
+    if any(candidate.tp_size > demand.spec.num_kv_heads for candidate in placement.replicas):
         kv_heads = format_count(demand.spec.num_kv_heads, "KV head")
         yield f"The split is wider than the model's {kv_heads}, so some devices hold the same cache."
+    yield from budget_notes(demand.settings, devices)
+
+
+def budget_notes(settings: ModelSettings, devices: Sequence[Device]) -> Iterator[str]:
+    """Points out entries that have no effect, and excluded devices that the user may not expect."""
+    per_device = {"gpu_split": settings.gpu_split, "autosplit_reserve": settings.autosplit_reserve}
+    for key, entries in per_device.items():
+        if any(entries[len(devices) :]):
+            available = format_count(len(devices), "device")
+            yield f"{key} has {len(entries)} entries for {available}: the rest have no effect."
+    named = named_devices(settings, devices)
+    for key in per_device:
+        if excluded := [device.index for device in named if excluding_key(settings, device) == key]:
+            yield f"{key} excludes {format_devices(excluded)}: its entries go by device number, from 0."
+    if len({device.kind for device in named if not excluding_key(settings, device)}) > 1:
+        yield "A model cannot span cards and the CPU, so this one keeps to the cards."
 
 
 def _length_notes(demand: Demand) -> Iterator[str]:
-    own, context = demand.spec.max_position_embeddings, demand.context_tokens
-    asked, cache_size = demand.settings.max_seq_len, demand.settings.cache_size
+    native, context = demand.spec.max_position_embeddings, demand.context_tokens
+    requested, cache_size = demand.settings.max_seq_len, demand.settings.cache_size
     if cache_size and cache_size % BLOCK_TOKENS:
-        yield f"cache_size is rounded up to {whole_pages(cache_size):,}, in pages of {BLOCK_TOKENS} tokens."
-    if context > own:
-        yield f"max_seq_len {context:,} is above the model's own {own:,}: text is worse beyond that."
-    if context == (asked or own):
+        rounded = round_up_to_blocks(cache_size)
+        yield f"cache_size is rounded up to {rounded:,}, in blocks of {BLOCK_TOKENS} tokens."
+    if context > native:
+        yield f"max_seq_len {context:,} is above the model's own {native:,}: text is worse beyond that."
+    if context == (requested or native):
         return
-    origin = f"{asked:,}" if asked else f"the model's own {own:,}"
+    origin = f"{requested:,}" if requested else f"the model's own {native:,}"
     lowered = f"max_seq_len is lowered from {origin} to {context:,}"
-    if context < demand.longest_context_tokens:
+    if context < demand.max_context_tokens:
         yield f"{lowered}, which is what fits."
     elif cache_size:
         yield f"{lowered}, which is all that cache_size holds."
@@ -41,11 +61,12 @@ def _length_notes(demand: Demand) -> Iterator[str]:
         yield f"{lowered} to spare the host's memory. Set it, or cache_size, for more."
 
 
-def _addition_notes(demand: Demand) -> Iterator[str]:
-    draft, settings = demand.spec.draft, demand.settings
-    if draft and demand.context_tokens > draft.max_position_embeddings:
-        yield f"The draft's own context is {draft.max_position_embeddings:,} tokens: it guesses worse beyond that."
-    if settings.use_cfg and demand.required_cache_tokens < 2 * whole_pages(demand.context_tokens):
+def _feature_notes(demand: Demand) -> Iterator[str]:
+    draft, context = demand.spec.draft, demand.context_tokens
+    if draft and context > draft.max_position_embeddings:
+        tokens = draft.max_position_embeddings
+        yield f"The draft's own context is {tokens:,} tokens: acceptance falls beyond that."
+    if demand.settings.use_cfg and demand.required_cache_tokens < 2 * round_up_to_blocks(context):
         yield "cache_size is below twice max_seq_len, so a request with guidance cannot reach full length."
 
 
@@ -53,20 +74,18 @@ def _strategy_notes(demand: Demand) -> Iterator[str]:
     strategy = demand.settings.gpu_strategy
     if strategy not in ("replicas", "tensor", "layers"):
         return
-    if len(demand.rooms) == 1:
+    if len(demand.budgets) == 1:
         yield f"The {strategy} strategy has no effect on one device."
     elif demand.settings.optimize_for == "latency":
         yield f"optimize_for does not choose the strategy, since that is set to {strategy}."
 
 
 def _dtype_notes(placement: Placement) -> Iterator[str]:
-    demand, layout = placement
-    devices = [piece.room.device for cut in layout for piece in cut.pieces]
-    old = [device.index for device in devices if lacks_bfloat16(device)]
-    in_float16 = demand.settings.dtype == "float16" or (old and demand.settings.dtype == "auto")
-    if in_float16 and demand.spec.family.overflows_float16:
+    spec, dtype = placement.demand.spec, placement.demand.settings.dtype
+    old = [estimate.device_index for estimate in placement.estimates if estimate.budget.device.lacks_bfloat16]
+    if (dtype == "float16" or (old and dtype == "auto")) and spec.family.overflows_float16:
         yield "This architecture tends to overflow float16. If its logits are not finite, set another dtype."
-    if old and demand.settings.dtype == "bfloat16":
+    if old and dtype == "bfloat16":
         yield f"bfloat16 is slow or missing on {format_devices(old)}: prefer dtype: float16 before Ampere."
-    elif old and demand.settings.dtype == "auto" and demand.spec.checkpoint_dtype != "float16":
+    elif old and dtype == "auto" and spec.checkpoint_dtype != "float16":
         yield f"The model runs in float16, for want of bfloat16 on {format_devices(old)}."

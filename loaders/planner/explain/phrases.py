@@ -1,16 +1,16 @@
-"""Numbers and lists as the planner's sentences write them."""
+"""Formats sizes, counts and lists for the sentences that an operator reads."""
 
 from collections.abc import Iterable
 
 from loaders.devices.device import GIB, MIB
 
 
-def format_bytes(byte_count: int) -> str:
-    if byte_count >= GIB:
-        return f"{byte_count / GIB:.2f} GiB"
-    if 0 < byte_count < 10 * MIB:
-        return f"{-(-byte_count // 1024)} KiB"
-    return f"{byte_count / MIB:.0f} MiB"
+def format_bytes(num_bytes: int) -> str:
+    if num_bytes >= GIB:
+        return f"{num_bytes / GIB:.2f} GiB"
+    if 0 < num_bytes < 10 * MIB:
+        return f"{-(-num_bytes // 1024)} KiB"
+    return f"{num_bytes / MIB:.0f} MiB"
 
 
 def format_count(count: int, noun: str) -> str:

@@ -1,83 +1,74 @@
-"""Changes that make a plan fit. Each is tried by planning again, and is listed only if that succeeds."""
+"""Finds changes that make a request fit. Each is tried by placing again, and listed only if that succeeds."""
 
+import dataclasses
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence, Set
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from loaders.devices.device import Device
-from loaders.planner.budget import free_bytes_when_idle
-from loaders.planner.demand import SHORTEST_CONTEXT_TOKENS, Demand, ModelToPlan, demand_of
-from loaders.planner.embedding import EmbeddingToPlan
 from loaders.planner.explain.phrases import format_count, format_devices, format_list
 from loaders.planner.explain.reasons import DEGREE_KEYS
-from loaders.planner.explain.shortage import split_as_device_numbers
-from loaders.planner.placement import Misfit, choose_seat, find_footholds
+from loaders.planner.explain.shortage import free_bytes_when_idle, gpu_split_as_indices
+from loaders.planner.placement import can_place
+from loaders.planner.request import CONTEXT_STEP_TOKENS, Demand, PlanRequest, derive_demand
+from loaders.sources.resolved import ResolvedModel
 
-_MOST_EXTRA_DEVICES = 16
-_SMALL_STEPS = {"chunk_size": 512, "max_batch_size": 16}
-_TOKEN_KEYS = ("max_seq_len", "cache_size")
+_MAX_EXTRA_DEVICES = 16
+_LENGTH_KEYS = ("max_seq_len", "cache_size")
 
 
 class Remedy(NamedTuple):
-    """Models and devices as they would be after some changes, which `steps` puts into words."""
+    """A request after some changes, which `steps` puts into words."""
 
-    models: tuple[ModelToPlan, ...]
-    devices: tuple[Device, ...]
+    request: PlanRequest
     steps: tuple[str, ...] = ()
-    embedding: EmbeddingToPlan | None = None
 
     def fits(self) -> bool:
-        seat = choose_seat(self.embedding, self.models, self.devices)
-        demands = [demand_of(model, self.devices, seat) for model in self.models]
-        return not seat.problem and not isinstance(find_footholds(demands), Misfit)
+        return can_place(self.request)
 
-    def after(self, *steps: str, **changed: Any) -> "Remedy":
-        return self._replace(steps=(*self.steps, *steps), **changed)
+    def after(self, *steps: str, **changed: object) -> "Remedy":
+        return Remedy(replace(self.request, **changed), (*self.steps, *steps))
 
 
-# Takes the positions of the models that it may touch. Where it does not apply, it adds no step.
+# A change gets the indices of the models that it may touch. Where it does not apply, it adds no step.
 _Change = Callable[[Remedy, Set[int]], Remedy]
 
 
-def find_remedies(
-    models: Sequence[ModelToPlan],
-    devices: Sequence[Device],
-    misfits: Set[int],
-    embedding: EmbeddingToPlan | None = None,
-) -> list[Remedy]:
-    """Single changes (to the misfits alone if that will do) or a combination; more devices; sacrifices."""
-    start = Remedy(tuple(models), tuple(devices), embedding=embedding)
-    everyone = frozenset(range(len(models)))
-    scopes = [misfits] if misfits == everyone else [misfits, everyone]
+def find_remedies(request: PlanRequest, failed: Set[int]) -> list[Remedy]:
+    """Lists lossless changes, then more devices, then lossy changes, then leaving out the `failed` models.
 
-    def singly(changes: Sequence[_Change]) -> list[Remedy]:
+    Changes are combined only if none is enough alone, and touch other models only if they must.
+    """
+    start, all_models = Remedy(request), frozenset(range(len(request.models)))
+    scopes = [failed] if failed == all_models else [failed, all_models]
+
+    def try_singly(changes: Sequence[_Change]) -> list[Remedy]:
         found: list[Remedy] = []
         for change in changes:
-            tries = (change(start, scope) for scope in scopes)
-            found += islice((remedy for remedy in tries if remedy.steps and remedy.fits()), 1)
+            attempts = (change(start, scope) for scope in scopes)
+            found += islice((remedy for remedy in attempts if remedy.steps and remedy.fits()), 1)
         return found
 
-    # Quantizing and dropping a feature cost something, so they never hide a way that does not.
-    harmless = [*_CHANGES, _setting(**dict.fromkeys(_TOKEN_KEYS))]
-    remedies = singly([_shorten, *_CHANGES]) or _combine(harmless, start, everyone)
-    lossy = singly(_LOSSY_CHANGES)
+    # Quantizing or dropping a feature has a cost, so it must not hide a combination that has none.
+    lossless = [*_LOSSLESS_CHANGES, _set(**dict.fromkeys(_LENGTH_KEYS))]
+    remedies = try_singly([_shorten, *_LOSSLESS_CHANGES]) or _combine(lossless, start, all_models)
+    lossy = try_singly(_LOSSY_CHANGES)
     if not remedies and not lossy:
-        lossy = _combine([*harmless, *_LOSSY_CHANGES], start, everyone)
+        lossy = _combine([*lossless, *_LOSSY_CHANGES], start, all_models)
 
-    larger = _add_devices(start, start)
-    if larger.steps:
+    if (larger := _add_devices(start, start)).steps:
         remedies.append(larger)
     elif not remedies:  # the settings keep the models off new devices too
-        remedies = _combine(harmless, _add_devices(start, _apply(harmless, start, everyone)), everyone)
+        remedies = _combine(lossless, _add_devices(start, _apply(lossless, start, all_models)), all_models)
     remedies += lossy
 
-    if misfits and misfits != everyone:
-        names = format_list(models[position].settings.served_id for position in sorted(misfits))
-        others = tuple(model for position, model in enumerate(models) if position not in misfits)
+    if failed and failed != all_models:
+        names = format_list(request.models[index].id for index in sorted(failed))
+        others = [model for index, model in enumerate(request.models) if index not in failed]
         remedies.append(start.after(f"leave out {names}", models=others))
     return [remedy for remedy in remedies if remedy.fits()]
 
@@ -89,7 +80,7 @@ def _apply(changes: Sequence[_Change], remedy: Remedy, scope: Set[int]) -> Remed
 
 
 def _combine(changes: Sequence[_Change], start: Remedy, scope: Set[int]) -> list[Remedy]:
-    """Every change at once, less each that it can do without. Empty if even all of them are not enough."""
+    """Applies all changes, then drops each that is not needed. Returns nothing if all are not enough."""
     needed = [change for change in changes if change(start, scope) != start]
     if not _apply(needed, start, scope).fits():
         return []
@@ -100,197 +91,202 @@ def _combine(changes: Sequence[_Change], start: Remedy, scope: Set[int]) -> list
     return [_apply(needed, start, scope)]
 
 
-def _edit(
-    remedy: Remedy, scope: Set[int], values_for: Callable[[ModelToPlan], Mapping[str, object]]
+def _replace_models(
+    remedy: Remedy, step: str, changed: Mapping[int, ResolvedModel], reloads: bool = True
 ) -> Remedy:
-    models = list(remedy.models)
-    names_by_step: dict[str, list[str]] = {}
-    for position in sorted(scope):
-        settings = models[position].settings
-        values = {
-            key: new for key, new in values_for(models[position]).items() if getattr(settings, key) != new
-        }
+    """A model that the step `reloads` need not keep its current placement."""
+    if not changed:
+        return remedy
+    request, names = remedy.request, [model.id for model in changed.values()]
+    return remedy.after(
+        f"{step} for {format_list(names)}" if len(request.models) > 1 else step,
+        models=[changed.get(index, model) for index, model in enumerate(request.models)],
+        current={name: plan for name, plan in request.current.items() if not (reloads and name in names)},
+    )
+
+
+def _edit_settings(
+    remedy: Remedy, scope: Set[int], values_for: Callable[[ResolvedModel], Mapping[str, object]]
+) -> Remedy:
+    changed_by_step: dict[str, dict[int, ResolvedModel]] = {}
+    for index in sorted(scope):
+        model = remedy.request.models[index]
+        values = {key: new for key, new in values_for(model).items() if getattr(model.settings, key) != new}
         if values:
-            # Other settings mean a reload, so it need not keep its layout.
-            models[position] = replace(
-                models[position], settings=settings.model_copy(update=values), standing=None
-            )
-            names_by_step.setdefault(_in_words(values), []).append(settings.served_id)
-    steps = [_step_for(step, names, remedy) for step, names in names_by_step.items()]
-    return remedy.after(*steps, models=tuple(models))
+            changed_by_step.setdefault(_describe_edit(values), {})[index] = _with_settings(model, **values)
+    for step, changed in changed_by_step.items():
+        remedy = _replace_models(remedy, step, changed)
+    return remedy
 
 
-def _step_for(step: str, names: Sequence[str], remedy: Remedy) -> str:
-    return f"{step} for {format_list(names)}" if len(remedy.models) > 1 else step
+def _with_settings(model: ResolvedModel, **values: object) -> ResolvedModel:
+    return replace(model, settings=model.settings.model_copy(update=values))
 
 
-def _alter(step: str, altered: Callable[[ModelToPlan], ModelToPlan | None]) -> _Change:
-    """`altered` gives None for a model that the step does not apply to."""
-
-    def change(remedy: Remedy, scope: Set[int]) -> Remedy:
-        changed = {at: model for at in sorted(scope) if (model := altered(remedy.models[at]))}
-        if not changed:
-            return remedy
-        names = [model.settings.served_id for model in changed.values()]
-        models = tuple(changed.get(at, model) for at, model in enumerate(remedy.models))
-        return remedy.after(_step_for(step, names, remedy), models=models)
-
-    return change
-
-
-def _in_words(values: Mapping[str, object]) -> str:
+def _describe_edit(values: Mapping[str, object]) -> str:
     removed = [key for key, value in values.items() if value in (None, ())]
     written = [
         f"{key}: {list(value) if isinstance(value, tuple) else value}"
         for key, value in values.items()
         if key not in removed
     ]
-    return format_list(
-        f"{verb} {format_list(keys)}" for verb, keys in (("remove", removed), ("set", written)) if keys
-    )
+    clauses = (("remove", removed), ("set", written))
+    return format_list(f"{verb} {format_list(keys)}" for verb, keys in clauses if keys)
 
 
-def _setting(**values: object) -> _Change:
-    return lambda remedy, scope: _edit(remedy, scope, lambda _: values)
+def _set(**values: object) -> _Change:
+    return lambda remedy, scope: _edit_settings(remedy, scope, lambda _: values)
 
 
-def _at_most(limits: Mapping[str, int]) -> _Change:
-    def values_for(model: ModelToPlan) -> dict[str, int]:
+def _cap(**limits: int) -> _Change:
+    def values_for(model: ResolvedModel) -> dict[str, int]:
         return {key: limit for key, limit in limits.items() if (getattr(model.settings, key) or 0) > limit}
 
-    return lambda remedy, scope: _edit(remedy, scope, values_for)
+    return lambda remedy, scope: _edit_settings(remedy, scope, values_for)
 
 
-def _shorten(remedy: Remedy, scope: Set[int]) -> Remedy:
-    """The longest max_seq_len and cache_size that fit."""
-
-    def capped(steps: int) -> Remedy:
-        return _at_most(dict.fromkeys(_TOKEN_KEYS, steps * SHORTEST_CONTEXT_TOKENS))(remedy, scope)
-
-    longest = max(
-        (getattr(remedy.models[at].settings, key) or 0 for at in scope for key in _TOKEN_KEYS), default=0
-    )
-    if not longest or not capped(1).fits():
-        return remedy
-    candidates = range(longest // SHORTEST_CONTEXT_TOKENS + 1)
-    return capped(max(1, bisect_left(candidates, True, lo=1, key=lambda steps: not capped(steps).fits()) - 1))
-
-
-def _halve_precision(remedy: Remedy, scope: Set[int]) -> Remedy:
-    def values_for(model: ModelToPlan) -> dict[str, str]:
-        if demand_of(model, remedy.devices).dtype != "float32":
-            return {}
-        return {"dtype": "auto" if remedy.devices[0].kind == "cuda" else "bfloat16"}
-
-    return _edit(remedy, scope, values_for)
-
-
-def _mildest(key: str, rungs: Sequence[str], bytes_of: Callable[[Demand], int]) -> _Change:
-    """The first of `rungs` that fits, or else the last. It passes over a model that would not get smaller."""
+def _drop(step: str, without: Callable[[ResolvedModel], ResolvedModel | None], reloads: bool) -> _Change:
+    """`without` returns None for a model that does not have the feature."""
 
     def change(remedy: Remedy, scope: Set[int]) -> Remedy:
-        def values_for(model: ModelToPlan, rung: str) -> dict[str, str]:
-            changed = replace(model, settings=model.settings.model_copy(update={key: rung}))
-            smaller = bytes_of(demand_of(changed, remedy.devices)) < bytes_of(
-                demand_of(model, remedy.devices)
-            )
-            return {key: rung} if smaller else {}
-
-        tries = [_edit(remedy, scope, partial(values_for, rung=rung)) for rung in rungs]
-        return next((tried for tried in tries[:-1] if tried.fits()), tries[-1])
+        models = remedy.request.models
+        changed = {index: model for index in sorted(scope) if (model := without(models[index]))}
+        return _replace_models(remedy, step, changed, reloads)
 
     return change
 
 
-def _lift_split(remedy: Remedy, scope: Set[int]) -> Remedy:
-    def values_for(model: ModelToPlan) -> dict[str, object]:
-        meant = split_as_device_numbers(model.settings.gpu_split, len(remedy.devices))
-        if meant and max(meant) < len(remedy.devices):
+def _quantize(key: str, levels: Sequence[str], bytes_of: Callable[[Demand], int]) -> _Change:
+    """Takes the first of `levels` that fits, or else the last. It skips models that would not get smaller."""
+
+    def change(remedy: Remedy, scope: Set[int]) -> Remedy:
+        def values_for(model: ResolvedModel, level: str) -> dict[str, str]:
+            quantized = derive_demand(_with_settings(model, **{key: level}), remedy.request)
+            is_smaller = bytes_of(quantized) < bytes_of(derive_demand(model, remedy.request))
+            return {key: level} if is_smaller else {}
+
+        attempts = [_edit_settings(remedy, scope, partial(values_for, level=level)) for level in levels]
+        return next((attempt for attempt in attempts[:-1] if attempt.fits()), attempts[-1])
+
+    return change
+
+
+def _shorten(remedy: Remedy, scope: Set[int]) -> Remedy:
+    """Finds the largest max_seq_len and cache_size that fit."""
+
+    def capped(steps: int) -> Remedy:
+        return _cap(**dict.fromkeys(_LENGTH_KEYS, steps * CONTEXT_STEP_TOKENS))(remedy, scope)
+
+    in_scope = [remedy.request.models[index].settings for index in scope]
+    longest = max((getattr(settings, key) or 0 for settings in in_scope for key in _LENGTH_KEYS), default=0)
+    if not longest or not capped(1).fits():
+        return remedy
+    choices = range(longest // CONTEXT_STEP_TOKENS + 1)
+    return capped(max(1, bisect_left(choices, True, lo=1, key=lambda steps: not capped(steps).fits()) - 1))
+
+
+def _unload_first(remedy: Remedy, scope: Set[int]) -> Remedy:
+    models, current = remedy.request.models, remedy.request.current
+    running = {index: models[index] for index in sorted(scope) if models[index].id in current}
+    return _replace_models(remedy, "unload the model first, and load it with the change", running)
+
+
+def _halve_precision(remedy: Remedy, scope: Set[int]) -> Remedy:
+    def values_for(model: ResolvedModel) -> dict[str, str]:
+        if derive_demand(model, remedy.request).dtype != "float32":
+            return {}
+        return {"dtype": "auto" if remedy.request.devices[0].kind == "cuda" else "bfloat16"}
+
+    return _edit_settings(remedy, scope, values_for)
+
+
+def _remove_gpu_split(remedy: Remedy, scope: Set[int]) -> Remedy:
+    def values_for(model: ResolvedModel) -> dict[str, object]:
+        num_devices = len(remedy.request.devices)
+        meant = gpu_split_as_indices(model.settings.gpu_split, num_devices)
+        if meant and max(meant) < num_devices:
             return {"gpu_split": (), "gpus": tuple(meant)}
         return {"gpu_split": ()}
 
-    return _edit(remedy, scope, values_for)
+    return _edit_settings(remedy, scope, values_for)
 
 
 def _stop_other_programs(remedy: Remedy, _scope: Set[int]) -> Remedy:
-    busy = [device.index for device in remedy.devices if device.free_bytes < free_bytes_when_idle(device)]
-    if not busy:
-        return remedy
-    step = f"stop what else runs on {format_devices(busy)}"
-    return remedy.after(step, devices=tuple(map(_idle, remedy.devices)))
+    devices = remedy.request.devices
+    if busy := [device.index for device in devices if device.free_bytes < free_bytes_when_idle(device)]:
+        step = f"stop what else runs on {format_devices(busy)}"
+        return remedy.after(step, devices=[_when_idle(device) for device in devices])
+    return remedy
 
 
 def _embed_on_host(remedy: Remedy, _scope: Set[int]) -> Remedy:
-    if remedy.embedding is None or remedy.embedding.wanted == "cpu":
+    if (model := remedy.request.embedding) is None or model.settings.embeddings_device == "cpu":
         return remedy
-    return remedy.after("set embeddings_device: cpu", embedding=remedy.embedding._replace(wanted="cpu"))
+    settings = model.settings.model_copy(update={"embeddings_device": "cpu"})
+    return remedy.after("set embeddings_device: cpu", embedding=dataclasses.replace(model, settings=settings))
 
 
 def _drop_embedding(remedy: Remedy, _scope: Set[int]) -> Remedy:
-    return remedy.after("remove embedding_model_name", embedding=None) if remedy.embedding else remedy
+    has_embedding = remedy.request.embedding is not None
+    return remedy.after("remove embedding_model_name", embedding=None) if has_embedding else remedy
 
 
-def _without_standing(model: ModelToPlan) -> ModelToPlan | None:
-    return replace(model, standing=None) if model.standing else None
-
-
-def _without_draft(model: ModelToPlan) -> ModelToPlan | None:
+def _without_draft(model: ResolvedModel) -> ResolvedModel | None:
     if not model.settings.draft_model.num_draft_tokens:
         return None
     disabled = model.settings.draft_model.model_copy(update={"draft_mode": "disabled"})
-    settings = model.settings.model_copy(update={"draft_model": disabled})
-    return replace(model, settings=settings, spec=replace(model.spec, draft=None), standing=None)
+    return replace(_with_settings(model, draft_model=disabled), spec=replace(model.spec, draft=None))
 
 
-def _without_guidance(model: ModelToPlan) -> ModelToPlan | None:
-    if not model.settings.use_cfg or model.settings.cache_size:
-        return None
-    return replace(model, settings=model.settings.model_copy(update={"use_cfg": False}), standing=None)
+def _without_guidance(model: ResolvedModel) -> ResolvedModel | None:
+    takes_cache = model.settings.use_cfg and not model.settings.cache_size
+    return _with_settings(model, use_cfg=False) if takes_cache else None
 
 
-def _without_adapters(model: ModelToPlan) -> ModelToPlan | None:
-    if not model.spec.loras:
-        return None
-    return replace(model, spec=replace(model.spec, loras=()))
+def _without_adapters(model: ResolvedModel) -> ResolvedModel | None:
+    return replace(model, spec=replace(model.spec, loras=())) if model.spec.loras else None
 
 
-def _idle(device: Device) -> Device:
+def _when_idle(device: Device) -> Device:
     return replace(device, free_bytes=free_bytes_when_idle(device))
 
 
 def _add_devices(remedy: Remedy, trial: Remedy) -> Remedy:
-    """Adds to `remedy` the fewest devices like its largest with which `trial` fits."""
-    largest = max(remedy.devices, key=lambda device: device.total_bytes)
-    first_index = 1 + max(device.index for device in remedy.devices)
-    spare = [replace(_idle(largest), index=first_index + n, uuid=None) for n in range(_MOST_EXTRA_DEVICES)]
+    """Adds to `remedy` the fewest copies of its largest device with which `trial` fits."""
+    devices = remedy.request.devices
+    largest = max(devices, key=lambda device: device.total_bytes)
+    first_index = 1 + max(device.index for device in devices)
+    extra = [
+        replace(_when_idle(largest), index=first_index + n, uuid=None) for n in range(_MAX_EXTRA_DEVICES)
+    ]
 
     def is_enough(count: int) -> bool:
-        return trial.after(devices=(*trial.devices, *spare[:count])).fits()
+        return trial.after(devices=[*trial.request.devices, *extra[:count]]).fits()
 
-    if (largest.kind == "cpu" and not largest.virtual) or not is_enough(len(spare)):
+    if (largest.kind == "cpu" and not largest.virtual) or not is_enough(len(extra)):
         return remedy
-    count = bisect_left(range(len(spare)), True, lo=1, key=is_enough)
+    count = bisect_left(range(len(extra)), True, lo=1, key=is_enough)
     step = f"add {format_count(count, 'device')} like {largest.label}"
-    return remedy.after(step, devices=(*remedy.devices, *spare[:count]))
+    return remedy.after(step, devices=[*devices, *extra[:count]])
 
 
-_CHANGES: tuple[_Change, ...] = (
-    _alter("unload the model first, and load it with the change", _without_standing),
+_LOSSLESS_CHANGES: tuple[_Change, ...] = (
+    _unload_first,
     _embed_on_host,
     _stop_other_programs,
-    _at_most(_SMALL_STEPS),
-    _setting(gpu_strategy="auto", **dict.fromkeys(DEGREE_KEYS)),
-    _setting(gpus=None),
-    _lift_split,
-    _setting(gpu_memory_utilization=None),
-    _setting(autosplit_reserve=()),
+    _cap(chunk_size=512, max_batch_size=16),
+    _set(gpu_strategy="auto", **dict.fromkeys(DEGREE_KEYS)),
+    _set(gpus=None),
+    _remove_gpu_split,
+    _set(gpu_memory_utilization=None),
+    _set(autosplit_reserve=()),
     _halve_precision,
 )
 _LOSSY_CHANGES: tuple[_Change, ...] = (
-    _mildest("cache_mode", ("Q8", "Q4"), lambda demand: demand.token_bytes),
-    _mildest("quantization", ("int8", "int4"), lambda demand: demand.weights_bytes),
-    _alter("set draft_mode: disabled", _without_draft),
-    _alter("set use_cfg: false", _without_guidance),
-    _alter("remove the adapters in loras", _without_adapters),
+    _quantize("cache_mode", ("Q8", "Q4"), lambda demand: demand.token_bytes),
+    _quantize("quantization", ("int8", "int4"), lambda demand: demand.weights_bytes),
+    _drop("set draft_mode: disabled", _without_draft, reloads=True),
+    _drop("set use_cfg: false", _without_guidance, reloads=True),
+    _drop("remove the adapters in loras", _without_adapters, reloads=False),
     _drop_embedding,
 )

@@ -1,12 +1,12 @@
-"""A plan as plain text for people, and as JSON for programs."""
+"""A plan as plain text for people, and as JSON for programs. The JSON's fields are a public interface."""
 
 import textwrap
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
-from loaders.planner.explain.additions import additions_json, describe_additions
-from loaders.planner.explain.phrases import format_bytes, format_count, format_devices
+from loaders.planner.explain.phrases import format_bytes, format_count, format_devices, format_list
+from loaders.planner.memory import draft_bytes, element_bytes, lora_bytes, stacked_ranks
 from loaders.planner.plan import (
     HOST_INDEX,
     DevicePlan,
@@ -23,14 +23,19 @@ _LEGEND = "# weights   = cache   + overhead   . free   x in use already"
 
 
 def draw_plan(plan: Plan) -> str:
+    problems = [line for problem in plan.problems for line in _wrap(problem, "  - ")]
     sections = [
         _draw_devices(plan),
         *(list(_draw_model(model)) for model in plan.models),
         [_draw_embedding(plan.embedding)] if plan.embedding else [],
-        ["Does not fit", *(line for problem in plan.problems for line in _wrap(problem, "  - "))]
-        * (not plan.fits),
+        ["Does not fit", *problems] if problems else [],
     ]
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+
+def draw_turns(plans: Sequence[Plan]) -> str:
+    heading = ["The on-demand models do not all fit at once, so they take turns."] if len(plans) > 1 else []
+    return "\n\n".join([*heading, *map(draw_plan, plans)])
 
 
 def plan_json(plan: Plan) -> dict[str, Any]:
@@ -43,13 +48,8 @@ def plan_json(plan: Plan) -> dict[str, Any]:
     }
 
 
-def draw_turns(plans: Sequence[Plan]) -> str:
-    heading = ["The on-demand models do not all fit at once, so they take turns."] * (len(plans) > 1)
-    return "\n\n".join([*heading, *map(draw_plan, plans)])
-
-
 def turns_json(plans: Sequence[Plan]) -> dict[str, Any]:
-    """The first turn in the usual place, but with every turn's problems."""
+    """The top level describes the first turn, except that `fits` and `problems` cover all turns."""
     return plan_json(plans[0]) | {
         "fits": all(plan.fits for plan in plans),
         "problems": [problem for plan in plans for problem in plan.problems],
@@ -58,18 +58,30 @@ def turns_json(plans: Sequence[Plan]) -> dict[str, Any]:
 
 
 def model_plan_json(model: ModelPlan) -> dict[str, Any]:
+    spec = model.spec
     return {
         "id": model.id,
         "strategy": model.strategy,
         "reason": model.reason,
         "notes": list(model.notes),
         "dtype": model.dtype,
-        "quantization": weight_format.kind if (weight_format := model.spec.weight_format) else None,
-        "cache_mode": model.spec.cache_format,
+        "quantization": spec.weight_format.kind if spec.weight_format else None,
+        "cache_mode": spec.cache_format,
         "max_seq_len": model.limits.max_seq_len,
         "max_batch_size": model.limits.max_batch_size,
         "chunk_size": model.limits.chunk_size,
-        **additions_json(model),
+        "draft_tokens": model.limits.draft_tokens,
+        "draft": _draft_json(model),
+        "adapters": [
+            {
+                "name": adapter.name,
+                "scaling": adapter.scaling,
+                "active": adapter.active,
+                "rank": max(map(max, adapter.ranks.values()), default=0),
+            }
+            for adapter in spec.loras
+        ],
+        "adapter_bytes": _max_lora_bytes(model),
         "replicas": [
             {
                 "cache_tokens": replica.cache_tokens,
@@ -79,6 +91,19 @@ def model_plan_json(model: ModelPlan) -> dict[str, Any]:
             }
             for replica in model.replicas
         ],
+    }
+
+
+def _draft_json(model: ModelPlan) -> dict[str, Any] | None:
+    if (draft := model.spec.draft) is None:
+        return None
+    weights_bytes, token_bytes = draft_bytes(draft, model.dtype)
+    return {
+        "quantization": draft.weight_format.kind if draft.weight_format else None,
+        "cache_mode": draft.cache_format,
+        "weights_bytes": weights_bytes,
+        "cache_bytes_per_token": token_bytes,
+        "devices": _leader_devices(model),
     }
 
 
@@ -108,47 +133,53 @@ def _device_json(plan: DevicePlan) -> dict[str, Any]:
 
 def _shard_json(plan: ShardPlan) -> dict[str, Any]:
     shard = plan.shard
-    spans = {
-        "layers": shard.layers,
-        "heads": shard.heads,
-        "kv_heads": shard.kv_heads,
-        "mlp_channels": shard.intermediate,
-        "vocabulary": shard.vocab,
-    }
     return {
         "device": plan.device.index,
-        **{name: [span.start, span.stop] for name, span in spans.items()},
+        "layers": [shard.layers.start, shard.layers.stop],
+        "heads": [shard.heads.start, shard.heads.stop],
+        "kv_heads": [shard.kv_heads.start, shard.kv_heads.stop],
+        "mlp_channels": [shard.intermediate.start, shard.intermediate.stop],
+        "vocabulary": [shard.vocab.start, shard.vocab.stop],
         "weights_bytes": plan.weights_bytes,
         "cache_bytes": plan.cache_bytes,
         "overhead_bytes": plan.overhead_bytes,
     }
 
 
+def _leader_devices(model: ModelPlan) -> list[int]:
+    return [replica.shards[replica.leader_rank].device.index for replica in model.replicas]
+
+
+def _max_lora_bytes(model: ModelPlan) -> int:
+    """The most that the LoRA adapters take in any one replica."""
+    ranks, itemsize = stacked_ranks(model.spec), element_bytes(model.dtype)
+    return max(
+        sum(lora_bytes(model.spec, ranks, plan.shard, itemsize) for plan in replica.shards)
+        for replica in model.replicas
+    )
+
+
 def _draw_devices(plan: Plan) -> list[str]:
-    shards = [shard for model in plan.models for replica in model.replicas for shard in replica.shards]
+    all_shards = [shard for replica in plan.replicas for shard in replica.shards]
     rows = [["Device", "", "weights", "cache", "overhead", "free", "budget"]]
     for device_plan in plan.devices:
         device = device_plan.device
-        here = [shard for shard in shards if shard.device.index == device.index]
+        shards = [shard for shard in all_shards if shard.device.index == device.index]
         amounts = [
-            sum(shard.weights_bytes for shard in here),
-            sum(shard.cache_bytes for shard in here),
-            sum(shard.overhead_bytes for shard in here),
+            sum(shard.weights_bytes for shard in shards),
+            sum(shard.cache_bytes for shard in shards),
+            sum(shard.overhead_bytes for shard in shards),
             device.free_bytes - device_plan.planned_bytes,
         ]
-        if plan.embedding and plan.embedding.bytes_on(device):
-            amounts[0] += plan.embedding.weights_bytes
-            amounts[2] += plan.embedding.planned_bytes - plan.embedding.weights_bytes
-        bar = _bar([*amounts, device.total_bytes - device.free_bytes])
-        rows.append(
-            [f"{device.index} {device.name}", bar, *map(format_bytes, [*amounts, device_plan.budget_bytes])]
-        )
-    lines = _table(rows, left_columns=2)
+        bar = _draw_bar([*amounts, device.total_bytes - device.free_bytes])
+        sizes = map(format_bytes, [*amounts, device_plan.budget_bytes])
+        rows.append([f"{device.index} {device.name}", bar, *sizes])
+    lines = _draw_table(rows, left_columns=2)
     return [*lines, " " * lines[-1].rfind("[") + _LEGEND]
 
 
-def _bar(amounts: Sequence[int]) -> str:
-    """Edges are rounded, not lengths, so that every bar is as long as the next."""
+def _draw_bar(amounts: Sequence[int]) -> str:
+    """Rounds the edges rather than the lengths, so that all bars are equally long."""
     edges = [round(_BAR_CELLS * edge / max(1, sum(amounts))) for edge in accumulate(amounts, initial=0)]
     cells = "".join(
         mark * (stop - start) for mark, (start, stop) in zip("#=+.x", pairwise(edges), strict=True)
@@ -157,22 +188,39 @@ def _bar(amounts: Sequence[int]) -> str:
 
 
 def _draw_model(model: ModelPlan) -> Iterator[str]:
-    spec = model.spec
     formats: list[str] = [model.dtype]
-    formats += [f"{spec.weight_format.kind} weights"] if spec.weight_format else []
-    formats += [f"{spec.cache_format} cache"] if spec.cache_format != "FP16" else []
+    formats += [f"{model.spec.weight_format.kind} weights"] if model.spec.weight_format else []
+    formats += [f"{model.spec.cache_format} cache"] if model.spec.cache_format != "FP16" else []
     yield f"{model.id}: {model.strategy}, {', '.join(formats)}, max_seq_len {model.limits.max_seq_len:,}"
     yield from _wrap(model.reason, "  ")
-    for number, replica in enumerate(model.replicas):
+    for index, replica in enumerate(model.replicas):
         where = format_devices(shard.device.index for shard in replica.shards)
         requests = format_count(replica.cache_tokens // model.limits.max_seq_len, "full-length request")
-        yield f"  Replica {number} on {where}: cache for {replica.cache_tokens:,} tokens, or {requests}"
+        yield f"  Replica {index} on {where}: cache for {replica.cache_tokens:,} tokens, or {requests}"
         if len(replica.shards) > 1:
             yield from (f"    {line}" for line in _draw_shards(replica))
-    for sentence in describe_additions(model):
+    for sentence in _describe_draft_and_adapters(model):
         yield from _wrap(sentence, "  ")
     for note in model.notes:
         yield from _wrap(note, "  Note: ")
+
+
+def _describe_draft_and_adapters(model: ModelPlan) -> Iterator[str]:
+    proposes = f"proposes up to {model.limits.draft_tokens} tokens a step"
+    if draft := model.spec.draft:
+        weights_bytes, token_bytes = draft_bytes(draft, model.dtype)
+        cache_bytes = token_bytes * max(replica.cache_tokens for replica in model.replicas)
+        up_to, each_of = ("up to ", "each of ") if len(model.replicas) > 1 else ("", "")
+        yield (
+            f"A draft model {proposes}. It takes {format_bytes(weights_bytes)} of the weights and {up_to}"
+            f"{format_bytes(cache_bytes)} of the cache on {each_of}{format_devices(_leader_devices(model))}."
+        )
+    elif model.limits.draft_tokens:
+        yield f"N-gram lookup {proposes}."
+    if adapters := model.spec.loras:
+        names = format_list(adapter.name for adapter in adapters)
+        subject = f"The adapters {names} take" if len(adapters) > 1 else f"The adapter {names} takes"
+        yield f"{subject} {format_bytes(_max_lora_bytes(model))} of a replica's weights."
 
 
 def _draw_embedding(plan: EmbeddingPlan) -> str:
@@ -183,21 +231,14 @@ def _draw_embedding(plan: EmbeddingPlan) -> str:
 def _draw_shards(replica: ReplicaPlan) -> list[str]:
     rows = [["device", "layers", "heads", "KV heads", "channels", "weights", "cache"]]
     for plan in replica.shards:
-        shard = plan.shard
-        spans = (shard.layers, shard.heads, shard.kv_heads, shard.intermediate)
+        spans = (plan.shard.layers, plan.shard.heads, plan.shard.kv_heads, plan.shard.intermediate)
         ranges = [f"{span.start}-{span.stop - 1}" if span.size > 1 else str(span.start) for span in spans]
-        rows.append(
-            [
-                str(plan.device.index),
-                *ranges,
-                format_bytes(plan.weights_bytes),
-                format_bytes(plan.cache_bytes),
-            ]
-        )
-    return _table(rows, left_columns=0)
+        sizes = map(format_bytes, (plan.weights_bytes, plan.cache_bytes))
+        rows.append([str(plan.device.index), *ranges, *sizes])
+    return _draw_table(rows, left_columns=0)
 
 
-def _table(rows: Sequence[Sequence[str]], left_columns: int) -> list[str]:
+def _draw_table(rows: Sequence[Sequence[str]], left_columns: int) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
         "  ".join(

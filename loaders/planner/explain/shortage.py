@@ -1,95 +1,111 @@
-"""What a model that does not fit is short of."""
+"""Says what a model that does not fit is short of."""
 
 from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from loaders.devices.device import Device
-from loaders.planner.budget import budget_notes, free_bytes_when_idle
-from loaders.planner.demand import Demand
+from loaders.devices.device import GIB, Device
+from loaders.planner.budget import usable_bytes
+from loaders.planner.explain.notes import budget_notes
 from loaders.planner.explain.phrases import format_bytes, format_count, format_devices, format_list
-from loaders.planner.explain.reasons import describe_layout, fixed_degrees
-from loaders.planner.placement import Misfit
-from loaders.planner.search import Layout, Search, rules_of
-from loaders.planner.sharding import cut_as_it_stands
+from loaders.planner.explain.reasons import describe_replicas, fixed_degrees
+from loaders.planner.placement import Placement, PlacementFailure
+from loaders.planner.plan import EmbeddingPlan
+from loaders.planner.request import Demand
+from loaders.planner.search import Search, search_space
+from loaders.planner.sharding import estimate_current
 
 
-def describe_shortage(misfit: Misfit, devices: Sequence[Device]) -> str:
-    demand, settings = misfit.demand, misfit.demand.settings
-    search = Search(demand, misfit.rooms, rules_of(settings).at_their_smallest())
-    if demand.standing:
-        sentences = [_standing_shortage(misfit), *_other_holders(misfit)]
-    elif layout := search.nearest_miss():
-        missing_bytes = sum(map(search.missing_bytes, layout))
-        sentences = [f"{settings.served_id} is {format_bytes(missing_bytes)} short.", _sums(demand, layout)]
-        sentences += _other_holders(misfit)
+def describe_shortage(failure: PlacementFailure, devices: Sequence[Device]) -> str:
+    demand, settings = failure.demand, failure.demand.settings
+    search = Search(demand, failure.budgets, search_space(settings).minimal())
+    if demand.current:
+        sentences = [_describe_running_shortage(failure), *_describe_other_users(failure)]
+    elif replicas := search.nearest_miss():
+        sentences = [
+            f"{demand.model.id} is {format_bytes(sum(map(search.missing_bytes, replicas)))} short.",
+            _describe_nearest_miss(Placement(demand, replicas)),
+            *_describe_other_users(failure),
+        ]
     else:
-        sentences = [f"{settings.served_id} cannot be placed: {_obstacle(demand)}."]
+        sentences = [f"{demand.model.id} cannot be placed: {_describe_obstacle(demand)}."]
     sentences += budget_notes(settings, devices)
-    if numbers := split_as_device_numbers(settings.gpu_split, len(devices)):
-        sentences.append(
-            f"gpu_split is in GiB, not device numbers: to choose devices, write gpus: {numbers}."
-        )
+    if gpus := gpu_split_as_indices(settings.gpu_split, len(devices)):
+        sentences.append(f"gpu_split is in GiB, not device numbers: to choose devices, write gpus: {gpus}.")
     return " ".join(sentences)
 
 
-def split_as_device_numbers(gpu_split: Sequence[float], device_count: int) -> list[int]:
-    """The devices that a gpu_split such as [0, 1, 2] seems meant to name. Empty if it reads as GiB."""
-    highest = max(device_count, len(gpu_split)) - 1
-    numbers = [int(entry) for entry in gpu_split if entry == int(entry) and entry <= highest]
-    return numbers if len(set(numbers)) == len(gpu_split) else []
-
-
-def _standing_shortage(misfit: Misfit) -> str:
-    demand = replace(misfit.demand, rooms=tuple(misfit.rooms))
-    assert demand.standing
-    tokens, standing = demand.required_cache_tokens, demand.standing
-    pieces = [piece for replica in standing.replicas for piece in cut_as_it_stands(demand, replica).pieces]
-    missing = {piece.room.device.index: tokens * piece.token_bytes - piece.spare_bytes for piece in pieces}
-    over = {index: missing_bytes for index, missing_bytes in missing.items() if missing_bytes > 0}
-    same_adapters = demand.spec.loras == standing.spec.loras
+def describe_embedding_shortage(model_id: str, nearest_miss: EmbeddingPlan | None) -> str:
+    if nearest_miss is None:
+        return f"{model_id} cannot be placed: embeddings_device is cuda, and no GPU is visible."
+    needed, usable = nearest_miss.planned_bytes, usable_bytes(nearest_miss.device)
     return (
-        f"{standing.id} is {format_bytes(sum(over.values()))} short on {format_devices(over)}: as it is laid out "
-        f"now, it has no room for {'the embedding model' if same_adapters else 'these adapters'} beside "
-        f"its smallest cache, of {tokens:,} tokens."
+        f"{model_id} is {format_bytes(needed - usable)} short. It takes {format_bytes(needed)}, "
+        f"and {nearest_miss.device.label} has {format_bytes(usable)} to give."
     )
 
 
-def _sums(demand: Demand, layout: Layout) -> str:
-    tokens = demand.required_cache_tokens
-    pieces = [piece for cut in layout for piece in cut.pieces]
-    over = [piece.room.device.index for piece in pieces if piece.spare_bytes < tokens * piece.token_bytes]
-    where = f", with too little of it on {format_devices(over)}" if len(over) < len(pieces) else ""
+def gpu_split_as_indices(gpu_split: Sequence[float], num_devices: int) -> list[int]:
+    """Returns the devices that a gpu_split such as [0, 1, 2] seems to name, or none if it reads as GiB."""
+    highest = max(num_devices, len(gpu_split)) - 1
+    indices = [int(entry) for entry in gpu_split if entry == int(entry) and entry <= highest]
+    return indices if len(set(indices)) == len(gpu_split) else []
+
+
+def free_bytes_when_idle(device: Device) -> int:
+    """This is a cautious estimate: the driver keeps some of every card, and the OS some of the host."""
+    kept_bytes = min(device.total_bytes // 16, GIB) if device.kind == "cuda" else device.total_bytes // 8
+    return max(device.free_bytes, device.total_bytes - kept_bytes)
+
+
+def _describe_running_shortage(failure: PlacementFailure) -> str:
+    demand = replace(failure.demand, budgets=tuple(failure.budgets))
+    assert demand.current
+    tokens, current = demand.required_cache_tokens, demand.current
+    estimates = [own for replica in current.replicas for own in estimate_current(demand, replica).estimates]
+    missing = {own.device_index: own.missing_bytes(tokens) for own in estimates if own.missing_bytes(tokens)}
+    addition = "the embedding model" if demand.spec.loras == current.spec.loras else "these adapters"
     return (
-        f"The nearest miss is {describe_layout(layout)}: "
-        f"{format_bytes(sum(piece.weights_bytes for piece in pieces))} of weights, "
-        f"{format_bytes(sum(piece.overhead_bytes for piece in pieces))} of overhead and "
-        f"{format_bytes(sum(tokens * piece.token_bytes for piece in pieces))} of cache for {tokens:,} tokens, "
-        f"against a budget of {format_bytes(sum(piece.room.bytes for piece in pieces))}{where}."
+        f"{current.id} is {format_bytes(sum(missing.values()))} short on {format_devices(missing)}: as it is "
+        f"laid out now, it has no room for {addition} beside its smallest cache, of {tokens:,} tokens."
     )
 
 
-def _obstacle(demand: Demand) -> str:
-    """Why no layout exists, however much memory there were."""
-    rules, spec = rules_of(demand.settings), demand.spec
-    if not demand.rooms:
+def _describe_nearest_miss(placement: Placement) -> str:
+    tokens, estimates = placement.demand.required_cache_tokens, placement.estimates
+    short = [estimate.device_index for estimate in estimates if estimate.missing_bytes(tokens)]
+    where = f", with too little of it on {format_devices(short)}" if len(short) < len(estimates) else ""
+    return (
+        f"The nearest miss is {describe_replicas(placement.replicas)}: "
+        f"{format_bytes(sum(estimate.weights_bytes for estimate in estimates))} of weights, "
+        f"{format_bytes(sum(estimate.overhead_bytes for estimate in estimates))} of overhead and "
+        f"{format_bytes(tokens * sum(estimate.token_bytes for estimate in estimates))} of cache "
+        f"for {tokens:,} tokens, "
+        f"against a budget of {format_bytes(sum(estimate.budget.bytes for estimate in estimates))}{where}."
+    )
+
+
+def _describe_obstacle(demand: Demand) -> str:
+    """Says why no placement exists, however much memory the devices had."""
+    space, spec = search_space(demand.settings), demand.spec
+    if not demand.budgets:
         return "its settings leave it no device"
-    if (rules.tp_size or 1) > demand.most_tensor_shards:
-        heads, shards = format_count(spec.num_heads, "head"), format_count(demand.most_tensor_shards, "shard")
-        return f"tensor_parallel_size is {rules.tp_size}, and its {heads} make at most {shards}"
-    if (rules.stages or 1) > spec.num_layers:
-        return (
-            f"pipeline_parallel_size is {rules.stages}, and it has {format_count(spec.num_layers, 'layer')}"
-        )
-    needed = (rules.replicas or 1) * rules.devices_per_replica
+    if (space.tp_size or 1) > demand.max_tp_size:
+        heads, shards = format_count(spec.num_heads, "head"), format_count(demand.max_tp_size, "shard")
+        return f"tensor_parallel_size is {space.tp_size}, and its {heads} make at most {shards}"
+    if (space.pp_size or 1) > spec.num_layers:
+        layers = format_count(spec.num_layers, "layer")
+        return f"pipeline_parallel_size is {space.pp_size}, and it has {layers}"
+    needed = (space.num_replicas or 1) * space.device_multiple
     degrees = format_list(fixed_degrees(demand.settings))
-    return f"with {degrees} it needs {needed} devices, and it may use {len(demand.rooms)}"
+    return f"with {degrees} it needs {needed} devices, and it may use {len(demand.budgets)}"
 
 
-def _other_holders(misfit: Misfit) -> Iterator[str]:
-    for alone, left in zip(misfit.demand.rooms, misfit.rooms, strict=True):
+def _describe_other_users(failure: PlacementFailure) -> Iterator[str]:
+    for alone, remaining in zip(failure.demand.budgets, failure.budgets, strict=True):
         device = alone.device
         if device.free_bytes < free_bytes_when_idle(device):
-            yield f"{format_bytes(device.total_bytes - device.free_bytes)} of {device.label} is already in use."
-        if left.bytes < alone.bytes:
-            yield f"Other models leave it {format_bytes(left.bytes)} of {device.label}."
+            used = format_bytes(device.total_bytes - device.free_bytes)
+            yield f"{used} of {device.label} is already in use."
+        if remaining.bytes < alone.bytes:
+            yield f"Other models leave it {format_bytes(remaining.bytes)} of {device.label}."

@@ -1,10 +1,15 @@
-"""What is counted, and what is worked out from it."""
+"""The engine's counters, and the estimates that are derived from them."""
 
 import pytest
 from msgspec.structs import replace
 
-from backends.bottleneck.arithmetic import effort_of, peak_bytes_per_s, peak_flops_per_s
-from backends.bottleneck.splits import estimated_split, measured_split
+from backends.bottleneck.estimates import (
+    estimate_parallel_times,
+    estimate_work,
+    measure_parallel_times,
+    peak_bytes_per_s,
+    peak_flops_per_s,
+)
 from backends.engine.batch_builder import pack_step
 from backends.engine.output_processor import count_step
 from backends.protocol.counters import ShardTimes, StepCounters
@@ -27,7 +32,7 @@ def test_steps_are_counted_without_their_padding(tiny_folder, overlap):
     request = Request(list(range(10, 30)), 3, engine.GREEDY)
     _, stats = engine.generate(transformer, [request], chunk_size=12, overlap=overlap, graph_sizes=(4,))
     work = stats.work
-    assert (work.steps, work.rows, work.logit_rows) == (4, 22, 3)
+    assert (work.steps, work.tokens, work.logit_tokens) == (4, 22, 3)
     assert work.context_tokens == 12 + 20 + 21 + 22
     assert work.attention_pairs == sum(range(1, 23))
     assert min(work.prefill_s, work.decode_s) > 0
@@ -58,10 +63,10 @@ def test_a_short_prompt_among_many_streams_is_a_small_part_of_its_step():
 @pytest.mark.parametrize(("shape", "parameters"), [("8B", 7.505e9), ("8x7B", 12.75e9)])
 def test_a_token_uses_the_active_parameters_less_the_embedding(shape, parameters):
     plan = placed("H200", model(shape))
-    effort = effort_of(plan, Shard.full(plan.spec), ONE_TOKEN)
-    assert effort.weight_bytes == pytest.approx(2 * parameters, rel=0.002)
-    assert effort.cache_bytes == 1000 * 128 * 1024
-    assert effort.flops == pytest.approx(2 * parameters + 1000 * 32 * 4 * 4096, rel=0.002)
+    estimate = estimate_work(plan, Shard.full(plan.spec), ONE_TOKEN)
+    assert estimate.weight_bytes == pytest.approx(2 * parameters, rel=0.002)
+    assert estimate.cache_bytes == 1000 * 128 * 1024
+    assert estimate.flops == pytest.approx(2 * parameters + 1000 * 32 * 4 * 4096, rel=0.002)
 
 
 def test_peaks_are_given_only_where_known():
@@ -69,6 +74,7 @@ def test_peaks_are_given_only_where_known():
     names = [
         "NVIDIA H100 80GB HBM3",
         "NVIDIA H100 PCIe",
+        "NVIDIA H200 NVL",
         "NVIDIA A100-SXM4-80GB",
         "NVIDIA A10G",
         "NVIDIA L40",
@@ -79,7 +85,7 @@ def test_peaks_are_given_only_where_known():
         "GRID A100-10C",
     ]
     peaks = [peak_flops_per_s(replace(h100, name=name)) for name in names]
-    assert peaks == [989e12, 756e12, 312e12, None, None, 165e12, None, None, None, None]
+    assert peaks == [989e12, 756e12, 835e12, 312e12, None, None, 165e12, None, None, None, None]
     for device in (replace(h100, virtual=True), *describe_machine("24"), *cpus(1, virtual=False)):
         assert (peak_bytes_per_s(device), peak_flops_per_s(device)) == (None, None)
 
@@ -89,7 +95,7 @@ def test_nccl_is_estimated_from_the_links():
 
     def link_s(machine, strategy):
         plan = placed(machine, model("8B", gpu_strategy=strategy))
-        return estimated_split(plan, plan.replicas[0], work).link_s
+        return estimate_parallel_times(plan, plan.replicas[0], work).link_s
 
     # 64 all-reduces of two hops, each with half of 2 MiB, over PCIe 4.
     assert link_s("2xA10G", "tensor") == pytest.approx(128 * (6e-6 + 2**20 / 15.76e9))
@@ -101,7 +107,7 @@ def test_waiting_for_a_slow_stage_is_not_the_links_time():
     (replica,) = placed("2xA10G", model("8B", gpu_strategy="layers")).replicas
     slow = ShardTimes(running_s=5, sending_s=0.25, clock_s=5)
     starved = ShardTimes(running_s=10, receiving_s=8, clock_s=10)
-    assert measured_split(replica, [slow, starved], 5) == (0.25, (4.75, 1.0))
+    assert measure_parallel_times(replica, [slow, starved], 5) == (0.25, (4.75, 1.0))
 
 
 def test_history_holds_five_seconds_and_forgets_across_a_pause():
@@ -109,9 +115,9 @@ def test_history_holds_five_seconds_and_forgets_across_a_pause():
     history = History(lambda: Snapshot(now_s, 0, EngineStats(), ()))
     for tick in range(1000):
         history.record(now_s := 100 + tick / 10)
-    assert 5 <= now_s - history.samples(has_requests=True)[0].clock_s < 5.7
+    assert 5 <= now_s - history.snapshots(has_requests=True)[0].clock_s < 5.7
     now_s += 2
-    assert len(history.samples(has_requests=False)) == 1
-    assert len(history.samples(has_requests=True)) > 1
+    assert len(history.snapshots(has_requests=False)) == 1
+    assert len(history.snapshots(has_requests=True)) > 1
     history.mark_busy(now_s)
-    assert history.samples(has_requests=True)[0].clock_s == now_s
+    assert history.snapshots(has_requests=True)[0].clock_s == now_s

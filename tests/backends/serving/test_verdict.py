@@ -15,19 +15,21 @@ from tests.support.planning import model, placed
 
 def decoding(machine, streams, step_s, **settings):
     """A served Llama-3.1-8B whose replicas have each decoded for five seconds, with contexts of 640."""
-    asked = model("8B", max_batch_size=256, **settings)
-    plan, steps = placed(machine, asked), round(5 / step_s)
-    rows = steps * streams
-    work = StepCounters(steps, rows, rows, 640 * rows, 640 * rows, 0, 5, 4.5, running_request_s=5 * streams)
+    resolved = model("8B", max_batch_size=256, **settings)
+    plan, steps = placed(machine, resolved), round(5 / step_s)
+    tokens = steps * streams
+    work = StepCounters(
+        steps, tokens, tokens, 640 * tokens, 640 * tokens, 0, 5, 4.5, running_request_s=5 * streams
+    )
     stats = EngineStats(running=streams, used_blocks=40 * streams, projected_blocks=48 * streams, work=work)
-    samples = [Snapshot(0, 0, EngineStats(), ()), Snapshot(5, 1, stats, ())]
+    snapshots = [Snapshot(0, 0, EngineStats(), ()), Snapshot(5, 1, stats, ())]
     replicas = [
         SimpleNamespace(
             index=index,
             plan=own,
             is_serving=True,
             load=streams,
-            history=SimpleNamespace(samples=lambda has_requests: samples),
+            history=SimpleNamespace(snapshots=lambda has_requests: snapshots),
             launch=SimpleNamespace(
                 transport=NCCL_DIRECT if own.shards[1:] else None, cache_tokens=own.cache_tokens
             ),
@@ -35,7 +37,7 @@ def decoding(machine, streams, step_s, **settings):
         for index, own in enumerate(plan.replicas)
     ]
     launch_spec = SimpleNamespace(spare_bytes={})
-    return SimpleNamespace(plan=plan, settings=asked.settings, launch_spec=launch_spec, replicas=replicas)
+    return SimpleNamespace(plan=plan, settings=resolved.settings, launch_spec=launch_spec, replicas=replicas)
 
 
 @pytest.mark.parametrize(
@@ -44,7 +46,7 @@ def decoding(machine, streams, step_s, **settings):
         ("H100", 1, 1 / 189, "auto", "too_few_requests", "2,853 GB/s (85% of peak)"),
         ("H100", 256, 0.015, "auto", "hardware_limit", "256 ran and 0 waited"),
         ("4xH100", 256, 0.006, "tensor", "hardware_limit", "of peak"),
-        ("4xA10G", 256, 0.03, "tensor", "link", "route nccl took an estimated 50%"),
+        ("4xA10G", 256, 0.03, "tensor", "link", "transport nccl took an estimated 50%"),
         ("2xA10G", 256, 0.04, "layers", "hardware_limit", "256 ran"),
     ],
 )
@@ -55,7 +57,7 @@ def test_cards_at_their_power_cap(machine, streams, step_s, strategy, cause, evi
     assert evidence in verdict.evidence
 
 
-def test_a_throttled_replica_speaks_for_the_model_while_it_serves():
+def test_a_throttled_replica_decides_the_verdict_while_it_serves():
     served = decoding("2xH100", 256, 0.015, replicas=2)
     cards = {1: CardReading(None, 1.0, ("thermal",), 0.5)}
     assert judge_model(served, cards).evidence.startswith("Replica 1: Device 1 is held to 50%")

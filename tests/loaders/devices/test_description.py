@@ -7,7 +7,7 @@ from tests.support.planning import EXAMPLES
 
 
 @pytest.mark.parametrize(
-    ("spec", "sizes_gib"),
+    ("description", "sizes_gib"),
     [
         ("24,24,8", [24, 24, 8]),
         ("[22.5, 11GiB, 8 gb]", [22.5, 11, 8]),
@@ -15,13 +15,13 @@ from tests.support.planning import EXAMPLES
         ("3 \u00d7 6G", [6, 6, 6]),
     ],
 )
-def test_sizes(spec, sizes_gib):
-    devices = describe_machine(spec)
-    assert [(each.index, each.free_bytes / GIB) for each in devices] == list(enumerate(sizes_gib))
+def test_sizes(description, sizes_gib):
+    devices = describe_machine(description)
+    assert [(device.index, device.free_bytes / GIB) for device in devices] == list(enumerate(sizes_gib))
 
 
 @pytest.mark.parametrize(
-    ("spec", "names"),
+    ("description", "names"),
     [
         ("4xA10G", ["A10G"] * 4),
         ("2x3090,1x4090", ["RTX 3090", "RTX 3090", "RTX 4090"]),
@@ -30,8 +30,8 @@ def test_sizes(spec, sizes_gib):
         ("Tesla T4,a10,a6000,NVIDIA H100 80GB HBM3", ["T4", "A10", "RTX A6000", "H100"]),
     ],
 )
-def test_names_as_people_write_them(spec, names):
-    assert [device.name for device in describe_machine(spec)] == names
+def test_names_as_people_write_them(description, names):
+    assert [device.name for device in describe_machine(description)] == names
 
 
 def test_no_name_hides_another():
@@ -45,7 +45,7 @@ def test_a_named_card_has_what_it_reports_and_not_what_it_is_sold_as():
 
 
 @pytest.mark.parametrize(
-    ("spec", "message"),
+    ("description", "message"),
     [
         ("", "no card in it"),
         ("24,,24", "no card in it"),
@@ -58,9 +58,9 @@ def test_a_named_card_has_what_it_reports_and_not_what_it_is_sold_as():
         ("999999x24", "more than 64 cards"),
     ],
 )
-def test_a_bad_spec_is_refused(spec, message):
+def test_a_bad_description_is_refused(description, message):
     with pytest.raises(DeviceError, match=message):
-        describe_machine(spec)
+        describe_machine(description)
 
 
 def test_the_manual_lists_every_card():

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from loaders.devices.description import describe_machine
 from loaders.devices.device import GIB, MIB, DeviceError
-from tests.support.planning import cpus, layout, model, placed, plan_on
+from tests.support.planning import cpus, model, placed, plan_on, replica_devices
 
 
 def with_uuids(machine, *uuids):
@@ -33,7 +33,7 @@ def test_the_budget_is_the_tightest_bound(settings, budgets):
     assert [device.budget_bytes for device in plan.devices] == budgets
 
 
-def test_a_half_taken_card_gets_a_smaller_share():
+def test_a_half_taken_card_gets_a_smaller_shard():
     empty, other = describe_machine("24,24")
     plan = placed([empty, replace(other, free_bytes=12 * GIB)], model("13B"))
     first, second = plan.replicas[0].shards
@@ -42,7 +42,7 @@ def test_a_half_taken_card_gets_a_smaller_share():
 
 def test_gpus_takes_uuids_and_their_prefixes():
     devices = with_uuids("3x24", "GPU-aa11", "GPU-aa22", "GPU-bb33")
-    assert layout(placed(devices, model("7B", gpus=["GPU-BB", "GPU-aa11", 2]))) == [[2], [0]]
+    assert replica_devices(placed(devices, model("7B", gpus=["GPU-BB", "GPU-aa11", 2]))) == [[2], [0]]
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_a_replica_never_spans_a_card_and_the_cpu():
     plan = placed(
         [*describe_machine("24"), replace(cpus(64)[0], index=1)], model("7B", gpu_strategy="layers")
     )
-    assert layout(plan) == [[0]]
+    assert replica_devices(plan) == [[0]]
     assert any("keeps to the cards" in note for note in plan.notes)
 
 
@@ -98,7 +98,7 @@ def test_an_unset_context_is_lowered_to_the_last_step_that_fits():
 
 def test_a_set_context_is_kept_at_the_price_of_replicas():
     plan = placed("4xA10G", model("8B", max_seq_len=131072))
-    assert (layout(plan), plan.limits.max_seq_len, plan.notes) == ([[0, 1], [2, 3]], 131072, ())
+    assert (replica_devices(plan), plan.limits.max_seq_len, plan.notes) == ([[0, 1], [2, 3]], 131072, ())
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_a_set_context_is_kept_at_the_price_of_replicas():
 def test_departures_from_the_settings_get_a_note(settings, context, cache_tokens, note):
     plan = placed("24", model("7B", **settings))
     assert (plan.limits.max_seq_len, plan.replicas[0].cache_tokens) == (context, cache_tokens)
-    assert any(note in each for each in plan.notes)
+    assert any(note in text for text in plan.notes)
 
 
 def test_the_hosts_memory_gets_a_modest_cache_unless_more_is_asked_for():

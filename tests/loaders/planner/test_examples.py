@@ -1,21 +1,20 @@
-"""The five situations of examples/, and their rehearsal on one H100."""
+"""The five situations of examples/, and the same on virtual GPUs of one H100."""
 
 import pytest
 from msgspec.structs import replace
 
 from daemon.config.load import load_config
-from loaders.checkpoint.config_file import read_model_spec
+from daemon.reconciler.resolve import resolve_model
 from loaders.devices.device import GIB
 from loaders.devices.inventory import read_inventory
-from loaders.planner.legacy import ModelToPlan
 from loaders.settings.hardware import HardwareSettings
 from tests.support.nvml import FakeCard, install_fake_nvml
-from tests.support.planning import EXAMPLES, layout, model, placed, plan_on
+from tests.support.planning import EXAMPLES, model, placed, plan_on, replica_devices
 
 
 def example(name):
     served = load_config(EXAMPLES / f"{name}.yml", environment={}).config.served_models
-    return [ModelToPlan(each, read_model_spec(each.model_dir / each.model_name)) for each in served]
+    return [resolve_model(settings, "config") for settings in served]
 
 
 @pytest.mark.parametrize(
@@ -31,13 +30,16 @@ def example(name):
 )
 def test_placement(name, machine, strategy, replicas, context):
     plan = placed(machine, *example(name))
-    assert (plan.strategy, layout(plan), plan.limits.max_seq_len) == (strategy, replicas, context)
+    assert (plan.strategy, replica_devices(plan), plan.limits.max_seq_len) == (strategy, replicas, context)
     assert all(replica.pp_size == 1 for replica in plan.replicas)
 
 
 def test_pins_hold_and_the_third_card_is_untouched():
     plan = plan_on("3x24", *example("pinned-models"))
-    assert [(each.id, layout(each)) for each in plan.models] == [("first", [[0]]), ("second", [[1]])]
+    assert [(planned.id, replica_devices(planned)) for planned in plan.models] == [
+        ("first", [[0]]),
+        ("second", [[1]]),
+    ]
     assert [round(device.planned_bytes / GIB, 1) for device in plan.devices] == [16.8, 16.8, 0]
 
 
@@ -64,16 +66,16 @@ def test_the_shards_of_the_104b_model_add_up_to_its_weights():
 
 
 @pytest.fixture
-def cut_h100(monkeypatch, tmp_path):
+def split_h100(monkeypatch, tmp_path):
     install_fake_nvml(
         monkeypatch, tmp_path, [FakeCard("GPU-1", total_mib=81559, free_mib=80995, capability=(9, 0))]
     )
 
-    def cut(count, memory_gib):
+    def split(count, memory_gib):
         hardware = HardwareSettings(virtual_gpus=[{"device": "cuda:0", "memory_gib": memory_gib}] * count)
         return read_inventory(hardware, {})
 
-    return cut
+    return split
 
 
 @pytest.mark.parametrize(
@@ -87,14 +89,19 @@ def cut_h100(monkeypatch, tmp_path):
         ("7B", 3, 22.5, {}, "replicas", [[0], [1], [2]]),
     ],
 )
-def test_rehearsals_fit_on_one_h100(cut_h100, shape, count, memory_gib, settings, strategy, replicas):
-    plan = placed(cut_h100(count, memory_gib), model(shape, **settings))
-    assert (plan.strategy, layout(plan), plan.limits.max_seq_len) == (strategy, replicas, 4096)
+def test_virtual_gpu_plans_fit_on_one_h100(
+    split_h100, shape, count, memory_gib, settings, strategy, replicas
+):
+    plan = placed(split_h100(count, memory_gib), model(shape, **settings))
+    assert (plan.strategy, replica_devices(plan), plan.limits.max_seq_len) == (strategy, replicas, 4096)
 
 
 @pytest.mark.parametrize("pins", [True, False])
-def test_two_3b_models_lie_side_by_side_on_one_h100(cut_h100, pins):
+def test_two_3b_models_fit_side_by_side_on_one_h100(split_h100, pins):
     models = example("pinned-models")
     if not pins:
-        models = [replace(each, settings=each.settings.model_copy(update={"gpus": None})) for each in models]
-    assert [layout(each) for each in plan_on(cut_h100(2, 22.5), *models).models] == [[[0]], [[1]]]
+        models = [replace(own, settings=own.settings.model_copy(update={"gpus": None})) for own in models]
+    assert [replica_devices(planned) for planned in plan_on(split_h100(2, 22.5), *models).models] == [
+        [[0]],
+        [[1]],
+    ]

@@ -95,7 +95,7 @@ def test_settings_that_no_memory_could_satisfy(machine, settings, obstacle):
 
 def test_the_models_that_fit_are_still_shown():
     plan = plan_on("24", model("3B"), model("104B"))
-    assert [each.id for each in plan.models] == ["3B"]
+    assert [planned.id for planned in plan.models] == ["3B"]
     assert plan.problems[0].startswith("104B is ")
     assert plan.problems[-1] == "It fits if you leave out 104B."
 

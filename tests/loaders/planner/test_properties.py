@@ -11,15 +11,23 @@ from msgspec.structs import replace
 from loaders.devices.device import GIB, Device
 from loaders.models.shard import Span
 from loaders.models.spec import ModelSpec
-from loaders.planner import memory
-from loaders.planner.embedding import EmbeddingToPlan
+from loaders.models.weight_format import WeightFormat
+from loaders.planner import memory, planner
 from loaders.planner.explain.remedies import find_remedies
 from loaders.planner.explain.report import draw_plan, plan_json
-from loaders.planner.legacy import ModelToPlan, fit_together, make_plan
 from loaders.planner.plan import BLOCK_TOKENS
-from loaders.planner.spans import apportion, divide_aligned
-from loaders.settings.model import ModelSettings
-from tests.support.planning import embedding, layout, plan_on, with_adapters, with_draft
+from loaders.planner.planner import fits, make_plan
+from loaders.planner.sharding import apportion, split_aligned
+from tests.support.planning import (
+    checked_plan,
+    embedding,
+    model_of,
+    plan_on,
+    replica_devices,
+    request_for,
+    with_adapters,
+    with_draft,
+)
 
 
 def random_spec(rng):
@@ -82,11 +90,10 @@ def random_model(rng, name, device_count):
     }
     settings = {key: value for key, value in choices.items() if rng.random() < 0.15}
     strategy = rng.choice(["auto", "auto", "auto", "replicas", "tensor", "layers", "compact"])
-    return ModelToPlan(
-        ModelSettings(model_name=name, gpu_strategy=strategy, **settings),
-        random_spec(rng),
-        alignment=rng.choice([1, 1, 1, 96, 128]),
-    )
+    spec = random_spec(rng)
+    if group_size := rng.choice([0, 0, 0, 96, 128]):
+        spec = replace(spec, weight_format=WeightFormat("int4", group_size, "gptq"))
+    return model_of(spec, name, gpu_strategy=strategy, **settings)
 
 
 def random_cases(seed, count=60):
@@ -97,33 +104,46 @@ def random_cases(seed, count=60):
         yield devices, [random_model(rng, name, len(devices)) for name in names]
 
 
+@pytest.fixture
+def found_remedies(monkeypatch):
+    """Records what `make_plan` finds, since searching again would double the time."""
+    found = []
+
+    def record(request, failed):
+        found.append(find_remedies(request, failed))
+        return found[-1]
+
+    monkeypatch.setattr(planner, "find_remedies", record)
+    return found
+
+
 @pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 8))])
-def test_plans_keep_their_invariants_and_every_listed_remedy_fits(seed):
+def test_plans_keep_their_invariants_and_every_listed_remedy_fits(seed, found_remedies):
     fitting = remedied = 0
     for devices, models in random_cases(seed):
         plan = plan_on(devices, *models)
         assert json.loads(json.dumps(plan_json(plan)))["fits"] == ("Does not fit" not in draw_plan(plan))
         fitting += plan.fits
         placed_ids = {model.id for model in plan.models}
-        misfits = {at for at, model in enumerate(models) if model.settings.served_id not in placed_ids}
-        remedies = find_remedies(models, devices, misfits) if misfits else []
-        assert len(plan.problems) == len(misfits) + len(remedies)
-        for remedy, problem in zip(remedies, plan.problems[len(misfits) :], strict=True):
+        failed = {index for index, model in enumerate(models) if model.id not in placed_ids}
+        remedies = found_remedies.pop() if failed else []
+        assert len(plan.problems) == len(failed) + len(remedies)
+        for remedy, problem in zip(remedies, plan.problems[len(failed) :], strict=True):
             assert remedy.steps
             assert all(step in problem for step in remedy.steps)
-            assert plan_on(remedy.devices, *remedy.models).fits, problem
+            assert checked_plan(remedy.request).fits, problem
             remedied += 1
     assert fitting >= 10
     assert remedied >= 10
 
 
 def with_random_adapters(rng, model):
-    share = rng.choice([0.1, 1])
+    fraction = rng.choice([0.1, 1])
     ranks = rng.choices([1, 4, 20, 500], k=rng.randint(0, 3))
-    return with_adapters(model, *ranks, chosen=lambda _: rng.random() < share)
+    return with_adapters(model, *ranks, chosen=lambda _: rng.random() < fraction)
 
 
-def with_random_additions(rng, model):
+def with_random_optional_parts(rng, model):
     model = replace(
         model,
         settings=model.settings.model_copy(update={"use_cfg": rng.random() < 0.3}),
@@ -138,63 +158,60 @@ def with_random_additions(rng, model):
 
 
 @pytest.mark.parametrize("seed", [3, *(pytest.param(n, marks=pytest.mark.slow) for n in range(3))])
-def test_drafts_adapters_guidance_and_embeddings_keep_the_invariants_and_their_remedies_fit(seed):
+def test_optional_parts_keep_the_invariants_and_their_remedies_fit(seed, found_remedies):
     rng, seen = random.Random(seed), Counter()
     for devices, bare in random_cases(seed, 40):
-        models = [with_random_additions(rng, model) for model in bare[:2]]
-        vectors = embedding(rng.choice([0.1, 3]), wanted := rng.choice(["cpu", "auto", "cuda"]))
-        plan = plan_on(devices, *models, embedding=vectors)
-        assert plan.fits == fit_together(models, devices, vectors)
+        models = [with_random_optional_parts(rng, model) for model in bare[:2]]
+        vectors = embedding(rng.choice([0.1, 3]), rng.choice(["cpu", "auto", "cuda"]))
+        request = request_for(devices, *models, embedding=vectors)
+        plan = checked_plan(request)
+        assert plan.fits == fits(request)
         assert json.loads(json.dumps(plan_json(plan)))["fits"] == ("Does not fit" not in draw_plan(plan))
         seen.update(fitting=plan.fits)
-        placed_ids = {model.id for model in plan.models}
-        misfits = {at for at, model in enumerate(models) if model.settings.served_id not in placed_ids}
-        to_seat = EmbeddingToPlan(vectors, wanted, None)
-        for remedy in [] if plan.fits else find_remedies(models, devices, misfits, to_seat):
+        for remedy in [] if plan.fits else found_remedies.pop():
             assert remedy.steps
-            left = remedy.embedding and embedding(vectors.planned_bytes(None) / GIB, remedy.embedding.wanted)
-            assert plan_on(remedy.devices, *remedy.models, embedding=left).fits, remedy.steps
+            assert checked_plan(remedy.request).fits, remedy.steps
             seen.update(remedied=1)
     assert seen["fitting"] >= 5 and seen["remedied"] >= 5
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 4))])
-def test_adapters_come_and_go_on_a_standing_model_without_moving_anything(seed):
+def test_adapters_come_and_go_on_a_running_model_without_moving_anything(seed):
     def shards(model):
         return [(shard.device, shard.shard) for replica in model.replicas for shard in replica.shards]
 
     rng, seen = random.Random(seed), Counter()
     for devices, models in random_cases(seed):
-        if not fit_together(models, devices):
+        if not fits(request := request_for(devices, *models)):
             continue
-        plan = make_plan(models, devices)
+        plan = make_plan(request)
         for _ in range(3):
-            running = [replace(model, standing=own) for model, own in zip(models, plan.models, strict=True)]
-            at = rng.randrange(len(running))
-            running[at] = with_random_adapters(rng, running[at])
-            after = plan_on(devices, *running)
+            running = list(models)
+            index = rng.randrange(len(running))
+            running[index] = with_random_adapters(rng, running[index])
+            after = plan_on(devices, *running, running=plan)
             if not after.fits:
                 assert "no room for these adapters" in after.problems[0]
                 continue
             assert list(map(shards, after.models)) == list(map(shards, plan.models))
-            assert [each.limits for each in after.models] == [each.limits for each in plan.models]
-            assert after.models[at].spec.loras == running[at].spec.loras
-            old, new = (each.models[at].replicas[0].cache_tokens for each in (plan, after))
+            assert [outcome.limits for outcome in after.models] == [outcome.limits for outcome in plan.models]
+            assert after.models[index].spec.loras == running[index].spec.loras
+            old, new = (outcome.models[index].replicas[0].cache_tokens for outcome in (plan, after))
             seen.update(shrunk=new < old, grown=new > old)
             models, plan = running, after
     assert seen["shrunk"] and seen["grown"]
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_a_lone_model_takes_the_room_that_is_left_and_explains_each_idle_device(seed):
+def test_a_lone_model_takes_the_memory_that_is_left_and_explains_each_idle_device(seed):
     rng = random.Random(seed)
     idle = 0
     for _ in range(100):
         devices = random_machine(rng)
-        plan = plan_on(devices, ModelToPlan(ModelSettings(model_name="a"), random_spec(rng)))
+        plan = plan_on(devices, model_of(random_spec(rng)))
         budgets = {device.device.index: device.budget_bytes for device in plan.devices}
         for model in plan.models:
-            has_idle_device = sum(map(len, layout(model))) < len(devices)
+            has_idle_device = sum(map(len, replica_devices(model))) < len(devices)
             assert has_idle_device == (" idle, as " in model.reason)
             idle += has_idle_device
             for replica in model.replicas:
@@ -213,7 +230,7 @@ def test_a_model_that_fits_still_fits_with_one_more_card():
     fitting = 0
     for _ in range(150):
         devices = random_machine(rng)
-        model = ModelToPlan(ModelSettings(model_name="a"), random_spec(rng))
+        model = model_of(random_spec(rng))
         if plan_on(devices, model).fits:
             fitting += 1
             extra = replace(devices[0], index=len(devices), total_bytes=GIB, free_bytes=GIB)
@@ -248,27 +265,27 @@ def test_apportion_matches_a_search_of_every_division():
     ],
 )
 def test_edges_are_aligned_as_far_as_the_size_allows(size, weights, alignment, edges):
-    assert divide_aligned(size, weights, alignment) == list(map(Span, edges, edges[1:]))
+    assert split_aligned(size, weights, alignment) == list(map(Span, edges, edges[1:]))
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_models_come_and_go_around_standing_ones_within_every_budget(seed):
+def test_models_come_and_go_around_running_ones_within_every_budget(seed):
     rng, changes = random.Random(seed), Counter()
     for devices, _ in random_cases(seed, count=25):
-        running, taken_before = [], Counter()
+        running, plan, taken_before = [], None, Counter()
         for name in "abcde":
             leaves = running and rng.random() < 0.3
             models = running[1:] if leaves else [*running, random_model(rng, name, len(devices))]
-            if not fit_together(models, devices):
+            if not fits(request := request_for(devices, *models, running=plan)):
                 continue
-            plan = make_plan(models, devices)
+            plan = make_plan(request)
             for entry in plan.devices:  # a newcomer's reserve does not bind a device that it stays off
                 assert entry.planned_bytes <= max(entry.budget_bytes, taken_before[entry.device.index])
                 taken_before[entry.device.index] = entry.planned_bytes
-            for model, planned in zip(models, plan.models, strict=True):
-                if standing := model.standing:
-                    assert (planned.limits, planned.dtype) == (standing.limits, standing.dtype)
-                    for old, new in zip(standing.replicas, planned.replicas, strict=True):
+            for planned in plan.models:
+                if current := request.current.get(planned.id):
+                    assert (planned.limits, planned.dtype) == (current.limits, current.dtype)
+                    for old, new in zip(current.replicas, planned.replicas, strict=True):
                         assert [(s.device, s.shard) for s in old.shards] == [
                             (s.device, s.shard) for s in new.shards
                         ]
@@ -277,12 +294,10 @@ def test_models_come_and_go_around_standing_ones_within_every_budget(seed):
                             shrunk=new.cache_tokens < old.cache_tokens,
                             grown=new.cache_tokens > old.cache_tokens,
                         )
-            running = [
-                replace(model, standing=planned) for model, planned in zip(models, plan.models, strict=True)
-            ]
+            running = models
 
             fuller = [replace(device, free_bytes=device.free_bytes - 2**20) for device in devices]
-            assert [model.replicas for model in make_plan(running, fuller).models] == [
-                model.replicas for model in plan.models
-            ]
+            assert [
+                model.replicas for model in make_plan(request_for(fuller, *running, running=plan)).models
+            ] == [model.replicas for model in plan.models]
     assert changes["shrunk"] > 2 and changes["grown"] > 0

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from loaders.devices.description import describe_machine
 from loaders.devices.device import GIB
-from tests.support.planning import cpus, layout, model, placed, plan_on
+from tests.support.planning import cpus, model, placed, plan_on, replica_devices
 
 
 def sizes(model_plan, span):
@@ -29,17 +29,17 @@ def sizes(model_plan, span):
 )
 def test_auto_makes_as_many_replicas_as_it_can_and_uses_every_card(machine, shape, strategy, replicas):
     plan = placed(machine, model(shape))
-    assert (plan.strategy, layout(plan)) == (strategy, replicas)
+    assert (plan.strategy, replica_devices(plan)) == (strategy, replicas)
 
 
 def test_auto_joins_cards_on_which_a_copy_fits_but_its_cache_would_be_of_little_use():
-    assert layout(placed("4x16", model("7B", gpu_strategy="replicas", max_seq_len=1024))) == [
+    assert replica_devices(placed("4x16", model("7B", gpu_strategy="replicas", max_seq_len=1024))) == [
         [0],
         [1],
         [2],
         [3],
     ]
-    assert layout(placed("4x16", model("7B", max_seq_len=1024))) == [[0, 1], [2, 3]]
+    assert replica_devices(placed("4x16", model("7B", max_seq_len=1024))) == [[0, 1], [2, 3]]
 
 
 @pytest.mark.parametrize("objective", ["throughput", "latency"])
@@ -59,7 +59,7 @@ def test_latency_takes_a_tensor_split(machine):
 
 def test_latency_takes_replicas_where_the_links_are_too_slow():
     devices = [replace(device, link_latency_s=1e-3) for device in describe_machine("4xA10G")]
-    assert layout(placed(devices, model("7B", optimize_for="latency"))) == [[0], [1], [2], [3]]
+    assert replica_devices(placed(devices, model("7B", optimize_for="latency"))) == [[0], [1], [2], [3]]
 
 
 def test_a_model_that_must_span_slow_links_becomes_a_pipeline():
@@ -72,7 +72,7 @@ def test_cards_that_nvlink_joins_form_a_replica():
         replace(device, nvlink_group=device.index % 2, nvlink_bytes_per_s=56e9)
         for device in describe_machine("4x3090")
     ]
-    assert layout(placed(devices, model("13B"))) == [[0, 2], [1, 3]]
+    assert replica_devices(placed(devices, model("13B"))) == [[0, 2], [1, 3]]
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_cards_that_nvlink_joins_form_a_replica():
 )
 def test_an_idle_card_is_named_with_its_cause(machine, shape, settings, used, why):
     plan = placed(machine, model(shape, **settings))
-    assert layout(plan) == used
+    assert replica_devices(plan) == used
     assert why in plan.reason
 
 
@@ -116,18 +116,18 @@ def test_fixed_degrees_hold_and_the_planner_chooses_the_rest(cards, settings, de
 
 
 def test_compact_takes_the_fewest_cards_that_fit():
-    assert layout(placed("8,24,8,24", model("13B", gpu_strategy="compact"))) == [[1, 3]]
-    assert layout(placed("24,48,24", model("13B", gpu_strategy="compact"))) == [[1]]
+    assert replica_devices(placed("8,24,8,24", model("13B", gpu_strategy="compact"))) == [[1, 3]]
+    assert replica_devices(placed("24,48,24", model("13B", gpu_strategy="compact"))) == [[1]]
 
 
 def test_a_strategy_on_one_device_is_single_and_says_so():
     plan = placed("24,24", model("7B", gpu_strategy="tensor", gpus=[1]))
-    assert (plan.strategy, layout(plan)) == ("single", [[1]])
+    assert (plan.strategy, replica_devices(plan)) == ("single", [[1]])
     assert "The tensor strategy has no effect on one device." in plan.notes
 
 
 def test_ranks_follow_the_order_of_gpus():
-    assert layout(placed("3x24", model("7B", gpu_strategy="layers", gpus=[2, 0, 1]))) == [[2, 0, 1]]
+    assert replica_devices(placed("3x24", model("7B", gpu_strategy="layers", gpus=[2, 0, 1]))) == [[2, 0, 1]]
 
 
 @pytest.mark.parametrize(
@@ -138,14 +138,14 @@ def test_forty_heads_divide_over_any_number_of_cards(cards, heads):
     assert sorted(sizes(plan, "heads"), reverse=True) == heads
 
 
-def test_like_cards_get_equal_shards():
+def test_equal_cards_get_equal_shards():
     plan = placed("4xA10G", model("13B", gpu_strategy="tensor"))
     assert (sizes(plan, "intermediate"), sizes(plan, "vocab")) == ([3456] * 4, [8000] * 4)
 
 
-def test_more_cards_than_kv_heads_repeat_them():
+def test_more_cards_than_kv_heads_replicate_them():
     tiny = model("tiny", gpu_strategy="tensor")
-    three_kv_heads = replace(tiny, spec=replace(tiny.spec, heads=9, kv_heads=3))
+    three_kv_heads = replace(tiny, spec=replace(tiny.spec, num_heads=9, num_kv_heads=3))
     plan = placed(cpus(1, 1, 1, 1), three_kv_heads)
     assert sizes(plan, "heads") == [2, 1, 3, 3]
     assert [shard.shard.kv_heads.start for shard in plan.replicas[0].shards] == [0, 0, 1, 2]
@@ -153,7 +153,7 @@ def test_more_cards_than_kv_heads_repeat_them():
 
 
 @pytest.mark.parametrize(("strategy", "span"), [("tensor", "heads"), ("layers", "layers")])
-def test_shares_follow_each_cards_room(strategy, span):
+def test_shards_follow_each_cards_budget(strategy, span):
     large, small = sizes(placed("24,11", model("13B", gpu_strategy=strategy)), span)
     assert 27 <= large <= 29
     assert large + small == 40
@@ -162,7 +162,7 @@ def test_shares_follow_each_cards_room(strategy, span):
 @pytest.mark.parametrize(
     ("machine", "shape"), [("24,11", "13B"), ("24,8", "13B"), ("3x10", "8B"), ("16,6,5", "8B")]
 )
-def test_an_uneven_tensor_split_leaves_little_room_unused(machine, shape):
+def test_an_uneven_tensor_split_leaves_little_memory_unused(machine, shape):
     """Heads alone cannot do this: 8 KV heads on three like cards would leave a third of one card's cache."""
     plan = plan_on(machine, model(shape, gpu_strategy="tensor"))
     assert all(device.planned_bytes for device in plan.devices)
@@ -174,11 +174,11 @@ def test_shards_stay_in_proportion_once_the_cache_is_ample():
     assert max(channels) - min(channels) <= 64
 
 
-def test_the_ends_of_a_pipeline_take_fewer_layers_for_embedding_and_head():
+def test_the_ends_of_a_pipeline_take_fewer_layers_for_embedding_and_lm_head():
     first, *middle, last = sizes(placed("4x8", model("8B", gpu_strategy="layers")), "layers")
     assert max(first, last) < min(middle)
 
 
-def test_a_card_too_small_for_the_head_goes_to_the_middle_of_a_pipeline():
-    """The last card has room for a layer, but not for a layer and the head."""
-    assert layout(placed(cpus(24, 23, 2), model("8B", pipeline_parallel_size=3))) == [[0, 2, 1]]
+def test_a_card_too_small_for_the_lm_head_goes_to_the_middle_of_a_pipeline():
+    """The last card has room for a layer, but not for a layer and the LM head."""
+    assert replica_devices(placed(cpus(24, 23, 2), model("8B", pipeline_parallel_size=3))) == [[0, 2, 1]]

@@ -1,4 +1,4 @@
-"""The root of every error that is meant for a person."""
+"""The base classes of the errors that are shown to users."""
 
 
 class GpuloomError(Exception):

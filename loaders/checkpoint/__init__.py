@@ -1,4 +1,4 @@
-"""Finds a model's tensors in its folder and checks them, before any device is used."""
+"""Finds and checks the tensors of models and LoRA adapters. Runs in the API process, before any worker."""
 
 from loaders.checkpoint.finder import find_checkpoint
 from loaders.models.tensor_info import Checkpoint

@@ -1,8 +1,9 @@
-"""Chooses a folder's weight files and lists their tensors, from headers alone."""
+"""Finds a folder's weight files, reads their headers, and recognizes formats that gpuloom cannot load."""
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from math import prod
 from pathlib import Path
 from typing import BinaryIO
@@ -13,20 +14,18 @@ from safetensors import SafetensorError, safe_open
 
 from loaders.checkpoint.pickled import list_pickled_tensors
 from loaders.errors import ModelFolderError
-from loaders.files.model_folder import (
-    LFS_POINTER_START,
-    lfs_pointer_error,
-    read_json_object,
-    unreadable_error,
-)
+from loaders.files.model_folder import open_model_file, read_json_object
 from loaders.models.tensor_info import FileVersion, TensorInfo
+from loaders.models.weight_format import DOWNLOAD_ADVICE
 
-WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # best first; each may be sharded behind an index
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference; each may be sharded
 _NOT_THE_MODEL = ("training_args", "optimizer", "scheduler", "adapter_model")  # a trainer's other .bin files
+_FORMATS_BY_SUFFIX = {".q_invperm": "EXL2", ".trellis": "EXL3", ".W_q": "HQQ", ".biases": "MLX"}
+_FORMATS_BY_SUFFIX |= {".weight.absmax": "bitsandbytes", ".SCB": "bitsandbytes"}
 
 
 def weight_file_sets(folder: Path) -> Iterator[list[Path]]:
-    """Each set that may hold the model: in transformers' order of preference, and whatever is there."""
+    """Yields each set of files that may hold the model, in transformers' order of preference."""
     for name in WEIGHT_FILES:
         if os.path.lexists(folder / name):
             yield [folder / name]
@@ -47,45 +46,62 @@ def shard_names(folder: Path, weights_name: str) -> list[str]:
 
 
 def list_tensors(path: Path) -> dict[str, TensorInfo]:
+    read = _list_safetensors if path.suffix == ".safetensors" else list_pickled_tensors
     try:
-        with path.open("rb") as file:
-            if file.read(len(LFS_POINTER_START)) == LFS_POINTER_START:
-                raise lfs_pointer_error(path)
-            file.seek(0)
-            read = _list_safetensors if path.suffix == ".safetensors" else list_pickled_tensors
+        with open_model_file(path, "Download it again.") as file:
             return read(path, file, FileVersion.of(file))
-    except OSError as error:
-        raise unreadable_error(path, error, "Download it again.") from None
     except (SafetensorError, ValueError) as error:
         raise ModelFolderError(f"{path} is truncated or damaged ({error}). Download it again.") from None
 
 
 def _list_safetensors(path: Path, file: BinaryIO, version: FileVersion) -> dict[str, TensorInfo]:
-    # The library checks the header against the file, but does not tell offsets.
+    # safe_open validates the header against the file, but does not expose the offsets.
     with safe_open(path, framework="numpy"):
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
     header.pop("__metadata__", None)
-    places, location, data_start = {}, str(path), file.tell()
+    tensors, location, data_start = {}, str(path), file.tell()
     for name, entry in header.items():
         shape = tuple(entry["shape"])
         strides = tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
         offset = data_start + entry["data_offsets"][0]
-        places[name] = TensorInfo(location, version, name, entry["dtype"], offset, shape, strides)
-    return places
+        tensors[name] = TensorInfo(location, version, name, entry["dtype"], offset, shape, strides)
+    return tensors
 
 
-def read_floats(place: TensorInfo) -> NDArray[np.float32]:
-    path, size = Path(place.path), place.element_bytes
-    try:
-        with path.open("rb") as file:
-            file.seek(place.offset_bytes)
-            content = file.read(place.extent_bytes)
-    except OSError as error:
-        raise unreadable_error(path, error, "Load it again.") from None
-    if len(content) < place.extent_bytes:
-        raise ModelFolderError(f"{path} is being written. Load it again once it is complete.")
-    strides = [size * stride for stride in place.strides]
-    if place.dtype == "BF16":  # numpy has no bfloat16, which is the upper half of a float32
-        halves = np.ndarray(place.shape, "<u2", content, strides=strides)
+def read_floats(tensor: TensorInfo) -> NDArray[np.float32]:
+    with open_model_file(Path(tensor.path), "Load it again.") as file:
+        file.seek(tensor.offset_bytes)
+        content = file.read(tensor.extent_bytes)
+    if len(content) < tensor.extent_bytes:
+        raise ModelFolderError(f"{tensor.path} is being written. Load it again once it is complete.")
+    strides = [tensor.element_bytes * stride for stride in tensor.strides]
+    if tensor.dtype == "BF16":  # numpy has no bfloat16, which is the upper half of a float32
+        halves = np.ndarray(tensor.shape, "<u2", content, strides=strides)
         return (halves.astype(np.uint32) << 16).view(np.float32)
-    return np.ndarray(place.shape, f"<f{size}", content, strides=strides).astype(np.float32)
+    return np.ndarray(tensor.shape, f"<f{tensor.element_bytes}", content, strides=strides).astype(np.float32)
+
+
+def refuse_unsupported_folder(folder: Path) -> None:
+    """Detects the formats that config.json does not declare. This is quick enough for a plan."""
+    # GGUF repositories keep each large variant in a folder of its own.
+    refuse_gguf(folder, (path.name for path in (*folder.glob("*"), *folder.glob("*/*.gguf"))))
+    if converted := min(folder.glob("output*.safetensors"), default=None):  # ExLlamaV2's file names
+        names: Iterable[str] = ()
+        with suppress(ModelFolderError):  # A load reports a damaged file.
+            names = list_tensors(converted)
+        refuse_unsupported_tensors(folder, names)
+
+
+def refuse_gguf(source: object, file_names: Iterable[str]) -> None:
+    suffixes = {Path(name).suffix.lower() for name in file_names}
+    if ".gguf" in suffixes and suffixes.isdisjoint((".safetensors", ".bin")):
+        raise _unsupported_error(source, "GGUF")
+
+
+def refuse_unsupported_tensors(folder: Path, tensor_names: Iterable[str]) -> None:
+    for suffix in (suffix for name in tensor_names for suffix in _FORMATS_BY_SUFFIX if name.endswith(suffix)):
+        raise _unsupported_error(folder, _FORMATS_BY_SUFFIX[suffix])
+
+
+def _unsupported_error(source: object, name: str) -> ModelFolderError:
+    return ModelFolderError(f"{source} holds {name} weights, which gpuloom does not read. {DOWNLOAD_ADVICE}.")

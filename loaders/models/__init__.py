@@ -1,1 +1,1 @@
-"""A model as data: what its config.json says, and what the settings make of that."""
+"""Describes a model as plain data: its spec and its tensors. The API process and the workers both use it."""

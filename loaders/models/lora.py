@@ -1,4 +1,4 @@
-"""A LoRA adapter, as the planner counts it and a worker reads it."""
+"""Describes a LoRA adapter, so that the planner can count its bytes and a worker can read them."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -7,30 +7,30 @@ import msgspec
 
 from loaders.models.tensor_info import TensorInfo
 
-MAX_LORAS = 32  # of one model
-MAX_TOTAL_RANK = 2048  # of all its adapters, on any one matrix
+MAX_LORAS = 32  # per model
+MAX_TOTAL_RANK = 2048  # the sum over a model's adapters, on any one matrix
 
 
 class LoraPair(msgspec.Struct, frozen=True, array_like=True):
-    """Adds `scale * up @ down` to one of the model's matrices."""
+    """Adds `scale * lora_b @ lora_a` to one of the model's matrices."""
 
     layer: int
-    target: str  # as `model_tensors` names it
+    target: str  # a name from `model_tensors`
     lora_a: TensorInfo  # [rank, columns]
     lora_b: TensorInfo  # [rows, rank]
-    scale: float  # the adapter's own; the operator's scaling comes on top
+    scale: float  # from adapter_config.json; `LoraAdapter.scaling` multiplies it
 
 
 class LoraAdapter(msgspec.Struct, frozen=True, dict=True, cache_hash=True):
     name: str
     scaling: float
-    active: bool  # it applies to requests that name no adapter
+    active: bool  # applies to requests that name no adapter
     modified_ns: int  # of its file, so that a retrained adapter is a different one
     pairs: tuple[LoraPair, ...]
 
     @cached_property
     def ranks(self) -> Mapping[str, list[int]]:
-        """Layer by layer, under the target's name in layer 0. Planning asks for it many times."""
+        """Maps each target, by its name in layer 0, to its rank in every layer."""
         layers = 1 + max((pair.layer for pair in self.pairs), default=0)
         ranks: dict[str, list[int]] = {}
         for pair in self.pairs:

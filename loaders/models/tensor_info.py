@@ -1,4 +1,4 @@
-"""Where a tensor's bytes lie. With this a worker reads any range of it, and parses no file."""
+"""Locates a tensor in its file, so that a worker can read any slice of it without parsing the file."""
 
 import os
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 FLOAT_DTYPES = ("BF16", "F16", "F32")
-# By safetensors' names: torch's name, and the size in bytes.
+# Maps safetensors' name of a dtype to torch's name and the element size in bytes.
 DTYPES: Mapping[str, tuple[str, int]] = {
     "BF16": ("bfloat16", 2),
     "F16": ("float16", 2),
@@ -39,8 +39,8 @@ class FileVersion(NamedTuple):
 
 class TensorInfo(msgspec.Struct, frozen=True, array_like=True, gc=False):
     path: str
-    file_version: FileVersion  # as it was when it was checked
-    name: str  # in that file
+    file_version: FileVersion  # at the time when the header was read
+    name: str  # as stored in the file
     dtype: str
     offset_bytes: int
     shape: tuple[int, ...]
@@ -52,7 +52,7 @@ class TensorInfo(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
     @property
     def extent_bytes(self) -> int:
-        """From its first byte to its last."""
+        """The distance from the first byte to the end of the last element, gaps included."""
         last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
         return (last + 1) * self.element_bytes if all(self.shape) else 0
 
@@ -72,10 +72,9 @@ class TensorInfo(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 class StoredTensor(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """Floats, or a quantized matrix. Whatever the format, axis 0 of each part runs along the matrix's rows.
+    """A float tensor or a quantized matrix. In every format, axis 0 of each part is the output dimension.
 
-    A part of type I32 holds several codes in each word: along the rows for zeros and for AWQ's values,
-    and else along the columns.
+    I32 parts are packed: zeros and AWQ's values along the rows, and other values along the columns.
     """
 
     shape: tuple[int, ...]
@@ -83,7 +82,7 @@ class StoredTensor(msgspec.Struct, frozen=True, array_like=True, gc=False):
     scales: TensorInfo | None = None  # [blocks of rows, groups]
     zeros: TensorInfo | None = None
     g_idx: TensorInfo | None = None
-    dequantized: bool = False  # quantized on disk, but held as floats
+    dequantized: bool = False  # quantized on disk, but converted to floats at load
 
 
-Checkpoint = dict[str, StoredTensor]  # by the names of `model_tensors`
+Checkpoint = dict[str, StoredTensor]  # keyed by the names from `model_tensors`

@@ -1,8 +1,7 @@
-"""The tensors that a model consists of, by their names in an unquantized checkpoint."""
+"""Lists a model's tensors by their names in an unquantized checkpoint, and says how they are sharded."""
 
 from typing import NamedTuple
 
-from loaders.models.families import TEXT_TYPES
 from loaders.models.shard import Shard, Span
 from loaders.models.spec import ModelSpec
 from loaders.models.weight_format import Role
@@ -12,16 +11,17 @@ FINAL_NORM = "model.norm.weight"
 LM_HEAD = "lm_head.weight"
 
 ROLES: tuple[Role, ...] = ("qkv_proj", "o_proj", "gate_up_proj", "down_proj")
+_UNIFORM_EXPERT_NAMES = ("mlp", "gate_proj", "up_proj", "down_proj")  # transformers 5 uses these for any MoE
 
 
 class TensorSpec(NamedTuple):
     shape: tuple[int, ...]
     layer: int | None = None
-    role: Role | None = None  # None for what is never quantized
+    role: Role | None = None  # set for the linear layers, which may be quantized
 
 
 class MatrixSlice(NamedTuple):
-    """Rows of several tensors, one below the other, and the same columns of each."""
+    """A shard of a fused matrix: row ranges of several tensors, stacked, with one range of columns."""
 
     parts: list[tuple[str, Span]]
     columns: Span
@@ -45,7 +45,7 @@ def router_tensor(spec: ModelSpec, layer: int) -> str:
 
 
 def norm_modules(spec: ModelSpec) -> dict[str, str]:
-    """A layer's norms, from their place in the forward pass to their name."""
+    """Maps each norm's position in a decoder layer to its module name."""
     parts = {"attention_input": "input_layernorm"}
     if spec.family.block == "sequential":
         parts["mlp_input"] = "post_attention_layernorm"
@@ -57,41 +57,38 @@ def norm_modules(spec: ModelSpec) -> dict[str, str]:
 
 
 def matrix_slice(spec: ModelSpec, shard: Shard, layer: int, role: Role, expert: int = 0) -> MatrixSlice:
-    family, size, hidden = spec.family, spec.head_dim, Span(0, spec.hidden_size)
-    queries, keys, channels = shard.heads.times(size), shard.kv_heads.times(size), shard.intermediate
+    hidden, intermediate = Span(0, spec.hidden_size), shard.intermediate
+    q_rows, kv_rows = shard.heads.times(spec.head_dim), shard.kv_heads.times(spec.head_dim)
     gate, up, down = "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"
-    if family.expert_names:
-        gate, up, down = (
-            f"{family.expert_names[0]}.experts.{expert}.{name}" for name in family.expert_names[1:]
-        )
+    if names := spec.family.expert_names:
+        gate, up, down = (f"{names[0]}.experts.{expert}.{name}" for name in names[1:])
 
-    def of(columns: Span, *parts: tuple[str, Span]) -> MatrixSlice:
-        return MatrixSlice([(layer_tensor(layer, part), rows) for part, rows in parts], columns)
+    def stack(columns: Span, *parts: tuple[str, Span]) -> MatrixSlice:
+        return MatrixSlice([(layer_tensor(layer, module), rows) for module, rows in parts], columns)
 
-    def fused(part: str, rows: Span, offset: int) -> tuple[str, Span]:
-        return part, Span(rows.start + offset, rows.stop + offset)
+    def shifted(rows: Span, offset: int) -> Span:
+        return Span(rows.start + offset, rows.stop + offset)
 
-    match role, family.fused_on_disk:
+    match role, spec.family.fused_on_disk:
         case "qkv_proj", False:
-            return of(
-                hidden, ("self_attn.q_proj", queries), ("self_attn.k_proj", keys), ("self_attn.v_proj", keys)
-            )
+            q, k, v = "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"
+            return stack(hidden, (q, q_rows), (k, kv_rows), (v, kv_rows))
         case "qkv_proj", True:
-            offsets = (0, spec.num_heads * size, (spec.num_heads + spec.num_kv_heads) * size)
-            return of(hidden, *map(fused, ["self_attn.qkv_proj"] * 3, (queries, keys, keys), offsets))
+            k_rows = shifted(kv_rows, spec.num_heads * spec.head_dim)
+            v_rows = shifted(k_rows, spec.num_kv_heads * spec.head_dim)
+            return stack(hidden, *(("self_attn.qkv_proj", rows) for rows in (q_rows, k_rows, v_rows)))
         case "gate_up_proj", False:
-            return of(hidden, (gate, channels), (up, channels))
+            return stack(hidden, (gate, intermediate), (up, intermediate))
         case "gate_up_proj", True:
-            return of(
-                hidden, *(fused("mlp.gate_up_proj", channels, at) for at in (0, spec.intermediate_size))
-            )
+            up_rows = shifted(intermediate, spec.intermediate_size)
+            return stack(hidden, ("mlp.gate_up_proj", intermediate), ("mlp.gate_up_proj", up_rows))
         case "o_proj", _:
-            return of(queries, ("self_attn.o_proj", hidden))
-    return of(channels, (down, hidden))
+            return stack(q_rows, ("self_attn.o_proj", hidden))
+    return stack(intermediate, (down, hidden))
 
 
 def num_matrices(spec: ModelSpec, role: Role) -> int:
-    """How many matrices of that role a layer has."""
+    """Returns how many matrices of this role a layer has: one for each expert, or else one."""
     return spec.experts.num_experts if spec.experts and role in ("gate_up_proj", "down_proj") else 1
 
 
@@ -106,46 +103,33 @@ def model_tensors(spec: ModelSpec) -> dict[str, TensorSpec]:
 
 
 def _layer_tensors(spec: ModelSpec, layer: int) -> dict[str, TensorSpec]:
-    hidden, whole = spec.hidden_size, Shard.full(spec)
-    biased = {
-        "qkv_proj": spec.qkv_bias,
-        "o_proj": spec.o_proj_bias,
-    }
-    tensors = {
-        layer_tensor(layer, part): TensorSpec((hidden,), layer) for part in norm_modules(spec).values()
-    }
+    hidden, full = spec.hidden_size, Shard.full(spec)
+    norms = norm_modules(spec).values()
+    tensors = {layer_tensor(layer, norm): TensorSpec((hidden,), layer) for norm in norms}
     for role in ROLES:
+        has_bias = (role == "qkv_proj" and spec.qkv_bias) or (role == "o_proj" and spec.o_proj_bias)
         for expert in range(num_matrices(spec, role)):
-            matrix = matrix_slice(spec, whole, layer, role, expert)
-            for name, rows in matrix.parts:  # a fused tensor's last part ends where the tensor does
+            matrix = matrix_slice(spec, full, layer, role, expert)
+            for name, rows in matrix.parts:  # The last part of a fused tensor ends at its last row.
                 tensors[name] = TensorSpec((rows.stop, matrix.columns.size), layer, role)
-                if biased.get(role):
+                if has_bias:
                     tensors[bias_of(name)] = TensorSpec((rows.stop,), layer)
     if spec.qk_norm:
-        for part, heads in (
-            ("self_attn.q_norm", spec.num_heads),
-            ("self_attn.k_norm", spec.num_kv_heads),
-        ):
-            shape = (heads, spec.head_dim)
-            tensors[layer_tensor(layer, part)] = TensorSpec(
-                shape if spec.qk_norm == "per_head" else shape[1:], layer
-            )
+        for norm, num_heads in (("q_norm", spec.num_heads), ("k_norm", spec.num_kv_heads)):
+            shape = (num_heads, spec.head_dim) if spec.qk_norm == "per_head" else (spec.head_dim,)
+            tensors[layer_tensor(layer, f"self_attn.{norm}")] = TensorSpec(shape, layer)
     if spec.experts:
         tensors[router_tensor(spec, layer)] = TensorSpec((spec.experts.num_experts, hidden), layer)
     return tensors
 
 
-_UNIFORM_EXPERT_NAMES = ("mlp", "gate_proj", "up_proj", "down_proj")  # transformers 5's, for every family
-
-
 def name_variants(spec: ModelSpec, name: str) -> list[str]:
-    """`name` comes first."""
-    names = [name]
-    own = spec.family.expert_names
-    if own and own != _UNIFORM_EXPERT_NAMES and f".{own[0]}." in name:
-        uniform = dict(zip(own, _UNIFORM_EXPERT_NAMES, strict=True))
-        names.append(name.replace(own[0], uniform[own[0]]))
+    """Returns `name`, followed by the other names that checkpoints use for the same tensor or module."""
+    names, expert_names = [name], spec.family.expert_names
+    if expert_names and expert_names != _UNIFORM_EXPERT_NAMES and f".{expert_names[0]}." in name:
+        uniform = dict(zip(expert_names, _UNIFORM_EXPERT_NAMES, strict=True))
+        names.append(name.replace(expert_names[0], _UNIFORM_EXPERT_NAMES[0]))
         names.append(".".join(uniform.get(part, part) for part in name.split(".")))
-    if spec.model_type in TEXT_TYPES.values():  # it may have been saved beside an image encoder
+    if spec.family.multimodal_type:
         names += [f"language_model.{name}", name.replace("model.", "model.language_model.", 1)]
     return names

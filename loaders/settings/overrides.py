@@ -1,4 +1,4 @@
-"""What a model's settings make of its architecture: RoPE, experts, and the formats of weights and cache."""
+"""Applies a model's settings to its spec: RoPE scaling, top-k experts, and the weight and cache formats."""
 
 import re
 from collections.abc import Callable
@@ -15,20 +15,16 @@ from loaders.settings.model import ModelSettings
 INT4_GROUP_SIZE = 128
 
 _CACHE_FORMATS: dict[str, CacheFormat] = {"FP16": "FP16", "FP8": "FP8", "Q8": "Q8", "Q4": "Q4"}
-
-_DRAFT_KEYS = re.compile("rope_scale|rope_alpha|cache_mode")
-_DRAFT_PREFIX = r"draft_\g<0>"
+_DRAFT_KEYS = re.compile("(?=rope_scale|rope_alpha|cache_mode)")  # A draft's keys are these with a prefix.
 
 _Note = Callable[[str], None]
 
 
 def apply_overrides(spec: ModelSpec, settings: ModelSettings) -> tuple[ModelSpec, tuple[str, ...]]:
-    """The architecture as it will run, and a note on each departure from the model or from the settings."""
+    """Returns the spec as it will run, and a note wherever that differs from config.json or the settings."""
     notes: list[str] = []
     if spec.untied_by_checkpoint:
-        notes.append(
-            "config.json sets tie_word_embeddings, but the checkpoint has a different lm_head, which is used."
-        )
+        notes.append("The checkpoint has a different lm_head despite tie_word_embeddings, and it is used.")
     if not spec.has_lm_head:
         notes.append("The checkpoint has no lm_head, so the model serves embeddings and cannot generate.")
     for override in (_with_rope, _with_experts, _with_weight_format, _with_cache_format):
@@ -36,80 +32,73 @@ def apply_overrides(spec: ModelSpec, settings: ModelSettings) -> tuple[ModelSpec
     if spec.draft:
         if not spec.draft.has_lm_head:
             raise GpuloomError(f"The draft model of {settings.served_id} has no lm_head, so it cannot draft.")
-        draft, draft_notes = apply_overrides(spec.draft, _settings_of_draft(settings))
+        draft, draft_notes = apply_overrides(spec.draft, _draft_settings(settings))
         spec = replace(spec, draft=draft)
-        notes += [f"For the draft: {_DRAFT_KEYS.sub(_DRAFT_PREFIX, note)}" for note in draft_notes]
+        notes += [f"For the draft: {_DRAFT_KEYS.sub('draft_', note)}" for note in draft_notes]
     return spec, tuple(notes)
 
 
-def _settings_of_draft(settings: ModelSettings) -> ModelSettings:
-    """It shares only the length of requests. Its weights stay in the format of its checkpoint."""
-    own = settings.draft_model
+def _draft_settings(settings: ModelSettings) -> ModelSettings:
+    """The draft model inherits only max_seq_len. Its weights keep the format of its checkpoint."""
+    draft = settings.draft_model
     return ModelSettings.model_construct(
         max_seq_len=settings.max_seq_len,
-        rope_scale=own.draft_rope_scale,
-        rope_alpha=own.draft_rope_alpha,
-        cache_mode=own.draft_cache_mode,
+        rope_scale=draft.draft_rope_scale,
+        rope_alpha=draft.draft_rope_alpha,
+        cache_mode=draft.draft_cache_mode,
     )
 
 
 def _with_rope(spec: ModelSpec, settings: ModelSettings, note: _Note) -> ModelSpec:
-    rope, base_tokens = spec.rope, settings.override_base_seq_len or spec.max_position_embeddings
+    rope, base_len = spec.rope, settings.override_base_seq_len or spec.max_position_embeddings
     if settings.rope_scaling:
         kept = {"rope_theta": rope.rope_theta, "partial_rotary_factor": rope.partial_rotary_factor}
-        trained_tokens = rope.original_max_position_embeddings if rope.extended_context else base_tokens
+        trained_len = rope.original_max_position_embeddings if rope.extended_context else base_len
         try:
-            rope = read_rope(kept | settings.rope_scaling, trained_tokens, spec.head_dim)
+            rope = read_rope(kept | settings.rope_scaling, trained_len, spec.head_dim)
         except (ValueError, msgspec.ValidationError) as error:
             raise GpuloomError(f"rope_scaling of {settings.served_id}: {error}.") from None
-        base_tokens = settings.override_base_seq_len or rope.extended_context or trained_tokens
-        note(
-            f"rope_scaling sets RoPE to {rope.rope_type}, factor {rope.factor:g}, theta {rope.rope_theta:g}."
-        )
+        base_len = settings.override_base_seq_len or rope.extended_context or trained_len
+        note(f"rope_scaling sets {rope.rope_type} RoPE, factor {rope.factor:g}, theta {rope.rope_theta:g}.")
     if scale := settings.rope_scale:
-        rope = (
-            replace(rope, factor=scale)
-            if rope.rope_type == "linear"
-            else replace(rope, position_divisor=scale)
-        )
+        is_linear = rope.rope_type == "linear"
+        rope = replace(rope, factor=scale) if is_linear else replace(rope, position_divisor=scale)
         note(f"rope_scale divides every position by {scale:g}.")
 
-    alpha, ratio = settings.rope_alpha, (settings.max_seq_len or base_tokens) / base_tokens
-    extends_itself = settings.rope_scaling or rope.rope_type in ("dynamic", "yarn", "longrope")
-    if alpha is None and ratio > 1 and not extends_itself:
-        alpha = 0.28833 * ratio**2 + 0.80541 * ratio - 0.13436
+    alpha, ratio = settings.rope_alpha, (settings.max_seq_len or base_len) / base_len
+    is_scaled = settings.rope_scaling or rope.rope_type in ("dynamic", "yarn", "longrope")
+    if alpha is None and ratio > 1 and not is_scaled:
+        alpha = 0.28833 * ratio**2 + 0.80541 * ratio - 0.13436  # TabbyAPI's fit for NTK scaling
         note(
-            f"max_seq_len is {ratio:g} times the model's {base_tokens:,}, so rope_alpha is {alpha:.5f}. "
+            f"max_seq_len is {ratio:g} times the model's {base_len:,}, so rope_alpha is {alpha:.5f}. "
             "Set it to 1 for no such scaling."
         )
     elif alpha not in (None, 1):
-        note(f"rope_alpha stretches RoPE's slow waves by {alpha:g}.")
-    return replace(spec, rope=replace(rope, alpha=alpha or 1.0), max_position_embeddings=base_tokens)
+        note(f"rope_alpha applies NTK scaling by {alpha:g} to RoPE.")
+    return replace(spec, rope=replace(rope, alpha=alpha or 1.0), max_position_embeddings=base_len)
 
 
 def _with_experts(spec: ModelSpec, settings: ModelSettings, note: _Note) -> ModelSpec:
-    experts, wanted = spec.experts, settings.num_experts_per_token
-    if wanted is None:
+    experts, top_k = spec.experts, settings.num_experts_per_token
+    if top_k is None:
         return spec
     if experts is None:
         note("num_experts_per_token has no effect, as this model has no experts.")
         return spec
-    if wanted > experts.num_experts:
+    if top_k > experts.num_experts:
         raise GpuloomError(
-            f"num_experts_per_token is {wanted}, but {settings.served_id} has {experts.num_experts} experts."
+            f"num_experts_per_token is {top_k}, but {settings.served_id} has {experts.num_experts} experts."
         )
-    if wanted != experts.top_k:
-        note(f"Each token goes to {wanted} experts, where the model was trained with {experts.top_k}.")
-    return replace(spec, experts=replace(experts, top_k=wanted))
+    if top_k != experts.top_k:
+        note(f"Each token goes to {top_k} experts, where the model was trained with {experts.top_k}.")
+    return replace(spec, experts=replace(experts, top_k=top_k))
 
 
 def _with_weight_format(spec: ModelSpec, settings: ModelSettings, note: _Note) -> ModelSpec:
     stored, kind = spec.weight_format, settings.quantization
-    if kind == "none":
-        return spec
-    if stored:
-        if stored.kind != kind:
-            note(f"quantization: {kind} has no effect, as the checkpoint is {stored.kind} already.")
+    if stored and kind not in ("none", stored.kind):
+        note(f"quantization: {kind} has no effect, as the checkpoint is {stored.kind} already.")
+    if stored or kind == "none":
         return spec
     grouped = kind == "int4"
     return replace(spec, weight_format=WeightFormat(kind, INT4_GROUP_SIZE * grouped, has_zeros=grouped))

@@ -1,7 +1,8 @@
-"""Finds a sentence-transformers folder, and reads which modules it is made of."""
+"""Finds a sentence-transformers folder, and reads the model's sizes from its config files."""
 
 import contextlib
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -17,84 +18,11 @@ from loaders.settings.model import EmbeddingSettings
 from loaders.sources.hub import explain_hub_error, locate_embedder
 
 _LIBRARY = "sentence_transformers."
-_LATER_MODULES = ("Pooling", "Dense", "LayerNorm", "Normalize")
+_HEAD_MODULES = ("Pooling", "Dense", "LayerNorm", "Normalize")
 _SETTING_FILES = ("sentence_bert_config.json", "config_sentence_transformers.json", "tokenizer_config.json")
 _VOCABULARY_FILES = ("vocab.txt", "vocab.json", "merges.txt", "spiece.model", "sentencepiece.bpe.model")
-
-
-class Module(msgspec.Struct, frozen=True):
-    """An entry of modules.json."""
-
-    type: str
-    path: str
-
-    @property
-    def kind(self) -> str:
-        return self.type.rpartition(".")[2]
-
-
-def locate_embedding_model(settings: EmbeddingSettings, download: Literal["everything", "config"]) -> Path:
-    name = settings.embedding_model_name or ""
-    folder = locate_embedder(settings, download=download)
-    if not (settings.embedding_model_dir / name).is_dir():
-        _download_modules(name, folder, download)
-    return folder
-
-
-def read_modules(folder: Path) -> list[Module]:
-    """Those that follow the transformer. A folder that lists none is pooled in the library's default way."""
-    path = folder / "modules.json"
-    if not path.exists() and not path.is_symlink():
-        return []
-    try:
-        modules = msgspec.convert(json.loads(read_text(path)), list[Module])
-    except (ValueError, RecursionError, msgspec.ValidationError) as error:
-        raise ModelFolderError(f"{path} is not a list of modules: {error}. Download it again.") from None
-    for place, module in enumerate(modules):
-        if not module.type.startswith(_LIBRARY):
-            raise ModelFolderError(f"{path} names {module.type!r}, and gpuloom never runs a folder's code.")
-        inner = PurePosixPath(module.path)
-        is_known = module.kind in _LATER_MODULES if place else module.kind == "Transformer"
-        if not is_known or inner.is_absolute() or ".." in inner.parts or (not place and inner.parts):
-            raise ModelFolderError(
-                f"{path} has a {module.kind!r} module at {module.path!r}. An embedding model must be a "
-                f"Transformer at the top of its folder, then any of {', '.join(_LATER_MODULES)} inside it."
-            )
-    return modules[1:]
-
-
-def _download_modules(hub_id: str, folder: Path, download: str) -> None:
-    """What a language model has no use for, from the revision that the rest came from."""
-    for name in ("modules.json", *_SETTING_FILES):
-        _download_if_there(hub_id, folder, name)
-    for module in read_modules(folder):
-        if module.kind != "Normalize":
-            _download_if_there(hub_id, folder, f"{module.path}/config.json")
-        if download == "everything" and module.kind in ("Dense", "LayerNorm"):
-            for weights in ("model.safetensors", "pytorch_model.bin"):
-                if _download_if_there(hub_id, folder, f"{module.path}/{weights}"):
-                    break
-    if download == "everything" and not (folder / "tokenizer.json").exists():
-        for name in _VOCABULARY_FILES:
-            _download_if_there(hub_id, folder, name)
-
-
-def _download_if_there(hub_id: str, folder: Path, name: str) -> bool:
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
-
-    # The cache also remembers which files a revision lacks, so a second start needs no network.
-    if try_to_load_from_cache(hub_id, name, revision=folder.name) is None:
-        try:
-            with contextlib.suppress(errors.RemoteEntryNotFoundError):
-                hf_hub_download(hub_id, name, revision=folder.name)
-        except Exception as error:  # the hub client passes on the errors of whichever HTTP library it uses
-            reason = explain_hub_error(error)
-            raise ModelFolderError(f"{name} of {hub_id} could not be downloaded: {reason}") from error
-    return (folder / name).is_file()
-
-
-MAX_TEXT_TOKENS = 8192  # attention masks grow with its square
-LEAST_BATCH_TOKENS = 4096
+MAX_TEXT_TOKENS = 8192  # Attention masks grow with the square of this.
+MIN_BATCH_TOKENS = 4096
 LATE_KERNELS_BYTES = 96 * MIB  # torch's own kernels, which load as they are first used
 
 _MASK_BYTES_PER_PAIR = 16  # a full and a sliding mask, as flags and as numbers
@@ -108,6 +36,69 @@ _FUSED_ATTENTION = (
 )
 
 
+class _Module(msgspec.Struct, frozen=True):
+    """An entry of modules.json."""
+
+    type: str
+    path: str
+
+    @property
+    def kind(self) -> str:
+        return self.type.rpartition(".")[2]
+
+
+def _read_modules(folder: Path) -> list[_Module]:
+    """Returns the modules after the transformer. With none, sentence-transformers pools by its default."""
+    path = folder / "modules.json"
+    if not os.path.lexists(path):
+        return []
+    try:
+        modules = msgspec.convert(json.loads(read_text(path)), list[_Module])
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise ModelFolderError(f"{path} is not a list of modules: {error}. Download it again.") from None
+    for position, module in enumerate(modules):
+        if not module.type.startswith(_LIBRARY):
+            raise ModelFolderError(f"{path} names {module.type!r}, and gpuloom never runs a folder's code.")
+        inner = PurePosixPath(module.path)
+        is_known = module.kind in _HEAD_MODULES if position else module.kind == "Transformer"
+        if not is_known or inner.is_absolute() or ".." in inner.parts or (not position and inner.parts):
+            raise ModelFolderError(
+                f"{path} has a {module.kind!r} module at {module.path!r}. An embedding model must be a "
+                f"Transformer at the top of its folder, then any of {', '.join(_HEAD_MODULES)} inside it."
+            )
+    return modules[1:]
+
+
+def _download_modules(hub_id: str, folder: Path, download: str) -> None:
+    """Downloads the files that only sentence-transformers needs, from the revision of `folder`."""
+    for name in ("modules.json", *_SETTING_FILES):
+        _download_optional(hub_id, folder, name)
+    for module in _read_modules(folder):
+        if module.kind != "Normalize":
+            _download_optional(hub_id, folder, f"{module.path}/config.json")
+        if download == "everything" and module.kind in ("Dense", "LayerNorm"):
+            for weights in ("model.safetensors", "pytorch_model.bin"):
+                if _download_optional(hub_id, folder, f"{module.path}/{weights}"):
+                    break
+    if download == "everything" and not (folder / "tokenizer.json").exists():
+        for name in _VOCABULARY_FILES:
+            _download_optional(hub_id, folder, name)
+
+
+def _download_optional(hub_id: str, folder: Path, name: str) -> bool:
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    # The cache also remembers which files a revision lacks, so a second start needs no network.
+    if try_to_load_from_cache(hub_id, name, revision=folder.name) is None:
+        try:
+            with contextlib.suppress(errors.RemoteEntryNotFoundError):
+                hf_hub_download(hub_id, name, revision=folder.name)
+        except Exception as error:  # the hub client passes on the errors of whichever HTTP library it uses
+            reason = explain_hub_error(error)
+            raise ModelFolderError(f"{name} of {hub_id} could not be downloaded: {reason}") from error
+    return (folder / name).is_file()
+
+
 @dataclass(frozen=True)
 class EmbeddingSpec:
     id: str
@@ -115,8 +106,8 @@ class EmbeddingSpec:
     settings: EmbeddingSettings
     family: str
     dtype: str
-    parameters: int  # no fewer than it has
-    max_tokens: int  # of one text; its tokenizer may allow fewer
+    parameters: int  # an upper bound
+    max_tokens: int  # per text; the tokenizer may allow fewer
     hidden_size: int
     intermediate_size: int
     num_heads: int
@@ -125,8 +116,8 @@ class EmbeddingSpec:
 
     @property
     def batch_tokens(self) -> int:
-        """The most in one forward pass, padding included."""
-        return max(self.max_tokens, LEAST_BATCH_TOKENS)
+        """The maximum number of tokens in one forward pass, padding included."""
+        return max(self.max_tokens, MIN_BATCH_TOKENS)
 
     @property
     def weights_bytes(self) -> int:
@@ -158,25 +149,25 @@ def outside_torch_bytes(device: Device) -> int:
 def read_embedding_spec(
     settings: EmbeddingSettings, download: Literal["everything", "config"]
 ) -> EmbeddingSpec:
-    """Blocks. With `config`, no weights are fetched and the library need not be installed."""
+    """Does blocking I/O. With `config`, no weights are fetched, and sentence-transformers may be absent."""
     if download == "everything" and find_spec("sentence_transformers") is None:
         raise ModelFolderError(
             "embedding_model_name needs sentence-transformers, which is gpuloom's `embeddings` extra. "
             "In a clone, run `python3 scripts/install.py --embeddings`, or give pip `CLONE[embeddings]`."
         )
-    folder = locate_embedding_model(settings, download)
+    name, folder = settings.embedding_model_name or "", locate_embedder(settings, download=download)
+    if not (settings.embedding_model_dir / name).is_dir():
+        _download_modules(name, folder, download)
     path = folder / "config.json"
     config = read_json_object(path)
-    modules = read_modules(folder)
+    modules = _read_modules(folder)
 
-    def size(*spellings: str, default: int | None = None) -> int:
-        return _read_size(config, path, spellings, default)
+    def size(*keys: str, default: int | None = None) -> int:
+        return _read_size(config, path, keys, default)
 
     family = str(config.get("model_type"))
-    hidden, heads = (
-        size("hidden_size", "d_model", "dim", "n_embd"),
-        size("num_attention_heads", "num_heads", "n_heads", "n_head"),
-    )
+    hidden = size("hidden_size", "d_model", "dim", "n_embd")
+    heads = size("num_attention_heads", "num_heads", "n_heads", "n_head")
     kv_heads = size("num_key_value_heads", default=heads)
     head_dim = size("head_dim", "d_kv", default=-(-hidden // heads))
     mlp = size("intermediate_size", "d_ff", "hidden_dim", "n_inner", default=4 * hidden)
@@ -187,16 +178,16 @@ def read_embedding_spec(
     has_rope = any(key.startswith("rope_") for key in config)
     table_rows = size("vocab_size") + (0 if has_rope else positions) + size("type_vocab_size", default=2)
     parameters = size("num_hidden_layers", "num_layers", "n_layers", "n_layer") * layer
-    parameters += (table_rows + hidden + 64) * hidden  # with BERT's pooler, and what is as small as a norm
+    parameters += (table_rows + hidden + 64) * hidden  # includes BERT's pooler and small tensors
     dtype = config.get("dtype") or config.get("torch_dtype")
     return EmbeddingSpec(
-        id=PurePosixPath(settings.embedding_model_name or "").name,
+        id=PurePosixPath(name).name,
         folder=folder,
         settings=settings,
         family=family,
         dtype=dtype if dtype in ("float16", "bfloat16") else "float32",
         parameters=parameters + sum(_dense_parameters(folder, module) for module in modules),
-        max_tokens=min(_stated_max_tokens(folder) or positions, positions, MAX_TEXT_TOKENS),
+        max_tokens=min(_configured_max_tokens(folder) or positions, positions, MAX_TEXT_TOKENS),
         hidden_size=hidden,
         intermediate_size=mlp,
         num_heads=heads,
@@ -214,7 +205,7 @@ def _read_size(config: Mapping[str, object], path: Path, keys: tuple[str, ...], 
     return default
 
 
-def _dense_parameters(folder: Path, module: Module) -> int:
+def _dense_parameters(folder: Path, module: _Module) -> int:
     if module.kind != "Dense":
         return 0
     path = folder / module.path / "config.json"
@@ -225,11 +216,9 @@ def _dense_parameters(folder: Path, module: Module) -> int:
     return 2 * (inputs + 1) * outputs  # they may be held in float32 beside a 16-bit transformer
 
 
-def _stated_max_tokens(folder: Path) -> int | None:
-    for name, key in (
-        ("sentence_bert_config.json", "max_seq_length"),
-        ("tokenizer_config.json", "model_max_length"),
-    ):
+def _configured_max_tokens(folder: Path) -> int | None:
+    keys = {"sentence_bert_config.json": "max_seq_length", "tokenizer_config.json": "model_max_length"}
+    for name, key in keys.items():
         if type(tokens := read_optional_json(folder / name).get(key)) is int and tokens > 0:
             return tokens
     return None

@@ -5,39 +5,29 @@ import re
 from pathlib import Path
 from typing import Literal
 
-from loaders.checkpoint.unsupported import refuse_gguf
-from loaders.checkpoint.weight_files import WEIGHT_FILES, shard_names
+from loaders.checkpoint.weight_files import WEIGHT_FILES, refuse_gguf, shard_names
 from loaders.errors import ModelFolderError
-from loaders.files.folder_names import list_model_folders
+from loaders.files.folder_names import abbreviate, list_model_folders
 from loaders.files.model_folder import read_text
 from loaders.models.quantization_config import SIDE_FILES
 from loaders.settings.model import DraftSettings, EmbeddingSettings, ModelSettings
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_OWN_NAMED_WEIGHTS = re.compile(r"(?!adapter_|.*\d-of-\d)[\w.-]+\.safetensors")
+_CUSTOM_WEIGHT_FILE = re.compile(r"(?!adapter_|.*\d-of-\d)[\w.-]+\.safetensors")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")
-_SMALL_FILES = (
-    "config.json",
-    *SIDE_FILES,
-    "generation_config.json",
-    "1_Pooling/config.json",
-    *_TOKENIZER_FILES,
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/*.jinja",
+_METADATA_FILES = (
+    *("config.json", "generation_config.json", "1_Pooling/config.json", *SIDE_FILES),
+    *(*_TOKENIZER_FILES, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
     *(f"{name}.index.json" for name in WEIGHT_FILES),
 )
 _EXAMPLE, _EMBEDDING_EXAMPLE = "HuggingFaceTB/SmolLM2-360M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
-_LISTED_MODELS = 20
 _LISTING_TIMEOUT_S = 10
 _MAX_MESSAGE_CHARACTERS = 500
 
 
 def locate_model(settings: ModelSettings, *, download: Literal["everything", "config"]) -> Path:
-    """The folder of `settings.model_name`. A hub id is downloaded unless the cache already holds it."""
+    """Returns the folder of `settings.model_name`. A hub id is downloaded unless it is already cached."""
     return _locate(settings.model_dir, settings.model_name, "model", download)
 
 
@@ -50,18 +40,18 @@ def locate_embedder(settings: EmbeddingSettings, *, download: Literal["everythin
 
 
 def needs_download(model_dir: Path, name: str) -> bool:
-    """Whether `name` is a hub id of which this machine has no complete copy."""
+    """Returns whether `name` is a hub id of which this machine has no complete copy."""
     is_remote = _HUB_ID.fullmatch(name) and not os.path.lexists(model_dir / name)
     return bool(is_remote) and _cached_snapshot(name, "everything") is None
 
 
 def _locate(model_dir: Path, name: str | None, key: str, download: str) -> Path:
-    """`key` is what the names of the two settings begin with."""
+    """`key` is the prefix of the two settings that errors name, such as draft_model."""
     if not name:
         raise ModelFolderError(f"{key}_name is not set. {describe_models(model_dir, key)}")
     folder = model_dir / name
     if folder.is_dir():
-        return _snapshot_in(folder, key)
+        return _resolve_snapshot(folder, key)
     if folder.exists() or not _HUB_ID.fullmatch(name):  # a repository's name may end in .gguf too
         refuse_gguf(name, [name])
     if folder.is_symlink() and not folder.exists():
@@ -85,8 +75,8 @@ def _locate(model_dir: Path, name: str | None, key: str, download: str) -> Path:
         ) from error
 
 
-def _snapshot_in(folder: Path, key: str = "model") -> Path:
-    """A models--org--name folder of the hub cache stands for its current snapshot."""
+def _resolve_snapshot(folder: Path, key: str) -> Path:
+    """Resolves a models--org--name folder of the hub cache to its current snapshot."""
     if (folder / "config.json").exists() or not (folder / "snapshots").is_dir():
         return folder
     snapshots = {path.name: path for path in sorted(folder.glob("snapshots/*")) if path.is_dir()}
@@ -111,7 +101,7 @@ def _cached_snapshot(hub_id: str, download: str) -> Path | None:
     folder = Path(config).parent
     has_tokenizer = any((folder / name).is_file() for name in _TOKENIZER_FILES)
     present = [path.name for path in folder.iterdir()]
-    has_weights = any(_holds(folder, names) for names in _weight_choices(folder, present))
+    has_weights = any(_has_files(folder, names) for names in _weight_candidates(folder, present))
     return folder if download == "config" or (has_tokenizer and has_weights) else None
 
 
@@ -125,11 +115,11 @@ def _download_snapshot(hub_id: str, download: str) -> Path:
         folder = Path(hf_hub_download(hub_id, name)).parent
     if download == "config":
         return folder
-    folder = Path(snapshot_download(hub_id, allow_patterns=list(_SMALL_FILES)))
+    folder = Path(snapshot_download(hub_id, allow_patterns=list(_METADATA_FILES)))
     # Repositories often hold the same weights several times over, so the files are asked for by name.
-    for names in _weight_choices(folder, listed):
+    for names in _weight_candidates(folder, listed):
         folder = Path(snapshot_download(hub_id, allow_patterns=names))
-        if _holds(folder, names):
+        if _has_files(folder, names):
             return folder
     raise ModelFolderError(f"{hub_id} has no complete set of weights ({' or '.join(WEIGHT_FILES)}).")
 
@@ -139,23 +129,23 @@ def _list_repository(hub_id: str) -> list[str]:
 
     try:
         return [file.rfilename for file in model_info(hub_id, timeout=_LISTING_TIMEOUT_S).siblings or ()]
-    except Exception:  # the download that follows meets the same trouble, and names it better
+    except Exception:  # The download that follows fails too, with a better message.
         return []
 
 
-def _weight_choices(folder: Path, file_names: list[str]) -> list[list[str]]:
-    """Best first. A lone file may have any name, as gptq_model-4bit-128g.safetensors has."""
+def _weight_candidates(folder: Path, file_names: list[str]) -> list[list[str]]:
+    """Returns sets of weight files, best first. A single safetensors file may have any name."""
     choices = [shard_names(folder, name) for name in WEIGHT_FILES]
-    own_named = [name for name in file_names if _OWN_NAMED_WEIGHTS.fullmatch(name)]
-    return [*choices, own_named] if len(own_named) == 1 else choices
+    custom = [name for name in file_names if _CUSTOM_WEIGHT_FILE.fullmatch(name)]
+    return [*choices, custom] if len(custom) == 1 else choices
 
 
-def _holds(folder: Path, names: list[str]) -> bool:
+def _has_files(folder: Path, names: list[str]) -> bool:
     return all((folder / name).is_file() for name in names)
 
 
 def explain_hub_error(error: Exception, token: str | None = None) -> str:
-    """A clause to follow "could not be downloaded:". It never quotes `token`."""
+    """Returns a clause to follow "could not be downloaded:". It never contains `token`."""
     from huggingface_hub import errors
 
     if isinstance(error, errors.GatedRepoError):
@@ -176,5 +166,4 @@ def describe_models(model_dir: Path, key: str = "model") -> str:
     names = list_model_folders(model_dir)
     if not names:
         return f"{key}_dir ({model_dir}) {'holds no model' if model_dir.is_dir() else 'does not exist'}."
-    more = f" and {len(names) - _LISTED_MODELS} more" if len(names) > _LISTED_MODELS else ""
-    return f"{key}_dir ({model_dir}) holds: {', '.join(names[:_LISTED_MODELS])}{more}."
+    return f"{key}_dir ({model_dir}) holds: {abbreviate(names)}."

@@ -1,1 +1,1 @@
-"""Between text and tokens: tokenizers, chat templates, and turning a stream of tokens back into text."""
+"""Tokenizers, chat templates and incremental detokenization, mostly for the API process."""

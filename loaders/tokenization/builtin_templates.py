@@ -1,4 +1,4 @@
-"""Chat formats for models that ship no template. None writes the first BOS: the tokenizer adds it."""
+"""Chat templates for models that ship none. They leave the first BOS to the tokenizer."""
 
 from collections.abc import Mapping
 

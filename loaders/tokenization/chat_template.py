@@ -1,6 +1,7 @@
 """Renders a conversation with a Hugging Face chat template, in Jinja's sandbox."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
@@ -14,8 +15,10 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from loaders.errors import GpuloomError
 
-# Marks where the last message ends. The space shows whether the template trims its messages.
-_OPEN_END = "\ue000open end\ue000 "
+SAMPLE_NAME = "find_sample"
+SAMPLE_ARGUMENTS = {"place": "Oslo"}
+# Marks the end of the last message. The trailing space reveals whether the template trims messages.
+_END_MARKER = "\ue000open end\ue000 "
 
 
 class ChatTemplateError(GpuloomError):
@@ -26,7 +29,7 @@ class ChatTemplate:
     def __init__(self, name: str, source: str, *, from_model: bool) -> None:
         self.name = name
         self.source = source
-        # A model's own template writes BOS if the model wants one. Others are written for any model.
+        # A model's own template writes BOS if the model needs it. A generic one leaves that to the tokenizer.
         self.from_model = from_model
         environment = _make_environment()
         try:
@@ -41,24 +44,22 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
         try:
-            return self._template.render(
-                {"tools": None, "documents": None, **variables, "messages": messages}
-            )
+            return self._template.render({"tools": None, "documents": None, **variables}, messages=messages)
         except Exception as error:  # a template is a program, and may fail in any way
             raise ChatTemplateError(f"The chat template {self.name} refused the messages: {error}") from error
 
     def render_continuation(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
-        """Render up to the end of the last message's content, for the model to continue it."""
+        """Renders up to the end of the last message's content, like `continue_final_message`."""
         *earlier, last = messages
-        text = self.render([*earlier, {**last, "content": last["content"] + _OPEN_END}], variables)
-        end = text.rfind(_OPEN_END.rstrip())
+        text = self.render([*earlier, {**last, "content": last["content"] + _END_MARKER}], variables)
+        end = text.rfind(_END_MARKER.rstrip())
         if end < 0:
             raise ChatTemplateError(f"The chat template {self.name} leaves out the message to be continued.")
-        return text[:end] if text.startswith(_OPEN_END, end) else text[:end].rstrip()
+        return text[:end] if text.startswith(_END_MARKER, end) else text[:end].rstrip()
 
 
 class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's words for training, and changes nothing in the text."""
+    """`{% generation %}` marks the assistant's tokens for training, and does not change the text."""
 
     tags = {"generation"}  # noqa: RUF012 - Jinja declares this as a set
 
@@ -104,12 +105,8 @@ def _declared_stop_strings(tree: nodes.Template) -> tuple[str, ...]:
     return ()
 
 
-SAMPLE_NAME = "find_sample"
-SAMPLE_ARGUMENTS = {"place": "Oslo"}
-
-
 def write_sample_call(template: ChatTemplate, variables: Mapping[str, Any]) -> str:
-    """The assistant's turn, or "" if the template leaves out the tool or the call."""
+    """Renders one tool call to reveal the model's format. Returns "" if the template does not show it."""
     properties = {"place": {"type": "string", "description": "Where to look."}}
     parameters = {"type": "object", "properties": properties, "required": ["place"]}
     function = {"name": SAMPLE_NAME, "description": "Finds a sample.", "parameters": parameters}
@@ -123,11 +120,8 @@ def write_sample_call(template: ChatTemplate, variables: Mapping[str, Any]) -> s
         answered = template.render([question, answer], variables | {"add_generation_prompt": False})
     except ChatTemplateError:
         return ""
-    differences = (
-        place for place, pair in enumerate(zip(asked, answered, strict=False)) if len(set(pair)) > 1
-    )
-    shared = asked[: next(differences, len(asked))]
-    if shared != asked:  # `<think>` in one and `<tool_call>` in the other part in the middle of a marker
+    shared = os.path.commonprefix([asked, answered])  # noqa: RUF071 - these are not paths
+    if len(shared) < min(len(asked), len(answered)):  # `<think>` and `<tool_call>` diverge inside a marker
         shared = shared[: max(0, shared.rfind("<"), shared.rfind("["))]
     turn = answered[len(shared) :]
     return turn if SAMPLE_NAME in asked and SAMPLE_NAME in turn else ""

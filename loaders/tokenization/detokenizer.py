@@ -1,4 +1,4 @@
-"""Turns tokens into text as they arrive."""
+"""Incremental detokenization, and stop string matching on the resulting stream of text."""
 
 import codecs
 from collections.abc import Iterable
@@ -7,39 +7,39 @@ from loaders.tokenization.tokenizer import Tokenizer
 
 
 class Detokenizer:
-    """Gives whole characters only, at a constant cost per token. Bytes that form no character read as U+FFFD.
+    """Emits only whole characters, in constant time per token. Invalid UTF-8 becomes U+FFFD.
 
-    `hidden_ids` read as nothing. With `opens_text`, the space that SentencePiece puts before a text's
-    first word is dropped; without it, the tokens continue an earlier text and that space is real.
+    `hidden_ids` are skipped. `opens_text` drops the space that SentencePiece puts before the first word.
+    Without it, the tokens continue an earlier text, so that space is real.
     """
 
-    __slots__ = ("_drops_space", "_hidden_ids", "_pieces", "_unfinished")
+    __slots__ = ("_drops_space", "_hidden_ids", "_incomplete", "_pieces")
 
     def __init__(self, tokenizer: Tokenizer, *, hidden_ids: frozenset[int], opens_text: bool) -> None:
         self._pieces = tokenizer.pieces
         self._hidden_ids = hidden_ids
         self._drops_space = opens_text and tokenizer.adds_prefix_space
-        self._unfinished = b""  # at most three bytes
+        self._incomplete = b""  # at most three bytes
 
     def add(self, token_id: int) -> str:
         if token_id >= len(self._pieces) or token_id in self._hidden_ids:
             return ""
-        data = self._unfinished + self._pieces[token_id]
+        data = self._incomplete + self._pieces[token_id]
         if self._drops_space and data:
             data = data.removeprefix(b" ")
             self._drops_space = False
         text, used_bytes = codecs.utf_8_decode(data, "replace", False)
-        self._unfinished = data[used_bytes:]
+        self._incomplete = data[used_bytes:]
         return text
 
     def finish(self) -> str:
-        """What remains of a character that the last token left unfinished."""
-        data, self._unfinished = self._unfinished, b""
+        """Flushes the bytes of an incomplete last character."""
+        data, self._incomplete = self._incomplete, b""
         return data.decode(errors="replace")
 
 
 class StopStrings:
-    """Holds back the longest tail of the text that could still grow into a stop string."""
+    """Withholds the longest suffix that could still become a stop string, so no part of one is streamed."""
 
     __slots__ = ("_by_first_character", "_held", "_stops", "found")
 
@@ -52,7 +52,7 @@ class StopStrings:
             self._by_first_character.setdefault(stop[0], []).append(stop)
 
     def add(self, text: str, *, may_stop: bool = True) -> str:
-        """The text that is now safe to send. Without `may_stop`, a stop string that ends in `text` passes."""
+        """Returns the text that is safe to send. Without `may_stop`, a match that ends here is ignored."""
         earlier = len(self._held)
         text = self._held + text
         if may_stop:
@@ -66,7 +66,7 @@ class StopStrings:
         return text[:safe]
 
     def finish(self) -> str:
-        """Release a near miss, now that no more text will come."""
+        """Releases the withheld text at the end of the stream."""
         held, self._held = self._held, ""
         return held
 

@@ -1,4 +1,4 @@
-"""Whether a draft's token ids mean what the main model's do."""
+"""Checks that a draft model's token ids mean the same as the target model's."""
 
 import re
 from pathlib import Path
@@ -6,29 +6,29 @@ from pathlib import Path
 from loaders.errors import ModelFolderError
 from loaders.tokenization.tokenizer import Tokenizer
 
-_MOST_ADDED_TOKENS = 1024
-_MARKER = re.compile(rb"<.+>|\[.+\]")  # as <think>: added to a vocabulary, but not marked as special
+_MAX_ADDED_TOKENS = 1024
+_MARKER = re.compile(rb"<.+>|\[.+\]")  # such as <think>, which is added but not flagged as special
 _REMEDY = "Choose a draft of the same family, or set draft_mode: ngram."
 
 
-def check_same_vocabulary(main: Tokenizer, draft: Tokenizer, draft_folder: Path) -> None:
-    """Special and added tokens may differ: the main model only rejects a few more guesses."""
-    special_ids = main.special_ids | draft.special_ids
-    for token_id, (own, drafted) in enumerate(zip(main.pieces, draft.pieces, strict=False)):
-        if own == drafted or token_id in special_ids or not (own and drafted):
+def check_same_vocabulary(target: Tokenizer, draft: Tokenizer, draft_folder: Path) -> None:
+    """Special and added tokens may differ, since that only makes the target reject more draft tokens."""
+    special_ids = target.special_ids | draft.special_ids
+    for token_id, (piece, draft_piece) in enumerate(zip(target.pieces, draft.pieces, strict=False)):
+        if piece == draft_piece or token_id in special_ids or not (piece and draft_piece):
             continue
-        if not (_MARKER.fullmatch(own) and _MARKER.fullmatch(drafted)):
+        if not (_MARKER.fullmatch(piece) and _MARKER.fullmatch(draft_piece)):
             raise ModelFolderError(
                 f"The draft {draft_folder} has another tokenizer than the model: token {token_id} is "
-                f"{drafted.decode(errors='replace')!r:.40} in the draft and "
-                f"{own.decode(errors='replace')!r:.40} in the model. {_REMEDY}"
+                f"{draft_piece.decode(errors='replace')!r:.40} in the draft and "
+                f"{piece.decode(errors='replace')!r:.40} in the model. {_REMEDY}"
             )
-    own_count, drafted_count = (
-        sum(bool(piece) and token_id not in special_ids for token_id, piece in enumerate(each.pieces))
-        for each in (main, draft)
+    count, draft_count = (
+        sum(bool(piece) and token_id not in special_ids for token_id, piece in enumerate(pieces))
+        for pieces in (target.pieces, draft.pieces)
     )
-    if abs(own_count - drafted_count) > _MOST_ADDED_TOKENS:
+    if abs(count - draft_count) > _MAX_ADDED_TOKENS:
         raise ModelFolderError(
-            f"The draft {draft_folder} has another tokenizer than the model: it has {drafted_count:,} "
-            f"ordinary tokens, and the model has {own_count:,}. {_REMEDY}"
+            f"The draft {draft_folder} has another tokenizer than the model: it has {draft_count:,} "
+            f"ordinary tokens, and the model has {count:,}. {_REMEDY}"
         )

@@ -22,13 +22,13 @@ def load_json_tokenizer(path: Path, config: TokenizerConfig) -> Tokenizer:
         backend = tokenizers.Tokenizer.from_str(source)
     except Exception as error:  # the library raises nothing narrower
         raise ModelFolderError(f"{path} is not a tokenizer: {error}. Download it again.") from error
-    # Some files keep these from training, and would cut or pad every prompt.
+    # Some files keep these settings from training, which would truncate or pad every prompt.
     backend.no_truncation()
     backend.no_padding()
     for token_id, token in sorted(config.added_tokens.items()):
         if backend.id_to_token(token_id) is None:
             backend.add_tokens([tokenizers.AddedToken(**token.model_dump())])
-    # A special token is read whole, also where the file has it as a plain entry of the vocabulary.
+    # A special token must never be split, even if the file lists it as an ordinary vocabulary entry.
     added_texts = {token.content for token in backend.get_added_tokens_decoder().values()}
     plain_specials = sorted(config.special_texts - added_texts)
     backend.add_special_tokens([text for text in plain_specials if backend.token_to_id(text) is not None])
@@ -39,10 +39,10 @@ def load_json_tokenizer(path: Path, config: TokenizerConfig) -> Tokenizer:
 
     @functools.cache
     def literal_backend() -> tokenizers.Tokenizer:
-        # The switch belongs to the whole tokenizer, which threads share. Few servers ever need this copy.
-        twin = copy.deepcopy(backend)
-        twin.encode_special_tokens = True
-        return twin
+        # The flag is state of the tokenizer, which threads share, so it is set on a lazily made copy.
+        clone = copy.deepcopy(backend)
+        clone.encode_special_tokens = True
+        return clone
 
     def encode_literally(text: str) -> list[int]:
         return list(literal_backend().encode_batch_fast([text], add_special_tokens=False)[0].ids)
@@ -68,18 +68,18 @@ def load_json_tokenizer(path: Path, config: TokenizerConfig) -> Tokenizer:
 
 
 def _leading_special_id(backend: Any) -> int | None:
-    """The token that the file's post-processor puts in front of a text."""
+    """Returns the token that the post-processor prepends, if any."""
     probe = backend.encode("a", add_special_tokens=True)
     return int(probe.ids[0]) if probe.special_tokens_mask[:1] == [1] else None
 
 
 def _read_pieces(backend: Any) -> tuple[list[bytes], bool]:
-    """Each token's bytes, and whether the decoder takes a space off the front of a text."""
+    """Returns each token's bytes, and whether the decoder strips a leading space."""
     vocabulary: dict[str, int] = backend.get_vocab(with_added_tokens=True)
     pieces = [b""] * (max(vocabulary.values(), default=0) + 1)
     decoder = backend.decoder
-    stages = decoder.__getstate__() if decoder else b""
-    if b'"ByteLevel"' in stages:
+    decoder_json = decoder.__getstate__() if decoder else b""
+    if b'"ByteLevel"' in decoder_json:
         table = _byte_level_table()
         for token, token_id in vocabulary.items():
             try:
@@ -93,18 +93,18 @@ def _read_pieces(backend: Any) -> tuple[list[bytes], bool]:
     decode = decoder.decode if decoder else " ".join
     adds_prefix_space = False
     for token, token_id in vocabulary.items():
-        if b'"ByteFallback"' in stages and (byte := _BYTE_TOKEN.fullmatch(token)):
+        if b'"ByteFallback"' in decoder_json and (byte := _BYTE_TOKEN.fullmatch(token)):
             pieces[token_id] = bytes.fromhex(byte[1])
         else:
-            # Decoders treat a text's first token apart, so a token is read from its second appearance.
-            opening = decode([token])
-            inside = decode([token, token])[len(opening) :]
-            pieces[token_id] = inside.encode()
-            adds_prefix_space |= inside == f" {opening}"
+            # Decoders treat the first token specially, so a token is decoded in second position.
+            first = decode([token])
+            second = decode([token, token])[len(first) :]
+            pieces[token_id] = second.encode()
+            adds_prefix_space |= second == f" {first}"
     return pieces, adds_prefix_space
 
 
 def _byte_level_table() -> dict[int, int]:
     """Byte-level vocabularies write a printable byte as itself, and the others as U+0100 onward."""
     unprintable = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-    return {0x100 + place: byte for place, byte in enumerate(unprintable)}
+    return {0x100 + index: byte for index, byte in enumerate(unprintable)}

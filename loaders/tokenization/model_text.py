@@ -1,4 +1,4 @@
-"""Everything about a model that concerns text rather than tensors."""
+"""Loads a model's tokenizer, chat templates, EOS tokens and sampling defaults."""
 
 import os
 from collections.abc import Mapping
@@ -7,19 +7,31 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel, Field, ValidationError
+
 from loaders.errors import ModelFolderError
+from loaders.files.model_folder import read_optional_json
 from loaders.settings.model import ModelSettings
 from loaders.tokenization.chat_template import ChatTemplate, write_sample_call
-from loaders.tokenization.generation_config import SamplingDefaults, read_end_ids, read_sampling_defaults
 from loaders.tokenization.json_tokenizer import load_json_tokenizer
 from loaders.tokenization.sentencepiece_tokenizer import load_sentencepiece_tokenizer
 from loaders.tokenization.template_choice import choose_template, choose_tool_template
 from loaders.tokenization.tokenizer import Tokenizer
 from loaders.tokenization.tokenizer_config import TokenizerConfig, read_tokenizer_config
 
-# Gemma, Phi-3, Llama 3, Qwen and Command R close a turn with these, and many of their folders list them
-# nowhere as an end. One counts if the chat template writes it and the tokenizer has it as one token.
-_TURN_ENDS = ("<end_of_turn>", "<|end|>", "<|eot_id|>", "<|im_end|>", "<|END_OF_TURN_TOKEN|>")
+# Gemma, Phi-3, Llama 3, Qwen and Command R end a turn with these, but many folders do not list them as EOS.
+# One counts as EOS if the chat template writes it and the tokenizer has it as a single token.
+_END_OF_TURN_TOKENS = ("<end_of_turn>", "<|end|>", "<|eot_id|>", "<|im_end|>", "<|END_OF_TURN_TOKEN|>")
+
+
+class SamplingDefaults(BaseModel, frozen=True, allow_inf_nan=False):
+    """The values in generation_config.json, which apply where a request sets none."""
+
+    temperature: float = Field(default=1.0, ge=0)
+    top_k: int = Field(default=0, ge=-1)
+    top_p: float = Field(default=1.0, ge=0, le=1)
+    min_p: float = Field(default=0.0, ge=0, le=1)
+    repetition_penalty: float = Field(default=1.0, gt=0)
 
 
 @dataclass(frozen=True)
@@ -28,13 +40,13 @@ class ModelText:
     template: ChatTemplate | None
     end_ids: frozenset[int]
     sampling_defaults: SamplingDefaults
-    default_variables: Mapping[str, Any]  # for the template; a request's own rank between these two
+    default_variables: Mapping[str, Any]  # A request's template variables override these, but not the next.
     forced_variables: Mapping[str, Any]
-    tool_template: ChatTemplate | None = None  # takes the other's place in a conversation with tools
+    tool_template: ChatTemplate | None = None  # replaces `template` in a request with tools
 
     @cached_property
     def sample_call(self) -> str:
-        """Empty if the template knows no tools."""
+        """A tool call as the template renders it, or an empty string if it does not support tools."""
         template = self.tool_template or self.template
         variables = {**self.default_variables, **self.forced_variables}
         return write_sample_call(template, variables) if template else ""
@@ -43,10 +55,10 @@ class ModelText:
 def load_model_text(
     folder: Path, settings: ModelSettings, templates_dir: Path, tokenizer: Tokenizer | None = None
 ) -> ModelText:
-    """Read a model folder's tokenizer, chat template and generation defaults. This blocks."""
+    """Does blocking I/O. Pass `tokenizer` to reuse one that was already loaded from this folder."""
     config = read_tokenizer_config(folder)
     tokenizer = tokenizer or load_tokenizer(folder, config)
-    own_tokens = {
+    special_tokens = {
         role: tokenizer.piece(token_id).decode(errors="replace")
         for role, token_id in (("bos_token", tokenizer.bos_id), ("eos_token", tokenizer.eos_id))
         if token_id is not None
@@ -55,17 +67,17 @@ def load_model_text(
     return ModelText(
         tokenizer=tokenizer,
         template=template,
-        end_ids=read_end_ids(folder) | _tokenizer_end_ids(tokenizer, template),
-        sampling_defaults=read_sampling_defaults(folder),
-        default_variables={**own_tokens, **config.named_tokens, **settings.template_vars_default},
+        end_ids=_read_eos_ids(folder) | _tokenizer_eos_ids(tokenizer, template),
+        sampling_defaults=_read_sampling_defaults(folder),
+        default_variables={**special_tokens, **config.named_tokens, **settings.template_vars_default},
         forced_variables=settings.template_vars_force,
         tool_template=choose_tool_template(folder, config, template),
     )
 
 
-def _tokenizer_end_ids(tokenizer: Tokenizer, template: ChatTemplate | None) -> set[int]:
+def _tokenizer_eos_ids(tokenizer: Tokenizer, template: ChatTemplate | None) -> set[int]:
     ids = set() if tokenizer.eos_id is None else {tokenizer.eos_id}
-    for text in _TURN_ENDS:
+    for text in _END_OF_TURN_TOKENS:
         if template and text in template.source and (token_id := tokenizer.token_id(text)) is not None:
             ids.add(token_id)
     return ids
@@ -79,3 +91,28 @@ def load_tokenizer(folder: Path, config: TokenizerConfig) -> Tokenizer:
     raise ModelFolderError(
         f"{folder} has neither tokenizer.json nor tokenizer.model. Copy one from the model's repository."
     )
+
+
+def _read_sampling_defaults(folder: Path) -> SamplingDefaults:
+    path = folder / "generation_config.json"
+    values = read_optional_json(path)
+    if values.get("do_sample") is False:
+        values["temperature"] = 0.0
+    try:
+        return SamplingDefaults.model_validate(values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key, value = problem["loc"][0], problem["input"]
+        raise ModelFolderError(f"{path}: {key} is {value!r}. {problem['msg']}.") from error
+
+
+def _read_eos_ids(folder: Path) -> frozenset[int]:
+    """Collects `eos_token_id` from config.json and generation_config.json. Each may be an id or a list."""
+    ids: set[int] = set()
+    for path in (folder / "config.json", folder / "generation_config.json"):
+        value = read_optional_json(path).get("eos_token_id")
+        listed = value if isinstance(value, list) else [] if value is None else [value]
+        if any(type(token_id) is not int for token_id in listed):
+            raise ModelFolderError(f"{path}: eos_token_id is {value!r}. It must be an id or a list of ids.")
+        ids.update(token_id for token_id in listed if token_id >= 0)
+    return frozenset(ids)

@@ -15,20 +15,18 @@ _SPACE = "\u2581"
 # Protobuf merges what is appended to a message. This is `normalizer_spec {add_dummy_prefix: false,
 # remove_extra_whitespaces: false}`, which not every sentencepiece release has a call for.
 _KEEP_SPACES_AS_GIVEN = bytes.fromhex("1a04 1800 2000")
-_LARGEST_ID = 2**24  # far above any vocabulary; keeps a mistyped id from sizing the table of pieces
+_MAX_TOKEN_ID = 2**24  # keeps a mistyped id from allocating a huge table of pieces
 
 
 class _Encoder:
-    """sentencepiece never reads a control token from text and knows no added ones, so they are cut out first.
+    """Splits the text at control and added tokens first, because sentencepiece does not match those.
 
-    The prefix space is placed here, as transformers places it: before the text unless it opens with a
-    space or an added token, and after added tokens only for `legacy` tokenizers.
+    As in transformers, the prefix space goes before the text unless it starts with a space or an added
+    token. It also goes after added tokens, but only for `legacy` tokenizers.
     """
 
-    def __init__(
-        self, processor: Any, added: dict[int, AddedToken], prefix_space: bool, legacy: bool
-    ) -> None:
-        self._processor = processor
+    def __init__(self, model: Any, added: dict[int, AddedToken], prefix_space: bool, legacy: bool) -> None:
+        self._processor = model
         self._added = {token.content: (token_id, token) for token_id, token in added.items() if token.content}
         longest_first = sorted(self._added, key=len, reverse=True)
         self._added_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
@@ -38,17 +36,17 @@ class _Encoder:
     def __call__(self, text: str) -> list[int]:
         parts = self._added_pattern.split(text)  # plain, added, plain, ..., plain
         ids: list[int] = []
-        for place in range(0, len(parts), 2):
-            plain = parts[place]
-            if place > 0:
-                token_id, before = self._added[parts[place - 1]]
+        for index in range(0, len(parts), 2):
+            plain = parts[index]
+            if index > 0:
+                token_id, before = self._added[parts[index - 1]]
                 ids.append(token_id)
                 plain = plain.lstrip() if before.rstrip else plain
-            if place + 1 < len(parts) and self._added[parts[place + 1]][1].lstrip:
+            if index + 1 < len(parts) and self._added[parts[index + 1]][1].lstrip:
                 plain = plain.rstrip()
             if not plain:
                 continue
-            if self._prefix_space and (place == 0 or self._legacy) and not plain.startswith((" ", _SPACE)):
+            if self._prefix_space and (index == 0 or self._legacy) and not plain.startswith((" ", _SPACE)):
                 plain = f" {plain}"
             ids += self._processor.encode([plain], num_threads=1)[0]
         return ids
@@ -75,15 +73,15 @@ def load_sentencepiece_tokenizer(path: Path, config: TokenizerConfig) -> Tokeniz
         is_byte = processor.is_byte(token_id)
         pieces.append(bytes.fromhex(piece[3:5]) if is_byte else piece.replace(_SPACE, " ").encode())
     added |= config.added_tokens
-    if max(added) > _LARGEST_ID:
+    if max(added) > _MAX_TOKEN_ID:
         raise ModelFolderError(f"{path.parent}: the added token id {max(added)} is beyond any vocabulary.")
     pieces += [b""] * (max(added) + 1 - len(pieces))
     for token_id, token in added.items():
         pieces[token_id] = token.content.replace(_SPACE, " ").encode()
     ids_by_text = {token.content: token_id for token_id, token in added.items()}
 
-    def named_id(role: str, own_id: int) -> int | None:
-        return ids_by_text.get(config.named_tokens.get(role, ""), own_id if own_id >= 0 else None)
+    def named_id(role: str, default_id: int) -> int | None:
+        return ids_by_text.get(config.named_tokens.get(role, ""), default_id if default_id >= 0 else None)
 
     special_ids = frozenset(
         index for index, token in added.items() if token.special or token.content in config.special_texts

@@ -14,35 +14,35 @@ logger = logging.getLogger(__name__)
 
 
 def choose_template(
-    folder: Path, config: TokenizerConfig, wanted: str | None, templates_dir: Path
+    folder: Path, config: TokenizerConfig, requested: str | None, templates_dir: Path
 ) -> ChatTemplate | None:
-    """The template that `prompt_template` names, else the model's own, else none."""
-    own_files = _templates_in(folder / "additional_chat_templates")
+    """Returns the template that `prompt_template` names, or else the model's own, if it has one."""
+    model_files = _templates_in(folder / "additional_chat_templates")
     if os.path.lexists(default_file := folder / "chat_template.jinja"):
-        own_files["default"] = default_file
+        model_files["default"] = default_file
 
-    def own(name: str) -> ChatTemplate:
-        source = read_text(own_files[name]) if name in own_files else config.chat_templates[name]
+    def from_model(name: str) -> ChatTemplate:
+        source = read_text(model_files[name]) if name in model_files else config.chat_templates[name]
         return ChatTemplate(name, source, from_model=True)
 
-    own_names = list(dict.fromkeys([*config.chat_templates, *own_files]))
-    if not wanted:
+    model_names = list(dict.fromkeys([*config.chat_templates, *model_files]))
+    if not requested:
         if (override := folder / "tabby_template.jinja").is_file():
             return ChatTemplate(override.stem, read_text(override), from_model=False)
-        return own("default" if "default" in own_names else own_names[0]) if own_names else None
+        return from_model("default" if "default" in model_names else model_names[0]) if model_names else None
 
     # The name is looked up in a listing and never joined to a path, so it cannot leave the folder.
-    name = wanted.removesuffix(".jinja")
+    name = requested.removesuffix(".jinja")
     files = _templates_in(templates_dir)
     if name in files:
         return ChatTemplate(name, read_text(files[name]), from_model=False)
-    if name in own_names:
-        return own(name)
+    if name in model_names:
+        return from_model(name)
     if source := BUILTIN_TEMPLATES.get(name.lower()):
         return ChatTemplate(name.lower(), source, from_model=False)
-    known = ", ".join(dict.fromkeys([*files, *own_names, *BUILTIN_TEMPLATES]))
+    known = ", ".join(dict.fromkeys([*files, *model_names, *BUILTIN_TEMPLATES]))
     raise ModelFolderError(
-        f"prompt_template is {wanted!r}, but there is no such template. "
+        f"prompt_template is {requested!r}, but there is no such template. "
         f"Use one of {known}, or put a .jinja file of that name in {templates_dir}."
     )
 
@@ -50,7 +50,7 @@ def choose_template(
 def choose_tool_template(
     folder: Path, config: TokenizerConfig, chosen: ChatTemplate | None
 ) -> ChatTemplate | None:
-    """Hermes and Command R ship one named `tool_use` beside their default. Plain chats need none."""
+    """Returns the `tool_use` template that Hermes and Command R ship beside their default one."""
     if chosen is None or not (chosen.from_model and chosen.name == "default"):
         return None
     path = _templates_in(folder / "additional_chat_templates").get("tool_use")
@@ -63,7 +63,7 @@ def choose_tool_template(
 
 
 def list_templates(templates_dir: Path) -> list[str]:
-    """The names that work for any model."""
+    """Returns the names of the templates that any model can use."""
     return sorted(name for name in {*_templates_in(templates_dir), *BUILTIN_TEMPLATES} if name.isprintable())
 
 

@@ -1,4 +1,4 @@
-"""What every kind of tokenizer offers."""
+"""The interface that tokenizer.json and tokenizer.model are both loaded into."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -11,12 +11,12 @@ _NEWLINE = ord("\n")
 class Tokenizer:
     """Encodes through the model's own library, and decodes through a table of each token's bytes.
 
-    It is never changed after loading, so threads may share it.
+    It is immutable, so threads may share it.
     """
 
     encode_exactly: Callable[[str], list[int]]  # adds no BOS; releases the GIL
-    encode_literally: Callable[[str], list[int]]  # the same, but spells special tokens out as plain text
-    pieces: Sequence[bytes] = field(repr=False)  # by token id, as each reads in the middle of a text
+    encode_literally: Callable[[str], list[int]]  # the same, but encodes special tokens as plain text
+    pieces: Sequence[bytes] = field(repr=False)  # each token's bytes in the middle of a text, by token id
     special_ids: frozenset[int] = field(repr=False)
     bos_id: int | None
     eos_id: int | None
@@ -25,11 +25,11 @@ class Tokenizer:
 
     @cached_property
     def line_break_ids(self) -> frozenset[int]:
-        """Kept, since a pass over a large vocabulary is too slow to repeat for each request."""
+        """The tokens that contain a newline. Scanning the vocabulary is too slow to do per request."""
         return frozenset(token_id for token_id, piece in enumerate(self.pieces) if _NEWLINE in piece)
 
     def encode(self, text: str, *, add_bos: bool | None = None, read_special: bool = True) -> list[int]:
-        """The ids of `text`. A text that opens with BOS itself gets no second one."""
+        """Encodes `text`. A text that already starts with BOS does not get a second one."""
         ids = self.encode_exactly(text)
         if not read_special and not self.special_ids.isdisjoint(ids):
             ids = self.encode_literally(text)
@@ -39,10 +39,10 @@ class Tokenizer:
         return ids
 
     def token_id(self, text: str) -> int | None:
-        """The token that spells all of `text`, if the tokenizer has one."""
+        """Returns the id of the single token for `text`, if there is one."""
         last_ids = self.encode_exactly(text)[-1:]  # a prefix space may come first
         return next((token_id for token_id in last_ids if self.piece(token_id) == text.encode()), None)
 
     def piece(self, token_id: int) -> bytes:
-        """A model's vocabulary is often padded beyond its tokenizer's. Those ids read as nothing."""
+        """Returns no bytes for the ids that pad a model's vocabulary beyond its tokenizer's."""
         return self.pieces[token_id] if token_id < len(self.pieces) else b""

@@ -1,4 +1,4 @@
-"""Random LoRA adapters, saved by peft as people's own are."""
+"""Random LoRA adapters, saved by peft."""
 
 import torch
 from peft import LoraConfig, get_peft_model
@@ -9,7 +9,7 @@ WEIGHT_SPREAD = 0.05
 
 
 def save_adapter(model_folder, target_folder, seed, **lora_config):
-    """Both halves are random: peft starts one at zero, which would change nothing."""
+    """Randomizes both matrices, because peft initializes lora_B to zero, which would change nothing."""
     base = AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.float32)
     adapted = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", **{**USUAL_CONFIG, **lora_config}))
     generator = torch.Generator().manual_seed(seed)

@@ -1,18 +1,13 @@
-"""Random sentence-transformers folders, and an embedder that runs without a daemon."""
+"""Random sentence-transformers folders."""
 
 import json
 import string
-from contextlib import asynccontextmanager
 
 import numpy as np
 
-from backends.serving.embedding_model import Embedder
-from loaders.devices.device import Device
-from loaders.settings.hardware import HardwareSettings
 from loaders.settings.model import EmbeddingSettings
 from loaders.sources.embedding import read_embedding_spec
 
-CPU = Device(index=0, kind="cpu", name="CPU", total_bytes=2**34, free_bytes=2**34)
 SMALL = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
 
 
@@ -22,15 +17,15 @@ def write_json(path, value):
 
 
 def write_modules(folder, *kinds):
-    paths = [f"{place}_{kind}" if place else "" for place, kind in enumerate(kinds)]
+    paths = [f"{index}_{kind}" if index else "" for index, kind in enumerate(kinds)]
     modules = [
         {
-            "idx": place,
-            "name": str(place),
-            "path": paths[place],
+            "idx": index,
+            "name": str(index),
+            "path": paths[index],
             "type": f"sentence_transformers.models.{kind}",
         }
-        for place, kind in enumerate(kinds)
+        for index, kind in enumerate(kinds)
     ]
     write_json(folder / "modules.json", modules)
 
@@ -63,16 +58,6 @@ def make_encoder(folder, family="bert", max_tokens=128, dtype="float32", **shape
 
 def read_model(folder, download="everything"):
     return read_embedding_spec(EmbeddingSettings(embedding_model_name=str(folder)), download)
-
-
-@asynccontextmanager
-async def running_embedder(model, device=CPU, **hardware):
-    embedder = Embedder(model, device, model.planned_bytes(device), HardwareSettings(**hardware))
-    await embedder.start()
-    try:
-        yield embedder
-    finally:
-        await embedder.stop()
 
 
 def vectors_of(embeddings):

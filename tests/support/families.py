@@ -26,7 +26,7 @@ _LOCAL_AND_GLOBAL = {
     "full_attention": {"rope_type": "linear", "rope_theta": 1e5, "factor": 8.0},
 }
 
-# Every feature is on, and set to where leaving it out would show.
+# Every feature of a family is on, with values for which ignoring it would change the logits.
 FAMILIES: dict[str, dict[str, Any]] = {
     "llama": {"attention_bias": True},
     "mistral": {"head_dim": 32, **_WINDOW},

@@ -95,7 +95,7 @@ def running_hub():
 
 
 def hub_environment(hub, home):
-    """Variables that lead the hub client to `hub`, with no cache and no token of this machine's."""
+    """Returns variables that point the hub client at `hub`, with an empty cache and no token."""
     return {
         "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
         "HF_HOME": str(home),

@@ -1,4 +1,4 @@
-"""Folders that say less, or more, than usual. transformers is the oracle for what they mean."""
+"""Unusual configs and checkpoints, with transformers as the oracle for what they mean."""
 
 import json
 import random

@@ -1,4 +1,4 @@
-"""Adapter folders, with peft as the oracle."""
+"""LoRA folders, with peft as the oracle."""
 
 import json
 import os
@@ -24,9 +24,8 @@ from tests.support.adapters import save_adapter
 from tests.support.engine import load
 from tests.support.families import FAMILIES, save_model
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::UserWarning", "ignore::RuntimeWarning"
-)  # peft's, at odd configs
+# peft warns about the unusual configs that these tests save.
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 
 WEIGHTS = "adapter_model.safetensors"
 QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -52,10 +51,10 @@ def read(folder, base, **choice):
 
 
 def deltas(adapter):
-    def read_half(place):
-        return read_tensor(place, torch.device("cpu")).float()
+    def floats(info):
+        return read_tensor(info, torch.device("cpu")).float()
 
-    return {pair.target: pair.scale * read_half(pair.up) @ read_half(pair.down) for pair in adapter.pairs}
+    return {pair.target: pair.scale * floats(pair.lora_b) @ floats(pair.lora_a) for pair in adapter.pairs}
 
 
 def assert_as_peft(folder, base):
@@ -72,7 +71,7 @@ def edit_config(folder, **changes):
 
 def edit_tensors(folder, edit):
     save_file(
-        edit({name: each.clone() for name, each in load_file(folder / WEIGHTS).items()}), folder / WEIGHTS
+        edit({name: tensor.clone() for name, tensor in load_file(folder / WEIGHTS).items()}), folder / WEIGHTS
     )
 
 
@@ -95,7 +94,7 @@ def test_each_matrix_gets_what_peft_adds_to_it(base, tmp_path, config):
 @pytest.mark.parametrize(
     ("family", "targets"), [("phi3", "all-linear"), ("gemma3_text", "all-linear"), ("mixtral", ["q_proj"])]
 )
-def test_other_families(tmp_path, family, targets):
+def test_other_families_match_peft(tmp_path, family, targets):
     base = save_model(tmp_path / "base", family, **FAMILIES[family])
     assert_as_peft(save_adapter(base, tmp_path / "a", 1, target_modules=targets), base)
 
@@ -130,7 +129,9 @@ def test_the_path_to_the_layers_may_be_that_of_another_class(folder, saved, base
     edit_config(folder, target_modules="all-linear")
     edit_tensors(
         folder,
-        lambda held: image | {name.replace("base_model.model.model.", prefix): held[name] for name in held},
+        lambda tensors: (
+            image | {name.replace("base_model.model.model.", prefix): tensors[name] for name in tensors}
+        ),
     )
     torch.testing.assert_close(deltas(read(folder, base)), deltas(read(saved, base)))
 
@@ -140,7 +141,7 @@ def test_a_shard_holds_the_bytes_that_are_planned(tmp_path, family):
     base = save_model(tmp_path / "base", family)
     configs = ({"r": 5}, {"r": 6, "target_modules": ["o_proj"], "layers_to_transform": [1]})
     adapters = tuple(
-        read(save_adapter(base, tmp_path / "a" / str(each["r"]), 1, **each), base) for each in configs
+        read(save_adapter(base, tmp_path / "a" / str(config["r"]), 1, **config), base) for config in configs
     )
     spec = replace(read_model_spec(base), loras=adapters)
     shard = Shard(Span(1, 3), Span(2, 6), Span(1, 3), Span(64, 160), Span(512, 1024))
@@ -149,7 +150,7 @@ def test_a_shard_holds_the_bytes_that_are_planned(tmp_path, family):
     assert held_bytes == lora_bytes(spec, stacked_ranks(spec), shard, 2)
 
 
-def test_a_retrained_adapter_is_another(folder, base):
+def test_a_retrained_adapter_is_a_different_adapter(folder, base):
     before = read(folder, base)
     assert before == read(folder, base) != read(folder, base, scaling=0.5)
     os.utime(folder / WEIGHTS, ns=(1, 1))
@@ -169,7 +170,7 @@ def test_a_retrained_adapter_is_another(folder, base):
         ({"trainable_token_indices": [1]}, "trainable_token_indices"),
     ],
 )
-def test_what_peft_saves_and_we_do_not_apply_is_refused(base, tmp_path, config, message):
+def test_what_peft_saves_and_gpuloom_does_not_apply_is_refused(base, tmp_path, config, message):
     with pytest.raises(ModelFolderError, match=f"{message}.*merge_and_unload"):
         read(save_adapter(base, tmp_path, 1, **config), base)
 
@@ -200,7 +201,7 @@ def test_bad_configs_are_refused_by_name(folder, base, changes, message):
 
 
 @pytest.mark.slow
-def test_a_pattern_that_backtracks_without_end_is_given_up(folder, base):
+def test_a_pattern_that_backtracks_without_end_times_out(folder, base):
     edit_config(folder, alpha_pattern={r"(.|..|.*)*(.*)\3\4\d\d\d": 1})
     with pytest.raises(ModelFolderError, match="timed out"):
         read(folder, base)
@@ -220,7 +221,9 @@ def test_a_pattern_that_backtracks_without_end_is_given_up(folder, base):
     ],
 )
 def test_bad_tensors_are_refused_by_name(folder, base, name, tensor, message):
-    edit_tensors(folder, lambda held: {k: v for k, v in (held | {name: tensor}).items() if v is not None})
+    edit_tensors(
+        folder, lambda tensors: {k: v for k, v in (tensors | {name: tensor}).items() if v is not None}
+    )
     with pytest.raises(ModelFolderError, match=message):
         read(folder, base)
 
@@ -236,7 +239,7 @@ def test_bad_tensors_are_refused_by_name(folder, base, name, tensor, message):
         ("adapter_config.json", None, "has no adapter_config.json"),
     ],
 )
-def test_damaged_files(folder, base, name, damage, message):
+def test_a_damaged_file_is_named(folder, base, name, damage, message):
     content = (folder / name).read_bytes()
     (folder / name).unlink()
     if damage:
@@ -262,7 +265,7 @@ def test_names_stay_inside_lora_dir(folder, saved, base):
         read_named(folder, base, "a", "a")
 
 
-def test_the_limits_on_count_and_rank(folder, base):
+def test_the_number_of_adapters_and_their_total_rank_are_limited(folder, base):
     names = [f"copy{number}" for number in range(MAX_LORAS + 1)]
     for name in names:
         (folder.parent / name).symlink_to(folder)
@@ -271,8 +274,11 @@ def test_the_limits_on_count_and_rank(folder, base):
         read_named(folder, base, *names)
 
     edit_config(folder, r=1024)
-    halves = {f"{QUERY}.lora_A.weight": torch.ones(1024, 96), f"{QUERY}.lora_B.weight": torch.ones(96, 1024)}
-    save_file(halves, folder / WEIGHTS)
+    matrices = {
+        f"{QUERY}.lora_A.weight": torch.ones(1024, 96),
+        f"{QUERY}.lora_B.weight": torch.ones(96, 1024),
+    }
+    save_file(matrices, folder / WEIGHTS)
     assert len(read_named(folder, base, *names[:2])) == 2
     with pytest.raises(ModelFolderError, match=r"add up to 3,072 .* the limit is 2,048"):
         read_named(folder, base, *names[:3])

@@ -1,3 +1,5 @@
+"""Reading config.json and weight files, above all damaged and unusual ones."""
+
 import json
 import random
 import shutil
@@ -76,7 +78,7 @@ def test_each_spelling_of_rope_reads_the_same(folder, changes):
         ({"num_hidden_layers": 3}, "holds model.layers.2"),
     ],
 )
-def test_a_config_that_we_would_run_wrongly_is_refused(folder, changes, reason):
+def test_a_config_that_would_run_wrongly_is_refused(folder, changes, reason):
     edit_config(folder, **changes)
     with pytest.raises(ModelFolderError, match=reason):
         check(folder)
@@ -102,7 +104,7 @@ def test_a_damaged_shard_is_named(folder, damage, reason, kind):
     assert shard.name in str(error.value)
 
 
-def test_with_no_index_the_models_own_tensors_are_found_among_strays(folder):
+def test_with_no_index_the_models_own_tensors_are_found_among_unrelated_files(folder):
     (folder / "model.safetensors.index.json").unlink()
     save_file(
         {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(4)}, folder / "leftover.safetensors"
@@ -147,16 +149,16 @@ def test_a_garbled_pickle_is_refused_or_stays_inside_its_file(folder, is_zip):
         at = generator.randrange(1000)
         shard.write_bytes(data[:at] + generator.randbytes(1) + data[at + 1 :])
         try:
-            places = [tensor.values for tensor in check(folder).values()]
+            tensors = [tensor.values for tensor in check(folder).values()]
         except ModelFolderError:
             refusals += 1
         else:
-            for place in places:
-                assert place.offset_bytes + place.extent_bytes <= place.file_version.size_bytes
+            for tensor in tensors:
+                assert tensor.offset_bytes + tensor.extent_bytes <= tensor.file_version.size_bytes
     assert refusals > 50
 
 
-def test_bin_files_are_checked_among_strays_and_without_torch(folder):
+def test_bin_files_are_checked_among_unrelated_files_and_without_torch(folder):
     convert_to_bin(folder)
     save_file({"base_model.model.lm_head.lora_A.weight": torch.ones(4)}, folder / "adapter.safetensors")
     program = (
@@ -185,7 +187,7 @@ def test_formats_that_config_json_does_not_declare(tiny_folder, tmp_path, file, 
 
 
 @pytest.mark.parametrize("model_name", ["gguf", "gguf/m.Q4_K_M.gguf", "exl2"])
-def test_plan_refuses_foreign_formats(tiny_folder, tmp_path, model_name):
+def test_plan_refuses_unsupported_formats(tiny_folder, tmp_path, model_name):
     (tmp_path / "gguf").mkdir()
     (tmp_path / "gguf/m.Q4_K_M.gguf").write_bytes(b"GGUF")
     exl2 = copy_with(tiny_folder, tmp_path / "exl2", None)
@@ -197,7 +199,7 @@ def test_plan_refuses_foreign_formats(tiny_folder, tmp_path, model_name):
     assert f"holds {model_name[:4].upper()} weights" in " ".join(result.stderr.split())
 
 
-def test_a_gguf_file_beside_the_weights_is_a_stray(folder):
+def test_a_gguf_file_beside_the_weights_is_ignored(folder):
     (folder / "converted.gguf").write_bytes(b"GGUF")
     assert EMBEDDING in check(folder)
 

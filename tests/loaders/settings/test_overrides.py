@@ -1,4 +1,4 @@
-"""What the settings make of a model, as the plan reports it."""
+"""How a model's settings change its spec, as the plan reports it."""
 
 import pytest
 from pydantic import ValidationError
@@ -12,7 +12,7 @@ from tests.support.planning import model, placed, plan_on
 
 
 @pytest.mark.parametrize(
-    ("mode", "held_as", "noted"),
+    ("mode", "cache_format", "noted"),
     [
         ("fp8", "FP8", False),
         ("Q6", "Q8", True),
@@ -21,10 +21,10 @@ from tests.support.planning import model, placed, plan_on
         ([2, 4], "Q4", True),
     ],
 )
-def test_cache_modes_round_up_with_a_notice(mode, held_as, noted):
+def test_cache_modes_round_up_with_a_note(mode, cache_format, noted):
     plan = placed("24", model("3B", cache_mode=mode, max_seq_len=4096))
-    assert plan.spec.cache_format == held_as
-    assert any(f"rounded up to {held_as}" in note for note in plan.notes) == noted
+    assert plan.spec.cache_format == cache_format
+    assert any(f"rounded up to {cache_format}" in note for note in plan.notes) == noted
 
 
 @pytest.mark.parametrize(("mode", "gain"), [("FP8", 1.85), ("Q8", 1.85), ("Q4", 3.3)])
@@ -44,8 +44,8 @@ def test_smaller_modes_hold_more_tokens(mode, gain):
         ("8x7B", {"num_experts_per_token": 3}, "goes to 3 experts"),
     ],
 )
-def test_every_override_is_told(shape, settings, note):
-    assert any(note in each for each in placed("1x141", model(shape, **settings)).notes)
+def test_every_override_is_noted_in_the_plan(shape, settings, note):
+    assert any(note in text for text in placed("1x141", model(shape, **settings)).notes)
 
 
 def test_yarn_and_the_base_length_set_the_default_context():
@@ -62,7 +62,7 @@ def test_yarn_and_the_base_length_set_the_default_context():
         ({"type": "yarn", "factor": -1}, "factor"),
     ],
 )
-def test_a_wrong_rope_scaling_is_refused_with_no_model_at_hand(given, reason):
+def test_a_wrong_rope_scaling_is_refused_before_a_model_is_read(given, reason):
     with pytest.raises(ValidationError, match=reason):
         ModelSettings(rope_scaling=given)
 

@@ -1,9 +1,11 @@
+"""What is read from a sentence-transformers folder before any weights are loaded."""
+
 import pytest
 import torch
 from transformers import AutoConfig, AutoModel
 
 from loaders.errors import ModelFolderError
-from loaders.sources import embedding as embedding_model
+from loaders.sources import embedding
 from tests.support.embeddings import SMALL, read_model, write_json, write_modules
 
 QWEN = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "num_key_value_heads": 8}
@@ -32,7 +34,7 @@ def test_the_config_alone_bounds_the_weights_closely(tmp_path, family, shape):
     assert parameters <= read_model(tmp_path, "config").parameters <= 1.05 * parameters
 
 
-def test_a_text_is_as_long_as_the_most_specific_file_says(folder):
+def test_max_tokens_comes_from_the_most_specific_file(folder):
     assert read_model(folder).max_tokens == 512
     write_json(folder / "tokenizer_config.json", {"model_max_length": 10**30})
     assert read_model(folder).max_tokens == 512
@@ -43,7 +45,7 @@ def test_a_text_is_as_long_as_the_most_specific_file_says(folder):
 
 
 def test_only_serving_needs_the_extra(folder, monkeypatch):
-    monkeypatch.setattr(embedding_model, "find_spec", lambda name: None)
+    monkeypatch.setattr(embedding, "find_spec", lambda name: None)
     assert read_model(folder, "config").id == folder.name
     with pytest.raises(ModelFolderError, match="`embeddings` extra"):
         read_model(folder)

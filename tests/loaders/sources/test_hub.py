@@ -15,15 +15,22 @@ from loaders.sources.hub import locate_model
 from tests.support.daemon import checkout_environment
 from tests.support.hub import REPOSITORIES, SHARDS, TEXT_FILES, hub_environment, running_hub
 
+# Each line of input is answered by a fork, which starts as clean as a restart but imports nothing again.
 LOCATE = """
-import sys
+import os, sys
+from huggingface_hub import snapshot_download
 from loaders.errors import ModelFolderError
-from loaders.sources.hub import locate_model
 from loaders.settings.model import ModelSettings
-try:
-    print(locate_model(ModelSettings(model_name=sys.argv[1]), download=sys.argv[2]))
-except ModelFolderError as error:
-    print(error)
+from loaders.sources.hub import locate_model
+for name, download in map(str.split, sys.stdin):
+    if os.fork() == 0:
+        try:
+            print(locate_model(ModelSettings(model_name=name), download=download))
+        except ModelFolderError as error:
+            print(error)
+        break
+    if os.wait()[1]:
+        sys.exit(1)
 """
 
 
@@ -41,10 +48,14 @@ def locate(hub, tmp_path):
     environment |= hub_environment(hub, tmp_path / "hub")
 
     def locate(name, download="everything"):
-        command = [sys.executable, "-c", LOCATE, name, download]
-        return subprocess.check_output(command, env=environment, cwd=tmp_path, text=True).strip()
+        print(name, download, file=process.stdin, flush=True)
+        answer = process.stdout.readline().strip()
+        assert answer
+        return answer
 
-    return locate
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", LOCATE], env=environment, cwd=tmp_path, **pipes) as process:
+        yield locate
 
 
 def files_in(folder):
@@ -82,7 +93,7 @@ def test_a_quantizers_own_files_are_fetched(locate, hub, monkeypatch):
     assert (locate("owner/gptq"), hub.requests) == (folder, requests)
 
 
-def test_a_folder_of_the_hub_cache_stands_for_its_snapshot(smol_folder):
+def test_a_folder_of_the_hub_cache_resolves_to_its_snapshot(smol_folder):
     folder = locate_model(ModelSettings(model_name=str(smol_folder.parents[1])), download="everything")
     assert folder == smol_folder
     assert (folder / "model.safetensors").is_symlink()

@@ -18,7 +18,7 @@ def load():
 
 @pytest.fixture(scope="session")
 def make_sentencepiece_folder(tmp_path_factory):
-    """Folders around one of Mistral's real tokenizer.model files."""
+    """Makes folders that hold one of Mistral's real tokenizer.model files."""
 
     def make(model="tokenizer.model.v1", **config):
         folder = tmp_path_factory.mktemp("sentencepiece")
@@ -34,7 +34,7 @@ def make_sentencepiece_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def folders(smol_folder, make_sentencepiece_folder, tmp_path_factory):
-    """One folder for each way in which tokens spell text."""
+    """One folder for each kind of tokenizer."""
     from transformers import AutoTokenizer
 
     added = {
@@ -60,22 +60,8 @@ def pair(request, folders, load):
 
 @pytest.fixture(scope="session")
 def random_text():
-    words = [
-        "Hello",
-        "world",
-        "the",
-        "naïve",
-        "日本語",
-        "😀",
-        "🧑‍🚀",
-        "𓀀",
-        "Привет",
-        "1234",
-        "don't",
-        "é",
-        ".",
-        ",",
-    ]
+    words = ["Hello", "world", "the", "naïve", "日本語", "😀", "🧑‍🚀", "𓀀"]
+    words += ["Привет", "1234", "don't", "é", ".", ","]
     spaces = [" ", " ", " ", "\n", "\n\n", "\t", "    x"]
 
     def make(generator, extra=()):

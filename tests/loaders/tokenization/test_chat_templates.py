@@ -48,7 +48,7 @@ def test_template_features_render_as_in_transformers(oracle):
 
 
 @pytest.mark.parametrize("trim", ["", "| trim"])
-def test_an_open_ended_message_renders_as_in_transformers(trim, oracle):
+def test_a_continued_message_renders_as_in_transformers(trim, oracle):
     source = "{% for m in messages %}[{{ m.content " + trim + " }}]{% endfor %}"
     messages = [*CHAT, {"role": "assistant", "content": "Well, "}]
     expected = oracle.apply_chat_template(
@@ -72,7 +72,7 @@ def test_a_template_that_fails_says_why(source, message):
         ChatTemplate("t", source, from_model=True).render(list(CHAT), {})
 
 
-def test_where_templates_are_looked_for(make_sentencepiece_folder, load):
+def test_template_files_are_preferred_in_order(make_sentencepiece_folder, load):
     assert load(make_sentencepiece_folder()).template is None
     listed = [{"name": "rag", "template": "listed rag"}, {"name": "default", "template": "listed default"}]
     folder = make_sentencepiece_folder(chat_template=listed)

@@ -1,4 +1,4 @@
-"""Each family's kind of tokenizer.json, as transformers' class for it writes one around a real vocabulary."""
+"""Each family's tokenizer.json, as its transformers class saves it with a real vocabulary."""
 
 import json
 import random
@@ -64,7 +64,7 @@ def test_a_chat_has_transformers_ids_and_stops_at_the_end_of_a_turn(family):
     assert oracle.convert_tokens_to_ids(opening) in ids
 
 
-def test_a_turns_end_that_is_not_one_token_ends_nothing(make_sentencepiece_folder, load):
+def test_an_end_of_turn_marker_of_several_tokens_is_not_eos(make_sentencepiece_folder, load):
     assert load(make_sentencepiece_folder(), prompt_template="chatml").end_ids == {2}
 
 

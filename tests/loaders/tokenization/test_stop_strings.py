@@ -3,18 +3,18 @@ import random
 from loaders.tokenization.detokenizer import Detokenizer, StopStrings
 
 
-def run(stops, pieces, least_pieces=0):
+def run(stops, pieces, min_pieces=0):
     matcher = StopStrings(stops)
     released = []
-    for place, piece in enumerate(pieces):
-        released.append(matcher.add(piece, may_stop=place >= least_pieces))
+    for index, piece in enumerate(pieces):
+        released.append(matcher.add(piece, may_stop=index >= min_pieces))
         if matcher.found:
             return released
     return [*released, matcher.finish()]
 
 
-def search_the_whole_text(stops, pieces, least_pieces=0):
-    for count in range(least_pieces + 1, len(pieces) + 1):
+def search_the_whole_text(stops, pieces, min_pieces=0):
+    for count in range(min_pieces + 1, len(pieces) + 1):
         text, before = "".join(pieces[:count]), len("".join(pieces[: count - 1]))
         for start in range(len(text)):
             if any(text.startswith(stop, start) and start + len(stop) > before for stop in stops):
@@ -37,14 +37,14 @@ def test_an_empty_stop_string_stops_nothing():
 def test_overlapping_stop_strings_agree_with_a_search_of_the_whole_text():
     generator = random.Random(4)
 
-    def word(least, most):
-        return "".join(generator.choices("abc", k=generator.randint(least, most)))
+    def word(minimum, maximum):
+        return "".join(generator.choices("abc", k=generator.randint(minimum, maximum)))
 
     for _ in range(5000):
         stops = [word(1, 5) for _ in range(generator.randint(1, 3))]
         pieces = [word(0, 3) for _ in range(8)]
-        least = generator.choice([0, 0, 2, 5])
-        assert "".join(run(stops, pieces, least)) == search_the_whole_text(stops, pieces, least)
+        minimum = generator.choice([0, 0, 2, 5])
+        assert "".join(run(stops, pieces, minimum)) == search_the_whole_text(stops, pieces, minimum)
 
 
 def test_stop_strings_on_real_tokens(pair, random_text):

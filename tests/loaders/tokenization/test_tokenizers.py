@@ -17,7 +17,7 @@ MARKUP = ["<s>", "</s>", "<unk>", "<|im_start|>", "<|im_end|>", "<think>", "<|im
 
 def assert_same_ids(ours, theirs, random_text):
     # transformers 5 rebuilds a tokenizer from its vocabulary, and so departs from the model's own on runs of
-    # white space: it drops SmolLM2's rule for digits, and Mistral's merge scores. Those are tested apart.
+    # white space: it drops SmolLM2's rule for digits, and Mistral's merge scores. Other tests cover those.
     generator = random.Random(1)
     for _ in range(400):
         text = re.sub(r"(\s)\s+", r"\1", random_text(generator, MARKUP))
@@ -87,7 +87,7 @@ def test_added_tokens_of_older_folders(make_sentencepiece_folder, load):
 
 
 @pytest.mark.parametrize("kind", ["sentencepiece", "byte-fallback json"])
-def test_one_bos(kind, folders, load):
+def test_a_text_gets_exactly_one_bos(kind, folders, load):
     tokenizer = load(folders[kind]).tokenizer
     assert tokenizer.encode("Hello") == [1, 22557]
     assert tokenizer.encode("<s> Hello") == [1, 22557]
@@ -135,7 +135,7 @@ def test_a_damaged_file_is_named(name, content, message, make_sentencepiece_fold
         load(folder)
 
 
-def test_a_folder_without_a_tokenizer(tmp_path, load):
+def test_a_folder_without_a_tokenizer_is_refused(tmp_path, load):
     with pytest.raises(ModelFolderError, match=r"neither tokenizer\.json nor tokenizer\.model"):
         load(tmp_path)
 

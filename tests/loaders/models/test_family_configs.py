@@ -1,0 +1,33 @@
+"""Each family's config class, with transformers' config classes as the oracle."""
+
+import pytest
+from transformers import AutoConfig
+
+from loaders.models.families import FAMILIES, spec_from_config
+
+SIZES = {"hidden_size": 512, "intermediate_size": 64, "num_hidden_layers": 32, "vocab_size": 64}
+SIZES |= {"num_attention_heads": 8, "num_key_value_heads": 2}
+
+
+@pytest.mark.parametrize("changes", [{}, {"use_sliding_window": True}, {"sliding_window": None}], ids=str)
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_absent_keys_take_transformers_defaults(model_type, changes):
+    if "gemma" in model_type and "sliding_window" in changes:
+        changes = {"final_logit_softcapping": None}  # Gemma cannot run without a window.
+    given = {"model_type": model_type} | SIZES | changes
+    assert spec_from_config(given) == spec_from_config(AutoConfig.for_model(**given).to_dict())
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"model_type": ["llama"]}, "cannot run model_type"),
+        ({"model_type": "mixtral", "num_experts_per_tok": 9}, "9, of only 8 experts"),
+        ({"model_type": "qwen3_moe", "mlp_only_layers": [0]}, "mlp_only_layers"),
+        ({"model_type": "mistral", "layer_types": ["full_attention"]}, "for each of 32 layers"),
+        ({"model_type": "gemma2", "hidden_activation": "relu"}, "'relu'"),
+    ],
+)
+def test_what_a_family_cannot_run_is_refused(changes, reason):
+    with pytest.raises(ValueError, match=reason):
+        spec_from_config(SIZES | changes)

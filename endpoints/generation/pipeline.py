@@ -18,6 +18,7 @@ from endpoints.generation.presets import Presets
 from endpoints.generation.validation import check_limits, refuse_chat_fields, refuse_unsupported
 from endpoints.http.body import decode_object, read_body, validate
 from endpoints.http.context import HttpOptions
+from endpoints.http.errors import ApiError
 from endpoints.http.keys import Keys
 from endpoints.http.logs import redact_keys
 from endpoints.http.origins import is_foreign_page
@@ -78,6 +79,9 @@ async def prepared_job(
     if not is_foreign_page(request):  # with keys off, it would pass for an admin
         await load_inline(request, parameters.model)
     async with registry.use(parameters.model) as model:
+        if not model.plan.spec.has_lm_head:
+            message = f"{model.id} has no lm_head, so it cannot generate text. Use it with /v1/embeddings."
+            raise ApiError(message, param="model", code="unsupported_feature")
         job = await offload.run(
             lambda: prepare(parameters, model, limits),
             (received.body_bytes + len(parameters.negative_prompt or "")) * parameters.n,

@@ -3,6 +3,7 @@ import json
 import os
 import runpy
 import shutil
+from urllib.error import HTTPError
 
 import numpy as np
 import openai
@@ -13,6 +14,7 @@ import torch
 
 from tests.support.daemon import checkout_environment, free_port, running_daemon
 from tests.support.embeddings import read_model, write_json
+from tests.support.families import save_model
 from tests.support.serving import virtual_cpus, wait_for
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -220,3 +222,15 @@ def test_split_models_pool_as_their_folders_say_and_what_is_missing_is_named(tmp
         assert error.value.status_code == 503
         with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
             client.embeddings.create(model="tensor", input=[5, 6])
+
+
+def test_a_decoder_without_an_lm_head_embeds_but_does_not_generate(tmp_path, tiny_folder):
+    save_model(tmp_path / "decoder", "mistral", tokenizer_from=tiny_folder, bare=True)
+    config = {"model": {"model_name": tmp_path / "decoder"}, "network": {"api_servers": ["kobold"]}}
+    body = {"model": "decoder", "prompt": "a", "messages": [{"role": "user", "content": "a"}], "stream": True}
+    with running_daemon(tmp_path, config) as daemon:
+        assert len(daemon.request("/v1/embeddings", {"model": "decoder", "input": "a"})["data"]) == 1
+        for route in ("/v1/completions", "/v1/chat/completions", "/api/extra/generate/stream"):
+            with pytest.raises(HTTPError, match="400") as error:
+                daemon.request(route, body)
+            assert "has no lm_head" in json.load(error.value)["detail"]

@@ -1,1 +1,1 @@
-"""The HTTP API. It is handed the model registry and knows nothing of the config file."""
+"""The HTTP API, which runs in the API process. It is given a model registry and never reads the config."""

@@ -1,16 +1,61 @@
-"""The part of the config that the HTTP layer acts on."""
+"""Keeps the HTTP API's keys, options and sampler preset up to date with the config and its side files."""
 
 import logging
 import sys
 
-from starlette.datastructures import State
-
 from daemon.config.load import LoadedConfig
 from daemon.config.schema import Config
-from endpoints.generation.presets import Presets
+from endpoints.generation.context import AppContext
 from endpoints.http.context import HttpOptions
 from endpoints.http.keys import Keys, load_or_create_keys, read_keys
 from loaders.errors import GpuloomError
+
+log = logging.getLogger(__name__)
+
+
+class ContextUpdater:
+    def __init__(self, context: AppContext, loaded: LoadedConfig, on_loopback: bool) -> None:
+        self._context = context
+        self._on_loopback = on_loopback
+        self._loaded: LoadedConfig | None = None
+        self.presets = context.presets
+        self.apply(loaded)
+
+    def apply(self, loaded: LoadedConfig) -> None:
+        """If this raises, nothing has changed."""
+        before = self._loaded
+        network = loaded.config.network
+        auth = (network.disable_auth, loaded.keys_file)
+        if not before or auth != (before.config.network.disable_auth, before.keys_file):
+            self._context.keys = None if network.disable_auth else _open_keys(loaded)
+            if network.disable_auth and not self._on_loopback:
+                log.warning("network.disable_auth is on beyond loopback: whoever connects is an admin.")
+        self._context.options = http_options(loaded.config)
+        if not before or loaded.config.sampling != before.config.sampling:
+            self.presets.configure(loaded.config.sampling.override_preset)
+        self._loaded = loaded
+
+    def reread_keys(self) -> None:
+        if self._loaded and self._context.keys:
+            try:
+                keys = read_keys(self._loaded.keys_file)
+            except GpuloomError as error:
+                log.error("The keys stay as they were: %s", error)
+                return
+            if keys != self._context.keys:
+                self._context.keys = keys
+                log.info("The keys were read again.")
+
+
+def _open_keys(loaded: LoadedConfig) -> Keys:
+    keys, created = load_or_create_keys(loaded.keys_file)
+    if created:
+        print(
+            f"New keys are in {loaded.keys_file}. They are shown only this once.\n"
+            f"  API key:   {keys.api_keys[0]}\n  Admin key: {keys.admin_key}",
+            file=sys.stderr,
+        )
+    return keys
 
 
 def http_options(config: Config) -> HttpOptions:
@@ -27,53 +72,3 @@ def http_options(config: Config) -> HttpOptions:
         allowed_origins=config.network.allowed_origins,
         limits=config.limits,
     )
-
-
-log = logging.getLogger(__name__)
-
-
-class ContextUpdater:
-    def __init__(self, state: State, loaded: LoadedConfig, on_loopback: bool) -> None:
-        self._state = state
-        self._on_loopback = on_loopback
-        self._loaded: LoadedConfig | None = None
-        self.presets = state.presets = Presets(loaded.folder, lambda: state.options.limits)
-        self.apply(loaded)
-
-    def apply(self, loaded: LoadedConfig) -> None:
-        """Changes nothing if it raises."""
-        before = self._loaded
-        network = loaded.config.network
-        if not before or (network.disable_auth, loaded.keys_file) != (
-            before.config.network.disable_auth,
-            before.keys_file,
-        ):
-            self._state.keys = None if network.disable_auth else _open_keys(loaded)
-            if network.disable_auth and not self._on_loopback:
-                log.warning("network.disable_auth is on beyond loopback: whoever connects is an admin.")
-        self._state.options = http_options(loaded.config)
-        if not before or loaded.config.sampling != before.config.sampling:
-            self.presets.configure(loaded.config.sampling.override_preset)
-        self._loaded = loaded
-
-    def reread_keys(self) -> None:
-        if self._loaded and self._state.keys:
-            try:
-                keys = read_keys(self._loaded.keys_file)
-            except GpuloomError as error:
-                log.error("The keys stay as they were: %s", error)
-                return
-            if keys != self._state.keys:
-                self._state.keys = keys
-                log.info("The keys were read again.")
-
-
-def _open_keys(loaded: LoadedConfig) -> Keys:
-    keys, created = load_or_create_keys(loaded.keys_file)
-    if created:
-        print(
-            f"New keys are in {loaded.keys_file}. They are shown only this once.\n"
-            f"  API key:   {keys.api_keys[0]}\n  Admin key: {keys.admin_key}",
-            file=sys.stderr,
-        )
-    return keys

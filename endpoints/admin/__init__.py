@@ -1,1 +1,1 @@
-"""TabbyAPI's routes beyond generation, and the admin routes of our own."""
+"""TabbyAPI's management routes, and gpuloom's own. They run in the API process."""

@@ -1,4 +1,4 @@
-"""Fetches a repository from the Hugging Face hub."""
+"""Downloads a repository from the Hugging Face Hub."""
 
 import asyncio
 import logging
@@ -10,11 +10,12 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
+from endpoints.generation.context import app_context
 from endpoints.generation.control import DaemonControl
 from endpoints.http.auth import ADMIN_KEY
 from endpoints.http.body import Body, describe_body, parse_body
 from endpoints.http.errors import ApiError, quoted
-from endpoints.http.responses import AttendedResponse, EventStream
+from endpoints.http.responses import CancellableResponse
 from loaders.files.folder_names import safe_relative_path
 from loaders.sources.download import DownloadError, DownloadRequest, download_repository
 
@@ -33,37 +34,39 @@ class DownloadBody(Body):
     token: str = Field(default="", description="Unset: the server's own `HF_TOKEN`.")
     include: list[str] = Field(default=[], max_length=_MAX_PATTERNS, description="Patterns. Unset: `*`.")
     exclude: list[str] = Field(default=[], max_length=_MAX_PATTERNS)
-    timeout: float = Field(default=0, ge=0, le=1_000_000, description="Seconds for the whole. 0: no limit.")
+    timeout: float = Field(
+        default=0, ge=0, le=1_000_000, description="Seconds for the whole download. 0: no limit."
+    )
     chunk_limit: float = Field(default=0, description="Has no effect.")
 
 
 @router.post("/v1/download", dependencies=ADMIN_KEY, openapi_extra=describe_body(DownloadBody))
 async def download_from_hub(request: Request) -> Response:
-    """Answers once the folder is complete. A failure, the timeout or a disconnect leaves nothing."""
+    """Responds once the download is complete. A failure, timeout or disconnect leaves no files behind."""
     body = await parse_body(request, DownloadBody)
     download = parse_download(body)
-    target = _choose_target(body, request.app.state.control)
+    target = _choose_target(body, app_context(request).control)
     warnings = ["chunk_limit is ignored: the hub's client sizes its own reads."] if body.chunk_limit else []
+    return CancellableResponse(_download(download, target, body.timeout, warnings))
 
-    async def produce(stream: EventStream) -> bytes:
-        logger.info("Downloading %s into %s.", download.repo_id, target)
-        try:
-            async with asyncio.timeout(body.timeout or None):
-                await download_repository(download, target)
-        except TimeoutError:
-            message = f"{download.repo_id} was not downloaded within the timeout of {body.timeout:g} s."
-            logger.warning("%s", message)
-            raise ApiError(message, param="timeout") from None
-        except DownloadError as error:
-            logger.warning("%s", error)
-            raise ApiError(str(error)) from error
-        except asyncio.CancelledError:
-            logger.warning("The download of %s is abandoned, as its caller left.", download.repo_id)
-            raise
-        logger.info("Downloaded %s.", download.repo_id)
-        return msgspec.json.encode({"download_path": str(target), "warnings": warnings})
 
-    return AttendedResponse(produce, ping_interval_s=0)
+async def _download(download: DownloadRequest, target: Path, timeout_s: float, warnings: list[str]) -> bytes:
+    logger.info("Downloading %s into %s.", download.repo_id, target)
+    try:
+        async with asyncio.timeout(timeout_s or None):
+            await download_repository(download, target)
+    except TimeoutError:
+        message = f"{download.repo_id} was not downloaded within the timeout of {timeout_s:g} s."
+        logger.warning("%s", message)
+        raise ApiError(message, param="timeout") from None
+    except DownloadError as error:
+        logger.warning("%s", error)
+        raise ApiError(str(error)) from error
+    except asyncio.CancelledError:
+        logger.warning("The download of %s was cancelled, as its client disconnected.", download.repo_id)
+        raise
+    logger.info("Downloaded %s.", download.repo_id)
+    return msgspec.json.encode({"download_path": str(target), "warnings": warnings})
 
 
 def parse_download(body: DownloadBody) -> DownloadRequest:

@@ -7,8 +7,13 @@ from fastapi import APIRouter, Request
 from pydantic import Field, ValidationError
 
 from backends.serving.registry import ModelEntry, ModelRegistry
-from endpoints.generation.control import DaemonControl
-from endpoints.generation.models import AboutModel, NameInQuery, describe_optional_body, id_to_change
+from endpoints.generation.context import app_context
+from endpoints.generation.models import (
+    ModelNameQuery,
+    ModelSelector,
+    describe_optional_body,
+    resolve_model_id,
+)
 from endpoints.http.auth import ADMIN_KEY, ANY_KEY, is_admin
 from endpoints.http.body import Body, describe_body, parse_body
 from endpoints.http.errors import ApiError, quoted
@@ -20,57 +25,59 @@ from loaders.settings.model import LoraChoice
 router = APIRouter()
 
 
-class AdapterOrder(Body, extra="forbid"):
+class LoraItem(Body, extra="forbid"):
     name: str = Field(max_length=1024, description="A folder in `lora_dir`.")
-    scaling: float = Field(default=1.0, description="Multiplies what it adds.")
+    scaling: float = Field(default=1.0, description="Scales the adapter's output.")
     active: bool = Field(default=True, description="Apply it to requests that name no adapter.")
 
 
-class AdapterUnload(AboutModel):
+class LoraUnloadBody(ModelSelector):
     skip_queue: bool = Field(default=False, description="Cancel running requests, rather than wait for them.")
 
 
-class AdapterLoad(AdapterUnload, extra="forbid"):
-    loras: list[AdapterOrder] = Field(max_length=MAX_LORAS, description="They replace those loaded.")
+class LoraLoadBody(LoraUnloadBody, extra="forbid"):
+    loras: list[LoraItem] = Field(max_length=MAX_LORAS, description="Replaces the loaded adapters.")
 
 
 @router.get("/v1/loras", dependencies=ANY_KEY)
 @router.get("/v1/lora/list", dependencies=ANY_KEY)
-async def list_adapters(request: Request, model_name: NameInQuery = None) -> dict[str, object]:
-    """For an admin, the folders of `lora_dir`, loaded or not. For others, the adapters that are loaded."""
-    control: DaemonControl = request.app.state.control
-    entry = _entry_meant(request.app.state.registry, model_name)
+async def list_adapters(request: Request, model_name: ModelNameQuery = None) -> dict[str, object]:
+    """Lists the loaded adapters. An admin also sees the other folders in `lora_dir`."""
+    context = app_context(request)
+    entry = _find_entry(context.registry, model_name)
     cards = {adapter.name: _card(adapter.name, adapter) for adapter in _adapters(entry)}
     if is_admin(request):
-        lora_dir = (entry.settings if entry else control.defaults).lora.lora_dir
+        lora_dir = (entry.settings if entry else context.control.defaults).lora.lora_dir
         names = await asyncio.to_thread(list_lora_folders, lora_dir)
         cards = {name: _card(name, None) for name in names} | cards
     return {"object": "list", "data": list(cards.values())}
 
 
 @router.get("/v1/lora", dependencies=ANY_KEY)
-async def list_loaded_adapters(request: Request, model_name: NameInQuery = None) -> dict[str, object]:
-    """A model's adapters. One that is not loaded has none."""
-    entry = _entry_meant(request.app.state.registry, model_name)
+async def list_loaded_adapters(request: Request, model_name: ModelNameQuery = None) -> dict[str, object]:
+    """Lists a model's loaded adapters."""
+    entry = _find_entry(app_context(request).registry, model_name)
     return {"object": "list", "data": [_card(adapter.name, adapter) for adapter in _adapters(entry)]}
 
 
-@router.post("/v1/lora/load", dependencies=ADMIN_KEY, openapi_extra=describe_body(AdapterLoad))
+@router.post("/v1/lora/load", dependencies=ADMIN_KEY, openapi_extra=describe_body(LoraLoadBody))
 async def load_adapters(request: Request) -> dict[str, object]:
-    """Replaces a model's adapters by the sound ones of these. If there are none, nothing changes."""
-    body = await parse_body(request, AdapterLoad)
-    control: DaemonControl = request.app.state.control
-    model_id = id_to_change(request.app.state.registry, body.model_name)
+    """Replaces a model's adapters with the valid ones in the list. If none is valid, nothing changes."""
+    body = await parse_body(request, LoraLoadBody)
+    context = app_context(request)
+    model_id = resolve_model_id(context.registry, body.model_name)
     if not body.loras:
         raise ApiError("loras is empty. To have no adapter, call /v1/lora/unload.", param="loras")
     choices: dict[str, LoraChoice] = {}
     reasons = {}
-    for order in body.loras:
-        if isinstance(choice := _choice_or_reason(order), str):
-            reasons[order.name] = choice
+    for item in body.loras:
+        if isinstance(choice := _choice_or_reason(item), str):
+            reasons[item.name] = choice
         elif choices.setdefault(choice.name, choice) is not choice:
             raise ApiError(f"loras names {quoted(choice.name)} twice.", param="loras")
-    reasons |= await control.load_adapters(model_id, list(choices.values()), skip_queue=body.skip_queue)
+    reasons |= await context.control.load_adapters(
+        model_id, list(choices.values()), skip_queue=body.skip_queue
+    )
     return {
         "success": [name for name in choices if name not in reasons],
         "failure": list(reasons),
@@ -78,29 +85,31 @@ async def load_adapters(request: Request) -> dict[str, object]:
     }
 
 
-@router.post("/v1/lora/unload", dependencies=ADMIN_KEY, openapi_extra=describe_optional_body(AdapterUnload))
+@router.post("/v1/lora/unload", dependencies=ADMIN_KEY, openapi_extra=describe_optional_body(LoraUnloadBody))
 async def unload_adapters(request: Request) -> None:
-    """Leaves a model with no adapter. Its workers keep running."""
-    body = await parse_body(request, AdapterUnload)
-    control: DaemonControl = request.app.state.control
-    registry: ModelRegistry = request.app.state.registry
+    """Unloads all of a model's adapters. Its workers keep running."""
+    body = await parse_body(request, LoraUnloadBody)
+    context = app_context(request)
+    control, registry = context.control, context.registry
     if body.model_name or any(entry.adapter_names for entry in registry.entries()):
-        await control.unload_adapters(id_to_change(registry, body.model_name), skip_queue=body.skip_queue)
+        await control.unload_adapters(resolve_model_id(registry, body.model_name), skip_queue=body.skip_queue)
 
 
-def _choice_or_reason(order: AdapterOrder) -> LoraChoice | str:
-    if (name := safe_relative_path(order.name)) is None:
+def _choice_or_reason(item: LoraItem) -> LoraChoice | str:
+    if (name := safe_relative_path(item.name)) is None:
         return "Name a folder inside lora_dir, with no leading / and no `..`."
     try:
-        return LoraChoice(name=name, scaling=order.scaling, active=order.active)
+        return LoraChoice(name=name, scaling=item.scaling, active=item.active)
     except ValidationError as error:
         problem = error.errors()[0]
         return f"{problem['loc'][0]}: {problem['msg'].removeprefix('Value error, ')}."
 
 
-def _entry_meant(registry: ModelRegistry, name: str | None) -> ModelEntry | None:
-    """Unlike `registry.current`, this finds a model that is between two sets of adapters."""
-    return registry.find(name) if name else next((each for each in registry.entries() if each.replicas), None)
+def _find_entry(registry: ModelRegistry, name: str | None) -> ModelEntry | None:
+    """Unlike `registry.current`, this also finds a model while its adapters are being changed."""
+    if name:
+        return registry.find(name)
+    return next((entry for entry in registry.entries() if entry.replicas), None)
 
 
 def _adapters(entry: ModelEntry | None) -> tuple[LoraAdapter, ...]:

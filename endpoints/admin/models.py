@@ -1,4 +1,4 @@
-"""Describes a loaded model, as TabbyAPI's and llama.cpp's clients expect."""
+"""Describes, plans, loads and unloads language models and the embedding model, and reloads the config."""
 
 import asyncio
 from pathlib import PurePosixPath
@@ -10,14 +10,19 @@ from pydantic import AliasChoices, ConfigDict, Field
 
 from backends.errors import ModelUnavailableError
 from backends.serving.language_model import ServedModel
-from backends.serving.registry import ModelRegistry
-from endpoints.generation.control import DaemonControl, PendingLoad
-from endpoints.generation.models import AboutModel, NameInQuery, describe_optional_body, id_to_change
+from endpoints.generation.context import app_context
+from endpoints.generation.control import PendingLoad
+from endpoints.generation.models import (
+    ModelNameQuery,
+    ModelSelector,
+    describe_optional_body,
+    model_card,
+    model_card_list,
+    resolve_model_id,
+)
 from endpoints.http.auth import ADMIN_KEY, ANY_KEY, is_admin
 from endpoints.http.body import Body, describe_body, parse_body
-from endpoints.http.context import HttpOptions
-from endpoints.http.responses import AttendedResponse, EventStream, event
-from endpoints.openai.models import card, card_list
+from endpoints.http.responses import CancellableResponse, EventStream, event
 from loaders.files.folder_names import list_model_folders
 from loaders.models.spec import ModelSpec
 from loaders.planner.explain.report import plan_json
@@ -25,19 +30,57 @@ from loaders.planner.explain.report import plan_json
 router = APIRouter()
 
 
-@router.get("/v1/model", dependencies=ANY_KEY)
-async def describe_model(request: Request, model_name: NameInQuery = None) -> dict[str, object]:
-    """A loaded model's card, with the limits that it was given."""
-    registry: ModelRegistry = request.app.state.registry
-    model = registry.current(model_name or None)
-    template, spec, created = (
-        model.text.template,
-        model.plan.spec,
-        registry.find(model.id).created,
+_PROGRESS_INTERVAL_S = 0.1
+_NONE_LOADED = (
+    "No embedding model is loaded. Set embeddings.embedding_model_name in the config, or call "
+    "/v1/model/embedding/load."
+)
+
+
+class LoadBody(Body):
+    """Also takes every key of the config's `model:` section, with the same meaning."""
+
+    model_config = ConfigDict(extra="allow")
+
+    model_name: str | None = Field(
+        default=None, description="Required: a folder in `model_dir`, or a model of the config."
     )
+    keep_others: bool = Field(default=False, description="Add the model, rather than replace the others.")
+    skip_queue: bool = Field(default=False, description="Cancel running requests, rather than wait for them.")
+
+    @property
+    def model_keys(self) -> dict[str, Any]:
+        return {"model_name": self.model_name, **(self.model_extra or {})}
+
+
+class UnloadBody(ModelSelector):
+    model_config = ConfigDict(extra="forbid")  # A misspelt model_name could unload the wrong model.
+
+    skip_queue: bool = Field(default=False, description="Cancel running requests, rather than wait for them.")
+
+
+class EmbeddingLoadBody(Body):
+    embedding_model_name: str = Field(
+        max_length=1024,
+        validation_alias=AliasChoices("embedding_model_name", "name"),
+        description="A folder in `embedding_model_dir`, or the config's embedding model.",
+    )
+    embeddings_device: Literal["cpu", "auto", "cuda", ""] = Field(
+        default="", description="Unset: as in the config."
+    )
+
+
+@router.get("/v1/model", dependencies=ANY_KEY)
+async def describe_model(request: Request, model_name: ModelNameQuery = None) -> dict[str, object]:
+    """Returns a loaded model's card, with its effective limits."""
+    registry = app_context(request).registry
+    model = registry.current(model_name or None)
+    template, spec, created = model.text.template, model.plan.spec, registry.find(model.id).created
     draft_card = None
     if spec.draft:
-        draft_card = card(_draft_id(model), created) | {"parameters": _context_parameters(model, spec.draft)}
+        draft_card = model_card(_draft_id(model), created) | {
+            "parameters": _context_parameters(model, spec.draft)
+        }
     parameters = {
         **_context_parameters(model, spec),
         "max_batch_size": model.plan.limits.max_batch_size,
@@ -47,26 +90,25 @@ async def describe_model(request: Request, model_name: NameInQuery = None) -> di
         "use_vision": False,
         "draft": draft_card,
     }
-    return card(model.id, created) | {"parameters": parameters}
+    return model_card(model.id, created) | {"parameters": parameters}
 
 
 @router.get("/v1/model/draft/list", dependencies=ANY_KEY)
 async def list_draft_models(request: Request) -> dict[str, object]:
-    """The draft models that are loaded. An admin also sees the folders of `draft_model_dir`."""
-    control: DaemonControl = request.app.state.control
-    registry: ModelRegistry = request.app.state.registry
+    """Lists the loaded draft models. An admin also sees the folders in `draft_model_dir`."""
+    context = app_context(request)
+    control, registry = context.control, context.registry
     models = filter(None, (entry.model for entry in registry.entries()))
     names = [_draft_id(model) for model in models if model.plan.spec.draft]
     if is_admin(request):
         names += await asyncio.to_thread(list_model_folders, control.defaults.draft_model.draft_model_dir)
-    return card_list(names)
+    return model_card_list(names)
 
 
 @router.get("/props", dependencies=ANY_KEY)
-async def describe_properties(request: Request, model_name: NameInQuery = None) -> dict[str, object]:
-    """A loaded model's slots, template and context length, in llama.cpp's shape."""
-    registry: ModelRegistry = request.app.state.registry
-    model = registry.current(model_name or None)
+async def describe_properties(request: Request, model_name: ModelNameQuery = None) -> dict[str, object]:
+    """Returns a loaded model's slots, template and context length, in llama.cpp's format."""
+    model = app_context(request).registry.current(model_name or None)
     return {
         "total_slots": model.plan.limits.max_batch_size * len(model.plan.replicas),
         "chat_template": model.text.template.source if model.text.template else "",
@@ -89,96 +131,70 @@ def _context_parameters(model: ServedModel, spec: ModelSpec) -> dict[str, object
     }
 
 
-load_router = APIRouter(dependencies=ADMIN_KEY)
-
-_PROGRESS_INTERVAL_S = 0.1
-
-
-class LoadBody(Body):
-    """Also takes every key of the config's `model:` section, with the same meaning."""
-
-    model_config = ConfigDict(extra="allow")
-
-    model_name: str | None = Field(
-        default=None, description="Required: a folder in `model_dir`, or a model of the config."
-    )
-    keep_others: bool = Field(default=False, description="Add the model, rather than replace the others.")
-    skip_queue: bool = Field(default=False, description="Cancel running requests, rather than wait for them.")
-
-    @property
-    def model_keys(self) -> dict[str, Any]:
-        return {"model_name": self.model_name, **(self.model_extra or {})}
-
-
-class UnloadBody(AboutModel):
-    model_config = ConfigDict(extra="forbid")  # under a misspelt model_name, the wrong model could go
-
-    skip_queue: bool = Field(default=False, description="Cancel running requests, rather than wait for them.")
-
-
-@load_router.post("/v1/model/load", openapi_extra=describe_body(LoadBody))
+@router.post("/v1/model/load", dependencies=ADMIN_KEY, openapi_extra=describe_body(LoadBody))
 async def load_model(request: Request) -> Response:
-    """Answers with server-sent progress events. The last says `finished`, once the model serves."""
+    """Streams progress as server-sent events. The last one says `finished`, once the model serves."""
     body = await parse_body(request, LoadBody)
-    control: DaemonControl = request.app.state.control
-    options: HttpOptions = request.app.state.options
-    load = await control.load(body.model_keys, keep_others=body.keep_others, skip_queue=body.skip_queue)
-    return AttendedResponse(lambda stream: _report(load, stream), options.sse_ping_interval_s)
+    context = app_context(request)
+    load = await context.control.load(
+        body.model_keys, keep_others=body.keep_others, skip_queue=body.skip_queue
+    )
+    stream = EventStream(context.options.sse_ping_interval_s)
+    return CancellableResponse(_stream_progress(load, stream), stream)
 
 
-@load_router.post("/v1/model/plan", openapi_extra=describe_body(LoadBody))
+@router.post("/v1/model/plan", dependencies=ADMIN_KEY, openapi_extra=describe_body(LoadBody))
 async def plan_model(request: Request) -> dict[str, Any]:
-    """What the same body would lead to at /v1/model/load. Nothing is changed."""
+    """Returns the plan that /v1/model/load would follow for the same body, and changes nothing."""
     body = await parse_body(request, LoadBody)
-    control: DaemonControl = request.app.state.control
+    control = app_context(request).control
     plan, warnings = await control.plan(body.model_keys, keep_others=body.keep_others)
     return plan_json(plan) | {"warnings": warnings}
 
 
-@load_router.post("/v1/model/unload", openapi_extra=describe_optional_body(UnloadBody))
+@router.post("/v1/model/unload", dependencies=ADMIN_KEY, openapi_extra=describe_optional_body(UnloadBody))
 async def unload_model(request: Request) -> None:
-    """Answers once the memory is back."""
+    """Responds once the memory is freed."""
     body = await parse_body(request, UnloadBody)
-    control: DaemonControl = request.app.state.control
-    model_id = id_to_change(request.app.state.registry, body.model_name)
-    await control.unload(model_id, skip_queue=body.skip_queue)
+    context = app_context(request)
+    model_id = resolve_model_id(context.registry, body.model_name)
+    await context.control.unload(model_id, skip_queue=body.skip_queue)
 
 
-@load_router.post("/v1/config/reload")
+@router.post("/v1/config/reload", dependencies=ADMIN_KEY)
 async def reload_config(request: Request) -> dict[str, object]:
-    """Reads the config now, and answers once it is in force. A bad file is a 400 and changes nothing."""
-    control: DaemonControl = request.app.state.control
-    reloaded = await control.reload()
+    """Rereads the config, and responds once it is applied. A bad file is a 400 and changes nothing."""
+    reloaded = await app_context(request).control.reload()
     return {"warnings": reloaded.warnings, "restart_needed": reloaded.restart_needed}
 
 
-async def _report(load: PendingLoad, stream: EventStream) -> bytes:
-    """Each module is counted once and in order, as clients move their bar by one for each event."""
+async def _stream_progress(load: PendingLoad, stream: EventStream) -> bytes:
+    """Reports every module once and in order, because clients advance their progress bar by one per event."""
     await stream.open()
     sizes: dict[str, int] = {}
     sent = 0
-    # Unlike awaiting the outcome itself, `wait` leaves it running when this is cancelled.
+    # Unlike awaiting the task itself, `asyncio.wait` leaves it running if this coroutine is cancelled.
     while True:
         await asyncio.wait([load.outcome], timeout=_PROGRESS_INTERVAL_S)
         if load.outcome.cancelled():
             raise ModelUnavailableError(
-                f"The load of {load.model_id} was given up, as the server is stopping."
+                f"The load of {load.model_id} was cancelled, as the server is stopping."
             )
         done, planned = load.progress()
         sizes = sizes if any(sizes.values()) else planned
         if has_ended := load.outcome.done():
             load.outcome.result()
-        *steps, last = _steps(sizes)
-        # The draft's `finished` is a step of its own, which no module stands for.
+        *steps, last = _progress_steps(sizes)
+        # The draft model's `finished` event is an extra step that has no module.
         due = len(steps) if has_ended else done + (0 < sizes.get("draft", 0) < done)
         for step in steps[sent:due]:
-            await stream.write(_progress(step, () if sent else load.warnings))
+            await stream.write(_progress_event(step, () if sent else load.warnings))
             sent += 1
         if has_ended:
-            return _progress(last, load.warnings)
+            return _progress_event(last, load.warnings)
 
 
-def _steps(sizes: dict[str, int]) -> list[dict[str, object]]:
+def _progress_steps(sizes: dict[str, int]) -> list[dict[str, object]]:
     steps: list[dict[str, object]] = []
     for part, size in sizes.items():
         counts = [*((module, "processing") for module in range(1, size + 1)), (size or 1, "finished")]
@@ -189,66 +205,46 @@ def _steps(sizes: dict[str, int]) -> list[dict[str, object]]:
     return steps
 
 
-def _progress(step: dict[str, object], warnings: tuple[str, ...]) -> bytes:
+def _progress_event(step: dict[str, object], warnings: tuple[str, ...]) -> bytes:
     return event(msgspec.json.encode({**step, "warnings": warnings} if warnings else step))
 
 
-embedding_router = APIRouter()
-
-_NONE_LOADED = (
-    "No embedding model is loaded. Set embeddings.embedding_model_name in the config, or call "
-    "/v1/model/embedding/load."
-)
-
-
-class EmbeddingLoad(Body):
-    embedding_model_name: str = Field(
-        max_length=1024,
-        validation_alias=AliasChoices("embedding_model_name", "name"),
-        description="A folder in `embedding_model_dir`, or the config's embedding model.",
-    )
-    embeddings_device: Literal["cpu", "auto", "cuda", ""] = Field(
-        default="", description="Unset: as in the config."
-    )
-
-
-@embedding_router.get("/v1/model/embedding", dependencies=ANY_KEY)
+@router.get("/v1/model/embedding", dependencies=ANY_KEY)
 async def describe_embedding_model(request: Request) -> dict[str, object]:
-    """The card of the embedding model that serves."""
-    registry: ModelRegistry = request.app.state.registry
+    """Returns the card of the loaded embedding model."""
+    registry = app_context(request).registry
     if registry.embedder is None:
         loading = registry.embedding.holds_requests and f"{registry.embedding.id} is loading."
         raise ModelUnavailableError(loading or registry.embedding_error or _NONE_LOADED)
-    return card(registry.embedder.model.id, registry.embedding.created)
+    return model_card(registry.embedder.id, registry.embedding.created)
 
 
-@embedding_router.get("/v1/model/embedding/list", dependencies=ANY_KEY)
+@router.get("/v1/model/embedding/list", dependencies=ANY_KEY)
 async def list_embedding_models(request: Request) -> dict[str, object]:
-    """The one that is loaded. An admin also sees the folders of `embedding_model_dir`."""
-    control: DaemonControl = request.app.state.control
-    registry: ModelRegistry = request.app.state.registry
-    names = [registry.embedder.model.id] if registry.embedder else []
+    """Lists the loaded embedding model. An admin also sees the folders in `embedding_model_dir`."""
+    context = app_context(request)
+    control, registry = context.control, context.registry
+    names = [registry.embedder.id] if registry.embedder else []
     if is_admin(request):
         names += await asyncio.to_thread(list_model_folders, control.embedding_defaults.embedding_model_dir)
-    return card_list(names)
+    return model_card_list(names)
 
 
-@embedding_router.post(
-    "/v1/model/embedding/load", dependencies=ADMIN_KEY, openapi_extra=describe_body(EmbeddingLoad)
+@router.post(
+    "/v1/model/embedding/load", dependencies=ADMIN_KEY, openapi_extra=describe_body(EmbeddingLoadBody)
 )
 async def load_embedding_model(request: Request) -> dict[str, object]:
-    """Replaces the embedding model, and answers once the new one serves."""
-    body = await parse_body(request, EmbeddingLoad)
-    control: DaemonControl = request.app.state.control
+    """Replaces the embedding model, and responds once the new one serves."""
+    body = await parse_body(request, EmbeddingLoadBody)
+    control = app_context(request).control
     await control.load_embedding(body.embedding_model_name, body.embeddings_device or None)
     return {"model_type": "embedding_model", "module": 1, "modules": 1, "status": "finished"}
 
 
-@embedding_router.post("/v1/model/embedding/unload", dependencies=ADMIN_KEY)
+@router.post("/v1/model/embedding/unload", dependencies=ADMIN_KEY)
 async def unload_embedding_model(request: Request) -> None:
-    """Answers once the memory is back."""
-    control: DaemonControl = request.app.state.control
-    registry: ModelRegistry = request.app.state.registry
-    if not registry.embedding.id:
+    """Responds once the memory is freed."""
+    context = app_context(request)
+    if not context.registry.embedding.id:
         raise ModelUnavailableError(_NONE_LOADED)
-    await control.unload_embedding()
+    await context.control.unload_embedding()

@@ -6,18 +6,15 @@ from typing import Any
 from fastapi import APIRouter, Request
 from pydantic import Field
 
-from backends.serving.registry import ModelRegistry
-from endpoints.generation.parameters import GenerationParameters
-from endpoints.generation.presets import Preset, Presets, apply_overrides
-from endpoints.generation.tokens import check_vocabulary
+from endpoints.generation.context import app_context
 from endpoints.http.auth import ADMIN_KEY, ANY_KEY, is_admin
-from endpoints.http.body import Body, describe_body, parse_body, validate
+from endpoints.http.body import Body, describe_body, parse_body
 from endpoints.http.errors import ApiError
 
 router = APIRouter()
 
 
-class PresetSwitch(Body):
+class PresetSwitchBody(Body):
     preset: str = Field(default="", description="A preset by name. It wins over `overrides`.")
     overrides: dict[str, Any] = Field(default={}, examples=[{"top_p": {"override": 0.9, "force": True}}])
 
@@ -25,8 +22,8 @@ class PresetSwitch(Body):
 @router.get("/v1/sampling/overrides", dependencies=ANY_KEY)
 @router.get("/v1/sampling/override/list", dependencies=ANY_KEY)
 async def list_presets(request: Request) -> dict[str, object]:
-    """The values in force, and for an admin the presets to choose from."""
-    presets: Presets = request.app.state.presets
+    """Returns the active overrides. An admin also sees the available presets."""
+    presets = app_context(request).presets
     active = presets.active
     return {
         "selected_preset": active.name,
@@ -36,11 +33,11 @@ async def list_presets(request: Request) -> dict[str, object]:
 
 
 @router.post(
-    "/v1/sampling/override/switch", dependencies=ADMIN_KEY, openapi_extra=describe_body(PresetSwitch)
+    "/v1/sampling/override/switch", dependencies=ADMIN_KEY, openapi_extra=describe_body(PresetSwitchBody)
 )
 async def switch_preset(request: Request) -> None:
-    """Use a preset, or the values given, until `sampling.override_preset` changes in the config."""
-    body = await parse_body(request, PresetSwitch)
+    """Activates a preset or the given values, until `sampling.override_preset` changes in the config."""
+    body = await parse_body(request, PresetSwitchBody)
     if not (body.preset or body.overrides):
         raise ApiError("Send preset, with a name, or overrides, with values.", param="preset")
     await _switch(request, body.preset or body.overrides)
@@ -48,21 +45,11 @@ async def switch_preset(request: Request) -> None:
 
 @router.post("/v1/sampling/override/unload", dependencies=ADMIN_KEY)
 async def unload_preset(request: Request) -> None:
-    """Use no preset, until `sampling.override_preset` changes in the config."""
+    """Deactivates the preset, until `sampling.override_preset` changes in the config."""
     await _switch(request, {})
 
 
 async def _switch(request: Request, choice: str | dict[str, Any]) -> None:
-    presets: Presets = request.app.state.presets
-    registry: ModelRegistry = request.app.state.registry
-    models = [entry.model for entry in registry.entries() if entry.model]
-
-    def check_token_ids(preset: Preset) -> None:
-        parameters = validate(GenerationParameters, apply_overrides(preset.overrides, {}))
-        for model in models:
-            check_vocabulary(parameters.logit_bias, model, "logit_bias")
-            check_vocabulary(parameters.banned_tokens, model, "banned_tokens")
-            check_vocabulary(parameters.allowed_tokens, model, "allowed_tokens")
-            check_vocabulary([stop for stop in parameters.stop if isinstance(stop, int)], model, "stop")
-
-    await asyncio.to_thread(presets.switch, choice, check_token_ids)
+    context = app_context(request)
+    models = [entry.model for entry in context.registry.entries() if entry.model]
+    await asyncio.to_thread(context.presets.switch, choice, models)

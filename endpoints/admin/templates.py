@@ -5,9 +5,13 @@ import asyncio
 from fastapi import APIRouter, Request
 from pydantic import AliasChoices, Field
 
-from backends.serving.registry import ModelRegistry
-from endpoints.generation.control import DaemonControl
-from endpoints.generation.models import AboutModel, NameInQuery, describe_optional_body, id_to_change
+from endpoints.generation.context import app_context
+from endpoints.generation.models import (
+    ModelNameQuery,
+    ModelSelector,
+    describe_optional_body,
+    resolve_model_id,
+)
 from endpoints.http.auth import ADMIN_KEY, ANY_KEY, is_admin
 from endpoints.http.body import describe_body, parse_body
 from loaders.tokenization.template_choice import list_templates
@@ -15,7 +19,7 @@ from loaders.tokenization.template_choice import list_templates
 router = APIRouter()
 
 
-class TemplateSwitch(AboutModel):
+class TemplateSwitchBody(ModelSelector):
     prompt_template_name: str = Field(
         min_length=1, max_length=255, validation_alias=AliasChoices("prompt_template_name", "name")
     )
@@ -23,10 +27,10 @@ class TemplateSwitch(AboutModel):
 
 @router.get("/v1/templates", dependencies=ANY_KEY)
 @router.get("/v1/template/list", dependencies=ANY_KEY)
-async def list_template_names(request: Request, model_name: NameInQuery = None) -> dict[str, object]:
-    """For an admin, the templates to choose from. For others, the one in use."""
-    control: DaemonControl = request.app.state.control
-    registry: ModelRegistry = request.app.state.registry
+async def list_template_names(request: Request, model_name: ModelNameQuery = None) -> dict[str, object]:
+    """Lists the available templates for an admin, and the one in use for other callers."""
+    context = app_context(request)
+    control, registry = context.control, context.registry
     if is_admin(request):
         names = await asyncio.to_thread(list_templates, control.folder / "templates")
     elif model_name or any(entry.model for entry in registry.entries()):
@@ -37,20 +41,22 @@ async def list_template_names(request: Request, model_name: NameInQuery = None) 
     return {"object": "list", "data": names}
 
 
-@router.post("/v1/template/switch", dependencies=ADMIN_KEY, openapi_extra=describe_body(TemplateSwitch))
+@router.post("/v1/template/switch", dependencies=ADMIN_KEY, openapi_extra=describe_body(TemplateSwitchBody))
 async def switch_template(request: Request) -> None:
-    """Gives a model another chat template. Its workers keep running."""
-    body = await parse_body(request, TemplateSwitch)
+    """Changes a model's chat template. Its workers keep running."""
+    body = await parse_body(request, TemplateSwitchBody)
     await _set_template(request, body.model_name, body.prompt_template_name)
 
 
-@router.post("/v1/template/unload", dependencies=ADMIN_KEY, openapi_extra=describe_optional_body(AboutModel))
+@router.post(
+    "/v1/template/unload", dependencies=ADMIN_KEY, openapi_extra=describe_optional_body(ModelSelector)
+)
 async def unload_template(request: Request) -> None:
-    """Leaves a model with no chat template, so that it takes completions only."""
-    body = await parse_body(request, AboutModel)
+    """Removes a model's chat template, so that it serves only text completions."""
+    body = await parse_body(request, ModelSelector)
     await _set_template(request, body.model_name, None)
 
 
 async def _set_template(request: Request, model_name: str | None, template: str | None) -> None:
-    control: DaemonControl = request.app.state.control
-    await control.switch_template(id_to_change(request.app.state.registry, model_name), template)
+    context = app_context(request)
+    await context.control.switch_template(resolve_model_id(context.registry, model_name), template)

@@ -1,6 +1,5 @@
-"""Turns text into a model's token ids, and back."""
+"""Tokenizes and detokenizes text."""
 
-from collections.abc import Callable
 from typing import Annotated, Any
 
 import msgspec
@@ -8,24 +7,20 @@ from fastapi import APIRouter, Request, Response
 from pydantic import AliasChoices, Field, PlainValidator
 
 from backends.serving.language_model import ServedModel
-from backends.serving.registry import ModelRegistry
-from endpoints.generation.models import AboutModel, first_loaded_id
+from endpoints.generation.context import app_context
+from endpoints.generation.models import ModelSelector, use_model
 from endpoints.generation.parameters import ChatParameters, Message
-from endpoints.generation.prompts import conversation
-from endpoints.generation.tokens import check_vocabulary
-from endpoints.generation.validation import check_limits, refuse_unsupported
+from endpoints.generation.prompts import template_inputs
+from endpoints.generation.tokens import check_length, check_vocabulary
+from endpoints.generation.validation import check_limits, reject_unsupported
 from endpoints.http.auth import ANY_KEY
 from endpoints.http.body import describe_body, parse_body, validate
 from endpoints.http.errors import ApiError
-from endpoints.http.thread_pools import Offload
+from endpoints.http.responses import json_response
 from loaders.tokenization.chat_template import ChatTemplateError
 from loaders.tokenization.detokenizer import Detokenizer
 
 router = APIRouter(dependencies=ANY_KEY)
-
-# Clients count texts to learn how much to cut, so the limit lies well past the context.
-_LEAST_LIMIT = 2**20
-_LIMIT_PER_CONTEXT_TOKEN = 8
 
 
 def _read_text(value: object) -> object:
@@ -34,68 +29,58 @@ def _read_text(value: object) -> object:
     return value
 
 
-class EncodeBody(AboutModel):
+class EncodeBody(ModelSelector):
     text: Annotated[str | list[Any], PlainValidator(_read_text, json_schema_input_type=str | list[Message])]
     add_bos_token: bool = Field(default=True, description="Put BOS in front, if the model's prompts have it.")
-    encode_special_tokens: bool = Field(default=True, description="False spells them out as plain text.")
+    encode_special_tokens: bool = Field(default=True, description="False encodes them as plain text.")
     template_vars: dict[str, Any] = Field(
         default={}, validation_alias=AliasChoices("template_vars", "chat_template_kwargs")
     )
 
 
-class DecodeBody(AboutModel):
+class DecodeBody(ModelSelector):
     tokens: list[int] = Field(fail_fast=True)
     decode_special_tokens: bool = Field(default=True, description="False leaves them out.")
 
 
 @router.post("/v1/token/encode", openapi_extra=describe_body(EncodeBody))
 async def encode_tokens(request: Request) -> Response:
-    """The ids of a text, or of messages rendered without the generation prompt."""
+    """Tokenizes a text, or chat messages rendered without the generation prompt."""
     body = await parse_body(request, EncodeBody)
-    size_bytes = len(msgspec.json.encode([body.text, body.template_vars]))
-    offload: Offload = request.app.state.offload
-    limits = request.app.state.options.limits
-    await offload.run(lambda: check_limits({"messages": body.text}, limits), size_bytes)
-    return await answer_with_model(request, body.model_name, lambda model: _encode(body, model), size_bytes)
+    context, size_bytes = app_context(request), len(msgspec.json.encode([body.text, body.template_vars]))
+    await context.threads.run(size_bytes, check_limits, {"messages": body.text}, context.options.limits)
+    async with use_model(context.registry, body.model_name) as model:
+        return await context.threads.run(size_bytes, _encode, body, model)
 
 
 @router.post("/v1/token/decode", openapi_extra=describe_body(DecodeBody))
 async def decode_tokens(request: Request) -> Response:
-    """The text of token ids."""
+    """Turns token ids into text."""
     body = await parse_body(request, DecodeBody)
-    return await answer_with_model(
-        request, body.model_name, lambda model: _decode(body, model), len(body.tokens)
-    )
+    context = app_context(request)
+    async with use_model(context.registry, body.model_name) as model:
+        return await context.threads.run(len(body.tokens), _decode, body, model)
 
 
-async def answer_with_model(
-    request: Request, name: str | None, work: Callable[[ServedModel], object], size_bytes: int
-) -> Response:
-    registry: ModelRegistry = request.app.state.registry
-    offload: Offload = request.app.state.offload
-    # Clients count tokens before each prompt, so this waits through a swap as the prompt would.
-    async with registry.use(name or first_loaded_id(registry)) as model:
-        content = await offload.run(lambda: msgspec.json.encode(work(model)), size_bytes)
-    return Response(content, media_type="application/json")
-
-
-def _encode(body: EncodeBody, model: ServedModel) -> dict[str, object]:
+def _encode(body: EncodeBody, model: ServedModel) -> Response:
     text, may_add_bos = (body.text, True) if isinstance(body.text, str) else _render(body, model)
     check_length(len(text), "characters", model, "text")
     add_bos = None if body.add_bos_token and may_add_bos else False
     ids = model.text.tokenizer.encode(text, add_bos=add_bos, read_special=body.encode_special_tokens)
-    return {"tokens": ids, "length": len(ids)}
+    return json_response({"tokens": ids, "length": len(ids)})
 
 
 def _render(body: EncodeBody, model: ServedModel) -> tuple[str, bool]:
-    """The conversation's text, and whether its template leaves BOS to the tokenizer."""
+    """Returns the rendered chat, and whether the template leaves BOS for the tokenizer to add."""
     template = model.text.template
     if template is None:
         message = f"{model.id} has no chat template. Send text as a string, or set prompt_template."
         raise ApiError(message, param="text", code="no_chat_template")
     fields = {"messages": body.text}
-    refuse_unsupported(fields)
-    template, messages, tool_variables = conversation(validate(ChatParameters, fields), template, model, None)
+    reject_unsupported(fields)
+    template, messages, tool_variables = template_inputs(
+        validate(ChatParameters, fields), template, model, None
+    )
     variables = {
         **model.text.default_variables,
         **body.template_vars,
@@ -109,18 +94,10 @@ def _render(body: EncodeBody, model: ServedModel) -> tuple[str, bool]:
     return text, not template.from_model
 
 
-def _decode(body: DecodeBody, model: ServedModel) -> dict[str, object]:
+def _decode(body: DecodeBody, model: ServedModel) -> Response:
     check_length(len(body.tokens), "ids", model, "tokens")
     check_vocabulary(body.tokens, model, "tokens")
     tokenizer = model.text.tokenizer
     hidden_ids = frozenset() if body.decode_special_tokens else tokenizer.special_ids
     detokenizer = Detokenizer(tokenizer, hidden_ids=hidden_ids, opens_text=True)
-    return {"text": "".join(map(detokenizer.add, body.tokens)) + detokenizer.finish()}
-
-
-def check_length(length: int, unit: str, model: ServedModel, param: str) -> None:
-    limit = max(_LEAST_LIMIT, _LIMIT_PER_CONTEXT_TOKEN * model.max_seq_len)
-    if length > limit:
-        raise ApiError(
-            f"{param} has {length} {unit}, past the limit of {limit}. Send it in parts.", param=param
-        )
+    return json_response({"text": "".join(map(detokenizer.add, body.tokens)) + detokenizer.finish()})

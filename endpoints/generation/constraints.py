@@ -1,4 +1,4 @@
-"""Turns a client's format and banned strings into the engine's rules."""
+"""Builds a request's ConstraintSpec from its output format, banned strings and reasoning budget."""
 
 import re
 from collections.abc import Iterator
@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 from backends.protocol.requests import ConstraintSpec, ReasoningSpec
 from backends.serving.language_model import ServedModel
-from backends.structured_output.grammar_check import GrammarCheck, tried_lark
+from backends.structured_output.grammar_check import GrammarCheck, GrammarChecker
 from backends.structured_output.grammars import GrammarError, json_expression, regex_expression
 from endpoints.generation.parameters import (
     ChatParameters,
+    ConstraintParameters,
     GenerationParameters,
     ResponseFormat,
-    RuleParameters,
 )
 from endpoints.generation.tokens import check_vocabulary
 from endpoints.http.errors import ApiError
@@ -22,44 +22,47 @@ _ANY_OBJECT = {"type": "object"}
 _TOKEN_NAME = re.compile(rb"<[^<>\s]+>")
 
 
-class Format(NamedTuple):
-    param: str  # to blame
+class GrammarSource(NamedTuple):
+    param: str  # The request field that an error should name.
     grammar: str
     is_gbnf: bool = False
 
 
-def make_rules(
+def build_constraint(
     parameters: GenerationParameters,
     model: ServedModel,
-    with_calls: Format | None = None,
+    checker: GrammarChecker,
+    tool_grammar: GrammarSource | None = None,
     reasoning: ReasoningSpec | None = None,
     *,
     opens_text: bool = False,
 ) -> ConstraintSpec | None:
-    """`with_calls` takes the place of a format that the client asked for.
+    """`tool_grammar` replaces the client's output format. `opens_text` is the prompt's `starts_new_text`.
 
-    `opens_text` is the prompt's `opens_reply`. With a grammar this waits for another process, so it is
-    not for the event loop.
+    Checking a grammar blocks on another process, so this must not run on the event loop.
     """
-    chosen = with_calls or _client_format(parameters)
+    chosen = tool_grammar or _client_format(parameters)
     if chosen:
-        _refuse_endless(parameters, model, chosen.param)
+        _require_stop_token(parameters, model, chosen.param)
     elif not parameters.banned_strings and (reasoning is None or reasoning.budget_tokens is None):
         return None
     return ConstraintSpec(
-        _lark_for(model, chosen) if chosen else "", parameters.banned_strings, reasoning, opens_text
+        _checked_lark(model, chosen, checker) if chosen else "",
+        parameters.banned_strings,
+        reasoning,
+        opens_text,
     )
 
 
-def format_lark(parameters: RuleParameters) -> str:
-    """The client's format as the right side of a Lark rule. Empty if there is none."""
+def format_as_lark(parameters: ConstraintParameters, checker: GrammarChecker) -> str:
+    """Returns the client's output format as the body of a Lark rule, or "" if there is none."""
     if not (chosen := _client_format(parameters)):
         return ""
-    with _blaming(chosen.param):
-        return f"%lark {{\n{tried_lark(GrammarCheck(chosen.grammar, chosen.is_gbnf))}\n}}"
+    with _grammar_errors_as(chosen.param):
+        return f"%lark {{\n{checker.check(GrammarCheck(chosen.grammar, chosen.is_gbnf))}\n}}"
 
 
-def _client_format(parameters: RuleParameters) -> Format | None:
+def _client_format(parameters: ConstraintParameters) -> GrammarSource | None:
     response_schema = _response_schema(parameters.response_format)
     switches = {
         "response_format": response_schema is not None,
@@ -72,12 +75,12 @@ def _client_format(parameters: RuleParameters) -> Format | None:
         return None
     if len(sent) > 1:
         raise ApiError(f"{sent[0]} and {sent[1]} each set the answer's format. Send one.", param=sent[1])
-    with _blaming(param := sent[0]):
+    with _grammar_errors_as(param := sent[0]):
         if param == "grammar_string":
-            return Format(param, parameters.grammar_string, "::=" in parameters.grammar_string)
+            return GrammarSource(param, parameters.grammar_string, "::=" in parameters.grammar_string)
         if param == "regex_pattern":
-            return Format(param, f"start: {regex_expression(parameters.regex_pattern)}")
-        return Format(param, f"start: {json_expression(response_schema or parameters.json_schema)}")
+            return GrammarSource(param, f"start: {regex_expression(parameters.regex_pattern)}")
+        return GrammarSource(param, f"start: {json_expression(response_schema or parameters.json_schema)}")
 
 
 def _response_schema(response_format: ResponseFormat) -> dict[str, Any] | None:
@@ -97,8 +100,8 @@ def _response_schema(response_format: ResponseFormat) -> dict[str, Any] | None:
     return _ANY_OBJECT if given.keys() <= {"name", "description", "schema", "strict"} else given
 
 
-def _refuse_endless(parameters: GenerationParameters, model: ServedModel, param: str) -> None:
-    """Once a format is complete, only a token that ends the answer can follow."""
+def _require_stop_token(parameters: GenerationParameters, model: ServedModel, param: str) -> None:
+    """Once structured output is complete, only a stop token can follow, so there must be one."""
     if any(isinstance(stop, int) for stop in parameters.stop):
         return
     if parameters.ignore_eos:
@@ -109,35 +112,38 @@ def _refuse_endless(parameters: GenerationParameters, model: ServedModel, param:
         raise ApiError(message, param=param)
 
 
-def _lark_for(model: ServedModel, chosen: Format) -> str:
+def _checked_lark(model: ServedModel, chosen: GrammarSource, checker: GrammarChecker) -> str:
     tokenizer, names = model.text.tokenizer, set(_TOKEN_NAME.findall(chosen.grammar.encode()))
     special_tokens = tuple(
         (token_id, tokenizer.piece(token_id))
         for token_id in sorted(tokenizer.special_ids)
         if token_id < model.vocab_size and tokenizer.piece(token_id) in names
     )
-    with _blaming(chosen.param):
-        return tried_lark(GrammarCheck(chosen.grammar, chosen.is_gbnf, model.vocab_size, special_tokens))
+    with _grammar_errors_as(chosen.param):
+        return checker.check(GrammarCheck(chosen.grammar, chosen.is_gbnf, model.vocab_size, special_tokens))
 
 
 @contextmanager
-def _blaming(param: str) -> Iterator[None]:
+def _grammar_errors_as(param: str) -> Iterator[None]:
     try:
         yield
     except GrammarError as error:
         raise ApiError(f"{param} does not compile: {error}", param=param, code="invalid_value") from None
 
 
-def read_reasoning(parameters: ChatParameters, model: ServedModel, prompt_text: str) -> ReasoningSpec | None:
+def build_reasoning_spec(
+    parameters: ChatParameters, model: ServedModel, prompt_text: str
+) -> ReasoningSpec | None:
+    """Returns the reasoning tags and budget of a request, or None if reasoning is off for the model."""
     settings = model.settings
     budgets = {
         "reasoning_budget_tokens": parameters.reasoning_budget_tokens,
         "reasoning.max_tokens": parameters.reasoning.max_tokens,
     }
-    asked = {param: tokens for param, tokens in budgets.items() if tokens is not None and tokens >= 0}
+    requested = {param: tokens for param, tokens in budgets.items() if tokens is not None and tokens >= 0}
     message = parameters.reasoning_budget_message
     if not settings.reasoning:
-        if param := next(iter(asked), None):
+        if param := next(iter(requested), None):
             raise ApiError(
                 f"{param} needs `reasoning: true` in the config of {model.id}.",
                 param=param,
@@ -149,7 +155,7 @@ def read_reasoning(parameters: ChatParameters, model: ServedModel, prompt_text: 
     is_open = settings.start_in_reasoning == "always"
     if settings.start_in_reasoning == "auto":
         is_open = _ends_in_reasoning(prompt_text, parameters, start, end)
-    budget_tokens = next(iter(asked.values()), settings.reasoning_budget_tokens)
+    budget_tokens = next(iter(requested.values()), settings.reasoning_budget_tokens)
     if budget_tokens is None:
         return ReasoningSpec(start, end, is_open)
     closing = (settings.reasoning_budget_message if message is None else message) + end
@@ -159,7 +165,7 @@ def read_reasoning(parameters: ChatParameters, model: ServedModel, prompt_text: 
 
 
 def _ends_in_reasoning(text: str, parameters: ChatParameters, start: str, end: str) -> bool:
-    """Only a tag in the reply's own turn counts: a user may well mention one."""
+    """Only a tag in the assistant's current turn counts, since a user's message may mention one."""
     begun = parameters.response_prefix
     if parameters.continue_final_message:
         begun = (parameters.messages[-1].content or "") + begun

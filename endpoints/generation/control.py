@@ -1,4 +1,4 @@
-"""What the admin routes may ask of the daemon."""
+"""The interface through which routes ask the daemon to load, unload or reload."""
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
@@ -12,29 +12,29 @@ from loaders.settings.model import EmbeddingSettings, LoraChoice, ModelSettings
 
 @dataclass(frozen=True)
 class PendingLoad:
-    """A load that is under way. It goes on whether or not anyone waits for it."""
+    """A load in progress. It continues whether or not anyone waits for it."""
 
     model_id: str
     warnings: tuple[str, ...]
-    outcome: asyncio.Task[None]  # ends once the model serves, or with a GpuloomError; shield it to wait
-    # Modules done, and the modules of "draft" and of "model", which are 0 while nothing is being loaded.
+    outcome: asyncio.Task[None]  # Done when the model serves, or raises a GpuloomError. Shield it to wait.
+    # Returns the number of modules loaded, and the totals for "draft" and "model" (0 until loading starts).
     progress: Callable[[], tuple[int, dict[str, int]]]
 
 
 @dataclass(frozen=True)
 class ReloadResult:
     warnings: tuple[str, ...]
-    restart_needed: tuple[str, ...]  # keys whose new value waits for the next start
+    restart_needed: tuple[str, ...]  # Config keys whose new value applies only after a restart.
 
 
 @dataclass(frozen=True)
 class ConfigStatus(ReloadResult):
-    error: str | None = None  # why the newest save is not in force
+    error: str | None = None  # Why the latest saved config was not applied.
     applying: bool = False
 
 
 class DaemonControl(Protocol):
-    """`fields` are keys of the config's `model:` with JSON values, and include `model_name`."""
+    """`fields` holds keys of the config's `model:` section, with JSON values, and includes `model_name`."""
 
     @property
     def folder(self) -> Path:
@@ -42,23 +42,23 @@ class DaemonControl(Protocol):
 
     @property
     def defaults(self) -> ModelSettings:
-        """The config's `model:` section, as it is in force."""
+        """The `model:` section of the active config."""
 
     @property
     def embedding_defaults(self) -> EmbeddingSettings:
-        """The config's `embeddings:` section, as it is in force."""
+        """The `embeddings:` section of the active config."""
 
     @property
     def config_status(self) -> ConfigStatus: ...
 
     async def load(self, fields: Mapping[str, Any], *, keep_others: bool, skip_queue: bool) -> PendingLoad:
-        """Raises RefusedChangeError for bad fields or an unknown folder. Later errors are the outcome's."""
+        """Raises RefusedChangeError for bad fields or an unknown folder. `outcome` raises later errors."""
 
     async def plan(self, fields: Mapping[str, Any], *, keep_others: bool) -> tuple[Plan, tuple[str, ...]]:
-        """What `load` would lead to, even if it does not fit, and its warnings. Raises RefusedChangeError."""
+        """Returns the plan that `load` would follow, even if it does not fit, and its warnings."""
 
     async def unload(self, model_id: str, *, skip_queue: bool) -> None:
-        """Returns once the memory is back."""
+        """Returns once the memory is freed."""
 
     async def switch_template(self, model_id: str, template: str | None) -> None:
         """None leaves the model with no template. Raises RefusedChangeError for an unknown or broken one."""
@@ -66,15 +66,15 @@ class DaemonControl(Protocol):
     async def load_adapters(
         self, model_id: str, choices: Sequence[LoraChoice], *, skip_queue: bool
     ) -> dict[str, str]:
-        """Returns why each unsound one was left out. Raises RefusedChangeError if the rest do not fit."""
+        """Returns why each invalid adapter was skipped. Raises RefusedChangeError if the rest do not fit."""
 
     async def unload_adapters(self, model_id: str, *, skip_queue: bool) -> None: ...
 
     async def load_embedding(self, name: str, device: str | None) -> None:
-        """Returns once it serves. Raises RefusedChangeError."""
+        """Returns once the model serves, or raises RefusedChangeError."""
 
     async def unload_embedding(self) -> None:
-        """Returns once the memory is back."""
+        """Returns once the memory is freed."""
 
     async def reload(self) -> ReloadResult:
-        """Returns once the file is in force. Raises RefusedChangeError if it changed nothing."""
+        """Returns once the config is applied. Raises RefusedChangeError if it was rejected."""

@@ -1,4 +1,4 @@
-"""Inline loading: a generation request's `model` switches the server to the folder that it names."""
+"""Inline loading: a request's `model` field makes the server switch to the model folder that it names."""
 
 import asyncio
 from pathlib import PurePosixPath
@@ -7,14 +7,16 @@ from fastapi import Request
 
 from backends.errors import ModelUnavailableError, QueueFullError
 from backends.serving.registry import ModelEntry, ModelRegistry
+from endpoints.generation.context import app_context
 from endpoints.generation.control import DaemonControl
-from endpoints.http.auth import is_admin, key_refusal
+from endpoints.http.auth import is_admin, unauthorized
 from endpoints.http.errors import quoted
+from endpoints.http.origins import is_untrusted_origin
 from loaders.files.folder_names import is_model_folder, safe_relative_path
 
 
-class InlineLoads:
-    """One at a time, each shared by the requests that name its model."""
+class InlineLoader:
+    """Runs one load at a time. Requests for the same model share a load."""
 
     def __init__(self) -> None:
         self._name: str | None = None
@@ -31,15 +33,15 @@ class InlineLoads:
         self._waiting += 1
         try:
             async with asyncio.timeout(limits.max_wait_s):
-                await self._share(name, registry, control)
+                await self._join_or_start_load(name, registry, control)
         except TimeoutError:
             message = f"{quoted(name)} did not load within {limits.max_wait_s:g} s (limits.max_wait_s)."
             raise ModelUnavailableError(message) from None
         finally:
             self._waiting -= 1
 
-    async def _share(self, name: str, registry: ModelRegistry, control: DaemonControl) -> None:
-        # A load of another model replaces this one, so whether this one is loaded counts only afterwards.
+    async def _join_or_start_load(self, name: str, registry: ModelRegistry, control: DaemonControl) -> None:
+        # Loading another model unloads this one, so wait for it before checking what is loaded.
         while self._task and not self._task.done():
             if self._name == name:
                 await asyncio.shield(self._task)
@@ -47,36 +49,37 @@ class InlineLoads:
             await asyncio.wait([self._task])
         if not any(entry.is_available and not entry.is_unloading for entry in _entries_of(name, registry)):
             self._name, self._task = name, asyncio.create_task(_load(name, registry, control))
-            # The reconciler logs a failure, and the clients that would hear of it may all have left.
+            # Mark the exception as retrieved: the reconciler logs it, and all clients may have disconnected.
             self._task.add_done_callback(lambda done: done.cancelled() or done.exception())
             await asyncio.shield(self._task)
 
 
 async def load_inline(request: Request, name: str | None) -> None:
-    """Returns once the registry can be asked for `name`. A name that no load would help is left to it."""
-    state = request.app.state
-    control: DaemonControl = state.control
-    if not name or not control.defaults.inline_model_loading:
+    """Loads `name` if inline loading applies to it. Any other name is left for the registry to resolve."""
+    context = app_context(request)
+    control, registry = context.control, context.registry
+    # With authentication off, a page from an untrusted origin must not be able to load models.
+    if not name or not control.defaults.inline_model_loading or is_untrusted_origin(request):
         return
     if control.defaults.use_dummy_models and name in control.defaults.dummy_model_names:
         return
-    registry: ModelRegistry = state.registry
     if any(name in entry.adapter_names for entry in registry.entries()):
         return
     if not await _is_loadable(name, registry, control):
         return
     if not is_admin(request):
         if not any(entry.is_available for entry in _entries_of(name, registry)):
-            raise key_refusal(f"{quoted(name)} is not loaded, and loading needs the admin key", "x-admin-key")
+            raise unauthorized(
+                f"{quoted(name)} is not loaded, and loading needs the admin key", "x-admin-key"
+            )
         return
-    loads: InlineLoads = state.inline_loads
-    await loads.wait_for(name, registry, control)
+    await context.state(InlineLoader).wait_for(name, registry, control)
 
 
 async def _load(name: str, registry: ModelRegistry, control: DaemonControl) -> None:
     fields: dict[str, object] = {"model_name": name}
     if name != PurePosixPath(name).name and not _is_known(name, registry):
-        # Its id is only the last part of the path, and the request is about to ask for the whole.
+        # The model's id is the last part of the path, but the request will ask for the whole path.
         fields["aliases"] = [name]
     load = await control.load(fields, keep_others=False, skip_queue=False)
     await asyncio.shield(load.outcome)
@@ -86,7 +89,7 @@ async def _is_loadable(name: str, registry: ModelRegistry, control: DaemonContro
     if _is_known(name, registry):
         return True
     if _entries_of(name, registry):
-        # This folder is served under another id, so only a server that answers to any name can help.
+        # The folder is served under another id, which only helps if the server accepts any model name.
         return registry.admission.serves_any_name
     return safe_relative_path(name) == name and await asyncio.to_thread(
         is_model_folder, control.defaults.model_dir / name
@@ -98,4 +101,6 @@ def _is_known(name: str, registry: ModelRegistry) -> bool:
 
 
 def _entries_of(name: str, registry: ModelRegistry) -> list[ModelEntry]:
-    return [each for each in registry.entries() if name in (each.id, *each.aliases, each.settings.model_name)]
+    return [
+        entry for entry in registry.entries() if name in (entry.id, *entry.aliases, entry.settings.model_name)
+    ]

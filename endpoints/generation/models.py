@@ -1,19 +1,23 @@
-"""Which model a route about "the" model means, on a server that may have several."""
+"""Selects the model that a route refers to on a server with several, and builds model cards."""
 
+import time
+from collections.abc import Iterable
+from contextlib import AbstractAsyncContextManager
 from typing import Annotated, Any
 
 from fastapi import Query
 from pydantic import AliasChoices, Field
 
 from backends.errors import ModelUnavailableError, UnknownModelError
+from backends.serving.language_model import ServedModel
 from backends.serving.registry import ModelRegistry
 from endpoints.http.body import Body, describe_body
 from endpoints.http.errors import ApiError, quoted
 
-NameInQuery = Annotated[str | None, Query(description="Unset: the first loaded model.")]
+ModelNameQuery = Annotated[str | None, Query(description="Unset: the first loaded model.")]
 
 
-class AboutModel(Body):
+class ModelSelector(Body):
     model_name: str | None = Field(
         default=None,
         max_length=1024,
@@ -22,8 +26,8 @@ class AboutModel(Body):
     )
 
 
-def describe_optional_body(kind: type[AboutModel]) -> dict[str, Any]:
-    """On a server with one model, there is nothing to send."""
+def describe_optional_body(kind: type[ModelSelector]) -> dict[str, Any]:
+    """Like `describe_body`, for a body that a server with one model does not need."""
     return {"requestBody": describe_body(kind)["requestBody"] | {"required": False}}
 
 
@@ -31,8 +35,13 @@ def first_loaded_id(registry: ModelRegistry) -> str | None:
     return next((entry.id for entry in registry.entries() if entry.model), None)
 
 
-def id_to_change(registry: ModelRegistry, name: str | None) -> str:
-    """A change never guesses: the name must be a model's own, and may be left out only if there is one."""
+def use_model(registry: ModelRegistry, name: str | None) -> AbstractAsyncContextManager[ServedModel]:
+    """Clients count tokens before each prompt, so this waits through a swap as the prompt itself would."""
+    return registry.use(name or first_loaded_id(registry))
+
+
+def resolve_model_id(registry: ModelRegistry, name: str | None) -> str:
+    """A change never guesses: the name must match exactly, and is optional only if there is one model."""
     entries = registry.entries()
     if name:
         matches = [entry for entry in entries if name in (entry.id, *entry.aliases)]
@@ -41,10 +50,10 @@ def id_to_change(registry: ModelRegistry, name: str | None) -> str:
             known = ", ".join(entry.id for entry in entries) or "none"
             raise UnknownModelError(f"There is no model {quoted(name)}. This server has: {known}.")
     else:
-        # One that is draining for a swap or for other adapters, or is restarting, is still loaded.
+        # A model that is draining for a swap or a LoRA change, or is restarting, still counts as loaded.
         matches = [entry for entry in entries if entry.model or entry.is_pending]
         matches = [entry for entry in matches if not entry.is_unloading] or matches
-        # Unloading a failed model is how its owner gives up on it.
+        # A failed model can be unloaded, which stops further attempts to restart it.
         matches = matches or [entry for entry in entries if entry.state == "failed"]
         if not matches:
             raise ModelUnavailableError("No model is loaded.")
@@ -52,3 +61,12 @@ def id_to_change(registry: ModelRegistry, name: str | None) -> str:
         ids = ", ".join(entry.id for entry in matches)
         raise ApiError(f"Several models could be meant. Send one of {ids} as model_name.", param="model_name")
     return matches[0].id
+
+
+def model_card(name: str, created: float) -> dict[str, object]:
+    identity = {"id": name, "object": "model", "created": int(created), "owned_by": "gpuloom"}
+    return identity | {"logging": None, "parameters": None}
+
+
+def model_card_list(names: Iterable[str]) -> dict[str, object]:
+    return {"object": "list", "data": [model_card(name, time.time()) for name in dict.fromkeys(names)]}

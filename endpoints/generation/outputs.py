@@ -1,4 +1,7 @@
-"""Follows one sequence from the engine's outputs to the text that its client may see."""
+"""Turns the engine's outputs into text: detokenization, stop strings, parsing, usage and metrics.
+
+This code runs on the event loop for every token, so it sets the API's streaming throughput.
+"""
 
 import secrets
 import string
@@ -14,57 +17,58 @@ from backends.protocol.requests import FinishReason, Logprobs, Output, Request
 from backends.serving.generation import Generation
 from backends.serving.language_model import ServedModel
 from backends.serving.totals import ModelTotals
-from endpoints.generation.parsers.output_parser import ReplyParser, ReplyShape
+from endpoints.generation.parsers.output_parser import OutputParser, ParserConfig
 from endpoints.generation.prompts import Prompt
 from loaders.tokenization.detokenizer import Detokenizer, StopStrings
 from loaders.tokenization.tokenizer import Tokenizer
 
+_ID_CHARACTERS = string.ascii_letters + string.digits
 EosReason = Literal["stop_token", "stop_string", "max_new_tokens", "tool_call"]
 
 
-class ScoredToken(msgspec.Struct):
+class TokenLogprobs(msgspec.Struct):
     token_id: int
-    offset: int  # of its first character in the choice's text
-    logprobs: Logprobs | None  # None for the first token of an echoed prompt
+    offset: int  # The position of its first character in the choice's text.
+    logprobs: Logprobs | None  # None for the first token of an echoed prompt.
 
 
-class NumberedCall(msgspec.Struct):
+class IndexedToolCall(msgspec.Struct):
     index: int
     id: str
     name: str
     arguments: str
 
 
-class Parts(msgspec.Struct):
-    """What was taken out of a chat reply's text."""
+class ParsedParts(msgspec.Struct):
+    """The reasoning and tool calls that were parsed out of a chat choice's text."""
 
     reasoning: str
-    calls: list[NumberedCall]
-    has_called: bool  # in this delta or an earlier one
+    calls: list[IndexedToolCall]
+    has_called: bool  # True if this delta or an earlier one had a tool call.
     is_legacy: bool
 
 
 class Delta(msgspec.Struct):
-    """What a choice has gained since it was last asked. Asked only at the end, that is all of it."""
+    """What a choice has produced since the last `take`. Without streaming, one delta holds everything."""
 
     index: int
     text: str
-    tokens: list[ScoredToken] | None
+    tokens: list[TokenLogprobs] | None
     finish_reason: FinishReason | None
     is_first: bool
     eos_reason: EosReason | None
-    stop_str: str | None  # the stop string, or the text of the stop token
-    parts: Parts | None = None
+    stop_str: str | None  # The stop string, or the text of the stop token.
+    parts: ParsedParts | None = None
 
 
 class Echo(msgspec.Struct):
     text: str
-    offsets: list[int]  # of each token in `text`
+    offsets: list[int]  # The position of each token in `text`.
 
 
-def spell_prompt(prompt: Prompt, tokenizer: Tokenizer) -> Echo:
+def echo_prompt(prompt: Prompt, tokenizer: Tokenizer) -> Echo:
     ids, text = prompt.ids, prompt.text
-    # A BOS that the tokenizer added is scored like any token, but is no part of the client's text.
+    # A BOS that the tokenizer added gets a logprob like any token, but is not part of the client's text.
     first_piece = tokenizer.piece(ids[0]).decode(errors="replace")
     added_bos = text is not None and ids[0] in tokenizer.special_ids and not text.startswith(first_piece)
     detokenizer = Detokenizer(tokenizer, hidden_ids=frozenset(), opens_text=True)
@@ -75,7 +79,7 @@ def spell_prompt(prompt: Prompt, tokenizer: Tokenizer) -> Echo:
 
 
 class Choice:
-    """Tokens are judged one by one, so the result does not depend on how they were batched on the way."""
+    """The output of one sequence. Tokens are processed one by one, so batching never changes the result."""
 
     def __init__(
         self,
@@ -83,7 +87,6 @@ class Choice:
         prompt: Prompt,
         request: Request,
         tokenizer: Tokenizer,
-        *,
         stops: Sequence[str],
         hidden_ids: frozenset[int],
         echo: Echo | None,
@@ -96,15 +99,15 @@ class Choice:
         self.completion_tokens = 0
         self.cached_tokens = 0
         self._tokenizer = tokenizer
-        self._detokenizer = Detokenizer(tokenizer, hidden_ids=hidden_ids, opens_text=prompt.opens_reply)
+        self._detokenizer = Detokenizer(tokenizer, hidden_ids=hidden_ids, opens_text=prompt.starts_new_text)
         self._matcher = StopStrings(stops) if stops else None
         self._echo = echo
         self._eos_reason: EosReason | None = None
         self._stop_str: str | None = None
-        self._held = ""  # what the matcher has not released
+        self._held = ""  # Text that is held back because it may be the start of a stop string.
         self._was_taken = False
-        self._texts: list[str] = []  # released, and not yet taken
-        self._tokens: list[ScoredToken] = []  # not yet taken; those of held-back text wait here too
+        self._texts: list[str] = []  # Text that is ready for the next `take`.
+        self._tokens: list[TokenLogprobs] = []  # Logprobs not yet taken, including those of held text.
         self._decoded_characters = 0
         self._taken_characters = 0
 
@@ -116,9 +119,9 @@ class Choice:
         text = ""
         if (token_id := output.token_id) is not None:
             self.completion_tokens += 1
-            if output.finish_reason != "stop":  # an end token is counted, and never shown
+            if output.finish_reason != "stop":  # A stop token counts in usage, but is not shown.
                 if output.logprobs is not None:
-                    self._tokens.append(ScoredToken(token_id, self._decoded_characters, output.logprobs))
+                    self._tokens.append(TokenLogprobs(token_id, self._decoded_characters, output.logprobs))
                 text = self._detokenizer.add(token_id)
         if output.finish_reason:
             self.finish_reason = output.finish_reason
@@ -141,8 +144,8 @@ class Choice:
         self._texts.append(text)
 
     @property
-    def untaken_scores(self) -> int:
-        """How many logprobs the next delta may hold, which is what makes it slow to write."""
+    def pending_logprobs(self) -> int:
+        """The number of logprobs that the next delta may hold. They dominate the time to encode it."""
         return len(self._tokens) * (1 + (self.request.top_logprobs or 0))
 
     def take(self) -> Delta:
@@ -153,8 +156,8 @@ class Choice:
         is_first, self._was_taken = not self._was_taken, True
         return Delta(self.index, text, tokens, self.finish_reason, is_first, self._eos_reason, self._stop_str)
 
-    def _take_tokens(self) -> list[ScoredToken]:
-        """A token goes out with its text. Those that only spell a stop string never do."""
+    def _take_tokens(self) -> list[TokenLogprobs]:
+        """A token's logprobs are sent with its text, so those of a stop string are never sent."""
         count = len(self._tokens)
         if self._matcher and (self._matcher.found or not self.finish_reason):
             count = bisect_left(self._tokens, self._taken_characters, key=lambda token: token.offset)
@@ -165,79 +168,79 @@ class Choice:
 
     def _add_prompt(self, echo: Echo, scores: list[Logprobs]) -> None:
         if self.request.score_prompt:
-            self._tokens += map(ScoredToken, self.prompt.ids, echo.offsets, [None, *scores])
+            self._tokens += map(TokenLogprobs, self.prompt.ids, echo.offsets, [None, *scores])
         self._texts.append(echo.text)
         self._decoded_characters = len(echo.text)
 
 
-_ID_CHARACTERS = string.ascii_letters + string.digits
-
-
 class ParsedChoice(Choice):
+    """A choice whose text may hold reasoning or tool calls. It is a subclass so that others skip parsing."""
+
     def __init__(
         self,
         index: int,
         prompt: Prompt,
         request: Request,
         tokenizer: Tokenizer,
-        *,
         stops: Sequence[str],
         hidden_ids: frozenset[int],
-        shape: ReplyShape,
+        config: ParserConfig,
     ) -> None:
-        super().__init__(index, prompt, request, tokenizer, stops=stops, hidden_ids=hidden_ids, echo=None)
-        self._shape = shape
-        self._parser = ReplyParser(shape)
+        super().__init__(index, prompt, request, tokenizer, stops, hidden_ids, echo=None)
+        self._config = config
+        self._parser = OutputParser(config)
         self._taken_calls = 0
 
     def add(self, output: Output) -> None:
         super().add(output)
         self._parser.add(self._texts[-1], is_last=self.finish_reason is not None)
-        if self._parser.calls and not self._shape.allows_several and self.finish_reason != "stop":
+        if self._parser.calls and not self._config.allows_parallel_calls and self.finish_reason != "stop":
             self.finish_reason, self._eos_reason = "stop", "tool_call"
 
     def take(self) -> Delta:
         delta, parser = super().take(), self._parser
         calls = [
-            NumberedCall(index, self._new_id(), *call)
+            IndexedToolCall(index, self._new_id(), *call)
             for index, call in enumerate(parser.calls[self._taken_calls :], self._taken_calls)
         ]
         self._taken_calls += len(calls)
         delta.text = "".join(parser.content)
-        delta.parts = Parts("".join(parser.reasoning), calls, bool(parser.calls), self._shape.is_legacy)
+        delta.parts = ParsedParts(
+            "".join(parser.reasoning), calls, bool(parser.calls), self._config.is_legacy
+        )
         parser.content.clear()
         parser.reasoning.clear()
         return delta
 
     def _new_id(self) -> str:
-        if self._shape.dialect and self._shape.dialect.short_ids:
+        if self._config.tool_format and self._config.tool_format.short_ids:
             return "".join(secrets.choice(_ID_CHARACTERS) for _ in range(9))
         return f"call_{secrets.token_hex(12)}"
 
 
-class Meter:
-    """It counts as `usage` does: a prompt once for all its choices, and nothing past a stop string."""
+class RequestMetrics:
+    """Adds a request to its model's totals. Like `usage`, it counts each prompt once and ends at a stop."""
 
     def __init__(self, totals: ModelTotals, received_s: float, choices: int, choices_per_prompt: int) -> None:
         self._totals = totals
         self._choices_per_prompt = choices_per_prompt
         self._counted_tokens = [0] * choices
-        self._last_news_s = [received_s] * choices
+        self._last_output_s = [received_s] * choices
 
-    def note(self, touched: Iterable[Choice], now_s: float) -> None:
+    def record(self, updated: Iterable[Choice], now_s: float) -> None:
         totals = self._totals
-        for choice in touched:
+        for choice in updated:
             index = choice.index
-            counted, elapsed_s = self._counted_tokens[index], now_s - self._last_news_s[index]
+            counted, elapsed_s = self._counted_tokens[index], now_s - self._last_output_s[index]
             tokens = choice.completion_tokens - counted
-            self._counted_tokens[index], self._last_news_s[index] = choice.completion_tokens, now_s
+            self._counted_tokens[index], self._last_output_s[index] = choice.completion_tokens, now_s
             totals.generated_tokens += tokens
             if not counted:
-                self._note_start(choice, tokens, elapsed_s)
+                self._record_first_output(choice, tokens, elapsed_s)
             elif tokens:
                 totals.inter_token_latency.add(elapsed_s, tokens)
 
-    def _note_start(self, choice: Choice, tokens: int, elapsed_s: float) -> None:
+    def _record_first_output(self, choice: Choice, tokens: int, elapsed_s: float) -> None:
         totals = self._totals
         if choice.index % self._choices_per_prompt == 0:
             totals.prompt_tokens += len(choice.prompt.ids)
@@ -248,49 +251,51 @@ class Meter:
             totals.inter_token_latency.add(0.0, tokens - 1)
 
 
-class Job:
+class ChoiceGroup:
+    """All the choices of one HTTP request: `n` for each of its prompts."""
+
     def __init__(self, choices: list[Choice], choices_per_prompt: int) -> None:
         self.choices = choices
         self.choices_per_prompt = choices_per_prompt
-        self._unread_prompts = set(range(len(choices) // choices_per_prompt))
-        self._submitted_s = self._prompts_read_s = self._last_output_s = 0.0
+        self._prompts_in_prefill = set(range(len(choices) // choices_per_prompt))
+        self._submitted_s = self._prefill_done_s = self._last_output_s = 0.0
         self._first_output_s: float | None = None
-        self._first_tokens = 0  # they took no time that could be told from the prompt's
-        self._meter: Meter  # made on submitting
+        self._first_tokens = 0  # Their time cannot be separated from prefill, so the decode rate omits them.
+        self._metrics: RequestMetrics  # Set by `submit`.
 
     def submit(self, model: ServedModel, received_s: float) -> Generation:
-        self._meter = Meter(model.totals, received_s, len(self.choices), self.choices_per_prompt)
+        self._metrics = RequestMetrics(model.totals, received_s, len(self.choices), self.choices_per_prompt)
         self._submitted_s = time.monotonic()
         return model.generate([choice.request for choice in self.choices])
 
-    def absorb(self, arrived: list[tuple[int, Output]], generation: Generation) -> list[Choice]:
-        """Hand the engine's outputs to their choices, and return the choices that got any."""
-        touched: dict[int, Choice] = {}
-        for index, output in arrived:
+    def process_outputs(self, outputs: list[tuple[int, Output]], generation: Generation) -> list[Choice]:
+        """Passes the engine's outputs to their choices, and returns the choices that were updated."""
+        updated: dict[int, Choice] = {}
+        for index, output in outputs:
             choice = self.choices[index]
-            if choice.finish_reason is None:  # the engine runs on a little past a stop string
+            if choice.finish_reason is None:  # The engine runs a few tokens past a stop string.
                 choice.add(output)
-                touched[index] = choice
+                updated[index] = choice
                 if choice.finish_reason is not None:
                     generation.cancel(index)
 
         self._last_output_s = now_s = time.monotonic()
-        self._meter.note(touched.values(), now_s)
-        if self._unread_prompts:
-            self._unread_prompts -= {index // self.choices_per_prompt for index in touched}
-            self._prompts_read_s = now_s
+        self._metrics.record(updated.values(), now_s)
+        if self._prompts_in_prefill:
+            self._prompts_in_prefill -= {index // self.choices_per_prompt for index in updated}
+            self._prefill_done_s = now_s
             if self._first_output_s is None:
                 self._first_output_s = now_s
-                self._first_tokens = sum(choice.completion_tokens for choice in touched.values())
-        return list(touched.values())
+                self._first_tokens = sum(choice.completion_tokens for choice in updated.values())
+        return list(updated.values())
 
     def usage(self) -> dict[str, object]:
-        """OpenAI's counts and TabbyAPI's timings, once every choice has finished."""
+        """Returns OpenAI's token counts and TabbyAPI's timings. Call it after every choice has finished."""
         once_per_prompt = self.choices[:: self.choices_per_prompt]
         prompt_tokens = sum(len(choice.prompt.ids) for choice in once_per_prompt)
         cached_tokens = sum(choice.cached_tokens for choice in once_per_prompt)
         completion_tokens = sum(choice.completion_tokens for choice in self.choices)
-        prompt_s = self._prompts_read_s - self._submitted_s
+        prompt_s = self._prefill_done_s - self._submitted_s
         completion_s = self._last_output_s - (self._first_output_s or self._last_output_s)
         return {
             "prompt_tokens": prompt_tokens,

@@ -1,4 +1,4 @@
-"""The fields of a request that hold its text to rules."""
+"""The request bodies of chat and text completions. If several aliases are sent, the first one listed wins."""
 
 import re
 from typing import Annotated, Any, Literal, Self
@@ -6,22 +6,25 @@ from typing import Annotated, Any, Literal, Self
 import msgspec
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, PlainValidator, model_validator
 
-from endpoints.generation.sampling import SamplerParameters
+from endpoints.generation.sampling import SamplerFields
 from endpoints.http.body import Body, EmptyIsUnset
 from endpoints.http.errors import quoted
 
-_MOST_BANNED_STRINGS = 4096
-_LONGEST_BANNED_CHARACTERS = 256
+_MAX_BANNED_STRINGS = 4096
+_MAX_BANNED_CHARACTERS = 256
+BUDGET_ALIASES = ("reasoning_budget_tokens", "reasoning_budget", "thinking_budget", "thinking_token_budget")
+# Wider than OpenAI's rule, to allow the dotted names of MCP servers. No tool-call marker can match it.
+_NAME = re.compile(r"[\w.:/-]{1,128}")
 
 
 def _read_banned_strings(value: Any) -> list[str]:
     strings = value if isinstance(value, list) else [value]
-    if len(strings) > _MOST_BANNED_STRINGS:
-        raise ValueError(f"Input should have at most {_MOST_BANNED_STRINGS} strings")
+    if len(strings) > _MAX_BANNED_STRINGS:
+        raise ValueError(f"Input should have at most {_MAX_BANNED_STRINGS} strings")
     if not all(isinstance(string, str) for string in strings):
         raise ValueError("Input should be a string or a list of strings")
-    if any(len(string) > _LONGEST_BANNED_CHARACTERS for string in strings):
-        raise ValueError(f"Each string should have at most {_LONGEST_BANNED_CHARACTERS} characters")
+    if any(len(string) > _MAX_BANNED_CHARACTERS for string in strings):
+        raise ValueError(f"Each string should have at most {_MAX_BANNED_CHARACTERS} characters")
     return [string for string in strings if string]
 
 
@@ -45,14 +48,14 @@ class ResponseFormat(Body):
 
     @model_validator(mode="before")
     @classmethod
-    def _need_type(cls, fields: object) -> object:
-        """A bare schema in this place would otherwise pass for plain text."""
+    def _require_type(cls, fields: object) -> object:
+        """Without this check, a bare schema would be read as a request for plain text."""
         if isinstance(fields, dict) and fields.get("type") is None and any(fields.values()):
             raise ValueError("Input should have a `type`: 'text', 'json_object' or 'json_schema'")
         return fields
 
 
-class RuleParameters(Body):
+class ConstraintParameters(Body):
     response_format: ResponseFormat = ResponseFormat()
     json_schema: Schema = Field(default={})
     regex_pattern: str = ""
@@ -65,10 +68,6 @@ class RuleParameters(Body):
     def has_format(self) -> bool:
         texts = self.json_schema or self.regex_pattern or self.grammar_string
         return bool(texts) or self.response_format.type != "text"
-
-
-# Wider than OpenAI's rule, for the dotted names of MCP servers. No dialect's marker can hide in one.
-_NAME = re.compile(r"[\w.:/-]{1,128}")
 
 
 def _check_name(name: str) -> str:
@@ -155,9 +154,6 @@ class ToolParameters(Body):
     ] = None
 
 
-BUDGET_SPELLINGS = ("reasoning_budget_tokens", "reasoning_budget", "thinking_budget", "thinking_token_budget")
-
-
 def _is_id_list(value: object) -> bool:
     return isinstance(value, list) and set(map(type, value)) == {int}
 
@@ -165,7 +161,7 @@ def _is_id_list(value: object) -> bool:
 def _read_texts_or_ids(value: Any) -> list[str | list[int]]:
     if isinstance(value, str) or _is_id_list(value):
         return [value]
-    if isinstance(value, list) and value and all(isinstance(one, str) or _is_id_list(one) for one in value):
+    if isinstance(value, list) and value and all(isinstance(row, str) or _is_id_list(row) for row in value):
         return value
     raise ValueError("Input should be a string, a list of token ids, or a list of either, and no list empty")
 
@@ -210,7 +206,7 @@ def _read_lora(value: object) -> object:
 _AdapterName = str | Literal[False] | None
 
 
-class VariationParameters(Body):
+class LoraAndGuidanceParameters(Body):
     model: str | None = Field(default=None, max_length=1024)
     lora: Annotated[
         _AdapterName, PlainValidator(_read_lora, json_schema_input_type=_AdapterName), EmptyIsUnset
@@ -225,7 +221,7 @@ class StreamOptions(Body):
     include_usage: bool = False
 
 
-class GenerationParameters(SamplerParameters, RuleParameters, VariationParameters):
+class GenerationParameters(SamplerFields, ConstraintParameters, LoraAndGuidanceParameters):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(default=1, ge=1)
@@ -238,15 +234,20 @@ class GenerationParameters(SamplerParameters, RuleParameters, VariationParameter
     stop: Annotated[
         list[str | int], PlainValidator(_read_stops, json_schema_input_type=str | list[str | int])
     ] = Field(default=[], validation_alias=AliasChoices("stop", "stop_sequence"))
-    ignore_eos: bool = Field(default=False, description="An end token may be drawn, and ends nothing")
+    ignore_eos: bool = Field(default=False, description="EOS may be sampled, but does not stop generation")
     skip_special_tokens: bool = True
 
     logprobs: Annotated[bool | int, PlainValidator(_read_logprobs, json_schema_input_type=bool | int)] = False
     top_logprobs: int = Field(default=0, ge=0)
 
+    @classmethod
+    def translate_fields(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Another protocol overrides this to map its fields to these, before presets and limits apply."""
+        return fields
+
     @model_validator(mode="after")
-    def _let_a_format_end(self) -> Self:
-        """SillyTavern sends its one switch under both names, and a ban yields to a complete format."""
+    def _let_structured_output_end(self) -> Self:
+        """SillyTavern sets both of these from one switch. Structured output must still be able to end."""
         if self.ignore_eos and self.ban_eos_token and self.has_format:
             self.ignore_eos = False
         return self
@@ -263,7 +264,7 @@ class CompletionParameters(GenerationParameters):
 
     @property
     def wants_logprobs(self) -> bool:
-        """Here OpenAI's `logprobs` counts the alternatives, so 0 still reports the chosen tokens."""
+        """In text completions `logprobs` is the number of alternatives, so 0 still reports sampled tokens."""
         return self.logprobs is not False
 
 
@@ -306,6 +307,6 @@ class ChatParameters(GenerationParameters, ToolParameters):
     enable_thinking: bool | None = None
     verbosity: str | None = None
     reasoning_budget_tokens: int | None = Field(
-        default=None, lt=2**63, validation_alias=AliasChoices(*BUDGET_SPELLINGS)
+        default=None, lt=2**63, validation_alias=AliasChoices(*BUDGET_ALIASES)
     )
     reasoning_budget_message: str | None = Field(default=None, max_length=4096)

@@ -1,167 +1,192 @@
-"""Checks a request against its model, and makes the job that runs it."""
+"""Checks a request against its model, and builds an engine request and a Choice for each sequence."""
 
 import random
 import secrets
 from collections.abc import Iterable, Sequence
-from functools import partial
 
 from msgspec.structs import replace
 
 from backends.protocol.requests import NO_LORA, ConstraintSpec, Guidance, ReasoningSpec, Request
 from backends.serving.language_model import ServedModel
-from endpoints.generation.constraints import Format, format_lark, make_rules, read_reasoning
-from endpoints.generation.outputs import Choice, Job, ParsedChoice, spell_prompt
+from backends.structured_output.grammar_check import GrammarChecker
+from endpoints.generation.constraints import (
+    GrammarSource,
+    build_constraint,
+    build_reasoning_spec,
+    format_as_lark,
+)
+from endpoints.generation.outputs import Choice, ChoiceGroup, ParsedChoice, echo_prompt
 from endpoints.generation.parameters import (
     ChatParameters,
     CompletionParameters,
     GenerationParameters,
-    VariationParameters,
+    LoraAndGuidanceParameters,
 )
-from endpoints.generation.parsers.output_parser import ReplyShape
-from endpoints.generation.parsers.registry import choose_format
+from endpoints.generation.parsers.output_parser import ParserConfig
+from endpoints.generation.parsers.registry import detect_tool_format
 from endpoints.generation.prompts import Prompt, chat_prompt, completion_prompts
-from endpoints.generation.sampling import make_sampling
+from endpoints.generation.sampling import build_sampling_params
 from endpoints.generation.tokens import check_vocabulary, encode_within_context
-from endpoints.generation.tools import Offer, make_grammar, needs_grammar, read_offer, under_grammar
+from endpoints.generation.tools import (
+    ToolSelection,
+    build_tool_grammar,
+    needs_grammar,
+    restrict_to_grammar,
+    select_tools,
+)
 from endpoints.http.errors import ApiError, over_limit, quoted
 from loaders.planner.plan import BLOCK_TOKENS
 from loaders.settings.limits import LimitSettings
 from loaders.tokenization.tokenizer import Tokenizer
 
 _DEFAULT_COMPLETION_TOKENS = 16
-_RULE_CHARACTERS_PER_TOKEN = 4  # about what an id takes on its way to a worker
+_CONSTRAINT_CHARACTERS_PER_TOKEN = 4  # A serialized token id takes about this many bytes.
 
 
-def prepare_completion(parameters: CompletionParameters, model: ServedModel, limits: LimitSettings) -> Job:
+def prepare_completion(
+    parameters: CompletionParameters, model: ServedModel, limits: LimitSettings, checker: GrammarChecker
+) -> ChoiceGroup:
     if (sequences := len(parameters.prompts) * parameters.n) > limits.max_sequences:
         raise over_limit(f"n times the number of prompts is {sequences}", limits, "max_sequences", param="n")
-    negative = negative_ids(parameters, model)
-    prompts = _gather(completion_prompts(parameters, model), negative, parameters, limits, "prompt")
-    max_tokens = _DEFAULT_COMPLETION_TOKENS if parameters.max_tokens is None else parameters.max_tokens
-    rules = make_rules(parameters, model)
-    _check_copies(rules, sequences, limits)
-    return _prepare(parameters, prompts, negative, model, max_tokens, rules, echo=parameters.echo)
-
-
-def prepare_chat(parameters: ChatParameters, model: ServedModel, limits: LimitSettings) -> Job:
-    offer = read_offer(parameters)
-    negative = negative_ids(parameters, model)
-    [prompt] = _gather([chat_prompt(parameters, model, offer)], negative, parameters, limits, "messages")
-    reasoning = read_reasoning(parameters, model, prompt.text or "")
-    shape, with_calls = ReplyShape(reasoning) if reasoning else None, None
-    if offer:
-        shape, with_calls = _expect_calls(offer, parameters, model, reasoning)
-    rules = make_rules(parameters, model, with_calls, reasoning, opens_text=prompt.opens_reply)
-    _check_copies(rules, parameters.n, limits)
-    return _prepare(parameters, [prompt], negative, model, parameters.max_tokens or None, rules, shape=shape)
-
-
-def _expect_calls(
-    offer: Offer, parameters: ChatParameters, model: ServedModel, reasoning: ReasoningSpec | None
-) -> tuple[ReplyShape, Format | None]:
-    """Under a grammar, calls are read only where it holds them: after the reasoning, and properly opened."""
-    dialect = choose_format(model.text, model.settings.tool_format).dialect
-    answer_rule, grammar = format_lark(parameters), ""
-    if needs_grammar(offer, bool(answer_rule)):
-        dialect = under_grammar(dialect, offer, bool(answer_rule))
-        grammar = make_grammar(offer, dialect, model.text.tokenizer, answer_rule)
-    in_reasoning = model.settings.tool_calls_in_reasoning and not grammar
-    shape = ReplyShape(
-        reasoning, dialect, offer.signatures, in_reasoning, offer.allows_several, offer.is_legacy
+    negative = _encode_negative_prompt(parameters, model)
+    prompts = _collect_within_limit(
+        completion_prompts(parameters, model), negative, parameters, limits, "prompt"
     )
-    return shape, Format(offer.param, grammar) if grammar else None
+    max_tokens = _DEFAULT_COMPLETION_TOKENS if parameters.max_tokens is None else parameters.max_tokens
+    constraint = build_constraint(parameters, model, checker)
+    _check_constraint_size(constraint, sequences, limits)
+    return _build_group(parameters, prompts, negative, model, max_tokens, constraint, None, parameters.echo)
 
 
-def _gather(
+def prepare_chat(
+    parameters: ChatParameters, model: ServedModel, limits: LimitSettings, checker: GrammarChecker
+) -> ChoiceGroup:
+    selection = select_tools(parameters)
+    negative = _encode_negative_prompt(parameters, model)
+    [prompt] = _collect_within_limit(
+        [chat_prompt(parameters, model, selection)], negative, parameters, limits, "messages"
+    )
+    reasoning = build_reasoning_spec(parameters, model, prompt.text or "")
+    parser_config, tool_grammar = ParserConfig(reasoning) if reasoning else None, None
+    if selection:
+        parser_config, tool_grammar = _tool_call_setup(selection, parameters, model, checker, reasoning)
+    constraint = build_constraint(
+        parameters, model, checker, tool_grammar, reasoning, opens_text=prompt.starts_new_text
+    )
+    _check_constraint_size(constraint, parameters.n, limits)
+    max_tokens = parameters.max_tokens or None
+    return _build_group(parameters, [prompt], negative, model, max_tokens, constraint, parser_config)
+
+
+def _tool_call_setup(
+    selection: ToolSelection,
+    parameters: ChatParameters,
+    model: ServedModel,
+    checker: GrammarChecker,
+    reasoning: ReasoningSpec | None,
+) -> tuple[ParserConfig, GrammarSource | None]:
+    """With a grammar, calls are parsed only where it allows them: after the reasoning and an opener."""
+    tool_format = detect_tool_format(model.text, model.settings.tool_format).tool_format
+    answer_rule, grammar = format_as_lark(parameters, checker), ""
+    if needs_grammar(selection, bool(answer_rule)):
+        tool_format = restrict_to_grammar(tool_format, selection, bool(answer_rule))
+        grammar = build_tool_grammar(selection, tool_format, model.text.tokenizer, answer_rule)
+    parser_config = ParserConfig(
+        reasoning,
+        tool_format,
+        selection.signatures,
+        calls_in_reasoning=model.settings.tool_calls_in_reasoning and not grammar,
+        allows_parallel_calls=selection.allows_parallel_calls,
+        is_legacy=selection.is_legacy,
+    )
+    return parser_config, GrammarSource(selection.param, grammar) if grammar else None
+
+
+def _collect_within_limit(
     prompts: Iterable[Prompt],
     negative: list[int],
     parameters: GenerationParameters,
     limits: LimitSettings,
     param: str,
 ) -> list[Prompt]:
-    """Each choice goes to its worker with a copy of its prompt and biases, so a small body can cost much."""
+    """Each choice sends a worker its own copy of the prompt and biases, so a small body can cost a lot."""
     extras = len(negative) + len(parameters.logit_bias) + len(parameters.banned_tokens) + len(parameters.stop)
-    gathered, tokens = [], 0
+    collected, tokens = [], 0
     for prompt in prompts:
         tokens += parameters.n * (len(prompt.ids) + extras)
         if tokens > limits.max_request_tokens:
             problem = f"{param}, negative_prompt, biases and stops come to {tokens} tokens or more in all"
             raise over_limit(problem, limits, "max_request_tokens", param=param)
-        gathered.append(prompt)
-    return gathered
+        collected.append(prompt)
+    return collected
 
 
-def _check_copies(rules: ConstraintSpec | None, choices: int, limits: LimitSettings) -> None:
-    if rules is None:
+def _check_constraint_size(constraint: ConstraintSpec | None, choices: int, limits: LimitSettings) -> None:
+    if constraint is None:
         return
-    characters = len(rules.grammar) + sum(map(len, rules.banned_strings))
-    closing_tokens = len(rules.reasoning.closing_ids) if rules.reasoning else 0
-    tokens = choices * (characters // _RULE_CHARACTERS_PER_TOKEN + closing_tokens)
+    characters = len(constraint.grammar) + sum(map(len, constraint.banned_strings))
+    closing_tokens = len(constraint.reasoning.closing_ids) if constraint.reasoning else 0
+    tokens = choices * (characters // _CONSTRAINT_CHARACTERS_PER_TOKEN + closing_tokens)
     if tokens > limits.max_request_tokens:
         problem = f"The format and banned_strings come to {tokens} tokens over all choices"
         raise over_limit(problem, limits, "max_request_tokens")
 
 
-def _prepare(
+def _build_group(
     parameters: GenerationParameters,
     prompts: list[Prompt],
     negative: list[int],
     model: ServedModel,
     max_tokens: int | None,
-    rules: ConstraintSpec | None,
-    *,
+    constraint: ConstraintSpec | None,
+    parser_config: ParserConfig | None,
     echo: bool = False,
-    shape: ReplyShape | None = None,
-) -> Job:
+) -> ChoiceGroup:
     tokenizer = model.text.tokenizer
     stops = [stop for stop in parameters.stop if isinstance(stop, str) and stop]
     if not parameters.ignore_eos:
-        stops += prompts[0].turn_ends
-    sought = stops + shape.markers if shape else stops
-    hidden_ids = _special_ids_outside(sought, tokenizer) if parameters.skip_special_tokens else frozenset()
-    requests = make_requests(
-        parameters, prompts, model, max_tokens=max_tokens, echo=echo, rules=rules, negative=negative
+        stops += prompts[0].template_stops
+    markers = stops + parser_config.markers if parser_config else stops
+    hidden_ids = _hidden_special_ids(markers, tokenizer) if parameters.skip_special_tokens else frozenset()
+    requests = _engine_requests(
+        parameters, prompts, model, max_tokens=max_tokens, echo=echo, constraint=constraint, negative=negative
     )
-    if shape:
-        follow = partial(ParsedChoice, tokenizer=tokenizer, stops=stops, hidden_ids=hidden_ids, shape=shape)
-        return Job([follow(index, prompts[0], one) for index, one in enumerate(requests)], parameters.n)
-    echoes = [spell_prompt(prompt, tokenizer) if echo else None for prompt in prompts]
+    if parser_config:
+        parsed: list[Choice] = [
+            ParsedChoice(index, prompts[0], request, tokenizer, stops, hidden_ids, parser_config)
+            for index, request in enumerate(requests)
+        ]
+        return ChoiceGroup(parsed, parameters.n)
+    echoes = [echo_prompt(prompt, tokenizer) if echo else None for prompt in prompts]
+    n = parameters.n
     choices = [
-        Choice(
-            index,
-            prompts[index // parameters.n],
-            request,
-            tokenizer,
-            stops=stops,
-            hidden_ids=hidden_ids,
-            echo=echoes[index // parameters.n],
-        )
+        Choice(index, prompts[index // n], request, tokenizer, stops, hidden_ids, echoes[index // n])
         for index, request in enumerate(requests)
     ]
-    return Job(choices, parameters.n)
+    return ChoiceGroup(choices, parameters.n)
 
 
-def _special_ids_outside(sought: Sequence[str], tokenizer: Tokenizer) -> frozenset[int]:
-    """A special token that is part of a stop string or a marker must be written out, or it is never found."""
-    if not sought:
+def _hidden_special_ids(markers: Sequence[str], tokenizer: Tokenizer) -> frozenset[int]:
+    """A special token that is part of a stop string or marker must be decoded, or it would never match."""
+    if not markers:
         return tokenizer.special_ids
-    spelled = "\0".join(sought).encode()
+    joined = "\0".join(markers).encode()
     return frozenset(
-        token_id for token_id in tokenizer.special_ids if tokenizer.piece(token_id) not in spelled
+        token_id for token_id in tokenizer.special_ids if tokenizer.piece(token_id) not in joined
     )
 
 
-def make_requests(
+def _engine_requests(
     parameters: GenerationParameters,
     prompts: Sequence[Prompt],
     model: ServedModel,
     *,
     max_tokens: int | None,
     echo: bool,
-    rules: ConstraintSpec | None,
+    constraint: ConstraintSpec | None,
     negative: list[int],
 ) -> list[Request]:
-    """One request per choice, in the order of the choices' indices. No `max_tokens` fills the context."""
+    """Returns a request per choice, in index order. With no `max_tokens`, output may fill the context."""
     if max_tokens is not None and parameters.min_tokens > max_tokens:
         raise ApiError(
             f"min_tokens is {quoted(parameters.min_tokens)}, which is more than max_tokens ({max_tokens}).",
@@ -174,12 +199,12 @@ def make_requests(
     end_ids = frozenset(token_id for token_id in model.text.end_ids if token_id < model.vocab_size)
     stop_ids = frozenset(stop for stop in parameters.stop if isinstance(stop, int))
     check_vocabulary(stop_ids, model, "stop")
-    sampling = make_sampling(parameters, model, end_ids)
+    sampling = build_sampling_params(parameters, model, end_ids)
 
     requests = []
     for prompt in prompts:
-        room = model.max_seq_len - len(prompt.ids)
-        limit = room if max_tokens is None else min(max_tokens, room)
+        available_tokens = model.max_seq_len - len(prompt.ids)
+        limit = available_tokens if max_tokens is None else min(max_tokens, available_tokens)
         plain = Request(
             prompt=prompt.ids,
             max_tokens=limit,
@@ -188,25 +213,25 @@ def make_requests(
             min_tokens=min(parameters.min_tokens, limit),
             top_logprobs=min(alternatives, model.vocab_size) if parameters.wants_logprobs else None,
             score_prompt=echo and parameters.wants_logprobs,
-            constraint=rules,
+            constraint=constraint,
         )
-        varied = vary(plain, parameters, model, negative)
+        request = _apply_lora_and_guidance(plain, parameters, model, negative)
         requests += [
-            replace(varied, sampling=replace(varied.sampling, seed=_derive_seed(parameters.seed, sample)))
+            replace(request, sampling=replace(request.sampling, seed=_derive_seed(parameters.seed, sample)))
             for sample in range(parameters.n)
         ]
     return requests
 
 
 def _derive_seed(seed: int | None, sample: int) -> int:
-    """The first choice keeps the seed itself, so that it does not depend on n."""
+    """The first choice uses the seed itself, so that its output does not depend on n."""
     if seed is None or seed == -1:
         return secrets.randbits(64)
     return seed % 2**64 if sample == 0 else random.Random(f"{seed}/{sample}").getrandbits(64)
 
 
-def negative_ids(parameters: VariationParameters, model: ServedModel) -> list[int]:
-    """Empty if there is no negative prompt, or no guidance."""
+def _encode_negative_prompt(parameters: LoraAndGuidanceParameters, model: ServedModel) -> list[int]:
+    """Returns an empty list if there is no negative prompt, or classifier-free guidance is off."""
     if parameters.cfg_scale == 1 or not parameters.negative_prompt:
         return []
     ids = encode_within_context(parameters.negative_prompt, model, None, "negative_prompt")
@@ -214,18 +239,18 @@ def negative_ids(parameters: VariationParameters, model: ServedModel) -> list[in
     return ids
 
 
-def vary(
-    request: Request, parameters: VariationParameters, model: ServedModel, negative: list[int]
+def _apply_lora_and_guidance(
+    request: Request, parameters: LoraAndGuidanceParameters, model: ServedModel, negative: list[int]
 ) -> Request:
     if (adapter := _choose_adapter(parameters, model)) is not None:
         request = replace(request, lora_name=adapter)
     if parameters.cfg_scale == 1 or request.max_tokens == 0:
         return request
-    negative = negative or request.prompt[-1:]  # as in transformers
-    # Each of the two may leave most of its last page empty.
-    shared_room = (model.cache_tokens - len(request.prompt) - len(negative)) // 2 - BLOCK_TOKENS
-    room = min(request.max_tokens, model.max_seq_len - len(negative), shared_room)
-    if room < max(1, request.min_tokens):
+    negative = negative or request.prompt[-1:]  # This is transformers' default.
+    # Both sequences may leave most of their last block empty.
+    cache_per_sequence = (model.cache_tokens - len(request.prompt) - len(negative)) // 2 - BLOCK_TOKENS
+    available_tokens = min(request.max_tokens, model.max_seq_len - len(negative), cache_per_sequence)
+    if available_tokens < max(1, request.min_tokens):
         raise ApiError(
             f"The prompt has {len(request.prompt)} tokens and the negative prompt {len(negative)}. Each "
             f"needs room for the output within {model.max_seq_len} tokens, and both within the cache of "
@@ -233,15 +258,16 @@ def vary(
             param="negative_prompt",
             code="context_length_exceeded",
         )
-    return replace(request, max_tokens=room, guidance=Guidance(parameters.cfg_scale, negative))
+    return replace(request, max_tokens=available_tokens, guidance=Guidance(parameters.cfg_scale, negative))
 
 
-def _choose_adapter(parameters: VariationParameters, model: ServedModel) -> str | None:
+def _choose_adapter(parameters: LoraAndGuidanceParameters, model: ServedModel) -> str | None:
     names = [adapter.name for adapter in model.plan.spec.loras]
     by_model = None
     if parameters.model not in (model.id, *model.settings.aliases):
-        spellings = ((name, f"{owner}{name}") for name in names for owner in _prefixes(model))
-        by_model = next((name for name, spelling in spellings if spelling == parameters.model), None)
+        prefixes = ["", *(f"{name}:" for name in (model.id, *model.settings.aliases))]
+        aliases = ((name, prefix + name) for name in names for prefix in prefixes)
+        by_model = next((name for name, alias in aliases if alias == parameters.model), None)
     if parameters.lora is None:
         return by_model
     if by_model and by_model != parameters.lora:
@@ -257,7 +283,3 @@ def _choose_adapter(parameters: VariationParameters, model: ServedModel) -> str 
             code="invalid_value",
         )
     return parameters.lora or NO_LORA
-
-
-def _prefixes(model: ServedModel) -> list[str]:
-    return ["", *(f"{name}:" for name in (model.id, *model.settings.aliases))]

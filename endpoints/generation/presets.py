@@ -1,8 +1,8 @@
-"""The entries of a sampler preset: how they are checked, and what they do to a request."""
+"""Sampler presets (TabbyAPI's sampler overrides): server-wide default or forced values for request fields."""
 
 import logging
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,23 +10,38 @@ from typing import Any
 
 from pydantic import AliasChoices, ConfigDict
 
-from endpoints.generation.constraints import format_lark
+from backends.serving.language_model import ServedModel
+from backends.structured_output.grammar_check import GrammarChecker
+from endpoints.generation.constraints import format_as_lark
 from endpoints.generation.parameters import CompletionParameters, GenerationParameters
 from endpoints.generation.sampling import check_something_is_allowed, read_breakers
-from endpoints.generation.validation import check_limits, refuse_unsupported
+from endpoints.generation.tokens import check_vocabulary
+from endpoints.generation.validation import check_limits, reject_unsupported
 from endpoints.http.body import Body, validate
 from endpoints.http.errors import ApiError, quoted
 from loaders.errors import GpuloomError
 from loaders.files.yaml_file import read_yaml
 from loaders.settings.limits import LimitSettings
 
+logger = logging.getLogger(__name__)
+_BUILT_IN: Mapping[str, Mapping[str, object]] = {
+    "safe_defaults": {"temperature": 0.8, "top_p": 0.9},
+    "sample_preset": {
+        "max_tokens": 150,
+        "temperature": 1.0,
+        "top_k": 0,
+        "top_p": 1.0,
+        "min_p": 0.0,
+        "repetition_penalty": 1.0,
+    },
+}
 MAX_OVERRIDES = 256
 
 _LISTS = ("stop", "banned_strings", "banned_tokens", "allowed_tokens", "dry_sequence_breakers")
-_SHAPE_OF_REPLY = ("model", "stream", "stream_options", "n")
-# These only tune a sampler that gpuloom lacks, so any value is as good as off.
+_RESPONSE_SHAPE_FIELDS = ("model", "stream", "stream_options", "n")
+# These only tune samplers that gpuloom lacks, so any value is accepted.
 _TUNING = ("mirostat_tau", "mirostat_eta", "adaptive_decay")
-# A request has one format, whichever of these states it.
+# A request may have only one output format, in any of these fields.
 _FORMATS = ("json_schema", "regex_pattern", "grammar_string", "response_format")
 _NO_FORMAT: tuple[object, ...] = (None, "", {}, {"type": "text"})
 _MAIN_NAMES = {
@@ -51,7 +66,7 @@ class _Overrides(Body):
 
 
 def read_overrides(written: object, limits: LimitSettings) -> dict[str, Override]:
-    """Raises ApiError for values that requests would be refused for."""
+    """Raises ApiError for any value that a request would be rejected for."""
     if not isinstance(written, dict) or len(written) > MAX_OVERRIDES:
         raise ApiError(
             f"A preset holds at most {MAX_OVERRIDES} parameters, as in `temperature: {{override: 0.8}}`."
@@ -63,17 +78,17 @@ def read_overrides(written: object, limits: LimitSettings) -> dict[str, Override
     }
     overrides = validate(_Overrides, {"overrides": stated}).overrides
     for name, entry in overrides.items():
-        if entry.additive and _is_acted_on(name) and name not in _LISTS:
+        if entry.additive and _is_supported(name) and name not in _LISTS:
             raise ApiError(f"{name} is not a list, so it cannot be additive.", param=name)
     values = {name: entry.override for name, entry in overrides.items()}
     check_limits(values, limits)
-    refuse_unsupported(values)
-    _check_together(validate(CompletionParameters, apply_overrides(overrides, {"prompt": ""})))
+    reject_unsupported(values)
+    _check_consistency(validate(CompletionParameters, apply_overrides(overrides, {"prompt": ""})))
     return overrides
 
 
 def unknown_names(overrides: Mapping[str, Override]) -> list[str]:
-    return [name for name in overrides if not (_is_acted_on(name) or name in _TUNING or _is_refused(name))]
+    return [name for name in overrides if not (_is_supported(name) or name in _TUNING or _is_rejected(name))]
 
 
 def apply_overrides(overrides: Mapping[str, Override], fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -83,21 +98,21 @@ def apply_overrides(overrides: Mapping[str, Override], fields: Mapping[str, Any]
     for name, entry in overrides.items():
         if entry.override is None or (_sets_format(name, entry) and has_own_format and not entry.force):
             continue
-        # To TabbyAPI, 0 is off. To OpenAI's completions it asks for something.
+        # In TabbyAPI, 0 means off. In OpenAI's text completions it is a real value.
         is_off = name in ("logprobs", "max_tokens") and entry.override == 0
         value = None if is_off else entry.override
-        spellings = _spellings(name)
-        sent = next((fields[each] for each in spellings if fields.get(each) is not None), None)
+        aliases = _aliases(name)
+        sent = next((fields[alias] for alias in aliases if fields.get(alias) is not None), None)
         if entry.force:
-            for spelling in spellings:
-                fields.pop(spelling, None)
+            for alias in aliases:
+                fields.pop(alias, None)
             fields[name] = value
-        elif not _is_acted_on(name):
+        elif not _is_supported(name):
             continue
         elif sent is None:
             fields[name] = value
         elif entry.additive:
-            with suppress(ValueError):  # what was sent stays, for validation to name its fault
+            with suppress(ValueError):  # Keep what was sent, so that validation reports it.
                 fields[name] = _as_list(name, value) + _as_list(name, sent)
     return fields
 
@@ -106,7 +121,7 @@ def _sets_format(name: str, entry: Override) -> bool:
     return name in _FORMATS and entry.override not in _NO_FORMAT
 
 
-def _check_together(parameters: CompletionParameters) -> None:
+def _check_consistency(parameters: CompletionParameters) -> None:
     if parameters.max_tokens and parameters.min_tokens > parameters.max_tokens:
         raise ApiError("min_tokens is more than max_tokens.", param="min_tokens")
     if parameters.top_logprobs and not parameters.wants_logprobs:
@@ -114,27 +129,27 @@ def _check_together(parameters: CompletionParameters) -> None:
     if negative := [stop for stop in parameters.stop if isinstance(stop, int) and stop < 0]:
         raise ApiError(f"stop holds {quoted(negative[0])}, which is not a token id.", param="stop")
     check_something_is_allowed(parameters.allowed_tokens, frozenset(parameters.banned_tokens))
-    format_lark(parameters)  # raises for two formats, and for one that does not compile
+    format_as_lark(parameters, GrammarChecker())  # Raises for two formats, or one that does not compile.
 
 
-def _is_acted_on(name: str) -> bool:
+def _is_supported(name: str) -> bool:
     return name == "add_bos_token" or (
-        name in GenerationParameters.model_fields and name not in _SHAPE_OF_REPLY
+        name in GenerationParameters.model_fields and name not in _RESPONSE_SHAPE_FIELDS
     )
 
 
-def _is_refused(name: str) -> bool:
-    """Whether this is a sampler that gpuloom knows and lacks: those take nothing but their off values."""
+def _is_rejected(name: str) -> bool:
+    """Whether gpuloom knows this sampler but lacks it, and so accepts only its off values."""
     try:
-        refuse_unsupported({name: object()})
+        reject_unsupported({name: object()})
     except ApiError:
         return True
     return False
 
 
-def _spellings(name: str) -> list[str]:
+def _aliases(name: str) -> list[str]:
     if name == "ban_eos_token":
-        return [name, "ignore_eos"]  # one parameter to TabbyAPI
+        return [name, "ignore_eos"]  # TabbyAPI treats these as one parameter.
     field = GenerationParameters.model_fields.get(name)
     aliases = field.validation_alias if field else None
     return [str(choice) for choice in aliases.choices] if isinstance(aliases, AliasChoices) else [name]
@@ -148,45 +163,30 @@ def _as_list(name: str, value: object) -> list[object]:
     return value if isinstance(value, list) else [value]
 
 
-logger = logging.getLogger(__name__)
-
-_BUILT_IN: Mapping[str, Mapping[str, object]] = {
-    "safe_defaults": {"temperature": 0.8, "top_p": 0.9},
-    "sample_preset": {
-        "max_tokens": 150,
-        "temperature": 1.0,
-        "top_k": 0,
-        "top_p": 1.0,
-        "min_p": 0.0,
-        "repetition_penalty": 1.0,
-    },
-}
-
-
 @dataclass(frozen=True)
 class Preset:
-    name: str | None = None  # None for values that came through the API, and for no preset
+    name: str | None = None  # None if the values came through the API, or there is no preset.
     overrides: Mapping[str, Override] = field(default_factory=dict)
 
 
 class Presets:
-    """`active` and `apply` are quick. The rest read the disk, and may be called from any thread."""
+    """`active` and `apply` are fast. The other methods read the disk, and may be called from any thread."""
 
     def __init__(self, folder: Path, limits: Callable[[], LimitSettings] = LimitSettings) -> None:
-        """`limits` gives those that requests are held to now, and so presets too."""
+        """`limits` returns the current request limits, which also apply to presets."""
         self.active = Preset()
         self._folder = folder / "sampler_overrides"
         self._limits = limits
         self._configured: str | None = None
-        self._wanted: str | None = None  # differs from the active name while its file is missing or bad
+        self._wanted: str | None = None  # Differs from the active name while its file is missing or invalid.
         self._lock = threading.Lock()
 
     def apply(self, fields: dict[str, Any]) -> dict[str, Any]:
-        """A generation request's decoded body, with the active preset laid on it."""
+        """Returns a request's decoded body with the active preset applied."""
         return apply_overrides(self.active.overrides, fields)
 
     def configure(self, name: str | None) -> None:
-        """Follows the config's `override_preset`. A switch through the API holds until that changes."""
+        """Follows the config's `override_preset`. A switch through the API lasts until that key changes."""
         with self._lock:
             if name == self._configured:
                 return
@@ -196,7 +196,7 @@ class Presets:
         self.refresh()
 
     def refresh(self) -> None:
-        """Reads the preset's file again. If it is missing or bad, the values in force stay."""
+        """Rereads the preset's file. If it is missing or invalid, the current values are kept."""
         with self._lock:
             if self._wanted is None:
                 return
@@ -205,8 +205,8 @@ class Presets:
             except GpuloomError as error:
                 logger.warning("Sampler defaults stay as they were. %s", error)
 
-    def switch(self, choice: str | dict[str, Any], check: Callable[[Preset], None]) -> None:
-        """To a named preset, or to the values given. On an ApiError, also from `check`, nothing changes."""
+    def switch(self, choice: str | dict[str, Any], models: Sequence[ServedModel] = ()) -> None:
+        """Activates a named preset or the given values. Their token ids must be valid for all `models`."""
         with self._lock:
             if isinstance(choice, str):
                 preset = self._read(choice)
@@ -214,7 +214,7 @@ class Presets:
                 preset = Preset(None, read_overrides(choice, self._limits()))
                 if unknown := unknown_names(preset.overrides):
                     raise ApiError(_describe_unknown(unknown), param="overrides")
-            check(preset)
+            _check_token_ids(preset, models)
             self.active, self._wanted = preset, preset.name
 
     def names(self) -> list[str]:
@@ -255,6 +255,15 @@ def _read_file(path: Path, limits: LimitSettings) -> dict[str, Override]:
     if unknown := unknown_names(overrides):
         logger.warning("%s: %s It is ignored.", path, _describe_unknown(unknown))
     return {name: entry for name, entry in overrides.items() if name not in unknown}
+
+
+def _check_token_ids(preset: Preset, models: Sequence[ServedModel]) -> None:
+    parameters = validate(GenerationParameters, apply_overrides(preset.overrides, {}))
+    for model in models:
+        check_vocabulary(parameters.logit_bias, model, "logit_bias")
+        check_vocabulary(parameters.banned_tokens, model, "banned_tokens")
+        check_vocabulary(parameters.allowed_tokens, model, "allowed_tokens")
+        check_vocabulary([stop for stop in parameters.stop if isinstance(stop, int)], model, "stop")
 
 
 def _describe_unknown(names: list[str]) -> str:

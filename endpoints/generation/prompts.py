@@ -1,4 +1,4 @@
-"""Turns a completion's prompts, or a chat's messages, into token ids that the model can take."""
+"""Turns a completion's prompts, or a chat's messages, into token ids."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,23 +6,23 @@ from typing import Any
 
 from backends.serving.language_model import ServedModel
 from endpoints.generation.parameters import ChatParameters, CompletionParameters, Message, ToolCall
-from endpoints.generation.parsers.registry import choose_format
-from endpoints.generation.tokens import check_vocabulary, encode_within_context, too_long
-from endpoints.generation.tool_messages import arrange, as_plain_turns
-from endpoints.generation.tools import Offer
+from endpoints.generation.parsers.registry import detect_tool_format
+from endpoints.generation.tokens import check_vocabulary, context_length_error, encode_within_context
+from endpoints.generation.tool_messages import inline_tool_messages, normalize_tool_messages
+from endpoints.generation.tools import ToolSelection
 from endpoints.http.errors import ApiError, quoted
 from loaders.tokenization.chat_template import ChatTemplate, ChatTemplateError
 
-# Template variables that have parameters of their own, and the value of each that asks for nothing.
+# Template variables that have their own request fields, each with the value that has no effect.
 _NEUTRAL_VARIABLES = {"reasoning_effort": "none", "enable_thinking": False, "verbosity": "medium"}
 
 
 @dataclass(frozen=True)
 class Prompt:
     ids: list[int]
-    text: str | None  # None if the client sent ids
-    opens_reply: bool = False  # the output starts a text of its own, rather than continuing this one
-    turn_ends: tuple[str, ...] = ()  # stop strings that the chat template declares
+    text: str | None  # None if the client sent token ids.
+    starts_new_text: bool = False  # The output starts a new text, rather than continuing the prompt.
+    template_stops: tuple[str, ...] = ()  # Stop strings that the chat template declares.
 
 
 def completion_prompts(parameters: CompletionParameters, model: ServedModel) -> Iterator[Prompt]:
@@ -30,7 +30,7 @@ def completion_prompts(parameters: CompletionParameters, model: ServedModel) -> 
     for given in parameters.prompts:
         if isinstance(given, str):
             ids = encode_within_context(given, model, parameters.add_bos_token, "prompt")
-            # At OpenAI, an empty prompt starts a new document.
+            # As in OpenAI's API, an empty prompt starts a new document.
             openers = [token_id for token_id in (tokenizer.bos_id, tokenizer.eos_id) if token_id is not None]
             prompt = Prompt(ids or openers[:1], given)
         else:
@@ -39,7 +39,7 @@ def completion_prompts(parameters: CompletionParameters, model: ServedModel) -> 
         yield prompt
 
 
-def chat_prompt(parameters: ChatParameters, model: ServedModel, offer: Offer | None) -> Prompt:
+def chat_prompt(parameters: ChatParameters, model: ServedModel, selection: ToolSelection | None) -> Prompt:
     template = model.text.template
     if template is None:
         raise ApiError(
@@ -53,7 +53,7 @@ def chat_prompt(parameters: ChatParameters, model: ServedModel, offer: Offer | N
         raise ApiError(
             "continue_final_message needs add_generation_prompt to be false.", param="continue_final_message"
         )
-    template, messages, tool_variables = conversation(parameters, template, model, offer)
+    template, messages, tool_variables = template_inputs(parameters, template, model, selection)
     variables = {
         **model.text.default_variables,
         **_requested_variables(parameters, template),
@@ -68,24 +68,24 @@ def chat_prompt(parameters: ChatParameters, model: ServedModel, offer: Offer | N
         raise ApiError(str(error), param="messages") from error
     ids = encode_within_context(text, model, False if template.from_model else None, "messages")
     _check_fit(ids, model, "messages", needs_output=True)
-    opens_reply = not (continues or parameters.response_prefix)
-    return Prompt(ids, text, opens_reply, template.stop_strings)
+    starts_new_text = not (continues or parameters.response_prefix)
+    return Prompt(ids, text, starts_new_text, template.stop_strings)
 
 
-def conversation(
-    parameters: ChatParameters, template: ChatTemplate, model: ServedModel, offer: Offer | None
+def template_inputs(
+    parameters: ChatParameters, template: ChatTemplate, model: ServedModel, selection: ToolSelection | None
 ) -> tuple[ChatTemplate, list[dict[str, Any]], dict[str, Any]]:
-    """The template to use, the messages as it takes them, and the variables that tell it of tools."""
-    if offer is None and not any(one.tool_calls or one.function_call for one in parameters.messages):
+    """Returns the template to use, the messages in the form that it takes, and its tool variables."""
+    if selection is None and not any(turn.tool_calls or turn.function_call for turn in parameters.messages):
         return template, _plain_messages(parameters, template), {}
-    dialect, is_native = choose_format(model.text, model.settings.tool_format)
+    tool_format, is_native = detect_tool_format(model.text, model.settings.tool_format)
     if is_native:
         template = model.text.tool_template or template
-    messages = arrange(_plain_messages(parameters, template), dialect)
+    messages = normalize_tool_messages(_plain_messages(parameters, template), tool_format)
     if not is_native:
-        return template, as_plain_turns(messages, offer, dialect), {}
-    if offer:
-        return template, messages, {"tools": offer.describe()}
+        return template, inline_tool_messages(messages, selection, tool_format), {}
+    if selection:
+        return template, messages, {"tools": selection.describe()}
     return template, messages, {"tools": []} if template is model.text.tool_template else {}
 
 
@@ -101,13 +101,13 @@ def _plain_messages(parameters: ChatParameters, template: ChatTemplate) -> list[
         if "tool_calls" in stated or "function_call" in stated:
             stated.pop("tool_calls", None)
             stated.pop("function_call", None)
-            stated |= _stated_calls(message, index)
+            stated |= _template_tool_calls(message, index)
         messages.append(stated | {"role": role, "content": message.content or ""})
     return messages
 
 
-def _stated_calls(message: Message, index: int) -> dict[str, Any]:
-    """Templates take an empty list of calls for a turn of calls, so none is given."""
+def _template_tool_calls(message: Message, index: int) -> dict[str, Any]:
+    """An empty list is left out, because templates take any `tool_calls` key for a turn with calls."""
     calls = message.tool_calls or (
         [ToolCall(function=message.function_call)] if message.function_call else []
     )
@@ -143,5 +143,5 @@ def _check_fit(ids: list[int], model: ServedModel, param: str, *, needs_output: 
     if not ids:
         raise ApiError(f"{param} makes a prompt of no tokens.", param=param, code="invalid_value")
     if len(ids) + needs_output > model.max_seq_len:
-        raise too_long(str(len(ids)), model, param)
+        raise context_length_error(str(len(ids)), model, param)
     check_vocabulary(ids, model, param)

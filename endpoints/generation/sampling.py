@@ -1,4 +1,4 @@
-"""The fields of a request that say how tokens are picked."""
+"""A request's sampling fields, and their translation into the engine's SamplingParams."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -14,7 +14,11 @@ from endpoints.http.body import Body
 from endpoints.http.errors import ApiError, quoted
 from loaders.tokenization.tokenizer import Tokenizer
 
-_LONGEST_BREAKERS_TEXT = 2**20
+_DEFAULTS = SamplingParams()
+_DEFAULT_BREAKERS = ("\n", ":", '"', "*")
+_MAX_DECAY = 2**53  # This is longer than any context, and can still be serialized.
+_MIN_TEMPERATURE = 1e-5  # Lower values are greedy in effect, and dividing by them can overflow.
+_MAX_BREAKERS_CHARACTERS = 2**20
 
 _PENALTY_RANGE = ("penalty_range", "repetition_range", "repetition_penalty_range", "rep_pen_range")
 _MIN_TEMP, _MAX_TEMP = ("min_temp", "dynatemp_low"), ("max_temp", "dynatemp_high")
@@ -22,7 +26,7 @@ _TEMP_EXPONENT = ("temp_exponent", "dynatemp_exponent")
 _DRY_RANGE = ("dry_range", "dry_penalty_last_n")
 _TYPICAL = ("typical", "typical_p")
 
-# The spellings of a sampler's switch, the values besides null that mean "off", and the fields that tune it.
+# Each row has the aliases of a sampler's switch, its "off" values besides null, and its other fields.
 _SWITCHES: tuple[tuple[tuple[str, ...], tuple[float, ...], tuple[str, ...]], ...] = (
     (_TYPICAL, (0, 1), ()),
     (("tfs",), (0, 1), ()),
@@ -33,25 +37,25 @@ _SWITCHES: tuple[tuple[tuple[str, ...], tuple[float, ...], tuple[str, ...]], ...
 )
 
 
-def without_idle_samplers(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Clients send the settings of samplers that are off, with whatever values they happen to hold."""
-    idle: set[str] = set()
-    for spellings, off_values, tuning in _SWITCHES:
-        if _first_sent(fields, spellings, 0) in off_values:
-            idle.update(spellings, tuning)
+def without_disabled_samplers(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Clients send arbitrary values for the settings of samplers that are switched off."""
+    disabled: set[str] = set()
+    for aliases, off_values, tuning in _SWITCHES:
+        if _first_sent(fields, aliases, 0) in off_values:
+            disabled.update(aliases, tuning)
     low, high = _first_sent(fields, _MIN_TEMP, 1), _first_sent(fields, _MAX_TEMP, 1)
     if isinstance(low, int | float) and isinstance(high, int | float) and high <= low:
-        idle.update(_MIN_TEMP, _MAX_TEMP, _TEMP_EXPONENT)
+        disabled.update(_MIN_TEMP, _MAX_TEMP, _TEMP_EXPONENT)
     if isinstance(tokens := _first_sent(fields, _PENALTY_RANGE, 0), int | float) and tokens <= 0:
-        idle.add("repetition_decay")
-    return {name: value for name, value in fields.items() if name not in idle}
+        disabled.add("repetition_decay")
+    return {name: value for name, value in fields.items() if name not in disabled}
 
 
 def read_breakers(value: object) -> list[str]:
-    """A list, or the JSON of one, whose brackets may be left out."""
+    """Accepts a list, or its JSON text with or without the brackets."""
     if isinstance(value, str):
-        if len(value) > _LONGEST_BREAKERS_TEXT:
-            raise ValueError(f"Input should have at most {_LONGEST_BREAKERS_TEXT} characters")
+        if len(value) > _MAX_BREAKERS_CHARACTERS:
+            raise ValueError(f"Input should have at most {_MAX_BREAKERS_CHARACTERS} characters")
         with suppress(msgspec.DecodeError):
             return msgspec.json.decode(value if value.lstrip()[:1] == "[" else f"[{value}]", type=list[str])
     elif isinstance(value, list) and all(isinstance(entry, str) for entry in value):
@@ -59,8 +63,8 @@ def read_breakers(value: object) -> list[str]:
     raise ValueError("Input should be a list of strings, or such a list as JSON text")
 
 
-def _first_sent(fields: Mapping[str, Any], spellings: tuple[str, ...], default: int) -> object:
-    return next((fields[name] for name in spellings if fields.get(name) is not None), default)
+def _first_sent(fields: Mapping[str, Any], aliases: tuple[str, ...], default: int) -> object:
+    return next((fields[name] for name in aliases if fields.get(name) is not None), default)
 
 
 def _check_dry_base(base: float) -> float:
@@ -94,8 +98,8 @@ def _read_logit_bias(value: object) -> dict[int, float]:
 TokenIds = Annotated[list[int], PlainValidator(_read_id_list, json_schema_input_type=list[int] | str)]
 
 
-class SamplerParameters(Body):
-    """A sampler that is None takes the model's default."""
+class SamplerFields(Body):
+    """A field that is None takes the model's default."""
 
     temperature: float | None = Field(default=None, ge=0, le=10)
     top_k: int | None = Field(default=None, ge=-1)
@@ -115,7 +119,7 @@ class SamplerParameters(Body):
     allowed_tokens: TokenIds = Field(
         default=[], validation_alias=AliasChoices("allowed_tokens", "allowed_token_ids")
     )
-    ban_eos_token: bool = Field(default=False, description="No end token is drawn")
+    ban_eos_token: bool = Field(default=False, description="EOS is never sampled")
 
     penalty_range: int = Field(
         default=-1, validation_alias=AliasChoices(*_PENALTY_RANGE), description="0 or less is all tokens"
@@ -146,20 +150,12 @@ class SamplerParameters(Body):
 
     @model_validator(mode="before")
     @classmethod
-    def _pass_over_idle_samplers(cls, fields: object) -> object:
-        return without_idle_samplers(fields) if isinstance(fields, dict) else fields
+    def _drop_disabled_samplers(cls, fields: object) -> object:
+        return without_disabled_samplers(fields) if isinstance(fields, dict) else fields
 
 
-_USUAL = SamplingParams()
-_USUAL_BREAKERS = ("\n", ":", '"', "*")
-_LONGEST_DECAY = 2**53  # fades nothing in any context, and still fits the wire
-_LEAST_TEMPERATURE = 1e-5  # below this, dividing by it risks overflow and changes nothing from greedy
-
-Value = TypeVar("Value")
-
-
-def make_sampling(
-    parameters: SamplerParameters, model: ServedModel, end_ids: frozenset[int]
+def build_sampling_params(
+    parameters: SamplerFields, model: ServedModel, end_ids: frozenset[int]
 ) -> SamplingParams:
     check_vocabulary(parameters.logit_bias, model, "logit_bias")
     check_vocabulary(parameters.banned_tokens, model, "banned_tokens")
@@ -171,7 +167,7 @@ def make_sampling(
     temperature = _or_default(parameters.temperature, defaults.temperature)
     top_k = _or_default(parameters.top_k, defaults.top_k)
     top_p = _or_default(parameters.top_p, defaults.top_p)
-    is_greedy = temperature < _LEAST_TEMPERATURE or top_p == 0
+    is_greedy = temperature < _MIN_TEMPERATURE or top_p == 0
     return SamplingParams(
         temperature=0.0 if is_greedy else temperature,
         top_k=top_k if 0 < top_k < model.vocab_size else 0,
@@ -182,10 +178,10 @@ def make_sampling(
         presence_penalty=parameters.presence_penalty,
         logit_bias=parameters.logit_bias,
         penalty_range=_range(parameters.penalty_range, model),
-        repetition_decay=min(max(parameters.repetition_decay, 0), _LONGEST_DECAY),
+        repetition_decay=min(max(parameters.repetition_decay, 0), _MAX_DECAY),
         dry_multiplier=parameters.dry_multiplier,
-        dry_base=parameters.dry_base or _USUAL.dry_base,
-        dry_allowed_length=parameters.dry_allowed_length or _USUAL.dry_allowed_length,
+        dry_base=parameters.dry_base or _DEFAULTS.dry_base,
+        dry_allowed_length=parameters.dry_allowed_length or _DEFAULTS.dry_allowed_length,
         dry_range=_range(parameters.dry_range, model),
         dry_breakers=_breakers(parameters, model, end_ids) if parameters.dry_multiplier else (),
         banned_tokens=banned,
@@ -200,14 +196,14 @@ def make_sampling(
         temperature_exponent=parameters.temp_exponent,
         xtc_probability=parameters.xtc_probability,
         xtc_threshold=parameters.xtc_threshold,
-        xtc_spared=_spared_by_xtc(model, end_ids) if parameters.xtc_probability else b"",
+        xtc_spared=_xtc_exempt_tokens(model, end_ids) if parameters.xtc_probability else b"",
     )
 
 
 def check_something_is_allowed(allowed: list[int], banned: frozenset[int]) -> None:
     if allowed and banned.issuperset(allowed):
         raise ApiError(
-            "Every token in allowed_tokens is also banned, which leaves none to draw.",
+            "Every token in allowed_tokens is also banned, which leaves none to sample.",
             param="allowed_tokens",
             code="invalid_value",
         )
@@ -217,25 +213,28 @@ def _range(tokens: int, model: ServedModel) -> int:
     return tokens if 0 < tokens < model.max_seq_len else 0
 
 
-def _breakers(parameters: SamplerParameters, model: ServedModel, end_ids: frozenset[int]) -> tuple[int, ...]:
+def _breakers(parameters: SamplerFields, model: ServedModel, end_ids: frozenset[int]) -> tuple[int, ...]:
     ids = set() if parameters.dry_sequence_breakers else set(end_ids)
-    for text in filter(None, set(parameters.dry_sequence_breakers or _USUAL_BREAKERS)):
+    for text in filter(None, set(parameters.dry_sequence_breakers or _DEFAULT_BREAKERS)):
         ids.update(_last_tokens(text, model.text.tokenizer))
     return tuple(sorted(ids))
 
 
 def _last_tokens(text: str, tokenizer: Tokenizer) -> list[int]:
-    """Some tokenizers spell a text one way at the start, and another after a word."""
+    """Some tokenizers encode a string differently at the start of a text and after a word."""
     after_word = tokenizer.encode_exactly("a" + text)[-1:]
     own = [token for token in after_word if text.encode().endswith(tokenizer.piece(token))]
     return tokenizer.encode_exactly(text)[-1:] + own
 
 
-def _spared_by_xtc(model: ServedModel, end_ids: frozenset[int]) -> bytes:
-    """Without its likely line breaks and ends, a text would run on."""
+def _xtc_exempt_tokens(model: ServedModel, end_ids: frozenset[int]) -> bytes:
+    """XTC must keep line breaks and end tokens, or the text would never end."""
     tokenizer = model.text.tokenizer
     spared = end_ids.union(tokenizer.special_ids, tokenizer.line_break_ids)
     return pack_ids(token for token in spared if token < model.vocab_size)
+
+
+Value = TypeVar("Value")
 
 
 def _or_default(value: Value | None, default: Value) -> Value:

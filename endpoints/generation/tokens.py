@@ -1,11 +1,14 @@
-"""Holds a client's tokens to the model's vocabulary and context."""
+"""Checks a client's tokens against the model's vocabulary and context length."""
 
 from collections.abc import Collection
 
 from backends.serving.language_model import ServedModel
 from endpoints.http.errors import ApiError, quoted
 
-# A text up to this long is always counted in full. A longer one is refused once a prefix of it overflows.
+# Clients tokenize a text to learn how much to trim, so this limit is well above the context length.
+_MIN_LENGTH_LIMIT = 2**20
+_LIMIT_PER_CONTEXT_TOKEN = 8
+# A text up to this length is always tokenized in full. A longer one is rejected once a prefix overflows.
 _COUNTED_CHARACTERS = 2**18
 # Cutting a text changes only the few tokens at the cut.
 _CUT_SLACK_TOKENS = 64
@@ -28,15 +31,23 @@ def encode_within_context(text: str, model: ServedModel, add_bos: bool | None, p
     while characters < len(text):
         tokens = len(tokenizer.encode(text[:characters])) - _CUT_SLACK_TOKENS
         if tokens > model.max_seq_len:
-            raise too_long(f"more than {tokens}", model, param)
+            raise context_length_error(f"more than {tokens}", model, param)
         characters *= 2
     return tokenizer.encode(text, add_bos=add_bos)
 
 
-def too_long(tokens: str, model: ServedModel, param: str) -> ApiError:
+def context_length_error(tokens: str, model: ServedModel, param: str) -> ApiError:
     return ApiError(
         f"The prompt has {tokens} tokens, but this model's maximum context length is "
         f"{model.max_seq_len} tokens, output included. Shorten the prompt, or raise max_seq_len.",
         param=param,
         code="context_length_exceeded",
     )
+
+
+def check_length(length: int, unit: str, model: ServedModel, param: str) -> None:
+    limit = max(_MIN_LENGTH_LIMIT, _LIMIT_PER_CONTEXT_TOKEN * model.max_seq_len)
+    if length > limit:
+        raise ApiError(
+            f"{param} has {length} {unit}, past the limit of {limit}. Send it in parts.", param=param
+        )

@@ -1,4 +1,4 @@
-"""Which tools a request offers, and what it demands of the reply."""
+"""Resolves `tools` and `tool_choice`, and builds the grammar that forces valid tool calls."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -6,18 +6,25 @@ from typing import Any
 from backends.structured_output.json_schema import follow, keywords
 from endpoints.generation.parameters import Function, FunctionName, ToolChoice, ToolParameters
 from endpoints.generation.parsers.lark import Lark, SchemaError, either
-from endpoints.generation.parsers.tool_format import Dialect, Signature, Signatures
+from endpoints.generation.parsers.tool_format import Signature, Signatures, ToolFormat
 from endpoints.http.errors import ApiError, quoted
 from loaders.tokenization.tokenizer import Tokenizer
 
+_ANY_TEXT = "/(?s:.+)/"
+_TEXT_BUT_NO_OBJECT = r"/\s*[^\s{](?s:.*)/"
+# Used for a tool that is neither strict nor forced, since its schema might not compile.
+_ANY_OBJECT = {"type": "object", "additionalProperties": True}
+# With any of these keywords, an object can have members that `properties` does not list.
+_OPEN_OBJECT_KEYWORDS = ("$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties")
+
 
 @dataclass(frozen=True)
-class Offer:
-    shown: list[Function]
-    usable: list[Function]
+class ToolSelection:
+    shown: list[Function]  # The prompt describes these.
+    usable: list[Function]  # The model may call these.
     must_call: bool
-    allows_several: bool
-    is_legacy: bool  # asked with `functions`, and answered with `function_call`
+    allows_parallel_calls: bool
+    is_legacy: bool  # The request used `functions`, so the response uses `function_call`.
 
     @property
     def param(self) -> str:
@@ -25,21 +32,19 @@ class Offer:
 
     @property
     def signatures(self) -> Signatures:
-        return {one.name: Signature(_schema_of(one), self.must_call or one.strict) for one in self.usable}
+        return {tool.name: Signature(_schema_of(tool), self.must_call or tool.strict) for tool in self.usable}
 
     def describe(self) -> list[dict[str, Any]]:
-        """For a template. Some fail on a tool that lacks a field."""
-        return [
-            {
-                "type": "function",
-                "function": {"name": one.name, "description": one.description, "parameters": _schema_of(one)},
-            }
-            for one in self.shown
-        ]
+        """Returns the `tools` variable of a chat template. Some templates fail if a field is missing."""
+        functions = (
+            {"name": tool.name, "description": tool.description, "parameters": _schema_of(tool)}
+            for tool in self.shown
+        )
+        return [{"type": "function", "function": function} for function in functions]
 
 
 def _schema_of(function: Function) -> dict[str, Any]:
-    """pydantic writes a recursive model as a reference, where templates and grammars look for properties."""
+    """pydantic writes a recursive model as a `$ref`, but templates and grammars look for `properties`."""
     schema = function.parameters or {"type": "object", "properties": {}}
     match schema:
         case {"$ref": reference, **rest} | {"allOf": [{"$ref": reference}], **rest} if _is_alias(schema):
@@ -53,14 +58,13 @@ def _is_alias(schema: dict[str, Any]) -> bool:
     return "properties" not in schema and ("$ref" in schema or len(schema["allOf"][0]) == 1)
 
 
-def read_offer(parameters: ToolParameters) -> Offer | None:
-    """None if the reply can hold no call."""
+def select_tools(parameters: ToolParameters) -> ToolSelection | None:
+    """Returns None if the response cannot contain a tool call."""
     if parameters.tools and parameters.functions:
         raise ApiError("Send tools or functions, not both.", param="functions", code="invalid_value")
     choices = [choice for choice in (parameters.tool_choice, parameters.function_call) if choice]
-    if not (parameters.tools or parameters.functions) and all(
-        one.type in ("none", "auto") for one in choices
-    ):
+    has_tools = parameters.tools or parameters.functions
+    if not has_tools and all(choice.type in ("none", "auto") for choice in choices):
         return None
     if len(choices) > 1 and choices[0] != choices[1]:
         raise ApiError("Send tool_choice or function_call, not both.", param="function_call")
@@ -96,48 +100,42 @@ def read_offer(parameters: ToolParameters) -> Offer | None:
         raise ApiError(f"{param} demands a call, but no tool is offered.", param=param, code="invalid_value")
     if choice.type == "none" or not usable:
         return None
-    allows_several = parameters.parallel_tool_calls and not is_legacy and choice.type != "function"
-    return Offer(shown, usable, must_call, allows_several, is_legacy)
+    allows_parallel_calls = parameters.parallel_tool_calls and not is_legacy and choice.type != "function"
+    return ToolSelection(shown, usable, must_call, allows_parallel_calls, is_legacy)
 
 
-_ANY_TEXT = "/(?s:.+)/"
-_TEXT_BUT_NO_OBJECT = r"/\s*[^\s{](?s:.*)/"
-# For a tool that is neither strict nor forced, whose schema need not compile.
-_ANY_OBJECT = {"type": "object", "additionalProperties": True}
-# With one of these, `properties` does not list all that an object has.
-_WIDENING = ("$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties")
+def needs_grammar(selection: ToolSelection, has_format: bool) -> bool:
+    return selection.must_call or has_format or any(function.strict for function in selection.usable)
 
 
-def needs_grammar(offer: Offer, has_format: bool) -> bool:
-    return offer.must_call or has_format or any(function.strict for function in offer.usable)
+def restrict_to_grammar(tool_format: ToolFormat, selection: ToolSelection, has_format: bool) -> ToolFormat:
+    """Parses only the calls that the grammar allows. With a response format, a bare object is the answer."""
+    opens_bare = tool_format.opens_bare and (selection.must_call or not has_format)
+    return replace(tool_format, openers=tool_format.openers[:1], opens_bare=opens_bare)
 
 
-def under_grammar(dialect: Dialect, offer: Offer, has_format: bool) -> Dialect:
-    """Calls are read only as the grammar holds them. Beside a format, a bare object is the answer."""
-    opens_bare = dialect.opens_bare and (offer.must_call or not has_format)
-    return replace(dialect, openers=dialect.openers[:1], opens_bare=opens_bare)
-
-
-def make_grammar(offer: Offer, dialect: Dialect, tokenizer: Tokenizer, answer_rule: str) -> str:
-    """`dialect` is from `under_grammar`. `answer_rule` is the format of a reply without calls, if any."""
+def build_tool_grammar(
+    selection: ToolSelection, tool_format: ToolFormat, tokenizer: Tokenizer, answer_rule: str
+) -> str:
+    """`tool_format` comes from `restrict_to_grammar`. `answer_rule` is the client's output format, if any."""
     lark = Lark(tokenizer)
     try:
         schemas = {
-            name: _held_schema(name, schema) if is_enforced else _ANY_OBJECT
-            for name, (schema, is_enforced) in offer.signatures.items()
+            name: _strict_schema(name, schema) if is_enforced else _ANY_OBJECT
+            for name, (schema, is_enforced) in selection.signatures.items()
         }
-        rest = lark.rule(dialect.rule(lark, schemas, offer.allows_several))
+        rest = lark.rule(tool_format.rule(lark, schemas, selection.allows_parallel_calls))
     except SchemaError as error:
-        message = f"{offer.param} cannot be enforced: {error}."
-        raise ApiError(message, param=offer.param, code="invalid_value") from None
+        message = f"{selection.param} cannot be enforced: {error}."
+        raise ApiError(message, param=selection.param, code="invalid_value") from None
 
-    opener = dialect.openers[0]
-    calls = f"{lark.marker(opener)}{'?' if dialect.opens_bare else ''} {rest}"
-    if offer.must_call:
+    opener = tool_format.openers[0]
+    calls = f"{lark.marker(opener)}{'?' if tool_format.opens_bare else ''} {rest}"
+    if selection.must_call:
         return lark.finish(calls)
     if answer_rule:
         return lark.finish(f"{calls} | {lark.rule(answer_rule)}")
-    if dialect.opens_bare:
+    if tool_format.opens_bare:
         return lark.finish(f"{calls} | {_TEXT_BUT_NO_OBJECT}")
     openings = [lark.text_through(opener)]
     if token := lark.token(opener):
@@ -145,8 +143,8 @@ def make_grammar(offer: Offer, dialect: Dialect, tokenizer: Tokenizer, answer_ru
     return lark.finish(f"{_ANY_TEXT}? | {either(openings)} {rest}")
 
 
-def _held_schema(name: str, given: dict[str, Any]) -> dict[str, Any]:
-    """A model that is free to invent arguments will, so only those that the tool lists are allowed."""
+def _strict_schema(name: str, given: dict[str, Any]) -> dict[str, Any]:
+    """Forbids arguments that the tool does not list, since models otherwise invent them."""
     schema = {"type": "object"} | given
     if schema["type"] != "object":
         raise SchemaError(f"the parameters of {name} have type {quoted(schema['type'])}, not 'object'")
@@ -154,6 +152,6 @@ def _held_schema(name: str, given: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(schema.get("properties", {}), dict) or not isinstance(required, list):
         raise SchemaError(f"{name} needs an object as `properties`, and a list as `required`")
     lists_all = properties is not None and all(isinstance(key, str) and key in properties for key in required)
-    if lists_all and schema.keys().isdisjoint(_WIDENING):
+    if lists_all and schema.keys().isdisjoint(_OPEN_OBJECT_KEYWORDS):
         return {"additionalProperties": False} | schema
     return schema

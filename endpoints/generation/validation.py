@@ -1,17 +1,17 @@
-"""The limits on a generation request's fields.
+"""Checks on a request's decoded JSON, which run before pydantic or any other work on it.
 
-They are checked on the decoded body, before any work is spent on a field. Wrong types pass here, and are
-named by validation.
+These enforce the configured limits, and reject parameters that gpuloom knows but does not implement. Values
+of the wrong type pass here, and pydantic reports them.
 """
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from endpoints.generation.parameters import BUDGET_SPELLINGS
-from endpoints.generation.sampling import read_breakers, without_idle_samplers
+from endpoints.generation.parameters import BUDGET_ALIASES
+from endpoints.generation.sampling import read_breakers, without_disabled_samplers
 from endpoints.http.errors import ApiError, over_limit, quoted
-from endpoints.http.limits import check_shape
+from endpoints.http.limits import check_json_size
 from loaders.settings.limits import LimitSettings
 
 Measure = Callable[[object], float]
@@ -51,8 +51,8 @@ def _depth(value: object) -> int:
 _TEXT_LISTS = ("stop", "stop_sequence", "dry_sequence_breakers")
 _ALLOWED = ("allowed_tokens", "allowed_token_ids")
 
-# A key of `limits`, the fields that it bounds, how they are measured, and how the measure is told.
-_RULES: tuple[tuple[str, tuple[str, ...], Measure, str], ...] = (
+# Each row has a key of `limits`, the fields that it bounds, how to measure them, and the error's wording.
+_LIMITS: tuple[tuple[str, tuple[str, ...], Measure, str], ...] = (
     ("max_choices", ("n",), _number, "is {}"),
     ("max_sequences", ("prompt",), _prompts, "holds {} prompts"),
     ("max_messages", ("messages",), _entries, "has {} entries"),
@@ -66,63 +66,8 @@ _RULES: tuple[tuple[str, tuple[str, ...], Measure, str], ...] = (
 )
 
 
-def check_limits(fields: Mapping[str, Any], limits: LimitSettings) -> None:
-    fields = without_idle_samplers(fields)
-    with suppress(KeyError, ValueError):
-        fields["dry_sequence_breakers"] = read_breakers(fields["dry_sequence_breakers"])
-    for key, names, measure, telling in _RULES:
-        for name in names:
-            if name in fields and (size := measure(fields[name])) > getattr(limits, key):
-                raise over_limit(f"{name} {telling.format(quoted(size))}", limits, key, param=name)
-
-    _check_json_in_strings(fields, limits)
-
-    # Each choice goes to its worker with a copy of these lists.
-    choices = max(_number(fields.get("n")), 1) * _prompts(fields.get("prompt"))
-    for name in (*_ALLOWED, "dry_sequence_breakers"):
-        if fields.get(name) and (size := choices * _listed_ids(fields[name])) > limits.max_request_tokens:
-            problem = f"{name} comes to {quoted(size)} tokens over all choices"
-            raise over_limit(problem, limits, "max_request_tokens", param=name)
-
-
-def _check_json_in_strings(fields: Mapping[str, Any], limits: LimitSettings) -> None:
-    """Schemas and arguments may come as text, which the check on the body's own shape passes over."""
-    values = 0
-    for param, text in _json_places(fields):
-        if isinstance(text, str):
-            shape = check_shape(text.encode(errors="replace"), limits, f"The JSON text in {param}")
-            if param != "messages" and shape.depth > limits.max_schema_depth:
-                raise over_limit(f"{param} is {shape.depth} deep", limits, "max_schema_depth", param=param)
-            if (values := values + shape.values) > limits.max_json_values:
-                problem = f"The JSON texts in {param} have too many keys and values"
-                raise over_limit(problem, limits, "max_json_values", param=param)
-
-
-def _json_places(fields: Mapping[str, Any]) -> Iterator[tuple[str, object]]:
-    yield "json_schema", fields.get("json_schema")
-    for name in ("json_schema", "schema"):
-        yield "response_format", _member(fields.get("response_format"), name)
-    for message in _items(fields.get("messages")):
-        functions = [_member(call, "function") for call in _items(_member(message, "tool_calls"))]
-        for function in (*functions, _member(message, "function_call")):
-            yield "messages", _member(function, "arguments")
-
-
-def _member(value: object, name: str) -> object:
-    return value.get(name) if isinstance(value, dict) else None
-
-
-def _items(value: object) -> list[object]:
-    return value if isinstance(value, list) else []
-
-
-# Parameters of OpenAI and TabbyAPI that gpuloom knows and does not act on.
-#
-# Clients send many of them with every request, switched off. One that is switched on is refused, so
-# that nobody gets an answer that quietly lacks what they asked for.
-
-# The spellings of a parameter (the first one sent decides; a dot reaches into an object), and the values
-# besides null that mean "off". A parameter that only tunes one of these, such as mirostat_tau, needs no row.
+# Maps a parameter's aliases to its "off" values besides null. The first alias sent decides, and a dot selects
+# a nested field. Fields that only tune one of these, such as mirostat_tau, need no row.
 _OFF_VALUES: Mapping[tuple[str, ...], tuple[object, ...]] = {
     ("suffix",): ("",),
     ("audio",): (),
@@ -150,21 +95,72 @@ _REMEDIES = {
 _LEAVE_OUT = "Leave it out."
 
 
+def check_limits(fields: Mapping[str, Any], limits: LimitSettings) -> None:
+    fields = without_disabled_samplers(fields)
+    with suppress(KeyError, ValueError):
+        fields["dry_sequence_breakers"] = read_breakers(fields["dry_sequence_breakers"])
+    for key, names, measure, wording in _LIMITS:
+        for name in names:
+            if name in fields and (size := measure(fields[name])) > getattr(limits, key):
+                raise over_limit(f"{name} {wording.format(quoted(size))}", limits, key, param=name)
+
+    _check_json_in_strings(fields, limits)
+
+    # Every choice sends its own copy of these lists to the worker.
+    choices = max(_number(fields.get("n")), 1) * _prompts(fields.get("prompt"))
+    for name in (*_ALLOWED, "dry_sequence_breakers"):
+        if fields.get(name) and (size := choices * _listed_ids(fields[name])) > limits.max_request_tokens:
+            problem = f"{name} comes to {quoted(size)} tokens over all choices"
+            raise over_limit(problem, limits, "max_request_tokens", param=name)
+
+
+def _check_json_in_strings(fields: Mapping[str, Any], limits: LimitSettings) -> None:
+    """Schemas and tool arguments may be JSON inside strings, which the check on the body skips."""
+    values = 0
+    for param, text in _json_strings(fields):
+        if isinstance(text, str):
+            size = check_json_size(text.encode(errors="replace"), limits, f"The JSON text in {param}")
+            if param != "messages" and size.depth > limits.max_schema_depth:
+                raise over_limit(f"{param} is {size.depth} deep", limits, "max_schema_depth", param=param)
+            if (values := values + size.values) > limits.max_json_values:
+                problem = f"The JSON texts in {param} have too many keys and values"
+                raise over_limit(problem, limits, "max_json_values", param=param)
+
+
+def _json_strings(fields: Mapping[str, Any]) -> Iterator[tuple[str, object]]:
+    yield "json_schema", fields.get("json_schema")
+    for name in ("json_schema", "schema"):
+        yield "response_format", _member(fields.get("response_format"), name)
+    for message in _items(fields.get("messages")):
+        functions = [_member(call, "function") for call in _items(_member(message, "tool_calls"))]
+        for function in (*functions, _member(message, "function_call")):
+            yield "messages", _member(function, "arguments")
+
+
+def _member(value: object, name: str) -> object:
+    return value.get(name) if isinstance(value, dict) else None
+
+
+def _items(value: object) -> list[object]:
+    return value if isinstance(value, list) else []
+
+
 def unsupported(param: str, value: object, remedy: str = _LEAVE_OUT) -> ApiError:
     message = f"{param} is {quoted(value)}, which gpuloom does not support. {remedy}"
     return ApiError(message, param=param, code="unsupported_parameter")
 
 
-def refuse_unsupported(fields: Mapping[str, Any]) -> None:
-    for spellings, off_values in _OFF_VALUES.items():
-        name, value = _first_sent(fields, spellings)
+def reject_unsupported(fields: Mapping[str, Any]) -> None:
+    """Clients send many of these switched off, which is fine. One that is on must not be ignored."""
+    for aliases, off_values in _OFF_VALUES.items():
+        name, value = _first_sent(fields, aliases)
         if value is not None and value not in off_values:
             raise unsupported(name, value, _REMEDIES.get(name, _LEAVE_OUT))
 
     if (best_of := fields.get("best_of")) not in (None, 1, fields.get("n")):
         raise unsupported("best_of", best_of, "Use n, and choose among the answers.")
     target = fields.get("adaptive_target")
-    if target is not None and not (_is_number(target) and (target < 0 or target >= 1)):
+    if target is not None and not (isinstance(target, int | float) and (target < 0 or target >= 1)):
         raise unsupported("adaptive_target", target)
 
     messages = fields.get("messages")
@@ -173,32 +169,26 @@ def refuse_unsupported(fields: Mapping[str, Any]) -> None:
             raise unsupported(f"messages[{index}].audio", message["audio"])
 
 
-def _first_sent(fields: Mapping[str, Any], spellings: tuple[str, ...]) -> tuple[str, Any]:
-    for name in spellings:
+def _first_sent(fields: Mapping[str, Any], aliases: tuple[str, ...]) -> tuple[str, Any]:
+    for name in aliases:
         outer, _, inner = name.partition(".")
         value = fields.get(outer)
         if inner:
             value = value.get(inner) if isinstance(value, dict) else None
         if value is not None:
             return name, value
-    return spellings[0], None
+    return aliases[0], None
 
 
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float)
-
-
-def refuse_chat_fields(fields: Mapping[str, Any]) -> None:
+def reject_chat_fields(fields: Mapping[str, Any]) -> None:
+    """Rejects fields that only a chat completion can honour."""
     reasoning = fields.get("reasoning")
-    budgets = {name: fields.get(name) for name in BUDGET_SPELLINGS}
+    budgets = {name: fields.get(name) for name in BUDGET_ALIASES}
     budgets["reasoning.max_tokens"] = reasoning.get("max_tokens") if isinstance(reasoning, dict) else None
+    choices = {name: fields.get(name) for name in ("tool_choice", "function_call")}
     switched_on = [
         *(name for name in ("tools", "functions") if fields.get(name)),
-        *(
-            name
-            for name in ("tool_choice", "function_call")
-            if fields.get(name) not in (None, "none", "auto")
-        ),
+        *(name for name, choice in choices.items() if choice not in (None, "none", "auto")),
         *(name for name, tokens in budgets.items() if isinstance(tokens, int | float) and tokens >= 0),
     ]
     if switched_on:

@@ -1,4 +1,4 @@
-"""Reads a request's JSON body into a checked model. Every fault is a 4xx that names its place."""
+"""Reads a JSON body and validates it with pydantic. Every error is a 4xx that names the field."""
 
 import asyncio
 import json
@@ -11,20 +11,20 @@ from fastapi import Request
 from pydantic import BaseModel, BeforeValidator, ValidationError, model_validator
 from starlette.requests import ClientDisconnect
 
+from endpoints.http.context import http_context
 from endpoints.http.errors import ApiError, over_limit, quoted
-from endpoints.http.limits import check_shape
-from endpoints.http.thread_pools import Offload
+from endpoints.http.limits import check_json_size
 from loaders.settings.limits import LimitSettings
 
-Place = tuple[str | int, ...]
+FieldPath = tuple[str | int, ...]
 
 
 class Body(BaseModel, strict=True, allow_inf_nan=False):
-    """Unknown fields are ignored, null means unset, and as in JSON itself 5.0 is the integer 5."""
+    """Unknown fields are ignored, null means unset, and 5.0 is accepted as the integer 5."""
 
     @model_validator(mode="before")
     @classmethod
-    def _read_as_json_means_it(cls, fields: object) -> object:
+    def _normalize_json(cls, fields: object) -> object:
         if not isinstance(fields, dict):
             return fields
         return {
@@ -34,22 +34,25 @@ class Body(BaseModel, strict=True, allow_inf_nan=False):
         }
 
 
-# For a field that clients send as "", [] or {} when they have nothing to put in it.
+# For fields that clients send as "", [] or {} when they have no value.
 EmptyIsUnset = BeforeValidator(lambda value: None if value in ("", [], {}) else value)
 
 BodyT = TypeVar("BodyT", bound=Body)
 
 
 async def parse_body(request: Request, kind: type[BodyT]) -> BodyT:
-    """The request's body, within the limits. No body at all reads as `{}`."""
-    limits: LimitSettings = request.app.state.options.limits
-    offload: Offload = request.app.state.offload
+    """An empty body is read as `{}`."""
+    context = http_context(request)
     content = await read_body(request) or b"{}"
-    return await offload.run(lambda: validate(kind, decode_object(content, limits)), len(content))
+    return await context.threads.run(len(content), _parse, content, kind, context.options.limits)
+
+
+def _parse(content: bytes, kind: type[BodyT], limits: LimitSettings) -> BodyT:
+    return validate(kind, decode_object(content, limits))
 
 
 async def read_body(request: Request) -> bytes:
-    limits: LimitSettings = request.app.state.options.limits
+    limits = http_context(request).options.limits
 
     def check_size(size_bytes: int) -> None:
         if size_bytes > limits.max_body_mib * 2**20:
@@ -66,24 +69,24 @@ async def read_body(request: Request) -> bytes:
     except ClientDisconnect:
         raise ApiError("The connection closed before the body was complete.") from None
     except TimeoutError:
-        refusal = over_limit("The body came too slowly", limits, "receive_timeout_s", status=408)
-        refusal.headers = {"Connection": "close"}
-        raise refusal from None
+        error = over_limit("The body came too slowly", limits, "receive_timeout_s", status=408)
+        error.headers = {"Connection": "close"}
+        raise error from None
     return bytes(received)
 
 
 def decode_object(content: bytes, limits: LimitSettings) -> dict[str, Any]:
-    """The body's fields. No number in them is NaN or infinite, and every string can be encoded."""
+    """In the result, every number is finite and every string is valid Unicode."""
     try:
         if (encoding := json.detect_encoding(content)) != "utf-8":
             content = content.decode(encoding).encode()
-        check_shape(content, limits)
+        check_json_size(content, limits)
         try:
             fields = msgspec.json.decode(content)
         except ValueError:
-            # Python's reader is slower and accepts more, which lets the fault be found and named.
+            # The standard library's parser is slower but more lenient, so it can locate the bad value.
             fields = json.loads(content.decode(errors="surrogatepass"))
-            _refuse_what_json_forbids(fields, ())
+            _reject_invalid_json_values(fields, ())
     except ValueError as error:
         raise ApiError(f"The body is not valid JSON: {error}.") from None
     if not isinstance(fields, dict):
@@ -96,7 +99,7 @@ def validate(kind: type[BodyT], fields: dict[str, Any]) -> BodyT:
         return kind.model_validate(fields)
     except ValidationError as error:
         problem = error.errors(include_url=False)[0]
-    param = _spell(problem["loc"])
+    param = _format_path(problem["loc"])
     if problem["type"] == "missing":
         raise ApiError(f"{param} is required.", param=param, code="missing_required_parameter")
     if problem["type"] == "model_type":
@@ -107,7 +110,7 @@ def validate(kind: type[BodyT], fields: dict[str, Any]) -> BodyT:
 
 
 def describe_body(kind: type[Body]) -> dict[str, Any]:
-    """The `openapi_extra` of a route that reads its own body, which it does only once the key has passed."""
+    """Returns `openapi_extra` for a route. Routes read their own bodies, so that the key is checked first."""
     schema = kind.model_json_schema()
     definitions = schema.pop("$defs", {})
 
@@ -122,7 +125,7 @@ def describe_body(kind: type[Body]) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": inline(schema)}}}}
 
 
-def _refuse_what_json_forbids(value: object, place: Place) -> None:
+def _reject_invalid_json_values(value: object, path: FieldPath) -> None:
     problem = None
     if isinstance(value, float) and not math.isfinite(value):
         problem = "is not a finite number"
@@ -130,15 +133,15 @@ def _refuse_what_json_forbids(value: object, place: Place) -> None:
         problem = "holds half of a surrogate pair, which is not Unicode text"
     elif isinstance(value, dict):
         for name, item in value.items():
-            _refuse_what_json_forbids(name, place)
-            _refuse_what_json_forbids(item, (*place, name))
+            _reject_invalid_json_values(name, path)
+            _reject_invalid_json_values(item, (*path, name))
     elif isinstance(value, list):
         for index, item in enumerate(value):
-            _refuse_what_json_forbids(item, (*place, index))
+            _reject_invalid_json_values(item, (*path, index))
     if problem:
-        param = _spell(place)
+        param = _format_path(path)
         raise ApiError(f"{param or 'The body'} {problem}.", param=param or None, code="invalid_value")
 
 
-def _spell(place: Iterable[str | int]) -> str:
-    return "".join(f"[{part}]" if isinstance(part, int) else f".{part[:64]}" for part in place).lstrip(".")
+def _format_path(path: Iterable[str | int]) -> str:
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part[:64]}" for part in path).lstrip(".")

@@ -1,4 +1,4 @@
-"""Error replies. Each carries OpenAI's `error` object and TabbyAPI's `detail` string."""
+"""Error responses. Each carries both OpenAI's `error` object and TabbyAPI's `detail` string."""
 
 import reprlib
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from loaders.settings.limits import LimitSettings
 
 
 class ApiError(GpuloomError):
-    """A request that is refused, with the parameter that is to blame."""
+    """An error that is reported to the client. `param` names the request field that caused it."""
 
     def __init__(
         self,
@@ -69,10 +69,10 @@ def as_api_error(error: Exception) -> ApiError:
     return ApiError("gpuloom failed unexpectedly. The server's log has the cause.", status=500)
 
 
-async def answer_error(request: Request, error: Exception) -> Response:
+async def handle_error(request: Request, error: Exception) -> Response:
     return as_api_error(error).response()
 
 
 def quoted(value: object) -> str:
-    """A client's value, cut short enough for a message."""
+    """Returns the repr of a client's value, shortened to fit in an error message."""
     return reprlib.repr(value)

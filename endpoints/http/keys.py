@@ -1,3 +1,5 @@
+"""Reads and creates api_tokens.yml. The CLI imports this module, so it must not import FastAPI."""
+
 import logging
 import os
 import secrets
@@ -13,11 +15,11 @@ from loaders.files.yaml_file import YamlError, read_yaml_nodes
 
 logger = logging.getLogger(__name__)
 
-_REMEDY = "Mend the file, or delete it to have new keys made."
+_REMEDY = "Fix the file, or delete it to generate new keys."
 
 
 class KeysFileError(GpuloomError):
-    """The keys file cannot be read or made. The message never quotes the file."""
+    """The keys file cannot be read or created. The message never quotes its contents."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,7 +29,7 @@ class Keys:
 
 
 def load_or_create_keys(path: Path) -> tuple[Keys, bool]:
-    """The keys in `path`, and whether the file was made just now."""
+    """Returns the keys in `path`, and whether this call created the file."""
     try:
         if path.exists():
             return read_keys(path), False
@@ -40,10 +42,28 @@ def load_or_create_keys(path: Path) -> tuple[Keys, bool]:
         raise _unusable(path, error) from error
 
 
+def read_keys(path: Path) -> Keys:
+    try:
+        # YAML nodes keep a key as it was typed. A full load would read 0123 or 1e5 as a number.
+        keys = _parse_keys(read_yaml_nodes(path), path)
+        status = path.stat()
+    except YamlError as error:
+        raise KeysFileError(f"{error} {_REMEDY}") from None
+    except OSError as error:
+        raise _unusable(path, error) from error
+    mode = stat.S_IMODE(status.st_mode)
+    # A file of another owner, such as a Kubernetes Secret, is shared with this process through its group.
+    is_shared_with_us = status.st_uid != os.geteuid() and status.st_gid in (os.getegid(), *os.getgroups())
+    if mode & (stat.S_IRWXO if is_shared_with_us else stat.S_IRWXG | stat.S_IRWXO):
+        command = f"chmod 600 {shlex.quote(str(path))}"
+        logger.warning("%s holds keys, and is open to other users (mode %04o). Run: %s", path, mode, command)
+    return keys
+
+
 def _unusable(path: Path, error: OSError) -> KeysFileError:
     return KeysFileError(
         f"Cannot use {path} for the API keys: {error.strerror}. "
-        "It must be a file that gpuloom may read, or lie in a folder where it may make one."
+        "It must be a file that gpuloom may read, or be in a folder where it may create one."
     )
 
 
@@ -64,19 +84,8 @@ def _parse_keys(root: yaml.Node | None, path: Path) -> Keys:
     return Keys(api_keys=tuple(found["api_key"]), admin_key=found["admin_key"][0])
 
 
-def read_keys(path: Path) -> Keys:
-    try:
-        # Nodes keep a key as it was typed, where loading would read 0123 or 1e5 as a number.
-        keys = _parse_keys(read_yaml_nodes(path), path)
-        status = path.stat()
-    except YamlError as error:
-        raise KeysFileError(f"{error} {_REMEDY}") from None
-    except OSError as error:
-        raise _unusable(path, error) from error
-    mode = stat.S_IMODE(status.st_mode)
-    # A file of another owner, such as a Kubernetes Secret, is shared with this process through its group.
-    is_shared_with_us = status.st_uid != os.geteuid() and status.st_gid in (os.getegid(), *os.getgroups())
-    if mode & (stat.S_IRWXO if is_shared_with_us else stat.S_IRWXG | stat.S_IRWXO):
-        command = f"chmod 600 {shlex.quote(str(path))}"
-        logger.warning("%s holds keys, and is open to other users (mode %04o). Run: %s", path, mode, command)
-    return keys
+def redact_keys(text: str, keys: Keys | None) -> str:
+    """Removes API keys from text that will be logged, since people paste them into URLs and prompts."""
+    for key in sorted((*keys.api_keys, keys.admin_key), key=len, reverse=True) if keys else ():
+        text = text.replace(key, "<key>")
+    return text

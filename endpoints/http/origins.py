@@ -1,4 +1,4 @@
-"""Which web pages may call. Keys keep strangers out; with keys off, only a page's origin can."""
+"""CORS and cross-site request protection. With authentication off, only the origin keeps a web page out."""
 
 import ipaddress
 import re
@@ -10,20 +10,20 @@ from starlette.datastructures import Headers
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from endpoints.http.context import HttpOptions
+from endpoints.http.context import HttpOptions, http_context
 from endpoints.http.errors import ApiError, quoted
 
-# Every other route is closed to foreign pages, so that one added later is safe from the start.
-# `/` is open so that a link leads to the status page, which holds no data and cannot be framed.
+# All other routes are closed to untrusted origins, so a new route is protected by default. `/` is open so
+# that links to the status page work; it holds no data and cannot be framed.
 _OPEN_PATHS = re.compile(
     r"/(|v1/(completions|chat/completions|models(/.*)?)|health|ready|docs|redoc|openapi.json)"
 )
 
 
-class CrossOrigin:
-    """Sends CORS headers to the pages that may call, as the keys and options of the moment say.
+class OriginMiddleware:
+    """Sends CORS headers to trusted origins, and rejects requests from the others.
 
-    Withholding those headers only hides the reply: a form or a "simple" request would still take effect.
+    Withholding the headers would only hide the response: a form submission would still take effect.
     """
 
     def __init__(self, app: ASGIApp) -> None:
@@ -35,18 +35,19 @@ class CrossOrigin:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
-        elif not is_foreign_page(request := HTTPConnection(scope)):
+        elif not is_untrusted_origin(request := HTTPConnection(scope)):
             await self._with_cors(scope, receive, send)
         elif scope["method"] == "OPTIONS" or not _OPEN_PATHS.fullmatch(scope["path"]):
-            await _refusal(request).response()(scope, receive, send)
+            await _forbidden(request).response()(scope, receive, send)
         else:
             await self._app(scope, receive, send)
 
 
-def is_foreign_page(request: HTTPConnection) -> bool:
-    """Whether keys are off, and a web page calls that is neither the daemon's own nor allowed."""
-    options: HttpOptions = request.app.state.options
-    if request.app.state.keys or "*" in options.allowed_origins:
+def is_untrusted_origin(request: HTTPConnection) -> bool:
+    """Whether authentication is off and the caller is a web page that is neither ours nor allowed."""
+    context = http_context(request)
+    options = context.options
+    if context.keys or "*" in options.allowed_origins:
         return False
     headers = request.headers
     host = headers.get("host", "").lower()
@@ -63,7 +64,7 @@ def is_foreign_page(request: HTTPConnection) -> bool:
 
 
 def _is_own_name(host: str, options: HttpOptions) -> bool:
-    """Whoever owns any other name can serve a page under it, and then point the name at this machine."""
+    """Guards against DNS rebinding: the owner of any other name could point it at this machine."""
     try:
         name = urlsplit(f"//{host}").hostname or ""
         if name not in ("localhost", options.host.lower(), socket.gethostname().lower()):
@@ -74,7 +75,7 @@ def _is_own_name(host: str, options: HttpOptions) -> bool:
 
 
 def _is_browser(headers: Headers) -> bool:
-    """Over plain HTTP, Accept-Language is the one mark that a page cannot remove.
+    """Over plain HTTP, Accept-Language is the only browser header that a page cannot remove.
 
     Node's fetch sends it too, but with Sec-Fetch-Mode, which a browser never sends without Sec-Fetch-Site.
     """
@@ -85,7 +86,7 @@ def _is_browser(headers: Headers) -> bool:
     )
 
 
-def _refusal(request: HTTPConnection) -> ApiError:
+def _forbidden(request: HTTPConnection) -> ApiError:
     origin = request.headers.get("origin")
     page = "This web page" if origin is None else f"A web page of {quoted(origin)}"
     return ApiError(

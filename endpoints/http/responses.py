@@ -1,21 +1,26 @@
-"""A response that is worked on only for as long as its client is there."""
+"""Responses whose work is cancelled when the client disconnects, and server-sent events."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from typing import Any
 
+import msgspec
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from endpoints.http.errors import as_api_error
-from endpoints.http.logs import report_failure
+from endpoints.http.logs import log_unhandled_error
 from loaders.errors import GpuloomError
 
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # nginx would otherwise hold events back
+    (b"x-accel-buffering", b"no"),  # Otherwise nginx buffers the events.
 )
+
+
+def json_response(content: object) -> Response:
+    return Response(msgspec.json.encode(content), media_type="application/json")
 
 
 def event(data: bytes) -> bytes:
@@ -23,49 +28,50 @@ def event(data: bytes) -> bytes:
 
 
 class EventStream:
-    """Server-sent events. Until `open`, nothing has been sent and an error can still set the status."""
+    """Nothing is sent before `open`, so until then an error can still set the HTTP status."""
 
-    def __init__(self, send: Send) -> None:
+    def __init__(self, ping_interval_s: float) -> None:
+        self.ping_interval_s = ping_interval_s
         self.is_open = False
-        self._send = send
+        self.send: Send  # CancellableResponse sets this before the work starts.
         self._is_idle = True
 
     async def open(self) -> None:
         self.is_open = True
-        await self._send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
+        await self.send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
 
     async def write(self, events: bytes) -> None:
         self._is_idle = False
-        await self._send({"type": "http.response.body", "body": events, "more_body": True})
+        await self.send({"type": "http.response.body", "body": events, "more_body": True})
 
-    async def ping_while_idle(self, interval_s: float) -> None:
+    async def ping_while_idle(self) -> None:
         """Comment lines keep proxies from closing a stream that waits in the queue."""
         while True:
-            await asyncio.sleep(interval_s)
+            await asyncio.sleep(self.ping_interval_s)
             if self.is_open and self._is_idle:
                 await self.write(b": ping\n\n")
             self._is_idle = True
 
 
-class AttendedResponse(Response):
-    """Runs `produce`, and cancels it when the client leaves.
+class CancellableResponse(Response):
+    """Runs `work`, and cancels it if the client disconnects.
 
-    `produce` returns the last bytes of the reply: the closing events if it opened the stream, else the
-    whole JSON body. They go out after it has let go of the model, since the server reports a finished
-    reply as a disconnect too.
+    `work` returns the last bytes to send: the final events if it opened `stream`, or else the JSON body.
+    They are sent after it has released the model, since uvicorn reports a finished response as a disconnect.
     """
 
-    def __init__(self, produce: Callable[[EventStream], Coroutine[Any, Any, bytes]], ping_interval_s: float):
+    def __init__(self, work: Coroutine[Any, Any, bytes], stream: EventStream | None = None) -> None:
         super().__init__()
-        self._produce = produce
-        self._ping_interval_s = ping_interval_s
+        self._work = work
+        self._stream = stream or EventStream(ping_interval_s=0)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        stream = EventStream(send)
-        work = asyncio.create_task(self._produce(stream))
+        stream = self._stream
+        stream.send = send
+        work = asyncio.create_task(self._work)
         tasks: list[asyncio.Task[Any]] = [work, asyncio.create_task(_wait_for_disconnect(receive))]
-        if self._ping_interval_s > 0:
-            tasks.append(asyncio.create_task(stream.ping_while_idle(self._ping_interval_s)))
+        if stream.ping_interval_s > 0:
+            tasks.append(asyncio.create_task(stream.ping_while_idle()))
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -83,7 +89,7 @@ class AttendedResponse(Response):
         except GpuloomError as error:
             last = event(as_api_error(error).body())
         except Exception as error:
-            last = event(report_failure(error, scope).body())
+            last = event(log_unhandled_error(error, scope).body())
         await send({"type": "http.response.body", "body": last})
 
 

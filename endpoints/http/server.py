@@ -1,4 +1,4 @@
-"""Ends connections that stall or send endless headers. An ASGI application can neither see nor close them."""
+"""The listening socket, and uvicorn with limits on slow clients. It relies on uvicorn's internals."""
 
 import asyncio
 import contextlib
@@ -11,23 +11,29 @@ from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
-from starlette.applications import Starlette
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from endpoints.http.context import HttpContext
 from endpoints.http.errors import ApiError, over_limit
 from loaders.errors import GpuloomError
 from loaders.settings.limits import LimitSettings
 
+_BACKLOG = 4096
+# Clients keep idle connections for up to a minute, and a request fails if we close one as it is reused.
+_KEEP_ALIVE_S = 75
+_WANTED_OPEN_FILES = 2**20
 _MAX_HEAD_BYTES = 2**16
 
 
-def guarded_protocol(app: Starlette) -> type[asyncio.Protocol]:
-    """The value for uvicorn's `http` option."""
-    return type("GuardedProtocol", (_GuardedProtocol,), {"application": app})
+def guarded_protocol(context: HttpContext) -> type[asyncio.Protocol]:
+    """Returns the value for uvicorn's `http` option."""
+    return type("GuardedProtocol", (_GuardedProtocol,), {"http_context": context})
 
 
 class _GuardedProtocol(HttpToolsProtocol):
-    application: Starlette
+    """Closes connections that stall or send endless headers, which an ASGI app cannot see."""
+
+    http_context: HttpContext
 
     _receive_timer: asyncio.TimerHandle | None = None
     _send_timer: asyncio.TimerHandle | None = None
@@ -36,8 +42,7 @@ class _GuardedProtocol(HttpToolsProtocol):
 
     @property
     def _limits(self) -> LimitSettings:
-        limits: LimitSettings = self.application.state.options.limits
-        return limits
+        return self.http_context.options.limits
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
@@ -56,7 +61,7 @@ class _GuardedProtocol(HttpToolsProtocol):
         super().data_received(data)
         if self._head_bytes > _MAX_HEAD_BYTES:
             message = f"The URL and headers are over the limit of {_MAX_HEAD_BYTES // 1024} KiB."
-            self._refuse(ApiError(message, status=431, code="limit_exceeded"))
+            self._reject(ApiError(message, status=431, code="limit_exceeded"))
 
     def on_headers_complete(self) -> None:
         self._awaits_head, self._head_bytes = False, 0
@@ -69,10 +74,10 @@ class _GuardedProtocol(HttpToolsProtocol):
         self._awaits_head, self._receive_timer = True, None
         super().on_message_complete()
         if self.cycle is not None and self.cycle.response_complete:
-            self._start_receive_timer()  # the body of a refused request has stopped the server's idle timer
+            self._start_receive_timer()  # A rejected request's late body has stopped uvicorn's idle timer.
 
     def on_response_complete(self) -> None:
-        self._watch_sending(unsent_before=None)  # a reply's tail may be too short to pause writing
+        self._watch_sending(unsent_before=None)  # The last bytes may be too few to pause writing.
         super().on_response_complete()
 
     def pause_writing(self) -> None:
@@ -88,24 +93,24 @@ class _GuardedProtocol(HttpToolsProtocol):
         _cancel(self._send_timer)
         unsent = self.transport.get_write_buffer_size()
         if unsent_before is not None and unsent >= unsent_before:
-            self.transport.abort()  # `close` would wait until all is sent
+            self.transport.abort()  # `close` would wait for the buffer to drain.
         elif unsent:
             self._send_timer = self.loop.call_later(self._limits.send_timeout_s, self._watch_sending, unsent)
 
     def _start_receive_timer(self) -> None:
-        self._receive_timer = self.loop.call_later(self._limits.receive_timeout_s, self._give_up_receiving)
+        self._receive_timer = self.loop.call_later(self._limits.receive_timeout_s, self._on_receive_timeout)
 
-    def _give_up_receiving(self) -> None:
+    def _on_receive_timeout(self) -> None:
         if self.cycle is not None and not self.cycle.response_complete:
-            self._start_receive_timer()  # a route is at work, and answers a late body itself
+            self._start_receive_timer()  # A handler is running, and it times out a slow body itself.
         elif self._head_bytes:
-            self._refuse(
+            self._reject(
                 over_limit("The headers came too slowly", self._limits, "receive_timeout_s", status=408)
             )
         else:
             self.transport.close()
 
-    def _refuse(self, error: ApiError) -> None:
+    def _reject(self, error: ApiError) -> None:
         if not self.transport.is_closing() and (self.cycle is None or self.cycle.response_complete):
             body = error.body()
             head = (
@@ -121,16 +126,11 @@ def _cancel(timer: asyncio.TimerHandle | None) -> None:
         timer.cancel()
 
 
-_BACKLOG = 4096
-# Clients keep idle connections for up to a minute, and a request fails if we close one as it is reused.
-_KEEP_ALIVE_S = 75
-
-
 class HttpServer(uvicorn.Server):
-    def __init__(self, app: FastAPI) -> None:
+    def __init__(self, app: FastAPI, context: HttpContext) -> None:
         config = uvicorn.Config(
             app,
-            http=guarded_protocol(app),
+            http=guarded_protocol(context),
             log_config=None,
             access_log=False,
             lifespan="off",
@@ -140,13 +140,13 @@ class HttpServer(uvicorn.Server):
         super().__init__(config)
 
     def drop_connections(self) -> None:
-        """For clients that will not read or finish. Their handlers then end as for any disconnect."""
+        """Aborts the connections that remain. Their handlers see an ordinary disconnect."""
         for connection in list(self.server_state.connections):
             connection.transport.abort()
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """The daemon takes signals itself: uvicorn would raise them again before the workers are ended."""
+        """The daemon handles signals itself. uvicorn would re-raise them before the workers have stopped."""
         yield
 
 
@@ -172,10 +172,8 @@ def local_url(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-_ENOUGH_FILES = 2**20
-
-
 def raise_open_file_limit() -> None:
-    allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _ENOUGH_FILES if most == resource.RLIM_INFINITY else min(most, _ENOUGH_FILES)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(allowed, wanted), most))
+    """Each connection takes a file descriptor, and the default soft limit is often only 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _WANTED_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _WANTED_OPEN_FILES)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

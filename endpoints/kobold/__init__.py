@@ -1,1 +1,1 @@
-"""KoboldAI's API, as far as TabbyAPI has it."""
+"""The part of KoboldAI's API that TabbyAPI implements. It runs in the API process."""

@@ -1,4 +1,4 @@
-"""A Kobold request is a text completion under other names."""
+"""Kobold's request fields, and their translation into a text completion."""
 
 from typing import Any
 
@@ -12,11 +12,11 @@ from endpoints.http.body import Body, validate
 _UNSUPPORTED = {"n": (1,), "logprobs": (False,), "echo": (False,), "images": ([],), "soft_prompt": ("",)}
 
 
-class AboutGeneration(Body):
+class GenerationSelector(Body):
     genkey: str = Field(default="", max_length=256, description="The client's name for a generation")
 
 
-class KoboldFields(AboutGeneration):
+class KoboldFields(GenerationSelector):
     """The samplers of /v1/completions work too."""
 
     prompt: str
@@ -24,28 +24,26 @@ class KoboldFields(AboutGeneration):
     max_length: int | None = Field(default=None, ge=0, description="Unset or 0: the rest of the context")
     temperature: float = Field(default=1.0, ge=0, le=10)
     dynatemp_range: float = Field(default=0.0, ge=0, le=10, description="To either side of temperature")
-    use_default_badwordsids: bool | None = Field(default=None, description="No end token is drawn")
+    use_default_badwordsids: bool | None = Field(default=None, description="EOS is never sampled")
     sampler_seed: int | None = Field(default=None, ge=-1, lt=2**64)
     grammar: str | None = Field(default=None, description="GBNF")
 
 
-class KoboldParameters(CompletionParameters, AboutGeneration):
-    pass
-
-
-def as_completion(fields: dict[str, Any]) -> dict[str, Any]:
-    """Where a request has a setting under our name too, that one wins."""
-    kobold = validate(KoboldFields, fields)
-    for name, off_values in _UNSUPPORTED.items():
-        if fields.get(name) not in (None, *off_values):
-            raise unsupported(name, fields[name], "Leave it out of a request to Kobold's routes.")
-    translated: dict[str, Any] = {
-        "ban_eos_token": kobold.use_default_badwordsids,
-        "seed": kobold.sampler_seed,
-        "grammar_string": kobold.grammar or None,
-    }
-    if kobold.dynatemp_range:
-        translated["min_temp"] = max(kobold.temperature - kobold.dynatemp_range, 0.0)
-        translated["max_temp"] = min(kobold.temperature + kobold.dynatemp_range, 10.0)
-    given = {name: value for name, value in (*translated.items(), *fields.items()) if value is not None}
-    return given | {"prompt": kobold.memory + kobold.prompt}
+class KoboldParameters(CompletionParameters, GenerationSelector):
+    @classmethod
+    def translate_fields(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """If a request sets both Kobold's name and ours for a field, ours wins."""
+        kobold = validate(KoboldFields, fields)
+        for name, off_values in _UNSUPPORTED.items():
+            if fields.get(name) not in (None, *off_values):
+                raise unsupported(name, fields[name], "Leave it out of a request to Kobold's routes.")
+        translated: dict[str, Any] = {
+            "ban_eos_token": kobold.use_default_badwordsids,
+            "seed": kobold.sampler_seed,
+            "grammar_string": kobold.grammar or None,
+        }
+        if kobold.dynatemp_range:
+            translated["min_temp"] = max(kobold.temperature - kobold.dynatemp_range, 0.0)
+            translated["max_temp"] = min(kobold.temperature + kobold.dynatemp_range, 10.0)
+        given = {name: value for name, value in (*translated.items(), *fields.items()) if value is not None}
+        return given | {"prompt": kobold.memory + kobold.prompt}

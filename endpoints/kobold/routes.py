@@ -1,4 +1,4 @@
-"""Running generations by their `genkey`, for the calls that look at one or stop it."""
+"""Kobold's routes, which answer only while `network.api_servers` lists them."""
 
 import secrets
 from collections.abc import Iterator
@@ -11,17 +11,19 @@ from msgspec.json import encode
 
 from backends.serving.generation import Generation
 from backends.serving.language_model import ServedModel
-from endpoints.admin.tokens import answer_with_model, check_length
-from endpoints.generation.models import AboutModel, first_loaded_id
-from endpoints.generation.outputs import Job
-from endpoints.generation.pipeline import log_job, prepared_job, receive
-from endpoints.generation.preparation import prepare_completion
-from endpoints.http.auth import ANY_KEY, caller_of
+from endpoints.generation.context import app_context
+from endpoints.generation.inline_loading import load_inline
+from endpoints.generation.models import ModelSelector, first_loaded_id, use_model
+from endpoints.generation.pipeline import ParsedRequest, log_request, parse_request, prepare_request
+from endpoints.generation.tokens import check_length
+from endpoints.http.auth import ANY_KEY, caller_identity
 from endpoints.http.body import Body, describe_body, parse_body
 from endpoints.http.errors import ApiError
-from endpoints.http.responses import AttendedResponse, EventStream, event
-from endpoints.kobold.parameters import AboutGeneration, KoboldFields, KoboldParameters, as_completion
-from loaders.settings.limits import LimitSettings
+from endpoints.http.responses import CancellableResponse, EventStream, event, json_response
+from endpoints.kobold.parameters import GenerationSelector, KoboldFields, KoboldParameters
+
+v1_router = APIRouter()
+extra_router = APIRouter()
 
 
 @dataclass
@@ -30,9 +32,9 @@ class Progress:
     is_aborted: bool = False
     _generation: Generation | None = None
 
-    def follow(self, generation: Generation) -> None:
+    def attach(self, generation: Generation) -> None:
         self._generation = generation
-        if self.is_aborted:  # while it waited for its model
+        if self.is_aborted:  # It was aborted while waiting for its model.
             self.abort()
 
     def abort(self) -> None:
@@ -41,8 +43,8 @@ class Progress:
             self._generation.cancel(0)
 
 
-class ProgressBoard:
-    """Clients choose short keys, so a caller sees only those that came with its own API key."""
+class RunningGenerations:
+    """Running generations by `genkey`. Clients choose short ones, so each API key sees only its own."""
 
     def __init__(self) -> None:
         self._running: dict[tuple[bytes, str], Progress] = {}
@@ -51,8 +53,8 @@ class ProgressBoard:
         return self._running.get((caller, genkey))
 
     @contextmanager
-    def posting(self, caller: bytes, genkey: str) -> Iterator[Progress]:
-        """Of two with one name, the later is found. One with no name never is."""
+    def track(self, caller: bytes, genkey: str) -> Iterator[Progress]:
+        """If two generations share a genkey, the later one is found. One without a genkey never is."""
         progress = Progress()
         if genkey:
             self._running[caller, genkey] = progress
@@ -63,83 +65,79 @@ class ProgressBoard:
                 del self._running[caller, genkey]
 
 
-v1_router = APIRouter()
-extra_router = APIRouter()
-
-
 @v1_router.post("/generate", dependencies=ANY_KEY, openapi_extra=describe_body(KoboldFields))
 async def generate(request: Request) -> Response:
-    """Continue a prompt."""
+    """Continues a prompt."""
     return await _respond(request, streams=False)
 
 
 @extra_router.post("/generate/stream", dependencies=ANY_KEY, openapi_extra=describe_body(KoboldFields))
 async def generate_stream(request: Request) -> Response:
-    """Continue a prompt, as server-sent events."""
+    """Continues a prompt, as server-sent events."""
     return await _respond(request, streams=True)
 
 
 @extra_router.get("/generate/check", dependencies=ANY_KEY, include_in_schema=False)
-@extra_router.post("/generate/check", dependencies=ANY_KEY, openapi_extra=describe_body(AboutGeneration))
+@extra_router.post("/generate/check", dependencies=ANY_KEY, openapi_extra=describe_body(GenerationSelector))
 async def check_generation(request: Request) -> Response:
-    """The text so far. `results` is empty until there is some, and once the generation has ended."""
+    """Returns the text so far. `results` is empty before the first text and after the generation ends."""
     progress = await _find(request)
     results = [{"text": "".join(progress.texts)}] if progress and progress.texts else []
-    return Response(encode({"results": results}), media_type="application/json")
+    return json_response({"results": results})
 
 
-@extra_router.post("/abort", dependencies=ANY_KEY, openapi_extra=describe_body(AboutGeneration))
+@extra_router.post("/abort", dependencies=ANY_KEY, openapi_extra=describe_body(GenerationSelector))
 async def abort_generation(request: Request) -> dict[str, bool]:
-    """End a generation, whose own request then gets the text so far."""
+    """Stops a generation. Its own request then returns the text so far."""
     if progress := await _find(request):
         progress.abort()
     return {"success": progress is not None}
 
 
 async def _find(request: Request) -> Progress | None:
-    board: ProgressBoard = request.app.state.kobold_progress
-    return board.find(caller_of(request), (await parse_body(request, AboutGeneration)).genkey)
+    body = await parse_body(request, GenerationSelector)
+    return app_context(request).state(RunningGenerations).find(caller_identity(request), body.genkey)
 
 
 async def _respond(request: Request, streams: bool) -> Response:
-    board: ProgressBoard = request.app.state.kobold_progress
-    received = await receive(request, KoboldParameters, as_completion)
-    parameters = received.parameters
-    parameters.model = parameters.model or first_loaded_id(request.app.state.registry)
-
-    async def produce(stream: EventStream) -> bytes:
-        with board.posting(caller_of(request), parameters.genkey) as progress:
-            async with prepared_job(request, received, _prepare) as (job, model):
-                log_job(request, job, f"kobold-{secrets.token_hex(16)}")
-                [choice] = job.choices
-                with job.submit(model, received.at_s) as generation:
-                    progress.follow(generation)
-                    if streams:
-                        await stream.open()
-                    async for arrived in generation:
-                        job.absorb(arrived, generation)
-                        if text := choice.take().text:
-                            progress.texts.append(text)
-                            if streams:
-                                await stream.write(_message(text, None))
-        reason = choice.finish_reason or "stop"
-        if streams:
-            return _message("", reason)
-        return encode({"results": [{"text": "".join(progress.texts), "finish_reason": reason}]})
-
-    return AttendedResponse(produce, request.app.state.options.sse_ping_interval_s if streams else 0)
+    parsed = await parse_request(request, KoboldParameters)
+    stream = EventStream(app_context(request).options.sse_ping_interval_s) if streams else None
+    return CancellableResponse(_generate(request, parsed, stream), stream)
 
 
-def _prepare(parameters: KoboldParameters, model: ServedModel, limits: LimitSettings) -> Job:
-    parameters.max_tokens = parameters.max_tokens or model.max_seq_len
-    return prepare_completion(parameters, model, limits)
+async def _generate(
+    request: Request, parsed: ParsedRequest[KoboldParameters], stream: EventStream | None
+) -> bytes:
+    context, parameters = app_context(request), parsed.parameters
+    parameters.model = parameters.model or first_loaded_id(context.registry)
+    with context.state(RunningGenerations).track(caller_identity(request), parameters.genkey) as progress:
+        await load_inline(request, parameters.model)
+        async with context.registry.use(parameters.model) as model:
+            parameters.max_tokens = parameters.max_tokens or model.max_seq_len
+            group = await prepare_request(context, parsed, model)
+            log_request(context, group, f"kobold-{secrets.token_hex(16)}")
+            [choice] = group.choices
+            with group.submit(model, parsed.received_s) as generation:
+                progress.attach(generation)
+                if stream:
+                    await stream.open()
+                async for outputs in generation:
+                    group.process_outputs(outputs, generation)
+                    if text := choice.take().text:
+                        progress.texts.append(text)
+                        if stream:
+                            await stream.write(_message(text, None))
+    reason = choice.finish_reason or "stop"
+    if stream:
+        return _message("", reason)
+    return encode({"results": [{"text": "".join(progress.texts), "finish_reason": reason}]})
 
 
 def _message(text: str, finish_reason: str | None) -> bytes:
     return b"event: message\n" + event(encode({"token": text, "finish_reason": finish_reason}))
 
 
-class CountBody(AboutModel):
+class CountBody(ModelSelector):
     prompt: str
 
 
@@ -147,7 +145,7 @@ class SoftPromptBody(Body):
     value: Literal[""] = ""
 
 
-# Clients switch features on by these two versions: streaming, aborting, token counts, `memory`.
+# Clients enable features by these two version numbers: streaming, aborting, token counts and `memory`.
 @v1_router.get("/info/version")
 async def get_version() -> dict[str, str]:
     return {"result": "1.2.5"}
@@ -160,34 +158,38 @@ async def get_extra_version() -> dict[str, str]:
 
 @v1_router.get("/model", dependencies=ANY_KEY)
 async def get_model(request: Request) -> Response:
-    """The model that answers a request that names none."""
-    return await answer_with_model(request, None, lambda model: {"result": f"gpuloom/{model.id}"}, 0)
+    """Names the model that serves a request without `model`."""
+    async with use_model(app_context(request).registry, None) as model:
+        return json_response({"result": f"gpuloom/{model.id}"})
 
 
 @v1_router.get("/config/max_length", dependencies=ANY_KEY)
 @v1_router.get("/config/max_context_length", dependencies=ANY_KEY)
 @extra_router.get("/true_max_context_length", dependencies=ANY_KEY)
 async def get_context_length(request: Request) -> Response:
-    """Tokens of prompt and output in one request."""
-    return await answer_with_model(request, None, lambda model: {"value": model.max_seq_len}, 0)
+    """Returns the limit on a request's prompt and output tokens together."""
+    async with use_model(app_context(request).registry, None) as model:
+        return json_response({"value": model.max_seq_len})
 
 
 @extra_router.post("/tokencount", dependencies=ANY_KEY, openapi_extra=describe_body(CountBody))
 async def count_tokens(request: Request) -> Response:
-    """The ids of a prompt, and their number."""
+    """Returns a prompt's token ids and their count."""
     body = await parse_body(request, CountBody)
+    context = app_context(request)
+    async with use_model(context.registry, body.model_name) as model:
+        return await context.threads.run(len(body.prompt), _count, body.prompt, model)
 
-    def count(model: ServedModel) -> dict[str, object]:
-        check_length(len(body.prompt), "characters", model, "prompt")
-        ids = model.text.tokenizer.encode(body.prompt)
-        return {"value": len(ids), "ids": ids}
 
-    return await answer_with_model(request, body.model_name, count, len(body.prompt))
+def _count(prompt: str, model: ServedModel) -> Response:
+    check_length(len(prompt), "characters", model, "prompt")
+    ids = model.text.tokenizer.encode(prompt)
+    return json_response({"value": len(ids), "ids": ids})
 
 
 @v1_router.get("/config/soft_prompts_list")
 async def list_soft_prompts() -> dict[str, list[str]]:
-    """There are none."""
+    """Soft prompts are not supported, so the list is empty."""
     return {"values": []}
 
 
@@ -203,12 +205,12 @@ async def set_soft_prompt(request: Request) -> dict[str, str]:
     return {}
 
 
-async def _require_switched_on(request: Request) -> None:
-    if not request.app.state.options.serves_kobold:
+async def _require_enabled(request: Request) -> None:
+    if not app_context(request).options.serves_kobold:
         raise ApiError("Kobold's routes are off. Add kobold to network.api_servers.", status=404)
 
 
-router = APIRouter(prefix="/api", tags=["Kobold"], dependencies=[Depends(_require_switched_on)])
+router = APIRouter(prefix="/api", tags=["Kobold"], dependencies=[Depends(_require_enabled)])
 router.include_router(v1_router, prefix="/v1")
 router.include_router(v1_router, prefix="/latest", include_in_schema=False)
 router.include_router(extra_router, prefix="/extra")

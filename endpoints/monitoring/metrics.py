@@ -1,11 +1,11 @@
-"""Turns the registry's state into metrics at each scrape. Names and labels are public, and never change."""
+"""Prometheus metrics, computed from the registry at each scrape. Their names and labels must not change."""
 
 from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
 from typing import get_args
 
 from fastapi import APIRouter, Request, Response
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -13,43 +13,45 @@ from backends.bottleneck.window import Cause
 from backends.serving.registry import ModelEntry, ModelRegistry, ModelState
 from backends.serving.totals import LoadOutcome, ModelTotals
 from backends.serving.verdict import judge_model
+from endpoints.generation.context import app_context
 from endpoints.monitoring.descriptions import describe_devices
 from loaders.planner.plan import BLOCK_TOKENS
 
-# By name: the field of ModelTotals, and the help.
+router = APIRouter()
+_TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"  # Every Prometheus version reads this one.
+# Maps a metric's name to its field of ModelTotals and its help text.
 _HISTOGRAMS = {
-    "gpuloom_time_to_first_token_seconds": (
-        "time_to_first_token",
-        "From a request to each choice's first token.",
-    ),
+    "gpuloom_time_to_first_token_seconds": ("time_to_first_token", "From a request to each first token."),
     "gpuloom_inter_token_seconds": ("inter_token_latency", "From one token of a choice to its next."),
 }
 _COUNTERS = {
-    "gpuloom_prompt_tokens_total": ("prompt_tokens", "Prompt tokens that were read, cached ones included."),
+    "gpuloom_prompt_tokens_total": ("prompt_tokens", "Prompt tokens processed, cached ones included."),
     "gpuloom_cached_tokens_total": ("cached_tokens", "Prompt tokens that came from the prefix cache."),
     "gpuloom_generated_tokens_total": ("generated_tokens", "Tokens that were generated."),
-    "gpuloom_drafted_tokens_total": ("drafted_tokens", "Tokens that speculation guessed."),
-    "gpuloom_accepted_tokens_total": ("accepted_tokens", "Guessed tokens that proved right."),
-    "gpuloom_preemptions_total": ("preemptions", "Times that a sequence had to give up its cache."),
-    "gpuloom_restarts_total": ("restarts", "Tries at restarting a replica."),
+    "gpuloom_drafted_tokens_total": ("drafted_tokens", "Draft tokens that were proposed."),
+    "gpuloom_accepted_tokens_total": ("accepted_tokens", "Draft tokens that were accepted."),
+    "gpuloom_preemptions_total": ("preemptions", "Sequences preempted to free KV cache."),
+    "gpuloom_restarts_total": ("restarts", "Attempts to restart a replica."),
 }
-# By name: the field of DeviceStatus, and the help.
+# Maps a metric's name to its field of DeviceStatus and its help text.
 _DEVICE_GAUGES = {
     "gpuloom_device_memory_capacity_bytes": ("total_bytes", "All of the device's memory."),
     "gpuloom_device_memory_budget_bytes": ("budget_bytes", "Memory that plans may use."),
     "gpuloom_device_memory_planned_bytes": ("planned_bytes", "Memory planned for the device's workers."),
     "gpuloom_device_memory_used_bytes": ("used_bytes", "Memory that is in use."),
-    "gpuloom_device_utilization_ratio": ("utilization", "The share of the time in which a kernel ran."),
+    "gpuloom_device_utilization_ratio": ("utilization", "The fraction of time in which a kernel ran."),
 }
 
 
-def make_metrics(registry: ModelRegistry) -> CollectorRegistry:
-    metrics = CollectorRegistry()
-    metrics.register(_DaemonCollector(registry))
-    return metrics
+@router.get("/metrics", response_class=Response)
+async def metrics(request: Request) -> Response:
+    """Returns latency, token, queue, KV cache and device metrics in Prometheus' text format."""
+    # This runs on the event loop, which also writes all the figures, so the snapshot is consistent.
+    content = generate_latest(RegistryCollector(app_context(request).registry))
+    return Response(content, media_type=_TEXT_FORMAT)
 
 
-class _DaemonCollector(Collector):
+class RegistryCollector(Collector):
     def __init__(self, registry: ModelRegistry) -> None:
         self._registry = registry
 
@@ -62,8 +64,8 @@ class _DaemonCollector(Collector):
 
 
 def _histograms(models: Mapping[str, ModelTotals]) -> Iterator[Metric]:
-    for name, (field, meaning) in _HISTOGRAMS.items():
-        family = HistogramMetricFamily(name, meaning, labels=["model"])
+    for name, (field, help_text) in _HISTOGRAMS.items():
+        family = HistogramMetricFamily(name, help_text, labels=["model"])
         for model_id, totals in models.items():
             durations = getattr(totals, field)
             bounds = [*map(str, durations.bounds_s), "+Inf"]
@@ -73,8 +75,8 @@ def _histograms(models: Mapping[str, ModelTotals]) -> Iterator[Metric]:
 
 
 def _counters(models: Mapping[str, ModelTotals]) -> Iterator[Metric]:
-    for name, (field, meaning) in _COUNTERS.items():
-        family = CounterMetricFamily(name, meaning, labels=["model"])
+    for name, (field, help_text) in _COUNTERS.items():
+        family = CounterMetricFamily(name, help_text, labels=["model"])
         for model_id, totals in models.items():
             family.add_metric([model_id], getattr(totals, field))
         yield family
@@ -86,16 +88,16 @@ def _counters(models: Mapping[str, ModelTotals]) -> Iterator[Metric]:
 
 
 def _model_gauges(entries: list[ModelEntry]) -> Iterator[Metric]:
-    def gauge(name: str, meaning: str, read: Callable[[ModelEntry], int]) -> Metric:
-        family = GaugeMetricFamily(name, meaning, labels=["model"])
+    def gauge(name: str, help_text: str, read: Callable[[ModelEntry], int]) -> Metric:
+        family = GaugeMetricFamily(name, help_text, labels=["model"])
         for entry in entries:
             family.add_metric([entry.id], read(entry))
         return family
 
     yield gauge("gpuloom_requests_running", "Sequences that are in a batch.", _running)
     yield gauge("gpuloom_requests_waiting", "Sequences that wait for a batch or for the model.", _waiting)
-    yield gauge("gpuloom_cache_used_tokens", "Cache that sequences hold.", _used_cache_tokens)
-    yield gauge("gpuloom_cache_capacity_tokens", "Cache of the replicas that are up.", _cache_tokens)
+    yield gauge("gpuloom_cache_used_tokens", "KV cache that sequences hold.", _used_cache_tokens)
+    yield gauge("gpuloom_cache_capacity_tokens", "KV cache of the replicas that are up.", _cache_tokens)
     states = GaugeMetricFamily("gpuloom_model_state", "1 for the model's state.", labels=["model", "state"])
     for entry in entries:
         for state in get_args(ModelState):
@@ -109,7 +111,7 @@ def _running(entry: ModelEntry) -> int:
 
 
 def _waiting(entry: ModelEntry) -> int:
-    """Counted here, since a worker that is deep in a long step reports nothing of its queue."""
+    """Computed here, because a worker does not report its queue during a long step."""
     return entry.held_requests + sum(version.load for version in entry.versions) - _running(entry)
 
 
@@ -132,21 +134,9 @@ def _bottlenecks(registry: ModelRegistry) -> Metric:
 
 def _device_gauges(registry: ModelRegistry) -> Iterator[Metric]:
     devices = describe_devices(registry)
-    for name, (field, meaning) in _DEVICE_GAUGES.items():
-        family = GaugeMetricFamily(name, meaning, labels=["device"])
+    for name, (field, help_text) in _DEVICE_GAUGES.items():
+        family = GaugeMetricFamily(name, help_text, labels=["device"])
         for device in devices:
             if (value := getattr(device, field)) is not None:
                 family.add_metric([str(device.index)], value)
         yield family
-
-
-router = APIRouter()
-
-_TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"  # the one that every Prometheus reads
-
-
-@router.get("/metrics", response_class=Response)
-async def metrics(request: Request) -> Response:
-    """Latency, tokens, queues, caches and cards, in Prometheus' text format."""
-    # On the event loop, where all that it reads is written, so that the figures are of one instant.
-    return Response(generate_latest(request.app.state.metrics), media_type=_TEXT_FORMAT)

@@ -1,16 +1,17 @@
-"""Serves the page's files. They hold no data, so they need no key."""
+"""Serves the status page: static files that call the public routes. They hold no data, so need no key."""
 
 from pathlib import Path
 
 from fastapi import APIRouter, HTTPException, Request
 from fastapi.responses import JSONResponse, Response
 
+from endpoints.generation.context import app_context
 from endpoints.http.auth import is_admin
 
 router = APIRouter(include_in_schema=False)
 
 _FOLDER = Path(__file__).parent / "static"
-# Not left to `mimetypes`, which reads the system's tables: a browser refuses a module of the wrong type.
+# `mimetypes` depends on the system's tables, and a browser rejects a module with the wrong type.
 _MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
@@ -22,7 +23,7 @@ _HEADERS = {
     "X-Frame-Options": "DENY",
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "same-origin",
-    # After an upgrade, a cached module would meet the new version of its neighbour.
+    # Otherwise an upgrade could mix cached modules with new ones.
     "Cache-Control": "no-cache",
 }
 
@@ -34,8 +35,8 @@ def page() -> Response:
 
 @router.get("/page/access")
 async def access(request: Request) -> Response:
-    """Whether the page must ask for a key. A 401 would tell too, but logs an error at each visit."""
-    answer = {"keys": request.app.state.keys is not None, "admin": is_admin(request)}
+    """Tells the page whether to ask for a key. Probing for a 401 would log an error on every visit."""
+    answer = {"keys": app_context(request).keys is not None, "admin": is_admin(request)}
     return JSONResponse(answer, headers={"Cache-Control": "no-store"})
 
 

@@ -1,4 +1,4 @@
-"""Routes that tell how the daemon is doing."""
+"""The health, readiness and status routes."""
 
 from dataclasses import asdict
 from datetime import UTC, datetime
@@ -6,8 +6,7 @@ from datetime import UTC, datetime
 from fastapi import APIRouter, Depends, Request
 from fastapi.responses import JSONResponse
 
-from backends.serving.registry import ModelRegistry
-from endpoints.generation.control import DaemonControl
+from endpoints.generation.context import app_context
 from endpoints.http.auth import require_admin_key
 from endpoints.monitoring.descriptions import describe_devices, describe_embedding, describe_model
 
@@ -16,8 +15,8 @@ router = APIRouter()
 
 @router.get("/health")
 async def health(request: Request) -> JSONResponse:
-    """200 while the daemon works; 503 while a model that should serve cannot."""
-    registry: ModelRegistry = request.app.state.registry
+    """Returns 200, or 503 while a model that should be serving is not."""
+    registry = app_context(request).registry
     now = datetime.now(UTC).isoformat(timespec="seconds")
     issues = [{"time": now, "description": problem} for problem in registry.problems()]
     return JSONResponse(
@@ -27,16 +26,16 @@ async def health(request: Request) -> JSONResponse:
 
 @router.get("/ready")
 async def ready(request: Request) -> JSONResponse:
-    """200 once every start-up model serves; 503 until then."""
-    registry: ModelRegistry = request.app.state.registry
+    """Returns 200 once every start-up model serves, and 503 until then."""
+    registry = app_context(request).registry
     return JSONResponse({"ready": registry.ready}, 200 if registry.ready else 503)
 
 
 @router.get("/v1/status", dependencies=[Depends(require_admin_key)])
 async def status(request: Request) -> JSONResponse:
-    """Each model's state, plan, bottleneck and workers, and each device's memory. Needs the admin key."""
-    registry: ModelRegistry = request.app.state.registry
-    control: DaemonControl = request.app.state.control
+    """Returns each model's state, plan, bottleneck and workers, and each device's memory."""
+    context = app_context(request)
+    control, registry = context.control, context.registry
     models = [describe_model(entry, registry.cards) for entry in registry.entries()]
     return JSONResponse(
         {

@@ -1,1 +1,1 @@
-"""OpenAI's API: parameters in, prompts and engine requests between, choices out."""
+"""OpenAI's API: chat and text completions, embeddings and the model list. It runs in the API process."""

@@ -1,88 +1,84 @@
-"""The two routes that generate text."""
+"""The chat and text completion routes. `_generate` shows a request's whole path through the API process."""
 
 import asyncio
-from collections.abc import Callable
-from functools import partial
 from operator import methodcaller
 
 from fastapi import APIRouter, Request, Response
 
-from backends.serving.generation import Generation
-from backends.serving.language_model import ServedModel
-from endpoints.generation.outputs import Choice, Job
+from endpoints.generation.context import app_context
+from endpoints.generation.inline_loading import load_inline
+from endpoints.generation.outputs import Choice
 from endpoints.generation.parameters import ChatParameters, CompletionParameters
-from endpoints.generation.pipeline import Parameters, log_job, prepared_job, receive
-from endpoints.generation.preparation import prepare_chat, prepare_completion
+from endpoints.generation.pipeline import (
+    Parameters,
+    ParsedRequest,
+    log_request,
+    parse_request,
+    prepare_request,
+)
 from endpoints.http.body import describe_body
-from endpoints.http.context import HttpOptions
-from endpoints.http.responses import AttendedResponse, EventStream
-from endpoints.http.thread_pools import Offload
-from endpoints.openai.encoders import ChatReply, CompletionReply, Reply
-from loaders.settings.limits import LimitSettings
+from endpoints.http.responses import CancellableResponse, EventStream
+from endpoints.openai.encoders import ChatEncoder, CompletionEncoder, ResponseEncoder
 
 router = APIRouter()
 
-_OUTPUTS_PER_TURN = 256
-_BYTES_PER_SCORE = 8  # a logprob takes as long to write as this much text takes to tokenize
+_OUTPUTS_PER_SLICE = 256
+_BYTES_PER_LOGPROB = 8  # Encoding one logprob takes about as long as tokenizing this much text.
 
 _take = methodcaller("take")
 
 
 @router.post("/v1/chat/completions", openapi_extra=describe_body(ChatParameters))
 async def create_chat_completion(request: Request) -> Response:
-    """Answer a conversation, whole or as server-sent events."""
-    return await _respond(request, ChatParameters, prepare_chat, ChatReply)
+    """Answers a conversation, in one response or as server-sent events."""
+    return await _respond(request, ChatParameters, ChatEncoder)
 
 
 @router.post("/v1/completions", openapi_extra=describe_body(CompletionParameters))
 async def create_completion(request: Request) -> Response:
-    """Continue one prompt or several, whole or as server-sent events."""
-    return await _respond(request, CompletionParameters, prepare_completion, CompletionReply)
+    """Continues one prompt or several, in one response or as server-sent events."""
+    return await _respond(request, CompletionParameters, CompletionEncoder)
 
 
-async def _respond(
+async def _respond(request: Request, kind: type[Parameters], encoder_kind: type[ResponseEncoder]) -> Response:
+    options = app_context(request).options
+    parsed = await parse_request(request, kind)
+    streams = parsed.parameters.stream and options.allows_streams
+    stream = EventStream(options.sse_ping_interval_s) if streams else None
+    return CancellableResponse(_generate(request, parsed, encoder_kind, stream), stream)
+
+
+async def _generate(
     request: Request,
-    parameters_kind: type[Parameters],
-    prepare: Callable[[Parameters, ServedModel, LimitSettings], Job],
-    reply_kind: type[Reply],
-) -> Response:
-    options: HttpOptions = request.app.state.options
-    offload: Offload = request.app.state.offload
-    received = await receive(request, parameters_kind)
-    streams = received.parameters.stream and options.allows_streams
-    include_usage = received.parameters.stream_options.include_usage
-
-    async def produce(stream: EventStream) -> bytes:
-        async with prepared_job(request, received, prepare) as (job, model):
-            reply = reply_kind(model.id, model.text.tokenizer, include_usage=include_usage)
-            log_job(request, job, reply.id)
-            with job.submit(model, received.at_s) as generation:
-                if streams:
-                    await stream.open()
-                await _follow(generation, job, reply, stream, offload)
-        if stream.is_open:
-            return reply.closing_chunks(job.usage())
-        return await offload.run(
-            lambda: reply.whole(map(_take, job.choices), job.usage()), _writing_cost_bytes(job.choices)
-        )
-
-    return AttendedResponse(produce, options.sse_ping_interval_s if streams else 0)
-
-
-async def _follow(
-    generation: Generation, job: Job, reply: Reply, stream: EventStream, offload: Offload
-) -> None:
-    """A slow reader's backlog is worked off in turns, between which the other streams go on."""
-    async for arrived in generation:
-        for start in range(0, len(arrived), _OUTPUTS_PER_TURN):
-            if start:
-                await asyncio.sleep(0)
-            touched = job.absorb(arrived[start : start + _OUTPUTS_PER_TURN], generation)
-            if stream.is_open:
-                write_chunks = partial(reply.chunks, map(_take, touched))
-                if events := await offload.run(write_chunks, _writing_cost_bytes(touched)):
-                    await stream.write(events)
+    parsed: ParsedRequest[Parameters],
+    encoder_kind: type[ResponseEncoder],
+    stream: EventStream | None,
+) -> bytes:
+    context, parameters = app_context(request), parsed.parameters
+    run, include_usage = context.threads.run, parameters.stream_options.include_usage
+    await load_inline(request, parameters.model)
+    async with context.registry.use(parameters.model) as model:
+        group = await prepare_request(context, parsed, model)
+        encoder = encoder_kind(model.id, model.text.tokenizer, include_usage=include_usage)
+        log_request(context, group, encoder.id)
+        with group.submit(model, parsed.received_s) as generation:
+            if stream:
+                await stream.open()
+            async for outputs in generation:
+                # A slow reader's backlog is processed in slices, so that other streams run in between.
+                for start in range(0, len(outputs), _OUTPUTS_PER_SLICE):
+                    if start:
+                        await asyncio.sleep(0)
+                    updated = group.process_outputs(outputs[start : start + _OUTPUTS_PER_SLICE], generation)
+                    if stream:
+                        cost = _encoding_cost_bytes(updated)
+                        if events := await run(cost, encoder.encode_chunks, map(_take, updated)):
+                            await stream.write(events)
+    if stream:
+        return encoder.encode_final_chunks(group.usage())
+    cost = _encoding_cost_bytes(group.choices)
+    return await run(cost, encoder.encode_response, map(_take, group.choices), group.usage())
 
 
-def _writing_cost_bytes(choices: list[Choice]) -> int:
-    return _BYTES_PER_SCORE * sum(choice.untaken_scores for choice in choices)
+def _encoding_cost_bytes(choices: list[Choice]) -> int:
+    return _BYTES_PER_LOGPROB * sum(choice.pending_logprobs for choice in choices)

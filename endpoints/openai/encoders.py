@@ -1,4 +1,4 @@
-"""The JSON of chat and text completions, whole and in chunks."""
+"""Encodes chat and text completions as JSON, either whole or as stream chunks."""
 
 import secrets
 import time
@@ -8,20 +8,20 @@ from collections.abc import Iterable
 from msgspec import Raw
 from msgspec.json import encode
 
-from endpoints.generation.outputs import Delta, Parts, ScoredToken
+from endpoints.generation.outputs import Delta, ParsedParts, TokenLogprobs
 from endpoints.http.responses import event
 from loaders.tokenization.tokenizer import Tokenizer
 
-_LEAST_LOGPROB = -9999.0  # JSON has no infinity; this is OpenAI's stand-in
+_MIN_LOGPROB = -9999.0  # JSON has no infinity, and OpenAI uses this value instead.
 
 Json = dict[str, object]
 
 
-class Reply(ABC):
-    """The reply to one request. What all its chunks share is encoded once."""
+class ResponseEncoder(ABC):
+    """Encodes the response to one request. The fields that all its chunks share are encoded only once."""
 
     id_prefix: str
-    whole_object: str
+    response_object: str
     chunk_object: str
 
     def __init__(self, model_id: str, tokenizer: Tokenizer, *, include_usage: bool) -> None:
@@ -37,13 +37,13 @@ class Reply(ABC):
         head = self._head | {"usage": None} if include_usage else self._head
         self._chunk_start = b'data: %b,"choices":[' % encode(head).removesuffix(b"}")
 
-    def whole(self, deltas: Iterable[Delta], usage: Json) -> bytes:
-        # One call for all choices would hold the GIL for as long as it takes.
-        choices = [Raw(encode(self._whole_choice(delta))) for delta in deltas]
-        return encode(self._head | {"object": self.whole_object, "choices": choices, "usage": usage})
+    def encode_response(self, deltas: Iterable[Delta], usage: Json) -> bytes:
+        # Choices are encoded one at a time, because a single call would hold the GIL throughout.
+        choices = [Raw(encode(self._response_choice(delta))) for delta in deltas]
+        return encode(self._head | {"object": self.response_object, "choices": choices, "usage": usage})
 
-    def chunks(self, deltas: Iterable[Delta]) -> bytes:
-        """Events of one choice each. A first token gets one even without text: clients time it."""
+    def encode_chunks(self, deltas: Iterable[Delta]) -> bytes:
+        """Each event has one choice. The first token gets an event even without text, as clients time it."""
         return b"".join(
             [
                 b"%b%b]}\n\n" % (self._chunk_start, encode(choice))
@@ -53,36 +53,31 @@ class Reply(ABC):
             ]
         )
 
-    def closing_chunks(self, usage: Json) -> bytes:
+    def encode_final_chunks(self, usage: Json) -> bytes:
         usage_chunk = (
             event(encode(self._head | {"choices": [], "usage": usage})) if self._include_usage else b""
         )
         return usage_chunk + event(b"[DONE]")
 
     @abstractmethod
-    def _whole_choice(self, delta: Delta) -> Json: ...
+    def _response_choice(self, delta: Delta) -> Json: ...
 
     @abstractmethod
     def _chunk_choices(self, delta: Delta) -> list[Json]: ...
 
 
-class CompletionReply(Reply):
+class CompletionEncoder(ResponseEncoder):
     id_prefix = "cmpl"
-    whole_object = chunk_object = "text_completion"
+    response_object = chunk_object = "text_completion"
 
-    def _whole_choice(self, delta: Delta) -> Json:
+    def _response_choice(self, delta: Delta) -> Json:
         logprobs = None if delta.tokens is None else self._logprobs(delta.tokens)
-        return {
-            "index": delta.index,
-            "text": delta.text,
-            "logprobs": logprobs,
-            **_ending(delta),
-        }
+        return {"index": delta.index, "text": delta.text, "logprobs": logprobs, **_finish_fields(delta)}
 
     def _chunk_choices(self, delta: Delta) -> list[Json]:
-        return [self._whole_choice(delta)]
+        return [self._response_choice(delta)]
 
-    def _logprobs(self, tokens: list[ScoredToken]) -> Json:
+    def _logprobs(self, tokens: list[TokenLogprobs]) -> Json:
         return {
             "tokens": [self._name(token.token_id) for token in tokens],
             "token_logprobs": [token.logprobs and _finite(token.logprobs.chosen) for token in tokens],
@@ -90,8 +85,8 @@ class CompletionReply(Reply):
             "text_offset": [token.offset for token in tokens],
         }
 
-    def _alternatives(self, token: ScoredToken) -> dict[str, float] | None:
-        """The likeliest tokens and the chosen one. Where two read alike, the likelier keeps the name."""
+    def _alternatives(self, token: TokenLogprobs) -> dict[str, float] | None:
+        """Returns the top tokens and the sampled one. If two have the same text, the likelier one is kept."""
         if token.logprobs is None:
             return None
         alternatives: dict[str, float] = {}
@@ -107,48 +102,48 @@ class CompletionReply(Reply):
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
 
-class ChatReply(Reply):
+class ChatEncoder(ResponseEncoder):
     id_prefix = "chatcmpl"
-    whole_object = "chat.completion"
+    response_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
     _opened_choices = 0
 
-    def _whole_choice(self, delta: Delta) -> Json:
+    def _response_choice(self, delta: Delta) -> Json:
         message: Json = {"role": "assistant", "content": delta.text, "refusal": None}
         if parts := delta.parts:
-            message |= _parts(parts) | ({"content": delta.text or None} if parts.calls else {})
+            message |= _parsed_fields(parts) | ({"content": delta.text or None} if parts.calls else {})
         return {
             "index": delta.index,
             "message": message,
             "logprobs": self._logprobs(delta.tokens),
-            **_ending(delta),
+            **_finish_fields(delta),
         }
 
     def _chunk_choices(self, delta: Delta) -> list[Json]:
-        """As at OpenAI, the role and the finish reason each get a chunk of their own."""
+        """Like OpenAI, this sends the role and the finish reason in chunks of their own."""
         blank: Json = {"index": delta.index, "delta": {}, "logprobs": None, "finish_reason": None}
-        choices = self._open_through(delta, blank) if delta.is_first else []
-        news: Json = {"content": delta.text} if delta.text or delta.tokens else {}
+        choices = self._role_chunks(delta, blank) if delta.is_first else []
+        fields: Json = {"content": delta.text} if delta.text or delta.tokens else {}
         if parts := delta.parts:
             has_content = delta.text or (delta.finish_reason and not parts.has_called)
-            news = _parts(parts) | ({"content": delta.text} if has_content else {})
-        if news or delta.tokens:
-            choices.append(blank | {"delta": news, "logprobs": self._logprobs(delta.tokens)})
+            fields = _parsed_fields(parts) | ({"content": delta.text} if has_content else {})
+        if fields or delta.tokens:
+            choices.append(blank | {"delta": fields, "logprobs": self._logprobs(delta.tokens)})
         if delta.finish_reason:
-            choices.append(blank | _ending(delta))
+            choices.append(blank | _finish_fields(delta))
         return choices
 
-    def _open_through(self, delta: Delta, blank: Json) -> list[Json]:
-        """OpenAI's stream helper needs the choices to appear in order, whichever gets a token first.
+    def _role_chunks(self, delta: Delta, blank: Json) -> list[Json]:
+        """OpenAI's stream helper needs choices to appear in index order, whichever gets a token first.
 
-        Where calls may follow, content opens as null, so that the joined chunks of calls alone have none.
+        If tool calls may follow, content starts as null, so that a response with only calls has no content.
         """
         opening = {"role": "assistant", "content": None if delta.parts else ""}
         indices = range(self._opened_choices, delta.index + 1)
         self._opened_choices += len(indices)
         return [blank | {"index": index, "delta": opening} for index in indices]
 
-    def _logprobs(self, tokens: list[ScoredToken] | None) -> Json | None:
+    def _logprobs(self, tokens: list[TokenLogprobs] | None) -> Json | None:
         if tokens is None:
             return None
         content = [
@@ -165,7 +160,7 @@ class ChatReply(Reply):
         return {"token": name, "token_id": token_id, "logprob": _finite(logprob), "bytes": list(piece)}
 
 
-def _parts(parts: Parts) -> Json:
+def _parsed_fields(parts: ParsedParts) -> Json:
     fields: Json = {"reasoning_content": parts.reasoning} if parts.reasoning else {}
     functions = [{"name": call.name, "arguments": call.arguments} for call in parts.calls]
     if functions and parts.is_legacy:
@@ -178,8 +173,8 @@ def _parts(parts: Parts) -> Json:
     return fields
 
 
-def _ending(delta: Delta) -> Json:
-    """TabbyAPI's two fields come only with the finish reason, so that the chunks before it stay small."""
+def _finish_fields(delta: Delta) -> Json:
+    """TabbyAPI's two fields are sent only with the finish reason, which keeps the other chunks small."""
     if delta.finish_reason is None:
         return {"finish_reason": None}
     reason: str = delta.finish_reason
@@ -189,4 +184,4 @@ def _ending(delta: Delta) -> Json:
 
 
 def _finite(logprob: float) -> float:
-    return logprob if logprob > _LEAST_LOGPROB else _LEAST_LOGPROB
+    return logprob if logprob > _MIN_LOGPROB else _MIN_LOGPROB

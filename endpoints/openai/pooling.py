@@ -1,4 +1,4 @@
-"""Embeddings from the last hidden states of a served language model."""
+"""Computes embeddings by pooling the last hidden states of a language model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,28 +19,28 @@ _POOLINGS: dict[str, Pooling] = {"mean": "mean", "mean_tokens": "mean", "lasttok
 
 
 @dataclass(frozen=True)
-class Recipe:
+class PoolingConfig:
     pooling: Pooling
-    closing_ids: list[int]  # that its tokenizer puts after a text: `last` is trained on them
+    closing_ids: list[int]  # The tokenizer appends these, and last-token pooling is trained on them.
 
 
 class _TokenizerFile(msgspec.Struct):
     post_processor: dict[str, Any] | None = None
 
 
-def read_recipe(model: ServedModel) -> Recipe:
-    """Blocks."""
-    return Recipe(_read_pooling(model), _read_closing_ids(model.folder, model.text.tokenizer.eos_id))
+def read_pooling_config(model: ServedModel) -> PoolingConfig:
+    """Reads the model's folder, so it must not run on the event loop."""
+    return PoolingConfig(_read_pooling(model), _read_closing_ids(model.folder, model.text.tokenizer.eos_id))
 
 
 def pooling_requests(
-    texts: Sequence[str], model: ServedModel, recipe: Recipe, limits: LimitSettings
+    texts: Sequence[str], model: ServedModel, pooling_config: PoolingConfig, limits: LimitSettings
 ) -> list[Request]:
     tokenizer, requests, tokens = model.text.tokenizer, [], 0
     # As for a completion, an empty text starts a new document.
     openers = [token_id for token_id in (tokenizer.bos_id, tokenizer.eos_id) if token_id is not None]
     for index, text in enumerate(texts):
-        ids = (encode_within_context(text, model, None, "input") + recipe.closing_ids) or openers[:1]
+        ids = (encode_within_context(text, model, None, "input") + pooling_config.closing_ids) or openers[:1]
         if len(ids) > model.max_seq_len:
             raise _too_long(index, len(ids), model)
         if not ids:
@@ -48,16 +48,16 @@ def pooling_requests(
         check_vocabulary(ids, model, "input")
         if (tokens := tokens + len(ids)) > limits.max_request_tokens:
             raise over_limit("input has too many tokens", limits, "max_request_tokens", param="input")
-        requests.append(Request(ids, max_tokens=0, pooling=recipe.pooling))
+        requests.append(Request(ids, max_tokens=0, pooling=pooling_config.pooling))
     return requests
 
 
 async def pool(model: ServedModel, requests: Sequence[Request]) -> list[Embedding]:
     vectors: dict[int, bytes] = {}
     with model.generate(requests) as generation:
-        async for arrived in generation:
-            vectors.update((place, output.embedding) for place, output in arrived if output.embedding)
-    return [Embedding(vectors[place], len(request.prompt)) for place, request in enumerate(requests)]
+        async for outputs in generation:
+            vectors.update((index, output.embedding) for index, output in outputs if output.embedding)
+    return [Embedding(vectors[index], len(request.prompt)) for index, request in enumerate(requests)]
 
 
 def _too_long(index: int, tokens: int, model: ServedModel) -> ApiError:
@@ -71,7 +71,7 @@ def _too_long(index: int, tokens: int, model: ServedModel) -> ApiError:
 
 def _read_pooling(model: ServedModel) -> Pooling:
     config = read_optional_json(model.folder / "1_Pooling" / "config.json")
-    # Older folders have a switch for each mode, and newer ones a name or a list of names.
+    # Older folders have a boolean for each mode. Newer ones have a name or a list of names.
     prefix = "pooling_mode_"
     switched_on = [key.removeprefix(prefix) for key in config if key.startswith(prefix) and config[key]]
     stated = config.get("pooling_mode") or switched_on or "mean"
@@ -100,7 +100,7 @@ def _post_processor_suffix(path: Path) -> list[int]:
     closing_ids: list[int] = []
     for stage in processor.get("processors", [processor]):
         if stage.get("type") == "TemplateProcessing":
-            text_place = next(place for place, piece in enumerate(stage["single"]) if "Sequence" in piece)
-            for piece in stage["single"][text_place + 1 :]:
+            text_index = next(index for index, piece in enumerate(stage["single"]) if "Sequence" in piece)
+            for piece in stage["single"][text_index + 1 :]:
                 closing_ids += stage["special_tokens"][piece["SpecialToken"]["id"]]["ids"]
     return closing_ids

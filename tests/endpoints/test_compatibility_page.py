@@ -7,7 +7,7 @@ from openai.types import completion_create_params, embedding_create_params
 from openai.types.chat import completion_create_params as chat_params
 
 from daemon.config.keys import IGNORED_KEYS
-from endpoints.app import HttpOptions, create_app
+from endpoints.app import create_app
 from endpoints.generation.parameters import ChatParameters, CompletionParameters
 from endpoints.generation.validation import _OFF_VALUES
 
@@ -52,7 +52,7 @@ def test_every_field_and_every_refusal_is_listed():
 
 
 def test_every_listed_route_is_served():
-    paths = create_app(None, None, HttpOptions()).openapi()["paths"]
+    paths = create_app(context=None).openapi()["paths"]
     served = {*paths, "/docs", "/redoc", "/openapi.json"}
     listed = {name for (_, name), status in statuses("TabbyAPI's routes").items() if status != "Refused"}
     assert listed - served == set()

@@ -1,4 +1,4 @@
-"""A tiny random model whose vocabulary has the markers of tool calls, and a template for each dialect."""
+"""A tiny random model whose vocabulary has tool-call markers, and a chat template for each tool format."""
 
 import json
 from pathlib import Path

@@ -1,1 +1,1 @@
-"""Tool calls: offering tools to a model, holding it to them, and reading its calls."""
+"""Streaming parsers for reasoning and tool calls, with a module for each tool-call format."""

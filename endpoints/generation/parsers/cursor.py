@@ -1,7 +1,7 @@
-"""Reads a text that arrives in pieces, for parsers written as generators.
+"""A cursor over streamed text, for parsers that are written as generators.
 
-A generator yields when it needs more text. It never decides on a piece's end, so its result does not depend
-on how the text was cut. Nothing is read twice but the few characters of a marker that may be arriving.
+A parser yields when it needs more text. It never decides anything at the end of a chunk, so its result does
+not depend on the chunking. Only the characters of a partial marker are scanned twice.
 """
 
 import re
@@ -9,7 +9,7 @@ from collections.abc import Generator
 from typing import TypeVar
 
 Result = TypeVar("Result")
-Reading = Generator[None, None, Result]
+Parse = Generator[None, None, Result]
 
 _SPACES = re.compile(r"\s*")
 
@@ -18,34 +18,34 @@ class Cursor:
     def __init__(self) -> None:
         self.ended = False
         self._text = ""
-        self._place = 0
-        self._passed: list[str] = []
+        self._position = 0
+        self._consumed: list[str] = []
 
     def feed(self, text: str, *, is_last: bool) -> None:
-        self._text = self._text[self._place :] + text
-        self._place = 0
+        self._text = self._text[self._position :] + text
+        self._position = 0
         self.ended = is_last
 
     @property
-    def is_spent(self) -> bool:
-        return self.ended and self._place == len(self._text)
+    def is_exhausted(self) -> bool:
+        return self.ended and self._position == len(self._text)
 
     def mark(self) -> int:
-        return len(self._passed)
+        return len(self._consumed)
 
     def since(self, mark: int) -> str:
-        return "".join(self._passed[mark:])
+        return "".join(self._consumed[mark:])
 
     def take(self) -> str:
-        """What was passed since the last call. Marks do not outlast it."""
+        """Returns the text consumed since the last call, and invalidates all marks."""
         text = self.since(0)
-        self._passed.clear()
+        self._consumed.clear()
         return text
 
-    def peek(self, *literals: str) -> Reading[str]:
-        """The literal that comes next, or "". None may be the start of another."""
+    def peek(self, *literals: str) -> Parse[str]:
+        """Returns the literal that comes next, or "". No literal may be a prefix of another."""
         while True:
-            ahead = self._text[self._place : self._place + max(map(len, literals))]
+            ahead = self._text[self._position : self._position + max(map(len, literals))]
             for literal in literals:
                 if ahead.startswith(literal):
                     return literal
@@ -53,42 +53,42 @@ class Cursor:
                 return ""
             yield
 
-    def accept(self, *literals: str) -> Reading[str]:
+    def accept(self, *literals: str) -> Parse[str]:
         literal = yield from self.peek(*literals)
-        self._pass_to(self._place + len(literal))
+        self._consume_to(self._position + len(literal))
         return literal
 
-    def run(self, characters: re.Pattern[str] = _SPACES) -> Reading[str]:
-        """Pass all that a pattern of the form `[...]*` matches."""
+    def consume(self, characters: re.Pattern[str] = _SPACES) -> Parse[str]:
+        """Consumes and returns everything that a pattern of the form `[...]*` matches."""
         mark = self.mark()
         while True:
-            if match := characters.match(self._text, self._place):
-                self._pass_to(match.end())
-            if self.ended or self._place < len(self._text):
+            if match := characters.match(self._text, self._position):
+                self._consume_to(match.end())
+            if self.ended or self._position < len(self._text):
                 return self.since(mark)
             yield
 
-    def approach(self, *markers: str) -> bool:
-        """Pass what is known to come before the next marker, and say whether that marker is there."""
+    def advance_to(self, *markers: str) -> bool:
+        """Consumes the text that is known to precede the next marker. Returns whether it reached one."""
         text = self._text
-        if match := re.compile("|".join(map(re.escape, markers))).search(text, self._place):
-            self._pass_to(match.start())
+        if match := re.compile("|".join(map(re.escape, markers))).search(text, self._position):
+            self._consume_to(match.start())
             return True
         safe = len(text)
         for marker in () if self.ended else markers:
-            start = text.find(marker[0], max(self._place, len(text) - len(marker) + 1))
+            start = text.find(marker[0], max(self._position, len(text) - len(marker) + 1))
             while start >= 0 and not marker.startswith(text[start:]):
                 start = text.find(marker[0], start + 1)
             if start >= 0:
                 safe = min(safe, start)
-        self._pass_to(safe)
+        self._consume_to(safe)
         return False
 
     def take_rest(self) -> str:
-        self._pass_to(len(self._text))
+        self._consume_to(len(self._text))
         return self.take()
 
-    def _pass_to(self, place: int) -> None:
-        if place > self._place:
-            self._passed.append(self._text[self._place : place])
-            self._place = place
+    def _consume_to(self, position: int) -> None:
+        if position > self._position:
+            self._consumed.append(self._text[self._position : position])
+            self._position = position

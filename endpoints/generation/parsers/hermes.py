@@ -2,30 +2,26 @@
 
 from typing import Any
 
-from endpoints.generation.parsers.cursor import Cursor, Reading
-from endpoints.generation.parsers.lark import Lark
-from endpoints.generation.parsers.tool_format import (
-    Call,
-    Dialect,
+from endpoints.generation.parsers.cursor import Cursor, Parse
+from endpoints.generation.parsers.json_calls import (
     Fields,
-    Schemas,
-    Signatures,
     call_from_fields,
     decode,
-    expect,
     object_rule,
     read_json,
     write_json,
 )
+from endpoints.generation.parsers.lark import Lark
+from endpoints.generation.parsers.tool_format import ParsedCall, Schemas, Signatures, ToolFormat, expect
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 
 
-def _read(cursor: Cursor, signatures: Signatures) -> Reading[list[Call]]:
+def _read(cursor: Cursor, signatures: Signatures) -> Parse[list[ParsedCall]]:
     yield from expect(cursor, _OPEN)
     call = call_from_fields(decode((yield from read_json(cursor, "{")), Fields), signatures)
-    yield from cursor.run()
-    if not cursor.is_spent:  # clients name the closing tag as a stop string
+    yield from cursor.consume()
+    if not cursor.is_exhausted:  # Clients often use the closing tag as a stop string.
         yield from expect(cursor, _CLOSE)
     return [call]
 
@@ -34,9 +30,9 @@ def _write(name: str, arguments: dict[str, Any]) -> str:
     return f"{_OPEN}\n{write_json({'name': name, 'arguments': arguments})}\n{_CLOSE}"
 
 
-def _rule(lark: Lark, schemas: Schemas, several: bool) -> str:
+def _rule(lark: Lark, schemas: Schemas, parallel: bool) -> str:
     call = rf'"\n" {object_rule(lark, schemas, "arguments")} "\n" {lark.marker(_CLOSE)}'
-    return rf'{call} ("\n" {lark.marker(_OPEN)} {call})*' if several else call
+    return rf'{call} ("\n" {lark.marker(_OPEN)} {call})*' if parallel else call
 
 
-HERMES = Dialect((_OPEN,), (_CLOSE,), _read, _write, _rule)
+HERMES = ToolFormat((_OPEN,), (_CLOSE,), _read, _write, _rule)

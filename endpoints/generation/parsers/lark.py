@@ -1,4 +1,4 @@
-"""Writes a grammar in llguidance's Lark."""
+"""Builds grammars in llguidance's variant of Lark."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -7,13 +7,13 @@ from typing import Any
 from backends.structured_output.grammars import json_expression
 from loaders.tokenization.tokenizer import Tokenizer
 
-# The spacing that chat templates write. Free spacing lets a weak model write spaces for ever.
+# This is the spacing that chat templates use. Flexible spacing lets a weak model emit spaces forever.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_LARGEST_CHARACTERS = 2**20
+_MAX_GRAMMAR_CHARACTERS = 2**20
 
 
 class SchemaError(Exception):
-    """No grammar can be made of a tool's schema."""
+    """A tool's schema cannot be turned into a grammar."""
 
 
 def literal(text: str) -> str:
@@ -31,12 +31,12 @@ class Lark:
         self._characters = 0
 
     def rule(self, body: str, attributes: str = "") -> str:
-        """The name of a rule with this body."""
+        """Returns the name of a rule with this body, adding the rule if it is new."""
         if (attributes, body) not in self._names:
             self._names[attributes, body] = f"rule_{len(self._names)}"
             self._characters += len(body)
-            if self._characters > _LARGEST_CHARACTERS:
-                raise SchemaError(f"the grammar would have more than {_LARGEST_CHARACTERS} characters")
+            if self._characters > _MAX_GRAMMAR_CHARACTERS:
+                raise SchemaError(f"the grammar would have more than {_MAX_GRAMMAR_CHARACTERS} characters")
         return self._names[attributes, body]
 
     def json(self, schema: Mapping[str, Any]) -> str:
@@ -45,7 +45,7 @@ class Lark:
         return self.rule(json_expression({**schema, "x-guidance": own | _SPACING}))
 
     def text_through(self, end: str) -> str:
-        """Any text, up to and with the first `end`."""
+        """Returns a rule for any text up to and including the first `end`."""
         return self.rule(f"/(?s:.*)/ {literal(end)}", "[lazy]")
 
     def token(self, text: str) -> str | None:

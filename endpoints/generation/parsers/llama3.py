@@ -2,38 +2,40 @@
 
 from typing import Any
 
-from endpoints.generation.parsers.cursor import Cursor, Reading
+from endpoints.generation.parsers.cursor import Cursor, Parse
+from endpoints.generation.parsers.json_calls import (
+    Fields,
+    call_from_fields,
+    consume_container,
+    decode,
+    object_rule,
+    write_json,
+)
 from endpoints.generation.parsers.lark import Lark
 from endpoints.generation.parsers.tool_format import (
-    Call,
-    Dialect,
-    Fields,
     NotACallError,
+    ParsedCall,
     Schemas,
     Signatures,
-    call_from_fields,
-    decode,
+    ToolFormat,
     expect,
-    object_rule,
-    pass_to_close,
-    write_json,
 )
 
 _OPEN = "<|python_tag|>"
 
 
-def _read(cursor: Cursor, signatures: Signatures) -> Reading[list[Call]]:
+def _read(cursor: Cursor, signatures: Signatures) -> Parse[list[ParsedCall]]:
     yield from cursor.accept(_OPEN)
     mark = cursor.mark()
     yield from expect(cursor, "{")
-    # Other JSON is known by its first key, and streams on at once.
+    # Other JSON is recognized by its first key, so that it can be streamed without delay.
     yield from expect(cursor, '"name"', '"type"', '"parameters"')
-    yield from pass_to_close(cursor)
+    yield from consume_container(cursor)
     fields = decode(cursor.since(mark), Fields)
-    if fields.keys().isdisjoint(("parameters", "arguments")):  # it may be an answer that names a tool
+    if fields.keys().isdisjoint(("parameters", "arguments")):  # It may be an answer with a "name".
         raise NotACallError
     call = call_from_fields(fields, signatures)
-    yield from cursor.run()
+    yield from cursor.consume()
     yield from cursor.accept(";")
     return [call]
 
@@ -42,8 +44,8 @@ def _write(name: str, arguments: dict[str, Any]) -> str:
     return write_json({"name": name, "parameters": arguments})
 
 
-def _rule(lark: Lark, schemas: Schemas, several: bool) -> str:
+def _rule(lark: Lark, schemas: Schemas, parallel: bool) -> str:
     return object_rule(lark, schemas, "parameters")
 
 
-LLAMA3 = Dialect((_OPEN,), (), _read, _write, _rule, opens_bare=True, one_call_per_turn=True)
+LLAMA3 = ToolFormat((_OPEN,), (), _read, _write, _rule, opens_bare=True, one_call_per_turn=True)

@@ -3,29 +3,21 @@
 import re
 from typing import Any
 
-from endpoints.generation.parsers.cursor import Cursor, Reading
+from endpoints.generation.parsers.cursor import Cursor, Parse
+from endpoints.generation.parsers.json_calls import make_call, read_json, write_json
 from endpoints.generation.parsers.lark import Lark, either, literal
-from endpoints.generation.parsers.tool_format import (
-    Call,
-    Dialect,
-    Schemas,
-    Signatures,
-    expect,
-    make_call,
-    read_json,
-    write_json,
-)
+from endpoints.generation.parsers.tool_format import ParsedCall, Schemas, Signatures, ToolFormat, expect
 
 _OPEN, _ID, _ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 _WORD = re.compile(r"[^\s\[]*")
 
 
-def _read(cursor: Cursor, signatures: Signatures) -> Reading[list[Call]]:
+def _read(cursor: Cursor, signatures: Signatures) -> Parse[list[ParsedCall]]:
     yield from expect(cursor, _OPEN)
-    yield from cursor.run()
-    name = yield from cursor.run(_WORD)
+    yield from cursor.consume()
+    name = yield from cursor.consume(_WORD)
     if (yield from expect(cursor, _ID, _ARGUMENTS)) == _ID:
-        yield from cursor.run(_WORD)  # nothing keeps a model's own ids apart, so they are not used
+        yield from cursor.consume(_WORD)  # The model's own ids may not be unique, so they are ignored.
         yield from expect(cursor, _ARGUMENTS)
     return [make_call(name, (yield from read_json(cursor, "{")), signatures)]
 
@@ -34,10 +26,11 @@ def _write(name: str, arguments: dict[str, Any]) -> str:
     return f"{_OPEN}{name}{_ARGUMENTS}{write_json(arguments)}"
 
 
-def _rule(lark: Lark, schemas: Schemas, several: bool) -> str:
+def _rule(lark: Lark, schemas: Schemas, parallel: bool) -> str:
     between = lark.rule(f"({lark.marker(_ID)} /[a-zA-Z0-9]{{9}}/)? {lark.marker(_ARGUMENTS)}")
-    call = lark.rule(either(f"{literal(name)} {between} {lark.json(one)}" for name, one in schemas.items()))
-    return f"{call} ({lark.marker(_OPEN)} {call})*" if several else call
+    options = (f"{literal(name)} {between} {lark.json(schema)}" for name, schema in schemas.items())
+    call = lark.rule(either(options))
+    return f"{call} ({lark.marker(_OPEN)} {call})*" if parallel else call
 
 
-MISTRAL = Dialect((_OPEN,), (_ID, _ARGUMENTS), _read, _write, _rule, short_ids=True)
+MISTRAL = ToolFormat((_OPEN,), (_ID, _ARGUMENTS), _read, _write, _rule, short_ids=True)

@@ -2,27 +2,29 @@
 
 from typing import Any
 
-from endpoints.generation.parsers.cursor import Cursor, Reading
-from endpoints.generation.parsers.lark import Lark
-from endpoints.generation.parsers.tool_format import (
-    Call,
-    Dialect,
+from endpoints.generation.parsers.cursor import Cursor, Parse
+from endpoints.generation.parsers.json_calls import (
     Fields,
-    NotACallError,
-    Schemas,
-    Signatures,
     call_from_fields,
     decode,
-    expect,
     object_rule,
     read_json,
     write_json,
+)
+from endpoints.generation.parsers.lark import Lark
+from endpoints.generation.parsers.tool_format import (
+    NotACallError,
+    ParsedCall,
+    Schemas,
+    Signatures,
+    ToolFormat,
+    expect,
 )
 
 _OPEN = "[TOOL_CALLS]"
 
 
-def _read(cursor: Cursor, signatures: Signatures) -> Reading[list[Call]]:
+def _read(cursor: Cursor, signatures: Signatures) -> Parse[list[ParsedCall]]:
     yield from expect(cursor, _OPEN)
     if not (listed := decode((yield from read_json(cursor, "[")), list[Fields])):
         raise NotACallError
@@ -33,10 +35,10 @@ def _write(name: str, arguments: dict[str, Any]) -> str:
     return _OPEN + write_json([{"name": name, "arguments": arguments}])
 
 
-def _rule(lark: Lark, schemas: Schemas, several: bool) -> str:
+def _rule(lark: Lark, schemas: Schemas, parallel: bool) -> str:
     call = object_rule(lark, schemas, "arguments")
-    more = f'(", " {call})*' if several else ""
+    more = f'(", " {call})*' if parallel else ""
     return f'("[" | " [") {call} {more} "]"'
 
 
-MISTRAL_OLD = Dialect((_OPEN,), (), _read, _write, _rule, short_ids=True)
+MISTRAL_OLD = ToolFormat((_OPEN,), (), _read, _write, _rule, short_ids=True)

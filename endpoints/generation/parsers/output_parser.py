@@ -1,71 +1,87 @@
-"""Takes the tool calls out of a text as it arrives."""
+"""Splits a chat choice's streamed text into reasoning, tool calls and content."""
 
 from dataclasses import dataclass, field
 
 from backends.protocol.requests import ReasoningSpec
-from endpoints.generation.parsers.cursor import Cursor, Reading
-from endpoints.generation.parsers.tool_format import Call, Dialect, NotACallError, Signatures
+from endpoints.generation.parsers.cursor import Cursor, Parse
+from endpoints.generation.parsers.tool_format import NotACallError, ParsedCall, Signatures, ToolFormat
 
 
-class CallParser:
-    """A call is held back until it is whole. It takes the spaces around it along, and between two texts
-    leaves a line break. Nothing else is dropped, but what follows the only call allowed.
+@dataclass(frozen=True)
+class ParserConfig:
+    reasoning: ReasoningSpec | None = None
+    tool_format: ToolFormat | None = None
+    signatures: Signatures = field(default_factory=dict)
+    calls_in_reasoning: bool = False
+    allows_parallel_calls: bool = True
+    is_legacy: bool = False
+
+    @property
+    def markers(self) -> list[str]:
+        tags = [self.reasoning.start, self.reasoning.end] if self.reasoning else []
+        tool_format = self.tool_format
+        return [*tags, *tool_format.openers, *tool_format.inner_markers] if tool_format else tags
+
+
+class ToolCallParser:
+    """Extracts tool calls from streamed text, holding each back until it is complete.
+
+    Whitespace around a call is dropped, and a call between two texts leaves a line break. If only one call is
+    allowed, everything after it is dropped too.
     """
 
-    def __init__(
-        self, dialect: Dialect, signatures: Signatures, calls: list[Call], *, allows_several: bool = True
-    ) -> None:
-        self._dialect = dialect
-        self._signatures = signatures
-        self._calls = calls  # the caller's, and only added to
-        self._allows_several = allows_several
+    def __init__(self, tool_format: ToolFormat, config: ParserConfig, calls: list[ParsedCall]) -> None:
+        self._tool_format = tool_format
+        self._signatures = config.signatures
+        self._calls = calls  # The caller owns this list. The parser only appends to it.
+        self._allows_parallel_calls = config.allows_parallel_calls
         self._cursor = Cursor()
         self._texts: list[str] = []
         self._spaces: list[str] = []
         self._follows_call = False
         self._has_text = False
-        self._reading = self._read()
+        self._parser = self._read()
 
     def add(self, text: str, *, is_last: bool = False) -> str:
-        """The text that is now known to be no part of a call."""
+        """Returns the text that is now known not to be part of a call."""
         self._cursor.feed(text, is_last=is_last)
-        next(self._reading, None)
+        next(self._parser, None)
         if is_last and not self._follows_call:
             self._texts += self._spaces
         released = "".join(self._texts)
         self._texts.clear()
         return released
 
-    def _read(self) -> Reading[None]:
-        cursor, dialect = self._cursor, self._dialect
-        may_be_bare = dialect.opens_bare
-        while not cursor.is_spent:
-            if self._calls and not self._allows_several:
+    def _read(self) -> Parse[None]:
+        cursor, tool_format = self._cursor, self._tool_format
+        may_be_bare = tool_format.opens_bare
+        while not cursor.is_exhausted:
+            if self._calls and not self._allows_parallel_calls:
                 return
             found = False
             if may_be_bare:
-                yield from cursor.run()
+                yield from cursor.consume()
                 found = bool((yield from cursor.peek("{")))
-            found = found or cursor.approach(*dialect.openers)
+            found = found or cursor.advance_to(*tool_format.openers)
             self._release(cursor.take())
             if found:
                 yield from self._read_call()
             elif not cursor.ended:
                 yield
-            may_be_bare = dialect.opens_bare and found and self._follows_call
+            may_be_bare = tool_format.opens_bare and found and self._follows_call
         self._release(cursor.take())
 
-    def _read_call(self) -> Reading[None]:
+    def _read_call(self) -> Parse[None]:
         try:
-            calls = yield from self._dialect.read(self._cursor, self._signatures)
+            calls = yield from self._tool_format.read(self._cursor, self._signatures)
         except NotACallError:
             self._release(self._cursor.take())
         else:
-            self._calls += calls if self._allows_several else calls[:1]
+            self._calls += calls if self._allows_parallel_calls else calls[:1]
             self._cursor.take()
             self._spaces.clear()
             self._follows_call = True
-            yield from self._cursor.run()
+            yield from self._cursor.consume()
             self._cursor.take()
             self._spaces.append("\n" if self._has_text else "")
 
@@ -78,42 +94,25 @@ class CallParser:
         self._spaces.append(text[len(words) :])
 
 
-@dataclass(frozen=True)
-class ReplyShape:
-    """What to look for."""
+class OutputParser:
+    """Reasoning is recognized only at the start of a response, so the answer may mention the tags."""
 
-    reasoning: ReasoningSpec | None = None
-    dialect: Dialect | None = None
-    signatures: Signatures = field(default_factory=dict)
-    calls_in_reasoning: bool = False
-    allows_several: bool = True
-    is_legacy: bool = False
-
-    @property
-    def markers(self) -> list[str]:
-        tags = [self.reasoning.start, self.reasoning.end] if self.reasoning else []
-        return [*tags, *self.dialect.openers, *self.dialect.inner_markers] if self.dialect else tags
-
-
-class ReplyParser:
-    """Reasoning can only open a reply, so an answer is free to speak of the tags."""
-
-    def __init__(self, shape: ReplyShape) -> None:
-        self.reasoning: list[str] = []  # the caller may empty this and the next
+    def __init__(self, config: ParserConfig) -> None:
+        self.reasoning: list[str] = []  # The caller may clear this list and `content`.
         self.content: list[str] = []
-        self.calls: list[Call] = []
-        self._shape = shape
+        self.calls: list[ParsedCall] = []
+        self._config = config
         self._cursor = Cursor()
-        self._reading = self._read()
+        self._parser = self._read()
 
     def add(self, text: str, *, is_last: bool = False) -> None:
         self._cursor.feed(text, is_last=is_last)
-        next(self._reading, None)
+        next(self._parser, None)
 
-    def _read(self) -> Reading[None]:
+    def _read(self) -> Parse[None]:
         cursor = self._cursor
-        if tags := self._shape.reasoning:
-            yield from cursor.run()
+        if tags := self._config.reasoning:
+            yield from cursor.consume()
             if (yield from cursor.accept(tags.start)) or tags.is_open:
                 yield from self._read_reasoning(tags.end)
         calls = self._call_parser()
@@ -122,24 +121,22 @@ class ReplyParser:
             self.content.append(calls.add(text, is_last=cursor.ended) if calls else text)
             yield
 
-    def _read_reasoning(self, end: str) -> Reading[None]:
+    def _read_reasoning(self, end: str) -> Parse[None]:
         cursor = self._cursor
-        calls = self._call_parser() if self._shape.calls_in_reasoning else None
-        yield from cursor.run()
+        calls = self._call_parser() if self._config.calls_in_reasoning else None
+        yield from cursor.consume()
         cursor.take()
         while True:
-            is_over = cursor.approach(end) or cursor.ended
+            is_over = cursor.advance_to(end) or cursor.ended
             text = cursor.take()
             self.reasoning.append(calls.add(text, is_last=is_over) if calls else text)
             if is_over:
                 break
             yield
         yield from cursor.accept(end)
-        yield from cursor.run()
+        yield from cursor.consume()
         cursor.take()
 
-    def _call_parser(self) -> CallParser | None:
-        shape = self._shape
-        if shape.dialect is None:
-            return None
-        return CallParser(shape.dialect, shape.signatures, self.calls, allows_several=shape.allows_several)
+    def _call_parser(self) -> ToolCallParser | None:
+        tool_format = self._config.tool_format
+        return ToolCallParser(tool_format, self._config, self.calls) if tool_format else None

@@ -1,4 +1,4 @@
-"""Chooses how a model is told of tools, and how it writes its calls."""
+"""The known tool-call formats, and the detection of the one that a model uses."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -9,13 +9,13 @@ from endpoints.generation.parsers.hermes import HERMES
 from endpoints.generation.parsers.llama3 import LLAMA3
 from endpoints.generation.parsers.mistral import MISTRAL
 from endpoints.generation.parsers.mistral_old import MISTRAL_OLD
-from endpoints.generation.parsers.output_parser import CallParser
+from endpoints.generation.parsers.output_parser import ParserConfig, ToolCallParser
 from endpoints.generation.parsers.qwen3_coder import QWEN3_CODER
-from endpoints.generation.parsers.tool_format import Call, Dialect, Signature
+from endpoints.generation.parsers.tool_format import ParsedCall, Signature, ToolFormat
 from loaders.tokenization.chat_template import SAMPLE_ARGUMENTS, SAMPLE_NAME
 from loaders.tokenization.model_text import ModelText
 
-DIALECTS: Mapping[str, Dialect] = {
+TOOL_FORMATS: Mapping[str, ToolFormat] = {
     "hermes": HERMES,
     "llama3": LLAMA3,
     "mistral": MISTRAL,
@@ -24,23 +24,24 @@ DIALECTS: Mapping[str, Dialect] = {
 }
 
 
-class ToolFormat(NamedTuple):
-    dialect: Dialect
-    is_native: bool  # the chat template renders tools, calls and results. If not, they become plain turns
+class DetectedFormat(NamedTuple):
+    tool_format: ToolFormat
+    is_native: bool  # The chat template renders tools. If not, they are written as ordinary messages.
 
 
-def choose_format(text: ModelText, wanted: str | None) -> ToolFormat:
-    """Unless one is wanted, the dialect is the one that can read a call as the template writes it."""
+def detect_tool_format(text: ModelText, wanted: str | None) -> DetectedFormat:
+    """Unless `wanted` names one, picks the format that can parse a call as the template renders it."""
     if wanted is None:
-        for dialect in DIALECTS.values():
-            if _reads_sample(dialect, text.sample_call):
-                return ToolFormat(dialect, is_native=True)
-    elif wanted in DIALECTS:
-        return ToolFormat(DIALECTS[wanted], is_native=bool(text.sample_call))
-    return ToolFormat(HERMES, is_native=False)
+        for tool_format in TOOL_FORMATS.values():
+            if _reads_sample(tool_format, text.sample_call):
+                return DetectedFormat(tool_format, is_native=True)
+    elif wanted in TOOL_FORMATS:
+        return DetectedFormat(TOOL_FORMATS[wanted], is_native=bool(text.sample_call))
+    return DetectedFormat(HERMES, is_native=False)
 
 
-def _reads_sample(dialect: Dialect, sample: str) -> bool:
-    calls: list[Call] = []
-    CallParser(dialect, {SAMPLE_NAME: Signature({})}, calls).add(sample, is_last=True)
+def _reads_sample(tool_format: ToolFormat, sample: str) -> bool:
+    calls: list[ParsedCall] = []
+    config = ParserConfig(signatures={SAMPLE_NAME: Signature({})})
+    ToolCallParser(tool_format, config, calls).add(sample, is_last=True)
     return [msgspec.json.decode(call.arguments) for call in calls] == [SAMPLE_ARGUMENTS]

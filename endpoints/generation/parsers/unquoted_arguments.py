@@ -1,6 +1,6 @@
-"""Arguments that are written one by one and without quotes, so that only the schema tells their types.
+"""Tool arguments that are written one by one without quotes, so that only the schema gives their types.
 
-A schema that no grammar was made of has not been checked, and may hold anything.
+A schema is validated only when it is compiled to a grammar, so this code must tolerate any JSON.
 """
 
 from typing import Any
@@ -15,12 +15,12 @@ from backends.structured_output.json_schema import (
     listed_values,
     subschemas,
 )
+from endpoints.generation.parsers.json_calls import write_json
 from endpoints.generation.parsers.lark import SchemaError
-from endpoints.generation.parsers.tool_format import write_json
 
 _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
-_OPTIONS = "x-guidance"  # llguidance reads them only at the top of a schema
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as the templates write them
+_OPTIONS = "x-guidance"  # llguidance reads these options only at the root of a schema.
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Jinja templates write these.
 _TYPE_NAMES: dict[type, set[str]] = {
     type(None): {"null"},
     bool: {"boolean"},
@@ -30,10 +30,10 @@ _TYPE_NAMES: dict[type, set[str]] = {
     list: {"array"},
     dict: {"object"},
 }
-_MOST_BRANCHES = 64  # references may run in a circle
+_MAX_BRANCHES = 64  # References can be circular.
 
 
-class BareValues:
+class UnquotedArguments:
     def __init__(self, schema: dict[str, Any]) -> None:
         self._root = schema
         properties = schema.get("properties")
@@ -44,20 +44,20 @@ class BareValues:
         return not self._properties and self._root.get("additionalProperties", True) is True
 
     def as_json(self, key: str, text: str) -> str:
-        """A string's quotes are its own. Text of another type stays a string, for the client to judge."""
-        if text != "null" and text in self.words(key):
+        """Quotes in a string are literal. Text that does not fit its type is passed on as a string."""
+        if text != "null" and text in self.enum_values(key):
             return write_json(text)
-        spelled = _PYTHON_WORDS.get(text.strip(), text.strip())
+        normalized = _PYTHON_WORDS.get(text.strip(), text.strip())
         try:
-            value = msgspec.json.decode(spelled)
+            value = msgspec.json.decode(normalized)
         except (msgspec.MsgspecError, ValueError, RecursionError):
             return write_json(text)
         types = set().union(*map(_types, self._branches(key)))
         fits = not isinstance(value, str) and (not types or types & _TYPE_NAMES[type(value)])
-        return spelled if fits else write_json(text)
+        return normalized if fits else write_json(text)
 
     def names(self) -> dict[str, bool]:
-        """Whether each parameter is required."""
+        """Maps each parameter's name to whether it is required."""
         if others := sorted(keywords(self._root) - _PLAIN_OBJECT):
             raise SchemaError(f"this model writes parameters one by one, which rules out {others[0][:64]!r}")
         required = self._root.get("required", [])
@@ -67,13 +67,13 @@ class BareValues:
         return allowed | dict.fromkeys(required, True)
 
     def is_free_text(self, key: str) -> bool:
-        """Any string will do, and nothing else but perhaps null."""
+        """Whether the parameter accepts any string, and nothing else except perhaps null."""
         branches = self._branches(key)
         is_bare = all(keywords(branch) == {"type"} for branch in branches)
         return is_bare and set().union(*map(_types, branches)) - {"null"} == {"string"}
 
-    def words(self, key: str) -> list[str]:
-        """The values of a parameter that is one of some strings, or null."""
+    def enum_values(self, key: str) -> list[str]:
+        """Returns the allowed values if the parameter is an enum of strings or null, and otherwise []."""
         values: list[Any] = []
         for branch in self._branches(key):
             listed = [None] if branch.get("type") == "null" else listed_values(branch)
@@ -99,7 +99,7 @@ class BareValues:
 
     def _branches(self, key: str) -> list[dict[str, Any]]:
         branches, waiting = [], [self._schema_of(key)]
-        for _ in range(_MOST_BRANCHES):
+        for _ in range(_MAX_BRANCHES):
             schema: Any = waiting.pop()
             keys = keywords(schema) if isinstance(schema, dict) else set()
             if keys == {"$ref"}:
@@ -107,7 +107,7 @@ class BareValues:
             elif keys in ({"anyOf"}, {"oneOf"}) and isinstance(options := schema[keys.pop()], list):
                 waiting += options
             elif keys == {"allOf"} and isinstance(parts := schema["allOf"], list) and len(parts) == 1:
-                waiting += parts  # older pydantic wraps a reference that has a description
+                waiting += parts  # pydantic 1 wraps a reference that has a description.
             else:
                 branches.append(schema if isinstance(schema, dict) else {})
             if not waiting:

@@ -10,7 +10,7 @@ export class ApiError extends Error {
   }
 }
 
-/** Gives null where the browser forbids storage. The key then lasts until the page is reloaded. */
+/** Returns null if the browser forbids storage. The key then lasts until the page is reloaded. */
 function withStorage(use) {
   try {
     return use(sessionStorage);
@@ -31,13 +31,13 @@ export class Api {
     withStorage((storage) => (key ? storage.setItem(KEY_ITEM, key) : storage.removeItem(KEY_ITEM)));
   }
 
-  /** A GET, or with `body` a POST. */
+  /** Sends a GET, or a POST if there is a `body`. */
   async json(path, { body, signal } = {}) {
     const response = await this.#send(path, body, signal);
     return response.json().catch(() => Promise.reject(new ApiError(UNREACHABLE)));
   }
 
-  /** Yields each server-sent event up to the one that `isLast` accepts. An error, or an early end, throws. */
+  /** Yields each server-sent event. Throws on an error, or if `isLast` accepted none of them. */
   async *events(path, { body, signal, isLast }) {
     const response = await this.#send(path, body, signal);
     const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
@@ -48,7 +48,7 @@ export class Api {
       if (done) break;
       const lines = (rest + value).split("\n");
       rest = lines.pop();
-      for (const line of lines.filter((each) => each.startsWith("data: {"))) {
+      for (const line of lines.filter((text) => text.startsWith("data: {"))) {
         const event = JSON.parse(line.slice("data: ".length));
         if (event.error) throw new ApiError(event.error.message);
         complete ||= isLast(event);
@@ -61,7 +61,7 @@ export class Api {
   async #send(path, body, signal) {
     // A header holds bytes, and the daemon compares the key's UTF-8.
     const key = Array.from(new TextEncoder().encode(this.#key), (byte) => String.fromCharCode(byte)).join("");
-    // Authorization is left to a proxy that has a password of its own.
+    // The Authorization header stays free for a proxy that has its own password.
     const headers = key ? { "x-admin-key": key, "x-api-key": key } : {};
     if (body) headers["content-type"] = "application/json";
     const request = { method: body ? "POST" : "GET", headers, body: JSON.stringify(body), signal, cache: "no-store" };

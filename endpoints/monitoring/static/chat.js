@@ -1,9 +1,9 @@
-// A conversation with one of the ready models. It lives in this page alone.
+// A chat with one of the ready models. The history is kept only in this page.
 
 import { byId, element, optionList, setText } from "./dom.js";
 
 const FOLLOW_MARGIN_PX = 40;
-// Showing text lays the whole reply out again. Done for each token, a fast model would freeze the page.
+// Appending text reflows the whole reply. Doing that for every token of a fast model would freeze the page.
 const SHOW_EVERY_MS = 80;
 
 export function chatPanel(api) {
@@ -21,8 +21,8 @@ export function chatPanel(api) {
     log.setAttribute("aria-busy", running !== null);
   }
 
-  /** Follows new text, unless the reader has scrolled up. */
-  function following(change) {
+  /** Applies a change and scrolls to the end, unless the user has scrolled up. */
+  function withAutoScroll(change) {
     const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < FOLLOW_MARGIN_PX;
     change();
     if (isAtEnd) log.scrollTop = log.scrollHeight;
@@ -48,7 +48,7 @@ export function chatPanel(api) {
     let [newReasoning, newAnswer, timer] = ["", "", null];
     function showNewText() {
       clearTimeout(timer);
-      following(() => {
+      withAutoScroll(() => {
         if (newReasoning) reasoning.append(newReasoning);
         if (newAnswer) answer.append(newAnswer);
       });
@@ -61,17 +61,17 @@ export function chatPanel(api) {
         newReasoning += delta?.reasoning_content ?? "";
         newAnswer += delta?.content ?? "";
         timer ??= setTimeout(showNewText, SHOW_EVERY_MS);
-        if (reason === "length") following(() => setText(ending, "Reached the length limit"));
+        if (reason === "length") withAutoScroll(() => setText(ending, "Reached the length limit"));
       }
     } catch (error) {
-      following(() => setText(ending, running.signal.aborted ? "Stopped" : "Cut short"));
+      withAutoScroll(() => setText(ending, running.signal.aborted ? "Stopped" : "Interrupted"));
       if (!running.signal.aborted) setText(byId("chat-error"), error.message);
     }
     showNewText();
     if (answer.textContent) {
       messages.push(question, { role: "assistant", content: answer.textContent });
     } else if (byId("chat-error").textContent) {
-      // Nothing came of it, so the question goes back to where it can be sent again.
+      // The request failed with no answer, so put the question back in the input box.
       for (const turn of turns) turn.remove();
       box.value = [question.content, box.value].filter(Boolean).join("\n");
     }
@@ -93,7 +93,7 @@ export function chatPanel(api) {
     byId("chat-form").requestSubmit();
   });
   return ({ models }) => {
-    // Naming any other model could load it inline, in place of those that serve.
+    // Naming any other model could load it inline, which would unload those that are serving.
     showModels(models.filter((model) => model.state === "ready").map((model) => model.id));
     showButtons();
   };

@@ -9,7 +9,7 @@ export function element(tag, className = "", ...children) {
   return node;
 }
 
-/** Text that stays the same is left alone, so that it stays selected and is not read aloud again. */
+/** Unchanged text is not rewritten, so that it stays selected and is not read aloud again. */
 export function setText(node, text) {
   if (node.textContent !== text) node.textContent = text;
 }
@@ -24,8 +24,8 @@ export function keyedList(parent, keyOf, create) {
     const wanted = new Map(items.map(keyOf).map((key) => [key, rows.get(key) ?? create(key)]));
     for (const [key, row] of rows) if (!wanted.has(key)) row.node.remove();
     rows = wanted;
-    [...rows.values()].forEach(({ node }, place) => {
-      if (parent.children[place] !== node) parent.insertBefore(node, parent.children[place] ?? null);
+    [...rows.values()].forEach(({ node }, index) => {
+      if (parent.children[index] !== node) parent.insertBefore(node, parent.children[index] ?? null);
     });
     for (const item of items) rows.get(keyOf(item)).update?.(item);
   };
@@ -37,9 +37,9 @@ const COLOURS = 8;
 
 /** Returns a function from a model's id to the class of its colour, which it keeps while the page is open. */
 export function palette() {
-  const places = new Map();
+  const indices = new Map();
   return (id) => {
-    if (!places.has(id)) places.set(id, places.size % COLOURS);
-    return `colour-${places.get(id)}`;
+    if (!indices.has(id)) indices.set(id, indices.size % COLOURS);
+    return `colour-${indices.get(id)}`;
   };
 }

@@ -1,11 +1,11 @@
-// Loads a model in two steps: its plan is shown, and then the very same request is sent as a load.
+// Loads a model in two steps: it previews the plan, and then sends the same body as a load.
 
 import { byId, element, optionList, setText } from "./dom.js";
 import { count, percent } from "./figures.js";
-import { cardList } from "./memory.js";
+import { deviceList } from "./memory.js";
 
 export function loadPanel(api, colourOf) {
-  const showCards = cardList(byId("plan-cards"), colourOf, { observed: false });
+  const showDevices = deviceList(byId("plan-cards"), colourOf, { observed: false });
   const showNames = optionList(byId("load-names"));
   let models = [];
   let previewed = null;
@@ -35,8 +35,8 @@ export function loadPanel(api, colourOf) {
     report("Planning…");
     try {
       const plan = await api.json("v1/model/plan", { body });
-      if (previewed !== body) return; // the form has changed since
-      showCards(plan.devices, partsOf(plan));
+      if (previewed !== body) return; // The form changed while planning.
+      showDevices(plan.devices, partsOf(plan));
       byId("plan-text").replaceChildren(...describePlan(plan, models));
       byId("load-start").disabled = !plan.fits;
       byId("plan").hidden = false;
@@ -111,9 +111,9 @@ function describePlan(plan, running) {
     const sentences = [reason, `Context of ${count(context)} tokens, cache for ${caches}.`, ...notes];
     return element("p", "", element("strong", "", id), " ", element("span", "quiet", sentences.join(" ")));
   });
-  // A plan that does not fit also leaves out the models that it found no room for.
-  const leaving = running.filter(({ id, workers }) => workers.length && !plan.models.some((each) => each.id === id));
-  const unloads = plan.fits && leaving.length ? [`This unloads ${leaving.map(({ id }) => id).join(", ")}.`] : [];
+  // A plan that does not fit also omits the models that it could not place.
+  const replaced = running.filter(({ id, workers }) => workers.length && !plan.models.some((model) => model.id === id));
+  const unloads = plan.fits && replaced.length ? [`This unloads ${replaced.map(({ id }) => id).join(", ")}.`] : [];
   return [
     ...paragraphs,
     element("p", "notice", [...unloads, ...plan.warnings].join("\n")),

@@ -80,7 +80,7 @@ async function watch() {
     try {
       if (!hasAccess) await gainAccess();
       hasAccess = true;
-      // A hidden tab leaves the daemon and its request log in peace.
+      // A hidden tab does not poll, which keeps the request log quiet.
       if (!document.hidden) {
         const status = await poll("v1/status");
         for (const show of panels) show(status);

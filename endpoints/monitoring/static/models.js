@@ -1,4 +1,4 @@
-// Each model's state and verdict, and the button that unloads it.
+// Each model's state and bottleneck, and the button that unloads it.
 
 import { byId, element, keyedList, setText } from "./dom.js";
 import { count, percent, sum } from "./figures.js";
@@ -11,7 +11,7 @@ const TITLES = {
   prefill: "Prefill-bound",
   host: "Host-bound",
   link: "Link-bound",
-  uneven_stage: "An uneven stage",
+  uneven_stage: "Unbalanced pipeline stage",
   throttled: "Throttled",
   hardware_limit: "At the hardware's limit",
 };
@@ -64,11 +64,11 @@ function modelRow(api, colourOf, id, isEmbedding) {
   return { node: element("li", colourOf(id), heading, facts, progress, error, verdict), update };
 }
 
-/** The daemon puts the settings that it advises between backticks. */
+/** The daemon marks the settings in its advice with backticks. */
 function showAdvice(node, text) {
   const pieces = text.split("`");
   if (node.textContent === pieces.join("")) return;
-  node.replaceChildren(...pieces.map((piece, place) => (place % 2 ? element("code", "", piece) : piece)));
+  node.replaceChildren(...pieces.map((piece, index) => (index % 2 ? element("code", "", piece) : piece)));
 }
 
 function describe({ aliases, replicas, held_requests: held, max_seq_len: context }) {

@@ -36,7 +36,6 @@ def home(tiny_folder, tmp_path_factory):
 def daemon(home, hub):
     model = {"model_name": "first", "max_seq_len": 256, "cache_size": 1024, "max_batch_size": 4}
     config = {
-        "network": {"sse_ping_interval": 0.2},
         "logging": {"log_requests": True},
         "model": model | {"inline_model_loading": True, "use_dummy_models": True},
     }
@@ -64,7 +63,7 @@ def user(daemon):
 
 @pytest.fixture(scope="package")
 def load(admin):
-    """Loads a model, and gives the events."""
+    """Loads a model, and returns its progress events."""
 
     def load(model_name, **fields):
         reply = admin.post("/v1/model/load", json={"model_name": model_name, **fields}).raise_for_status()
@@ -76,5 +75,5 @@ def load(admin):
 
 @pytest.fixture
 def first(load):
-    """`first` serves, and no other. That costs nothing where it does already."""
+    """Makes `first` the only model. This costs nothing if it already is."""
     assert load("first")[-1]["status"] == "finished"

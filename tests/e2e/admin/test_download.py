@@ -1,38 +1,30 @@
 import socket
 import subprocess
 import sys
-import time
 
 import httpx
-import psutil
 import pytest
 
 from tests.support.daemon import checkout_environment
 from tests.support.hub import SHARDS, content_of, hub_environment
+from tests.support.serving import wait_for
 
 TOKEN = "hf_NotARealToken123"
 DOWNLOAD = """
 import asyncio, pathlib
-from loaders.download import Download, download_repository
-asyncio.run(download_repository(Download("owner/endless"), pathlib.Path("models/endless").absolute()))
+from loaders.sources.download import DownloadRequest, download_repository
+asyncio.run(download_repository(DownloadRequest("owner/endless"), pathlib.Path("models/endless").absolute()))
 """
-
-
-def wait_until(condition):
-    deadline_s = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline_s
-        time.sleep(0.05)
 
 
 @pytest.fixture
 def nothing_is_left(daemon, home, hub):
     before = set(home.glob("*/*"))
-    processes = psutil.Process(daemon.process.pid).children()
+    processes = daemon.child_processes()
     yield
-    wait_until(lambda: not hub.dripping.is_set())
-    wait_until(lambda: {path for path in home.glob("*/*") if path.parent.name != "hub"} <= before)
-    assert psutil.Process(daemon.process.pid).children() == processes
+    wait_for(lambda: not hub.dripping.is_set())
+    wait_for(lambda: {path for path in home.glob("*/*") if path.parent.name != "hub"} <= before)
+    assert daemon.child_processes() == processes
 
 
 def test_the_chosen_files_arrive_under_the_final_name(daemon, admin, home, hub):
@@ -81,7 +73,7 @@ def test_a_disconnect_stops_the_transfer(daemon, home, hub):
     with socket.create_connection(("127.0.0.1", httpx.URL(daemon.url).port)) as connection:
         connection.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
         assert hub.dripping.wait(30)
-        wait_until(lambda: any(home.glob("models/.download-*/files/config.json")))
+        wait_for(lambda: any(home.glob("models/.download-*/files/config.json")))
         assert not (home / "models/endless").exists()
         assert all("download" not in card["id"] for card in daemon.request("/v1/models")["data"])
 
@@ -92,7 +84,7 @@ def test_the_transfer_ends_and_cleans_up_when_its_parent_is_killed(hub, tmp_path
     with subprocess.Popen([sys.executable, "-c", DOWNLOAD], cwd=tmp_path, env=environment) as parent:
         try:
             assert hub.dripping.wait(30)
-            wait_until(lambda: len(list(tmp_path.glob("models/.download-*/files/*.json"))) == 2)
+            wait_for(lambda: len(list(tmp_path.glob("models/.download-*/files/*.json"))) == 2)
         finally:
             parent.kill()
-    wait_until(lambda: not hub.dripping.is_set() and not any((tmp_path / "models").iterdir()))
+    wait_for(lambda: not hub.dripping.is_set() and not any((tmp_path / "models").iterdir()))

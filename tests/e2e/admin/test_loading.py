@@ -1,7 +1,10 @@
-import time
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
+
+from tests.support.daemon import running_daemon
+from tests.support.serving import wait_for
 
 
 def serving(daemon):
@@ -89,14 +92,17 @@ def test_two_models_load_and_unload(daemon, admin, user, load):
     assert user.get("/v1/templates").json()["data"] == []
 
 
-def test_a_load_pings_and_outlives_its_caller(daemon, admin):
-    with admin.stream("POST", "/v1/model/load", json={"model_name": "second"}) as reply:
-        assert ": ping" in reply.iter_lines()
-    assert "second" not in serving(daemon)
-    deadline_s = time.monotonic() + 60
-    while serving(daemon).keys() != {"second"}:
-        assert time.monotonic() < deadline_s
-        time.sleep(0.1)
+def test_a_load_sends_pings_and_continues_after_a_disconnect(home, tmp_path):
+    """The worker is not forked, so that it is still starting when the first ping is due."""
+    config = {"network": {"sse_ping_interval": 0.2}, "model": {"model_dir": home / "models"}}
+    with running_daemon(tmp_path, config, fork_workers=False) as daemon:
+        options = {"headers": {"x-admin-key": daemon.admin_key}, "timeout": 60, "trust_env": False}
+        with httpx.stream(
+            "POST", f"{daemon.url}/v1/model/load", json={"model_name": "second"}, **options
+        ) as reply:
+            assert ": ping" in reply.iter_lines()
+        assert "second" not in serving(daemon)
+        wait_for(lambda: serving(daemon).keys() == {"second"})
 
 
 def test_inline_loading(daemon, admin, user, load):

@@ -1,4 +1,4 @@
-"""The routes that leave the models' workers alone."""
+"""The admin routes that do not restart a model's workers."""
 
 import httpx
 import pytest
@@ -34,20 +34,20 @@ def post(client, route, **body):
 
 
 def test_every_route_asks_for_its_key(daemon, user):
-    with httpx.Client(base_url=daemon.url, trust_env=False) as stranger:
-        routes = get(stranger, "/openapi.json")["paths"]
+    with httpx.Client(base_url=daemon.url, trust_env=False) as anonymous:
+        routes = get(anonymous, "/openapi.json")["paths"]
         assert {"/v1/download", "/v1/model/load", "/props"} <= routes.keys()
         for route, methods in routes.items():
             if route.startswith("/api/"):  # Kobold's are off here
                 continue
             for method in methods:
-                assert stranger.request(method, route).status_code == (200 if route in NEEDS_NO_KEY else 401)
+                assert anonymous.request(method, route).status_code == (200 if route in NEEDS_NO_KEY else 401)
             if "post" in methods:
                 assert user.post(route).status_code == (400 if route in ANY_KEY_MAY_POST else 401), route
 
 
 @pytest.mark.parametrize(
-    ("headers", "rank"),
+    ("headers", "permission"),
     [
         ({}, "api"),
         ({"Authorization": "Bearer {admin}"}, "admin"),
@@ -57,9 +57,9 @@ def test_every_route_asks_for_its_key(daemon, user):
         ({"x-admin-key": "wrong", "x-api-key": "{admin}"}, "api"),
     ],
 )
-def test_the_first_header_decides_the_rank(daemon, user, headers, rank):
+def test_the_first_header_decides_the_permission(daemon, user, headers, permission):
     sent = {name: text.format(api=daemon.api_key, admin=daemon.admin_key) for name, text in headers.items()}
-    assert user.get("/v1/auth/permission", headers=sent).json() == {"permission": rank}
+    assert user.get("/v1/auth/permission", headers=sent).json() == {"permission": permission}
 
 
 @pytest.mark.parametrize("route", ["/v1/models", "/v1/model/list"])

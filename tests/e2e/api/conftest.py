@@ -70,7 +70,7 @@ def client(daemon):
 
 @pytest.fixture(scope="session")
 def http(daemon):
-    """For what the official client would not send, or would not show."""
+    """A raw client, for what the official client would not send or would not show."""
     headers = {"Authorization": f"Bearer {daemon.api_key}"}
     with httpx.Client(base_url=daemon.url, headers=headers, timeout=120, trust_env=False) as http:
         yield http

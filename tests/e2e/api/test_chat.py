@@ -22,7 +22,7 @@ def rendered(chat, daemon):
     return rendered
 
 
-def test_a_whole_answer(chat, smol_tokenizer):
+def test_an_unstreamed_chat_completion(chat, smol_tokenizer):
     reply = chat(model="team/chat")
     ChatCompletion.model_validate(reply.to_dict(), strict=True)
     [choice] = reply.choices

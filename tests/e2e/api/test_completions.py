@@ -1,4 +1,4 @@
-"""Greedy, SmolLM2 continues the default prompt, "1, 2, 3, 4,", with " 5, 6, 7, ...", a token a character."""
+"""With greedy sampling, SmolLM2 continues "1, 2, 3, 4," with " 5, 6, 7, ...", one character per token."""
 
 import openai
 import pytest
@@ -14,7 +14,7 @@ def joined(chunks, index=0):
     return "".join(choice.text for choice in choices), choices[-1].finish_reason
 
 
-def test_a_whole_completion(complete, smol_tokenizer):
+def test_an_unstreamed_completion(complete, smol_tokenizer):
     reply = complete()
     Completion.model_validate(reply.to_dict(), strict=True)
     assert (reply.id[:5], reply.model) == ("cmpl-", "smol")
@@ -57,7 +57,7 @@ def test_stop_strings_whole_and_streamed(complete, stop, text, finish_reason):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_why_a_choice_ended(complete, smol_tokenizer, stream):
+def test_eos_reason_and_stop_str(complete, smol_tokenizer, stream):
     def ending(**parameters):
         reply = complete(stream=stream, **parameters)
         last = (list(reply)[-1] if stream else reply).choices[0]
@@ -184,8 +184,8 @@ def test_an_empty_prompt_starts_a_document(complete):
 
 
 def test_an_emoji_of_four_byte_tokens_streams_whole(complete):
-    # Mistral's byte tokens are 3 + byte. Falling biases and a penalty draw these four in turn.
-    bias = {3 + byte: 100 - 5 * place for place, byte in enumerate("😀".encode())}
+    # Mistral's byte tokens are 3 + byte. Falling biases and a penalty select these four in order.
+    bias = {3 + byte: 100 - 5 * index for index, byte in enumerate("😀".encode())}
     forced = {"model": "tagged", "logit_bias": bias, "extra": {"repetition_penalty": 50}}
     assert [
         c.choices[0].text for c in complete(max_tokens=4, stream=True, **forced) if c.choices[0].text
@@ -224,7 +224,7 @@ def test_a_prompt_one_token_too_long(complete, stream, tokens, max_tokens):
     assert (refusal.value.code, refusal.value.param) == ("context_length_exceeded", "prompt")
 
 
-def test_a_vast_prompt_is_refused_without_being_counted(complete):
+def test_a_huge_prompt_is_rejected_without_tokenizing_all_of_it(complete):
     with pytest.raises(openai.BadRequestError, match=r"has more than \d{5} tokens"):
         complete("word " * 4_000_000)
 

@@ -73,7 +73,7 @@ def test_a_stream_joins_to_the_whole_text(http, generate):
         ),
     ],
 )
-def test_kobolds_fields_mean_ours(generate, complete, kobolds, ours):
+def test_kobold_fields_map_to_completion_fields(generate, complete, kobolds, ours):
     assert generate(**kobolds)["text"] == complete(**ours).choices[0].text != generate()["text"]
 
 
@@ -81,7 +81,7 @@ def test_kobolds_fields_mean_ours(generate, complete, kobolds, ours):
     "fault",
     [{"n": 2}, {"images": ["AAAA"]}, {"prompt": ["a", "b"]}, {"dynatemp_range": "x"}, {"rep_pen": -1}],
 )
-def test_a_refusal_names_kobolds_field(http, fault):
+def test_an_error_names_the_kobold_field(http, fault):
     response = http.post("/api/extra/generate/stream", json=COUNTING | fault)
     assert (response.status_code, response.json()["error"]["param"]) == (400, *fault)
 

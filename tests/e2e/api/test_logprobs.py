@@ -59,7 +59,7 @@ def test_echo_without_logprobs_and_with_a_stop_string_in_the_prompt(complete):
     assert (choice.text, choice.logprobs) == ("1, 2, 3, 4, 5", None)
 
 
-def test_an_added_bos_takes_no_room_in_the_echo(complete):
+def test_an_added_bos_is_not_part_of_the_echoed_text(complete):
     [choice] = complete("Hello world", model="bare", echo=True, logprobs=0, max_tokens=0).choices
     assert (choice.text, choice.logprobs.text_offset) == ("Hello world", [0, 0, 5])
 

@@ -1,12 +1,8 @@
-"""Greedy, SmolLM2 continues "1, 2, 3, 4," with " 5, 6, 7, ...", a token a character."""
+"""With greedy sampling, SmolLM2 continues "1, 2, 3, 4," with " 5, 6, 7, ...", one character per token."""
 
 import json
 
 import pytest
-
-from endpoints.generation.validation import check_limits
-from endpoints.http.errors import ApiError
-from loaders.settings.limits import LimitSettings
 
 # What SillyTavern's TabbyAPI mode sends with every request, with its samplers neutral.
 SILLYTAVERN = json.loads(r"""{
@@ -64,7 +60,7 @@ def test_sillytaverns_fields_at_their_defaults_and_switched_on(text_of):
     ],
     ids="+".join,
 )
-def test_a_tight_sampler_reaches_the_engine(text_of, sampler):
+def test_each_truncation_sampler_reaches_the_engine(text_of, sampler):
     assert text_of({"prompt": "1, 2, 3, 4,", "temperature": 10, "seed": 0} | sampler) == " 5, "
 
 
@@ -89,7 +85,7 @@ def test_xtc_drops_the_top_choice_but_not_a_line_break(text_of, smol_tokenizer):
     ],
     ids=str,
 )
-def test_penalties_break_a_loop_within_their_reach(text_of, penalty, loops):
+def test_penalties_break_a_loop_within_their_range(text_of, penalty, loops):
     assert (text_of({"prompt": LOOP, "temperature": 0, "max_tokens": 1} | penalty) == " blue") == loops
 
 
@@ -115,18 +111,3 @@ def test_sillytaverns_ban_of_the_end_token_goes_with_a_grammar(text_of):
 def test_speculative_ngram_is_refused_with_its_remedy(http):
     response = http.post("/v1/completions", json={"model": "smol", "prompt": "", "speculative_ngram": True})
     assert response.status_code == 400 and "draft_mode: ngram" in response.json()["detail"]
-
-
-@pytest.mark.parametrize(
-    ("limit", "within", "over"),
-    [
-        ({"max_biased_tokens": 2}, {"allowed_tokens": [1, 2]}, {"allowed_token_ids": "1,2,3"}),
-        ({"max_stops": 1}, {"dry_sequence_breakers": '[",,"]'}, {"dry_sequence_breakers": '"a", "b"'}),
-        ({"max_stop_characters": 1}, {"dry_sequence_breakers": '["\\n"]'}, {"dry_sequence_breakers": ["ab"]}),
-        ({"max_request_tokens": 4}, {"allowed_tokens": [1, 2], "n": 2}, {"allowed_tokens": [1, 2], "n": 3}),
-    ],
-)
-def test_the_lists_count_toward_the_limits(limit, within, over):
-    check_limits(within | {"dry_multiplier": 1}, LimitSettings(**limit))
-    with pytest.raises(ApiError, match=next(iter(limit))):
-        check_limits(over | {"dry_multiplier": 1}, LimitSettings(**limit))

@@ -10,9 +10,9 @@ from tests.support.daemon import running_daemon
 
 
 @pytest.fixture(scope="module")
-def stranger(daemon):
-    with httpx.Client(base_url=daemon.url, trust_env=False) as stranger:
-        yield stranger
+def anonymous(daemon):
+    with httpx.Client(base_url=daemon.url, trust_env=False) as anonymous:
+        yield anonymous
 
 
 def test_models_are_listed_by_id_and_alias(client):
@@ -23,9 +23,9 @@ def test_models_are_listed_by_id_and_alias(client):
         assert client.models.retrieve(card.id) == card
 
 
-def test_health_and_readiness_need_no_key(stranger):
-    assert stranger.get("/health").raise_for_status().json() == {"status": "healthy", "issues": []}
-    assert stranger.get("/ready").raise_for_status().json() == {"ready": True}
+def test_health_and_readiness_need_no_key(anonymous):
+    assert anonymous.get("/health").raise_for_status().json() == {"status": "healthy", "issues": []}
+    assert anonymous.get("/ready").raise_for_status().json() == {"ready": True}
 
 
 def test_status(daemon):
@@ -52,27 +52,27 @@ def test_status(daemon):
         ({"x-api-key": "wrong", "Authorization": "Bearer {admin}"}, False, True),
     ],
 )
-def test_which_key_opens_which_route(stranger, daemon, headers, opens_models, opens_status):
+def test_which_key_opens_which_route(anonymous, daemon, headers, opens_models, opens_status):
     sent = {
         name: value.format(api=daemon.api_key, admin=daemon.admin_key).encode()
         for name, value in headers.items()
     }
-    statuses = [stranger.get(route, headers=sent).status_code for route in ("/v1/models", "/v1/status")]
+    statuses = [anonymous.get(route, headers=sent).status_code for route in ("/v1/models", "/v1/status")]
     assert statuses == [200 if opens else 401 for opens in (opens_models, opens_status)]
 
 
-def test_every_documented_route_under_v1_needs_a_key(stranger):
-    paths = stranger.get("/openapi.json").json()["paths"]
+def test_every_documented_route_under_v1_needs_a_key(anonymous):
+    paths = anonymous.get("/openapi.json").json()["paths"]
     routes = [(method, path) for path in paths if path.startswith("/v1/") for method in paths[path]]
     assert ("post", "/v1/chat/completions") in routes
     for method, path in routes:
-        response = stranger.request(method, path)
+        response = anonymous.request(method, path)
         assert (response.status_code, response.json()["error"]["code"]) == (401, "invalid_api_key"), path
 
 
-def test_a_page_of_another_origin_may_call_with_a_key(stranger):
+def test_a_page_of_another_origin_may_call_with_a_key(anonymous):
     asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
-    response = stranger.options("/v1/completions", headers={"Origin": "http://localhost:8000", **asking})
+    response = anonymous.options("/v1/completions", headers={"Origin": "http://localhost:8000", **asking})
     assert (response.status_code, response.headers["access-control-allow-origin"]) == (200, "*")
 
 
@@ -89,7 +89,7 @@ def test_logged_text_cannot_forge_a_line_and_keys_stay_out(complete, http, daemo
     assert daemon.api_key not in log
 
 
-def test_a_lone_model_with_keys_off_and_then_without_its_worker(tiny_folder, tmp_path):
+def test_a_single_model_without_auth_serves_any_name_and_reports_a_dead_worker(tiny_folder, tmp_path):
     config = {"network": {"disable_auth": True}, "model": {"model_name": tiny_folder}}
     body = {"model": "gpt-4", "prompt": "a private prompt", "max_tokens": 1}
     with (

@@ -144,14 +144,14 @@ def test_a_banned_string_is_never_streamed(chat):
     assert "".join(scored) == text
 
 
-def test_rules_that_contradict_each_other_fail_one_request(complete):
+def test_contradictory_constraints_fail_only_their_request(complete):
     with pytest.raises(openai.BadRequestError, match="no way around the banned string 'b'"):
         complete(model="tagged", extra={"regex_pattern": "ab", "banned_strings": ["b"]})
     assert complete(model="tagged", extra={"regex_pattern": "ab"}).choices[0].text == "ab"
 
 
 CHAIN = "start: a0\n" + "".join(f"a{index}: a{index + 1}\n" for index in range(9000)) + 'a9000: "a"'
-REFUSALS = [
+BAD_REQUESTS = [
     ({"response_format": {"type": "xml"}}, "response_format.type", "json_object"),
     ({"response_format": {"type": "json_schema"}}, "response_format.json_schema", "required"),
     ({"response_format": wrapped({"uniqueItems": True})}, "response_format", "uniqueItems"),
@@ -171,7 +171,7 @@ REFUSALS = [
 ]
 
 
-@pytest.mark.parametrize(("fields", "param", "cause"), REFUSALS)
+@pytest.mark.parametrize(("fields", "param", "cause"), BAD_REQUESTS)
 def test_refused_before_a_stream_starts(chat, fields, param, cause):
     with pytest.raises(openai.BadRequestError, match=cause) as refusal:
         chat(stream=True, extra=fields)

@@ -84,11 +84,11 @@ def test_a_forced_call_whole_and_streamed_and_its_follow_up(tiny, template):
                 ChatCompletionChunk.model_validate(event.chunk.to_dict(), strict=True)
         streamed = stream.get_final_completion()
 
-    for choice, twin in zip(whole.choices, streamed.choices, strict=True):
-        [call], [streamed_call] = choice.message.tool_calls, twin.message.tool_calls
+    for choice, streamed_choice in zip(whole.choices, streamed.choices, strict=True):
+        [call], [streamed_call] = choice.message.tool_calls, streamed_choice.message.tool_calls
         assert streamed_call.function.parsed_arguments == Weather.model_validate_json(call.function.arguments)
-        assert (choice.finish_reason, twin.finish_reason) == ("tool_calls", "tool_calls")
-        assert (choice.message.content, twin.message.content) == (None, None)
+        assert (choice.finish_reason, streamed_choice.finish_reason) == ("tool_calls", "tool_calls")
+        assert (choice.message.content, streamed_choice.message.content) == (None, None)
 
     result = {"role": "tool", "tool_call_id": call.id, "content": "Rain"}
     after = completions.create(

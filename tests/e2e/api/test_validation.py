@@ -58,7 +58,7 @@ SWITCHED_ON = {
 }
 
 
-def refusal_of(response, status=400):
+def error_of(response, status=400):
     assert response.status_code == status, response.text
     body = response.json()
     assert set(body["error"]) == {"message", "type", "param", "code"}
@@ -152,14 +152,14 @@ def user(content):
     ids=lambda value: ascii(value)[:40],
 )
 def test_a_bad_value_is_a_400_that_names_it(http, route, changes, param):
-    error = refusal_of(post(http, route, changes))
+    error = error_of(post(http, route, changes))
     assert (error["param"], error["type"]) == (param, "invalid_request_error")
     assert param in error["message"] or error["code"] == "context_length_exceeded"
 
 
 @pytest.mark.parametrize("name", SWITCHED_ON)
 def test_a_known_parameter_that_is_not_honoured_is_refused(http, name):
-    error = refusal_of(post(http, CHAT, {name: SWITCHED_ON[name]}))
+    error = error_of(post(http, CHAT, {name: SWITCHED_ON[name]}))
     assert (error["param"], error["code"]) == (name, "unsupported_parameter")
 
 
@@ -189,7 +189,7 @@ def test_parameters_that_ask_for_nothing_pass(http, route, changes):
 def test_no_parameter_of_openai_that_bears_on_the_answer_goes_unread(http, route):
     nonsense = {"mode": "?", "include_usage": "?"}
     for name in OPENAI_PARAMETERS[route].split():
-        assert refusal_of(post(http, route, {"max_tokens": None, name: nonsense}))["param"].startswith(name)
+        assert error_of(post(http, route, {"max_tokens": None, name: nonsense}))["param"].startswith(name)
 
 
 @pytest.mark.parametrize(
@@ -207,7 +207,7 @@ def test_no_parameter_of_openai_that_bears_on_the_answer_goes_unread(http, route
     ids=lambda value: ascii(value)[:30],
 )
 def test_a_body_that_is_not_a_json_object(http, content, message):
-    assert message in refusal_of(http.post(TEXT, content=content))["message"]
+    assert message in error_of(http.post(TEXT, content=content))["message"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -220,11 +220,11 @@ def test_a_body_from_a_file_saved_on_windows(http, encoding):
 def test_a_body_over_the_limit(http, chunked):
     chunks = [b" " * 2**20] * 33
     response = http.post(TEXT, content=iter(chunks) if chunked else b"".join(chunks))
-    assert "limits.max_body_mib is 32" in refusal_of(response, 413)["message"]
+    assert "limits.max_body_mib is 32" in error_of(response, 413)["message"]
 
 
 def test_unknown_models_routes_and_methods(http):
-    assert refusal_of(post(http, TEXT, {"model": "gpt-4", "stream": True}), 404)["code"] == "model_not_found"
-    assert refusal_of(http.get("/v1/models/gpt-4"), 404)["code"] == "model_not_found"
-    refusal_of(http.get("/v1/nothing"), 404)
-    refusal_of(http.get(TEXT), 405)
+    assert error_of(post(http, TEXT, {"model": "gpt-4", "stream": True}), 404)["code"] == "model_not_found"
+    assert error_of(http.get("/v1/models/gpt-4"), 404)["code"] == "model_not_found"
+    error_of(http.get("/v1/nothing"), 404)
+    error_of(http.get(TEXT), 405)

@@ -58,7 +58,7 @@ def embed(served):
 
 
 @pytest.fixture(scope="module")
-def minilm(served):
+def minilm():
     from sentence_transformers import SentenceTransformer
 
     return SentenceTransformer(str(read_model(MINILM).folder), device="cpu")
@@ -164,25 +164,26 @@ def test_a_key_is_needed(served):
 
 
 @pytest.mark.slow
-def test_a_killed_worker_shows_in_health_and_comes_back_and_none_outlives_the_daemon(served, embed, minilm):
-    """Last of those that use this daemon, since it ends it."""
+def test_a_killed_worker_is_reported_and_restarted_and_dies_with_the_daemon(tmp_path, minilm):
+    config = {"embeddings": {"embedding_model_name": MINILM}}
+    with running_daemon(tmp_path, config, fork_workers=False) as daemon, daemon.client() as client:
 
-    def worker():
-        children = psutil.Process(served.process.pid).children()
-        (found,) = (child for child in children if "backends.worker.embedding_main" in child.cmdline())
-        return found
+        def worker():
+            (found,) = daemon.status()["embedding"]["workers"]
+            return psutil.Process(found["pid"])
 
-    worker().kill()
-    wait_for(lambda: "was killed" in served.log())
-    with pytest.raises(OSError, match="503"):
-        served.request("/health")
-    assert vectors(embed(TEXTS)) == pytest.approx(minilm.encode(TEXTS), abs=1e-5)
-    served.request("/health")
+        worker().kill()
+        wait_for(lambda: "was killed" in daemon.log())
+        with pytest.raises(OSError, match="503"):
+            daemon.request("/health")
+        reply = client.embeddings.create(model="any", input=TEXTS)
+        assert vectors(reply) == pytest.approx(minilm.encode(TEXTS), abs=1e-5)
+        daemon.request("/health")
 
-    frozen = worker()
-    frozen.suspend()
-    served.process.kill()
-    wait_for(lambda: not frozen.is_running() or frozen.status() == psutil.STATUS_ZOMBIE, timeout_s=20)
+        frozen = worker()
+        frozen.suspend()
+        daemon.process.kill()
+        wait_for(lambda: not frozen.is_running() or frozen.status() == psutil.STATUS_ZOMBIE, timeout_s=20)
 
 
 @pytest.mark.slow

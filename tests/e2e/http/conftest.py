@@ -18,9 +18,9 @@ def open_daemon(tiny_folder, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def caller(open_daemon):
-    with httpx.Client(base_url=open_daemon.url, timeout=60, trust_env=False) as caller:
-        yield caller
+def http_client(open_daemon):
+    with httpx.Client(base_url=open_daemon.url, timeout=60, trust_env=False) as http_client:
+        yield http_client
 
 
 @pytest.fixture

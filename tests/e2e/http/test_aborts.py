@@ -1,4 +1,4 @@
-"""Requests that end early, because their client leaves or the daemon does."""
+"""Requests that are aborted, because the client disconnects or the daemon shuts down."""
 
 import asyncio
 import json
@@ -22,7 +22,7 @@ def engine(daemon):
     return replica
 
 
-async def visit(session, rng, kind):
+async def send_and_disconnect(session, rng, kind):
     """Returns how far the request had come when its client left."""
     prompt = [7] * rng.choice([0, 64]) + rng.choices(range(3, 1000), k=rng.choice([1, 20, 600]))
     body = {"prompt": prompt, "n": rng.choice([1, 1, 3]), "stream": kind != "whole"} | ENDLESS
@@ -47,8 +47,8 @@ async def visit(session, rng, kind):
     return reached
 
 
-async def leave_during_a_prefill(session, rng, daemon):
-    """Sent to an idle engine, a request that runs and has no token yet is in its prefill."""
+async def disconnect_during_prefill(session, rng, daemon):
+    """On an idle engine, a running request that has produced no token is still in prefill."""
     body = {"prompt": rng.choices(range(3, 1000), k=6000), "stream": True} | ENDLESS
     async with session.post("/v1/completions", json=body) as response:
         while not (await asyncio.to_thread(engine, daemon))["running"]:
@@ -64,37 +64,39 @@ def wait_until_idle(daemon):
 
 
 @pytest.mark.slow
-def test_500_requests_with_random_disconnects_leave_no_page_taken(tiny_folder, tmp_path):
+def test_500_requests_with_random_disconnects_leak_no_kv_blocks(tiny_folder, tmp_path):
     model = {"model_name": tiny_folder, "max_batch_size": 4, "chunk_size": 64, "cache_size": 8192}
-    endings, most_waiting = Counter(), 0
+    endings, max_waiting = Counter(), 0
 
     async def client(session, numbers):
         for number in numbers:
             rng = random.Random(number)
-            endings[await visit(session, rng, rng.choice(["hurried", "whole", "reads", "stays"]))] += 1
+            endings[
+                await send_and_disconnect(session, rng, rng.choice(["hurried", "whole", "reads", "stays"]))
+            ] += 1
 
-    async def crowd(daemon):
-        nonlocal most_waiting
+    async def run_clients(daemon):
+        nonlocal max_waiting
         async with aiohttp.ClientSession(daemon.url, headers={"x-api-key": daemon.api_key}) as session:
             for number in range(20):
-                endings[await leave_during_a_prefill(session, random.Random(number), daemon)] += 1
+                endings[await disconnect_during_prefill(session, random.Random(number), daemon)] += 1
                 await asyncio.to_thread(wait_until_idle, daemon)
             clients = asyncio.gather(*(client(session, range(first, 480, 12)) for first in range(12)))
             while not (await asyncio.wait([clients], timeout=0.1))[0]:
-                most_waiting = max(most_waiting, (await asyncio.to_thread(engine, daemon))["waiting"])
+                max_waiting = max(max_waiting, (await asyncio.to_thread(engine, daemon))["waiting"])
             await clients
 
     with running_daemon(tmp_path, {"model": model}, environment=ONE_THREAD) as daemon:
-        asyncio.run(crowd(daemon))
+        asyncio.run(run_clients(daemon))
         wait_until_idle(daemon)
-        # This needs every page of the cache, whatever the counters say.
+        # This needs every block of the KV cache, whatever the counters say.
         whole_cache = daemon.request("/v1/completions", {"prompt": [9] * 8191, "max_tokens": 1})
         assert whole_cache["usage"]["total_tokens"] == 8192
         assert "Traceback" not in daemon.log()
-    print(endings, most_waiting)
+    print(endings, max_waiting)
     assert endings.total() == 500
     assert set(endings) == {"no reply", "no token", "mid-prefill", "mid-stream", "finished"}
-    assert most_waiting > 0
+    assert max_waiting > 0
 
 
 def test_replies_end_cleanly_when_the_daemon_shuts_down(tiny_folder, tmp_path):

@@ -59,26 +59,28 @@ def assert_names(response, key, status=400):
 
 
 @pytest.mark.parametrize(("key", "value", "route", "within", "over"), EDGES, ids=[edge[0] for edge in EDGES])
-def test_a_limit_changes_while_serving_and_is_exact(configure, caller, key, value, route, within, over):
+def test_a_limit_changes_while_serving_and_is_exact(configure, http_client, key, value, route, within, over):
     configure(limits={key: value})
-    assert caller.post(route, json=BODIES[route] | within).status_code == 200
-    assert_names(caller.post(route, json=BODIES[route] | over), key)
+    assert http_client.post(route, json=BODIES[route] | within).status_code == 200
+    assert_names(http_client.post(route, json=BODIES[route] | over), key)
 
 
 @pytest.mark.parametrize("name", ["response_format", "json_schema", "tools", "functions"])
-def test_a_schemas_depth_is_judged_before_its_content(caller, name):
-    assert "max_schema_depth" not in caller.post(CHAT, json=BODIES[CHAT] | {name: nested(32)}).text
-    assert_names(caller.post(CHAT, json=BODIES[CHAT] | {name: nested(33)}), "max_schema_depth")
+def test_schema_depth_is_checked_before_its_content(http_client, name):
+    assert "max_schema_depth" not in http_client.post(CHAT, json=BODIES[CHAT] | {name: nested(32)}).text
+    assert_names(http_client.post(CHAT, json=BODIES[CHAT] | {name: nested(33)}), "max_schema_depth")
 
 
 @pytest.mark.parametrize("route", [TEXT, "/v1/token/encode"])
 @pytest.mark.parametrize("chunked", [False, True])
-def test_the_body_limit_is_exact(configure, caller, route, chunked):
+def test_the_body_limit_is_exact(configure, http_client, route, chunked):
     configure(limits={"max_body_mib": 0.25})
     content = json.dumps(BODIES[TEXT] | {"text": "a"}).encode().ljust(2**18)
-    assert caller.post(route, content=[content] if chunked else content).status_code == 200
+    assert http_client.post(route, content=[content] if chunked else content).status_code == 200
     content += b" "
-    assert_names(caller.post(route, content=iter([content]) if chunked else content), "max_body_mib", 413)
+    assert_names(
+        http_client.post(route, content=iter([content]) if chunked else content), "max_body_mib", 413
+    )
 
 
 @pytest.mark.parametrize(
@@ -90,36 +92,38 @@ def test_the_body_limit_is_exact(configure, caller, route, chunked):
     ],
     ids=["stalled", "announced", "chunked"],
 )
-def test_a_body_is_refused_without_waiting_for_its_end(configure, caller, rest, status, key):
+def test_a_body_is_refused_without_waiting_for_its_end(configure, http_client, rest, status, key):
     configure(limits={"receive_timeout_s": 0.5, "max_body_mib": 0.001})
-    with socket.create_connection((caller.base_url.host, caller.base_url.port), timeout=20) as client:
+    with socket.create_connection(
+        (http_client.base_url.host, http_client.base_url.port), timeout=20
+    ) as client:
         client.sendall(b"POST /v1/completions HTTP/1.1\r\nconnection: close\r\n" + rest)
         reply = client.makefile("rb").read()
     assert (reply[9:12], key in reply) == (status, True)
 
 
-def test_an_absurd_max_tokens(caller):
+def test_an_absurd_max_tokens(http_client):
     for absurd in (2**24 + 1, 1e300, 10**400):
-        assert_names(caller.post(TEXT, json=BODIES[TEXT] | {"max_tokens": absurd}), "max_tokens")
+        assert_names(http_client.post(TEXT, json=BODIES[TEXT] | {"max_tokens": absurd}), "max_tokens")
 
 
-def test_a_huge_prompt_is_refused_after_a_part_of_it(caller):
-    error = caller.post(TEXT, json={"prompt": "word " * 6_000_000}).json()["error"]
+def test_a_huge_prompt_is_refused_after_a_part_of_it(http_client):
+    error = http_client.post(TEXT, json={"prompt": "word " * 6_000_000}).json()["error"]
     assert (error["code"], "max_seq_len" in error["message"]) == ("context_length_exceeded", True)
     assert int(error["message"].partition("more than ")[2].split()[0]) <= 2**18
 
 
-def test_a_full_queue_is_a_429(configure, caller):
+def test_a_full_queue_is_a_429(configure, http_client):
     configure(limits={"max_queued_requests": 3})
     long = {"prompt": [5], "max_tokens": 8000, "ignore_eos": True, "stream": True}
     with ExitStack() as open_streams:
-        replies = [open_streams.enter_context(caller.stream("POST", TEXT, json=long)) for _ in range(5)]
+        replies = [open_streams.enter_context(http_client.stream("POST", TEXT, json=long)) for _ in range(5)]
         assert [reply.status_code for reply in replies] == [200] * 4 + [429]
         assert int(replies[-1].headers["retry-after"]) > 0
         assert b"limits.max_queued_requests" in replies[-1].read()
 
 
-def test_large_bodies_share_a_budget_and_small_ones_pass_it(configure, caller):
+def test_large_bodies_share_a_budget_and_small_ones_pass_it(configure, http_client):
     configure(limits={"max_body_mib": 0.25})
     long = {"prompt": [5], "max_tokens": 8000, "ignore_eos": True, "stream": True}
     small = json.dumps(long).encode()
@@ -128,20 +132,22 @@ def test_large_bodies_share_a_budget_and_small_ones_pass_it(configure, caller):
         with ExitStack() as streams:
             bodies = [large] * 22 + [small]
             *taken, refused, last = [
-                streams.enter_context(caller.stream("POST", TEXT, content=b)) for b in bodies
+                streams.enter_context(http_client.stream("POST", TEXT, content=b)) for b in bodies
             ]
             assert [reply.status_code for reply in (*taken, last, refused)] == [200] * 22 + [429]
             assert int(refused.headers["retry-after"]) > 0 and b"limits.max_body_mib" in refused.read()
-        assert caller.post(TEXT, json=BODIES[TEXT]).status_code == 200  # it runs once the others are gone
+        assert (
+            http_client.post(TEXT, json=BODIES[TEXT]).status_code == 200
+        )  # it runs once the others are gone
 
 
-def test_a_reader_that_falls_far_behind_loses_nothing(configure, caller):
+def test_a_reader_that_falls_far_behind_loses_nothing(configure, http_client):
     configure(model={"max_batch_size": 32})
     body = BODIES[CHAT] | {"n": 32, "max_tokens": 200, "logprobs": 20, "logit_bias": {"100": 100}}
     texts, scores = [""] * 32, [0] * 32
-    with caller.stream("POST", CHAT, json=body | {"stream": True}) as stream:
+    with http_client.stream("POST", CHAT, json=body | {"stream": True}) as stream:
         # Its 10 MB fill the socket's buffers while the same work is done once more, unhindered.
-        whole = caller.post(CHAT, json=body).json()["choices"]
+        whole = http_client.post(CHAT, json=body).json()["choices"]
         for line in stream.iter_lines():
             for choice in json.loads(line[6:])["choices"] if line.startswith("data: {") else ():
                 texts[choice["index"]] += choice["delta"].get("content", "")

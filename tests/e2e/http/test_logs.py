@@ -1,16 +1,5 @@
-import asyncio
-import json
 import socket
 from urllib.parse import quote
-
-import httpx
-import pytest
-from fastapi import FastAPI
-
-from endpoints.http.context import HttpOptions
-from endpoints.http.keys import Keys
-from endpoints.http.logs import CatchFailures
-from endpoints.http.responses import AttendedResponse
 
 FORGERY = "x\nFORGED\rFORGED\u2028FORGED\x85FORGED\x1b[2K"
 EVERYTHING = {"log_prompt": True, "log_generation_params": True, "log_requests": True}
@@ -24,12 +13,14 @@ def assert_not_forged(log):
     assert [line for line in log.splitlines() if line.lstrip().startswith("FORGED") or "\x1b" in line] == []
 
 
-def test_prompts_are_logged_only_when_asked(configure, caller, open_daemon):
+def test_prompts_are_logged_only_when_asked(configure, http_client, open_daemon):
     def send(secret):
-        caller.post("/v1/completions", json={"prompt": secret, "max_tokens": 1}).raise_for_status()
-        caller.post("/v1/completions", json={"prompt": [secret, 5]})
+        http_client.post("/v1/completions", json={"prompt": secret, "max_tokens": 1}).raise_for_status()
+        http_client.post("/v1/completions", json={"prompt": [secret, 5]})
         messages = [{"role": "user", "content": secret}]
-        caller.post("/v1/chat/completions", json={"messages": messages, "max_tokens": 1}).raise_for_status()
+        http_client.post(
+            "/v1/chat/completions", json={"messages": messages, "max_tokens": 1}
+        ).raise_for_status()
         return open_daemon.log().count(secret)
 
     configure(logging=EVERYTHING | {"log_prompt": False})
@@ -38,7 +29,7 @@ def test_prompts_are_logged_only_when_asked(configure, caller, open_daemon):
     assert send("the second secret") == 2
 
 
-def test_no_route_lets_a_client_forge_a_line(configure, caller, open_daemon):
+def test_no_route_lets_a_client_forge_a_line(configure, http_client, open_daemon):
     configure(
         logging=EVERYTHING | BODIES, model={"inline_model_loading": True}, network={"api_servers": "kobold"}
     )
@@ -47,30 +38,32 @@ def test_no_route_lets_a_client_forge_a_line(configure, caller, open_daemon):
     bodies = [base | {field: FORGERY} for field in TEXT_FIELDS.split()]
     bodies += [base | {FORGERY: 1}, {"overrides": {FORGERY: {"override": 1}}}]
     bodies += [base | {"messages": [{"role": "user", "content": FORGERY}]}]
-    for path, methods in caller.get("/openapi.json").json()["paths"].items():
-        caller.get(f"{path}/{quote(FORGERY)}", headers={"X-Forwarded-For": b"x\x85FORGED"})
+    for path, methods in http_client.get("/openapi.json").json()["paths"].items():
+        http_client.get(f"{path}/{quote(FORGERY)}", headers={"X-Forwarded-For": b"x\x85FORGED"})
         for body in bodies if "post" in methods and "unload" not in path else ():
-            assert caller.post(path, json=body).status_code != 500
+            assert http_client.post(path, json=body).status_code != 500
     for broken in (
         b"x\nFORGED\r\n\r\n",
         b"GET /\x1b[2K HTTP/1.1\r\n\r\n",
         b"GET / HTTP/1.1\r\na: b\nFORGED\r\n\r\n",
     ):
-        with socket.create_connection((caller.base_url.host, caller.base_url.port), timeout=20) as client:
+        with socket.create_connection(
+            (http_client.base_url.host, http_client.base_url.port), timeout=20
+        ) as client:
             client.sendall(broken)
             assert client.recv(12) == b"HTTP/1.1 400"
     assert_not_forged(open_daemon.log()[logged_before:])
 
 
-def test_keys_stay_out_of_the_log_wherever_they_are_sent(configure, caller, open_daemon):
+def test_keys_stay_out_of_the_log_wherever_they_are_sent(configure, http_client, open_daemon):
     configure(logging=EVERYTHING, network={"disable_auth": False})
     logged_before = len(open_daemon.log())
     keys = open_daemon.api_key, open_daemon.admin_key
     for key in keys:
         for headers in ({"Authorization": f"Bearer {key}"}, {"x-admin-key": key}, {"x-api-key": f"{key}x"}):
-            caller.get(f"/v1/models/{key}", params={"key": key}, headers=headers)
-            caller.get("/v1/status", headers=headers)
-            caller.post(
+            http_client.get(f"/v1/models/{key}", params={"key": key}, headers=headers)
+            http_client.get("/v1/status", headers=headers)
+            http_client.post(
                 "/v1/completions", json={"prompt": key, "stop": key, "max_tokens": 1}, headers=headers
             )
     log = open_daemon.log()[logged_before:]
@@ -78,36 +71,9 @@ def test_keys_stay_out_of_the_log_wherever_they_are_sent(configure, caller, open
     assert [key for key in keys if key in log] == []
 
 
-def test_a_chats_body_is_logged_on_request_even_if_it_is_refused(configure, caller, open_daemon):
+def test_a_chats_body_is_logged_on_request_even_if_it_is_refused(configure, http_client, open_daemon):
     configure(logging=BODIES, network={"disable_auth": False})
     body = {"messages": f"not a list {open_daemon.api_key}"}
-    reply = caller.post("/v1/chat/completions", json=body, headers={"x-api-key": open_daemon.api_key})
+    reply = http_client.post("/v1/chat/completions", json=body, headers={"x-api-key": open_daemon.api_key})
     assert reply.status_code == 400
     assert """Chat request: '{"messages":"not a list <key>"}'""" in open_daemon.log()
-
-
-@pytest.mark.parametrize("sends_tracebacks", [False, True])
-@pytest.mark.parametrize(("route", "status"), [("/whole", 500), ("/stream", 200)])
-def test_a_traceback_forges_no_line_and_is_sent_only_on_request(caplog, route, status, sends_tracebacks):
-    app = FastAPI()
-    app.state.keys = Keys(("SECRET",), "ADMIN")
-    app.state.options = HttpOptions(send_tracebacks=sends_tracebacks)
-    app.add_middleware(CatchFailures)
-
-    async def fail():
-        raise RuntimeError(FORGERY) from KeyError(f"{FORGERY} SECRET")
-
-    async def fail_in_a_stream(stream):
-        await stream.open()
-        await fail()
-
-    app.get("/whole")(fail)
-    app.get("/stream")(lambda: AttendedResponse(fail_in_a_stream, 0))
-    client = httpx.AsyncClient(transport=httpx.ASGITransport(app))
-    response = asyncio.run(client.get(f"http://localhost{route}"))
-    error = json.loads(response.text.removeprefix("data: "))["error"]
-    assert (response.status_code, "FORGED" in error["message"]) == (status, False)
-    assert ("in fail" in error.get("trace", "")) == sends_tracebacks
-    assert "in fail" in caplog.text
-    assert "SECRET" not in caplog.text + response.text
-    assert_not_forged("\n".join(caplog.messages))

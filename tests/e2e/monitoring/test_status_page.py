@@ -206,10 +206,10 @@ def test_an_operator_runs_the_server_from_the_page(page, tiny_folder, tmp_path):
     with running_daemon(tmp_path, config, environment=ENVIRONMENT):
         expect(row(page, "first")).to_contain_text("unloaded")
         expect(page.locator("#outage")).to_be_hidden()
-        newcomer = page.context.browser.new_page()
-        newcomer.goto(daemon.url)
-        expect(row(newcomer, "first")).to_be_visible()
-        expect(newcomer.get_by_label("Admin key")).to_be_hidden()
+        second_page = page.context.browser.new_page()
+        second_page.goto(daemon.url)
+        expect(row(second_page, "first")).to_be_visible()
+        expect(second_page.get_by_label("Admin key")).to_be_hidden()
 
     # The browser itself reports each poll that found no daemon.
     assert [error for error in errors if "net::ERR_" not in error] == []

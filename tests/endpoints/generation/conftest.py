@@ -4,11 +4,12 @@ from types import SimpleNamespace
 import pytest
 
 from backends.protocol.requests import Output
+from backends.structured_output.grammar_check import GrammarChecker
 from backends.structured_output.text_constraint import ConstraintFactory
 from endpoints.generation.parameters import ChatParameters
 from endpoints.generation.preparation import prepare_chat
 from endpoints.http.body import validate
-from endpoints.openai.encoders import ChatReply
+from endpoints.openai.encoders import ChatEncoder
 from loaders.settings.limits import LimitSettings
 from loaders.settings.model import ModelSettings
 from loaders.tokenization.model_text import load_model_text
@@ -27,24 +28,26 @@ def tokenizer(tool_folder):
 
 @pytest.fixture(scope="session")
 def prepare(tool_folder, tokenizer):
-    """The first choice of a chat request, for a model that has a text side and no workers."""
+    """Returns the first choice of a chat request, for a model that has no workers."""
+
+    checker = GrammarChecker()
 
     def prepare(template, settings=None, *, folder=tool_folder, **fields):
         chosen = ModelSettings(model_name="m", prompt_template=template, **settings or {})
         known = tokenizer if folder == tool_folder else None
         text = load_model_text(folder, chosen, tool_folder.parent / "templates", known)
         sizes = {"vocab_size": len(text.tokenizer.pieces), "max_seq_len": 8192}
-        plan = SimpleNamespace(spec=SimpleNamespace(adapters=()))
+        plan = SimpleNamespace(spec=SimpleNamespace(loras=()))
         model = SimpleNamespace(id="m", plan=plan, text=text, settings=chosen, **sizes)
         parameters = validate(ChatParameters, {"messages": [{"role": "user", "content": "Hi"}]} | fields)
-        return prepare_chat(parameters, model, LimitSettings()).choices[0]
+        return prepare_chat(parameters, model, LimitSettings(), checker).choices[0]
 
     return prepare
 
 
 @pytest.fixture(scope="session")
 def answer(tokenizer):
-    """The reply's choice, had the model written this text or these ids."""
+    """Returns the choice that a client would get if the model generated this text or these ids."""
 
     def answer(choice, written, *, is_cut=False):
         ids = tokenizer.encode_exactly(written) if isinstance(written, str) else written
@@ -54,22 +57,24 @@ def answer(tokenizer):
         for output in [*outputs, Output(0, tokenizer.eos_id, "stop")]:
             if choice.finish_reason is None:
                 choice.add(output)
-        return json.loads(ChatReply("m", tokenizer, include_usage=False).whole([choice.take()], {}))[
-            "choices"
-        ][0]
+        encoder = ChatEncoder("m", tokenizer, include_usage=False)
+        return json.loads(encoder.encode_response([choice.take()], {}))["choices"][0]
 
     return answer
 
 
 @pytest.fixture(scope="session")
-def guides(tool_folder, tokenizer):
+def constraints(tool_folder, tokenizer):
     return ConstraintFactory(tool_folder, len(tokenizer.pieces))
 
 
 @pytest.fixture(scope="session")
-def admits(guides, tokenizer):
+def admits(constraints, tokenizer):
     def admits(choice, text):
-        guide, ids = guides.create(choice.request), [*tokenizer.encode_exactly(text), tokenizer.eos_id]
-        return all(guide.token_mask(ids[:place])[token_id] for place, token_id in enumerate(ids))
+        constraint, ids = (
+            constraints.create(choice.request),
+            [*tokenizer.encode_exactly(text), tokenizer.eos_id],
+        )
+        return all(constraint.token_mask(ids[:index])[token_id] for index, token_id in enumerate(ids))
 
     return admits

@@ -4,9 +4,9 @@ import shutil
 import pytest
 
 from endpoints.generation.outputs import Choice, Delta
-from endpoints.generation.parsers.registry import DIALECTS
+from endpoints.generation.parsers.registry import TOOL_FORMATS
 from endpoints.http.errors import ApiError
-from endpoints.openai.encoders import ChatReply
+from endpoints.openai.encoders import ChatEncoder
 from tests.support.tool_models import TEMPLATES
 
 TOOLS = [{"type": "function", "function": {"name": name}} for name in ("f", "g")]
@@ -15,7 +15,7 @@ HI = {"role": "user", "content": "Hi"}
 
 
 def written(template, name="f", **arguments):
-    return DIALECTS.get(template, DIALECTS["hermes"]).write(name, arguments)
+    return TOOL_FORMATS.get(template, TOOL_FORMATS["hermes"]).write(name, arguments)
 
 
 def called(call_id, name, arguments='{"city": "Oslo"}'):
@@ -66,7 +66,7 @@ def test_the_follow_up_turn_renders_with_results_in_call_order(prepare, template
         assert f"first for {text.partition('[CALL_ID]')[2][:9]}" in text
 
 
-def test_a_set_format_is_taught_to_a_template_that_knows_no_tools(prepare, answer):
+def test_a_configured_format_is_described_in_the_prompt_if_the_template_lacks_tools(prepare, answer):
     choice = prepare("generic", {"tool_format": "mistral"}, tools=TOOLS)
     assert "[TOOL_CALLS]tool_name[ARGS]" in choice.prompt.text
     assert names(answer(choice, written("mistral"))) == ["f"]
@@ -169,7 +169,7 @@ def test_the_requests_budget_wins_over_the_configs(prepare, tokenizer, fields, t
 
 def test_streamed_choices_open_in_order_whichever_starts_first(tokenizer):
     deltas = [Delta(index, "a", None, None, True, None, None) for index in (1, 0, 2)]
-    events = ChatReply("m", tokenizer, include_usage=False).chunks(deltas).split(b"data: ")[1:]
+    events = ChatEncoder("m", tokenizer, include_usage=False).encode_chunks(deltas).split(b"data: ")[1:]
     choices = [json.loads(event)["choices"][0] for event in events]
     seen = [(choice["index"], "role" in choice["delta"]) for choice in choices]
     assert seen == [(0, True), (1, True), (1, False), (0, False), (2, True), (2, False)]
@@ -256,7 +256,7 @@ def test_a_null_schema_is_an_unset_one(prepare):
     )
 
 
-def test_rules_count_once_for_each_choice(prepare):
+def test_constraints_count_toward_the_limit_once_per_choice(prepare):
     banned = [f"{number:0256}" for number in range(300)]
     assert prepare("hermes", banned_strings=banned).request.constraint
     with pytest.raises(ApiError, match="max_request_tokens"):

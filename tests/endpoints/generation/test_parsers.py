@@ -4,10 +4,10 @@ import random
 import pytest
 
 from backends.protocol.requests import ReasoningSpec
-from endpoints.generation.parsers.output_parser import ReplyParser, ReplyShape
-from endpoints.generation.parsers.registry import DIALECTS
+from endpoints.generation.parsers.output_parser import OutputParser, ParserConfig
+from endpoints.generation.parsers.registry import TOOL_FORMATS
 from endpoints.generation.parsers.tool_format import Signature
-from endpoints.generation.parsers.unquoted_arguments import BareValues
+from endpoints.generation.parsers.unquoted_arguments import UnquotedArguments
 
 SIGNATURES = {
     "f": Signature({"properties": {"a": {"type": "string"}, "n": {"type": "integer"}}}),
@@ -19,11 +19,11 @@ F = '{"name": "f", "arguments": {"n": 1}}'
 ONE = [("f", {"n": 1})]
 
 
-def parse(text, shape):
-    """The same result, however the text is cut."""
+def parse(text, config):
+    """Parses the text in chunks of several sizes, and checks that the results agree."""
     generator, results = random.Random(text), []
     for longest in (len(text) + 1, 1, 3, 9, 30):
-        parser, start = ReplyParser(shape), 0
+        parser, start = OutputParser(config), 0
         while start < len(text):
             parser.add(text[start : (start := start + generator.randint(longest // 2, longest))])
         parser.add("", is_last=True)
@@ -34,12 +34,12 @@ def parse(text, shape):
 
 
 def calls_of(name, text):
-    return parse(text, ReplyShape(None, DIALECTS[name], SIGNATURES))[1:]
+    return parse(text, ParserConfig(None, TOOL_FORMATS[name], SIGNATURES))[1:]
 
 
-@pytest.mark.parametrize("name", DIALECTS)
-def test_a_dialect_reads_what_it_writes(name):
-    write = DIALECTS[name].write
+@pytest.mark.parametrize("name", TOOL_FORMATS)
+def test_a_format_parses_what_it_writes(name):
+    write = TOOL_FORMATS[name].write
     assert calls_of(name, f"\n{write('f', HARD)}\n{write('f.g', {})}\n") == ("", [("f", HARD), ("f.g", {})])
 
 
@@ -67,9 +67,9 @@ def test_the_ways_that_models_write_calls(name, text, content, calls):
     assert calls_of(name, text) == (content, calls)
 
 
-@pytest.mark.parametrize("name", DIALECTS)
-def test_what_is_no_call_is_content_to_the_letter(name):
-    write = DIALECTS[name].write
+@pytest.mark.parametrize("name", TOOL_FORMATS)
+def test_text_that_is_not_a_call_is_returned_unchanged(name):
+    write = TOOL_FORMATS[name].write
     whole = write("f", {"a": "text", "n": 1})
     last_needed = whole.rindex("</function>") + 10 if name == "qwen3_coder" else whole.rindex("}")
     broken = [whole[:end] for end in range(last_needed + 1)]
@@ -80,32 +80,32 @@ def test_what_is_no_call_is_content_to_the_letter(name):
         assert calls_of(name, text) == (text, [])
 
 
-@pytest.mark.parametrize("name", DIALECTS)
-def test_any_mix_of_pieces_is_parsed_alike_on_any_cuts_and_loses_nothing(name):
-    generator, call = random.Random(name), DIALECTS[name].write("f", {"n": 1})
+@pytest.mark.parametrize("name", TOOL_FORMATS)
+def test_random_text_parses_the_same_in_any_chunking_and_loses_nothing(name):
+    generator, call = random.Random(name), TOOL_FORMATS[name].write("f", {"n": 1})
     pieces = [call, call, "<think>", "</think>", " ", "\n", "§", '"', "\\", "{", "<", "[", ";"]
     for _ in range(150):
         start = generator.randrange(len(call))
         text = "".join(generator.choices([*pieces, call[:start], call[start:]], k=generator.randint(1, 9)))
-        reasoning, content, calls = parse(text, ReplyShape(TAGS, DIALECTS[name], SIGNATURES, True))
+        reasoning, content, calls = parse(text, ParserConfig(TAGS, TOOL_FORMATS[name], SIGNATURES, True))
         if not calls and not text.lstrip().startswith("<think>"):
             assert content == text
         assert (reasoning + content + json.dumps(calls, ensure_ascii=False)).count("§") == text.count("§")
 
 
-@pytest.mark.parametrize("name", DIALECTS)
+@pytest.mark.parametrize("name", TOOL_FORMATS)
 def test_nothing_follows_the_only_call_allowed(name):
-    call = DIALECTS[name].write("f", {"n": 1})
-    shape = ReplyShape(None, DIALECTS[name], SIGNATURES, allows_several=False)
-    assert parse(f"{call}\nNow {call}", shape) == ("", "", ONE)
+    call = TOOL_FORMATS[name].write("f", {"n": 1})
+    config = ParserConfig(None, TOOL_FORMATS[name], SIGNATURES, allows_parallel_calls=False)
+    assert parse(f"{call}\nNow {call}", config) == ("", "", ONE)
 
 
-def test_text_is_let_out_as_soon_as_it_cannot_be_a_call():
+def test_text_is_released_as_soon_as_it_cannot_be_a_call():
     for name, text, released in [
         ("hermes", "So <tool", "So"),
         ("llama3", '{"answer": "lo', '{"answer": "lo'),
     ]:
-        parser = ReplyParser(ReplyShape(TAGS, DIALECTS[name], SIGNATURES))
+        parser = OutputParser(ParserConfig(TAGS, TOOL_FORMATS[name], SIGNATURES))
         parser.add(text)
         assert "".join(parser.content) == released
 
@@ -121,8 +121,12 @@ def test_text_is_let_out_as_soon_as_it_cannot_be_a_call():
         (True, "<think>Hm.</think>A", "Hm.", "A"),
     ],
 )
-def test_reasoning_opens_a_reply(is_open, text, reasoning, content):
-    assert parse(text, ReplyShape(ReasoningSpec("<think>", "</think>", is_open))) == (reasoning, content, [])
+def test_reasoning_is_recognized_only_at_the_start(is_open, text, reasoning, content):
+    assert parse(text, ParserConfig(ReasoningSpec("<think>", "</think>", is_open))) == (
+        reasoning,
+        content,
+        [],
+    )
 
 
 @pytest.mark.parametrize(
@@ -149,10 +153,10 @@ def test_reasoning_opens_a_reply(is_open, text, reasoning, content):
         (None, "1.5", 1.5),
     ],
 )
-def test_a_bare_value_is_typed_by_its_schema(schema, text, value):
-    values = BareValues({"properties": {"key": schema}, "$defs": {"word": {"type": "string"}}})
+def test_an_unquoted_value_is_typed_by_its_schema(schema, text, value):
+    values = UnquotedArguments({"properties": {"key": schema}, "$defs": {"word": {"type": "string"}}})
     assert values.as_json("key", text) == json.dumps(value)
 
 
 def test_a_value_that_is_not_listed_is_typed_by_additional_properties():
-    assert BareValues({"additionalProperties": {"type": "string"}}).as_json("key", "12") == '"12"'
+    assert UnquotedArguments({"additionalProperties": {"type": "string"}}).as_json("key", "12") == '"12"'

@@ -1,10 +1,10 @@
 import pytest
 
 from endpoints.generation.presets import Presets
-from endpoints.generation.validation import refuse_unsupported
+from endpoints.generation.validation import reject_unsupported
 from endpoints.http.errors import ApiError
 
-# Every parameter of TabbyAPI's at its off value, as in the presets that people copy and edit.
+# Every TabbyAPI parameter at its off value, as in the presets that people copy and edit.
 ALL_OFF = {
     **dict.fromkeys(("min_tokens", "top_k", "top_a", "min_p", "skew", "smoothing_factor", "logprobs"), "0"),
     **dict.fromkeys(("xtc_probability", "frequency_penalty", "presence_penalty", "repetition_decay"), "0.0"),
@@ -40,10 +40,6 @@ def save(presets, tmp_path):
         presets.refresh()
 
     return save
-
-
-def switch(presets, choice):
-    presets.switch(choice, check=lambda preset: None)
 
 
 @pytest.mark.parametrize(
@@ -95,12 +91,12 @@ def test_what_an_entry_does_to_a_request(presets, save, entry, sent, expected):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
-def test_a_preset_of_off_values_loads_and_hides_no_refusal(presets, save, caplog, encoding):
+def test_a_preset_of_off_values_loads_and_masks_no_unsupported_field(presets, save, caplog, encoding):
     save("".join(f"{k}:\n\toverride: {v}\t# é\n\tforce: false\n" for k, v in ALL_OFF.items()), encoding)
     assert not caplog.text
     assert presets.active.overrides.keys() == ALL_OFF.keys()
     with pytest.raises(ApiError, match="mirostat"):
-        refuse_unsupported(presets.apply({"mirostat": 2}))
+        reject_unsupported(presets.apply({"mirostat": 2}))
 
 
 @pytest.mark.parametrize(
@@ -117,7 +113,7 @@ def test_a_preset_of_off_values_loads_and_hides_no_refusal(presets, save, caplog
         ("top_p: {override: 0.5}\ntop_p: {override: 0.6}", "line 2: this key is set twice"),
         ("regex_pattern: {override: '('}", "does not compile"),
         ("skew: {override: 0.8}", "does not support"),
-        ("allowed_tokens: {override: [1]}\nbanned_tokens: {override: [1]}", "none to draw"),
+        ("allowed_tokens: {override: [1]}\nbanned_tokens: {override: [1]}", "none to sample"),
         ("min_tokens: {override: 9}\nmax_tokens: {override: 8}", "more than max_tokens"),
         ("logprobs: {override: 999}", "max_top_logprobs"),
         ("top_logprobs: {override: 2}", "needs logprobs"),
@@ -137,7 +133,7 @@ def test_a_bad_edit_keeps_the_old_values_and_a_switch_to_it_is_refused(presets, 
     save(text)
     assert reason in caplog.text
     with pytest.raises(ApiError, match=reason):
-        switch(presets, "mine")
+        presets.switch("mine")
     assert presets.apply({}) == {"top_k": 3}
 
 
@@ -145,7 +141,7 @@ def test_an_unknown_name_is_a_warning_in_a_file_and_refused_in_a_call(presets, s
     save("temprature: {override: 1}\nstream: {override: true, force: true}\ntop_k: {override: 3}")
     assert "'temprature', 'stream'" in caplog.text
     with pytest.raises(ApiError, match="temprature"):
-        switch(presets, {"temprature": {"override": 1}})
+        presets.switch({"temprature": {"override": 1}})
     assert presets.apply({}) == {"top_k": 3}
 
 
@@ -160,7 +156,7 @@ def test_a_missing_preset_is_a_warning_until_its_file_comes(presets, save, caplo
 def test_a_switch_holds_until_the_config_names_another_preset(presets):
     presets.configure("safe_defaults")
     assert presets.apply({}) == {"temperature": 0.8, "top_p": 0.9}
-    switch(presets, {"top_k": {"override": 1}})
+    presets.switch({"top_k": {"override": 1}})
     presets.configure("safe_defaults")
     presets.refresh()
     assert presets.apply({}) == {"top_k": 1}
@@ -174,7 +170,7 @@ def test_a_name_stays_inside_its_folder_and_links_work(presets, tmp_path):
     (tmp_path / "outside.yml").write_text("top_k: {override: 3}")
     for name in ("../outside", str(tmp_path / "outside.yml"), "a\0"):
         with pytest.raises(ApiError, match="no sampler preset"):
-            switch(presets, name)
+            presets.switch(name)
     (tmp_path / "sampler_overrides/linked.yml").symlink_to(tmp_path / "outside.yml")
-    switch(presets, "linked.yml")
+    presets.switch("linked.yml")
     assert (presets.active.name, presets.apply({})) == ("linked", {"top_k": 3})

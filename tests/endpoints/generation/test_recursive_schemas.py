@@ -7,7 +7,7 @@ import openai
 import pytest
 from pydantic import BaseModel, Field
 
-from endpoints.generation.parsers.registry import DIALECTS
+from endpoints.generation.parsers.registry import TOOL_FORMATS
 from endpoints.http.errors import ApiError
 
 
@@ -76,7 +76,7 @@ def test_a_format_holds_at_every_depth(prepare, admits, case):
 @pytest.mark.parametrize("name", ["hermes", "qwen3_coder"])
 @pytest.mark.parametrize("case", CASES)
 def test_a_forced_call_holds_at_every_depth_and_invents_no_argument(prepare, admits, answer, case, name):
-    (schema, good, bad), write = CASES[case], DIALECTS[name].write
+    (schema, good, bad), write = CASES[case], TOOL_FORMATS[name].write
     choice = prepare(name, tools=offered(schema), tool_choice="required")
     assert admits(choice, write("f", good))
     assert not admits(choice, write("f", bad))
@@ -92,7 +92,7 @@ def test_a_template_finds_the_properties_at_the_top(prepare):
     assert "Tree" in shown["$defs"]
 
 
-def test_branches_that_share_a_tag_are_refused_without_a_place_in_our_own_grammar(prepare):
+def test_a_schema_error_does_not_cite_a_position_in_the_generated_grammar(prepare):
     schema = Negation.model_json_schema()
     schema["$defs"]["Truth"]["properties"]["kind"]["const"] = "not"
     with pytest.raises(ApiError, match=r"^tools does not compile: failed to compile JSON schema"):
@@ -106,4 +106,4 @@ def test_a_name_or_a_constant_is_never_taken_for_a_keyword(prepare, admits):
         "properties": {"a": {"type": "object", "properties": properties, "additionalProperties": False}}
     }
     choice = prepare("qwen3_coder", tools=offered(schema), tool_choice="required")
-    assert admits(choice, DIALECTS["qwen3_coder"].write("f", {"a": {"$ref": constant, "x-id": None}}))
+    assert admits(choice, TOOL_FORMATS["qwen3_coder"].write("f", {"a": {"$ref": constant, "x-id": None}}))

@@ -4,7 +4,7 @@ import random
 import jsonschema
 import pytest
 
-from endpoints.generation.parsers.registry import DIALECTS
+from endpoints.generation.parsers.registry import TOOL_FORMATS
 
 SCHEMAS = {
     "plan": {
@@ -27,13 +27,17 @@ TOOLS = [{"function": {"name": name, "parameters": schema}} for name, schema in 
 NOTE = {"properties": {"text": {"type": "string"}, "n": {"type": "integer"}}, "required": ["text"]}
 
 
-@pytest.mark.parametrize("name", DIALECTS)
-def test_every_path_through_a_forced_grammar_is_a_call_that_fits(prepare, answer, guides, tokenizer, name):
+@pytest.mark.parametrize("name", TOOL_FORMATS)
+def test_every_path_through_a_forced_grammar_is_a_call_that_fits(
+    prepare, answer, constraints, tokenizer, name
+):
     generator, seen = random.Random(name), set()
     for _ in range(12):
         choice = prepare(name, tools=TOOLS, tool_choice="required")
-        guide, ids = guides.create(choice.request), []
-        while (token_id := int(generator.choice(guide.token_mask(ids).nonzero()[0]))) != tokenizer.eos_id:
+        constraint, ids = constraints.create(choice.request), []
+        while (
+            token_id := int(generator.choice(constraint.token_mask(ids).nonzero()[0]))
+        ) != tokenizer.eos_id:
             ids.append(token_id)
         reply = answer(choice, ids)
         assert (reply["finish_reason"], reply["message"]["content"]) == ("tool_calls", None)
@@ -45,9 +49,9 @@ def test_every_path_through_a_forced_grammar_is_a_call_that_fits(prepare, answer
     assert any(is_later for _, is_later in seen) == (name != "llama3")
 
 
-@pytest.mark.parametrize("name", DIALECTS)
+@pytest.mark.parametrize("name", TOOL_FORMATS)
 def test_a_named_choice_admits_one_call_of_that_tool(prepare, admits, name):
-    write = DIALECTS[name].write
+    write = TOOL_FORMATS[name].write
     tools = [*TOOLS, {"function": {"name": "note", "parameters": NOTE}}]
     choice = prepare(name, tools=tools, tool_choice={"type": "function", "function": {"name": "note"}})
     good = write("note", {"text": "a <b>\n\n", "n": 12})
@@ -56,9 +60,9 @@ def test_a_named_choice_admits_one_call_of_that_tool(prepare, admits, name):
         assert not admits(choice, bad)
 
 
-@pytest.mark.parametrize("name", DIALECTS)
-def test_a_strict_tool_is_held_to_its_schema_and_text_stays_free(prepare, admits, name):
-    write = DIALECTS[name].write
+@pytest.mark.parametrize("name", TOOL_FORMATS)
+def test_a_strict_tool_is_constrained_and_text_stays_free(prepare, admits, name):
+    write = TOOL_FORMATS[name].write
     loose = {"name": "loose", "parameters": {"type": "no schema"}}
     choice = prepare(
         name, tools=[{"function": {"name": "note", "parameters": NOTE, "strict": True}}, {"function": loose}]
@@ -70,27 +74,27 @@ def test_a_strict_tool_is_held_to_its_schema_and_text_stays_free(prepare, admits
     assert not admits(choice, lead + write("note", {"text": "a", "n": "many"}))
 
 
-@pytest.mark.parametrize("name", DIALECTS)
+@pytest.mark.parametrize("name", TOOL_FORMATS)
 def test_with_a_response_format_the_reply_is_a_call_or_in_that_format(prepare, admits, name):
     choice = prepare(
         name, tools=TOOLS, response_format={"type": "json_schema", "json_schema": {"schema": NOTE}}
     )
     assert admits(choice, '{"text":"a"}')
-    assert admits(choice, "<|python_tag|>" * (name == "llama3") + DIALECTS[name].write("plan_b", {}))
+    assert admits(choice, "<|python_tag|>" * (name == "llama3") + TOOL_FORMATS[name].write("plan_b", {}))
     assert not admits(choice, "Hi")
 
 
-def test_an_answer_in_the_format_is_no_call_though_it_looks_like_one(prepare, admits, answer):
+def test_structured_output_that_looks_like_a_call_is_content(prepare, admits, answer):
     choice = prepare("llama3", tools=TOOLS, response_format={"type": "json_object"})
-    text = DIALECTS["llama3"].write("plan", {"invented": 1})
+    text = TOOL_FORMATS["llama3"].write("plan", {"invented": 1})
     assert admits(choice, text)
     assert answer(choice, text)["message"] == {"role": "assistant", "content": text, "refusal": None}
 
 
-def test_a_value_that_the_grammar_holds_to_json_is_read_as_json(prepare, admits, answer):
+def test_a_value_that_is_constrained_to_json_is_parsed_as_json(prepare, admits, answer):
     schema = {"properties": {"code": {"type": "string", "minLength": 1}}}
     choice = prepare("qwen3_coder", tools=[{"function": {"name": "f", "parameters": schema, "strict": True}}])
-    text = DIALECTS["qwen3_coder"].write("f", {"code": '"</parameter>"'})
+    text = TOOL_FORMATS["qwen3_coder"].write("f", {"code": '"</parameter>"'})
     assert admits(choice, text)
     [call] = answer(choice, text)["message"]["tool_calls"]
     assert json.loads(call["function"]["arguments"]) == {"code": "</parameter>"}

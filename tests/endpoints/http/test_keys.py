@@ -78,7 +78,7 @@ def test_a_file_that_others_can_read_gets_a_warning(tmp_path, caplog, mode, warn
 
 
 @pytest.mark.parametrize(("mode", "warns"), [(0o440, False), (0o444, True)])
-def test_anothers_file_may_be_shared_through_its_group(tmp_path, caplog, monkeypatch, mode, warns):
+def test_another_users_file_may_be_shared_through_its_group(tmp_path, caplog, monkeypatch, mode, warns):
     path = tmp_path / "api_tokens.yml"
     path.write_text("api_key: a\nadmin_key: b")
     path.chmod(mode)

@@ -1,11 +1,11 @@
-"""The scan of raw bytes must agree with the decoded value, wherever the slices fall."""
+"""The scan of raw JSON must agree with the decoded value, wherever the slice boundaries fall."""
 
 import json
 import random
 
 import pytest
 
-from endpoints.http import limits as json_shape
+from endpoints.http import limits
 from endpoints.http.errors import ApiError
 from loaders.settings.limits import LimitSettings
 
@@ -33,19 +33,19 @@ def depth_and_count(value):
 
 @pytest.mark.parametrize("slice_bytes", [1, 2, 3, 7, 2**16])
 def test_the_limits_are_exact(monkeypatch, slice_bytes):
-    monkeypatch.setattr(json_shape, "_SLICE_BYTES", slice_bytes)
+    monkeypatch.setattr(limits, "_SLICE_BYTES", slice_bytes)
     rng = random.Random(slice_bytes)
     for _ in range(200):
         value = [[random_value(rng, 5)]]
         content = json.dumps(value, ensure_ascii=rng.random() < 0.5).encode()
         exact = dict(zip(["max_json_depth", "max_json_values"], depth_and_count(value), strict=True))
-        json_shape.check_shape(content, LimitSettings(**exact))
+        limits.check_json_size(content, LimitSettings(**exact))
         for key, size in exact.items():
             with pytest.raises(ApiError, match=key):
-                json_shape.check_shape(content, LimitSettings(**exact | {key: size - 1}))
+                limits.check_json_size(content, LimitSettings(**exact | {key: size - 1}))
 
 
 def test_digits_count_only_in_numbers():
-    json_shape.check_shape(b'["%b", %b]' % (b"1" * 600, b"1" * 500), LimitSettings())
+    limits.check_json_size(b'["%b", %b]' % (b"1" * 600, b"1" * 500), LimitSettings())
     with pytest.raises(ApiError, match="500 digits"):
-        json_shape.check_shape(b" " * (2**16 - 250) + b"1" * 501, LimitSettings())
+        limits.check_json_size(b" " * (2**16 - 250) + b"1" * 501, LimitSettings())

@@ -1,4 +1,4 @@
-"""Clients that stall, against uvicorn with the guarded protocol and replies that need no model."""
+"""Clients that stall, against the real HTTP server and routes that need no model."""
 
 import asyncio
 import socket
@@ -7,12 +7,11 @@ import time
 from types import SimpleNamespace
 
 import pytest
-import uvicorn
 from fastapi import FastAPI, Response
 
-from endpoints.http.context import HttpOptions
-from endpoints.http.responses import AttendedResponse
-from endpoints.http.server import guarded_protocol
+from endpoints.http.context import HttpContext, HttpOptions
+from endpoints.http.responses import CancellableResponse, EventStream
+from endpoints.http.server import HttpServer
 from loaders.settings.limits import LimitSettings
 from tests.support.serving import wait_for
 
@@ -27,9 +26,8 @@ def eventually(condition):
 @pytest.fixture(scope="module")
 def server():
     app = FastAPI()
-    app.state.options = HttpOptions(
-        limits=LimitSettings(receive_timeout_s=TIMEOUT_S, send_timeout_s=TIMEOUT_S)
-    )
+    limits = LimitSettings(receive_timeout_s=TIMEOUT_S, send_timeout_s=TIMEOUT_S)
+    context = app.state.context = HttpContext(HttpOptions(limits=limits))
     running = set()
 
     async def endless(stream):
@@ -42,14 +40,14 @@ def server():
         finally:
             running.remove(stream)
 
-    async def slow(stream):
+    async def slow():
         await asyncio.sleep(3 * TIMEOUT_S)
         return b"done"
 
-    app.get("/endless")(lambda: AttendedResponse(endless, 0))
-    app.get("/slow")(lambda: AttendedResponse(slow, 0))
+    app.get("/endless")(lambda: CancellableResponse(endless(stream := EventStream(0)), stream))
+    app.get("/slow")(lambda: CancellableResponse(slow()))
     app.get("/whole")(lambda: Response(b"x" * WHOLE_BYTES))
-    server = uvicorn.Server(uvicorn.Config(app, http=guarded_protocol(app), log_config=None, lifespan="off"))
+    server = HttpServer(app, context)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
@@ -88,7 +86,7 @@ def test_a_client_that_reads_slowly_gets_everything(client):
     assert received == WHOLE_BYTES
 
 
-def test_a_slow_answer_is_not_the_clients_fault(client):
+def test_a_slow_handler_does_not_trigger_the_receive_timeout(client):
     client.sendall(b"GET /slow HTTP/1.1\r\nconnection: close\r\n\r\n")
     assert read_to_end(client).endswith(b"done")
 

@@ -3,11 +3,12 @@ import threading
 
 import pynvml
 import pytest
+from prometheus_client import CollectorRegistry
 
 from backends.serving.registry import Admission, ModelRegistry
 from backends.serving.totals import Histogram, ModelTotals
 from daemon.reconciler import devices as card_watch
-from endpoints.monitoring.metrics import make_metrics
+from endpoints.monitoring.metrics import RegistryCollector
 from loaders.devices.device import MIB
 from loaders.devices.inventory import read_inventory
 from loaders.errors import GpuloomError
@@ -20,10 +21,10 @@ from tests.support.nvml import FakeCard, install_fake_nvml
 
 @pytest.fixture
 def registry():
-    return ModelRegistry(Admission(False, (), LimitSettings()), wake=None)
+    return ModelRegistry(Admission(False, (), LimitSettings()), None)
 
 
-def test_tokens_that_arrive_together_share_their_gap():
+def test_tokens_that_arrive_together_split_their_latency():
     durations = Histogram((0.25, 1.0))
     durations.add(1.0, 4)
     durations.add(0.5)
@@ -34,27 +35,28 @@ def test_tokens_that_arrive_together_share_their_gap():
 @pytest.mark.parametrize(
     ("error", "outcome"), [(GpuloomError, "failed"), (asyncio.CancelledError, "cancelled")]
 )
-def test_a_load_that_does_not_end_well(error, outcome):
+def test_failed_and_cancelled_loads_are_counted(error, outcome):
     totals = ModelTotals()
     with pytest.raises(error), totals.counting_load():
         raise error("no")
     assert totals.loads == {outcome: 1}
 
 
-def test_models_that_are_gone_do_not_pile_up(registry):
+def test_totals_are_kept_for_only_a_few_unloaded_models(registry):
     staying = ModelSettings(model_name="staying")
     for number in range(100):
         registry.set_models([staying, ModelSettings(model_name=f"m{number}")])
-    samples = [sample for family in make_metrics(registry).collect() for sample in family.samples]
+    samples = [sample for family in RegistryCollector(registry).collect() for sample in family.samples]
     assert {sample.labels["model"] for sample in samples} == {"staying", *(f"m{n}" for n in range(83, 100))}
 
 
-def test_a_card_s_figures_come_and_go_with_its_driver(registry, monkeypatch, tmp_path):
+def test_gpu_metrics_disappear_while_the_driver_hangs(registry, monkeypatch, tmp_path):
     install_fake_nvml(monkeypatch, tmp_path, [FakeCard("GPU-a", free_mib=24000, busy_percent=30)])
     monkeypatch.setattr(card_watch, "_INTERVAL_S", 0.01)
     monkeypatch.setattr(card_watch, "_STALE_AFTER_S", 0.05)
     registry.devices = tuple(DevicePlan(device, 0, 0) for device in read_inventory(HardwareSettings(), {}))
-    metrics, answering = make_metrics(registry), threading.Event()
+    metrics, answering = CollectorRegistry(), threading.Event()
+    metrics.register(RegistryCollector(registry))
     names = ("gpuloom_device_memory_used_bytes", "gpuloom_device_utilization_ratio")
 
     async def until(figures):

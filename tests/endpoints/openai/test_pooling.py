@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 from tokenizers import Tokenizer
 
-from endpoints.openai.pooling import pooling_requests, read_recipe
+from endpoints.openai.pooling import pooling_requests, read_pooling_config
 from loaders.settings.limits import LimitSettings
 from loaders.settings.model import ModelSettings
 from loaders.tokenization.model_text import load_model_text
@@ -33,6 +33,6 @@ def test_eos_is_appended_once_if_either_tokenizer_file_asks_for_it(
     text = load_model_text(folder, ModelSettings(model_name="m"), folder)
     sizes = {"max_seq_len": 64, "vocab_size": reference.get_vocab_size()}
     model = SimpleNamespace(id="m", folder=folder, text=text, **sizes)
-    [request] = pooling_requests(["Hello"], model, read_recipe(model), LimitSettings())
+    [request] = pooling_requests(["Hello"], model, read_pooling_config(model), LimitSettings())
     appends_eos = bool(add_eos_token) or post_processor == "with EOS"
     assert request.prompt == text.tokenizer.encode("Hello") + [eos_id] * appends_eos

@@ -1,4 +1,4 @@
-"""When OpenAI's vocabulary cannot be had. No request leaves this process."""
+"""What happens when OpenAI's vocabulary cannot be downloaded. No request leaves this process."""
 
 import asyncio
 import threading
@@ -39,7 +39,7 @@ def test_a_download_that_hangs_is_not_waited_for_or_repeated_and_counts_when_it_
         released.wait(60)
         return "the encoding"
 
-    async def story():
+    async def scenario():
         vocabulary = OpenAiVocabulary(timeout_s=0.05, retry_after_s=0)
         await asyncio.gather(assert_refused(vocabulary), assert_refused(vocabulary))
         await assert_refused(vocabulary)
@@ -49,4 +49,4 @@ def test_a_download_that_hangs_is_not_waited_for_or_repeated_and_counts_when_it_
         assert await vocabulary.get() == "the encoding"
 
     monkeypatch.setattr(tiktoken, "get_encoding", hang)
-    asyncio.run(story())
+    asyncio.run(scenario())

@@ -1,6 +1,7 @@
 """Everything that gpuloom knows about NVIDIA's cards and their generations."""
 
 import re
+from functools import cache
 from typing import NamedTuple
 
 
@@ -104,6 +105,7 @@ CARDS = (
 _OTHER_CHIP = r" Ti| D\b| Laptop|-\d+[A-Z]\b"
 
 
+@cache
 def generation_of(compute_capability: tuple[int, int]) -> Generation:
     return next(row for row in reversed(GENERATIONS) if row.compute_capability <= compute_capability)
 

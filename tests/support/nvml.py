@@ -1,4 +1,4 @@
-"""A made-up NVIDIA driver behind the real pynvml module, whose constants and errors stay its own."""
+"""A fake NVIDIA driver behind the real pynvml module, which keeps its own constants and errors."""
 
 from dataclasses import dataclass
 from types import SimpleNamespace

@@ -185,7 +185,7 @@ def test_virtual_cpus_need_no_driver(driver):
     ]
 
 
-def test_virtual_gpus_are_cut_from_the_visible_card_of_their_number(driver):
+def test_virtual_gpus_are_slices_of_the_visible_card_of_their_number(driver):
     driver(THREE_CARDS)
     devices = inventory("2,1", virtual=[("cuda:0", 10), ("cuda:0", 12), ("cuda:1", 6)])
     assert [(each.uuid, each.total_bytes // GIB) for each in devices] == [

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from loaders.devices.device import GIB, Device
 from loaders.models.shard import Span
-from loaders.models.spec import ModelSpec
+from loaders.models.spec import Family, ModelSpec
 from loaders.models.weight_format import WeightFormat
 from loaders.planner import memory, planner
 from loaders.planner.explain.remedies import find_remedies
@@ -147,7 +147,7 @@ def with_random_optional_parts(rng, model):
     model = replace(
         model,
         settings=model.settings.model_copy(update={"use_cfg": rng.random() < 0.3}),
-        spec=replace(model.spec, model_type=rng.choice(["llama", "phi3"])),
+        spec=replace(model.spec, family=Family(fused_on_disk=rng.choice([False, True]))),
     )
     if rng.random() < 0.5:
         draft = replace(random_spec(rng), num_layers=rng.choice([1, 4]))

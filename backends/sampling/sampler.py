@@ -27,7 +27,7 @@ class Sampler:
         self.output = SamplerOutput(metadata.top_logprobs)
         self._model = model
         self._metadata = metadata
-        self._last_sampled = prev_samples
+        self._prev_samples = prev_samples
         self._sampled: list[Tensor] = []
 
     def pool(self, hidden: Tensor) -> None:
@@ -69,7 +69,7 @@ class Sampler:
         if start < len(rows):
             scales = metadata.guidance_scales[start // 2 : stop // 2]
             guided = _apply_guidance(logits, scales) if scales else logits
-            tokens = sample_tokens(guided, rows[start:stop], self._last_sampled, self._model.kernels)
+            tokens = sample_tokens(guided, rows[start:stop], self._prev_samples, self._model.kernels)
             self._sampled.append(tokens)
         else:
             targets = metadata.prompt_targets[start - len(rows) : stop - len(rows)]

@@ -146,9 +146,6 @@ def _walk(lark: str, source: _ByteTokenizer) -> None:
         matcher.consume_token(generator.choice(choices))
 
 
-tried_lark = GrammarChecker().check
-
-
 def main() -> None:
     for kind, limit in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, _MEMORY_BYTES)):
         with contextlib.suppress(ValueError):  # The limit is lower already.

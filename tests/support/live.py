@@ -13,11 +13,20 @@ from typing import Any
 import yaml
 
 from tests.support.daemon import Daemon, running_daemon
-from tests.support.serving import wait_for, with_faults
+from tests.support.serving import virtual_cpus, wait_for, with_faults
 
 
-def holdable_daemon(folder: Path, config: Mapping[str, Any]) -> AbstractContextManager[Daemon]:
-    return running_daemon(folder, config, environment=with_faults(holdable=True))
+def single_model(model_dir: Path, name: str, *memory_gib: float, **settings: object) -> dict[str, Any]:
+    """A config with one model, and a virtual GPU of each size."""
+    model = {"model_dir": model_dir, "model_name": name, **settings}
+    return {"hardware": virtual_cpus(*memory_gib), "model": model}
+
+
+def holdable_daemon(
+    folder: Path, config: Mapping[str, Any], **options: Any
+) -> AbstractContextManager[Daemon]:
+    """A daemon whose workers `hold` can pause."""
+    return running_daemon(folder, config, environment=with_faults(holdable=True), **options)
 
 
 def hold(daemon: Daemon, pid: int) -> Callable[[], None]:
@@ -38,12 +47,12 @@ def config_file(daemon: Daemon) -> Path:
 def save(daemon: Daemon, config: Mapping[str, Any] | str) -> str | None:
     """Writes the file, waits until the watcher has dealt with it, and returns the config's error."""
 
-    def conclusions() -> int:
+    def reloads() -> int:
         return daemon.log().count("The config is in force") + daemon.log().count("The config was not applied")
 
-    before = conclusions()
+    before = reloads()
     config_file(daemon).write_text(config if isinstance(config, str) else config_text(daemon, config))
-    wait_for(lambda: conclusions() > before and not daemon.status()["config"]["applying"])
+    wait_for(lambda: reloads() > before and not daemon.status()["config"]["applying"])
     return daemon.status()["config"]["error"]  # type: ignore[no-any-return]
 
 
@@ -57,7 +66,7 @@ def events(daemon: Daemon, path: str, body: object) -> Iterator[Any]:
 
 
 def load(daemon: Daemon, name: str, **fields: object) -> str | None:
-    """The error, if any."""
+    """Loads a model through the admin route, and returns the error, if any."""
     *_, last = events(daemon, "/v1/model/load", {"model_name": name, **fields})
     assert "error" in last or last["status"] == "finished"
     return last["error"]["message"] if "error" in last else None
@@ -75,6 +84,7 @@ def logprobs_of(chunks: list[Any]) -> list[float]:
 
 
 def refusal(call: Callable[[], object]) -> tuple[int, str]:
+    """The status and body of a call that must fail."""
     try:
         call()
     except urllib.error.HTTPError as error:
@@ -92,7 +102,7 @@ def pids(daemon: Daemon) -> dict[str, list[int]]:
 
 @contextmanager
 def repeating(threads: int, work: Callable[[], Any]) -> Iterator[list[Any]]:
-    """Yields the growing list of results. Any failure is raised on leaving."""
+    """Repeats `work` in threads, and yields the growing list of results. Leaving raises any failure."""
     results: list[Any] = []
     done = threading.Event()
 

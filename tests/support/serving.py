@@ -16,7 +16,7 @@ def virtual_cpus(*memory_gib: float, **hardware: object) -> dict[str, object]:
 
 
 def with_faults(**faults: object) -> dict[str, str]:
-    """The environment of a daemon whose workers meet these faults, of those in fault_site/."""
+    """The environment of a daemon whose workers suffer these faults, which fault_site/ injects."""
     require_targets(faults)
     search_path = [checkout_environment()["PYTHONPATH"], str(Path(__file__).with_name("fault_site"))]
     return {"PYTHONPATH": os.pathsep.join(search_path), "FAULTS": json.dumps(faults, default=str)}

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from backends.errors import GenerationError, ModelUnavailableError, QueueFullError, WorkerError
+from loaders.process.child import start_child
 from loaders.settings.limits import LimitSettings
 from loaders.sources.fingerprint import take_fingerprint
 from tests.support.embedder import running_embedder
@@ -96,7 +97,9 @@ def test_a_frozen_worker_fails_its_request_and_a_folders_code_is_never_run(tmp_p
     asyncio.run(scenario())
 
 
-def test_a_start_that_outlasts_its_deadline_names_the_phase_and_leaves_no_worker(tmp_path):
+def test_a_start_that_outlasts_its_deadline_names_the_phase_and_leaves_no_worker(tmp_path, monkeypatch):
+    monkeypatch.setattr("backends.serving.launcher.start_child", start_child)  # a forked one starts too fast
+
     async def scenario():
         async with running_embedder(read_model(make_encoder(tmp_path)), load_timeout_s=0.3):
             pass

@@ -4,7 +4,6 @@ import os
 import shutil
 import signal
 
-import psutil
 import pytest
 
 from tests.support.daemon import running_daemon
@@ -74,10 +73,7 @@ def test_an_embedding_model_alone_serves_through_edits_and_calls(tmp_path, encod
     def config(name):
         return {"embeddings": {"embedding_model_dir": encoders, "embedding_model_name": name}}
 
-    with running_daemon(tmp_path, config("small"), wait_ready=False) as daemon:
-        assert refusal(lambda: daemon.request("/ready"))[0] == 503
-        assert embed(daemon) == ("small", 64)
-        daemon.wait_ready()
+    with running_daemon(tmp_path, config("small")) as daemon:
         assert daemon.request("/v1/model/embedding")["id"] == "small" and ids(daemon, "/v1/models") == [
             "small"
         ]
@@ -101,11 +97,20 @@ def test_an_embedding_model_alone_serves_through_edits_and_calls(tmp_path, encod
             }
             wait_for(lambda: answers[-1] == ("narrow", 32))
 
+
+def test_an_embedding_model_is_not_ready_while_it_loads_or_restarts(tmp_path, encoders):
+    config = {"embeddings": {"embedding_model_dir": encoders, "embedding_model_name": "small"}}
+    with running_daemon(tmp_path, config, wait_ready=False, fork_workers=False) as daemon:
+        assert refusal(lambda: daemon.request("/ready"))[0] == 503
+        assert daemon.status()["embedding"]["state"] == "loading"
+        assert embed(daemon) == ("small", 64)
+        daemon.wait_ready()
+
         os.kill(*embedder_pids(daemon), signal.SIGKILL)
         wait_for(lambda: daemon.status()["embedding"]["state"] == "failed")
         assert refusal(lambda: daemon.request("/health"))[0] == 503
         assert daemon.request("/v1/model/embedding/unload", {}) is None
-        assert daemon.status()["embedding"] is None and not psutil.Process(daemon.process.pid).children()
+        assert daemon.status()["embedding"] is None and not daemon.child_processes()
         assert refusal(lambda: embed(daemon))[0] == 503 and daemon.request("/ready") == {"ready": True}
 
 

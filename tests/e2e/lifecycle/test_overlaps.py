@@ -14,14 +14,10 @@ from tests.support.live import (
     load,
     pids,
     refusal,
+    single_model,
     stream,
 )
 from tests.support.serving import model_status, virtual_cpus, wait_for, wait_for_state
-
-
-def single(model_dir, *memory_gib, **settings):
-    model = {"model_dir": model_dir, "model_name": "a", **settings}
-    return {"hardware": virtual_cpus(*memory_gib), "model": model}
 
 
 def held_stream(daemon, name="a"):
@@ -32,7 +28,7 @@ def held_stream(daemon, name="a"):
 
 
 def test_a_request_for_a_model_that_is_unloading_waits_and_loads_it_again(tmp_path, model_dir, ask):
-    config = single(model_dir, 1, load="on_demand")
+    config = single_model(model_dir, "a", 1, load="on_demand")
     with holdable_daemon(tmp_path, config) as daemon, ThreadPoolExecutor() as pool:
         status, body = refusal(
             lambda: daemon.request("/v1/template/switch", {"model": "a", "name": "absent"})
@@ -50,7 +46,7 @@ def test_a_request_for_a_model_that_is_unloading_waits_and_loads_it_again(tmp_pa
 
 
 def test_skip_queue_ends_running_requests_and_no_others(tmp_path, model_dir, ask):
-    with holdable_daemon(tmp_path, single(model_dir, 1)) as daemon:
+    with holdable_daemon(tmp_path, single_model(model_dir, "a", 1)) as daemon:
         running, _ = held_stream(daemon)
         assert load(daemon, "b", skip_queue=True) is None
         assert list(running)[-1]["error"]["message"] == "a was unloaded before this request ended."
@@ -63,7 +59,7 @@ def test_skip_queue_ends_running_requests_and_no_others(tmp_path, model_dir, ask
 
 
 def test_inline_requests_wait_in_a_bounded_queue_and_start_nothing_at_shutdown(tmp_path, model_dir, ask):
-    config = single(model_dir, 0.1, inline_model_loading=True)
+    config = single_model(model_dir, "a", 0.1, inline_model_loading=True)
     config["limits"] = {"max_queued_requests": 2, "shutdown_timeout_s": 0}
     with holdable_daemon(tmp_path, config) as daemon, ThreadPoolExecutor() as pool:
         running, _ = held_stream(daemon)
@@ -85,7 +81,7 @@ def test_inline_requests_wait_in_a_bounded_queue_and_start_nothing_at_shutdown(t
 def test_a_cache_grows_even_if_its_worker_is_restarting_just_then(tmp_path, model_dir, ask):
     config = {"hardware": virtual_cpus(1), "model": {"model_dir": model_dir, "max_seq_len": 2048}}
     config["models"] = [{"model_name": name, "cache_size": 2048} for name in "ab"]
-    with holdable_daemon(tmp_path, config) as daemon:
+    with holdable_daemon(tmp_path, config, fork_workers=False) as daemon:
         running, release = held_stream(daemon, "b")
         config["models"] = [{"model_name": "a", "cache_size": 4096}]
         config_file(daemon).write_text(config_text(daemon, config))

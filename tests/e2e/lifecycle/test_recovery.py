@@ -7,13 +7,8 @@ import psutil
 import pytest
 
 from tests.support.daemon import running_daemon
-from tests.support.live import hold, holdable_daemon, load, logprobs_of, pids, refusal, stream
+from tests.support.live import hold, holdable_daemon, load, logprobs_of, pids, refusal, single_model, stream
 from tests.support.serving import greedy, model_status, virtual_cpus, wait_for, wait_for_state, with_faults
-
-
-def single(model_dir, *memory_gib, **settings):
-    model = {"model_dir": model_dir, "model_name": "a", **settings}
-    return {"hardware": virtual_cpus(*memory_gib), "model": model}
 
 
 def served(daemon):
@@ -21,7 +16,10 @@ def served(daemon):
 
 
 def test_killing_one_of_two_replicas_fails_only_its_started_requests(tmp_path, model_dir, ask, author):
-    with holdable_daemon(tmp_path, single(model_dir, 1, 1)) as daemon, ThreadPoolExecutor(4) as pool:
+    with (
+        holdable_daemon(tmp_path, single_model(model_dir, "a", 1, 1)) as daemon,
+        ThreadPoolExecutor(4) as pool,
+    ):
         killed, survivor = map(psutil.Process, pids(daemon)["a"])
         started, releases = [], []
         for worker in (killed, survivor):
@@ -42,9 +40,9 @@ def test_killing_one_of_two_replicas_fails_only_its_started_requests(tmp_path, m
 
 
 def test_a_lone_frozen_worker_is_replaced_while_requests_wait(tmp_path, model_dir, ask):
-    config = single(model_dir, 1)
+    config = single_model(model_dir, "a", 1)
     config["hardware"]["step_timeout_s"] = 600
-    with running_daemon(tmp_path, config) as daemon, ThreadPoolExecutor(2) as pool:
+    with running_daemon(tmp_path, config, fork_workers=False) as daemon, ThreadPoolExecutor(2) as pool:
         (worker,) = map(psutil.Process, pids(daemon)["a"])
         worker.suspend()
         early = pool.submit(ask, daemon)
@@ -57,7 +55,7 @@ def test_a_lone_frozen_worker_is_replaced_while_requests_wait(tmp_path, model_di
 @pytest.mark.slow
 @pytest.mark.parametrize(("state", "error"), [("asleep", "is frozen"), ("computing", "step_timeout_s")])
 def test_a_silent_worker_is_frozen_only_if_it_does_nothing(tmp_path, model_dir, state, error):
-    config = single(model_dir, 1)
+    config = single_model(model_dir, "a", 1)
     config["hardware"]["step_timeout_s"] = 15
     with holdable_daemon(tmp_path, config) as daemon:
         running = stream(daemon, 8000)
@@ -71,7 +69,7 @@ def test_a_silent_worker_is_frozen_only_if_it_does_nothing(tmp_path, model_dir, 
 @pytest.mark.slow
 def test_restarts_back_off_and_requests_do_not_wait_after_one_has_failed(tmp_path, model_dir, ask):
     folder = shutil.copytree(model_dir / "a", tmp_path / "models" / "a")
-    with running_daemon(tmp_path, single(folder.parent, 1)) as daemon:
+    with running_daemon(tmp_path, single_model(folder.parent, "a", 1)) as daemon:
         folder.rename(away := tmp_path / "away")
         psutil.Process(pids(daemon)["a"][0]).kill()
         wait_for(lambda: "Restarting in 2 s" in daemon.log())
@@ -88,7 +86,7 @@ def test_restarts_back_off_and_requests_do_not_wait_after_one_has_failed(tmp_pat
 @pytest.mark.slow
 def test_a_request_that_kills_every_worker_is_given_up(tmp_path, model_dir, ask):
     environment = with_faults(long_prompts="crash")
-    with running_daemon(tmp_path, single(model_dir, 1), environment=environment) as daemon:
+    with running_daemon(tmp_path, single_model(model_dir, "a", 1), environment=environment) as daemon:
         status, body = refusal(lambda: greedy(daemon, [5] * 500, 1))
         assert status == 503 and "its worker" in body
         assert ask(daemon) == "a" and model_status(daemon)["replicas"][0]["restarts"] == 3
@@ -96,7 +94,7 @@ def test_a_request_that_kills_every_worker_is_given_up(tmp_path, model_dir, ask)
 
 def test_running_out_of_memory_costs_one_request(tmp_path, model_dir):
     environment = with_faults(long_prompts="exhaust memory")
-    with running_daemon(tmp_path, single(model_dir, 1), environment=environment) as daemon:
+    with running_daemon(tmp_path, single_model(model_dir, "a", 1), environment=environment) as daemon:
         workers, expected = pids(daemon), logprobs_of(list(stream(daemon, 600)))
         bystander = stream(daemon, 600)
         first = next(bystander)
@@ -108,7 +106,7 @@ def test_running_out_of_memory_costs_one_request(tmp_path, model_dir):
 
 @pytest.mark.parametrize("in_time", [True, False])
 def test_sigterm_drains_within_its_deadline(tmp_path, model_dir, author, in_time):
-    config = single(model_dir, 1) | {"limits": {"shutdown_timeout_s": 60 if in_time else 0.5}}
+    config = single_model(model_dir, "a", 1) | {"limits": {"shutdown_timeout_s": 60 if in_time else 0.5}}
     with holdable_daemon(tmp_path, config) as daemon:
         (worker,) = map(psutil.Process, pids(daemon)["a"])
         running = stream(daemon, 1000)
@@ -126,7 +124,9 @@ def test_sigterm_drains_within_its_deadline(tmp_path, model_dir, author, in_time
 
 
 def test_sigterm_during_a_load_leaves_nothing(tmp_path, model_dir):
-    with running_daemon(tmp_path, single(model_dir, 1), wait_ready=False) as daemon:
+    with running_daemon(
+        tmp_path, single_model(model_dir, "a", 1), wait_ready=False, fork_workers=False
+    ) as daemon:
         worker = psutil.Process(wait_for(lambda: pids(daemon).get("a"))[0])
         daemon.process.terminate()
         assert daemon.process.wait(20) == 0 and not worker.is_running()

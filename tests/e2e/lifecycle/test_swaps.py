@@ -18,6 +18,7 @@ from tests.support.live import (
     refusal,
     repeating,
     save,
+    single_model,
     stream,
 )
 from tests.support.serving import model_status, virtual_cpus, wait_for, wait_for_state
@@ -26,8 +27,7 @@ ONE_COPY_GIB = 0.1  # holds one tiny model, whose overhead is about 60 MiB
 
 
 def single(model_dir, name, *memory_gib, **settings):
-    model = {"model_dir": model_dir, "model_name": name, "max_batch_size": 16, **settings}
-    return {"hardware": virtual_cpus(*memory_gib), "model": model}
+    return single_model(model_dir, name, *memory_gib, max_batch_size=16, **settings)
 
 
 def states(daemon):
@@ -50,13 +50,16 @@ def test_16_clients_stream_through_10_swaps(tmp_path, model_dir, ask, memory_gib
                 assert ask(daemon) == serving and states(daemon) == {serving: "ready"}
                 wait_for(lambda serving=serving: answers[-16:] == [serving] * 16)
         print(f"{len(answers)} streams, none failed")
-        assert len(psutil.Process(daemon.process.pid).children()) == 1
+        assert len(daemon.child_processes()) == 1
 
 
 def test_with_memory_for_both_the_old_serves_until_the_new_is_ready_and_then_finishes(
     tmp_path, model_dir, ask, author
 ):
-    with holdable_daemon(tmp_path, single(model_dir, "a", 1)) as daemon, ThreadPoolExecutor() as pool:
+    with (
+        holdable_daemon(tmp_path, single(model_dir, "a", 1), fork_workers=False) as daemon,
+        ThreadPoolExecutor() as pool,
+    ):
         (old_worker,) = map(psutil.Process, pids(daemon)["a"])
         running = stream(daemon, 2000)
         first = next(running)
@@ -159,7 +162,7 @@ def test_a_stream_that_outlasts_the_drain_is_told_why(tmp_path, model_dir):
 
 @pytest.mark.slow
 def test_the_newest_save_cuts_a_stuck_load_short(tmp_path, model_dir, ask):
-    with running_daemon(tmp_path, single(model_dir, "a", ONE_COPY_GIB)) as daemon:
+    with running_daemon(tmp_path, single(model_dir, "a", ONE_COPY_GIB), fork_workers=False) as daemon:
         config_file(daemon).write_text(config_text(daemon, single(model_dir, "b", ONE_COPY_GIB)))
         stuck = psutil.Process(wait_for(lambda: pids(daemon).get("b"))[0])
         stuck.suspend()

@@ -162,7 +162,7 @@ class EngineLaunch:
         return await self._group.start_worker(_WORKER_MODULE, self._devices[rank], environment, descriptors)
 
     def _choose_num_blocks(self, profiles: list[ProfileResult]) -> int:
-        """Every shard holds its part of every block, so the device with the least room decides."""
+        """Every shard holds its part of every block, so the device with the least memory decides."""
         for shard, profile in zip(self._plan.shards, profiles, strict=True):
             tokens = profile.num_blocks * BLOCK_TOKENS
             if tokens == self._plan.cache_tokens:

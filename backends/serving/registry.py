@@ -25,9 +25,7 @@ EMBEDDING_KEY = "\0embedding"
 
 _MAX_REMOVED_MODELS = 16  # their totals are kept for a last scrape, and in case they return
 
-ModelState = Literal[
-    "unloaded", "loading", "ready", "draining", "failed"
-]  # as the status and the metrics show it
+ModelState = Literal["unloaded", "loading", "ready", "draining", "failed"]  # the status and metrics show it
 VersionT = TypeVar("VersionT", bound=ModelVersion[Any, Any])
 
 
@@ -181,7 +179,7 @@ class ModelRegistry:
         return [*errors, self.embedding_error] if self.embedding_error else errors
 
     def set_models(self, models: Iterable[ModelSettings]) -> None:
-        """Makes these the language models. A known id keeps its entry, and one that returns its totals."""
+        """Replaces the language models. An id keeps its entry, and regains its totals if it comes back."""
         known = {entry.id: entry for entry in self._entries}
         self._past_adapters.update(
             name for entry in self._entries for version in entry.versions for name in version.adapter_names
@@ -296,7 +294,7 @@ class ModelRegistry:
         return self._answering(name), None
 
     def _answering(self, name: str | None) -> list[ModelEntry]:
-        """The result is never empty. During a swap it may hold several, with the one that stays first."""
+        """The models that answer to a name, at least one. During a swap, the one that stays is first."""
         entries = self._by_priority()
         named = [entry for entry in entries if name == entry.id or name in entry.aliases]
         if any(entry.model or (entry.is_available and not entry.is_unloading) for entry in named):

@@ -10,7 +10,7 @@ from backends.protocol.messages import Embedding, LoadEncoder, WorkerPhase
 from backends.worker.device import memory_reader, own_uuid, require_cuda
 from backends.worker.process import HeartbeatSender
 from loaders.devices.device import MIB
-from loaders.sources.embedding import LATE_KERNELS_BYTES, outside_torch_bytes
+from loaders.planner.embedding_memory import LATE_KERNELS_BYTES, outside_torch_bytes
 
 
 class Encoder:

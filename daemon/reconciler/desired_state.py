@@ -63,10 +63,6 @@ class DesiredState:
         stopped = self.unloaded | self.replaced | self.deferred | self.failures.keys()
         return {key: settings for key, settings in self.all_models.items() if key not in stopped}
 
-    @property
-    def embeds(self) -> bool:
-        return EMBEDDING_KEY in self.running
-
     def id_of(self, key: str) -> str:
         """The id that clients see, which is empty for EMBEDDING_KEY while no embedding model is wanted."""
         if isinstance(settings := self.all_models.get(key), EmbeddingSettings):

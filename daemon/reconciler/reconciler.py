@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 from anyio import to_thread
 
 from backends.errors import RefusedChangeError
-from backends.serving.launcher import Launcher, ProcessLauncher
+from backends.serving.launcher import Launcher
 from backends.serving.registry import Admission, ModelRegistry, PendingChange
 from daemon.config.load import LoadedConfig
 from daemon.reconciler.desired_state import DesiredState
@@ -50,11 +50,11 @@ class Change:
 
 
 class Reconciler:
-    def __init__(self, loaded: LoadedConfig, launcher: Launcher | None = None) -> None:
+    def __init__(self, loaded: LoadedConfig, launcher: Launcher) -> None:
         self.registry = ModelRegistry(_admission(loaded), self._load_on_demand)
         self.on_config: Callable[[LoadedConfig], None] = lambda loaded: None
         self.current = TargetState(DesiredState.at_start(loaded))
-        self._launcher = launcher or ProcessLauncher()
+        self._launcher = launcher
         self._memory = MemoryAccounting(self.registry)
         self._lock = asyncio.Lock()
         self._tasks: set[asyncio.Task[Any]] = set()

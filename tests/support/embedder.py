@@ -7,6 +7,7 @@ from backends.serving.launch_spec import EmbeddingLaunchSpec
 from backends.serving.launcher import ProcessLauncher
 from backends.serving.totals import ModelTotals
 from loaders.devices.device import Device
+from loaders.planner.embedding_memory import embedding_bytes
 from loaders.planner.plan import EmbeddingPlan
 from loaders.settings.hardware import HardwareSettings
 from loaders.sources.fingerprint import take_fingerprint
@@ -16,7 +17,7 @@ CPU = Device(index=0, kind="cpu", name="CPU", total_bytes=2**34, free_bytes=2**3
 
 @asynccontextmanager
 async def running_embedder(model, device=CPU, **hardware):
-    plan = EmbeddingPlan(model.id, device, model.planned_bytes(device), model.weights_bytes)
+    plan = EmbeddingPlan(model.id, device, embedding_bytes(model, device), model.weights_bytes)
     launch_spec = EmbeddingLaunchSpec(
         model, (take_fingerprint(model.folder),), plan, HardwareSettings(**hardware)
     )

@@ -48,10 +48,8 @@ def check_port(loaded: LoadedConfig) -> Iterator[Finding | RunningDaemon]:
 
 def _fetch_status(loaded: LoadedConfig) -> Status:
     """Sends the admin key only after a 401 or 403, since any program may hold the port."""
-    from daemon.cli.console.client import (
-        KeyRefusedError,
-        fetch,  # aiohttp is slow to import.
-    )
+    # aiohttp is slow to import, and is needed only if the port is taken.
+    from daemon.cli.console.client import KeyRefusedError, fetch
 
     server = find_server(loaded.path, None, None, admin=True)
     try:

@@ -1,6 +1,7 @@
 """Observes a real daemon that starts from a release's stored files, over HTTP and through the commands."""
 
 import json
+import os
 import shutil
 import subprocess
 from contextlib import contextmanager
@@ -10,8 +11,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.released.facts import json_fields, read_inputs
 from tests.support.adapters import save_adapter
-from tests.support.daemon import GPULOOM, checkout_environment, free_port, running_command
+from tests.support.daemon import FORKING_GPULOOM, GPULOOM, checkout_environment, free_port, running_command
 from tests.support.embeddings import make_encoder
+from tests.support.fork_server import FOLDER_VARIABLE
 from tests.support.hub import hub_environment, running_hub
 
 ADMIN_KEY = "1e5"  # as in files/server/api_tokens.yml
@@ -113,7 +115,8 @@ def running_server(release, folder, tiny_folder):
     port = free_port()
     with running_hub() as hub:
         environment = checkout_environment() | hub_environment(hub, folder / "hub") | {"OMP_NUM_THREADS": "1"}
-        command = [*GPULOOM, "serve", "--host", "127.0.0.1", "--port", str(port)]
+        gpuloom = FORKING_GPULOOM if FOLDER_VARIABLE in os.environ else GPULOOM
+        command = [*gpuloom, "serve", "--host", "127.0.0.1", "--port", str(port)]
         headers = {"Authorization": f"Bearer {ADMIN_KEY}"}
         with (
             running_command(command, folder, port=port, environment=environment) as daemon,

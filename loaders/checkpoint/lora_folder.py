@@ -51,10 +51,8 @@ def read_loras(settings: LoraSettings, spec: ModelSpec) -> tuple[LoraAdapter, ..
     for name, count in Counter(choice.name for choice in settings.loras).items():
         if count > 1:
             raise ModelFolderError(f"loras lists {name!r} {count} times. List it once, with one scaling.")
-    adapters = tuple(
-        read_lora(locate_lora(settings.lora_dir, choice.name).resolve(), choice, spec)
-        for choice in settings.loras
-    )
+    folders = ((locate_lora(settings.lora_dir, choice.name).resolve(), choice) for choice in settings.loras)
+    adapters = tuple(read_lora(folder, choice, spec) for folder, choice in folders)
     _check_total_rank(adapters)
     return adapters
 

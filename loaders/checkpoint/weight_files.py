@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from math import prod
 from pathlib import Path
 from typing import BinaryIO
@@ -86,9 +85,10 @@ def refuse_unsupported_folder(folder: Path) -> None:
     # GGUF repositories keep each large variant in a folder of its own.
     refuse_gguf(folder, (path.name for path in (*folder.glob("*"), *folder.glob("*/*.gguf"))))
     if converted := min(folder.glob("output*.safetensors"), default=None):  # ExLlamaV2's file names
-        names: Iterable[str] = ()
-        with suppress(ModelFolderError):  # A load reports a damaged file.
+        try:
             names = list_tensors(converted)
+        except ModelFolderError:
+            return  # A load reports a damaged file.
         refuse_unsupported_tensors(folder, names)
 
 

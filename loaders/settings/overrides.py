@@ -86,9 +86,8 @@ def _with_experts(spec: ModelSpec, settings: ModelSettings, note: _Note) -> Mode
         note("num_experts_per_token has no effect, as this model has no experts.")
         return spec
     if top_k > experts.num_experts:
-        raise GpuloomError(
-            f"num_experts_per_token is {top_k}, but {settings.served_id} has {experts.num_experts} experts."
-        )
+        count = experts.num_experts
+        raise GpuloomError(f"num_experts_per_token is {top_k}, but {settings.served_id} has {count} experts.")
     if top_k != experts.top_k:
         note(f"Each token goes to {top_k} experts, where the model was trained with {experts.top_k}.")
     return replace(spec, experts=replace(experts, top_k=top_k))

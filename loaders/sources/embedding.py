@@ -5,13 +5,13 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
 import msgspec
 
-from loaders.devices.device import ALLOCATOR_SLACK_BYTES, MIB, Device, context_bytes
 from loaders.errors import ModelFolderError
 from loaders.files.model_folder import read_json_object, read_optional_json, read_text
 from loaders.settings.model import EmbeddingSettings
@@ -23,17 +23,8 @@ _SETTING_FILES = ("sentence_bert_config.json", "config_sentence_transformers.jso
 _VOCABULARY_FILES = ("vocab.txt", "vocab.json", "merges.txt", "spiece.model", "sentencepiece.bpe.model")
 MAX_TEXT_TOKENS = 8192  # Attention masks grow with the square of this.
 MIN_BATCH_TOKENS = 4096
-LATE_KERNELS_BYTES = 96 * MIB  # torch's own kernels, which load as they are first used
-
-_MASK_BYTES_PER_PAIR = 16  # a full and a sliding mask, as flags and as numbers
-_SCORE_BYTES_PER_PAIR = 16  # for each head: float32 scores, a position bias, their sum and its softmax
-
-# Any other family is planned for the worst: a gated MLP, and attention that writes its scores out.
+# Any other family is assumed to have a gated MLP, which is larger.
 _UNGATED = ("bert", "camembert", "distilbert", "mpnet", "roberta", "xlm-roberta")
-_FUSED_ATTENTION = (
-    *("bert", "camembert", "distilbert", "modernbert", "roberta", "xlm-roberta"),
-    *("gemma3_text", "llama", "mistral", "qwen2", "qwen3"),
-)
 
 
 class _Module(msgspec.Struct, frozen=True):
@@ -123,28 +114,6 @@ class EmbeddingSpec:
     def weights_bytes(self) -> int:
         return self.parameters * (4 if self.dtype == "float32" else 2)
 
-    def planned_bytes(self, device: Device) -> int:
-        """As for a language model, the interpreter and its libraries are not counted on a CPU."""
-        tensors = self.weights_bytes + self._activations_bytes(device)
-        if device.kind == "cpu":
-            return tensors
-        return tensors + ALLOCATOR_SLACK_BYTES + outside_torch_bytes(device)
-
-    def _activations_bytes(self, device: Device) -> int:
-        """One layer's, in float32, to which norms and pooling widen."""
-        channels = 3 * self.intermediate_size + 6 * self.hidden_size + 6 * self.num_heads * self.head_dim
-        # On a GPU only flash attention shares key heads, and it needs Ampere and 16 bits.
-        has_flash = device.kind == "cpu" or (device.compute_capability >= (8, 0) and self.dtype != "float32")
-        is_fused = self.family in _FUSED_ATTENTION and (self.num_kv_heads == self.num_heads or has_flash)
-        if self.dtype == "bfloat16" and not has_flash:
-            is_fused = False
-        pair_bytes = _MASK_BYTES_PER_PAIR + (0 if is_fused else self.num_heads * _SCORE_BYTES_PER_PAIR)
-        return self.batch_tokens * (4 * channels + self.max_tokens * pair_bytes)
-
-
-def outside_torch_bytes(device: Device) -> int:
-    return context_bytes(device) + LATE_KERNELS_BYTES
-
 
 def read_embedding_spec(
     settings: EmbeddingSettings, download: Literal["everything", "config"]
@@ -159,11 +128,8 @@ def read_embedding_spec(
     if not (settings.embedding_model_dir / name).is_dir():
         _download_modules(name, folder, download)
     path = folder / "config.json"
-    config = read_json_object(path)
-    modules = _read_modules(folder)
-
-    def size(*keys: str, default: int | None = None) -> int:
-        return _read_size(config, path, keys, default)
+    config, modules = read_json_object(path), _read_modules(folder)
+    size = partial(_read_size, config, path)
 
     family = str(config.get("model_type"))
     hidden = size("hidden_size", "d_model", "dim", "n_embd")
@@ -196,7 +162,7 @@ def read_embedding_spec(
     )
 
 
-def _read_size(config: Mapping[str, object], path: Path, keys: tuple[str, ...], default: int | None) -> int:
+def _read_size(config: Mapping[str, object], path: Path, *keys: str, default: int | None = None) -> int:
     for key in keys:
         if type(value := config.get(key)) is int and value > 0:
             return value
@@ -212,8 +178,8 @@ def _dense_parameters(folder: Path, module: _Module) -> int:
     config = read_json_object(path)
     if not str(activation := config.get("activation_function", "torch.nn.Tanh")).startswith("torch.nn."):
         raise ModelFolderError(f"{path} names {activation!r}, and gpuloom never runs a folder's code.")
-    inputs, outputs = (_read_size(config, path, (key,), None) for key in ("in_features", "out_features"))
-    return 2 * (inputs + 1) * outputs  # they may be held in float32 beside a 16-bit transformer
+    inputs, outputs = (_read_size(config, path, key) for key in ("in_features", "out_features"))
+    return 2 * (inputs + 1) * outputs  # Doubled, as they may be float32 beside a 16-bit transformer.
 
 
 def _configured_max_tokens(folder: Path) -> int | None:

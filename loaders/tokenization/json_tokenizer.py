@@ -50,16 +50,15 @@ def load_json_tokenizer(path: Path, config: TokenizerConfig) -> Tokenizer:
     def named_id(role: str) -> int | None:
         return backend.token_to_id(config.named_tokens[role]) if role in config.named_tokens else None
 
-    added = backend.get_added_tokens_decoder()
+    added, specials = backend.get_added_tokens_decoder(), config.special_texts
     leading_id = _leading_special_id(backend)
     pieces, adds_prefix_space = _read_pieces(backend)
+    special_ids = (index for index, token in added.items() if token.special or token.content in specials)
     return Tokenizer(
         encode_exactly=encode,
         encode_literally=encode_literally,
         pieces=pieces,
-        special_ids=frozenset(
-            index for index, token in added.items() if token.special or token.content in config.special_texts
-        ),
+        special_ids=frozenset(special_ids),
         bos_id=named_id("bos_token") if leading_id is None else leading_id,
         eos_id=named_id("eos_token"),
         adds_bos=leading_id is not None if config.add_bos_token is None else config.add_bos_token,

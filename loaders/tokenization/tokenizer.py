@@ -4,8 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-_NEWLINE = ord("\n")
-
 
 @dataclass(frozen=True, eq=False)
 class Tokenizer:
@@ -26,7 +24,7 @@ class Tokenizer:
     @cached_property
     def line_break_ids(self) -> frozenset[int]:
         """The tokens that contain a newline. Scanning the vocabulary is too slow to do per request."""
-        return frozenset(token_id for token_id, piece in enumerate(self.pieces) if _NEWLINE in piece)
+        return frozenset(token_id for token_id, piece in enumerate(self.pieces) if b"\n" in piece)
 
     def encode(self, text: str, *, add_bos: bool | None = None, read_special: bool = True) -> list[int]:
         """Encodes `text`. A text that already starts with BOS does not get a second one."""

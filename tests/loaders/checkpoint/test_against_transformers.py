@@ -12,13 +12,11 @@ from loaders.checkpoint import find_checkpoint
 from loaders.checkpoint.config_file import read_model_spec
 from loaders.errors import GpuloomError, ModelFolderError
 from loaders.models.tensors import EMBEDDING, LM_HEAD
-from loaders.planner.legacy import ModelToPlan
-from loaders.settings.model import ModelSettings
 from tests.support.engine import generate, load, scored
 from tests.support.families import FAMILIES, save_model
 from tests.support.oracle import Oracle
 from tests.support.packers import copy_with, read_tensors
-from tests.support.planning import model, placed, with_draft
+from tests.support.planning import model, model_of, placed, with_draft
 
 PROMPT = random.Random(0).choices(range(1024), k=90)
 
@@ -42,7 +40,7 @@ def test_layer_types_count_where_transformers_reads_them(tmp_path, model_type):
 
 
 def plan_of(folder):
-    return placed("80", ModelToPlan(ModelSettings(model_name="m"), read_model_spec(folder)))
+    return placed("80", model_of(read_model_spec(folder)))
 
 
 @pytest.mark.parametrize("changed_rows", [slice(None), slice(-1, None)], ids=["all rows", "the last row"])

@@ -5,10 +5,9 @@ from pydantic import ValidationError
 
 from loaders.checkpoint.config_file import parse_model_spec
 from loaders.errors import GpuloomError
-from loaders.planner.legacy import ModelToPlan
 from loaders.settings.model import ModelSettings
 from tests.support.families import SIZES
-from tests.support.planning import model, placed, plan_on
+from tests.support.planning import model, model_of, placed, plan_on
 
 
 @pytest.mark.parametrize(
@@ -97,6 +96,6 @@ def test_the_mildest_quantization_that_fits_is_offered(machine, shape, settings,
 )
 def test_a_family_that_overflows_float16_uses_it_only_when_asked(model_type, dtype):
     spec = parse_model_spec(SIZES | {"model_type": model_type, "torch_dtype": "float16"})
-    assert placed("80", ModelToPlan(ModelSettings(model_name="m"), spec)).dtype == dtype
-    forced = placed("80", ModelToPlan(ModelSettings(model_name="m", dtype="float16"), spec))
+    assert placed("80", model_of(spec)).dtype == dtype
+    forced = placed("80", model_of(spec, dtype="float16"))
     assert any("overflow float16" in note for note in forced.notes) == (dtype != "float16")

@@ -176,7 +176,7 @@ FORMATS = {
     "fp8-blocks": {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]},
     "fp8-inverse-per-tensor": gptqmodel_fp8("tensor"),
     "fp8-inverse": gptqmodel_fp8("row"),
-    "fp8-inverse-blocks": gptqmodel_fp8("block", [32, 32]),
+    "fp8-inverse-blocks": gptqmodel_fp8("block", [16, 32]),
     "fbgemm": {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0},
     "ct-w4": compressed("pack", 4, "group", group_size=32, actorder="weight"),
     "ct-w4-act-order": compressed("pack", 4, "group", group_size=32, symmetric=False, actorder="group"),

@@ -63,20 +63,18 @@ def _map_tensor(info: TensorInfo) -> Tensor:
     dtype: torch.dtype = getattr(torch, DTYPES[info.dtype][0])
     if not (extent_bytes := info.extent_bytes):
         return torch.empty(info.shape, dtype=dtype)
-    path, skipped_bytes = Path(info.path), info.offset_bytes % mmap.ALLOCATIONGRANULARITY
+    path, lead_bytes = Path(info.path), info.offset_bytes % mmap.ALLOCATIONGRANULARITY
     try:
         with path.open("rb", buffering=0) as file:
             if FileVersion.of(file) != info.file_version:
                 raise ModelFolderError(f"{path} has changed since it was checked. Load the model again.")
-            start = info.offset_bytes - skipped_bytes
+            start = info.offset_bytes - lead_bytes
             # torch needs a writable buffer. Writes to a private mapping never reach the file.
-            pages = mmap.mmap(
-                file.fileno(), skipped_bytes + extent_bytes, access=mmap.ACCESS_COPY, offset=start
-            )
+            pages = mmap.mmap(file.fileno(), lead_bytes + extent_bytes, access=mmap.ACCESS_COPY, offset=start)
     except OSError as error:
         raise unreadable_error(path, error, "Load the model again.") from None
-    data = torch.frombuffer(pages, dtype=torch.uint8, offset=skipped_bytes)
-    if skipped_bytes % info.element_bytes:  # old files do not align their tensors
+    data = torch.frombuffer(pages, dtype=torch.uint8, offset=lead_bytes)
+    if lead_bytes % info.element_bytes:  # old files do not align their tensors
         data = data.clone()
     return data.view(dtype).as_strided(info.shape, info.strides)
 

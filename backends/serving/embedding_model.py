@@ -15,7 +15,6 @@ from backends.serving.launch_spec import EmbeddingLaunchSpec
 from backends.serving.model import ModelVersion
 from backends.serving.replica import Replica, ReplicaOwner, ReplicaState
 from loaders.settings.limits import LimitSettings
-from loaders.sources.embedding import EmbeddingSpec
 
 _WORKER_MODULE = "backends.worker.embedding_main"
 # The folder is complete before a worker starts, and a progress bar would garble the log.
@@ -141,10 +140,6 @@ class Embedder(ModelVersion[EmbeddingLaunchSpec, EmbeddingReplica]):
 
     task = "embed"
     replica_type = EmbeddingReplica
-
-    @property
-    def model(self) -> EmbeddingSpec:
-        return self.launch_spec.model
 
     @property
     def dimensions(self) -> int:

@@ -23,7 +23,7 @@ def test_killing_one_of_two_replicas_fails_only_its_started_requests(tmp_path, m
         killed, survivor = map(psutil.Process, pids(daemon)["a"])
         started, releases = [], []
         for worker in (killed, survivor):
-            started.append((running := stream(daemon, 2000), next(running)))
+            started.append((running := stream(daemon, 1000), next(running)))
             releases.append(hold(daemon, worker.pid))
         unstarted = [pool.submit(ask, daemon) for _ in range(4)]
         wait_for(lambda: served(daemon) == [3, 3])

@@ -61,7 +61,7 @@ def test_with_memory_for_both_the_old_serves_until_the_new_is_ready_and_then_fin
         ThreadPoolExecutor() as pool,
     ):
         (old_worker,) = map(psutil.Process, pids(daemon)["a"])
-        running = stream(daemon, 2000)
+        running = stream(daemon, 1000)
         first = next(running)
         release = hold(daemon, old_worker.pid)
         swap = pool.submit(load, daemon, "b")
@@ -79,7 +79,7 @@ def test_without_memory_for_both_requests_wait_in_a_bounded_queue_and_a_failure_
     config = single(model_dir, "a", ONE_COPY_GIB) | {"limits": {"max_queued_requests": 2}}
     with holdable_daemon(tmp_path, config) as daemon, ThreadPoolExecutor(8) as pool:
         (old_worker,) = map(psutil.Process, pids(daemon)["a"])
-        running = stream(daemon, 2000)
+        running = stream(daemon, 1000)
         first = next(running)
         release = hold(daemon, old_worker.pid)
         swap = pool.submit(save, daemon, config | single(model_dir, "broken", ONE_COPY_GIB))

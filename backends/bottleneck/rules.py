@@ -20,19 +20,10 @@ _THROTTLE_PHRASES = {"power": "its power cap", "thermal": "heat", "hardware": "a
 
 
 def judge(window: Window) -> Verdict:
-    rules = (
-        _api,
-        _idle,
-        _throttled,
-        _cache_full,
-        _batch_full,
-        _link,
-        _uneven_stage,
-        _host,
-        _prefill,
-        _few_requests,
-    )
-    return next(filter(None, (rule(window) for rule in rules)), None) or _hardware_limit(window)
+    load_rules = _api, _idle, _throttled, _cache_full, _batch_full
+    step_rules = _link, _uneven_stage, _host, _prefill, _few_requests
+    verdicts = (rule(window) for rule in (*load_rules, *step_rules))
+    return next(filter(None, verdicts), None) or _hardware_limit(window)
 
 
 def _api(window: Window) -> Verdict | None:

@@ -9,7 +9,6 @@ from loaders.errors import GpuloomError
 
 MIB = 2**20
 GIB = 2**30
-ALLOCATOR_SLACK_BYTES = 160 * MIB  # torch maps GPU memory in 20 MiB pages, in several pools
 
 # The cost model treats an unknown card as a 24 GiB Ampere card in a PCIe 4 slot.
 TYPICAL_MEMORY_BYTES_PER_S = 600e9
@@ -59,7 +58,3 @@ class Device(msgspec.Struct, frozen=True, kw_only=True):
 def pcie_bytes_per_s(generation: int, lanes: int) -> float:
     """Returns half the wire rate: most cards exchange data through host memory, crossing the bus twice."""
     return lanes * 0.985e9 * 2.0 ** (generation - 3) / 2
-
-
-def context_bytes(device: Device) -> int:
-    return device.generation.context_mib * MIB

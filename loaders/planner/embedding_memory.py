@@ -1,6 +1,7 @@
 """The most memory that an embedding model takes under sentence-transformers."""
 
-from loaders.devices.device import ALLOCATOR_SLACK_BYTES, MIB, Device
+from loaders.devices.device import MIB, Device
+from loaders.planner.memory import ALLOCATOR_SLACK_BYTES
 from loaders.sources.embedding import EmbeddingSpec
 
 LATE_KERNELS_BYTES = 96 * MIB  # torch loads its own kernels on first use

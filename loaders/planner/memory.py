@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from itertools import zip_longest
 
-from loaders.devices.device import ALLOCATOR_SLACK_BYTES, MIB, Device
+from loaders.devices.device import MIB, Device
 from loaders.models.shard import Shard, Span
 from loaders.models.spec import ModelSpec
 from loaders.models.tensors import ROLES, matrix_slice, norm_modules, num_matrices
@@ -16,6 +16,7 @@ SAMPLER_CHUNK_ELEMENTS = 2**22  # logits that the sampler upcasts, sorts and sum
 REFERENCE_SCORE_ELEMENTS = 2**22  # attention scores that the reference kernel holds at one time
 GATHERED_PER_QUERY = 4  # KV elements that Hopper's prefill may gather from their blocks, per query element
 MAX_GRAPH_TOKENS = 512  # larger decode steps keep the GPU busy without a CUDA graph
+ALLOCATOR_SLACK_BYTES = 160 * MIB  # torch maps GPU memory in 20 MiB pages, in several pools
 
 _FLOAT32_BYTES = 4
 _PENALTY_BYTES_PER_ELEMENT = 24  # float32 copies of the logits
@@ -121,7 +122,7 @@ def overhead_bytes(
     """Counts everything but weights and KV cache, under the worst load that `limits` admit."""
     gathers_on_device = tp_size > 1 and (device.kind == "cpu" or not links_through_host)
     transient, persistent = _scratch_bytes(spec, shard, dtype, limits, device, gathers_on_device, lora_rank)
-    if draft := _draft_on(spec, shard):  # the two models never run at once, so they share transient memory
+    if (draft := spec.draft) and shard.is_leader(spec):  # the two never run at once, so they share scratch
         for_draft = _scratch_bytes(draft, Shard.full(draft), dtype, limits, device, False, 0)
         transient, persistent = max(transient, for_draft[0]), persistent + for_draft[1]
     if device.kind == "cpu":
@@ -136,15 +137,11 @@ def outside_torch_bytes(
     """The memory that torch's allocator does not see: the CUDA context, CUDA graphs and NCCL."""
     # LoRA adapters need a second set of graphs, which has about twice as many launches.
     graph_layers = shard.layers.size * (3 if spec.loras else 1)
-    graph_layers += draft.num_layers if (draft := _draft_on(spec, shard)) else 0
+    graph_layers += spec.draft.num_layers if spec.draft and shard.is_leader(spec) else 0
     graphs = graph_layers * _GRAPH_BYTES_PER_LAYER if device.runs_triton else 0
     groups = (tp_size > 1) + (shard.layers.start > 0) + (shard.layers.stop < spec.num_layers)
     nccl = _NCCL_LIBRARY_BYTES + groups * _NCCL_GROUP_BYTES if groups and not links_through_host else 0
     return device.generation.context_mib * MIB + graphs + nccl
-
-
-def _draft_on(spec: ModelSpec, shard: Shard) -> ModelSpec | None:
-    return spec.draft if spec.draft and shard.is_leader(spec) else None
 
 
 def _qkv_size(spec: ModelSpec, shard: Shard) -> int:

@@ -5,13 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
-from loaders.settings.values import (
-    AnyCase,
-    Gibibytes,
-    Seconds,
-    Settings,
-    Text,
-)
+from loaders.settings.values import AnyCase, Gibibytes, Seconds, Settings, Text
 
 LinkRoute = Literal["auto", "nccl-shared-memory", "nccl-sockets", "host"]
 

@@ -29,7 +29,10 @@ def test_an_unstreamed_completion(complete, smol_tokenizer):
 
 
 def test_max_tokens_defaults_to_16_and_0_means_none(complete):
-    assert complete(max_tokens=openai.omit).usage.completion_tokens == 16
+    assert (
+        complete(model="tagged", max_tokens=openai.omit, logit_bias={HELLO: 100}).usage.completion_tokens
+        == 16
+    )
     nothing = complete(max_tokens=0)
     assert (nothing.choices[0].text, nothing.choices[0].finish_reason) == ("", "length")
     assert nothing.usage.completion_tokens == 0
@@ -38,20 +41,20 @@ def test_max_tokens_defaults_to_16_and_0_means_none(complete):
 @pytest.mark.parametrize(
     ("stop", "text", "finish_reason"),
     [
-        (", 7", " 5, 6", "stop"),  # over three tokens
-        (["never", "6"], " 5, ", "stop"),
-        (" 5", "", "stop"),
-        (", 7!", COUNTING, "length"),  # a near miss at the token limit
-        (", 6!", COUNTING, "length"),
-        ("4, 5", COUNTING, "length"),  # the prompt is no part of a match
-        (["", "7"], " 5, 6, ", "stop"),  # on the last token
+        (" 5,", "", "stop"),  # The stop string spans three tokens.
+        (["never", ","], " 5", "stop"),
+        ("5, ", " ", "stop"),
+        (", 6!", " 5, 6", "length"),  # A partial match is still held at the token limit.
+        ("5,!", " 5, 6", "length"),
+        ("4, 5", " 5, 6", "length"),  # The prompt is not part of a match.
+        (["", "6"], " 5, ", "stop"),  # The match is in the last token.
     ],
 )
 def test_stop_strings_whole_and_streamed(complete, stop, text, finish_reason):
-    [whole] = complete(stop=stop, logprobs=0).choices
+    [whole] = complete(stop=stop, logprobs=0, max_tokens=5).choices
     assert (whole.text, whole.finish_reason) == (text, finish_reason)
     assert "".join(whole.logprobs.tokens) == text
-    chunks = list(complete(stop=stop, logprobs=0, stream=True))
+    chunks = list(complete(stop=stop, logprobs=0, max_tokens=5, stream=True))
     assert joined(chunks) == (text, finish_reason)
     assert [token for chunk in chunks for token in chunk.choices[0].logprobs.tokens] == whole.logprobs.tokens
 
@@ -59,13 +62,13 @@ def test_stop_strings_whole_and_streamed(complete, stop, text, finish_reason):
 @pytest.mark.parametrize("stream", [False, True])
 def test_eos_reason_and_stop_str(complete, smol_tokenizer, stream):
     def ending(**parameters):
-        reply = complete(stream=stream, **parameters)
+        reply = complete(stream=stream, max_tokens=4, **parameters)
         last = (list(reply)[-1] if stream else reply).choices[0]
         return last.eos_reason, last.stop_str
 
-    assert ending(stop=", 7!") == ("max_new_tokens", None)
-    assert ending(stop=["never", ", 6!", ", 7"]) == ("stop_string", ", 7")
-    assert ending(stop=smol_tokenizer.encode("6")) == ("stop_token", "6")
+    assert ending(stop=", 6") == ("max_new_tokens", None)
+    assert ending(stop=["never", " 5!", "5,"]) == ("stop_string", "5,")
+    assert ending(stop=smol_tokenizer.encode("5")) == ("stop_token", "5")
 
 
 def test_usage_has_timings_that_are_always_numbers(complete):
@@ -86,7 +89,7 @@ def test_stops_do_not_count_before_min_tokens(complete, smol_tokenizer):
     assert complete(stop=[comma]).choices[0].text == " 5"
     assert complete(stop=",", extra={"min_tokens": 2}).choices[0].text == " 5"
     assert complete(stop=",", extra={"min_tokens": 3}).choices[0].text == " 5, 6"
-    assert complete(stop=[comma], extra={"min_tokens": 5}).usage.completion_tokens > 5
+    assert complete(stop=[comma], max_tokens=6, extra={"min_tokens": 5}).usage.completion_tokens > 5
 
 
 def test_lists_of_prompts_and_of_token_ids(complete, smol_tokenizer):
@@ -103,7 +106,7 @@ def test_lists_of_prompts_and_of_token_ids(complete, smol_tokenizer):
 
 
 def test_one_choice_stopping_leaves_the_others_running(complete):
-    choices = complete(["1, 2, 3, 4,", "a, b, c,"], stop="5").choices
+    choices = complete(["1, 2, 3, 4,", "a, b, c,"], stop="5", max_tokens=3).choices
     assert [choice.finish_reason for choice in choices] == ["stop", "length"]
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.serving import wait_for
 
-COUNTING = {"prompt": "1, 2, 3, 4,", "temperature": 0, "max_length": 8}
+COUNTING = {"prompt": "1, 2, 3, 4,", "temperature": 0, "max_length": 3}
 # The random model, with its end tokens banned, goes on for minutes.
 ENDLESS = {"model": "bare", "prompt": "a", "use_default_badwordsids": True, "genkey": "KCPP1234"}
 # Fields that Kobold's clients send with every request.
@@ -46,17 +46,18 @@ def generate(http):
 
 @pytest.mark.parametrize("route", ["/api/v1/generate", "/api/latest/generate"])
 def test_the_first_model_answers_as_it_does_a_completion(generate, complete, route):
-    assert generate(route, **USUAL) == {"text": complete().choices[0].text, "finish_reason": "length"}
+    assert generate(route, **USUAL) == {
+        "text": complete(max_tokens=3).choices[0].text,
+        "finish_reason": "length",
+    }
 
 
 def test_a_stream_joins_to_the_whole_text(http, generate):
-    body = COUNTING | {"stop_sequence": [" 7"]}
+    body = COUNTING | {"stop_sequence": [" 6"], "max_length": 8}
     events = http.post("/api/extra/generate/stream", json=body).text.strip().split("\n\n")
     chunks = [json.loads(each.removeprefix("event: message\ndata: ")) for each in events if each[0] != ":"]
     assert (
-        "".join(chunk["token"] for chunk in chunks)
-        == generate(**body | {"max_length": 0})["text"]
-        == " 5, 6,"
+        "".join(chunk["token"] for chunk in chunks) == generate(**body | {"max_length": 0})["text"] == " 5,"
     )
     assert [chunk["finish_reason"] for chunk in chunks] == [None] * (len(chunks) - 1) + ["stop"]
 
@@ -74,7 +75,7 @@ def test_a_stream_joins_to_the_whole_text(http, generate):
     ],
 )
 def test_kobold_fields_map_to_completion_fields(generate, complete, kobolds, ours):
-    assert generate(**kobolds)["text"] == complete(**ours).choices[0].text != generate()["text"]
+    assert generate(**kobolds)["text"] == complete(max_tokens=3, **ours).choices[0].text != " 5,"
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 
 # What SillyTavern's TabbyAPI mode sends with every request, with its samplers neutral.
 SILLYTAVERN = json.loads(r"""{
-    "prompt": "Once upon a time", "max_tokens": 10, "max_new_tokens": 10, "n_predict": 10, "min_tokens": 0,
+    "prompt": "Once upon a time", "max_tokens": 6, "max_new_tokens": 6, "n_predict": 6, "min_tokens": 0,
     "n": 1, "stop": ["\nUser:"], "stopping_strings": ["\nUser:"], "stream": false, "api_type": "tabby",
     "temperature": 1, "temperature_last": true, "top_k": 0, "top_p": 1, "min_p": 0, "top_a": 0, "tfs": 1,
     "typical": 1, "typical_p": 1, "skew": 0, "smoothing_factor": 0, "repetition_penalty": 1, "rep_pen": 1,
@@ -41,7 +41,7 @@ def text_of(http):
 
 
 def test_sillytaverns_fields_at_their_defaults_and_switched_on(text_of):
-    bare = text_of({"prompt": SILLYTAVERN["prompt"], "add_bos_token": True, "max_tokens": 10, "seed": 1})
+    bare = text_of({"prompt": SILLYTAVERN["prompt"], "add_bos_token": True, "max_tokens": 6, "seed": 1})
     assert text_of(SILLYTAVERN | {"seed": 1}) == bare
     sampled = text_of(SILLYTAVERN | SWITCHED_ON | {"seed": 1})
     assert sampled and sampled != bare

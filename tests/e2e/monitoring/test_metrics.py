@@ -17,7 +17,7 @@ ID = 'ti"ny\\<é>'
 
 
 class Scraper:
-    """Every scrape also checks that no counter has fallen or vanished since the last."""
+    """Every scrape also checks that no counter has decreased or disappeared since the previous one."""
 
     def __init__(self, daemon):
         self._url = f"{daemon.url}/metrics"
@@ -35,7 +35,7 @@ class Scraper:
                 if labels.items() <= own.items():
                     others = [own[label] for label in own if label not in labels]
                     values[":".join([name.removeprefix("gpuloom_"), *others])] = value
-        assert all(counters[key] >= value for key, value in self._counters.items())
+        assert {key: counters[key] for key, value in self._counters.items() if counters[key] < value} == {}
         self._counters = counters
         return values
 

@@ -1,4 +1,4 @@
-"""Reads a folder's `ModelSpec` from its config.json, and checks what that says about the LM head."""
+"""Reads a folder's `ModelSpec` from its config.json, and corrects it where the weights say otherwise."""
 
 from functools import lru_cache
 from pathlib import Path
@@ -9,6 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from loaders.checkpoint.finder import find_weight, index_weights
+from loaders.checkpoint.tensor_index import TensorIndex
 from loaders.checkpoint.weight_files import read_floats, refuse_unsupported_folder
 from loaders.errors import ModelFolderError
 from loaders.files.model_folder import read_json_object
@@ -31,7 +32,11 @@ def read_model_spec(folder: Path) -> ModelSpec:
         raise ModelFolderError(f"{path}: {error}. Download the file again.") from None
     except ValueError as error:
         raise ModelFolderError(f"{path}: {error}.") from None
-    return _with_stored_head(folder, spec, content.get("architectures"))
+    try:
+        index = index_weights(folder, spec)
+    except ModelFolderError:
+        return spec  # A plan needs no weights, and a load reports what is wrong with them.
+    return _with_stored_head(index, _with_float_expert_gates(index, spec), content.get("architectures"))
 
 
 def parse_model_spec(content: dict[str, Any]) -> ModelSpec:
@@ -39,12 +44,20 @@ def parse_model_spec(content: dict[str, Any]) -> ModelSpec:
     return replace(spec, weight_format=read_weight_format(quantization_config_of(content), spec))
 
 
-def _with_stored_head(folder: Path, spec: ModelSpec, class_names: object) -> ModelSpec:
+def _with_float_expert_gates(index: TensorIndex, spec: ModelSpec) -> ModelSpec:
+    """A pattern for Mixtral's router, `gate`, also spared each w1 if the quantizer knew w1 as `gate_proj`."""
+    if not (weight_format := spec.weight_format) or "w1" not in (spec.family.expert_names or ()):
+        return spec
+    dense = set(weight_format.dense)
+    for layer in range(spec.num_layers):
+        gate = index.tensors.get(f"model.layers.{layer}.mlp.experts.0.gate_proj.weight")
+        if gate and gate.dtype in FLOAT_DTYPES:
+            dense.add((layer, "gate_up_proj"))
+    return replace(spec, weight_format=replace(weight_format, dense=frozenset(dense)))
+
+
+def _with_stored_head(index: TensorIndex, spec: ModelSpec, class_names: object) -> ModelSpec:
     """Like transformers, believes the weights over `tie_word_embeddings`."""
-    try:
-        index = index_weights(folder, spec)
-    except ModelFolderError:
-        return spec  # A plan needs no weights, and a load reports what is wrong with them.
     embedding, head = find_weight(index, spec, EMBEDDING), find_weight(index, spec, LM_HEAD)
     if spec.tie_word_embeddings and embedding and head and not _are_equal(embedding, head):
         return replace(spec, tie_word_embeddings=False, untied_by_checkpoint=True)

@@ -193,3 +193,22 @@ def test_logprobs_equal_transformers(tmp_path, tiny_folder, model_type, name):
     packed, oracle = quantized_model(tmp_path, tiny_folder, model_type, name)
     tokens, logprobs = scored(load(packed)[0], PROMPT, 3)
     assert logprobs == pytest.approx(oracle.chosen_logprobs(tokens), abs=1e-3)
+
+
+def test_experts_that_the_routers_pattern_left_as_floats_still_load(tmp_path):
+    source = make_random_model(SHAPE | {"model_type": "mixtral"}, tmp_path / "source")
+    names = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+    tensors = {
+        ".".join(names.get(part, part) for part in name.split(".")): value
+        for name, value in read_tensors(source).items()
+    }
+    packed, _ = quantize_folder(
+        copy_with(source, tmp_path / "renamed", tensors),
+        tmp_path,
+        W4 | {"ignore": ["lm_head", "re:.*gate"]},
+        lambda module: module.endswith("_proj") and "gate" not in module,
+    )
+    stored = open_folder(packed)
+    assert {role for _, role in stored.weight_format.dense} == {"gate_up_proj"}
+    gate = "model.layers.0.block_sparse_moe.experts.0.w1.weight"
+    assert torch.equal(stored.read(gate), read_tensors(source)[gate])

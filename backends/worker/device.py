@@ -83,7 +83,7 @@ def choose_kernels(device: Device) -> tuple[Kernels, LinearOps]:
     chip = (
         properties["multiprocessor_count"],
         properties["max_shared_mem"],
-        device.compute_capability >= (9, 0),
+        device.generation.has_hopper_features,
     )
     return TritonKernels(*chip), TritonLinearOps(*chip)
 

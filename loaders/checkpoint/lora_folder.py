@@ -97,7 +97,7 @@ def read_lora(folder: Path, choice: LoraChoice, spec: ModelSpec) -> LoraAdapter:
             f"{folder}: lora_alpha and scaling multiply the adapter by {scale:g}, and the limit is "
             f"{_MAX_SCALE:g}. Lower scaling."
         )
-    adapter = LoraAdapter(choice.name, choice.scaling, choice.active, path.stat().st_mtime_ns, pairs)
+    adapter = LoraAdapter(choice.name, choice.scaling, choice.active, pairs)
     _check_total_rank((adapter,))
     return adapter
 

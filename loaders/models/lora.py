@@ -25,8 +25,7 @@ class LoraAdapter(msgspec.Struct, frozen=True, dict=True, cache_hash=True):
     name: str
     scaling: float
     active: bool  # applies to requests that name no adapter
-    modified_ns: int  # of its file, so that a retrained adapter is a different one
-    pairs: tuple[LoraPair, ...]
+    pairs: tuple[LoraPair, ...]  # with their file's version, so a retrained adapter is a different one
 
     @cached_property
     def ranks(self) -> Mapping[str, list[int]]:

@@ -65,7 +65,7 @@ def with_adapters(main, *ranks, chosen=lambda target: True):
             for name, tensor_spec in model_tensors(main.spec).items()
             if tensor_spec.role and chosen(name)
         )
-        return LoraAdapter(f"lora{number}", 1.0, True, 0, pairs)
+        return LoraAdapter(f"lora{number}", 1.0, True, pairs)
 
     adapters = tuple(adapter(number, rank) for number, rank in enumerate(ranks))
     return replace(main, spec=replace(main.spec, loras=adapters))

@@ -78,7 +78,7 @@ def test_one_stream_is_too_few_and_is_logged(daemon):
 def test_long_prompts_are_prefill(daemon):
     await_quiet(daemon)
     with load(daemon, 2, prompt_tokens=2000, output_tokens=1):
-        await_verdict(daemon, "prefill", evidence="Reading prompts")
+        await_verdict(daemon, "prefill", evidence="Prefill took")
 
 
 def test_a_slow_scheduler_is_the_host(daemon):

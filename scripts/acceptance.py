@@ -47,7 +47,7 @@ def main() -> None:
                 text.tokenizer.encode(chat),
                 ANSWER_TOKENS,
                 SamplingParams(temperature, seed=seed),
-                frozenset(text.end_ids),
+                frozenset(text.eos_token_ids),
             )
             for seed, chat in enumerate(chats)
         ]

@@ -1,10 +1,12 @@
 """The operations that the layers call. Each has a reference implementation in torch and one in Triton."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from backends.kernels.batch import Batch
+from backends.quantization.packed import Matrix
 from loaders.models.spec import Activation, CacheFormat
 
 Q4_STEP_PER_RMS = 0.36  # close to the best width of 16 equal steps for normally distributed values
@@ -72,4 +74,29 @@ class Kernels(Protocol):
 
         A row of `sampling_params` holds temperature (0 is greedy), top-k, top-p, min-p and a uniform number
         below 1, in float32. Tokens that tie with the last one to pass a filter pass too.
+        """
+
+
+class LinearOps(Protocol):
+    def linear(self, inputs: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+        """Returns `inputs @ matrix.T + bias`, contiguous."""
+
+    def fuses_activation(self, num_tokens: int, gate_up: Matrix) -> bool:
+        """Whether `gated` is faster than `linear` followed by `act_and_mul`, for this many tokens."""
+
+    def gated(self, inputs: Tensor, gate_up: Matrix, activation: Activation) -> Tensor:
+        """Fuses `linear` and `act_and_mul`."""
+
+    def experts(
+        self,
+        inputs: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        gate_up: Matrix,
+        down: Matrix,
+        activate: Callable[[Tensor], Tensor],
+    ) -> Tensor:
+        """Runs each token through its experts' MLPs, and returns the weighted sum.
+
+        `topk_ids` is int64 and `topk_weights` is float32, both [tokens, top_k].
         """

@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -22,31 +21,6 @@ _TOKEN_RANGES = {1: range(1, 2), 4: range(2, 9), 16: range(9, 33)}
 _MAX_BLOCKS = 32
 _TIMED_BYTES = 2**26  # more than most caches hold, since a decode step reads its weights from memory
 _TIMED_PASSES = 3
-
-
-class LinearOps(Protocol):
-    def linear(self, inputs: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
-        """Returns `inputs @ matrix.T + bias`, contiguous."""
-
-    def fuses_activation(self, num_tokens: int, gate_up: Matrix) -> bool:
-        """Whether `gated` is faster than `linear` followed by `act_and_mul`, for this many tokens."""
-
-    def gated(self, inputs: Tensor, gate_up: Matrix, activation: Activation) -> Tensor:
-        """Fuses `linear` and `act_and_mul`."""
-
-    def experts(
-        self,
-        inputs: Tensor,
-        topk_ids: Tensor,
-        topk_weights: Tensor,
-        gate_up: Matrix,
-        down: Matrix,
-        activate: Callable[[Tensor], Tensor],
-    ) -> Tensor:
-        """Runs each token through its experts' MLPs, and returns the weighted sum.
-
-        `topk_ids` is int64 and `topk_weights` is float32, both [tokens, top_k].
-        """
 
 
 @dataclass(frozen=True)

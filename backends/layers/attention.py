@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from backends.kernels.batch import Batch
-from backends.kernels.interface import AttentionParams, Kernels, KVCache, Norm, RopeTable
-from backends.kernels.linear import LinearOps
+from backends.kernels.interface import AttentionParams, Kernels, KVCache, LinearOps, Norm, RopeTable
 from backends.layers.lora import LayerLora
 from backends.quantization.packed import Matrix
 from loaders.models.shard import Shard

@@ -10,8 +10,7 @@ from torch.nn.functional import embedding
 
 from backends.distributed.groups import GroupCoordinator
 from backends.kernels.batch import Batch
-from backends.kernels.interface import Kernels, KVCache, Norm
-from backends.kernels.linear import LinearOps
+from backends.kernels.interface import Kernels, KVCache, LinearOps, Norm
 from backends.layers.attention import Attention
 from backends.layers.lora import LayerLora, LoraStack
 from backends.layers.mlp import MLP, MoE

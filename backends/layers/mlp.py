@@ -6,8 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from backends.kernels.interface import Kernels
-from backends.kernels.linear import LinearOps
+from backends.kernels.interface import Kernels, LinearOps
 from backends.layers.lora import LayerLora
 from backends.quantization.packed import Matrix
 from loaders.models.spec import Activation, Experts

@@ -59,11 +59,6 @@ def transports_for(plan: ReplicaPlan, first: LinkRoute) -> list[Transport]:
     return transports if first == "auto" else transports[names.index(first) :]
 
 
-def tensor_groups(plan: ReplicaPlan) -> list[tuple[int, ...]]:
-    size = plan.tp_size
-    return [tuple(range(first, first + size)) for first in range(0, len(plan.shards), size)]
-
-
 def stage_pairs(plan: ReplicaPlan) -> list[tuple[int, int]]:
     """Pairs each rank with the one that receives its output in the next pipeline stage."""
     return [(rank, rank + plan.tp_size) for rank in range(plan.leader_rank)]

@@ -23,7 +23,7 @@ from backends.protocol.messages import (
     SpeculativeConfig,
     WorkerPhase,
 )
-from backends.protocol.transport import Transport, stage_pairs, tensor_groups, transports_for
+from backends.protocol.transport import Transport, stage_pairs, transports_for
 from backends.serving.launch_spec import LaunchSpec
 from backends.serving.worker_group import PhaseError, Worker, WorkerGroup
 from loaders.devices.device import MIB
@@ -93,7 +93,7 @@ class EngineLaunch:
 
     async def _probe(self, direct: Transport) -> str | None:
         """Returns why peer-to-peer copies cannot be used, if so. One bad pair decides for all."""
-        pairs = [pair for group in tensor_groups(self._plan) for pair in itertools.combinations(group, 2)]
+        pairs = [pair for group in self._plan.tp_groups for pair in itertools.combinations(group, 2)]
         pairs += stage_pairs(self._plan)
 
         def between(pair: tuple[int, int]) -> str:

@@ -10,8 +10,8 @@ import pynvml
 import torch
 
 from backends.errors import WorkerError
-from backends.kernels.interface import Kernels
-from backends.kernels.linear import LinearOps, ReferenceLinearOps
+from backends.kernels.interface import Kernels, LinearOps
+from backends.kernels.linear import ReferenceLinearOps
 from backends.kernels.reference import ReferenceKernels
 from backends.protocol.environment import visible_uuids
 from loaders.devices.device import MIB, Device

@@ -7,12 +7,11 @@ import torch
 from backends.distributed.groups import GroupCoordinator, ProcessGroups, init_process_groups
 from backends.engine.model_runner import ModelRunner, cuda_graph_sizes
 from backends.engine.warmup import compile_kernels, profile_run, require_finite_logits
-from backends.kernels.interface import Kernels
-from backends.kernels.linear import LinearOps, ReferenceLinearOps, tune_blocked_linear
+from backends.kernels.interface import Kernels, LinearOps
+from backends.kernels.linear import ReferenceLinearOps, tune_blocked_linear
 from backends.layers.decoder import Transformer
 from backends.layers.weights import WeightLoader, load_loras
 from backends.protocol.messages import AllocateCache, LoadShard, LoraUpdate, ProfileResult, WorkerPhase
-from backends.protocol.transport import tensor_groups
 from backends.quantization.checkpoint import CheckpointReader
 from backends.quantization.loader import MatrixLoader
 from backends.worker.device import choose_kernels, memory_reader, open_device, own_uuid
@@ -55,7 +54,7 @@ class ShardLoader:
         weights = loader.load_shard()
         if plan.device.kind == "cpu":
             linear_ops = ReferenceLinearOps(tune_blocked_linear(weights.matrices()))
-        stage = tensor_groups(replica)[load.rank // replica.tp_size]
+        stage = replica.tp_groups[load.rank // replica.tp_size]
         stage_shards = [replica.shards[rank].shard for rank in stage]
         self._model = Transformer(
             load.spec, stage_shards, weights, kernels, linear_ops, self._groups.tp, heartbeat.tick

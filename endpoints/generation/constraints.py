@@ -107,7 +107,7 @@ def _require_stop_token(parameters: GenerationParameters, model: ServedModel, pa
     if parameters.ignore_eos:
         message = f"ignore_eos cannot go with {param}, whose answer must end once it is complete."
         raise ApiError(message, param="ignore_eos")
-    if not any(token_id < model.vocab_size for token_id in model.text.end_ids):
+    if not any(token_id < model.vocab_size for token_id in model.text.eos_token_ids):
         message = f"{param} needs an end token, and {model.id} has none. Put a token's id in stop."
         raise ApiError(message, param=param)
 
@@ -159,7 +159,7 @@ def build_reasoning_spec(
     if budget_tokens is None:
         return ReasoningSpec(start, end, is_open)
     closing = (settings.reasoning_budget_message if message is None else message) + end
-    closing_ids = model.text.tokenizer.encode_exactly(closing)
+    closing_ids = model.text.tokenizer.encode_raw(closing)
     check_vocabulary(closing_ids, model, "reasoning_budget_message")
     return ReasoningSpec(start, end, is_open, budget_tokens, closing_ids)
 

@@ -196,7 +196,7 @@ def _engine_requests(
         raise ApiError("top_logprobs needs logprobs to be true.", param="top_logprobs")
     alternatives = parameters.top_logprobs or (0 if parameters.logprobs is True else int(parameters.logprobs))
 
-    end_ids = frozenset(token_id for token_id in model.text.end_ids if token_id < model.vocab_size)
+    end_ids = frozenset(token_id for token_id in model.text.eos_token_ids if token_id < model.vocab_size)
     stop_ids = frozenset(stop for stop in parameters.stop if isinstance(stop, int))
     check_vocabulary(stop_ids, model, "stop")
     sampling = build_sampling_params(parameters, model, end_ids)

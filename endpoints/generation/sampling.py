@@ -222,9 +222,9 @@ def _breakers(parameters: SamplerFields, model: ServedModel, end_ids: frozenset[
 
 def _last_tokens(text: str, tokenizer: Tokenizer) -> list[int]:
     """Some tokenizers encode a string differently at the start of a text and after a word."""
-    after_word = tokenizer.encode_exactly("a" + text)[-1:]
+    after_word = tokenizer.encode_raw("a" + text)[-1:]
     own = [token for token in after_word if text.encode().endswith(tokenizer.piece(token))]
-    return tokenizer.encode_exactly(text)[-1:] + own
+    return tokenizer.encode_raw(text)[-1:] + own
 
 
 def _xtc_exempt_tokens(model: ServedModel, end_ids: frozenset[int]) -> bytes:

@@ -105,7 +105,7 @@ def _declared_stop_strings(tree: nodes.Template) -> tuple[str, ...]:
     return ()
 
 
-def write_sample_call(template: ChatTemplate, variables: Mapping[str, Any]) -> str:
+def render_sample_tool_call(template: ChatTemplate, variables: Mapping[str, Any]) -> str:
     """Renders one tool call to reveal the model's format. Returns "" if the template does not show it."""
     properties = {"place": {"type": "string", "description": "Where to look."}}
     parameters = {"type": "object", "properties": properties, "required": ["place"]}

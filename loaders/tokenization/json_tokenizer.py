@@ -55,7 +55,7 @@ def load_json_tokenizer(path: Path, config: TokenizerConfig) -> Tokenizer:
     pieces, adds_prefix_space = _read_pieces(backend)
     special_ids = (index for index, token in added.items() if token.special or token.content in specials)
     return Tokenizer(
-        encode_exactly=encode,
+        encode_raw=encode,
         encode_literally=encode_literally,
         pieces=pieces,
         special_ids=frozenset(special_ids),

@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field, ValidationError
 from loaders.errors import ModelFolderError
 from loaders.files.model_folder import read_optional_json
 from loaders.settings.model import ModelSettings
-from loaders.tokenization.chat_template import ChatTemplate, write_sample_call
+from loaders.tokenization.chat_template import ChatTemplate, render_sample_tool_call
 from loaders.tokenization.json_tokenizer import load_json_tokenizer
 from loaders.tokenization.sentencepiece_tokenizer import load_sentencepiece_tokenizer
 from loaders.tokenization.template_choice import choose_template, choose_tool_template
@@ -38,18 +38,18 @@ class SamplingDefaults(BaseModel, frozen=True, allow_inf_nan=False):
 class ModelText:
     tokenizer: Tokenizer
     template: ChatTemplate | None
-    end_ids: frozenset[int]
+    eos_token_ids: frozenset[int]
     sampling_defaults: SamplingDefaults
     default_variables: Mapping[str, Any]  # A request's template variables override these, but not the next.
     forced_variables: Mapping[str, Any]
     tool_template: ChatTemplate | None = None  # replaces `template` in a request with tools
 
     @cached_property
-    def sample_call(self) -> str:
+    def sample_tool_call(self) -> str:
         """A tool call as the template renders it, or an empty string if it does not support tools."""
         template = self.tool_template or self.template
         variables = {**self.default_variables, **self.forced_variables}
-        return write_sample_call(template, variables) if template else ""
+        return render_sample_tool_call(template, variables) if template else ""
 
 
 def load_model_text(
@@ -67,7 +67,7 @@ def load_model_text(
     return ModelText(
         tokenizer=tokenizer,
         template=template,
-        end_ids=_read_eos_ids(folder) | _tokenizer_eos_ids(tokenizer, template),
+        eos_token_ids=_read_eos_ids(folder) | _tokenizer_eos_ids(tokenizer, template),
         sampling_defaults=_read_sampling_defaults(folder),
         default_variables={**special_tokens, **config.named_tokens, **settings.template_vars_default},
         forced_variables=settings.template_vars_force,

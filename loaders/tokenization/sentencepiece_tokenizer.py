@@ -88,7 +88,7 @@ def load_sentencepiece_tokenizer(path: Path, config: TokenizerConfig) -> Tokeniz
     )
     ordinary = {index: token for index, token in added.items() if index not in special_ids}
     return Tokenizer(
-        encode_exactly=_Encoder(processor, added, prefix_space, config.legacy),
+        encode_raw=_Encoder(processor, added, prefix_space, config.legacy),
         encode_literally=_Encoder(processor, ordinary, prefix_space, config.legacy),
         pieces=pieces,
         special_ids=special_ids,

@@ -12,7 +12,7 @@ class Tokenizer:
     It is immutable, so threads may share it.
     """
 
-    encode_exactly: Callable[[str], list[int]]  # adds no BOS; releases the GIL
+    encode_raw: Callable[[str], list[int]]  # adds no BOS; releases the GIL
     encode_literally: Callable[[str], list[int]]  # the same, but encodes special tokens as plain text
     pieces: Sequence[bytes] = field(repr=False)  # each token's bytes in the middle of a text, by token id
     special_ids: frozenset[int] = field(repr=False)
@@ -28,7 +28,7 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_bos: bool | None = None, read_special: bool = True) -> list[int]:
         """Encodes `text`. A text that already starts with BOS does not get a second one."""
-        ids = self.encode_exactly(text)
+        ids = self.encode_raw(text)
         if not read_special and not self.special_ids.isdisjoint(ids):
             ids = self.encode_literally(text)
         wants_bos = self.adds_bos if add_bos is None else add_bos
@@ -38,7 +38,7 @@ class Tokenizer:
 
     def token_id(self, text: str) -> int | None:
         """Returns the id of the single token for `text`, if there is one."""
-        last_ids = self.encode_exactly(text)[-1:]  # a prefix space may come first
+        last_ids = self.encode_raw(text)[-1:]  # a prefix space may come first
         return next((token_id for token_id in last_ids if self.piece(token_id) == text.encode()), None)
 
     def piece(self, token_id: int) -> bytes:

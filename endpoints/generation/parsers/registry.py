@@ -33,10 +33,10 @@ def detect_tool_format(text: ModelText, wanted: str | None) -> DetectedFormat:
     """Unless `wanted` names one, picks the format that can parse a call as the template renders it."""
     if wanted is None:
         for tool_format in TOOL_FORMATS.values():
-            if _reads_sample(tool_format, text.sample_call):
+            if _reads_sample(tool_format, text.sample_tool_call):
                 return DetectedFormat(tool_format, is_native=True)
     elif wanted in TOOL_FORMATS:
-        return DetectedFormat(TOOL_FORMATS[wanted], is_native=bool(text.sample_call))
+        return DetectedFormat(TOOL_FORMATS[wanted], is_native=bool(text.sample_tool_call))
     return DetectedFormat(HERMES, is_native=False)
 
 

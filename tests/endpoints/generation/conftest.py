@@ -50,7 +50,7 @@ def answer(tokenizer):
     """Returns the choice that a client would get if the model generated this text or these ids."""
 
     def answer(choice, written, *, is_cut=False):
-        ids = tokenizer.encode_exactly(written) if isinstance(written, str) else written
+        ids = tokenizer.encode_raw(written) if isinstance(written, str) else written
         outputs = [Output(0, token_id) for token_id in ids]
         if is_cut:
             outputs[-1].finish_reason = "length"
@@ -73,7 +73,7 @@ def admits(constraints, tokenizer):
     def admits(choice, text):
         constraint, ids = (
             constraints.create(choice.request),
-            [*tokenizer.encode_exactly(text), tokenizer.eos_id],
+            [*tokenizer.encode_raw(text), tokenizer.eos_id],
         )
         return all(constraint.token_mask(ids[:index])[token_id] for index, token_id in enumerate(ids))
 

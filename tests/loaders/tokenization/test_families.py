@@ -60,12 +60,12 @@ def test_a_chat_has_transformers_ids_and_stops_at_the_end_of_a_turn(family):
     text, oracle, opening, closing = family
     ids = text.tokenizer.encode(text.template.render(CHAT, text.default_variables), add_bos=False)
     assert ids == oracle.apply_chat_template(CHAT, return_dict=False)
-    assert text.end_ids == {oracle.eos_token_id, oracle.convert_tokens_to_ids(closing)}
+    assert text.eos_token_ids == {oracle.eos_token_id, oracle.convert_tokens_to_ids(closing)}
     assert oracle.convert_tokens_to_ids(opening) in ids
 
 
 def test_an_end_of_turn_marker_of_several_tokens_is_not_eos(make_sentencepiece_folder, load):
-    assert load(make_sentencepiece_folder(), prompt_template="chatml").end_ids == {2}
+    assert load(make_sentencepiece_folder(), prompt_template="chatml").eos_token_ids == {2}
 
 
 @pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"])

@@ -64,7 +64,7 @@ def test_a_lone_tokenizer_model_gives_its_own_ids(make_sentencepiece_folder, loa
     for _ in range(400):
         text = "x" + random_text(generator)
         assert loaded.tokenizer.encode(text) == own.encode(text, add_bos=True)
-    assert loaded.end_ids == {own.eos_id()}
+    assert loaded.eos_token_ids == {own.eos_id()}
 
 
 def test_tokenizer_json_is_followed_as_it_is_written(smol_folder, load, random_text):
@@ -82,7 +82,7 @@ def test_added_tokens_of_older_folders(make_sentencepiece_folder, load):
     (folder / "special_tokens_map.json").write_text(json.dumps({"eos_token": {"content": "<|im_end|>"}}))
     text = load(folder)
     assert text.tokenizer.encode("Hello<|im_end|><pad>") == [1, 22557, 32000, 32003]
-    assert text.end_ids == {32000}
+    assert text.eos_token_ids == {32000}
     assert text.tokenizer.piece(32001) == b""
 
 
@@ -144,7 +144,7 @@ def test_end_ids_come_from_all_three_configs(make_sentencepiece_folder, load):
     folder = make_sentencepiece_folder()
     (folder / "config.json").write_text('{"eos_token_id": 7}')
     (folder / "generation_config.json").write_text('{"eos_token_id": [8, 9]}')
-    assert load(folder).end_ids == {2, 7, 8, 9}
+    assert load(folder).eos_token_ids == {2, 7, 8, 9}
 
 
 def test_sampling_defaults(make_sentencepiece_folder, load):

@@ -105,8 +105,9 @@ class EngineReplica(Replica[LaunchSpec]):
 
     async def _launch(self) -> None:
         self.launch = EngineLaunch(self._owner.launch_spec, self.plan, self.name, self.group)
+        self._counted = EngineStats()  # before the launch, since the first report may arrive during it
         await self.launch.run()
-        self.stats = self._counted = EngineStats()
+        self.stats = EngineStats()
         self.history.clear()
 
     async def _apply_plan(self) -> None:

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from anyio import to_thread
+
 from loaders.checkpoint import Checkpoint
 from loaders.models.lora import LoraAdapter
 from loaders.planner.plan import EmbeddingPlan, ModelPlan
@@ -12,6 +14,7 @@ from loaders.sources.embedding import EmbeddingSpec
 from loaders.sources.fingerprint import Fingerprint
 from loaders.sources.resolved import ResolvedModel
 from loaders.tokenization.model_text import ModelText
+from loaders.tokenization.tokenizer_config import TokenizerConfig
 
 
 class ModelFiles(NamedTuple):
@@ -20,6 +23,7 @@ class ModelFiles(NamedTuple):
     fingerprints: tuple[Fingerprint, ...]  # the model's, then the draft model's
     checkpoint: Checkpoint
     text: ModelText
+    tokenizer_config: TokenizerConfig  # without its chat template, which a running model can take up
     draft_checkpoint: Checkpoint | None = None
 
 
@@ -52,3 +56,11 @@ class EmbeddingLaunchSpec:
 
 
 AnyLaunchSpec = LaunchSpec | EmbeddingLaunchSpec
+
+
+async def find_changed_files(launch_spec: AnyLaunchSpec) -> str | None:
+    """Returns why no worker may start from this launch spec, if so: it would be another version."""
+    for fingerprint in launch_spec.fingerprints:
+        if not await to_thread.run_sync(fingerprint.is_current, abandon_on_cancel=True):
+            return f"the files in {fingerprint.folder} changed. Load the model again, or reload the config"
+    return None

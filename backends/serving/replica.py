@@ -7,16 +7,13 @@ import time
 from abc import ABC, abstractmethod
 from typing import Generic, Protocol, TypeVar
 
-from anyio import to_thread
-
 from backends.errors import WorkerError
 from backends.protocol.messages import StepReport, WorkerPhase
-from backends.serving.launch_spec import AnyLaunchSpec
+from backends.serving.launch_spec import AnyLaunchSpec, find_changed_files
 from backends.serving.launcher import Launcher
 from backends.serving.totals import ModelTotals
 from backends.serving.worker_group import PhaseError, WorkerGroup
 from loaders.planner.plan import ReplicaPlan
-from loaders.sources.fingerprint import take_fingerprint
 
 LaunchSpecT = TypeVar("LaunchSpecT", bound=AnyLaunchSpec)
 
@@ -163,13 +160,10 @@ class Replica(ABC, Generic[LaunchSpecT]):
         self.state, self.error = ReplicaState.READY, None
 
     async def _require_same_files(self) -> None:
-        """Workers that read other files than the launch spec came from would give one name two versions."""
-        for known in self._owner.launch_spec.fingerprints:
-            if known != await to_thread.run_sync(take_fingerprint, known.folder, abandon_on_cancel=True):
-                problem = f"the files in {known.folder} changed. Load the model again, or reload the config"
-                raise PhaseError(
-                    WorkerPhase.WEIGHT_READING, [shard.device for shard in self.plan.shards], problem
-                )
+        if problem := await find_changed_files(self._owner.launch_spec):
+            raise PhaseError(
+                WorkerPhase.WEIGHT_READING, [shard.device for shard in self.plan.shards], problem
+            )
 
     async def _go_down(self, state: ReplicaState, reason: str) -> None:
         self.state = state

@@ -60,7 +60,8 @@ def same_workers(running: AnyLaunchSpec, wanted: AnyLaunchSpec) -> bool:
         transport = launch_spec.hardware.link_route if is_sharded else "auto"
         drafting = (draft, files.draft_checkpoint) if plan.limits.draft_tokens else None
         spec = replace(plan.spec, loras=())
-        return files.fingerprints, files.checkpoint, spec, plan.dtype, plan.limits, transport, drafting
+        read = files.fingerprints, files.checkpoint, files.tokenizer_config
+        return read, spec, plan.dtype, plan.limits, transport, drafting
 
     return fixed_at_start(running) == fixed_at_start(wanted)
 

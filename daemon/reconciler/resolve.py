@@ -13,14 +13,14 @@ from daemon.config.load import LoadedConfig
 from daemon.config.model_overrides import apply_tabby_config
 from daemon.reconciler.desired_state import DesiredState
 from daemon.reconciler.optional_parts import optional_parts, prepare_without_some
-from loaders.checkpoint import find_checkpoint
+from loaders.checkpoint import Checkpoint, find_checkpoint
 from loaders.checkpoint.config_file import read_model_spec
 from loaders.checkpoint.lora_folder import read_loras
 from loaders.errors import GpuloomError
 from loaders.settings.model import ModelSettings
 from loaders.sources.embedding import EmbeddingSpec, read_embedding_spec
-from loaders.sources.fingerprint import take_fingerprint
-from loaders.sources.hub import locate_draft, locate_model
+from loaders.sources.fingerprint import Fingerprint, take_fingerprint
+from loaders.sources.hub import TOKENIZER_FILES, locate_draft, locate_model
 from loaders.sources.resolved import ResolvedModel
 from loaders.tokenization.draft_vocabulary import check_same_vocabulary
 from loaders.tokenization.model_text import load_model_text, load_tokenizer
@@ -49,25 +49,28 @@ def resolve_model(settings: ModelSettings, download: Literal["everything", "conf
 def read_model_files(
     model: ResolvedModel, desired: DesiredState, earlier: ModelFiles | None = None
 ) -> ModelFiles:
-    """`earlier` is what the running version read. Its tokenizer is reused if the fingerprint is the same."""
+    """`earlier` is what the running version read. Its tokenizer is reused if nothing of it has changed."""
     folder, draft_folder, settings = model.folder, model.draft_folder, model.settings
-    fingerprints = tuple(map(take_fingerprint, filter(None, (folder, draft_folder))))
     checkpoint = find_checkpoint(folder, model.spec)
+    fingerprints, draft_checkpoint = [_fingerprint(folder, checkpoint)], None
+    if draft_folder and model.spec.draft:
+        draft_checkpoint = find_checkpoint(draft_folder, model.spec.draft)
+        fingerprints.append(_fingerprint(draft_folder, draft_checkpoint))
+    config = read_tokenizer_config(folder).model_copy(update={"chat_template": {}})
+    # Reading a tokenizer holds the GIL for a good part of a second, which pauses every stream.
+    if earlier and (earlier.fingerprints[0], earlier.tokenizer_config) != (fingerprints[0], config):
+        earlier = None
     if switched_to := desired.templates.get(model.id):
         settings = settings.model_copy(update={"prompt_template": switched_to})
-    # Reading a tokenizer holds the GIL for a good part of a second, which pauses every stream.
-    tokenizer = earlier.text.tokenizer if earlier and earlier.fingerprints[0] == fingerprints[0] else None
-    text = load_model_text(folder, settings, desired.loaded.folder / "templates", tokenizer)
+    templates = desired.loaded.folder / "templates"
+    text = load_model_text(folder, settings, templates, earlier.text.tokenizer if earlier else None)
     if model.id in desired.templates and switched_to is None:
         text = dataclasses.replace(text, template=None)
-    if draft_folder is None or model.spec.draft is None:
-        return ModelFiles(fingerprints, checkpoint, text)
-    draft_checkpoint = find_checkpoint(draft_folder, model.spec.draft)
-    was_compared = earlier and earlier.fingerprints == fingerprints
-    if not was_compared and not _same_tokenizer_file(folder, draft_folder):
+    was_compared = earlier and list(earlier.fingerprints) == fingerprints
+    if draft_folder and not was_compared and not _same_tokenizer_file(folder, draft_folder):
         draft_tokenizer = load_tokenizer(draft_folder, read_tokenizer_config(draft_folder))
         check_same_vocabulary(text.tokenizer, draft_tokenizer, draft_folder)
-    return ModelFiles(fingerprints, checkpoint, text, draft_checkpoint)
+    return ModelFiles(tuple(fingerprints), checkpoint, text, config, draft_checkpoint)
 
 
 def resolve_config(loaded: LoadedConfig) -> ResolvedConfig:
@@ -92,3 +95,9 @@ def resolve_config(loaded: LoadedConfig) -> ResolvedConfig:
 def _same_tokenizer_file(folder: Path, other: Path) -> bool:
     same, _, _ = filecmp.cmpfiles(folder, other, ["tokenizer.json"], shallow=False)
     return bool(same)
+
+
+def _fingerprint(folder: Path, checkpoint: Checkpoint) -> Fingerprint:
+    return take_fingerprint(
+        folder, {*TOKENIZER_FILES, *(tensor.values.path for tensor in checkpoint.values())}
+    )

@@ -23,8 +23,8 @@ from loaders.planner.plan import ModelPlan, Plan
 from loaders.planner.planner import fits, make_plan
 from loaders.planner.request import PlanRequest
 from loaders.settings.model import EmbeddingSettings
-from loaders.sources.embedding import EmbeddingSpec, read_embedding_spec
-from loaders.sources.fingerprint import Fingerprint, take_fingerprint
+from loaders.sources.embedding import EmbeddingSpec, embedding_fingerprint, read_embedding_spec
+from loaders.sources.fingerprint import Fingerprint
 from loaders.sources.resolved import ResolvedModel
 
 
@@ -73,7 +73,7 @@ def read_models(desired: DesiredState, current: TargetState, reread: Collection[
             read.models[key], read.files[key] = running.model, running.files
         elif isinstance(settings, EmbeddingSettings):
             read.embedding = read_embedding_spec(settings, "everything")
-            read.embedding_fingerprints = (take_fingerprint(read.embedding.folder),)
+            read.embedding_fingerprints = (embedding_fingerprint(read.embedding.folder),)
         else:
             earlier = current.language_models.get(key)
             read.models[key] = model = resolve_model(settings, "everything")

@@ -16,7 +16,7 @@ from backends.errors import WorkerError
 from backends.protocol.messages import WorkerPhase
 from backends.serving.embedding_model import Embedder
 from backends.serving.language_model import ServedModel
-from backends.serving.launch_spec import LaunchSpec
+from backends.serving.launch_spec import LaunchSpec, find_changed_files
 from backends.serving.launcher import Launcher
 from backends.serving.model import ModelVersion
 from backends.serving.registry import ModelRegistry, PendingChange, RegistryEntry
@@ -69,6 +69,11 @@ class Transition:
     async def run(self) -> dict[str, str]:
         """Returns, by key, the errors of the models in `may_fail`. Any other model's error is raised."""
         self._find_steps()
+        # A model whose files have changed could not be started again, so it must not be drained for a move.
+        for version in {new.version for new in self._to_start}:
+            problem = await find_changed_files(version.launch_spec)
+            if problem and self._keys[version] not in self._may_fail:
+                raise WorkerError(f"{version.id}: {problem}")
         if self._to_start or self._to_resize or self._to_change_adapters:
             log.info("The plan:\n%s", draw_plan(self._target.plan))
         # Steps that free memory come before those that take it.

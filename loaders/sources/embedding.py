@@ -12,15 +12,18 @@ from typing import Literal
 
 import msgspec
 
+from loaders.checkpoint.weight_files import WEIGHT_FILES, weight_file_sets
 from loaders.errors import ModelFolderError
 from loaders.files.model_folder import read_json_object, read_optional_json, read_text
 from loaders.settings.model import EmbeddingSettings
-from loaders.sources.hub import explain_hub_error, locate_embedder
+from loaders.sources.fingerprint import Fingerprint, take_fingerprint
+from loaders.sources.hub import ENCODER_VOCABULARIES, TOKENIZER_FILES, explain_hub_error, locate_embedder
 
 _LIBRARY = "sentence_transformers."
 _HEAD_MODULES = ("Pooling", "Dense", "LayerNorm", "Normalize")
 _SETTING_FILES = ("sentence_bert_config.json", "config_sentence_transformers.json", "tokenizer_config.json")
-_VOCABULARY_FILES = ("vocab.txt", "vocab.json", "merges.txt", "spiece.model", "sentencepiece.bpe.model")
+_VOCABULARY_FILES = (*ENCODER_VOCABULARIES, "vocab.json", "merges.txt")
+_MODULE_FILES = ("config.json", *WEIGHT_FILES)
 MAX_TEXT_TOKENS = 8192  # Attention masks grow with the square of this.
 MIN_BATCH_TOKENS = 4096
 # Any other family is assumed to have a gated MLP, which is larger.
@@ -160,6 +163,14 @@ def read_embedding_spec(
         num_kv_heads=kv_heads,
         head_dim=head_dim,
     )
+
+
+def embedding_fingerprint(folder: Path) -> Fingerprint:
+    """Covers the files that sentence-transformers reads."""
+    weights = next(weight_file_sets(folder.resolve()), [])
+    heads = [f"{module.path}/{name}" for module in _read_modules(folder) for name in _MODULE_FILES]
+    others = ("config.json", "modules.json", *_SETTING_FILES, *TOKENIZER_FILES, *_VOCABULARY_FILES)
+    return take_fingerprint(folder, [*weights, *heads, *others])
 
 
 def _read_size(config: Mapping[str, object], path: Path, *keys: str, default: int | None = None) -> int:

@@ -1,28 +1,29 @@
 """Identifies one version of a model's weights and tokenizer, without reading them."""
 
-import contextlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-# Chat templates, generation defaults and tabby_config.yml are left out: a running model takes them up.
-_PATTERNS = (
-    *("*.safetensors", "*.bin", "*.index.json", "config.json", "*quant*_config.json"),
-    *("tokenizer*", "*.model", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
-    *("modules.json", "*sentence*.json", "[0-9]*_*/*"),  # sentence-transformers, with folders like 1_Pooling
-)
-
 
 class Fingerprint(NamedTuple):
+    """Covers only the files that the model is read from, so other files in its folder may come and go."""
+
     folder: Path  # with links resolved, so that repointing a link does not change what is read from it
-    files: frozenset[tuple[Path, Path, int, int]]  # each file's path, resolved path, size and mtime
+    files: dict[Path, tuple[Path, int, int] | None]  # each file's resolved path, size and mtime, if it exists
+
+    def is_current(self) -> bool:
+        return self == take_fingerprint(self.folder, self.files)
 
 
-def take_fingerprint(folder: Path) -> Fingerprint:
-    """Blocks. A file that cannot be read is left out, and whoever needs it reports the error."""
-    folder, files = folder.resolve(), set()
-    for pattern in _PATTERNS:
-        for path in folder.glob(pattern):
-            with contextlib.suppress(OSError):
-                status = path.stat()
-                files.add((path, path.resolve(), status.st_size, status.st_mtime_ns))
-    return Fingerprint(folder, frozenset(files))
+def take_fingerprint(folder: Path, files: Iterable[str | Path]) -> Fingerprint:
+    """Blocks. Relative `files` lie in `folder`."""
+    folder = folder.resolve()
+    return Fingerprint(folder, {folder / file: _version(folder / file) for file in files})
+
+
+def _version(path: Path) -> tuple[Path, int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None  # Whoever needs the file reports the error.
+    return path.resolve(), status.st_size, status.st_mtime_ns

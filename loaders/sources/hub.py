@@ -14,10 +14,11 @@ from loaders.settings.model import DraftSettings, EmbeddingSettings, ModelSettin
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _CUSTOM_WEIGHT_FILE = re.compile(r"(?!adapter_|.*\d-of-\d)[\w.-]+\.safetensors")
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")
+ENCODER_VOCABULARIES = ("vocab.txt", "spiece.model", "sentencepiece.bpe.model")  # of older embedding models
 _METADATA_FILES = (
     *("config.json", "generation_config.json", "1_Pooling/config.json", *SIDE_FILES),
-    *(*_TOKENIZER_FILES, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *(*TOKENIZER_FILES, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
     *(f"{name}.index.json" for name in WEIGHT_FILES),
 )
@@ -99,7 +100,7 @@ def _cached_snapshot(hub_id: str, download: str) -> Path | None:
     if not isinstance(config, str):
         return None
     folder = Path(config).parent
-    has_tokenizer = any((folder / name).is_file() for name in _TOKENIZER_FILES)
+    has_tokenizer = any((folder / name).is_file() for name in (*TOKENIZER_FILES, *ENCODER_VOCABULARIES))
     present = [path.name for path in folder.iterdir()]
     has_weights = any(_has_files(folder, names) for names in _weight_candidates(folder, present))
     return folder if download == "config" or (has_tokenizer and has_weights) else None

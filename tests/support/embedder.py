@@ -10,7 +10,7 @@ from loaders.devices.device import Device
 from loaders.planner.embedding_memory import embedding_bytes
 from loaders.planner.plan import EmbeddingPlan
 from loaders.settings.hardware import HardwareSettings
-from loaders.sources.fingerprint import take_fingerprint
+from loaders.sources.embedding import embedding_fingerprint
 
 CPU = Device(index=0, kind="cpu", name="CPU", total_bytes=2**34, free_bytes=2**34)
 
@@ -19,7 +19,7 @@ CPU = Device(index=0, kind="cpu", name="CPU", total_bytes=2**34, free_bytes=2**3
 async def running_embedder(model, device=CPU, **hardware):
     plan = EmbeddingPlan(model.id, device, embedding_bytes(model, device), model.weights_bytes)
     launch_spec = EmbeddingLaunchSpec(
-        model, (take_fingerprint(model.folder),), plan, HardwareSettings(**hardware)
+        model, (embedding_fingerprint(model.folder),), plan, HardwareSettings(**hardware)
     )
     embedder = Embedder(launch_spec, ProcessLauncher(), ModelTotals(), lambda: None)
     replica = embedder.add_replica(0)

@@ -47,6 +47,35 @@ def test_weights_and_tokenizer_change_together_on_a_reload_or_a_load(tmp_path, m
         assert (ask(daemon), encode("a")) == ("c", a_ids)
 
 
+def test_a_template_edit_and_unread_files_are_no_new_version(tmp_path, model_dir, ask):
+    folder = shutil.copytree(model_dir / "a", tmp_path / "models" / "chat")
+    with running_daemon(tmp_path, {"hardware": virtual_cpus(1), "model": {"model_name": "chat"}}) as daemon:
+        for name in ("training_args.bin", "consolidated.safetensors", "tokenizer.json.bak", "modules.json"):
+            (folder / name).write_text("[]")
+        config = json.loads((path := folder / "tokenizer_config.json").read_text())
+        path.write_text(json.dumps(config | {"chat_template": "edited"}))
+        (killed,) = pids(daemon)["chat"]
+        psutil.Process(killed).kill()
+        wait_for(lambda: model_status(daemon)["state"] == "ready" and pids(daemon)["chat"] != [killed])
+        workers = pids(daemon)
+        assert load(daemon, "chat") is None and pids(daemon) == workers and ask(daemon) == "a"
+        assert daemon.request("/v1/model")["parameters"]["prompt_template_content"] == "edited"
+
+        path.write_text(json.dumps(config | {"add_bos_token": False}))
+        assert load(daemon, "chat") is None and pids(daemon) != workers
+
+
+def test_a_model_whose_files_changed_is_not_drained_to_move_it(tmp_path, model_dir, ask):
+    for name in "ab":
+        shutil.copytree(model_dir / name, tmp_path / "models" / name)
+    config = {"hardware": virtual_cpus(0.1, 0.1), "models": [{"model_name": "a", "replicas": 1}]}
+    with running_daemon(tmp_path, config) as daemon:
+        workers, (worker,) = pids(daemon), model_status(daemon)["workers"]
+        next((tmp_path / "models/a").glob("*.safetensors")).touch()
+        error = load(daemon, "b", keep_others=True, gpus=[worker["device"]])
+        assert error.startswith("a: the files in") and pids(daemon) == workers and ask(daemon, "a") == "a"
+
+
 @pytest.mark.parametrize("padding", ["", "x" * 64], ids=["same size", "another size"])
 def test_a_replica_does_not_restart_from_other_weights(tmp_path, model_dir, ask, padding):
     folder = shutil.copytree(model_dir / "a", tmp_path / "models" / "chat")

@@ -46,6 +46,7 @@ class EmbeddingReplica(Replica[EmbeddingLaunchSpec]):
         self._jobs: set[_Job] = set()
         self._queue: deque[_Job] = deque()  # the jobs with texts left to send
         self._queue_changed = asyncio.Event()
+        self._batch_in_flight = False
         self._restart_over = asyncio.Event()
 
     @property
@@ -102,16 +103,23 @@ class EmbeddingReplica(Replica[EmbeddingLaunchSpec]):
                 await self._queue_changed.wait()
                 continue
             worker.process.send(Embed([text[:max_characters] for _, text in batch]))
+            self._batch_in_flight = True
             try:
                 (reply,) = await self.group.replies(EmbedResult)
             except WorkerError as error:
                 return error
+            finally:
+                self._batch_in_flight = False
             for (job, text), embedding in zip(batch, reply.embeddings, strict=True):
                 was_cut = len(text) > max_characters
                 job.embeddings.append(replace(embedding, truncated=True) if was_cut else embedding)
                 if len(job.embeddings) == len(job.texts) and not job.result.done():
                     job.result.set_result(job.embeddings)
         return failure.result()
+
+    def _has_work(self) -> bool:
+        """A batch must meet its deadline even if all its clients have left."""
+        return self._batch_in_flight or not self.is_ready
 
     def _next_batch(self) -> list[tuple[_Job, str]]:
         model, tokens = self._owner.launch_spec.model, 0

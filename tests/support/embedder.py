@@ -16,12 +16,12 @@ CPU = Device(index=0, kind="cpu", name="CPU", total_bytes=2**34, free_bytes=2**3
 
 
 @asynccontextmanager
-async def running_embedder(model, device=CPU, **hardware):
+async def running_embedder(model, device=CPU, launcher=None, **hardware):
     plan = EmbeddingPlan(model.id, device, embedding_bytes(model, device), model.weights_bytes)
     launch_spec = EmbeddingLaunchSpec(
         model, (embedding_fingerprint(model.folder),), plan, HardwareSettings(**hardware)
     )
-    embedder = Embedder(launch_spec, ProcessLauncher(), ModelTotals(), lambda: None)
+    embedder = Embedder(launch_spec, launcher or ProcessLauncher(), ModelTotals(), lambda: None)
     replica = embedder.add_replica(0)
     try:
         await replica.start()

@@ -75,6 +75,7 @@ class FakeWorker:
         self._launcher, self._emit = launcher, emit
         self._load = None
         self._phase = WorkerPhase.PROCESS_START
+        self._ticks = 0
         self._tokens_left = {}
         self._commands = asyncio.Queue()
         self._exited = asyncio.Event()
@@ -93,6 +94,10 @@ class FakeWorker:
         await self._launcher.pause()  # a killed process keeps its memory for a moment
         self.crash()
 
+    def hang(self):
+        """It handles no further command, but its heartbeats go on."""
+        self._tasks[0].cancel()
+
     def crash(self):
         for task in self._tasks:
             task.cancel()
@@ -101,8 +106,8 @@ class FakeWorker:
             self._exited.set()
 
     async def _send_heartbeats(self):
-        for ticks in itertools.count(1):
-            self._emit(Heartbeat(self._phase, ticks))
+        while True:
+            self._emit(Heartbeat(self._phase, self._ticks))
             await asyncio.sleep(HEARTBEAT_S)
 
     async def _run(self):
@@ -115,6 +120,7 @@ class FakeWorker:
             self._step()
 
     def _handle(self, command):
+        self._ticks += 1
         match command:
             case ProbeLinks():
                 self._emit(ProbeResult(None))
@@ -155,10 +161,11 @@ class FakeWorker:
 
     def _become_ready(self, reply):
         self._phase = WorkerPhase.SERVING
-        self._emit(Heartbeat(self._phase))
+        self._emit(Heartbeat(self._phase, self._ticks))
         self._emit(reply)
 
     def _step(self):
+        self._ticks += 1
         outputs = [
             Output(sequence_id, token_of(self.folder), "length" if left == 1 else None)
             for sequence_id, left in self._tokens_left.items()

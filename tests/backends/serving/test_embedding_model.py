@@ -1,5 +1,6 @@
 import asyncio
 import os
+import random
 import signal
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ from loaders.settings.limits import LimitSettings
 from loaders.sources.embedding import embedding_fingerprint
 from tests.support.embedder import running_embedder
 from tests.support.embeddings import make_encoder, read_model, vectors_of, write_json
+from tests.support.fake_worker import FakeLauncher
 
 pytestmark = pytest.mark.slow
 
@@ -110,3 +112,18 @@ def test_a_start_that_outlasts_its_deadline_names_the_phase_and_leaves_no_worker
     with pytest.raises(WorkerError, match=r"process start failed.*hardware.load_timeout_s"):
         asyncio.run(scenario())
     assert set(psutil.Process().children()) <= set(before)
+
+
+def test_a_hung_worker_is_restarted_though_its_client_has_left(tmp_path):
+    async def scenario():
+        launcher = FakeLauncher(random.Random(0))
+        model = read_model(make_encoder(tmp_path))
+        async with running_embedder(model, launcher=launcher, step_timeout_s=1) as embedder:
+            launcher.workers[0].hang()
+            (await submit(embedder, ["hello"])).cancel()
+            async with asyncio.timeout(30):
+                while launcher.num_started < 2:
+                    await asyncio.sleep(0.05)
+            assert len(await embedder.embed(["hello"], LIMITS)) == 1
+
+    asyncio.run(scenario())

@@ -127,7 +127,7 @@ def plan(
     gpus: GpusOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the drawing.")] = False,
 ) -> None:
-    """Show the models' placement, and exit with 1 if they do not fit. Needs only their config.json."""
+    """Show the models' placement, and exit with 1 if they do not fit. Their config.json is enough."""
     from daemon.config.load import load_config
     from daemon.reconciler.resolve import resolve_config
     from loaders.devices.description import describe_machine

@@ -50,7 +50,7 @@ def _with_float_expert_gates(index: TensorIndex, spec: ModelSpec) -> ModelSpec:
         return spec
     dense = set(weight_format.dense)
     for layer in range(spec.num_layers):
-        gate = index.tensors.get(f"model.layers.{layer}.mlp.experts.0.gate_proj.weight")
+        gate = find_weight(index, spec, f"model.layers.{layer}.block_sparse_moe.experts.0.w1.weight")
         if gate and gate.dtype in FLOAT_DTYPES:
             dense.add((layer, "gate_up_proj"))
     return replace(spec, weight_format=replace(weight_format, dense=frozenset(dense)))
@@ -59,6 +59,8 @@ def _with_float_expert_gates(index: TensorIndex, spec: ModelSpec) -> ModelSpec:
 def _with_stored_head(index: TensorIndex, spec: ModelSpec, class_names: object) -> ModelSpec:
     """Like transformers, believes the weights over `tie_word_embeddings`."""
     embedding, head = find_weight(index, spec, EMBEDDING), find_weight(index, spec, LM_HEAD)
+    if head and head.dtype in FLOAT_DTYPES and head.shape != (spec.vocab_size, spec.hidden_size):
+        return spec  # A tied model can do without such a leftover, and an untied one reports it.
     if spec.tie_word_embeddings and embedding and head and not _are_equal(embedding, head):
         return replace(spec, tie_word_embeddings=False, untied_by_checkpoint=True)
     # A causal LM's last shard often holds only the head, so a missing head may just be a missing file.

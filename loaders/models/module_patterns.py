@@ -51,8 +51,9 @@ def listed(entries: Iterable[str]) -> Rule:
 
 
 def unlisted(entries: Iterable[str]) -> Rule:
+    """Each name is tried by itself, so that here a pattern with `gate` also covers Mixtral's w1."""
     rule = listed(entries)
-    return lambda names: not rule(names)
+    return lambda names: not any(rule([name]) for name in names)
 
 
 def matching(pattern: str) -> Rule:

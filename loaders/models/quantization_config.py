@@ -183,7 +183,7 @@ def _read_gptq(raw: Mapping[str, Any]) -> WeightFormat:
 def _read_fp8(raw: Mapping[str, Any]) -> WeightFormat:
     config = _convert(raw, _Fp8)
     for dtype in (config.fmt, config.format):
-        if dtype.lower().removeprefix("float8_") not in ("e4m3", "e4m3fn", "fp8"):
+        if re.search("e5m2|e8m0|fnuz", dtype.lower()):  # The tensors' own dtype is checked as well.
             _refuse(f"FP8 of the {dtype} kind")
     if config.weight_scale_semantics not in (None, "inverse"):
         _refuse(f"FP8 with {config.weight_scale_semantics} scales")

@@ -195,9 +195,12 @@ def test_logprobs_equal_transformers(tmp_path, tiny_folder, model_type, name):
     assert logprobs == pytest.approx(oracle.chosen_logprobs(tokens), abs=1e-3)
 
 
-def test_experts_that_the_routers_pattern_left_as_floats_still_load(tmp_path):
+NEWER_NAMES = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+
+
+@pytest.mark.parametrize("names", [NEWER_NAMES, {}], ids=["saved as gate_proj", "saved as w1"])
+def test_experts_that_the_routers_pattern_left_as_floats_still_load(tmp_path, names):
     source = make_random_model(SHAPE | {"model_type": "mixtral"}, tmp_path / "source")
-    names = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
     tensors = {
         ".".join(names.get(part, part) for part in name.split(".")): value
         for name, value in read_tensors(source).items()
@@ -206,7 +209,7 @@ def test_experts_that_the_routers_pattern_left_as_floats_still_load(tmp_path):
         copy_with(source, tmp_path / "renamed", tensors),
         tmp_path,
         W4 | {"ignore": ["lm_head", "re:.*gate"]},
-        lambda module: module.endswith("_proj") and "gate" not in module,
+        lambda module: module.endswith(("_proj", "w2", "w3")) and "gate" not in module,
     )
     stored = open_folder(packed)
     assert {role for _, role in stored.weight_format.dense} == {"gate_up_proj"}

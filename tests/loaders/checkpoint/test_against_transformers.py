@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModel
 
 from backends.protocol.requests import Request
@@ -12,6 +13,7 @@ from loaders.checkpoint import find_checkpoint
 from loaders.checkpoint.config_file import read_model_spec
 from loaders.errors import GpuloomError, ModelFolderError
 from loaders.models.tensors import EMBEDDING, LM_HEAD
+from scripts.random_model import make_random_model, read_shape
 from tests.support.engine import generate, load, scored
 from tests.support.families import FAMILIES, save_model
 from tests.support.oracle import Oracle
@@ -114,3 +116,11 @@ def test_a_missing_head_is_a_lost_shard_unless_the_config_names_a_base_model(tin
     assert not load(folder)[0].spec.has_lm_head
     with pytest.raises(GpuloomError, match="no lm_head, so it cannot draft"):
         placed("80", with_draft(model("7B"), read_model_spec(folder)))
+
+
+def test_a_tied_model_ignores_a_head_of_another_size(tmp_path):
+    folder = make_random_model(read_shape("tiny") | {"tie_word_embeddings": True}, tmp_path / "model")
+    (path,) = folder.glob("*.safetensors")
+    save_file(load_file(path) | {"lm_head.weight": torch.ones(3, 4)}, path)
+    spec = read_model_spec(folder)
+    assert spec.tie_word_embeddings and "lm_head.weight" not in find_checkpoint(folder, spec)

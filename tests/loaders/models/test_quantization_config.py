@@ -80,6 +80,17 @@ def test_settings_of_older_folders(read, tmp_path):
             for stated in (gptq(), AWQ, FORMATS["fp8-inverse"])
         ),
         (W4 | {"ignore": ["re:.*gate"]}, "mixtral", set()),
+        (
+            W4
+            | {
+                "config_groups": {
+                    "0": W4["config_groups"]["group_0"] | {"targets": ["re:.*(attn|gate|up|down)"]}
+                }
+            },
+            "mixtral",
+            set(),
+        ),
+        (FP8 | {"format": "fp8e4m3"}, "llama", set()),
         (W4 | {"ignore": ["re:.*gate.*"]}, "mixtral", set()),
         (gptq(dynamic={"-:.*gate": {}}), "mixtral", set()),
         (W4 | {"ignore": ["re:.*1.mlp.experts.0.gate_proj"]}, "mixtral", {(1, "gate_up_proj")}),

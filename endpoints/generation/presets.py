@@ -65,7 +65,7 @@ class _Overrides(Body):
     overrides: dict[str, Override]
 
 
-def read_overrides(written: object, limits: LimitSettings) -> dict[str, Override]:
+def read_overrides(written: object, limits: LimitSettings, checker: GrammarChecker) -> dict[str, Override]:
     """Raises ApiError for any value that a request would be rejected for."""
     if not isinstance(written, dict) or len(written) > MAX_OVERRIDES:
         raise ApiError(
@@ -83,7 +83,7 @@ def read_overrides(written: object, limits: LimitSettings) -> dict[str, Override
     values = {name: entry.override for name, entry in overrides.items()}
     check_limits(values, limits)
     reject_unsupported(values)
-    _check_consistency(validate(CompletionParameters, apply_overrides(overrides, {"prompt": ""})))
+    _check_consistency(validate(CompletionParameters, apply_overrides(overrides, {"prompt": ""})), checker)
     return overrides
 
 
@@ -121,7 +121,7 @@ def _sets_format(name: str, entry: Override) -> bool:
     return name in _FORMATS and entry.override not in _NO_FORMAT
 
 
-def _check_consistency(parameters: CompletionParameters) -> None:
+def _check_consistency(parameters: CompletionParameters, checker: GrammarChecker) -> None:
     if parameters.max_tokens and parameters.min_tokens > parameters.max_tokens:
         raise ApiError("min_tokens is more than max_tokens.", param="min_tokens")
     if parameters.top_logprobs and not parameters.wants_logprobs:
@@ -129,7 +129,7 @@ def _check_consistency(parameters: CompletionParameters) -> None:
     if negative := [stop for stop in parameters.stop if isinstance(stop, int) and stop < 0]:
         raise ApiError(f"stop holds {quoted(negative[0])}, which is not a token id.", param="stop")
     check_something_is_allowed(parameters.allowed_tokens, frozenset(parameters.banned_tokens))
-    format_as_lark(parameters, GrammarChecker())  # Raises for two formats, or one that does not compile.
+    format_as_lark(parameters, checker)  # Raises for two formats, or one that does not compile.
 
 
 def _is_supported(name: str) -> bool:
@@ -177,6 +177,7 @@ class Presets:
         self.active = Preset()
         self._folder = folder / "sampler_overrides"
         self._limits = limits
+        self._checker = GrammarChecker()
         self._configured: str | None = None
         self._wanted: str | None = None  # Differs from the active name while its file is missing or invalid.
         self._lock = threading.Lock()
@@ -211,7 +212,7 @@ class Presets:
             if isinstance(choice, str):
                 preset = self._read(choice)
             else:
-                preset = Preset(None, read_overrides(choice, self._limits()))
+                preset = Preset(None, read_overrides(choice, self._limits(), self._checker))
                 if unknown := unknown_names(preset.overrides):
                     raise ApiError(_describe_unknown(unknown), param="overrides")
             _check_token_ids(preset, models)
@@ -228,7 +229,7 @@ class Presets:
     def _read(self, wanted: str) -> Preset:
         name = wanted.removesuffix(".yml").removesuffix(".yaml")
         if path := self._files().get(name):
-            return Preset(name, _read_file(path, self._limits()))
+            return Preset(name, _read_file(path, self._limits(), self._checker))
         if values := _BUILT_IN.get(name):
             return Preset(name, {key: Override(override=value) for key, value in values.items()})
         raise ApiError(
@@ -238,7 +239,7 @@ class Presets:
         )
 
 
-def _read_file(path: Path, limits: LimitSettings) -> dict[str, Override]:
+def _read_file(path: Path, limits: LimitSettings, checker: GrammarChecker) -> dict[str, Override]:
     try:
         written = read_yaml(path)
     except OSError as error:
@@ -249,7 +250,7 @@ def _read_file(path: Path, limits: LimitSettings) -> dict[str, Override]:
         # An editor that saves in place empties the file first.
         raise ApiError(f"{path} is empty. For a preset with no values, write {{}}.", param="preset")
     try:
-        overrides = read_overrides(written, limits)
+        overrides = read_overrides(written, limits, checker)
     except ApiError as error:
         raise ApiError(f"{path}: {error}", param="preset") from error
     if unknown := unknown_names(overrides):

@@ -35,13 +35,13 @@ def call_command(folder, *arguments, environment=None, typed=""):
     )
 
 
-def run_command(folder, *arguments, environment=None):
-    """Runs a command in a new interpreter, for tests of its imports, its pipes or its use of a driver."""
+def run_command(folder, *arguments, environment=None, typed=""):
+    """Runs a command in a new interpreter, for tests of its imports, its standard error or a driver."""
     done = subprocess.run(
         [*GPULOOM, *map(str, arguments)],
         cwd=folder,
         env=checkout_environment() | (environment or {}),
-        input="",
+        input=typed,
         capture_output=True,
         text=True,
         timeout=400,

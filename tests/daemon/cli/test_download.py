@@ -2,7 +2,7 @@ import signal
 
 import pytest
 
-from tests.support.commands import call_command, started_command
+from tests.support.commands import call_command, run_command, started_command
 from tests.support.hub import SHARDS, content_of, hub_environment, running_hub
 
 pytestmark = pytest.mark.slow
@@ -37,7 +37,7 @@ def test_the_chosen_files_arrive_with_progress(tmp_path, hub, environment):
     [(["owner/missing"], "no such repository"), (["owner/gguf", "--folder-name", "../out"], "plain name")],
 )
 def test_a_failure_says_why_and_leaves_nothing(tmp_path, environment, arguments, reason):
-    done = call_command(tmp_path, "download", *arguments, environment=environment)
+    done = run_command(tmp_path, "download", *arguments, environment=environment)
     assert (done.returncode, list(tmp_path.iterdir())) == (1, [])
     assert reason in done.stderr
 

@@ -3,7 +3,7 @@ import json
 import pytest
 import yaml
 
-from tests.support.commands import call_command, run_and_list_imports
+from tests.support.commands import call_command, run_and_list_imports, run_command
 from tests.support.planning import EXAMPLES
 
 
@@ -84,7 +84,7 @@ def test_parts_that_cannot_be_read_are_left_out_as_at_start_up(tmp_path):
     ],
 )
 def test_errors_go_to_standard_error_without_a_traceback(arguments, message):
-    result = gpuloom_plan(*arguments)
+    result = run_command(EXAMPLES, "plan", *arguments, environment={"CUDA_VISIBLE_DEVICES": ""})
     assert (result.returncode, result.stdout) == (1, "")
     assert message in result.stderr
     assert "Traceback" not in result.stderr

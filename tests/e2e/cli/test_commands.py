@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.support.commands import call_command, started_command
+from tests.support.commands import call_command, run_command, started_command
 from tests.support.daemon import free_port, running_daemon
 from tests.support.serving import greedy, virtual_cpus
 
@@ -56,7 +56,7 @@ def test_bench_prefers_the_key_in_the_environment(daemon, home):
 
 
 def test_bench_reports_a_missing_server_in_one_line(tmp_path):
-    finished = bench(tmp_path, f"--url=127.0.0.1:{free_port()}")
+    finished = run_command(tmp_path, "bench", "--runs=1", f"--url=127.0.0.1:{free_port()}")
     assert finished.returncode == 1
     (line,) = finished.stderr.splitlines()
     assert line.startswith("error: cannot connect to http://127.0.0.1:")
@@ -80,7 +80,7 @@ def test_status_shows_a_real_daemon(daemon, home):
         watch.send_signal(signal.SIGINT)
         assert "Traceback" not in watch.communicate(timeout=60)[1]
     assert "admin key" in call_command(home, "status", "--api-key", daemon.api_key).stderr
-    assert "nothing listens" in call_command(home, "status", "--url", f"127.0.0.1:{free_port()}").stderr
+    assert "nothing listens" in run_command(home, "status", "--url", f"127.0.0.1:{free_port()}").stderr
 
 
 @pytest.mark.slow
@@ -91,7 +91,7 @@ def test_each_piped_line_is_a_turn(daemon, home):
     before = served()
     done = call_command(home, "chat", "--max-tokens", 4, typed="hello\nagain")
     assert (done.returncode, served() - before) == (0, 2), done.stderr
-    refused = call_command(home, "chat", typed="a b c " * 20_000)
+    refused = run_command(home, "chat", typed="a b c " * 20_000)
     assert refused.returncode == 1
     assert "answered 400" in refused.stderr
 

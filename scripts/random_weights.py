@@ -52,7 +52,7 @@ def _describe(name: str, tensor_spec: TensorSpec, spec: ModelSpec, quantized: st
         gain = _LOGIT_DEVIATION / embedding_scale
     elif name == FINAL_NORM:
         gain = embedding_scale / spec.logit_scale
-    elif part == norm_modules(spec).get("attention_result"):
+    elif part == norm_modules(spec).get("post_attn_norm"):
         gain = _GAINS["o_proj"]
     if kind == "bias":
         return RandomTensor(name, tensor_spec.shape, 0.1)

@@ -10,7 +10,7 @@ from torch import OutOfMemoryError
 
 from backends.engine.batch_builder import pack_step
 from backends.engine.model_runner import ModelRunner
-from backends.engine.output_processor import count_step, process_outputs
+from backends.engine.output_processor import count_step, update_from_output
 from backends.protocol.messages import SequenceFailure, StepReport
 from backends.protocol.packed_step import PackedStep
 from backends.sampling.metadata import SamplerOutput, SamplingMetadata, build_sample_rows
@@ -24,7 +24,7 @@ _OUT_OF_MEMORY = (
 )
 
 
-class Drafter(Protocol):
+class SpeculativeDecoder(Protocol):
     """The engine's view of speculative decoding, which `backends.speculative` implements."""
 
     def should_draft(self) -> bool: ...
@@ -57,14 +57,14 @@ class Engine:
         send_to_followers: Callable[[PackedStep], None],
         pp_size: int,
         overlap: bool,
-        drafter: Drafter | None = None,
+        speculator: SpeculativeDecoder | None = None,
     ) -> None:
         self.scheduler = scheduler
         self._runner = runner
         self._send_to_followers = send_to_followers
         self._pp_size = pp_size
         self._max_in_flight = 2 if pp_size == 1 and overlap else pp_size
-        self._drafter = drafter
+        self._speculator = speculator
         self._in_flight: deque[_InFlightStep] = deque()
         self._last_output: SamplerOutput | None = None
         self._last_collected_s = 0.0
@@ -78,14 +78,14 @@ class Engine:
         """Launches as many steps as may be in flight, and then waits for the oldest."""
         while len(self._in_flight) < self._max_in_flight:
             start_s = time.perf_counter()
-            drafter = self._drafter if self._drafter and self._drafter.should_draft() else None
-            # Drafting needs the last token on the host, and a step with drafts has an unknown yield.
-            if self._pp_size == 1 and self._in_flight and (drafter or self._in_flight[0].step.has_drafts):
+            speculator = self._speculator if self._speculator and self._speculator.should_draft() else None
+            # Drafting needs the last token on the host, and a step with drafts accepts an unknown number.
+            if self._pp_size == 1 and self._in_flight and (speculator or self._in_flight[0].step.has_drafts):
                 break
             if not (step := self.scheduler.schedule()):
                 break
             try:
-                self._launch(step, drafter, start_s)
+                self._launch(step, speculator, start_s)
             except (RuntimeError, MemoryError) as error:
                 # Followers would be left waiting in a collective, so a distributed replica must restart.
                 if self._runner.is_distributed or not _is_out_of_memory(error):
@@ -100,10 +100,10 @@ class Engine:
         """Collects the steps in flight without launching more."""
         return [self._collect() for _ in range(len(self._in_flight))]
 
-    def _launch(self, step: Step, drafter: Drafter | None, start_s: float) -> None:
+    def _launch(self, step: Step, speculator: SpeculativeDecoder | None, start_s: float) -> None:
         is_typical, draft_s = step.num_decodes == len(step.chunks), 0.0
-        if drafter and is_typical:
-            step, is_typical = drafter.add_drafts(step)
+        if speculator and is_typical:
+            step, is_typical = speculator.add_drafts(step)
             draft_s = time.perf_counter() - start_s if self._runner.draft else 0.0
         current = _InFlightStep(step, pack_step(step, self._runner.graph_sizes), start_s, is_typical, draft_s)
         self._in_flight.append(current)
@@ -119,7 +119,7 @@ class Engine:
         start_s = time.perf_counter()
         batch = runner.prepare_inputs(current.packed, prev_samples)
         hidden = runner.forward(batch)
-        sampler.pool(hidden)
+        sampler.pool_hidden_states(hidden)
         for first_row, logits in runner.compute_logits(batch, hidden):
             if first_row == 0:
                 # This may wait for the previous step, so it comes after the device has been given work.
@@ -141,13 +141,13 @@ class Engine:
         step_s = self._counted_until_s - counted_from_s
         count_step(self.scheduler, oldest.step, oldest.packed, step_s, oldest.device_s + output.waited_s)
         self._runner.running_s += output.waited_s
-        report = process_outputs(self.scheduler, oldest.step, output)
+        report = update_from_output(self.scheduler, oldest.step, output)
         if not self.busy:
             self._counted_until_s = None
         start_s, self._last_collected_s = max(oldest.start_s, self._last_collected_s), time.perf_counter()
-        if self._drafter:
+        if self._speculator:
             duration_s = self._last_collected_s - start_s if oldest.is_typical_decode else None
-            self._drafter.record(oldest.step, duration_s)
+            self._speculator.record(oldest.step, duration_s)
         return report
 
     def _abort_on_oom(self, step: Step) -> StepReport:

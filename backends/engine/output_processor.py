@@ -13,7 +13,7 @@ from backends.structured_output.constraint import Constraint, ConstraintError
 _OVERFLOW = "The model's logits were not finite for this prompt. If dtype is float16, use bfloat16."
 
 
-def process_outputs(scheduler: Scheduler, step: Step, sampled: SamplerOutput) -> StepReport:
+def update_from_output(scheduler: Scheduler, step: Step, sampled: SamplerOutput) -> StepReport:
     tokens, logprobs = sampled.wait_for_tokens(), sampled.logprobs()
     _collect_scores(step, sampled, logprobs)
     outputs, failures = [], []
@@ -86,26 +86,27 @@ def _release_or_roll_back(
 
 
 def count_step(scheduler: Scheduler, step: Step, packed: PackedStep, step_s: float, device_s: float) -> None:
-    """Updates the bottleneck counters. Call this before `process_outputs` removes finished sequences."""
-    work, prefills = scheduler.work, step.chunks[step.num_decodes :]
+    """Updates the bottleneck counters. Call this before `update_from_output` removes finished sequences."""
+    counters, prefills = scheduler.counters, step.chunks[step.num_decodes :]
     lengths = input_slices(packed.num_tokens, packed.num_seqs).seq_lens
     context_tokens = int(numpy.frombuffer(packed.data, numpy.int32)[lengths].sum())
     prefill_tokens = sum(chunk.stop - chunk.start for chunk in prefills)
     num_tokens = step.num_decodes + prefill_tokens
-    work.steps += 1
-    work.tokens += num_tokens
-    work.logit_tokens += packed.num_logits
-    work.context_tokens += context_tokens
-    work.attention_pairs += context_tokens
+    counters.steps += 1
+    counters.tokens += num_tokens
+    counters.logit_tokens += packed.num_logits
+    counters.context_tokens += context_tokens
+    counters.attention_pairs += context_tokens
     for chunk in prefills:
-        work.attention_pairs += (chunk.stop - chunk.start) * (chunk.start + chunk.stop + 1) // 2 - chunk.stop
+        causal_pairs = (chunk.stop - chunk.start) * (chunk.start + chunk.stop + 1) // 2
+        counters.attention_pairs += causal_pairs - chunk.stop  # Its last token was counted above.
     # Under load nearly every step mixes prefill with decode, so its time is divided by tokens.
-    work.prefill_s += step_s * prefill_tokens / num_tokens
-    work.decode_s += step_s * step.num_decodes / num_tokens
-    work.device_s += device_s
-    work.running_request_s += step_s * len(scheduler.running)
-    work.waiting_request_s += step_s * len(scheduler.waiting)
+    counters.prefill_s += step_s * prefill_tokens / num_tokens
+    counters.decode_s += step_s * step.num_decodes / num_tokens
+    counters.device_s += device_s
+    counters.running_request_s += step_s * len(scheduler.running)
+    counters.waiting_request_s += step_s * len(scheduler.waiting)
     if scheduler.limited_by == "batch":
-        work.batch_full_s += step_s
+        counters.batch_full_s += step_s
     elif scheduler.limited_by == "cache":
-        work.cache_full_s += step_s
+        counters.cache_full_s += step_s

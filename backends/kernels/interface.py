@@ -1,4 +1,7 @@
-"""The operations that the layers call. Each has a reference implementation in torch and one in Triton."""
+"""The operations that the layers call. Each has a reference implementation in torch and one in Triton.
+
+For a few tokens on a CPU, the reference takes the shortcuts in `cpu.py`.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol

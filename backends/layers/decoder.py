@@ -22,14 +22,14 @@ from loaders.models.spec import ModelSpec
 
 @dataclass(frozen=True, kw_only=True)
 class DecoderLayer:
-    """Each norm is named for what it is applied to, because transformers' names differ between families."""
+    """Each norm is named for its position, because transformers' names for them differ between families."""
 
-    attention_input: Norm
+    pre_attn_norm: Norm
     self_attn: Attention
-    attention_result: Norm | None = None
-    mlp_input: Norm | None = None  # None if the MLP runs in parallel with attention, on the same input
+    post_attn_norm: Norm | None = None
+    pre_mlp_norm: Norm | None = None  # None if the MLP runs in parallel with attention, on the same input
     mlp: MLP | MoE
-    mlp_result: Norm | None = None
+    post_mlp_norm: Norm | None = None
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ class Transformer:
         residual, update, kept = hidden, None, self._tokens_to_finish(batch)
         for layer, cache in zip(layers, kv_caches, strict=True):
             lora, rope = next(loras), ropes[-1 if layer.self_attn.params.sliding_window else 0]
-            normed = kernels.add_and_norm(residual, update, layer.attention_input)
+            normed = kernels.add_and_norm(residual, update, layer.pre_attn_norm)
             attn_output = layer.self_attn.forward(normed, batch, rope, cache, kernels, ops, lora)
             if kept is not None and layer is layers[-1]:
                 if not len(kept):
@@ -107,13 +107,13 @@ class Transformer:
                 residual, normed, attn_output = residual[kept], normed[kept], attn_output[kept]
             update = layer.self_attn.project_output(attn_output, ops, lora)
             del attn_output
-            if layer.mlp_input:
-                update = self._all_reduce(update, layer.attention_result)
-                normed = kernels.add_and_norm(residual, update, layer.mlp_input)
+            if layer.pre_mlp_norm:
+                update = self._all_reduce(update, layer.post_attn_norm)
+                normed = kernels.add_and_norm(residual, update, layer.pre_mlp_norm)
                 update = layer.mlp.forward(normed, kernels, ops, lora)
             else:
                 update += layer.mlp.forward(normed, kernels, ops, lora)
-            update = self._all_reduce(update, layer.mlp_result)
+            update = self._all_reduce(update, layer.post_mlp_norm)
             self._on_layer()
         assert update is not None
         residual += update
@@ -134,7 +134,7 @@ class Transformer:
         return isinstance(mlp, MLP) and self._ops.fuses_activation(num_tokens, mlp.gate_up_proj)
 
     def _tokens_to_finish(self, batch: Batch) -> Tensor | None:
-        """After the last layer's attention, only tokens with logits matter. None stands for all tokens."""
+        """Returns the tokens that need logits, which alone go on after the last attention. None keeps all."""
         step, is_last_stage = batch.step, self.shard.layers.stop == self.spec.num_layers
         needs_all = step.wants_hidden_states or step.has_lora
         if (

@@ -85,4 +85,4 @@ class EngineStats(msgspec.Struct, frozen=True, array_like=True):
     reused_tokens: int = 0  # prefix cache hits
     drafted_tokens: int = 0
     accepted_tokens: int = 0
-    work: StepCounters = msgspec.field(default_factory=StepCounters)
+    counters: StepCounters = msgspec.field(default_factory=StepCounters)

@@ -102,11 +102,12 @@ def equalize_layer(reader: CheckpointReader, spec: ModelSpec, layer: int) -> Equ
     equalized, full = EqualizedLayer(reader.checkpoint, reader.weight_format, reader.device), Shard.full(spec)
     attention = matrix_slice(spec, full, layer, "qkv_proj").parts
     mlp = matrix_slice(spec, full, layer, "gate_up_proj").parts
-    consumers = {"attention_input": (attention[2], attention)}
-    if spec.family.block == "parallel":
-        consumers = {"attention_input": (attention[2], attention + mlp)}
+    # The norm before a matrix undoes its column factors, so a layer without that norm cannot be equalized.
+    consumers = {"pre_attn_norm": (attention[2], attention)}
+    if spec.family.layer_layout == "parallel":
+        consumers = {"pre_attn_norm": (attention[2], attention + mlp)}
     elif not spec.experts:  # experts share their input, but each has different small columns
-        consumers["mlp_input"] = (mlp[1], mlp)
+        consumers["pre_mlp_norm"] = (mlp[1], mlp)
     for norm, (reference, parts) in consumers.items():
         equalized.norm_divisors[norm] = factors = _column_factors(reader, *reference)
         equalized.column_factors.update((name, factors) for name, _ in parts)

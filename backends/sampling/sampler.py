@@ -30,7 +30,7 @@ class Sampler:
         self._prev_samples = prev_samples
         self._sampled: list[Tensor] = []
 
-    def pool(self, hidden: Tensor) -> None:
+    def pool_hidden_states(self, hidden: Tensor) -> None:
         for span in self._metadata.pooled_spans:
             total = self._model.final_norm(hidden[span]).sum(0, dtype=torch.float32)
             self.output.pooled_sums.append(total.to("cpu", non_blocking=True))

@@ -35,7 +35,7 @@ class BlockPool:
         return block
 
     def _evict_lru_block(self) -> int:
-        """Drops the least recently used block from the prefix cache. Nothing else evicts a block."""
+        """Only this evicts a cached block, though `Scheduler.reset` discards the whole pool."""
         block, _ = self._evictable.popitem(last=False)
         del self._prefix_cache[self._keys.pop(block)]
         return block

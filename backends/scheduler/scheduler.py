@@ -38,9 +38,8 @@ class Scheduler:
         self.running: dict[int, Sequence] = {}  # oldest first
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
         self.limited_by: Literal["batch", "cache"] | None = None  # why the last step left a request waiting
-        self.work = (
-            StepCounters()
-        )  # updated by the engine, and kept here because a cache resize replaces the engine
+        # The engine updates these. They are kept here because a cache resize replaces the engine.
+        self.counters = StepCounters()
         self._projected_blocks = 0
         self._kv_cache = KVCacheManager(num_blocks, block_tokens)
         self._pp_size = pp_size
@@ -62,7 +61,7 @@ class Scheduler:
             reused_tokens=self._reused_tokens,
             drafted_tokens=self._drafted_tokens,
             accepted_tokens=self._accepted_tokens,
-            work=replace(self.work),
+            counters=replace(self.counters),
         )
 
     def fits(self, request: Request) -> bool:

@@ -178,7 +178,7 @@ class ServedModel(ModelVersion[LaunchSpec, EngineReplica]):
         return self.plan.limits.max_batch_size * sum(replica.is_serving for replica in self.replicas)
 
     @property
-    def num_pending(self) -> int:
+    def num_undispatched(self) -> int:
         return len(self._preparing) + len(self._backlog)
 
     @contextmanager

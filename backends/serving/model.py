@@ -35,13 +35,13 @@ class ModelVersion(Generic[LaunchSpecT, ReplicaT]):
         return any(replica.is_serving for replica in self.replicas)
 
     @property
-    def num_pending(self) -> int:
+    def num_undispatched(self) -> int:
         """How many requests it has accepted and not yet given to a replica."""
         return 0
 
     @property
     def load(self) -> int:
-        return self.num_pending + sum(replica.load for replica in self.replicas)
+        return self.num_undispatched + sum(replica.load for replica in self.replicas)
 
     @property
     def loaded_fraction(self) -> float:
@@ -61,7 +61,7 @@ class ModelVersion(Generic[LaunchSpecT, ReplicaT]):
 
     async def drain(self, replica: ReplicaT) -> None:
         """Returns once no request depends on a draining replica."""
-        while replica.load or (self.num_pending and not self.is_serving):
+        while replica.load or (self.num_undispatched and not self.is_serving):
             await asyncio.sleep(_DRAIN_POLL_S)
 
     async def remove_replica(self, replica: ReplicaT, reason: str) -> None:

@@ -45,7 +45,7 @@ def _build_window(
     cards: Mapping[int, CardReading],
 ) -> Window:
     first, last, plan, config = snapshots[0], snapshots[-1], replica.plan, _replica_config(model, replica)
-    counters, seconds = since(first.stats.work, last.stats.work), last.clock_s - first.clock_s
+    counters, seconds = since(first.stats.counters, last.stats.counters), last.clock_s - first.clock_s
     if not (counters.steps and counters.busy_s > 0 and seconds > 0):
         return Window(config=config, seconds=seconds, requests=replica.load)
 

@@ -50,7 +50,7 @@ class BackoffPolicy:
 
 
 class Speculator:
-    """Implements the engine's `Drafter` with a proposer, and a policy for each power of two of batch size."""
+    """The engine's `SpeculativeDecoder`: a proposer, and a policy for each power of two of batch size."""
 
     def __init__(
         self,

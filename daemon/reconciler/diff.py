@@ -85,6 +85,6 @@ def _can_become(replica: Replica[Any], plan: ReplicaPlan) -> bool:
     def placement(plan: ReplicaPlan) -> object:
         return [(device_identity(shard.device), shard.shard) for shard in plan.shards]
 
-    # A replica that is restarting cannot shrink, since it may be about to take all that its old plan allows.
+    # A replica that is restarting cannot shrink, since it may still allocate its old, larger cache.
     resizable = replica.is_ready or replica.plan.cache_tokens <= plan.cache_tokens
     return resizable and placement(replica.plan) == placement(plan)

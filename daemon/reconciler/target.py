@@ -118,7 +118,7 @@ def plan_change(
     new_adapters = [name for name, plan in placements.items() if plan.spec.loras != models[name].spec.loras]
     fixed = {}  # the placements that stay even if the models do not fit otherwise
     if new_adapters and placements.keys() == models.keys():
-        # New LoRA adapters cost a model its workers only if its context took all the memory that they need.
+        # New LoRA adapters need new workers only if an automatic max_seq_len must shrink to make room.
         fixed = {
             name: plan
             for name, plan in placements.items()

@@ -17,7 +17,7 @@ class Family(msgspec.Struct, frozen=True):
 
     norm: Literal["rms", "rms_plus_one", "layer"] = "rms"  # rms_plus_one multiplies by 1 + weight
     # `sandwich` also normalizes the outputs of attention and the MLP. `parallel` gives both the same input.
-    block: Literal["sequential", "sandwich", "parallel"] = "sequential"
+    layer_layout: Literal["sequential", "sandwich", "parallel"] = "sequential"
     interleaved_rope: bool = False  # GPT-J style rather than NeoX style
     scaled_embeddings: bool = False  # multiplied by sqrt(hidden_size)
     overflows_float16: bool = False
@@ -55,7 +55,8 @@ class ModelSpec(msgspec.Struct, frozen=True):
     hidden_act: Activation = "silu"
     experts: Experts | None = None
 
-    qk_norm: Literal["shared", "per_head"] | None = None  # says whether all heads share one weight
+    # Both kinds normalize each head separately. A shared weight is [head_dim], the other [heads, head_dim].
+    qk_norm: Literal["shared", "per_head"] | None = None
     qkv_bias: bool = False
     o_proj_bias: bool = False
     query_pre_attn_scalar: float | None = None  # replaces head_dim in the attention scale

@@ -46,13 +46,13 @@ def router_tensor(spec: ModelSpec, layer: int) -> str:
 
 def norm_modules(spec: ModelSpec) -> dict[str, str]:
     """Maps each norm's position in a decoder layer to its module name."""
-    parts = {"attention_input": "input_layernorm"}
-    if spec.family.block == "sequential":
-        parts["mlp_input"] = "post_attention_layernorm"
-    elif spec.family.block == "sandwich":
-        parts["attention_result"] = "post_attention_layernorm"
-        parts["mlp_input"] = "pre_feedforward_layernorm"
-        parts["mlp_result"] = "post_feedforward_layernorm"
+    parts = {"pre_attn_norm": "input_layernorm"}
+    if spec.family.layer_layout == "sequential":
+        parts["pre_mlp_norm"] = "post_attention_layernorm"
+    elif spec.family.layer_layout == "sandwich":
+        parts["post_attn_norm"] = "post_attention_layernorm"
+        parts["pre_mlp_norm"] = "pre_feedforward_layernorm"
+        parts["post_mlp_norm"] = "post_feedforward_layernorm"
     return parts
 
 

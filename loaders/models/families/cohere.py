@@ -8,7 +8,7 @@ from loaders.models.spec import Family, ModelSpec
 
 
 class CohereConfig(LlamaConfig):
-    family = Family(norm="layer", block="parallel", interleaved_rope=True)
+    family = Family(norm="layer", layer_layout="parallel", interleaved_rope=True)
 
     max_position_embeddings: Count = 8192
     tie_word_embeddings: bool = True

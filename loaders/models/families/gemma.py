@@ -10,7 +10,9 @@ from loaders.models.spec import Family, ModelSpec
 
 
 class Gemma2Config(LlamaConfig):
-    family = Family(norm="rms_plus_one", block="sandwich", scaled_embeddings=True, overflows_float16=True)
+    family = Family(
+        norm="rms_plus_one", layer_layout="sandwich", scaled_embeddings=True, overflows_float16=True
+    )
 
     max_position_embeddings: Count = 8192
     num_attention_heads: SmallCount = 8

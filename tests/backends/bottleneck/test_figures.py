@@ -31,13 +31,13 @@ def test_steps_are_counted_without_their_padding(tiny_folder, overlap):
     transformer, _ = engine.load(tiny_folder)
     request = Request(list(range(10, 30)), 3, engine.GREEDY)
     _, stats = engine.generate(transformer, [request], chunk_size=12, overlap=overlap, graph_sizes=(4,))
-    work = stats.work
-    assert (work.steps, work.tokens, work.logit_tokens) == (4, 22, 3)
-    assert work.context_tokens == 12 + 20 + 21 + 22
-    assert work.attention_pairs == sum(range(1, 23))
-    assert min(work.prefill_s, work.decode_s) > 0
-    assert 0 < work.device_s < work.busy_s
-    assert (work.batch_full_s, work.cache_full_s, stats.projected_blocks) == (0, 0, 0)
+    counters = stats.counters
+    assert (counters.steps, counters.tokens, counters.logit_tokens) == (4, 22, 3)
+    assert counters.context_tokens == 12 + 20 + 21 + 22
+    assert counters.attention_pairs == sum(range(1, 23))
+    assert min(counters.prefill_s, counters.decode_s) > 0
+    assert 0 < counters.device_s < counters.busy_s
+    assert (counters.batch_full_s, counters.cache_full_s, stats.projected_blocks) == (0, 0, 0)
 
 
 @pytest.mark.parametrize(
@@ -46,8 +46,8 @@ def test_steps_are_counted_without_their_padding(tiny_folder, overlap):
 def test_the_reason_for_waiting_is_counted(tiny_folder, limits, lacking):
     transformer, _ = engine.load(tiny_folder)
     requests = [Request([token] * 20, 8, engine.GREEDY) for token in (10, 11)]
-    work = engine.generate(transformer, requests, **limits)[1].work
-    assert (work.batch_full_s > 0, work.cache_full_s > 0) == lacking
+    counters = engine.generate(transformer, requests, **limits)[1].counters
+    assert (counters.batch_full_s > 0, counters.cache_full_s > 0) == lacking
 
 
 def test_a_short_prompt_among_many_streams_is_a_small_part_of_its_step():
@@ -57,7 +57,7 @@ def test_a_short_prompt_among_many_streams_is_a_small_part_of_its_step():
     scheduler.add(Sequence(18, Request([20, 21], 9)))
     step = scheduler.schedule()
     count_step(scheduler, step, pack_step(step, []), step_s=1.0, device_s=1.0)
-    assert (scheduler.work.prefill_s, scheduler.work.decode_s) == pytest.approx((0.1, 0.9))
+    assert (scheduler.counters.prefill_s, scheduler.counters.decode_s) == pytest.approx((0.1, 0.9))
 
 
 @pytest.mark.parametrize(("shape", "parameters"), [("8B", 7.505e9), ("8x7B", 12.75e9)])
@@ -91,11 +91,11 @@ def test_peaks_are_given_only_where_known():
 
 
 def test_nccl_is_estimated_from_the_links():
-    work = StepCounters(steps=1, tokens=256, logit_tokens=256)
+    counters = StepCounters(steps=1, tokens=256, logit_tokens=256)
 
     def link_s(machine, strategy):
         plan = placed(machine, model("8B", gpu_strategy=strategy))
-        return estimate_parallel_times(plan, plan.replicas[0], work).link_s
+        return estimate_parallel_times(plan, plan.replicas[0], counters).link_s
 
     # 64 all-reduces of two hops, each with half of 2 MiB, over PCIe 4.
     assert link_s("2xA10G", "tensor") == pytest.approx(128 * (6e-6 + 2**20 / 15.76e9))

@@ -11,7 +11,7 @@ from tests.support.families import FAMILIES, save_model
 from tests.support.oracle import Oracle
 
 
-@pytest.mark.parametrize("model_type", ["llama", "mixtral", "cohere", "gemma2", "phi3"])
+@pytest.mark.parametrize("model_type", FAMILIES)
 def test_equalization_alone_does_not_change_the_logprobs(tmp_path, monkeypatch, model_type):
     monkeypatch.setattr(MatrixLoader, "_packed", lambda loader, slices, _: loader.dense(slices))
     monkeypatch.setattr(quantize, "_STRENGTH", 10)

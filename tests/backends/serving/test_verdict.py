@@ -21,7 +21,9 @@ def decoding(machine, streams, step_s, **settings):
     work = StepCounters(
         steps, tokens, tokens, 640 * tokens, 640 * tokens, 0, 5, 4.5, running_request_s=5 * streams
     )
-    stats = EngineStats(running=streams, used_blocks=40 * streams, projected_blocks=48 * streams, work=work)
+    stats = EngineStats(
+        running=streams, used_blocks=40 * streams, projected_blocks=48 * streams, counters=work
+    )
     snapshots = [Snapshot(0, 0, EngineStats(), ()), Snapshot(5, 1, stats, ())]
     replicas = [
         SimpleNamespace(

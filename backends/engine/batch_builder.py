@@ -17,7 +17,8 @@ def pack_step(step: Step, graph_sizes: Sequence[int]) -> PackedStep:
     The logits will have a row for each sampling chunk, and then one for each position with a prompt logprob.
     """
     inputs = _empty_inputs()
-    token_ids, sources, positions, _, _, slots, logits_indices, starts, lengths, table_starts, tables = inputs
+    token_ids, sources, positions, _, _, slots, _, logits_indices, starts, lengths, table_starts = inputs[:11]
+    tables = inputs.block_tables
     scored_indices, wants_hidden, previous, table_start = array("i"), False, None, 0
     for chunk in step.chunks:
         sequence, start, stop = chunk.sequence, chunk.start, chunk.stop

@@ -9,13 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from backends.protocol.packed_step import PackedStep, StepInputs, input_slices
+from backends.protocol.packed_step import PackedStep, StepInputs, T, input_slices
 
 
 @dataclass(frozen=True)
 class Batch:
     step: PackedStep
     device: StepInputs[Tensor]
+    in_window_pool: bool = False
 
     @classmethod
     def view(cls, step: PackedStep, buffer: Tensor) -> "Batch":
@@ -25,7 +26,19 @@ class Batch:
     @cached_property
     def host(self) -> StepInputs[NDArray[numpy.int32]]:
         data = numpy.frombuffer(self.step.data, numpy.int32)
-        return StepInputs(*(data[part] for part in input_slices(self.step.num_tokens, self.step.num_seqs)))
+        inputs = StepInputs(*(data[part] for part in input_slices(self.step.num_tokens, self.step.num_seqs)))
+        return _in_window_pool(inputs) if self.in_window_pool else inputs
+
+    @cached_property
+    def windowed(self) -> "Batch":
+        """The same step, with the slots and block tables of the sliding-window pool."""
+        return Batch(self.step, _in_window_pool(self.device), in_window_pool=True)
+
+
+def _in_window_pool(inputs: StepInputs[T]) -> StepInputs[T]:
+    return inputs._replace(
+        slot_mapping=inputs.window_slot_mapping, block_table_starts=inputs.window_table_starts
+    )
 
 
 def pinned_copy(values: NDArray[Any], device: torch.device) -> Tensor:

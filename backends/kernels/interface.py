@@ -10,7 +10,8 @@ from torch import Tensor
 
 from backends.kernels.batch import Batch
 from backends.quantization.packed import Matrix
-from loaders.models.spec import Activation, CacheFormat
+from loaders.models.ffn import Activation
+from loaders.models.spec import CacheFormat
 
 Q4_STEP_PER_RMS = 0.36  # close to the best width of 16 equal steps for normally distributed values
 FP8_MAX = 448.0
@@ -20,6 +21,7 @@ class Norm(NamedTuple):
     weight: Tensor  # float32; for QK-norm, [query and key heads, head_dim]
     epsilon: float
     centered: bool = False  # LayerNorm rather than RMSNorm
+    includes_values: bool = False  # QK-norm also normalizes the value heads, without a weight
 
 
 class RopeTable(NamedTuple):
@@ -28,12 +30,15 @@ class RopeTable(NamedTuple):
     cos_sin: Tensor  # float32 [tokens, head_dim]: the cosines, then the sines
     rotary_dim: int  # later dimensions are not rotated
     interleaved: bool = False
+    query_scales: Tensor | None = None  # float32 [tokens]; multiplies the rotated queries
 
 
 class AttentionParams(NamedTuple):
     scale: float
     sliding_window: int = 0  # 0 attends to the whole context
     soft_cap: float = 0.0
+    sinks: Tensor | None = None  # float32 [heads]: a logit that takes part in the softmax and has no value
+    first_position: int = 0  # Earlier positions are not attended to. Only decodes support this.
 
 
 class KVCache(NamedTuple):
@@ -50,16 +55,50 @@ class KVCache(NamedTuple):
     value_scales: Tensor | None = None
 
 
+class DeltaNetParams(NamedTuple):
+    """All are float32. The convolution's channels are the queries, keys and values."""
+
+    conv_weight: Tensor  # [channels, width]; the last tap multiplies the current token
+    a_log: Tensor  # [value heads]
+    dt_bias: Tensor  # [value heads]
+    norm: Norm  # [value_dim]
+
+
+class RecurrentCache(NamedTuple):
+    """One layer's recurrent states. A slot that was never written may hold NaN."""
+
+    conv: Tensor  # [slot, width - 1, channels]: the convolution's last inputs, oldest first
+    state: Tensor  # float32 [slot, value head, key_dim, value_dim]
+
+
+class ExpertWeights(NamedTuple):
+    """The experts that a shard holds. Their indices in the model begin at `first_expert`."""
+
+    gate_up: Matrix  # [experts, 2 * intermediate, hidden]
+    down: Matrix  # [experts, hidden, intermediate]
+    num_experts: int  # in the model
+    first_expert: int = 0
+    gate_up_bias: Tensor | None = None  # [experts, 2 * intermediate]
+    down_bias: Tensor | None = None  # [experts, hidden]
+
+
 class Kernels(Protocol):
-    """`qkv` is [tokens, query heads + key heads + value heads, head_dim]."""
+    """`qkv` is [tokens, query heads + key heads + value heads, head_dim].
+
+    It and `queries` may be views of a wider projection, so that their first stride is larger than their shape
+    implies.
+    """
 
     def add_and_norm(self, hidden: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         """Adds `update` to `hidden` in place, and returns the normalized sum."""
 
     def rope_and_cache(
-        self, qkv: Tensor, norm: Norm | None, rope: RopeTable, slot_mapping: Tensor, cache: KVCache
+        self, qkv: Tensor, norm: Norm | None, rope: RopeTable, slot_mapping: Tensor, cache: KVCache | None
     ) -> None:
-        """Applies QK-norm and RoPE in place, and writes keys and values to the cache if it is unquantized."""
+        """Applies QK-norm and RoPE in place, and writes keys and values to the cache if it is unquantized.
+
+        Without a cache, all heads are queries.
+        """
 
     def quantize_and_cache(self, qkv: Tensor, slot_mapping: Tensor, cache: KVCache) -> None:
         """Writes keys and values to a quantized cache."""
@@ -67,7 +106,19 @@ class Kernels(Protocol):
     def paged_attention(
         self, queries: Tensor, cache: KVCache, batch: Batch, params: AttentionParams
     ) -> Tensor:
-        """Causal attention over each sequence's blocks. `queries` is a view of `qkv`. Padding gets zeros."""
+        """Causal attention over each sequence's blocks. Padding gets zeros."""
+
+    def sigmoid_gate(self, values: Tensor, gate: Tensor) -> Tensor:
+        """Multiplies `values` by sigmoid(`gate`) in place. `gate` is a view of their shape, or [tokens, 1]."""
+
+    def gated_delta_net(
+        self, projected: Tensor, params: DeltaNetParams, cache: RecurrentCache, batch: Batch
+    ) -> Tensor:
+        """Runs the convolution, the gated delta rule and the gated norm, and saves the step's states.
+
+        A row of `projected` holds the queries, keys, values, output gates (z), write strengths (b) and decays
+        (a). Returns [tokens, value heads * value_dim]. Padding gets zeros.
+        """
 
     def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
         """Returns activation(first half of each row) * second half."""
@@ -90,16 +141,24 @@ class LinearOps(Protocol):
     def gated(self, inputs: Tensor, gate_up: Matrix, activation: Activation) -> Tensor:
         """Fuses `linear` and `act_and_mul`."""
 
+    def route(
+        self, logits: Tensor, top_k: int, renormalize: bool, expert_scales: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Returns `topk_weights` and `topk_ids`: the largest values of the softmax of the router's logits.
+
+        `expert_scales` is float32 [experts], and multiplies the weights after they are renormalized.
+        """
+
     def experts(
         self,
         inputs: Tensor,
         topk_ids: Tensor,
         topk_weights: Tensor,
-        gate_up: Matrix,
-        down: Matrix,
+        weights: ExpertWeights,
         activate: Callable[[Tensor], Tensor],
     ) -> Tensor:
         """Runs each token through its experts' MLPs, and returns the weighted sum.
 
-        `topk_ids` is int64 and `topk_weights` is float32, both [tokens, top_k].
+        `topk_ids` is int64 and `topk_weights` is float32, both [tokens, top_k]. An expert that the shard
+        does not hold adds nothing.
         """

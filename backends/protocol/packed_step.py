@@ -7,6 +7,8 @@ import msgspec
 
 T = TypeVar("T")
 
+NO_SLOT = -1
+
 _ALIGNMENT = 4  # in elements; Triton compiles another kernel for a pointer that is not 16-byte aligned
 
 
@@ -19,10 +21,20 @@ class StepInputs(NamedTuple, Generic[T]):
     rope_lengths: T  # per token: a lower bound on its sequence's length, for RoPE that depends on the length
     lora_ids: T  # per token; see lora_ids.py
     slot_mapping: T  # per token: block * BLOCK_TOKENS + offset, or -1 for padding
+    window_slot_mapping: T  # the same in the sliding-window pool
     logits_indices: T  # the tokens whose logits are wanted
     query_start_loc: T  # per sequence, and one more: the index of its first token
     seq_lens: T  # per sequence, including this step's tokens; 0 for padding
     block_table_starts: T  # per sequence: where its table begins in `block_tables`
+    # The same in the sliding-window pool. Blocks before the window are left out, so this is where the table
+    # would begin if they were not. It may be negative, and a kernel must not read those entries.
+    window_table_starts: T
+    # Per sequence: the slot whose recurrent state precedes its tokens (NO_SLOT for a state of zeros), and the
+    # slot that gets the state after them (NO_SLOT to discard it). A decode whose source is the target of the
+    # decode before it verifies a draft token, and must run after it. Apart from that, no slot that one sequence
+    # writes is read or written by another in the same step.
+    state_sources: T
+    state_targets: T
     block_tables: T
 
 
@@ -36,12 +48,14 @@ class PackedStep(msgspec.Struct, frozen=True, tag=True):
     has_lora: bool
     wants_hidden_states: bool  # for pooling
     data: bytes
+    # Recurrent states to save inside prefills: the index of the first token after the state, and its slot.
+    snapshots: tuple[tuple[int, int], ...] = ()
 
 
 def input_slices(num_tokens: int, num_seqs: int) -> StepInputs[slice]:
     """Offsets depend only on these two sizes, so a CUDA graph finds each input where it was at capture."""
     slices, start = [], 0
-    for size in (*[num_tokens] * 7, num_seqs + 1, num_seqs, num_seqs):
+    for size in (*[num_tokens] * 8, num_seqs + 1, *[num_seqs] * 5):
         slices.append(slice(start, start + size))
         start += -(-size // _ALIGNMENT) * _ALIGNMENT
     slices.append(slice(start, None))

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
+ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional")
 
 Count = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 Positive = Annotated[float, msgspec.Meta(gt=0, lt=1e30)]
@@ -27,11 +27,13 @@ class Rope(msgspec.Struct, frozen=True):
     attention_factor: Positive | None = None  # yarn and longrope
     short_factor: tuple[Positive, ...] = ()  # longrope only, like the next
     long_factor: tuple[Positive, ...] = ()
+    llama_4_scaling_beta: float = 0.0  # Queries grow with the log of the original contexts before them.
     position_divisor: Positive = 1.0  # the rope_scale setting, which applies on top of any rope_type
     alpha: Positive = 1.0  # the rope_alpha setting, likewise
 
     def rotary_dim(self, head_dim: int) -> int:
-        return int(head_dim * self.partial_rotary_factor)
+        """Proportional RoPE pairs up the whole head, and gives the pairs past its share a frequency of 0."""
+        return head_dim if self.rope_type == "proportional" else int(head_dim * self.partial_rotary_factor)
 
     @property
     def depends_on_length(self) -> bool:
@@ -70,7 +72,7 @@ def read_rope(given: Mapping[str, Any], max_positions: int, head_dim: int) -> Ro
     rope = msgspec.convert(values | {"rope_type": kind, "position_divisor": 1, "alpha": 1}, Rope)
     if "factor" not in values and kind in ("yarn", "longrope"):
         rope = msgspec.structs.replace(rope, factor=max_positions / rope.original_max_position_embeddings)
-    elif "factor" not in values and kind != "default":
+    elif "factor" not in values and kind not in ("default", "proportional"):
         raise ValueError(f"rope_type {kind!r} needs a factor")
 
     dim = rope.rotary_dim(head_dim)

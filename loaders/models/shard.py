@@ -1,8 +1,10 @@
-"""The ranges of a model's layers, heads, MLP and vocabulary that one worker holds."""
+"""The ranges of a model's layers, heads, MLPs, experts and vocabulary that one worker holds."""
+
+from typing import Literal
 
 import msgspec
 
-from loaders.models.spec import ModelSpec
+AxisName = Literal["heads", "linear_heads", "intermediate", "experts", "expert_intermediate"]
 
 
 class Span(msgspec.Struct, frozen=True, array_like=True):
@@ -18,35 +20,37 @@ class Span(msgspec.Struct, frozen=True, array_like=True):
     def times(self, factor: int) -> "Span":
         return Span(self.start * factor, self.stop * factor)
 
+    def shifted(self, offset: int) -> "Span":
+        return Span(self.start + offset, self.stop + offset)
 
-class Shard(msgspec.Struct, frozen=True):
-    """Pipeline parallelism splits `layers`, and tensor parallelism splits the other spans.
 
-    A shard has either all query heads of its KV heads, or some query heads of a single KV head that other
-    shards replicate. Either way, each of its KV heads serves the same number of query heads.
+class Axis(msgspec.Struct, frozen=True, array_like=True):
+    """A dimension along which tensor parallelism may split a layer.
+
+    Every sublayer ends in an all-reduce, so each axis is split independently of the others.
     """
 
-    layers: Span
-    heads: Span
-    kv_heads: Span
-    intermediate: Span
-    vocab: Span
+    name: AxisName
+    size: int
+    # For `heads`, the query heads of one KV head. A shard has whole groups, or a part of a single group whose
+    # KV head other shards replicate. Either way, each of its KV heads serves the same number of query heads.
+    group: int = 1
 
-    @classmethod
-    def full(cls, spec: ModelSpec) -> "Shard":
-        return cls(
-            layers=Span(0, spec.num_layers),
-            heads=Span(0, spec.num_heads),
-            kv_heads=Span(0, spec.num_kv_heads),
-            intermediate=Span(0, spec.intermediate_size),
-            vocab=Span(0, spec.vocab_size),
-        )
+
+class Shard(msgspec.Struct, frozen=True):
+    """Pipeline parallelism splits `layers`. Tensor parallelism splits `vocab` and the axes in `splits`."""
+
+    layers: Span
+    vocab: Span
+    splits: tuple[tuple[Axis, Span], ...] = ()
 
     @classmethod
     def empty(cls) -> "Shard":
-        nothing = Span(0, 0)
-        return cls(nothing, nothing, nothing, nothing, nothing)
+        return cls(Span(0, 0), Span(0, 0))
 
-    def is_leader(self, spec: ModelSpec) -> bool:
-        """The leader is the first shard of the last pipeline stage."""
-        return self.layers.stop == spec.num_layers and self.vocab.start == 0
+    def span(self, axis: Axis) -> Span:
+        """An axis that is not split is held whole."""
+        for split_axis, span in self.splits:
+            if split_axis == axis:
+                return span
+        return Span(0, axis.size)

@@ -1,49 +1,96 @@
-"""`ModelSpec`: what a model's forward pass computes, and the formats of its weights and KV cache."""
+"""`ModelSpec`: what a model's forward pass computes, layer by layer, and the weights that it needs."""
 
+from collections import Counter
+from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
+from loaders.models.ffn import FFN, Activation, MoE
 from loaders.models.lora import LoraAdapter
+from loaders.models.mixers import Attention, GatedDeltaNet, Mixer
 from loaders.models.rope import Rope
-from loaders.models.weight_format import WeightFormat
+from loaders.models.shard import Axis, Shard, Span
+from loaders.models.weight_format import Formats
+from loaders.models.weights import Linear, Part, Vector, Weights
+
+EMBEDDING = "model.embed_tokens"
+LM_HEAD = "lm_head"
 
 CacheFormat = Literal["FP16", "FP8", "Q8", "Q4"]  # FP16 means the model's dtype, whichever that is
-Activation = Literal["silu", "gelu_tanh"]
+# `sandwich` also normalizes the outputs of the mixer and the FFN. `parallel` gives both the same input.
+NormLayout = Literal["sequential", "sandwich", "parallel"]
+OutputFormat = Literal["qwen", "harmony", "gemma4", "mistral"]
+
+# Each norm's role is its position, because transformers' names for them differ between families.
+_NORM_MODULES: Mapping[NormLayout, Mapping[str, str]] = {
+    "parallel": {"pre_mixer_norm": "input_layernorm"},
+    "sequential": {"pre_mixer_norm": "input_layernorm", "pre_ffn_norm": "post_attention_layernorm"},
+    "sandwich": {
+        "pre_mixer_norm": "input_layernorm",
+        "post_mixer_norm": "post_attention_layernorm",
+        "pre_ffn_norm": "pre_feedforward_layernorm",
+        "post_ffn_norm": "post_feedforward_layernorm",
+    },
+}
 
 
 class Family(msgspec.Struct, frozen=True):
     """What a `model_type` implies and its config.json does not say. The defaults are Llama's."""
 
     norm: Literal["rms", "rms_plus_one", "layer"] = "rms"  # rms_plus_one multiplies by 1 + weight
-    # `sandwich` also normalizes the outputs of attention and the MLP. `parallel` gives both the same input.
-    layer_layout: Literal["sequential", "sandwich", "parallel"] = "sequential"
     interleaved_rope: bool = False  # GPT-J style rather than NeoX style
     scaled_embeddings: bool = False  # multiplied by sqrt(hidden_size)
     overflows_float16: bool = False
-    fused_on_disk: bool = False  # the checkpoint has qkv_proj and gate_up_proj
-    expert_names: tuple[str, str, str, str] | None = None  # the MoE module, and an expert's gate, up and down
     multimodal_type: str | None = None  # the model_type that has this language model as its text_config
+    output_format: OutputFormat | None = None  # how the family marks its reasoning and tool calls
+    end_tokens: tuple[str, ...] = ()  # They end a reply, even if the folder's JSON files leave them out.
 
 
-class Experts(msgspec.Struct, frozen=True):
-    num_experts: int
-    top_k: int
-    renormalize: bool = True  # the top-k weights are scaled to sum to 1
+class PerLayerEmbedding(msgspec.Struct, frozen=True):
+    """Gemma 4 E2B and E4B give each layer a small embedding of the token, which gates a last sublayer."""
 
-    def __post_init__(self) -> None:
-        if self.top_k > self.num_experts:
-            raise ValueError(f"num_experts_per_tok is {self.top_k}, of only {self.num_experts} experts")
+    size: int
+    activation: Activation
+
+    def weights(self, hidden_size: int) -> Weights:
+        """Every shard of a stage holds these whole, which saves an all-reduce."""
+        gate, output = (
+            Part.whole("per_layer_input_gate", self.size),
+            Part.whole("per_layer_projection", hidden_size),
+        )
+        return {
+            "per_layer_gate": Linear.of(hidden_size, gate._replace(sensitive=True)),
+            "per_layer_proj": Linear.of(self.size, output._replace(sensitive=True)),
+            "per_layer_norm": Vector.norm("post_per_layer_input_norm", hidden_size),
+        }
 
 
-class ModelSpec(msgspec.Struct, frozen=True):
+class LayerSpec(msgspec.Struct, frozen=True, cache_hash=True):
+    mixer: Mixer
+    ffn: FFN
+    norm_layout: NormLayout = "sequential"
+    per_layer_embedding: PerLayerEmbedding | None = None
+    output_scalar: bool = False  # a stored number multiplies the residual stream after the layer
+    formats: Formats = ()
+
+    def weights(self, hidden_size: int, shard: Shard) -> Weights:
+        modules = _NORM_MODULES[self.norm_layout]
+        weights: Weights = {role: Vector.norm(module, hidden_size) for role, module in modules.items()}
+        weights |= self.mixer.weights(hidden_size, shard) | self.ffn.weights(hidden_size, shard)
+        if self.per_layer_embedding:
+            weights |= self.per_layer_embedding.weights(hidden_size)
+        if self.output_scalar:
+            weights["output_scalar"] = Vector.whole("layer_scalar", 1)
+        return weights
+
+
+class ModelSpec(msgspec.Struct, frozen=True, dict=True):
     model_type: str
-    num_layers: int
+    layers: tuple[LayerSpec, ...]
     hidden_size: int
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    intermediate_size: int  # of one expert, in an MoE model
     vocab_size: int
     max_position_embeddings: int  # includes the extension by YaRN
     family: Family = Family()
@@ -52,27 +99,88 @@ class ModelSpec(msgspec.Struct, frozen=True):
     has_lm_head: bool = True  # A bare decoder only pools. It counts as tied, so that warm-up has logits.
     checkpoint_dtype: str = "bfloat16"
     norm_eps: float = 1e-5
-    hidden_act: Activation = "silu"
-    experts: Experts | None = None
-
-    # Both kinds normalize each head separately. A shared weight is [head_dim], the other [heads, head_dim].
-    qk_norm: Literal["shared", "per_head"] | None = None
-    qkv_bias: bool = False
-    o_proj_bias: bool = False
-    query_pre_attn_scalar: float | None = None  # replaces head_dim in the attention scale
-    attn_logit_softcapping: float = 0.0  # 0 turns a soft cap off
-    final_logit_softcapping: float = 0.0
+    final_logit_softcapping: float = 0.0  # 0 turns it off
     logit_scale: float = 1.0
     rope: Rope = Rope()
-    sliding_window: int = 0  # in tokens, the current one included
-    sliding_layers: frozenset[int] = frozenset()
     sliding_rope: Rope | None = None  # set if the sliding layers have their own RoPE
+    formats: Formats = ()  # of the matrices outside the layers
 
-    weight_format: WeightFormat | None = None
     cache_format: CacheFormat = "FP16"
     loras: tuple[LoraAdapter, ...] = ()
     draft: "ModelSpec | None" = None  # Each replica's leader holds all of it, and it shares the block tables.
 
     @property
-    def num_queries_per_kv(self) -> int:
-        return self.num_heads // self.num_kv_heads
+    def num_layers(self) -> int:
+        return len(self.layers)
+
+    @property
+    def full_shard(self) -> Shard:
+        return Shard(Span(0, self.num_layers), Span(0, self.vocab_size))
+
+    def is_leader(self, shard: Shard) -> bool:
+        """The leader is the first shard of the last pipeline stage."""
+        return shard.layers.stop == self.num_layers and shard.vocab.start == 0
+
+    def layer_counts(self, span: Span) -> Counter[LayerSpec]:
+        """A model has few kinds of layer, so a sum over kinds is much cheaper than one over layers."""
+        return Counter(self.layers[span.start : span.stop])
+
+    def map_layers(self, change: Callable[[LayerSpec], LayerSpec]) -> "ModelSpec":
+        changed = {layer: change(layer) for layer in set(self.layers)}
+        return replace(self, layers=tuple(changed[layer] for layer in self.layers))
+
+    @cached_property
+    def axes(self) -> tuple[Axis, ...]:
+        sublayers = (sublayer for layer in self.layers for sublayer in (layer.mixer, layer.ffn))
+        return tuple(dict.fromkeys(axis for sublayer in sublayers for axis in sublayer.axes))
+
+    @cached_property
+    def attention(self) -> Attention:
+        """The attention that `rope` belongs to: that of the first full layer, or else of the first sliding."""
+        mixers = (layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention))
+        return min(mixers, key=lambda mixer: mixer.sliding_window)
+
+    @cached_property
+    def moe(self) -> MoE | None:
+        return next((layer.ffn for layer in self.layers if isinstance(layer.ffn, MoE)), None)
+
+    @cached_property
+    def sliding_window(self) -> int:
+        """All sliding layers have this window. It is 0 if there are none."""
+        return max(layer.mixer.sliding_window for layer in self.layers if isinstance(layer.mixer, Attention))
+
+    @cached_property
+    def is_recurrent(self) -> bool:
+        return any(isinstance(layer.mixer, GatedDeltaNet) for layer in self.layers)
+
+    @cached_property
+    def max_pipeline_stages(self) -> int:
+        """Layers that share a KV cache must be in one stage, so none may begin after the first of them."""
+        mixers = [layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention)]
+        sources = (mixer.kv_source_layer for mixer in mixers if mixer.kv_source_layer is not None)
+        return min(sources, default=self.num_layers - 1) + 1
+
+    def outer_weights(self, shard: Shard) -> Weights:
+        """Returns the weights outside the layers, under their full names.
+
+        Where a tied model has `embed_tokens` and no `lm_head`, that table also gives the logits.
+        """
+        hidden, layers, weights = self.hidden_size, shard.layers, Weights()
+        is_last, per_layer = layers.stop == self.num_layers, self.layers[0].per_layer_embedding
+        table = Linear.of(hidden, Part(EMBEDDING, self.vocab_size, (shard.vocab,)), stays_packed=False)
+        # Per-layer embeddings are computed from the token's embedding, in every stage.
+        if layers.start == 0 or per_layer or (is_last and self.tie_word_embeddings):
+            weights["embed_tokens"] = table
+        if per_layer:
+            width, own = self.num_layers * per_layer.size, layers.times(per_layer.size)
+            rows = Part("model.embed_tokens_per_layer", self.vocab_size, (shard.vocab,))
+            projection = Part("model.per_layer_model_projection", width, (own,))
+            weights["per_layer_table"] = Linear((rows,), own, width, stays_packed=False)
+            weights["per_layer_model_proj"] = Linear.of(hidden, projection, stays_packed=False)
+            weights["per_layer_model_norm"] = Vector.norm("model.per_layer_projection_norm", per_layer.size)
+        if is_last:
+            weights["norm"] = Vector.norm("model.norm", hidden)
+            if not self.tie_word_embeddings:
+                head = Part(LM_HEAD, self.vocab_size, (shard.vocab,), sensitive=True)
+                weights["lm_head"] = Linear.of(hidden, head)
+        return weights

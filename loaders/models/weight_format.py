@@ -1,12 +1,12 @@
-"""How a model's attention and MLP matrices are quantized. All other tensors are held as floats."""
+"""How a matrix is quantized. Each matrix of a model has its own format, or none."""
 
 from typing import Literal
 
 import msgspec
 
-# The matrices that a layer multiplies by. Each may be fused from several tensors of the checkpoint.
-Role = Literal["qkv_proj", "o_proj", "gate_up_proj", "down_proj"]
-WeightKind = Literal["fp8", "int8", "int4"]
+# mxfp4 and nvfp4 have e2m1 codes. mxfp4 has an e8m0 scale for 32 of them. nvfp4 has an e4m3 scale for 16, and a
+# float32 scale for the tensor.
+WeightKind = Literal["fp8", "int8", "int4", "mxfp4", "nvfp4"]
 # `unpacked` has a byte for each code. `gptq` stores zero points minus 1, and `gptq_v2` unchanged.
 Layout = Literal["floats", "awq", "gptq", "gptq_v2", "pack-quantized", "unpacked"]
 
@@ -22,15 +22,13 @@ class WeightFormat(msgspec.Struct, frozen=True):
     stored_as: Layout = "floats"  # floats are quantized while loading
     has_zeros: bool = False  # if not, an integer's zero point is the middle of its range
     act_order: bool = False  # a group's columns are scattered
-    dense: frozenset[tuple[int, Role]] = frozenset()  # the (layer, matrix) pairs left unquantized
     block_rows: int = 1  # rows that share a scale in the checkpoint
     inverse_scales: bool = False  # the checkpoint's scales divide the codes
-    # Modules that are dequantized while loading, such as a router, may be stored in a format of their own.
-    overrides: tuple[tuple[str, "WeightFormat"], ...] = ()
-
-    def for_module(self, module: str) -> "WeightFormat":
-        return next((override for name, override in self.overrides if name == module), self)
 
     @property
     def bits(self) -> int:
-        return 4 if self.kind == "int4" else 8
+        return 8 if self.kind in ("fp8", "int8") else 4
+
+
+# The format of each quantized matrix, by its `Part.module`. All experts of a layer share their formats.
+Formats = tuple[tuple[str, WeightFormat], ...]

@@ -24,6 +24,13 @@ class EngineLimits(msgspec.Struct, frozen=True):
     max_batch_size: int
     chunk_size: int
     draft_tokens: int = 0  # the most that are proposed for one sequence in one step
+    # Sliding-window layers have a pool of their own, of this many tokens or the KV cache's size if that is less.
+    # With 0 they keep the whole context, in the blocks of the other layers.
+    window_tokens: int = 0
+    state_slots: int = 0  # recurrent states, for running sequences, their draft tokens, and snapshots
+
+    def window_blocks(self, num_blocks: int) -> int:
+        return min(num_blocks, blocks_for(self.window_tokens))
 
     def prefill_tokens(self, decode_tokens: int) -> int:
         """Decode tokens count against chunk_size, to keep matmul sizes round, but prefill keeps half."""
@@ -158,3 +165,8 @@ def blocks_for(tokens: int) -> int:
 
 def round_up_to_blocks(tokens: int) -> int:
     return blocks_for(tokens) * BLOCK_TOKENS
+
+
+def min_window_tokens(sliding_window: int, max_step_tokens: int) -> int:
+    """The sliding-window pool that lets one branch of a sequence run any step, however its blocks align."""
+    return round_up_to_blocks(sliding_window + max_step_tokens) + 2 * BLOCK_TOKENS

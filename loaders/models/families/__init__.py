@@ -1,8 +1,8 @@
 """Turns a config.json into a `ModelSpec`, by the config class of its `model_type`.
 
 To add an architecture, subclass `LlamaConfig` in a new file here, list the class in `FAMILIES`, and add a
-row to tests/support/families.py, which compares it with transformers. A new kind of layer also needs its
-tensors in `loaders.models.tensors`, its forward pass in `backends.layers` and its memory in the planner.
+row to tests/support/families.py, which compares it with transformers. A new kind of sublayer also needs its
+statement in `loaders.models.mixers` or `loaders.models.ffn`, and its forward pass in `backends.layers`.
 """
 
 from collections.abc import Mapping
@@ -11,21 +11,29 @@ from typing import Any, get_args
 import msgspec
 from msgspec.structs import fields
 
-from loaders.models.families import cohere, gemma, llama, mistral, phi3, qwen
+from loaders.models.families import cohere, gemma, gemma4, gpt_oss, llama, mistral, phi3, qwen, qwen3_5
 from loaders.models.spec import ModelSpec
 
 FAMILIES: Mapping[str, type[llama.LlamaConfig]] = {
     "cohere": cohere.CohereConfig,
     "gemma2": gemma.Gemma2Config,
     "gemma3_text": gemma.Gemma3Config,
+    "gemma4_text": gemma4.Gemma4Config,
+    "gemma4_unified_text": gemma4.Gemma4UnifiedConfig,
+    "gpt_oss": gpt_oss.GptOssConfig,
     "llama": llama.LlamaConfig,
+    "ministral3": mistral.Ministral3Config,
     "mistral": mistral.MistralConfig,
     "mixtral": mistral.MixtralConfig,
     "phi3": phi3.Phi3Config,
     "qwen2": qwen.Qwen2Config,
     "qwen3": qwen.Qwen3Config,
+    "qwen3_5_moe_text": qwen3_5.Qwen35MoeConfig,
+    "qwen3_5_text": qwen3_5.Qwen35Config,
     "qwen3_moe": qwen.Qwen3MoeConfig,
+    "qwen3_next": qwen3_5.Qwen3NextConfig,
 }
+# Where two families have one multimodal type, the later is the default.
 _TEXT_TYPES = {outer: name for name, config in FAMILIES.items() if (outer := config.family.multimodal_type)}
 
 
@@ -35,11 +43,24 @@ def spec_from_config(content: dict[str, Any]) -> ModelSpec:
     if model_type not in known:
         raise ValueError(f"gpuloom cannot run model_type {model_type!r}. It runs: {', '.join(known)}")
     if model_type in _TEXT_TYPES:
-        outer = {key: content.get(key) for key in ("dtype", "torch_dtype")}
-        content = outer | msgspec.convert(content.get("text_config"), dict[str, Any])
-        content["model_type"] = _TEXT_TYPES[model_type]
+        content = _text_config(content)
     config_class = FAMILIES[content["model_type"]]
     # A null turns an optional feature off. For any other key it means the default.
     optional = {field.name for field in fields(config_class) if type(None) in get_args(field.type)}
     values = {key: value for key, value in content.items() if value is not None or key in optional}
     return msgspec.convert(values, config_class).to_spec()
+
+
+def _text_config(content: dict[str, Any]) -> dict[str, Any]:
+    text = msgspec.convert(content.get("text_config"), dict[str, Any])
+    outer_type, text_type = content["model_type"], str(text.get("model_type"))
+    if text_type not in FAMILIES or FAMILIES[text_type].family.multimodal_type != outer_type:
+        if text.get("model_type") not in (None, outer_type):
+            raise ValueError(
+                f"gpuloom cannot run a {outer_type} whose text_config has model_type {text_type!r}"
+            )
+        text_type = _TEXT_TYPES[outer_type]
+    tied = {"tie_word_embeddings": True} if content.get("tie_word_embeddings") is True else {}
+    return (
+        {key: content.get(key) for key in ("dtype", "torch_dtype")} | text | tied | {"model_type": text_type}
+    )

@@ -3,12 +3,14 @@
 from msgspec.structs import replace
 
 from loaders.models.families.llama import LlamaConfig
+from loaders.models.mixers import Attention
 from loaders.models.rope import Count, Positive
 from loaders.models.spec import Family, ModelSpec
 
 
 class CohereConfig(LlamaConfig):
-    family = Family(norm="layer", layer_layout="parallel", interleaved_rope=True)
+    family = Family(norm="layer", interleaved_rope=True)
+    norm_layout = "parallel"
 
     max_position_embeddings: Count = 8192
     tie_word_embeddings: bool = True
@@ -17,6 +19,8 @@ class CohereConfig(LlamaConfig):
     layer_norm_eps: Positive = 1e-5
     use_qk_norm: bool = False
 
+    def attention(self, index: int) -> Attention:
+        return replace(super().attention(index), qk_norm="per_head" if self.use_qk_norm else None)
+
     def to_spec(self) -> ModelSpec:
-        spec = replace(super().to_spec(), norm_eps=self.layer_norm_eps)
-        return replace(spec, qk_norm="per_head") if self.use_qk_norm else spec
+        return replace(super().to_spec(), norm_eps=self.layer_norm_eps)

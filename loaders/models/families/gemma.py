@@ -1,18 +1,16 @@
 """Gemma 2 and 3, which have four norms in a layer and mix sliding and full attention."""
 
-from collections.abc import Iterable
-
 from msgspec.structs import replace
 
 from loaders.models.families.llama import SLIDING, LlamaConfig, SmallCount, Window
+from loaders.models.mixers import Attention
 from loaders.models.rope import Count, Positive
 from loaders.models.spec import Family, ModelSpec
 
 
 class Gemma2Config(LlamaConfig):
-    family = Family(
-        norm="rms_plus_one", layer_layout="sandwich", scaled_embeddings=True, overflows_float16=True
-    )
+    family = Family(norm="rms_plus_one", scaled_embeddings=True, overflows_float16=True)
+    norm_layout = "sandwich"
 
     max_position_embeddings: Count = 8192
     num_attention_heads: SmallCount = 8
@@ -29,17 +27,16 @@ class Gemma2Config(LlamaConfig):
     def __post_init__(self) -> None:
         self.hidden_act = self.hidden_activation or self.hidden_act
 
-    def sliding_layers(self) -> Iterable[int]:
-        layers = range(self.num_hidden_layers)
-        return self.layer_types_or(layer for layer in layers if (layer + 1) % self.sliding_window_pattern)
+    def is_sliding(self, index: int) -> bool:
+        return self.has_layer_type(index, SLIDING, (index + 1) % self.sliding_window_pattern > 0)
+
+    def attention(self, index: int) -> Attention:
+        attention = super().attention(index)
+        scale = (self.query_pre_attn_scalar or attention.head_dim) ** -0.5
+        return replace(attention, scale=scale, soft_cap=self.attn_logit_softcapping or 0.0)
 
     def to_spec(self) -> ModelSpec:
-        return replace(
-            super().to_spec(),
-            query_pre_attn_scalar=self.query_pre_attn_scalar,
-            attn_logit_softcapping=self.attn_logit_softcapping or 0.0,
-            final_logit_softcapping=self.final_logit_softcapping or 0.0,
-        )
+        return replace(super().to_spec(), final_logit_softcapping=self.final_logit_softcapping or 0.0)
 
 
 class Gemma3Config(Gemma2Config):
@@ -53,7 +50,10 @@ class Gemma3Config(Gemma2Config):
     rope_theta: Positive = 1e6
     rope_local_base_freq: Positive = 1e4
 
+    def attention(self, index: int) -> Attention:
+        return replace(super().attention(index), qk_norm="shared")
+
     def to_spec(self) -> ModelSpec:
-        spec = super().to_spec()
-        rope = self.read_rope(self.rope_local_base_freq, self.rope_parameters_of(SLIDING), spec.head_dim)
-        return replace(spec, qk_norm="shared", sliding_rope=rope)
+        spec, parameters = super().to_spec(), self.rope_parameters_of(SLIDING)
+        head_dim = self.head_dim or spec.attention.head_dim
+        return replace(spec, sliding_rope=self.read_rope(self.rope_local_base_freq, parameters, head_dim))

@@ -1,12 +1,14 @@
 """Llama. Every other family subclasses its config and states only what differs."""
 
-from collections.abc import Iterable
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
+from msgspec.structs import replace
 
+from loaders.models.ffn import FFN, MLP, Activation
+from loaders.models.mixers import Attention
 from loaders.models.rope import Count, Positive, Rope, read_rope
-from loaders.models.spec import Activation, Family, ModelSpec
+from loaders.models.spec import Family, LayerSpec, ModelSpec, NormLayout
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 SmallCount = Annotated[int, msgspec.Meta(gt=0, le=1024)]
@@ -20,6 +22,7 @@ class LlamaConfig(msgspec.Struct, kw_only=True):
     """The fields are the keys of config.json, with transformers' defaults."""
 
     family: ClassVar[Family] = Family()
+    norm_layout: ClassVar[NormLayout] = "sequential"
 
     model_type: str
     hidden_size: Count
@@ -38,7 +41,7 @@ class LlamaConfig(msgspec.Struct, kw_only=True):
     attention_bias: bool = False
     mlp_bias: bool = False
     is_causal: bool = True
-    use_bidirectional_attention: bool = False
+    use_bidirectional_attention: bool | Literal["all", "vision"] = False  # "vision" leaves text causal
     logit_scale: Positive = 1.0
     rope_theta: Positive = 10000.0
     rope_scaling: dict[str, Any] | None = None
@@ -50,58 +53,67 @@ class LlamaConfig(msgspec.Struct, kw_only=True):
     layer_types: list[str] | None = None
 
     def to_spec(self) -> ModelSpec:
-        num_heads = self.num_attention_heads
-        num_kv_heads = self.num_key_value_heads or num_heads
-        head_dim = self.head_dim or self.hidden_size // num_heads
-        if self.hidden_act not in _ACTIVATIONS:
-            raise ValueError(f"the activation {self.hidden_act!r} is not one of {', '.join(_ACTIVATIONS)}")
         if self.mlp_bias:
             raise ValueError("mlp_bias is not supported")
-        if self.use_bidirectional_attention or not self.is_causal:
+        if self.use_bidirectional_attention in (True, "all") or not self.is_causal:
             key = "use_bidirectional_attention" if self.is_causal else "is_causal: false"
             raise ValueError(f"{key} makes this an encoder. Load it as embeddings.embedding_model_name")
-        if num_heads % num_kv_heads:
-            raise ValueError(f"{num_heads} attention heads cannot share {num_kv_heads} KV heads evenly")
-        if head_dim % 2 or not 4 <= head_dim <= 256:
-            raise ValueError(f"the head size is {head_dim}; it must be even, and from 4 to 256")
-
-        full = self.rope_parameters_of(FULL)
-        rope = self.read_rope(full.get("rope_theta", self.rope_theta), self.rope_scaling or full, head_dim)
-        window = (self.use_sliding_window and self.sliding_window) or 0
-        sliding_layers = frozenset(self.sliding_layers() if window else ())
-        return ModelSpec(
+        spec = ModelSpec(
             model_type=self.model_type,
             family=self.family,
-            num_layers=self.num_hidden_layers,
+            layers=tuple(map(self.layer, range(self.num_hidden_layers))),
             hidden_size=self.hidden_size,
-            num_heads=num_heads,
-            num_kv_heads=num_kv_heads,
-            head_dim=head_dim,
-            intermediate_size=self.intermediate_size,
             vocab_size=self.vocab_size,
-            max_position_embeddings=max(self.max_position_embeddings, rope.extended_context),
+            max_position_embeddings=self.max_position_embeddings,
             tie_word_embeddings=self.tie_word_embeddings,
             checkpoint_dtype=self.dtype or self.torch_dtype or "bfloat16",
             norm_eps=self.rms_norm_eps,
-            hidden_act=_ACTIVATIONS[self.hidden_act],
+            logit_scale=self.logit_scale,
+        )
+        if not any(isinstance(layer.mixer, Attention) for layer in spec.layers):
+            raise ValueError("layer_types has no attention layer")
+        full = self.rope_parameters_of(FULL)
+        theta = full.get("rope_theta", self.rope_theta)
+        rope = self.read_rope(theta, self.rope_scaling or full, spec.attention.head_dim)
+        context = max(self.max_position_embeddings, rope.extended_context)
+        return replace(spec, rope=rope, max_position_embeddings=context)
+
+    def layer(self, index: int) -> LayerSpec:
+        return LayerSpec(self.attention(index), self.ffn(index), self.norm_layout)
+
+    def attention(self, index: int) -> Attention:
+        num_heads = self.num_attention_heads
+        head_dim = self.head_dim or self.hidden_size // num_heads
+        window = (self.use_sliding_window and self.sliding_window) or 0
+        return Attention(
+            num_heads,
+            self.num_key_value_heads or num_heads,
+            head_dim,
+            scale=max(head_dim, 1) ** -0.5,
+            sliding_window=window if window and self.is_sliding(index) else 0,
             qkv_bias=self.attention_bias,
             o_proj_bias=self.attention_bias,
-            logit_scale=self.logit_scale,
-            rope=rope,
-            sliding_window=window if sliding_layers else 0,
-            sliding_layers=sliding_layers,
         )
 
-    def sliding_layers(self) -> Iterable[int]:
-        """Returns the layers that use `sliding_window`. It is only asked if there is a window."""
-        return ()
+    def ffn(self, index: int) -> FFN:
+        return MLP(self.intermediate_size, self.activation)
 
-    def layer_types_or(self, default: Iterable[int]) -> Iterable[int]:
-        """Returns the sliding layers that `layer_types` lists, or `default` if the key is absent."""
+    def is_sliding(self, index: int) -> bool:
+        """Whether the layer uses `sliding_window`. It is only asked if there is a window."""
+        return False
+
+    @property
+    def activation(self) -> Activation:
+        if self.hidden_act not in _ACTIVATIONS:
+            raise ValueError(f"the activation {self.hidden_act!r} is not one of {', '.join(_ACTIVATIONS)}")
+        return _ACTIVATIONS[self.hidden_act]
+
+    def has_layer_type(self, index: int, layer_type: str, default: bool) -> bool:
+        """Whether `layer_types` gives the layer this type rather than full attention, if that key is set."""
         types, count = self.layer_types, self.num_hidden_layers
-        if types is not None and (len(types) < count or not set(types) <= {FULL, SLIDING}):
-            raise ValueError(f"layer_types must have {FULL} or {SLIDING} for each of {count} layers")
-        return default if types is None else (layer for layer in range(count) if types[layer] == SLIDING)
+        if types is not None and (len(types) < count or not set(types) <= {FULL, layer_type}):
+            raise ValueError(f"layer_types must have {FULL} or {layer_type} for each of {count} layers")
+        return default if types is None else types[index] == layer_type
 
     def rope_parameters_of(self, layer_type: str) -> dict[str, Any]:
         given = self.rope_parameters or {}

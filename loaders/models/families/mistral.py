@@ -1,26 +1,43 @@
-"""Mistral, which adds a sliding window to Llama, and its mixture of experts, Mixtral."""
+"""Mistral, which adds a sliding window to Llama, its successor Ministral 3, and its mixture of experts."""
 
-from collections.abc import Iterable
-
-from msgspec.structs import replace
-
-from loaders.models.families.llama import LlamaConfig, SmallCount, Window
+from loaders.models.families.llama import SLIDING, LlamaConfig, SmallCount, Window
+from loaders.models.ffn import MoE
 from loaders.models.rope import Count, Positive
-from loaders.models.spec import Experts, Family, ModelSpec
+from loaders.models.spec import Family
 
 
 class MistralConfig(LlamaConfig):
+    family = Family(multimodal_type="mistral3")
+
     max_position_embeddings: Count = 131072
     num_key_value_heads: SmallCount | None = 8
     sliding_window: Window | None = 4096
 
-    def sliding_layers(self) -> Iterable[int]:
+    def is_sliding(self, index: int) -> bool:
         # transformers reads a Mistral config that has layer_types as Ministral.
-        return self.layer_types_or(range(self.num_hidden_layers))
+        return self.has_layer_type(index, SLIDING, True)
+
+
+class Ministral3Config(MistralConfig):
+    family = Family(multimodal_type="mistral3", output_format="mistral")
+
+    max_position_embeddings: Count = 262144
+    head_dim: Count | None = 128
+    sliding_window: Window | None = None
+    rms_norm_eps: Positive = 1e-5
+    rope_theta: Positive = 1e6
+
+    def __post_init__(self) -> None:
+        if not (self.rope_parameters or self.rope_scaling):
+            self.rope_parameters = {"rope_type": "yarn", "factor": 16.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+            self.rope_parameters |= {"original_max_position_embeddings": 16384, "llama_4_scaling_beta": 0.1}
+
+    def is_sliding(self, index: int) -> bool:
+        return True
 
 
 class MixtralConfig(MistralConfig):
-    family = Family(expert_names=("block_sparse_moe", "w1", "w3", "w2"))
+    family = Family()
 
     sliding_window: Window | None = None
     rope_theta: Positive = 1e6
@@ -28,8 +45,16 @@ class MixtralConfig(MistralConfig):
     num_local_experts: SmallCount = 8
     num_experts_per_tok: SmallCount = 2
 
-    def sliding_layers(self) -> Iterable[int]:
-        return range(self.num_hidden_layers)
+    def is_sliding(self, index: int) -> bool:
+        return True
 
-    def to_spec(self) -> ModelSpec:
-        return replace(super().to_spec(), experts=Experts(self.num_local_experts, self.num_experts_per_tok))
+    def ffn(self, index: int) -> MoE:
+        return MoE(
+            self.num_local_experts,
+            self.num_experts_per_tok,
+            self.intermediate_size,
+            self.activation,
+            module="block_sparse_moe.experts",
+            router_module="block_sparse_moe.gate",
+            projections=("w1", "w3", "w2"),
+        )

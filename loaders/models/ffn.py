@@ -1,0 +1,95 @@
+"""The feed-forward sublayers: a gated MLP, and mixtures of experts (MoE). Each states its weights."""
+
+from typing import Literal
+
+import msgspec
+
+from loaders.models.shard import Axis, Shard
+from loaders.models.weights import ANY_EXPERT, Linear, Part, Routing, Vector, Weights
+
+# `clamped_swiglu` is gpt-oss's: g * sigmoid(1.702 * g) * (u + 1), where g is at most 7 and u is within 7 of 0.
+Activation = Literal["silu", "gelu_tanh", "clamped_swiglu"]
+
+
+class MLP(msgspec.Struct, frozen=True, tag=True):
+    intermediate_size: int
+    activation: Activation = "silu"
+    module: str = "mlp"
+    fused_on_disk: bool = False  # the checkpoint has one gate_up_proj
+
+    @property
+    def axes(self) -> tuple[Axis]:
+        return (Axis("intermediate", self.intermediate_size),)
+
+    def weights(self, hidden_size: int, shard: Shard) -> Weights:
+        size, channels = self.intermediate_size, shard.span(*self.axes)
+        parts = [Part(f"{self.module}.{name}", size, (channels,)) for name in ("gate_proj", "up_proj")]
+        if self.fused_on_disk:
+            halves = channels, channels.shifted(size)
+            parts = [Part(f"{self.module}.gate_up_proj", 2 * size, (rows,)) for rows in halves]
+        down = Part.whole(f"{self.module}.down_proj", hidden_size)
+        return {"gate_up_proj": Linear.of(hidden_size, *parts), "down_proj": Linear((down,), channels, size)}
+
+
+class MoE(msgspec.Struct, frozen=True, tag=True):
+    """Tensor parallelism splits the experts by index or by channel, and leaves the other axis whole."""
+
+    num_experts: int
+    top_k: int
+    intermediate_size: int  # of one expert
+    activation: Activation = "silu"
+    renormalize: bool = True  # the top-k weights are scaled to sum to 1
+    bias: bool = False  # on the router and the experts
+    shared: MLP | None = None  # an expert for every token, weighted by a sigmoid gate
+    module: str = "mlp.experts"
+    router_module: str = "mlp.gate"
+    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+
+    def __post_init__(self) -> None:
+        if self.top_k > self.num_experts:
+            raise ValueError(f"num_experts_per_tok is {self.top_k}, of only {self.num_experts} experts")
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        own = Axis("experts", self.num_experts), Axis("expert_intermediate", self.intermediate_size)
+        return own + (self.shared.axes if self.shared else ())
+
+    def weights(self, hidden_size: int, shard: Shard) -> Weights:
+        held, channels = map(shard.span, self.axes[:2])
+        gate, up, down = (f"{self.module}.{ANY_EXPERT}.{name}" for name in self.projections)
+        size, routing = self.intermediate_size, Routing(held, self.num_experts, self.top_k)
+        router = Part.whole(self.router_module, self.num_experts)
+        gate_up = Linear.of(
+            hidden_size, *(Part(name, size, (channels,)) for name in (gate, up)), bias=self.bias
+        )
+        weights: Weights = {
+            "router": Linear.of(hidden_size, router, bias=self.bias, stays_packed=False),
+            "experts_gate_up": gate_up._replace(routing=routing),
+            "experts_down": Linear((Part.whole(down, hidden_size),), channels, size, self.bias, routing),
+        }
+        if self.shared:
+            weights |= self.shared.weights(hidden_size, shard) | self._combining_weights(hidden_size)
+        return weights
+
+    def _combining_weights(self, hidden_size: int) -> Weights:
+        gate = Part.whole("mlp.shared_expert_gate", 1)
+        return {"shared_gate": Linear.of(hidden_size, gate, stays_packed=False)}
+
+
+class ParallelMoE(MoE, frozen=True):
+    """Gemma 4's experts. `shared` is a dense MLP beside them, and each of the two has its own norms."""
+
+    module: str = "experts"
+    router_module: str = "router.proj"
+
+    def _combining_weights(self, hidden_size: int) -> Weights:
+        return {
+            "router_scale": Vector.whole("router.scale", hidden_size),
+            "expert_scales": Vector.whole("router.per_expert_scale", self.num_experts),
+            "pre_experts_norm": Vector.norm("pre_feedforward_layernorm_2", hidden_size),
+            "post_shared_norm": Vector.norm("post_feedforward_layernorm_1", hidden_size),
+            "post_experts_norm": Vector.norm("post_feedforward_layernorm_2", hidden_size),
+        }
+
+
+FFN = MLP | MoE | ParallelMoE

@@ -1,0 +1,195 @@
+"""The sublayers that mix information between tokens. Each states its weights, its cache and its work."""
+
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from loaders.models.shard import Axis, Shard, Span
+from loaders.models.weights import Linear, Part, Slice, Vector, Weights
+
+
+class KVCacheSpec(NamedTuple):
+    """A layer's cache has a key and a value of this shape for each token."""
+
+    num_kv_heads: int
+    head_dim: int
+    sliding_window: int
+
+
+class StateSpec(NamedTuple):
+    """A layer's cache has these two tensors for each sequence, however long it is."""
+
+    conv_shape: tuple[int, int]  # the convolution's last inputs, in the model's dtype
+    state_shape: tuple[int, int, int]  # float32
+
+
+class Attention(msgspec.Struct, frozen=True, tag=True):
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    scale: float
+    sliding_window: int = 0  # in tokens, the current one included; 0 attends to the whole context
+    soft_cap: float = 0.0  # 0 turns it off
+    # Both kinds normalize each head separately. A shared weight is [head_dim], the other [heads, head_dim].
+    qk_norm: Literal["shared", "per_head"] | None = None
+    v_norm: bool = False  # an RMSNorm without a weight
+    qkv_bias: bool = False
+    o_proj_bias: bool = False
+    sinks: bool = False  # Each head has a learned logit that takes part in the softmax and has no value.
+    output_gate: bool = False  # q_proj also gives each head a sigmoid gate for its output.
+    keys_are_values: bool = False  # There is no v_proj, so k_proj's rows are held twice.
+    kv_source_layer: int | None = None  # set if the layer has only queries, and reads that layer's cache
+    fused_on_disk: bool = False  # the checkpoint has one qkv_proj
+
+    def __post_init__(self) -> None:
+        if self.num_heads % self.num_kv_heads:
+            raise ValueError(
+                f"{self.num_heads} attention heads cannot share {self.num_kv_heads} KV heads evenly"
+            )
+        if self.head_dim % 2 or not 4 <= self.head_dim <= 512:
+            raise ValueError(f"the head size is {self.head_dim}; it must be even, and from 4 to 512")
+
+    @property
+    def axes(self) -> tuple[Axis]:
+        return (Axis("heads", self.num_heads, self.num_heads // self.num_kv_heads),)
+
+    def heads(self, shard: Shard) -> Span:
+        return shard.span(*self.axes)
+
+    def kv_heads(self, shard: Shard) -> Span:
+        heads, group = self.heads(shard), self.num_heads // self.num_kv_heads
+        return Span(heads.start // group, -(-heads.stop // group))
+
+    def cache(self, shard: Shard) -> KVCacheSpec | None:
+        if self.kv_source_layer is not None:
+            return None
+        return KVCacheSpec(self.kv_heads(shard).size, self.head_dim, self.sliding_window)
+
+    def weights(self, hidden_size: int, shard: Shard) -> Weights:
+        heads, output = self.heads(shard), Part.whole("self_attn.o_proj", hidden_size)
+        width = self.num_heads * self.head_dim
+        weights: Weights = {
+            "qkv_proj": Linear.of(hidden_size, *self._qkv_parts(shard), bias=self.qkv_bias),
+            "o_proj": Linear((output,), heads.times(self.head_dim), width, self.o_proj_bias),
+        }
+        if self.qk_norm:
+            slices = [self._head_norm("q_norm", self.num_heads, heads)]
+            if self.kv_source_layer is None:
+                slices.append(self._head_norm("k_norm", self.num_kv_heads, self.kv_heads(shard)))
+            weights["qk_norm"] = Vector(tuple(slices), is_norm=True)
+        if self.sinks:
+            weights["sinks"] = Vector((Slice("self_attn.sinks", (self.num_heads,), (heads,)),))
+        return weights
+
+    def _qkv_parts(self, shard: Shard) -> list[Part]:
+        """Returns the queries, keys, values and output gates, in that order."""
+        size, heads = self.head_dim, self.heads(shard)
+        q_size, kv_size = self.num_heads * size, self.num_kv_heads * size
+        q_rows, kv_rows = heads.times(size), self.kv_heads(shard).times(size)
+        if self.fused_on_disk:
+            spans = q_rows, kv_rows.shifted(q_size), kv_rows.shifted(q_size + kv_size)
+            return [Part("self_attn.qkv_proj", q_size + 2 * kv_size, (rows,)) for rows in spans]
+        kv_modules = ("self_attn.k_proj", "self_attn.k_proj" if self.keys_are_values else "self_attn.v_proj")
+        kv_parts = [
+            Part(module, kv_size, (kv_rows,)) for module in kv_modules if self.kv_source_layer is None
+        ]
+        if not self.output_gate:
+            return [Part("self_attn.q_proj", q_size, (q_rows,)), *kv_parts]
+        queries, gates = _deinterleave("self_attn.q_proj", (size, size), heads, self.num_heads)
+        return [queries, *kv_parts, gates]
+
+    def _head_norm(self, module: str, num_heads: int, heads: Span) -> Slice:
+        name = f"self_attn.{module}.weight"
+        if self.qk_norm == "per_head":
+            return Slice(name, (num_heads, self.head_dim), (heads,))
+        return Slice(name, (self.head_dim,), (Span(0, self.head_dim),) * heads.size)
+
+
+class GatedDeltaNet(msgspec.Struct, frozen=True, tag=True):
+    """Linear attention: a short causal convolution, and then the gated delta rule on a recurrent state."""
+
+    num_key_heads: int
+    num_value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+    fused_on_disk: bool = False  # the checkpoint has in_proj_qkvz and in_proj_ba, ordered by key head
+
+    def __post_init__(self) -> None:
+        if self.num_value_heads % self.num_key_heads:
+            raise ValueError(
+                f"{self.num_value_heads} linear value heads cannot share {self.num_key_heads} key heads evenly"
+            )
+        if max(self.key_dim, self.value_dim) > 256 or not 2 <= self.conv_width <= 8:
+            raise ValueError(
+                "a linear attention head may have up to 256 channels, and a convolution 2 to 8 taps"
+            )
+
+    @property
+    def axes(self) -> tuple[Axis]:
+        return (Axis("linear_heads", self.num_key_heads),)
+
+    def key_heads(self, shard: Shard) -> Span:
+        return shard.span(*self.axes)
+
+    def value_heads(self, shard: Shard) -> Span:
+        return self.key_heads(shard).times(self.num_value_heads // self.num_key_heads)
+
+    def cache(self, shard: Shard) -> StateSpec:
+        channels = sum(rows.size for rows in self._conv_rows(shard))
+        state_shape = self.value_heads(shard).size, self.key_dim, self.value_dim
+        return StateSpec((self.conv_width - 1, channels), state_shape)
+
+    def weights(self, hidden_size: int, shard: Shard) -> Weights:
+        heads, output = self.value_heads(shard), Part.whole("linear_attn.out_proj", hidden_size)
+        conv_shape = (self._conv_channels, 1, self.conv_width)
+        return {
+            "in_proj": Linear.of(hidden_size, *self._input_parts(shard)),
+            "out_proj": Linear((output,), heads.times(self.value_dim), self.num_value_heads * self.value_dim),
+            "conv_weight": Vector((Slice("linear_attn.conv1d.weight", conv_shape, self._conv_rows(shard)),)),
+            "a_log": Vector((Slice("linear_attn.A_log", (self.num_value_heads,), (heads,)),)),
+            "dt_bias": Vector((Slice("linear_attn.dt_bias", (self.num_value_heads,), (heads,)),)),
+            # Unlike the family's other norms, this one stores its weight as it is used.
+            "output_norm": Vector.whole("linear_attn.norm.weight", self.value_dim),
+        }
+
+    @property
+    def _conv_channels(self) -> int:
+        return 2 * self.num_key_heads * self.key_dim + self.num_value_heads * self.value_dim
+
+    def _conv_rows(self, shard: Shard) -> tuple[Span, Span, Span]:
+        keys, key_size = self.key_heads(shard).times(self.key_dim), self.num_key_heads * self.key_dim
+        return (
+            keys,
+            keys.shifted(key_size),
+            self.value_heads(shard).times(self.value_dim).shifted(2 * key_size),
+        )
+
+    def _input_parts(self, shard: Shard) -> list[Part]:
+        """Returns the queries, keys, values, output gates (z), write strengths (b) and decays (a)."""
+        count, heads = self.num_value_heads, self.value_heads(shard)
+        if self.fused_on_disk:
+            group, key_heads = count // self.num_key_heads, (self.key_heads(shard), self.num_key_heads)
+            sizes = self.key_dim, self.key_dim, group * self.value_dim, group * self.value_dim
+            large = _deinterleave("linear_attn.in_proj_qkvz", sizes, *key_heads)
+            small = _deinterleave("linear_attn.in_proj_ba", (group, group), *key_heads)
+        else:
+            large = [
+                Part("linear_attn.in_proj_qkv", self._conv_channels, self._conv_rows(shard)),
+                Part("linear_attn.in_proj_z", count * self.value_dim, (heads.times(self.value_dim),)),
+            ]
+            small = [Part(f"linear_attn.in_proj_{name}", count, (heads,)) for name in "ba"]
+        return [*large, *(part._replace(sensitive=True) for part in small)]
+
+
+Mixer = Attention | GatedDeltaNet
+
+
+def _deinterleave(module: str, sizes: tuple[int, ...], heads: Span, num_heads: int) -> list[Part]:
+    """Splits a matrix that stores, head by head, one piece of each of `sizes`. Returns a part for each size."""
+    parts, offset, stride = [], 0, sum(sizes)
+    for size in sizes:
+        starts = range(heads.start * stride + offset, heads.stop * stride, stride)
+        parts.append(Part(module, num_heads * stride, tuple(Span(start, start + size) for start in starts)))
+        offset += size
+    return parts

@@ -1,0 +1,95 @@
+"""The terms in which a layer states its weights: which slices of the checkpoint's tensors a shard holds.
+
+The checkpoint check, the loader, LoRA, the planner and the bottleneck verdict all read these statements.
+Names are relative to the layer.
+"""
+
+from math import prod
+from typing import NamedTuple
+
+from loaders.models.shard import Span
+
+ANY_EXPERT = "*"  # stands for an expert's index in a module's name
+
+
+class Part(NamedTuple):
+    """Ranges of rows of one module's matrix."""
+
+    module: str
+    stored_rows: int
+    rows: tuple[Span, ...]
+    sensitive: bool = False  # too small to be worth the error of quantizing it while loading
+
+    @classmethod
+    def whole(cls, module: str, rows: int) -> "Part":
+        return cls(module, rows, (Span(0, rows),))
+
+    @property
+    def num_rows(self) -> int:
+        return sum(span.size for span in self.rows)
+
+
+class Routing(NamedTuple):
+    held: Span  # the shard's experts
+    num_experts: int
+    top_k: int
+
+
+class Linear(NamedTuple):
+    """A matrix that a step multiplies by: its parts stacked, with one range of columns."""
+
+    parts: tuple[Part, ...]
+    columns: Span
+    stored_columns: int
+    bias: bool = False
+    routing: Routing | None = None  # set if there is one such matrix for each expert
+    stays_packed: bool = True  # If not, a matrix that is stored quantized is converted to floats at load.
+
+    @classmethod
+    def of(cls, columns: int, *parts: Part, bias: bool = False, stays_packed: bool = True) -> "Linear":
+        """Builds a matrix that has all of its columns."""
+        return cls(parts, Span(0, columns), columns, bias, stays_packed=stays_packed)
+
+    @property
+    def num_rows(self) -> int:
+        return sum(part.num_rows for part in self.parts)
+
+    @property
+    def num_matrices(self) -> int:
+        return self.routing.held.size if self.routing else 1
+
+    @property
+    def holds_bias(self) -> bool:
+        """The outputs of shards that split the columns are summed, so only the first adds the bias."""
+        return self.bias and self.columns.start == 0 and self.columns.size > 0
+
+
+class Slice(NamedTuple):
+    """Ranges along the first dimension of a small tensor. A range may repeat."""
+
+    name: str
+    shape: tuple[int, ...]
+    rows: tuple[Span, ...]
+
+
+class Vector(NamedTuple):
+    """Slices of small tensors, flattened and concatenated. It is held in float32."""
+
+    slices: tuple[Slice, ...]
+    is_norm: bool = False  # follows the family's convention for norm weights
+
+    @classmethod
+    def whole(cls, name: str, size: int, is_norm: bool = False) -> "Vector":
+        return cls((Slice(name, (size,), (Span(0, size),)),), is_norm)
+
+    @classmethod
+    def norm(cls, module: str, size: int) -> "Vector":
+        return cls.whole(f"{module}.weight", size, is_norm=True)
+
+    @property
+    def num_elements(self) -> int:
+        return sum(span.size * prod(part.shape[1:]) for part in self.slices for span in part.rows)
+
+
+# A weight's key is its role, which is the name that the forward pass and LoRA know it by.
+Weights = dict[str, Linear | Vector]

@@ -23,7 +23,13 @@ def applies(inputs: Tensor) -> bool:
 
 def applies_to_attention(queries: Tensor, cache: KVCache, batch: Batch, params: AttentionParams) -> bool:
     only_decodes = batch.step.num_decodes == batch.step.num_tokens
-    return only_decodes and applies(queries) and cache.format == "FP16" and not params.soft_cap
+    is_plain_softmax = not params.soft_cap and params.sinks is None
+    return only_decodes and applies(queries) and cache.format == "FP16" and is_plain_softmax
+
+
+def first_visible(position: int, params: AttentionParams) -> int:
+    """Returns the position of the first key that the query at `position` attends to."""
+    return max(params.first_position, position + 1 - params.sliding_window if params.sliding_window else 0)
 
 
 def add_and_norm(hidden: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
@@ -40,11 +46,12 @@ def add_and_norm(hidden: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
 
 
 def rope_and_cache(
-    qkv: Tensor, norm: Norm | None, rope: RopeTable, slot_mapping: Tensor, cache: KVCache
+    qkv: Tensor, norm: Norm | None, rope: RopeTable, slot_mapping: Tensor, cache: KVCache | None
 ) -> None:
-    num_kv_heads, pairs = cache.keys.shape[1], rope.rotary_dim // 2
+    num_kv_heads, pairs = cache.keys.shape[1] if cache else 0, rope.rotary_dim // 2
     projected, table = qkv.numpy(), rope.cos_sin.numpy()
-    query_key, half = projected[:, :-num_kv_heads], table.shape[1] // 2
+    num_heads, half = projected.shape[1] - 2 * num_kv_heads, table.shape[1] // 2
+    query_key, value = projected[:, : num_heads + num_kv_heads], projected[:, num_heads + num_kv_heads :]
     if norm:
         query_key[:] = add_and_norm(torch.from_numpy(query_key), None, norm).numpy()
     cos, sin = table[:, None, :pairs], table[:, None, half : half + pairs]
@@ -53,13 +60,17 @@ def rope_and_cache(
         first, second = query_key[..., 0 : 2 * pairs : 2], query_key[..., 1 : 2 * pairs : 2]
     with numpy.errstate(all="ignore"):
         first[:], second[:] = first * cos - second * sin, second * cos + first * sin
-    if cache.format == "FP16":
+        if rope.query_scales is not None:
+            query_key[:, :num_heads] *= rope.query_scales.numpy()[:, None, None]
+        if norm and norm.includes_values:
+            value /= numpy.sqrt((value * value).mean(-1, keepdims=True) + norm.epsilon)
+    if cache and cache.format == "FP16":
         keys, values = cache.keys.numpy(), cache.values.numpy()
         for token, slot in enumerate(slot_mapping.tolist()):
             if slot >= 0:
                 block, offset = divmod(slot, BLOCK_TOKENS)
-                keys[block, :, offset] = query_key[token, -num_kv_heads:]
-                values[block, :, offset] = projected[token, -num_kv_heads:]
+                keys[block, :, offset] = query_key[token, num_heads:]
+                values[block, :, offset] = value[token]
 
 
 def paged_attention(queries: Tensor, cache: KVCache, batch: Batch, params: AttentionParams) -> Tensor:
@@ -70,12 +81,10 @@ def paged_attention(queries: Tensor, cache: KVCache, batch: Batch, params: Atten
     output = numpy.zeros(grouped.shape, numpy.float32)
     tiles = [half.numpy().reshape(-1, BLOCK_TOKENS, head_dim) for half in (cache.keys, cache.values)]
     for token, seq_len in enumerate(host.seq_lens.tolist()):
-        if seq_len == 0:
+        start, table = first_visible(seq_len - 1, params), host.block_table_starts[token]
+        if start >= seq_len:
             continue
-        start = max(0, seq_len - params.sliding_window) if params.sliding_window else 0
-        blocks = host.block_tables[host.block_table_starts[token] :][
-            start // BLOCK_TOKENS : blocks_for(seq_len)
-        ]
+        blocks = host.block_tables[table + start // BLOCK_TOKENS : table + blocks_for(seq_len)]
         # Gathering head by head makes each head's tokens contiguous without a second copy.
         tile_ids = blocks * num_kv_heads + numpy.arange(num_kv_heads)[:, None]
         visible = slice(start % BLOCK_TOKENS, start % BLOCK_TOKENS + seq_len - start)

@@ -2,12 +2,13 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, scaled_dot_product_attention, silu
+from torch.nn.functional import gelu, rms_norm, scaled_dot_product_attention, silu
 
 from backends.kernels import cpu
 from backends.kernels.batch import Batch
 from backends.kernels.interface import FP8_MAX, Q4_STEP_PER_RMS, AttentionParams, KVCache, Norm, RopeTable
-from loaders.models.spec import Activation, CacheFormat
+from loaders.models.ffn import Activation
+from loaders.models.spec import CacheFormat
 from loaders.planner.memory import REFERENCE_SCORE_ELEMENTS, SAMPLER_CHUNK_ELEMENTS
 from loaders.planner.plan import BLOCK_TOKENS, blocks_for
 
@@ -23,15 +24,18 @@ class ReferenceKernels:
         return _normalize(hidden, norm).to(hidden.dtype)
 
     def rope_and_cache(
-        self, qkv: Tensor, norm: Norm | None, rope: RopeTable, slot_mapping: Tensor, cache: KVCache
+        self, qkv: Tensor, norm: Norm | None, rope: RopeTable, slot_mapping: Tensor, cache: KVCache | None
     ) -> None:
         if cpu.applies(qkv):
             cpu.rope_and_cache(qkv, norm, rope, slot_mapping, cache)
             return
-        num_kv_heads, pairs = cache.keys.shape[1], rope.rotary_dim // 2
-        query_key = qkv[:, :-num_kv_heads]
+        num_kv_heads, pairs = cache.keys.shape[1] if cache else 0, rope.rotary_dim // 2
+        num_heads = qkv.shape[1] - 2 * num_kv_heads
+        query_key, values = qkv[:, : num_heads + num_kv_heads], qkv[:, num_heads + num_kv_heads :]
         if norm:
             query_key.copy_(_normalize(query_key, norm))
+            if norm.includes_values:
+                values.copy_(rms_norm(values.float(), values.shape[2:], eps=norm.epsilon))
         cos, sin = (half[..., :pairs] for half in rope.cos_sin[:, None].chunk(2, dim=2))
         first, second = query_key[..., :pairs], query_key[..., pairs : 2 * pairs]
         if rope.interleaved:
@@ -39,8 +43,10 @@ class ReferenceKernels:
         rotated_first = first * cos - second * sin
         second.copy_(second * cos + first * sin)
         first.copy_(rotated_first)
-        if cache.format == "FP16":
-            _store(qkv[:, -2 * num_kv_heads :], slot_mapping, cache.keys, cache.values)
+        if rope.query_scales is not None:
+            qkv[:, :num_heads].mul_(rope.query_scales[:, None, None])
+        if cache and cache.format == "FP16":
+            _store(qkv[:, num_heads:], slot_mapping, cache.keys, cache.values)
 
     def quantize_and_cache(self, qkv: Tensor, slot_mapping: Tensor, cache: KVCache) -> None:
         assert cache.key_scales is not None and cache.value_scales is not None
@@ -51,30 +57,37 @@ class ReferenceKernels:
     def paged_attention(
         self, queries: Tensor, cache: KVCache, batch: Batch, params: AttentionParams
     ) -> Tensor:
+        assert not (params.first_position and batch.step.max_prefill_len)
         if cpu.applies_to_attention(queries, cache, batch, params):
             return cpu.paged_attention(queries, cache, batch, params)
         output = torch.zeros_like(queries, memory_format=torch.contiguous_format)
         host = batch.host
         query_start_loc, table_starts = host.query_start_loc.tolist(), host.block_table_starts.tolist()
         for seq, seq_len in enumerate(host.seq_lens.tolist()):
-            if seq_len == 0:
+            first, end, table = query_start_loc[seq], query_start_loc[seq + 1], table_starts[seq]
+            first_key = cpu.first_visible(seq_len - (end - first), params)
+            if first_key >= seq_len:
                 continue
-            first, end = query_start_loc[seq], query_start_loc[seq + 1]
-            blocks = batch.device.block_tables[table_starts[seq] : table_starts[seq] + blocks_for(seq_len)]
-            if params.sliding_window:
-                skipped = max(0, seq_len - (end - first) + 1 - params.sliding_window) // BLOCK_TOKENS
-                blocks, seq_len = blocks[skipped:], seq_len - skipped * BLOCK_TOKENS
+            skipped = first_key // BLOCK_TOKENS
+            blocks = batch.device.block_tables[table + skipped : table + blocks_for(seq_len)]
             keys = _gather(cache.keys, cache.key_scales, cache.format, blocks).to(queries.dtype)
             values = _gather(cache.values, cache.value_scales, cache.format, blocks).to(queries.dtype)
-            chunk_size = max(1, REFERENCE_SCORE_ELEMENTS // (seq_len * queries.shape[1]))
+            chunk_size = max(1, REFERENCE_SCORE_ELEMENTS // ((seq_len - first_key) * queries.shape[1]))
             for start in range(first, end, chunk_size):
                 chunk = slice(start, min(start + chunk_size, end))
-                visible = seq_len - (end - chunk.stop)
-                output[chunk] = _attend(queries[chunk], keys[:, :visible], values[:, :visible], params)
+                bounds = cpu.first_visible(seq_len - (end - start), params), seq_len - (end - chunk.stop)
+                visible = slice(*(position - skipped * BLOCK_TOKENS for position in bounds))
+                output[chunk] = _attend(queries[chunk], keys[:, visible], values[:, visible], params)
         return output
+
+    def sigmoid_gate(self, values: Tensor, gate: Tensor) -> Tensor:
+        return values.mul_(gate.sigmoid())
 
     def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
         gate, up = gate_up.chunk(2, dim=1)
+        if activation == "clamped_swiglu":
+            gate = gate.clamp(max=7)
+            return gate.mul_((1.702 * gate).sigmoid_()).mul_(up.clamp(-7, 7).add_(1))
         return (silu(gate) if activation == "silu" else gelu(gate, approximate="tanh")).mul_(up)
 
     def sample(self, logits: Tensor, greedy_ids: Tensor, sampling_params: Tensor) -> Tensor:
@@ -138,20 +151,25 @@ def _gather(cache: Tensor, scales: Tensor | None, cache_format: CacheFormat, blo
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, params: AttentionParams) -> Tensor:
-    """Causal attention for queries that are the last tokens of the context."""
+    """Causal attention for queries that are the last tokens of the context. The first one sees the first key."""
     query_len, (num_kv_heads, seq_len, _) = queries.shape[0], keys.shape
     # Query heads that share a KV head are treated as more queries, so keys and values are never repeated.
     grouped = torch.unflatten(queries, 1, (num_kv_heads, -1)).permute(1, 2, 0, 3)
     mask, window, cap = None, params.sliding_window, params.soft_cap
-    if query_len > 1 or window:
+    if query_len > 1:
         mask = torch.ones(query_len, seq_len, dtype=torch.bool, device=keys.device).tril(seq_len - query_len)
         mask = (mask.triu(seq_len - query_len + 1 - window) if window else mask).repeat(grouped.shape[1], 1)
     grouped = grouped.flatten(1, 2)
-    if cap:
-        scores = (grouped @ keys.mT).float().mul_(params.scale / cap).tanh_().mul_(cap)
+    if cap or params.sinks is not None:
+        scores = (grouped @ keys.mT).float().mul_(params.scale)
+        if cap:
+            scores.div_(cap).tanh_().mul_(cap)
         if mask is not None:
             scores.masked_fill_(~mask, -torch.inf)
         output = scores.softmax(2).to(values.dtype) @ values
+        if params.sinks is not None:
+            sinks = params.sinks.repeat_interleave(query_len).view(num_kv_heads, -1, 1)
+            output *= (scores.logsumexp(2, keepdim=True) - sinks).sigmoid_()  # the keys' share of the softmax
     else:
         output = scaled_dot_product_attention(
             grouped[None], keys[None], values[None], mask, scale=params.scale

@@ -1,5 +1,8 @@
 """Makes Triton compile for a given compute capability, and launch nothing."""
 
+import re
+import subprocess
+import tempfile
 from functools import lru_cache
 from types import SimpleNamespace
 
@@ -13,7 +16,11 @@ from backends.kernels.triton.launch import TritonKernels
 from tests.support.kernel_cases import attention_case
 
 # The most shared memory that a block may ask for, from the CUDA C++ Programming Guide's table.
-SHARED_MEMORY_BYTES = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+SHARED_MEMORY_BYTES = {
+    capability: kib * 1024
+    for capability, kib in {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}.items()
+}
+TENSOR_MEMORY_COLUMNS = 512  # where 10.0 keeps the accumulators of matrix products
 
 _attention_case = lru_cache(3)(attention_case)  # each case is compiled for every capability in turn
 
@@ -26,6 +33,7 @@ def compile_only(monkeypatch, capability):
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
     )
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    monkeypatch.setenv("TRITON_DISABLE_LINE_INFO", "1")  # It only costs time here.
     compiled, run = [], triton.JITFunction.run
 
     def compile_kernel(kernel, *arguments, warmup, **options):
@@ -51,6 +59,16 @@ def assert_all_fit(compiled, capability):
     for kernel, binary in compiled:
         assert binary.metadata.target.arch == capability and binary.asm["cubin"]
         assert binary.metadata.shared <= SHARED_MEMORY_BYTES[capability], kernel.__name__
+        assert (binary.metadata.tmem_size or 0) <= TENSOR_MEMORY_COLUMNS, kernel.__name__
+
+
+def spilled_bytes(binary):
+    """Returns the size of a thread's stack, which holds the values that did not fit in its registers."""
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(binary.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+        return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
 
 
 def assert_kernels_compile(monkeypatch, capability, dtype, heads, kv_heads, head_dim, mode, options):

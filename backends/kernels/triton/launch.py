@@ -15,7 +15,7 @@ from backends.kernels.triton.hardware import (
     LARGEST_SHARED_MEMORY_BYTES,
     next_power_of_two,
 )
-from loaders.models.spec import Activation
+from loaders.models.ffn import Activation
 from loaders.planner.memory import GATHERED_PER_QUERY
 from loaders.planner.plan import BLOCK_TOKENS, blocks_for
 

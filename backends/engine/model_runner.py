@@ -14,11 +14,10 @@ from torch import Tensor
 from backends.distributed.groups import ProcessGroups
 from backends.engine.batch_builder import dummy_batch
 from backends.kernels.batch import Batch, pinned_copy
-from backends.layers.attention import allocate_kv_cache
+from backends.layers.cache import allocate_cache
 from backends.layers.decoder import Transformer
 from backends.protocol.counters import ShardTimes
 from backends.protocol.packed_step import PackedStep, input_slices
-from loaders.models.shard import Shard
 from loaders.planner.memory import GATHERED_PER_QUERY, LOGITS_CHUNK_TOKENS, MAX_GRAPH_TOKENS
 from loaders.planner.plan import EngineLimits, blocks_for
 
@@ -30,13 +29,16 @@ def cuda_graph_sizes(max_tokens: int) -> list[int]:
     return [*(size for size in sizes if size < largest), largest]
 
 
-def min_paged_context(shard: Shard, num_tokens: int) -> int:
+def min_paged_context(model: Transformer, num_tokens: int) -> int:
     """Returns the context length from which a prefill reads KV blocks in place instead of gathering them."""
-    return GATHERED_PER_QUERY * num_tokens * shard.heads.size // (2 * shard.kv_heads.size)
+    attention, shard = model.spec.attention, model.shard
+    return (
+        GATHERED_PER_QUERY * num_tokens * attention.heads(shard).size // (2 * attention.kv_heads(shard).size)
+    )
 
 
 class ModelRunner:
-    """Owns the KV cache, the input buffers, and the CUDA graphs that have their addresses built in."""
+    """Owns the caches, the input buffers, and the CUDA graphs that have their addresses built in."""
 
     def __init__(
         self,
@@ -54,11 +56,11 @@ class ModelRunner:
         self.is_synchronous = model.device.type == "cpu" or (groups.prev_stage or groups.tp).through_host
         self.running_s = 0.0
         self._groups = groups
-        self._cache = allocate_kv_cache(model.spec, model.shard, num_blocks, model.dtype, model.device)
+        self._cache = allocate_cache(model.spec, model.shard, limits, num_blocks, model.dtype, model.device)
         # Guidance may exceed the limits by one token and one block table, and a warm-up by one block.
         tables_start = input_slices(limits.max_step_tokens + 1, limits.max_step_tokens + 1).block_tables.start
         tables_size = max(2, limits.max_batch_size) * blocks_for(limits.max_seq_len) + 1
-        tables_size = max(tables_size, blocks_for(min_paged_context(model.shard, limits.max_step_tokens)))
+        tables_size = max(tables_size, blocks_for(min_paged_context(model, limits.max_step_tokens)))
         self._input = torch.zeros(tables_start + tables_size, dtype=torch.int32, device=model.device)
         self._graph_hidden = self._new_hidden(max(graph_sizes, default=0)).zero_()
         self._graphs: dict[tuple[int, bool], torch.cuda.CUDAGraph] = {}  # by batch size and use of LoRA

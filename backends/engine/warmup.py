@@ -28,17 +28,17 @@ def compile_kernels(runner: ModelRunner, limits: EngineLimits) -> None:
     """Kernels are specialized by step size, and compiling one while serving would stall every stream."""
     from backends.kernels.triton.linear import warm_up_token_counts
 
-    shard = runner.model.shard
+    model = runner.model
     max_context = max(2, limits.max_batch_size) * limits.max_seq_len  # Guidance has two contexts.
     max_tokens = min(limits.max_step_tokens, max_context)
     # Include the largest step with a fused gate and the largest without, which needs more memory.
-    largest = {runner.model.fuses_activation(size): size for size in range(1, max_tokens + 1)}
-    for size in sorted({*warm_up_token_counts(runner.model.spec, max_tokens), *largest.values()}):
+    largest = {model.fuses_activation(size): size for size in range(1, max_tokens + 1)}
+    for size in sorted({*warm_up_token_counts(model.spec, max_tokens), *largest.values()}):
         runner.run(dummy_batch(0, size) if size > 1 else dummy_batch(1))
     size = min(limits.chunk_size, max_context)
-    gathered = dummy_batch(0, size, min(min_paged_context(shard, size) * 15 // 16, max_context))
+    gathered = dummy_batch(0, size, min(min_paged_context(model, size) * 15 // 16, max_context))
     # No real context may be this long, but a smaller prefill needs the same kernel at a shorter one.
-    paged = dummy_batch(0, max_tokens, min_paged_context(shard, max_tokens))
+    paged = dummy_batch(0, max_tokens, min_paged_context(model, max_tokens))
     for step in (gathered, paged):
         runner.run(replace(step, num_logits=1))
 

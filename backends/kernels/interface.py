@@ -109,7 +109,7 @@ class Kernels(Protocol):
         """Causal attention over each sequence's blocks. Padding gets zeros."""
 
     def sigmoid_gate(self, values: Tensor, gate: Tensor) -> Tensor:
-        """Multiplies `values` by sigmoid(`gate`) in place. `gate` is a view of their shape, or [tokens, 1]."""
+        """Multiplies `values` by sigmoid(`gate`) in place. `gate` has their shape, or is [tokens, 1]."""
 
     def gated_delta_net(
         self, projected: Tensor, params: DeltaNetParams, cache: RecurrentCache, batch: Batch

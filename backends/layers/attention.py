@@ -1,73 +1,67 @@
-"""Self-attention over a paged KV cache, and the allocation of that cache."""
+"""Self-attention over a paged KV cache."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from backends.kernels.batch import Batch
-from backends.kernels.interface import AttentionParams, Kernels, KVCache, LinearOps, Norm, RopeTable
+from backends.kernels.interface import AttentionParams, KVCache, LinearOps, Norm
+from backends.layers.cache import LayerCache
+from backends.layers.context import ForwardContext
 from backends.layers.lora import LayerLora
+from backends.layers.rope import RotaryEmbedding
 from backends.quantization.packed import Matrix
-from loaders.models.shard import Shard
-from loaders.models.spec import ModelSpec
-from loaders.planner.plan import BLOCK_TOKENS
 
 
 @dataclass(frozen=True, kw_only=True)
 class Attention:
-    qkv_proj: Matrix  # [(num_heads + 2 * num_kv_heads) * head_dim, hidden]
+    qkv_proj: Matrix  # the query, key and value heads, and then the output gates if there are any
     qkv_bias: Tensor | None
     qk_norm: Norm | None
     o_proj: Matrix  # [hidden, num_heads * head_dim]
-    o_bias: Tensor | None  # only one shard has it, because the shards' outputs are summed
+    o_bias: Tensor | None
     num_heads: int  # in this shard
     head_dim: int
+    has_output_gate: bool
+    writes_cache: bool  # If not, the layer has only queries, and its cache is an earlier layer's.
+    rotary: RotaryEmbedding
     params: AttentionParams
     hadamard: Tensor | None  # with a quantized KV cache
 
-    def forward(
-        self,
-        hidden: Tensor,
-        batch: Batch,
-        rope: RopeTable,
-        cache: KVCache,
-        kernels: Kernels,
-        ops: LinearOps,
-        lora: LayerLora,
-    ) -> Tensor:
+    def forward(self, hidden: Tensor, cache: LayerCache, context: ForwardContext, lora: LayerLora) -> Tensor:
         """Returns [tokens, num_heads * head_dim], the input of `project_output`."""
-        qkv = ops.linear(hidden, self.qkv_proj, self.qkv_bias)
-        qkv = lora.add("qkv_proj", hidden, qkv).view(len(hidden), -1, self.head_dim)
-        kernels.rope_and_cache(qkv, self.qk_norm, rope, batch.device.slot_mapping, cache)
-        if self.hadamard is not None:
-            qkv = qkv @ self.hadamard
-            kernels.quantize_and_cache(qkv, batch.device.slot_mapping, cache)
-        output = kernels.paged_attention(qkv[:, : self.num_heads], cache, batch, self.params)
+        assert isinstance(cache, KVCache)
+        queries, gates = self.project_and_cache(hidden, cache, context, lora)
+        batch = context.window_batch if self.params.sliding_window else context.batch
+        output = context.kernels.paged_attention(queries, cache, batch, self.params)
         if self.hadamard is not None:
             output = output @ self.hadamard.T
-        return output.flatten(1)
+        if gates is None:
+            return output.flatten(1)
+        return context.kernels.sigmoid_gate(output.flatten(1), gates)
 
-    def project_output(self, attn_output: Tensor, ops: LinearOps, lora: LayerLora) -> Tensor:
-        return lora.add("o_proj", attn_output, ops.linear(attn_output, self.o_proj, self.o_bias))
+    def project_and_cache(
+        self, hidden: Tensor, cache: KVCache, context: ForwardContext, lora: LayerLora
+    ) -> tuple[Tensor, Tensor | None]:
+        """Writes the tokens' keys and values to the cache. Returns their queries and output gates."""
+        kernels, gates = context.kernels, None
+        slot_mapping = (
+            context.window_batch if self.params.sliding_window else context.batch
+        ).device.slot_mapping
+        qkv = context.ops.linear(hidden, self.qkv_proj, self.qkv_bias)
+        qkv = lora.add("qkv_proj", hidden, qkv).view(len(hidden), -1, self.head_dim)
+        if self.has_output_gate:
+            qkv, gates = qkv[:, : -self.num_heads], qkv[:, -self.num_heads :].flatten(1)
+        rope = context.ropes[self.rotary]
+        kernels.rope_and_cache(qkv, self.qk_norm, rope, slot_mapping, cache if self.writes_cache else None)
+        if self.hadamard is not None:
+            qkv = qkv @ self.hadamard
+            if self.writes_cache:
+                kernels.quantize_and_cache(qkv, slot_mapping, cache)
+        return qkv[:, : self.num_heads], gates
 
-
-def allocate_kv_cache(
-    spec: ModelSpec, shard: Shard, num_blocks: int, dtype: torch.dtype, device: torch.device
-) -> list[KVCache]:
-    """Returns each layer's cache. Only block 0 is initialized, because dummy batches read it."""
-    shape = (shard.layers.size, 2, num_blocks, shard.kv_heads.size, BLOCK_TOKENS)
-    quantized = spec.cache_format != "FP16"
-    width = spec.head_dim // (2 if spec.cache_format == "Q4" else 1)
-    tensors = [torch.empty(*shape, width, dtype=torch.uint8 if quantized else dtype, device=device)]
-    if quantized:
-        tensors.append(torch.empty(shape, dtype=torch.float32, device=device))
-    for tensor in tensors:
-        tensor[:, :, 0] = 0
-    return [
-        KVCache(spec.cache_format, *(half for tensor in tensors for half in tensor[layer]))
-        for layer in range(shard.layers.size)
-    ]
+    def project_output(self, mixed: Tensor, ops: LinearOps, lora: LayerLora) -> Tensor:
+        return lora.add("o_proj", mixed, ops.linear(mixed, self.o_proj, self.o_bias))
 
 
 def hadamard_matrix(head_dim: int) -> Tensor:

@@ -1,20 +1,23 @@
 """The forward pass of every supported architecture. An unsplit model is a single shard."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import repeat
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding
 
 from backends.distributed.groups import GroupCoordinator
 from backends.kernels.batch import Batch
-from backends.kernels.interface import Kernels, KVCache, LinearOps, Norm
+from backends.kernels.interface import Kernels, LinearOps, Norm
 from backends.layers.attention import Attention
+from backends.layers.cache import ShardCache
+from backends.layers.context import ForwardContext
+from backends.layers.embedding import Embedding, PerLayerGate, PerLayerInputs
+from backends.layers.linear_attention import GatedDeltaNet
 from backends.layers.lora import LayerLora, LoraStack
-from backends.layers.mlp import MLP, MoE
-from backends.layers.rope import RotaryEmbedding
+from backends.layers.mlp import MLP, MoE, ParallelMoE
 from backends.quantization.packed import Matrix
 from loaders.models.shard import Shard
 from loaders.models.spec import ModelSpec
@@ -22,32 +25,35 @@ from loaders.models.spec import ModelSpec
 
 @dataclass(frozen=True, kw_only=True)
 class DecoderLayer:
-    """Each norm is named for its position, because transformers' names for them differ between families."""
+    pre_mixer_norm: Norm
+    mixer: Attention | GatedDeltaNet
+    post_mixer_norm: Norm | None
+    pre_ffn_norm: Norm | None  # None if the FFN runs in parallel with the mixer, on the same input
+    ffn: MLP | MoE | ParallelMoE
+    post_ffn_norm: Norm | None
+    per_layer_gate: PerLayerGate | None
+    output_scalar: Tensor | None
 
-    pre_attn_norm: Norm
-    self_attn: Attention
-    post_attn_norm: Norm | None = None
-    pre_mlp_norm: Norm | None = None  # None if the MLP runs in parallel with attention, on the same input
-    mlp: MLP | MoE
-    post_mlp_norm: Norm | None = None
+    def feed_forward(
+        self, normed: Tensor, residual: Tensor, context: ForwardContext, lora: LayerLora
+    ) -> Tensor:
+        if not isinstance(self.ffn, ParallelMoE):
+            return context.all_reduce(self.ffn.forward(normed, context, lora), self.post_ffn_norm)
+        assert self.post_ffn_norm
+        output = self.ffn.forward(normed, residual, context, lora)
+        return context.kernels.add_and_norm(output, None, self.post_ffn_norm)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Weights:
     dtype: torch.dtype
     device: torch.device
-    embed_tokens: Tensor | None  # on the first pipeline stage
+    embed_tokens: Embedding | None
+    per_layer_inputs: PerLayerInputs | None
     layers: list[DecoderLayer]
     norm: Norm | None  # on the last stage
-    lm_head: Tensor | None  # on the last stage
-
-    def matrices(self) -> Iterator[Matrix]:
-        """Yields the matrices in the order in which a step multiplies by them."""
-        for layer in self.layers:
-            attention, mlp = layer.self_attn, layer.mlp
-            yield from (attention.qkv_proj, attention.o_proj, mlp.gate_up_proj, mlp.down_proj)
-        if self.lm_head is not None:
-            yield self.lm_head
+    lm_head: Matrix | None  # on the last stage
+    matrices: list[Matrix]  # all that a step multiplies by, in that order
 
 
 class Transformer:
@@ -71,52 +77,52 @@ class Transformer:
         self._tp_group = tp_group
         self._on_layer = on_layer
         self._vocab_sizes = [shard.vocab.size for shard in stage_shards]
-        ropes, interleaved = filter(None, (spec.rope, spec.sliding_rope)), spec.family.interleaved_rope
-        self._rotaries = [RotaryEmbedding(rope, spec.head_dim, interleaved, self.device) for rope in ropes]
+        mixers = (layer.mixer for layer in weights.layers)
+        self._rotaries = list(dict.fromkeys(mixer.rotary for mixer in mixers if isinstance(mixer, Attention)))
 
     def embed(self, token_ids: Tensor) -> Tensor:
         assert self._weights.embed_tokens is not None
-        local_ids = token_ids - self.shard.vocab.start
-        clamped_ids = local_ids.clamp(0, self.shard.vocab.size - 1)  # no id may trip a device-side assertion
-        hidden = embedding(clamped_ids, self._weights.embed_tokens)
-        if self._tp_group.size > 1:
-            hidden.masked_fill_((clamped_ids != local_ids)[:, None], 0)
-        if self.spec.family.scaled_embeddings:
-            hidden *= self.spec.hidden_size**0.5
-        return self._tp_group.all_reduce(hidden)
+        return self._weights.embed_tokens.forward(token_ids, self._tp_group)
 
-    def forward(self, hidden: Tensor, batch: Batch, kv_caches: list[KVCache]) -> None:
+    def forward(self, hidden: Tensor, batch: Batch, cache: ShardCache) -> None:
         """Runs this stage's layers on the residual stream `hidden`, [tokens, hidden_size], in place.
 
         On the last stage, only the tokens whose logits are wanted are sure to be complete.
         """
-        kernels, ops, layers, inputs = self.kernels, self._ops, self._weights.layers, batch.device
-        ropes = [rotary.table(inputs.positions, inputs.rope_lengths) for rotary in self._rotaries]
+        kernels, layers, context = self.kernels, self._weights.layers, self._context(batch, cache)
         loras: Iterator[LayerLora] = repeat(LayerLora())
         if self.loras and batch.step.has_lora:
-            loras = self.loras.for_tokens(inputs.lora_ids)
+            loras = self.loras.for_tokens(batch.device.lora_ids)
+        layer_inputs = self._per_layer_inputs(hidden, context)
         # Each sublayer's `update` is added to the residual by the next norm, which saves a pass over both.
         residual, update, kept = hidden, None, self._tokens_to_finish(batch)
-        for layer, cache in zip(layers, kv_caches, strict=True):
-            lora, rope = next(loras), ropes[-1 if layer.self_attn.params.sliding_window else 0]
-            normed = kernels.add_and_norm(residual, update, layer.pre_attn_norm)
-            attn_output = layer.self_attn.forward(normed, batch, rope, cache, kernels, ops, lora)
+        for layer, layer_cache, lora, layer_input in zip(
+            layers, cache.layers, loras, layer_inputs, strict=False
+        ):
+            normed = kernels.add_and_norm(residual, update, layer.pre_mixer_norm)
+            mixed = layer.mixer.forward(normed, layer_cache, context, lora)
             if kept is not None and layer is layers[-1]:
                 if not len(kept):
                     return
-                residual, normed, attn_output = residual[kept], normed[kept], attn_output[kept]
-            update = layer.self_attn.project_output(attn_output, ops, lora)
-            del attn_output
-            if layer.pre_mlp_norm:
-                update = self._all_reduce(update, layer.post_attn_norm)
-                normed = kernels.add_and_norm(residual, update, layer.pre_mlp_norm)
-                update = layer.mlp.forward(normed, kernels, ops, lora)
+                residual, normed, mixed = residual[kept], normed[kept], mixed[kept]
+                layer_input = None if layer_input is None else layer_input[kept]
+            update = layer.mixer.project_output(mixed, self._ops, lora)
+            del mixed
+            if layer.pre_ffn_norm:
+                update = context.all_reduce(update, layer.post_mixer_norm)
+                normed = kernels.add_and_norm(residual, update, layer.pre_ffn_norm)
+                update = layer.feed_forward(normed, residual, context, lora)
             else:
-                update += layer.mlp.forward(normed, kernels, ops, lora)
-            update = self._all_reduce(update, layer.post_mlp_norm)
+                assert not isinstance(layer.ffn, ParallelMoE)
+                update = context.all_reduce(update.add_(layer.ffn.forward(normed, context, lora)))
+            if layer.per_layer_gate and layer_input is not None:
+                update = layer.per_layer_gate.forward(residual.add_(update), layer_input, context, lora)
+            if layer.output_scalar is not None:
+                residual.add_(update).mul_(layer.output_scalar)
+                update = None
             self._on_layer()
-        assert update is not None
-        residual += update
+        if update is not None:
+            residual += update
         if kept is not None:
             hidden[kept] = residual
 
@@ -129,12 +135,29 @@ class Transformer:
         # No variable holds the shard's logits, so `all_gather` can free them before it concatenates.
         return self._tp_group.all_gather(self._shard_logits(self.final_norm(hidden)), self._vocab_sizes)
 
-    def fuses_activation(self, num_tokens: int) -> bool:
-        mlp = self._weights.layers[0].mlp
-        return isinstance(mlp, MLP) and self._ops.fuses_activation(num_tokens, mlp.gate_up_proj)
+    def fuses_activation(self, num_tokens: int) -> tuple[bool, ...]:
+        """Says for each size of MLP whether a step of this many tokens fuses its activation."""
+        return tuple(self._ops.fuses_activation(num_tokens, matrix) for matrix in self._gate_up_kinds)
+
+    @cached_property
+    def _gate_up_kinds(self) -> list[Matrix]:
+        mlps = (layer.ffn if isinstance(layer.ffn, MLP) else layer.ffn.mlp for layer in self._weights.layers)
+        matrices = (mlp.gate_up_proj for mlp in mlps if mlp)
+        return list({(type(matrix), tuple(matrix.shape)): matrix for matrix in matrices}.values())
+
+    def _context(self, batch: Batch, cache: ShardCache) -> ForwardContext:
+        inputs, window_batch = batch.device, batch.windowed if cache.has_window_pool else batch
+        ropes = {rotary: rotary.table(inputs.positions, inputs.rope_lengths) for rotary in self._rotaries}
+        return ForwardContext(self.kernels, self._ops, self._tp_group, batch, window_batch, ropes)
+
+    def _per_layer_inputs(self, hidden: Tensor, context: ForwardContext) -> Iterable[Tensor | None]:
+        if self._weights.per_layer_inputs is None:
+            return repeat(None)
+        embeddings = self.embed(context.batch.device.token_ids) if self.shard.layers.start else hidden
+        return self._weights.per_layer_inputs.forward(embeddings, context).unbind(1)
 
     def _tokens_to_finish(self, batch: Batch) -> Tensor | None:
-        """Returns the tokens that need logits, which alone go on after the last attention. None keeps all."""
+        """Returns the tokens that need logits, which alone go on after the last mixer. None keeps all."""
         step, is_last_stage = batch.step, self.shard.layers.stop == self.spec.num_layers
         needs_all = step.wants_hidden_states or step.has_lora
         if (
@@ -145,10 +168,6 @@ class Transformer:
         ):
             return batch.device.logits_indices[: step.num_logits]
         return None
-
-    def _all_reduce(self, partial_sum: Tensor, norm: Norm | None) -> Tensor:
-        total = self._tp_group.all_reduce(partial_sum)
-        return self.kernels.add_and_norm(total, None, norm) if norm else total
 
     def _shard_logits(self, normed: Tensor) -> Tensor:
         assert self._weights.lm_head is not None

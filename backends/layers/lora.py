@@ -17,8 +17,8 @@ from backends.quantization.checkpoint import read_tensor
 from backends.quantization.loader import MatrixLoader
 from backends.quantization.quantize import EqualizedLayer
 from loaders.models.lora import LoraPair
-from loaders.models.tensors import MatrixSlice
-from loaders.models.weight_format import Role
+from loaders.models.shard import Span
+from loaders.models.weights import Linear
 
 _RANK_ALIGNMENT = 8  # tensor cores need rows that are a multiple of 16 bytes
 
@@ -36,10 +36,10 @@ class StackedLora(NamedTuple):
 class LayerLora:
     """One layer's adapters, with the mask for one batch. The default applies none."""
 
-    matrices: Mapping[Role, StackedLora] = field(default_factory=dict)
+    matrices: Mapping[str, StackedLora] = field(default_factory=dict)  # by role
     unused: Tensor | None = None  # [tokens, adapters]
 
-    def add(self, role: Role, inputs: Tensor, output: Tensor) -> Tensor:
+    def add(self, role: str, inputs: Tensor, output: Tensor) -> Tensor:
         if self.unused is None or not (lora := self.matrices.get(role)):
             return output
         shrunk = linear(inputs, lora.lora_a).masked_fill_(
@@ -50,7 +50,7 @@ class LayerLora:
 
 @dataclass(frozen=True)
 class LoraStack:
-    layers: list[dict[Role, StackedLora]]
+    layers: list[dict[str, StackedLora]]
     unused_by_id: Tensor  # [LoRA ids, adapters]
 
     def for_tokens(self, lora_ids: Tensor) -> Iterator[LayerLora]:
@@ -58,32 +58,37 @@ class LoraStack:
         return (LayerLora(layer, unused) for layer in self.layers)
 
 
-def stack_loras(matrix: MatrixSlice, pairs: PairsByTarget, loader: MatrixLoader) -> StackedLora | None:
+def stack_loras(
+    matrix: Linear, prefix: str, pairs: PairsByTarget, loader: MatrixLoader
+) -> StackedLora | None:
     """Reads a shard's slice of every adapter that targets a part of `matrix`."""
-    first_rows = accumulate((rows.size for _, rows in matrix.parts), initial=0)
+    first_rows = accumulate((part.num_rows for part in matrix.parts), initial=0)
     pieces = [
-        (first_row, rows, *entry)
-        for (name, rows), first_row in zip(matrix.parts, first_rows, strict=False)
-        for entry in pairs.get(name, ())
+        (first_row, part.rows, *entry)
+        for part, first_row in zip(matrix.parts, first_rows, strict=False)
+        for entry in pairs.get(f"{prefix}{part.module}.weight", ())
     ]
     rank, columns, reader = sum(pair.lora_a.shape[0] for *_, pair in pieces), matrix.columns, loader.reader
-    if not (rank and matrix.rows and columns.size):
+    if not (rank and matrix.num_rows and columns.size):
         return None
     rank += -rank % _RANK_ALIGNMENT
     zeros = torch.zeros(rank, columns.size, dtype=loader.dtype, device=reader.device)
-    stacked = StackedLora(zeros, zeros.new_zeros(matrix.rows, rank), zeros.new_zeros(rank, dtype=torch.int64))
+    stacked = StackedLora(
+        zeros, zeros.new_zeros(matrix.num_rows, rank), zeros.new_zeros(rank, dtype=torch.int64)
+    )
     start = 0
-    for first_row, rows, index, scaling, pair in pieces:
+    for first_row, spans, index, scaling, pair in pieces:
         lora_a = read_tensor(pair.lora_a.sliced(1, columns.start, columns.stop), reader.device).float()
-        lora_b = read_tensor(pair.lora_b.sliced(0, rows.start, rows.stop), reader.device).float()
+        lora_b = read_tensor(pair.lora_b, reader.device).float()
         if isinstance(reader, EqualizedLayer):
             lora_a = reader.scale_columns(pair.target, lora_a, columns)
-            lora_b = reader.scale_rows(pair.target, lora_b, rows)
+            lora_b = reader.scale_rows(pair.target, lora_b, Span(0, len(lora_b)))
+        lora_b = torch.cat([lora_b[rows.start : rows.stop] for rows in spans])
         lora_b = (lora_b * (scaling * pair.scale)).to(loader.dtype)
         # The mask keeps NaN in A from the tokens of other adapters, but not NaN in B, so move it to A.
         if not lora_b.isfinite().all():
             lora_a, lora_b = lora_a.fill_(torch.nan), lora_b.zero_()
         ranks = slice(start, start := start + len(lora_a))
         stacked.lora_a[ranks], stacked.adapter_indices[ranks] = lora_a, index
-        stacked.lora_b[first_row : first_row + rows.size, ranks] = lora_b
+        stacked.lora_b[first_row : first_row + len(lora_b), ranks] = lora_b
     return stacked

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from functools import partial
 
-import torch
 from torch import Tensor
 
-from backends.kernels.interface import Kernels, LinearOps
+from backends.kernels.interface import ExpertWeights, Norm
+from backends.layers.context import ForwardContext
 from backends.layers.lora import LayerLora
 from backends.quantization.packed import Matrix
-from loaders.models.spec import Activation, Experts
+from loaders.models.ffn import Activation
 
 
 @dataclass(frozen=True)
@@ -18,30 +18,65 @@ class MLP:
     down_proj: Matrix  # [hidden, intermediate]
     activation: Activation
 
-    def forward(self, hidden: Tensor, kernels: Kernels, ops: LinearOps, lora: LayerLora) -> Tensor:
+    def forward(self, hidden: Tensor, context: ForwardContext, lora: LayerLora) -> Tensor:
+        ops = context.ops
         if "gate_up_proj" not in lora.matrices and ops.fuses_activation(len(hidden), self.gate_up_proj):
             gated = ops.gated(hidden, self.gate_up_proj, self.activation)
         else:
             gate_up = lora.add("gate_up_proj", hidden, ops.linear(hidden, self.gate_up_proj))
-            gated = kernels.act_and_mul(gate_up, self.activation)
+            gated = context.kernels.act_and_mul(gate_up, self.activation)
             del gate_up  # the memory plan does not count it during the down projection
         return lora.add("down_proj", gated, ops.linear(gated, self.down_proj))
 
 
+@dataclass(frozen=True, kw_only=True)
+class RoutedExperts:
+    """They take no LoRA, because adapters that target experts are refused when they are read."""
+
+    router: Matrix  # [experts, hidden]
+    router_bias: Tensor | None
+    top_k: int
+    renormalize: bool
+    expert_scales: Tensor | None
+    weights: ExpertWeights
+    activation: Activation
+
+    def forward(self, hidden: Tensor, router_input: Tensor, context: ForwardContext) -> Tensor:
+        ops, activate = context.ops, partial(context.kernels.act_and_mul, activation=self.activation)
+        logits = ops.linear(router_input, self.router, self.router_bias)
+        topk_weights, topk_ids = ops.route(logits, self.top_k, self.renormalize, self.expert_scales)
+        del logits
+        return ops.experts(hidden, topk_ids, topk_weights, self.weights, activate)
+
+
 @dataclass(frozen=True)
 class MoE:
-    gate_up_proj: Matrix  # [experts, 2 * intermediate, hidden]
-    down_proj: Matrix  # [experts, hidden, intermediate]
-    activation: Activation
-    router: Tensor  # [experts, hidden]
-    experts: Experts
+    experts: RoutedExperts
+    mlp: MLP | None = None  # the shared expert
+    mlp_gate: Matrix | None = None  # [1, hidden]
 
-    def forward(self, hidden: Tensor, kernels: Kernels, ops: LinearOps, lora: LayerLora) -> Tensor:
-        """`lora` is unused, because adapters that target experts are refused when they are read."""
-        topk_weights, topk_ids = (
-            ops.linear(hidden, self.router).softmax(1, torch.float32).topk(self.experts.top_k)
-        )
-        if self.experts.renormalize:
-            topk_weights /= topk_weights.sum(1, keepdim=True)
-        activate = partial(kernels.act_and_mul, activation=self.activation)
-        return ops.experts(hidden, topk_ids, topk_weights, self.gate_up_proj, self.down_proj, activate)
+    def forward(self, hidden: Tensor, context: ForwardContext, lora: LayerLora) -> Tensor:
+        output = self.experts.forward(hidden, hidden, context)
+        if self.mlp and self.mlp_gate is not None:
+            shared = self.mlp.forward(hidden, context, lora)
+            output += context.kernels.sigmoid_gate(shared, context.ops.linear(hidden, self.mlp_gate))
+        return output
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParallelMoE:
+    """Gemma 4's experts beside a dense MLP. Each output is normalized, so each has its own all-reduce."""
+
+    experts: RoutedExperts
+    mlp: MLP
+    router_norm: Norm
+    pre_experts_norm: Norm
+    post_experts_norm: Norm
+    post_mlp_norm: Norm
+
+    def forward(self, normed: Tensor, residual: Tensor, context: ForwardContext, lora: LayerLora) -> Tensor:
+        """Unlike the other FFNs, returns the sum over all shards."""
+        normalize = partial(context.kernels.add_and_norm, residual, None)
+        routed = self.experts.forward(normalize(self.pre_experts_norm), normalize(self.router_norm), context)
+        routed = context.all_reduce(routed, self.post_experts_norm)
+        return routed.add_(context.all_reduce(self.mlp.forward(normed, context, lora), self.post_mlp_norm))

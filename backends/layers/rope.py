@@ -44,7 +44,10 @@ class RotaryEmbedding:
         angles = positions[:, None] * frequencies
         table = torch.cat([angles.cos(), angles.sin()], dim=1)
         table = table if self._mscales is None else table * self._mscales
-        return RopeTable(table, rotary_dim, self._interleaved)
+        query_scales = None
+        if beta := rope.llama_4_scaling_beta:
+            query_scales = 1 + beta * (positions // rope.original_max_position_embeddings).log1p()
+        return RopeTable(table, rotary_dim, self._interleaved, query_scales)
 
 
 def _scale_frequencies(rope: Rope, inv_freq: Tensor, rotary_dim: int) -> Tensor:
@@ -53,6 +56,9 @@ def _scale_frequencies(rope: Rope, inv_freq: Tensor, rotary_dim: int) -> Tensor:
     match rope.rope_type:
         case "linear":
             return inv_freq / rope.factor
+        case "proportional":
+            num_rotated = int(rope.partial_rotary_factor * rotary_dim // 2)
+            return inv_freq.masked_fill(torch.arange(len(inv_freq)) >= num_rotated, 0) / rope.factor
         case "longrope":
             return inv_freq / torch.tensor(rope.short_factor)
         case "llama3":

@@ -1,143 +1,219 @@
-"""Builds a shard's layers and LoRA adapters from its slices of the checkpoint's tensors."""
+"""Builds a shard's layers and LoRA adapters from the weights that its `ModelSpec` states."""
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from backends.kernels.interface import AttentionParams, Norm
+from backends.kernels.interface import AttentionParams, DeltaNetParams, ExpertWeights, Norm
 from backends.layers.attention import Attention, hadamard_matrix
 from backends.layers.decoder import DecoderLayer, Weights
+from backends.layers.embedding import Embedding, PerLayerGate, PerLayerInputs
+from backends.layers.linear_attention import GatedDeltaNet
 from backends.layers.lora import LoraStack, stack_loras
-from backends.layers.mlp import MLP, MoE
+from backends.layers.mlp import MLP, MoE, ParallelMoE, RoutedExperts
+from backends.layers.rope import RotaryEmbedding
 from backends.protocol.lora_ids import lora_id_table
 from backends.quantization.loader import MatrixLoader
 from backends.quantization.packed import Matrix
 from backends.quantization.quantize import EqualizedLayer, equalize_layer
-from loaders.models import tensors
+from loaders.models import ffn, mixers, weights
 from loaders.models.lora import LoraAdapter
-from loaders.models.shard import Shard, Span
-from loaders.models.spec import ModelSpec
-from loaders.models.tensors import MatrixSlice, layer_tensor, matrix_slice
-from loaders.models.weight_format import Role
+from loaders.models.rope import Rope
+from loaders.models.shard import Shard
+from loaders.models.spec import LayerSpec, ModelSpec
+from loaders.models.tensors import layer_prefix
+from loaders.models.weight_format import Formats
 
 
-@dataclass(frozen=True)
+@dataclass
+class _Loaded:
+    """The weights of one statement on the device, by role."""
+
+    matrices: dict[str, Matrix] = field(default_factory=dict)
+    biases: dict[str, Tensor | None] = field(default_factory=dict)
+    vectors: dict[str, Tensor] = field(default_factory=dict)
+    norms: dict[str, Norm] = field(default_factory=dict)
+
+
 class WeightLoader:
-    spec: ModelSpec
-    shard: Shard
-    matrices: MatrixLoader
+    def __init__(self, spec: ModelSpec, shard: Shard, matrices: MatrixLoader) -> None:
+        self._spec = spec
+        self._shard = shard
+        self._matrices = matrices
+        self._device = matrices.reader.device
+        # Layers with equal arguments share these, so that a step computes each RoPE table once.
+        self._rotaries: dict[tuple[Rope, int], RotaryEmbedding] = {}
+        self._hadamards: dict[int, Tensor] = {}
 
     def load_shard(self) -> Weights:
-        spec, shard, dtype, reader = self.spec, self.shard, self.matrices.dtype, self.matrices.reader
-        embed_tokens = norm = lm_head = hadamard = None
-        if shard.layers.start == 0:
-            embed_tokens = self._dense(tensors.EMBEDDING, shard.vocab)
-        if spec.cache_format != "FP16":
-            hadamard = hadamard_matrix(spec.head_dim).to(reader.device, dtype)
-        layers = [
-            self.for_layer(index)._layer(index, hadamard)
-            for index in range(shard.layers.start, shard.layers.stop)
-        ]
+        spec, shard, layers, matrices = self._spec, self._shard, [], list[Matrix]()
+        outer = self._load(spec.outer_weights(shard), spec.formats, "", self._matrices)
+        for index in range(shard.layers.start, shard.layers.stop):
+            layer, loader = spec.layers[index], self._layer_loader(index)
+            loaded = self._load(
+                layer.weights(spec.hidden_size, shard), layer.formats, layer_prefix(index), loader
+            )
+            layers.append(self._layer(layer, loaded))
+            matrices += loaded.matrices.values()
+        lm_head = None
         if shard.layers.stop == spec.num_layers:
-            norm, tied = self._norm(reader.read(tensors.FINAL_NORM)), spec.tie_word_embeddings
-            if tied and embed_tokens is not None:
-                lm_head = embed_tokens
-            else:
-                lm_head = self._dense(tensors.EMBEDDING if tied else tensors.LM_HEAD, shard.vocab)
-        return Weights(dtype, reader.device, embed_tokens, layers, norm, lm_head)
-
-    def for_layer(self, layer: int) -> "WeightLoader":
-        """A layer that is quantized to 4 bits while loading is read through `EqualizedLayer`."""
-        weight_format = self.spec.weight_format
-        if not (weight_format and weight_format.kind == "int4" and weight_format.stored_as == "floats"):
-            return self
-        reader = equalize_layer(self.matrices.reader, self.spec, layer)
-        return replace(self, matrices=replace(self.matrices, reader=reader))
-
-    def _layer(self, layer: int, hadamard: Tensor | None) -> DecoderLayer:
-        reader = self.matrices.reader
-        divisors = reader.norm_divisors if isinstance(reader, EqualizedLayer) else {}
-        norms = {
-            field: self._norm(reader.read(layer_tensor(layer, module)), divisors.get(field, 1.0))
-            for field, module in tensors.norm_modules(self.spec).items()
-        }
-        return DecoderLayer(self_attn=self._attention(layer, hadamard), mlp=self._mlp(layer), **norms)
-
-    def _attention(self, layer: int, hadamard: Tensor | None) -> Attention:
-        spec, heads = self.spec, self.shard.heads
-        scale = (spec.query_pre_attn_scalar or spec.head_dim) ** -0.5
-        window = spec.sliding_window if layer in spec.sliding_layers else 0
-        return Attention(
-            qkv_proj=self._matrix(layer, "qkv_proj"),
-            qkv_bias=self._bias(layer, "qkv_proj") if spec.qkv_bias else None,
-            qk_norm=self._qk_norm(layer) if spec.qk_norm else None,
-            o_proj=self._matrix(layer, "o_proj"),
-            o_bias=self._bias(layer, "o_proj") if spec.o_proj_bias and heads.start == 0 else None,
-            num_heads=heads.size,
-            head_dim=spec.head_dim,
-            params=AttentionParams(scale, window, spec.attn_logit_softcapping),
-            hadamard=hadamard,
+            matrices.append(
+                lm_head := outer.matrices["embed_tokens" if spec.tie_word_embeddings else "lm_head"]
+            )
+        scale = spec.hidden_size**0.5 if spec.family.scaled_embeddings else 1.0
+        return Weights(
+            dtype=self._matrices.dtype,
+            device=self._device,
+            embed_tokens=self._embedding(outer.matrices.get("embed_tokens"), scale),
+            per_layer_inputs=self._per_layer_inputs(outer),
+            layers=layers,
+            norm=outer.norms.get("norm"),
+            lm_head=lm_head,
+            matrices=matrices,
         )
 
-    def _mlp(self, layer: int) -> MLP | MoE:
-        spec, gate_up, down = self.spec, self._matrix(layer, "gate_up_proj"), self._matrix(layer, "down_proj")
-        if not spec.experts:
-            return MLP(gate_up, down, spec.hidden_act)
-        router = self._dense(tensors.router_tensor(spec, layer), Span(0, spec.experts.num_experts))
-        return MoE(gate_up, down, spec.hidden_act, router, spec.experts)
+    def load_loras(self, adapters: tuple[LoraAdapter, ...]) -> LoraStack | None:
+        if not adapters:
+            return None
+        spec, shard, pairs, layers = self._spec, self._shard, defaultdict(list), []
+        for index, adapter in enumerate(adapters):
+            for pair in adapter.pairs:
+                pairs[pair.target].append((index, adapter.scaling, pair))
+        for layer in range(shard.layers.start, shard.layers.stop):
+            loader = self._layer_loader(layer)
+            stacked = {
+                role: stack_loras(weight, layer_prefix(layer), pairs, loader)
+                for role, weight in spec.layers[layer].weights(spec.hidden_size, shard).items()
+                if isinstance(weight, weights.Linear)
+            }
+            layers.append({role: lora for role, lora in stacked.items() if lora})
+        return LoraStack(layers, ~torch.tensor(lora_id_table(adapters), device=self._device))
 
-    def _matrix(self, layer: int, role: Role) -> Matrix:
-        spec, weight_format = self.spec, self.spec.weight_format
-        if weight_format and (layer, role) in weight_format.dense:
-            weight_format = None
-        experts = range(tensors.num_matrices(spec, role))
-        slices = [matrix_slice(spec, self.shard, layer, role, expert) for expert in experts]
-        if spec.experts and role in ("gate_up_proj", "down_proj"):
-            return self.matrices.experts(slices, weight_format)
-        return self.matrices.matrix(slices[0], weight_format)
+    def _layer_loader(self, index: int) -> MatrixLoader:
+        """A layer that is quantized to 4 bits while loading is read through `EqualizedLayer`."""
+        formats = (weight_format for _, weight_format in self._spec.layers[index].formats)
+        if not any(each.kind == "int4" and each.stored_as == "floats" for each in formats):
+            return self._matrices
+        return replace(self._matrices, reader=equalize_layer(self._matrices.reader, self._spec, index))
 
-    def _dense(self, name: str, rows: Span) -> Tensor:
-        return self.matrices.dense([MatrixSlice([(name, rows)], Span(0, self.spec.hidden_size))])[0]
+    def _load(self, stated: weights.Weights, formats: Formats, prefix: str, loader: MatrixLoader) -> _Loaded:
+        loaded, kind = _Loaded(), self._spec.family.norm
+        divisors: Mapping[str, Tensor] = (
+            loader.reader.norm_divisors if isinstance(loader.reader, EqualizedLayer) else {}
+        )
+        for role, weight in stated.items():
+            if isinstance(weight, weights.Linear):
+                loaded.matrices[role] = loader.linear(weight, formats, prefix)
+                loaded.biases[role] = loader.bias(weight, prefix)
+            elif weight.is_norm:
+                scales = (loader.vector(weight, prefix) + (kind == "rms_plus_one")) / divisors.get(role, 1.0)
+                loaded.norms[role] = Norm(scales, self._spec.norm_eps, centered=kind == "layer")
+            else:
+                loaded.vectors[role] = loader.vector(weight, prefix)
+        return loaded
 
-    def _bias(self, layer: int, role: Role) -> Tensor:
-        parts, read = matrix_slice(self.spec, self.shard, layer, role).parts, self.matrices.reader.read
-        bias = torch.cat([read(tensors.bias_of(name))[rows.start : rows.stop] for name, rows in parts])
-        return self._report_bytes(bias.to(self.matrices.dtype))
+    def _embedding(self, table: Matrix | None, scale: float) -> Embedding | None:
+        assert table is None or isinstance(table, Tensor)
+        return None if table is None else Embedding(table, self._shard.vocab.start, scale)
 
-    def _qk_norm(self, layer: int) -> Norm:
-        def per_head(module: str, num_heads: int, heads: Span) -> Tensor:
-            weight = self.matrices.reader.read(layer_tensor(layer, f"self_attn.{module}"))
-            return weight.expand(num_heads, -1)[heads.start : heads.stop]
+    def _per_layer_inputs(self, outer: _Loaded) -> PerLayerInputs | None:
+        per_layer = self._spec.layers[0].per_layer_embedding
+        embedding = per_layer and self._embedding(outer.matrices["per_layer_table"], per_layer.size**0.5)
+        if not embedding:
+            return None
+        return PerLayerInputs(
+            embedding, outer.matrices["per_layer_model_proj"], outer.norms["per_layer_model_norm"]
+        )
 
-        q_norm = per_head("q_norm", self.spec.num_heads, self.shard.heads)
-        k_norm = per_head("k_norm", self.spec.num_kv_heads, self.shard.kv_heads)
-        return self._norm(torch.cat([q_norm, k_norm]))
+    def _layer(self, layer: LayerSpec, loaded: _Loaded) -> DecoderLayer:
+        mixer, norms, per_layer_gate = layer.mixer, loaded.norms, None
+        if per_layer := layer.per_layer_embedding:
+            gate, down = loaded.matrices["per_layer_gate"], loaded.matrices["per_layer_proj"]
+            per_layer_gate = PerLayerGate(gate, down, norms["per_layer_norm"], per_layer.activation)
+        return DecoderLayer(
+            pre_mixer_norm=norms["pre_mixer_norm"],
+            mixer=self._attention(mixer, loaded)
+            if isinstance(mixer, mixers.Attention)
+            else self._delta_net(mixer, loaded),
+            post_mixer_norm=norms.get("post_mixer_norm"),
+            pre_ffn_norm=norms.get("pre_ffn_norm"),
+            ffn=_mlp(layer.ffn, loaded) if isinstance(layer.ffn, ffn.MLP) else self._moe(layer.ffn, loaded),
+            post_ffn_norm=norms.get("post_ffn_norm"),
+            per_layer_gate=per_layer_gate,
+            output_scalar=loaded.vectors.get("output_scalar"),
+        )
 
-    def _norm(self, stored: Tensor, divisor: Tensor | float = 1.0) -> Norm:
-        kind = self.spec.family.norm
-        weight = (stored.float() + (kind == "rms_plus_one")) / divisor
-        return Norm(self._report_bytes(weight), self.spec.norm_eps, centered=kind == "layer")
+    def _attention(self, attention: mixers.Attention, loaded: _Loaded) -> Attention:
+        spec, head_dim, window = self._spec, attention.head_dim, attention.sliding_window
+        rope = spec.sliding_rope if window and spec.sliding_rope else spec.rope
+        if (rope, head_dim) not in self._rotaries:
+            self._rotaries[rope, head_dim] = RotaryEmbedding(
+                rope, head_dim, spec.family.interleaved_rope, self._device
+            )
+        if spec.cache_format != "FP16" and head_dim not in self._hadamards:
+            self._hadamards[head_dim] = hadamard_matrix(head_dim).to(self._device, self._matrices.dtype)
+        if qk_norm := loaded.norms.get("qk_norm"):
+            qk_norm = qk_norm._replace(
+                weight=qk_norm.weight.view(-1, head_dim), includes_values=attention.v_norm
+            )
+        return Attention(
+            qkv_proj=loaded.matrices["qkv_proj"],
+            qkv_bias=loaded.biases["qkv_proj"],
+            qk_norm=qk_norm,
+            o_proj=loaded.matrices["o_proj"],
+            o_bias=loaded.biases["o_proj"],
+            num_heads=attention.heads(self._shard).size,
+            head_dim=head_dim,
+            has_output_gate=attention.output_gate,
+            writes_cache=attention.kv_source_layer is None,
+            rotary=self._rotaries[rope, head_dim],
+            params=AttentionParams(attention.scale, window, attention.soft_cap, loaded.vectors.get("sinks")),
+            hadamard=self._hadamards.get(head_dim),
+        )
 
-    def _report_bytes(self, tensor: Tensor) -> Tensor:
-        self.matrices.on_bytes(tensor.nbytes)
-        return tensor
+    def _delta_net(self, delta_net: mixers.GatedDeltaNet, loaded: _Loaded) -> GatedDeltaNet:
+        vectors = loaded.vectors
+        conv_weight = vectors["conv_weight"].view(-1, delta_net.conv_width)
+        norm = Norm(vectors["output_norm"], self._spec.norm_eps)
+        params = DeltaNetParams(conv_weight, vectors["a_log"], vectors["dt_bias"], norm)
+        return GatedDeltaNet(loaded.matrices["in_proj"], loaded.matrices["out_proj"], params)
+
+    def _moe(self, moe: ffn.MoE, loaded: _Loaded) -> MoE | ParallelMoE:
+        matrices, biases, norms = loaded.matrices, loaded.biases, loaded.norms
+        experts = RoutedExperts(
+            router=matrices["router"],
+            router_bias=biases["router"],
+            top_k=moe.top_k,
+            renormalize=moe.renormalize,
+            expert_scales=loaded.vectors.get("expert_scales"),
+            weights=ExpertWeights(
+                matrices["experts_gate_up"],
+                matrices["experts_down"],
+                moe.num_experts,
+                self._shard.span(moe.axes[0]).start,
+                biases["experts_gate_up"],
+                biases["experts_down"],
+            ),
+            activation=moe.activation,
+        )
+        if not moe.shared:
+            return MoE(experts)
+        if not isinstance(moe, ffn.ParallelMoE):
+            return MoE(experts, _mlp(moe.shared, loaded), matrices["shared_gate"])
+        return ParallelMoE(
+            experts=experts,
+            mlp=_mlp(moe.shared, loaded),
+            router_norm=Norm(
+                loaded.vectors["router_scale"] * self._spec.hidden_size**-0.5, self._spec.norm_eps
+            ),
+            pre_experts_norm=norms["pre_experts_norm"],
+            post_experts_norm=norms["post_experts_norm"],
+            post_mlp_norm=norms["post_shared_norm"],
+        )
 
 
-def load_loras(adapters: tuple[LoraAdapter, ...], loader: WeightLoader) -> LoraStack | None:
-    if not adapters:
-        return None
-    pairs = defaultdict(list)
-    for index, adapter in enumerate(adapters):
-        for pair in adapter.pairs:
-            pairs[pair.target].append((index, adapter.scaling, pair))
-    layers = []
-    for layer in range(loader.shard.layers.start, loader.shard.layers.stop):
-        matrices = loader.for_layer(layer).matrices
-        stacked = {
-            role: stack_loras(matrix_slice(loader.spec, loader.shard, layer, role), pairs, matrices)
-            for role in tensors.ROLES
-        }
-        layers.append({role: lora for role, lora in stacked.items() if lora})
-    return LoraStack(layers, ~torch.tensor(lora_id_table(adapters), device=loader.matrices.reader.device))
+def _mlp(mlp: ffn.MLP, loaded: _Loaded) -> MLP:
+    return MLP(loaded.matrices["gate_up_proj"], loaded.matrices["down_proj"], mlp.activation)

@@ -1,8 +1,10 @@
 """Loads a worker's shard, measures its memory, and builds a model runner that has passed a warm-up."""
 
 import gc
+from bisect import bisect_right
 
 import torch
+from msgspec.structs import replace
 
 from backends.distributed.groups import GroupCoordinator, ProcessGroups, init_process_groups
 from backends.engine.model_runner import ModelRunner, cuda_graph_sizes
@@ -10,16 +12,15 @@ from backends.engine.warmup import compile_kernels, profile_run, require_finite_
 from backends.kernels.interface import Kernels, LinearOps
 from backends.kernels.linear import ReferenceLinearOps, tune_blocked_linear
 from backends.layers.decoder import Transformer
-from backends.layers.weights import WeightLoader, load_loras
+from backends.layers.weights import WeightLoader
 from backends.protocol.messages import AllocateCache, LoadShard, LoraUpdate, ProfileResult, WorkerPhase
 from backends.quantization.checkpoint import CheckpointReader
 from backends.quantization.loader import MatrixLoader
 from backends.worker.device import choose_kernels, memory_reader, open_device, own_uuid
 from backends.worker.process import HeartbeatSender
 from loaders.devices.device import MIB
-from loaders.models.shard import Shard
-from loaders.planner.memory import outside_torch_bytes
-from loaders.planner.plan import BLOCK_TOKENS
+from loaders.planner.memory import cache_bytes, outside_torch_bytes
+from loaders.planner.plan import BLOCK_TOKENS, EngineLimits
 
 _LATE_KERNELS_BYTES = 32 * MIB  # cuBLAS loads more kernels as it sees new sizes.
 _MAPPING_BYTES = 40 * MIB  # Memory is mapped in segments, so the KV cache takes a little more than its size.
@@ -33,7 +34,6 @@ class ShardLoader:
         self._heartbeat = heartbeat
         replica, transport = load.replica, load.transport
         self._plan = plan = replica.shards[load.rank]
-        self._block_bytes = plan.cache_bytes // (replica.cache_tokens // BLOCK_TOKENS)
         self._non_cache_bytes = plan.weights_bytes + plan.overhead_bytes
         dtype = getattr(torch, load.dtype)
 
@@ -47,19 +47,19 @@ class ShardLoader:
         self._release_scratch()
 
         heartbeat.enter(WorkerPhase.WEIGHT_READING)
-        checkpoint = CheckpointReader(load.checkpoint, load.spec.weight_format, device)
+        checkpoint = CheckpointReader(load.checkpoint, device)
         self._loader = loader = WeightLoader(
             load.spec, plan.shard, MatrixLoader(checkpoint, dtype, heartbeat.advance)
         )
         weights = loader.load_shard()
         if plan.device.kind == "cpu":
-            linear_ops = ReferenceLinearOps(tune_blocked_linear(weights.matrices()))
+            linear_ops = ReferenceLinearOps(tune_blocked_linear(weights.matrices))
         stage = replica.tp_groups[load.rank // replica.tp_size]
         stage_shards = [replica.shards[rank].shard for rank in stage]
         self._model = Transformer(
             load.spec, stage_shards, weights, kernels, linear_ops, self._groups.tp, heartbeat.tick
         )
-        self._model.loras = load_loras(load.spec.loras, loader)
+        self._model.loras = loader.load_loras(load.spec.loras)
         self._draft = self._load_draft(kernels, linear_ops)
         # A CUDA graph cannot capture a collective through the host, or the reference kernels' Python loops.
         collectives_on_host = transport is not None and transport.through_host and replica.tp_size > 1
@@ -76,7 +76,7 @@ class ShardLoader:
 
         self._release_scratch()
         torch.cuda.reset_peak_memory_stats()
-        profiled = self._new_runner(num_blocks=1, warm_up=True)
+        profiled = self._new_runner(replace(limits, state_slots=1), num_blocks=1, warm_up=True)
         if all(shard.device.runs_triton for shard in self._load.replica.shards):
             compile_kernels(profiled, limits)
         if profiled.draft and plan.device.runs_triton:
@@ -87,11 +87,10 @@ class ShardLoader:
         peak_bytes = torch.cuda.max_memory_reserved() + self._outside_torch_bytes() + _MAPPING_BYTES
         del profiled, runner
         self._release_scratch()
-        free_bytes, block_bytes = plan.planned_bytes - peak_bytes, self._block_bytes
+        free_bytes = plan.planned_bytes - peak_bytes
         num_blocks = max(
-            min(planned_blocks, free_bytes // block_bytes),
-            min(self._load.min_blocks, (free_bytes + self._load.spare_bytes) // block_bytes),
-            0,
+            self._blocks_within(free_bytes, planned_blocks),
+            self._blocks_within(free_bytes + self._load.spare_bytes, self._load.min_blocks),
         )
         self._non_cache_bytes = max(self._non_cache_bytes, peak_bytes)
         return ProfileResult(num_blocks, peak_bytes - plan.weights_bytes)
@@ -102,14 +101,23 @@ class ShardLoader:
         if command.lora_update:
             self._replace_loras(command.lora_update)
         self._release_scratch()
-        runner = self._new_runner(command.num_blocks, warm_up=command.lora_update is not None)
+        runner = self._new_runner(
+            self._load.limits, command.num_blocks, warm_up=command.lora_update is not None
+        )
         require_finite_logits(runner, self._load.limits)
         if runner.draft:
             require_finite_logits(runner.draft, self._load.limits, "the draft model's")
-        self._limit_allocator(self._non_cache_bytes + command.num_blocks * self._block_bytes)
+        self._limit_allocator(self._non_cache_bytes + self._cache_bytes(command.num_blocks))
         # A garbage collection over all of torch's objects would pause every stream for tens of milliseconds.
         gc.freeze()
         return runner
+
+    def _cache_bytes(self, num_blocks: int) -> int:
+        load = self._load
+        return cache_bytes(load.spec, self._plan.shard, load.dtype, load.limits, num_blocks)
+
+    def _blocks_within(self, free_bytes: int, max_blocks: int) -> int:
+        return bisect_right(range(1, max_blocks + 1), free_bytes, key=self._cache_bytes)
 
     def _load_draft(self, kernels: Kernels, linear_ops: LinearOps) -> Transformer | None:
         load, model = self._load, self._model
@@ -117,8 +125,8 @@ class ShardLoader:
         if not (spec and speculation and load.rank == load.replica.leader_rank):
             return None
         assert speculation.draft_checkpoint
-        checkpoint = CheckpointReader(speculation.draft_checkpoint, spec.weight_format, model.device)
-        shard, matrices = Shard.full(spec), MatrixLoader(checkpoint, model.dtype, self._heartbeat.advance)
+        checkpoint = CheckpointReader(speculation.draft_checkpoint, model.device)
+        shard, matrices = spec.full_shard, MatrixLoader(checkpoint, model.dtype, self._heartbeat.advance)
         weights = WeightLoader(spec, shard, matrices).load_shard()
         group = GroupCoordinator()  # The draft model is not sharded.
         return Transformer(spec, [shard], weights, kernels, linear_ops, group, self._heartbeat.tick)
@@ -128,7 +136,7 @@ class ShardLoader:
         growth_bytes = self._plan.planned_bytes - before.planned_bytes
         self._non_cache_bytes += growth_bytes - (self._plan.cache_bytes - before.cache_bytes)
         self._model.loras = None  # Free the old adapters before loading the new ones.
-        self._model.loras = load_loras(update.adapters, self._loader)
+        self._model.loras = self._loader.load_loras(update.adapters)
 
     def _limit_allocator(self, ceiling_bytes: int | None) -> None:
         """At its limit, the caching allocator releases unused memory instead of growing past the plan."""
@@ -137,11 +145,11 @@ class ShardLoader:
             allowed_bytes = ceiling_bytes - self._outside_torch_bytes() if ceiling_bytes else total_bytes
             torch.cuda.set_per_process_memory_fraction(min(1.0, allowed_bytes / total_bytes))
 
-    def _new_runner(self, num_blocks: int, warm_up: bool) -> ModelRunner:
-        runner = ModelRunner(self._model, self._groups, self._load.limits, num_blocks, self._graph_sizes)
+    def _new_runner(self, limits: EngineLimits, num_blocks: int, warm_up: bool) -> ModelRunner:
+        runner = ModelRunner(self._model, self._groups, limits, num_blocks, self._graph_sizes)
         runner.capture_graphs(warm_up)
         if self._draft:
-            limits = self._load.limits
+            limits = replace(limits, window_tokens=0)  # All of its layers use the full pool's block tables.
             graph_sizes = cuda_graph_sizes(limits.max_decode_tokens) if self._plan.device.runs_triton else []
             runner.draft = ModelRunner(self._draft, ProcessGroups(), limits, num_blocks, graph_sizes)
             runner.draft.capture_graphs(warm_up)

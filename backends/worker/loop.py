@@ -53,7 +53,9 @@ class _Leader:
         self._channel = channel
         self._heartbeat = heartbeat
         self._pp_size = load.replica.pp_size
-        self._scheduler = Scheduler(load.limits, 0, self._pp_size, rope=load.spec.rope)
+        self._scheduler = Scheduler(
+            load.limits, 0, self._pp_size, rope=load.spec.rope, sliding_window=load.spec.sliding_window
+        )
         self._followers = [socket.socket(fileno=descriptor) for descriptor in load.step_sockets]
         self._speculation = load.speculation
         self._loras = load.spec.loras

@@ -7,7 +7,7 @@ import msgspec
 from loaders.models.shard import Axis, Shard
 from loaders.models.weights import ANY_EXPERT, Linear, Part, Routing, Vector, Weights
 
-# `clamped_swiglu` is gpt-oss's: g * sigmoid(1.702 * g) * (u + 1), where g is at most 7 and u is within 7 of 0.
+# `clamped_swiglu` is gpt-oss's: g * sigmoid(1.702 * g) * (u + 1), with g clamped to 7 and u to -7 and 7.
 Activation = Literal["silu", "gelu_tanh", "clamped_swiglu"]
 
 

@@ -118,7 +118,7 @@ class GatedDeltaNet(msgspec.Struct, frozen=True, tag=True):
     def __post_init__(self) -> None:
         if self.num_value_heads % self.num_key_heads:
             raise ValueError(
-                f"{self.num_value_heads} linear value heads cannot share {self.num_key_heads} key heads evenly"
+                f"{self.num_value_heads} value heads cannot share {self.num_key_heads} key heads evenly"
             )
         if max(self.key_dim, self.value_dim) > 256 or not 2 <= self.conv_width <= 8:
             raise ValueError(
@@ -186,7 +186,7 @@ Mixer = Attention | GatedDeltaNet
 
 
 def _deinterleave(module: str, sizes: tuple[int, ...], heads: Span, num_heads: int) -> list[Part]:
-    """Splits a matrix that stores, head by head, one piece of each of `sizes`. Returns a part for each size."""
+    """Returns a part for each of `sizes`, of a matrix that stores one piece of each, head by head."""
     parts, offset, stride = [], 0, sum(sizes)
     for size in sizes:
         starts = range(heads.start * stride + offset, heads.stop * stride, stride)

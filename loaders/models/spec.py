@@ -136,7 +136,7 @@ class ModelSpec(msgspec.Struct, frozen=True, dict=True):
 
     @cached_property
     def attention(self) -> Attention:
-        """The attention that `rope` belongs to: that of the first full layer, or else of the first sliding."""
+        """The attention that `rope` belongs to: the first full layer's, or else the first sliding one's."""
         mixers = (layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention))
         return min(mixers, key=lambda mixer: mixer.sliding_window)
 

@@ -7,6 +7,8 @@ import msgspec
 from msgspec.structs import replace
 
 from loaders.errors import GpuloomError
+from loaders.models.ffn import MoE
+from loaders.models.quantization_config import quantized_on_load, weight_kinds
 from loaders.models.rope import read_rope
 from loaders.models.spec import CacheFormat, ModelSpec
 from loaders.models.weight_format import WeightFormat
@@ -53,9 +55,11 @@ def _with_rope(spec: ModelSpec, settings: ModelSettings, note: _Note) -> ModelSp
     rope, base_len = spec.rope, settings.override_base_seq_len or spec.max_position_embeddings
     if settings.rope_scaling:
         kept = {"rope_theta": rope.rope_theta, "partial_rotary_factor": rope.partial_rotary_factor}
+        if rope.rope_type == "proportional":
+            raise GpuloomError(f"rope_scaling cannot replace the proportional RoPE of {settings.served_id}.")
         trained_len = rope.original_max_position_embeddings if rope.extended_context else base_len
         try:
-            rope = read_rope(kept | settings.rope_scaling, trained_len, spec.head_dim)
+            rope = read_rope(kept | settings.rope_scaling, trained_len, spec.attention.head_dim)
         except (ValueError, msgspec.ValidationError) as error:
             raise GpuloomError(f"rope_scaling of {settings.served_id}: {error}.") from None
         base_len = settings.override_base_seq_len or rope.extended_context or trained_len
@@ -79,7 +83,7 @@ def _with_rope(spec: ModelSpec, settings: ModelSettings, note: _Note) -> ModelSp
 
 
 def _with_experts(spec: ModelSpec, settings: ModelSettings, note: _Note) -> ModelSpec:
-    experts, top_k = spec.experts, settings.num_experts_per_token
+    experts, top_k = spec.moe, settings.num_experts_per_token
     if top_k is None:
         return spec
     if experts is None:
@@ -90,17 +94,23 @@ def _with_experts(spec: ModelSpec, settings: ModelSettings, note: _Note) -> Mode
         raise GpuloomError(f"num_experts_per_token is {top_k}, but {settings.served_id} has {count} experts.")
     if top_k != experts.top_k:
         note(f"Each token goes to {top_k} experts, where the model was trained with {experts.top_k}.")
-    return replace(spec, experts=replace(experts, top_k=top_k))
+    return spec.map_layers(
+        lambda layer: (
+            replace(layer, ffn=replace(layer.ffn, top_k=top_k)) if isinstance(layer.ffn, MoE) else layer
+        )
+    )
 
 
 def _with_weight_format(spec: ModelSpec, settings: ModelSettings, note: _Note) -> ModelSpec:
-    stored, kind = spec.weight_format, settings.quantization
-    if stored and kind not in ("none", stored.kind):
-        note(f"quantization: {kind} has no effect, as the checkpoint is {stored.kind} already.")
+    stored, kind = weight_kinds(spec), settings.quantization
+    if stored and kind != "none" and stored != {kind}:
+        note(
+            f"quantization: {kind} has no effect, as the checkpoint is {' and '.join(sorted(stored))} already."
+        )
     if stored or kind == "none":
         return spec
     grouped = kind == "int4"
-    return replace(spec, weight_format=WeightFormat(kind, INT4_GROUP_SIZE * grouped, has_zeros=grouped))
+    return quantized_on_load(spec, WeightFormat(kind, INT4_GROUP_SIZE * grouped, has_zeros=grouped))
 
 
 def _with_cache_format(spec: ModelSpec, settings: ModelSettings, note: _Note) -> ModelSpec:

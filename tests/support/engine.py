@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from msgspec.structs import replace
 
 from backends.distributed.groups import GroupCoordinator, ProcessGroups
 from backends.engine.engine import Engine
@@ -11,7 +12,7 @@ from backends.engine.model_runner import ModelRunner
 from backends.kernels.linear import ReferenceLinearOps
 from backends.kernels.reference import ReferenceKernels
 from backends.layers.decoder import Transformer
-from backends.layers.weights import WeightLoader, load_loras
+from backends.layers.weights import WeightLoader
 from backends.protocol.lora_ids import resolve_lora_id
 from backends.protocol.requests import EngineStats, Output, Request
 from backends.protocol.sampling_params import SamplingParams
@@ -25,7 +26,7 @@ from loaders.checkpoint import find_checkpoint
 from loaders.checkpoint.config_file import read_model_spec
 from loaders.models.lora import LoraAdapter
 from loaders.models.shard import Shard
-from loaders.planner.plan import EngineLimits
+from loaders.planner.plan import EngineLimits, min_window_tokens
 from loaders.settings.model import ModelSettings
 from loaders.settings.overrides import apply_overrides
 
@@ -48,9 +49,9 @@ def load(
     """Returns the model, and the bytes that it reported reading."""
     as_stored = read_model_spec(folder)
     spec, _ = apply_overrides(as_stored, ModelSettings(**settings))
-    shard = shard or Shard.full(spec)
+    shard = shard or spec.full_shard
     read_bytes: list[int] = []
-    stored = CheckpointReader(find_checkpoint(folder, as_stored), spec.weight_format, torch.device("cpu"))
+    stored = CheckpointReader(find_checkpoint(folder, as_stored), torch.device("cpu"))
     reader = WeightLoader(spec, shard, MatrixLoader(stored, getattr(torch, dtype), read_bytes.append))
     model = Transformer(
         spec,
@@ -61,7 +62,7 @@ def load(
         GroupCoordinator(),
         lambda: None,
     )
-    model.loras = load_loras(adapters, reader)
+    model.loras = reader.load_loras(adapters)
     return model, sum(read_bytes)
 
 
@@ -77,14 +78,21 @@ def generate(
     graph_sizes: tuple[int, ...] = (),
     draft: Transformer | Literal["ngram"] | None = None,
     adapters: tuple[LoraAdapter, ...] = (),
+    state_slots: int = 40,
 ) -> tuple[list[list[Output]], EngineStats]:
     """With `draft`, it drafts whether or not that pays."""
     limits = EngineLimits(400, max_batch_size, chunk_size, draft_tokens=4 if draft else 0)
+    draft_limits, window = limits, model.spec.sliding_window
+    limits = replace(
+        limits,
+        window_tokens=2 * min_window_tokens(window, limits.max_step_tokens) if window else 0,
+        state_slots=state_slots if model.spec.is_recurrent else 0,
+    )
     runner = ModelRunner(model, ProcessGroups(), limits, num_blocks, list(graph_sizes))
-    scheduler = Scheduler(limits, num_blocks, rope=model.spec.rope)
+    scheduler = Scheduler(limits, num_blocks, rope=model.spec.rope, sliding_window=window)
     proposer: Proposer = NgramProposer(2)
     if isinstance(draft, Transformer):
-        draft_runner = ModelRunner(draft, ProcessGroups(), limits, num_blocks, list(graph_sizes))
+        draft_runner = ModelRunner(draft, ProcessGroups(), draft_limits, num_blocks, list(graph_sizes))
         proposer = DraftModelProposer(draft_runner, scheduler, model.spec.vocab_size)
     speculator = Speculator(scheduler, proposer, False, AlwaysDraft) if draft else None
     engine = Engine(scheduler, runner, lambda step: None, 1, overlap, speculator)

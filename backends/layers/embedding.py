@@ -1,0 +1,68 @@
+"""Token embeddings that are sharded by vocabulary, and Gemma 4's per-layer embeddings."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding
+
+from backends.distributed.groups import GroupCoordinator
+from backends.kernels.interface import Norm
+from backends.layers.context import ForwardContext
+from backends.layers.lora import LayerLora
+from backends.quantization.packed import Matrix
+from loaders.models.ffn import Activation
+
+
+@dataclass(frozen=True)
+class Embedding:
+    table: Tensor  # the shard's rows
+    first_token: int
+    scale: float
+
+    def forward(self, token_ids: Tensor, tp_group: GroupCoordinator) -> Tensor:
+        local_ids = token_ids - self.first_token
+        clamped_ids = local_ids.clamp(0, len(self.table) - 1)  # no id may trip a device-side assertion
+        hidden = embedding(clamped_ids, self.table)
+        if tp_group.size > 1:
+            hidden.masked_fill_((clamped_ids != local_ids)[:, None], 0)
+        if self.scale != 1:
+            hidden *= self.scale
+        return tp_group.all_reduce(hidden)
+
+
+@dataclass(frozen=True)
+class PerLayerInputs:
+    """Computes a small input for each layer of the stage, from a second table and the token's embedding."""
+
+    embedding: Embedding  # [vocab, layers * size]
+    projection: Matrix  # [layers * size, hidden]
+    norm: Norm  # [size]
+
+    def forward(self, token_embeddings: Tensor, context: ForwardContext) -> Tensor:
+        """Returns [tokens, layers, size]."""
+        (num_tokens, hidden_size), size = token_embeddings.shape, len(self.norm.weight)
+        projected = context.ops.linear(token_embeddings, self.projection).mul_(hidden_size**-0.5)
+        inputs = context.kernels.add_and_norm(projected.view(-1, size), None, self.norm)
+        del projected
+        inputs += self.embedding.forward(context.batch.device.token_ids, context.tp_group).view(-1, size)
+        return inputs.mul_(2**-0.5).view(num_tokens, -1, size)
+
+
+@dataclass(frozen=True)
+class PerLayerGate:
+    """A layer's last sublayer: a narrow gated MLP whose "up" half is the layer's own input."""
+
+    gate_proj: Matrix  # [size, hidden]
+    down_proj: Matrix  # [hidden, size]
+    norm: Norm
+    activation: Activation
+
+    def forward(
+        self, hidden: Tensor, layer_input: Tensor, context: ForwardContext, lora: LayerLora
+    ) -> Tensor:
+        kernels, ops = context.kernels, context.ops
+        gate = lora.add("per_layer_gate", hidden, ops.linear(hidden, self.gate_proj))
+        gated = kernels.act_and_mul(torch.cat([gate, layer_input], dim=1), self.activation)
+        output = lora.add("per_layer_proj", gated, ops.linear(gated, self.down_proj))
+        return kernels.add_and_norm(output, None, self.norm)

@@ -1,0 +1,27 @@
+"""Gated DeltaNet, a linear attention whose cache is a recurrent state of fixed size."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from backends.kernels.interface import DeltaNetParams, LinearOps, RecurrentCache
+from backends.layers.cache import LayerCache
+from backends.layers.context import ForwardContext
+from backends.layers.lora import LayerLora
+from backends.quantization.packed import Matrix
+
+
+@dataclass(frozen=True)
+class GatedDeltaNet:
+    in_proj: Matrix  # the queries, keys, values, output gates, write strengths and decays
+    out_proj: Matrix  # [hidden, value heads * value_dim]
+    params: DeltaNetParams
+
+    def forward(self, hidden: Tensor, cache: LayerCache, context: ForwardContext, lora: LayerLora) -> Tensor:
+        """Returns [tokens, value heads * value_dim], the input of `project_output`."""
+        assert isinstance(cache, RecurrentCache)
+        projected = lora.add("in_proj", hidden, context.ops.linear(hidden, self.in_proj))
+        return context.kernels.gated_delta_net(projected, self.params, cache, context.batch)
+
+    def project_output(self, mixed: Tensor, ops: LinearOps, lora: LayerLora) -> Tensor:
+        return lora.add("out_proj", mixed, ops.linear(mixed, self.out_proj))

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from backends.kernels.interface import ExpertWeights
 from backends.kernels.reference import ReferenceKernels
-from backends.quantization.packed import Matrix, PackedMatrix, dequantize_packed
+from backends.quantization.packed import Matrix, PackedMatrix, dequantize_packed, sections
+from loaders.models.ffn import Activation
 from loaders.models.shard import Span
-from loaders.models.spec import Activation
 from loaders.planner.matrix_memory import REFERENCE_DEQUANT_ELEMENTS
 
 # The token counts that share a choice, by the count that is timed for them. Beyond these, arithmetic takes
@@ -42,30 +43,45 @@ class ReferenceLinearOps:
             output = blocked_linear(inputs, matrix)
             return output if bias is None else output.add_(bias)
         output = inputs.new_empty(len(inputs), matrix.shape[0])
-        for order, rows in enumerate(matrix.sections):
-            section, target = matrix.part(rows, order), output[:, rows.start : rows.stop]
+        for rows, section in sections(matrix):
+            if isinstance(section, Tensor):
+                torch.mm(inputs, section.T, out=output[:, rows])
+                continue
+            permuted = _permute_inputs(inputs, section)
             dequantize_and_matmul(
-                _permute_inputs(inputs, section),
-                section,
-                target,
-                dequantize_packed,
-                REFERENCE_DEQUANT_ELEMENTS,
+                permuted, section, output[:, rows], dequantize_packed, REFERENCE_DEQUANT_ELEMENTS
             )
+            del permuted
         return output if bias is None else output.add_(bias)
+
+    def route(
+        self, logits: Tensor, top_k: int, renormalize: bool, expert_scales: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        topk_weights, topk_ids = logits.softmax(1, torch.float32).topk(top_k)
+        if renormalize:
+            topk_weights /= topk_weights.sum(1, keepdim=True)
+        if expert_scales is not None:
+            topk_weights *= expert_scales[topk_ids]
+        return topk_weights, topk_ids
 
     def experts(
         self,
         inputs: Tensor,
         topk_ids: Tensor,
         topk_weights: Tensor,
-        gate_up: Matrix,
-        down: Matrix,
+        weights: ExpertWeights,
         activate: Callable[[Tensor], Tensor],
     ) -> Tensor:
+        def project(rows: Tensor, stack: Matrix, biases: Tensor | None, index: int) -> Tensor:
+            return self.linear(rows, stack[index], None if biases is None else biases[index])
+
+        first, num_held = weights.first_expert, weights.down.shape[0]
+        counts = topk_ids.flatten().bincount()[first : first + num_held]
         output = torch.zeros_like(inputs, dtype=torch.float32)
-        for expert in topk_ids.flatten().bincount().nonzero()[:, 0].tolist():
-            tokens, ranks = torch.where(topk_ids == expert)
-            result = self.linear(activate(self.linear(inputs[tokens], gate_up[expert])), down[expert])
+        for index in counts.nonzero()[:, 0].tolist():
+            tokens, ranks = torch.where(topk_ids == first + index)
+            result = activate(project(inputs[tokens], weights.gate_up, weights.gate_up_bias, index))
+            result = project(result, weights.down, weights.down_bias, index)
             output.index_add_(0, tokens, result.float().mul_(topk_weights[tokens, ranks, None]))
             del result
         return output.to(inputs.dtype)

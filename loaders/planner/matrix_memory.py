@@ -1,14 +1,16 @@
 """How quantized matrices are packed on a device, and the bytes that they and their matmuls take."""
 
 import math
+from itertools import groupby
 from typing import NamedTuple
 
-from loaders.models.shard import Shard, Span
-from loaders.models.spec import ModelSpec
-from loaders.models.weight_format import WeightFormat, WeightKind
+from loaders.models.shard import Span
+from loaders.models.weight_format import Formats, WeightFormat, WeightKind
+from loaders.models.weights import Linear, Weights
 
 TILE_COLUMNS = 128
-MAX_PARTS = 3  # a fused matrix has at most three parts: queries, keys and values
+FP4_BLOCK_COLUMNS = 32
+FP4_GROUP_SIZES = {"mxfp4": 32, "nvfp4": 16}
 
 REFERENCE_DEQUANT_ELEMENTS = 2**22  # weights that the reference kernel dequantizes at one time
 CUBLAS_DEQUANT_ELEMENTS = 2**25  # weights that are dequantized for cuBLAS at one time
@@ -25,6 +27,10 @@ class Packing(NamedTuple):
     The values at the same bits of a tile's words form a plane of 16 or 32 adjacent columns. A kernel extracts
     a plane with one mask, so a plane must not span two groups. Where the checkpoint's groups do not line up
     with planes, the columns are permuted and padded, and the inputs are permuted to match.
+
+    FP4 has smaller groups, so its rows are blocks of 32 values in 4 words. Byte i of word j holds columns
+    8i + 2j and 8i + 2j + 1, which makes a word one thread's part of a tensor core's operand. A row has a byte
+    for each group's scale, padded to whole words, and then one float32 scale for the whole row.
     """
 
     kind: WeightKind
@@ -38,12 +44,21 @@ class Packing(NamedTuple):
     uneven: bool  # groups take different numbers of planes, so a table gives each plane's group
 
     @property
+    def is_fp4(self) -> bool:
+        return self.kind in FP4_GROUP_SIZES
+
+    @property
     def planes(self) -> int:
-        return 8 if self.kind == "int4" else 4
+        return 4 if self.kind in ("int8", "fp8") else 8
 
     @property
     def plane_columns(self) -> int:
         return TILE_COLUMNS // self.planes
+
+    @property
+    def scales_shape(self) -> tuple[int, int]:
+        """The shape of one row's scales, in words."""
+        return math.ceil(self.groups.size / 4) + 1 if self.is_fp4 else self.groups.size, self.scale_words
 
     @property
     def max_splits(self) -> int:
@@ -51,81 +66,102 @@ class Packing(NamedTuple):
         return min(8, self.width // (4 * TILE_COLUMNS))
 
 
-def choose_packing(columns: Span, stored_columns: int, weight_format: WeightFormat, itemsize: int) -> Packing:
+def choose_packing(
+    columns: Span, stored_columns: int, weight_format: WeightFormat, itemsize: int, num_parts: int = 1
+) -> Packing:
+    """With act-order, each of a fused matrix's `num_parts` may have its own order of columns."""
     kind, size, has_zeros = weight_format.kind, weight_format.group_size, weight_format.has_zeros
     width, groups, orders, uneven = columns.size, Span(0, 1), 0, False
-    if size >= stored_columns or not columns.size:
+    if kind in FP4_GROUP_SIZES:
+        size = FP4_GROUP_SIZES[kind]
+    elif size >= stored_columns or not columns.size:
         size = 0
-    if size:
+    if size and weight_format.act_order:
+        groups, orders = Span(0, math.ceil(stored_columns / size)), num_parts
+        width = groups.size * size
+    elif size:
+        groups = Span(columns.start // size, math.ceil(columns.stop / size))
+        width, orders = columns.stop - groups.start * size, int(columns.start % size > 0)
+    if size and kind not in FP4_GROUP_SIZES:
         plane_columns = 16 if kind == "int4" else 32
-        if weight_format.act_order:
-            groups, orders = Span(0, math.ceil(stored_columns / size)), MAX_PARTS
-            width = groups.size * size
-        else:
-            groups = Span(columns.start // size, math.ceil(columns.stop / size))
-            width, orders = columns.stop - groups.start * size, int(columns.start % size > 0)
-        uneven_width = _round_up_to_tiles(columns.size + groups.size * (plane_columns - 1))
+        uneven_width = _round_up(columns.size + groups.size * (plane_columns - 1), TILE_COLUMNS)
         if size % plane_columns or uneven_width < width:
             width, orders, uneven = uneven_width, orders or 1, True
+    width = _round_up(width, FP4_BLOCK_COLUMNS if kind in FP4_GROUP_SIZES else TILE_COLUMNS)
     scale_words = 2 if has_zeros and itemsize == 4 else 1
-    return Packing(
-        kind, columns.size, _round_up_to_tiles(width), size, groups, has_zeros, scale_words, orders, uneven
-    )
+    return Packing(kind, columns.size, width, size, groups, has_zeros, scale_words, orders, uneven)
 
 
-def matrix_bytes(
-    rows: int, columns: Span, stored_columns: int, weight_format: WeightFormat | None, itemsize: int
+def segments(linear: Linear, formats: Formats) -> list[tuple[Linear, WeightFormat | None]]:
+    """Splits a matrix into runs of parts that are held in one format. An empty matrix is never packed."""
+    if not (formats and linear.stays_packed and linear.num_matrices * linear.num_rows * linear.columns.size):
+        return [(linear, None)]
+    by_module = dict(formats)
+    runs = groupby((part for part in linear.parts if part.num_rows), lambda part: by_module.get(part.module))
+    return [(linear._replace(parts=tuple(parts)), weight_format) for weight_format, parts in runs]
+
+
+def linear_bytes(linear: Linear, formats: Formats, itemsize: int) -> int:
+    """Returns the exact size on the device of a matrix, or of all the shard's experts, with the bias."""
+    size = linear.holds_bias * linear.num_rows * itemsize
+    for segment, weight_format in segments(linear, formats):
+        if weight_format is None:
+            size += segment.num_rows * segment.columns.size * itemsize
+            continue
+        packing = _segment_packing(segment, weight_format, itemsize)
+        row_words = packing.width // packing.planes + math.prod(packing.scales_shape)
+        table_words = packing.width + packing.uneven * packing.width // packing.plane_columns
+        size += 4 * (segment.num_rows * row_words + packing.orders * table_words)
+    return linear.num_matrices * size
+
+
+def matmul_scratch_bytes(
+    weights: Weights, formats: Formats, tokens: int, itemsize: int, runs_triton: bool
 ) -> int:
-    """Returns the exact size of one matrix, or of one expert's.
+    """The most that the matmuls of `weights` hold at once, beyond their inputs and outputs.
 
-    `columns` is the shard's range of the checkpoint's `stored_columns`, and may be empty.
+    For a mixture of experts, this includes all activations between the experts' input and their summed output.
+    It does not include the router's logits, or its choices.
     """
-    if weight_format is None or not rows or not columns.size:
-        return rows * columns.size * itemsize
-    packing = choose_packing(columns, stored_columns, weight_format, itemsize)
-    row_words = packing.width // packing.planes + packing.groups.size * packing.scale_words
-    table_words = packing.width + packing.uneven * packing.width // packing.plane_columns
-    return 4 * (rows * row_words + packing.orders * table_words)
 
+    def scratch(linear: Linear, inputs: int) -> int:
+        most = 0
+        for segment, weight_format in segments(linear, formats):
+            if weight_format is None:
+                continue
+            packing = _segment_packing(segment, weight_format, itemsize)
+            size = inputs * packing.width * itemsize if packing.orders else 0  # the permuted inputs
+            if not (linear.routing and runs_triton):
+                size += _workspace_bytes(packing, segment.num_rows, inputs, itemsize, runs_triton)
+            most = max(most, size)
+        return most
 
-def matmul_scratch_bytes(spec: ModelSpec, shard: Shard, tokens: int, itemsize: int, runs_triton: bool) -> int:
-    """The most that a step's matmuls hold at once, beyond the inputs and outputs of a dense layer.
-
-    For a mixture of experts, this includes all activations between the MLP's input and its output.
-    """
-    if spec.weight_format is None and spec.experts is None:
-        return 0
-    hidden, intermediate, size = spec.hidden_size, shard.intermediate, spec.head_dim
-
-    def scratch(rows: int, columns: Span, stored_columns: int, inputs: int, grouped: bool = False) -> int:
-        if spec.weight_format is None:
-            return 0
-        packing = choose_packing(columns, stored_columns, spec.weight_format, itemsize)
-        permuted = inputs * packing.width * itemsize if packing.orders else 0
-        return permuted + (0 if grouped else _workspace_bytes(packing, rows, inputs, itemsize, runs_triton))
-
-    queries, all_columns = Span(shard.heads.start * size, shard.heads.stop * size), Span(0, hidden)
-    attention = max(
-        scratch(queries.size + 2 * shard.kv_heads.size * size, all_columns, hidden, tokens),
-        scratch(hidden, queries, spec.num_heads * size, tokens),
-    )
-    experts = spec.experts
-    grouped = experts is not None and runs_triton
+    linears = [weight for weight in weights.values() if isinstance(weight, Linear)]
+    plain_bytes = max((scratch(linear, tokens) for linear in linears if not linear.routing), default=0)
+    if not (stacks := [linear for linear in linears if linear.routing]):
+        return plain_bytes
+    gate_up, down = stacks
+    assert down.routing
     # The reference kernel runs one expert at a time, and every token may be routed to it.
-    inputs = tokens * experts.top_k if experts and grouped else tokens
-    gate_up = scratch(2 * intermediate.size, all_columns, hidden, inputs, grouped)
-    down = scratch(hidden, intermediate, spec.intermediate_size, inputs, grouped)
-    if experts is None:
-        return max(attention, gate_up, down)
-    intermediate_bytes, result_bytes = inputs * intermediate.size * itemsize, inputs * hidden * itemsize
+    top_k, hidden = down.routing.top_k, down.num_rows
+    inputs = tokens * top_k if runs_triton else tokens
+    intermediate_bytes, result_bytes = inputs * down.columns.size * itemsize, inputs * hidden * itemsize
     moe_bytes = max(
-        2 * intermediate_bytes + gate_up, 3 * intermediate_bytes, intermediate_bytes + down + result_bytes
+        2 * intermediate_bytes + scratch(gate_up, inputs),
+        3 * intermediate_bytes,
+        intermediate_bytes + scratch(down, inputs) + result_bytes,
     )
-    if grouped:
-        moe_bytes += 8 * (inputs + experts.num_experts * MAX_TILE_ROWS)  # the sorted token-expert pairs
+    if runs_triton:
+        moe_bytes += 8 * (inputs + down.num_matrices * MAX_TILE_ROWS)  # the sorted token-expert pairs
     else:  # one expert's inputs and token indices, and its weighted outputs and their sum in float32
-        moe_bytes += result_bytes + tokens * (8 * hidden + experts.top_k + 32)
-    return max(attention, moe_bytes)
+        moe_bytes += result_bytes + tokens * (8 * hidden + top_k + 32)
+    return max(plain_bytes, moe_bytes)
+
+
+def _segment_packing(segment: Linear, weight_format: WeightFormat, itemsize: int) -> Packing:
+    return choose_packing(
+        segment.columns, segment.stored_columns, weight_format, itemsize, len(segment.parts)
+    )
 
 
 def _workspace_bytes(packing: Packing, rows: int, inputs: int, itemsize: int, runs_triton: bool) -> int:
@@ -138,5 +174,5 @@ def _workspace_bytes(packing: Packing, rows: int, inputs: int, itemsize: int, ru
     return max(partial_sums, chunk(CUBLAS_DEQUANT_ELEMENTS) * itemsize if inputs > MAX_FUSED_ROWS else 0)
 
 
-def _round_up_to_tiles(columns: int) -> int:
-    return -(-columns // TILE_COLUMNS) * TILE_COLUMNS
+def _round_up(columns: int, unit: int) -> int:
+    return -(-columns // unit) * unit

@@ -103,6 +103,10 @@ class Engine:
     def _launch(self, step: Step, speculator: SpeculativeDecoder | None, start_s: float) -> None:
         is_typical, draft_s = step.num_decodes == len(step.chunks), 0.0
         if speculator and is_typical:
+            if self._runner.draft and self._runner.draft.is_distributed:
+                # The stage's other ranks run steps in the order they were sent, so the leader must too.
+                for earlier in self._in_flight:
+                    earlier.output = earlier.output or self._execute(earlier)
             step, is_typical = speculator.add_drafts(step)
             draft_s = time.perf_counter() - start_s if self._runner.draft else 0.0
         current = _InFlightStep(step, pack_step(step, self._runner.graph_sizes), start_s, is_typical, draft_s)

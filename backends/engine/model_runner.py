@@ -14,8 +14,8 @@ from torch import Tensor
 from backends.distributed.groups import ProcessGroups
 from backends.engine.batch_builder import dummy_batch
 from backends.kernels.batch import Batch, pinned_copy
-from backends.layers.cache import allocate_cache
 from backends.layers.decoder import Transformer
+from backends.layers.mtp import MtpModel
 from backends.protocol.counters import ShardTimes
 from backends.protocol.packed_step import PackedStep, input_slices
 from loaders.planner.memory import GATHERED_PER_QUERY, LOGITS_CHUNK_TOKENS, MAX_GRAPH_TOKENS
@@ -47,16 +47,17 @@ class ModelRunner:
         limits: EngineLimits,
         num_blocks: int,
         graph_sizes: list[int],
+        draft: "ModelRunner | None" = None,
     ) -> None:
         self.model = model
         self.graph_sizes = graph_sizes
-        self.draft: ModelRunner | None = None
+        self.draft = draft
         self.is_distributed = groups != ProcessGroups()
         # A CPU computes in the calling thread, and a collective through the host waits for the device.
         self.is_synchronous = model.device.type == "cpu" or (groups.prev_stage or groups.tp).through_host
         self.running_s = 0.0
         self._groups = groups
-        self._cache = allocate_cache(model.spec, model.shard, limits, num_blocks, model.dtype, model.device)
+        self._cache = model.allocate_cache(limits, num_blocks)
         # Guidance may exceed the limits by one token and one block table, and a warm-up by one block.
         tables_start = input_slices(limits.max_step_tokens + 1, limits.max_step_tokens + 1).block_tables.start
         tables_size = max(2, limits.max_batch_size) * blocks_for(limits.max_seq_len) + 1
@@ -142,6 +143,8 @@ class ModelRunner:
         if not self._groups.prev_stage:
             hidden.copy_(self.model.embed(batch.device.token_ids))
         self.model.forward(hidden, batch, self._cache)
+        if self.draft and isinstance(self.draft.model, MtpModel):
+            self.draft.model.fill_cache(self.model.final_norm(hidden), batch, self.draft._cache)
 
     def _new_hidden(self, num_tokens: int) -> Tensor:
         model = self.model

@@ -1,7 +1,7 @@
 """Allocates what a shard's layers keep between steps: keys and values in blocks, and recurrent states."""
 
 from collections import defaultdict
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 
@@ -14,7 +14,8 @@ from loaders.planner.plan import BLOCK_TOKENS, EngineLimits
 LayerCache = KVCache | RecurrentCache
 
 
-class ShardCache(NamedTuple):
+@dataclass(frozen=True)
+class ShardCache:
     layers: list[LayerCache]
     has_window_pool: bool  # If not, sliding-window layers use the blocks of the full pool.
 

@@ -12,7 +12,7 @@ from backends.distributed.groups import GroupCoordinator
 from backends.kernels.batch import Batch
 from backends.kernels.interface import Kernels, LinearOps, Norm
 from backends.layers.attention import Attention
-from backends.layers.cache import ShardCache
+from backends.layers.cache import ShardCache, allocate_cache
 from backends.layers.context import ForwardContext
 from backends.layers.embedding import Embedding, PerLayerGate, PerLayerInputs
 from backends.layers.linear_attention import GatedDeltaNet
@@ -21,6 +21,7 @@ from backends.layers.mlp import MLP, MoE, ParallelMoE
 from backends.quantization.packed import Matrix
 from loaders.models.shard import Shard
 from loaders.models.spec import ModelSpec
+from loaders.planner.plan import EngineLimits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +46,15 @@ class DecoderLayer:
 
 
 @dataclass(frozen=True, kw_only=True)
+class MtpHead:
+    embedding_norm: Norm
+    hidden_norm: Norm
+    fc: Matrix  # [hidden, 2 * hidden]
+    layer: DecoderLayer
+    norm: Norm
+
+
+@dataclass(frozen=True, kw_only=True)
 class Weights:
     dtype: torch.dtype
     device: torch.device
@@ -53,6 +63,7 @@ class Weights:
     layers: list[DecoderLayer]
     norm: Norm | None  # on the last stage
     lm_head: Matrix | None  # on the last stage
+    mtp: MtpHead | None  # on the last stage
     matrices: list[Matrix]  # all that a step multiplies by, in that order
 
 
@@ -68,28 +79,32 @@ class Transformer:
         on_layer: Callable[[], None],
     ) -> None:
         self.spec = spec
+        self.stage_shards = stage_shards
         self.shard = stage_shards[tp_group.rank]
         self.dtype, self.device = weights.dtype, weights.device
         self.kernels = kernels
         self.loras: LoraStack | None = None
-        self._weights = weights
-        self._ops = ops
-        self._tp_group = tp_group
+        self.weights = weights
+        self.ops = ops
+        self.tp_group = tp_group
         self._on_layer = on_layer
         self._vocab_sizes = [shard.vocab.size for shard in stage_shards]
         mixers = (layer.mixer for layer in weights.layers)
         self._rotaries = list(dict.fromkeys(mixer.rotary for mixer in mixers if isinstance(mixer, Attention)))
 
+    def allocate_cache(self, limits: EngineLimits, num_blocks: int) -> ShardCache:
+        return allocate_cache(self.spec, self.shard, limits, num_blocks, self.dtype, self.device)
+
     def embed(self, token_ids: Tensor) -> Tensor:
-        assert self._weights.embed_tokens is not None
-        return self._weights.embed_tokens.forward(token_ids, self._tp_group)
+        assert self.weights.embed_tokens is not None
+        return self.weights.embed_tokens.forward(token_ids, self.tp_group)
 
     def forward(self, hidden: Tensor, batch: Batch, cache: ShardCache) -> None:
         """Runs this stage's layers on the residual stream `hidden`, [tokens, hidden_size], in place.
 
         On the last stage, only the tokens whose logits are wanted are sure to be complete.
         """
-        kernels, layers, context = self.kernels, self._weights.layers, self._context(batch, cache)
+        kernels, layers, context = self.kernels, self.weights.layers, self.context(batch, cache)
         loras: Iterator[LayerLora] = repeat(LayerLora())
         if self.loras and batch.step.has_lora:
             loras = self.loras.for_tokens(batch.device.lora_ids)
@@ -106,7 +121,7 @@ class Transformer:
                     return
                 residual, normed, mixed = residual[kept], normed[kept], mixed[kept]
                 layer_input = None if layer_input is None else layer_input[kept]
-            update = layer.mixer.project_output(mixed, self._ops, lora)
+            update = layer.mixer.project_output(mixed, self.ops, lora)
             del mixed
             if layer.pre_ffn_norm:
                 update = context.all_reduce(update, layer.post_mixer_norm)
@@ -127,39 +142,39 @@ class Transformer:
             hidden[kept] = residual
 
     def final_norm(self, hidden: Tensor) -> Tensor:
-        assert self._weights.norm is not None
-        return self.kernels.add_and_norm(hidden, None, self._weights.norm)
+        assert self.weights.norm is not None
+        return self.kernels.add_and_norm(hidden, None, self.weights.norm)
 
     def compute_logits(self, hidden: Tensor) -> Tensor | None:
         """Returns [tokens, vocab_size] on the first rank of the stage, and None on the others."""
         # No variable holds the shard's logits, so `all_gather` can free them before it concatenates.
-        return self._tp_group.all_gather(self._shard_logits(self.final_norm(hidden)), self._vocab_sizes)
+        return self.tp_group.all_gather(self._shard_logits(self.final_norm(hidden)), self._vocab_sizes)
 
     def fuses_activation(self, num_tokens: int) -> tuple[bool, ...]:
         """Says for each size of MLP whether a step of this many tokens fuses its activation."""
-        return tuple(self._ops.fuses_activation(num_tokens, matrix) for matrix in self._gate_up_kinds)
+        return tuple(self.ops.fuses_activation(num_tokens, matrix) for matrix in self._gate_up_kinds)
 
     @cached_property
     def _gate_up_kinds(self) -> list[Matrix]:
-        mlps = (layer.ffn if isinstance(layer.ffn, MLP) else layer.ffn.mlp for layer in self._weights.layers)
+        mlps = (layer.ffn if isinstance(layer.ffn, MLP) else layer.ffn.mlp for layer in self.weights.layers)
         matrices = (mlp.gate_up_proj for mlp in mlps if mlp)
         return list({(type(matrix), tuple(matrix.shape)): matrix for matrix in matrices}.values())
 
-    def _context(self, batch: Batch, cache: ShardCache) -> ForwardContext:
+    def context(self, batch: Batch, cache: ShardCache) -> ForwardContext:
         inputs, window_batch = batch.device, batch.windowed if cache.has_window_pool else batch
         ropes = {rotary: rotary.table(inputs.positions, inputs.rope_lengths) for rotary in self._rotaries}
-        return ForwardContext(self.kernels, self._ops, self._tp_group, batch, window_batch, ropes)
+        return ForwardContext(self.kernels, self.ops, self.tp_group, batch, window_batch, ropes)
 
     def _per_layer_inputs(self, hidden: Tensor, context: ForwardContext) -> Iterable[Tensor | None]:
-        if self._weights.per_layer_inputs is None:
+        if self.weights.per_layer_inputs is None:
             return repeat(None)
         embeddings = self.embed(context.batch.device.token_ids) if self.shard.layers.start else hidden
-        return self._weights.per_layer_inputs.forward(embeddings, context).unbind(1)
+        return self.weights.per_layer_inputs.forward(embeddings, context).unbind(1)
 
     def _tokens_to_finish(self, batch: Batch) -> Tensor | None:
         """Returns the tokens that need logits, which alone go on after the last mixer. None keeps all."""
         step, is_last_stage = batch.step, self.shard.layers.stop == self.spec.num_layers
-        needs_all = step.wants_hidden_states or step.has_lora
+        needs_all = step.wants_hidden_states or step.has_lora or self.weights.mtp
         if (
             is_last_stage
             and step.max_prefill_len
@@ -170,8 +185,8 @@ class Transformer:
         return None
 
     def _shard_logits(self, normed: Tensor) -> Tensor:
-        assert self._weights.lm_head is not None
-        logits = self._ops.linear(normed, self._weights.lm_head)
+        assert self.weights.lm_head is not None
+        logits = self.ops.linear(normed, self.weights.lm_head)
         if self.spec.logit_scale != 1:
             logits *= self.spec.logit_scale
         if cap := self.spec.final_logit_softcapping:

@@ -3,13 +3,14 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from backends.kernels.interface import AttentionParams, DeltaNetParams, ExpertWeights, Norm
 from backends.layers.attention import Attention, hadamard_matrix
-from backends.layers.decoder import DecoderLayer, Weights
+from backends.layers.decoder import DecoderLayer, MtpHead, Weights
 from backends.layers.embedding import Embedding, PerLayerGate, PerLayerInputs
 from backends.layers.linear_attention import GatedDeltaNet
 from backends.layers.lora import LoraStack, stack_loras
@@ -23,9 +24,11 @@ from loaders.models import ffn, mixers, weights
 from loaders.models.lora import LoraAdapter
 from loaders.models.rope import Rope
 from loaders.models.shard import Shard
-from loaders.models.spec import LayerSpec, ModelSpec
+from loaders.models.spec import MTP, LayerSpec, ModelSpec
 from loaders.models.tensors import layer_prefix
 from loaders.models.weight_format import Formats
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -36,6 +39,14 @@ class _Loaded:
     biases: dict[str, Tensor | None] = field(default_factory=dict)
     vectors: dict[str, Tensor] = field(default_factory=dict)
     norms: dict[str, Norm] = field(default_factory=dict)
+
+    def under(self, prefix: str) -> "_Loaded":
+        def select(by_role: dict[str, T]) -> dict[str, T]:
+            return {
+                role.removeprefix(prefix): each for role, each in by_role.items() if role.startswith(prefix)
+            }
+
+        return _Loaded(select(self.matrices), select(self.biases), select(self.vectors), select(self.norms))
 
 
 class WeightLoader:
@@ -72,6 +83,7 @@ class WeightLoader:
             layers=layers,
             norm=outer.norms.get("norm"),
             lm_head=lm_head,
+            mtp=self._mtp(spec.mtp, outer) if spec.mtp and lm_head is not None else None,
             matrices=matrices,
         )
 
@@ -126,6 +138,19 @@ class WeightLoader:
             return None
         return PerLayerInputs(
             embedding, outer.matrices["per_layer_model_proj"], outer.norms["per_layer_model_norm"]
+        )
+
+    def _mtp(self, layer_spec: LayerSpec, outer: _Loaded) -> MtpHead:
+        loaded = outer.under(MTP)
+        layer = self._layer(layer_spec, loaded)
+        assert isinstance(layer.mixer, Attention)
+        mixer = replace(layer.mixer, params=layer.mixer.params._replace(first_position=1))
+        return MtpHead(
+            embedding_norm=loaded.norms["embedding_norm"],
+            hidden_norm=loaded.norms["hidden_norm"],
+            fc=loaded.matrices["fc"],
+            layer=replace(layer, mixer=mixer),
+            norm=loaded.norms["norm"],
         )
 
     def _layer(self, layer: LayerSpec, loaded: _Loaded) -> DecoderLayer:

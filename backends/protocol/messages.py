@@ -13,6 +13,7 @@ from typing import NamedTuple
 import msgspec
 
 from backends.protocol.counters import ShardTimes
+from backends.protocol.packed_step import PackedStep
 from backends.protocol.requests import EngineStats, Output, Request
 from backends.protocol.transport import Transport
 from loaders.checkpoint import Checkpoint
@@ -39,7 +40,7 @@ class WorkerPhase(enum.IntEnum):
 
 
 class SpeculativeConfig(msgspec.Struct, frozen=True):
-    draft_checkpoint: Checkpoint | None  # None proposes draft tokens by n-gram lookup
+    draft_checkpoint: Checkpoint | None  # None drafts with the spec's MTP head, or else by n-gram lookup
     ngram_match_min: int
     dynamic: bool
 
@@ -82,6 +83,12 @@ class AllocateCache(msgspec.Struct, frozen=True, tag=True):
 
     num_blocks: int
     lora_update: LoraUpdate | None = None
+
+
+class DraftStep(msgspec.Struct, frozen=True, tag=True):
+    """The leader sends this to its followers for a step of the MTP head, which the last stage shares."""
+
+    step: PackedStep
 
 
 class Submit(msgspec.Struct, frozen=True, tag=True):

@@ -1,6 +1,7 @@
-"""The two sources of draft tokens: n-gram lookup in the sequence itself, and a small draft model."""
+"""The sources of draft tokens: n-gram lookup in the sequence, a small draft model, and an MTP head."""
 
 from array import array
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -8,11 +9,13 @@ from torch import Tensor
 
 from backends.engine.batch_builder import pack_step
 from backends.engine.model_runner import ModelRunner
+from backends.protocol.packed_step import PackedStep
 from backends.scheduler.block_pool import BlockPool
 from backends.scheduler.scheduler import Scheduler
 from backends.scheduler.sequence import Chunk, Sequence, Step
 from loaders.planner.plan import BLOCK_TOKENS
 
+Wanted = list[tuple[Chunk, int]]  # scheduled decodes, and how many draft tokens may follow each
 Proposal = tuple[dict[int, list[int]], bool]  # draft tokens by sequence id, and whether the cost was typical
 
 
@@ -20,7 +23,7 @@ class Proposer(Protocol):
     def can_propose(self, sequence: Sequence) -> bool:
         """Whether a draft is likely enough to be worth waiting for the sequence's newest token."""
 
-    def propose(self, wanted: list[tuple[Sequence, int]]) -> Proposal:
+    def propose(self, wanted: Wanted) -> Proposal:
         """Proposes up to the given number of tokens for each sequence."""
 
 
@@ -33,9 +36,10 @@ class NgramProposer:
     def can_propose(self, sequence: Sequence) -> bool:
         return _end_of_last_match(sequence.tokens, self._match_sizes[-1]) is not None
 
-    def propose(self, wanted: list[tuple[Sequence, int]]) -> Proposal:
+    def propose(self, wanted: Wanted) -> Proposal:
         drafts = {}
-        for sequence, count in wanted:
+        for chunk, count in wanted:
+            sequence = chunk.sequence
             matches = (_end_of_last_match(sequence.tokens, size) for size in self._match_sizes)
             if start := next(filter(None, matches), None):
                 following = sequence.tokens[start : start + count].tolist()
@@ -67,27 +71,10 @@ class DraftModelProposer:
     def can_propose(self, sequence: Sequence) -> bool:
         return True
 
-    def propose(self, wanted: list[tuple[Sequence, int]]) -> Proposal:
-        counts = {sequence.id: count for sequence, count in wanted}
-        step = self._catch_up([sequence for sequence, _ in wanted])
-        is_typical = step.num_decodes == len(step.chunks)
-        rounds: list[tuple[list[Chunk], Tensor]] = []
-        sampled = self._run(step, None)
-        while sampled is not None:  # Each round reads its input on the device, so the host does not wait.
-            rounds.append((step.sampling_chunks, sampled))
-            chunks = [
-                Chunk(chunk.sequence, chunk.stop, chunk.stop + 1, samples=True, prev_sample_index=index)
-                for index, chunk in enumerate(step.sampling_chunks)
-                if counts[chunk.sequence.id] > len(rounds)
-            ]
-            step = Step.of(chunks)
-            sampled = self._run(step, sampled) if chunks else None
-
-        drafts: dict[int, list[int]] = {}
-        for chunks, tokens in rounds:
-            for chunk, token_id in zip(chunks, tokens.tolist(), strict=True):
-                drafts.setdefault(chunk.sequence.id, []).append(token_id)
-        return drafts, is_typical
+    def propose(self, wanted: Wanted) -> Proposal:
+        step = self._catch_up([chunk.sequence for chunk, _ in wanted])
+        drafts = _decode_greedily(self._runner, step, wanted, self._vocab_size, lambda packed: None)
+        return drafts, step.num_decodes == len(step.chunks)
 
     def _catch_up(self, sequences: list[Sequence]) -> Step:
         """Builds one step of the tokens that the draft model has not computed yet."""
@@ -104,13 +91,59 @@ class DraftModelProposer:
             pool.draft_filled.update(sequence.block_table[start // BLOCK_TOKENS : stop // BLOCK_TOKENS])
         return Step.of(chunks)
 
-    def _run(self, step: Step, prev_samples: Tensor | None) -> Tensor | None:
-        runner, sampled = self._runner, []
-        batch = runner.prepare_inputs(pack_step(step, runner.graph_sizes), prev_samples)
+
+class MtpProposer:
+    """Decodes greedily with the model's MTP head, whose KV cache each of the model's steps has filled."""
+
+    def __init__(self, runner: ModelRunner, send_to_followers: Callable[[PackedStep], None]) -> None:
+        self._runner = runner
+        self._send_to_followers = send_to_followers
+
+    def can_propose(self, sequence: Sequence) -> bool:
+        return True
+
+    def propose(self, wanted: Wanted) -> Proposal:
+        chunks = [
+            Chunk(chunk.sequence, chunk.start, chunk.stop, samples=True, state_source=chunk.state_source)
+            for chunk, _ in wanted
+        ]
+        vocab_size = self._runner.model.spec.vocab_size
+        return _decode_greedily(
+            self._runner, Step.of(chunks), wanted, vocab_size, self._send_to_followers
+        ), True
+
+
+def _decode_greedily(
+    runner: ModelRunner,
+    step: Step,
+    wanted: Wanted,
+    vocab_size: int,
+    send_to_followers: Callable[[PackedStep], None],
+) -> dict[int, list[int]]:
+    """Runs `step`, and then a step for each further draft token. The host waits only for the last."""
+    counts = {chunk.sequence.id: count for chunk, count in wanted}
+    rounds: list[tuple[list[Chunk], Tensor]] = []
+    while step.chunks:
+        send_to_followers(packed := pack_step(step, runner.graph_sizes))
+        batch, sampled = runner.prepare_inputs(packed, rounds[-1][1] if rounds else None), []
         for _, logits in runner.compute_logits(batch, runner.forward(batch)):
-            sampled.append(logits[:, : self._vocab_size].argmax(1))
+            sampled.append(logits[:, :vocab_size].argmax(1))
             del logits
-        return torch.cat(sampled) if sampled else None
+        if sampled:
+            rounds.append((step.sampling_chunks, torch.cat(sampled)))
+        step = Step.of(
+            [
+                Chunk(chunk.sequence, chunk.stop, chunk.stop + 1, samples=True, prev_sample_index=index)
+                for index, chunk in enumerate(step.sampling_chunks)
+                if counts[chunk.sequence.id] > len(rounds)
+            ]
+        )
+
+    drafts: dict[int, list[int]] = {}
+    for chunks, tokens in rounds:
+        for chunk, token_id in zip(chunks, tokens.tolist(), strict=True):
+            drafts.setdefault(chunk.sequence.id, []).append(token_id)
+    return drafts
 
 
 def _draft_cache_hit(sequence: Sequence, pool: BlockPool) -> int:

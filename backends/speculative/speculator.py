@@ -78,9 +78,12 @@ class Speculator:
         scheduler, limits = self._scheduler, self._scheduler.limits
         limit = min(limits.draft_tokens, limits.max_verify_tokens // len(step.chunks) - 1)
         wanted = []
-        for sequence in filter(_is_eligible, (chunk.sequence for chunk in step.sampling_chunks)):
-            if count := scheduler.allocate_draft_slots(sequence, min(limit, sequence.max_drafts or limit)):
-                wanted.append((sequence, count))
+        for chunk in step.sampling_chunks:
+            sequence = chunk.sequence
+            if _is_eligible(sequence) and (
+                count := scheduler.allocate_draft_slots(sequence, min(limit, sequence.max_drafts or limit))
+            ):
+                wanted.append((chunk, count))
         drafts, is_typical = self._proposer.propose(wanted) if wanted else ({}, False)
         return (scheduler.add_drafts(step, drafts) if drafts else step), is_typical
 

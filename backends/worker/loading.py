@@ -12,6 +12,7 @@ from backends.engine.warmup import compile_kernels, profile_run, require_finite_
 from backends.kernels.interface import Kernels, LinearOps
 from backends.kernels.linear import ReferenceLinearOps, tune_blocked_linear
 from backends.layers.decoder import Transformer
+from backends.layers.mtp import MtpModel
 from backends.layers.weights import WeightLoader
 from backends.protocol.messages import AllocateCache, LoadShard, LoraUpdate, ProfileResult, WorkerPhase
 from backends.quantization.checkpoint import CheckpointReader
@@ -79,13 +80,15 @@ class ShardLoader:
         profiled = self._new_runner(replace(limits, state_slots=1), num_blocks=1, warm_up=True)
         if all(shard.device.runs_triton for shard in self._load.replica.shards):
             compile_kernels(profiled, limits)
-        if profiled.draft and plan.device.runs_triton:
-            compile_kernels(profiled.draft, limits)
-        for runner in filter(None, (profiled, profiled.draft)):
+        # An MTP head's only steps of its own are decodes, which capturing its graphs has run.
+        draft = profiled.draft if self._load.spec.draft else None
+        if draft and plan.device.runs_triton:
+            compile_kernels(draft, limits)
+        for runner in filter(None, (profiled, draft)):
             # Only the reference kernels need more memory for a longer context.
             profile_run(runner, limits, 0 if plan.device.runs_triton else limits.max_seq_len)
         peak_bytes = torch.cuda.max_memory_reserved() + self._outside_torch_bytes() + _MAPPING_BYTES
-        del profiled, runner
+        del profiled, draft, runner
         self._release_scratch()
         free_bytes = plan.planned_bytes - peak_bytes
         num_blocks = max(
@@ -105,7 +108,7 @@ class ShardLoader:
             self._load.limits, command.num_blocks, warm_up=command.lora_update is not None
         )
         require_finite_logits(runner, self._load.limits)
-        if runner.draft:
+        if runner.draft and self._load.spec.draft:
             require_finite_logits(runner.draft, self._load.limits, "the draft model's")
         self._limit_allocator(self._non_cache_bytes + self._cache_bytes(command.num_blocks))
         # A garbage collection over all of torch's objects would pause every stream for tens of milliseconds.
@@ -121,6 +124,8 @@ class ShardLoader:
 
     def _load_draft(self, kernels: Kernels, linear_ops: LinearOps) -> Transformer | None:
         load, model = self._load, self._model
+        if model.weights.mtp:
+            return MtpModel(model)
         spec, speculation = load.spec.draft, load.speculation
         if not (spec and speculation and load.rank == load.replica.leader_rank):
             return None
@@ -146,13 +151,20 @@ class ShardLoader:
             torch.cuda.set_per_process_memory_fraction(min(1.0, allowed_bytes / total_bytes))
 
     def _new_runner(self, limits: EngineLimits, num_blocks: int, warm_up: bool) -> ModelRunner:
-        runner = ModelRunner(self._model, self._groups, limits, num_blocks, self._graph_sizes)
-        runner.capture_graphs(warm_up)
-        if self._draft:
-            limits = replace(limits, window_tokens=0)  # All of its layers use the full pool's block tables.
+        draft = None
+        if isinstance(self._draft, MtpModel):
+            draft = ModelRunner(
+                self._draft, ProcessGroups(self._groups.tp), limits, num_blocks, self._graph_sizes
+            )
+        elif self._draft:
             graph_sizes = cuda_graph_sizes(limits.max_decode_tokens) if self._plan.device.runs_triton else []
-            runner.draft = ModelRunner(self._draft, ProcessGroups(), limits, num_blocks, graph_sizes)
-            runner.draft.capture_graphs(warm_up)
+            # All of its layers use the full pool's block tables.
+            draft = ModelRunner(
+                self._draft, ProcessGroups(), replace(limits, window_tokens=0), num_blocks, graph_sizes
+            )
+        runner = ModelRunner(self._model, self._groups, limits, num_blocks, self._graph_sizes, draft)
+        for each in filter(None, (runner, draft)):
+            each.capture_graphs(warm_up)
         return runner
 
     def _outside_torch_bytes(self) -> int:

@@ -11,6 +11,7 @@ from backends.protocol.messages import (
     AllocateCache,
     Cancel,
     Command,
+    DraftStep,
     LoadShard,
     Ready,
     SequenceFailure,
@@ -22,11 +23,13 @@ from backends.protocol.messages import (
 from backends.protocol.packed_step import PackedStep
 from backends.scheduler.pending_queue import PendingQueue
 from backends.scheduler.scheduler import Scheduler
-from backends.speculative.proposers import DraftModelProposer, NgramProposer, Proposer
+from backends.speculative.proposers import DraftModelProposer, MtpProposer, NgramProposer, Proposer
 from backends.speculative.speculator import Speculator
 from backends.worker.loading import ShardLoader
 from backends.worker.process import HeartbeatSender
 from loaders.process.channel import ThreadChannel, frame
+
+_FollowerCommand = PackedStep | DraftStep | AllocateCache
 
 
 @torch.inference_mode()
@@ -108,11 +111,13 @@ class _Leader:
         if not self._speculation:
             return None
         proposer: Proposer = NgramProposer(self._speculation.ngram_match_min)
-        if runner.draft:
+        if runner.draft and runner.model.spec.mtp:
+            proposer = MtpProposer(runner.draft, lambda step: self._send_to_followers(DraftStep(step)))
+        elif runner.draft:
             proposer = DraftModelProposer(runner.draft, self._scheduler, runner.model.spec.vocab_size)
         return Speculator(self._scheduler, proposer, self._speculation.dynamic)
 
-    def _send_to_followers(self, message: PackedStep | AllocateCache) -> None:
+    def _send_to_followers(self, message: _FollowerCommand) -> None:
         if self._followers:
             data = frame(message)
             for follower in self._followers:
@@ -125,13 +130,16 @@ class _Follower:
     def __init__(self, load: LoadShard, heartbeat: HeartbeatSender) -> None:
         (descriptor,) = load.step_sockets
         self._heartbeat = heartbeat
-        self._steps: ThreadChannel[PackedStep | AllocateCache] = ThreadChannel(
-            socket.socket(fileno=descriptor), PackedStep | AllocateCache, on_close=lambda: None
+        self._steps: ThreadChannel[_FollowerCommand] = ThreadChannel(
+            socket.socket(fileno=descriptor), _FollowerCommand, on_close=lambda: None
         )
 
     def serve(self, runner: ModelRunner, num_blocks: int) -> AllocateCache:
-        while isinstance(step := self._steps.inbox.get(), PackedStep):
-            runner.run(step)
+        while not isinstance(command := self._steps.inbox.get(), AllocateCache):
+            if isinstance(command, PackedStep):
+                runner.run(command)
+            elif runner.draft:
+                runner.draft.run(command.step)
             self._heartbeat.advance()
             self._heartbeat.times = runner.times
-        return step
+        return command

@@ -14,10 +14,11 @@ from loaders.models.mixers import Attention, GatedDeltaNet, Mixer
 from loaders.models.rope import Rope
 from loaders.models.shard import Axis, Shard, Span
 from loaders.models.weight_format import Formats
-from loaders.models.weights import Linear, Part, Vector, Weights
+from loaders.models.weights import Linear, Part, Vector, Weights, with_prefix
 
 EMBEDDING = "model.embed_tokens"
 LM_HEAD = "lm_head"
+MTP = "mtp."  # the prefix of the MTP head's names and roles
 
 CacheFormat = Literal["FP16", "FP8", "Q8", "Q4"]  # FP16 means the model's dtype, whichever that is
 # `sandwich` also normalizes the outputs of the mixer and the FFN. `parallel` gives both the same input.
@@ -103,7 +104,9 @@ class ModelSpec(msgspec.Struct, frozen=True, dict=True):
     logit_scale: float = 1.0
     rope: Rope = Rope()
     sliding_rope: Rope | None = None  # set if the sliding layers have their own RoPE
-    formats: Formats = ()  # of the matrices outside the layers
+    # The layer of the multi-token prediction head, if it drafts. The last stage holds it, among its outer weights.
+    mtp: LayerSpec | None = None
+    formats: Formats = ()  # of the outer weights
 
     cache_format: CacheFormat = "FP16"
     loras: tuple[LoraAdapter, ...] = ()
@@ -131,7 +134,8 @@ class ModelSpec(msgspec.Struct, frozen=True, dict=True):
 
     @cached_property
     def axes(self) -> tuple[Axis, ...]:
-        sublayers = (sublayer for layer in self.layers for sublayer in (layer.mixer, layer.ffn))
+        layers = filter(None, (*self.layers, self.mtp))
+        sublayers = (sublayer for layer in layers for sublayer in (layer.mixer, layer.ffn))
         return tuple(dict.fromkeys(axis for sublayer in sublayers for axis in sublayer.axes))
 
     @cached_property
@@ -169,7 +173,7 @@ class ModelSpec(msgspec.Struct, frozen=True, dict=True):
         is_last, per_layer = layers.stop == self.num_layers, self.layers[0].per_layer_embedding
         table = Linear.of(hidden, Part(EMBEDDING, self.vocab_size, (shard.vocab,)), stays_packed=False)
         # Per-layer embeddings are computed from the token's embedding, in every stage.
-        if layers.start == 0 or per_layer or (is_last and self.tie_word_embeddings):
+        if layers.start == 0 or per_layer or (is_last and (self.tie_word_embeddings or self.mtp)):
             weights["embed_tokens"] = table
         if per_layer:
             width, own = self.num_layers * per_layer.size, layers.times(per_layer.size)
@@ -183,4 +187,17 @@ class ModelSpec(msgspec.Struct, frozen=True, dict=True):
             if not self.tie_word_embeddings:
                 head = Part(LM_HEAD, self.vocab_size, (shard.vocab,), sensitive=True)
                 weights["lm_head"] = Linear.of(hidden, head)
+            if self.mtp:
+                weights |= _mtp_weights(self.mtp, hidden, shard)
         return weights
+
+
+def _mtp_weights(layer: LayerSpec, hidden_size: int, shard: Shard) -> Weights:
+    fc = Part.whole("fc", hidden_size)._replace(sensitive=True)
+    own: Weights = {
+        "embedding_norm": Vector.norm("pre_fc_norm_embedding", hidden_size),
+        "hidden_norm": Vector.norm("pre_fc_norm_hidden", hidden_size),
+        "fc": Linear.of(2 * hidden_size, fc),
+        "norm": Vector.norm("norm", hidden_size),
+    }
+    return with_prefix(own, MTP, MTP) | with_prefix(layer.weights(hidden_size, shard), MTP, f"{MTP}layers.0.")

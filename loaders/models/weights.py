@@ -93,3 +93,16 @@ class Vector(NamedTuple):
 
 # A weight's key is its role, which is the name that the forward pass and LoRA know it by.
 Weights = dict[str, Linear | Vector]
+
+
+def with_prefix(weights: Weights, role_prefix: str, name_prefix: str) -> Weights:
+    def renamed(weight: Linear | Vector) -> Linear | Vector:
+        if isinstance(weight, Vector):
+            return weight._replace(
+                slices=tuple(each._replace(name=name_prefix + each.name) for each in weight.slices)
+            )
+        return weight._replace(
+            parts=tuple(each._replace(module=name_prefix + each.module) for each in weight.parts)
+        )
+
+    return {role_prefix + role: renamed(weight) for role, weight in weights.items()}

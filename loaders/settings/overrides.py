@@ -104,9 +104,8 @@ def _with_experts(spec: ModelSpec, settings: ModelSettings, note: _Note) -> Mode
 def _with_weight_format(spec: ModelSpec, settings: ModelSettings, note: _Note) -> ModelSpec:
     stored, kind = weight_kinds(spec), settings.quantization
     if stored and kind != "none" and stored != {kind}:
-        note(
-            f"quantization: {kind} has no effect, as the checkpoint is {' and '.join(sorted(stored))} already."
-        )
+        kinds = " and ".join(sorted(stored))
+        note(f"quantization: {kind} has no effect, as the checkpoint is {kinds} already.")
     if stored or kind == "none":
         return spec
     grouped = kind == "int4"

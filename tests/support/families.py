@@ -25,6 +25,33 @@ _LOCAL_AND_GLOBAL = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
     "full_attention": {"rope_type": "linear", "rope_theta": 1e5, "factor": 8.0},
 }
+_DELTA_NET = {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "head_dim": 32,
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+}
+_SHARED_EXPERT = {
+    "num_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 48,
+    "shared_expert_intermediate_size": 80,
+}
+_GEMMA_4 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "final_logit_softcapping": 4.0,
+    **_WINDOW,
+}
+# The tests' prompts are longer than this original context.
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 64}
 
 # Every feature of a family is on, with values for which ignoring it would change the logits.
 FAMILIES: dict[str, dict[str, Any]] = {
@@ -38,6 +65,22 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "gemma2": {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0, **_GEMMA},
     "gemma3_text": {"sliding_window_pattern": 2, "rope_parameters": _LOCAL_AND_GLOBAL, **_GEMMA},
     "phi3": {"partial_rotary_factor": 0.75, "original_max_position_embeddings": 512, **_WINDOW},
+    "ministral3": {"head_dim": 32, "rope_parameters": _YARN | {"llama_4_scaling_beta": 0.3}},
+    "gpt_oss": {
+        "head_dim": 16,
+        "num_local_experts": 6,
+        "rope_parameters": _YARN | {"truncate": False},
+        **_WINDOW,
+    },
+    "qwen3_5_text": _DELTA_NET,
+    "qwen3_5_moe_text": _DELTA_NET | _SHARED_EXPERT,
+    "qwen3_next": _DELTA_NET | _SHARED_EXPERT | {"mlp_only_layers": [2]},
+    "gemma4_unified_text": _GEMMA_4,
+    "gemma4_text": _GEMMA_4
+    | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 48}
+    | {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": 1024}
+    | {"num_hidden_layers": 6, "layer_types": ["sliding_attention", "full_attention"] * 3}
+    | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
 }
 
 
@@ -50,9 +93,14 @@ def save_model(
 ) -> Path:
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **SIZES | changes))
+    scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
     with torch.no_grad():
-        for name, weight in model.named_parameters():
-            if "norm" in name or "bias" in name:
+        for name, weight in [*model.named_parameters(), *scalars]:
+            if name.endswith("A_log"):  # from heads that forget within a few tokens to heads that never do
+                weight.uniform_(-6, 0)
+            elif name.endswith("sinks"):
+                weight.normal_(2, 1)
+            elif "norm" in name or "bias" in name or weight.dim() == 1:
                 weight += 0.2 * torch.randn_like(weight)
             else:
                 weight.normal_(std=1.5 * weight.shape[-1] ** -0.5)

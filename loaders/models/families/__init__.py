@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any, get_args
 
 import msgspec
-from msgspec.structs import fields
+from msgspec.structs import fields, replace
 
 from loaders.models.families import cohere, gemma, gemma4, gpt_oss, llama, mistral, phi3, qwen, qwen3_5
 from loaders.models.spec import ModelSpec
@@ -37,7 +37,7 @@ FAMILIES: Mapping[str, type[llama.LlamaConfig]] = {
 _TEXT_TYPES = {outer: name for name, config in FAMILIES.items() if (outer := config.family.multimodal_type)}
 
 
-def spec_from_config(content: dict[str, Any]) -> ModelSpec:
+def spec_from_config(content: dict[str, Any], with_mtp: bool = False) -> ModelSpec:
     """Raises ValueError for a config that gpuloom would not compute exactly as transformers does."""
     model_type, known = content.get("model_type"), sorted([*FAMILIES, *_TEXT_TYPES])
     if model_type not in known:
@@ -48,7 +48,8 @@ def spec_from_config(content: dict[str, Any]) -> ModelSpec:
     # A null turns an optional feature off. For any other key it means the default.
     optional = {field.name for field in fields(config_class) if type(None) in get_args(field.type)}
     values = {key: value for key, value in content.items() if value is not None or key in optional}
-    return msgspec.convert(values, config_class).to_spec()
+    config = msgspec.convert(values, config_class)
+    return replace(config.to_spec(), mtp=config.mtp_layer() if with_mtp else None)
 
 
 def _text_config(content: dict[str, Any]) -> dict[str, Any]:

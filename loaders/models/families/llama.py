@@ -98,6 +98,10 @@ class LlamaConfig(msgspec.Struct, kw_only=True):
     def ffn(self, index: int) -> FFN:
         return MLP(self.intermediate_size, self.activation)
 
+    def mtp_layer(self) -> LayerSpec | None:
+        """Returns the layer of the multi-token prediction head that the family's checkpoints may have."""
+        return None
+
     def is_sliding(self, index: int) -> bool:
         """Whether the layer uses `sliding_window`. It is only asked if there is a window."""
         return False

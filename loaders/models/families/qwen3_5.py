@@ -52,6 +52,9 @@ class Qwen35Config(LlamaConfig, kw_only=True):
         )
         return LayerSpec(mixer, self.ffn(index))
 
+    def mtp_layer(self) -> LayerSpec:
+        return super().layer(0)
+
     def attention(self, index: int) -> Attention:
         if not self.attn_output_gate:
             raise ValueError("attn_output_gate: false is not supported")

@@ -1,15 +1,19 @@
 """The bytes that a shard takes on its device. The engine sizes its buffers with the same constants."""
 
-from collections.abc import Mapping
-from itertools import zip_longest
+from collections.abc import Iterable, Mapping
+from functools import cache
+from math import prod
+from typing import NamedTuple
 
 from loaders.devices.device import MIB, Device
-from loaders.models.shard import Shard, Span
-from loaders.models.spec import ModelSpec
-from loaders.models.tensors import ROLES, matrix_slice, norm_modules, num_matrices
-from loaders.models.weight_format import Role
-from loaders.planner.matrix_memory import matmul_scratch_bytes, matrix_bytes
-from loaders.planner.plan import Dtype, EngineLimits, blocks_for
+from loaders.models.ffn import MLP
+from loaders.models.mixers import Attention, KVCacheSpec, StateSpec
+from loaders.models.shard import Axis, Shard, Span
+from loaders.models.spec import CacheFormat, LayerSpec, ModelSpec
+from loaders.models.weight_format import Formats
+from loaders.models.weights import Linear, Vector, Weights
+from loaders.planner.matrix_memory import linear_bytes, matmul_scratch_bytes
+from loaders.planner.plan import BLOCK_TOKENS, Dtype, EngineLimits, blocks_for
 
 LOGITS_CHUNK_TOKENS = 256  # tokens whose logits exist at one time
 SAMPLER_CHUNK_ELEMENTS = 2**22  # logits that the sampler upcasts, sorts and sums at one time
@@ -26,9 +30,215 @@ _NCCL_LIBRARY_BYTES = 288 * MIB
 _NCCL_GROUP_BYTES = 64 * MIB
 _LORA_RANK_MULTIPLE = 8
 _LORA_ID_BYTES = 8  # each stacked rank records which adapter it belongs to
+_UNLIMITED_TOKENS = 2**60
 
-# For each matrix and layer, the ranks of all LoRA adapters added up. It is empty without adapters.
-StackedRanks = Mapping[Role, tuple[int, ...]]
+# For each layer and each of its matrices, the ranks of all LoRA adapters added up. It is empty without any.
+StackedRanks = tuple[Mapping[str, int], ...]
+_Splits = tuple[tuple[Axis, Span], ...]
+
+
+class CacheCost(NamedTuple):
+    """The bytes that some layers take for each unit of the three cache groups."""
+
+    full_token_bytes: int = 0
+    window_token_bytes: int = 0
+    slot_bytes: int = 0
+
+    @classmethod
+    def total(cls, costs: Iterable[tuple["CacheCost", int]]) -> "CacheCost":
+        """Adds up costs, each as many times as its count."""
+        full = window = slot = 0
+        for cost, count in costs:
+            full += count * cost.full_token_bytes
+            window += count * cost.window_token_bytes
+            slot += count * cost.slot_bytes
+        return cls(full, window, slot)
+
+    @property
+    def token_bytes(self) -> int:
+        return self.full_token_bytes + self.window_token_bytes
+
+    def bytes_for(self, limits: EngineLimits, cache_tokens: int) -> int:
+        window_tokens = min(cache_tokens, limits.window_tokens or cache_tokens)
+        kv_bytes = cache_tokens * self.full_token_bytes + window_tokens * self.window_token_bytes
+        return kv_bytes + limits.state_slots * self.slot_bytes
+
+    def tokens_within(self, limits: EngineLimits, num_bytes: int) -> int:
+        """The inverse of `bytes_for`. It is negative if not even the recurrent states fit."""
+        num_bytes -= limits.state_slots * self.slot_bytes
+        token_bytes = self.token_bytes
+        if limits.window_tokens and num_bytes >= limits.window_tokens * token_bytes:
+            num_bytes -= limits.window_tokens * self.window_token_bytes
+            token_bytes = self.full_token_bytes
+        if token_bytes:
+            return num_bytes // token_bytes
+        return _UNLIMITED_TOKENS if num_bytes >= 0 else num_bytes
+
+
+class LayerCost(NamedTuple):
+    """What a shard holds of one kind of layer."""
+
+    weights: Weights
+    weights_bytes: int
+    experts_bytes: int  # included in weights_bytes
+    cache: CacheCost
+
+
+class Footprint:
+    """Counts the bytes of one model's shards.
+
+    A search tries many shards that differ only in their layers or their device, so this remembers what each
+    kind of layer takes under each tensor split.
+    """
+
+    def __init__(self, spec: ModelSpec, dtype: Dtype) -> None:
+        self._spec, self._itemsize = spec, element_bytes(dtype)
+        self._kinds = tuple(dict.fromkeys(spec.layers))
+        self._lora_ranks = stacked_ranks(spec)
+        self._layer_counts = cache(spec.layer_counts)
+        self._layer_costs = cache(self._count_layer_costs)
+        self._layer_scratch_bytes = cache(self._count_layer_scratch_bytes)
+        self.draft = Footprint(spec.draft, dtype) if spec.draft else None
+        self.draft_weights_bytes = self.draft_token_bytes = 0
+        if spec.draft and self.draft:
+            self.draft_weights_bytes = self.draft.weights_bytes(spec.draft.full_shard)
+            # The draft model uses the block tables of the full layers, even for its own sliding layers.
+            self.draft_token_bytes = self.draft.cache_cost(spec.draft.full_shard).token_bytes
+
+    def layer_costs(self, shard: Shard) -> Mapping[LayerSpec, LayerCost]:
+        """Covers every kind of layer in the model, whether or not the shard has one."""
+        return self._layer_costs(shard.splits)
+
+    def layers(self, shard: Shard) -> list[tuple[LayerCost, int]]:
+        """Returns each kind of layer that the shard has, with the number of them."""
+        costs = self.layer_costs(shard)
+        return [(costs[layer], count) for layer, count in self._layer_counts(shard.layers).items()]
+
+    def weights_bytes(self, shard: Shard) -> int:
+        """Counts the model's own weights, without LoRA adapters or the draft model."""
+        outer = _total_bytes(self._spec.outer_weights(shard).values(), self._spec.formats, self._itemsize)
+        return outer + sum(count * layer.weights_bytes for layer, count in self.layers(shard))
+
+    def cache_cost(self, shard: Shard) -> CacheCost:
+        """Includes the draft model's KV cache, on the leader."""
+        costs = [(layer.cache, count) for layer, count in self.layers(shard)]
+        return CacheCost.total([*costs, (CacheCost(self.draft_token_bytes), self._spec.is_leader(shard))])
+
+    def lora_bytes(self, shard: Shard) -> int:
+        """A worker stacks all LoRA adapters of a matrix into one A and one B."""
+        if not self._lora_ranks:
+            return 0
+        costs, total = self.layer_costs(shard), 0
+        for index in range(shard.layers.start, shard.layers.stop):
+            for role, rank in self._lora_ranks[index].items():
+                matrix = _linear(costs[self._spec.layers[index]].weights, role)
+                total += rank * ((matrix.num_rows + matrix.columns.size) * self._itemsize + _LORA_ID_BYTES)
+        return total
+
+    def overhead_bytes(
+        self,
+        shard: Shard,
+        limits: EngineLimits,
+        device: Device,
+        tp_size: int,
+        links_through_host: bool = False,
+    ) -> int:
+        """Counts everything but weights and caches, under the worst load that `limits` admit."""
+        spec, gathers_on_device = self._spec, tp_size > 1 and (device.kind == "cpu" or not links_through_host)
+        transient, persistent = self._scratch_bytes(shard, limits, device, gathers_on_device)
+        if spec.draft and self.draft and spec.is_leader(shard):  # The two never run at once.
+            for_draft = self.draft._scratch_bytes(spec.draft.full_shard, limits, device, False)
+            transient, persistent = max(transient, for_draft[0]), persistent + for_draft[1]
+        if device.kind == "cpu":
+            return transient + persistent
+        outside = outside_torch_bytes(spec, shard, device, tp_size, links_through_host)
+        return transient + persistent + ALLOCATOR_SLACK_BYTES + outside
+
+    def _count_layer_costs(self, splits: _Splits) -> dict[LayerSpec, LayerCost]:
+        spec, itemsize, costs = self._spec, self._itemsize, {}
+        shard = Shard(Span(0, 0), Span(0, 0), splits)
+        for layer in self._kinds:
+            weights = layer.weights(spec.hidden_size, shard)
+            experts = [weight for weight in weights.values() if isinstance(weight, Linear) and weight.routing]
+            costs[layer] = LayerCost(
+                weights,
+                _total_bytes(weights.values(), layer.formats, itemsize),
+                _total_bytes(experts, layer.formats, itemsize),
+                layer_cache_cost(layer.mixer.cache(shard), spec.cache_format, itemsize),
+            )
+        return costs
+
+    def _scratch_bytes(
+        self, shard: Shard, limits: EngineLimits, device: Device, gathers_on_device: bool
+    ) -> tuple[int, int]:
+        """Returns the transient bytes of a step, and the bytes that persist between steps."""
+        layers, runs_triton = shard.layers, device.runs_triton
+        gathers_kv = device.generation.has_hopper_features
+        by_layer = self._lora_ranks[layers.start : layers.stop]
+        width = 3 * max((rank for ranks in by_layer for rank in ranks.values()), default=0)
+        if per_layer := self._spec.layers[0].per_layer_embedding:  # All layers' inputs are computed at once.
+            width += (2 * layers.size + 4) * per_layer.size
+
+        def step_bytes(tokens: int) -> int:
+            layer_bytes = self._layer_scratch_bytes(shard.splits, tokens, runs_triton, gathers_kv)
+            return layer_bytes + tokens * width * self._itemsize
+
+        reference = 0 if runs_triton else self._reference_scratch_bytes(shard, limits)
+        logits = self._logits_scratch_bytes(shard, limits, gathers_on_device, runs_triton)
+        block_tables = 4 * limits.max_decode_tokens * blocks_for(limits.max_seq_len)
+        graphs = step_bytes(min(limits.max_decode_tokens, MAX_GRAPH_TOKENS)) if runs_triton else 0
+        return max(step_bytes(limits.max_step_tokens) + reference, logits), block_tables + graphs
+
+    def _count_layer_scratch_bytes(
+        self, splits: _Splits, tokens: int, runs_triton: bool, gathers_kv: bool
+    ) -> int:
+        hidden, itemsize, largest = self._spec.hidden_size, self._itemsize, 0
+        for layer, cost in self._layer_costs(splits).items():
+            weights = cost.weights
+            if isinstance(layer.mixer, Attention):
+                queries = _linear(weights, "o_proj").columns.size
+                mixer = _linear(weights, "qkv_proj").num_rows + queries
+                if self._spec.cache_format != "FP16":
+                    mixer *= 2  # before and after the rotation that a quantized KV cache applies
+                elif gathers_kv:
+                    mixer += GATHERED_PER_QUERY * queries
+            else:
+                mixer = 4 * (_linear(weights, "in_proj").num_rows + _linear(weights, "out_proj").columns.size)
+            # With LoRA adapters an MLP runs unfused, so it holds gate, up and their product at once.
+            ffn = 3 * _linear(weights, "down_proj").columns.size if "down_proj" in weights else 0
+            if ffn and not isinstance(layer.ffn, MLP):
+                ffn += 2 * hidden  # The experts beside the MLP have their own inputs and output.
+            matmuls = matmul_scratch_bytes(weights, layer.formats, tokens, itemsize, runs_triton)
+            largest = max(largest, tokens * (max(mixer, ffn) + 4 * hidden) * itemsize + matmuls)
+        return largest
+
+    def _reference_scratch_bytes(self, shard: Shard, limits: EngineLimits) -> int:
+        """The reference kernels work in float32, and gather one sequence's keys and values from its blocks."""
+        kv_width, width = 0, 3 * self._spec.hidden_size
+        for layer in self._kinds:
+            if isinstance(layer.mixer, Attention):
+                kv_width = max(kv_width, layer.mixer.kv_heads(shard).size * layer.mixer.head_dim)
+            width = max(width, *(shard.span(axis).size for axis in layer.ffn.axes if axis.name != "experts"))
+        attention = 4 * limits.max_seq_len * kv_width + 3 * REFERENCE_SCORE_ELEMENTS
+        return _FLOAT32_BYTES * max(attention, limits.max_step_tokens * width)
+
+    def _logits_scratch_bytes(
+        self, shard: Shard, limits: EngineLimits, gathers_on_device: bool, runs_triton: bool
+    ) -> int:
+        spec, itemsize = self._spec, self._itemsize
+        if shard.layers.stop < spec.num_layers:
+            return 0
+        tokens = min(LOGITS_CHUNK_TOKENS, limits.max_step_tokens)
+        logits, hidden = tokens * spec.vocab_size, 2 * limits.max_step_tokens * spec.hidden_size
+        copies = 2 if gathers_on_device else 1  # The all-gather's output exists beside the concatenation.
+        per_element = _PENALTY_BYTES_PER_ELEMENT + (0 if runs_triton else _SORT_BYTES_PER_ELEMENT)
+        sampler = min(logits, SAMPLER_CHUNK_ELEMENTS) * per_element if spec.is_leader(shard) else 0
+        lm_head = 0
+        if spec.formats:
+            lm_head = matmul_scratch_bytes(
+                spec.outer_weights(shard), spec.formats, tokens, itemsize, runs_triton
+            )
+        return (copies * logits + hidden) * itemsize + max(sampler, lm_head)
 
 
 def element_bytes(dtype: Dtype) -> int:
@@ -37,98 +247,44 @@ def element_bytes(dtype: Dtype) -> int:
 
 def weights_bytes(spec: ModelSpec, shard: Shard, dtype: Dtype) -> int:
     """Counts the model's own weights, without LoRA adapters or the draft model."""
-    hidden, itemsize, layers = spec.hidden_size, element_bytes(dtype), shard.layers
-    is_first, is_last = layers.start == 0, layers.stop == spec.num_layers
-    vocab_matrices = int(is_first or is_last) if spec.tie_word_embeddings else is_first + is_last
-    total = vocab_matrices * shard.vocab.size * hidden * itemsize + is_last * hidden * _FLOAT32_BYTES
-    total += layers.size * _small_tensors_bytes(spec, shard, itemsize)
-
-    shapes: dict[Role, tuple[int, Span, int]] = {
-        "qkv_proj": (_qkv_size(spec, shard), Span(0, hidden), hidden),
-        "o_proj": (hidden, shard.heads.times(spec.head_dim), spec.num_heads * spec.head_dim),
-        "gate_up_proj": (2 * shard.intermediate.size, Span(0, hidden), hidden),
-        "down_proj": (hidden, shard.intermediate, spec.intermediate_size),
-    }
-    unquantized = spec.weight_format.dense if spec.weight_format else ()
-    for role, shape in shapes.items():
-        num_dense = sum(kept == role and layers.start <= layer < layers.stop for layer, kept in unquantized)
-        role_bytes = num_dense * matrix_bytes(*shape, None, itemsize)
-        role_bytes += (layers.size - num_dense) * matrix_bytes(*shape, spec.weight_format, itemsize)
-        total += num_matrices(spec, role) * role_bytes
-    return total
+    return Footprint(spec, dtype).weights_bytes(shard)
 
 
-def cache_bytes_per_token(spec: ModelSpec, shard: Shard, dtype: Dtype) -> int:
-    if spec.cache_format == "FP16":
-        head_bytes = spec.head_dim * element_bytes(dtype)
+def cache_bytes(spec: ModelSpec, shard: Shard, dtype: Dtype, limits: EngineLimits, num_blocks: int) -> int:
+    """Counts all cache groups, and on the leader the draft model's KV cache."""
+    return Footprint(spec, dtype).cache_cost(shard).bytes_for(limits, num_blocks * BLOCK_TOKENS)
+
+
+def layer_cache_cost(
+    needs: KVCacheSpec | StateSpec | None, cache_format: CacheFormat, itemsize: int
+) -> CacheCost:
+    if needs is None:
+        return CacheCost()
+    if isinstance(needs, StateSpec):
+        return CacheCost(0, 0, prod(needs.conv_shape) * itemsize + prod(needs.state_shape) * _FLOAT32_BYTES)
+    if cache_format == "FP16":
+        head_bytes = needs.head_dim * itemsize
     else:  # the quantized values and their scale
-        head_bytes = spec.head_dim // (2 if spec.cache_format == "Q4" else 1) + _FLOAT32_BYTES
-    return 2 * shard.layers.size * shard.kv_heads.size * head_bytes
-
-
-def draft_bytes(draft: ModelSpec | None, dtype: Dtype) -> tuple[int, int]:
-    """Returns the bytes of the draft model's weights, and of its KV cache for one token."""
-    if draft is None:
-        return 0, 0
-    shard = Shard.full(draft)
-    return weights_bytes(draft, shard, dtype), cache_bytes_per_token(draft, shard, dtype)
+        head_bytes = needs.head_dim // (2 if cache_format == "Q4" else 1) + _FLOAT32_BYTES
+    token_bytes = 2 * needs.num_kv_heads * head_bytes
+    return CacheCost(0, token_bytes) if needs.sliding_window else CacheCost(token_bytes)
 
 
 def stacked_ranks(spec: ModelSpec) -> StackedRanks:
     """Each part of a fused matrix adds its own rank, even if the checkpoint stores the parts fused."""
-    stacked = {}
-    for role in ROLES if spec.loras else ():
-        parts = matrix_slice(spec, Shard.full(spec), 0, role).parts
-        ranks = [lora.ranks.get(name, ()) for lora in spec.loras for name, _ in parts]
-        totals = map(sum, zip_longest(*ranks, fillvalue=0))
-        stacked[role] = tuple(-(-total // _LORA_RANK_MULTIPLE) * _LORA_RANK_MULTIPLE for total in totals)
-    return stacked
+    if not spec.loras:
+        return ()
+    weights = {layer: layer.weights(spec.hidden_size, spec.full_shard) for layer in set(spec.layers)}
 
+    def stacked_rank(matrix: Linear, index: int) -> int:
+        by_layer = (lora.ranks.get(part.module, ()) for lora in spec.loras for part in matrix.parts)
+        total = sum(ranks[index] for ranks in by_layer if index < len(ranks))
+        return total + -total % _LORA_RANK_MULTIPLE
 
-def lora_bytes(spec: ModelSpec, ranks: StackedRanks, shard: Shard, itemsize: int) -> int:
-    """A worker stacks all LoRA adapters of a matrix into one A and one B."""
-    if not ranks:
-        return 0
-    # The other dimension of each matrix is the hidden size.
-    sizes: dict[Role, int] = {
-        "qkv_proj": _qkv_size(spec, shard),
-        "o_proj": shard.heads.size * spec.head_dim,
-        "gate_up_proj": 2 * shard.intermediate.size,
-        "down_proj": shard.intermediate.size,
-    }
-    return sum(
-        sum(ranks[role][shard.layers.start : shard.layers.stop])
-        * ((size + spec.hidden_size) * itemsize + _LORA_ID_BYTES)
-        for role, size in sizes.items()
+    return tuple(
+        {role: stacked_rank(own, index) for role, own in weights[layer].items() if isinstance(own, Linear)}
+        for index, layer in enumerate(spec.layers)
     )
-
-
-def max_lora_rank(ranks: StackedRanks, shard: Shard) -> int:
-    """The largest stacked rank among the shard's matrices."""
-    in_shard = (by_layer[shard.layers.start : shard.layers.stop] for by_layer in ranks.values())
-    return max(map(max, filter(None, in_shard)), default=0)
-
-
-def overhead_bytes(
-    spec: ModelSpec,
-    shard: Shard,
-    dtype: Dtype,
-    limits: EngineLimits,
-    device: Device,
-    tp_size: int,
-    links_through_host: bool = False,
-    lora_rank: int = 0,
-) -> int:
-    """Counts everything but weights and KV cache, under the worst load that `limits` admit."""
-    gathers_on_device = tp_size > 1 and (device.kind == "cpu" or not links_through_host)
-    transient, persistent = _scratch_bytes(spec, shard, dtype, limits, device, gathers_on_device, lora_rank)
-    if (draft := spec.draft) and shard.is_leader(spec):  # the two never run at once, so they share scratch
-        for_draft = _scratch_bytes(draft, Shard.full(draft), dtype, limits, device, False, 0)
-        transient, persistent = max(transient, for_draft[0]), persistent + for_draft[1]
-    if device.kind == "cpu":
-        return transient + persistent
-    outside = outside_torch_bytes(spec, shard, device, tp_size, links_through_host)
-    return transient + persistent + ALLOCATOR_SLACK_BYTES + outside
 
 
 def outside_torch_bytes(
@@ -137,82 +293,23 @@ def outside_torch_bytes(
     """The memory that torch's allocator does not see: the CUDA context, CUDA graphs and NCCL."""
     # LoRA adapters need a second set of graphs, which has about twice as many launches.
     graph_layers = shard.layers.size * (3 if spec.loras else 1)
-    graph_layers += spec.draft.num_layers if spec.draft and shard.is_leader(spec) else 0
+    graph_layers += spec.draft.num_layers if spec.draft and spec.is_leader(shard) else 0
     graphs = graph_layers * _GRAPH_BYTES_PER_LAYER if device.runs_triton else 0
     groups = (tp_size > 1) + (shard.layers.start > 0) + (shard.layers.stop < spec.num_layers)
     nccl = _NCCL_LIBRARY_BYTES + groups * _NCCL_GROUP_BYTES if groups and not links_through_host else 0
     return device.generation.context_mib * MIB + graphs + nccl
 
 
-def _qkv_size(spec: ModelSpec, shard: Shard) -> int:
-    return (shard.heads.size + 2 * shard.kv_heads.size) * spec.head_dim
+def _total_bytes(weights: Iterable[Linear | Vector], formats: Formats, itemsize: int) -> int:
+    return sum(
+        linear_bytes(weight, formats, itemsize)
+        if isinstance(weight, Linear)
+        else weight.num_elements * _FLOAT32_BYTES
+        for weight in weights
+    )
 
 
-def _small_tensors_bytes(spec: ModelSpec, shard: Shard, itemsize: int) -> int:
-    """Counts one layer's norms, biases and router."""
-    norms = len(norm_modules(spec)) * spec.hidden_size
-    if spec.qk_norm:
-        norms += (shard.heads.size + shard.kv_heads.size) * spec.head_dim
-    others = spec.qkv_bias * _qkv_size(spec, shard)
-    others += (spec.o_proj_bias and shard.heads.start == 0) * spec.hidden_size
-    others += spec.experts.num_experts * spec.hidden_size if spec.experts else 0
-    return norms * _FLOAT32_BYTES + others * itemsize
-
-
-def _scratch_bytes(
-    spec: ModelSpec,
-    shard: Shard,
-    dtype: Dtype,
-    limits: EngineLimits,
-    device: Device,
-    gathers_on_device: bool,
-    lora_rank: int,
-) -> tuple[int, int]:
-    """Returns the transient bytes of a step, and the bytes that persist between steps."""
-
-    def layer_bytes(tokens: int) -> int:
-        lora_activations = 3 * tokens * lora_rank * element_bytes(dtype)
-        return _layer_scratch_bytes(spec, shard, dtype, tokens, device) + lora_activations
-
-    reference = 0 if device.runs_triton else _reference_scratch_bytes(spec, shard, limits)
-    logits = _logits_scratch_bytes(spec, shard, dtype, limits, gathers_on_device, device.runs_triton)
-    block_tables = 4 * limits.max_decode_tokens * blocks_for(limits.max_seq_len)
-    graphs = layer_bytes(min(limits.max_decode_tokens, MAX_GRAPH_TOKENS)) if device.runs_triton else 0
-    return max(layer_bytes(limits.max_step_tokens) + reference, logits), block_tables + graphs
-
-
-def _layer_scratch_bytes(spec: ModelSpec, shard: Shard, dtype: Dtype, tokens: int, device: Device) -> int:
-    attention = _qkv_size(spec, shard) + shard.heads.size * spec.head_dim
-    if spec.cache_format != "FP16":
-        attention *= 2  # before and after the rotation that a quantized KV cache applies
-    elif device.generation.has_hopper_features:
-        attention += GATHERED_PER_QUERY * shard.heads.size * spec.head_dim
-    # With LoRA adapters the MLP runs unfused, so it holds gate, up and their product at once.
-    widest = max(attention, 0 if spec.experts else 3 * shard.intermediate.size)
-    matmuls = matmul_scratch_bytes(spec, shard, tokens, element_bytes(dtype), device.runs_triton)
-    return tokens * (widest + 4 * spec.hidden_size) * element_bytes(dtype) + matmuls
-
-
-def _reference_scratch_bytes(spec: ModelSpec, shard: Shard, limits: EngineLimits) -> int:
-    """The reference kernels work in float32, and gather one sequence's keys and values from its blocks."""
-    context = 4 * limits.max_seq_len * shard.kv_heads.size * spec.head_dim
-    elementwise = limits.max_step_tokens * max(3 * spec.hidden_size, shard.intermediate.size)
-    return _FLOAT32_BYTES * max(context + 3 * REFERENCE_SCORE_ELEMENTS, elementwise)
-
-
-def _logits_scratch_bytes(
-    spec: ModelSpec,
-    shard: Shard,
-    dtype: Dtype,
-    limits: EngineLimits,
-    gathers_on_device: bool,
-    runs_triton: bool,
-) -> int:
-    if shard.layers.stop < spec.num_layers:
-        return 0
-    logits = min(LOGITS_CHUNK_TOKENS, limits.max_step_tokens) * spec.vocab_size
-    copies = 2 if gathers_on_device else 1  # the all-gather's output exists beside the concatenated logits
-    hidden = 2 * limits.max_step_tokens * spec.hidden_size
-    per_element = _PENALTY_BYTES_PER_ELEMENT + (0 if runs_triton else _SORT_BYTES_PER_ELEMENT)
-    sampler = min(logits, SAMPLER_CHUNK_ELEMENTS) * per_element if shard.is_leader(spec) else 0
-    return (copies * logits + hidden) * element_bytes(dtype) + sampler
+def _linear(weights: Weights, role: str) -> Linear:
+    matrix = weights[role]
+    assert isinstance(matrix, Linear)
+    return matrix

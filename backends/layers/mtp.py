@@ -73,7 +73,7 @@ class MtpModel(Transformer):
         layer.mixer.project_and_cache(normed, kv_cache, self.context(batch, cache), LayerLora())
 
     def forward(self, hidden: Tensor, batch: Batch, cache: ShardCache) -> None:
-        """Drafts one token for each row. A row whose token is a draft goes on from the row that drafted it."""
+        """Runs a draft step. A row whose token is a draft goes on from the row that drafted it."""
         assert isinstance(cache, MtpCache)
         rows = batch.device.prev_sample_indices
         saved = cache.model_hidden[batch.device.state_sources]

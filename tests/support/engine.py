@@ -12,6 +12,7 @@ from backends.engine.model_runner import ModelRunner
 from backends.kernels.linear import ReferenceLinearOps
 from backends.kernels.reference import ReferenceKernels
 from backends.layers.decoder import Transformer
+from backends.layers.mtp import MtpModel
 from backends.layers.weights import WeightLoader
 from backends.protocol.lora_ids import resolve_lora_id
 from backends.protocol.requests import EngineStats, Output, Request
@@ -20,7 +21,7 @@ from backends.quantization.checkpoint import CheckpointReader
 from backends.quantization.loader import MatrixLoader
 from backends.scheduler.scheduler import Scheduler
 from backends.scheduler.sequence import Sequence
-from backends.speculative.proposers import DraftModelProposer, NgramProposer, Proposer
+from backends.speculative.proposers import DraftModelProposer, MtpProposer, NgramProposer, Proposer
 from backends.speculative.speculator import BackoffPolicy, Speculator
 from loaders.checkpoint import find_checkpoint
 from loaders.checkpoint.config_file import read_model_spec
@@ -44,10 +45,11 @@ def load(
     shard: Shard | None = None,
     dtype: str = "float32",
     adapters: tuple[LoraAdapter, ...] = (),
+    with_mtp: bool = False,
     **settings: Any,
 ) -> tuple[Transformer, int]:
     """Returns the model, and the bytes that it reported reading."""
-    as_stored = read_model_spec(folder)
+    as_stored = read_model_spec(folder, with_mtp)
     spec, _ = apply_overrides(as_stored, ModelSettings(**settings))
     shard = shard or spec.full_shard
     read_bytes: list[int] = []
@@ -66,6 +68,40 @@ def load(
     return model, sum(read_bytes)
 
 
+def new_engine(
+    model: Transformer,
+    limits: EngineLimits,
+    num_blocks: int,
+    graph_sizes: list[int],
+    draft: Transformer | Literal["ngram", "mtp"] | None = None,
+    *,
+    stages: int = 1,
+    overlap: bool = False,
+    dynamic_draft: bool = False,
+    spare_slots: int = 24,
+) -> Engine:
+    """With `draft`, it drafts whether or not that pays. With several stages, the one shard acts as the last."""
+    spec, draft_limits, draft_runner = model.spec, limits, None
+    window_tokens = 2 * min_window_tokens(spec.sliding_window, limits.max_step_tokens)
+    state_slots = max(2, limits.max_batch_size) + spare_slots
+    limits = replace(
+        limits,
+        window_tokens=window_tokens * bool(spec.sliding_window),
+        state_slots=state_slots * spec.is_recurrent,
+    )
+    scheduler = Scheduler(limits, num_blocks, stages, rope=spec.rope, sliding_window=spec.sliding_window)
+    proposer: Proposer = NgramProposer(1 if dynamic_draft else 2)
+    if draft == "mtp":
+        draft_runner = ModelRunner(MtpModel(model), ProcessGroups(), limits, num_blocks, graph_sizes)
+        proposer = MtpProposer(draft_runner, lambda step: None)
+    elif isinstance(draft, Transformer):
+        draft_runner = ModelRunner(draft, ProcessGroups(), draft_limits, num_blocks, graph_sizes)
+        proposer = DraftModelProposer(draft_runner, scheduler, spec.vocab_size)
+    speculator = Speculator(scheduler, proposer, dynamic_draft, AlwaysDraft) if draft else None
+    runner = ModelRunner(model, ProcessGroups(), limits, num_blocks, graph_sizes, draft_runner)
+    return Engine(scheduler, runner, lambda step: None, stages, overlap, speculator)
+
+
 @torch.inference_mode()
 def generate(
     model: Transformer,
@@ -76,26 +112,12 @@ def generate(
     max_batch_size: int = 8,
     overlap: bool = False,
     graph_sizes: tuple[int, ...] = (),
-    draft: Transformer | Literal["ngram"] | None = None,
+    draft: Transformer | Literal["ngram", "mtp"] | None = None,
     adapters: tuple[LoraAdapter, ...] = (),
-    state_slots: int = 40,
 ) -> tuple[list[list[Output]], EngineStats]:
-    """With `draft`, it drafts whether or not that pays."""
     limits = EngineLimits(400, max_batch_size, chunk_size, draft_tokens=4 if draft else 0)
-    draft_limits, window = limits, model.spec.sliding_window
-    limits = replace(
-        limits,
-        window_tokens=2 * min_window_tokens(window, limits.max_step_tokens) if window else 0,
-        state_slots=state_slots if model.spec.is_recurrent else 0,
-    )
-    runner = ModelRunner(model, ProcessGroups(), limits, num_blocks, list(graph_sizes))
-    scheduler = Scheduler(limits, num_blocks, rope=model.spec.rope, sliding_window=window)
-    proposer: Proposer = NgramProposer(2)
-    if isinstance(draft, Transformer):
-        draft_runner = ModelRunner(draft, ProcessGroups(), draft_limits, num_blocks, list(graph_sizes))
-        proposer = DraftModelProposer(draft_runner, scheduler, model.spec.vocab_size)
-    speculator = Speculator(scheduler, proposer, False, AlwaysDraft) if draft else None
-    engine = Engine(scheduler, runner, lambda step: None, 1, overlap, speculator)
+    engine = new_engine(model, limits, num_blocks, list(graph_sizes), draft, overlap=overlap)
+    scheduler = engine.scheduler
     outputs: list[list[Output]] = [[] for _ in requests]
     for number, request in enumerate(requests):
         scheduler.add(Sequence(number, request, resolve_lora_id(request.lora_name, adapters) or 0))

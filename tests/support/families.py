@@ -93,6 +93,14 @@ def save_model(
 ) -> Path:
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **SIZES | changes))
+    randomize(model)
+    (model.base_model if bare else model).save_pretrained(folder, max_shard_size="1MB")
+    for path in tokenizer_from.glob("tokenizer*") if tokenizer_from else ():
+        shutil.copy(path, folder)
+    return folder
+
+
+def randomize(model: torch.nn.Module) -> None:
     scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
     with torch.no_grad():
         for name, weight in [*model.named_parameters(), *scalars]:
@@ -104,7 +112,3 @@ def save_model(
                 weight += 0.2 * torch.randn_like(weight)
             else:
                 weight.normal_(std=1.5 * weight.shape[-1] ** -0.5)
-    (model.base_model if bare else model).save_pretrained(folder, max_shard_size="2MB")
-    for path in tokenizer_from.glob("tokenizer*") if tokenizer_from else ():
-        shutil.copy(path, folder)
-    return folder

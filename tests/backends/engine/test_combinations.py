@@ -6,23 +6,19 @@ import numpy
 import pytest
 import torch
 
-from backends.distributed.groups import ProcessGroups
-from backends.engine.engine import Engine
-from backends.engine.model_runner import ModelRunner, cuda_graph_sizes
+from backends.engine.model_runner import cuda_graph_sizes
 from backends.protocol.requests import Guidance, Request
 from backends.protocol.sampling_params import SamplingParams
-from backends.scheduler.scheduler import Scheduler
 from backends.scheduler.sequence import Sequence
-from backends.speculative.proposers import DraftModelProposer, NgramProposer
-from backends.speculative.speculator import Speculator
 from backends.structured_output.constraint import Review
 from loaders.checkpoint.config_file import read_model_spec
 from loaders.checkpoint.lora_folder import read_lora
 from loaders.planner.plan import EngineLimits
 from loaders.settings.model import LoraChoice
 from tests.support.adapters import save_adapter
-from tests.support.engine import AlwaysDraft, load
-from tests.support.families import save_model
+from tests.support.engine import load, new_engine
+from tests.support.families import FAMILIES, save_model
+from tests.support.mtp import MtpOracle
 
 VOCAB_SIZE, MAX_SEQ_LEN = 200, 48
 
@@ -70,18 +66,11 @@ def random_request(generator, stem):
 
 
 @torch.inference_mode()
-def serve(model, jobs, limits, num_blocks, stages=1, overlap=False, draft=None, disturb=lambda _: ()):
-    """A job arrives at each step. With several stages, the one shard acts as the last."""
-    graph_sizes = cuda_graph_sizes(limits.max_decode_tokens)
-    scheduler, speculator = Scheduler(limits, num_blocks, stages), None
-    if limits.draft_tokens:
-        proposer = NgramProposer(1)
-        if draft:
-            draft_runner = ModelRunner(draft, ProcessGroups(), limits, num_blocks, graph_sizes)
-            proposer = DraftModelProposer(draft_runner, scheduler, VOCAB_SIZE)
-        speculator = Speculator(scheduler, proposer, True, AlwaysDraft)
-    runner = ModelRunner(model, ProcessGroups(), limits, num_blocks, graph_sizes)
-    engine = Engine(scheduler, runner, lambda step: None, stages, overlap, speculator)
+def serve(model, jobs, limits, num_blocks, draft=None, disturb=lambda _: (), **options):
+    """A job arrives at each step."""
+    graph_sizes, draft = cuda_graph_sizes(limits.max_decode_tokens), draft if limits.draft_tokens else None
+    engine = new_engine(model, limits, num_blocks, graph_sizes, draft, dynamic_draft=True, **options)
+    scheduler = engine.scheduler
     results = [([], []) for _ in jobs]
     for step in range(5000):
         if step < len(jobs):
@@ -101,13 +90,16 @@ def serve(model, jobs, limits, num_blocks, stages=1, overlap=False, draft=None, 
     return results
 
 
-@pytest.fixture(scope="module", params=["gemma2", "mixtral"])
+@pytest.fixture(scope="module", params=["gemma2", "mixtral", "qwen3_5_text"])
 def model(request, tmp_path_factory):
     root = tmp_path_factory.mktemp("model")
-    folder = save_model(root / "base", request.param, vocab_size=VOCAB_SIZE)
+    changes = {"gemma2": {"sliding_window": 10}, "mixtral": {}}.get(request.param, FAMILIES[request.param])
+    folder = save_model(root / "base", request.param, vocab_size=VOCAB_SIZE, **changes)
     saved = save_adapter(folder, root / "adapter", 0, target_modules=["q_proj", "o_proj"])
+    if request.param == "qwen3_5_text":
+        MtpOracle(folder)
     adapter = read_lora(saved, LoraChoice(name="adapter"), read_model_spec(folder))
-    return load(folder, adapters=(adapter,))[0]
+    return load(folder, adapters=(adapter,), with_mtp=True)[0]
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -123,8 +115,9 @@ def test_each_request_gets_what_it_gets_alone(model, seed):
             yield from engine.drain()
             engine.scheduler.reset(num_blocks)
 
-    stages, draft = choose([1, 1, 3]), choose([None, model])
-    together = serve(model, jobs, limits, num_blocks, stages, True, draft, resize_now_and_then)
+    stages, draft = choose([1, 1, 3]), choose(["ngram", "mtp" if model.spec.mtp else model])
+    options = {"stages": stages, "overlap": True, "spare_slots": choose([2, 6, 24])}
+    together = serve(model, jobs, limits, num_blocks, draft, resize_now_and_then, **options)
     for job, (events, numbers) in zip(jobs, together, strict=True):
         ((expected_events, expected_numbers),) = serve(model, [job], EngineLimits(MAX_SEQ_LEN, 2, 128), 8)
         assert events == expected_events and events[-1][1]

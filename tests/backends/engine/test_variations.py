@@ -123,7 +123,7 @@ def test_an_adapter_is_balanced_with_the_4_bit_matrix_that_it_adds_to(tmp_path, 
     # Balanced but not rounded, the model must compute what it did.
     monkeypatch.setattr(MatrixLoader, "matrix", lambda reader, wanted, _: reader.dense([wanted])[0])
     balanced = load(folder, adapters=adapters, quantization="int4")[0]
-    assert balanced._weights.layers[0].pre_attn_norm.weight[::2].mean() < 0.5
+    assert balanced.weights.layers[0].pre_mixer_norm.weight[::2].mean() < 0.5
     assert scores(balanced, adapters, [None])[0][1] == pytest.approx(expected, abs=1e-3)
 
 

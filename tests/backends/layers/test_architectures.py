@@ -2,14 +2,18 @@ import json
 import random
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
-from backends.layers.attention import allocate_kv_cache
+from backends.layers.mtp import MtpModel
+from loaders.checkpoint.config_file import read_model_spec
 from loaders.models import families
 from loaders.models.shard import Shard, Span
-from loaders.planner.memory import cache_bytes_per_token, weights_bytes
-from loaders.planner.plan import BLOCK_TOKENS
+from loaders.planner.memory import cache_bytes, weights_bytes
+from loaders.planner.plan import EngineLimits
 from tests.support.engine import load, scored
 from tests.support.families import FAMILIES, save_model
+from tests.support.mtp import MtpOracle
 from tests.support.oracle import Oracle
 
 PROMPT = random.Random(0).choices(range(1024), k=150)
@@ -25,7 +29,8 @@ def test_every_family_is_tested():
         *FAMILIES.items(),
         *((name, {}) for name in ("llama", "qwen2", "cohere", "gemma3_text", "phi3")),
         ("llama", {"head_dim": 20, "tie_word_embeddings": True}),
-        ("qwen3_moe", FAMILIES["qwen3_moe"] | {"norm_topk_prob": True}),
+        ("qwen3_moe", FAMILIES["qwen3_moe"] | {"norm_topk_prob": True, "decoder_sparse_step": 2}),
+        ("gemma4_text", FAMILIES["gemma4_text"] | {"attention_k_eq_v": False, "enable_moe_block": False}),
     ],
     ids=lambda value: value if isinstance(value, str) else "+".join(value)[:30] or "plain",
 )
@@ -63,15 +68,48 @@ def test_num_experts_per_token_is_the_routers_top_k(tmp_path):
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_a_shard_takes_the_bytes_that_were_planned(tmp_path, model_type):
     folder = save_model(tmp_path, model_type, **FAMILIES[model_type])
-    for layers, heads, quantization, cache_mode in [
-        (Span(0, 3), Span(0, 2), "none", "FP16"),
-        (Span(0, 1), Span(3, 4), "int4", "Q4"),
-        (Span(1, 3), Span(2, 4), "fp8", "FP8"),
+    if has_mtp := "linear_num_key_heads" in FAMILIES[model_type]:
+        MtpOracle(folder)
+    spec, limits = read_model_spec(folder), EngineLimits(200, 2, 16, 3, window_tokens=96, state_slots=5)
+    for layers, heads, experts, quantization, cache_mode in [
+        (Span(0, spec.num_layers), Span(0, 2), "expert_intermediate", "none", "FP16"),
+        (Span(0, 1), Span(3, 4), "experts", "int4", "Q4"),
+        (Span(1, spec.num_layers), Span(2, 4), "expert_intermediate", "fp8", "FP8"),
     ]:
-        kv_heads = Span(heads.start // 2, heads.start // 2 + 1)
-        shard = Shard(layers, heads, kv_heads, intermediate=Span(8, 40), vocab=Span(50, 200))
-        model, read_bytes = load(folder, shard, quantization=quantization, cache_mode=cache_mode)
+        spans = {"heads": heads, "linear_heads": Span(1, 2), "intermediate": Span(8, 40)}
+        spans[experts] = Span(1, 3) if experts == "experts" else Span(8, 40)
+        splits = tuple((axis, spans[axis.name]) for axis in spec.axes if axis.name in spans)
+        shard = Shard(layers, Span(50, 200), splits)
+        model, read_bytes = load(
+            folder, shard, with_mtp=has_mtp, quantization=quantization, cache_mode=cache_mode
+        )
         assert read_bytes == weights_bytes(model.spec, shard, "float32")
-        cache = allocate_kv_cache(model.spec, shard, 3, model.dtype, model.device)
-        cache_bytes = sum(part.nbytes for layer in cache for part in layer[1:] if part is not None)
-        assert cache_bytes == 3 * BLOCK_TOKENS * cache_bytes_per_token(model.spec, shard, "float32")
+
+        caches = [model.allocate_cache(limits, 20)]
+        caches += [MtpModel(model).allocate_cache(limits, 20)] if model.weights.mtp else []
+        parts = [
+            part for cache in caches for group in (vars(cache).values(), *cache.layers) for part in group
+        ]
+        held = {part.data_ptr(): part.nbytes for part in parts if isinstance(part, torch.Tensor)}
+        assert sum(held.values()) == cache_bytes(model.spec, shard, "float32", limits, 20)
+
+
+@pytest.mark.parametrize(
+    "model_type", [name for name, config in families.FAMILIES.items() if config.family.multimodal_type]
+)
+def test_the_text_side_of_a_model_with_vision(tmp_path, model_type):
+    """The config is nested, and the tensors have the prefix that the multimodal class gives them."""
+    folder = save_model(tmp_path, model_type, **FAMILIES[model_type])
+    expected = scored(load(folder)[0], PROMPT[:20], 2)
+    text_config, outer_type = (
+        json.loads((folder / "config.json").read_text()),
+        families.FAMILIES[model_type].family.multimodal_type,
+    )
+    (folder / "config.json").write_text(json.dumps({"model_type": outer_type, "text_config": text_config}))
+    tensors = {"model.vision_tower.encoder.layers.0.self_attn.o_proj.weight": torch.ones(4, 4)}
+    for path in folder.glob("*.safetensors"):
+        tensors |= {
+            name.replace("model.", "model.language_model.", 1): each for name, each in load_file(path).items()
+        }
+    save_file(tensors, folder / "model.safetensors")
+    assert scored(load(folder)[0], PROMPT[:20], 2) == expected

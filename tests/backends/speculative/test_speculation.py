@@ -14,10 +14,10 @@ from transformers import AutoTokenizer
 
 from backends.protocol.requests import Guidance, Request
 from backends.protocol.sampling_params import SamplingParams
-from backends.scheduler.sequence import Sequence
+from backends.scheduler.sequence import Chunk, Sequence
 from backends.speculative.proposers import NgramProposer
 from tests.support.engine import GREEDY, generate, load
-from tests.support.families import save_model
+from tests.support.families import FAMILIES, save_model
 from tests.support.oracle import Oracle
 
 
@@ -70,6 +70,20 @@ def test_answers_are_the_same(folder, tmp_path, mixed, draft):
     assert stats.drafted_tokens > stats.accepted_tokens and stats.preemptions and not stats.used_blocks
 
 
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "gpt_oss"])
+def test_answers_are_the_same_with_recurrent_state_or_windows(tmp_path, mixed, model_type):
+    """Prefix caching, drafts and preemption are all on, and each request gets what it gets alone."""
+    model = load(save_model(tmp_path, model_type, vocab_size=200, **FAMILIES[model_type]))[0]
+    requests, _ = mixed
+    expected = [generate(model, [request])[0][0] for request in requests]
+    options = {"num_blocks": 13, "chunk_size": 24, "overlap": True, "graph_sizes": (4, 8)}
+    outputs, stats = generate(model, requests, draft="ngram", **options)
+    assert summary(outputs) == summary(expected)
+    logprobs = [[output.logprobs.chosen for row in run for output in row] for run in (outputs, expected)]
+    assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-3)
+    assert stats.drafted_tokens > stats.accepted_tokens > 0 and stats.preemptions and stats.reused_tokens
+
+
 def test_a_models_own_drafts_are_all_accepted(folder):
     """This shows that the draft's KV cache is right after prefix hits, chunked prefills and preemptions."""
     stem, model = random.Random(0).choices(range(200), k=70), load(folder)[0]
@@ -100,7 +114,10 @@ def test_drafts_stop_before_longrope_changes_frequencies(tmp_path):
 )
 def test_ngrams(tokens, expected):
     sequence = Sequence(0, Request(tokens, 9))
-    assert NgramProposer(2).propose([(sequence, 4)])[0].get(0) == expected
+    assert (
+        NgramProposer(2).propose([(Chunk(sequence, len(tokens) - 1, len(tokens), True), 4)])[0].get(0)
+        == expected
+    )
     assert sequence.tokens == array("i", tokens)
 
 

@@ -23,7 +23,8 @@ def daemon(tmp_path_factory):
 
 def assert_equals_transformers(daemon, tiny_folder, model_type, **settings):
     folder = daemon.log_file.with_name("models") / model_type
-    save_model(folder, model_type, tiny_folder, **FAMILIES[model_type])
+    if not folder.exists():
+        save_model(folder, model_type, tiny_folder, **FAMILIES[model_type])
     assert load(daemon, model_type, **settings) is None
     oracle = Oracle(folder)
     expected = oracle.chosen_logprobs(PROMPT) + oracle.greedy(PROMPT, 6)[1]
@@ -46,3 +47,21 @@ def test_on_a_tensor_split(daemon, tiny_folder, model_type):
 def test_with_repeated_kv_heads_and_in_stages(daemon, tiny_folder, model_type, stages):
     degrees = {"pipeline_parallel_size": stages, "tensor_parallel_size": 4 // stages}
     assert len(assert_equals_transformers(daemon, tiny_folder, model_type, **degrees)) == 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        "ministral3",
+        "gpt_oss",
+        "qwen3_5_text",
+        "qwen3_5_moe_text",
+        "qwen3_next",
+        "gemma4_unified_text",
+        "gemma4_text",
+    ],
+)
+def test_in_a_pipeline(daemon, tiny_folder, model_type):
+    shards = assert_equals_transformers(daemon, tiny_folder, model_type, gpus=[0, 1], gpu_strategy="layers")
+    assert len(shards) == 2 and shards[0]["layers"][1] == shards[1]["layers"][0] > 0

@@ -6,7 +6,7 @@ from transformers import AutoConfig
 from loaders.models.families import FAMILIES, spec_from_config
 
 SIZES = {"hidden_size": 512, "intermediate_size": 64, "num_hidden_layers": 32, "vocab_size": 64}
-SIZES |= {"num_attention_heads": 8, "num_key_value_heads": 2}
+SIZES |= {"num_attention_heads": 8, "num_key_value_heads": 2, "vocab_size_per_layer_input": 64}
 
 
 @pytest.mark.parametrize("changes", [{}, {"use_sliding_window": True}, {"sliding_window": None}], ids=str)
@@ -23,7 +23,13 @@ def test_absent_keys_take_transformers_defaults(model_type, changes):
     [
         ({"model_type": ["llama"]}, "cannot run model_type"),
         ({"model_type": "mixtral", "num_experts_per_tok": 9}, "9, of only 8 experts"),
-        ({"model_type": "qwen3_moe", "mlp_only_layers": [0]}, "mlp_only_layers"),
+        ({"model_type": "qwen3_5_text", "layer_types": ["linear_attention"] * 32}, "no attention layer"),
+        ({"model_type": "qwen3_5_text", "output_gate_type": "sigmoid"}, "output_gate_type"),
+        ({"model_type": "gpt_oss", "swiglu_limit": 5}, "swiglu_limit"),
+        ({"model_type": "gemma4_text", "vocab_size_per_layer_input": 32}, "must equal vocab_size"),
+        ({"model_type": "gemma4_unified_text", "num_kv_shared_layers": 30}, "no full_attention layer"),
+        ({"model_type": "gemma4_unified_text", "use_bidirectional_attention": "all"}, "an encoder"),
+        ({"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}, "'mistral4'"),
         ({"model_type": "mistral", "layer_types": ["full_attention"]}, "for each of 32 layers"),
         ({"model_type": "gemma2", "hidden_activation": "relu"}, "'relu'"),
     ],

@@ -1,0 +1,68 @@
+"""The MTP head's drafts, on top of everything that can disturb its cache."""
+
+import random
+
+import pytest
+import torch
+
+from backends.layers.mtp import MtpModel
+from backends.protocol.requests import Request
+from backends.speculative.proposers import MtpProposer
+from tests.support.engine import GREEDY, generate, load
+from tests.support.families import FAMILIES, save_model
+from tests.support.mtp import MtpOracle
+
+VOCAB_SIZE = 4  # so that a random head is often right
+
+
+@pytest.fixture
+def proposals(monkeypatch):
+    """Collects each proposal's known tokens, draft tokens and logits."""
+    seen, rounds = [], []
+    compute_logits, propose = MtpModel.compute_logits, MtpProposer.propose
+
+    def spy_on_logits(self, hidden):
+        rounds.append(logits := compute_logits(self, hidden))
+        return logits
+
+    def spy_on_proposals(self, wanted):
+        rounds.clear()
+        drafts, is_typical = propose(self, wanted)
+        rows = [iter(logits) for logits in rounds]
+        for chunk, count in wanted:
+            logits = torch.stack([next(row) for row in rows[:count]])
+            seen.append((chunk.sequence.tokens.tolist(), drafts[chunk.sequence.id], logits))
+        return drafts, is_typical
+
+    monkeypatch.setattr(MtpModel, "compute_logits", spy_on_logits)
+    monkeypatch.setattr(MtpProposer, "propose", spy_on_proposals)
+    return seen
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"])
+def test_draft_logits_equal_the_definition_and_answers_do_not_change(tmp_path, proposals, model_type):
+    folder = save_model(tmp_path, model_type, **FAMILIES[model_type], vocab_size=VOCAB_SIZE)
+    oracle, generator = MtpOracle(folder), random.Random(0)
+    stem = generator.choices(range(VOCAB_SIZE), k=48)
+    # The shared stem ends at a block's edge, and each request goes on from there with another token.
+    prompts = [[*stem, number % VOCAB_SIZE, *stem[: 3 * number + 15]] for number in range(5)]
+    requests = [Request(prompt, 20, GREEDY, top_logprobs=0) for prompt in [*prompts, [1]]]
+    options = {
+        "num_blocks": 10,
+        "chunk_size": 40,
+        "max_batch_size": 3,
+        "overlap": True,
+        "graph_sizes": (4, 16),
+    }
+    outputs, stats = generate(load(folder, with_mtp=True)[0], requests, draft="mtp", **options)
+    assert 0 < stats.accepted_tokens < stats.drafted_tokens and stats.reused_tokens and stats.preemptions
+
+    for tokens, drafts, logits in proposals[::3]:
+        torch.testing.assert_close(logits, oracle.draft_logits(tokens, drafts), atol=1e-3, rtol=0)
+    plain = load(folder)[0]
+    for request, row in zip(requests, outputs, strict=True):
+        (alone,), _ = generate(plain, [request])
+        assert [output.token_id for output in row] == [output.token_id for output in alone]
+        assert [output.logprobs.chosen for output in row] == pytest.approx(
+            [output.logprobs.chosen for output in alone], abs=1e-3
+        )

@@ -1,0 +1,57 @@
+"""Qwen's MTP head in plain torch. transformers drops it, so this follows the definition in vLLM 0.26.
+
+There, position i takes token i + 1 and the model's normalized hidden state at i. Each further draft takes the
+last draft and the head's own normalized output. The tensor names are those that vLLM's loader reads.
+"""
+
+import copy
+import json
+
+import torch
+from safetensors.torch import save_file
+from torch import nn
+
+from tests.support.families import randomize
+from tests.support.oracle import Oracle
+
+
+class MtpOracle(nn.Module):
+    """Makes a random head for the model in `folder`, and saves it there."""
+
+    def __init__(self, folder):
+        super().__init__()
+        model = Oracle(folder).model
+        size, decoder = model.config.hidden_size, model.model
+        self.pre_fc_norm_embedding, self.pre_fc_norm_hidden, self.norm = (
+            copy.deepcopy(decoder.norm) for _ in range(3)
+        )
+        self.fc = nn.Linear(2 * size, size, bias=False)
+        self.layers = nn.ModuleList([copy.deepcopy(decoder.layers[-1])])
+        randomize(self)
+        self.models = [model]  # A list keeps it out of the state dict.
+
+        tensors = {f"mtp.{name}": tensor for name, tensor in self.state_dict().items()}
+        index_file = folder / "model.safetensors.index.json"
+        index = json.loads(index_file.read_text())
+        index["weight_map"] |= dict.fromkeys(tensors, "mtp.safetensors")
+        index_file.write_text(json.dumps(index))
+        save_file(tensors, folder / "mtp.safetensors")
+
+    @torch.inference_mode()
+    def draft_logits(self, tokens, drafts):
+        """Returns the logits from which each of `drafts` was chosen, one after the other."""
+        (model,), rows = self.models, []
+        hidden = model.model(torch.tensor([tokens[:-1]]), use_cache=False).last_hidden_state
+        for count in range(len(drafts)):
+            embeddings = model.model.embed_tokens(torch.tensor([tokens[1:] + drafts[:count]]))
+            halves = self.pre_fc_norm_embedding(embeddings), self.pre_fc_norm_hidden(hidden)
+            inputs, length = self.fc(torch.cat(halves, dim=-1)), hidden.shape[1]
+            positions = torch.arange(length)[None]
+            if hasattr(model.model.rotary_emb, "mrope_section"):
+                positions = positions.expand(3, 1, -1)
+            mask = torch.full((1, 1, length, length), -torch.inf).triu(1)
+            output = self.layers[0](inputs, model.model.rotary_emb(inputs, positions), attention_mask=mask)
+            last = self.norm(output[:, -1:])
+            hidden = torch.cat([hidden, last], dim=1)
+            rows.append(model.lm_head(last)[0, 0])
+        return torch.stack(rows)

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from backends.quantization.packed import E2M1_VALUES
 from loaders.checkpoint import Checkpoint
 from loaders.errors import ModelFolderError
 from loaders.files.model_folder import unreadable_error
@@ -20,13 +21,15 @@ from loaders.models.weight_format import WeightFormat
 class QuantizedWeight:
     """Element (r, c) is `(codes[r, c] - zeros[r, g]) * scales[r, g]`, where `g = g_idx[c]`.
 
-    For fp8, a code is the bits of an e4m3 number, and there is no zero point.
+    For fp8, a code is the bits of an e4m3 number, and for FP4 those of an e2m1 number. Neither has zero
+    points. An FP4 scale is the stored byte: e8m0 for MXFP4, and e4m3 times `global_scale` for NVFP4.
     """
 
     codes: Tensor  # uint8 [rows, columns]
     scales: Tensor  # float32 [rows, groups], with all groups of the matrix, even in a slice of its columns
     zeros: Tensor | None  # int16 [rows, groups]; None stands for 8 with int4, and 128 with int8
     g_idx: Tensor  # int32 [columns]; ascending unless the format has act_order
+    global_scale: Tensor | None = None  # float32 [1]
 
 
 @dataclass(frozen=True)
@@ -34,28 +37,23 @@ class CheckpointReader:
     """Reads tensors to the device by their names in `model_tensors`. Nothing stays resident on the host."""
 
     checkpoint: Checkpoint
-    weight_format: WeightFormat | None
     device: torch.device
 
     def read(self, name: str) -> Tensor:
         """Reads a whole, small tensor in its stored dtype, or as float32 if it is stored quantized."""
         tensor = self.checkpoint[name]
-        if tensor.scales is None:
+        if tensor.weight_format is None:
             return read_tensor(tensor.values, self.device)
-        values = self.read_slice(name, Span(0, tensor.shape[0]), Span(0, tensor.shape[1]))
-        assert isinstance(values, Tensor)
-        return values
+        weight = _read_quantized(tensor, Span(0, tensor.shape[0]), Span(0, tensor.shape[1]), self.device)
+        return dequantize(weight, tensor.weight_format)
 
     def read_slice(self, name: str, rows: Span, columns: Span) -> Tensor | QuantizedWeight:
         """Reads any range of a matrix, as floats unless the matrix stays quantized on the device."""
         tensor = self.checkpoint[name]
-        if tensor.scales is None:
-            info = tensor.values.sliced(0, rows.start, rows.stop).sliced(1, columns.start, columns.stop)
-            return read_tensor(info, self.device)
-        assert self.weight_format
-        weight_format = self.weight_format.for_module(tensor.values.name.rpartition(".")[0])
-        codes = _read_quantized(tensor, weight_format, rows, columns, self.device)
-        return dequantize(codes, weight_format) if tensor.dequantized else codes
+        if tensor.weight_format is None:
+            return read_tensor(_slice(_slice(tensor.values, 0, rows), 1, columns), self.device)
+        weight = _read_quantized(tensor, rows, columns, self.device)
+        return dequantize(weight, tensor.weight_format) if tensor.dequantized else weight
 
 
 def _map_tensor(info: TensorInfo) -> Tensor:
@@ -87,10 +85,11 @@ def read_tensor(info: TensorInfo, device: torch.device) -> Tensor:
     return _map_tensor(info).to(device, copy=True).contiguous()
 
 
-def _read_quantized(
-    tensor: StoredTensor, weight_format: WeightFormat, rows: Span, columns: Span, device: torch.device
-) -> QuantizedWeight:
-    assert tensor.scales
+def _read_quantized(tensor: StoredTensor, rows: Span, columns: Span, device: torch.device) -> QuantizedWeight:
+    weight_format = tensor.weight_format
+    assert weight_format and tensor.scales
+    if weight_format.stored_as == "nibbles":
+        return _read_fp4(tensor, rows, columns, device)
     if weight_format.stored_as == "awq":
         codes = _read_integers(_slice(tensor.values, 1, columns), 0, rows, weight_format, device)
     elif weight_format.kind == "fp8":
@@ -109,14 +108,35 @@ def _read_quantized(
     return QuantizedWeight(codes, scales, zeros, g_idx)
 
 
+def _read_fp4(tensor: StoredTensor, rows: Span, columns: Span, device: torch.device) -> QuantizedWeight:
+    assert tensor.weight_format and tensor.scales
+    byte_span, within = _enclosing_units(columns, 2)
+    pairs = read_tensor(_slice(_slice(tensor.values, 0, rows), 1, byte_span), device)
+    codes = torch.stack((pairs & 15, pairs >> 4), dim=-1).flatten(1).narrow(1, within.start, within.size)
+    scales = read_tensor(_slice(tensor.scales, 0, rows), device).view(torch.uint8)
+    g_idx = torch.arange(columns.start, columns.stop, dtype=torch.int32, device=device)
+    global_scale = None
+    if tensor.global_scale:
+        stored = read_tensor(tensor.global_scale, device).float().view(1)
+        global_scale = 1 / stored if tensor.weight_format.inverse_scales else stored
+    return QuantizedWeight(codes, scales, None, g_idx // tensor.weight_format.group_size, global_scale)
+
+
 def dequantize(weight: QuantizedWeight, weight_format: WeightFormat) -> Tensor:
-    groups = weight.g_idx.long()
-    if weight_format.kind == "fp8":
+    kind, groups, scales = weight_format.kind, weight.g_idx.long(), weight.scales
+    if kind == "mxfp4":
+        scales = (scales.float() - 127).exp2_()
+    elif kind == "nvfp4":
+        assert weight.global_scale is not None
+        scales = scales.view(torch.float8_e4m3fn).float().mul_(weight.global_scale)
+    if kind in ("mxfp4", "nvfp4"):
+        values = scales.new_tensor(E2M1_VALUES)[weight.codes.int()]
+    elif kind == "fp8":
         values = weight.codes.view(torch.float8_e4m3fn).float()
     else:
         zeros = _midpoint(weight_format) if weight.zeros is None else weight.zeros[:, groups]
         values = weight.codes.float().sub_(zeros)
-    return values.mul_(weight.scales[:, groups])
+    return values.mul_(scales[:, groups])
 
 
 def _read_zeros(

@@ -1,6 +1,6 @@
-"""Streams matrices from the checkpoint into their final device memory, a chunk of rows at a time."""
+"""Streams weights from the checkpoint into their final device memory, a chunk of rows at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, pairwise
@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from backends.quantization.checkpoint import CheckpointReader, QuantizedWeight
-from backends.quantization.packed import Matrix, PackedMatrix, pack_codes, pack_scales
+from backends.quantization.packed import Matrix, MixedMatrix, PackedMatrix, pack_codes, pack_scales
 from backends.quantization.quantize import Quantizer
 from loaders.errors import ModelFolderError
 from loaders.models.shard import Span
-from loaders.models.tensors import MatrixSlice
-from loaders.models.weight_format import WeightFormat
-from loaders.planner.matrix_memory import Packing, choose_packing
+from loaders.models.tensors import module_name
+from loaders.models.weight_format import Formats, WeightFormat
+from loaders.models.weights import Linear, Part, Vector
+from loaders.planner.matrix_memory import Packing, choose_packing, segments
 
 _CHUNK_ELEMENTS = 2**25  # bounds how much of a file is mapped or converted at once
 _PACKED_CHUNK_ELEMENTS = 2**23  # unpacking and quantizing need about 16 bytes per element
@@ -23,59 +24,88 @@ _PACKED_CHUNK_ELEMENTS = 2**23  # unpacking and quantizing need about 16 bytes p
 
 @dataclass(frozen=True)
 class MatrixLoader:
+    """Loads what a layer states. `prefix` makes the names in that statement those of `model_tensors`."""
+
     reader: CheckpointReader
     dtype: torch.dtype
     on_bytes: Callable[[int], None]  # reports progress; the calls add up to the result's size
 
-    def matrix(self, matrix_slice: MatrixSlice, weight_format: WeightFormat | None) -> Matrix:
-        return self.experts([matrix_slice], weight_format)[0]
+    def linear(self, linear: Linear, formats: Formats, prefix: str) -> Matrix:
+        """The result has a leading dimension for the held experts if the matrix has `routing`."""
+        stacks = tuple(
+            self._packed(segment, weight_format, prefix) if weight_format else self._dense(segment, prefix)
+            for segment, weight_format in segments(linear, formats)
+        )
+        stack = stacks[0] if len(stacks) == 1 else MixedMatrix(stacks)
+        return stack if linear.routing else stack[0]
 
-    def experts(self, slices: Sequence[MatrixSlice], weight_format: WeightFormat | None) -> Matrix:
-        if weight_format is None or not slices[0].rows or not slices[0].columns.size:
-            return self.dense(slices)
-        return self._packed(slices, weight_format)
+    def bias(self, linear: Linear, prefix: str) -> Tensor | None:
+        """Returns [rows], or [held experts, rows]."""
+        if not linear.holds_bias:
+            return None
+        biases = self._empty(linear.num_matrices, linear.num_rows)
+        for bias, expert in zip(biases, _held_experts(linear), strict=True):
+            names = (f"{module_name(prefix, part.module, expert)}.bias" for part in linear.parts)
+            bias.copy_(
+                torch.cat(
+                    [self._rows(name, part.rows) for name, part in zip(names, linear.parts, strict=True)]
+                )
+            )
+        self.on_bytes(biases.nbytes)
+        return biases if linear.routing else biases[0]
 
-    def dense(self, slices: Sequence[MatrixSlice]) -> Tensor:
-        """Returns [slices, rows, columns], unquantized."""
-        columns = slices[0].columns
-        shape = (len(slices), slices[0].rows, columns.size)
-        matrices = torch.empty(shape, dtype=self.dtype, device=self.reader.device)
+    def vector(self, vector: Vector, prefix: str) -> Tensor:
+        values = torch.cat([self._rows(prefix + part.name, part.rows).flatten() for part in vector.slices])
+        self.on_bytes(values.nbytes)
+        return values
+
+    def _rows(self, name: str, spans: tuple[Span, ...]) -> Tensor:
+        """Reads ranges of a small tensor as float32. A shard without heads may have no range at all."""
+        whole = self.reader.read(name).float()
+        return torch.cat([whole[:0], *(whole[rows.start : rows.stop] for rows in spans)])
+
+    def _empty(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=self.dtype, device=self.reader.device)
+
+    def _dense(self, linear: Linear, prefix: str) -> Tensor:
+        columns = linear.columns
+        matrices = self._empty(linear.num_matrices, linear.num_rows, columns.size)
         if not matrices.numel():
             return matrices
-        filled = 0
-        for name, rows in (part for matrix_slice in slices for part in matrix_slice.parts):
-            for chunk_rows in _chunks(rows, _CHUNK_ELEMENTS // columns.size):
-                chunk = self.reader.read_slice(name, chunk_rows, columns)
-                assert isinstance(chunk, Tensor)
-                matrices.flatten(0, 1)[filled : filled + len(chunk)].copy_(chunk)
-                filled += len(chunk)
-                self.on_bytes(chunk.numel() * matrices.element_size())
+        for matrix, expert in zip(matrices, _held_experts(linear), strict=True):
+            filled = 0
+            for part in linear.parts:
+                for rows in _chunks(part, _CHUNK_ELEMENTS // columns.size):
+                    chunk = self.reader.read_slice(_weight_name(prefix, part, expert), rows, columns)
+                    assert isinstance(chunk, Tensor)
+                    matrix[filled : filled + rows.size].copy_(chunk)
+                    filled += rows.size
+                    self.on_bytes(chunk.numel() * matrices.element_size())
         return matrices
 
-    def _packed(self, slices: Sequence[MatrixSlice], weight_format: WeightFormat) -> PackedMatrix:
-        parts, columns = slices[0].parts, slices[0].columns
-        stored_columns = self.reader.checkpoint[parts[0][0]].shape[1]
-        packing = choose_packing(columns, stored_columns, weight_format, self.dtype.itemsize)
-        matrices = PackedMatrix.empty(packing, len(slices), slices[0].rows, self.reader.device)
-        starts = list(accumulate((rows.size for _, rows in parts), initial=0))
-        for expert, matrix_slice in enumerate(slices):
-            matrix = matrices[expert]
-            for index, (name, rows) in enumerate(matrix_slice.parts):
+    def _packed(self, linear: Linear, weight_format: WeightFormat, prefix: str) -> PackedMatrix:
+        parts, columns, stored_columns = linear.parts, linear.columns, linear.stored_columns
+        packing = choose_packing(columns, stored_columns, weight_format, self.dtype.itemsize, len(parts))
+        matrices = PackedMatrix.empty(packing, linear.num_matrices, linear.num_rows, self.reader.device)
+        starts = list(accumulate((part.num_rows for part in parts), initial=0))
+        for position, expert in enumerate(_held_experts(linear)):
+            matrix = matrices[position]
+            for index, part in enumerate(parts):
+                name = _weight_name(prefix, part, expert)
                 read: Callable[[Span], QuantizedWeight] = partial(
                     self._read_quantized, name, columns, packing
                 )
                 if weight_format.stored_as == "floats":
                     read = Quantizer(self.reader, name, columns, packing).quantize_rows
                 filled, order = starts[index], min(index, packing.orders - 1)
-                for chunk_rows in _chunks(rows, _PACKED_CHUNK_ELEMENTS // stored_columns):
-                    codes = read(chunk_rows)
+                for rows in _chunks(part, _PACKED_CHUNK_ELEMENTS // stored_columns):
+                    codes = read(rows)
                     if packing.orders and filled == starts[index]:
-                        # The later tables get it too, so that unused ones equal the last used one.
-                        matrix.orders[order:], matrix.plane_groups[order:] = _sort_columns_by_group(
+                        matrix.orders[order], matrix.plane_groups[order] = _sort_columns_by_group(
                             name, codes, packing
                         )
-                    self._fill(matrix.part(Span(filled, filled + chunk_rows.size), order), codes)
-                    filled += chunk_rows.size
+                    self._fill(matrix.part(Span(filled, filled + rows.size), order), codes)
+                    filled += rows.size
         self.on_bytes(matrices.orders.nbytes + matrices.plane_groups.nbytes)
         tables = matrices.orders, matrices.plane_groups
         if all(table.eq(table[:, :1]).all() for table in tables):
@@ -88,7 +118,7 @@ class MatrixLoader:
         assert isinstance(chunk, QuantizedWeight)
         groups = slice(packing.groups.start, packing.groups.stop)
         zeros = None if chunk.zeros is None else chunk.zeros[:, groups]
-        return QuantizedWeight(chunk.codes, chunk.scales[:, groups], zeros, chunk.g_idx - groups.start)
+        return replace(chunk, scales=chunk.scales[:, groups], zeros=zeros, g_idx=chunk.g_idx - groups.start)
 
     def _fill(self, target: PackedMatrix, chunk: QuantizedWeight) -> None:
         packing = target.packing
@@ -97,13 +127,22 @@ class MatrixLoader:
         else:
             codes = torch.nn.functional.pad(chunk.codes, (0, packing.width - packing.columns))
         target.words.copy_(pack_codes(packing, codes.contiguous()))
-        target.scales.copy_(pack_scales(packing, chunk.scales, chunk.zeros))
+        target.scales.copy_(pack_scales(packing, chunk.scales, chunk.zeros, chunk.global_scale))
         self.on_bytes(target.words.nbytes + target.scales.nbytes)
 
 
-def _chunks(rows: Span, max_rows: int) -> Iterator[Span]:
-    for start in range(rows.start, rows.stop, max(1, max_rows)):
-        yield Span(start, min(start + max(1, max_rows), rows.stop))
+def _held_experts(linear: Linear) -> range:
+    return range(linear.routing.held.start, linear.routing.held.stop) if linear.routing else range(1)
+
+
+def _weight_name(prefix: str, part: Part, expert: int) -> str:
+    return f"{module_name(prefix, part.module, expert)}.weight"
+
+
+def _chunks(part: Part, max_rows: int) -> Iterator[Span]:
+    for rows in part.rows:
+        for start in range(rows.start, rows.stop, max(1, max_rows)):
+            yield Span(start, min(start + max(1, max_rows), rows.stop))
 
 
 def _sort_columns_by_group(name: str, chunk: QuantizedWeight, packing: Packing) -> tuple[Tensor, Tensor]:

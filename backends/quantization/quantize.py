@@ -7,9 +7,12 @@ from torch import Tensor
 
 from backends.quantization.checkpoint import CheckpointReader, QuantizedWeight
 from backends.quantization.packed import MIDPOINTS, ZERO_MASK
-from loaders.models.shard import Shard, Span
+from loaders.models.ffn import MLP, MoE, ParallelMoE
+from loaders.models.mixers import Attention, Mixer
+from loaders.models.shard import Span
 from loaders.models.spec import ModelSpec
-from loaders.models.tensors import matrix_slice, num_matrices
+from loaders.models.tensors import layer_prefix, module_name
+from loaders.models.weights import Linear, Part
 from loaders.planner.matrix_memory import Packing
 
 _MAX_CODE = {"fp8": 448, "int8": 127, "int4": 7}
@@ -81,7 +84,7 @@ class EqualizedLayer(CheckpointReader):
 
     column_factors: dict[str, Tensor] = field(default_factory=dict)
     row_factors: dict[str, Tensor] = field(default_factory=dict)
-    norm_divisors: dict[str, Tensor] = field(default_factory=dict)  # by the field of `DecoderLayer`
+    norm_divisors: dict[str, Tensor] = field(default_factory=dict)  # by the norm's role
 
     def read_slice(self, name: str, rows: Span, columns: Span) -> Tensor:
         weight = super().read_slice(name, rows, columns)
@@ -99,32 +102,63 @@ class EqualizedLayer(CheckpointReader):
 
 def equalize_layer(reader: CheckpointReader, spec: ModelSpec, layer: int) -> EqualizedLayer:
     """The factors come from v_proj and up_proj, whose errors matter most among matrices with one input."""
-    equalized, full = EqualizedLayer(reader.checkpoint, reader.weight_format, reader.device), Shard.full(spec)
-    attention = matrix_slice(spec, full, layer, "qkv_proj").parts
-    mlp = matrix_slice(spec, full, layer, "gate_up_proj").parts
-    # The norm before a matrix undoes its column factors, so a layer without that norm cannot be equalized.
-    consumers = {"pre_attn_norm": (attention[2], attention)}
-    if spec.family.layer_layout == "parallel":
-        consumers = {"pre_attn_norm": (attention[2], attention + mlp)}
-    elif not spec.experts:  # experts share their input, but each has different small columns
-        consumers["pre_mlp_norm"] = (mlp[1], mlp)
-    for norm, (reference, parts) in consumers.items():
-        equalized.norm_divisors[norm] = factors = _column_factors(reader, *reference)
-        equalized.column_factors.update((name, factors) for name, _ in parts)
+    equalized, layer_spec = EqualizedLayer(reader.checkpoint, reader.device), spec.layers[layer]
+    weights, ffn = layer_spec.weights(spec.hidden_size, spec.full_shard), layer_spec.ffn
+    linears = {role: weight for role, weight in weights.items() if isinstance(weight, Linear)}
 
-    for expert in range(num_matrices(spec, "down_proj")):
-        ((down, down_rows),) = matrix_slice(spec, full, layer, "down_proj", expert).parts
-        up, up_rows = matrix_slice(spec, full, layer, "gate_up_proj", expert).parts[1]
-        equalized.column_factors[down] = factors = _column_factors(reader, down, down_rows)
-        equalized.row_factors[up] = torch.cat([factors.new_ones(up_rows.start), 1 / factors])
+    def name_of(part: Part, expert: int = 0) -> str:
+        return f"{module_name(layer_prefix(layer), part.module, expert)}.weight"
+
+    def fold_into_norm(norm: str, reference: Part, parts: tuple[Part, ...]) -> None:
+        """`parts` must be all that read the norm's output."""
+        equalized.norm_divisors[norm] = factors = _column_factors(reader, name_of(reference), reference.rows)
+        equalized.column_factors.update((name_of(part), factors) for part in parts)
+
+    def fold_into_up_proj(gate_up: Linear, down: Linear) -> None:
+        (_, up_part), (down_part,) = gate_up.parts, down.parts
+        for expert in range(down.num_matrices):
+            factors = _column_factors(reader, name_of(down_part, expert), down_part.rows)
+            equalized.column_factors[name_of(down_part, expert)] = factors
+            gate_rows = factors.new_ones(
+                up_part.rows[0].start
+            )  # Some checkpoints store the two as one tensor.
+            equalized.row_factors[name_of(up_part, expert)] = torch.cat([gate_rows, 1 / factors])
+
+    mixer_parts = linears["qkv_proj" if isinstance(layer_spec.mixer, Attention) else "in_proj"].parts
+    values = _values_part(layer_spec.mixer, mixer_parts)
+    if layer_spec.norm_layout != "parallel":
+        fold_into_norm("pre_mixer_norm", values, mixer_parts)
+        # Experts share their input, but each has different small columns. Gemma 4's have a norm of their own.
+        if isinstance(ffn, MLP | ParallelMoE):
+            fold_into_norm("pre_ffn_norm", linears["gate_up_proj"].parts[1], linears["gate_up_proj"].parts)
+    elif isinstance(ffn, MLP):
+        fold_into_norm("pre_mixer_norm", values, mixer_parts + linears["gate_up_proj"].parts)
+
+    # A factor passes through the activation only where that is linear in up_proj's weights.
+    mlp = ffn.shared if isinstance(ffn, MoE) else ffn
+    if mlp and mlp.activation != "clamped_swiglu":
+        fold_into_up_proj(linears["gate_up_proj"], linears["down_proj"])
+    if isinstance(ffn, MoE) and not ffn.bias and ffn.activation != "clamped_swiglu":
+        fold_into_up_proj(linears["experts_gate_up"], linears["experts_down"])
     return equalized
 
 
-def _column_factors(reader: CheckpointReader, name: str, rows: Span) -> Tensor:
-    columns = reader.checkpoint[name].shape[1]
-    count = min(rows.size, _SAMPLE_ROWS, max(1, _SAMPLE_ELEMENTS // columns))
-    sample = reader.read_slice(name, Span(rows.start, rows.start + count), Span(0, columns))
-    assert isinstance(sample, Tensor)
-    squares = sample.float().square()
+def _values_part(mixer: Mixer, parts: tuple[Part, ...]) -> Part:
+    """Returns the rows that give the values, or the queries in a layer that computes no values."""
+    if isinstance(mixer, Attention):
+        return parts[2] if mixer.kv_source_layer is None else parts[0]
+    return parts[2] if mixer.fused_on_disk else parts[0]._replace(rows=parts[0].rows[2:])
+
+
+def _column_factors(reader: CheckpointReader, name: str, spans: tuple[Span, ...]) -> Tensor:
+    columns, samples = reader.checkpoint[name].shape[1], []
+    missing = min(_SAMPLE_ROWS, max(1, _SAMPLE_ELEMENTS // columns))
+    for rows in spans:
+        if count := min(rows.size, missing):
+            sample = reader.read_slice(name, Span(rows.start, rows.start + count), Span(0, columns))
+            assert isinstance(sample, Tensor)
+            samples.append(sample)
+            missing -= count
+    squares = torch.cat(samples).float().square()
     column_rms = (squares / (squares.mean(1, keepdim=True) + 1e-30)).mean(0).sqrt()
     return column_rms.clamp(_MIN_COLUMN_RMS, 1) ** -_STRENGTH

@@ -1,6 +1,6 @@
 """Reads a folder's `ModelSpec` from its config.json, and corrects it where the weights say otherwise."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -8,26 +8,27 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from loaders.checkpoint.finder import find_weight, index_weights
-from loaders.checkpoint.tensor_index import TensorIndex
+from loaders.checkpoint.finder import index_weights
+from loaders.checkpoint.quantized import stored_format
+from loaders.checkpoint.tensor_index import VALUES_NAMES, TensorIndex
 from loaders.checkpoint.weight_files import read_floats, refuse_unsupported_folder
 from loaders.errors import ModelFolderError
 from loaders.files.model_folder import read_json_object
 from loaders.models.families import spec_from_config
-from loaders.models.quantization_config import quantization_config_of, read_weight_format, with_side_file
-from loaders.models.spec import ModelSpec
+from loaders.models.quantization_config import read_quantization_config, with_formats, with_side_file
+from loaders.models.spec import EMBEDDING, LM_HEAD, ModelSpec
 from loaders.models.tensor_info import FLOAT_DTYPES, TensorInfo
-from loaders.models.tensors import EMBEDDING, LM_HEAD
+from loaders.models.tensors import name_variants
 
 _ROWS_PER_READ = 256
 
 
-def read_model_spec(folder: Path) -> ModelSpec:
+def read_model_spec(folder: Path, with_mtp: bool = False) -> ModelSpec:
     path = folder / "config.json"
     refuse_unsupported_folder(folder)
     try:
         content = with_side_file(read_json_object(path), folder)
-        spec = parse_model_spec(content)
+        spec, config = spec_from_config(content, with_mtp), read_quantization_config(content)
     except msgspec.ValidationError as error:
         raise ModelFolderError(f"{path}: {error}. Download the file again.") from None
     except ValueError as error:
@@ -35,30 +36,22 @@ def read_model_spec(folder: Path) -> ModelSpec:
     try:
         index = index_weights(folder, spec)
     except ModelFolderError:
-        return spec  # A plan needs no weights, and a load reports what is wrong with them.
-    return _with_stored_head(index, _with_float_expert_gates(index, spec), content.get("architectures"))
+        # A plan needs no weights, and a load reports what is wrong with them.
+        return with_formats(spec, partial(config.declared_format, spec)) if config else spec
+    spec = _with_stored_head(index, spec, content.get("architectures"))
+    if spec.mtp and not (index.errors or _find_values(index, "mtp.fc")):
+        spec = replace(spec, mtp=None)  # transformers drops the head, so most fine-tunes lack it.
+    return with_formats(spec, partial(stored_format, index, config)) if config else spec
 
 
-def parse_model_spec(content: dict[str, Any]) -> ModelSpec:
-    spec = spec_from_config(content)
-    return replace(spec, weight_format=read_weight_format(quantization_config_of(content), spec))
-
-
-def _with_float_expert_gates(index: TensorIndex, spec: ModelSpec) -> ModelSpec:
-    """A pattern for Mixtral's router, `gate`, also spared each w1 if the quantizer knew w1 as `gate_proj`."""
-    if not (weight_format := spec.weight_format) or "w1" not in (spec.family.expert_names or ()):
-        return spec
-    dense = set(weight_format.dense)
-    for layer in range(spec.num_layers):
-        gate = find_weight(index, spec, f"model.layers.{layer}.block_sparse_moe.experts.0.w1.weight")
-        if gate and gate.dtype in FLOAT_DTYPES:
-            dense.add((layer, "gate_up_proj"))
-    return replace(spec, weight_format=replace(weight_format, dense=frozenset(dense)))
+def parse_model_spec(content: dict[str, Any], with_mtp: bool = False) -> ModelSpec:
+    spec, config = spec_from_config(content, with_mtp), read_quantization_config(content)
+    return with_formats(spec, partial(config.declared_format, spec)) if config else spec
 
 
 def _with_stored_head(index: TensorIndex, spec: ModelSpec, class_names: object) -> ModelSpec:
     """Like transformers, believes the weights over `tie_word_embeddings`."""
-    embedding, head = find_weight(index, spec, EMBEDDING), find_weight(index, spec, LM_HEAD)
+    embedding, head = _find_values(index, EMBEDDING), _find_values(index, LM_HEAD)
     if head and head.dtype in FLOAT_DTYPES and head.shape != (spec.vocab_size, spec.hidden_size):
         return spec  # A tied model can do without such a leftover, and an untied one reports it.
     if spec.tie_word_embeddings and embedding and head and not _are_equal(embedding, head):
@@ -69,6 +62,12 @@ def _with_stored_head(index: TensorIndex, spec: ModelSpec, class_names: object) 
     if is_bare and embedding and not (head or spec.tie_word_embeddings or index.errors):
         return replace(spec, tie_word_embeddings=True, has_lm_head=False)
     return spec
+
+
+def _find_values(index: TensorIndex, module: str) -> TensorInfo | None:
+    return next(
+        filter(None, (index.peek(name, VALUES_NAMES) for name in name_variants(index.spec, module))), None
+    )
 
 
 @lru_cache(maxsize=64)  # Every reload asks again. A TensorInfo includes its file's size and mtime.

@@ -10,14 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 from loaders.checkpoint.lora_config import MERGE_ADVICE, ranks_and_scales, read_lora_config
+from loaders.checkpoint.tensor_index import OUTSIDE_THE_DECODER
 from loaders.checkpoint.weight_files import list_tensors, read_floats
 from loaders.errors import ModelFolderError
 from loaders.files.folder_names import abbreviate, safe_relative_path
 from loaders.models.lora import MAX_LORAS, MAX_TOTAL_RANK, LoraAdapter, LoraPair
-from loaders.models.shard import Shard
-from loaders.models.spec import ModelSpec
+from loaders.models.spec import LayerSpec, ModelSpec
 from loaders.models.tensor_info import FLOAT_DTYPES, TensorInfo
-from loaders.models.tensors import ROLES, matrix_slice
+from loaders.models.tensors import layer_prefix
+from loaders.models.weights import Linear
 from loaders.settings.model import LoraChoice, LoraSettings
 
 CONFIG_FILE = "adapter_config.json"
@@ -27,7 +28,6 @@ _MAX_SCALE = 65504.0  # float16's largest number
 _LORA_TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
 # The path to the decoder depends on the class that was trained.
 _LAYER_MODULE = re.compile(r"(?:(?:model|language_model)\.){0,3}layers\.(0|[1-9][0-9]{0,5})\.(.+)")
-_IMAGE_ENCODER = re.compile(r"(?:^|\.)(?:vision_tower|multi_modal_projector)\.")  # unused for text
 _UNSUPPORTED = (
     ("lora_magnitude_vector", "DoRA"),
     ("embed_tokens", "changes to the embedding (embed_tokens)"),
@@ -35,6 +35,10 @@ _UNSUPPORTED = (
     (".bias", "biases"),
     ("experts.", "LoRA on experts"),
     (".gate.", "LoRA on the router of experts"),
+    (".router.", "LoRA on the router of experts"),
+    ("shared_expert_gate", "LoRA on the shared expert's gate (shared_expert_gate)"),
+    ("per_layer_model_projection", "LoRA on per_layer_model_projection"),
+    ("conv1d", "LoRA on a convolution (conv1d)"),
 )
 
 
@@ -103,30 +107,29 @@ def read_lora(folder: Path, choice: LoraChoice, spec: ModelSpec) -> LoraAdapter:
 
 
 def _find_modules(path: Path, tensors: Mapping[str, TensorInfo], spec: ModelSpec) -> dict[str, _Module]:
-    shapes = _adaptable_shapes(spec)
+    shapes = [_adaptable_shapes(spec, layer) for layer in spec.layers]
     modules: dict[str, _Module] = {}
     for name, tensor in tensors.items():
-        if _IMAGE_ENCODER.search(name):
+        if OUTSIDE_THE_DECODER.search(name):
             continue
         lora = _LORA_TENSOR.fullmatch(name)
         where = lora and _LAYER_MODULE.fullmatch(lora[1])
-        if not (lora and where and where[2] in shapes and int(where[1]) < spec.num_layers):
+        if not (lora and where and (layer := int(where[1])) < spec.num_layers and where[2] in shapes[layer]):
             raise _unsupported_error(path, name, is_lora=lora is not None)
-        target = f"model.layers.{where[1]}.{where[2]}.weight"
-        module = modules.setdefault(lora[1], _Module(int(where[1]), target, shapes[where[2]], {}))
+        target = f"{layer_prefix(layer)}{where[2]}.weight"
+        module = modules.setdefault(lora[1], _Module(layer, target, shapes[layer][where[2]], {}))
         if module.matrices.setdefault(lora[2], tensor) is not tensor:
             raise ModelFolderError(f"{path} adapts one matrix under two names. Save the adapter again.")
     return modules
 
 
-def _adaptable_shapes(spec: ModelSpec) -> dict[str, tuple[int, int]]:
-    """Maps module names within a layer to shapes. The last part of a fused tensor ends at its last row."""
-    roles = ROLES[:2] if spec.experts else ROLES
-    matrices = (matrix_slice(spec, Shard.full(spec), 0, role) for role in roles)
+def _adaptable_shapes(spec: ModelSpec, layer: LayerSpec) -> dict[str, tuple[int, int]]:
+    """Maps module names within a layer to shapes. Experts and their routers cannot be adapted."""
     return {
-        name.removeprefix("model.layers.0.").removesuffix(".weight"): (rows.stop, matrix.columns.size)
-        for matrix in matrices
-        for name, rows in matrix.parts
+        part.module: (part.stored_rows, linear.stored_columns)
+        for linear in layer.weights(spec.hidden_size, spec.full_shard).values()
+        if isinstance(linear, Linear) and linear.stays_packed and not linear.routing
+        for part in linear.parts
     }
 
 

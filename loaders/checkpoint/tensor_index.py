@@ -1,23 +1,34 @@
 """Indexes the tensors of a set of weight files under the names of transformers' causal LM classes."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from functools import cached_property
 from pathlib import Path
 
-from loaders.checkpoint.weight_files import list_tensors, refuse_unsupported_tensors
+from loaders.checkpoint.fused_experts import split_experts
+from loaders.checkpoint.weight_files import list_tensors, unsupported_tensors_error
 from loaders.errors import ModelFolderError
-from loaders.models.spec import ModelSpec
-from loaders.models.tensor_info import DTYPES, TensorInfo
+from loaders.models.spec import EMBEDDING, LM_HEAD, ModelSpec
+from loaders.models.tensor_info import TensorInfo
+from loaders.models.tensors import name_variants
 
-# Every decoder layer has this matrix, while LoRA files and image encoders do not.
-_DECODER_LAYER = re.compile(r"(.*\.|)layers\.[0-9]+\.self_attn\.o_proj\.(?:weight|qweight|weight_packed)")
+VALUES_NAMES = ("qweight", "weight_packed", "weight")
+SCALES_NAMES = ("scales", "weight_scale", "weight_scale_inv")
+# The encoders of images and sound, their projectors, and the head for multi-token prediction.
+OUTSIDE_THE_DECODER = re.compile(
+    r"(?:^|\.)(?:visual|(?:vision|audio)_\w+|embed_(?:vision|audio)|multi_modal_projector|mtp)\."
+)
+# Every decoder layer has one of these matrices, while LoRA files do not.
+_DECODER_LAYER = re.compile(
+    r"(.*\.|)layers\.[0-9]+\.(?:self_attn\.o_proj|linear_attn\.out_proj)\.(?:weight|qweight|weight_packed)"
+)
 
 
 class TensorIndex:
     """A damaged file, or a name that two files hold, is an error only if the model needs that tensor."""
 
     def __init__(self, folder: Path, paths: Sequence[Path], spec: ModelSpec) -> None:
-        self.folder = folder
+        self.folder, self.spec = folder, spec
         self.tensors: dict[str, TensorInfo] = {}
         self.errors: list[ModelFolderError] = []
         self.fetched: set[str] = set()  # the stored names of the tensors that were asked for
@@ -28,12 +39,12 @@ class TensorIndex:
             except ModelFolderError as error:
                 self.errors.append(error)
                 continue
-            for tensor in [tensor for tensor in in_file.values() if len(tensor.shape) == 3]:
-                in_file.update(_split_experts(tensor, spec))
+            in_file = dict(split_experts(in_file, spec))
             self._duplicates |= dict.fromkeys(in_file.keys() & self.tensors.keys(), path)
             self.tensors = in_file | self.tensors
         # The path to the decoder depends on the class that saved it. A bare decoder has none.
-        prefixes = {match[1] for name in self.tensors if (match := _DECODER_LAYER.fullmatch(name))}
+        matches = (_DECODER_LAYER.fullmatch(name) for name in self.tensors if "_attn.o" in name)
+        prefixes = {match[1] for match in matches if match and not OUTSIDE_THE_DECODER.search(match[1])}
         self.prefix = prefixes.pop() if len(prefixes) == 1 else "model."
         if self.prefix != "model.":
             self.tensors = {self._standard_name(name): tensor for name, tensor in self.tensors.items()}
@@ -43,7 +54,28 @@ class TensorIndex:
         parent, head, rest = name.partition("lm_head.")
         if head and self.prefix.startswith(parent):
             return head + rest
-        return f"model.{name.removeprefix(self.prefix)}" if name.startswith(self.prefix) else name
+        if name.startswith("mtp.") or not name.startswith(self.prefix):
+            return name
+        return f"model.{name.removeprefix(self.prefix)}"
+
+    def stored_module(self, module: str) -> str:
+        """Returns the name under which the index has a module of `model_tensors`."""
+        names = name_variants(self.spec, module)
+        if module == EMBEDDING and self.spec.tie_word_embeddings:  # A tied table has either name.
+            names += name_variants(self.spec, LM_HEAD)
+        return next((name for name in names if self.peek(name, (*VALUES_NAMES, "bias"))), module)
+
+    def peek(self, module: str, parts: Iterable[str]) -> TensorInfo | None:
+        """Returns the first of these parts that the module has. It neither checks it nor marks it as used."""
+        for part in parts:
+            if tensor := self.tensors.get(f"{module}.{part}"):
+                return tensor
+        return None
+
+    @cached_property
+    def format_error(self) -> ModelFolderError | None:
+        """It is set if the tensors' names show a format that gpuloom does not read."""
+        return unsupported_tensors_error(self.folder, self.tensors)
 
     def get(self, name: str) -> TensorInfo | None:
         if duplicate := self._duplicates.get(name):
@@ -56,11 +88,12 @@ class TensorIndex:
     def require(self, name: str) -> TensorInfo:
         if tensor := self.get(name):
             return tensor
-        refuse_unsupported_tensors(self.folder, self.tensors)
-        if self.errors:
-            raise self.errors[0]
-        raise ModelFolderError(
-            f"No weight file in {self.folder} holds {name}. A shard is missing: download the model again."
+        raise (
+            self.format_error
+            or next(iter(self.errors), None)
+            or ModelFolderError(
+                f"No weight file in {self.folder} holds {name}. A shard is missing: download the model again."
+            )
         )
 
 
@@ -71,22 +104,3 @@ def check_tensor(tensor: TensorInfo, dtypes: Sequence[str], shape: tuple[int, ..
             f"for {' or '.join(dtypes)} {list(shape)}. They belong to different models."
         )
     return tensor
-
-
-def _split_experts(tensor: TensorInfo, spec: ModelSpec) -> Iterator[tuple[str, TensorInfo]]:
-    """Splits transformers 5's stacked gate_up_proj and down_proj into three matrices for each expert."""
-    module, _, part = tensor.name.rpartition(".")
-    matrix, _, suffix = part.partition("_proj")
-    if not (spec.experts and module.endswith(".experts") and tensor.dtype in DTYPES):
-        return
-    block_rows = spec.weight_format.block_rows if spec.weight_format else 1
-    if suffix and spec.intermediate_size % block_rows:
-        return  # One block of scales would straddle gate_proj and up_proj.
-    rows = tensor.shape[1]
-    for expert in range(min(tensor.shape[0], spec.experts.num_experts)):
-        stacked, prefix = tensor.select(expert), f"{module}.{expert}"
-        if matrix == "down":
-            yield f"{prefix}.down_proj.weight{suffix}", stacked
-        elif matrix == "gate_up":  # A single scale serves both halves.
-            yield f"{prefix}.gate_proj.weight{suffix}", stacked.sliced(0, 0, (rows + 1) // 2)
-            yield f"{prefix}.up_proj.weight{suffix}", stacked.sliced(0, rows // 2, rows)

@@ -82,14 +82,18 @@ def read_floats(tensor: TensorInfo) -> NDArray[np.float32]:
 
 def refuse_unsupported_folder(folder: Path) -> None:
     """Detects the formats that config.json does not declare. This is quick enough for a plan."""
+    names = [path.name for path in folder.glob("*")]
     # GGUF repositories keep each large variant in a folder of its own.
-    refuse_gguf(folder, (path.name for path in (*folder.glob("*"), *folder.glob("*/*.gguf"))))
+    refuse_gguf(folder, (*names, *(path.name for path in folder.glob("*/*.gguf"))))
+    if "params.json" in names and "config.json" not in names:
+        raise native_format_error(folder)
     if converted := min(folder.glob("output*.safetensors"), default=None):  # ExLlamaV2's file names
         try:
-            names = list_tensors(converted)
+            tensors = list_tensors(converted)
         except ModelFolderError:
             return  # A load reports a damaged file.
-        refuse_unsupported_tensors(folder, names)
+        if error := unsupported_tensors_error(folder, tensors):
+            raise error
 
 
 def refuse_gguf(source: object, file_names: Iterable[str]) -> None:
@@ -98,9 +102,18 @@ def refuse_gguf(source: object, file_names: Iterable[str]) -> None:
         raise _unsupported_error(source, "GGUF")
 
 
-def refuse_unsupported_tensors(folder: Path, tensor_names: Iterable[str]) -> None:
+def native_format_error(source: object) -> ModelFolderError:
+    return ModelFolderError(
+        f"{source} holds a model only in Mistral's or Meta's own format (params.json and consolidated "
+        "weights), which gpuloom does not read. Download its Hugging Face version, which has config.json and "
+        "model*.safetensors."
+    )
+
+
+def unsupported_tensors_error(folder: Path, tensor_names: Iterable[str]) -> ModelFolderError | None:
     for suffix in (suffix for name in tensor_names for suffix in _FORMATS_BY_SUFFIX if name.endswith(suffix)):
-        raise _unsupported_error(folder, _FORMATS_BY_SUFFIX[suffix])
+        return _unsupported_error(folder, _FORMATS_BY_SUFFIX[suffix])
+    return None
 
 
 def _unsupported_error(source: object, name: str) -> ModelFolderError:

@@ -29,10 +29,10 @@ class LoraAdapter(msgspec.Struct, frozen=True, dict=True, cache_hash=True):
 
     @cached_property
     def ranks(self) -> Mapping[str, list[int]]:
-        """Maps each target, by its name in layer 0, to its rank in every layer."""
+        """Maps each target, by its `Part.module`, to its rank in every layer up to the adapter's last."""
         layers = 1 + max((pair.layer for pair in self.pairs), default=0)
         ranks: dict[str, list[int]] = {}
         for pair in self.pairs:
-            name = pair.target.replace(f".{pair.layer}.", ".0.", 1)
-            ranks.setdefault(name, [0] * layers)[pair.layer] += pair.lora_a.shape[0]
+            module = pair.target.partition(f".{pair.layer}.")[2].removesuffix(".weight")
+            ranks.setdefault(module, [0] * layers)[pair.layer] += pair.lora_a.shape[0]
         return ranks

@@ -1,35 +1,20 @@
 """Matches module names against the lists and patterns in a quantization config, as each quantizer does."""
 
+import fnmatch
 import re
 from collections.abc import Callable, Iterable, Sequence
-
-from loaders.models.shard import Shard
-from loaders.models.spec import ModelSpec
-from loaders.models.tensors import ROLES, matrix_slice, name_variants, num_matrices
-from loaders.models.weight_format import Role
 
 Rule = Callable[[Sequence[str]], bool]  # takes all variants of one module's name
 
 
-def dense_roles(spec: ModelSpec, rules: Sequence[Rule]) -> frozenset[tuple[int, Role]]:
-    """Returns the fused matrices that are held as floats, because a rule excludes one of their parts."""
-    full = Shard.full(spec)
-
-    def is_dense(layer: int, role: Role) -> bool:
-        for expert in range(num_matrices(spec, role)):
-            for name, _ in matrix_slice(spec, full, layer, role, expert).parts:
-                names = name_variants(spec, name.removesuffix(".weight"))
-                if any(rule(names) for rule in rules):
-                    return True
-        return False
-
-    layers = range(spec.num_layers if rules else 0)
-    return frozenset((layer, role) for layer in layers for role in ROLES if is_dense(layer, role))
-
-
 def containing(entries: Sequence[str]) -> Rule:
     """AutoAWQ matches any substring. It knows only Mixtral's original names, where `gate` is the router."""
-    return lambda names: any(entry in names[0] for entry in entries)
+
+    def rule(names: Sequence[str]) -> bool:
+        original = (name for name in names if name.endswith(names[0].removeprefix("model.")))
+        return any(entry in name for name in original for entry in entries)
+
+    return rule
 
 
 def listed(entries: Iterable[str]) -> Rule:
@@ -48,6 +33,16 @@ def listed(entries: Iterable[str]) -> Rule:
         return name in plain or any(name[:dot] in plain or name[dot + 1 :] in plain for dot in dots)
 
     return lambda names: any(map(covers, names)) or any(rule(names) for rule in patterns)
+
+
+def wildcards(entries: Sequence[str]) -> Rule:
+    """ModelOpt's entries are names or shell patterns. One expression has them all, for speed."""
+    plain = listed(entry for entry in entries if re.fullmatch(r"[\w.]*", entry))
+    patterns = [fnmatch.translate(entry) for entry in entries if not re.fullmatch(r"[\w.]*", entry)]
+    if not patterns:
+        return plain
+    match = re.compile("|".join(patterns)).match
+    return lambda names: plain(names) or any(map(match, names))
 
 
 def unlisted(entries: Iterable[str]) -> Rule:

@@ -7,6 +7,8 @@ from typing import BinaryIO, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from loaders.models.weight_format import WeightFormat
+
 FLOAT_DTYPES = ("BF16", "F16", "F32")
 # Maps safetensors' name of a dtype to torch's name and the element size in bytes.
 DTYPES: Mapping[str, tuple[str, int]] = {
@@ -67,6 +69,12 @@ class TensorInfo(msgspec.Struct, frozen=True, array_like=True, gc=False):
     def select(self, index: int) -> "TensorInfo":
         return replace(self.sliced(0, index, index + 1), shape=self.shape[1:], strides=self.strides[1:])
 
+    def every_other(self, first: int) -> "TensorInfo":
+        """Returns the even or the odd entries along axis 0."""
+        rest = self.sliced(0, min(first, self.shape[0]), self.shape[0])
+        shape, strides = ((rest.shape[0] + 1) // 2, *self.shape[1:]), (2 * self.strides[0], *self.strides[1:])
+        return replace(rest, shape=shape, strides=strides)
+
     def transposed(self) -> "TensorInfo":
         return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
 
@@ -75,13 +83,16 @@ class StoredTensor(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """A float tensor or a quantized matrix. In every format, axis 0 of each part is the output dimension.
 
     I32 parts are packed: zeros and AWQ's values along the rows, and other values along the columns.
+    U8 values are packed along the columns.
     """
 
     shape: tuple[int, ...]
     values: TensorInfo
+    weight_format: WeightFormat | None = None
     scales: TensorInfo | None = None  # [blocks of rows, groups]
     zeros: TensorInfo | None = None
     g_idx: TensorInfo | None = None
+    global_scale: TensorInfo | None = None  # NVFP4's one scale for the whole matrix
     dequantized: bool = False  # quantized on disk, but converted to floats at load
 
 

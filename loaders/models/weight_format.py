@@ -4,31 +4,32 @@ from typing import Literal
 
 import msgspec
 
-# mxfp4 and nvfp4 have e2m1 codes. mxfp4 has an e8m0 scale for 32 of them. nvfp4 has an e4m3 scale for 16, and a
-# float32 scale for the tensor.
+# mxfp4 and nvfp4 have e2m1 codes. mxfp4 has an e8m0 scale for 32 of them. nvfp4 has an e4m3 scale for 16,
+# and a float32 scale for the tensor.
 WeightKind = Literal["fp8", "int8", "int4", "mxfp4", "nvfp4"]
-# `unpacked` has a byte for each code. `gptq` stores zero points minus 1, and `gptq_v2` unchanged.
-Layout = Literal["floats", "awq", "gptq", "gptq_v2", "pack-quantized", "unpacked"]
+# `unpacked` has a byte for each code, and `nibbles` one for two codes, of which the first is in the low bits.
+# `gptq` stores zero points minus 1, and `gptq_v2` unchanged.
+Layout = Literal["floats", "awq", "gptq", "gptq_v2", "pack-quantized", "unpacked", "nibbles"]
 
 DOWNLOAD_ADVICE = (
     "Download the original model and set `quantization` to fp8, int8 or int4, or download its AWQ (GEMM), "
-    "GPTQ (4 or 8 bits), FP8 or compressed-tensors (W4A16, W8A16, W8A8, FP8) version"
+    "GPTQ or AutoRound (4 or 8 bits), FP8, NVFP4, MXFP4 or compressed-tensors version"
 )
 
 
-class WeightFormat(msgspec.Struct, frozen=True):
+class WeightFormat(msgspec.Struct, frozen=True, array_like=True):
     kind: WeightKind
     group_size: int  # columns of a row that share a scale; 0 for all of them
     stored_as: Layout = "floats"  # floats are quantized while loading
     has_zeros: bool = False  # if not, an integer's zero point is the middle of its range
     act_order: bool = False  # a group's columns are scattered
     block_rows: int = 1  # rows that share a scale in the checkpoint
-    inverse_scales: bool = False  # the checkpoint's scales divide the codes
+    inverse_scales: bool = False  # the stored scales, or NVFP4's global scale, divide the codes
 
     @property
     def bits(self) -> int:
         return 8 if self.kind in ("fp8", "int8") else 4
 
 
-# The format of each quantized matrix, by its `Part.module`. All experts of a layer share their formats.
+# The format of each matrix that stays packed, by its `Part.module`. All experts of a layer share their formats.
 Formats = tuple[tuple[str, WeightFormat], ...]

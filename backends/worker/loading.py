@@ -77,7 +77,8 @@ class ShardLoader:
 
         self._release_scratch()
         torch.cuda.reset_peak_memory_stats()
-        profiled = self._new_runner(replace(limits, state_slots=1), num_blocks=1, warm_up=True)
+        least = replace(limits, state_slots=min(1, limits.state_slots))
+        profiled = self._new_runner(least, num_blocks=1, warm_up=True)
         if all(shard.device.runs_triton for shard in self._load.replica.shards):
             compile_kernels(profiled, limits)
         # An MTP head's only steps of its own are decodes, which capturing its graphs has run.
@@ -88,6 +89,7 @@ class ShardLoader:
             # Only the reference kernels need more memory for a longer context.
             profile_run(runner, limits, 0 if plan.device.runs_triton else limits.max_seq_len)
         peak_bytes = torch.cuda.max_memory_reserved() + self._outside_torch_bytes() + _MAPPING_BYTES
+        peak_bytes -= cache_bytes(self._load.spec, plan.shard, self._load.dtype, least, 1)
         del profiled, draft, runner
         self._release_scratch()
         free_bytes = plan.planned_bytes - peak_bytes

@@ -104,7 +104,7 @@ class ModelSpec(msgspec.Struct, frozen=True, dict=True):
     logit_scale: float = 1.0
     rope: Rope = Rope()
     sliding_rope: Rope | None = None  # set if the sliding layers have their own RoPE
-    # The layer of the multi-token prediction head, if that drafts. It is among the last stage's outer weights.
+    # The layer of the multi-token prediction head, if that drafts. `outer_weights` includes it.
     mtp: LayerSpec | None = None
     formats: Formats = ()  # of the outer weights
 

@@ -7,7 +7,8 @@ import pytest
 
 from tests.support.adapters import save_adapter
 from tests.support.daemon import running_daemon
-from tests.support.families import save_model
+from tests.support.families import FAMILIES, save_model
+from tests.support.mtp import MtpOracle
 from tests.support.serving import greedy, model_status, virtual_cpus
 
 SCHEMA = {
@@ -44,14 +45,20 @@ def answers_of(scratch, config):
         return answers, status
 
 
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_5_text"])
 @pytest.mark.parametrize(("devices", "strategy"), [(1, "auto"), (2, "tensor"), (2, "layers")])
-def test_answers_equal_a_cpus(tmp_path, tiny_folder, on_cards, devices, strategy):
-    folder = save_model(tmp_path / "model", "llama", tiny_folder, hidden_size=384, attention_bias=False)
+def test_answers_equal_a_cpus(tmp_path, tiny_folder, on_cards, model_type, devices, strategy):
+    changes = FAMILIES[model_type] | {"hidden_size": 384, "attention_bias": False}
+    folder = save_model(tmp_path / "model", model_type, tiny_folder, **changes)
     for seed, name in enumerate(("one", "two")):
         save_adapter(folder, tmp_path / "loras" / name, seed)
     model = {"model_name": folder, "dtype": "float32", "max_batch_size": 16, "max_seq_len": 256}
     common = {"lora": {"lora_dir": tmp_path / "loras"}}
-    config = on_cards(devices, 3) | common | {"draft_model": {"draft_model_name": folder}}
+    drafting = {"draft_model_name": folder}
+    if model_type != "llama":
+        MtpOracle(folder)
+        drafting = {"draft_mode": "mtp"}
+    config = on_cards(devices, 3) | common | {"draft_model": drafting}
     config["model"] |= model | {"gpu_strategy": strategy}
     with ThreadPoolExecutor(1) as pool:
         on_cpu = pool.submit(
@@ -64,7 +71,7 @@ def test_answers_equal_a_cpus(tmp_path, tiny_folder, on_cards, devices, strategy
             expected["logprobs"]["token_logprobs"], abs=2e-3
         )
     assert json.loads(answers[5]["text"])["a"] in "xy"
-    assert status["accepted_tokens"] > 0
+    assert status["accepted_tokens" if model_type == "llama" else "drafted_tokens"] > 0  # The head is random.
     assert all(
         (worker["peak_memory_bytes"] or 0) <= worker["planned_bytes"]
         for worker in status["workers"]

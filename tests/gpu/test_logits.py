@@ -74,8 +74,11 @@ def test_bfloat16_is_as_near_to_float32_as_in_transformers(
 
 def small_model(folder, model_type, tiny_folder):
     """With the head size of the family's real models."""
-    head_dim = {"gemma2": 256, "gemma3_text": 256, "phi3": 96, "qwen2": 64}.get(model_type, 128)
+    head_dim = {"phi3": 96, "qwen2": 64, "gpt_oss": 64}.get(model_type, 128)
+    head_dim = 256 if model_type.startswith(("gemma", "qwen3_5", "qwen3_next")) else head_dim
+    real_sizes = {"global_head_dim": 512, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
     changes = FAMILIES[model_type] | {"hidden_size": 6 * head_dim, "intermediate_size": 1024}
+    changes |= {key: size for key, size in real_sizes.items() if key in changes}
     if "gemma" in model_type:  # or it would repeat its input with certainty, and decoding would show nothing
         changes["tie_word_embeddings"] = False
     changes |= {"max_position_embeddings": 4096} | ({"head_dim": head_dim} if "head_dim" in changes else {})
@@ -100,6 +103,8 @@ def test_each_architecture(tmp_path, tiny_folder, on_cards, model_type):
         ("gemma3_text", "none", "Q4"),
         ("mixtral", "int4", "FP16"),
         ("qwen3_moe", "int8", "Q8"),
+        ("qwen3_5_moe_text", "int4", "FP8"),
+        ("gemma4_text", "int8", "Q8"),
     ],
 )
 def test_quantized_modes_lose_no_more_than_on_a_cpu(

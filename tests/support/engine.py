@@ -80,7 +80,7 @@ def new_engine(
     dynamic_draft: bool = False,
     spare_slots: int = 24,
 ) -> Engine:
-    """With `draft`, it drafts whether or not that pays. With several stages, the one shard acts as the last."""
+    """With `draft`, it drafts whether or not that pays. Of several stages, the one shard is the last."""
     spec, draft_limits, draft_runner = model.spec, limits, None
     window_tokens = 2 * min_window_tokens(spec.sliding_window, limits.max_step_tokens)
     state_slots = max(2, limits.max_batch_size) + spare_slots

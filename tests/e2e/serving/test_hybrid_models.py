@@ -1,4 +1,4 @@
-"""A model with recurrent layers in a real daemon: chats that reuse their state, and drafts from its MTP head."""
+"""A recurrent model in a real daemon: chats that reuse their state, and drafts from its MTP head."""
 
 from concurrent.futures import ThreadPoolExecutor
 

@@ -105,7 +105,7 @@ def sections(matrix: Matrix) -> Iterator[tuple[slice, Tensor | PackedMatrix]]:
 def pack_codes(packing: Packing, codes: Tensor) -> Tensor:
     """Packs uint8 [rows, width] into words."""
     if packing.is_fp4:
-        by_word = (codes[:, 0::2] | codes[:, 1::2] << 4).view(len(codes), -1, 4, 4).transpose(2, 3)
+        by_word = (codes[:, 0::2] | codes[:, 1::2] << 4).view(len(codes), -1, 4, 8).transpose(2, 3)
     else:
         by_word = codes.view(len(codes), -1, packing.planes, packing.plane_columns).transpose(2, 3)
     if packing.kind == "int4":
@@ -177,7 +177,7 @@ def _dequantize_fp4(matrix: PackedMatrix) -> Tensor:
     packing, rows, words = matrix.packing, len(matrix.words), matrix.scales[..., 0]
     e2m1 = torch.tensor(E2M1_VALUES, device=words.device)
     byte_values = torch.cartesian_prod(e2m1, e2m1).flip(1)  # The low bits hold the first column.
-    codes = matrix.words.view(torch.uint8).view(rows, -1, 4, 4).transpose(2, 3)
+    codes = matrix.words.view(torch.uint8).view(rows, -1, 8, 4).transpose(2, 3)
     values = byte_values.index_select(0, codes.flatten().int()).view(rows, -1, packing.group_size)
     group_bytes = words.view(torch.uint8)[:, : values.shape[1]]
     if packing.kind == "mxfp4":

@@ -9,7 +9,7 @@ from loaders.models.weight_format import Formats, WeightFormat, WeightKind
 from loaders.models.weights import Linear, Weights
 
 TILE_COLUMNS = 128
-FP4_BLOCK_COLUMNS = 32
+FP4_BLOCK_COLUMNS = 64
 FP4_GROUP_SIZES = {"mxfp4": 32, "nvfp4": 16}
 
 REFERENCE_DEQUANT_ELEMENTS = 2**22  # weights that the reference kernel dequantizes at one time
@@ -28,9 +28,9 @@ class Packing(NamedTuple):
     a plane with one mask, so a plane must not span two groups. Where the checkpoint's groups do not line up
     with planes, the columns are permuted and padded, and the inputs are permuted to match.
 
-    FP4 has smaller groups, so its rows are blocks of 32 values in 4 words. Byte i of word j holds columns
-    8i + 2j and 8i + 2j + 1, which makes a word one thread's part of a tensor core's operand. A row has a byte
-    for each group's scale, padded to whole words, and then one float32 scale for the whole row.
+    FP4 rows are blocks of 64 values in 8 words instead. Byte i of word j holds columns 16i + 2j and the next,
+    so a plane has 16 columns here too. A row has a byte for each group's scale, padded to whole words, and
+    then one float32 scale for the whole row.
     """
 
     kind: WeightKind
@@ -120,8 +120,8 @@ def matmul_scratch_bytes(
 ) -> int:
     """The most that the matmuls of `weights` hold at once, beyond their inputs and outputs.
 
-    For a mixture of experts, this includes all activations between the experts' input and their summed output.
-    It does not include the router's logits, or its choices.
+    For a mixture of experts, this includes all activations between the experts' input and their summed
+    output. It does not include the router's logits, or its choices.
     """
 
     def scratch(linear: Linear, inputs: int) -> int:

@@ -12,7 +12,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from backends.kernels.triton.elementwise import gated_activation
 from backends.kernels.triton.hardware import LARGEST_SHARED_MEMORY_BYTES, next_power_of_two, pdl_wait
-from loaders.models.spec import Activation
+from loaders.models.ffn import Activation
 
 _GATED_M, _GATED_N, _GATED_K = 256, 64, 64
 _CUBLAS_TILE_ELEMENTS = 128 * 128  # smaller tiles starve the tensor cores
@@ -41,7 +41,9 @@ def dense_gemv(inputs, matrix, bias, output, K: tl.constexpr, BLOCK_K: tl.conste
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
-def gated_gemm(inputs, gate_up, output, num_tokens, N: tl.constexpr, K: tl.constexpr, GELU: tl.constexpr):
+def gated_gemm(
+    inputs, gate_up, output, num_tokens, N: tl.constexpr, K: tl.constexpr, ACTIVATION: tl.constexpr
+):
     """A persistent Hopper GEMM for the gate and up projections, with the activation as its epilogue.
 
     The two products never reach memory, which saves time, and also power on a GPU that prefill holds at its
@@ -60,7 +62,7 @@ def gated_gemm(inputs, gate_up, output, num_tokens, N: tl.constexpr, K: tl.const
             weights = gate_up.load([0, n, k]).reshape(2 * BLOCK_N, BLOCK_K)
             acc = tl.dot(inputs.load([m, k]), weights.T, acc)
         gate, up = tl.split(tl.permute(tl.reshape(acc, (BLOCK_M, 2, BLOCK_N)), (0, 2, 1)))
-        output.store([m, n], gated_activation(gate, up, GELU).to(output.dtype))
+        output.store([m, n], gated_activation(gate, up, ACTIVATION).to(output.dtype))
 
 
 @dataclass(frozen=True)
@@ -72,12 +74,7 @@ class DenseLinearOps:
     def linear(self, inputs: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
         num_tokens, (rows, columns) = len(inputs), matrix.shape
         if num_tokens == 1:
-            output, block = inputs.new_empty(1, rows), min(4096, next_power_of_two(columns))
-            dense_gemv[(rows,)](
-                inputs, matrix, bias, output, columns, block,
-                num_warps=max(1, block // 512), num_stages=1, launch_pdl=self.hopper,
-            )  # fmt: skip
-            return output
+            return self._gemv(inputs, matrix, bias, inputs.new_empty(1, rows))
         occupancy = num_tokens * rows / (_CUBLAS_TILE_ELEMENTS * self.num_sms)
         is_long_k = columns >= _MIN_SPLIT_K and columns % 16 == 0
         if self.hopper and is_long_k and 0.4 < occupancy <= 0.5 and bias is None:
@@ -87,6 +84,24 @@ class DenseLinearOps:
             )
             return halves[0] + halves[1]
         return linear(inputs, matrix, bias)
+
+    def linear_into(self, inputs: Tensor, matrix: Tensor, bias: Tensor | None, output: Tensor) -> None:
+        """`output` may be some columns of a wider tensor."""
+        if len(inputs) == 1:
+            self._gemv(inputs, matrix, bias, output)
+            return
+        torch.mm(inputs, matrix.T, out=output)
+        if bias is not None:
+            output += bias
+
+    def _gemv(self, inputs: Tensor, matrix: Tensor, bias: Tensor | None, output: Tensor) -> Tensor:
+        rows, columns = matrix.shape
+        block = min(4096, next_power_of_two(columns))
+        dense_gemv[(rows,)](
+            inputs, matrix, bias, output, columns, block,
+            num_warps=max(1, block // 512), num_stages=1, launch_pdl=self.hopper,
+        )  # fmt: skip
+        return output
 
     def fuses_activation(self, num_tokens: int, gate_up: Tensor) -> bool:
         """The kernel has one tile size, so it is faster only where those tiles keep most SMs busy."""
@@ -105,7 +120,7 @@ class DenseLinearOps:
             describe(inputs, [_GATED_M, _GATED_K]),
             describe(gate_up.view(2, intermediate, columns), [2, _GATED_N, _GATED_K]),
             describe(output, [_GATED_M, _GATED_N]), num_tokens, intermediate, columns,
-            activation == "gelu_tanh", num_warps=8, num_stages=4, launch_pdl=True,
+            activation, num_warps=8, num_stages=4, launch_pdl=True,
         )  # fmt: skip
         return output
 

@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from backends.kernels.interface import ExpertWeights
 from backends.kernels.linear import dequantize_and_matmul
-from backends.kernels.triton import matmul, routing
+from backends.kernels.triton import fp4, matmul, routing
 from backends.kernels.triton.dense import DenseLinearOps
-from backends.kernels.triton.hardware import LARGE_SHARED_MEMORY_BYTES
-from backends.quantization.packed import Matrix, PackedMatrix
-from loaders.models.spec import Activation, ModelSpec
+from backends.kernels.triton.hardware import LARGE_SHARED_MEMORY_BYTES, next_power_of_two
+from backends.quantization.packed import Matrix, PackedMatrix, sections
+from loaders.models.ffn import Activation, MoE
+from loaders.models.spec import ModelSpec
 from loaders.planner.matrix_memory import (
     CUBLAS_DEQUANT_ELEMENTS,
     MAX_FUSED_ROWS,
@@ -28,6 +30,9 @@ from loaders.planner.matrix_memory import (
 
 _INPUT_TILES = (16, 32, 64, MAX_TILE_ROWS)
 _BLOCK = 1024  # elements for one program of the routing kernels
+_DENSE_GEMV_ELEMENTS = 4096  # weights that one program of an unquantized expert's GEMV loads at a time
+
+_Section = Tensor | PackedMatrix
 
 
 class _Tiles(NamedTuple):
@@ -40,19 +45,23 @@ class _Tiles(NamedTuple):
 
 class _RoutedPairs(NamedTuple):
     topk_ids: Tensor  # [pairs]
+    first_expert: int
+    num_held: int
     tile_inputs: int
-    pairs: Tensor | None  # sorted into tiles by expert; None if each pair gets its own GEMV
-    tile_experts: Tensor | None
+    pairs: Tensor | None = None  # sorted into tiles by expert; None if each pair gets its own GEMV
+    tile_experts: Tensor | None = None
 
 
 def warm_up_token_counts(spec: ModelSpec, max_tokens: int) -> list[int]:
     """Returns step sizes that compile every kernel variant needed by a step of up to `max_tokens`."""
-    counts = {1, *_INPUT_TILES, MAX_FUSED_ROWS + 1} if spec.weight_format else set()
-    if experts := spec.experts:
-        smallest, num_experts = {}, experts.num_experts
+    is_quantized = spec.formats or any(layer.formats for layer in spec.layers)
+    counts = {1, *_INPUT_TILES, MAX_FUSED_ROWS + 1} if is_quantized else set()
+    for moe in {layer.ffn for layer in spec.layers if isinstance(layer.ffn, MoE)}:
+        smallest = {}
         for tokens in range(max_tokens, 0, -1):
-            pairs = tokens * experts.top_k
-            smallest[_uses_gemv(tokens, pairs, num_experts), _expert_tile(pairs, num_experts)] = tokens
+            pairs = tokens * moe.top_k
+            paths = (_uses_gemv(tokens, pairs, moe.num_experts, dense) for dense in (False, True))
+            smallest[*paths, _expert_tile(pairs, moe.num_experts)] = tokens
         counts |= set(smallest.values())
     return sorted({min(num_tokens, max_tokens) for num_tokens in counts})
 
@@ -83,10 +92,13 @@ class TritonLinearOps:
             return self._dense.linear(inputs, matrix, bias)
         num_tokens = len(inputs)
         output = inputs.new_empty(num_tokens, matrix.shape[0])
-        for order, rows in enumerate(matrix.sections if num_tokens else ()):
-            section, target = matrix.part(rows, order), output[:, rows.start : rows.stop]
-            section_bias = None if bias is None else bias[rows.start : rows.stop]
-            permuted = _permute_inputs(inputs.contiguous(), section, None, 1)
+        inputs = inputs.contiguous()
+        for rows, section in sections(matrix) if num_tokens else ():
+            target, section_bias = output[:, rows], None if bias is None else bias[rows]
+            if isinstance(section, Tensor):
+                self._dense.linear_into(inputs, section, section_bias, target)
+                continue
+            permuted = _permute_inputs(inputs, section, None)
             if num_tokens == 1:
                 self._gemv(permuted, section, None, section_bias, target)
             elif num_tokens <= MAX_FUSED_ROWS:
@@ -98,59 +110,91 @@ class TritonLinearOps:
             del permuted
         return output
 
+    def route(
+        self, logits: Tensor, top_k: int, renormalize: bool, expert_scales: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        num_tokens, num_experts = logits.shape
+        topk_weights = logits.new_empty((num_tokens, top_k), dtype=torch.float32)
+        topk_ids, block = torch.empty_like(topk_weights, dtype=torch.int64), next_power_of_two(num_experts)
+        # Within one warp, a reduction needs neither shared memory nor a barrier.
+        routing.topk_softmax[(num_tokens,)](
+            logits.contiguous(), expert_scales, topk_weights, topk_ids, num_experts, top_k, renormalize,
+            block, num_warps=1 if block <= 512 else 4, launch_pdl=self.hopper,
+        )  # fmt: skip
+        return topk_weights, topk_ids
+
     def experts(
         self,
         inputs: Tensor,
         topk_ids: Tensor,
         topk_weights: Tensor,
-        gate_up: Matrix,
-        down: Matrix,
+        weights: ExpertWeights,
         activate: Callable[[Tensor], Tensor],
     ) -> Tensor:
-        if not len(inputs) or not down.shape[-1]:
+        if not len(inputs) or not math.prod(weights.down.shape):
             return torch.zeros_like(inputs)
-        dense = isinstance(gate_up, Tensor) or isinstance(down, Tensor)
-        routed, multiply = _route_pairs(topk_ids, gate_up.shape[0], dense), self._grouped_gemm
-        results = multiply(activate(multiply(inputs.contiguous(), gate_up, routed)), down, routed)
-        output = inputs.new_empty(inputs.shape)
-        _sum_partials(results.view(*topk_ids.shape, -1), topk_weights.contiguous(), None, output)
+        routed = self._route_pairs(topk_ids, weights)
+        results = activate(self._project(inputs.contiguous(), weights.gate_up, weights.gate_up_bias, routed))
+        results = self._project(results, weights.down, weights.down_bias, routed)
+        output, (num_tokens, hidden) = inputs.new_empty(inputs.shape), inputs.shape
+        routing.sum_experts[(num_tokens, math.ceil(hidden / _BLOCK))](
+            results, routed.topk_ids, topk_weights.contiguous(), output, routed.first_expert, routed.num_held,
+            hidden, topk_ids.shape[1], _BLOCK, launch_pdl=self.hopper,
+        )  # fmt: skip
         return output
 
-    def _grouped_gemm(self, inputs: Tensor, matrix: Matrix, routed: _RoutedPairs) -> Tensor:
+    def _route_pairs(self, topk_ids: Tensor, weights: ExpertWeights) -> _RoutedPairs:
+        num_tokens, num_pairs, num_held = len(topk_ids), topk_ids.numel(), weights.down.shape[0]
+        size = _expert_tile(num_pairs, weights.num_experts)
+        routed = _RoutedPairs(topk_ids.contiguous().view(-1), weights.first_expert, num_held, size)
+        if _uses_gemv(num_tokens, num_pairs, weights.num_experts, isinstance(weights.gate_up, Tensor)):
+            return routed
+        tile_experts = topk_ids.new_empty(num_pairs // size + num_held, dtype=torch.int32)
+        pairs = tile_experts.new_empty(len(tile_experts) * size)
+        routing.sort_by_expert[(num_held,)](
+            routed.topk_ids, pairs, tile_experts, num_pairs, weights.first_expert, size, _BLOCK,
+            launch_pdl=self.hopper,
+        )  # fmt: skip
+        return routed._replace(pairs=pairs, tile_experts=tile_experts)
+
+    def _project(self, inputs: Tensor, stack: Matrix, bias: Tensor | None, routed: _RoutedPairs) -> Tensor:
         """Returns [pairs, rows]. `inputs` has a row for each token or for each (token, expert) pair."""
-        output = inputs.new_empty(len(routed.topk_ids), matrix.shape[1])
-        tiles = self._tiles(routed.tile_inputs, inputs, isinstance(matrix, Tensor))
-        if isinstance(matrix, Tensor):
-            self._gemm(inputs, matrix, routed, None, output, tiles, 1)
-            return output
-        for order, rows in enumerate(matrix.sections):
-            section, target = matrix.part(rows, order), output[:, rows.start : rows.stop]
-            permuted = _permute_inputs(inputs, section, routed.topk_ids, len(output) // len(inputs))
+        output = inputs.new_empty(len(routed.topk_ids), stack.shape[1])
+        for rows, section in sections(stack):
+            target, section_bias = output[:, rows], None if bias is None else bias[:, rows]
+            permuted = _permute_inputs(inputs, section, routed)
             if routed.pairs is None:
-                self._gemv(permuted, section, routed.topk_ids, None, target)
+                self._gemv(permuted, section, routed, section_bias, target)
             else:
-                self._gemm(permuted, section, routed, None, target, tiles, 1)
+                tiles = self._tiles(routed.tile_inputs, inputs, isinstance(section, Tensor))
+                self._gemm(permuted, section, routed, section_bias, target, tiles, 1)
             del permuted
         return output
 
     def _gemv(
         self,
         inputs: Tensor,
-        matrix: PackedMatrix,
-        topk_ids: Tensor | None,
+        matrix: _Section,
+        routed: _RoutedPairs | None,
         bias: Tensor | None,
         output: Tensor,
     ) -> None:
-        packing, rows = matrix.packing, output.shape[1]
-        row_words, warp_words = packing.width // packing.planes, 32 * 4
-        warps = self.gemv_warps
-        while warps > 1 and -row_words % (warps * warp_words) > row_words // 6:  # too many would idle
-            warps //= 2
-        matmul.quantized_gemv[(math.ceil(rows / self.gemv_rows), len(output))](
-            inputs, *_tensors(matrix), topk_ids, bias, output, *_expert_strides(matrix), output.stride(0),
-            1 if topk_ids is None else matrix.shape[0], rows,
-            inputs.shape[1], packing.width, packing.groups.size, **_constants(packing),
-            FAN_OUT=len(output) // len(inputs), BLOCK_N=self.gemv_rows, BLOCK_WORDS=warps * warp_words,
+        topk_ids, first_expert, num_held = routed[:3] if routed else (None, 0, 1)
+        rows, columns, warps = output.shape[1], inputs.shape[1], self.gemv_warps
+        if isinstance(matrix, Tensor):
+            packing, width, groups = None, columns, 0
+            block_words = min(_DENSE_GEMV_ELEMENTS, next_power_of_two(columns))
+            block_rows = _DENSE_GEMV_ELEMENTS // block_words
+        else:
+            packing, width, groups = matrix.packing, matrix.packing.width, matrix.packing.groups.size
+            row_words, warp_words = width // packing.planes, 32 * 4
+            while warps > 1 and -row_words % (warps * warp_words) > row_words // 6:  # too many would idle
+                warps //= 2
+            block_rows, block_words = self.gemv_rows, warps * warp_words
+        matmul.gemv[(math.ceil(rows / block_rows), len(output))](
+            inputs, *_tensors(matrix), topk_ids, bias, output, *_expert_strides(matrix, bias),
+            output.stride(0), first_expert, num_held, rows, columns, width, groups, **_constants(packing),
+            FAN_OUT=len(output) // len(inputs), BLOCK_N=block_rows, BLOCK_WORDS=block_words,
             num_warps=warps, num_stages=1, launch_pdl=self.hopper,
         )  # fmt: skip
 
@@ -175,12 +219,14 @@ class TritonLinearOps:
             return
         parts = inputs.new_empty((num_tokens, splits, rows), dtype=torch.float32)
         self._gemm(inputs, matrix, None, None, parts.flatten(0, 1), tiles, splits)
-        _sum_partials(parts, None, bias, output)
+        routing.sum_partials[(num_tokens, math.ceil(rows / _BLOCK))](
+            parts, bias, output, output.stride(0), rows, splits, _BLOCK
+        )
 
     def _gemm(
         self,
         inputs: Tensor,
-        matrix: Matrix,
+        matrix: _Section,
         routed: _RoutedPairs | None,
         bias: Tensor | None,
         output: Tensor,
@@ -193,7 +239,7 @@ class TritonLinearOps:
         width, groups = (packing.width, packing.groups.size) if packing else (inputs.shape[1], 0)
         matmul.gemm[(math.ceil(num_tokens / tiles.inputs) * math.ceil(rows / tiles.rows), splits)](
             inputs, *_tensors(matrix), pairs, tile_experts, bias, output,
-            *_expert_strides(matrix), output.stride(0),
+            *_expert_strides(matrix, bias), output.stride(0),
             num_tokens, rows, inputs.shape[1], width, groups, len(output) // len(inputs),
             math.ceil(width / (splits * tiles.columns)) * tiles.columns, **_constants(packing),
             BLOCK_M=tiles.inputs, BLOCK_N=tiles.rows, BLOCK_K=tiles.columns,
@@ -213,9 +259,12 @@ class TritonLinearOps:
         return _Tiles(inputs, 128, TILE_COLUMNS, 8, 3 if large_smem else 2)
 
 
-def _uses_gemv(tokens: int, pairs: int, num_experts: int) -> bool:
-    """While few pairs share an expert, reading some experts twice costs less than a mostly empty GEMM."""
-    return tokens == 1 or 2 * pairs <= num_experts
+def _uses_gemv(tokens: int, pairs: int, num_experts: int, dense: bool) -> bool:
+    """While few pairs share an expert, reading some experts twice costs less than a mostly empty GEMM.
+
+    Without weights to dequantize, that GEMM is bound by the bandwidth too, so it takes over sooner.
+    """
+    return tokens == 1 or (8 if dense else 2) * pairs <= num_experts
 
 
 def _expert_tile(pairs: int, num_experts: int) -> int:
@@ -223,56 +272,47 @@ def _expert_tile(pairs: int, num_experts: int) -> int:
     return next((size for size in _INPUT_TILES if 3 * pairs <= 2 * size * num_experts), MAX_TILE_ROWS)
 
 
-def _route_pairs(topk_ids: Tensor, num_experts: int, dense: bool) -> _RoutedPairs:
-    tokens, topk_ids = len(topk_ids), topk_ids.contiguous().view(-1)
-    size = _expert_tile(len(topk_ids), num_experts)
-    if not dense and _uses_gemv(tokens, len(topk_ids), num_experts):
-        return _RoutedPairs(topk_ids, size, None, None)
-    tile_experts = topk_ids.new_empty(len(topk_ids) // size + num_experts, dtype=torch.int32)
-    pairs = tile_experts.new_empty(len(tile_experts) * size)
-    routing.sort_by_expert[(num_experts,)](
-        topk_ids, pairs, tile_experts, len(topk_ids), num_experts, size, _BLOCK
-    )
-    return _RoutedPairs(topk_ids, size, pairs, tile_experts)
-
-
-def _permute_inputs(inputs: Tensor, section: PackedMatrix, topk_ids: Tensor | None, fan_out: int) -> Tensor:
-    if not section.packing.orders:
+def _permute_inputs(inputs: Tensor, section: _Section, routed: _RoutedPairs | None) -> Tensor:
+    if isinstance(section, Tensor) or not section.packing.orders:
         return inputs
+    topk_ids, first_expert, num_held = routed[:3] if routed else (None, 0, 1)
     orders, width = section.orders, section.packing.width
-    output = inputs.new_empty(len(inputs) * fan_out, width)
+    output = inputs.new_empty(len(inputs if topk_ids is None else topk_ids), width)
     routing.permute_columns[(len(output), math.ceil(width / _BLOCK))](
-        inputs, orders, topk_ids, output, orders.stride(0), len(orders), fan_out, inputs.shape[1], width,
-        _BLOCK,
+        inputs, orders, topk_ids, output, orders.stride(0), first_expert, num_held,
+        len(output) // len(inputs), inputs.shape[1], width, _BLOCK,
     )  # fmt: skip
     return output
 
 
 def _dequantize(block: PackedMatrix, dtype: torch.dtype) -> Tensor:
     packing, rows, block_rows = block.packing, block.shape[0], 64
-    output, tiles = block.words.new_empty((rows, packing.width), dtype=dtype), packing.width // TILE_COLUMNS
-    matmul.dequantize[(tiles, math.ceil(rows / block_rows))](
-        *_tensors(block), output, rows, packing.groups.size, tiles, **_constants(packing), BLOCK_N=block_rows
-    )
+    output = block.words.new_empty((rows, packing.width), dtype=dtype)
+    tiles = math.ceil(packing.width / TILE_COLUMNS)
+    grid = tiles, math.ceil(rows / block_rows)
+    if packing.is_fp4:
+        fp4.dequantize_fp4[grid](
+            block.words, block.scales, output, rows, packing.width, packing.group_size, block_rows
+        )
+    else:
+        matmul.dequantize[grid](
+            *_tensors(block), output, rows, packing.groups.size, tiles, **_constants(packing),
+            BLOCK_N=block_rows,
+        )  # fmt: skip
     return output
 
 
-def _sum_partials(parts: Tensor, topk_weights: Tensor | None, bias: Tensor | None, output: Tensor) -> None:
-    rows, num_parts, width = parts.shape
-    routing.sum_partials[(rows, math.ceil(width / _BLOCK))](
-        parts, topk_weights, bias, output, output.stride(0), width, num_parts, _BLOCK
-    )
-
-
-def _tensors(matrix: Matrix) -> tuple[Tensor, Tensor | None, Tensor | None]:
+def _tensors(matrix: _Section) -> tuple[Tensor, Tensor | None, Tensor | None]:
     if isinstance(matrix, Tensor):
         return matrix, None, None
     return matrix.words, matrix.scales, matrix.plane_groups if matrix.packing.uneven else None
 
 
-def _expert_strides(matrix: Matrix) -> list[int]:
+def _expert_strides(matrix: _Section, bias: Tensor | None) -> list[int]:
     is_stack = len(matrix.shape) > 2
-    return [tensor.stride(0) if is_stack and tensor is not None else 0 for tensor in _tensors(matrix)]
+    return [
+        tensor.stride(0) if is_stack and tensor is not None else 0 for tensor in (*_tensors(matrix), bias)
+    ]
 
 
 def _constants(packing: Packing | None) -> dict[str, Any]:

@@ -3,35 +3,38 @@
 Codes become floats without a conversion instruction. The lowest 24 bits of a float32 count in units of
 2**-149, so a code that is masked in place is already a number, a tiny one, and arithmetic on subnormals runs
 at full speed. Likewise, e4m3 bits shifted to float32's bit positions read as their value times 2**-120.
+`fp4.py` decodes MXFP4 and NVFP4.
 """
 
 import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
+from backends.kernels.triton import fp4
 from backends.kernels.triton.hardware import pdl_wait, prefetch
+from backends.kernels.triton.routing import local_expert
 from backends.quantization import packed
 from loaders.planner.matrix_memory import TILE_COLUMNS
 
 _TILE = tl.constexpr(TILE_COLUMNS)
 _ZERO_MASK = tl.constexpr(packed.ZERO_MASK)
 _SCALE_MASK = tl.constexpr(~packed.ZERO_MASK)
-_FP8_MASK = tl.constexpr(0x87F00000 - 2**32)
 
 
 @triton.jit
 def _extract_plane(words, PLANE: tl.constexpr, KIND: tl.constexpr, EXPONENT: tl.constexpr):
     """Returns a plane's codes as subnormal floats, and the factor that makes them code * 2**EXPONENT."""
     if KIND == "fp8":
-        bits = (words << (24 - 8 * PLANE)) >> 4 & _FP8_MASK  # the shift repeats the sign
+        subnormal = fp4.extract_float(words, PLANE, 4, 3)
         factor = 2.0 ** (120 + EXPONENT)
     else:
         BITS: tl.constexpr = 4 if KIND == "int4" else 8
         BIT_OFFSET: tl.constexpr = BITS * PLANE
         SHIFT: tl.constexpr = 0 if BIT_OFFSET < 24 else 8
         bits = words >> SHIFT & ((1 << BITS) - 1) << (BIT_OFFSET - SHIFT)
+        subnormal = bits.to(tl.float32, bitcast=True)
         factor = 2.0 ** (149 + EXPONENT - (BIT_OFFSET - SHIFT))
-    return bits.to(tl.float32, bitcast=True), factor
+    return subnormal, factor
 
 
 @triton.jit
@@ -101,42 +104,25 @@ def _wait_for_wgmma():
 
 
 @triton.jit
-def quantized_gemv(
-    inputs, words, scales, plane_groups, topk_ids, bias, output,
-    words_stride, scales_stride, plane_groups_stride, output_stride, num_experts, rows,
+def _plane_dots(
+    inputs, words, scales, plane_groups, first_row, rows,
     COLUMNS: tl.constexpr, WIDTH: tl.constexpr, GROUPS: tl.constexpr, KIND: tl.constexpr,
     GROUP_SIZE: tl.constexpr, PLANES_PER_SCALE: tl.constexpr, UNEVEN: tl.constexpr, HAS_ZEROS: tl.constexpr,
-    SCALE_WORDS: tl.constexpr, FAN_OUT: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_WORDS: tl.constexpr,
+    SCALE_WORDS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_WORDS: tl.constexpr,
 ):  # fmt: skip
-    """Multiplies one input row for each output row, at one mask and one multiply-add per weight.
+    """Multiplies one input row by integers or FP8, at one mask and one multiply-add per weight.
 
-    A thread takes 4 words from each of the tile's rows. It sums codes times inputs over the planes that share
-    a scale, and only then applies the zero point and scale. FAN_OUT consecutive output rows have the same
-    input.
+    A thread takes 4 words from each row. It sums codes times inputs over the planes that share a scale, and
+    only then applies the zero point and scale.
     """
     PLANES: tl.constexpr = 8 if KIND == "int4" else 4
     TILE_WORDS: tl.constexpr = _TILE // PLANES
     ROW_WORDS: tl.constexpr = WIDTH // PLANES
     THREADS: tl.constexpr = BLOCK_WORDS // 4
-    output_id = tl.program_id(1)
-    inputs += output_id // FAN_OUT * COLUMNS
-    if topk_ids is None:
-        first_row = tl.program_id(0) * BLOCK_N
-        row_count = tl.minimum(BLOCK_N, rows - first_row)
-        prefetch(words + first_row * ROW_WORDS, 4 * row_count * ROW_WORDS)
-    pdl_wait()
-    if topk_ids is not None:
-        expert = tl.minimum(tl.maximum(tl.load(topk_ids + output_id), 0), num_experts - 1).to(tl.int64)
-        words += expert * words_stride
-        scales += expert * scales_stride
-        if UNEVEN:
-            plane_groups += expert * plane_groups_stride
-    row_ids = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
-    row_words = words + tl.minimum(row_ids, rows - 1)[:, None] * ROW_WORDS
+    row_words = words + tl.minimum(first_row + tl.arange(0, BLOCK_N), rows - 1)[:, None] * ROW_WORDS
     # Scales are loaded as a flat list, which hands each to the thread that has its words.
     flat = tl.arange(0, BLOCK_N * THREADS)
-    flat_rows = tl.minimum(tl.program_id(0) * BLOCK_N + flat // THREADS, rows - 1)
-    row_scales = scales + flat_rows * (GROUPS * SCALE_WORDS)
+    row_scales = scales + tl.minimum(first_row + flat // THREADS, rows - 1) * (GROUPS * SCALE_WORDS)
 
     acc = tl.zeros((BLOCK_N, THREADS), tl.float32)
     for start in range(0, ROW_WORDS, BLOCK_WORDS):
@@ -164,8 +150,69 @@ def quantized_gemv(
                     zero = tl.reshape(zero, (BLOCK_N, THREADS))
                 dots -= zero * tl.sum(tl.reshape(input_sums, (1, THREADS, 4)), 2)
             acc += dots * tl.reshape(scale, (BLOCK_N, THREADS))
+    return tl.sum(acc, 1)
 
-    total = tl.sum(acc, 1)
+
+@triton.jit
+def _dense_dots(inputs, matrix, row_ids, COLUMNS: tl.constexpr, BLOCK_K: tl.constexpr):
+    acc = tl.zeros((row_ids.shape[0], BLOCK_K), tl.float32)
+    for start in range(0, COLUMNS, BLOCK_K):
+        columns = start + tl.arange(0, BLOCK_K)[None, :]
+        mask = (columns < COLUMNS) | (COLUMNS % BLOCK_K == 0)
+        weights = tl.load(
+            matrix + row_ids[:, None] * COLUMNS + columns, mask, 0.0, eviction_policy="evict_first"
+        )
+        acc += weights.to(tl.float32) * tl.load(inputs + columns, mask, 0.0).to(tl.float32)
+    return tl.sum(acc, 1)
+
+
+@triton.jit(do_not_specialize=["first_expert", "num_held"])
+def gemv(
+    inputs, words, scales, plane_groups, topk_ids, bias, output,
+    words_stride, scales_stride, plane_groups_stride, bias_stride, output_stride, first_expert, num_held,
+    rows, COLUMNS: tl.constexpr, WIDTH: tl.constexpr, GROUPS: tl.constexpr, KIND: tl.constexpr,
+    GROUP_SIZE: tl.constexpr, PLANES_PER_SCALE: tl.constexpr, UNEVEN: tl.constexpr, HAS_ZEROS: tl.constexpr,
+    SCALE_WORDS: tl.constexpr, FAN_OUT: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_WORDS: tl.constexpr,
+):  # fmt: skip
+    """One program per tile of the matrix's rows and row of the output.
+
+    With `topk_ids`, each output row is a pair and uses its expert's matrix, which may be unquantized. FAN_OUT
+    consecutive output rows have the same input.
+    """
+    IS_FP4: tl.constexpr = KIND == "mxfp4" or KIND == "nvfp4"
+    ROW_WORDS: tl.constexpr = WIDTH // (8 if KIND == "int4" or IS_FP4 else 4)
+    output_id, first_row = tl.program_id(1), tl.program_id(0) * BLOCK_N
+    row_ids = first_row + tl.arange(0, BLOCK_N)
+    tile_bytes = 4 * tl.minimum(BLOCK_N, rows - first_row) * ROW_WORDS
+    inputs += output_id // FAN_OUT * COLUMNS
+    if topk_ids is None:
+        prefetch(words + first_row * ROW_WORDS, tile_bytes)
+    pdl_wait()
+    if topk_ids is not None:
+        expert = local_expert(tl.load(topk_ids + output_id), first_expert, num_held)
+        if expert == num_held:
+            return
+        words += expert * words_stride
+        if KIND != "dense":
+            scales += expert * scales_stride
+        if UNEVEN:
+            plane_groups += expert * plane_groups_stride
+        if bias is not None:
+            bias += expert * bias_stride
+        if IS_FP4:  # Decoding takes about as long as reading, so the two must overlap.
+            prefetch(words + first_row * ROW_WORDS, tile_bytes)
+
+    if KIND == "dense":
+        total = _dense_dots(inputs, words, tl.minimum(row_ids, rows - 1), COLUMNS, BLOCK_WORDS)
+    elif IS_FP4:
+        total = fp4.row_dots(
+            inputs, words, scales, first_row, rows, COLUMNS, WIDTH, GROUP_SIZE, BLOCK_N, BLOCK_WORDS // 4
+        )
+    else:
+        total = _plane_dots(
+            inputs, words, scales, plane_groups, first_row, rows, COLUMNS, WIDTH, GROUPS,
+            KIND, GROUP_SIZE, PLANES_PER_SCALE, UNEVEN, HAS_ZEROS, SCALE_WORDS, BLOCK_N, BLOCK_WORDS,
+        )  # fmt: skip
     if bias is not None:
         total += tl.load(bias + row_ids, row_ids < rows, 0.0).to(tl.float32)
     tl.store(output + output_id * output_stride + row_ids, total, row_ids < rows)
@@ -174,7 +221,7 @@ def quantized_gemv(
 @triton.jit(do_not_specialize=["num_inputs", "groups", "fan_out", "split_k_size"])
 def gemm(
     inputs, words, scales, plane_groups, sorted_pairs, tile_experts, bias, output,
-    words_stride, scales_stride, plane_groups_stride, output_stride,
+    words_stride, scales_stride, plane_groups_stride, bias_stride, output_stride,
     num_inputs, rows, columns, width, groups, fan_out, split_k_size,
     KIND: tl.constexpr, GROUP_SIZE: tl.constexpr, PLANES_PER_SCALE: tl.constexpr, UNEVEN: tl.constexpr,
     HAS_ZEROS: tl.constexpr, SCALE_WORDS: tl.constexpr,
@@ -187,6 +234,7 @@ def gemm(
     matrix of its expert.
     """
     PLANES: tl.constexpr = 8 if KIND == "int4" else 4
+    IS_FP4: tl.constexpr = KIND == "mxfp4" or KIND == "nvfp4"
     input_tiles = tl.cdiv(num_inputs, BLOCK_M)
     # Grouped launch order: concurrent programs share weights, and few enough inputs that those stay in L2.
     band_programs = 8 * tl.cdiv(rows, BLOCK_N)
@@ -208,6 +256,8 @@ def gemm(
             scales += expert * scales_stride
         if UNEVEN:
             plane_groups += expert * plane_groups_stride
+        if bias is not None:
+            bias += expert * bias_stride
     else:
         is_valid = output_ids < num_inputs
         input_ids = output_ids
@@ -224,6 +274,10 @@ def gemm(
             weights = tl.load(
                 words + clamped_rows * width + column_ids[None, :], column_ids[None, :] < columns, 0.0
             )
+        elif IS_FP4:
+            weights = fp4.load_tile(
+                words, scales, clamped_rows, start, width, GROUP_SIZE, inputs.dtype.element_ty
+            )
         else:
             tile_words = words + (clamped_rows * (width // _TILE) + start // _TILE) * (_TILE // PLANES)
             weights = _dequantize_planes(
@@ -238,6 +292,8 @@ def gemm(
         if KIND != "dense":
             _wait_for_wgmma()
 
+    if IS_FP4:
+        acc *= fp4.load_row_scales(scales, clamped_rows, width, GROUP_SIZE)
     if bias is not None:
         acc += tl.load(bias + clamped_rows).to(tl.float32)
     offsets = (output_ids.to(tl.int64) * tl.num_programs(1) + tl.program_id(1)) * output_stride

@@ -1,0 +1,154 @@
+"""Decodes MXFP4 and NVFP4 weights for the kernels in `matmul.py`. `Packing` describes the layout.
+
+It needs only shifts, masks and float32 arithmetic, so it is the same on every GPU. A code is read as its
+value times 2**-126, and a group's scale as its value times 2**126, so that their product is exact.
+"""
+
+import triton
+import triton.language as tl
+
+from loaders.planner.matrix_memory import FP4_BLOCK_COLUMNS, TILE_COLUMNS
+
+_BLOCK = tl.constexpr(FP4_BLOCK_COLUMNS)
+_BLOCK_WORDS = tl.constexpr(FP4_BLOCK_COLUMNS // 8)
+_TILE = tl.constexpr(TILE_COLUMNS)
+
+
+@triton.jit
+def extract_float(words, INDEX: tl.constexpr, EXPONENT_BITS: tl.constexpr, MANTISSA_BITS: tl.constexpr):
+    """Moves one of each word's small floats to float32's bit positions, and leaves its exponent's bias.
+
+    Its subnormal values become float32's, so they need no special case.
+    """
+    BITS: tl.constexpr = 1 + EXPONENT_BITS + MANTISSA_BITS
+    MASK: tl.constexpr = ((1 << BITS - 1) - 1 << 23 - MANTISSA_BITS) - 2**31
+    bits = (words << 32 - BITS * (INDEX + 1)) >> 8 - EXPONENT_BITS  # the shift repeats the sign
+    return (bits & MASK).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _plane_scale(scale_bytes, PLANE: tl.constexpr, GROUP_SIZE: tl.constexpr):
+    """`scale_bytes` has the scales of a block in its lowest bytes."""
+    if GROUP_SIZE == 16:
+        scale = extract_float(scale_bytes, PLANE, 4, 3) * 2.0**119 * 2.0**119
+    else:
+        scale = (scale_bytes << 23 - PLANE // 2 * 8 & 0x7F800000).to(tl.float32, bitcast=True)
+    return scale
+
+
+@triton.jit
+def _group_scales(scales, row_ids, width, GROUP_SIZE: tl.constexpr):
+    return scales + row_ids * ((width + 4 * GROUP_SIZE - 1) // (4 * GROUP_SIZE) + 1)
+
+
+@triton.jit
+def load_row_scales(scales, row_ids, width, GROUP_SIZE: tl.constexpr):
+    return tl.load(_group_scales(scales, row_ids + 1, width, GROUP_SIZE) - 1).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _plane_weights(blocks, scale_bytes, PLANE: tl.constexpr, GROUP_SIZE: tl.constexpr, DTYPE: tl.constexpr):
+    scale = _plane_scale(scale_bytes, PLANE, GROUP_SIZE)
+    even, odd = extract_float(blocks, 2 * PLANE, 2, 1), extract_float(blocks, 2 * PLANE + 1, 2, 1)
+    return tl.join((even * scale).to(DTYPE), (odd * scale).to(DTYPE))
+
+
+@triton.jit
+def load_tile(words, scales, row_ids, start, width, GROUP_SIZE: tl.constexpr, DTYPE: tl.constexpr):
+    """Returns the weights of two blocks, without their rows' scales. `row_ids` is [rows, 1].
+
+    The second block is zeros if it lies beyond the row.
+    """
+    ROWS: tl.constexpr = row_ids.shape[0]
+    offsets, first_block, num_blocks = (
+        tl.arange(0, 2 * _BLOCK_WORDS)[None, :],
+        start // _BLOCK,
+        width // _BLOCK,
+    )
+    blocks = tl.load(
+        words + (row_ids * num_blocks + first_block) * _BLOCK_WORDS + offsets,
+        first_block + offsets // _BLOCK_WORDS < num_blocks,
+        0,
+    )
+    address = _group_scales(scales, row_ids, width, GROUP_SIZE) + start // (4 * GROUP_SIZE)
+    first = tl.load(address)
+    # Beyond the row this reads the row's scale, whose bytes decode to finite numbers like any others.
+    second = tl.load(address + 1) if GROUP_SIZE == 16 else first >> 16
+    blocks = tl.reshape(blocks, (ROWS, 2, _BLOCK_WORDS))
+    scale_bytes = tl.reshape(tl.join(first, second), (ROWS, 2, 1))
+    even_planes = tl.join(
+        _plane_weights(blocks, scale_bytes, 0, GROUP_SIZE, DTYPE),
+        _plane_weights(blocks, scale_bytes, 2, GROUP_SIZE, DTYPE),
+    )
+    odd_planes = tl.join(
+        _plane_weights(blocks, scale_bytes, 1, GROUP_SIZE, DTYPE),
+        _plane_weights(blocks, scale_bytes, 3, GROUP_SIZE, DTYPE),
+    )
+    # The dimensions are row, block, word, half of a byte, and the two bits of the plane.
+    return tl.reshape(tl.permute(tl.join(even_planes, odd_planes), (0, 1, 4, 5, 2, 3)), (ROWS, _TILE))
+
+
+@triton.jit
+def _deinterleave(values):
+    return tl.split(tl.reshape(values, (values.shape[0], values.shape[1] // 2, 2)))
+
+
+@triton.jit
+def _deinterleave_four(values):
+    even, odd = _deinterleave(values)
+    first, third = _deinterleave(even)
+    second, fourth = _deinterleave(odd)
+    return first, second, third, fourth
+
+
+@triton.jit
+def row_dots(
+    inputs, words, scales, first_row, rows, COLUMNS: tl.constexpr, WIDTH: tl.constexpr,
+    GROUP_SIZE: tl.constexpr, BLOCK_N: tl.constexpr, THREADS: tl.constexpr,
+):  # fmt: skip
+    """Returns the products of one input row with BLOCK_N rows of weights.
+
+    A thread takes half a block from each row: 4 words, which hold 8 adjacent columns of each plane. It sums
+    codes times inputs over the planes that share a scale, and only then applies the scale.
+    """
+    ROW_WORDS: tl.constexpr = WIDTH // 8
+    PLANES_PER_SCALE: tl.constexpr = GROUP_SIZE // 16
+    row_ids = tl.minimum(first_row + tl.arange(0, BLOCK_N), rows - 1)
+    # Scales are loaded as a flat list, which hands each to the thread that has its words.
+    flat = tl.arange(0, BLOCK_N * THREADS)
+    group_scales = _group_scales(scales, tl.minimum(first_row + flat // THREADS, rows - 1), WIDTH, GROUP_SIZE)
+    lanes = tl.arange(0, 8 * THREADS)[None, :]
+    plane_columns = lanes // 16 * _BLOCK + lanes % 16
+
+    acc = tl.zeros((BLOCK_N, THREADS), tl.float32)
+    for start in range(0, ROW_WORDS, 4 * THREADS):
+        offsets = start + tl.arange(0, 4 * THREADS)[None, :]
+        mask = (offsets < ROW_WORDS) | (ROW_WORDS % (4 * THREADS) == 0)
+        codes = _deinterleave_four(tl.load(words + row_ids[:, None] * ROW_WORDS + offsets, mask, 0))
+        blocks = tl.minimum((start + flat % THREADS * 4) // _BLOCK_WORDS, WIDTH // _BLOCK - 1)
+        scale_bytes = tl.load(group_scales + blocks // PLANES_PER_SCALE) >> blocks % PLANES_PER_SCALE * 16
+        scale_bytes = tl.reshape(scale_bytes, (BLOCK_N, THREADS))
+        for first in tl.static_range(0, 4, PLANES_PER_SCALE):
+            dots = tl.zeros((BLOCK_N, THREADS), tl.float32)
+            for plane in tl.static_range(first, first + PLANES_PER_SCALE):
+                columns = 8 * start + 16 * plane + plane_columns
+                values = tl.load(inputs + columns, (columns < COLUMNS) | (COLUMNS % (32 * THREADS) == 0), 0.0)
+                # The power of two keeps the products within float32's range, and rounds nothing.
+                even, odd = _deinterleave(values.to(tl.float32) * 2.0**62)
+                even_inputs, odd_inputs = _deinterleave_four(even), _deinterleave_four(odd)
+                for word in tl.static_range(4):
+                    dots += extract_float(codes[word], 2 * plane, 2, 1) * even_inputs[word]
+                    dots += extract_float(codes[word], 2 * plane + 1, 2, 1) * odd_inputs[word]
+            acc += dots * _plane_scale(scale_bytes, first, GROUP_SIZE)
+    return tl.sum(acc, 1) * 2.0**-62 * load_row_scales(scales, row_ids, WIDTH, GROUP_SIZE)
+
+
+@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["scales"])
+def dequantize_fp4(words, scales, output, rows, width, GROUP_SIZE: tl.constexpr, BLOCK_N: tl.constexpr):
+    """One program per tile of columns and tile of rows."""
+    start = tl.program_id(0) * _TILE
+    row_ids = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
+    clamped_rows, columns = tl.minimum(row_ids, rows - 1), start + tl.arange(0, _TILE)[None, :]
+    values = load_tile(words, scales, clamped_rows, start, width, GROUP_SIZE, tl.float32)
+    values *= load_row_scales(scales, clamped_rows, width, GROUP_SIZE)
+    tl.store(output + row_ids * width + columns, values, (row_ids < rows) & (columns < width))

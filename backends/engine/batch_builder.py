@@ -1,4 +1,4 @@
-"""Builds a step's model inputs on the host: token ids, positions, slot mapping and block tables."""
+"""Builds a step's model inputs on the host: token ids, positions, block tables and slots."""
 
 from array import array
 from bisect import bisect_left
@@ -6,9 +6,18 @@ from collections.abc import Sequence
 
 import numpy
 
-from backends.protocol.packed_step import PackedStep, StepInputs, pack_inputs
-from backends.scheduler.sequence import Step
-from loaders.planner.plan import BLOCK_TOKENS, blocks_for
+from backends.protocol.packed_step import NO_SLOT, PackedStep, StepInputs, input_slices, pack_inputs
+from backends.scheduler.sequence import Chunk, Step
+from loaders.planner.plan import BLOCK_TOKENS, EngineLimits, blocks_for
+
+
+def max_packed_size(limits: EngineLimits, dummy_seq_len: int = 0) -> int:
+    """Returns the most integers in a step within these limits, or in a dummy batch with this context."""
+    # Guidance may exceed the limits by one token and one block table, and a warm-up by one block.
+    tables_start = input_slices(limits.max_step_tokens + 1, limits.max_step_tokens + 1).block_tables.start
+    table_size = blocks_for(limits.max_seq_len)
+    tables_size = max(2, limits.max_batch_size) * (table_size + limits.window_blocks(table_size)) + 1
+    return int(tables_start) + max(tables_size, blocks_for(dummy_seq_len))
 
 
 def pack_step(step: Step, graph_sizes: Sequence[int]) -> PackedStep:
@@ -17,9 +26,11 @@ def pack_step(step: Step, graph_sizes: Sequence[int]) -> PackedStep:
     The logits will have a row for each sampling chunk, and then one for each position with a prompt logprob.
     """
     inputs = _empty_inputs()
-    token_ids, sources, positions, _, _, slots, _, logits_indices, starts, lengths, table_starts = inputs[:11]
-    tables = inputs.block_tables
+    token_ids, sources, positions = inputs.token_ids, inputs.prev_sample_indices, inputs.positions
+    slots, logits_indices, starts = inputs.slot_mapping, inputs.logits_indices, inputs.query_start_loc
+    lengths, table_starts, tables = inputs.seq_lens, inputs.block_table_starts, inputs.block_tables
     scored_indices, wants_hidden, previous, table_start = array("i"), False, None, 0
+    snapshots: list[tuple[int, int]] = []
     for chunk in step.chunks:
         sequence, start, stop = chunk.sequence, chunk.start, chunk.stop
         block_table, offset = sequence.block_table, len(token_ids)
@@ -42,6 +53,7 @@ def pack_step(step: Step, graph_sizes: Sequence[int]) -> PackedStep:
             sources.extend(array("i", [-1]) * (stop - start))
             positions.frombytes(numpy.arange(start, stop, dtype=numpy.int32).tobytes())
             slots.frombytes(_slot_mapping(block_table, start, stop))
+            snapshots += [(offset + position - start, slot) for position, slot in chunk.snapshots]
         if sequence.rope_length:
             _fill(inputs.rope_lengths, offset, stop - start, sequence.rope_length)
         if sequence.lora_id:
@@ -53,6 +65,10 @@ def pack_step(step: Step, graph_sizes: Sequence[int]) -> PackedStep:
         elif chunk.scored:
             scored_indices.extend(offset + position - start for position in chunk.scored)
     logits_indices.extend(scored_indices)
+    if step.has_window:
+        _add_window_tables(inputs, step.chunks)
+    inputs.state_sources.fromlist([chunk.state_source for chunk in step.chunks])
+    inputs.state_targets.fromlist([chunk.state_target for chunk in step.chunks])
 
     num_decodes = step.num_decodes
     if num_decodes == len(step.chunks) and graph_sizes and num_decodes <= graph_sizes[-1]:
@@ -60,11 +76,11 @@ def pack_step(step: Step, graph_sizes: Sequence[int]) -> PackedStep:
         for _ in range(num_decodes - step.num_decodes):
             _append_dummy_sequence(inputs, num_tokens=1, seq_len=0)
     starts.append(len(token_ids))
-    return pack_inputs(inputs, num_decodes, wants_hidden)
+    return pack_inputs(inputs, num_decodes, wants_hidden, tuple(sorted(snapshots)))
 
 
 def dummy_batch(num_decodes: int, prefill_tokens: int = 0, seq_len: int = 0) -> PackedStep:
-    """Builds a warm-up step with logits for every token. It reads block 0 and writes no KV cache."""
+    """Builds a warm-up step with logits for every token. It reads only block 0, and writes no cache."""
     inputs = _empty_inputs()
     for _ in range(num_decodes):
         _append_dummy_sequence(inputs, num_tokens=1, seq_len=1)
@@ -74,6 +90,23 @@ def dummy_batch(num_decodes: int, prefill_tokens: int = 0, seq_len: int = 0) -> 
     inputs.logits_indices.extend(range(len(inputs.token_ids)))
     inputs.block_tables.extend([0] * blocks_for(max(inputs.seq_lens)))
     return pack_inputs(inputs, num_decodes)
+
+
+def _add_window_tables(inputs: "StepInputs[array[int]]", chunks: list[Chunk]) -> None:
+    """These follow all the full tables, which the kernels expect back to back."""
+    slots, tables, previous, table_start = inputs.window_slot_mapping, inputs.block_tables, None, 0
+    for chunk in chunks:
+        sequence = chunk.sequence
+        table, skipped = sequence.window_table, sequence.window_start * BLOCK_TOKENS
+        if sequence is not previous:
+            previous, table_start = sequence, len(tables) - sequence.window_start
+            tables.extend(table)
+        inputs.window_table_starts.append(table_start)
+        start, stop = chunk.start - skipped, chunk.stop - skipped
+        if stop - start == 1:
+            slots.append(table[start // BLOCK_TOKENS] * BLOCK_TOKENS + start % BLOCK_TOKENS)
+        else:
+            slots.frombytes(_slot_mapping(table, start, stop))
 
 
 def _fill(column: "array[int]", offset: int, count: int, value: int) -> None:
@@ -97,4 +130,4 @@ def _append_dummy_sequence(inputs: "StepInputs[array[int]]", num_tokens: int, se
     inputs.token_ids.extend([0] * num_tokens)
     inputs.prev_sample_indices.extend([-1] * num_tokens)
     inputs.positions.extend(range(num_tokens))
-    inputs.slot_mapping.extend([-1] * num_tokens)
+    inputs.slot_mapping.extend([NO_SLOT] * num_tokens)

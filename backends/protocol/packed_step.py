@@ -20,7 +20,7 @@ class StepInputs(NamedTuple, Generic[T]):
     positions: T  # per token
     rope_lengths: T  # per token: a lower bound on its sequence's length, for RoPE that depends on the length
     lora_ids: T  # per token; see lora_ids.py
-    slot_mapping: T  # per token: block * BLOCK_TOKENS + offset, or -1 for padding
+    slot_mapping: T  # per token: block * BLOCK_TOKENS + offset, or NO_SLOT for padding
     window_slot_mapping: T  # the same in the sliding-window pool
     logits_indices: T  # the tokens whose logits are wanted
     query_start_loc: T  # per sequence, and one more: the index of its first token
@@ -29,10 +29,10 @@ class StepInputs(NamedTuple, Generic[T]):
     # The same in the sliding-window pool. Blocks before the window are left out, so this is where the table
     # would begin if they were not. It may be negative, and a kernel must not read those entries.
     window_table_starts: T
-    # Per sequence: the slot whose recurrent state precedes its tokens (NO_SLOT for a state of zeros), and the
-    # slot that gets the state after them (NO_SLOT to discard it). A decode whose source is the target of the
-    # decode before it verifies a draft token, and must run after it. Apart from that, no slot that one sequence
-    # writes is read or written by another in the same step.
+    # Per sequence: the slot whose recurrent state precedes its tokens (NO_SLOT for a state of zeros), and
+    # the slot that gets the state after them (NO_SLOT to discard it). They may be the same. A decode whose
+    # source is the target of the decode before it verifies a draft token, and must run after it. Apart from
+    # that, no slot that one sequence writes is read or written by another in the same step.
     state_sources: T
     state_targets: T
     block_tables: T
@@ -49,6 +49,7 @@ class PackedStep(msgspec.Struct, frozen=True, tag=True):
     wants_hidden_states: bool  # for pooling
     data: bytes
     # Recurrent states to save inside prefills: the index of the first token after the state, and its slot.
+    # They ascend, and none is at a sequence's first token.
     snapshots: tuple[tuple[int, int], ...] = ()
 
 
@@ -62,10 +63,18 @@ def input_slices(num_tokens: int, num_seqs: int) -> StepInputs[slice]:
     return StepInputs(*slices)
 
 
-def pack_inputs(inputs: "StepInputs[array[int]]", num_decodes: int, pools: bool = False) -> PackedStep:
+def pack_inputs(
+    inputs: "StepInputs[array[int]]",
+    num_decodes: int,
+    pools: bool = False,
+    snapshots: tuple[tuple[int, int], ...] = (),
+) -> PackedStep:
+    """An input that is too short is padded: with NO_SLOT for window and state slots, and otherwise with 0."""
     num_tokens, num_seqs = len(inputs.token_ids), len(inputs.seq_lens)
     slices = input_slices(num_tokens, num_seqs)
     data = array("i", bytes(4 * slices.block_tables.start))
+    for part in (slices.window_slot_mapping, slices.state_sources, slices.state_targets):
+        data[part] = array("i", [NO_SLOT]) * (part.stop - part.start)
     for part, values in zip(slices, inputs, strict=True):
         data[part.start : part.start + len(values)] = values
     starts = inputs.query_start_loc
@@ -79,4 +88,5 @@ def pack_inputs(inputs: "StepInputs[array[int]]", num_decodes: int, pools: bool 
         has_lora=bool(inputs.lora_ids),
         wants_hidden_states=pools,
         data=data.tobytes(),
+        snapshots=snapshots,
     )

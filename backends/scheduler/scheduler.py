@@ -33,6 +33,7 @@ class Scheduler:
         pp_size: int = 1,
         block_tokens: int = BLOCK_TOKENS,
         rope: Rope | None = None,
+        sliding_window: int = 0,
     ) -> None:
         self.limits = limits
         self.running: dict[int, Sequence] = {}  # oldest first

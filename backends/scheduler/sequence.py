@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy
 from numpy.typing import NDArray
 
+from backends.protocol.packed_step import NO_SLOT
 from backends.protocol.requests import FinishReason, Logprobs, Output, Request
 from backends.scheduler.block_pool import EMPTY_PREFIX
 from backends.structured_output.constraint import Constraint
@@ -43,6 +44,8 @@ class Sequence:
             self.negative.is_negative = True
 
         self.block_table = array("i")
+        self.window_table = array("i")  # its blocks in the sliding-window pool
+        self.window_start = 0  # how many blocks before those have left the window
         self.num_computed = 0  # tokens that are in the KV cache, or will be after the scheduled steps
         self.num_draft_computed = 0  # the same for the draft model's cache
         self.num_cached_blocks = 0  # leading blocks that the prefix cache knows
@@ -89,6 +92,9 @@ class Chunk:
     prev_sample_index: int = -1  # where its input token is in the previous step's samples, if not on the host
     scored: range = range(0)
     draft_tokens: tuple[int, ...] = ()  # assumed to follow the known tokens; the last is this chunk's input
+    state_source: int = NO_SLOT  # holds the recurrent state before it
+    state_target: int = NO_SLOT  # gets the state after it
+    snapshots: tuple[tuple[int, int], ...] = ()  # a position inside it, and a slot for the state before that
 
 
 @dataclass(slots=True)
@@ -97,6 +103,7 @@ class Step:
     num_decodes: int
     sampling_chunks: list[Chunk]
     has_drafts: bool = False
+    has_window: bool = False  # whether it uses the sliding-window pool, which a draft model's steps never do
 
     @classmethod
     def of(cls, chunks: list[Chunk]) -> "Step":

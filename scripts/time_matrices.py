@@ -1,9 +1,10 @@
-"""Time the products of a layer of Llama-3.1-8B and of Mixtral's experts on the first visible GPU.
+"""Time the products of a layer of Llama-3.1-8B, and of three models' experts, on the first visible GPU.
 
 Run it as `python -m scripts.time_matrices`. Each figure is from replays of a graph whose weights are far
-larger than the L2 cache. "dense" is bfloat16: through cuBLAS, and for experts through the grouped kernel.
+larger than the L2 cache. "dense" is bfloat16.
 """
 
+import argparse
 import math
 import multiprocessing
 import os
@@ -19,6 +20,8 @@ import torch
 import triton
 from torch import Tensor
 
+from backends.kernels.interface import ExpertWeights
+from backends.kernels.triton.launch import TritonKernels
 from backends.kernels.triton.linear import TritonLinearOps
 from backends.quantization.packed import Matrix, PackedMatrix, pack_scales
 from loaders.devices.cards import generation_of
@@ -31,13 +34,21 @@ FORMATS = {
     "int8": WeightFormat("int8", 0),
     "fp8": WeightFormat("fp8", 0),
     "int4": WeightFormat("int4", 128, has_zeros=True),
+    "mxfp4": WeightFormat("mxfp4", 32),
+    "nvfp4": WeightFormat("nvfp4", 16),
 }
-LAYERS, HIDDEN, INTERMEDIATE, EXPERTS, TOP_K = 32, 4096, 14336, 8, 2
+LAYERS, HIDDEN, INTERMEDIATE = 32, 4096, 14336
 SHAPES = {
     "qkv_proj": (6144, HIDDEN),
     "o_proj": (HIDDEN, HIDDEN),
     "gate_up_proj": (2 * INTERMEDIATE, HIDDEN),
     "down_proj": (HIDDEN, INTERMEDIATE),
+}
+# Experts, top-k, hidden size and intermediate size.
+EXPERT_SHAPES = {
+    "Mixtral-8x7B": (8, 2, HIDDEN, INTERMEDIATE),
+    "gpt-oss-20b": (32, 4, 2880, 2880),
+    "Qwen3.6-35B-A3B": (256, 8, 2048, 512),
 }
 TOKEN_COUNTS = (1, 16, 256, 2048)
 ALTERNATIVES = {
@@ -64,8 +75,11 @@ def random_matrices(kind: str, count: int, rows: int, columns: int, device: str)
     packing = choose_packing(Span(0, columns), columns, weight_format, 2)
     matrices = PackedMatrix.empty(packing, count, rows, torch.device(device))
     matrices.words.view(torch.uint8).random_()
-    scales = (1 + torch.rand(count, rows, packing.groups.size, device=device)) / 4096
-    matrices.scales.copy_(pack_scales(packing, scales, None))
+    scales = (1 + torch.rand(count * rows, packing.groups.size, device=device)) / 4096
+    if packing.is_fp4:
+        scales = torch.full_like(scales, 120, dtype=torch.uint8)
+    global_scale = torch.full((1,), 2.0**-15, device=device)
+    matrices.scales.flatten(0, 1).copy_(pack_scales(packing, scales, None, global_scale))
     return matrices
 
 
@@ -83,23 +97,26 @@ def workloads(case: Case, ops: TritonLinearOps, device: str) -> Iterator[tuple[C
             stack, batch = random_matrices(case.kind, copies, rows, columns, device), inputs(columns)
             yield [partial(ops.linear, batch, stack[copy]) for copy in range(copies)], nbytes
         return
-    gate_up, down = (
-        random_matrices(case.kind, EXPERTS, *SHAPES[name], device) for name in ("gate_up_proj", "down_proj")
+    activate = partial(
+        TritonKernels(ops.num_sms, ops.shared_memory_bytes, ops.hopper).act_and_mul, activation="silu"
     )
-    routings = [torch.rand(case.rows, EXPERTS, device=device).topk(TOP_K) for _ in range(3)]
-    fraction_read = (
-        statistics.mean(len(set(topk_ids.flatten().tolist())) for _, topk_ids in routings) / EXPERTS
-    )
-    calls: Calls = [
-        partial(ops.experts, inputs(HIDDEN), topk_ids, topk_weights, gate_up, down, _gate)
-        for topk_weights, topk_ids in routings
-    ]
-    yield calls, fraction_read * (gate_up.nbytes + down.nbytes)
-
-
-def _gate(gate_up: Tensor) -> Tensor:
-    """Moves the bytes that an activation does."""
-    return gate_up[:, :INTERMEDIATE] * gate_up[:, INTERMEDIATE:]
+    for experts, top_k, hidden, intermediate in EXPERT_SHAPES.values():
+        gate_up = random_matrices(case.kind, experts, 2 * intermediate, hidden, device)
+        down = random_matrices(case.kind, experts, hidden, intermediate, device)
+        weights = ExpertWeights(gate_up, down, experts)
+        # The first token of each call takes the next experts, so that a single token finds none in the cache.
+        routings = [
+            torch.rand(case.rows, experts, device=device).topk(top_k) for _ in range(experts // top_k)
+        ]
+        for index, (_, topk_ids) in enumerate(routings):
+            topk_ids[0] = index * top_k + torch.arange(top_k)
+        experts_read = statistics.mean(len(topk_ids.unique()) for _, topk_ids in routings)
+        batch = inputs(hidden)
+        calls: Calls = [
+            partial(ops.experts, batch, topk_ids, topk_weights, weights, activate)
+            for topk_weights, topk_ids in routings
+        ]
+        yield calls, experts_read / experts * (gate_up.nbytes + down.nbytes)
 
 
 def _linear_ops() -> TritonLinearOps:
@@ -131,35 +148,50 @@ def _seconds_per_call(calls: Calls) -> float:
 
 
 def all_cases() -> list[Case]:
-    cases = [
-        Case(kind, rows, changes)
+    return [
+        Case(kind, rows, changes, experts)
+        for experts in (False, True)
         for rows in TOKEN_COUNTS
         for kind, weight_format in FORMATS.items()
-        for changes in [{}, *(ALTERNATIVES.get(rows, []) if weight_format else [])]
+        # The experts' GEMM does not split K, so only their GEMV has alternatives.
+        for changes in [
+            {},
+            *(ALTERNATIVES.get(rows, []) if weight_format and (rows == 1 or not experts) else []),
+        ]
     ]
-    return cases + [Case(kind, rows, {}, experts=True) for rows in TOKEN_COUNTS for kind in FORMATS]
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--experts-only", action="store_true")
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
+    arguments = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("This script needs a CUDA device.")
-    cases = all_cases()
+    cases = [
+        case
+        for case in all_cases()
+        if case.kind in arguments.formats and (case.experts or not arguments.experts_only)
+    ]
     # Compiling would take most of the time, so other processes fill Triton's cache first.
-    processes = max(1, min(12, os.cpu_count() or 1, torch.cuda.mem_get_info()[0] // (6 * 2**30)))
+    processes = max(1, min(12, os.cpu_count() or 1, torch.cuda.mem_get_info()[0] // (8 * 2**30)))
     with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
         list(pool.map(_compile, cases))
 
-    print(f"{torch.cuda.get_device_name()}: microseconds, and GB/s of weights; ms for {LAYERS} layers")
-    for experts, columns in ((False, SHAPES), (True, ["Mixtral's experts"])):
-        print(f"\nkind  rows{''.join(f'{name:>18}' for name in columns)}{'ms':>9}")
+    print(
+        f"{torch.cuda.get_device_name()}: microseconds, and GB/s of weights; ms for {LAYERS} layers of Llama"
+    )
+    for experts in sorted({case.experts for case in cases}):
+        names = "".join(f"{name:>18}" for name in (EXPERT_SHAPES if experts else SHAPES))
+        print(f"\nkind  rows{names}{'' if experts else 'ms':>9}")
         for case in (case for case in cases if case.experts == experts):
             timed = [
                 (_seconds_per_call(calls), size) for calls, size in workloads(case, _linear_ops(), "cuda")
             ]
             cells = "".join(f"{seconds * 1e6:12.1f}{size / seconds / 1e9:6.0f}" for seconds, size in timed)
-            total_ms = LAYERS * 1e3 * sum(seconds for seconds, _ in timed)
+            total_ms = "" if experts else f"{LAYERS * 1e3 * sum(seconds for seconds, _ in timed):.2f}"
             changes = " ".join(f"{name}={value}" for name, value in case.changes.items())
-            print(f"{case.kind:5}{case.rows:5}{cells}{total_ms:9.2f} {changes}", flush=True)
+            print(f"{case.kind:5}{case.rows:5}{cells}{total_ms:>9} {changes}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,18 +1,19 @@
 """Random matrices in each form that a checkpoint reader can return, with the values that they stand for."""
 
 import math
+from dataclasses import replace
 
 import torch
 
 from backends.quantization.checkpoint import QuantizedWeight
 from backends.quantization.loader import MatrixLoader
 from loaders.models.shard import Span
-from loaders.models.tensors import MatrixSlice
 from loaders.models.weight_format import WeightFormat
+from loaders.models.weights import ANY_EXPERT, Linear, Part, Routing
 
 
 def stored_format(kind, group_size, **flags):
-    return WeightFormat(kind, group_size, stored_as="codes", **flags)
+    return WeightFormat(kind, group_size, stored_as="unpacked", **flags)
 
 
 STORED_FORMATS = {
@@ -24,6 +25,8 @@ STORED_FORMATS = {
     "int8 by 16": stored_format("int8", 16),
     "fp8": stored_format("fp8", 0),
     "fp8 by 128": stored_format("fp8", 128),
+    "mxfp4": stored_format("mxfp4", 32),
+    "nvfp4": stored_format("nvfp4", 16),
 }
 FLOAT_FORMATS = {
     "int4": WeightFormat("int4", 128, has_zeros=True),
@@ -50,7 +53,8 @@ class InMemoryCheckpoint:
         if not isinstance(tensor, QuantizedWeight):
             return tensor[rows, columns].clone()
         zeros = None if tensor.zeros is None else tensor.zeros[rows]
-        return QuantizedWeight(tensor.codes[rows, columns], tensor.scales[rows], zeros, tensor.g_idx[columns])
+        codes, g_idx = tensor.codes[rows, columns], tensor.g_idx[columns]
+        return replace(tensor, codes=codes, scales=tensor.scales[rows], zeros=zeros, g_idx=g_idx)
 
 
 def random_tensor(weight_format, rows, columns, device):
@@ -58,8 +62,19 @@ def random_tensor(weight_format, rows, columns, device):
     if weight_format is None or weight_format.stored_as == "floats":
         return torch.randn(rows, columns, device=device) / math.sqrt(columns)
     kind, size = weight_format.kind, weight_format.group_size or columns
-    levels, groups = 16 if kind == "int4" else 256, math.ceil(columns / size)
+    levels, groups = 2**weight_format.bits, math.ceil(columns / size)
     codes = torch.randint(levels, (rows, columns), dtype=torch.uint8, device=device)
+    g_idx = (
+        (torch.randperm if weight_format.act_order else torch.arange)(columns, device=device) // size
+    ).int()
+    if kind == "mxfp4":
+        largest = 126 - round(math.log2(columns) / 2)
+        scales = torch.randint(largest - 3, largest + 1, (rows, groups), dtype=torch.uint8, device=device)
+        return QuantizedWeight(codes, scales, None, g_idx)
+    if kind == "nvfp4":
+        scales = torch.randint(96, 127, (rows, groups), dtype=torch.uint8, device=device)
+        global_scale = (0.5 + torch.rand(1, device=device)) / (600 * math.sqrt(columns))
+        return QuantizedWeight(codes, scales, None, g_idx, global_scale)
     if kind == "fp8":
         codes[codes & 127 == 127] = 1  # e4m3's NaN
     scales = (0.5 + torch.rand(rows, groups, device=device)).half().float() * 2.0 ** -round(
@@ -68,8 +83,7 @@ def random_tensor(weight_format, rows, columns, device):
     zeros = None
     if weight_format.has_zeros:  # the packing also has room for a zero point one past the largest code
         zeros = torch.randint(levels + 1, (rows, groups), dtype=torch.int16, device=device)
-    positions = (torch.randperm if weight_format.act_order else torch.arange)(columns, device=device)
-    return QuantizedWeight(codes, scales, zeros, (positions // size).int())
+    return QuantizedWeight(codes, scales, zeros, g_idx)
 
 
 def values_of(tensor, kind):
@@ -79,42 +93,59 @@ def values_of(tensor, kind):
     groups = tensor.g_idx.long()
     if kind == "fp8":
         return tensor.codes.view(torch.float8_e4m3fn).float() * tensor.scales[:, groups]
+    if kind in ("mxfp4", "nvfp4"):
+        sign, exponent, mantissa = tensor.codes >> 3, tensor.codes >> 1 & 3, tensor.codes & 1
+        values = torch.where(exponent > 0, (2 + mantissa) << exponent, 2 * mantissa) * (0.25 - sign / 2)
+        if kind == "mxfp4":
+            return (values * 2 ** (tensor.scales.double() - 127)[:, groups]).float()
+        return values * (tensor.scales.view(torch.float8_e4m3fn).float() * tensor.global_scale)[:, groups]
     zeros = {"int4": 8, "int8": 128}[kind] if tensor.zeros is None else tensor.zeros[:, groups]
     return (tensor.codes.float() - zeros) * tensor.scales[:, groups]
 
 
 class MatrixCase:
-    """A stack of matrices, each of several parts. A part is the last rows of a tensor of its own."""
+    """A stack of matrices, each of several parts. A part is the last rows of a tensor of its own.
+
+    `weight_format` may be a list, with a format for each part.
+    """
 
     def __init__(self, weight_format, part_rows, stored_columns, experts=1, device="cpu"):
-        self.weight_format, self.stored_columns = weight_format, stored_columns
-        self.parts = [
-            [(f"{expert}.{part}", Span(3, 3 + rows)) for part, rows in enumerate(part_rows)]
-            for expert in range(experts)
-        ]
+        self.stored_columns, self.experts = stored_columns, experts
+        formats = weight_format if isinstance(weight_format, list) else [weight_format] * len(part_rows)
+        self.parts = tuple(
+            Part(f"{ANY_EXPERT}.{index}", 3 + rows, (Span(3, 3 + rows),))
+            for index, rows in enumerate(part_rows)
+        )
+        self.formats = tuple(
+            (part.module, item) for part, item in zip(self.parts, formats, strict=True) if item
+        )
+        self.kinds = [item and item.kind for item in formats]
         tensors = {
-            name: random_tensor(weight_format, rows.stop, stored_columns, device)
-            for parts in self.parts
-            for name, rows in parts
+            f"{expert}.{index}.weight": random_tensor(item, 3 + part_rows[index], stored_columns, device)
+            for expert in range(experts)
+            for index, item in enumerate(formats)
         }
         self.reader = InMemoryCheckpoint(tensors, device)
         self.reported_bytes = []
 
-    def read(self, dtype, columns=None):
-        slices = [MatrixSlice(parts, columns or Span(0, self.stored_columns)) for parts in self.parts]
-        return MatrixLoader(self.reader, dtype, self.reported_bytes.append).experts(
-            slices, self.weight_format
+    def linear(self, columns=None, held=None):
+        routing = Routing(held or Span(0, self.experts), self.experts, 1)
+        return Linear(
+            self.parts, columns or Span(0, self.stored_columns), self.stored_columns, routing=routing
         )
+
+    def read(self, dtype, columns=None, held=None):
+        loader = MatrixLoader(self.reader, dtype, self.reported_bytes.append)
+        return loader.linear(self.linear(columns, held), self.formats, "")
 
     def values(self):
         """Returns [expert, rows, stored columns]."""
-        kind = self.weight_format and self.weight_format.kind
-        return torch.stack(
-            [
-                torch.cat([values_of(self.reader.tensors[name], kind)[rows.start :] for name, rows in parts])
-                for parts in self.parts
-            ]
-        )
+        parts = [
+            values_of(self.reader.tensors[f"{expert}.{index}.weight"], kind)[3:]
+            for expert in range(self.experts)
+            for index, kind in enumerate(self.kinds)
+        ]
+        return torch.cat(parts).view(self.experts, -1, self.stored_columns)
 
 
 def random_routing(tokens, experts, top_k, device):

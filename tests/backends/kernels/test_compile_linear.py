@@ -3,16 +3,23 @@
 import pytest
 import torch
 
+from backends.kernels.interface import ExpertWeights
 from backends.kernels.triton import dense, matmul, routing
 from backends.kernels.triton.linear import TritonLinearOps, warm_up_token_counts
 from backends.quantization.packed import PackedMatrix
+from loaders.models.ffn import MoE
+from loaders.models.mixers import Attention
 from loaders.models.shard import Span
-from loaders.models.spec import Experts, ModelSpec
+from loaders.models.spec import LayerSpec, ModelSpec
 from loaders.planner.matrix_memory import choose_packing
 from tests.support.compiling import SHARED_MEMORY_BYTES, assert_all_fit, compile_only, kernel_names
-from tests.support.matrix_cases import STORED_FORMATS, random_routing
+from tests.support.matrix_cases import STORED_FORMATS
 
 ALL_TOKEN_COUNTS = (1, 16, 32, 64, 256, 300)
+
+
+def linear_ops(capability):
+    return TritonLinearOps(80, SHARED_MEMORY_BYTES[capability], hopper=capability >= 90)
 
 
 def empty(name, dtype, experts, rows, columns):
@@ -23,49 +30,60 @@ def empty(name, dtype, experts, rows, columns):
     return PackedMatrix.empty(packing, experts, rows, "cpu")
 
 
-def run_layer(ops, name, dtype, rows, experts=Experts(4, 2)):  # noqa: B008 - it is frozen
+def run_experts(ops, name, dtype, rows, experts=4):
+    inputs, biases = torch.empty(rows, 1024, dtype=dtype), torch.empty(experts, 1024, dtype=dtype)
+    weights = ExpertWeights(*[empty(name, dtype, experts, 1024, 1024)] * 2, experts, 0, biases, biases)
+    topk_weights, topk_ids = ops.route(torch.empty(rows, experts, dtype=dtype), 2, True)
+    ops.experts(inputs, topk_ids, topk_weights, weights, lambda both: both)
+
+
+def run_layer(ops, name, dtype, rows, experts=4):
     inputs = torch.empty(rows, 1024, dtype=dtype)
     ops.linear(inputs, empty(name, dtype, 1, 64, 1024)[0], inputs[0, :64])
-    if name not in ("dense", "int4"):
-        return
-    gate_up, down = (
-        empty(name, dtype, experts.num_experts, 256, 1024),
-        empty(name, dtype, experts.num_experts, 1024, 128),
-    )
-    routes = random_routing(rows, experts.num_experts, experts.top_k, "cpu")
-    ops.experts(inputs, *routes, gate_up, down, lambda both: both[:, :128].contiguous())
+    if name in ("dense", "int4"):
+        run_experts(ops, name, dtype, rows, experts)
 
 
-@pytest.mark.parametrize("capability", [86, 90])
+@pytest.mark.parametrize(
+    "capability",
+    [pytest.param(item, marks=() if item in (86, 90) else pytest.mark.slow) for item in SHARED_MEMORY_BYTES],
+)
 def test_every_kernel_compiles(monkeypatch, capability):
-    compiled = compile_only(monkeypatch, capability)
-    ops = TritonLinearOps(80, SHARED_MEMORY_BYTES[capability], hopper=capability >= 90)
+    compiled, ops = compile_only(monkeypatch, capability), linear_ops(capability)
     gate_up = torch.empty(2 * 5120, 1024, dtype=torch.bfloat16)
     if fused := ops.fuses_activation(256, gate_up):
         ops.gated(gate_up[:256], gate_up, "silu")
-    assert fused == ops.hopper
+    assert fused == (capability in (90, 100))
     matrix = empty("int8 by 128, act-order", torch.bfloat16, 1, 64, 1024)[0]
     for rows in (1, 16, 300):
         ops.linear(torch.empty(rows, 1024, dtype=torch.bfloat16), matrix)
     ops.linear(torch.empty(1, 5120, dtype=torch.bfloat16), torch.empty(8, 5120, dtype=torch.bfloat16))
-    routing.sort_by_expert[(4,)](
-        torch.empty(8, dtype=torch.int64), matrix.orders, matrix.orders, 8, 4, 16, 1024
-    )
-    unused = set() if fused else {"gated_gemm"}
-    assert {kernel.__name__ for kernel, _ in compiled} == kernel_names(dense, matmul, routing) - unused
+    ops.linear(gate_up[:300], empty("nvfp4", torch.bfloat16, 1, 64, 1024)[0])
+    for rows in (1, 16):
+        run_experts(ops, "mxfp4", torch.bfloat16, rows)
+    expected = kernel_names(dense, matmul, routing) - {"local_expert"} | {"dequantize_fp4"}
+    assert {kernel.__name__ for kernel, _ in compiled} == expected - (set() if fused else {"gated_gemm"})
     assert_all_fit(compiled, capability)
+    assert_subnormals_are_kept(compiled)
 
 
-def test_wgmma_is_awaited_before_its_registers_are_overwritten(monkeypatch):
+def assert_subnormals_are_kept(compiled):
+    for kernel, binary in compiled:
+        if kernel.__name__ in ("gemv", "gemm", "dequantize", "dequantize_fp4"):
+            assert ".ftz" not in binary.asm["ptx"], "codes are subnormal numbers"
+
+
+@pytest.mark.parametrize("name", ["int4", "nvfp4"])
+def test_wgmma_is_awaited_before_its_registers_are_overwritten(monkeypatch, name):
     compiled = compile_only(monkeypatch, 90)
-    matrix = empty("int4", torch.bfloat16, 1, 64, 1024)[0]
+    matrix = empty(name, torch.bfloat16, 1, 64, 1024)[0]
     TritonLinearOps(1, SHARED_MEMORY_BYTES[90]).linear(torch.empty(16, 1024, dtype=torch.bfloat16), matrix)
     _, last_dot, rest = compiled[0][1].asm["ptx"].rpartition("wgmma.mma_async")
     assert last_dot and "wgmma.wait_group.sync.aligned 0" in rest.partition("bra")[0]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", SHARED_MEMORY_BYTES)
+@pytest.mark.parametrize("capability", [80, 86, 90, 120])  # 8.9 gets the code and the memory of 8.6
 @pytest.mark.parametrize(
     ("name", "dtype", "counts"),
     [
@@ -75,25 +93,25 @@ def test_wgmma_is_awaited_before_its_registers_are_overwritten(monkeypatch):
         ("fp8 by 128", torch.float16, (1, 32, 256)),
         ("int4 by 64, act-order", torch.float16, (1, 256)),
         ("int8 by 128, act-order", torch.float32, (1, 256)),
+        ("nvfp4", torch.bfloat16, (1, 256)),
     ],
     ids=str,
 )
 def test_every_tile_size_fits_in_shared_memory(monkeypatch, capability, name, dtype, counts):
     compiled = compile_only(monkeypatch, capability)
     for rows in counts:
-        run_layer(TritonLinearOps(80, SHARED_MEMORY_BYTES[capability]), name, dtype, rows)
+        run_layer(linear_ops(capability), name, dtype, rows)
     assert_all_fit(compiled, capability)
-    assert not any(".ftz" in binary.asm["ptx"] for _, binary in compiled), "codes are subnormal numbers"
+    assert_subnormals_are_kept(compiled)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "experts"), [("int4", Experts(16, 2)), ("dense", Experts(8, 2))], ids=str)
+@pytest.mark.parametrize(("name", "experts"), [("int4", 16), ("dense", 32)], ids=str)
 def test_no_batch_size_compiles_a_kernel_after_warm_up(monkeypatch, name, experts):
-    compiled, ops = compile_only(monkeypatch, 90), TritonLinearOps(132, SHARED_MEMORY_BYTES[90])
-    spec = ModelSpec(
-        "mixtral", 1, 1024, 8, 8, 128, 128, 32, 64, experts=experts, weight_format=STORED_FORMATS.get(name)
-    )
-    for rows in warm_up_token_counts(spec, 600):
+    compiled, ops = compile_only(monkeypatch, 90), linear_ops(90)
+    formats = () if name == "dense" else (("self_attn.o_proj", STORED_FORMATS[name]),)
+    layer = LayerSpec(Attention(8, 8, 128, 1.0), MoE(experts, 2, 1024), formats=formats)
+    for rows in warm_up_token_counts(ModelSpec("mixtral", (layer,), 1024, 32, 64), 600):
         run_layer(ops, name, torch.bfloat16, rows, experts)
     warm = {binary.hash for _, binary in compiled}
     for rows in range(1, 601):

@@ -4,10 +4,11 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from backends.kernels.interface import ExpertWeights
 from backends.kernels.linear import ReferenceLinearOps
 from backends.quantization.packed import PackedMatrix
+from loaders.models.ffn import MLP, MoE
 from loaders.models.shard import Shard, Span
-from loaders.models.spec import Experts, ModelSpec
 from loaders.planner.matrix_memory import choose_packing, matmul_scratch_bytes
 from tests.support.matrix_cases import STORED_FORMATS
 
@@ -34,10 +35,10 @@ def matrices(weight_format, count, rows, columns):
 
 
 @pytest.mark.parametrize("runs_triton", [False, True], ids=["reference", "triton"])
-@pytest.mark.parametrize("experts", [None, Experts(8, 2)], ids=["one MLP", "experts"])
-@pytest.mark.parametrize("name", ["dense", "int4", "int4 by 64, act-order", "int8 by 16", "fp8"])
+@pytest.mark.parametrize("ffn", [MLP(INTERMEDIATE), MoE(8, 2, INTERMEDIATE)], ids=["one MLP", "experts"])
+@pytest.mark.parametrize("name", ["dense", "int4", "int4 by 64, act-order", "int8 by 16", "fp8", "nvfp4"])
 @pytest.mark.parametrize("tokens", [16, 300])
-def test_the_bound_holds_and_is_tight(monkeypatch, runs_triton, experts, name, tokens):
+def test_the_bound_holds_and_is_tight(monkeypatch, runs_triton, ffn, name, tokens):
     ops, weight_format = ReferenceLinearOps(), STORED_FORMATS.get(name)
     if runs_triton:
         import triton
@@ -46,10 +47,10 @@ def test_the_bound_holds_and_is_tight(monkeypatch, runs_triton, experts, name, t
 
         monkeypatch.setattr(triton.JITFunction, "run", lambda *_, **__: None)  # a kernel allocates nothing
         ops = TritonLinearOps(132, 227 * 1024)
-    spec = ModelSpec(
-        "mixtral", 1, HIDDEN, 4, 4, 128, INTERMEDIATE, 32, 64, experts=experts, weight_format=weight_format
-    )
-    count = experts.num_experts if experts else 1
+    weights, experts = ffn.weights(HIDDEN, Shard.empty()), isinstance(ffn, MoE)
+    parts = [part for linear in weights.values() for part in linear.parts]
+    formats = tuple((part.module, weight_format) for part in parts if weight_format)
+    count = ffn.num_experts if experts else 1
     gate_up = matrices(weight_format, count, 2 * INTERMEDIATE, HIDDEN)
     down = matrices(weight_format, count, HIDDEN, INTERMEDIATE)
     inputs, topk_weights = torch.zeros(tokens, HIDDEN), torch.ones(tokens, 2)
@@ -59,9 +60,10 @@ def test_the_bound_holds_and_is_tight(monkeypatch, runs_triton, experts, name, t
         return both[:, :INTERMEDIATE].contiguous()
 
     if experts:
-        peak = peak_bytes(lambda: ops.experts(inputs, topk_ids, topk_weights, gate_up, down, activate))
+        stacks = ExpertWeights(gate_up, down, count)
+        peak = peak_bytes(lambda: ops.experts(inputs, topk_ids, topk_weights, stacks, activate))
     else:
         peak = peak_bytes(lambda: ops.linear(activate(ops.linear(inputs, gate_up[0])), down[0]))
     counted_elsewhere = 4 * tokens * (HIDDEN + (0 if experts else 3 * INTERMEDIATE))
-    scratch = matmul_scratch_bytes(spec, Shard.full(spec), tokens, 4, runs_triton)
+    scratch = matmul_scratch_bytes(weights, formats, tokens, 4, runs_triton)
     assert peak <= counted_elsewhere + scratch <= 3 * peak

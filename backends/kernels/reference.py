@@ -151,7 +151,10 @@ def _gather(cache: Tensor, scales: Tensor | None, cache_format: CacheFormat, blo
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, params: AttentionParams) -> Tensor:
-    """Causal attention for queries that are the last tokens of the context. The first one sees the first key."""
+    """Causal attention for queries that are the last tokens of the context.
+
+    The keys must begin inside the first query's window.
+    """
     query_len, (num_kv_heads, seq_len, _) = queries.shape[0], keys.shape
     # Query heads that share a KV head are treated as more queries, so keys and values are never repeated.
     grouped = torch.unflatten(queries, 1, (num_kv_heads, -1)).permute(1, 2, 0, 3)

@@ -1,15 +1,20 @@
 """Paged attention, with FlashAttention's online softmax in base 2.
 
-`queries` is a view into the fused QKV projection, so its tokens are NUM_HEADS + 2 * NUM_KV_HEADS heads apart.
+`queries` is a view into a wider projection, so its tokens are `query_stride` elements apart.
 `cache` is a tuple of keys, values and their scales; an unquantized cache passes placeholders for the scales.
 In the format "gathered", keys and values are tensor descriptors of what `gather` wrote, and `block_table` is
 the sequence's first row there.
+
+A block that lies wholly before the first query's window may belong to another sequence by now, and has no
+entry in the block table. No kernel reads either.
 """
 
 import triton
 import triton.language as tl
 
 from backends.kernels.triton.hardware import pdl_wait
+
+_LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
@@ -49,10 +54,9 @@ def _accumulate(
     because they may hold NaN. A token's scales are applied to its score and its probability, so the dot
     products use the raw codes.
     """
-    LOG2_E: tl.constexpr = 1.4426950408889634
     CODE_SCALE: tl.constexpr = 256.0 if FORMAT == "FP8" else 1.0
     SCALED: tl.constexpr = FORMAT != "FP16" and FORMAT != "gathered"
-    qk_scale = (SOFT_CAP if SOFT_CAP > 0 else scale) * LOG2_E  # applied last, where it costs no instruction
+    qk_scale = (SOFT_CAP if SOFT_CAP > 0 else scale) * _LOG2_E  # applied last, where it costs no instruction
     keys, values, key_scales, value_scales = cache
     acc, row_max, row_sum = state
     dims = tl.arange(0, PADDED_DIM)[None, :]
@@ -93,18 +97,22 @@ def _accumulate(
 
 
 @triton.jit
-def _initial_state(ROWS: tl.constexpr, PADDED_DIM: tl.constexpr):
+def _initial_state(sinks, heads, has_sink, ROWS: tl.constexpr, PADDED_DIM: tl.constexpr):
+    """A sink starts the softmax as if it were a key whose value is zero. `heads` is a scalar or [ROWS]."""
     # A finite initial maximum avoids inf - inf for a query that has seen no key yet.
-    row_max = tl.full([ROWS], -1e30, tl.float32)
-    return tl.zeros([ROWS, PADDED_DIM], tl.float32), row_max, tl.zeros([ROWS], tl.float32)
+    row_max, row_sum = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
+    if sinks is not None:
+        row_max = tl.maximum(row_max, tl.load(sinks + heads, has_sink, float("-inf")) * _LOG2_E)
+        row_sum += 1  # Without a sink, the first key's maximum scales this down to 0.
+    return tl.zeros([ROWS, PADDED_DIM], tl.float32), row_max, row_sum
 
 
 @triton.jit
 def decode(
-    queries, cache, seq_lens, block_table_starts, block_tables, output, lse, scale,
+    queries, query_stride, cache, seq_lens, block_table_starts, block_tables, output, lse, scale, sinks,
     NUM_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_TOKENS: tl.constexpr,
     TILE_HEADS: tl.constexpr, TILE_TOKENS: tl.constexpr, PADDED_DIM: tl.constexpr, FORMAT: tl.constexpr,
-    SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr, SPLIT: tl.constexpr,
+    SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr, FIRST_POSITION: tl.constexpr, SPLIT: tl.constexpr,
 ):  # fmt: skip
     """Split-KV decoding: one program per KV head, sequence and split of the context.
 
@@ -115,7 +123,7 @@ def decode(
     pdl_wait()
     kv_head, seq, split, num_splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     seq_len = tl.load(seq_lens + seq)
-    first_visible = tl.maximum(seq_len - WINDOW, 0) if WINDOW else 0
+    first_visible = tl.maximum(seq_len - WINDOW, FIRST_POSITION) if WINDOW else FIRST_POSITION
     split_tokens = tl.cdiv(seq_len - first_visible, num_splits * TILE_TOKENS) * TILE_TOKENS
     start = first_visible + split * split_tokens
     stop = tl.minimum(seq_len, start + split_tokens)
@@ -124,11 +132,11 @@ def decode(
     heads = kv_head * QUERIES_PER_KV + lanes
     dims = tl.arange(0, PADDED_DIM)[None, :]
     mask = (lanes < QUERIES_PER_KV)[:, None] & (dims < HEAD_DIM)
-    query_heads = seq.to(tl.int64) * (NUM_HEADS + 2 * NUM_KV_HEADS) + heads
-    query = tl.load(queries + query_heads[:, None] * HEAD_DIM + dims, mask, 0.0)
+    query = tl.load(queries + seq.to(tl.int64) * query_stride + heads[:, None] * HEAD_DIM + dims, mask, 0.0)
+    has_sink = (lanes < QUERIES_PER_KV) & (split == 0)  # The merge must count it only once.
 
     acc, row_max, row_sum = _accumulate(
-        _initial_state(TILE_HEADS, PADDED_DIM), query, stop - 1,
+        _initial_state(sinks, heads, has_sink, TILE_HEADS, PADDED_DIM), query, stop - 1,
         cache, kv_head, block_tables + tl.load(block_table_starts + seq), start, stop, scale,
         NUM_KV_HEADS, HEAD_DIM, BLOCK_TOKENS, TILE_TOKENS, PADDED_DIM, FORMAT, SOFT_CAP, 0, True,
     )  # fmt: skip
@@ -143,13 +151,15 @@ def decode(
 @triton.jit(do_not_specialize=["num_splits"])
 def merge_splits(
     split_output, lse, output, num_splits,
-    HEAD_DIM: tl.constexpr, MAX_SPLITS: tl.constexpr, PADDED_DIM: tl.constexpr,
+    HEAD_DIM: tl.constexpr, MAX_SPLITS: tl.constexpr, TILE_DIMS: tl.constexpr,
 ):  # fmt: skip
-    """Combines the splits of one sequence and head, weighted by their log-sum-exp."""
+    """Combines the splits of one sequence, head and tile of dimensions, weighted by their log-sum-exp."""
     pdl_wait()
     head = tl.program_id(0).to(tl.int64)
     split = tl.arange(0, MAX_SPLITS)
-    dims = tl.arange(0, PADDED_DIM)
+    dims = tl.arange(0, TILE_DIMS)
+    if HEAD_DIM > TILE_DIMS:
+        dims += tl.program_id(1) * TILE_DIMS
     split_lse = tl.load(lse + head * num_splits + split, split < num_splits, float("-inf"))
     probs = tl.exp2(split_lse - tl.max(split_lse))
     mask = (split < num_splits)[:, None] & (dims < HEAD_DIM)[None, :]
@@ -198,8 +208,8 @@ def gather(
 
 @triton.jit(do_not_specialize=["first_seq"])
 def prefill(
-    queries, paged_cache, gathered_keys, gathered_values, query_start_loc, seq_lens, block_table_starts,
-    block_tables, output, first_seq, scale,
+    queries, query_stride, paged_cache, gathered_keys, gathered_values, query_start_loc, seq_lens,
+    block_table_starts, block_tables, output, first_seq, scale, sinks,
     NUM_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_TOKENS: tl.constexpr,
     TILE_QUERIES: tl.constexpr, TILE_TOKENS: tl.constexpr, PADDED_DIM: tl.constexpr, FORMAT: tl.constexpr,
     SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr,
@@ -220,7 +230,7 @@ def prefill(
     rows = (query_start + tile_start + lanes).to(tl.int64)
     dims = tl.arange(0, PADDED_DIM)[None, :]
     mask = (tile_start + lanes < query_len) & (dims < HEAD_DIM)
-    query = tl.load(queries + (rows * (NUM_HEADS + 2 * NUM_KV_HEADS) + head) * HEAD_DIM + dims, mask, 0.0)
+    query = tl.load(queries + rows * query_stride + head * HEAD_DIM + dims, mask, 0.0)
 
     kv_head = head // (NUM_HEADS // NUM_KV_HEADS)
     if FORMAT == "gathered":
@@ -228,9 +238,9 @@ def prefill(
         block_table = _gathered_start(block_table_starts, seq, first_seq, BLOCK_TOKENS, TILE_TOKENS)
     else:
         cache, block_table = paged_cache, block_tables + tl.load(block_table_starts + seq)
-    state = _initial_state(TILE_QUERIES, PADDED_DIM)
+    state = _initial_state(sinks, head, True, TILE_QUERIES, PADDED_DIM)
     if WINDOW:
-        masked_from = tl.maximum(first_position + 1 - WINDOW, 0) // TILE_TOKENS * TILE_TOKENS
+        masked_from = tl.maximum(first_position + 1 - WINDOW, 0) // BLOCK_TOKENS * BLOCK_TOKENS
     else:
         masked_from = first_position // TILE_TOKENS * TILE_TOKENS
         state = _accumulate(

@@ -30,14 +30,22 @@ def add_and_norm(
 
 
 @triton.jit
-def gated_activation(gate, up, GELU: tl.constexpr):
-    # GELU's (1 + tanh(x)) / 2 is sigmoid(2x), and the constant is 2 * sqrt(2 / pi).
-    logit = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate) if GELU else gate
+def gated_activation(gate, up, ACTIVATION: tl.constexpr):
+    if ACTIVATION == "gelu_tanh":
+        # GELU's (1 + tanh(x)) / 2 is sigmoid(2x), and the constant is 2 * sqrt(2 / pi).
+        logit = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)
+    elif ACTIVATION == "clamped_swiglu":
+        gate = tl.minimum(gate, 7.0)
+        up = tl.minimum(tl.maximum(up, -7.0), 7.0) + 1
+        logit = 1.702 * gate
+    else:
+        tl.static_assert(ACTIVATION == "silu")
+        logit = gate
     return gate * tl.sigmoid(logit) * up
 
 
 @triton.jit
-def act_and_mul(gate_up, output, INTERMEDIATE: tl.constexpr, BLOCK: tl.constexpr, GELU: tl.constexpr):
+def act_and_mul(gate_up, output, INTERMEDIATE: tl.constexpr, BLOCK: tl.constexpr, ACTIVATION: tl.constexpr):
     """One program per token and tile of columns."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -45,4 +53,25 @@ def act_and_mul(gate_up, output, INTERMEDIATE: tl.constexpr, BLOCK: tl.constexpr
     pdl_wait()
     gate = tl.load(gate_up + row * 2 * INTERMEDIATE + columns, mask, 0.0).to(tl.float32)
     up = tl.load(gate_up + (row * 2 + 1) * INTERMEDIATE + columns, mask, 0.0).to(tl.float32)
-    tl.store(output + row * INTERMEDIATE + columns, gated_activation(gate, up, GELU), mask)
+    tl.store(output + row * INTERMEDIATE + columns, gated_activation(gate, up, ACTIVATION), mask)
+
+
+@triton.jit
+def sigmoid_gate(
+    values,
+    gate,
+    values_stride,
+    gate_stride,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PER_TOKEN: tl.constexpr,
+):
+    """One program per token and tile of columns. With PER_TOKEN, one gate applies to the whole row."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    mask = columns < WIDTH
+    values += row * values_stride + columns
+    gate += row * gate_stride
+    pdl_wait()
+    logit = tl.load(gate) if PER_TOKEN else tl.load(gate + columns, mask, 0.0)
+    tl.store(values, tl.load(values, mask, 0.0).to(tl.float32) * tl.sigmoid(logit.to(tl.float32)), mask)

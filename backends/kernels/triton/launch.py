@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,11 +22,28 @@ from loaders.planner.plan import BLOCK_TOKENS, blocks_for
 
 _LONG_PREFILL_TOKENS = 768
 _MIN_GATHER_TOKENS = 256
-_GATHERED_TILE_TOKENS = 64
+_TILE_COLUMNS = 1024
 _TILE_HEADS = 16
 _MAX_SPLITS = 32
 _PROGRAMS_PER_SM = 2  # enough loads in flight to keep the memory bus busy
+_MIN_SPLIT_ELEMENTS = 8192  # of one head's keys; a smaller split saves less than its merge costs
+_MERGE_TILE_ELEMENTS = 4096
 _MIN_DOT_SIZE = 16
+
+
+class _Tiles(NamedTuple):
+    queries: int
+    tokens: int
+    warps: int
+    stages: int
+
+
+_GATHERED_TILES = {
+    64: _Tiles(128, 64, 4, 2),
+    128: _Tiles(128, 64, 4, 2),
+    256: _Tiles(128, 64, 8, 2),
+    512: _Tiles(64, 32, 8, 2),
+}
 
 
 @dataclass(frozen=True)
@@ -44,24 +62,26 @@ class TritonKernels:
         return output
 
     def rope_and_cache(
-        self, qkv: Tensor, norm: Norm | None, rope: RopeTable, slot_mapping: Tensor, cache: KVCache
+        self, qkv: Tensor, norm: Norm | None, rope: RopeTable, slot_mapping: Tensor, cache: KVCache | None
     ) -> None:
-        weight, epsilon, centered = norm or (None, 0.0, False)
-        rope_and_cache.rope_and_cache[(len(qkv), math.ceil(qkv.shape[1] / _TILE_HEADS))](
-            qkv, weight, rope.cos_sin, slot_mapping, cache.keys, cache.values, epsilon,
-            *_head_sizes(qkv, cache), rope.rotary_dim // 2, rope.interleaved,
-            norm is not None, centered, cache.format == "FP16", launch_pdl=self.hopper,
+        weight, epsilon, centered, includes_values = norm or (None, 0.0, False, False)
+        cache_format, keys, values = cache[:3] if cache else (None, None, None)
+        sizes = _head_sizes(qkv, cache)
+        rope_and_cache.rope_and_cache[(len(qkv), math.ceil(qkv.shape[1] / sizes.tile_heads))](
+            qkv, qkv.stride(0), weight, rope.cos_sin, rope.query_scales, slot_mapping, keys, values, epsilon,
+            *sizes, rope.rotary_dim // 2, rope.interleaved, norm is not None, centered, includes_values,
+            cache_format == "FP16", launch_pdl=self.hopper,
         )  # fmt: skip
 
     def quantize_and_cache(self, qkv: Tensor, slot_mapping: Tensor, cache: KVCache) -> None:
-        rope_and_cache.quantize_and_cache[(len(qkv), math.ceil(cache.keys.shape[1] / _TILE_HEADS), 2)](
-            qkv, slot_mapping, *cache[1:], *_head_sizes(qkv, cache), cache.format, FP8_MAX, Q4_STEP_PER_RMS
+        sizes = _head_sizes(qkv, cache)
+        rope_and_cache.quantize_and_cache[(len(qkv), math.ceil(sizes.num_kv_heads / sizes.tile_heads), 2)](
+            qkv, qkv.stride(0), slot_mapping, *cache[1:], *sizes, cache.format, FP8_MAX, Q4_STEP_PER_RMS
         )
 
     def paged_attention(
         self, queries: Tensor, cache: KVCache, batch: Batch, params: AttentionParams
     ) -> Tensor:
-        assert queries.stride(0) == (queries.shape[1] + 2 * cache.keys.shape[1]) * queries.shape[2]
         output = queries.new_empty(queries.shape)
         if batch.step.num_decodes:
             self._decode(queries, cache, batch, params, output)
@@ -69,12 +89,19 @@ class TritonKernels:
             self._prefill(queries, cache, batch, params, output)
         return output
 
+    def sigmoid_gate(self, values: Tensor, gate: Tensor) -> Tensor:
+        num_tokens, width = values.shape[0], math.prod(values.shape[1:])
+        elementwise.sigmoid_gate[(num_tokens, math.ceil(width / _TILE_COLUMNS))](
+            values, gate, values.stride(0), gate.stride(0), width, _TILE_COLUMNS, gate.shape != values.shape,
+            launch_pdl=self.hopper,
+        )  # fmt: skip
+        return values
+
     def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
-        num_tokens, intermediate, block = gate_up.shape[0], gate_up.shape[1] // 2, 1024
+        num_tokens, intermediate = gate_up.shape[0], gate_up.shape[1] // 2
         output = gate_up.new_empty(num_tokens, intermediate)
-        grid = (num_tokens, math.ceil(intermediate / block))
-        elementwise.act_and_mul[grid](
-            gate_up, output, intermediate, block, activation == "gelu_tanh", launch_pdl=self.hopper
+        elementwise.act_and_mul[(num_tokens, math.ceil(intermediate / _TILE_COLUMNS))](
+            gate_up, output, intermediate, _TILE_COLUMNS, activation, launch_pdl=self.hopper
         )
         return output
 
@@ -93,57 +120,53 @@ class TritonKernels:
     ) -> None:
         num_seqs, num_kv_heads = batch.step.num_decodes, cache.keys.shape[1]
         _, num_heads, head_dim = queries.shape
-        padded_dim = max(_MIN_DOT_SIZE, next_power_of_two(head_dim))
+        padded_dim = _padded(head_dim)
         # A small batch leaves most SMs idle, so each context is split. The number of splits must not depend
         # on the sequence lengths, because a CUDA graph replays it for any lengths.
-        target_programs = _PROGRAMS_PER_SM * self.num_sms
-        num_splits = min(_MAX_SPLITS, max(1, target_programs // (num_seqs * num_kv_heads)))
-        split_output, lse, tile_bytes, stages = output, None, 16384, 3
+        max_splits = (
+            _MAX_SPLITS if padded_dim <= 128 else 2 * _MAX_SPLITS
+        )  # Wide heads come in small numbers.
+        target_programs = self.num_sms * (_PROGRAMS_PER_SM if padded_dim <= 256 else 1)
+        num_splits = min(max_splits, max(1, target_programs // (num_seqs * num_kv_heads)))
+        if params.sliding_window:
+            num_splits = min(num_splits, math.ceil(params.sliding_window * padded_dim / _MIN_SPLIT_ELEMENTS))
+        split_output, lse = output, None
         if num_splits > 1:
-            tile_bytes, stages = 8192, 5  # few programs, so each needs more loads in flight
             split_output = queries.new_empty((num_seqs, num_heads, num_splits, head_dim), dtype=torch.float32)
             lse = split_output.new_empty(num_seqs, num_heads, num_splits)
-        inputs = batch.device
+        inputs, tiles = batch.device, self._decode_tiles(queries, cache, num_splits > 1)
         attention.decode[(num_kv_heads, num_seqs, num_splits)](
-            queries, _pointers(cache), inputs.seq_lens, inputs.block_table_starts, inputs.block_tables,
-            split_output, lse, params.scale, num_heads, num_kv_heads, head_dim, BLOCK_TOKENS,
-            TILE_HEADS=max(_MIN_DOT_SIZE, next_power_of_two(num_heads // num_kv_heads)),
-            TILE_TOKENS=_tile_tokens(tile_bytes, padded_dim, queries), PADDED_DIM=padded_dim,
-            SPLIT=num_splits > 1, FORMAT=cache.format, SOFT_CAP=params.soft_cap,
-            WINDOW=params.sliding_window, num_warps=4, num_stages=stages, launch_pdl=self.hopper,
+            queries, queries.stride(0), _pointers(cache), inputs.seq_lens, inputs.block_table_starts,
+            inputs.block_tables, split_output, lse, params.scale, params.sinks,
+            num_heads, num_kv_heads, head_dim, BLOCK_TOKENS, tiles.queries, tiles.tokens, padded_dim,
+            cache.format, params.soft_cap, params.sliding_window, params.first_position, num_splits > 1,
+            num_warps=tiles.warps, num_stages=tiles.stages, launch_pdl=self.hopper,
         )  # fmt: skip
         if num_splits > 1:
-            attention.merge_splits[(num_seqs * num_heads,)](
-                split_output, lse, output, num_splits, head_dim, _MAX_SPLITS, padded_dim,
-                launch_pdl=self.hopper,
-            )  # fmt: skip
+            tile_dims = min(padded_dim, _MERGE_TILE_ELEMENTS // max_splits)
+            attention.merge_splits[(num_seqs * num_heads, math.ceil(head_dim / tile_dims))](
+                split_output, lse, output, num_splits, head_dim, max_splits, tile_dims, launch_pdl=self.hopper
+            )
 
     def _prefill(
         self, queries: Tensor, cache: KVCache, batch: Batch, params: AttentionParams, output: Tensor
     ) -> None:
+        assert not params.first_position
         step, inputs, (_, num_heads, head_dim) = batch.step, batch.device, queries.shape
-        padded_dim = max(_MIN_DOT_SIZE, next_power_of_two(head_dim))
-        tile_tokens = _tile_tokens(16384 if queries.element_size() == 2 else 8192, padded_dim, queries)
-        tile_queries, warps, stages = tile_tokens, 4, 2  # fits the 100 KB of consumer GPUs and the A10
-        if self.shared_memory_bytes >= LARGE_SHARED_MEMORY_BYTES and queries.element_size() == 2:
-            stages = 3
-            if step.max_prefill_len >= _LONG_PREFILL_TOKENS and padded_dim <= 128:
-                # The block table is read a stage ahead of the keys, so five stages make two buffers.
-                tile_queries, warps, stages = 128, 8, 5
-                if self.shared_memory_bytes >= LARGEST_SHARED_MEMORY_BYTES and cache.format == "FP16":
-                    tile_tokens = 128
         gathered = self._gather(queries, cache, batch) if self.hopper and not params.sliding_window else []
-        if gathered:
-            # Two such programs fit on an SM.
-            tile_queries, tile_tokens, warps, stages = 128, _GATHERED_TILE_TOKENS, 4, 2
-        grid = (num_heads, math.ceil(step.max_prefill_len / tile_queries), step.num_seqs - step.num_decodes)
+        tiles = (
+            _GATHERED_TILES[head_dim]
+            if gathered
+            else self._prefill_tiles(queries, cache, step.max_prefill_len)
+        )
+        grid = (num_heads, math.ceil(step.max_prefill_len / tiles.queries), step.num_seqs - step.num_decodes)
         attention.prefill[grid](
-            queries, _pointers(cache), *(gathered or [None, None]), inputs.query_start_loc,
+            queries, queries.stride(0), _pointers(cache), *(gathered or [None, None]), inputs.query_start_loc,
             inputs.seq_lens, inputs.block_table_starts, inputs.block_tables, output, step.num_decodes,
-            params.scale, num_heads, cache.keys.shape[1], head_dim, BLOCK_TOKENS,
-            tile_queries, tile_tokens, padded_dim,
+            params.scale, params.sinks, num_heads, cache.keys.shape[1], head_dim, BLOCK_TOKENS,
+            tiles.queries, tiles.tokens, _padded(head_dim),
             "gathered" if gathered else cache.format, params.soft_cap, params.sliding_window,
-            num_warps=warps, num_stages=stages, launch_pdl=self.hopper,
+            num_warps=tiles.warps, num_stages=tiles.stages, launch_pdl=self.hopper,
         )  # fmt: skip
 
     def _gather(self, queries: Tensor, cache: KVCache, batch: Batch) -> list[TensorDescriptor]:
@@ -152,11 +175,11 @@ class TritonKernels:
         Hopper's TMA then feeds attention a quarter faster than loads through the block table can.
         """
         step, (_, num_kv_heads, _, head_dim) = batch.step, cache.keys.shape
-        is_supported = cache.format == "FP16" and queries.element_size() == 2 and head_dim in (64, 128)
-        has_memory = self.shared_memory_bytes >= LARGE_SHARED_MEMORY_BYTES
+        is_supported = cache.format == "FP16" and queries.element_size() == 2 and head_dim in _GATHERED_TILES
+        has_memory = self.shared_memory_bytes >= LARGEST_SHARED_MEMORY_BYTES
         if not (is_supported and has_memory and step.max_prefill_len >= _MIN_GATHER_TOKENS):
             return []
-        seq_lens, tile = batch.host.seq_lens[step.num_decodes :].tolist(), _GATHERED_TILE_TOKENS
+        seq_lens, tile = batch.host.seq_lens[step.num_decodes :].tolist(), _GATHERED_TILES[head_dim].tokens
         tokens = sum(blocks_for(length) * BLOCK_TOKENS + tile for length in seq_lens)
         if 2 * tokens * num_kv_heads * head_dim > GATHERED_PER_QUERY * queries.numel():
             return []
@@ -167,15 +190,52 @@ class TritonKernels:
         )  # fmt: skip
         return [TensorDescriptor.from_tensor(half, [tile, head_dim]) for half in halves]
 
+    def _decode_tiles(self, queries: Tensor, cache: KVCache, is_split: bool) -> _Tiles:
+        _, num_heads, head_dim = queries.shape
+        tile_bytes, stages = (8192, 5) if is_split else (16384, 3)  # Few programs need more loads in flight.
+        tile_tokens = _tile_tokens(tile_bytes, _padded(head_dim), queries)
+        return _Tiles(_padded(num_heads // cache.keys.shape[1]), tile_tokens, 4, stages)
+
+    def _prefill_tiles(self, queries: Tensor, cache: KVCache, max_prefill_len: int) -> _Tiles:
+        padded_dim = _padded(queries.shape[2])
+        tile_tokens = _tile_tokens(16384 if queries.element_size() == 2 else 8192, padded_dim, queries)
+        tile_queries, warps, stages = tile_tokens, 4, 2  # fits the 100 KB of consumer GPUs and the A10
+        if self.shared_memory_bytes >= LARGE_SHARED_MEMORY_BYTES and queries.element_size() == 2:
+            stages = 3
+            if max_prefill_len >= _LONG_PREFILL_TOKENS and padded_dim <= 128:
+                # The block table is read a stage ahead of the keys, so five stages make two buffers.
+                tile_queries, warps, stages = 128, 8, 5
+                if self.shared_memory_bytes >= LARGEST_SHARED_MEMORY_BYTES and cache.format == "FP16":
+                    tile_tokens = 128
+        return _Tiles(tile_queries, tile_tokens, warps, stages)
+
+
+def _padded(size: int) -> int:
+    return max(_MIN_DOT_SIZE, next_power_of_two(size))
+
 
 def _tile_tokens(tile_bytes: int, padded_dim: int, like: Tensor) -> int:
     return min(64, max(_MIN_DOT_SIZE, tile_bytes // (padded_dim * like.element_size())))
 
 
-def _head_sizes(qkv: Tensor, cache: KVCache) -> tuple[int, ...]:
-    (_, all_heads, head_dim), num_kv_heads = qkv.shape, cache.keys.shape[1]
+class _HeadSizes(NamedTuple):
+    """The constants that the kernels in `rope_and_cache.py` begin with."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    block_tokens: int
+    tile_heads: int
+    padded_half: int
+
+
+def _head_sizes(qkv: Tensor, cache: KVCache | None) -> _HeadSizes:
+    (_, all_heads, head_dim), num_kv_heads = qkv.shape, cache.keys.shape[1] if cache else 0
     padded_half = next_power_of_two(head_dim // 2)
-    return all_heads - 2 * num_kv_heads, num_kv_heads, head_dim, BLOCK_TOKENS, _TILE_HEADS, padded_half
+    tile_heads = min(_TILE_HEADS, _TILE_COLUMNS // padded_half)
+    return _HeadSizes(
+        all_heads - 2 * num_kv_heads, num_kv_heads, head_dim, BLOCK_TOKENS, tile_heads, padded_half
+    )
 
 
 def _pointers(cache: KVCache) -> tuple[Tensor | None, ...]:

@@ -22,11 +22,13 @@ def _head_sum(first, second):
 
 @triton.jit
 def rope_and_cache(
-    qkv, norm_weight, cos_sin, slot_mapping, keys, values, epsilon,
+    qkv, token_stride, norm_weight, cos_sin, query_scales, slot_mapping, keys, values, epsilon,
     NUM_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_TOKENS: tl.constexpr,
     TILE_HEADS: tl.constexpr, PADDED_HALF: tl.constexpr, ROTARY_PAIRS: tl.constexpr,
-    INTERLEAVED: tl.constexpr, NORM: tl.constexpr, CENTERED: tl.constexpr, STORE: tl.constexpr,
+    INTERLEAVED: tl.constexpr, NORM: tl.constexpr, CENTERED: tl.constexpr, NORM_VALUES: tl.constexpr,
+    STORE: tl.constexpr,
 ):  # fmt: skip
+    """NUM_KV_HEADS is 0 for a layer that has only queries."""
     HALF: tl.constexpr = HEAD_DIM // 2
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS))[:, None]
@@ -40,33 +42,41 @@ def rope_and_cache(
         second_dim = tl.where(pair < ROTARY_PAIRS, pair + ROTARY_PAIRS, pair + HALF)
     mask = (head < NUM_HEADS + 2 * NUM_KV_HEADS) & (pair < HALF)
     is_rotated = mask & (head < NUM_HEADS + NUM_KV_HEADS)
-    source = qkv + (token * (NUM_HEADS + 2 * NUM_KV_HEADS) + head) * HEAD_DIM
+    is_value = mask & (head >= NUM_HEADS + NUM_KV_HEADS)
+    source = qkv + token * token_stride + head * HEAD_DIM
     pdl_wait()
     first = tl.load(source + first_dim, mask, 0.0).to(tl.float32)
     second = tl.load(source + second_dim, mask, 0.0).to(tl.float32)
     cos = tl.load(cos_sin + token * HEAD_DIM + pair, pair < HALF, 0.0)
     sin = tl.load(cos_sin + token * HEAD_DIM + HALF + pair, pair < HALF, 0.0)
-
     if STORE:
         slot = tl.load(slot_mapping + token).to(tl.int64)
-        target = _cache_offset(slot, head, NUM_KV_HEADS, BLOCK_TOKENS) * HEAD_DIM
-        is_value = mask & (slot >= 0) & (head >= NUM_HEADS + NUM_KV_HEADS)
-        tl.store(values + target + first_dim, first, is_value)
-        tl.store(values + target + second_dim, second, is_value)
+
+    first_value, second_value = first, second
     if NORM:
         if CENTERED:
             mean = _head_sum(first, second) / HEAD_DIM
             first, second = tl.where(mask, first - mean, 0.0), tl.where(mask, second - mean, 0.0)
         inv_rms = tl.rsqrt(_head_sum(first * first, second * second) / HEAD_DIM + epsilon)
+        if NORM_VALUES:
+            first_value, second_value = first * inv_rms, second * inv_rms
+            tl.store(source + first_dim, first_value, is_value)
+            tl.store(source + second_dim, second_value, is_value)
         first *= inv_rms * tl.load(norm_weight + head * HEAD_DIM + first_dim, is_rotated, 0.0)
         second *= inv_rms * tl.load(norm_weight + head * HEAD_DIM + second_dim, is_rotated, 0.0)
     first, second = first * cos - second * sin, second * cos + first * sin
+    if query_scales is not None:
+        scale = tl.where(head < NUM_HEADS, tl.load(query_scales + token), 1.0)
+        first, second = first * scale, second * scale
     tl.store(source + first_dim, first, is_rotated)
     tl.store(source + second_dim, second, is_rotated)
     if STORE:
+        target = _cache_offset(slot, head, NUM_KV_HEADS, BLOCK_TOKENS) * HEAD_DIM
         is_key = is_rotated & (slot >= 0) & (head >= NUM_HEADS)
         tl.store(keys + target + first_dim, first, is_key)
         tl.store(keys + target + second_dim, second, is_key)
+        tl.store(values + target + first_dim, first_value, is_value & (slot >= 0))
+        tl.store(values + target + second_dim, second_value, is_value & (slot >= 0))
 
 
 @triton.jit
@@ -79,7 +89,7 @@ def _fp8_code(value):
 
 @triton.jit
 def quantize_and_cache(
-    qkv, slot_mapping, keys, values, key_scales, value_scales,
+    qkv, token_stride, slot_mapping, keys, values, key_scales, value_scales,
     NUM_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_TOKENS: tl.constexpr,
     TILE_HEADS: tl.constexpr, PADDED_HALF: tl.constexpr, FORMAT: tl.constexpr, FP8_MAX: tl.constexpr,
     Q4_STEP_PER_RMS: tl.constexpr,
@@ -92,11 +102,7 @@ def quantize_and_cache(
     slot = tl.load(slot_mapping + token).to(tl.int64)
     is_stored = (head < NUM_KV_HEADS) & (slot >= 0)
     mask = is_stored & (dim < HALF)
-    source = (
-        qkv
-        + (token * (NUM_HEADS + 2 * NUM_KV_HEADS) + NUM_HEADS + is_value * NUM_KV_HEADS + head) * HEAD_DIM
-        + dim
-    )
+    source = qkv + token * token_stride + (NUM_HEADS + is_value * NUM_KV_HEADS + head) * HEAD_DIM + dim
     first = tl.load(source, mask, 0.0).to(tl.float32)
     second = tl.load(source + HALF, mask, 0.0).to(tl.float32)
     amax = tl.maximum(tl.max(tl.maximum(tl.abs(first), tl.abs(second)), 1)[:, None], 1e-18)

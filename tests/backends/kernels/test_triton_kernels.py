@@ -1,5 +1,8 @@
 """Each Triton kernel against its float32 reference, on the GPU or else in Triton's interpreter."""
 
+from dataclasses import replace
+from itertools import product
+
 import pytest
 import torch
 
@@ -12,12 +15,17 @@ ON_GPU = torch.cuda.is_available()
 DTYPES = [torch.bfloat16, torch.float16, torch.float32] if ON_GPU else [torch.float16]
 TOLERANCES = {torch.bfloat16: 8e-3, torch.float16: 1e-3, torch.float32: 1e-5}
 HEAD_SHAPES = [(32, 8, 128), (5, 5, 64), (3, 1, 80)] if ON_GPU else [(4, 2, 32), (3, 1, 20)]
+# Those of Qwen3.5, Gemma 4 and gpt-oss. The interpreter gets fewer heads.
+WIDE_SHAPES = [(24, 4, 256), (16, 2, 512)] if ON_GPU else [(2, 1, 256), (1, 1, 512)]
+SINK_SHAPE = (16, 2, 64) if ON_GPU else (4, 2, 32)
 LONG = 3000 if ON_GPU else 200
 SEQUENCES = {
     "one decode": [(1, LONG)],
     "decodes with padding": [(1, 1), (1, 16), (1, 17), (1, 130), (1, 0), (1, 0)] * (20 if ON_GPU else 1),
+    "short decodes": [(1, 1), (1, 0), (1, 30)],
     "prompt": [(LONG, LONG)],
     "mixed": [(1, 70), (2, 2), (130, 163), (5, 69)],
+    "late chunks": [(1, 300), (1, 0), (40, 311), (2, 130)],
 }
 # Multiprocessors and shared memory. Only the launches of attention depend on them.
 GPUS = {"large": (132, 227 * 1024), "small": (1, 99 * 1024)}
@@ -35,6 +43,15 @@ test_in_the_interpreter.__test__ = not ON_GPU
 def assert_close(result, expected):
     errors = (result.float() - expected).flatten(1).norm(dim=1)
     assert (errors <= TOLERANCES[result.dtype] * expected.flatten(1).norm(dim=1)).all(), errors.max()
+
+
+def assert_attention_matches(kernels, case, params):
+    queries, cache, batch = case
+    float_cache = cache
+    if cache.format == "FP16":
+        float_cache = KVCache("FP16", cache.keys.float(), cache.values.float())
+    expected = REFERENCE.paged_attention(queries.float(), float_cache, batch, params)
+    assert_close(kernels.paged_attention(queries, cache, batch, params), expected)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -66,38 +83,70 @@ class TestKernels:
         assert_close(kernels.add_and_norm(hidden, update if adds else None, norm), expected)
         assert_close(hidden, expected_hidden)
 
-    @pytest.mark.parametrize(("channels", "activation"), [(1537, "gelu_tanh"), (14336, "silu")])
+    @pytest.mark.parametrize(
+        ("channels", "activation"), [(1537, "gelu_tanh"), (14336, "silu"), (2880, "clamped_swiglu")]
+    )
     def test_act_and_mul(self, kernels, device, dtype, channels, activation):
-        gate_up = (3 * torch.randn(3, 2 * channels)).to(device, dtype)
+        gate_up = (5 * torch.randn(3, 2 * channels)).to(device, dtype)
         assert_close(
             kernels.act_and_mul(gate_up, activation), REFERENCE.act_and_mul(gate_up.float(), activation)
         )
 
-    @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), HEAD_SHAPES)
-    @pytest.mark.parametrize("form", ["plain", "interleaved and centered", "partial and normed"])
-    def test_rope_and_cache(self, kernels, device, dtype, heads, kv_heads, head_dim, form):
-        qkv = (1 + torch.randn(5, heads + 2 * kv_heads, head_dim)).to(device, dtype)
-        pairs = head_dim // 2 - 4 * ("partial" in form)
+    @pytest.mark.parametrize(
+        ("shape", "gate_shape"), [((1300,), (1300,)), ((1300,), (1,)), ((6, 256), (6, 256))]
+    )
+    def test_sigmoid_gate(self, kernels, device, dtype, shape, gate_shape):
+        values = torch.randn(3, *shape).to(device, dtype)
+        gate = (3 * torch.randn(3, 3, *gate_shape)).to(device, dtype)[:, 2]
+        expected = REFERENCE.sigmoid_gate(values.to(torch.float32, copy=True), gate.float())
+        assert kernels.sigmoid_gate(values, gate) is values
+        assert_close(values, expected)
+
+    @pytest.mark.parametrize(
+        ("shape", "form"),
+        [
+            *product(HEAD_SHAPES, ["plain", "interleaved and centered", "partial and normed"]),
+            (HEAD_SHAPES[0], "plain, with scaled queries"),
+            (WIDE_SHAPES[0], "normed, and a quarter rotated"),
+            (WIDE_SHAPES[1], "normed values"),
+            ((5, 0, 512), "normed values, with scaled queries"),
+        ],
+        ids=str,
+    )
+    def test_rope_and_cache(self, kernels, device, dtype, shape, form):
+        """An output gate follows the values in the projection, and must stay as it is."""
+        heads, kv_heads, head_dim = shape
+        qkv = (1 + torch.randn(5, 2 * heads + 2 * kv_heads, head_dim)).to(device, dtype)
+        pairs = head_dim // 8 if "quarter" in form else head_dim // 2 - 4 * ("partial" in form)
         angles = 7 * torch.rand(5, head_dim // 2, device=device)
         angles[:, pairs:] = 0
-        rope = RopeTable(torch.cat([angles.cos(), angles.sin()], dim=1), 2 * pairs, "interleaved" in form)
+        scales = 1 + torch.rand(5, device=device) if "scaled" in form else None
+        rope = RopeTable(
+            torch.cat([angles.cos(), angles.sin()], dim=1), 2 * pairs, "interleaved" in form, scales
+        )
         weight = torch.randn(heads + kv_heads, head_dim, device=device)
-        norm = None if form == "plain" else Norm(weight, 1e-5, "centered" in form)
+        norm = None if "plain" in form else Norm(weight, 1e-5, "centered" in form, "values" in form)
         slot_mapping = torch.tensor(SLOT_MAPPING, dtype=torch.int32, device=device)
         cache = torch.zeros(2, 3, kv_heads, 16, head_dim, dtype=dtype, device=device)
         expected, expected_cache = (
             qkv.to(torch.float32, copy=True),
             torch.zeros_like(cache, dtype=torch.float32),
         )
-        REFERENCE.rope_and_cache(expected, norm, rope, slot_mapping, KVCache("FP16", *expected_cache))
-        kernels.rope_and_cache(qkv, norm, rope, slot_mapping, KVCache("FP16", *cache))
-        assert_close(qkv, expected)
+        for implementation, projected, halves in (
+            (REFERENCE, expected, expected_cache),
+            (kernels, qkv, cache),
+        ):
+            kv_cache = KVCache("FP16", *halves) if kv_heads else None
+            implementation.rope_and_cache(projected[:, :-heads], norm, rope, slot_mapping, kv_cache)
+        assert_close(qkv.flatten(0, 1), expected.flatten(0, 1))
         assert_close(cache.flatten(0, 3), expected_cache.flatten(0, 3))
 
-    @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [*HEAD_SHAPES[::2], (20, 20, 32)])
+    @pytest.mark.parametrize(
+        ("heads", "kv_heads", "head_dim"), [*HEAD_SHAPES[::2], (20, 20, 32), (5, 5, 512)]
+    )
     @pytest.mark.parametrize("mode", ["FP8", "Q8", "Q4"])
     def test_quantize_and_cache(self, kernels, device, dtype, heads, kv_heads, head_dim, mode):
-        qkv = torch.randn(5, heads + 2 * kv_heads, head_dim).to(device, dtype)
+        qkv = torch.randn(5, 2 * heads + 2 * kv_heads, head_dim).to(device, dtype)[:, :-heads]
         qkv[0, -1] = 0
         slot_mapping, results = torch.tensor(SLOT_MAPPING, dtype=torch.int32, device=device), []
         for implementation in (kernels, REFERENCE):
@@ -116,25 +165,52 @@ class TestKernels:
     @pytest.mark.parametrize(
         ("case", "mode", "window", "cap"),
         [
-            *((case, "FP16", 0, 0.0) for case in SEQUENCES),
+            *((case, "FP16", 0, 0.0) for case in ("one decode", "decodes with padding", "prompt", "mixed")),
             *(("mixed", mode, 0, 0.0) for mode in ("FP8", "Q8", "Q4")),
             *((case, "FP16", 70, 5.0) for case in ("one decode", "prompt")),
             ("mixed", "Q4", 3, 0.0),
+            ("late chunks", "FP16", 70, 5.0),
         ],
     )
     @pytest.mark.parametrize("kernels", GPUS, indirect=True)
     def test_paged_attention(
         self, kernels, device, dtype, heads, kv_heads, head_dim, case, mode, window, cap
     ):
-        queries, cache, batch = attention_case(
-            SEQUENCES[case], heads, kv_heads, head_dim, dtype, device, mode
-        )
-        params = AttentionParams(0.9 * head_dim**-0.5, window, cap)
-        float_cache = KVCache(mode, cache.keys.float(), cache.values.float()) if mode == "FP16" else cache
-        expected = REFERENCE.paged_attention(queries.float(), float_cache, batch, params)
-        assert_close(kernels.paged_attention(queries, cache, batch, params), expected)
+        inputs = attention_case(SEQUENCES[case], heads, kv_heads, head_dim, dtype, device, mode, window)
+        assert_attention_matches(kernels, inputs, AttentionParams(0.9 * head_dim**-0.5, window, cap))
 
-    @pytest.mark.parametrize("head_dim", [64, 128] if ON_GPU else [64])
+    @pytest.mark.parametrize("shape", WIDE_SHAPES, ids=str)
+    @pytest.mark.parametrize(
+        ("kernels", "mode", "window"),
+        [("large", "FP16", 0), ("large", "FP16", 100), ("large", "Q4", 0), ("small", "FP16", 0)],
+        indirect=["kernels"],
+    )
+    def test_attention_with_wide_heads(self, kernels, device, dtype, shape, mode, window):
+        sequences = [(1, LONG), (800, 9000) if ON_GPU else (70, 200)]
+        inputs = attention_case(sequences, *shape, dtype, device, mode, window)
+        assert_attention_matches(kernels, inputs, AttentionParams(shape[2] ** -0.5, window))
+
+    @pytest.mark.parametrize(
+        ("case", "window", "first_position"),
+        [
+            ("one decode", 0, 0),
+            ("mixed", 0, 0),
+            ("late chunks", 128, 0),
+            ("short decodes", 0, 1),
+            ("short decodes", 20, 16),
+        ],
+    )
+    def test_attention_with_sinks_or_a_first_position(
+        self, kernels, device, dtype, case, window, first_position
+    ):
+        """A query that sees no key gets zeros."""
+        sinks = None if first_position else torch.linspace(-3, 9, SINK_SHAPE[0], device=device)
+        inputs = attention_case(SEQUENCES[case], *SINK_SHAPE, dtype, device, "FP16", window, first_position)
+        params = AttentionParams(0.15, window, 0.0, sinks, first_position)
+        for num_sms in (1, 12):  # without and with split contexts
+            assert_attention_matches(replace(kernels, num_sms=num_sms), inputs, params)
+
+    @pytest.mark.parametrize("head_dim", [64, 128, 256, 512] if ON_GPU else [64])
     def test_attention_over_gathered_contexts(self, device, dtype, head_dim):
         """Contexts end inside a block and inside a tile, and what follows them in the cache is NaN."""
         from backends.kernels.triton.launch import TritonKernels
@@ -145,9 +221,7 @@ class TestKernels:
         queries, cache, batch = attention_case(sequences, 6, 2, head_dim, dtype, device)
         kernels, params = TritonKernels(3, 227 * 1024, hopper=True), AttentionParams(0.1)
         assert bool(kernels._gather(queries, cache, batch)) == (dtype != torch.float32)
-        float_cache = KVCache("FP16", cache.keys.float(), cache.values.float())
-        expected = REFERENCE.paged_attention(queries.float(), float_cache, batch, params)
-        assert_close(kernels.paged_attention(queries, cache, batch, params), expected)
+        assert_attention_matches(kernels, (queries, cache, batch), params)
 
     @pytest.mark.parametrize("width", [128256, 1000] if ON_GPU else [9000, 30])
     def test_sample(self, kernels, device, dtype, width):

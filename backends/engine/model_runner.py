@@ -12,14 +12,14 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from backends.distributed.groups import ProcessGroups
-from backends.engine.batch_builder import dummy_batch
+from backends.engine.batch_builder import dummy_batch, max_packed_size
 from backends.kernels.batch import Batch, pinned_copy
 from backends.layers.decoder import Transformer
 from backends.layers.mtp import MtpModel
 from backends.protocol.counters import ShardTimes
-from backends.protocol.packed_step import PackedStep, input_slices
+from backends.protocol.packed_step import PackedStep
 from loaders.planner.memory import GATHERED_PER_QUERY, LOGITS_CHUNK_TOKENS, MAX_GRAPH_TOKENS
-from loaders.planner.plan import EngineLimits, blocks_for
+from loaders.planner.plan import EngineLimits
 
 
 def cuda_graph_sizes(max_tokens: int) -> list[int]:
@@ -58,11 +58,8 @@ class ModelRunner:
         self.running_s = 0.0
         self._groups = groups
         self._cache = model.allocate_cache(limits, num_blocks)
-        # Guidance may exceed the limits by one token and one block table, and a warm-up by one block.
-        tables_start = input_slices(limits.max_step_tokens + 1, limits.max_step_tokens + 1).block_tables.start
-        tables_size = max(2, limits.max_batch_size) * blocks_for(limits.max_seq_len) + 1
-        tables_size = max(tables_size, blocks_for(min_paged_context(model, limits.max_step_tokens)))
-        self._input = torch.zeros(tables_start + tables_size, dtype=torch.int32, device=model.device)
+        input_size = max_packed_size(limits, dummy_seq_len=min_paged_context(model, limits.max_step_tokens))
+        self._input = torch.zeros(input_size, dtype=torch.int32, device=model.device)
         self._graph_hidden = self._new_hidden(max(graph_sizes, default=0)).zero_()
         self._graphs: dict[tuple[int, bool], torch.cuda.CUDAGraph] = {}  # by batch size and use of LoRA
 

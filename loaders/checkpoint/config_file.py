@@ -16,7 +16,7 @@ from loaders.errors import ModelFolderError
 from loaders.files.model_folder import read_json_object
 from loaders.models.families import spec_from_config
 from loaders.models.quantization_config import read_quantization_config, with_formats, with_side_file
-from loaders.models.spec import EMBEDDING, LM_HEAD, ModelSpec
+from loaders.models.spec import EMBEDDING, LM_HEAD, MTP, ModelSpec
 from loaders.models.tensor_info import FLOAT_DTYPES, TensorInfo
 from loaders.models.tensors import name_variants
 
@@ -39,7 +39,7 @@ def read_model_spec(folder: Path, with_mtp: bool = False) -> ModelSpec:
         # A plan needs no weights, and a load reports what is wrong with them.
         return with_formats(spec, partial(config.declared_format, spec)) if config else spec
     spec = _with_stored_head(index, spec, content.get("architectures"))
-    if spec.mtp and not (index.errors or _find_values(index, "mtp.fc")):
+    if spec.mtp and not (index.errors or _find_values(index, f"{MTP}fc")):
         spec = replace(spec, mtp=None)  # transformers drops the head, so most fine-tunes lack it.
     return with_formats(spec, partial(stored_format, index, config)) if config else spec
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from loaders.checkpoint.fused_experts import split_experts
 from loaders.checkpoint.weight_files import list_tensors, unsupported_tensors_error
 from loaders.errors import ModelFolderError
-from loaders.models.spec import EMBEDDING, LM_HEAD, ModelSpec
+from loaders.models.ffn import ParallelMoE
+from loaders.models.spec import EMBEDDING, LM_HEAD, MTP, ModelSpec
 from loaders.models.tensor_info import TensorInfo
 from loaders.models.tensors import name_variants
 
@@ -46,15 +47,17 @@ class TensorIndex:
         matches = (_DECODER_LAYER.fullmatch(name) for name in self.tensors if "_attn.o" in name)
         prefixes = {match[1] for match in matches if match and not OUTSIDE_THE_DECODER.search(match[1])}
         self.prefix = prefixes.pop() if len(prefixes) == 1 else "model."
-        if self.prefix != "model.":
+        if self.prefix != "model." or isinstance(spec.moe, ParallelMoE):
             self.tensors = {self._standard_name(name): tensor for name, tensor in self.tensors.items()}
             self._duplicates = {self._standard_name(name): path for name, path in self._duplicates.items()}
 
     def _standard_name(self, name: str) -> str:
+        if isinstance(self.spec.moe, ParallelMoE):  # Some quantizers wrap Gemma 4's experts in a module.
+            name = name.replace(".moe.experts.", ".experts.")
         parent, head, rest = name.partition("lm_head.")
         if head and self.prefix.startswith(parent):
             return head + rest
-        if name.startswith("mtp.") or not name.startswith(self.prefix):
+        if name.startswith(MTP) or not name.startswith(self.prefix):
             return name
         return f"model.{name.removeprefix(self.prefix)}"
 

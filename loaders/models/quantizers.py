@@ -165,12 +165,16 @@ class _ModelOpt(msgspec.Struct, frozen=True):
     group_size: int | str | None = None
 
 
+class _MixedPrecision(msgspec.Struct):
+    quantized_layers: dict[str, _ModelOpt]
+
+
 def _read_modelopt(settings: _Settings) -> _Result:
     config = convert(settings, _ModelOpt)
     if str(config.quant_algo).upper() != "MIXED_PRECISION":
         return _all_but_lm_head(_modelopt_format(config)), []
     modules = defaultdict(list)
-    for module, entry in convert(settings.get("quantized_layers"), dict[str, _ModelOpt]).items():
+    for module, entry in convert(settings, _MixedPrecision).quantized_layers.items():
         modules[entry].append(module)
     schemes = [Scheme(wildcards(names), _modelopt_format(entry)) for entry, names in modules.items()]
     return [*schemes, Scheme(matching(""), None)], []

@@ -31,5 +31,5 @@ class WeightFormat(msgspec.Struct, frozen=True, array_like=True):
         return 8 if self.kind in ("fp8", "int8") else 4
 
 
-# The format of each matrix that stays packed, by its `Part.module`. All experts of a layer share their formats.
+# The format of each matrix that stays packed, by its `Part.module`. A layer's experts share their formats.
 Formats = tuple[tuple[str, WeightFormat], ...]

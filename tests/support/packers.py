@@ -8,7 +8,11 @@
 - AWQ: read from `WQLinear_GEMM.from_linear` in AutoAWQ 0.2.9 (awq/modules/linear/gemm.py).
 - GPTQ: read from `QuantLinear.pack` in AutoGPTQ 0.7.1 (nn_modules/qlinear/qlinear_cuda.py), and for the zero
   points from GPTQModel's `convert_gptq_v2_to_v1_format_module`. AutoGPTQ cannot store a zero point of 0.
+- gpt-oss's MXFP4: random bytes, whose values come from transformers' `convert_moe_packed_tensors`.
+- ModelOpt, and Ministral's FP8: read from vLLM 0.26 (quantization/modelopt.py and models/mistral3.py).
+- AutoRound: read from its export_to_autoround/export.py, which packs as AutoGPTQ, GPTQModel or AutoAWQ.
 
+ModelOpt and AutoRound are not test dependencies, so their layouts rest on that reading alone.
 AutoAWQ and AutoGPTQ are no longer maintained and are not test dependencies. In those versions, their
 packers otherwise give the same tensors as these, bit for bit.
 
@@ -80,7 +84,33 @@ def pack_gptqmodel_fp8(config, weight):
     return {"weight": codes, "weight_scale_inv": stored}, codes.float() * (1 / divisors)
 
 
+def pack_auto_round(config, weight):
+    if "awq" in config["packing_format"]:
+        return pack_awq(config, weight)
+    layout = "gptq" if config["packing_format"] == "auto_round:auto_gptq" else "gptq_v2"
+    parts, floats = pack_gptq(config | {"desc_act": False, "checkpoint_format": layout}, weight)
+    return {part: tensor for part, tensor in parts.items() if part != "g_idx"}, floats
+
+
+def pack_modelopt(config, weight):
+    if config["quant_algo"] == "FP8":
+        return pack_fp8(config, weight)
+    if config["quant_algo"] == "fp8_pb_wo":
+        parts, floats = pack_fp8(FORMATS["fp8-blocks"], weight)
+        return {
+            "weight": parts["weight"],
+            "weight_scale": parts["weight_scale_inv"][:, None, :, None],
+        }, floats
+    parts, floats = pack_compressed_fp4(FORMATS["ct-nvfp4"], weight)
+    scales = {"weight_scale": parts["weight_scale"], "weight_scale_2": 1 / parts["weight_global_scale"][0]}
+    return {"weight": parts["weight_packed"], "input_scale": torch.tensor(0.1)} | scales, floats
+
+
 def pack_fp8(config, weight):
+    if "dequantize" in config:  # Ministral
+        scale = (weight.abs().max() / 440).bfloat16()
+        codes = (weight / scale).to(torch.float8_e4m3fn)
+        return {"weight": codes, "weight_scale_inv": scale, "activation_scale": scale}, codes.float() * scale
     if "weight_scale_semantics" in config:
         return pack_gptqmodel_fp8(config, weight)
     if block := config.get("weight_block_size"):
@@ -102,7 +132,33 @@ def pack_fp8(config, weight):
     return {"weight": codes, "weight_scale": scale, "input_scale": torch.tensor(0.1)}, codes.float() * scale
 
 
+def pack_compressed_fp4(config, weight):
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.compressors.mx_utils import decompress_mx_scale
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+    from compressed_tensors.quantization import preset_name_to_scheme
+    from compressed_tensors.quantization.lifecycle.forward import dequantize
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    is_nvfp4 = config["format"].startswith("nvfp4")
+    scheme = preset_name_to_scheme("NVFP4A16" if is_nvfp4 else "MXFP4A16", ["Linear"])
+    global_scale = generate_gparam(weight.min(), weight.max()) if is_nvfp4 else None
+    groups = weight.unflatten(1, (-1, scheme.weights.group_size))
+    scale, _ = calculate_qparams(groups.amin(-1), groups.amax(-1), scheme.weights, global_scale)
+    state = {"weight": weight, "weight_scale": scale} | (
+        {"weight_global_scale": global_scale} if is_nvfp4 else {}
+    )
+    parts = BaseCompressor.get_value_from_registry(config["format"]).compress(state, scheme)
+    # These are the steps of the library's `decompress`, which would round to bfloat16.
+    codes = unpack_fp4_from_uint8(parts["weight_packed"], *weight.shape, torch.float32)
+    scale = parts["weight_scale"] if is_nvfp4 else decompress_mx_scale(parts["weight_scale"])
+    return parts, dequantize(codes, scale.float(), args=scheme.weights, global_scale=global_scale)
+
+
 def pack_compressed_tensors(config, weight):
+    if "fp4" in config["format"]:
+        return pack_compressed_fp4(config, weight)
+
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.quantization import QuantizationScheme
     from compressed_tensors.quantization.utils import calculate_qparams
@@ -135,6 +191,15 @@ def pack_compressed_tensors(config, weight):
     return parts, floats
 
 
+def random_mxfp4(experts, columns, rows):
+    """Returns gpt-oss's blocks and scales, and their values as it would store them unquantized."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    blocks = torch.randint(256, (experts, rows, columns // 32, 16), dtype=torch.uint8)
+    scales = torch.randint(119, 124, blocks.shape[:-1], dtype=torch.uint8)
+    return blocks, scales, convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+
+
 def gptq(bits=4, group_size=32, sym=True, desc_act=False, **more):
     return {
         "quant_method": "gptq",
@@ -165,6 +230,18 @@ def compressed(stored_as, num_bits, strategy, **more):
     }
 
 
+def compressed_fp4(kind, strategy, group_size):
+    return compressed("float", 4, strategy, group_size=group_size) | {"format": f"{kind}-pack-quantized"}
+
+
+def auto_round(packing_format, **more):
+    return gptq(quant_method="auto-round", data_type="int", packing_format=packing_format) | more
+
+
+def modelopt(quant_algo, **more):
+    return {"quant_method": "modelopt", "quant_algo": quant_algo} | more
+
+
 FORMATS = {
     "awq": {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM", "zero_point": True},
     "gptq": gptq(),
@@ -187,8 +264,31 @@ FORMATS = {
     "ct-fp8-per-tensor": compressed("float", 8, "tensor"),
     "ct-fp8": compressed("float", 8, "channel"),
     "ct-fp8-blocks": compressed("float", 8, "block", block_structure=[128, 128]),
+    "ct-nvfp4": compressed_fp4("nvfp4", "tensor_group", 16),
+    "ct-mxfp4": compressed_fp4("mxfp4", "group", 32),
+}
+# These reach the device as one of the above does.
+SPELLINGS = {
+    "auto-round": auto_round("auto_round:auto_gptq"),
+    "auto-round-asymmetric": auto_round("auto_round", bits=8, sym=False),
+    "auto-round-gptqmodel": auto_round("auto_round:gptqmodel", sym=False),
+    "auto-round-awq": auto_round("auto_round:auto_awq", sym=False),
+    "ministral": {"quant_method": "fp8", "dequantize": False, "weight_block_size": None},
+    "modelopt-fp8": modelopt("FP8"),
+    "modelopt-fp8-blocks": modelopt("fp8_pb_wo"),
+    "modelopt-nvfp4": modelopt("NVFP4", group_size=16),
+}
+GPT_OSS = {
+    "quant_method": "mxfp4",
+    "modules_to_not_convert": [
+        "model.layers.*.self_attn",
+        "model.layers.*.mlp.router",
+        "model.embed_tokens",
+        "lm_head",
+    ],
 }
 _PACKERS = {"awq": pack_awq, "gptq": pack_gptq, "compressed-tensors": pack_compressed_tensors}
+_PACKERS |= {"auto-round": pack_auto_round, "modelopt": pack_modelopt}
 
 
 def read_tensors(folder):
@@ -211,12 +311,18 @@ def copy_with(source, folder, tensors, **changes):
 def quantize_folder(
     source, parent, config, chosen=lambda module: module.endswith(("_proj", "w1", "w2", "w3"))
 ):
-    """Two folders: the quantized model, and the same values as floats."""
+    """Two folders: the quantized model, and the same values as floats.
+
+    `chosen` says whether a module is quantized, or returns the settings that it has instead of `config`.
+    """
     torch.manual_seed(0)
     packed, floats = {}, read_tensors(source)
     for name, value in sorted(floats.items()):
-        if name.endswith(".weight") and chosen(module := name.removesuffix(".weight")):
-            parts, floats[name] = _PACKERS.get(config["quant_method"], pack_fp8)(config, value)
+        if config["quant_method"] == "mxfp4" and name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            packed[f"{name}_blocks"], packed[f"{name}_scales"], floats[name] = random_mxfp4(*value.shape)
+        elif name.endswith(".weight") and (choice := chosen(module := name.removesuffix(".weight"))):
+            own = config if choice is True else choice
+            parts, floats[name] = _PACKERS.get(own["quant_method"], pack_fp8)(own, value)
             packed |= {f"{module}.{part}": tensor for part, tensor in parts.items()}
         else:
             packed[name] = value

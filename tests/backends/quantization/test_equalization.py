@@ -13,7 +13,9 @@ from tests.support.oracle import Oracle
 
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_equalization_alone_does_not_change_the_logprobs(tmp_path, monkeypatch, model_type):
-    monkeypatch.setattr(MatrixLoader, "_packed", lambda loader, slices, _: loader.dense(slices))
+    monkeypatch.setattr(
+        MatrixLoader, "_packed", lambda loader, linear, _, prefix: loader._dense(linear, prefix)
+    )
     monkeypatch.setattr(quantize, "_STRENGTH", 10)
     folder = save_model(tmp_path, model_type, **FAMILIES[model_type])
     tokens, logprobs = scored(load(folder, quantization="int4")[0], list(range(50)), 1)

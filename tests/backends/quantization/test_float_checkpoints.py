@@ -17,7 +17,7 @@ from tests.support.packers import copy_with, read_tensors
 
 
 def open_folder(folder):
-    return CheckpointReader(find_checkpoint(folder, read_model_spec(folder)), None, torch.device("cpu"))
+    return CheckpointReader(find_checkpoint(folder, read_model_spec(folder)), torch.device("cpu"))
 
 
 def assert_holds(folder, expected):

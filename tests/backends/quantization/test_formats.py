@@ -1,23 +1,37 @@
 """Pre-quantized checkpoints in every format. tests/support/packers.py names the source of each packer."""
 
+import json
 import random
 
 import pytest
 import torch
 
-from backends.quantization.checkpoint import CheckpointReader, QuantizedWeight
+from backends.quantization.checkpoint import CheckpointReader, QuantizedWeight, dequantize
 from loaders.checkpoint import find_checkpoint
 from loaders.checkpoint.config_file import read_model_spec
 from loaders.errors import ModelFolderError
+from loaders.models.quantization_config import weight_kinds
 from loaders.models.shard import Span
 from scripts.random_model import make_random_model, read_shape
 from tests.support.engine import load, scored
-from tests.support.packers import FORMATS, copy_with, gptq, quantize_folder, read_tensors
-from tests.support.quantized_models import CASES, PROMPT, quantized_model
+from tests.support.packers import (
+    FORMATS,
+    SPELLINGS,
+    auto_round,
+    copy_with,
+    gptq,
+    modelopt,
+    quantize_folder,
+    read_tensors,
+)
+from tests.support.quantized_models import CASES, PROMPT, quantized_folders, quantized_model
 
 DOWN = "model.layers.0.mlp.down_proj"
 # 288 columns end inside a block of 128.
 SHAPE = read_shape("tiny") | {"intermediate_size": 288, "num_hidden_layers": 1}
+NVFP4_ROUNDING = (
+    4e-7  # compressed-tensors divides by the global scale, and gpuloom multiplies by its inverse.
+)
 
 
 @pytest.fixture(scope="module")
@@ -26,8 +40,19 @@ def source(tmp_path_factory):
 
 
 def open_folder(folder):
+    return CheckpointReader(find_checkpoint(folder, read_model_spec(folder)), torch.device("cpu"))
+
+
+def packed_kinds(folder):
+    """Returns the kind of each packed matrix of the first layer, and of the head."""
     spec = read_model_spec(folder)
-    return CheckpointReader(find_checkpoint(folder, spec), spec.weight_format, torch.device("cpu"))
+    return {module.rpartition(".")[2]: each.kind for module, each in spec.layers[0].formats + spec.formats}
+
+
+def assert_holds(folder, floats):
+    reader, expected = open_folder(folder), open_folder(floats)
+    for name in expected.checkpoint:
+        torch.testing.assert_close(reader.read(name), expected.read(name), rtol=NVFP4_ROUNDING, atol=0)
 
 
 def values_of(weight, kind):
@@ -40,9 +65,9 @@ def values_of(weight, kind):
     return (codes.float() - zeros) * weight.scales[:, weight.g_idx]
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", FORMATS | SPELLINGS)
 def test_any_slice_equals_the_packers_values(source, tmp_path, name):
-    packed, floats = quantize_folder(source, tmp_path, FORMATS[name])
+    packed, floats = quantize_folder(source, tmp_path, (FORMATS | SPELLINGS)[name])
     reader, generator, originals = open_folder(packed), random.Random(0), read_tensors(source)
     matrices = {key: value for key, value in read_tensors(floats).items() if "_proj" in key}
     assert len(matrices) == 7
@@ -53,34 +78,36 @@ def test_any_slice_equals_the_packers_values(source, tmp_path, name):
             [Span(*sorted(generator.sample(range(size + 1), 2))) for size in expected.shape] for _ in range(8)
         ]
         for rows, columns in ranges:
-            weight = reader.read_slice(key, rows, columns)
-            assert (weight.zeros is not None) == reader.weight_format.has_zeros
-            assert reader.weight_format.act_order or weight.g_idx.diff().ge(0).all()
+            weight, weight_format = (
+                reader.read_slice(key, rows, columns),
+                reader.checkpoint[key].weight_format,
+            )
+            assert (weight.zeros is not None) == weight_format.has_zeros
+            assert weight_format.act_order or weight.g_idx.diff().ge(0).all()
+            kind = weight_format.kind
+            values = dequantize(weight, weight_format) if "fp4" in kind else values_of(weight, kind)
             expected_slice = expected[rows.start : rows.stop, columns.start : columns.stop]
-            assert torch.equal(values_of(weight, reader.weight_format.kind), expected_slice)
+            torch.testing.assert_close(
+                values, expected_slice, rtol=NVFP4_ROUNDING * (kind == "nvfp4"), atol=0
+            )
 
 
-@pytest.mark.parametrize("name", ["awq", "gptq-act-order", "fp8-blocks", "ct-w8"])
-def test_tensors_held_as_floats_are_dequantized(tmp_path, name):
+@pytest.mark.parametrize("name", ["awq", "gptq-act-order", "fp8-blocks", "ct-w8", "ct-mxfp4"])
+def test_only_embeddings_and_routers_are_dequantized(tmp_path, name):
     source = make_random_model(SHAPE | {"model_type": "mixtral"}, tmp_path / "source")
     config = FORMATS[name] | {"modules_to_not_convert": ["k_proj"]}
     packed, floats = quantize_folder(
         source, tmp_path, config, lambda module: not module.endswith(("norm", "k_proj"))
     )
     reader, expected = open_folder(packed), read_tensors(floats)
-    layer = "model.layers.0"
-    for module in (
-        "lm_head",
-        "model.embed_tokens",
-        f"{layer}.block_sparse_moe.gate",
-        f"{layer}.self_attn.q_proj",
-    ):
+    for module in ("model.embed_tokens", "model.layers.0.block_sparse_moe.gate"):
         key = f"{module}.weight"
         assert torch.equal(reader.read(key), expected[key])
         assert torch.equal(reader.read_slice(key, Span(3, 7), Span(5, 99)), expected[key][3:7, 5:99])
-    assert isinstance(
-        reader.read_slice(f"{layer}.self_attn.o_proj.weight", Span(0, 1), Span(0, 1)), QuantizedWeight
-    )
+    assert packed_kinds(packed).keys() == {"q_proj", "v_proj", "o_proj", "w1", "w2", "w3", "lm_head"}
+    for module in ("lm_head", "model.layers.0.self_attn.q_proj"):
+        assert torch.equal(reader.read(f"{module}.weight"), expected[f"{module}.weight"])
+        assert isinstance(reader.read_slice(f"{module}.weight", Span(0, 1), Span(0, 1)), QuantizedWeight)
 
 
 W4, W8 = FORMATS["ct-w4"], FORMATS["ct-w8"]
@@ -102,7 +129,8 @@ def test_routers_and_embeddings_may_have_their_own_scheme(tmp_path, shared, own,
     packed, floats = quantize_folder(first, tmp_path, own, lambda module: module in modules)
     folder = copy_with(source, tmp_path / "both", read_tensors(packed), quantization_config=shared | stated)
     reader, expected = open_folder(folder), read_tensors(floats)
-    assert reader.weight_format.kind == "int4" and not reader.weight_format.dense
+    in_layer = ("q_proj", "k_proj", "v_proj", "o_proj", "w1", "w2", "w3")
+    assert packed_kinds(folder) == dict.fromkeys(in_layer, "int4") | {"lm_head": "int8"}
     for module in modules:
         assert torch.equal(reader.read(f"{module}.weight"), expected[f"{module}.weight"])
 
@@ -131,6 +159,9 @@ def test_a_gptq_v1_zero_point_of_0_leaves_its_neighbour_intact(source, tmp_path,
         (FORMATS["fp8-blocks"], FORMATS["ct-int8"], "is F8_E4M3 .* calls for I8"),
         (FORMATS["fbgemm"], FORMATS["fp8-blocks"], r"weight_scale is F32 \[128, 1\].*\[1, 1\]"),
         (FORMATS["ct-w4"], FORMATS["ct-w4-act-order"], "holds .*weight_zero_point"),
+        (FORMATS["ct-nvfp4"], SPELLINGS["modelopt-nvfp4"], "holds .*weight_scale_2"),
+        (FORMATS["ct-nvfp4"], FORMATS["ct-mxfp4"], r"weight_scale is F8_E4M3 \[128, 8\].*U8 \[128, 4\]"),
+        (SPELLINGS["modelopt-nvfp4"], None, "is quantized, .* hf_quant_config.json"),
         (gptq(), None, "is quantized, but config.json has no quantization_config"),
         (FORMATS["fbgemm"], None, "is quantized, but config.json has no quantization_config"),
     ],
@@ -150,10 +181,82 @@ def test_a_group_that_does_not_exist_never_reaches_a_kernel(source, tmp_path):
         reader.read_slice(f"{DOWN}.weight", Span(0, 8), Span(0, 8))
 
 
-def test_floats_under_quantization_settings_are_refused(source, tmp_path):
+def test_floats_under_quantization_settings_load_unless_they_have_scales(source, tmp_path):
     folder = copy_with(source, tmp_path / "model", read_tensors(source), quantization_config=gptq())
-    with pytest.raises(ModelFolderError, match=r"q_proj is not quantized.*modules_to_not_convert"):
-        open_folder(folder)
+    assert not weight_kinds(read_model_spec(folder))
+    assert_holds(folder, source)
+
+    tensors = read_tensors(quantize_folder(source, tmp_path, config := FORMATS["fp8-blocks"])[0])
+    tensors[f"{DOWN}.weight"] = tensors[f"{DOWN}.weight"].bfloat16()  # the codes, which are not the weights
+    with pytest.raises(ModelFolderError, match=r"down_proj is not quantized.*modules_to_not_convert"):
+        open_folder(copy_with(source, tmp_path / "cast", tensors, quantization_config=config))
+
+
+EIGHT_BITS = auto_round("auto_round:auto_gptq", bits=8, group_size=64)
+NVFP4, FP8 = SPELLINGS["modelopt-nvfp4"], SPELLINGS["modelopt-fp8"]
+
+
+@pytest.mark.parametrize(
+    ("stated", "stored", "kinds"),
+    [
+        (
+            FORMATS["awq"] | {"modules_to_not_convert": ["gate"]},
+            {"gate_proj": True, "k_proj": True},
+            {"gate_proj": "int4", "k_proj": "int4"},
+        ),
+        (
+            SPELLINGS["auto-round"] | {"extra_config": {"thinker.layers.0.mlp.up_proj": EIGHT_BITS}},
+            {"gate_proj": True, "up_proj": EIGHT_BITS, "lm_head": True},
+            {"gate_proj": "int4", "up_proj": "int8", "lm_head": "int4"},
+        ),
+        (
+            modelopt("MIXED_PRECISION", quantized_layers={"q_proj": NVFP4, "llm.layers.0.self_attn": FP8}),
+            {"q_proj": FP8, "k_proj": NVFP4},
+            {"q_proj": "fp8", "k_proj": "nvfp4"},
+        ),
+    ],
+    ids=["awq", "auto-round", "modelopt"],
+)
+def test_the_tensors_decide_which_scheme_each_matrix_has(source, tmp_path, stated, stored, kinds):
+    packed, floats = quantize_folder(
+        source, tmp_path, stated, lambda module: stored.get(module.split(".")[-1])
+    )
+    assert packed_kinds(packed) == kinds
+    assert_holds(packed, floats)
+
+
+@pytest.mark.parametrize("odd_one", [False, gptq(8)], ids=["floats", "other bits"])
+def test_experts_whose_formats_differ_are_held_as_floats(tmp_path, odd_one):
+    source = make_random_model(SHAPE | {"model_type": "mixtral", "num_local_experts": 3}, tmp_path / "source")
+    stated = gptq(dynamic={"+:none": {"bits": 8}})
+    packed, floats = quantize_folder(
+        source, tmp_path, stated, lambda module: odd_one if module.endswith("1.w2") else "experts" in module
+    )
+    assert packed_kinds(packed) == {"w1": "int4", "w3": "int4"}
+    assert_holds(packed, floats)
+
+
+def test_modelopts_own_file_is_read_where_config_json_says_nothing(source, tmp_path):
+    packed, floats = quantize_folder(source, tmp_path, FP8)
+    folder = copy_with(source, tmp_path / "older", read_tensors(packed))
+    settings = {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8", "exclude_modules": ["lm_head"]}
+    (folder / "hf_quant_config.json").write_text(json.dumps({"producer": {}, "quantization": settings}))
+    assert_holds(folder, floats)
+    with_weights = read_model_spec(folder)
+    (folder / "model.safetensors").unlink()
+    assert read_model_spec(folder) == with_weights and weight_kinds(with_weights) == {"fp8"}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "name", "kinds"),
+    [("gpt_oss", "mxfp4", {"mxfp4"}), ("qwen3_5_moe_text", "modelopt-mixed", {"fp8", "nvfp4"})],
+)
+def test_published_mixes_are_planned_alike_before_and_after_the_download(tmp_path, model_type, name, kinds):
+    packed, floats = quantized_folders(tmp_path, None, model_type, name)
+    assert_holds(packed, floats)
+    with_weights = read_model_spec(packed)
+    (packed / "model.safetensors").unlink()
+    assert read_model_spec(packed) == with_weights and weight_kinds(with_weights) == kinds
 
 
 def test_only_a_bias_of_zeros_may_be_left_out(source, tmp_path):
@@ -166,25 +269,39 @@ def test_only_a_bias_of_zeros_may_be_left_out(source, tmp_path):
         open_folder(copy_with(source, tmp_path / "other", tensors, quantization_config=gptq()))
 
 
-def test_fused_fp8_experts_keep_their_own_scales(tmp_path):
-    shape = SHAPE | {"model_type": "mixtral", "intermediate_size": 256, "num_local_experts": 3}
-    source = make_random_model(shape, tmp_path / "source")
-    packed, floats = quantize_folder(source, tmp_path, config := FORMATS["fp8-blocks"])
+def with_stacked_experts(parent, config, intermediate_size, suffixes):
+    shape = SHAPE | {"model_type": "mixtral", "intermediate_size": intermediate_size, "num_local_experts": 3}
+    source = make_random_model(shape, parent / "source")
+    packed, floats = quantize_folder(source, parent, config)
     tensors, experts = read_tensors(packed), "model.layers.0.block_sparse_moe.experts"
-    for suffix in ("", "_scale_inv"):
+    for suffix in suffixes:
         for fused, parts in (("gate_up_proj", ("w1", "w3")), ("down_proj", ("w2",))):
             stacked = [
                 [tensors.pop(f"{experts}.{expert}.{part}.weight{suffix}") for part in parts]
                 for expert in range(3)
             ]
             tensors[f"model.layers.0.mlp.experts.{fused}{suffix}"] = torch.stack([*map(torch.cat, stacked)])
-    reader = open_folder(copy_with(source, tmp_path / "fused", tensors, quantization_config=config))
-    for key, expected in read_tensors(floats).items():
-        if key.startswith(experts):
-            assert torch.equal(
-                values_of(reader.read_slice(key, *(Span(0, size) for size in expected.shape)), "fp8"),
-                expected,
-            )
+    return copy_with(source, parent / "fused", tensors, quantization_config=config), floats
+
+
+@pytest.mark.parametrize(
+    ("name", "suffixes"),
+    [
+        ("fp8-blocks", ["", "_scale_inv"]),
+        ("ct-w4", ["_packed", "_scale", "_shape"]),
+        ("ct-nvfp4", ["_packed", "_scale", "_global_scale"]),
+    ],
+)
+def test_stacked_experts_keep_their_own_scales(tmp_path, name, suffixes):
+    folder, floats = with_stacked_experts(tmp_path, FORMATS[name], 256, suffixes)
+    assert {"w1", "w2", "w3"} < packed_kinds(folder).keys()
+    assert_holds(folder, floats)
+
+
+def test_a_block_of_scales_that_spans_gate_and_up_is_refused(tmp_path):
+    folder, _ = with_stacked_experts(tmp_path, FORMATS["fp8-blocks"], 96, ["", "_scale_inv"])
+    with pytest.raises(ModelFolderError, match="covers rows of both the gate and the up projection"):
+        open_folder(folder)
 
 
 @pytest.mark.slow
@@ -212,6 +329,6 @@ def test_experts_that_the_routers_pattern_left_as_floats_still_load(tmp_path, na
         lambda module: module.endswith(("_proj", "w2", "w3")) and "gate" not in module,
     )
     stored = open_folder(packed)
-    assert {role for _, role in stored.weight_format.dense} == {"gate_up_proj"}
+    assert packed_kinds(packed).keys() == {"q_proj", "k_proj", "v_proj", "o_proj", "w2", "w3"}
     gate = "model.layers.0.block_sparse_moe.experts.0.w1.weight"
     assert torch.equal(stored.read(gate), read_tensors(source)[gate])

@@ -5,17 +5,16 @@ import torch
 
 from backends.quantization.loader import MatrixLoader
 from backends.quantization.packed import dequantize_packed
-from loaders.models.shard import Span
-from loaders.models.tensors import MatrixSlice
+from loaders.models.weights import Linear, Part
 from tests.support.matrix_cases import FLOAT_FORMATS, InMemoryCheckpoint
 
 
 def quantized(weights, kind):
     rows, columns = weights.shape
     loader = MatrixLoader(
-        InMemoryCheckpoint({"weight": weights}, weights.device), torch.bfloat16, lambda _: None
+        InMemoryCheckpoint({"m.weight": weights}, weights.device), torch.bfloat16, lambda _: None
     )
-    matrix = loader.matrix(MatrixSlice([("weight", Span(0, rows))], Span(0, columns)), FLOAT_FORMATS[kind])
+    matrix = loader.linear(Linear.of(columns, Part.whole("m", rows)), (("m", FLOAT_FORMATS[kind]),), "")
     return dequantize_packed(matrix, torch.float32)[:, :columns]
 
 

@@ -12,7 +12,6 @@ from backends.protocol.requests import Request
 from loaders.checkpoint import find_checkpoint
 from loaders.checkpoint.config_file import read_model_spec
 from loaders.errors import GpuloomError, ModelFolderError
-from loaders.models.tensors import EMBEDDING, LM_HEAD
 from scripts.random_model import make_random_model, read_shape
 from tests.support.engine import generate, load, scored
 from tests.support.families import FAMILIES, save_model
@@ -20,6 +19,7 @@ from tests.support.oracle import Oracle
 from tests.support.packers import copy_with, read_tensors
 from tests.support.planning import model, model_of, placed, with_draft
 
+EMBEDDING, LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
 PROMPT = random.Random(0).choices(range(1024), k=90)
 
 

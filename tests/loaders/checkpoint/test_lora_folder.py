@@ -17,12 +17,13 @@ from loaders.checkpoint.config_file import read_model_spec
 from loaders.checkpoint.lora_folder import read_lora, read_loras
 from loaders.errors import ModelFolderError
 from loaders.models.lora import MAX_LORAS
-from loaders.models.shard import Shard, Span
-from loaders.planner.memory import lora_bytes, stacked_ranks
+from loaders.models.shard import Axis, Shard, Span
+from loaders.planner.memory import Footprint
 from loaders.settings.model import LoraChoice, LoraSettings
 from tests.support.adapters import save_adapter
-from tests.support.engine import load
+from tests.support.engine import load, scored
 from tests.support.families import FAMILIES, save_model
+from tests.support.oracle import Oracle
 
 # peft warns about the unusual configs that these tests save.
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
@@ -99,6 +100,28 @@ def test_other_families_match_peft(tmp_path, family, targets):
     assert_as_peft(save_adapter(base, tmp_path / "a", 1, target_modules=targets), base)
 
 
+PROJECTIONS = r".*(_attn|mlp|shared_expert)\.\w*proj\w*"
+
+
+@pytest.mark.parametrize(
+    ("family", "targets", "count"),
+    [
+        ("qwen3_5_moe_text", PROJECTIONS, 12),
+        ("qwen3_next", PROJECTIONS, 13),
+        ("gemma4_text", PROJECTIONS + r"|.*\d\.per_layer_(input_gate|projection)", 9),
+    ],
+)
+def test_every_projection_of_the_newer_layers_computes_what_peft_does(tmp_path, family, targets, count):
+    base = save_model(tmp_path / "base", family, **FAMILIES[family])
+    adapter = read(save_adapter(base, tmp_path / "a", 1, target_modules=targets), base)
+    assert len(adapter.ranks) == count
+    merged = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), tmp_path / "a")
+    merged.merge_and_unload().save_pretrained(tmp_path / "merged")
+    model = load(base, adapters=(adapter,))[0]
+    tokens, logprobs = scored(model, list(range(3, 30)), 2, adapters=(adapter,))
+    assert logprobs == pytest.approx(Oracle(tmp_path / "merged").chosen_logprobs(tokens), abs=1e-3)
+
+
 @pytest.mark.parametrize(
     "changes",
     [
@@ -125,7 +148,13 @@ def test_a_pickled_adapter_with_an_old_config_reads_the_same(folder, saved, base
     ["model.", "base_model.model.", "base_model.model.language_model.model.", "model.language_model."],
 )
 def test_the_path_to_the_layers_may_be_that_of_another_class(folder, saved, base, prefix):
-    image = {"base_model.model.vision_tower.encoder.layers.0.q_proj.lora_A.weight": torch.ones(4, 8)}
+    towers = (
+        "vision_tower.encoder.layers.0",
+        "model.visual.blocks.0",
+        "model.audio_tower.layers.0",
+        "mtp.layers.0",
+    )
+    image = {f"base_model.model.{tower}.q_proj.lora_A.weight": torch.ones(4, 8) for tower in towers}
     edit_config(folder, target_modules="all-linear")
     edit_tensors(
         folder,
@@ -144,10 +173,14 @@ def test_a_shard_holds_the_bytes_that_are_planned(tmp_path, family):
         read(save_adapter(base, tmp_path / "a" / str(config["r"]), 1, **config), base) for config in configs
     )
     spec = replace(read_model_spec(base), loras=adapters)
-    shard = Shard(Span(1, 3), Span(2, 6), Span(1, 3), Span(64, 160), Span(512, 1024))
+    shard = Shard(
+        Span(1, 3),
+        Span(512, 1024),
+        ((Axis("heads", 6, 2), Span(2, 6)), (Axis("intermediate", 160), Span(64, 160))),
+    )
     layers = load(base, shard, "bfloat16", adapters)[0].loras.layers
     held_bytes = sum(tensor.nbytes for layer in layers for matrix in layer.values() for tensor in matrix)
-    assert held_bytes == lora_bytes(spec, stacked_ranks(spec), shard, 2)
+    assert held_bytes == Footprint(spec, "bfloat16").lora_bytes(shard)
 
 
 def test_a_retrained_adapter_is_a_different_adapter(folder, base):
@@ -217,6 +250,14 @@ def test_a_pattern_that_backtracks_without_end_times_out(folder, base):
         (f"{QUERY}.lora_A.default.weight", torch.ones(4, 96), "two names"),
         ("base_model.model.model.layers.3.mlp.up_proj.lora_A.weight", torch.ones(4, 96), "another model"),
         ("base_model.model.model.layers.0.mlp.experts.0.w1.lora_A.weight", torch.ones(4, 96), "on experts"),
+        ("model.layers.0.mlp.router.lora_A.weight", torch.ones(4, 96), "the router of experts"),
+        (
+            "model.layers.0.mlp.shared_expert_gate.lora_A.weight",
+            torch.ones(4, 96),
+            "the shared expert's gate",
+        ),
+        ("model.per_layer_model_projection.lora_A.weight", torch.ones(4, 96), "LoRA on per_layer_model_proj"),
+        ("model.layers.0.linear_attn.conv1d.lora_A.weight", torch.ones(4, 96, 4), "a convolution"),
         ("base_model.model.model.norm.weight", torch.ones(96), "anything but LoRA"),
     ],
 )

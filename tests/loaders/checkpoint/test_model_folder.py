@@ -15,10 +15,11 @@ from loaders.checkpoint import find_checkpoint
 from loaders.checkpoint.config_file import read_model_spec
 from loaders.errors import ModelFolderError
 from loaders.models.rope import Rope
-from loaders.models.tensors import EMBEDDING, LM_HEAD, model_tensors
+from loaders.models.tensors import model_tensors
 from tests.support.daemon import GPULOOM, checkout_environment
 from tests.support.packers import copy_with, read_tensors
 
+EMBEDDING, LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
 LLAMA3 = {
     "factor": 8.0,
     "low_freq_factor": 1.0,
@@ -197,6 +198,18 @@ def test_plan_refuses_unsupported_formats(tiny_folder, tmp_path, model_name):
     result = subprocess.run(command, cwd=tmp_path, env=checkout_environment(), capture_output=True, text=True)
     assert result.returncode == 1
     assert f"holds {model_name[:4].upper()} weights" in " ".join(result.stderr.split())
+
+
+@pytest.mark.parametrize("has_config", [False, True])
+def test_mistrals_native_format_is_refused_unless_the_usual_files_lie_beside_it(folder, has_config):
+    (folder / "params.json").write_text('{"dim": 128}')
+    native = dict.fromkeys(["layers.0.attention.wq.weight", "norm.weight", "output.weight"])
+    save_file({name: torch.ones(4) for name in native}, folder / "consolidated.safetensors")
+    assert EMBEDDING in check(folder)
+    for path in (*folder.glob("model*"), *(() if has_config else [folder / "config.json"])):
+        path.unlink()
+    with pytest.raises(ModelFolderError, match=r"only in Mistral's .* Download its Hugging Face version"):
+        check(folder)
 
 
 def test_a_gguf_file_beside_the_weights_is_ignored(folder):

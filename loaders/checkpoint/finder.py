@@ -16,7 +16,7 @@ from loaders.checkpoint.weight_files import (
 from loaders.errors import ModelFolderError
 from loaders.models.mixers import Attention
 from loaders.models.quantization_config import SIDE_FILES, QuantizationConfig
-from loaders.models.spec import ModelSpec
+from loaders.models.spec import EMBEDDING, ModelSpec
 from loaders.models.tensor_info import FLOAT_DTYPES, Checkpoint, StoredTensor
 from loaders.models.tensors import TensorSpec, model_tensors, name_variants
 
@@ -64,10 +64,12 @@ def find_checkpoint(folder: Path, spec: ModelSpec) -> Checkpoint:
 
 def index_weights(folder: Path, spec: ModelSpec) -> TensorIndex:
     """Picks the first set of files with a tensor of the model. A shard index may list files never fetched."""
-    needed, skipped = model_tensors(spec), []
+    skipped = []
     for paths in weight_file_sets(folder):
         index = TensorIndex(folder, paths, spec)
-        if any(variant in index.tensors for name in needed for variant in name_variants(spec, name)):
+        if index.peek(EMBEDDING, VALUES_NAMES) or any(
+            variant in index.tensors for name in model_tensors(spec) for variant in name_variants(spec, name)
+        ):
             return index
         skipped.append(index)
     if not skipped:

@@ -40,9 +40,9 @@ class TensorIndex:
             except ModelFolderError as error:
                 self.errors.append(error)
                 continue
-            in_file = dict(split_experts(in_file, spec))
-            self._duplicates |= dict.fromkeys(in_file.keys() & self.tensors.keys(), path)
-            self.tensors = in_file | self.tensors
+            for name, tensor in split_experts(in_file, spec):
+                if self.tensors.setdefault(name, tensor) is not tensor:
+                    self._duplicates[name] = path
         # The path to the decoder depends on the class that saved it. A bare decoder has none.
         matches = (_DECODER_LAYER.fullmatch(name) for name in self.tensors if "_attn.o" in name)
         prefixes = {match[1] for match in matches if match and not OUTSIDE_THE_DECODER.search(match[1])}
@@ -66,6 +66,8 @@ class TensorIndex:
         names = name_variants(self.spec, module)
         if module == EMBEDDING and self.spec.tie_word_embeddings:  # A tied table has either name.
             names += name_variants(self.spec, LM_HEAD)
+        if len(names) == 1:
+            return module
         return next((name for name in names if self.peek(name, (*VALUES_NAMES, "bias"))), module)
 
     def peek(self, module: str, parts: Iterable[str]) -> TensorInfo | None:

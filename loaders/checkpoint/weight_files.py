@@ -1,12 +1,13 @@
 """Finds a folder's weight files, reads their headers, and recognizes formats that gpuloom cannot load."""
 
-import json
 import os
 from collections.abc import Iterable, Iterator
+from functools import cache
 from math import prod
 from pathlib import Path
 from typing import BinaryIO
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
@@ -21,6 +22,12 @@ WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of prefere
 _NOT_THE_MODEL = ("training_args", "optimizer", "scheduler", "adapter_model")  # a trainer's other .bin files
 _FORMATS_BY_SUFFIX = {".q_invperm": "EXL2", ".trellis": "EXL3", ".W_q": "HQQ", ".biases": "MLX"}
 _FORMATS_BY_SUFFIX |= {".weight.absmax": "bitsandbytes", ".SCB": "bitsandbytes"}
+
+
+class _HeaderEntry(msgspec.Struct, gc=False):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
 
 
 def weight_file_sets(folder: Path) -> Iterator[list[Path]]:
@@ -49,22 +56,32 @@ def list_tensors(path: Path) -> dict[str, TensorInfo]:
     try:
         with open_model_file(path, "Download it again.") as file:
             return read(path, file, FileVersion.of(file))
-    except (SafetensorError, ValueError) as error:
+    except (SafetensorError, ValueError, msgspec.DecodeError) as error:
         raise ModelFolderError(f"{path} is truncated or damaged ({error}). Download it again.") from None
 
 
 def _list_safetensors(path: Path, file: BinaryIO, version: FileVersion) -> dict[str, TensorInfo]:
     # safe_open validates the header against the file, but does not expose the offsets.
     with safe_open(path, framework="numpy"):
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        content = file.read(int.from_bytes(file.read(8), "little"))
+    header = msgspec.json.decode(content, type=dict[str, msgspec.Raw])
     header.pop("__metadata__", None)
-    tensors, location, data_start = {}, str(path), file.tell()
-    for name, entry in header.items():
-        shape = tuple(entry["shape"])
-        strides = tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        offset = data_start + entry["data_offsets"][0]
-        tensors[name] = TensorInfo(location, version, name, entry["dtype"], offset, shape, strides)
-    return tensors
+    # A model with hundreds of experts has 300,000 tensors, but few shapes.
+    strides = cache(lambda shape: tuple(prod(shape[axis + 1 :]) for axis in range(len(shape))))
+    entries = map(msgspec.json.Decoder(_HeaderEntry).decode, header.values())
+    location, start = str(path), file.tell()
+    return {
+        name: TensorInfo(
+            location,
+            version,
+            name,
+            entry.dtype,
+            start + entry.data_offsets[0],
+            entry.shape,
+            strides(entry.shape),
+        )
+        for name, entry in zip(header, entries, strict=True)
+    }
 
 
 def read_floats(tensor: TensorInfo) -> NDArray[np.float32]:

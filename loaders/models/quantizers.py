@@ -11,11 +11,12 @@ from msgspec.structs import replace
 
 from loaders.models.module_patterns import Rule, containing, listed, matching, unlisted, wildcards
 from loaders.models.rope import Count
-from loaders.models.spec import LM_HEAD
+from loaders.models.spec import LM_HEAD, MTP
 from loaders.models.weight_format import DOWNLOAD_ADVICE, Layout, WeightFormat, WeightKind
 
 _OLD_KEYS = {"w_bit": "bits", "wbits": "bits", "q_group_size": "group_size", "groupsize": "group_size"}
 _INTEGER_KINDS: Mapping[float, WeightKind] = {4: "int4", 8: "int8"}
+_HEADS = LM_HEAD, f"{MTP}fc"
 _MXFP4 = WeightFormat("mxfp4", 32, "nibbles")
 _NVFP4 = WeightFormat("nvfp4", 16, "nibbles")
 _FP8 = WeightFormat("fp8", 0, "unpacked")  # with a scale for the tensor or for each row
@@ -68,14 +69,14 @@ def normalize_keys(settings: _Settings) -> dict[str, Any]:
     return {_OLD_KEYS.get(key, key): value for key, value in settings.items() if value is not None}
 
 
-def _all_but_lm_head(weight_format: WeightFormat | None) -> list[Scheme]:
-    """Quantizers leave the head alone unless they are told otherwise, and many do not list it."""
-    return [Scheme(listed([LM_HEAD]), None), Scheme(matching(""), weight_format)]
+def _all_but_the_heads(weight_format: WeightFormat | None) -> list[Scheme]:
+    """Quantizers leave the heads alone unless they are told otherwise, and many do not list them."""
+    return [Scheme(listed(_HEADS), None), Scheme(matching(""), weight_format)]
 
 
 def _with_dynamic(read_format: Callable[[_Settings], WeightFormat], settings: _Settings) -> _Result:
     """GPTQModel's `dynamic` overrides settings by pattern. Exclusions (`-:`) win wherever they are listed."""
-    schemes, exclusions = [], [] if settings.get("lm_head") is True else [listed([LM_HEAD])]
+    schemes, exclusions = [], [] if settings.get("lm_head") is True else [listed(_HEADS)]
     for pattern, changes in convert(settings.get("dynamic", {}), dict[str, Any]).items():
         rule = matching(re.sub("^[+-]:", "", pattern))
         if pattern.startswith("-:"):
@@ -172,7 +173,7 @@ class _MixedPrecision(msgspec.Struct):
 def _read_modelopt(settings: _Settings) -> _Result:
     config = convert(settings, _ModelOpt)
     if str(config.quant_algo).upper() != "MIXED_PRECISION":
-        return _all_but_lm_head(_modelopt_format(config)), []
+        return _all_but_the_heads(_modelopt_format(config)), []
     modules = defaultdict(list)
     for module, entry in convert(settings, _MixedPrecision).quantized_layers.items():
         modules[entry].append(module)
@@ -208,7 +209,7 @@ def _read_auto_round(settings: _Settings) -> _Result:
         else:  # A pattern may match anywhere in the name.
             patterns.append(Scheme(matching(f".*?(?:{key})"), read_format(entry)))
     named = [Scheme(listed(names), read_format(entry)) for entry, names in modules.items()]
-    return [*named, *patterns, *_all_but_lm_head(read_format(defaults))], []
+    return [*named, *patterns, *_all_but_the_heads(read_format(defaults))], []
 
 
 def _auto_round_format(packing: str, defaults: _AutoRound, entry: _AutoRound) -> WeightFormat | None:

@@ -10,7 +10,8 @@ from backends.kernels.linear import ReferenceLinearOps
 from backends.quantization import loader
 from loaders.errors import ModelFolderError
 from loaders.models.shard import Span
-from loaders.planner.matrix_memory import matrix_bytes
+from loaders.models.weights import Linear, Part
+from loaders.planner.matrix_memory import linear_bytes
 from tests.support.matrix_cases import (
     FLOAT_FORMATS,
     STORED_FORMATS,
@@ -53,13 +54,13 @@ def test_stored_codes_keep_their_values_and_take_the_planned_bytes(kind, group_s
             assert dequantized(matrices[expert], dtype).equal(
                 values[:, columns.start : columns.stop].to(dtype)
             )
-        planned = 2 * matrix_bytes(sum(part_rows), columns, stored_columns, weight_format, dtype.itemsize)
+        planned = linear_bytes(case.linear(columns), case.formats, dtype.itemsize)
         assert matrices.nbytes == sum(case.reported_bytes) == planned
 
 
 def test_a_float32_model_keeps_every_bit_of_float32_scales():
     case = MatrixCase(STORED_FORMATS["int4"], [5], 256)
-    case.reader.tensors["0.0"].scales.uniform_()
+    case.reader.tensors["0.0.weight"].scales.uniform_()
     assert dequantized(case.read(torch.float32)[0], torch.float32).equal(case.values()[0])
 
 
@@ -71,27 +72,28 @@ def test_shards_of_floats_hold_the_values_of_the_unsplit_matrix(weight_format, e
     for columns in map(Span, edges, edges[1:]):
         case.reported_bytes.clear()
         matrix = case.read(torch.float32, columns)[0]
-        assert matrix.nbytes == sum(case.reported_bytes) == matrix_bytes(13, columns, 576, weight_format, 4)
+        assert matrix.nbytes == sum(case.reported_bytes) == linear_bytes(case.linear(columns), case.formats, 4)
         shards.append(dequantized(matrix, torch.float32))
     assert torch.cat(shards, dim=1).equal(whole)
 
 
 @pytest.mark.parametrize(("name", "bits"), [("int4", 4.25), ("int8", 8.01), ("fp8", 8.01)])
 def test_bits_per_weight(name, bits):
-    assert 8 * matrix_bytes(4096, Span(0, 4096), 4096, FLOAT_FORMATS[name], 2) <= bits * 4096**2
+    matrix = Linear.of(4096, Part.whole("m", 4096))
+    assert 8 * linear_bytes(matrix, (("m", FLOAT_FORMATS[name]),), 2) <= bits * 4096**2
 
 
 def test_parts_with_the_same_act_order_form_one_section():
     case = MatrixCase(STORED_FORMATS["int4 by 64, act-order"], [4, 4], 256)
     assert case.read(torch.float16).sections == (Span(0, 4), Span(4, 8))
-    case.reader.tensors["0.1"].g_idx.copy_(case.reader.tensors["0.0"].g_idx)
+    case.reader.tensors["0.1.weight"].g_idx.copy_(case.reader.tensors["0.0.weight"].g_idx)
     assert case.read(torch.float16).sections == (Span(0, 8),)
 
 
 def test_groups_larger_than_the_format_says_are_refused():
     case = MatrixCase(STORED_FORMATS["int4 by 64, act-order"], [4], 256)
-    case.reader.tensors["0.0"].g_idx.clamp_(max=2)
-    with pytest.raises(ModelFolderError, match=r"0\.0 do not fall into groups of 64"):
+    case.reader.tensors["0.0.weight"].g_idx.clamp_(max=2)
+    with pytest.raises(ModelFolderError, match=r"0\.0\.weight do not fall into groups of 64"):
         case.read(torch.float16)
 
 

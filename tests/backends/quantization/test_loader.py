@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from backends.kernels import linear
+from backends.kernels.interface import ExpertWeights
 from backends.kernels.linear import ReferenceLinearOps
 from backends.quantization import loader
 from loaders.errors import ModelFolderError
@@ -72,7 +73,9 @@ def test_shards_of_floats_hold_the_values_of_the_unsplit_matrix(weight_format, e
     for columns in map(Span, edges, edges[1:]):
         case.reported_bytes.clear()
         matrix = case.read(torch.float32, columns)[0]
-        assert matrix.nbytes == sum(case.reported_bytes) == linear_bytes(case.linear(columns), case.formats, 4)
+        assert (
+            matrix.nbytes == sum(case.reported_bytes) == linear_bytes(case.linear(columns), case.formats, 4)
+        )
         shards.append(dequantized(matrix, torch.float32))
     assert torch.cat(shards, dim=1).equal(whole)
 
@@ -106,7 +109,6 @@ def test_the_reference_moe_sums_experts_by_their_weights(name):
     expected = torch.einsum(
         "tkrc,tkc,tk->tr", down.values()[topk_ids], activated.view(9, 2, -1), topk_weights
     )
-    result = REFERENCE.experts(
-        inputs, topk_ids, topk_weights, gate_up.read(torch.float32), down.read(torch.float32), gated
-    )
+    weights = ExpertWeights(gate_up.read(torch.float32), down.read(torch.float32), 5)
+    result = REFERENCE.experts(inputs, topk_ids, topk_weights, weights, gated)
     torch.testing.assert_close(result, expected)

@@ -1,6 +1,7 @@
 """Views of a packed step's inputs, on the device and on the host."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -17,6 +18,7 @@ class Batch:
     step: PackedStep
     device: StepInputs[Tensor]
     in_window_pool: bool = False
+    _derived: dict[object, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @classmethod
     def view(cls, step: PackedStep, buffer: Tensor) -> "Batch":
@@ -33,6 +35,13 @@ class Batch:
     def windowed(self) -> "Batch":
         """The same step, with the slots and block tables of the sliding-window pool."""
         return Batch(self.step, _in_window_pool(self.device), in_window_pool=True)
+
+    def derive(self, build: Callable[["Batch"], T]) -> T:
+        """Returns `build(self)`, which is computed once for all the layers of the step."""
+        if build not in self._derived:
+            self._derived[build] = build(self)
+        derived: T = self._derived[build]
+        return derived
 
 
 def _in_window_pool(inputs: StepInputs[T]) -> StepInputs[T]:

@@ -1,0 +1,76 @@
+"""Inputs for the Gated DeltaNet kernels: a layer, a cache whose unwritten slots are NaN, and steps."""
+
+from array import array
+from typing import NamedTuple
+
+import torch
+from msgspec.structs import replace
+
+from backends.kernels.batch import Batch
+from backends.kernels.interface import DeltaNetParams, Norm, RecurrentCache
+from backends.protocol.packed_step import StepInputs, pack_inputs
+from loaders.models.mixers import GatedDeltaNet
+
+QWEN_27B = GatedDeltaNet(16, 48, 128, 128, 4)
+
+
+class Seq(NamedTuple):
+    num_tokens: int
+    source: int
+    target: int
+    snapshots: tuple[tuple[int, int], ...] = ()  # a number of its own tokens, and a slot
+    is_padding: bool = False
+
+
+PADDING = Seq(1, 0, 0, is_padding=True)  # Its slots must be ignored.
+
+
+def conv_channels(mixer):
+    return 2 * mixer.num_key_heads * mixer.key_dim + mixer.num_value_heads * mixer.value_dim
+
+
+def make_batch(sequences, device="cpu"):
+    inputs, snapshots = StepInputs(*(array("i") for _ in StepInputs._fields)), []
+    for seq in sequences:
+        start = len(inputs.token_ids)
+        snapshots += [(start + count, slot) for count, slot in seq.snapshots]
+        inputs.query_start_loc.append(start)
+        inputs.seq_lens.append(0 if seq.is_padding else seq.num_tokens)
+        inputs.state_sources.append(seq.source)
+        inputs.state_targets.append(seq.target)
+        inputs.token_ids.extend([0] * seq.num_tokens)
+        inputs.prev_sample_indices.extend([-1] * seq.num_tokens)
+    inputs.query_start_loc.append(len(inputs.token_ids))
+    step = pack_inputs(inputs, num_decodes=sum(seq.num_tokens == 1 for seq in sequences))
+    step = replace(step, snapshots=tuple(snapshots))
+    return Batch.view(step, torch.frombuffer(bytearray(step.data), dtype=torch.int32).to(device))
+
+
+def make_params(mixer, device="cpu"):
+    """The first head remembers for hundreds of tokens, and the last for about one."""
+    heads = mixer.num_value_heads
+    return DeltaNetParams(
+        torch.randn(conv_channels(mixer), mixer.conv_width, device=device) / 2,
+        torch.linspace(-6, 0, heads, device=device),
+        torch.randn(heads, device=device) / 2,
+        Norm(1 + torch.randn(mixer.value_dim, device=device) / 4, 1e-6),
+    )
+
+
+def make_cache(mixer, num_slots, written=(), dtype=torch.float32, device="cpu"):
+    conv_shape = num_slots, mixer.conv_width - 1, conv_channels(mixer)
+    state_shape = num_slots, mixer.num_value_heads, mixer.key_dim, mixer.value_dim
+    cache = RecurrentCache(
+        torch.full(conv_shape, torch.nan, dtype=dtype, device=device),
+        torch.full(state_shape, torch.nan, device=device),
+    )
+    for slot in written:
+        cache.conv[slot].normal_()
+        cache.state[slot].normal_(std=0.3)
+    return cache
+
+
+def make_projected(mixer, num_tokens, dtype=torch.float32, device="cpu", row_padding=0):
+    width = conv_channels(mixer) + mixer.num_value_heads * (mixer.value_dim + 2)
+    rows = torch.full((num_tokens, width + row_padding), torch.nan, dtype=dtype, device=device)
+    return rows[:, :width].normal_()

@@ -1,21 +1,34 @@
 """Derives from a replica's counters what no worker measures: bytes read, FLOPs, and time spent on links."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import NamedTuple
 
 from backends.protocol.counters import ShardTimes, StepCounters
 from loaders.devices.cards import identify_card
 from loaders.devices.device import TYPICAL_MEMORY_BYTES_PER_S, Device
+from loaders.models.mixers import Attention, KVCacheSpec
 from loaders.models.shard import Shard
-from loaders.planner.cost import slowest_link
-from loaders.planner.memory import cache_bytes_per_token, element_bytes, weights_bytes
+from loaders.models.spec import MTP, LayerSpec, ModelSpec
+from loaders.models.weight_format import Formats
+from loaders.models.weights import Linear, Weights
+from loaders.planner.cost import all_reduces_per_layer, experts_read, slowest_link
+from loaders.planner.matrix_memory import linear_bytes
+from loaders.planner.memory import element_bytes, layer_cache_cost
 from loaders.planner.plan import ModelPlan, ReplicaPlan, ShardPlan
+
+_DELTA_RULE_FLOPS = 7  # for each element of a state: its decay, and three products that each multiply and add
 
 
 class ShardWork(NamedTuple):
-    weight_bytes: float
-    cache_bytes: float
-    flops: float
+    weight_bytes: float = 0.0
+    cache_bytes: float = 0.0  # keys and values that are read
+    state_bytes: float = 0.0  # recurrent states that are read and written
+    flops: float = 0.0
+
+    @property
+    def total_bytes(self) -> float:
+        return self.weight_bytes + self.cache_bytes + self.state_bytes
 
 
 class ParallelTimes(NamedTuple):
@@ -26,31 +39,61 @@ class ParallelTimes(NamedTuple):
 
 
 def estimate_work(plan: ModelPlan, shard: Shard, counters: StepCounters) -> ShardWork:
-    """Leaves out the draft model and LoRA adapters. `counters` must cover at least one step."""
-    spec, layers = plan.spec, shard.layers
-    is_last = layers.stop == spec.num_layers
-    vocab_params = shard.vocab.size * spec.hidden_size
-    attention_params = 2 * (shard.heads.size + shard.kv_heads.size) * spec.head_dim * spec.hidden_size
-    expert_params = 3 * shard.intermediate.size * spec.hidden_size
-    num_experts, top_k = (spec.experts.num_experts, spec.experts.top_k) if spec.experts else (1, 1)
-    # This is the expected number of experts that a step reads, if tokens are routed uniformly.
-    experts_read = num_experts * (1 - (1 - top_k / num_experts) ** (counters.tokens / counters.steps))
+    """Leaves out drafting and LoRA adapters. `counters` must cover at least one step."""
+    spec, itemsize = plan.spec, element_bytes(plan.dtype)
+    parts: list[tuple[int, ShardWork]] = []
+    for layer, count in spec.layer_counts(shard.layers).items():
+        weights = layer.weights(spec.hidden_size, shard)
+        parts.append((count, _matmul_work(plan, weights, layer.formats, counters.steps, counters.tokens)))
+        parts.append((count, _mixer_work(spec, layer, shard, itemsize, counters)))
 
-    vocab_bytes = vocab_params * element_bytes(plan.dtype)
-    has_own_embedding = layers.start == 0 and not (is_last and spec.tie_word_embeddings)
-    layers_bytes = weights_bytes(spec, shard, plan.dtype) - (has_own_embedding + is_last) * vocab_bytes
-    params_read = attention_params + experts_read * expert_params
-    step_bytes = layers_bytes * params_read / (attention_params + num_experts * expert_params)
+    # Embedding tables are only looked up. Every step fills the MTP head's KV cache.
+    outer = spec.outer_weights(shard)
+    in_every_step = ("per_layer_model_proj", f"{MTP}fc", f"{MTP}qkv_proj")
+    weights = {role: outer[role] for role in in_every_step if role in outer}
+    parts.append((1, _matmul_work(plan, weights, spec.formats, counters.steps, counters.tokens)))
+    if shard.layers.stop == spec.num_layers:
+        weights = {"norm": outer["norm"], "lm_head": outer.get("lm_head") or outer["embed_tokens"]}
+        parts.append((1, _matmul_work(plan, weights, spec.formats, counters.steps, counters.logit_tokens)))
+    return ShardWork(*map(sum, zip(*([count * own for own in work] for count, work in parts), strict=True)))
 
-    sliding = sum(layers.start <= layer < layers.stop for layer in spec.sliding_layers) / layers.size
-    in_window = min(1, spec.sliding_window * counters.tokens / max(counters.attention_pairs, 1))
-    visible = 1 - sliding * (1 - in_window)
-    layer_flops = 2.0 * counters.tokens * (attention_params + top_k * expert_params)
-    layer_flops += 4 * counters.attention_pairs * visible * shard.heads.size * spec.head_dim
+
+def _matmul_work(plan: ModelPlan, weights: Weights, formats: Formats, steps: int, tokens: int) -> ShardWork:
+    step_bytes = token_flops = 0.0
+    for weight in weights.values():
+        if not isinstance(weight, Linear):
+            step_bytes += 4 * weight.num_elements
+            continue
+        read = used = 1.0
+        if routing := weight.routing:
+            read = experts_read(plan.spec, tokens / steps)
+            used = routing.top_k * routing.held.size / routing.num_experts
+        step_bytes += read * linear_bytes(weight, formats, element_bytes(plan.dtype))
+        token_flops += 2 * used * weight.num_rows * weight.columns.size
+    return ShardWork(weight_bytes=steps * step_bytes, flops=tokens * token_flops)
+
+
+def _mixer_work(
+    spec: ModelSpec, layer: LayerSpec, shard: Shard, itemsize: int, counters: StepCounters
+) -> ShardWork:
+    mixer = layer.mixer
+    if not isinstance(mixer, Attention):
+        state = mixer.cache(shard)
+        # Each decode token reads and writes a state. So does each chunk of a prefill.
+        updates = max(counters.logit_tokens, counters.steps)
+        slot_bytes = layer_cache_cost(state, spec.cache_format, itemsize).slot_bytes
+        flops = _DELTA_RULE_FLOPS * counters.tokens * prod(state.state_shape)
+        return ShardWork(state_bytes=2 * updates * slot_bytes, flops=flops)
+    visible = 1.0
+    if mixer.sliding_window:
+        visible = min(1, mixer.sliding_window * counters.tokens / max(counters.attention_pairs, 1))
+    # A layer without a cache of its own reads another layer's, of the same shape.
+    cache = KVCacheSpec(mixer.kv_heads(shard).size, mixer.head_dim, mixer.sliding_window)
+    token_bytes = layer_cache_cost(cache, spec.cache_format, itemsize).token_bytes
+    flops_per_pair = 4 * mixer.heads(shard).size * mixer.head_dim
     return ShardWork(
-        counters.steps * (step_bytes + is_last * vocab_bytes),
-        counters.context_tokens * visible * cache_bytes_per_token(spec, shard, plan.dtype),
-        layers.size * layer_flops + is_last * 2 * counters.logit_tokens * vocab_params,
+        cache_bytes=visible * counters.context_tokens * token_bytes,
+        flops=visible * counters.attention_pairs * flops_per_pair,
     )
 
 
@@ -92,13 +135,12 @@ def estimate_parallel_times(plan: ModelPlan, replica: ReplicaPlan, counters: Ste
         return counters.steps * slowest_link([shard.device for shard in shards]).transfer_s(num_bytes)
 
     def read_s(shard: ShardPlan) -> float:
-        work = estimate_work(plan, shard.shard, counters)
-        return (work.weight_bytes + work.cache_bytes) / shard.device.memory_bytes_per_s
+        return estimate_work(plan, shard.shard, counters).total_bytes / shard.device.memory_bytes_per_s
 
     links_s, stages_s, tp_size = [], [], replica.tp_size
     for ranks in replica.tp_groups:
         shards = [replica.shards[rank] for rank in ranks]
-        ring_hops = 2 * shards[0].shard.layers.size * 2 * (tp_size - 1)  # a layer has two all-reduces
+        ring_hops = all_reduces_per_layer(plan.spec) * shards[0].shard.layers.size * 2 * (tp_size - 1)
         link_s = ring_hops * transfer_s(shards, hidden_bytes / tp_size)
         if (sender := ranks[0] - tp_size) >= 0:
             link_s += transfer_s([replica.shards[sender], shards[0]], hidden_bytes)

@@ -13,6 +13,7 @@ from backends.serving.history import WINDOW_S, Snapshot
 from backends.serving.language_model import EngineReplica, ServedModel
 from backends.serving.registry import ModelRegistry
 from loaders.devices.readings import CardReading
+from loaders.planner.memory import Footprint
 from loaders.planner.plan import BLOCK_TOKENS
 
 _LOG_INTERVAL_S = 30
@@ -57,7 +58,7 @@ def _build_window(
         times = estimates.measure_parallel_times(plan, list(map(since, first.times, last.times)), seconds)
     by_shard = [estimates.estimate_work(model.plan, shard.shard, counters) for shard in plan.shards]
     cache_bytes = sum(shard.cache_bytes for shard in by_shard)
-    read_bytes = cache_bytes + sum(shard.weight_bytes for shard in by_shard)
+    read_bytes = sum(shard.total_bytes for shard in by_shard)
     stats = [snapshot.stats for snapshot in snapshots]
 
     def fraction(part_s: float) -> float:
@@ -101,9 +102,12 @@ def _replica_config(model: ServedModel, replica: EngineReplica) -> ReplicaConfig
     plan, limits, transport = replica.plan, model.plan.limits, replica.launch.transport
     devices = [shard.device for shard in plan.shards]
     cache_tokens = replica.launch.cache_tokens or plan.cache_tokens
-    spare_tokens = min(
-        model.launch_spec.spare_bytes.get(shard.device.index, 0) * plan.cache_tokens // shard.cache_bytes
-        for shard in plan.shards
+    footprint, spare_bytes = Footprint(model.plan.spec, model.plan.dtype), model.launch_spec.spare_bytes
+    spare_tokens = -plan.cache_tokens + min(
+        footprint.cache_cost(own.shard).tokens_within(
+            limits, own.cache_bytes + spare_bytes.get(own.device.index, 0)
+        )
+        for own in plan.shards
     )
     return ReplicaConfig(
         on_gpu=devices[0].kind == "cuda",

@@ -1,4 +1,4 @@
-"""Writes out the effective config for `gpuloom check`. Loading the output gives the same config again."""
+"""Writes out the effective config for `gpuloom check`. Loading the YAML gives the same config again."""
 
 from typing import Any
 
@@ -6,11 +6,28 @@ import yaml
 
 from daemon.config.models import NAME_KEYS, PER_MODEL_KEYS
 from daemon.config.schema import MODEL_PARTS, SECTIONS, Config
-from loaders.settings.model import SERVER_WIDE_KEYS
+from loaders.settings.model import DEFAULT_BATCH_SIZE, DEFAULT_DRAFT_TOKENS, SERVER_WIDE_KEYS
+
+# Unset, these keys depend on the model. Scripts expect a value in the JSON, so it has that of most models.
+_USUAL_VALUES = {
+    "max_batch_size": DEFAULT_BATCH_SIZE,
+    "draft_num_tokens": DEFAULT_DRAFT_TOKENS,
+    "reasoning": False,
+    "reasoning_start_token": "<think>",
+    "reasoning_end_token": "</think>",
+}
 
 
 def effective_config(config: Config) -> dict[str, Any]:
     """Returns the config as JSON data. It is safe to print, because the schema holds no secrets."""
+    document = _document(config)
+    for holder in (document, *document["models"]):
+        for section in (holder.get("model", holder), holder["draft_model"]):
+            section |= {key: value for key, value in _USUAL_VALUES.items() if section.get(key, value) is None}
+    return document
+
+
+def _document(config: Config) -> dict[str, Any]:
     sections = config.model_dump(mode="json", exclude={"models"})
     sections |= {part: sections["model"].pop(part) for part in MODEL_PARTS}
     document: dict[str, Any] = {name: sections[name] for name in SECTIONS}
@@ -32,7 +49,7 @@ def _spell_out_unset(entry: dict[str, Any], inherited: dict[str, Any]) -> None:
 
 
 def effective_yaml(config: Config) -> str:
-    document = effective_config(config)
+    document = _document(config)
     return yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=float("inf"))
 
 

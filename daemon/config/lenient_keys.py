@@ -61,13 +61,6 @@ def _read_tool_format(value: object, warn: Warn) -> object:
     return name
 
 
-def _read_draft_mode(value: object, warn: Warn) -> object:
-    if is_word(value, "mtp"):
-        warn("mtp is read as disabled, as multi-token prediction is not supported; write model or ngram")
-        return "disabled"
-    return value
-
-
 def _count_up_to(maximum: int | None) -> Reader:
     def read(value: object, warn: Warn) -> object:
         try:
@@ -145,7 +138,6 @@ LENIENT_KEYS: Mapping[str, Reader] = {
     "model.reasoning_start_token": _or_ignored(read_marker),
     "model.reasoning_end_token": _or_ignored(read_marker),
     "model.reasoning_budget_message": _or_ignored(read_exact_text),
-    "draft_model.draft_mode": _read_draft_mode,
     "draft_model.draft_model_dir": _or_ignored(read_text),
     "draft_model.draft_model_name": _or_ignored(_read_name),
     "draft_model.draft_rope_scale": _read_rope_factor,

@@ -40,7 +40,10 @@ def resolve_model(settings: ModelSettings, download: Literal["everything", "conf
     drafting = settings.draft_model
     draft_folder = locate_draft(drafting, download=download).resolve() if drafting.uses_model else None
     # Downloads come first, so that no time passes between reading the configs and taking the fingerprints.
-    spec = read_model_spec(folder)
+    spec = read_model_spec(folder, with_mtp=drafting.draft_mode == "mtp")
+    if drafting.draft_mode == "mtp" and not spec.mtp:
+        warning = f"Serving {settings.served_id} without draft_mode: mtp, as it has no MTP head."
+        warnings = (*warnings, f"{warning} Set draft_mode: ngram, or name a draft model.")
     adapters = read_loras(settings.lora, spec)
     draft = read_model_spec(draft_folder) if draft_folder else None
     return ResolvedModel(settings, replace(spec, loras=adapters, draft=draft), folder, draft_folder, warnings)

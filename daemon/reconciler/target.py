@@ -118,11 +118,11 @@ def plan_change(
     new_adapters = [name for name, plan in placements.items() if plan.spec.loras != models[name].spec.loras]
     fixed = {}  # the placements that stay even if the models do not fit otherwise
     if new_adapters and placements.keys() == models.keys():
-        # New LoRA adapters need new workers only if an automatic max_seq_len must shrink to make room.
+        # New LoRA adapters need new workers only if automatic limits must shrink to make room.
         fixed = {
             name: plan
             for name, plan in placements.items()
-            if not (name in new_adapters and _context_fills_memory(models[name], plan))
+            if not (name in new_adapters and _limits_fill_memory(models[name], plan))
         }
     evictable = [name for name in observed.evictable if name not in new_adapters]
     embedding_plan = current.plan.embedding if embedding == current.embedding else None
@@ -166,10 +166,11 @@ def _require_fit(plan: Plan) -> None:
         raise RefusedChangeError(f"the config does not fit, so nothing was loaded.\n{draw_plan(plan)}")
 
 
-def _context_fills_memory(model: ResolvedModel, plan: ModelPlan) -> bool:
-    """Whether the planner lowered an unset max_seq_len to what memory allowed."""
-    is_unset = not (model.settings.max_seq_len or model.settings.cache_size)
-    return is_unset and plan.limits.max_seq_len < plan.spec.max_position_embeddings
+def _limits_fill_memory(model: ResolvedModel, plan: ModelPlan) -> bool:
+    """Whether the planner fitted the pools, or an unset max_seq_len, to what memory allowed."""
+    limits, is_unset = plan.limits, not (model.settings.max_seq_len or model.settings.cache_size)
+    has_pools = bool(limits.window_tokens or limits.state_slots)
+    return has_pools or (is_unset and limits.max_seq_len < plan.spec.max_position_embeddings)
 
 
 def _spare_bytes(plan: Plan) -> dict[int, int]:

@@ -6,6 +6,6 @@ the plan's types and the memory constants. `planner.py` is the entry point, and 
 request       turn each model's settings into numbers, with a `budget` on each device
 placement     reserve memory for the embedding model, give every model a minimal placement, then expand those
 search        find one model's best replicas: `sharding` splits it, `memory` sizes it and `cost` rates it
-cache_sizing  give the remaining memory to longer contexts, then to larger KV caches
+cache_sizing  give the remaining memory to longer contexts and larger `pools`, then to larger KV caches
 explain/      put the plan, or what keeps it from fitting, into words
 """

@@ -1,4 +1,4 @@
-"""Divides the memory that the placements leave: first among longer contexts, then among larger KV caches."""
+"""Divides the memory that the placements leave: first among the limits, then among larger KV caches."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -7,11 +7,12 @@ from functools import partial
 from typing import NamedTuple
 
 from loaders.planner.placement import Placement, capacity_bytes
-from loaders.planner.plan import BLOCK_TOKENS, ReplicaPlan, round_up_to_blocks
-from loaders.planner.request import CONTEXT_STEP_TOKENS, Demand
+from loaders.planner.plan import BLOCK_TOKENS, ReplicaPlan
+from loaders.planner.request import CONTEXT_STEP_TOKENS, USEFUL_TOKENS, Demand
 from loaders.planner.sharding import Candidate, reestimate
 
 _MIN_GROWTH = 1.25  # resizing a KV cache pauses its streams and empties its prefix cache
+_LONG_CONTEXT_TOKENS = 65536  # Beyond this, a longer context shares the memory with more sequences.
 
 
 class _Claim(NamedTuple):
@@ -22,20 +23,85 @@ class _Claim(NamedTuple):
     bytes_at: Callable[[int], Mapping[int, int]]  # from a number of steps to bytes by device index
 
 
-def extend_contexts(placements: Sequence[Placement]) -> list[Placement]:
-    """Raises each max_seq_len that was left unset towards the model's own."""
+class _Phase(NamedTuple):
+    """One way in which all models' limits grow together. A demand is unchanged at step 0."""
 
-    def extended(placement: Placement, steps: int) -> Placement:
-        demand = placement.demand.with_context(placement.demand.context_tokens + steps * CONTEXT_STEP_TOKENS)
+    max_steps: Callable[[Demand], int]
+    grow: Callable[[Demand, int], Demand]
+
+
+def extend_limits(placements: Sequence[Placement]) -> list[Placement]:
+    """Raises each max_seq_len that was left unset towards the model's own, and enlarges the pools."""
+    phases = [_longer_contexts()]
+    if any(placement.demand.pools.has_pools for placement in placements):
+        phases = [
+            _longer_contexts(USEFUL_TOKENS),
+            _useful_pools(),
+            _longer_contexts(_LONG_CONTEXT_TOKENS),
+            _longer_contexts_and_more_sequences(),
+            _longer_contexts(),  # Less than one more sequence's worth of memory may be left.
+            _more_sequences(),
+        ]
+    for phase in phases:
+        placements = _run_phase(phase, placements)
+    return list(placements)
+
+
+def _longer_contexts(max_tokens: int | None = None) -> _Phase:
+    def max_steps(demand: Demand) -> int:
+        longest = demand.with_context(max_tokens or demand.max_context_tokens)
+        return _steps_for(longest.context_tokens - demand.context_tokens)
+
+    return _Phase(
+        max_steps, lambda demand, steps: demand.with_context(demand.context_tokens + _tokens_of(steps))
+    )
+
+
+def _useful_pools() -> _Phase:
+    return _Phase(lambda demand: demand.pools.useful_sequences, Demand.with_sequences)
+
+
+def _longer_contexts_and_more_sequences() -> _Phase:
+    """The pools first catch up with the KV cache that the context needs anyway. Then both grow."""
+
+    def max_steps(demand: Demand) -> int:
+        may_grow = demand.with_context(demand.max_context_tokens) is not demand
+        return _steps_for(demand.max_context_tokens) if may_grow else 0
+
+    def grow(demand: Demand, steps: int) -> Demand:
+        tokens = _tokens_of(steps)
+        return demand.with_context(tokens).with_sequences(demand.pools.sequences_for(tokens))
+
+    return _Phase(max_steps, grow)
+
+
+def _more_sequences() -> _Phase:
+    return _Phase(
+        lambda demand: _steps_for(demand.pools.max_load_tokens),
+        lambda demand, steps: demand.with_load(_tokens_of(steps)),
+    )
+
+
+def _steps_for(tokens: int) -> int:
+    return -(-tokens // CONTEXT_STEP_TOKENS)
+
+
+def _tokens_of(steps: int) -> int:
+    return steps * CONTEXT_STEP_TOKENS
+
+
+def _run_phase(phase: _Phase, placements: Sequence[Placement]) -> list[Placement]:
+    def grown(placement: Placement, steps: int) -> Placement:
+        if (demand := phase.grow(placement.demand, steps)) is placement.demand:
+            return placement
         return Placement(demand, tuple(reestimate(demand, candidate) for candidate in placement.replicas))
 
     def claim(placement: Placement) -> _Claim:
         demand = placement.demand
-        missing_tokens = 0 if demand.current else demand.max_context_tokens - demand.context_tokens
-        max_steps = -(-missing_tokens // CONTEXT_STEP_TOKENS)
-        return _Claim(demand, max_steps, lambda steps: extended(placement, steps).required_bytes())
+        max_steps = 0 if demand.current else phase.max_steps(demand)
+        return _Claim(demand, max_steps, lambda steps: grown(placement, steps).required_bytes())
 
-    return list(map(extended, placements, _grow_evenly([claim(placement) for placement in placements])))
+    return list(map(grown, placements, _grow_evenly([claim(placement) for placement in placements])))
 
 
 def size_caches(placements: Sequence[Placement]) -> list[tuple[ReplicaPlan, ...]]:
@@ -95,8 +161,7 @@ def _non_cache_bytes(replica: ReplicaPlan) -> list[tuple[int, int]]:
 
 
 def _max_extra_blocks(demand: Demand) -> int:
-    usable_tokens = demand.settings.max_batch_size * round_up_to_blocks(demand.context_tokens)
-    return max(0, min(demand.max_cache_tokens, usable_tokens) - demand.required_cache_tokens) // BLOCK_TOKENS
+    return max(0, demand.usable_cache_tokens - demand.required_cache_tokens) // BLOCK_TOKENS
 
 
 def _grow_evenly(claims: Sequence[_Claim]) -> list[int]:

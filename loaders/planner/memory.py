@@ -6,8 +6,8 @@ from math import prod
 from typing import NamedTuple
 
 from loaders.devices.device import MIB, Device
-from loaders.models.ffn import MLP
-from loaders.models.mixers import Attention, KVCacheSpec, StateSpec
+from loaders.models.ffn import MoE
+from loaders.models.mixers import Attention, GatedDeltaNet, KVCacheSpec, StateSpec
 from loaders.models.shard import Axis, Shard, Span
 from loaders.models.spec import CacheFormat, LayerSpec, ModelSpec
 from loaders.models.weight_format import Formats
@@ -30,6 +30,7 @@ _NCCL_LIBRARY_BYTES = 288 * MIB
 _NCCL_GROUP_BYTES = 64 * MIB
 _LORA_RANK_MULTIPLE = 8
 _LORA_ID_BYTES = 8  # each stacked rank records which adapter it belongs to
+_DELTA_NET_CHUNK_TOKENS = 64
 _UNLIMITED_TOKENS = 2**60
 
 # For each layer and each of its matrices, the ranks of all LoRA adapters added up. It is empty without any.
@@ -63,6 +64,11 @@ class CacheCost(NamedTuple):
         kv_bytes = cache_tokens * self.full_token_bytes + window_tokens * self.window_token_bytes
         return kv_bytes + limits.state_slots * self.slot_bytes
 
+    def sequence_bytes(self, tokens: int, sliding_window: int) -> int:
+        """What one running sequence of this length holds."""
+        window_bytes = min(tokens, sliding_window) * self.window_token_bytes
+        return tokens * self.full_token_bytes + window_bytes + self.slot_bytes
+
     def tokens_within(self, limits: EngineLimits, num_bytes: int) -> int:
         """The inverse of `bytes_for`. It is negative if not even the recurrent states fit."""
         num_bytes -= limits.state_slots * self.slot_bytes
@@ -93,7 +99,7 @@ class Footprint:
 
     def __init__(self, spec: ModelSpec, dtype: Dtype) -> None:
         self._spec, self._itemsize = spec, element_bytes(dtype)
-        self._kinds = tuple(dict.fromkeys(spec.layers))
+        self.kinds = tuple(dict.fromkeys(filter(None, (*spec.layers, spec.mtp))))
         self._lora_ranks = stacked_ranks(spec)
         self._layer_counts = cache(spec.layer_counts)
         self._layer_costs = cache(self._count_layer_costs)
@@ -120,9 +126,14 @@ class Footprint:
         return outer + sum(count * layer.weights_bytes for layer, count in self.layers(shard))
 
     def cache_cost(self, shard: Shard) -> CacheCost:
-        """Includes the draft model's KV cache, on the leader."""
-        costs = [(layer.cache, count) for layer, count in self.layers(shard)]
-        return CacheCost.total([*costs, (CacheCost(self.draft_token_bytes), self._spec.is_leader(shard))])
+        """Includes the draft model's KV cache on the leader, and the MTP head's on the last stage."""
+        spec, costs = self._spec, [(layer.cache, count) for layer, count in self.layers(shard)]
+        if self.draft and spec.is_leader(shard):
+            costs.append((CacheCost(self.draft_token_bytes), 1))
+        if mtp := _mtp_layer(spec, shard):  # Each state slot also keeps the hidden state that it drafts from.
+            hidden_bytes = spec.hidden_size * self._itemsize
+            costs.append((self.layer_costs(shard)[mtp].cache._replace(slot_bytes=hidden_bytes), 1))
+        return CacheCost.total(costs)
 
     def lora_bytes(self, shard: Shard) -> int:
         """A worker stacks all LoRA adapters of a matrix into one A and one B."""
@@ -157,7 +168,7 @@ class Footprint:
     def _count_layer_costs(self, splits: _Splits) -> dict[LayerSpec, LayerCost]:
         spec, itemsize, costs = self._spec, self._itemsize, {}
         shard = Shard(Span(0, 0), Span(0, 0), splits)
-        for layer in self._kinds:
+        for layer in self.kinds:
             weights = layer.weights(spec.hidden_size, shard)
             experts = [weight for weight in weights.values() if isinstance(weight, Linear) and weight.routing]
             costs[layer] = LayerCost(
@@ -187,13 +198,21 @@ class Footprint:
         logits = self._logits_scratch_bytes(shard, limits, gathers_on_device, runs_triton)
         block_tables = 4 * limits.max_decode_tokens * blocks_for(limits.max_seq_len)
         graphs = step_bytes(min(limits.max_decode_tokens, MAX_GRAPH_TOKENS)) if runs_triton else 0
-        return max(step_bytes(limits.max_step_tokens) + reference, logits), block_tables + graphs
+        transient, persistent = step_bytes(limits.max_step_tokens) + reference, block_tables + graphs
+        if _mtp_layer(self._spec, shard):
+            # The head has its own inputs, graphs and hidden states. Its layer needs what any other does,
+            # beside the model's output and the two normalized halves of its input.
+            hidden_bytes = self._spec.hidden_size * self._itemsize
+            transient += 3 * limits.max_step_tokens * hidden_bytes
+            persistent = 2 * persistent + (8 * limits.max_decode_tokens + 1) * hidden_bytes
+        return max(transient, logits), persistent
 
     def _count_layer_scratch_bytes(
         self, splits: _Splits, tokens: int, runs_triton: bool, gathers_kv: bool
     ) -> int:
         hidden, itemsize, largest = self._spec.hidden_size, self._itemsize, 0
-        for layer, cost in self._layer_costs(splits).items():
+        shard = Shard(Span(0, 0), Span(0, 0), splits)
+        for layer, cost in self.layer_costs(shard).items():
             weights = cost.weights
             if isinstance(layer.mixer, Attention):
                 queries = _linear(weights, "o_proj").columns.size
@@ -203,19 +222,21 @@ class Footprint:
                 elif gathers_kv:
                     mixer += GATHERED_PER_QUERY * queries
             else:
-                mixer = 4 * (_linear(weights, "in_proj").num_rows + _linear(weights, "out_proj").columns.size)
+                kernel_bytes = delta_net_scratch_bytes(layer.mixer, shard, tokens, itemsize, runs_triton)
+                mixer = _linear(weights, "in_proj").num_rows + -(-kernel_bytes // (tokens * itemsize))
             # With LoRA adapters an MLP runs unfused, so it holds gate, up and their product at once.
             ffn = 3 * _linear(weights, "down_proj").columns.size if "down_proj" in weights else 0
-            if ffn and not isinstance(layer.ffn, MLP):
-                ffn += 2 * hidden  # The experts beside the MLP have their own inputs and output.
+            if isinstance(layer.ffn, MoE):
+                # The router has logits and a float32 softmax. Experts beside an MLP have their own inputs.
+                ffn += 3 * layer.ffn.num_experts + (2 * hidden if layer.ffn.shared else 0)
             matmuls = matmul_scratch_bytes(weights, layer.formats, tokens, itemsize, runs_triton)
             largest = max(largest, tokens * (max(mixer, ffn) + 4 * hidden) * itemsize + matmuls)
         return largest
 
     def _reference_scratch_bytes(self, shard: Shard, limits: EngineLimits) -> int:
-        """The reference kernels work in float32, and gather one sequence's keys and values from its blocks."""
+        """The reference kernels work in float32, and gather a sequence's keys and values from its blocks."""
         kv_width, width = 0, 3 * self._spec.hidden_size
-        for layer in self._kinds:
+        for layer in self.kinds:
             if isinstance(layer.mixer, Attention):
                 kv_width = max(kv_width, layer.mixer.kv_heads(shard).size * layer.mixer.head_dim)
             width = max(width, *(shard.span(axis).size for axis in layer.ffn.axes if axis.name != "experts"))
@@ -270,6 +291,18 @@ def layer_cache_cost(
     return CacheCost(0, token_bytes) if needs.sliding_window else CacheCost(token_bytes)
 
 
+def delta_net_scratch_bytes(
+    mixer: GatedDeltaNet, shard: Shard, tokens: int, itemsize: int, runs_triton: bool
+) -> int:
+    """The most that `Kernels.gated_delta_net` holds at once, with its output and without its input."""
+    (_, channels), (heads, key_dim, value_dim) = mixer.cache(shard)
+    output_bytes, chunk = tokens * heads * value_dim * itemsize, _DELTA_NET_CHUNK_TOKENS
+    if runs_triton:  # the convolution's output, a triangular matrix for each chunk and head, and the gates
+        return output_bytes + tokens * (itemsize * (channels + chunk * heads) + 8 * heads + 48)
+    chunk_width = (mixer.conv_width + 2) * channels + heads * (2 * key_dim + 6 * value_dim + 4 * chunk)
+    return output_bytes + _FLOAT32_BYTES * (chunk * chunk_width + heads * key_dim * value_dim)
+
+
 def stacked_ranks(spec: ModelSpec) -> StackedRanks:
     """Each part of a fused matrix adds its own rank, even if the checkpoint stores the parts fused."""
     if not spec.loras:
@@ -294,10 +327,15 @@ def outside_torch_bytes(
     # LoRA adapters need a second set of graphs, which has about twice as many launches.
     graph_layers = shard.layers.size * (3 if spec.loras else 1)
     graph_layers += spec.draft.num_layers if spec.draft and spec.is_leader(shard) else 0
+    graph_layers += 2 if _mtp_layer(spec, shard) else 0  # one to fill the head's cache, and one to draft
     graphs = graph_layers * _GRAPH_BYTES_PER_LAYER if device.runs_triton else 0
     groups = (tp_size > 1) + (shard.layers.start > 0) + (shard.layers.stop < spec.num_layers)
     nccl = _NCCL_LIBRARY_BYTES + groups * _NCCL_GROUP_BYTES if groups and not links_through_host else 0
     return device.generation.context_mib * MIB + graphs + nccl
+
+
+def _mtp_layer(spec: ModelSpec, shard: Shard) -> LayerSpec | None:
+    return spec.mtp if shard.layers.stop == spec.num_layers else None
 
 
 def _total_bytes(weights: Iterable[Linear | Vector], formats: Formats, itemsize: int) -> int:

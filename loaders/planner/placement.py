@@ -34,7 +34,7 @@ class Placement(NamedTuple):
         return set(devices_of(self.replicas))
 
     def required_bytes(self) -> Counter[int]:
-        """The weights, the overhead and the smallest KV cache, by device index."""
+        """The weights, the overhead and the smallest caches, by device index."""
         tokens = self.demand.required_cache_tokens
         return Counter({own.device_index: own.with_cache(tokens).planned_bytes for own in self.estimates})
 
@@ -63,11 +63,11 @@ def reserve_embedding(request: PlanRequest) -> Reservation:
 
 
 def place_minimal(demands: Sequence[Demand]) -> list[Placement] | PlacementFailure:
-    """This decides whether the models fit. Unset contexts are shortened only if they otherwise do not."""
+    """This decides whether the models fit. If they do not, it drops MTP heads, and then lowers limits."""
     outcome = _place_in_any_order(demands)
-    shortened = [demand.with_min_context() for demand in demands]
-    if isinstance(outcome, PlacementFailure) and shortened != list(demands):
-        return _place_in_any_order(shortened)
+    for reduce in (Demand.without_mtp, Demand.with_min_limits):
+        if isinstance(outcome, PlacementFailure) and (reduced := list(map(reduce, demands))) != list(demands):
+            demands, outcome = reduced, _place_in_any_order(reduced)
     return outcome
 
 

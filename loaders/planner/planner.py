@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from loaders.devices.device import Device
 from loaders.planner.budget import Reservation
-from loaders.planner.cache_sizing import extend_contexts, size_caches
+from loaders.planner.cache_sizing import extend_limits, size_caches
 from loaders.planner.explain.notes import model_notes
 from loaders.planner.explain.phrases import format_list
 from loaders.planner.explain.reasons import explain_placement, name_strategy
@@ -30,7 +30,7 @@ def make_plan(request: PlanRequest) -> Plan:
     reservation = reserve_embedding(request)
     demands = derive_demands(request, reservation)
     minimal, failures = _admit(demands)
-    placements = extend_contexts(expand(minimal))
+    placements = extend_limits(expand(minimal))
     models = tuple(
         _model_plan(placement, replicas, placements, request.devices)
         for placement, replicas in zip(placements, size_caches(placements), strict=True)
@@ -84,12 +84,15 @@ def _model_plan(
     demand = placement.demand
     used = [shard.device for replica in replicas for shard in replica.shards]
     others = {index for other in placements if other is not placement for index in other.device_indices}
+    limits = demand.limits
+    if not demand.current and all(replica.cache_tokens <= limits.window_tokens for replica in replicas):
+        limits = replace(limits, window_tokens=0)  # A pool as large as the KV cache would save nothing.
     return ModelPlan(
         id=demand.model.id,
         spec=demand.spec,
         # An old card that stays idle must not force float16 on the others. Both dtypes take the same memory.
         dtype=choose_dtype(demand.settings, demand.spec, used),
-        limits=demand.limits,
+        limits=limits,
         strategy=name_strategy(placement),
         reason=explain_placement(placement, others),
         replicas=replicas,

@@ -1,16 +1,19 @@
 """The planner's input, and the numbers that it derives from each model's settings."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 import msgspec
 from msgspec.structs import replace
 
-from loaders.devices.device import GIB, Device
-from loaders.models.shard import Shard
+from loaders.devices.device import Device
+from loaders.errors import GpuloomError
+from loaders.models.shard import Axis, Shard
 from loaders.models.spec import ModelSpec
-from loaders.planner import memory
 from loaders.planner.budget import NO_RESERVATION, DeviceBudget, Reservation, device_budgets
+from loaders.planner.memory import CacheCost, Footprint
 from loaders.planner.plan import Dtype, EmbeddingPlan, EngineLimits, ModelPlan, round_up_to_blocks
+from loaders.planner.pools import CPU_CACHE_BYTES, TYPICAL_REQUEST_TOKENS, PoolSizer, full_length_sequences
 from loaders.settings.hardware import LinkRoute
 from loaders.settings.model import ModelSettings
 from loaders.settings.overrides import apply_overrides
@@ -18,9 +21,7 @@ from loaders.sources.embedding import EmbeddingSpec
 from loaders.sources.resolved import ResolvedModel
 
 CONTEXT_STEP_TOKENS = 256  # an unset max_seq_len is lowered in steps of this size, and never below one step
-TYPICAL_REQUEST_TOKENS = 1024
-_USEFUL_TOKENS = 8192  # a smaller context or KV cache is a last resort
-_CPU_CACHE_BYTES = GIB  # the host's memory is shared with other programs, so the KV cache does not fill it
+USEFUL_TOKENS = 8192  # a smaller context or KV cache is a last resort
 
 
 class PlanRequest(msgspec.Struct, frozen=True):
@@ -33,14 +34,16 @@ class PlanRequest(msgspec.Struct, frozen=True):
     current_embedding: EmbeddingPlan | None = None
 
 
-class Demand(msgspec.Struct, frozen=True):
+class Demand(msgspec.Struct, frozen=True, dict=True):
     """What one model needs of the machine, with every setting that was left open turned into a number."""
 
     model: ResolvedModel
     spec: ModelSpec  # with the settings' overrides applied
     override_notes: tuple[str, ...]
     dtype: Dtype
-    alignment: int  # tensor-parallel shards split the MLP and the vocabulary at multiples of this
+    footprint: Footprint
+    pools: PoolSizer
+    group_size: int  # the largest among the layers' quantized matrices
     links_through_host: bool  # NCCL will not be loaded
     budgets: tuple[DeviceBudget, ...]  # before other models are counted
     reservation: Reservation
@@ -48,29 +51,39 @@ class Demand(msgspec.Struct, frozen=True):
     context_tokens: int  # the max_seq_len that a placement must hold
     max_context_tokens: int  # context_tokens is raised towards this as far as memory allows
     max_cache_tokens: int  # for each replica
-    lora_ranks: memory.StackedRanks
-    draft_weights_bytes: int
-    draft_token_bytes: int
+    sequences: float  # what the window pool and the state slots are sized for
+    load_tokens: int = 0  # the KV cache that is set aside for those sequences
 
     @property
     def settings(self) -> ModelSettings:
         return self.model.settings
 
-    @property
+    @cached_property
     def limits(self) -> EngineLimits:
-        settings = self.settings
-        draft_tokens = settings.draft_model.num_draft_tokens
-        return EngineLimits(self.context_tokens, settings.max_batch_size, settings.chunk_size, draft_tokens)
+        if self.current:
+            return self.current.limits
+        drafting = self.settings.draft_model
+        draft_tokens = 0 if drafting.draft_mode == "mtp" and not self.spec.mtp else drafting.num_draft_tokens
+        return self.pools.limits(self.context_tokens, draft_tokens, self.sequences)
 
-    @property
+    @cached_property
     def required_cache_tokens(self) -> int:
         settings = self.settings
-        return round_up_to_blocks(settings.cache_size or self.context_tokens) * _min_sequences(settings)
+        tokens = round_up_to_blocks(settings.cache_size or self.context_tokens) * _min_sequences(settings)
+        return max(tokens, min(self.load_tokens, self.usable_cache_tokens))
+
+    @property
+    def usable_cache_tokens(self) -> int:
+        """More KV cache than this would stay empty, even if all sequences were of full length."""
+        limits, sequences = self.limits, self.limits.max_batch_size
+        if limits.window_tokens:
+            sequences = min(sequences, 1 + full_length_sequences(limits, self.spec.sliding_window))
+        return min(self.max_cache_tokens, sequences * round_up_to_blocks(self.context_tokens))
 
     @property
     def useful_context_tokens(self) -> int:
         """The KV cache that one request with a useful context needs."""
-        tokens = min(_USEFUL_TOKENS, self.max_context_tokens)
+        tokens = min(USEFUL_TOKENS, self.max_context_tokens)
         return max(self.required_cache_tokens, tokens * _min_sequences(self.settings))
 
     @property
@@ -78,43 +91,86 @@ class Demand(msgspec.Struct, frozen=True):
         """A useful KV cache holds several requests at once, or just one when optimizing for latency."""
         if self.settings.optimize_for == "latency":
             return self.useful_context_tokens
-        return max(self.required_cache_tokens, min(_USEFUL_TOKENS, self.max_cache_tokens))
+        return max(self.required_cache_tokens, min(USEFUL_TOKENS, self.max_cache_tokens))
 
     @property
+    def useful_limits(self) -> EngineLimits:
+        """These have the windows and states for the requests that a useful KV cache holds."""
+        if self.settings.optimize_for == "latency":
+            return self.limits
+        return self.with_sequences(USEFUL_TOKENS // TYPICAL_REQUEST_TOKENS).limits
+
+    @cached_property
     def ample_cache_tokens(self) -> int:
         """Beyond this size, more KV cache is not worth making the shards unequal."""
-        busy_tokens = 2 * TYPICAL_REQUEST_TOKENS * self.settings.max_batch_size
+        busy_tokens = 2 * TYPICAL_REQUEST_TOKENS * self.settings.batch_limit
         longest_tokens = self.max_context_tokens * _min_sequences(self.settings)
-        tokens = max(self.required_cache_tokens, longest_tokens, busy_tokens)
+        tokens = max(self.required_cache_tokens, longest_tokens, busy_tokens, self.pools.max_load_tokens)
         return round_up_to_blocks(min(tokens, self.max_cache_tokens))
 
-    @property
+    @cached_property
     def max_tp_size(self) -> int:
-        narrowest = min(self.spec.intermediate_size, self.spec.vocab_size)
-        return max(1, min(self.spec.num_heads, narrowest // self.alignment))
+        """Experts can be split along either of their two axes."""
+        spec, sizes = self.spec, [self.spec.vocab_size // self.vocab_alignment]
+        for axis in spec.axes:
+            if axis.name in ("heads", "linear_heads"):
+                sizes.append(axis.size)
+            elif axis.name == "intermediate":
+                sizes.append(axis.size // self.alignment(axis))
+            elif axis.name == "expert_intermediate" and spec.moe:
+                sizes.append(max(axis.size // self.alignment(axis), spec.moe.num_experts))
+        return max(1, min(sizes))
 
-    @property
+    @cached_property
     def weights_bytes(self) -> int:
         """The weights of one replica, including its LoRA adapters and its draft model."""
-        return self.shard_weights_bytes(Shard.full(self.spec)) + self.draft_weights_bytes
+        return self.shard_weights_bytes(self.spec.full_shard) + self.footprint.draft_weights_bytes
 
-    @property
-    def token_bytes(self) -> int:
-        """The KV cache of one token in one replica, including the draft model's."""
-        own_bytes = memory.cache_bytes_per_token(self.spec, Shard.full(self.spec), self.dtype)
-        return own_bytes + self.draft_token_bytes
+    @cached_property
+    def cache_cost(self) -> CacheCost:
+        """The caches of one replica, including the draft model's."""
+        return self.footprint.cache_cost(self.spec.full_shard)
+
+    @cached_property
+    def vocab_alignment(self) -> int:
+        return self.alignment(main_ffn_axis(self.spec))
+
+    def alignment(self, axis: Axis) -> int:
+        """Whole quantization groups take the least memory, but are not worth shards of very unequal size."""
+        return self.group_size if 0 < 32 * self.group_size <= min(axis.size, self.spec.vocab_size) else 1
 
     def shard_weights_bytes(self, shard: Shard) -> int:
         """Includes the shard's part of the LoRA adapters, but not the draft model."""
-        lora_bytes = memory.lora_bytes(self.spec, self.lora_ranks, shard, memory.element_bytes(self.dtype))
-        return memory.weights_bytes(self.spec, shard, self.dtype) + lora_bytes
+        return self.footprint.weights_bytes(shard) + self.footprint.lora_bytes(shard)
 
     def with_context(self, tokens: int) -> "Demand":
-        return replace(self, context_tokens=min(tokens, self.max_context_tokens))
+        """Raises max_seq_len as far as the settings allow. A running model keeps its own."""
+        tokens = min(tokens, self.max_context_tokens)
+        return self if self.current or tokens <= self.context_tokens else replace(self, context_tokens=tokens)
 
-    def with_min_context(self) -> "Demand":
-        is_fixed = self.settings.max_seq_len or self.current
-        return self if is_fixed else self.with_context(CONTEXT_STEP_TOKENS)
+    def with_sequences(self, sequences: float) -> "Demand":
+        """Enlarges the pools, if the model has any and does not run yet."""
+        sequences = min(sequences, self.pools.max_sequences)
+        is_fixed = self.current or not self.pools.has_pools
+        return self if is_fixed or sequences <= self.sequences else replace(self, sequences=sequences)
+
+    def with_load(self, tokens: int) -> "Demand":
+        """Sets aside this much KV cache, and enlarges the pools for the sequences that it comes with."""
+        grown = self.with_sequences(self.pools.sequences_for(tokens))
+        return self if grown is self else replace(grown, load_tokens=tokens)
+
+    def with_min_limits(self) -> "Demand":
+        if self.current:
+            return self
+        shortest = min(CONTEXT_STEP_TOKENS, self.max_context_tokens)
+        context = self.context_tokens if self.settings.max_seq_len else shortest
+        return replace(self, context_tokens=context, sequences=0)
+
+    def without_mtp(self) -> "Demand":
+        if self.current or not self.spec.mtp:
+            return self
+        spec = replace(self.spec, mtp=None)
+        return replace(self, spec=spec, footprint=Footprint(spec, self.dtype))
 
 
 def derive_demands(request: PlanRequest, reservation: Reservation) -> list[Demand]:
@@ -126,27 +182,37 @@ def derive_demand(
 ) -> Demand:
     settings, current = model.settings, request.current.get(model.id)
     spec, override_notes = apply_overrides(model.spec, settings)
+    if spec.draft and spec.draft.is_recurrent:
+        raise GpuloomError(
+            f"The draft model of {model.id} has recurrent layers, which a draft model cannot have. "
+            "Remove draft_model_name, and set draft_mode: mtp or ngram."
+        )
+    if current and spec.mtp and not current.spec.mtp:
+        spec = replace(spec, mtp=None)
     budgets = device_budgets(settings, request.devices)
-    dtype = choose_dtype(settings, spec, [budget.device for budget in budgets])
-    draft_weights_bytes, draft_token_bytes = memory.draft_bytes(spec.draft, dtype)
+    dtype, on_host = choose_dtype(settings, spec, [own.device for own in budgets]), runs_on_host(budgets)
+    footprint = Footprint(spec, dtype)
+    cache_cost = footprint.cache_cost(spec.full_shard)
 
     max_context, sequences = settings.max_seq_len or spec.max_position_embeddings, _min_sequences(settings)
-    max_cache = max(settings.max_batch_size, sequences) * round_up_to_blocks(max_context)
+    max_cache = max(settings.batch_limit, sequences) * round_up_to_blocks(max_context)
     if settings.cache_size:
         max_cache = round_up_to_blocks(settings.cache_size)
-    elif runs_on_host(budgets):
-        token_bytes = memory.cache_bytes_per_token(spec, Shard.full(spec), dtype) + draft_token_bytes
-        modest_cache = _CPU_CACHE_BYTES // token_bytes // CONTEXT_STEP_TOKENS * CONTEXT_STEP_TOKENS
-        one_request = sequences * round_up_to_blocks(settings.max_seq_len or min(max_context, _USEFUL_TOKENS))
+    elif on_host:
+        modest_cache = CPU_CACHE_BYTES // cache_cost.token_bytes // CONTEXT_STEP_TOKENS * CONTEXT_STEP_TOKENS
+        one_request = sequences * round_up_to_blocks(settings.max_seq_len or min(max_context, USEFUL_TOKENS))
         max_cache = min(max_cache, max(modest_cache, one_request))
     max_context = min(max_context, max_cache // sequences)
-    context = max_context if settings.max_seq_len else min(max_context, _USEFUL_TOKENS)
+    context = max_context if settings.max_seq_len else min(max_context, USEFUL_TOKENS)
+    pools = PoolSizer.of(spec, settings, cache_cost, max_context, max_cache, on_host)
     return Demand(
         model=model,
         spec=spec,
         override_notes=override_notes,
         dtype=dtype,
-        alignment=_alignment(spec),
+        footprint=footprint,
+        pools=pools,
+        group_size=max((own.group_size for layer in footprint.kinds for _, own in layer.formats), default=0),
         links_through_host=request.link_route == "host",
         budgets=budgets,
         reservation=reservation,
@@ -154,9 +220,7 @@ def derive_demand(
         context_tokens=current.limits.max_seq_len if current else context,
         max_context_tokens=max_context,
         max_cache_tokens=max_cache,
-        lora_ranks=memory.stacked_ranks(spec),
-        draft_weights_bytes=draft_weights_bytes,
-        draft_token_bytes=draft_token_bytes,
+        sequences=pools.useful_sequences,
     )
 
 
@@ -181,7 +245,6 @@ def _min_sequences(settings: ModelSettings) -> int:
     return 2 if settings.use_cfg and not settings.cache_size else 1
 
 
-def _alignment(spec: ModelSpec) -> int:
-    """Whole quantization groups take the least memory, but are not worth shards of very unequal size."""
-    group_size = spec.weight_format.group_size if spec.weight_format else 0
-    return group_size if 0 < 32 * group_size <= min(spec.intermediate_size, spec.vocab_size) else 1
+def main_ffn_axis(spec: ModelSpec) -> Axis:
+    """The channels of an expert, or of the first layer's MLP if there are no experts."""
+    return spec.moe.axes[1] if spec.moe else spec.layers[0].ffn.axes[0]

@@ -8,9 +8,10 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from loaders.planner import cost
+from loaders.planner.apportion import apportion
 from loaders.planner.budget import DeviceBudget
 from loaders.planner.request import Demand
-from loaders.planner.sharding import Candidate, apportion, min_overhead_bytes, shard_replica
+from loaders.planner.sharding import Candidate, min_overhead_bytes, shard_replica
 from loaders.settings.model import ModelSettings
 
 Replicas = tuple[Candidate, ...]  # one candidate for each replica; no two share a device
@@ -69,7 +70,8 @@ class Search:
         groups = [budget.device.nvlink_group for budget in budgets]
         self._budgets = sorted(budgets, key=lambda budget: groups.index(budget.device.nvlink_group))
         self._candidates: dict[tuple[tuple[int, ...], int], Candidate] = {}
-        self._replica_bytes = demand.weights_bytes + demand.required_cache_tokens * demand.token_bytes
+        cache_bytes = demand.cache_cost.bytes_for(demand.limits, demand.required_cache_tokens)
+        self._replica_bytes = demand.weights_bytes + cache_bytes
         self._net_bytes = {
             budget.device.index: budget.bytes - min_overhead_bytes(demand, budget) for budget in budgets
         }
@@ -79,6 +81,7 @@ class Search:
             "most_devices": demand.useful_context_tokens,
             "fewest_devices": demand.required_cache_tokens,
         }[space.goal]
+        self._useful_limits = demand.useful_limits if space.goal == "speed" else demand.limits
 
     def best(self) -> Replicas | None:
         """Tries the most replicas first. Fewer win only with a more useful KV cache or a lower latency."""
@@ -107,7 +110,7 @@ class Search:
         return sum(estimate.missing_bytes(tokens) for estimate in candidate.estimates)
 
     def _usefulness(self, replicas: Replicas) -> int:
-        return min(self._useful_tokens, *(candidate.cache_tokens for candidate in replicas))
+        return min(self._useful_tokens, *(own.cache_tokens_beside(self._useful_limits) for own in replicas))
 
     def _speed(self, replicas: Replicas) -> float:
         if self._demand.settings.optimize_for == "latency":
@@ -208,7 +211,7 @@ class Search:
         if not self.missing_bytes(candidate) or largest[0].bytes == largest[-1].bytes:
             return candidate
         orders = [[largest[0], *largest[2:], largest[1]]]
-        if self._demand.spec.draft:
+        if self._demand.spec.draft or self._demand.spec.mtp:
             orders.append([*largest[tp_size:], *largest[:tp_size]])
         reordered = (shard_replica(self._demand, order, tp_size) for order in orders)
         return next((other for other in reordered if not self.missing_bytes(other)), candidate)
@@ -217,7 +220,7 @@ class Search:
         for tp_size in range(1, min(num_devices, self._demand.max_tp_size) + 1):
             pp_size, remainder = divmod(num_devices, tp_size)
             is_allowed = self._space.tp_size in (None, tp_size) and self._space.pp_size in (None, pp_size)
-            if is_allowed and not remainder and pp_size <= self._demand.spec.num_layers:
+            if is_allowed and not remainder and pp_size <= self._demand.spec.max_pipeline_stages:
                 yield tp_size
 
     def _in_rank_order(self, budgets: Sequence[DeviceBudget]) -> list[DeviceBudget]:

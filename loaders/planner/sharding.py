@@ -1,20 +1,23 @@
 """Splits one replica of a model into shards, in proportion to the budgets of its devices."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
-from math import lcm
 
 import msgspec
 
-from loaders.models.shard import Shard, Span
-from loaders.models.spec import ModelSpec
-from loaders.planner import memory
+from loaders.models.shard import Axis, Shard, Span
+from loaders.planner.apportion import apportion, partition, split_aligned, split_span
 from loaders.planner.budget import DeviceBudget
-from loaders.planner.plan import BLOCK_TOKENS, ReplicaPlan, ShardPlan
-from loaders.planner.request import Demand
+from loaders.planner.memory import CacheCost
+from loaders.planner.plan import BLOCK_TOKENS, EngineLimits, ReplicaPlan, ShardPlan
+from loaders.planner.request import CONTEXT_STEP_TOKENS, Demand
 
-_PREFERRED_ALIGNMENT = 64  # matmul kernels are fastest on whole tiles
 _MIN_REBALANCE_GAIN = 1.03  # equal cards keep equal shards unless unequal ones hold this much more KV cache
+_MIN_EXPERTS_BY_INDEX = 16  # With fewer, a token's experts too often lie on one device while the others wait.
+_MIN_EXPERT_CHANNELS = 128  # Narrower slices of an expert do not fill a kernel's tiles.
+_MAX_PADDING = 1.02  # the bytes of experts that are split by channel, over those of whole experts
+_SHARDING_LOSS = 0.1  # about this much of the spare memory is lost to uneven and replicated heads
+_NOTHING = Span(0, 0)
 
 
 class ShardEstimate(msgspec.Struct, frozen=True):
@@ -22,9 +25,10 @@ class ShardEstimate(msgspec.Struct, frozen=True):
 
     budget: DeviceBudget
     shard: Shard
+    limits: EngineLimits
     weights_bytes: int
     overhead_bytes: int
-    token_bytes: int  # KV cache for one token
+    cache: CacheCost
 
     @property
     def device_index(self) -> int:
@@ -34,11 +38,14 @@ class ShardEstimate(msgspec.Struct, frozen=True):
     def spare_bytes(self) -> int:
         return self.budget.bytes - self.weights_bytes - self.overhead_bytes
 
+    def cache_bytes(self, cache_tokens: int) -> int:
+        return self.cache.bytes_for(self.limits, cache_tokens)
+
     def missing_bytes(self, cache_tokens: int) -> int:
-        return max(0, cache_tokens * self.token_bytes - self.spare_bytes)
+        return max(0, self.cache_bytes(cache_tokens) - self.spare_bytes)
 
     def with_cache(self, tokens: int) -> ShardPlan:
-        cache_bytes = tokens * self.token_bytes
+        cache_bytes = self.cache_bytes(tokens)
         return ShardPlan(self.budget.device, self.shard, self.weights_bytes, cache_bytes, self.overhead_bytes)
 
 
@@ -62,20 +69,24 @@ class Candidate(msgspec.Struct, frozen=True):
     def device_indices(self) -> list[int]:
         return [estimate.device_index for estimate in self.estimates]
 
+    def cache_tokens_beside(self, limits: EngineLimits) -> int:
+        """The most KV cache that its budgets would hold beside the pools of other limits."""
+        if limits is self.estimates[0].limits:
+            return self.cache_tokens
+        return _cache_tokens(self.estimates, limits)
+
 
 def shard_replica(demand: Demand, budgets: Sequence[DeviceBudget], tp_size: int) -> Candidate:
     """Each run of `tp_size` budgets becomes one pipeline stage."""
-    stages = [budgets[start : start + tp_size] for start in range(0, len(budgets), tp_size)]
-    estimates = [
-        estimate
-        for stage, layers in zip(stages, _split_layers(demand, stages), strict=True)
-        for estimate in _shard_stage(demand, stage, layers)
-    ]
-    return Candidate.of(estimates, tp_size)
+    if len(budgets) > 1 and (expected := _with_expected_pools(demand, budgets)) is not demand:
+        candidate = reestimate(demand, _shard_stages(expected, budgets, tp_size))
+        if candidate.cache_tokens >= demand.required_cache_tokens:
+            return candidate
+    return _shard_stages(demand, budgets, tp_size)
 
 
 def reestimate(demand: Demand, candidate: Candidate) -> Candidate:
-    """Estimates the same shards again, since their overhead depends on the demand's max_seq_len."""
+    """Estimates the same shards again, under the demand's limits."""
     tp_size = candidate.tp_size
     estimates = [_estimate(demand, old.budget, old.shard, tp_size) for old in candidate.estimates]
     return Candidate.of(estimates, tp_size)
@@ -90,139 +101,184 @@ def estimate_current(demand: Demand, replica: ReplicaPlan) -> Candidate:
 
 def min_overhead_bytes(demand: Demand, budget: DeviceBudget) -> int:
     """The overhead that a device pays for holding any shard at all."""
-    return _estimate(demand, budget, Shard.empty(), 1).overhead_bytes
+    shard = Shard(_NOTHING, _NOTHING, tuple((axis, _NOTHING) for axis in demand.spec.axes))
+    return demand.footprint.overhead_bytes(shard, demand.limits, budget.device, 1, demand.links_through_host)
 
 
 def _estimate(demand: Demand, budget: DeviceBudget, shard: Shard, tp_size: int) -> ShardEstimate:
-    spec, dtype, lora_rank = demand.spec, demand.dtype, memory.max_lora_rank(demand.lora_ranks, shard)
-    has_draft = shard.is_leader(spec)
-    overhead_bytes = memory.overhead_bytes(
-        spec, shard, dtype, demand.limits, budget.device, tp_size, demand.links_through_host, lora_rank
-    )
-    weights_bytes = demand.shard_weights_bytes(shard) + has_draft * demand.draft_weights_bytes
-    token_bytes = memory.cache_bytes_per_token(spec, shard, dtype) + has_draft * demand.draft_token_bytes
-    return ShardEstimate(budget, shard, weights_bytes, overhead_bytes, token_bytes)
+    footprint, limits = demand.footprint, demand.limits
+    draft_bytes = footprint.draft_weights_bytes if demand.spec.is_leader(shard) else 0
+    weights_bytes = demand.shard_weights_bytes(shard) + draft_bytes
+    overhead = footprint.overhead_bytes(shard, limits, budget.device, tp_size, demand.links_through_host)
+    return ShardEstimate(budget, shard, limits, weights_bytes, overhead, footprint.cache_cost(shard))
 
 
-def _cache_tokens(estimates: Sequence[ShardEstimate]) -> int:
-    tokens = min(estimate.spare_bytes // estimate.token_bytes for estimate in estimates)
+def _cache_tokens(estimates: Sequence[ShardEstimate], limits: EngineLimits | None = None) -> int:
+    tokens = min(own.cache.tokens_within(limits or own.limits, own.spare_bytes) for own in estimates)
     return tokens // BLOCK_TOKENS * BLOCK_TOKENS
 
 
-def _expected_cache_tokens(demand: Demand, fitting_tokens: int) -> int:
+def _expected_cache_tokens(demand: Demand, cost: CacheCost, spare_bytes: int) -> int:
+    fitting_tokens = cost.tokens_within(demand.limits, spare_bytes)
     return min(max(fitting_tokens, demand.required_cache_tokens), demand.ample_cache_tokens)
+
+
+def _with_expected_pools(demand: Demand, budgets: Sequence[DeviceBudget]) -> Demand:
+    """The pools grow after the model is placed, so shards are balanced for about the size they will reach."""
+    if not demand.pools.has_pools:
+        return demand
+
+    def cache_bytes(load_tokens: int) -> int:
+        grown = demand.with_load(load_tokens)
+        return demand.cache_cost.bytes_for(grown.limits, grown.required_cache_tokens)
+
+    spare_bytes = sum(own.bytes - min_overhead_bytes(demand, own) for own in budgets) - demand.weights_bytes
+    loads = range(0, demand.pools.max_load_tokens, CONTEXT_STEP_TOKENS)
+    return demand.with_load(
+        loads[bisect_right(loads, (1 - _SHARDING_LOSS) * spare_bytes, 1, key=cache_bytes) - 1]
+    )
+
+
+def _shard_stages(demand: Demand, budgets: Sequence[DeviceBudget], tp_size: int) -> Candidate:
+    stages = [budgets[start : start + tp_size] for start in range(0, len(budgets), tp_size)]
+    estimates = [
+        estimate
+        for stage, layers in zip(stages, _split_layers(demand, stages), strict=True)
+        for estimate in _shard_stage(demand, stage, layers)
+    ]
+    return Candidate.of(estimates, tp_size)
 
 
 def _split_layers(demand: Demand, stages: Sequence[Sequence[DeviceBudget]]) -> list[Span]:
     """Each stage gets layers in proportion to what its overhead, embedding and LM head leave free."""
-    num_layers = demand.spec.num_layers
+    spec = demand.spec
     if len(stages) == 1:
-        return [Span(0, num_layers)]
+        return [Span(0, spec.num_layers)]
     # An empty span of layers costs just those fixed bytes, which depend on where in the model it lies.
-    offsets = [0, *[1] * (len(stages) - 2), num_layers]
-    spare_bytes = [
-        sum(estimate.spare_bytes for estimate in _shard_by_budget(demand, stage, Span(offset, offset)))
+    offsets, by_index = [0, *[1] * (len(stages) - 2), spec.num_layers], _expert_splits(demand, len(stages[0]))
+    bare = [
+        _shard_by_budget(demand, stage, Span(offset, offset), by_index[0])
         for stage, offset in zip(stages, offsets, strict=True)
     ]
-    if demand.draft_token_bytes:  # the last stage holds the draft model's KV cache, however few layers it has
-        layers_bytes = demand.shard_weights_bytes(Shard.full(demand.spec))
-        tokens = _expected_cache_tokens(demand, (sum(spare_bytes) - layers_bytes) // demand.token_bytes)
-        spare_bytes[-1] -= tokens * demand.draft_token_bytes
-    return _split(Span(0, num_layers), spare_bytes)
+    cache_bytes = sum(own.spare_bytes for stage in bare for own in stage)
+    cache_bytes -= demand.weights_bytes - demand.footprint.draft_weights_bytes
+    tokens = _expected_cache_tokens(demand, demand.cache_cost, cache_bytes)
+    # The last stage holds the KV cache for drafting, however few layers it has.
+    spare_bytes = [sum(own.spare_bytes - own.cache_bytes(tokens) for own in stage) for stage in bare]
+    bytes_by_kind = {
+        layer: cost.weights_bytes + cost.cache.bytes_for(demand.limits, tokens)
+        for layer, cost in demand.footprint.layer_costs(spec.full_shard).items()
+    }
+    if len(set(bytes_by_kind.values())) == 1 and spec.max_pipeline_stages == spec.num_layers:
+        return split_span(Span(0, spec.num_layers), spare_bytes)
+    layer_bytes = [bytes_by_kind[layer] for layer in spec.layers]
+    return partition(layer_bytes, spare_bytes, spec.max_pipeline_stages - 1)
 
 
 def _shard_stage(demand: Demand, budgets: Sequence[DeviceBudget], layers: Span) -> list[ShardEstimate]:
-    proportional = _shard_by_budget(demand, budgets, layers)
-    tokens = _cache_tokens(proportional)
-    if len(budgets) == 1 or tokens >= demand.ample_cache_tokens:
-        return proportional
-    rebalanced = _rebalance(demand, proportional)
+    def balanced(by_index: bool) -> list[ShardEstimate]:
+        proportional = _shard_by_budget(demand, budgets, layers, by_index)
+        if len(budgets) == 1 or _cache_tokens(proportional) >= demand.ample_cache_tokens:
+            return proportional
+        return _first_unless_smaller(demand, proportional, _rebalance(demand, proportional, by_index))
+
+    first, *others = map(balanced, _expert_splits(demand, len(budgets)))
+    if not others:
+        return first
+    (second,) = others
+    if sum(own.weights_bytes for own in first) > _MAX_PADDING * sum(own.weights_bytes for own in second):
+        first, second = second, first
+    return _first_unless_smaller(demand, first, second)
+
+
+def _first_unless_smaller(
+    demand: Demand, first: list[ShardEstimate], second: list[ShardEstimate]
+) -> list[ShardEstimate]:
+    if (tokens := _cache_tokens(first)) >= demand.ample_cache_tokens:
+        return first
     threshold = tokens * _MIN_REBALANCE_GAIN if tokens >= demand.required_cache_tokens else tokens
-    return rebalanced if _cache_tokens(rebalanced) > threshold else proportional
+    return second if _cache_tokens(second) > threshold else first
 
 
-def _shard_by_budget(demand: Demand, budgets: Sequence[DeviceBudget], layers: Span) -> list[ShardEstimate]:
+def _expert_splits(demand: Demand, tp_size: int) -> tuple[bool, ...]:
+    """Lists the ways to split the experts, best first: by index as True, and by channel as False."""
+    if tp_size == 1 or (moe := demand.spec.moe) is None:
+        return (False,)
+    if moe.intermediate_size // demand.alignment(moe.axes[1]) < tp_size:
+        return (True,)
+    if moe.num_experts < max(tp_size, _MIN_EXPERTS_BY_INDEX):
+        return (False,)
+    return (True, False) if moe.intermediate_size < tp_size * _MIN_EXPERT_CHANNELS else (False, True)
+
+
+def _shard_by_budget(
+    demand: Demand, budgets: Sequence[DeviceBudget], layers: Span, by_index: bool
+) -> list[ShardEstimate]:
     proportions = [budget.bytes for budget in budgets]
-    return _estimate_stage(demand, budgets, layers, _split_heads(demand.spec, proportions), proportions)
+    return _estimate_stage(demand, budgets, _split_stage(demand, layers, proportions, proportions, by_index))
 
 
-def _rebalance(demand: Demand, stage: Sequence[ShardEstimate]) -> list[ShardEstimate]:
-    """Heads split coarsely and bring their KV cache along, so the MLP and the vocabulary fill the gaps."""
-    spec, layers = demand.spec, stage[0].shard.layers
+def _rebalance(demand: Demand, stage: Sequence[ShardEstimate], by_index: bool) -> list[ShardEstimate]:
+    """Heads split coarsely and bring their caches along, so the FFN and the vocabulary fill the gaps."""
+    footprint, layers = demand.footprint, stage[0].shard.layers
     net_bytes = [estimate.budget.bytes - estimate.overhead_bytes for estimate in stage]
-    cache_bytes = sum(estimate.spare_bytes for estimate in stage)
-    if spec.draft and stage[0].shard.is_leader(spec):
-        stage_token_bytes = sum(estimate.token_bytes for estimate in stage)
-        tokens = _expected_cache_tokens(demand, cache_bytes // stage_token_bytes)
-        net_bytes[0] -= demand.draft_weights_bytes + tokens * demand.draft_token_bytes
-        cache_bytes -= tokens * demand.draft_token_bytes
-    heads = _split_heads(spec, net_bytes)
-    attention = [Shard(layers, *spans, Span(0, 0), Span(0, 0)) for spans in heads]
-    token_bytes = [memory.cache_bytes_per_token(spec, shard, demand.dtype) for shard in attention]
+    stage_cost = CacheCost.total((estimate.cache, 1) for estimate in stage)
+    tokens = _expected_cache_tokens(demand, stage_cost, sum(estimate.spare_bytes for estimate in stage))
+    if demand.spec.is_leader(stage[0].shard):
+        net_bytes[0] -= footprint.draft_weights_bytes + tokens * footprint.draft_token_bytes
 
-    tokens = _expected_cache_tokens(demand, cache_bytes // sum(token_bytes))
-    gaps = [
-        net - demand.shard_weights_bytes(shard) - tokens * per_token
-        for net, shard, per_token in zip(net_bytes, attention, token_bytes, strict=True)
+    # Without a part of the vocabulary no shard is the leader, so the draft model is not counted again.
+    no_vocab = Span(1, 1)
+    mixers = [
+        Shard(layers, no_vocab, tuple((axis, span if _is_mixer(axis) else _NOTHING) for axis, span in splits))
+        for splits in (shard.splits for shard in _split_stage(demand, layers, net_bytes, net_bytes, by_index))
     ]
-    return _estimate_stage(demand, [estimate.budget for estimate in stage], layers, heads, gaps)
+    gaps = [
+        net - demand.shard_weights_bytes(shard) - footprint.cache_cost(shard).bytes_for(demand.limits, tokens)
+        for net, shard in zip(net_bytes, mixers, strict=True)
+    ]
+    budgets = [estimate.budget for estimate in stage]
+    return _estimate_stage(demand, budgets, _split_stage(demand, layers, net_bytes, gaps, by_index))
 
 
 def _estimate_stage(
-    demand: Demand,
-    budgets: Sequence[DeviceBudget],
-    layers: Span,
-    heads: Sequence[tuple[Span, Span]],
-    proportions: Sequence[int],
+    demand: Demand, budgets: Sequence[DeviceBudget], shards: Sequence[Shard]
 ) -> list[ShardEstimate]:
-    intermediate = split_aligned(demand.spec.intermediate_size, proportions, demand.alignment)
-    vocab = split_aligned(demand.spec.vocab_size, proportions, demand.alignment)
+    return [_estimate(demand, *pair, len(budgets)) for pair in zip(budgets, shards, strict=True)]
+
+
+def _split_stage(
+    demand: Demand, layers: Span, for_mixers: Sequence[int], for_ffn: Sequence[int], by_index: bool
+) -> list[Shard]:
+    """Splits the mixers' heads in one set of proportions, and the FFN and the vocabulary in another."""
+    spec = demand.spec
+    if len(for_mixers) == 1:
+        return [Shard(layers, Span(0, spec.vocab_size))]
+    spans: dict[Axis, list[Span]] = {}
+    for axis in spec.axes:
+        if _is_mixer(axis):
+            spans[axis] = _split_heads(axis, for_mixers)
+        elif axis.name == "experts" and by_index:
+            spans[axis] = split_span(Span(0, axis.size), for_ffn)
+        elif axis.name == "intermediate" or (axis.name == "expert_intermediate" and not by_index):
+            spans[axis] = split_aligned(axis.size, for_ffn, demand.alignment(axis))
     return [
-        _estimate(demand, budget, Shard(layers, *heads[rank], intermediate[rank], vocab[rank]), len(budgets))
-        for rank, budget in enumerate(budgets)
+        Shard(layers, vocab, tuple((axis, by_rank[rank]) for axis, by_rank in spans.items()))
+        for rank, vocab in enumerate(split_aligned(spec.vocab_size, for_ffn, demand.vocab_alignment))
     ]
 
 
-def _split_heads(spec: ModelSpec, proportions: Sequence[int]) -> list[tuple[Span, Span]]:
-    """Returns each shard's query heads and KV heads. KV heads are replicated if there are too few."""
-    group = spec.num_queries_per_kv
-    if len(proportions) <= spec.num_kv_heads:
-        return [(span.times(group), span) for span in _split(Span(0, spec.num_kv_heads), proportions)]
+def _is_mixer(axis: Axis) -> bool:
+    return axis.name in ("heads", "linear_heads")
 
-    heads: list[tuple[Span, Span]] = []
-    for index, num_shards in enumerate(apportion(len(proportions), [1] * spec.num_kv_heads)):
-        kv_head = Span(index, index + 1)
-        queries = _split(kv_head.times(group), proportions[len(heads) :][:num_shards])
-        heads += [(span, kv_head) for span in queries]
+
+def _split_heads(axis: Axis, proportions: Sequence[int]) -> list[Span]:
+    """A shard gets whole groups of heads. If there are too few, shards share a group and its KV head."""
+    num_groups = axis.size // axis.group
+    if len(proportions) <= num_groups:
+        return [span.times(axis.group) for span in split_span(Span(0, num_groups), proportions)]
+
+    heads: list[Span] = []
+    for index, num_shards in enumerate(apportion(len(proportions), [1] * num_groups)):
+        heads += split_span(Span(index, index + 1).times(axis.group), proportions[len(heads) :][:num_shards])
     return heads
-
-
-def split_aligned(size: int, proportions: Sequence[float], alignment: int) -> list[Span]:
-    """Inner edges are multiples of `alignment`, and of the preferred alignment where the size allows."""
-    unit = lcm(alignment, _PREFERRED_ALIGNMENT)
-    while size // unit < len(proportions) and unit > alignment:
-        unit //= 2
-    starts = [unit * span.start for span in _split(Span(0, max(1, size // unit)), proportions)]
-    return [Span(start, stop) for start, stop in pairwise([*starts, size])]
-
-
-def _split(span: Span, proportions: Sequence[float]) -> list[Span]:
-    edges = accumulate(apportion(span.size, proportions), initial=span.start)
-    return [Span(start, stop) for start, stop in pairwise(edges)]
-
-
-def apportion(count: int, proportions: Sequence[float]) -> list[int]:
-    """Divides `count` items into non-empty parts, maximizing the smallest proportion per item.
-
-    If the proportions are free bytes, this leaves the most memory on the fullest device.
-    """
-    assert count >= len(proportions)
-    proportions = [max(proportion, 1) for proportion in proportions]
-    scale = (count - len(proportions)) / sum(proportions)
-    parts = [max(1, int(proportion * scale)) for proportion in proportions]
-    after_one_more = [proportion / (part + 1) for proportion, part in zip(proportions, parts, strict=True)]
-    for _ in range(count - sum(parts)):
-        index = after_one_more.index(max(after_one_more))
-        parts[index] += 1
-        after_one_more[index] = proportions[index] / (parts[index] + 1)
-    return parts

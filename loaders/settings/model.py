@@ -38,17 +38,24 @@ Objective = Literal["throughput", "latency"]
 Quantization = Literal["none", "fp8", "int8", "int4"]
 LoadTime = Literal["startup", "on_demand"]
 DtypeSetting = Literal["auto", "bfloat16", "float16", "float32"]
-ToolFormat = Literal["hermes", "llama3", "mistral", "mistral_old", "qwen3_coder", "generic"]
+ToolFormat = Literal[
+    "gemma4", "harmony", "hermes", "llama3", "mistral", "mistral_old", "qwen3_coder", "generic"
+]
 
 # These keys apply to the whole server. They are under `model:` because TabbyAPI has them there.
 SERVER_WIDE_KEYS = ("inline_model_loading", "use_dummy_models", "dummy_model_names", "use_as_default")
 
+DEFAULT_BATCH_SIZE = 128
+DEFAULT_DRAFT_TOKENS = 4
 MAX_DRAFT_TOKENS = 32
+_DEFAULT_MTP_TOKENS = 3  # The head is trained for one token ahead, so later drafts are accepted less often.
 
 TOOL_FORMAT_NAMES: Mapping[str, str] = {
     **{name: name for name in get_args(ToolFormat)},
     **dict.fromkeys(("qwen", "qwen2_5", "qwen3"), "hermes"),
     **dict.fromkeys(("qwen3_5", "step3_5", "step3_7"), "qwen3_coder"),
+    **dict.fromkeys(("gpt_oss", "openai"), "harmony"),
+    "gemma_4": "gemma4",
 }
 
 _DTYPE_SPELLINGS = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
@@ -62,9 +69,10 @@ def read_tool_format(value: object) -> object:
 
 
 class DraftSettings(Settings):
-    draft_mode: Annotated[Literal["model", "ngram", "disabled"], AnyCase] = Field(
+    draft_mode: Annotated[Literal["model", "mtp", "ngram", "disabled"], AnyCase] = Field(
         default="model",
-        description="Speculative decoding by a draft `model`, by `ngram` prompt lookup, or `disabled`.",
+        description="Speculative decoding by a draft `model`, by the model's own `mtp` head, by `ngram` "
+        "prompt lookup, or `disabled`.",
     )
     draft_model_dir: Location = Field(
         default=Path("models"), description="The folder that holds draft models."
@@ -78,10 +86,10 @@ class DraftSettings(Settings):
         default=None, description="The draft model's `rope_alpha`."
     )
     draft_cache_mode: CacheMode = Field(default="FP16", description="The draft model's `cache_mode`.")
-    draft_num_tokens: Count = Field(
-        default=4,
-        le=MAX_DRAFT_TOKENS,
-        description=f"Draft tokens proposed per step, up to {MAX_DRAFT_TOKENS}.",
+    draft_num_tokens: Annotated[Annotated[Count, Field(le=MAX_DRAFT_TOKENS)] | None, OrAuto] = Field(
+        default=None,
+        description=f"Draft tokens proposed per step, up to {MAX_DRAFT_TOKENS}. Unset: "
+        f"{DEFAULT_DRAFT_TOKENS}, or {_DEFAULT_MTP_TOKENS} for `mtp`.",
     )
     dynamic_draft: Switch = Field(default=False, description="Draft fewer tokens when acceptance is low.")
     ngram_match_min: Count = Field(default=2, description="Tokens that must match earlier text, for `ngram`.")
@@ -92,7 +100,10 @@ class DraftSettings(Settings):
 
     @property
     def num_draft_tokens(self) -> int:
-        return self.draft_num_tokens if self.uses_model or self.draft_mode == "ngram" else 0
+        if self.draft_mode == "mtp":
+            return self.draft_num_tokens or _DEFAULT_MTP_TOKENS
+        is_on = self.uses_model or self.draft_mode == "ngram"
+        return (self.draft_num_tokens or DEFAULT_DRAFT_TOKENS) if is_on else 0
 
 
 class LoraChoice(Settings):
@@ -186,8 +197,10 @@ class ModelSettings(Settings):
         default=None,
         description="KV cache tokens per replica, shared by its requests. Unset: the planner chooses.",
     )
-    max_batch_size: Count = Field(
-        default=128, description="Sequences that one replica runs at once. The rest wait."
+    max_batch_size: Annotated[Count | None, OrAuto] = Field(
+        default=None,
+        description="Sequences that one replica runs at once. The rest wait. Unset: "
+        f"{DEFAULT_BATCH_SIZE}, lowered to fit for a model with recurrent layers.",
     )
     chunk_size: Count = Field(default=2048, description="Tokens per step in chunked prefill.")
 
@@ -221,12 +234,22 @@ class ModelSettings(Settings):
 
     tool_format: Annotated[ToolFormat | None, BeforeValidator(read_tool_format), OrAuto] = Field(
         default=None,
-        description="The model's tool call format: `hermes`, `llama3`, `mistral`, `mistral_old`, "
-        "`qwen3_coder` or `generic`. Unset: detected from its chat template.",
+        description="The model's tool call format: `gemma4`, `harmony`, `hermes`, `llama3`, `mistral`, "
+        "`mistral_old`, `qwen3_coder` or `generic`. Unset: detected from its chat template.",
     )
-    reasoning: Switch = Field(default=False, description="Move reasoning into `reasoning_content`.")
-    reasoning_start_token: Marker = Field(default="<think>", description="The text that opens reasoning.")
-    reasoning_end_token: Marker = Field(default="</think>", description="The text that closes reasoning.")
+    reasoning: Annotated[Switch | None, OrAuto] = Field(
+        default=None,
+        description="Move reasoning into `reasoning_content`. Unset: on for Qwen3.5 to 3.8, Qwen3-Next, "
+        "Gemma 4, gpt-oss and Ministral 3, and otherwise off.",
+    )
+    reasoning_start_token: Marker | None = Field(
+        default=None,
+        description="The text that opens reasoning. Unset: that of the model's family, or `<think>`.",
+    )
+    reasoning_end_token: Marker | None = Field(
+        default=None,
+        description="The text that closes reasoning. Unset: that of the model's family, or `</think>`.",
+    )
     start_in_reasoning: Annotated[Literal["auto", "always", "never"], AnyCase] = Field(
         default="auto", description="Whether a reply begins inside reasoning: `auto`, `always` or `never`."
     )
@@ -271,6 +294,11 @@ class ModelSettings(Settings):
     def served_id(self) -> str:
         """The name that clients use. It is empty only for settings that name no model."""
         return self.id or PurePosixPath(self.model_name or "").name
+
+    @property
+    def batch_limit(self) -> int:
+        """The planner lowers max_batch_size from this only if it is unset, and only for a recurrent model."""
+        return self.max_batch_size or DEFAULT_BATCH_SIZE
 
     @field_validator("dtype", mode="before")
     @classmethod

@@ -10,11 +10,11 @@ from loaders.checkpoint.config_file import read_model_spec
 from loaders.devices.description import describe_machine
 from loaders.devices.device import GIB, MIB, Device
 from loaders.models.lora import LoraAdapter, LoraPair
-from loaders.models.shard import Shard
 from loaders.models.tensor_info import FileVersion, TensorInfo
-from loaders.models.tensors import ROLES, matrix_slice, model_tensors
+from loaders.models.tensors import layer_prefix, model_tensors
+from loaders.models.weights import Linear
 from loaders.planner import memory
-from loaders.planner.plan import BLOCK_TOKENS
+from loaders.planner.plan import BLOCK_TOKENS, min_window_tokens
 from loaders.planner.planner import make_plan
 from loaders.planner.request import PlanRequest
 from loaders.settings.model import EmbeddingSettings, ModelSettings
@@ -30,11 +30,18 @@ SHAPES = {
     "13B": "Llama-2-13b-hf",
     "8x7B": "Mixtral-8x7B",
     "104B": "command-r-plus-08-2024",
+    "qwen-27B": "Qwen3.8-27B",
+    "qwen-35B-A3B": "Qwen3.6-35B-A3B",
+    "gemma-31B": "gemma-4-31B-it",
+    "gemma-26B-A4B": "gemma-4-26B-A4B",
+    "oss-20B": "gpt-oss-20b",
+    "oss-120B": "gpt-oss-120b",
 }
 
 
 def model(shape, **settings):
-    return model_of(read_model_spec(EXAMPLES / "shapes" / SHAPES[shape]), shape, **settings)
+    with_mtp = settings.get("draft_model", {}).get("draft_mode") == "mtp"
+    return model_of(read_model_spec(EXAMPLES / "shapes" / SHAPES[shape], with_mtp), shape, **settings)
 
 
 def model_of(spec, name="m", **settings):
@@ -53,6 +60,10 @@ def with_adapters(main, *ranks, chosen=lambda target: True):
     def tensor(*shape):
         return TensorInfo("", FileVersion(0, 0), "", "F32", 0, shape, (shape[1], 1))
 
+    def is_adaptable(tensor_spec):
+        matrix = tensor_spec.linear
+        return matrix and matrix.stays_packed and not matrix.routing and tensor_spec.layer is not None
+
     def adapter(number, rank):
         pairs = tuple(
             LoraPair(
@@ -63,7 +74,7 @@ def with_adapters(main, *ranks, chosen=lambda target: True):
                 1.0,
             )
             for name, tensor_spec in model_tensors(main.spec).items()
-            if tensor_spec.role and chosen(name)
+            if is_adaptable(tensor_spec) and chosen(name)
         )
         return LoraAdapter(f"lora{number}", 1.0, True, pairs)
 
@@ -165,6 +176,7 @@ def _check_model(plan, resolved):
     if limits.max_seq_len < wanted_context:
         assert any("max_seq_len is lowered" in note for note in plan.notes)
         assert not settings.max_seq_len or settings.cache_size < settings.max_seq_len
+    _check_pools(plan, settings)
 
     for replica in plan.replicas:
         assert settings.tensor_parallel_size in (None, replica.tp_size)
@@ -183,23 +195,47 @@ def _check_model(plan, resolved):
             _check_bytes(shard, replica, plan, settings)
 
 
+def _check_pools(plan, settings):
+    spec, limits = plan.spec, plan.limits
+    if limits.max_batch_size != (settings.max_batch_size or 128):
+        assert spec.is_recurrent and not settings.max_batch_size and 0 < limits.max_batch_size < 128
+        assert any("max_batch_size is lowered" in note for note in plan.notes)
+    assert bool(limits.state_slots) == spec.is_recurrent
+    if limits.state_slots:
+        assert limits.state_slots >= max(2, limits.max_batch_size) + 2
+    if limits.window_tokens:
+        branch_tokens = min_window_tokens(spec.sliding_window, limits.max_step_tokens)
+        assert limits.window_tokens >= (2 if settings.use_cfg else 1) * branch_tokens
+        assert limits.window_tokens % BLOCK_TOKENS == 0
+        assert 0 < spec.sliding_window < limits.max_seq_len
+
+
 def _check_spans(replica, spec):
-    group_size = spec.weight_format.group_size if spec.weight_format else 0
-    alignment = group_size if 0 < 32 * group_size <= min(spec.intermediate_size, spec.vocab_size) else 1
+    group_size = max((own.group_size for layer in spec.layers for _, own in layer.formats), default=0)
+
+    def alignment(size):
+        return group_size if 0 < 32 * group_size <= min(size, spec.vocab_size) else 1
+
     shards = [shard.shard for shard in replica.shards]
     assert len(shards) == replica.pp_size * replica.tp_size
     stages = [shards[start : start + replica.tp_size] for start in range(0, len(shards), replica.tp_size)]
     _check_tiling([stage[0].layers for stage in stages], spec.num_layers)
-    group = spec.num_queries_per_kv
+    assert stages[-1][0].layers.start < spec.max_pipeline_stages
     for stage in stages:
         assert len({shard.layers for shard in stage}) == 1
-        _check_tiling([shard.heads for shard in stage], spec.num_heads)
-        _check_tiling([shard.intermediate for shard in stage], spec.intermediate_size, alignment)
-        _check_tiling([shard.vocab for shard in stage], spec.vocab_size, alignment)
-        for shard in stage:
-            heads, kv_heads = shard.heads, shard.kv_heads
-            assert (kv_heads.start, kv_heads.stop) == (heads.start // group, (heads.stop - 1) // group + 1)
-            assert kv_heads.size == 1 or heads.size == kv_heads.size * group
+        vocab_alignment = alignment((spec.moe or spec.layers[0].ffn).intermediate_size)
+        _check_tiling([shard.vocab for shard in stage], spec.vocab_size, vocab_alignment)
+        whole = [axis for axis in spec.axes if all(shard.span(axis).size == axis.size for shard in stage)]
+        if len(stage) > 1:  # Experts are split along exactly one of their two axes.
+            assert [axis.name for axis in whole] in (
+                [["experts"], ["expert_intermediate"]] if spec.moe else [[]]
+            )
+        for axis in set(spec.axes) - set(whole):
+            spans = [shard.span(axis) for shard in stage]
+            _check_tiling(spans, axis.size, alignment(axis.size) if "intermediate" in axis.name else 1)
+            for span in spans:
+                is_in_one_group = span.start // axis.group == (span.stop - 1) // axis.group
+                assert is_in_one_group or span.start % axis.group == span.stop % axis.group == 0
 
 
 def _check_tiling(spans, size, alignment=1):
@@ -208,34 +244,34 @@ def _check_tiling(spans, size, alignment=1):
     assert all(left.stop == right.start for left, right in pairwise(spans))
 
 
-def _adapter_bytes_and_rank(spec, shard, dtype):
+def _adapter_bytes(spec, shard, dtype):
     """Counts matrix by matrix, as a worker stacks the adapters."""
     ranks = Counter()
     for pair in (pair for adapter in spec.loras for pair in adapter.pairs):
         ranks[pair.target] += pair.lora_a.shape[0]
-    total_bytes = largest = 0
-    for layer in range(shard.layers.start, shard.layers.stop) if ranks else ():
-        for matrix in (matrix_slice(spec, shard, layer, role) for role in ROLES):
-            rank = sum(ranks[name] for name, _ in matrix.parts)
-            rank += -rank % 8
-            total_bytes += rank * ((matrix.rows + matrix.columns.size) * memory.element_bytes(dtype) + 8)
-            largest = max(largest, rank)
-    return total_bytes, largest
+    total_bytes = 0
+    for index in range(shard.layers.start, shard.layers.stop) if ranks else ():
+        for matrix in spec.layers[index].weights(spec.hidden_size, shard).values():
+            if isinstance(matrix, Linear):
+                rank = sum(ranks[f"{layer_prefix(index)}{part.module}.weight"] for part in matrix.parts)
+                rank += -rank % 8
+                total_bytes += rank * (
+                    (matrix.num_rows + matrix.columns.size) * memory.element_bytes(dtype) + 8
+                )
+    return total_bytes
 
 
 def _check_bytes(shard, replica, plan, settings):
     device, described = shard.device, (plan.spec, shard.shard, plan.dtype)
     held = [described]
     if (draft := plan.spec.draft) and shard is replica.shards[replica.leader_rank]:
-        held.append((draft, Shard.full(draft), plan.dtype))
-    adapter_bytes, rank = _adapter_bytes_and_rank(*described)
-    assert shard.weights_bytes == sum(memory.weights_bytes(*arguments) for arguments in held) + adapter_bytes
-    assert shard.cache_bytes == replica.cache_tokens * sum(
-        memory.cache_bytes_per_token(*arguments) for arguments in held
-    )
-    assert shard.overhead_bytes == memory.overhead_bytes(
-        *described, plan.limits, device, replica.tp_size, lora_rank=rank
-    )
+        held.append((draft, draft.full_shard, plan.dtype))
+    own_bytes = sum(memory.weights_bytes(*arguments) for arguments in held)
+    assert shard.weights_bytes == own_bytes + _adapter_bytes(*described)
+    num_blocks = replica.cache_tokens // BLOCK_TOKENS
+    assert shard.cache_bytes == memory.cache_bytes(*described, plan.limits, num_blocks)
+    footprint = memory.Footprint(plan.spec, plan.dtype)
+    assert shard.overhead_bytes == footprint.overhead_bytes(shard.shard, plan.limits, device, replica.tp_size)
     assert settings.gpus is None or device.index in settings.gpus or isinstance(settings.gpus[0], str)
     if settings.gpu_split:
         assert shard.planned_bytes <= settings.gpu_split[device.index] * GIB

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from loaders.devices.device import Device
 from loaders.planner.budget import excluding_key, named_devices
-from loaders.planner.explain.phrases import format_count, format_devices
+from loaders.planner.explain.phrases import format_bytes, format_count, format_devices
 from loaders.planner.placement import Placement
 from loaders.planner.plan import BLOCK_TOKENS, round_up_to_blocks
 from loaders.planner.request import Demand, runs_on_host
@@ -17,11 +17,13 @@ def model_notes(placement: Placement, devices: Sequence[Device]) -> Iterator[str
         yield "No GPU is visible, so the model runs on the CPU."
     yield from demand.override_notes
     yield from _length_notes(demand)
+    yield from _batch_notes(demand)
     yield from _feature_notes(demand)
     yield from _strategy_notes(demand)
     yield from _dtype_notes(placement)
-    if any(candidate.tp_size > demand.spec.num_kv_heads for candidate in placement.replicas):
-        kv_heads = format_count(demand.spec.num_kv_heads, "KV head")
+    num_kv_heads = demand.spec.attention.num_kv_heads
+    if any(candidate.tp_size > num_kv_heads for candidate in placement.replicas):
+        kv_heads = format_count(num_kv_heads, "KV head")
         yield f"The split is wider than the model's {kv_heads}, so some devices hold the same cache."
     yield from budget_notes(demand.settings, devices)
 
@@ -54,15 +56,29 @@ def _length_notes(demand: Demand) -> Iterator[str]:
     origin = f"{requested:,}" if requested else f"the model's own {native:,}"
     lowered = f"max_seq_len is lowered from {origin} to {context:,}"
     if context < demand.max_context_tokens:
-        yield f"{lowered}, which is what fits."
+        shares_memory = demand.pools.has_pools and demand.sequences > 1
+        yield f"{lowered}, which is what fits{' beside other sequences. Set it for more' * shares_memory}."
     elif cache_size:
         yield f"{lowered}, which is all that cache_size holds."
     else:
         yield f"{lowered} to spare the host's memory. Set it, or cache_size, for more."
 
 
+def _batch_notes(demand: Demand) -> Iterator[str]:
+    limits, default = demand.limits, demand.settings.batch_limit
+    if limits.max_batch_size < default:
+        yield (
+            f"max_batch_size is lowered from {default} to {limits.max_batch_size}, since each sequence's "
+            f"recurrent state takes {format_bytes(demand.cache_cost.slot_bytes)}. Set it for more."
+        )
+    if limits.state_slots and limits.state_slots < limits.max_batch_size + limits.draft_tokens:
+        yield "Each draft token needs a spare state slot, so a full batch leaves room for only a few."
+
+
 def _feature_notes(demand: Demand) -> Iterator[str]:
     draft, context = demand.spec.draft, demand.context_tokens
+    if demand.model.spec.mtp and not demand.spec.mtp:
+        yield "draft_mode: mtp is off, since the MTP head does not fit beside a useful context."
     if draft and context > draft.max_position_embeddings:
         tokens = draft.max_position_embeddings
         yield f"The draft's own context is {tokens:,} tokens: acceptance falls beyond that."

@@ -121,6 +121,8 @@ def _why_idle(placement: Placement, budget: DeviceBudget) -> str:
         return f"a layer of this model divides into at most {format_count(demand.max_tp_size, 'shard')}"
     if strategy == "layers" and len(replicas[0].stages) == num_layers:
         return f"the model has only {format_count(num_layers, 'layer')}"
+    if strategy == "layers" and len(replicas[0].stages) == demand.spec.max_pipeline_stages:
+        return "layers that share a KV cache must be on one device"
     if strategy == "replicas":
         return "a whole copy and its cache do not fit there"
     if strategy != "auto":

@@ -191,6 +191,24 @@ def _unload_first(remedy: Remedy, scope: Set[int]) -> Remedy:
     return _replace_models(remedy, "unload the model first, and load it with the change", running)
 
 
+def _smaller_steps(remedy: Remedy, scope: Set[int]) -> Remedy:
+    def values_for(model: ResolvedModel) -> dict[str, int]:
+        settings = model.settings
+        # A recurrent model's unset max_batch_size has been lowered already.
+        batch = settings.max_batch_size or (0 if model.spec.is_recurrent else settings.batch_limit)
+        choices = ("chunk_size", settings.chunk_size, 512), ("max_batch_size", batch, 16)
+        return {key: limit for key, value, limit in choices if value > limit}
+
+    return _edit_settings(remedy, scope, values_for)
+
+
+def _unset_batch_size(remedy: Remedy, scope: Set[int]) -> Remedy:
+    """Only a recurrent model's max_batch_size follows the memory."""
+    return _edit_settings(
+        remedy, scope, lambda own: {"max_batch_size": None} if own.spec.is_recurrent else {}
+    )
+
+
 def _halve_precision(remedy: Remedy, scope: Set[int]) -> Remedy:
     def values_for(model: ResolvedModel) -> dict[str, str]:
         if derive_demand(model, remedy.request).dtype != "float32":
@@ -235,7 +253,9 @@ def _without_draft(model: ResolvedModel) -> ResolvedModel | None:
     if not model.settings.draft_model.num_draft_tokens:
         return None
     disabled = model.settings.draft_model.model_copy(update={"draft_mode": "disabled"})
-    return replace(_with_settings(model, draft_model=disabled), spec=replace(model.spec, draft=None))
+    return replace(
+        _with_settings(model, draft_model=disabled), spec=replace(model.spec, draft=None, mtp=None)
+    )
 
 
 def _without_guidance(model: ResolvedModel) -> ResolvedModel | None:
@@ -274,7 +294,8 @@ _LOSSLESS_CHANGES: tuple[_Change, ...] = (
     _unload_first,
     _embed_on_host,
     _stop_other_programs,
-    _cap(chunk_size=512, max_batch_size=16),
+    _unset_batch_size,
+    _smaller_steps,
     _set(gpu_strategy="auto", **dict.fromkeys(DEGREE_KEYS)),
     _set(gpus=None),
     _remove_gpu_split,
@@ -283,7 +304,7 @@ _LOSSLESS_CHANGES: tuple[_Change, ...] = (
     _halve_precision,
 )
 _LOSSY_CHANGES: tuple[_Change, ...] = (
-    _quantize("cache_mode", ("Q8", "Q4"), lambda demand: demand.token_bytes),
+    _quantize("cache_mode", ("Q8", "Q4"), lambda demand: demand.cache_cost.token_bytes),
     _quantize("quantization", ("int8", "int4"), lambda demand: demand.weights_bytes),
     _drop("set draft_mode: disabled", _without_draft, reloads=True),
     _drop("set use_cfg: false", _without_guidance, reloads=True),

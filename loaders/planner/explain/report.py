@@ -5,8 +5,11 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
+from loaders.models.quantization_config import weight_kinds
+from loaders.models.shard import Shard, Span
+from loaders.models.spec import ModelSpec
 from loaders.planner.explain.phrases import format_bytes, format_count, format_devices, format_list
-from loaders.planner.memory import draft_bytes, element_bytes, lora_bytes, stacked_ranks
+from loaders.planner.memory import CacheCost, Footprint
 from loaders.planner.plan import (
     HOST_INDEX,
     DevicePlan,
@@ -16,10 +19,20 @@ from loaders.planner.plan import (
     ReplicaPlan,
     ShardPlan,
 )
+from loaders.planner.pools import full_length_sequences
+from loaders.planner.request import main_ffn_axis
 
 _BAR_CELLS = 40
 _LINE_WIDTH = 110
 _LEGEND = "# weights   = cache   + overhead   . free   x in use already"
+_SPAN_TITLES = {
+    "layers": "layers",
+    "heads": "heads",
+    "kv_heads": "KV heads",
+    "linear_heads": "linear heads",
+    "experts": "experts",
+    "mlp_channels": "channels",
+}
 
 
 def draw_plan(plan: Plan) -> str:
@@ -58,20 +71,23 @@ def turns_json(plans: Sequence[Plan]) -> dict[str, Any]:
 
 
 def model_plan_json(model: ModelPlan) -> dict[str, Any]:
-    spec = model.spec
+    spec, footprint = model.spec, Footprint(model.spec, model.dtype)
     return {
         "id": model.id,
         "strategy": model.strategy,
         "reason": model.reason,
         "notes": list(model.notes),
         "dtype": model.dtype,
-        "quantization": spec.weight_format.kind if spec.weight_format else None,
+        "quantization": _quantization(spec),
         "cache_mode": spec.cache_format,
         "max_seq_len": model.limits.max_seq_len,
         "max_batch_size": model.limits.max_batch_size,
         "chunk_size": model.limits.chunk_size,
         "draft_tokens": model.limits.draft_tokens,
-        "draft": _draft_json(model),
+        "window_tokens": model.limits.window_tokens,
+        "state_slots": model.limits.state_slots,
+        "mtp": spec.mtp is not None,
+        "draft": _draft_json(model, footprint),
         "adapters": [
             {
                 "name": adapter.name,
@@ -81,28 +97,31 @@ def model_plan_json(model: ModelPlan) -> dict[str, Any]:
             }
             for adapter in spec.loras
         ],
-        "adapter_bytes": _max_lora_bytes(model),
+        "adapter_bytes": _max_lora_bytes(model, footprint),
         "replicas": [
             {
                 "cache_tokens": replica.cache_tokens,
                 "tensor_parallel_size": replica.tp_size,
                 "pipeline_parallel_size": replica.pp_size,
-                "shards": [_shard_json(shard) for shard in replica.shards],
+                "shards": [_shard_json(model, footprint, replica, shard) for shard in replica.shards],
             }
             for replica in model.replicas
         ],
     }
 
 
-def _draft_json(model: ModelPlan) -> dict[str, Any] | None:
+def _quantization(spec: ModelSpec) -> str | None:
+    return "+".join(sorted(weight_kinds(spec))) or None
+
+
+def _draft_json(model: ModelPlan, footprint: Footprint) -> dict[str, Any] | None:
     if (draft := model.spec.draft) is None:
         return None
-    weights_bytes, token_bytes = draft_bytes(draft, model.dtype)
     return {
-        "quantization": draft.weight_format.kind if draft.weight_format else None,
+        "quantization": _quantization(draft),
         "cache_mode": draft.cache_format,
-        "weights_bytes": weights_bytes,
-        "cache_bytes_per_token": token_bytes,
+        "weights_bytes": footprint.draft_weights_bytes,
+        "cache_bytes_per_token": footprint.draft_token_bytes,
         "devices": _leader_devices(model),
     }
 
@@ -131,32 +150,49 @@ def _device_json(plan: DevicePlan) -> dict[str, Any]:
     }
 
 
-def _shard_json(plan: ShardPlan) -> dict[str, Any]:
-    shard = plan.shard
+def _shard_json(
+    model: ModelPlan, footprint: Footprint, replica: ReplicaPlan, plan: ShardPlan
+) -> dict[str, Any]:
+    spans = _spans(model.spec, plan.shard) | {"vocabulary": plan.shard.vocab}
+    window_bytes, state_bytes = _pool_bytes(model, footprint.cache_cost(plan.shard), replica.cache_tokens)
     return {
         "device": plan.device.index,
-        "layers": [shard.layers.start, shard.layers.stop],
-        "heads": [shard.heads.start, shard.heads.stop],
-        "kv_heads": [shard.kv_heads.start, shard.kv_heads.stop],
-        "mlp_channels": [shard.intermediate.start, shard.intermediate.stop],
-        "vocabulary": [shard.vocab.start, shard.vocab.stop],
+        **{name: span and [span.start, span.stop] for name, span in spans.items()},
         "weights_bytes": plan.weights_bytes,
         "cache_bytes": plan.cache_bytes,
+        "window_bytes": window_bytes,
+        "state_bytes": state_bytes,
         "overhead_bytes": plan.overhead_bytes,
     }
+
+
+def _spans(spec: ModelSpec, shard: Shard) -> dict[str, Span | None]:
+    """A span is None if the model has nothing of the kind."""
+    by_name = {axis.name: shard.span(axis) for axis in spec.axes}
+    return {
+        "layers": shard.layers,
+        "heads": spec.attention.heads(shard),
+        "kv_heads": spec.attention.kv_heads(shard),
+        "linear_heads": by_name.get("linear_heads"),
+        "experts": by_name.get("experts"),
+        "mlp_channels": shard.span(main_ffn_axis(spec)),
+    }
+
+
+def _pool_bytes(model: ModelPlan, cost: CacheCost, cache_tokens: int) -> tuple[int, int]:
+    """Returns the bytes of the window pool and of the state slots."""
+    limits = model.limits
+    window_bytes = min(cache_tokens, limits.window_tokens) * cost.window_token_bytes
+    return window_bytes, limits.state_slots * cost.slot_bytes
 
 
 def _leader_devices(model: ModelPlan) -> list[int]:
     return [replica.shards[replica.leader_rank].device.index for replica in model.replicas]
 
 
-def _max_lora_bytes(model: ModelPlan) -> int:
+def _max_lora_bytes(model: ModelPlan, footprint: Footprint) -> int:
     """The most that the LoRA adapters take in any one replica."""
-    ranks, itemsize = stacked_ranks(model.spec), element_bytes(model.dtype)
-    return max(
-        sum(lora_bytes(model.spec, ranks, plan.shard, itemsize) for plan in replica.shards)
-        for replica in model.replicas
-    )
+    return max(sum(footprint.lora_bytes(plan.shard) for plan in own.shards) for own in model.replicas)
 
 
 def _draw_devices(plan: Plan) -> list[str]:
@@ -189,38 +225,67 @@ def _draw_bar(amounts: Sequence[int]) -> str:
 
 def _draw_model(model: ModelPlan) -> Iterator[str]:
     formats: list[str] = [model.dtype]
-    formats += [f"{model.spec.weight_format.kind} weights"] if model.spec.weight_format else []
+    formats += [f"{kinds} weights"] if (kinds := _quantization(model.spec)) else []
     formats += [f"{model.spec.cache_format} cache"] if model.spec.cache_format != "FP16" else []
     yield f"{model.id}: {model.strategy}, {', '.join(formats)}, max_seq_len {model.limits.max_seq_len:,}"
     yield from _wrap(model.reason, "  ")
     for index, replica in enumerate(model.replicas):
         where = format_devices(shard.device.index for shard in replica.shards)
-        requests = format_count(replica.cache_tokens // model.limits.max_seq_len, "full-length request")
+        requests = format_count(_full_length_requests(model, replica), "full-length request")
         yield f"  Replica {index} on {where}: cache for {replica.cache_tokens:,} tokens, or {requests}"
         if len(replica.shards) > 1:
-            yield from (f"    {line}" for line in _draw_shards(replica))
-    for sentence in _describe_draft_and_adapters(model):
+            yield from (f"    {line}" for line in _draw_shards(model.spec, replica))
+    footprint = Footprint(model.spec, model.dtype)
+    for sentence in (*_describe_pools(model, footprint), *_describe_draft_and_adapters(model, footprint)):
         yield from _wrap(sentence, "  ")
     for note in model.notes:
         yield from _wrap(note, "  Note: ")
 
 
-def _describe_draft_and_adapters(model: ModelPlan) -> Iterator[str]:
+def _full_length_requests(model: ModelPlan, replica: ReplicaPlan) -> int:
+    limits, requests = model.limits, replica.cache_tokens // model.limits.max_seq_len
+    if 0 < limits.window_tokens < replica.cache_tokens:
+        return min(requests, full_length_sequences(limits, model.spec.sliding_window))
+    return requests
+
+
+def _describe_pools(model: ModelPlan, footprint: Footprint) -> Iterator[str]:
+    limits, replica = model.limits, max(model.replicas, key=lambda own: own.cache_tokens)
+    cost = CacheCost.total((footprint.cache_cost(plan.shard), 1) for plan in replica.shards)
+    window_bytes, state_bytes = _pool_bytes(model, cost, replica.cache_tokens)
+    if window_bytes:
+        windows = format_count(full_length_sequences(limits, model.spec.sliding_window), "full window")
+        yield (
+            f"Sliding-window layers keep {limits.window_tokens:,} tokens, or {windows}, in "
+            f"{format_bytes(window_bytes)} of a replica's cache."
+        )
+    if state_bytes:
+        yield (
+            f"Recurrent layers keep {limits.state_slots:,} states, for "
+            f"{format_count(limits.max_batch_size, 'sequence')} and for snapshots"
+            f"{' and draft tokens' if limits.draft_tokens else ''}, in {format_bytes(state_bytes)} of a "
+            "replica's cache."
+        )
+
+
+def _describe_draft_and_adapters(model: ModelPlan, footprint: Footprint) -> Iterator[str]:
     proposes = f"proposes up to {model.limits.draft_tokens} tokens a step"
-    if draft := model.spec.draft:
-        weights_bytes, token_bytes = draft_bytes(draft, model.dtype)
-        cache_bytes = token_bytes * max(replica.cache_tokens for replica in model.replicas)
+    if model.spec.draft:
+        weights_bytes = footprint.draft_weights_bytes
+        cache_bytes = footprint.draft_token_bytes * max(replica.cache_tokens for replica in model.replicas)
         up_to, each_of = ("up to ", "each of ") if len(model.replicas) > 1 else ("", "")
         yield (
             f"A draft model {proposes}. It takes {format_bytes(weights_bytes)} of the weights and {up_to}"
             f"{format_bytes(cache_bytes)} of the cache on {each_of}{format_devices(_leader_devices(model))}."
         )
+    elif model.spec.mtp:
+        yield f"The model's own MTP head {proposes}."
     elif model.limits.draft_tokens:
         yield f"N-gram lookup {proposes}."
     if adapters := model.spec.loras:
         names = format_list(adapter.name for adapter in adapters)
         subject = f"The adapters {names} take" if len(adapters) > 1 else f"The adapter {names} takes"
-        yield f"{subject} {format_bytes(_max_lora_bytes(model))} of a replica's weights."
+        yield f"{subject} {format_bytes(_max_lora_bytes(model, footprint))} of a replica's weights."
 
 
 def _draw_embedding(plan: EmbeddingPlan) -> str:
@@ -228,10 +293,11 @@ def _draw_embedding(plan: EmbeddingPlan) -> str:
     return f"{plan.id}: embeddings, {format_bytes(plan.planned_bytes)} on {where}"
 
 
-def _draw_shards(replica: ReplicaPlan) -> list[str]:
-    rows = [["device", "layers", "heads", "KV heads", "channels", "weights", "cache"]]
+def _draw_shards(spec: ModelSpec, replica: ReplicaPlan) -> list[str]:
+    titles = [_SPAN_TITLES[name] for name, span in _spans(spec, spec.full_shard).items() if span]
+    rows = [["device", *titles, "weights", "cache"]]
     for plan in replica.shards:
-        spans = (plan.shard.layers, plan.shard.heads, plan.shard.kv_heads, plan.shard.intermediate)
+        spans = filter(None, _spans(spec, plan.shard).values())
         ranges = [f"{span.start}-{span.stop - 1}" if span.size > 1 else str(span.start) for span in spans]
         sizes = map(format_bytes, (plan.weights_bytes, plan.cache_bytes))
         rows.append([str(plan.device.index), *ranges, *sizes])

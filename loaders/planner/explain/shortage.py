@@ -73,14 +73,15 @@ def _describe_running_shortage(failure: PlacementFailure) -> str:
 
 def _describe_nearest_miss(placement: Placement) -> str:
     tokens, estimates = placement.demand.required_cache_tokens, placement.estimates
+    slots = placement.demand.limits.state_slots
     short = [estimate.device_index for estimate in estimates if estimate.missing_bytes(tokens)]
     where = f", with too little of it on {format_devices(short)}" if len(short) < len(estimates) else ""
     return (
         f"The nearest miss is {describe_replicas(placement.replicas)}: "
         f"{format_bytes(sum(estimate.weights_bytes for estimate in estimates))} of weights, "
         f"{format_bytes(sum(estimate.overhead_bytes for estimate in estimates))} of overhead and "
-        f"{format_bytes(tokens * sum(estimate.token_bytes for estimate in estimates))} of cache "
-        f"for {tokens:,} tokens, "
+        f"{format_bytes(sum(estimate.cache_bytes(tokens) for estimate in estimates))} of cache "
+        f"for {tokens:,} tokens{f' and {slots:,} recurrent states' if slots else ''}, "
         f"against a budget of {format_bytes(sum(estimate.budget.bytes for estimate in estimates))}{where}."
     )
 
@@ -91,11 +92,17 @@ def _describe_obstacle(demand: Demand) -> str:
     if not demand.budgets:
         return "its settings leave it no device"
     if (space.tp_size or 1) > demand.max_tp_size:
-        heads, shards = format_count(spec.num_heads, "head"), format_count(demand.max_tp_size, "shard")
-        return f"tensor_parallel_size is {space.tp_size}, and its {heads} make at most {shards}"
-    if (space.pp_size or 1) > spec.num_layers:
-        layers = format_count(spec.num_layers, "layer")
-        return f"pipeline_parallel_size is {space.pp_size}, and it has {layers}"
+        shards = format_count(demand.max_tp_size, "shard")
+        heads = [axis.size for axis in spec.axes if axis.name in ("heads", "linear_heads")]
+        parts = format_count(min(heads), "head") if min(heads) == demand.max_tp_size else "layers"
+        return f"tensor_parallel_size is {space.tp_size}, and its {parts} make at most {shards}"
+    if (space.pp_size or 1) > spec.max_pipeline_stages:
+        limit = f"it has {format_count(spec.num_layers, 'layer')}"
+        if spec.max_pipeline_stages < spec.num_layers:
+            limit = (
+                f"its layers share KV caches, which allows {format_count(spec.max_pipeline_stages, 'stage')}"
+            )
+        return f"pipeline_parallel_size is {space.pp_size}, and {limit}"
     needed = (space.num_replicas or 1) * space.device_multiple
     degrees = format_list(fixed_degrees(demand.settings))
     return f"with {degrees} it needs {needed} devices, and it may use {len(demand.budgets)}"

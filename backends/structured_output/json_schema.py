@@ -65,6 +65,25 @@ def subschemas(root: Schema) -> Iterator[Schema]:
             stack += [list(node[key].values()) for key in _SCHEMA_MAPS if isinstance(node.get(key), dict)]
 
 
+def standalone(root: Schema, part: Any) -> Schema:
+    """Returns a subschema of `root` as a schema of its own, in which references still resolve."""
+    options = {"x-guidance": root.get("x-guidance", {})}  # llguidance reads these only at the top.
+    schema = part if isinstance(part, dict) else {"allOf": [part]}
+    if (moved := _move_references(schema)) == schema:
+        return schema | options
+    kept = keywords(root)
+    targets = _move_references({key: value for key, value in root.items() if key in kept})
+    return {"allOf": [moved], "$defs": {"root": targets}} | options
+
+
+def _move_references(schema: Schema) -> Schema:
+    moved = copy_schema(schema)
+    for node in subschemas(moved):
+        if is_pointer(node.get("$ref")):
+            node["$ref"] = f"#/$defs/root{node['$ref'][1:]}"
+    return moved
+
+
 def for_llguidance(schema: Mapping[str, Any]) -> Schema:
     """llguidance treats an unknown keyword as a constraint, and cannot apply one to a recursive schema."""
     root = copy_schema(schema)

@@ -21,6 +21,7 @@ class _State(NamedTuple):
 
     reasoning: ReasoningState
     scan: ScanState = ScanState()
+    markup: bytes = b""  # the header, or start of one, that the output ends with
     answer_tokens: int = 0  # consumed by the grammar
     left_grammar: bool = False  # whether the output can now only become the start tag
     gap_tokens: int = 0  # line breaks that are still allowed
@@ -41,7 +42,9 @@ class TextConstraint:
         self._unscanned_ids = set(request.stop_token_ids)
         if spec.reasoning and len(end := vocabulary.encode_exact(spec.reasoning.end.encode())) == 1:
             self._unscanned_ids.update(end)
-        self._backtracker = Backtracker(vocabulary, list(self._unscanned_ids))
+        self._markup = [header.encode() for header in spec.markup] if spec.banned_strings else []
+        markup_ids = (vocabulary.encode_exact(header, read_special=True) for header in self._markup)
+        self._backtracker = Backtracker(vocabulary, list(self._unscanned_ids.union(*markup_ids)))
         self._non_stop = ~vocabulary.mask(list(request.stop_token_ids))
         self._tokens: list[int] = []
         initial = self._tracker.initial_state if self._tracker else ReasoningState(Phase.ANSWER)
@@ -101,7 +104,9 @@ class TextConstraint:
         before = state.reasoning
         reasoning = self._tracker.advance(before, token_id) if self._tracker else before
         state = state._replace(reasoning=reasoning, has_ended=token_id in self._request.stop_token_ids)
-        if self._tracker and self._tracker.forced_id(before) is not None:
+        if self._markup:
+            state = state._replace(markup=self._advance_markup(state.markup, token_id))
+        if state.markup or (self._tracker and self._tracker.forced_id(before) is not None):
             state = state._replace(scan=ScanState())
         elif self._scanner and token_id not in self._unscanned_ids:
             scan = self._scanner.advance(state.scan, self._vocabulary.texts[token_id], position)
@@ -110,6 +115,13 @@ class TextConstraint:
         if not self._answer or state.violation:
             return state
         return self._advance_grammar(self._answer, state, before.phase, token_id, position)
+
+    def _advance_markup(self, markup: bytes, token_id: int) -> bytes:
+        """A header starts at a special token, and goes on for as long as the tokens spell it."""
+        is_special = token_id in self._vocabulary.special_ids
+        text = (b"" if is_special else markup) + self._vocabulary.pieces[token_id]
+        is_markup = (is_special or markup) and any(header.startswith(text) for header in self._markup)
+        return text if is_markup else b""
 
     def _advance_grammar(
         self, answer: AnswerMatcher, state: _State, before: Phase, token_id: int, position: int

@@ -1,7 +1,7 @@
 """Builds a request's ConstraintSpec from its output format, banned strings and reasoning budget."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -10,12 +10,11 @@ from backends.serving.language_model import ServedModel
 from backends.structured_output.grammar_check import GrammarCheck, GrammarChecker
 from backends.structured_output.grammars import GrammarError, json_expression, regex_expression
 from endpoints.generation.parameters import (
-    ChatParameters,
     ConstraintParameters,
     GenerationParameters,
     ResponseFormat,
 )
-from endpoints.generation.tokens import check_vocabulary
+from endpoints.generation.parsers.lark import nested
 from endpoints.http.errors import ApiError
 
 _ANY_OBJECT = {"type": "object"}
@@ -32,16 +31,17 @@ def build_constraint(
     parameters: GenerationParameters,
     model: ServedModel,
     checker: GrammarChecker,
-    tool_grammar: GrammarSource | None = None,
+    grammar: GrammarSource | None = None,
     reasoning: ReasoningSpec | None = None,
     *,
     opens_text: bool = False,
+    markup: Sequence[str] = (),
 ) -> ConstraintSpec | None:
-    """`tool_grammar` replaces the client's output format. `opens_text` is the prompt's `starts_new_text`.
+    """`grammar` replaces the client's output format. `opens_text` is the prompt's `starts_new_text`.
 
     Checking a grammar blocks on another process, so this must not run on the event loop.
     """
-    chosen = tool_grammar or _client_format(parameters)
+    chosen = grammar or client_format(parameters)
     if chosen:
         _require_stop_token(parameters, model, chosen.param)
     elif not parameters.banned_strings and (reasoning is None or reasoning.budget_tokens is None):
@@ -51,18 +51,19 @@ def build_constraint(
         parameters.banned_strings,
         reasoning,
         opens_text,
+        list(markup),
     )
 
 
 def format_as_lark(parameters: ConstraintParameters, checker: GrammarChecker) -> str:
     """Returns the client's output format as the body of a Lark rule, or "" if there is none."""
-    if not (chosen := _client_format(parameters)):
+    if not (chosen := client_format(parameters)):
         return ""
     with _grammar_errors_as(chosen.param):
-        return f"%lark {{\n{checker.check(GrammarCheck(chosen.grammar, chosen.is_gbnf))}\n}}"
+        return nested(checker.check(GrammarCheck(chosen.grammar, chosen.is_gbnf)))
 
 
-def _client_format(parameters: ConstraintParameters) -> GrammarSource | None:
+def client_format(parameters: ConstraintParameters) -> GrammarSource | None:
     response_schema = _response_schema(parameters.response_format)
     switches = {
         "response_format": response_schema is not None,
@@ -129,47 +130,3 @@ def _grammar_errors_as(param: str) -> Iterator[None]:
         yield
     except GrammarError as error:
         raise ApiError(f"{param} does not compile: {error}", param=param, code="invalid_value") from None
-
-
-def build_reasoning_spec(
-    parameters: ChatParameters, model: ServedModel, prompt_text: str
-) -> ReasoningSpec | None:
-    """Returns the reasoning tags and budget of a request, or None if reasoning is off for the model."""
-    settings = model.settings
-    budgets = {
-        "reasoning_budget_tokens": parameters.reasoning_budget_tokens,
-        "reasoning.max_tokens": parameters.reasoning.max_tokens,
-    }
-    requested = {param: tokens for param, tokens in budgets.items() if tokens is not None and tokens >= 0}
-    message = parameters.reasoning_budget_message
-    if not settings.reasoning:
-        if param := next(iter(requested), None):
-            raise ApiError(
-                f"{param} needs `reasoning: true` in the config of {model.id}.",
-                param=param,
-                code="unsupported_parameter",
-            )
-        return None
-
-    start, end = settings.reasoning_start_token, settings.reasoning_end_token
-    is_open = settings.start_in_reasoning == "always"
-    if settings.start_in_reasoning == "auto":
-        is_open = _ends_in_reasoning(prompt_text, parameters, start, end)
-    budget_tokens = next(iter(requested.values()), settings.reasoning_budget_tokens)
-    if budget_tokens is None:
-        return ReasoningSpec(start, end, is_open)
-    closing = (settings.reasoning_budget_message if message is None else message) + end
-    closing_ids = model.text.tokenizer.encode_raw(closing)
-    check_vocabulary(closing_ids, model, "reasoning_budget_message")
-    return ReasoningSpec(start, end, is_open, budget_tokens, closing_ids)
-
-
-def _ends_in_reasoning(text: str, parameters: ChatParameters, start: str, end: str) -> bool:
-    """Only a tag in the assistant's current turn counts, since a user's message may mention one."""
-    begun = parameters.response_prefix
-    if parameters.continue_final_message:
-        begun = (parameters.messages[-1].content or "") + begun
-    opened_at = text.rfind(start)
-    if opened_at < 0 or end in (inside := text[opened_at + len(start) :].strip()):
-        return False
-    return begun.rstrip().endswith(inside)

@@ -9,7 +9,7 @@ import time
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
-from typing import Literal
+from typing import Literal, Protocol
 
 import msgspec
 
@@ -18,6 +18,7 @@ from backends.serving.generation import Generation
 from backends.serving.language_model import ServedModel
 from backends.serving.totals import ModelTotals
 from endpoints.generation.parsers.output_parser import OutputParser, ParserConfig
+from endpoints.generation.parsers.registry import create_parser
 from endpoints.generation.prompts import Prompt
 from loaders.tokenization.detokenizer import Detokenizer, StopStrings
 from loaders.tokenization.tokenizer import Tokenizer
@@ -78,6 +79,12 @@ def echo_prompt(prompt: Prompt, tokenizer: Tokenizer) -> Echo:
     return Echo(text, [min(offset, len(text)) for offset in accumulate(map(len, pieces[:-1]), initial=0)])
 
 
+class _TextSource(Protocol):
+    def add(self, token_id: int) -> str: ...
+
+    def finish(self) -> str: ...
+
+
 class Choice:
     """The output of one sequence. Tokens are processed one by one, so batching never changes the result."""
 
@@ -99,7 +106,9 @@ class Choice:
         self.completion_tokens = 0
         self.cached_tokens = 0
         self._tokenizer = tokenizer
-        self._detokenizer = Detokenizer(tokenizer, hidden_ids=hidden_ids, opens_text=prompt.starts_new_text)
+        self._detokenizer: _TextSource = Detokenizer(
+            tokenizer, hidden_ids=hidden_ids, opens_text=prompt.starts_new_text
+        )
         self._matcher = StopStrings(stops) if stops else None
         self._echo = echo
         self._eos_reason: EosReason | None = None
@@ -173,8 +182,28 @@ class Choice:
         self._decoded_characters = len(echo.text)
 
 
+class _ContentSource:
+    """Decodes tokens and parses their text, and gives out only the content."""
+
+    def __init__(self, detokenizer: _TextSource, parser: OutputParser) -> None:
+        self._detokenizer = detokenizer
+        self._parser = parser
+
+    def add(self, token_id: int) -> str:
+        self._parser.add(self._detokenizer.add(token_id))
+        return self._parser.take_content()
+
+    def finish(self) -> str:
+        self._parser.add(self._detokenizer.finish(), is_last=True)
+        return self._parser.take_content()
+
+
 class ParsedChoice(Choice):
-    """A choice whose text may hold reasoning or tool calls. It is a subclass so that others skip parsing."""
+    """A choice whose text may hold reasoning or tool calls. It is a subclass so that others skip parsing.
+
+    If the model's family has an output format, the text is parsed before stop strings are looked for, so that
+    they match no header, reasoning or call. For other models they match anywhere.
+    """
 
     def __init__(
         self,
@@ -188,14 +217,22 @@ class ParsedChoice(Choice):
     ) -> None:
         super().__init__(index, prompt, request, tokenizer, stops, hidden_ids, echo=None)
         self._config = config
-        self._parser = OutputParser(config)
+        self._parser = create_parser(config)
         self._taken_calls = 0
+        self._parses_first = config.output_format is not None
+        if self._parses_first:
+            self._detokenizer = _ContentSource(self._detokenizer, self._parser)
 
     def add(self, output: Output) -> None:
         super().add(output)
-        self._parser.add(self._texts[-1], is_last=self.finish_reason is not None)
+        if not self._parses_first:
+            self._parser.add(self._texts[-1], is_last=self.finish_reason is not None)
+        elif self._tokens and not self._decoded_characters:
+            self._tokens[-1].offset = -1  # It precedes the content, so it cannot be part of a stop string.
         if self._parser.calls and not self._config.allows_parallel_calls and self.finish_reason != "stop":
             self.finish_reason, self._eos_reason = "stop", "tool_call"
+            if self._matcher and self._parses_first:
+                self._texts.append(self._matcher.finish())
 
     def take(self) -> Delta:
         delta, parser = super().take(), self._parser
@@ -204,11 +241,11 @@ class ParsedChoice(Choice):
             for index, call in enumerate(parser.calls[self._taken_calls :], self._taken_calls)
         ]
         self._taken_calls += len(calls)
-        delta.text = "".join(parser.content)
+        if not self._parses_first:
+            delta.text = parser.take_content()
         delta.parts = ParsedParts(
             "".join(parser.reasoning), calls, bool(parser.calls), self._config.is_legacy
         )
-        parser.content.clear()
         parser.reasoning.clear()
         return delta
 

@@ -6,15 +6,10 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
-from backends.protocol.requests import NO_LORA, ConstraintSpec, Guidance, ReasoningSpec, Request
+from backends.protocol.requests import NO_LORA, ConstraintSpec, Guidance, Request
 from backends.serving.language_model import ServedModel
 from backends.structured_output.grammar_check import GrammarChecker
-from endpoints.generation.constraints import (
-    GrammarSource,
-    build_constraint,
-    build_reasoning_spec,
-    format_as_lark,
-)
+from endpoints.generation.constraints import build_constraint
 from endpoints.generation.outputs import Choice, ChoiceGroup, ParsedChoice, echo_prompt
 from endpoints.generation.parameters import (
     ChatParameters,
@@ -23,17 +18,11 @@ from endpoints.generation.parameters import (
     LoraAndGuidanceParameters,
 )
 from endpoints.generation.parsers.output_parser import ParserConfig
-from endpoints.generation.parsers.registry import detect_tool_format
 from endpoints.generation.prompts import Prompt, chat_prompt, completion_prompts
+from endpoints.generation.reply_setup import set_up_reply
 from endpoints.generation.sampling import build_sampling_params
 from endpoints.generation.tokens import check_vocabulary, encode_within_context
-from endpoints.generation.tools import (
-    ToolSelection,
-    build_tool_grammar,
-    needs_grammar,
-    restrict_to_grammar,
-    select_tools,
-)
+from endpoints.generation.tools import select_tools
 from endpoints.http.errors import ApiError, over_limit, quoted
 from loaders.planner.plan import BLOCK_TOKENS
 from loaders.settings.limits import LimitSettings
@@ -66,40 +55,14 @@ def prepare_chat(
     [prompt] = _collect_within_limit(
         [chat_prompt(parameters, model, selection)], negative, parameters, limits, "messages"
     )
-    reasoning = build_reasoning_spec(parameters, model, prompt.text or "")
-    parser_config, tool_grammar = ParserConfig(reasoning) if reasoning else None, None
-    if selection:
-        parser_config, tool_grammar = _tool_call_setup(selection, parameters, model, checker, reasoning)
+    parser_config, grammar, reasoning = set_up_reply(parameters, model, selection, prompt.text or "", checker)
+    markup = parser_config.markup if parser_config else ()
     constraint = build_constraint(
-        parameters, model, checker, tool_grammar, reasoning, opens_text=prompt.starts_new_text
+        parameters, model, checker, grammar, reasoning, opens_text=prompt.starts_new_text, markup=markup
     )
     _check_constraint_size(constraint, parameters.n, limits)
     max_tokens = parameters.max_tokens or None
     return _build_group(parameters, [prompt], negative, model, max_tokens, constraint, parser_config)
-
-
-def _tool_call_setup(
-    selection: ToolSelection,
-    parameters: ChatParameters,
-    model: ServedModel,
-    checker: GrammarChecker,
-    reasoning: ReasoningSpec | None,
-) -> tuple[ParserConfig, GrammarSource | None]:
-    """With a grammar, calls are parsed only where it allows them: after the reasoning and an opener."""
-    tool_format = detect_tool_format(model.text, model.settings.tool_format).tool_format
-    answer_rule, grammar = format_as_lark(parameters, checker), ""
-    if needs_grammar(selection, bool(answer_rule)):
-        tool_format = restrict_to_grammar(tool_format, selection, bool(answer_rule))
-        grammar = build_tool_grammar(selection, tool_format, model.text.tokenizer, answer_rule)
-    parser_config = ParserConfig(
-        reasoning,
-        tool_format,
-        selection.signatures,
-        calls_in_reasoning=model.settings.tool_calls_in_reasoning and not grammar,
-        allows_parallel_calls=selection.allows_parallel_calls,
-        is_legacy=selection.is_legacy,
-    )
-    return parser_config, GrammarSource(selection.param, grammar) if grammar else None
 
 
 def _collect_within_limit(

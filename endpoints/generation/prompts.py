@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from backends.serving.language_model import ServedModel
+from endpoints.generation.history import adapt_history
 from endpoints.generation.parameters import ChatParameters, CompletionParameters, Message, ToolCall
+from endpoints.generation.parsers import harmony
 from endpoints.generation.parsers.registry import detect_tool_format
 from endpoints.generation.tokens import check_vocabulary, context_length_error, encode_within_context
 from endpoints.generation.tool_messages import inline_tool_messages, normalize_tool_messages
@@ -63,9 +65,12 @@ def chat_prompt(parameters: ChatParameters, model: ServedModel, selection: ToolS
     }
     render = template.render_continuation if continues else template.render
     try:
-        text = render(messages, variables) + parameters.response_prefix
+        text = render(messages, variables)
     except ChatTemplateError as error:
         raise ApiError(str(error), param="messages") from error
+    if model.text.output_format == "harmony":
+        text += harmony.header_for_prefix(text, parameters.response_prefix)
+    text += parameters.response_prefix
     ids = encode_within_context(text, model, False if template.from_model else None, "messages")
     _check_fit(ids, model, "messages", needs_output=True)
     starts_new_text = not (continues or parameters.response_prefix)
@@ -76,14 +81,18 @@ def template_inputs(
     parameters: ChatParameters, template: ChatTemplate, model: ServedModel, selection: ToolSelection | None
 ) -> tuple[ChatTemplate, list[dict[str, Any]], dict[str, Any]]:
     """Returns the template to use, the messages in the form that it takes, and its tool variables."""
+    output_format = model.text.output_format
     if selection is None and not any(turn.tool_calls or turn.function_call for turn in parameters.messages):
-        return template, _plain_messages(parameters, template), {}
+        return template, adapt_history(_plain_messages(parameters, template), output_format, template), {}
     tool_format, is_native = detect_tool_format(model.text, model.settings.tool_format)
     if is_native:
         template = model.text.tool_template or template
     messages = normalize_tool_messages(_plain_messages(parameters, template), tool_format)
     if not is_native:
-        return template, inline_tool_messages(messages, selection, tool_format), {}
+        messages = inline_tool_messages(messages, selection, tool_format)
+    messages = adapt_history(messages, output_format, template)
+    if not is_native:
+        return template, messages, {}
     if selection:
         return template, messages, {"tools": selection.describe()}
     return template, messages, {"tools": []} if template is model.text.tool_template else {}

@@ -5,12 +5,11 @@ from typing import Any
 
 from backends.structured_output.json_schema import follow, keywords
 from endpoints.generation.parameters import Function, FunctionName, ToolChoice, ToolParameters
-from endpoints.generation.parsers.lark import Lark, SchemaError, either
+from endpoints.generation.parsers.lark import ANY_TEXT, Lark, SchemaError, either
 from endpoints.generation.parsers.tool_format import Signature, Signatures, ToolFormat
 from endpoints.http.errors import ApiError, quoted
 from loaders.tokenization.tokenizer import Tokenizer
 
-_ANY_TEXT = "/(?s:.+)/"
 _TEXT_BUT_NO_OBJECT = r"/\s*[^\s{](?s:.*)/"
 # Used for a tool that is neither strict nor forced, since its schema might not compile.
 _ANY_OBJECT = {"type": "object", "additionalProperties": True}
@@ -119,16 +118,7 @@ def build_tool_grammar(
 ) -> str:
     """`tool_format` comes from `restrict_to_grammar`. `answer_rule` is the client's output format, if any."""
     lark = Lark(tokenizer)
-    try:
-        schemas = {
-            name: _strict_schema(name, schema) if is_enforced else _ANY_OBJECT
-            for name, (schema, is_enforced) in selection.signatures.items()
-        }
-        rest = lark.rule(tool_format.rule(lark, schemas, selection.allows_parallel_calls))
-    except SchemaError as error:
-        message = f"{selection.param} cannot be enforced: {error}."
-        raise ApiError(message, param=selection.param, code="invalid_value") from None
-
+    rest = build_call_rule(lark, selection, tool_format)
     opener = tool_format.openers[0]
     calls = f"{lark.marker(opener)}{'?' if tool_format.opens_bare else ''} {rest}"
     if selection.must_call:
@@ -139,8 +129,21 @@ def build_tool_grammar(
         return lark.finish(f"{calls} | {_TEXT_BUT_NO_OBJECT}")
     openings = [lark.text_through(opener)]
     if token := lark.token(opener):
-        openings.append(f"{_ANY_TEXT}? {token}")
-    return lark.finish(f"{_ANY_TEXT}? | {either(openings)} {rest}")
+        openings.append(f"{ANY_TEXT}? {token}")
+    return lark.finish(f"{ANY_TEXT}? | {either(openings)} {rest}")
+
+
+def build_call_rule(lark: Lark, selection: ToolSelection, tool_format: ToolFormat) -> str:
+    """Returns the rule for the calls that may follow the format's opener."""
+    try:
+        schemas = {
+            name: _strict_schema(name, schema) if is_enforced else _ANY_OBJECT
+            for name, (schema, is_enforced) in selection.signatures.items()
+        }
+        return lark.rule(tool_format.rule(lark, schemas, selection.allows_parallel_calls))
+    except SchemaError as error:
+        message = f"{selection.param} cannot be enforced: {error}."
+        raise ApiError(message, param=selection.param, code="invalid_value") from None
 
 
 def _strict_schema(name: str, given: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Loads a model's tokenizer, chat templates, EOS tokens and sampling defaults."""
 
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from loaders.errors import ModelFolderError
 from loaders.files.model_folder import read_optional_json
+from loaders.models.spec import Family, OutputFormat
 from loaders.settings.model import ModelSettings
 from loaders.tokenization.chat_template import ChatTemplate, render_sample_tool_call
 from loaders.tokenization.json_tokenizer import load_json_tokenizer
@@ -19,9 +21,13 @@ from loaders.tokenization.template_choice import choose_template, choose_tool_te
 from loaders.tokenization.tokenizer import Tokenizer
 from loaders.tokenization.tokenizer_config import TokenizerConfig, read_tokenizer_config
 
+logger = logging.getLogger(__name__)
+
 # Gemma, Phi-3, Llama 3, Qwen and Command R end a turn with these, but many folders do not list them as EOS.
 # One counts as EOS if the chat template writes it and the tokenizer has it as a single token.
 _END_OF_TURN_TOKENS = ("<end_of_turn>", "<|end|>", "<|eot_id|>", "<|im_end|>", "<|END_OF_TURN_TOKEN|>")
+_HARMONY_END_TOKENS = ("<|return|>", "<|call|>")
+_NO_FAMILY = Family()
 
 
 class SamplingDefaults(BaseModel, frozen=True, allow_inf_nan=False):
@@ -43,6 +49,7 @@ class ModelText:
     default_variables: Mapping[str, Any]  # A request's template variables override these, but not the next.
     forced_variables: Mapping[str, Any]
     tool_template: ChatTemplate | None = None  # replaces `template` in a request with tools
+    output_format: OutputFormat | None = None
 
     @cached_property
     def sample_tool_call(self) -> str:
@@ -53,7 +60,11 @@ class ModelText:
 
 
 def load_model_text(
-    folder: Path, settings: ModelSettings, templates_dir: Path, tokenizer: Tokenizer | None = None
+    folder: Path,
+    settings: ModelSettings,
+    templates_dir: Path,
+    tokenizer: Tokenizer | None = None,
+    family: Family = _NO_FAMILY,
 ) -> ModelText:
     """Does blocking I/O. Pass `tokenizer` to reuse one that was already loaded from this folder."""
     config = read_tokenizer_config(folder)
@@ -64,23 +75,41 @@ def load_model_text(
         if token_id is not None
     }
     template = choose_template(folder, config, settings.prompt_template, templates_dir)
+    eos_ids = _read_eos_ids(folder) | _tokenizer_eos_ids(tokenizer, template)
+    eos_ids |= _token_ids(tokenizer, *family.end_tokens)
+    output_format = "harmony" if settings.tool_format == "harmony" else family.output_format
+    if output_format == "harmony":
+        # `<|end|>` closes one message of a reply, such as its reasoning.
+        eos_ids = (eos_ids | _token_ids(tokenizer, *_HARMONY_END_TOKENS)) - _token_ids(tokenizer, "<|end|>")
+        _warn_of_reasoning_tags(settings)
     return ModelText(
         tokenizer=tokenizer,
         template=template,
-        eos_token_ids=_read_eos_ids(folder) | _tokenizer_eos_ids(tokenizer, template),
+        eos_token_ids=eos_ids,
         sampling_defaults=_read_sampling_defaults(folder),
         default_variables={**special_tokens, **config.named_tokens, **settings.template_vars_default},
         forced_variables=settings.template_vars_force,
         tool_template=choose_tool_template(folder, config, template),
+        output_format=output_format,
     )
 
 
 def _tokenizer_eos_ids(tokenizer: Tokenizer, template: ChatTemplate | None) -> set[int]:
     ids = set() if tokenizer.eos_id is None else {tokenizer.eos_id}
-    for text in _END_OF_TURN_TOKENS:
-        if template and text in template.source and (token_id := tokenizer.token_id(text)) is not None:
-            ids.add(token_id)
-    return ids
+    written = (text for text in _END_OF_TURN_TOKENS if template and text in template.source)
+    return ids | _token_ids(tokenizer, *written)
+
+
+def _token_ids(tokenizer: Tokenizer, *texts: str) -> set[int]:
+    return {token_id for text in texts if (token_id := tokenizer.token_id(text)) is not None}
+
+
+def _warn_of_reasoning_tags(settings: ModelSettings) -> None:
+    for key in ("reasoning_start_token", "reasoning_end_token", "start_in_reasoning"):
+        if getattr(settings, key) != ModelSettings.model_fields[key].default:
+            logger.warning(
+                "%s is ignored for %s, whose channels mark its reasoning.", key, settings.served_id
+            )
 
 
 def load_tokenizer(folder: Path, config: TokenizerConfig) -> Tokenizer:

@@ -9,6 +9,10 @@ from scripts.random_model import make_random_model
 _MARKERS = {
     **dict.fromkeys(["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<|python_tag|>", "<think>", "</think>"], True),
     **dict.fromkeys(["<tool_call>", "</tool_call>"], False),
+    **dict.fromkeys(["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"], True),
+    **dict.fromkeys(["<turn|>", "<|tool_response>", "[THINK]", "[/THINK]"], True),
+    **dict.fromkeys(["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"], True),
+    **dict.fromkeys(["<|end|>", "<|return|>", "<|call|>"], True),
 }
 
 _FRAME = """\
@@ -33,6 +37,12 @@ _CALLS = {
         "<tool_call>\n<function={{ f.name }}>\n{% for key, value in f.arguments | items %}"
         "<parameter={{ key }}>\n{{ value }}\n</parameter>\n{% endfor %}</function>\n</tool_call>",
     ),
+    "gemma4": _EACH.replace(
+        "BODY",
+        "<|tool_call>call:{{ f.name }}{{ '{' }}{% for key, value in f.arguments | dictsort %}{{ key }}:"
+        """{{ '<|"|>' ~ value ~ '<|"|>' if value is string else value }}{{ '' if loop.last else ',' }}"""
+        "{% endfor %}}<tool_call|>",
+    ),
 }
 TEMPLATES = {name: _FRAME.replace("CALLS", calls) for name, calls in _CALLS.items()}
 TEMPLATES["generic"] = (
@@ -40,6 +50,23 @@ TEMPLATES["generic"] = (
     "{{ raise_exception('roles must alternate') }}{% endif %}"
     "{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}assistant:{{ opening }}"
 )
+# Like the published one, it reads `thinking`, shows one call a turn, and refuses text beside both.
+HARMONY_TEMPLATE = """\
+<|start|>system<|message|>effort {{ reasoning_effort | default('medium') }}
+{% for tool in tools or [] %}tool {{ tool.function.name }};{% endfor %}
+{% if messages[0].role == 'system' %}{{ messages[0].content }}{% endif %}<|end|>
+{%- for m in messages if m.role != 'system' %}
+{% if 'tool_calls' in m %}{% set f = m.tool_calls[0].function %}
+{% if m.content and m.thinking %}{{ raise_exception('text and thinking') }}{% endif %}
+{% if m.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}
+<|start|>assistant to=functions.{{ f.name }}<|channel|>commentary json<|message|>
+{{- f.arguments | tojson }}<|call|>
+{%- else %}
+<|start|>{{ m.name or m.role }}{{ '<|channel|>final' if m.role == 'assistant' }}<|message|>
+{{- m.content }}<|end|>
+{%- endif %}
+{% endfor %}
+{% if add_generation_prompt %}<|start|>assistant{% endif %}"""
 
 
 def make_tool_model(folder: Path) -> Path:
@@ -53,6 +80,6 @@ def make_tool_model(folder: Path) -> Path:
         tokenizer["added_tokens"].append(tokenizer["added_tokens"][0] | added)
     (model / "tokenizer.json").write_text(json.dumps(tokenizer), encoding="utf-8")
     (folder / "templates").mkdir()
-    for name, source in TEMPLATES.items():
+    for name, source in (TEMPLATES | {"harmony": HARMONY_TEMPLATE}).items():
         (folder / "templates" / f"{name}.jinja").write_text(source, encoding="utf-8")
     return model

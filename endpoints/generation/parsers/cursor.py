@@ -33,8 +33,8 @@ class Cursor:
     def mark(self) -> int:
         return len(self._consumed)
 
-    def since(self, mark: int) -> str:
-        return "".join(self._consumed[mark:])
+    def since(self, mark: int, until: int | None = None) -> str:
+        return "".join(self._consumed[mark:until])
 
     def take(self) -> str:
         """Returns the text consumed since the last call, and invalidates all marks."""

@@ -21,16 +21,21 @@ def consume_container(cursor: Cursor) -> Parse[None]:
     while depth:
         yield from cursor.consume(_BETWEEN_STRINGS)
         sign = yield from expect(cursor, '"', "{", "[", "}", "]")
-        if sign != '"':
+        if sign == '"':
+            yield from consume_string(cursor)
+        else:
             depth += 1 if sign in "{[" else -1
-            continue
-        while True:
-            yield from cursor.consume(_IN_STRING)
-            if not (sign := (yield from cursor.accept('"', "\\"))):
-                raise NotACallError
-            if sign == '"':
-                break
-            yield from cursor.accept('"', "\\")
+
+
+def consume_string(cursor: Cursor) -> Parse[None]:
+    """Consumes the rest of an open string, with its closing quote."""
+    while True:
+        yield from cursor.consume(_IN_STRING)
+        if not (sign := (yield from cursor.accept('"', "\\"))):
+            raise NotACallError
+        if sign == '"':
+            return
+        yield from cursor.accept('"', "\\")
 
 
 def read_json(cursor: Cursor, opening: str) -> Parse[str]:

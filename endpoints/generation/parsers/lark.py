@@ -1,11 +1,15 @@
 """Builds grammars in llguidance's variant of Lark."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping
+from itertools import count
 from typing import Any
 
 from backends.structured_output.grammars import json_expression
 from loaders.tokenization.tokenizer import Tokenizer
+
+ANY_TEXT = "/(?s:.+)/"
 
 # This is the spacing that chat templates use. Flexible spacing lets a weak model emit spaces forever.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -24,20 +28,36 @@ def either(options: Iterable[str]) -> str:
     return f"({' | '.join(options)})"
 
 
+def nested(grammar: str) -> str:
+    """Returns a whole grammar as the body of a rule."""
+    return f"%lark {{\n{grammar}\n}}"
+
+
 class Lark:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._names: dict[tuple[str, str], str] = {}
+        self._names: dict[tuple[str, str, str], str] = {}
+        self._definitions: list[str] = []
+        self._numbers = count()
         self._characters = 0
 
     def rule(self, body: str, attributes: str = "") -> str:
         """Returns the name of a rule with this body, adding the rule if it is new."""
-        if (attributes, body) not in self._names:
-            self._names[attributes, body] = f"rule_{len(self._names)}"
-            self._characters += len(body)
-            if self._characters > _MAX_GRAMMAR_CHARACTERS:
-                raise SchemaError(f"the grammar would have more than {_MAX_GRAMMAR_CHARACTERS} characters")
-        return self._names[attributes, body]
+        return self._named("rule", attributes, body)
+
+    def terminal(self, body: str) -> str:
+        """Like `rule`, for a regular expression that is composed of others."""
+        return self._named("TERMINAL", "", body)
+
+    def declare(self, prefix: str = "rule") -> str:
+        """Returns a name to `define` later, so that a rule can refer to itself."""
+        return f"{prefix}_{next(self._numbers)}"
+
+    def define(self, name: str, body: str) -> None:
+        self._definitions.append(f"{name}: {body}")
+        self._characters += len(body)
+        if self._characters > _MAX_GRAMMAR_CHARACTERS:
+            raise SchemaError(f"the grammar would have more than {_MAX_GRAMMAR_CHARACTERS} characters")
 
     def json(self, schema: Mapping[str, Any]) -> str:
         if not isinstance(own := schema.get("x-guidance", {}), dict):
@@ -48,6 +68,11 @@ class Lark:
         """Returns a rule for any text up to and including the first `end`."""
         return self.rule(f"/(?s:.*)/ {literal(end)}", "[lazy]")
 
+    def text_without(self, marker: str, length: str = "+") -> str:
+        """Returns a terminal for text that does not spell `marker`. `length` is a regex quantifier."""
+        spelled = re.escape(marker).replace("/", r"\/")
+        return self.terminal(f"/(?s:.{length})/ & ~/(?s:.*){spelled}(?s:.*)/")
+
     def token(self, text: str) -> str | None:
         token_id = self._tokenizer.token_id(text)
         return None if token_id is None else f"<[{token_id}]>"
@@ -57,5 +82,10 @@ class Lark:
         return self.token(text) or literal(text)
 
     def finish(self, start: str) -> str:
-        rules = (f"{name}{attributes}: {body}" for (attributes, body), name in self._names.items())
-        return "\n".join([f"start: {start}", *rules, ""])
+        return "\n".join([f"start: {start}", *self._definitions, ""])
+
+    def _named(self, prefix: str, attributes: str, body: str) -> str:
+        if (key := (prefix, attributes, body)) not in self._names:
+            self._names[key] = self.declare(prefix)
+            self.define(self._names[key] + attributes, body)
+        return self._names[key]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from backends.protocol.requests import ReasoningSpec
 from endpoints.generation.parsers.cursor import Cursor, Parse
 from endpoints.generation.parsers.tool_format import NotACallError, ParsedCall, Signatures, ToolFormat
+from loaders.models.spec import OutputFormat
 
 
 @dataclass(frozen=True)
@@ -15,10 +16,14 @@ class ParserConfig:
     calls_in_reasoning: bool = False
     allows_parallel_calls: bool = True
     is_legacy: bool = False
+    output_format: OutputFormat | None = None
+    markup: tuple[str, ...] = ()  # The format's headers. Each starts with a special token.
+    is_constrained: bool = False  # A grammar applies after the reasoning.
+    prefilled: str = ""  # The end of the prompt, if the parser must read it before the output.
 
     @property
     def markers(self) -> list[str]:
-        tags = [self.reasoning.start, self.reasoning.end] if self.reasoning else []
+        tags = [*self.markup, self.reasoning.start, self.reasoning.end] if self.reasoning else [*self.markup]
         tool_format = self.tool_format
         return [*tags, *tool_format.openers, *tool_format.inner_markers] if tool_format else tags
 
@@ -98,16 +103,22 @@ class OutputParser:
     """Reasoning is recognized only at the start of a response, so the answer may mention the tags."""
 
     def __init__(self, config: ParserConfig) -> None:
-        self.reasoning: list[str] = []  # The caller may clear this list and `content`.
+        self.reasoning: list[str] = []  # The caller may clear this list.
         self.content: list[str] = []
         self.calls: list[ParsedCall] = []
         self._config = config
         self._cursor = Cursor()
+        self._answer_calls = self._call_parser()
         self._parser = self._read()
 
     def add(self, text: str, *, is_last: bool = False) -> None:
         self._cursor.feed(text, is_last=is_last)
         next(self._parser, None)
+
+    def take_content(self) -> str:
+        text = "".join(self.content)
+        self.content.clear()
+        return text
 
     def _read(self) -> Parse[None]:
         cursor = self._cursor
@@ -115,11 +126,16 @@ class OutputParser:
             yield from cursor.consume()
             if (yield from cursor.accept(tags.start)) or tags.is_open:
                 yield from self._read_reasoning(tags.end)
-        calls = self._call_parser()
         while True:
-            text = cursor.take_rest()
-            self.content.append(calls.add(text, is_last=cursor.ended) if calls else text)
+            self._add_answer(cursor.take_rest(), is_last=cursor.ended)
             yield
+
+    def _add_answer(self, text: str, *, is_last: bool) -> None:
+        calls = self._answer_calls
+        self._add_content(calls.add(text, is_last=is_last) if calls else text, is_last=is_last)
+
+    def _add_content(self, text: str, *, is_last: bool) -> None:
+        self.content.append(text)
 
     def _read_reasoning(self, end: str) -> Parse[None]:
         cursor = self._cursor
@@ -140,3 +156,33 @@ class OutputParser:
     def _call_parser(self) -> ToolCallParser | None:
         tool_format = self._config.tool_format
         return ToolCallParser(tool_format, self._config, self.calls) if tool_format else None
+
+
+class InterleavedParser(OutputParser):
+    """For a model that may reason again after some text or a call, or repeat its end tag.
+
+    Only the text outside calls is searched for the tags, so an argument may mention them.
+    """
+
+    def __init__(self, config: ParserConfig, tags: ReasoningSpec) -> None:
+        super().__init__(config)
+        self._text = Cursor()
+        self._splitter = self._split(tags)
+
+    def _add_content(self, text: str, *, is_last: bool) -> None:
+        self._text.feed(text, is_last=is_last)
+        next(self._splitter, None)
+
+    def _split(self, tags: ReasoningSpec) -> Parse[None]:
+        cursor, parts = self._text, self.content
+        while True:
+            found = cursor.advance_to(tags.start, tags.end)
+            parts.append(cursor.take())
+            if not found:
+                yield
+                continue
+            parts = self.content
+            if (yield from cursor.accept(tags.start, tags.end)) == tags.start:
+                parts = self.reasoning
+                yield from cursor.consume()
+            cursor.take()

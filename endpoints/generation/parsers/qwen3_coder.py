@@ -21,6 +21,7 @@ _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _FUNCTION, _FUNCTION_END = "<function=", "</function>"
 _PARAMETER, _PARAMETER_END = "<parameter=", "</parameter>"
 _VALUE_END = f"\n{_PARAMETER_END}"
+_SLOPPY_ENDS = (_PARAMETER_END, _PARAMETER, _FUNCTION_END)
 _NAME = re.compile(r"[^<>\n]*")
 
 
@@ -33,22 +34,57 @@ def _read(cursor: Cursor, signatures: Signatures) -> Parse[list[ParsedCall]]:
     schema, is_enforced = signatures[name]
     values = UnquotedArguments(schema)
     listed = values.names() if is_enforced else {}
-    members = []
-    while (yield from expect(cursor, _PARAMETER, _FUNCTION_END)) == _PARAMETER:
-        key = yield from _read_name(cursor)
+    members: dict[str, str] = {}
+    key = yield from _read_key(cursor)
+    while key is not None:
         is_json = key in listed and not (values.is_free_text(key) or values.enum_values(key))
-        end = _VALUE_END if is_json else _PARAMETER_END  # A JSON string can hold the tag, but no newline.
-        mark = cursor.mark()
-        while not cursor.advance_to(end):
+        # A JSON string can hold the end tag, but no newline.
+        ends = (_VALUE_END,) if is_json else (_PARAMETER_END,) if is_enforced else _SLOPPY_ENDS
+        text, next_key = yield from _read_value(cursor, ends, values)
+        value = text if is_json else values.as_json(key, text)
+        if members.setdefault(key, value) != value and not is_enforced:
+            raise NotACallError
+        key = next_key
+    yield from cursor.consume()
+    yield from cursor.accept(_CLOSE)
+    arguments = ", ".join(f"{write_json(key)}: {value}" for key, value in members.items())
+    return [make_call(name, f"{{{arguments}}}", signatures)]
+
+
+def _read_key(cursor: Cursor) -> Parse[str | None]:
+    """Returns the name of the next parameter, or None at the end of the function."""
+    if (yield from expect(cursor, _PARAMETER, _FUNCTION_END)) == _FUNCTION_END:
+        return None
+    return (yield from _read_name(cursor))
+
+
+def _read_value(
+    cursor: Cursor, ends: tuple[str, ...], values: UnquotedArguments
+) -> Parse[tuple[str, str | None]]:
+    """Returns a value's text and the next key.
+
+    If the model forgets `</parameter>`, the value ends at another parameter of the tool, or with the call.
+    """
+    start = cursor.mark()
+    while True:
+        while not cursor.advance_to(*ends):
             if cursor.ended:
                 raise NotACallError
             yield
-        text = cursor.since(mark).removeprefix("\n").removesuffix("\n")
-        members.append(f"{write_json(key)}: {text if is_json else values.as_json(key, text)}")
-        yield from cursor.accept(end)
-    yield from cursor.consume()
-    yield from cursor.accept(_CLOSE)
-    return [make_call(name, f"{{{', '.join(members)}}}", signatures)]
+        stop, key = cursor.mark(), None
+        tag = yield from cursor.accept(*ends)
+        if tag == _PARAMETER:
+            key = yield from cursor.consume(_NAME)
+            is_over = bool((yield from cursor.accept(">"))) and values.may_have(key)
+            if is_over and not cursor.since(start, stop).endswith("\n"):
+                raise NotACallError  # Within a line, the tag may as well be part of the value.
+        elif tag == _FUNCTION_END:
+            yield from cursor.consume()
+            is_over = bool((yield from cursor.peek(_CLOSE, _OPEN, _FUNCTION)))
+        else:
+            key, is_over = (yield from _read_key(cursor)), True
+        if is_over:
+            return cursor.since(start, stop).removeprefix("\n").removesuffix("\n"), key
 
 
 def _read_name(cursor: Cursor) -> Parse[str]:

@@ -5,22 +5,31 @@ from typing import NamedTuple
 
 import msgspec
 
+from endpoints.generation.parsers.gemma4 import GEMMA4
+from endpoints.generation.parsers.harmony import HARMONY, HarmonyParser
 from endpoints.generation.parsers.hermes import HERMES
 from endpoints.generation.parsers.llama3 import LLAMA3
 from endpoints.generation.parsers.mistral import MISTRAL
 from endpoints.generation.parsers.mistral_old import MISTRAL_OLD
-from endpoints.generation.parsers.output_parser import ParserConfig, ToolCallParser
+from endpoints.generation.parsers.output_parser import (
+    InterleavedParser,
+    OutputParser,
+    ParserConfig,
+    ToolCallParser,
+)
 from endpoints.generation.parsers.qwen3_coder import QWEN3_CODER
 from endpoints.generation.parsers.tool_format import ParsedCall, Signature, ToolFormat
 from loaders.tokenization.chat_template import SAMPLE_ARGUMENTS, SAMPLE_NAME
 from loaders.tokenization.model_text import ModelText
 
+# The calls of these formats stand within the text. Harmony's are messages, which its own parser finds.
 TOOL_FORMATS: Mapping[str, ToolFormat] = {
     "hermes": HERMES,
     "llama3": LLAMA3,
     "mistral": MISTRAL,
     "mistral_old": MISTRAL_OLD,
     "qwen3_coder": QWEN3_CODER,
+    "gemma4": GEMMA4,
 }
 
 
@@ -31,13 +40,22 @@ class DetectedFormat(NamedTuple):
 
 def detect_tool_format(text: ModelText, wanted: str | None) -> DetectedFormat:
     """Unless `wanted` names one, picks the format that can parse a call as the template renders it."""
+    known = {"harmony": HARMONY, **TOOL_FORMATS} if text.output_format == "harmony" else TOOL_FORMATS
     if wanted is None:
-        for tool_format in TOOL_FORMATS.values():
+        for tool_format in known.values():
             if _reads_sample(tool_format, text.sample_tool_call):
                 return DetectedFormat(tool_format, is_native=True)
-    elif wanted in TOOL_FORMATS:
-        return DetectedFormat(TOOL_FORMATS[wanted], is_native=bool(text.sample_tool_call))
+    elif wanted in known:
+        return DetectedFormat(known[wanted], is_native=bool(text.sample_tool_call))
     return DetectedFormat(HERMES, is_native=False)
+
+
+def create_parser(config: ParserConfig) -> OutputParser:
+    if config.output_format == "harmony":
+        return HarmonyParser(config)
+    if config.output_format == "gemma4" and config.reasoning and not config.is_constrained:
+        return InterleavedParser(config, config.reasoning)
+    return OutputParser(config)
 
 
 def _reads_sample(tool_format: ToolFormat, sample: str) -> bool:

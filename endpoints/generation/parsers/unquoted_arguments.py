@@ -7,20 +7,12 @@ from typing import Any
 
 import msgspec
 
-from backends.structured_output.json_schema import (
-    copy_schema,
-    follow,
-    is_pointer,
-    keywords,
-    listed_values,
-    subschemas,
-)
+from backends.structured_output.json_schema import follow, keywords, listed_values, standalone
 from endpoints.generation.parsers.json_calls import write_json
 from endpoints.generation.parsers.lark import SchemaError
 
 _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
-_OPTIONS = "x-guidance"  # llguidance reads these options only at the root of a schema.
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Jinja templates write these.
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Jinja templates write these.
 _TYPE_NAMES: dict[type, set[str]] = {
     type(None): {"null"},
     bool: {"boolean"},
@@ -43,11 +35,14 @@ class UnquotedArguments:
     def takes_anything(self) -> bool:
         return not self._properties and self._root.get("additionalProperties", True) is True
 
+    def may_have(self, key: str) -> bool:
+        return key in self._properties or not self._properties
+
     def as_json(self, key: str, text: str) -> str:
         """Quotes in a string are literal. Text that does not fit its type is passed on as a string."""
         if text != "null" and text in self.enum_values(key):
             return write_json(text)
-        normalized = _PYTHON_WORDS.get(text.strip(), text.strip())
+        normalized = PYTHON_WORDS.get(text.strip(), text.strip())
         try:
             value = msgspec.json.decode(normalized)
         except (msgspec.MsgspecError, ValueError, RecursionError):
@@ -86,13 +81,7 @@ class UnquotedArguments:
         return ["null" if value is None else value for value in values]
 
     def standalone_schema(self, key: str) -> dict[str, Any]:
-        schema = self._schema_of(key)
-        options = {_OPTIONS: self._root.get(_OPTIONS, {})}
-        schema = schema if isinstance(schema, dict) else {"allOf": [schema]}
-        if (moved := _move_references(schema)) == schema:
-            return schema | options
-        root = {name: value for name, value in self._root.items() if name in _PLAIN_OBJECT}
-        return {"allOf": [moved], "$defs": {"root": _move_references(root)}} | options
+        return standalone(self._root, self._schema_of(key))
 
     def _schema_of(self, key: str) -> Any:
         return self._properties.get(key, self._root.get("additionalProperties", True))
@@ -119,11 +108,3 @@ def _types(schema: dict[str, Any]) -> set[str]:
     if (stated := schema.get("type")) is None:
         return set().union(*(_TYPE_NAMES[type(value)] for value in listed_values(schema)))
     return set(map(str, stated if isinstance(stated, list) else [stated]))
-
-
-def _move_references(schema: dict[str, Any]) -> dict[str, Any]:
-    moved = copy_schema(schema)
-    for node in subschemas(moved):
-        if is_pointer(node.get("$ref")):
-            node["$ref"] = f"#/$defs/root{node['$ref'][1:]}"
-    return moved

@@ -10,6 +10,7 @@ from endpoints.generation.parameters import ChatParameters
 from endpoints.generation.preparation import prepare_chat
 from endpoints.http.body import validate
 from endpoints.openai.encoders import ChatEncoder
+from loaders.models.families import FAMILIES
 from loaders.settings.limits import LimitSettings
 from loaders.settings.model import ModelSettings
 from loaders.tokenization.model_text import load_model_text
@@ -32,10 +33,12 @@ def prepare(tool_folder, tokenizer):
 
     checker = GrammarChecker()
 
-    def prepare(template, settings=None, *, folder=tool_folder, **fields):
+    def prepare(template, settings=None, *, folder=tool_folder, family="llama", **fields):
         chosen = ModelSettings(model_name="m", prompt_template=template, **settings or {})
         known = tokenizer if folder == tool_folder else None
-        text = load_model_text(folder, chosen, tool_folder.parent / "templates", known)
+        text = load_model_text(
+            folder, chosen, tool_folder.parent / "templates", known, FAMILIES[family].family
+        )
         sizes = {"vocab_size": len(text.tokenizer.pieces), "max_seq_len": 8192}
         plan = SimpleNamespace(spec=SimpleNamespace(loras=()))
         model = SimpleNamespace(id="m", plan=plan, text=text, settings=chosen, **sizes)

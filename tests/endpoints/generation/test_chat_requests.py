@@ -60,7 +60,8 @@ def test_the_follow_up_turn_renders_with_results_in_call_order(prepare, template
     for fields in ({"tools": TOOLS}, {}):
         text = prepare(template, messages=messages, **fields).prompt.text
         assert text.index("Oslo") < text.index("first") < text.index("second") < text.index("Done.")
-        assert ("<parameter=city>" if template == "qwen3_coder" else '{"city": "Oslo"}') in text
+        not_json = {"qwen3_coder": "<parameter=city>", "gemma4": '{city:<|"|>Oslo<|"|>}'}
+        assert not_json.get(template, '{"city": "Oslo"}') in text
         assert ("You can use these tools" in text) == (template == "generic" and bool(fields))
     if template == "mistral":
         assert f"first for {text.partition('[CALL_ID]')[2][:9]}" in text
@@ -179,7 +180,7 @@ def forced(parameters):
     return {"tools": [{"function": {"name": "f", "parameters": parameters}}], "tool_choice": "required"}
 
 
-@pytest.mark.parametrize("template", ["hermes", "qwen3_coder"])
+@pytest.mark.parametrize("template", ["hermes", "qwen3_coder", "gemma4"])
 @pytest.mark.parametrize(
     ("fields", "param", "cause"),
     [
@@ -238,7 +239,7 @@ def test_fields_that_ask_for_nothing_change_nothing(prepare, fields):
     assert prepare("hermes", **{"messages": [HI], "seed": 1} | fields).request == plain.request
 
 
-@pytest.mark.parametrize("template", ["hermes", "qwen3_coder"])
+@pytest.mark.parametrize("template", ["hermes", "qwen3_coder", "gemma4"])
 def test_a_tools_schema_can_ask_for_leniency(prepare, template):
     schema = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
     with pytest.raises(ApiError, match="uniqueItems"):

@@ -28,6 +28,7 @@ class ConstraintSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     banned_strings: list[str] = []
     reasoning: ReasoningSpec | None = None
     opens_text: bool = False  # whether the tokenizer's prefix space will be stripped from the output
+    markup: list[str] = []  # headers of the output format, in which banned strings are not looked for
 
 
 class Guidance(msgspec.Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""The OpenAI client against a gpt-oss that recites its replies, in a daemon with no setting for its format."""
+"""The OpenAI client against a gpt-oss that recites its reply, with no setting for its format."""
 
 import json
 from itertools import pairwise

@@ -79,8 +79,9 @@ def load_model_text(
     eos_ids |= _token_ids(tokenizer, *family.end_tokens)
     output_format = "harmony" if settings.tool_format == "harmony" else family.output_format
     if output_format == "harmony":
-        # `<|end|>` closes one message of a reply, such as its reasoning.
-        eos_ids = (eos_ids | _token_ids(tokenizer, *_HARMONY_END_TOKENS)) - _token_ids(tokenizer, "<|end|>")
+        if harmony_ids := _token_ids(tokenizer, *_HARMONY_END_TOKENS):
+            # `<|end|>` closes only one message of a reply, such as its reasoning.
+            eos_ids = (eos_ids | harmony_ids) - _token_ids(tokenizer, "<|end|>")
         _warn_of_reasoning_tags(settings)
     return ModelText(
         tokenizer=tokenizer,

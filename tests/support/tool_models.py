@@ -72,6 +72,8 @@ HARMONY_TEMPLATE = """\
 def make_tool_model(folder: Path) -> Path:
     """Fills folder/model and folder/templates, and returns the first."""
     model = make_random_model("tiny", folder / "model")
+    for path in model.glob("tokenizer*.json"):  # Harmony has another use for the name of the end token.
+        path.write_bytes(path.read_bytes().replace(b"<|end|>", b"<|eos|>"))
     tokenizer = json.loads((model / "tokenizer.json").read_bytes())
     vocabulary, merges = tokenizer["model"]["vocab"], tokenizer["model"]["merges"]
     for marker, is_special in _MARKERS.items():

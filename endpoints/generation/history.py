@@ -29,7 +29,7 @@ def _fold_preamble(message: ChatMessage) -> ChatMessage:
     Harmony's template refuses a call that has both. Gemma's writes the text after the call's result, and
     then closes the turn that the model has yet to continue.
     """
-    if "tool_calls" not in message or not message["content"]:
+    if "tool_calls" not in message:
         return message
     texts = (message.get("reasoning_content", "").strip(), message["content"].strip())
     return message | {"content": "", "reasoning_content": "\n\n".join(filter(None, texts))}

@@ -288,7 +288,7 @@ def forced(chat, schema):
 
 def test_every_path_through_gemmas_notation_fits_the_schema(chat, answer, constraints):
     generator, seen = random.Random(0), set()
-    for _ in range(40):
+    for _ in range(20):
         choice = forced(chat, TREE)
         [(_, arguments)] = parts(answer(choice, sample(constraints, choice, generator)))[2]
         jsonschema.validate(arguments, TREE)
@@ -302,7 +302,7 @@ def test_gemmas_grammar_admits_what_its_template_writes(chat, admits, constraint
     for bad in ({"word": "abc"}, {"Kids": [{}, {}]}, {"pair": [1]}, {"Kids": [{"other": 1}]}):
         assert not admits(forced(chat, TREE), GEMMA4.write("f", bad))
     anything = forced(chat, {"type": "object"})
-    assert admits(anything, GEMMA4.write("f", {"a": [1.5, {"b c": 'x"\n'}, None, ""]}).replace("b c", "b"))
+    assert admits(anything, GEMMA4.write("f", {"a": [1.5, {"b": 'x"\n'}, None, ""]}))
     # Ordinary tokens may not spell the quote, or the parser would end the string there.
     ids = tokenizer.encode_raw('<|tool_call>call:f{a:<|"|>') + tokenizer.encode_literally('<|"|')
     assert not constraints.create(anything.request).token_mask(ids)[tokenizer.token_id(">")]

@@ -68,7 +68,7 @@ def test_a_template_edit_and_unread_files_are_no_new_version(tmp_path, model_dir
 def test_a_model_whose_files_changed_is_not_drained_to_move_it(tmp_path, model_dir, ask):
     for name in "ab":
         shutil.copytree(model_dir / name, tmp_path / "models" / name)
-    config = {"hardware": virtual_cpus(0.1, 0.1), "models": [{"model_name": "a", "replicas": 1}]}
+    config = {"hardware": virtual_cpus(0.1, 0.1), "models": [{"model_name": "a", "gpu_strategy": "compact"}]}
     with running_daemon(tmp_path, config) as daemon:
         workers, (worker,) = pids(daemon), model_status(daemon)["workers"]
         next((tmp_path / "models/a").glob("*.safetensors")).touch()

@@ -113,5 +113,5 @@ def test_a_pipeline_tells_a_slow_stage_from_a_slow_link(daemon, tiny_folder):
         await_verdict(daemon, "uneven_stage", evidence=r"device 0 computed for \d+%")
     await_quiet(daemon)
     with load(daemon, 4, output_tokens=30), slowed(daemon, "links"):
-        verdict = await_verdict(daemon, "link", evidence=r"route gloo took \d+%")
+        verdict = await_verdict(daemon, "link", evidence=r"transport gloo took \d+%")
     assert "`gpu_strategy: compact`" in verdict["advice"]

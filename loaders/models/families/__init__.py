@@ -33,18 +33,23 @@ FAMILIES: Mapping[str, type[llama.LlamaConfig]] = {
     "qwen3_moe": qwen.Qwen3MoeConfig,
     "qwen3_next": qwen3_5.Qwen3NextConfig,
 }
-# Where two families have one multimodal type, the later is the default.
-_TEXT_TYPES = {outer: name for name, config in FAMILIES.items() if (outer := config.family.multimodal_type)}
+# The families that each multimodal model_type may have as its text_config. The first is the default.
+_TEXT_FAMILIES: Mapping[str, Mapping[str, type[llama.LlamaConfig]]] = {
+    **{
+        outer: {name: config} for name, config in FAMILIES.items() if (outer := config.family.multimodal_type)
+    },
+    "mistral3": {"mistral": mistral.Mistral3Config, "ministral3": mistral.Ministral3Config},
+}
 
 
 def spec_from_config(content: dict[str, Any], with_mtp: bool = False) -> ModelSpec:
     """Raises ValueError for a config that gpuloom would not compute exactly as transformers does."""
-    model_type, known = content.get("model_type"), sorted([*FAMILIES, *_TEXT_TYPES])
+    model_type, known = content.get("model_type"), sorted([*FAMILIES, *_TEXT_FAMILIES])
     if model_type not in known:
         raise ValueError(f"gpuloom cannot run model_type {model_type!r}. It runs: {', '.join(known)}")
-    if model_type in _TEXT_TYPES:
+    if model_type in _TEXT_FAMILIES:
         content = _text_config(content)
-    config_class = FAMILIES[content["model_type"]]
+    config_class = _TEXT_FAMILIES.get(model_type, FAMILIES)[content["model_type"]]
     # A null turns an optional feature off. For any other key it means the default.
     optional = {field.name for field in fields(config_class) if type(None) in get_args(field.type)}
     values = {key: value for key, value in content.items() if value is not None or key in optional}
@@ -53,15 +58,14 @@ def spec_from_config(content: dict[str, Any], with_mtp: bool = False) -> ModelSp
 
 
 def _text_config(content: dict[str, Any]) -> dict[str, Any]:
-    text = msgspec.convert(content.get("text_config"), dict[str, Any])
-    outer_type, text_type = content["model_type"], str(text.get("model_type"))
-    if text_type not in FAMILIES or FAMILIES[text_type].family.multimodal_type != outer_type:
-        if text.get("model_type") not in (None, outer_type):
+    text, outer_type = msgspec.convert(content.get("text_config"), dict[str, Any]), content["model_type"]
+    text_types, text_type = list(_TEXT_FAMILIES[outer_type]), text.get("model_type")
+    if text_type not in text_types:
+        if len(text_types) > 1 and text_type is not None:
             raise ValueError(
                 f"gpuloom cannot run a {outer_type} whose text_config has model_type {text_type!r}"
             )
-        text_type = _TEXT_TYPES[outer_type]
+        text_type = text_types[0]
+    inherited = {key: content.get(key) for key in ("dtype", "torch_dtype")}
     tied = {"tie_word_embeddings": True} if content.get("tie_word_embeddings") is True else {}
-    return (
-        {key: content.get(key) for key in ("dtype", "torch_dtype")} | text | tied | {"model_type": text_type}
-    )
+    return inherited | text | tied | {"model_type": text_type}

@@ -13,7 +13,11 @@ from loaders.models.spec import Family
 
 
 class GptOssConfig(LlamaConfig):
-    family = Family(overflows_float16=True, output_format="harmony", end_tokens=("<|return|>", "<|call|>"))
+    family = Family(
+        overflows_float16=True,
+        output_format="harmony",
+        end_tokens=("<|return|>", "<|call|>", "<|endoftext|>"),
+    )
 
     max_position_embeddings: Count = 131072
     num_key_value_heads: SmallCount | None = 8

@@ -7,8 +7,6 @@ from loaders.models.spec import Family
 
 
 class MistralConfig(LlamaConfig):
-    family = Family(multimodal_type="mistral3")
-
     max_position_embeddings: Count = 131072
     num_key_value_heads: SmallCount | None = 8
     sliding_window: Window | None = 4096
@@ -18,9 +16,13 @@ class MistralConfig(LlamaConfig):
         return self.has_layer_type(index, SLIDING, True)
 
 
-class Ministral3Config(MistralConfig):
+class Mistral3Config(MistralConfig):
+    """Mistral Small 3.1 and its successors, whose text_config has the model_type `mistral`."""
+
     family = Family(multimodal_type="mistral3", output_format="mistral")
 
+
+class Ministral3Config(Mistral3Config):
     max_position_embeddings: Count = 262144
     head_dim: Count | None = 128
     sliding_window: Window | None = None
@@ -37,8 +39,6 @@ class Ministral3Config(MistralConfig):
 
 
 class MixtralConfig(MistralConfig):
-    family = Family()
-
     sliding_window: Window | None = None
     rope_theta: Positive = 1e6
     rms_norm_eps: Positive = 1e-5

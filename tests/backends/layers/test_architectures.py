@@ -95,16 +95,18 @@ def test_a_shard_takes_the_bytes_that_were_planned(tmp_path, model_type):
 
 
 @pytest.mark.parametrize(
-    "model_type", [name for name, config in families.FAMILIES.items() if config.family.multimodal_type]
+    ("outer_type", "model_type"),
+    [
+        ("mistral3", "mistral"),
+        ("mistral3", "ministral3"),
+        *((name, f"{name}_text") for name in ("qwen3_5", "qwen3_5_moe", "gemma4", "gemma4_unified")),
+    ],
 )
-def test_the_text_side_of_a_model_with_vision(tmp_path, model_type):
+def test_the_text_side_of_a_model_with_vision(tmp_path, outer_type, model_type):
     """The config is nested, and the tensors have the prefix that the multimodal class gives them."""
     folder = save_model(tmp_path, model_type, **FAMILIES[model_type])
     expected = scored(load(folder)[0], PROMPT[:20], 2)
-    text_config, outer_type = (
-        json.loads((folder / "config.json").read_text()),
-        families.FAMILIES[model_type].family.multimodal_type,
-    )
+    text_config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps({"model_type": outer_type, "text_config": text_config}))
     tensors = {"model.vision_tower.encoder.layers.0.self_attn.o_proj.weight": torch.ones(4, 4)}
     for path in folder.glob("*.safetensors"):

@@ -1,0 +1,352 @@
+"""The kernels of Gated DeltaNet. `backends/kernels/delta_net.py` states the rule that they compute.
+
+A convolution kernel first writes `qkv`, [tokens, channels], in which queries and keys have unit length. It is
+a launch of its own because several value heads read one key head, whose convolution state changes in place.
+"""
+
+import triton
+import triton.language as tl
+
+from backends.kernels.delta_net import L2_NORM_EPSILON
+from backends.kernels.triton.hardware import pdl_wait
+
+_L2_NORM_EPSILON = tl.constexpr(L2_NORM_EPSILON)
+
+
+@triton.jit
+def _head_channels(
+    head, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, PADDED_DIM: tl.constexpr
+):
+    """`head` counts the query heads, then the key heads, then the value heads."""
+    dims = tl.arange(0, PADDED_DIM)
+    first = head * KEY_DIM + tl.maximum(head - 2 * KEY_HEADS, 0) * (VALUE_DIM - KEY_DIM)
+    return first + dims, dims < tl.where(head < 2 * KEY_HEADS, KEY_DIM, VALUE_DIM)
+
+
+@triton.jit
+def _activate(convolved, normalizes):
+    activated = convolved * tl.sigmoid(convolved)
+    sum_squares = tl.sum(activated * activated, 1, keep_dims=True)
+    return activated * tl.where(normalizes, tl.rsqrt(sum_squares + _L2_NORM_EPSILON), 1.0)
+
+
+@triton.jit
+def _beta_and_log_decay(b, a, a_log, dt_bias):
+    step = a.to(tl.float32) + dt_bias
+    # Softplus needs log(1 + x). For a small x, the series keeps the digits that 1 + x would round away.
+    x = tl.exp(-tl.abs(step))
+    softplus = tl.maximum(step, 0.0) + tl.where(x < 0.01, x * (1 - x * (0.5 - x / 3)), tl.log(1 + x))
+    return tl.sigmoid(b.to(tl.float32)), -tl.exp(a_log) * softplus
+
+
+@triton.jit
+def _gated_norm(results, gate, weight, epsilon, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr):
+    """The queries' scale is applied only here, which keeps small results within float16's normal range."""
+    results, gate = results * KEY_DIM**-0.5, gate.to(tl.float32)
+    mean_square = tl.sum(results * results, 1, keep_dims=True) / VALUE_DIM
+    return results * tl.rsqrt(mean_square + epsilon) * weight * gate * tl.sigmoid(gate)
+
+
+@triton.jit
+def _continues_chain(row, seq_lens, sources, targets):
+    """Whether this decode starts from the state that the one before it leaves. Decodes are grid axis 1."""
+    inside = (row > 0) & (row < tl.num_programs(1))
+    source, previous = tl.load(sources + row, inside, -1), tl.load(targets + row - 1, inside, -1)
+    are_real = (tl.load(seq_lens + row, inside, 0) > 0) & (tl.load(seq_lens + row - 1, inside, 0) > 0)
+    return are_real & (source >= 0) & (source == previous)
+
+
+@triton.jit
+def _chain_stop(first, seq_lens, sources, targets):
+    stop = first + 1
+    while _continues_chain(stop, seq_lens, sources, targets):
+        stop += 1
+    return stop
+
+
+@triton.jit
+def decode_conv(
+    projected, weight, conv_states, qkv, seq_lens, sources, targets,
+    STRIDE: tl.constexpr, KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr, PADDED_DIM: tl.constexpr,
+):  # fmt: skip
+    """One program per query, key or value head, and decode. The first program of a chain runs all of it."""
+    CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + VALUE_HEADS * VALUE_DIM
+    head, first = tl.program_id(0), tl.program_id(1)
+    channels, mask = _head_channels(head, KEY_HEADS, KEY_DIM, VALUE_DIM, PADDED_DIM)
+    channels, mask = channels[None, :], mask[None, :]
+    weights = ()
+    for tap in tl.static_range(WIDTH):
+        weights += (tl.load(weight + channels * WIDTH + tap, mask, 0.0),)
+    pdl_wait()
+    source = tl.load(sources + first).to(tl.int64)
+    if (tl.load(seq_lens + first) == 0) | _continues_chain(first, seq_lens, sources, targets):
+        return
+    history = ()
+    for tap in tl.static_range(WIDTH - 1):
+        saved = conv_states + (source * (WIDTH - 1) + tap) * CHANNELS + channels
+        history += (tl.load(saved, mask & (source >= 0), 0.0).to(tl.float32),)
+    stop = _chain_stop(first, seq_lens, sources, targets)
+    tl.debug_barrier()  # A target may be the source, so every thread must have read it.
+    for index in range(first, stop):
+        row, target = tl.cast(index, tl.int64), tl.load(targets + index).to(tl.int64)
+        current = tl.load(projected + row * STRIDE + channels, mask, 0.0).to(tl.float32)
+        convolved = current * weights[WIDTH - 1]
+        for tap in tl.static_range(WIDTH - 1):
+            convolved += history[tap] * weights[tap]
+        tl.store(qkv + row * CHANNELS + channels, _activate(convolved, head < 2 * KEY_HEADS), mask)
+        history = (history + (current,))[1:]  # noqa: RUF005 (Triton cannot unpack into a tuple)
+        for tap in tl.static_range(WIDTH - 1):
+            saved = conv_states + (target * (WIDTH - 1) + tap) * CHANNELS + channels
+            tl.store(saved, history[tap], mask & (target >= 0))
+
+
+@triton.jit
+def decode_delta_rule(
+    projected, qkv, a_log, dt_bias, norm_weight, states, output, seq_lens, sources, targets, epsilon,
+    STRIDE: tl.constexpr, KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr, PADDED_KEY: tl.constexpr, PADDED_VALUE: tl.constexpr,
+):  # fmt: skip
+    """The delta rule and the gated norm. One program per value head and decode.
+
+    The first program of a chain runs all of it, and keeps the state in registers.
+    """
+    KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
+    VALUES: tl.constexpr = VALUE_HEADS * VALUE_DIM
+    CHANNELS: tl.constexpr = 2 * KEYS + VALUES
+    head, first = tl.program_id(0), tl.program_id(1)
+    key_dims, value_dims = tl.arange(0, PADDED_KEY)[:, None], tl.arange(0, PADDED_VALUE)[None, :]
+    key_mask, value_mask = key_dims < KEY_DIM, value_dims < VALUE_DIM
+    key_columns = head // (VALUE_HEADS // KEY_HEADS) * KEY_DIM + key_dims
+    value_columns = head * VALUE_DIM + value_dims
+    weight = tl.load(norm_weight + value_dims, value_mask, 0.0)
+    head_a_log, head_dt_bias = tl.load(a_log + head), tl.load(dt_bias + head)
+    pdl_wait()
+    source, is_padding = tl.load(sources + first).to(tl.int64), tl.load(seq_lens + first) == 0
+    if is_padding | _continues_chain(first, seq_lens, sources, targets):
+        tl.store(output + first.to(tl.int64) * VALUES + value_columns, 0.0, value_mask & is_padding)
+        return
+    offsets, mask = (head * KEY_DIM + key_dims) * VALUE_DIM + value_dims, key_mask & value_mask
+    state = tl.load(states + source * (KEY_DIM * VALUES) + offsets, mask & (source >= 0), 0.0)
+    for index in range(first, _chain_stop(first, seq_lens, sources, targets)):
+        row, target = tl.cast(index, tl.int64), tl.load(targets + index).to(tl.int64)
+        query = tl.load(qkv + row * CHANNELS + key_columns, key_mask, 0.0)
+        key = tl.load(qkv + row * CHANNELS + KEYS + key_columns, key_mask, 0.0).to(tl.float32)
+        value = tl.load(qkv + row * CHANNELS + 2 * KEYS + value_columns, value_mask, 0.0).to(tl.float32)
+        gate = tl.load(projected + row * STRIDE + CHANNELS + value_columns, value_mask, 0.0)
+        b = projected + row * STRIDE + CHANNELS + VALUES + head
+        beta, log_decay = _beta_and_log_decay(tl.load(b), tl.load(b + VALUE_HEADS), head_a_log, head_dt_bias)
+        state *= tl.exp(log_decay)
+        state += key * (beta * (value - tl.sum(key * state, 0, keep_dims=True)))
+        tl.store(states + target * (KEY_DIM * VALUES) + offsets, state, mask & (target >= 0))
+        result = tl.sum(query.to(tl.float32) * state, 0, keep_dims=True)
+        normed = _gated_norm(result, gate, weight, epsilon, KEY_DIM, VALUE_DIM)
+        tl.store(output + row * VALUES + value_columns, normed, value_mask)
+
+
+@triton.jit
+def _table_row(table, index):
+    row = table + 4 * index
+    return tl.load(row), tl.load(row + 1), tl.load(row + 2), tl.load(row + 3)
+
+
+@triton.jit
+def _conv_inputs(
+    projected, conv_states, tokens, channels, mask, seq_start, source,
+    STRIDE: tl.constexpr, CHANNELS: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    """Tokens before `seq_start` belong to an earlier step, and come from the source slot."""
+    in_step = tokens >= seq_start
+    current = tl.load(projected + tokens.to(tl.int64) * STRIDE + channels, mask & in_step, 0.0)
+    saved = conv_states + ((source.to(tl.int64) + 1) * (WIDTH - 1) + tokens - seq_start) * CHANNELS
+    earlier = tl.load(saved + channels, mask & ~in_step & (source >= 0), 0.0)
+    return tl.where(in_step, current, earlier.to(current.dtype))
+
+
+@triton.jit
+def prefill_conv(
+    projected, weight, conv_states, qkv, tiles,
+    STRIDE: tl.constexpr, KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr, PADDED_DIM: tl.constexpr, TILE_TOKENS: tl.constexpr,
+):  # fmt: skip
+    """One program per tile, and query, key or value head."""
+    CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + VALUE_HEADS * VALUE_DIM
+    pdl_wait()
+    start, stop, seq_start, source = _table_row(tiles, tl.program_id(0))
+    head, tokens = tl.program_id(1), start + tl.arange(0, TILE_TOKENS)[:, None]
+    channels, channel_mask = _head_channels(head, KEY_HEADS, KEY_DIM, VALUE_DIM, PADDED_DIM)
+    mask = (tokens < stop) & channel_mask[None, :]
+    convolved = tl.zeros([TILE_TOKENS, PADDED_DIM], tl.float32)
+    for tap in tl.static_range(WIDTH):
+        inputs = _conv_inputs(
+            projected, conv_states, tokens - (WIDTH - 1 - tap), channels[None, :], mask, seq_start, source,
+            STRIDE, CHANNELS, WIDTH,
+        )  # fmt: skip
+        convolved += (
+            inputs.to(tl.float32) * tl.load(weight + channels * WIDTH + tap, channel_mask, 0.0)[None, :]
+        )
+    activated = _activate(convolved, head < 2 * KEY_HEADS)
+    tl.store(qkv + tokens.to(tl.int64) * CHANNELS + channels[None, :], activated, mask)
+
+
+@triton.jit
+def save_conv_states(
+    projected, conv_states, prefills, segments,
+    STRIDE: tl.constexpr, CHANNELS: tl.constexpr, WIDTH: tl.constexpr, PADDED_HISTORY: tl.constexpr,
+    TILE_CHANNELS: tl.constexpr,
+):  # fmt: skip
+    """One program per prefill and tile of channels. It runs after `prefill_conv` has read the sources."""
+    pdl_wait()
+    seq_start, source, first_segment, stop_segment = _table_row(prefills, tl.program_id(0))
+    taps = tl.arange(0, PADDED_HISTORY)[:, None]
+    channels = tl.program_id(1) * TILE_CHANNELS + tl.arange(0, TILE_CHANNELS)[None, :]
+    for segment in range(first_segment, stop_segment):
+        _, stop, slot, _ = _table_row(segments, segment)
+        mask = (taps < WIDTH - 1) & (channels < CHANNELS) & (slot >= 0)
+        history = _conv_inputs(
+            projected, conv_states, stop - (WIDTH - 1) + taps, channels, mask, seq_start, source,
+            STRIDE, CHANNELS, WIDTH,
+        )  # fmt: skip
+        tl.debug_barrier()  # The last slot may be the source, so every thread must have read it.
+        tl.store(conv_states + (slot.to(tl.int64) * (WIDTH - 1) + taps) * CHANNELS + channels, history, mask)
+
+
+@triton.jit
+def _invert_unit_lower(lower, SIZE: tl.constexpr):
+    """Returns the inverse of I + `lower`, by joining diagonal blocks in pairs.
+
+    Every intermediate is a block of the true inverse. A series in the powers of `lower` would be as fast, but
+    its terms grow like binomial coefficients when keys repeat.
+    """
+    # Element (i, j) joins two blocks whose size is the highest bit of i ^ j.
+    level = tl.arange(0, SIZE)[:, None] ^ tl.arange(0, SIZE)[None, :]
+    inverse = tl.where(level == 0, 1.0, tl.where(level == 1, -lower, 0.0))
+    size = 2
+    while size < SIZE:
+        corners = tl.where((level >= size) & (level < 2 * size), lower, 0.0)
+        inverse -= tl.dot(
+            tl.dot(inverse, corners, input_precision="tf32x3"), inverse, input_precision="tf32x3"
+        )
+        size *= 2
+    return inverse
+
+
+@triton.jit
+def prepare_tiles(
+    projected, qkv, a_log, dt_bias, matrices, decays, tiles,
+    STRIDE: tl.constexpr, KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr, PADDED_KEY: tl.constexpr, TILE_TOKENS: tl.constexpr,
+):  # fmt: skip
+    """Computes what does not depend on the state. One program per tile and value head.
+
+    `matrices` is [token, head, 2, TILE_TOKENS]. It gets the rows of the matrix that turns a tile's residuals
+    into its updates (T of the WY form), and of its attention scores. `decays` is [token, head, 2], and gets
+    the decay from the tile's start to the token, and from the token to the tile's end.
+    """
+    KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
+    VALUES: tl.constexpr = VALUE_HEADS * VALUE_DIM
+    CHANNELS: tl.constexpr = 2 * KEYS + VALUES
+    pdl_wait()
+    start, stop, _, _ = _table_row(tiles, tl.program_id(0))
+    head, lanes, dims = tl.program_id(1), tl.arange(0, TILE_TOKENS), tl.arange(0, PADDED_KEY)[None, :]
+    tokens, in_tile = (start + lanes).to(tl.int64), start + lanes < stop
+    rows, columns = lanes[:, None], lanes[None, :]
+
+    b = projected + tokens * STRIDE + CHANNELS + VALUES + head
+    beta, log_decay = _beta_and_log_decay(
+        tl.load(b, in_tile, 0.0), tl.load(b + VALUE_HEADS, in_tile, 0.0), tl.load(a_log + head),
+        tl.load(dt_bias + head),
+    )  # fmt: skip
+    log_decay = tl.where(in_tile, log_decay, 0.0)
+    # As in the reference, each pair's decay is summed by itself, and no exponent is positive.
+    later = tl.where(rows > columns, log_decay[:, None], 0.0)
+    decay = tl.where(rows >= columns, tl.exp(tl.cumsum(later, 0)), 0.0)
+    pairs = 2 * (tokens * VALUE_HEADS + head)
+    tl.store(decays + pairs, tl.exp(tl.sum(tl.where(rows <= columns, log_decay[:, None], 0.0), 0)), in_tile)
+    tl.store(decays + pairs + 1, tl.exp(tl.sum(later, 0)), in_tile)
+
+    first = qkv + tokens[:, None] * CHANNELS + head // (VALUE_HEADS // KEY_HEADS) * KEY_DIM + dims
+    queries = tl.load(first, in_tile[:, None] & (dims < KEY_DIM), 0.0)
+    keys = tl.load(first + KEYS, in_tile[:, None] & (dims < KEY_DIM), 0.0)
+    matrices += pairs[:, None] * TILE_TOKENS + columns
+    scores = tl.dot(queries, keys.T, input_precision="tf32x3") * decay
+    tl.store(matrices + TILE_TOKENS, scores, in_tile[:, None])
+    system = tl.dot(keys, keys.T, input_precision="tf32x3") * decay * beta[:, None]
+    inverse = _invert_unit_lower(tl.where(rows > columns, system, 0.0), TILE_TOKENS)
+    tl.store(matrices, inverse * beta[None, :], in_tile[:, None])
+
+
+@triton.jit
+def scan_tiles(
+    qkv, matrices, decays, states, output, prefills, segments,
+    KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    PADDED_KEY: tl.constexpr, TILE_VALUES: tl.constexpr, TILE_TOKENS: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    """Carries the state through a prefill's tiles in registers, and writes the outputs before their norm.
+
+    One program per tile of value dimensions, value head and prefill. The state and its products are
+    transposed. That makes them the left operand of every product, which tensor cores take from registers.
+    """
+    KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
+    VALUES: tl.constexpr = VALUE_HEADS * VALUE_DIM
+    CHANNELS: tl.constexpr = 2 * KEYS + VALUES
+    DTYPE: tl.constexpr = qkv.dtype.element_ty
+    pdl_wait()
+    _, source, first_segment, stop_segment = _table_row(prefills, tl.program_id(2))
+    head, lanes, key_dims = tl.program_id(1), tl.arange(0, TILE_TOKENS), tl.arange(0, PADDED_KEY)[None, :]
+    value_dims = tl.program_id(0) * TILE_VALUES + tl.arange(0, TILE_VALUES)
+    key_columns = head // (VALUE_HEADS // KEY_HEADS) * KEY_DIM + key_dims
+    value_columns = head * VALUE_DIM + value_dims[None, :]
+    is_value = (value_dims < VALUE_DIM) | (VALUE_DIM % TILE_VALUES == 0)
+    states += (head * KEY_DIM + key_dims) * VALUE_DIM + value_dims[:, None]
+    state_mask = (key_dims < KEY_DIM) & is_value[:, None]
+    state = tl.load(states + source.to(tl.int64) * (KEY_DIM * VALUES), state_mask & (source >= 0), 0.0)
+    for segment in range(first_segment, stop_segment):
+        segment_start, stop, slot, _ = _table_row(segments, segment)
+        for start in tl.range(segment_start, stop, TILE_TOKENS, num_stages=STAGES):
+            tokens, in_tile = (start + lanes).to(tl.int64), start + lanes < stop
+            rows, pairs = qkv + tokens[:, None] * CHANNELS, 2 * (tokens * VALUE_HEADS + head)
+            key_mask, value_mask = (
+                in_tile[:, None] & (key_dims < KEY_DIM),
+                in_tile[:, None] & is_value[None, :],
+            )
+            queries = tl.load(rows + key_columns, key_mask, 0.0)
+            keys = tl.load(rows + KEYS + key_columns, key_mask, 0.0)
+            values = tl.load(rows + 2 * KEYS + value_columns, value_mask, 0.0)
+            matrix_rows = matrices + pairs[:, None] * TILE_TOKENS + lanes[None, :]
+            solve = tl.load(matrix_rows, in_tile[:, None], 0.0)
+            scores = tl.load(matrix_rows + TILE_TOKENS, in_tile[:, None], 0.0)
+            from_start = tl.load(decays + pairs, in_tile, 0.0)[None, :]
+            to_end = tl.load(decays + pairs + 1, in_tile, 0.0)[None, :]
+            last = tl.minimum(start + TILE_TOKENS, stop).to(tl.int64) - 1
+            tile_decay = tl.load(decays + 2 * (last * VALUE_HEADS + head))
+
+            rounded = state.to(DTYPE)
+            residuals = (
+                values.T.to(tl.float32) - tl.dot(rounded, keys.T, input_precision="tf32x3") * from_start
+            )
+            results = tl.dot(rounded, queries.T, input_precision="tf32x3") * from_start
+            updates = tl.dot(residuals.to(DTYPE), solve.T, input_precision="tf32x3")
+            state = tl.dot((updates * to_end).to(DTYPE), keys, state * tile_decay, input_precision="tf32x3")
+            results = tl.dot(updates.to(DTYPE), scores.T, results, input_precision="tf32x3")
+            tl.store(output + tokens[:, None] * VALUES + value_columns, results.T, value_mask)
+        tl.store(states + slot.to(tl.int64) * (KEY_DIM * VALUES), state, state_mask & (slot >= 0))
+
+
+@triton.jit(do_not_specialize=["first_token"])
+def gated_norm(
+    projected, weight, output, first_token, epsilon,
+    STRIDE: tl.constexpr, CHANNELS: tl.constexpr, VALUE_HEADS: tl.constexpr, KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr, PADDED_VALUE: tl.constexpr, TILE_HEADS: tl.constexpr,
+):  # fmt: skip
+    """Normalizes the prefills' outputs in place. One program per token and tile of heads."""
+    token = (first_token + tl.program_id(0)).to(tl.int64)
+    heads = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]
+    dims = tl.arange(0, PADDED_VALUE)[None, :]
+    columns, mask = heads * VALUE_DIM + dims, (heads < VALUE_HEADS) & (dims < VALUE_DIM)
+    norm_weight = tl.load(weight + dims, dims < VALUE_DIM, 0.0)
+    pdl_wait()
+    output += token * (VALUE_HEADS * VALUE_DIM) + columns
+    results = tl.load(output, mask, 0.0).to(tl.float32)
+    gate = tl.load(projected + token * STRIDE + CHANNELS + columns, mask, 0.0)
+    tl.store(output, _gated_norm(results, gate, norm_weight, epsilon, KEY_DIM, VALUE_DIM), mask)

@@ -16,7 +16,7 @@ from loaders.checkpoint.weight_files import (
 from loaders.errors import ModelFolderError
 from loaders.models.mixers import Attention
 from loaders.models.quantization_config import SIDE_FILES, QuantizationConfig
-from loaders.models.spec import EMBEDDING, ModelSpec
+from loaders.models.spec import EMBEDDING, LayerSpec, ModelSpec
 from loaders.models.tensor_info import FLOAT_DTYPES, Checkpoint, StoredTensor
 from loaders.models.tensors import TensorSpec, model_tensors, name_variants
 
@@ -81,13 +81,16 @@ def index_weights(folder: Path, spec: ModelSpec) -> TensorIndex:
     return max(skipped, key=lambda index: any("Cannot read" not in str(error) for error in index.errors))
 
 
+def is_unread_kv_weight(layer: LayerSpec, name: str) -> bool:
+    """Gemma 4 was published with key and value weights even in the layers that read another layer's cache."""
+    shares_cache = isinstance(layer.mixer, Attention) and layer.mixer.kv_source_layer is not None
+    return shares_cache and _KEYS_AND_VALUES.search(name) is not None
+
+
 def _would_change_a_layer(spec: ModelSpec, name: str) -> bool:
-    if not (layer := _LAYER.match(name)) or int(layer[1]) >= spec.num_layers or _HARMLESS.search(name):
+    if not (layer := _LAYER.match(name)) or int(layer[1]) >= spec.num_layers:
         return False
-    # Gemma 4 was published with key and value weights even in the layers that read another layer's cache.
-    mixer = spec.layers[int(layer[1])].mixer
-    shares_cache = isinstance(mixer, Attention) and mixer.kv_source_layer is not None
-    return not (shares_cache and _KEYS_AND_VALUES.search(name))
+    return not (_HARMLESS.search(name) or is_unread_kv_weight(spec.layers[int(layer[1])], name))
 
 
 def _find_floats(index: TensorIndex, name: str, shape: tuple[int, ...]) -> StoredTensor:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from loaders.checkpoint.finder import is_unread_kv_weight
 from loaders.checkpoint.lora_config import MERGE_ADVICE, ranks_and_scales, read_lora_config
 from loaders.checkpoint.tensor_index import OUTSIDE_THE_DECODER
 from loaders.checkpoint.weight_files import list_tensors, read_floats
@@ -114,8 +115,12 @@ def _find_modules(path: Path, tensors: Mapping[str, TensorInfo], spec: ModelSpec
             continue
         lora = _LORA_TENSOR.fullmatch(name)
         where = lora and _LAYER_MODULE.fullmatch(lora[1])
-        if not (lora and where and (layer := int(where[1])) < spec.num_layers and where[2] in shapes[layer]):
+        if not (lora and where and (layer := int(where[1])) < spec.num_layers):
             raise _unsupported_error(path, name, is_lora=lora is not None)
+        if is_unread_kv_weight(spec.layers[layer], name):
+            continue
+        if where[2] not in shapes[layer]:
+            raise _unsupported_error(path, name, is_lora=True)
         target = f"{layer_prefix(layer)}{where[2]}.weight"
         module = modules.setdefault(lora[1], _Module(layer, target, shapes[layer][where[2]], {}))
         if module.matrices.setdefault(lora[2], tensor) is not tensor:

@@ -14,6 +14,7 @@ from loaders.models.quantization_config import (
     read_quantization_config,
     with_side_file,
 )
+from loaders.models.spec import LM_HEAD
 from loaders.models.tensor_info import FLOAT_DTYPES, StoredTensor, TensorInfo
 from loaders.models.tensors import name_variants
 from loaders.models.weight_format import WeightFormat
@@ -45,8 +46,10 @@ def stored_format(
     def format_of(module: str) -> WeightFormat | None:
         plain = index.peek(module, ["weight"])
         if plain and plain.dtype in FLOAT_DTYPES:
-            # Floats beside scales may be codes that were cast, so they must be declared as floats.
-            return config.declared_format(index.spec, matrix) if index.peek(module, SCALES_NAMES) else None
+            # Floats beside scales may be codes that were cast, so the settings must call them floats. Some
+            # quantizers calibrate the head and then save it unquantized.
+            is_suspect = index.peek(module, SCALES_NAMES) and matrix.part.module != LM_HEAD
+            return config.declared_format(index.spec, matrix) if is_suspect else None
         formats = config.possible_formats(name_variants(index.spec, module))
         try:
             return find_quantized_as_any(index, module, shape, formats).weight_format

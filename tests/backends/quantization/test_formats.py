@@ -192,6 +192,12 @@ def test_floats_under_quantization_settings_load_unless_they_have_scales(source,
         open_folder(copy_with(source, tmp_path / "cast", tensors, quantization_config=config))
 
 
+def test_a_float_head_may_keep_the_scales_of_its_calibration(source, tmp_path):
+    packed, floats = quantize_folder(source, tmp_path, FORMATS["ct-fp8"] | {"ignore": []})
+    tensors = read_tensors(packed) | {"lm_head.weight_scale": torch.ones(SHAPE["vocab_size"], 1)}
+    assert_holds(copy_with(packed, tmp_path / "calibrated", tensors), floats)
+
+
 EIGHT_BITS = auto_round("auto_round:auto_gptq", bits=8, group_size=64)
 NVFP4, FP8 = SPELLINGS["modelopt-nvfp4"], SPELLINGS["modelopt-fp8"]
 

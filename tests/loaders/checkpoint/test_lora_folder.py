@@ -122,6 +122,14 @@ def test_every_projection_of_the_newer_layers_computes_what_peft_does(tmp_path, 
     assert logprobs == pytest.approx(Oracle(tmp_path / "merged").chosen_logprobs(tokens), abs=1e-3)
 
 
+def test_keys_and_values_that_gemma_4_never_computes_need_no_adapter(tmp_path):
+    base = save_model(tmp_path / "base", "gemma4_text", **FAMILIES["gemma4_text"])
+    folder = save_adapter(base, tmp_path / "a", 1, target_modules=["q_proj", "k_proj"])
+    leftover = "base_model.model.model.layers.5.self_attn.k_proj.lora_A.weight"
+    edit_tensors(folder, lambda tensors: tensors | {leftover: torch.ones(4, 96)})
+    assert read(folder, base).ranks == {"self_attn.q_proj": [4] * 6, "self_attn.k_proj": [4] * 4 + [0] * 2}
+
+
 @pytest.mark.parametrize(
     "changes",
     [

@@ -107,9 +107,10 @@ PROJECTIONS = r".*(_attn|mlp|shared_expert)\.\w*proj\w*"
     ("family", "targets", "count"),
     [
         ("qwen3_5_moe_text", PROJECTIONS, 12),
-        ("qwen3_next", PROJECTIONS, 13),
+        ("qwen3_next", r".*_attn\.\w*proj\w*", 7),  # peft would extend its MLPs' names to the experts.
         ("gemma4_text", PROJECTIONS + r"|.*\d\.per_layer_(input_gate|projection)", 9),
     ],
+    ids=["qwen3_5_moe", "qwen3_next", "gemma4"],
 )
 def test_every_projection_of_the_newer_layers_computes_what_peft_does(tmp_path, family, targets, count):
     base = save_model(tmp_path / "base", family, **FAMILIES[family])

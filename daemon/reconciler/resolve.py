@@ -66,7 +66,8 @@ def read_model_files(
     if switched_to := desired.templates.get(model.id):
         settings = settings.model_copy(update={"prompt_template": switched_to})
     templates = desired.loaded.folder / "templates"
-    text = load_model_text(folder, settings, templates, earlier.text.tokenizer if earlier else None)
+    tokenizer = earlier.text.tokenizer if earlier else None
+    text = load_model_text(folder, settings, templates, tokenizer, family=model.spec.family)
     if model.id in desired.templates and switched_to is None:
         text = dataclasses.replace(text, template=None)
     was_compared = earlier and list(earlier.fingerprints) == fingerprints

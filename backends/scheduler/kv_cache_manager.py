@@ -1,65 +1,168 @@
-"""Maintains each sequence's block table: prefix cache hits, allocation, and freeing."""
+"""Keeps each sequence's place in the cache groups: prefix cache hits, allocation, and freeing.
 
-from backends.scheduler.block_pool import EMPTY_PREFIX, BlockKey, BlockPool
+Every model has the full pool, with a block for each position, because a draft model shares its block tables.
+Sliding-window layers and recurrent layers add a group each. All three use the same block keys.
+"""
+
+from collections.abc import Iterable
+from itertools import product
+
+from backends.scheduler.block_pool import BlockKey, BlockPool, Priority
+from backends.scheduler.hit_points import MIN_SAVED_BLOCKS, find_hit_points, prompt_point
 from backends.scheduler.sequence import Sequence
+from backends.scheduler.state_cache import StateCache
+from backends.scheduler.window_cache import WindowCache
+from loaders.planner.plan import EngineLimits
 
 
 class KVCacheManager:
-    def __init__(self, num_blocks: int, block_tokens: int) -> None:
+    """Hits and edges are counted in blocks."""
+
+    def __init__(self, limits: EngineLimits, num_blocks: int, block_tokens: int, sliding_window: int) -> None:
         self.pool = BlockPool(num_blocks)
         self.block_tokens = block_tokens
+        self.window: WindowCache | None = None
+        if limits.window_tokens:
+            window_blocks = min(num_blocks, self.blocks_needed(limits.window_tokens))
+            self.window = WindowCache(window_blocks, block_tokens, sliding_window, limits.chunk_size)
+        self.states = StateCache(limits.state_slots, block_tokens) if limits.state_slots else None
+        self._groups = [group for group in (self.window, self.states) if group]
+        self._text_ends: dict[int | None, BlockKey] = {}  # the last full blocks of freed sequences
 
     def blocks_needed(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_tokens)
 
-    def allocate(self, sequence: Sequence, watermark_blocks: int) -> bool:
-        """Allocates blocks for all known tokens or for none, so that a prefill never stalls halfway."""
-        hits = [self._longest_cache_hit(branch) for branch in sequence.branches]
-        cached = [block for blocks, _ in hits for block in blocks]
-        num_new = sum(self.blocks_needed(branch.length) for branch in sequence.branches) - len(cached)
-        num_evictable = sum(self.pool.ref_counts[block] == 0 for block in set(cached))
-        if num_new + num_evictable + watermark_blocks > self.pool.num_available:
+    def begin_step(self, running: Iterable[Sequence]) -> None:
+        """Frees what only earlier steps use. Nothing that a step uses may be reallocated within that step."""
+        if not self._groups:
+            return
+        if self.states:
+            self.states.reset_step()
+        for sequence in running:
+            for branch in sequence.branches:
+                self.cache_full_blocks(branch)
+                for group in self._groups:
+                    group.begin_step(branch)
+
+    def awaits_snapshot(self, sequence: Sequence) -> bool:
+        """Whether this step saves a snapshot that would give the sequence a much longer hit in the next."""
+        if not (self.states and self.states.unwritten):
             return False
-        self.pool.add_refs(cached)
-        for branch, (blocks, prefix_id) in zip(sequence.branches, hits, strict=True):
-            branch.block_table.extend(blocks)
-            branch.num_cached_blocks, branch.prefix_id = len(blocks), prefix_id
-            branch.num_computed = len(blocks) * self.block_tokens
-            self.extend(branch, branch.length)
+        for branch in sequence.branches:
+            limit = len(self._cached_blocks(branch))
+            gain = self._longest_hit(branch, limit, may_wait=True) - self._longest_hit(branch, limit)
+            if gain >= MIN_SAVED_BLOCKS:
+                return True
+        return False
+
+    def allocate(self, sequence: Sequence, num_running: int) -> bool:
+        """Admits a sequence to every group or to none. It gets full blocks for all of its known tokens."""
+        cached = {branch: self._cached_blocks(branch) for branch in sequence.branches}
+        hits = {branch: self._longest_hit(branch, len(blocks)) for branch, blocks in cached.items()}
+        reused = [block for branch, hit in hits.items() for block in cached[branch][:hit]]
+        num_new = sum(self.blocks_needed(branch.length) for branch in hits) - len(reused)
+        watermark = min(num_running, self.pool.num_blocks // 100)  # for the running sequences to grow into
+        if num_new + self.pool.count_evictable(reused) + watermark > self.pool.num_available:
+            return False
+        if not all(group.can_admit(hits, num_running) for group in self._groups):
+            return False
+
+        if self._groups and sequence.cached_tokens is None:
+            self._plan_hit_points(hits, cached)
+        elif self.window:
+            for branch, hit in hits.items():
+                self.window.resume(branch, hit)
+        self.pool.add_refs(reused)
+        for branch, hit in hits.items():
+            branch.block_table.extend(cached[branch][:hit])
+            branch.num_cached_blocks, branch.num_computed = hit, hit * self.block_tokens
+            branch.block_table.extend(
+                self.pool.allocate() for _ in range(hit, self.blocks_needed(branch.length))
+            )
+        for group in self._groups:
+            group.admit(hits)
         return True
 
     def extend(self, sequence: Sequence, num_tokens: int) -> int:
-        """Grows the block table toward `num_tokens` slots. Returns how many of those tokens fit."""
-        while len(sequence.block_table) * self.block_tokens < num_tokens and self.pool.num_available:
-            sequence.block_table.append(self.pool.allocate())
-        return min(num_tokens, len(sequence.block_table) * self.block_tokens)
+        """Grows the block tables toward `num_tokens` positions. Returns how many of those fit."""
+        table = sequence.block_table
+        while len(table) * self.block_tokens < num_tokens:
+            if not self.pool.num_available:
+                num_tokens = len(table) * self.block_tokens
+                break
+            table.append(self.pool.allocate())
+        return self.window.extend(sequence, num_tokens) if self.window else num_tokens
 
     def cache_full_blocks(self, sequence: Sequence) -> None:
-        num_full = min(sequence.num_computed, len(sequence.tokens)) // self.block_tokens
-        while (index := sequence.num_cached_blocks) < num_full:
-            key = self._block_key(sequence, index, sequence.prefix_id)
-            sequence.prefix_id = self.pool.cache_block(key, sequence.block_table[index])
-            sequence.num_cached_blocks += 1
+        start = sequence.num_cached_blocks
+        stop = min(sequence.num_computed, len(sequence.tokens)) // self.block_tokens
+        if stop <= start:
+            return
+        keys = sequence.hash_blocks(stop, self.block_tokens)
+        for index in range(start, stop):
+            self.pool.cache_block(keys[index], sequence.block_table[index])
+        sequence.num_cached_blocks = stop
+        if self.window:
+            self.window.cache_blocks(sequence, range(start, stop))
+        self._promote_hit_points(sequence, start, stop)
 
     def free(self, sequence: Sequence) -> None:
         for branch in sequence.branches:
+            if not branch.block_table:
+                continue
+            self.cache_full_blocks(branch)
+            if self._groups:
+                self._free_groups(branch)
             self.pool.free(branch.block_table)
             del branch.block_table[:]
             branch.num_computed = branch.num_draft_computed = branch.num_cached_blocks = 0
 
-    def _longest_cache_hit(self, sequence: Sequence) -> tuple[list[int], int]:
-        # A position whose logits or hidden state are needed must be computed even if it is cached.
-        max_hit_tokens = sequence.unscored.start if sequence.unscored else sequence.length - 1
-        blocks: list[int] = []
-        # Other RoPE frequencies or LoRA adapters give other keys and values, so each has its own root.
-        prefix_id = EMPTY_PREFIX - sequence.rope_length - (sequence.lora_id << 32)
-        for index in range(max_hit_tokens // self.block_tokens):
-            if (hit := self.pool.lookup(self._block_key(sequence, index, prefix_id))) is None:
-                break
-            block, prefix_id = hit
-            blocks.append(block)
-        return blocks, prefix_id
+    def truncate(self, sequence: Sequence, num_tokens: int) -> None:
+        """Drops the last tokens of a sequence that holds no blocks."""
+        num_blocks = num_tokens // self.block_tokens
+        if self.states:
+            self.states.roll_back(sequence, sequence.block_keys[num_blocks:])
+        del sequence.tokens[num_tokens:], sequence.block_keys[num_blocks:]
 
-    def _block_key(self, sequence: Sequence, index: int, prefix_id: int) -> BlockKey:
-        start = index * self.block_tokens
-        return prefix_id, sequence.tokens[start : start + self.block_tokens].tobytes()
+    def _cached_blocks(self, sequence: Sequence) -> list[int]:
+        # A position whose logits or hidden state are needed must be computed even if it is cached.
+        limit = (sequence.unscored.start if sequence.unscored else sequence.length - 1) // self.block_tokens
+        return self.pool.lookup_run(sequence.hash_blocks(limit, self.block_tokens)[:limit])
+
+    def _longest_hit(self, sequence: Sequence, limit: int, may_wait: bool = False) -> int:
+        """Returns the longest prefix, of at most `limit` blocks, that every group can serve."""
+        while True:
+            hit = self.states.longest_hit(sequence.block_keys, limit, may_wait) if self.states else limit
+            limit = self.window.longest_hit(sequence.block_keys, hit) if self.window else hit
+            if limit == hit:
+                return hit
+
+    def _plan_hit_points(self, hits: dict[Sequence, int], cached: dict[Sequence, list[int]]) -> None:
+        for group in self._groups:
+            group.pool.clock += 1
+        for sequence, hit in hits.items():
+            shared = len(blocks := cached[sequence])
+            if shared and self._text_ends.pop(blocks[-1], None) == sequence.block_keys[shared - 1]:
+                shared = 0  # This prompt is the first to continue that text, so it is only the next turn.
+            sequence.hit_points = find_hit_points(sequence, self.block_tokens, hit, shared)
+            if hit < prompt_point(sequence, self.block_tokens):  # This turn supersedes the earlier ones.
+                for group, key in product(self._groups, reversed(sequence.block_keys[:hit])):
+                    group.pool.demote(key, Priority.PROMPT)
+            self._promote_hit_points(sequence, 0, hit)
+
+    def _promote_hit_points(self, sequence: Sequence, after: int, last: int) -> None:
+        for edge, priority in sequence.hit_points.items():
+            if after < edge <= last:
+                for group in self._groups:
+                    group.promote(sequence, edge, priority)
+
+    def _free_groups(self, sequence: Sequence) -> None:
+        keys = sequence.block_keys[: sequence.num_cached_blocks]
+        # A hit that another group cut short makes copies of full blocks, which may outlive the originals.
+        for key, block in zip(keys, sequence.block_table, strict=False):
+            self.pool.cache_block(key, block)
+        if keys:
+            self._text_ends[self.pool.lookup(keys[-1])] = keys[-1]
+        for group in self._groups:
+            group.free(sequence)
+        self._promote_hit_points(sequence, 0, len(keys))  # The wait for the next turn begins only now.

@@ -13,7 +13,7 @@ from backends.structured_output.constraint import ConstraintError, IsolatedConst
 from backends.structured_output.text_constraint import ConstraintFactory
 from loaders.models.lora import LoraAdapter
 
-_TOO_LARGE = "The cache has become too small for this request with its negative prompt. Set use_cfg: true."
+_TOO_LARGE = "The cache is too small for this request with its negative prompt. Set use_cfg: true."
 
 
 class PendingQueue:

@@ -2,6 +2,7 @@
 
 A step may be scheduled while earlier ones are in flight. That is safe because every device runs steps in
 order, so a block that is reallocated, or cached before it is written, is also accessed in that order.
+Within a step there is no such order, so a sequence that has a chunk in it is never preempted.
 """
 
 from collections import OrderedDict
@@ -10,10 +11,11 @@ from typing import Literal
 from msgspec.structs import replace
 
 from backends.protocol.counters import StepCounters
+from backends.protocol.packed_step import NO_SLOT
 from backends.protocol.requests import EngineStats, FinishReason, Request
 from backends.scheduler.block_pool import BlockPool
 from backends.scheduler.kv_cache_manager import KVCacheManager
-from backends.scheduler.sequence import Chunk, Sequence, Step
+from backends.scheduler.sequence import Chunk, Sequence, Step, may_roll_back
 from loaders.models.rope import Rope
 from loaders.planner.plan import BLOCK_TOKENS, EngineLimits
 
@@ -24,6 +26,9 @@ class Scheduler:
     With one pipeline stage, a sequence decodes from a token that is still on the device, so at most one
     step may be in flight when the next is scheduled. With several, a sequence waits until its token reaches
     the host, and the running sequences are divided into one microbatch per stage.
+
+    A prefill that the sliding-window pool cuts short holds up all admissions. So only the newest sequence
+    can be stalled, and the older ones either finish or preempt it.
     """
 
     def __init__(
@@ -41,23 +46,32 @@ class Scheduler:
         self.limited_by: Literal["batch", "cache"] | None = None  # why the last step left a request waiting
         # The engine updates these. They are kept here because a cache resize replaces the engine.
         self.counters = StepCounters()
-        self._projected_blocks = 0
-        self._kv_cache = KVCacheManager(num_blocks, block_tokens)
+        self._projected_blocks = self._projected_window_blocks = 0
+        self.kv_cache = KVCacheManager(limits, num_blocks, block_tokens, sliding_window)
+        self._sliding_window = sliding_window
         self._pp_size = pp_size
         self._rope = rope if rope and rope.depends_on_length else None
         self._preemptions = self._reused_tokens = self._drafted_tokens = self._accepted_tokens = 0
 
     @property
     def pool(self) -> BlockPool:
-        return self._kv_cache.pool
+        return self.kv_cache.pool
 
     @property
     def stats(self) -> EngineStats:
+        """Blocks are those of the full pool. If the window pool is fuller, they express its share instead.
+
+        The state pool has a slot for each sequence of a full batch, so it is never the lasting limit.
+        """
+        used, projected = self.pool.num_used, self._projected_blocks
+        if (window := self.kv_cache.window) and (size := window.pool.num_blocks):
+            used = max(used, window.pool.num_used * self.pool.num_blocks // size)
+            projected = max(projected, self._projected_window_blocks * self.pool.num_blocks // size)
         return EngineStats(
             running=len(self.running),
             waiting=len(self.waiting),
-            used_blocks=self.pool.num_blocks - self.pool.num_available,
-            projected_blocks=self._projected_blocks,
+            used_blocks=used,
+            projected_blocks=projected,
             preemptions=self._preemptions,
             reused_tokens=self._reused_tokens,
             drafted_tokens=self._drafted_tokens,
@@ -67,21 +81,23 @@ class Scheduler:
 
     def fits(self, request: Request) -> bool:
         prompts = [request.prompt, *([request.guidance.negative_prompt] if request.guidance else [])]
-        lengths = [len(prompt) + request.max_tokens for prompt in prompts]
-        num_blocks = sum(map(self._kv_cache.blocks_needed, lengths))
-        return all(prompts) and max(lengths) <= self.limits.max_seq_len and num_blocks <= self.pool.num_blocks
+        if not all(prompts) or max(map(len, prompts)) + request.max_tokens > self.limits.max_seq_len:
+            return False
+        num_blocks, window_blocks = self._max_blocks(request)
+        window = self.kv_cache.window
+        return num_blocks <= self.pool.num_blocks and (not window or window_blocks <= window.pool.num_blocks)
 
     def add(self, sequence: Sequence) -> None:
         assert self.fits(sequence.request)
         self.waiting[sequence.id] = sequence
-        self._projected_blocks += self._max_blocks(sequence)
+        self._project(sequence, 1)
 
     def finish(self, sequence_id: int) -> None:
         """Removes a running or waiting sequence and frees its blocks. Any other id is ignored."""
         if sequence := self.running.pop(sequence_id, None) or self.waiting.pop(sequence_id, None):
             sequence.finished = True
-            self._projected_blocks -= self._max_blocks(sequence)
-            self._kv_cache.free(sequence)
+            self._project(sequence, -1)
+            self.kv_cache.free(sequence)
 
     def reset(self, num_blocks: int) -> None:
         """Starts with an empty KV cache and no steps in flight. Sequences keep their tokens."""
@@ -91,10 +107,13 @@ class Scheduler:
             for branch in sequence.branches:
                 branch.num_pending = branch.num_stale = 0
             sequence.unscored = sequence.scored[sequence.num_scores_collected :]
-        self._kv_cache = KVCacheManager(num_blocks, self._kv_cache.block_tokens)
+        self.kv_cache = KVCacheManager(
+            self.limits, num_blocks, self.kv_cache.block_tokens, self._sliding_window
+        )
 
     def schedule(self) -> Step | None:
         """Schedules decodes, then the prefills under way, then waiting sequences while the budget lasts."""
+        self.kv_cache.begin_step(self.running.values())
         preemptions_before = self._preemptions
         chunks = self._schedule_decodes()
         preempted = self._preemptions > preemptions_before
@@ -113,7 +132,13 @@ class Scheduler:
         if not chunks:
             return None
 
+        if states := self.kv_cache.states:
+            # Decodes come last, so that their snapshots do not take the slots that an admission needs.
+            for chunk in chunks:
+                if chunk.state_target == NO_SLOT:
+                    states.assign(chunk)
         step = Step.of(chunks)
+        step.has_window = self.kv_cache.window is not None
         for index, chunk in enumerate(step.sampling_chunks):
             chunk.sequence.num_pending += 1
             # A negative sequence continues with the token of its positive one, which is in the row before.
@@ -127,7 +152,8 @@ class Scheduler:
         if self._rope and self._rope.rope_type == "longrope" and not sequence.rope_length:
             # Past the original context, longrope changes frequencies, so the cached keys must be recomputed.
             length = min(length, self._rope.original_max_position_embeddings)
-        return max(0, self._kv_cache.extend(sequence, length) - known)
+        count, states = max(0, self.kv_cache.extend(sequence, length) - known), self.kv_cache.states
+        return states.reserve_drafts(sequence, count) if states else count
 
     def add_drafts(self, step: Step, drafts: dict[int, list[int]]) -> Step:
         """Adds a decode for each draft token, which samples as if the drafts up to it were accepted."""
@@ -140,7 +166,12 @@ class Scheduler:
                 Chunk(sequence, chunk.start + count, chunk.stop + count, True, draft_tokens=tokens[:count])
                 for count in range(1, len(tokens) + 1)
             ]
-        return Step(chunks, len(chunks), [chunk for chunk in chunks if chunk.samples], has_drafts=True)
+        if states := self.kv_cache.states:
+            for chunk in chunks:
+                if chunk.draft_tokens:
+                    states.assign_draft(chunk)
+        sampling_chunks = [chunk for chunk in chunks if chunk.samples]
+        return Step(chunks, len(chunks), sampling_chunks, has_drafts=True, has_window=step.has_window)
 
     def append_token(self, chunk: Chunk, token_id: int) -> bool:
         """Records a sampled token, or returns False if it is discarded. Call this in scheduling order.
@@ -151,12 +182,7 @@ class Scheduler:
         if sequence.finished or sequence.is_negative:
             return False
         if chunk.draft_tokens:
-            if len(sequence.tokens) != chunk.stop or sequence.tokens[-1] != chunk.draft_tokens[-1]:
-                return False  # This draft token or an earlier one was rejected.
-            self._accepted_tokens += 1
-            sequence.num_computed += bool(sequence.block_table)  # A preempted sequence has no blocks.
-            sequence.tokens.append(token_id)
-            return True
+            return self._verify_draft(chunk, token_id)
         is_stale = sequence.num_stale > 0
         sequence.num_stale -= is_stale
         for branch in sequence.branches:
@@ -167,7 +193,6 @@ class Scheduler:
 
     def check_stop(self, sequence: Sequence) -> FinishReason | None:
         if reason := sequence.finish_reason():
-            self._kv_cache.cache_full_blocks(sequence)
             self.finish(sequence.id)
         return reason
 
@@ -177,7 +202,22 @@ class Scheduler:
             self._preempt(sequence)
         sequence.num_stale = sequence.num_pending
         for branch in sequence.branches:
-            del branch.tokens[branch.prompt_length + kept_tokens :]
+            self.kv_cache.truncate(branch, branch.prompt_length + kept_tokens)
+
+    def _verify_draft(self, chunk: Chunk, token_id: int) -> bool:
+        sequence, states = chunk.sequence, self.kv_cache.states
+        if len(sequence.tokens) != chunk.stop or sequence.tokens[-1] != chunk.draft_tokens[-1]:
+            if states:
+                states.reject_drafts(sequence)
+            return False  # This draft token or an earlier one was rejected.
+        self._accepted_tokens += 1
+        if sequence.block_table:  # A preempted sequence has no blocks.
+            sequence.num_computed += 1
+            if states:
+                self.kv_cache.cache_full_blocks(sequence)
+                states.accept_draft(chunk)
+        sequence.tokens.append(token_id)
+        return True
 
     def _schedule_decodes(self) -> list[Chunk]:
         chunks: list[Chunk] = []
@@ -198,14 +238,24 @@ class Scheduler:
         return chunks
 
     def _schedule_prefill(self, sequence: Sequence, budget: int, chunks: list[Chunk]) -> int:
-        """Appends to `chunks`, and returns what is left of the token budget."""
+        """Appends to `chunks`, and returns what is left of the token budget for later sequences."""
+        is_cut_short = False
         for branch in sequence.branches:
+            start = branch.num_computed
             # With guidance, each branch leaves its last token for a decode, so that both sample in one step.
-            num_tokens = min(budget, branch.length - branch.num_computed - bool(sequence.negative))
-            if num_tokens > 0:
+            wanted = min(budget, branch.length - start - bool(sequence.negative))
+            if wanted <= 0:
+                continue
+            num_tokens = self.kv_cache.extend(branch, start + wanted) - start
+            is_cut_short |= num_tokens < wanted
+            if num_tokens:
                 chunks.append(self._schedule_chunk(branch, num_tokens))
                 budget -= num_tokens
-        return budget
+                if self.kv_cache.states:
+                    self.kv_cache.states.assign(chunks[-1])
+        if is_cut_short:
+            self.limited_by = "cache"
+        return 0 if is_cut_short else budget
 
     def _schedule_chunk(self, sequence: Sequence, num_tokens: int) -> Chunk:
         start = sequence.num_computed
@@ -214,7 +264,7 @@ class Scheduler:
         if unscored:
             scored = range(unscored.start, min(stop, unscored.stop))
             sequence.unscored = unscored[len(scored) :]
-        self._kv_cache.cache_full_blocks(sequence)
+        self.kv_cache.cache_full_blocks(sequence)
         prev_sample_index = sequence.pending_index if sequence.num_pending else -1
         return Chunk(sequence, start, stop, stop == sequence.length, prev_sample_index, scored)
 
@@ -222,7 +272,7 @@ class Scheduler:
         """Preempts the newest sequences until the next token has a slot. False if it preempted this one."""
         for branch in sequence.branches:
             length = branch.length
-            while self._kv_cache.extend(branch, length) < length:
+            while self.kv_cache.extend(branch, length) < length:
                 self._preempt(victim := next(reversed(self.running.values())))
                 self._preemptions += 1
                 if victim is sequence:
@@ -231,7 +281,7 @@ class Scheduler:
 
     def _preempt(self, sequence: Sequence) -> None:
         """Frees a running sequence's blocks, and puts it at the front of the waiting queue."""
-        self._kv_cache.free(sequence)
+        self.kv_cache.free(sequence)
         self.waiting[sequence.id] = self.running.pop(sequence.id)
         self.waiting.move_to_end(sequence.id, last=False)
 
@@ -249,9 +299,12 @@ class Scheduler:
             self.limited_by = "batch"
             return None
         for branch in sequence.branches:
-            branch.rope_length = self._rope_length(branch)
-        # The watermark leaves the running sequences a few blocks to grow into.
-        if not self._kv_cache.allocate(sequence, min(len(self.running), self.pool.num_blocks // 100)):
+            if (rope_length := self._rope_length(branch)) != branch.rope_length:
+                branch.rope_length = rope_length
+                branch.block_keys.clear()
+        if self.kv_cache.awaits_snapshot(sequence):
+            return None
+        if not self.kv_cache.allocate(sequence, len(self.running)):
             self.limited_by = "cache"
             return None
         if sequence.cached_tokens is None:
@@ -269,8 +322,19 @@ class Scheduler:
             return original + 1 if sequence.length > original else 0
         return sequence.prompt_length if sequence.prompt_length > original else 0
 
-    def _max_blocks(self, sequence: Sequence) -> int:
-        return sum(self._kv_cache.blocks_needed(branch.max_length) for branch in sequence.branches)
+    def _max_blocks(self, request: Request) -> tuple[int, int]:
+        """Returns what a request needs at its longest, of the full pool and of the sliding-window pool."""
+        prompts = [request.prompt, *([request.guidance.negative_prompt] if request.guidance else [])]
+        lengths, window = [len(prompt) + request.max_tokens for prompt in prompts], self.kv_cache.window
+        in_window = (
+            [window.blocks_needed(length, may_roll_back(request)) for length in lengths] if window else []
+        )
+        return sum(map(self.kv_cache.blocks_needed, lengths)), sum(in_window)
+
+    def _project(self, sequence: Sequence, sign: int) -> None:
+        num_blocks, window_blocks = self._max_blocks(sequence.request)
+        self._projected_blocks += sign * num_blocks
+        self._projected_window_blocks += sign * window_blocks
 
 
 def _is_decoding(sequence: Sequence) -> bool:

@@ -1,15 +1,29 @@
 """A request's state inside the engine, and the chunks of sequences that make up a step."""
 
+import struct
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from hashlib import sha256
 
 import numpy
 from numpy.typing import NDArray
 
 from backends.protocol.packed_step import NO_SLOT
 from backends.protocol.requests import FinishReason, Logprobs, Output, Request
-from backends.scheduler.block_pool import EMPTY_PREFIX
+from backends.scheduler.block_pool import BlockKey, Priority
 from backends.structured_output.constraint import Constraint
+
+
+@dataclass(slots=True)
+class StateSlots:
+    """A sequence's slots in the pool of recurrent states. `StateCache` maintains them."""
+
+    own: int = NO_SLOT  # which its next chunk may overwrite
+    current: int = NO_SLOT  # has the state at `num_computed`: its own slot, or at first a snapshot or none
+    pinned: list[int] = field(default_factory=list)  # snapshots that the newest step reads or writes
+    reserved: list[int] = field(default_factory=list)  # for drafts that may yet be added to that step
+    drafts: list[int] = field(default_factory=list)  # for each draft token that awaits verification
+    rolling: list[BlockKey] = field(default_factory=list)  # its latest snapshots, which may have been evicted
 
 
 class Sequence:
@@ -34,6 +48,7 @@ class Sequence:
         self.num_pending = 0  # tokens that steps in flight are sampling
         self.pending_index = 0  # of the newest pending token among its step's sampled tokens
         self.num_stale = 0  # pending tokens to discard, because they follow text that was rolled back
+        self.may_roll_back = may_roll_back(request)
         self.finished = False
 
         self.negative: Sequence | None = None
@@ -42,14 +57,17 @@ class Sequence:
             negative_request = Request(request.guidance.negative_prompt, request.max_tokens)
             self.negative = Sequence(sequence_id, negative_request, lora_id)
             self.negative.is_negative = True
+            self.negative.may_roll_back = self.may_roll_back
 
         self.block_table = array("i")
         self.window_table = array("i")  # its blocks in the sliding-window pool
         self.window_start = 0  # how many blocks before those have left the window
+        self.state = StateSlots()
         self.num_computed = 0  # tokens that are in the KV cache, or will be after the scheduled steps
         self.num_draft_computed = 0  # the same for the draft model's cache
         self.num_cached_blocks = 0  # leading blocks that the prefix cache knows
-        self.prefix_id = EMPTY_PREFIX  # of the text in those blocks
+        self.block_keys: list[BlockKey] = []  # of the leading blocks that have been hashed so far
+        self.hit_points: dict[int, Priority] = {}  # block edges where a later request is likely to resume
         self.rope_length = 0  # the length that sets the RoPE frequencies, if they depend on one
         self.cached_tokens: int | None = None  # the length of the prefix cache hit at first admission
         self.max_drafts: int | None = None  # set only if the draft length is dynamic
@@ -68,10 +86,27 @@ class Sequence:
     def branches(self) -> "tuple[Sequence, ...]":
         return (self, self.negative) if self.negative else (self,)
 
+    def hash_blocks(self, num_blocks: int, block_tokens: int) -> list[BlockKey]:
+        """Extends `block_keys` to at least this many, and returns it.
+
+        Prompts are untrusted, and a collision would give one the cache of another, so the hash is SHA-256.
+        """
+        keys = self.block_keys
+        # Other RoPE frequencies or LoRA adapters give other keys and values, so each has its own root.
+        key = keys[-1] if keys else struct.pack("<qq", self.lora_id, self.rope_length)
+        for start in range(len(keys) * block_tokens, num_blocks * block_tokens, block_tokens):
+            key = sha256(key + self.tokens[start : start + block_tokens].tobytes()).digest()
+            keys.append(key)
+        return keys
+
     def finish_reason(self) -> FinishReason | None:
         if self.request.max_tokens and self.tokens[-1] in self.request.stop_token_ids:
             return "stop"
         return "length" if len(self.tokens) == self.max_length else None
+
+
+def may_roll_back(request: Request) -> bool:
+    return bool(request.constraint and request.constraint.banned_strings)
 
 
 def _scored_positions(request: Request) -> range:

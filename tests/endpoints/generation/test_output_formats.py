@@ -288,7 +288,7 @@ def forced(chat, schema):
 
 def test_every_path_through_gemmas_notation_fits_the_schema(chat, answer, constraints):
     generator, seen = random.Random(0), set()
-    for _ in range(20):
+    for _ in range(40):
         choice = forced(chat, TREE)
         [(_, arguments)] = parts(answer(choice, sample(constraints, choice, generator)))[2]
         jsonschema.validate(arguments, TREE)

@@ -43,7 +43,7 @@ def _load_codes(cache, offsets, dims, mask, like, HEAD_DIM: tl.constexpr, FORMAT
 
 @triton.jit
 def _accumulate(
-    state, query, last_visible, cache, kv_head, block_table, start, stop, scale,
+    state, query, last_visible, cache, kv_head, first_dim, block_table, start, stop, scale,
     NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_TOKENS: tl.constexpr,
     TILE_TOKENS: tl.constexpr, PADDED_DIM: tl.constexpr, FORMAT: tl.constexpr, SOFT_CAP: tl.constexpr,
     WINDOW: tl.constexpr, MASKED: tl.constexpr,
@@ -52,29 +52,31 @@ def _accumulate(
 
     Unless MASKED, the range must be whole tiles that every query may see. Slots past `stop` are never loaded,
     because they may hold NaN. A token's scales are applied to its score and its probability, so the dot
-    products use the raw codes.
+    products use the raw codes. The accumulator holds the values' dimensions from `first_dim` on.
     """
     CODE_SCALE: tl.constexpr = 256.0 if FORMAT == "FP8" else 1.0
     SCALED: tl.constexpr = FORMAT != "FP16" and FORMAT != "gathered"
     qk_scale = (SOFT_CAP if SOFT_CAP > 0 else scale) * _LOG2_E  # applied last, where it costs no instruction
     keys, values, key_scales, value_scales = cache
     acc, row_max, row_sum = state
-    dims = tl.arange(0, PADDED_DIM)[None, :]
+    key_dims = tl.arange(0, PADDED_DIM)[None, :]
+    value_dims = first_dim + tl.arange(0, acc.shape[1])[None, :]
     for tile_start in range(start, stop, TILE_TOKENS):
         tokens = tile_start + tl.arange(0, TILE_TOKENS)
         if FORMAT == "gathered":
             key = keys.load([block_table + tile_start, kv_head * HEAD_DIM])
-            value = values.load([block_table + tile_start, kv_head * HEAD_DIM])
+            value = values.load([block_table + tile_start, kv_head * HEAD_DIM + first_dim])
         else:
-            mask = dims < HEAD_DIM
+            key_mask, value_mask = key_dims < HEAD_DIM, value_dims < HEAD_DIM
             if MASKED:
                 block = tl.load(block_table + tokens // BLOCK_TOKENS, tokens < stop, 0)
-                mask = mask & (tokens < stop)[:, None]
+                exists = (tokens < stop)[:, None]
+                key_mask, value_mask = key_mask & exists, value_mask & exists
             else:
                 block = tl.load(block_table + tokens // BLOCK_TOKENS)
             offsets = _cache_offsets(block, kv_head, tokens, NUM_KV_HEADS, BLOCK_TOKENS)
-            key = _load_codes(keys, offsets, dims, mask, query, HEAD_DIM, FORMAT)
-            value = _load_codes(values, offsets, dims, mask, query, HEAD_DIM, FORMAT)
+            key = _load_codes(keys, offsets, key_dims, key_mask, query, HEAD_DIM, FORMAT)
+            value = _load_codes(values, offsets, value_dims, value_mask, query, HEAD_DIM, FORMAT)
 
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
         if SCALED:
@@ -97,14 +99,14 @@ def _accumulate(
 
 
 @triton.jit
-def _initial_state(sinks, heads, has_sink, ROWS: tl.constexpr, PADDED_DIM: tl.constexpr):
+def _initial_state(sinks, heads, has_sink, ROWS: tl.constexpr, DIMS: tl.constexpr):
     """A sink starts the softmax as if it were a key whose value is zero. `heads` is a scalar or [ROWS]."""
     # A finite initial maximum avoids inf - inf for a query that has seen no key yet.
     row_max, row_sum = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
     if sinks is not None:
         row_max = tl.maximum(row_max, tl.load(sinks + heads, has_sink, float("-inf")) * _LOG2_E)
         row_sum += 1  # Without a sink, the first key's maximum scales this down to 0.
-    return tl.zeros([ROWS, PADDED_DIM], tl.float32), row_max, row_sum
+    return tl.zeros([ROWS, DIMS], tl.float32), row_max, row_sum
 
 
 @triton.jit
@@ -137,7 +139,7 @@ def decode(
 
     acc, row_max, row_sum = _accumulate(
         _initial_state(sinks, heads, has_sink, TILE_HEADS, PADDED_DIM), query, stop - 1,
-        cache, kv_head, block_tables + tl.load(block_table_starts + seq), start, stop, scale,
+        cache, kv_head, 0, block_tables + tl.load(block_table_starts + seq), start, stop, scale,
         NUM_KV_HEADS, HEAD_DIM, BLOCK_TOKENS, TILE_TOKENS, PADDED_DIM, FORMAT, SOFT_CAP, 0, True,
     )  # fmt: skip
 
@@ -211,12 +213,17 @@ def prefill(
     queries, query_stride, paged_cache, gathered_keys, gathered_values, query_start_loc, seq_lens,
     block_table_starts, block_tables, output, first_seq, scale, sinks,
     NUM_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_TOKENS: tl.constexpr,
-    TILE_QUERIES: tl.constexpr, TILE_TOKENS: tl.constexpr, PADDED_DIM: tl.constexpr, FORMAT: tl.constexpr,
-    SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr,
+    TILE_QUERIES: tl.constexpr, TILE_TOKENS: tl.constexpr, PADDED_DIM: tl.constexpr, DIM_SPLITS: tl.constexpr,
+    FORMAT: tl.constexpr, SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr,
 ):  # fmt: skip
-    """One program per head, tile of queries and sequence. Triton cannot pass descriptors in a tuple."""
+    """One program per head, tile of queries and sequence. Triton cannot pass descriptors in a tuple.
+
+    If a head's outputs are too many for the registers, DIM_SPLITS programs share them. Each computes all scores.
+    """
+    TILE_DIMS: tl.constexpr = PADDED_DIM // DIM_SPLITS
     pdl_wait()
-    head, seq = tl.program_id(0), first_seq + tl.program_id(2)
+    head, seq = tl.program_id(0) // DIM_SPLITS, first_seq + tl.program_id(2)
+    first_dim = tl.program_id(0) % DIM_SPLITS * TILE_DIMS if DIM_SPLITS > 1 else 0
     query_start = tl.load(query_start_loc + seq)
     query_len = tl.load(query_start_loc + seq + 1) - query_start
     # The last queries see the most keys, so they start first and the short programs fill the gaps.
@@ -229,8 +236,8 @@ def prefill(
     lanes = tl.arange(0, TILE_QUERIES)[:, None]
     rows = (query_start + tile_start + lanes).to(tl.int64)
     dims = tl.arange(0, PADDED_DIM)[None, :]
-    mask = (tile_start + lanes < query_len) & (dims < HEAD_DIM)
-    query = tl.load(queries + rows * query_stride + head * HEAD_DIM + dims, mask, 0.0)
+    is_query = tile_start + lanes < query_len
+    query = tl.load(queries + rows * query_stride + head * HEAD_DIM + dims, is_query & (dims < HEAD_DIM), 0.0)
 
     kv_head = head // (NUM_HEADS // NUM_KV_HEADS)
     if FORMAT == "gathered":
@@ -238,18 +245,20 @@ def prefill(
         block_table = _gathered_start(block_table_starts, seq, first_seq, BLOCK_TOKENS, TILE_TOKENS)
     else:
         cache, block_table = paged_cache, block_tables + tl.load(block_table_starts + seq)
-    state = _initial_state(sinks, head, True, TILE_QUERIES, PADDED_DIM)
+    state = _initial_state(sinks, head, True, TILE_QUERIES, TILE_DIMS)
     if WINDOW:
         masked_from = tl.maximum(first_position + 1 - WINDOW, 0) // BLOCK_TOKENS * BLOCK_TOKENS
     else:
         masked_from = first_position // TILE_TOKENS * TILE_TOKENS
         state = _accumulate(
-            state, query, 0, cache, kv_head, block_table, 0, masked_from, scale,
+            state, query, 0, cache, kv_head, first_dim, block_table, 0, masked_from, scale,
             NUM_KV_HEADS, HEAD_DIM, BLOCK_TOKENS, TILE_TOKENS, PADDED_DIM, FORMAT, SOFT_CAP, 0, False,
         )  # fmt: skip
     stop = tl.minimum(seq_len, first_position + TILE_QUERIES)
     acc, _, row_sum = _accumulate(
-        state, query, first_position + lanes, cache, kv_head, block_table, masked_from, stop, scale,
-        NUM_KV_HEADS, HEAD_DIM, BLOCK_TOKENS, TILE_TOKENS, PADDED_DIM, FORMAT, SOFT_CAP, WINDOW, True,
+        state, query, first_position + lanes, cache, kv_head, first_dim, block_table, masked_from, stop,
+        scale, NUM_KV_HEADS, HEAD_DIM, BLOCK_TOKENS, TILE_TOKENS, PADDED_DIM, FORMAT, SOFT_CAP, WINDOW, True,
     )  # fmt: skip
-    tl.store(output + (rows * NUM_HEADS + head) * HEAD_DIM + dims, acc / row_sum[:, None], mask)
+    output_dims = first_dim + tl.arange(0, TILE_DIMS)[None, :]
+    output += (rows * NUM_HEADS + head) * HEAD_DIM + output_dims
+    tl.store(output, acc / row_sum[:, None], is_query & (output_dims < HEAD_DIM))

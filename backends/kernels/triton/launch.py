@@ -36,13 +36,14 @@ class _Tiles(NamedTuple):
     tokens: int
     warps: int
     stages: int
+    dim_splits: int = 1
 
 
 _GATHERED_TILES = {
     64: _Tiles(128, 64, 4, 2),
     128: _Tiles(128, 64, 4, 2),
     256: _Tiles(128, 64, 8, 2),
-    512: _Tiles(64, 32, 8, 2),
+    512: _Tiles(128, 32, 8, 2, dim_splits=2),
 }
 
 
@@ -159,12 +160,12 @@ class TritonKernels:
             if gathered
             else self._prefill_tiles(queries, cache, step.max_prefill_len)
         )
-        grid = (num_heads, math.ceil(step.max_prefill_len / tiles.queries), step.num_seqs - step.num_decodes)
+        grid = (num_heads * tiles.dim_splits, math.ceil(step.max_prefill_len / tiles.queries), step.num_seqs - step.num_decodes)
         attention.prefill[grid](
             queries, queries.stride(0), _pointers(cache), *(gathered or [None, None]), inputs.query_start_loc,
             inputs.seq_lens, inputs.block_table_starts, inputs.block_tables, output, step.num_decodes,
             params.scale, params.sinks, num_heads, cache.keys.shape[1], head_dim, BLOCK_TOKENS,
-            tiles.queries, tiles.tokens, _padded(head_dim),
+            tiles.queries, tiles.tokens, _padded(head_dim), tiles.dim_splits,
             "gathered" if gathered else cache.format, params.soft_cap, params.sliding_window,
             num_warps=tiles.warps, num_stages=tiles.stages, launch_pdl=self.hopper,
         )  # fmt: skip
@@ -188,7 +189,8 @@ class TritonKernels:
             cache[1:3], halves, inputs.seq_lens, inputs.block_table_starts, inputs.block_tables,
             step.num_decodes, num_kv_heads, head_dim, BLOCK_TOKENS, tile, launch_pdl=True,
         )  # fmt: skip
-        return [TensorDescriptor.from_tensor(half, [tile, head_dim]) for half in halves]
+        widths = head_dim, head_dim // _GATHERED_TILES[head_dim].dim_splits
+        return [TensorDescriptor.from_tensor(half, [tile, width]) for half, width in zip(halves, widths, strict=True)]
 
     def _decode_tiles(self, queries: Tensor, cache: KVCache, is_split: bool) -> _Tiles:
         _, num_heads, head_dim = queries.shape

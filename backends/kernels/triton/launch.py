@@ -160,7 +160,11 @@ class TritonKernels:
             if gathered
             else self._prefill_tiles(queries, cache, step.max_prefill_len)
         )
-        grid = (num_heads * tiles.dim_splits, math.ceil(step.max_prefill_len / tiles.queries), step.num_seqs - step.num_decodes)
+        grid = (
+            num_heads * tiles.dim_splits,
+            math.ceil(step.max_prefill_len / tiles.queries),
+            step.num_seqs - step.num_decodes,
+        )
         attention.prefill[grid](
             queries, queries.stride(0), _pointers(cache), *(gathered or [None, None]), inputs.query_start_loc,
             inputs.seq_lens, inputs.block_table_starts, inputs.block_tables, output, step.num_decodes,
@@ -190,7 +194,10 @@ class TritonKernels:
             step.num_decodes, num_kv_heads, head_dim, BLOCK_TOKENS, tile, launch_pdl=True,
         )  # fmt: skip
         widths = head_dim, head_dim // _GATHERED_TILES[head_dim].dim_splits
-        return [TensorDescriptor.from_tensor(half, [tile, width]) for half, width in zip(halves, widths, strict=True)]
+        return [
+            TensorDescriptor.from_tensor(half, [tile, width])
+            for half, width in zip(halves, widths, strict=True)
+        ]
 
     def _decode_tiles(self, queries: Tensor, cache: KVCache, is_split: bool) -> _Tiles:
         _, num_heads, head_dim = queries.shape

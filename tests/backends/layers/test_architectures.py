@@ -85,11 +85,10 @@ def test_a_shard_takes_the_bytes_that_were_planned(tmp_path, model_type):
         )
         assert read_bytes == weights_bytes(model.spec, shard, "float32")
 
-        caches = [model.allocate_cache(limits, 20)]
-        caches += [MtpModel(model).allocate_cache(limits, 20)] if model.weights.mtp else []
-        parts = [
-            part for cache in caches for group in (vars(cache).values(), *cache.layers) for part in group
-        ]
+        parts = [part for layer in model.allocate_cache(limits, 20).layers for part in layer]
+        if model.weights.mtp:
+            cache = MtpModel(model).allocate_cache(limits, 20)
+            parts += [*cache.layers[0], cache.model_hidden[:-1]]  # The plan has the other rows as overhead.
         held = {part.data_ptr(): part.nbytes for part in parts if isinstance(part, torch.Tensor)}
         assert sum(held.values()) == cache_bytes(model.spec, shard, "float32", limits, 20)
 

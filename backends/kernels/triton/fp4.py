@@ -7,6 +7,7 @@ value times 2**-126, and a group's scale as its value times 2**126, so that thei
 import triton
 import triton.language as tl
 
+from backends.kernels.triton.hardware import prefetch
 from loaders.planner.matrix_memory import FP4_BLOCK_COLUMNS, TILE_COLUMNS
 
 _BLOCK = tl.constexpr(FP4_BLOCK_COLUMNS)
@@ -37,13 +38,22 @@ def _plane_scale(scale_bytes, PLANE: tl.constexpr, GROUP_SIZE: tl.constexpr):
 
 
 @triton.jit
-def _group_scales(scales, row_ids, width, GROUP_SIZE: tl.constexpr):
-    return scales + row_ids * ((width + 4 * GROUP_SIZE - 1) // (4 * GROUP_SIZE) + 1)
+def _scale_words(width, GROUP_SIZE: tl.constexpr):
+    return (width + 4 * GROUP_SIZE - 1) // (4 * GROUP_SIZE) + 1
 
 
 @triton.jit
 def load_row_scales(scales, row_ids, width, GROUP_SIZE: tl.constexpr):
-    return tl.load(_group_scales(scales, row_ids + 1, width, GROUP_SIZE) - 1).to(tl.float32, bitcast=True)
+    return tl.load(scales + (row_ids + 1) * _scale_words(width, GROUP_SIZE) - 1).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def prefetch_rows(words, scales, first_row, num_rows, WIDTH: tl.constexpr, GROUP_SIZE: tl.constexpr):
+    """Decoding takes about as long as reading, so a GEMV asks for all of its rows before it decodes any."""
+    prefetch(words + first_row * (WIDTH // 8), num_rows * (WIDTH // 2))
+    prefetch(
+        scales + first_row * _scale_words(WIDTH, GROUP_SIZE), 4 * num_rows * _scale_words(WIDTH, GROUP_SIZE)
+    )
 
 
 @triton.jit
@@ -70,7 +80,7 @@ def load_tile(words, scales, row_ids, start, width, GROUP_SIZE: tl.constexpr, DT
         first_block + offsets // _BLOCK_WORDS < num_blocks,
         0,
     )
-    address = _group_scales(scales, row_ids, width, GROUP_SIZE) + start // (4 * GROUP_SIZE)
+    address = scales + row_ids * _scale_words(width, GROUP_SIZE) + start // (4 * GROUP_SIZE)
     first = tl.load(address)
     # Beyond the row this reads the row's scale, whose bytes decode to finite numbers like any others.
     second = tl.load(address + 1) if GROUP_SIZE == 16 else first >> 16
@@ -116,7 +126,9 @@ def row_dots(
     row_ids = tl.minimum(first_row + tl.arange(0, BLOCK_N), rows - 1)
     # Scales are loaded as a flat list, which hands each to the thread that has its words.
     flat = tl.arange(0, BLOCK_N * THREADS)
-    group_scales = _group_scales(scales, tl.minimum(first_row + flat // THREADS, rows - 1), WIDTH, GROUP_SIZE)
+    group_scales = scales + tl.minimum(first_row + flat // THREADS, rows - 1) * _scale_words(
+        WIDTH, GROUP_SIZE
+    )
     lanes = tl.arange(0, 8 * THREADS)[None, :]
     plane_columns = lanes // 16 * _BLOCK + lanes % 16
 

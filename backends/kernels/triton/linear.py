@@ -30,7 +30,6 @@ from loaders.planner.matrix_memory import (
 
 _INPUT_TILES = (16, 32, 64, MAX_TILE_ROWS)
 _BLOCK = 1024  # elements for one program of the routing kernels
-_DENSE_GEMV_ELEMENTS = 4096  # weights that one program of an unquantized expert's GEMV loads at a time
 
 _Section = Tensor | PackedMatrix
 
@@ -119,7 +118,7 @@ class TritonLinearOps:
         # Within one warp, a reduction needs neither shared memory nor a barrier.
         routing.topk_softmax[(num_tokens,)](
             logits.contiguous(), expert_scales, topk_weights, topk_ids, num_experts, top_k, renormalize,
-            block, num_warps=1 if block <= 512 else 4, launch_pdl=self.hopper,
+            block, next_power_of_two(top_k), num_warps=1 if block <= 512 else 4, launch_pdl=self.hopper,
         )  # fmt: skip
         return topk_weights, topk_ids
 
@@ -183,8 +182,9 @@ class TritonLinearOps:
         rows, columns, warps = output.shape[1], inputs.shape[1], self.gemv_warps
         if isinstance(matrix, Tensor):
             packing, width, groups = None, columns, 0
-            block_words = min(_DENSE_GEMV_ELEMENTS, next_power_of_two(columns))
-            block_rows = _DENSE_GEMV_ELEMENTS // block_words
+            # A short row stays within one warp, whose sum is cheap, and a program then takes several rows.
+            block_words = min(4096, next_power_of_two(columns))
+            block_rows, warps = max(1, 2048 // block_words), max(1, block_words // 1024)
         else:
             packing, width, groups = matrix.packing, matrix.packing.width, matrix.packing.groups.size
             row_words, warp_words = width // packing.planes, 32 * 4

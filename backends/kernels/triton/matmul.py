@@ -180,13 +180,15 @@ def gemv(
     consecutive output rows have the same input.
     """
     IS_FP4: tl.constexpr = KIND == "mxfp4" or KIND == "nvfp4"
-    ROW_WORDS: tl.constexpr = WIDTH // (8 if KIND == "int4" or IS_FP4 else 4)
+    ROW_WORDS: tl.constexpr = WIDTH // (8 if KIND == "int4" else 4)
     output_id, first_row = tl.program_id(1), tl.program_id(0) * BLOCK_N
-    row_ids = first_row + tl.arange(0, BLOCK_N)
-    tile_bytes = 4 * tl.minimum(BLOCK_N, rows - first_row) * ROW_WORDS
+    row_ids, num_rows = first_row + tl.arange(0, BLOCK_N), tl.minimum(BLOCK_N, rows - first_row)
     inputs += output_id // FAN_OUT * COLUMNS
     if topk_ids is None:
-        prefetch(words + first_row * ROW_WORDS, tile_bytes)
+        if IS_FP4:
+            fp4.prefetch_rows(words, scales, first_row, num_rows, WIDTH, GROUP_SIZE)
+        else:
+            prefetch(words + first_row * ROW_WORDS, 4 * num_rows * ROW_WORDS)
     pdl_wait()
     if topk_ids is not None:
         expert = local_expert(tl.load(topk_ids + output_id), first_expert, num_held)
@@ -199,8 +201,10 @@ def gemv(
             plane_groups += expert * plane_groups_stride
         if bias is not None:
             bias += expert * bias_stride
-        if IS_FP4:  # Decoding takes about as long as reading, so the two must overlap.
-            prefetch(words + first_row * ROW_WORDS, tile_bytes)
+        if IS_FP4:
+            fp4.prefetch_rows(words, scales, first_row, num_rows, WIDTH, GROUP_SIZE)
+    if bias is not None:  # Loading it first hides its latency.
+        biases = tl.load(bias + row_ids, row_ids < rows, 0.0)
 
     if KIND == "dense":
         total = _dense_dots(inputs, words, tl.minimum(row_ids, rows - 1), COLUMNS, BLOCK_WORDS)
@@ -214,7 +218,7 @@ def gemv(
             KIND, GROUP_SIZE, PLANES_PER_SCALE, UNEVEN, HAS_ZEROS, SCALE_WORDS, BLOCK_N, BLOCK_WORDS,
         )  # fmt: skip
     if bias is not None:
-        total += tl.load(bias + row_ids, row_ids < rows, 0.0).to(tl.float32)
+        total += biases.to(tl.float32)
     tl.store(output + output_id * output_stride + row_ids, total, row_ids < rows)
 
 

@@ -20,26 +20,29 @@ def local_expert(expert_ids, first_expert, num_held):
 
 @triton.jit
 def topk_softmax(
-    logits, expert_scales, topk_weights, topk_ids,
-    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, RENORMALIZE: tl.constexpr, BLOCK: tl.constexpr,
+    logits, expert_scales, topk_weights, topk_ids, EXPERTS: tl.constexpr, TOP_K: tl.constexpr,
+    RENORMALIZE: tl.constexpr, PADDED_EXPERTS: tl.constexpr, PADDED_TOP_K: tl.constexpr,
 ):  # fmt: skip
     """One program per token. Of experts that tie, the first is chosen."""
-    token, experts = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    mask = experts < EXPERTS
-    scales = 1.0 if expert_scales is None else tl.load(expert_scales + experts, mask, 0.0)
+    token, experts = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_EXPERTS)
     pdl_wait()
-    row = tl.load(logits + token * EXPERTS + experts, mask, float("-inf")).to(tl.float32)
-    weights = tl.exp(row - tl.max(row))
+    row = tl.load(logits + token * EXPERTS + experts, experts < EXPERTS, float("-inf")).to(tl.float32)
+    exponentials = tl.exp(row - tl.max(row))
     # Positive floats sort like their bits. Unlike floats, these also give valid ids for a row with NaN.
-    keys = tl.where(mask, weights.to(tl.int32, bitcast=True) & 0x7FFFFFFF, -1)
-    ranks = tl.full((BLOCK,), -1, tl.int32)
+    keys = tl.where(experts < EXPERTS, exponentials.to(tl.int32, bitcast=True) & 0x7FFFFFFF, -1)
+    ranks = tl.arange(0, PADDED_TOP_K)
+    top_keys, ids = tl.zeros_like(ranks), tl.zeros_like(ranks)
     for rank in range(TOP_K):
-        is_best = experts == tl.min(tl.where(keys == tl.max(keys), experts, BLOCK))
-        keys, ranks = tl.where(is_best, -1, keys), tl.where(is_best, rank, ranks)
-    if RENORMALIZE:
-        weights = tl.where(ranks >= 0, weights, 0.0)
-    tl.store(topk_weights + token * TOP_K + ranks, weights / tl.sum(weights) * scales, ranks >= 0)
-    tl.store(topk_ids + token * TOP_K + ranks, experts, ranks >= 0)
+        key = tl.max(keys)
+        expert = tl.min(tl.where(keys == key, experts, PADDED_EXPERTS))
+        top_keys, ids = tl.where(ranks == rank, key, top_keys), tl.where(ranks == rank, expert, ids)
+        keys = tl.where(experts == expert, -1, keys)
+    weights = top_keys.to(tl.float32, bitcast=True)
+    weights /= tl.sum(weights) if RENORMALIZE else tl.sum(exponentials)
+    if expert_scales is not None:
+        weights *= tl.load(expert_scales + ids)
+    tl.store(topk_weights + token * TOP_K + ranks, weights, ranks < TOP_K)
+    tl.store(topk_ids + token * TOP_K + ranks, ids, ranks < TOP_K)
 
 
 @triton.jit

@@ -110,9 +110,9 @@ def expert_weights(name, shape, dtype, device, divided=False):
     return ExpertWeights(*stacks, experts, held.start, *biases)
 
 
-def poisoned(like, *shape, dtype=None):
+def poisoned(like, *shape, **options):
     """Stands in for `new_empty`, so that a read of memory that no kernel wrote shows in the result."""
-    tensor = like.new_zeros(*shape, dtype=dtype)
+    tensor = like.new_zeros(*shape, **options)
     return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
 
 

@@ -270,7 +270,7 @@ class TestLinearOps:
     @pytest.mark.gpu
     @pytest.mark.parametrize("name", ["dense", "int4", "mxfp4"])
     def test_a_cuda_graph_replays_with_other_routing(self, ops, device, name):
-        """Only Triton's kernels run here, so on Hopper each starts before the one before it has ended."""
+        """For one token on Hopper, each of these kernels starts before the one before it has ended."""
         from backends.kernels.triton.launch import TritonKernels
 
         experts, top_k, hidden, *_ = MOE_SHAPES["few"]

@@ -31,7 +31,6 @@ from daemon.cli.bench.workloads import Workload, choose_workloads
 from loaders.checkpoint import find_checkpoint
 from loaders.checkpoint.config_file import read_model_spec
 from loaders.devices.inventory import read_inventory
-from loaders.models.shard import Shard
 from loaders.planner.plan import EngineLimits, blocks_for
 from loaders.settings.hardware import HardwareSettings
 from loaders.settings.model import ModelSettings
@@ -44,8 +43,8 @@ LISTED_KERNELS = 16
 def load_runner(folder: Path) -> ModelRunner:
     card, spec = read_inventory(HardwareSettings())[0], read_model_spec(folder)
     torch.backends.cuda.preferred_blas_library("cublaslt")  # as a worker's environment does
-    stored = CheckpointReader(find_checkpoint(folder, spec), spec.weight_format, open_device(card))
-    shard = Shard.full(spec)
+    stored = CheckpointReader(find_checkpoint(folder, spec), open_device(card))
+    shard = spec.full_shard
     weights = WeightLoader(spec, shard, MatrixLoader(stored, torch.bfloat16, lambda _: None)).load_shard()
     model = Transformer(spec, [shard], weights, *choose_kernels(card), GroupCoordinator(), lambda: None)
     runner = ModelRunner(

@@ -7,12 +7,13 @@ Such a model takes the time and memory of the real one and needs no download. It
 """
 
 import argparse
+import copy
 import itertools
 import json
 import string
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,8 @@ if not __package__:  # run as a file, so the checkout is not on the path
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
 from loaders.checkpoint.config_file import parse_model_spec
-from loaders.models.families import FAMILIES
+from loaders.models.spec import LM_HEAD, ModelSpec
+from loaders.models.weights import Linear
 from scripts.random_weights import GROUP_SIZE, RandomModelError, write_weights
 
 SHAPES_FOLDER = Path(__file__).resolve().parent.parent / "examples" / "shapes"
@@ -37,7 +39,8 @@ QUANTIZATIONS: Mapping[str, Mapping[str, Any]] = {
         "version": "gemm",
     },
 }
-SIZE_KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
+SIZE_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
+DEFAULT_TOKEN_IDS = {"bos_token_id": 1, "eos_token_id": 2}
 BEGIN_TOKEN, END_TOKEN = "<|begin|>", "<|end|>"
 CHAT_TEMPLATE = (
     "{{ bos_token }}"
@@ -73,16 +76,10 @@ def make_random_model(
 ) -> Path:
     """Fill `folder`, which is new or empty. A seed gives the same weights on the same kind of device."""
     config = _complete_config(shape if isinstance(shape, Mapping) else read_shape(shape), layers, dtype)
+    spec = _parse(config)
     if quantized:
-        if quantized not in QUANTIZATIONS:
-            raise RandomModelError(
-                f"quantized is {quantized!r}; this script writes {', '.join(QUANTIZATIONS)}"
-            )
-        config["quantization_config"] = QUANTIZATIONS[quantized]
-    try:
-        spec = parse_model_spec(config)
-    except ValueError as error:
-        raise RandomModelError(str(error)) from error
+        config["quantization_config"] = _quantization_config(quantized, spec)
+        spec = _parse(config)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise RandomModelError(f"{folder} exists and is not an empty folder")
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -91,47 +88,81 @@ def make_random_model(
         draft = Path(scratch) / "model"
         draft.mkdir()
         _write_json(draft / "config.json", config)
-        _write_tokenizer(config, draft)
-        index = write_weights(spec, quantized, draft, seed, shard_bytes)
+        _write_tokenizer(_text_config(config), spec.family.end_tokens, draft)
+        prefix = "model.language_model." if "text_config" in config else "model."
+        index = write_weights(spec, prefix, draft, seed, shard_bytes)
         _write_json(draft / "model.safetensors.index.json", index)
         draft.replace(folder)
     return folder
 
 
+def _text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Of a model with vision, only the language model is written."""
+    text: dict[str, Any] = config.get("text_config", config)
+    return text
+
+
 def _complete_config(shape: Mapping[str, Any], layers: int | None, dtype: str | None) -> dict[str, Any]:
-    # Some families' default pad token lies beyond a small vocabulary.
-    config = {"model_type": "llama", "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
-    return _checked(
-        {
-            **config,
-            **{key: value for key, value in shape.items() if key != "dtype"},
-            "num_hidden_layers": shape.get("num_hidden_layers") if layers is None else layers,
-            "torch_dtype": dtype or shape.get("dtype") or shape.get("torch_dtype") or "bfloat16",
-        }
-    )
+    config = {"model_type": "llama", **copy.deepcopy(dict(shape))}
+    if not isinstance(text := _text_config(config), dict):
+        raise RandomModelError("text_config must be a JSON object")
+    text.setdefault("pad_token_id", None)  # Some families' default lies beyond a small vocabulary.
+    text |= {key: default for key, default in DEFAULT_TOKEN_IDS.items() if text.get(key) is None}
+    stated = [part.pop(key, None) for part in (text, config) for key in ("dtype", "torch_dtype")]
+    config["torch_dtype"] = text["torch_dtype"] = dtype or next(filter(None, stated), "bfloat16")
+    if layers is not None:
+        text["num_hidden_layers"] = layers
 
-
-def _checked(config: dict[str, Any]) -> dict[str, Any]:
-    for key, known in (("model_type", FAMILIES), ("torch_dtype", DTYPES)):
-        if config[key] not in known:
-            raise RandomModelError(f"{key} is {config[key]!r}; this script writes {', '.join(known)}")
+    if config["torch_dtype"] not in DTYPES:
+        raise RandomModelError(
+            f"torch_dtype is {config['torch_dtype']!r}; this script writes {', '.join(DTYPES)}"
+        )
     for key in SIZE_KEYS:
-        if not isinstance(config.get(key), int) or config[key] < 1:
-            raise RandomModelError(f"{key} must be a positive whole number, not {config.get(key)!r}")
-    if "quantization_config" in config:
-        raise RandomModelError("the shape has a quantization_config; leave it out, and use --quantized")
+        if not isinstance(text.get(key), int) or text[key] < 1:
+            raise RandomModelError(f"{key} must be a positive whole number, not {text.get(key)!r}")
+    if layers and isinstance(text.get("layer_types"), list):
+        text["layer_types"] = list(itertools.islice(itertools.cycle(text["layer_types"]), layers))
+    for stored in (part["quantization_config"] for part in (text, config) if "quantization_config" in part):
+        if not isinstance(stored, dict) or stored.get("quant_method") != "mxfp4":
+            raise RandomModelError(
+                "the shape has a quantization_config other than mxfp4; leave it out, and use --quantized"
+            )
     return config
 
 
-def _write_tokenizer(config: Mapping[str, Any], folder: Path) -> None:
-    """The 256 bytes, then the words " a", " b", ... " aa", ... with the special tokens at the shape's ids."""
+def _parse(config: dict[str, Any]) -> ModelSpec:
+    try:
+        return parse_model_spec(config, with_mtp=bool(_text_config(config).get("mtp_num_hidden_layers")))
+    except ValueError as error:
+        raise RandomModelError(str(error)) from error
+
+
+def _quantization_config(method: str, spec: ModelSpec) -> dict[str, Any]:
+    """Like most published checkpoints, it leaves the small, sensitive matrices as floats."""
+    if method not in QUANTIZATIONS:
+        raise RandomModelError(f"quantized is {method!r}; this script writes {', '.join(QUANTIZATIONS)}")
+    shard = spec.full_shard
+    groups = [spec.outer_weights(shard), *(layer.weights(spec.hidden_size, shard) for layer in spec.layers)]
+    linears = (weight for weights in groups for weight in weights.values() if isinstance(weight, Linear))
+    floats = {part.module for linear in linears for part in linear.parts if part.sensitive} - {LM_HEAD}
+    return {**QUANTIZATIONS[method], **({"modules_to_not_convert": sorted(floats)} if floats else {})}
+
+
+def _write_tokenizer(config: Mapping[str, Any], end_tokens: Sequence[str], folder: Path) -> None:
+    """The 256 bytes, then the words " a", " b", ... " aa", ... with the special tokens at the shape's ids.
+
+    The family's first end token has the shape's first `eos_token_id`, and its others have the last free ids.
+    """
     size, begin_id, end_ids = config["vocab_size"], config["bos_token_id"], config["eos_token_id"]
     end_ids = end_ids if isinstance(end_ids, list) else [end_ids]
+    end_token, *other_end_tokens = end_tokens or [END_TOKEN]
     special = {
         begin_id: BEGIN_TOKEN,
         **{end_id: f"<|end_{end_id}|>" for end_id in end_ids},
-        end_ids[0]: END_TOKEN,
+        end_ids[0]: end_token,
     }
+    free_ids = (token_id for token_id in reversed(range(size)) if token_id not in special)
+    special |= dict(zip(free_ids, other_end_tokens, strict=False))
     if not all(isinstance(token_id, int) and 0 <= token_id < size for token_id in special):
         raise RandomModelError(f"bos_token_id and eos_token_id must be ids below vocab_size {size}")
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
@@ -160,13 +191,11 @@ def _write_tokenizer(config: Mapping[str, Any], folder: Path) -> None:
         {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "bos_token": begin_token,
-            "eos_token": END_TOKEN,
+            "eos_token": end_token,
             "chat_template": CHAT_TEMPLATE,
         },
     )
-    _write_json(
-        folder / "generation_config.json", {key: config[key] for key in ("bos_token_id", "eos_token_id")}
-    )
+    _write_json(folder / "generation_config.json", {key: config[key] for key in DEFAULT_TOKEN_IDS})
 
 
 def _write_json(path: Path, value: Mapping[str, Any]) -> None:

@@ -1,26 +1,46 @@
 """Generates the weights of a random model, and writes them as safetensors shards."""
 
+import re
 import shutil
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from math import prod
+from dataclasses import dataclass, replace
+from math import floor, log2, prod
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
 
-from loaders.models.spec import ModelSpec
-from loaders.models.tensors import EMBEDDING, FINAL_NORM, LM_HEAD, TensorSpec, model_tensors, norm_modules
+from loaders.models.mixers import Attention
+from loaders.models.spec import MTP, ModelSpec
+from loaders.models.tensors import TensorSpec, model_tensors
 
 GROUP_SIZE = 128
 
 _LOGIT_DEVIATION = 2.0
 # Sharp attention makes the output depend on positions; a damped output keeps deep stacks from
 # averaging every position into one vector, which would repeat one token for ever.
-_GAINS = {"q_proj": 2.0, "q_norm": 2.0, "qkv_proj": 1.4, "o_proj": 0.5}
+_GAINS_BY_MODULE = {"q_proj": 2.0, "q_norm": 2.0, "qkv_proj": 1.4}
+_GAINS_BY_ROLE = dict.fromkeys(("o_proj", "out_proj", "post_mixer_norm", "per_layer_norm"), 0.5)
+# The deviation and mean of the vectors that are neither norms nor biases.
+_VECTORS = {
+    "a_log": (1.0, -2.0),  # With dt_bias, this makes the heads forget over a few to a few hundred tokens.
+    "dt_bias": (1.0, -2.0),
+    "conv_weight": (0.5, 0.0),
+    "sinks": (1.0, 2.0),
+    "output_scalar": (0.03, 1.0),
+    "expert_scales": (0.1, 1.0),
+    "output_norm": (0.1, 1.0),
+}
+# These families were published with one tensor for all the experts of a layer.
+_STACKS_EXPERTS = ("gemma4_text", "gpt_oss", "qwen3_5_moe_text")
+_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.(weight|bias)")
+
 _EACH_CODE = 0x11111111  # the lowest bit of each 4-bit code of a word
 _CODE_DEVIATION = 17.5**0.5  # of -7 to 7, with 0 twice as likely as the others
+_E2M1_DEVIATION = 8.5625**0.5  # of all 16 codes
+_MXFP4_GROUP_SIZE = 32
 
 
 class RandomModelError(Exception):
@@ -33,50 +53,95 @@ class RandomTensor:
     shape: tuple[int, ...]
     deviation: float
     mean: float = 0.0
-    packed_as: str | None = None
+    packed_as: str | None = None  # gptq, awq or mxfp4
 
     def size_bytes(self, dtype: torch.dtype) -> int:
         count = prod(self.shape)
         if not self.packed_as:
             return count * dtype.itemsize
+        if self.packed_as == "mxfp4":
+            return count // 2 + count // _MXFP4_GROUP_SIZE
         return count // 2 + count // GROUP_SIZE * 5 // 2 + 4 * self.shape[1] * (self.packed_as == "gptq")
 
 
-def _describe(name: str, tensor_spec: TensorSpec, spec: ModelSpec, quantized: str | None) -> RandomTensor:
+def _list_tensors(spec: ModelSpec, prefix: str) -> list[RandomTensor]:
+    def is_after_the_layers(item: tuple[str, TensorSpec]) -> bool:
+        return item[1].role in ("norm", "lm_head") or item[1].role.startswith(MTP)
+
+    in_order_of_use = sorted(model_tensors(spec).items(), key=is_after_the_layers)
+    tensors: Iterable[RandomTensor] = (_describe(name, tensor, spec) for name, tensor in in_order_of_use)
+    if spec.moe and spec.model_type in _STACKS_EXPERTS:
+        tensors = _stack_experts(tensors, spec.moe.num_experts, spec.model_type == "gpt_oss")
+    return [replace(tensor, name=re.sub(r"^model\.", prefix, tensor.name)) for tensor in tensors]
+
+
+def _describe(name: str, tensor: TensorSpec, spec: ModelSpec) -> RandomTensor:
     """Every matrix keeps its input's variance times gain squared, so the residual grows as sqrt(layers)."""
-    family, (*_, part, kind) = spec.family, name.split(".")
-    embedding_scale = spec.hidden_size**0.5 if family.scaled_embeddings else 1.0
-    gain = _GAINS.get(part, 1.0)
-    if name in (EMBEDDING, LM_HEAD):
+    role, gain = tensor.role.removeprefix(MTP), _gain(name, tensor, spec)
+    if name.endswith(".bias"):
+        return RandomTensor(name, tensor.shape, 0.1)
+    if role in _VECTORS:
+        return RandomTensor(name, tensor.shape, *_VECTORS[role])
+    if not tensor.linear:  # A norm's weights are not all alike, which would hide a kernel that forgets them.
+        return RandomTensor(name, tensor.shape, 0.1 * gain, gain - (spec.family.norm == "rms_plus_one"))
+    (rows, columns), packed_as = tensor.shape, None
+    if weight_format := tensor.weight_format:
+        packed_as = "mxfp4" if weight_format.kind == "mxfp4" else weight_format.stored_as
+        if columns % weight_format.group_size or rows % 8:
+            raise RandomModelError(
+                f"{name} is {rows} x {columns}; {packed_as} needs multiples of 8 x {weight_format.group_size}"
+            )
+    return RandomTensor(name, tensor.shape, gain / columns**0.5, packed_as=packed_as)
+
+
+def _gain(name: str, tensor: TensorSpec, spec: ModelSpec) -> float:
+    embedding_scale = spec.hidden_size**0.5 if spec.family.scaled_embeddings else 1.0
+    if tensor.role in ("embed_tokens", "lm_head"):
         # A tied table that stood out in the residual would predict its own input.
-        gain = _LOGIT_DEVIATION / embedding_scale
-    elif name == FINAL_NORM:
-        gain = embedding_scale / spec.logit_scale
-    elif part == norm_modules(spec).get("post_attn_norm"):
-        gain = _GAINS["o_proj"]
-    if kind == "bias":
-        return RandomTensor(name, tensor_spec.shape, 0.1)
-    if part.endswith("norm"):  # not all alike, which would hide a kernel that forgets the weight
-        return RandomTensor(name, tensor_spec.shape, 0.1 * gain, gain - (family.norm == "rms_plus_one"))
-    rows, columns = tensor_spec.shape
-    if quantized and tensor_spec.role and (columns % GROUP_SIZE or rows % 8):
-        raise RandomModelError(
-            f"{name} is {rows} x {columns}; {quantized} needs multiples of 8 x {GROUP_SIZE}"
-        )
-    return RandomTensor(
-        name, tensor_spec.shape, gain / columns**0.5, packed_as=quantized if tensor_spec.role else None
-    )
+        return float(_LOGIT_DEVIATION / embedding_scale)
+    if tensor.role in ("norm", f"{MTP}norm"):
+        return float(embedding_scale / spec.logit_scale)
+    if tensor.role == "router_scale":  # Gemma 4's router divides its input by this.
+        return float(spec.hidden_size**0.5)
+    module = name.rpartition(".")[0].rpartition(".")[2]
+    gain = _GAINS_BY_MODULE.get(module) or _GAINS_BY_ROLE.get(tensor.role.removeprefix(MTP), 1.0)
+    if module == "q_norm" and tensor.layer is not None:
+        attention = spec.layers[tensor.layer].mixer
+        assert isinstance(attention, Attention)
+        gain /= attention.scale * attention.head_dim**0.5  # Gemma 4 leaves the scaling to this weight.
+    return gain
+
+
+def _stack_experts(
+    tensors: Iterable[RandomTensor], num_experts: int, transposes_floats: bool
+) -> Iterator[RandomTensor]:
+    """The gate's and the up projection's rows are alike, so their order in a stack does not matter."""
+    for tensor in tensors:
+        match = _EXPERT.fullmatch(tensor.name)
+        if not match or tensor.packed_as in ("gptq", "awq"):
+            yield tensor
+            continue
+        experts, index, projection, kind = match.groups()
+        if index == "0" and projection != "up":
+            (rows, *columns), is_gate = tensor.shape, projection == "gate"
+            shape = [2 * rows if is_gate else rows, *columns]
+            if transposes_floats and not tensor.packed_as:
+                shape.reverse()
+            name = f"{experts}.{'gate_up' if is_gate else 'down'}_proj{'_bias' * (kind == 'bias')}"
+            yield replace(tensor, name=name, shape=(num_experts, *shape))
 
 
 def _generate(
     tensor: RandomTensor, dtype: torch.dtype, generator: torch.Generator
 ) -> dict[str, torch.Tensor]:
-    device = generator.device
-    if not tensor.packed_as:
-        values = torch.empty(tensor.shape, dtype=dtype, device=device)
-        return {tensor.name: values.normal_(tensor.mean, tensor.deviation, generator=generator).cpu()}
+    if tensor.packed_as:
+        return (_generate_mxfp4 if tensor.packed_as == "mxfp4" else _generate_int4)(tensor, generator)
+    values = torch.empty(tensor.shape, dtype=dtype, device=generator.device)
+    return {tensor.name: values.normal_(tensor.mean, tensor.deviation, generator=generator).cpu()}
 
-    (rows, columns), is_gptq = tensor.shape, tensor.packed_as == "gptq"
+
+def _generate_int4(tensor: RandomTensor, generator: torch.Generator) -> dict[str, torch.Tensor]:
+    (rows, columns), is_gptq, device = tensor.shape, tensor.packed_as == "gptq", generator.device
     shape = (columns // 8, rows) if is_gptq else (columns, rows // 8)
     words = torch.randint(-(2**31), 2**31 - 1, shape, dtype=torch.int32, device=device, generator=generator)
     # Code 0 becomes 8, the zero. Else the weights' mean would be off, and that adds up along a row.
@@ -95,14 +160,27 @@ def _generate(
     return {tensor.name.removesuffix("weight") + part: values for part, values in parts.items()}
 
 
-def write_weights(
-    spec: ModelSpec, quantized: str | None, folder: Path, seed: int, shard_bytes: int
-) -> dict[str, Any]:
-    """Returns the index of the shards."""
+def _generate_mxfp4(tensor: RandomTensor, generator: torch.Generator) -> dict[str, torch.Tensor]:
+    groups, device = (*tensor.shape[:-1], tensor.shape[-1] // _MXFP4_GROUP_SIZE), generator.device
+    words = torch.randint(
+        -(2**31), 2**31 - 1, (*groups, 4), dtype=torch.int32, device=device, generator=generator
+    )
+    # A scale is a power of two, so the two nearest ones are mixed to give the variance.
+    scale = tensor.deviation / _E2M1_DEVIATION
+    exponent = floor(log2(scale))
+    scales = torch.empty(groups, dtype=torch.uint8, device=device)
+    scales.bernoulli_(((scale / 2**exponent) ** 2 - 1) / 3, generator=generator).add_(127 + exponent)
+    blocks = words.view(torch.uint8).cpu()
+    if tensor.name.endswith(".weight"):
+        return {tensor.name: blocks.flatten(1), f"{tensor.name}_scale": scales.cpu()}
+    return {f"{tensor.name}_blocks": blocks, f"{tensor.name}_scales": scales.cpu()}
+
+
+def write_weights(spec: ModelSpec, prefix: str, folder: Path, seed: int, shard_bytes: int) -> dict[str, Any]:
+    """Returns the index of the shards. `prefix` begins the names of the decoder's tensors."""
     dtype: torch.dtype = getattr(torch, spec.checkpoint_dtype)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    in_order_of_use = sorted(model_tensors(spec).items(), key=lambda item: item[0] in (FINAL_NORM, LM_HEAD))
-    tensors = [_describe(name, tensor_spec, spec, quantized) for name, tensor_spec in in_order_of_use]
+    tensors = _list_tensors(spec, prefix)
     seeds = torch.randint(2**31, (len(tensors),), generator=torch.Generator().manual_seed(seed)).tolist()
     seed_of = dict(zip(tensors, seeds, strict=True))
 

@@ -22,7 +22,7 @@ from backends.protocol.requests import Request
 from backends.protocol.sampling_params import SamplingParams
 from backends.scheduler.scheduler import Scheduler
 from backends.scheduler.sequence import Sequence
-from backends.speculative.proposers import DraftModelProposer, NgramProposer, Proposer
+from backends.speculative.proposers import DraftModelProposer, NgramProposer, Proposal, Proposer, Wanted
 from backends.speculative.speculator import Speculator
 from daemon.cli.bench.client import PROMPT_IDS
 from scripts.profile_steps import CACHE_BLOCKS, LIMITS, load_runner
@@ -39,8 +39,8 @@ class AlwaysMatching(NgramProposer):
         super().can_propose(sequence)
         return True
 
-    def propose(self, wanted: list[tuple[Sequence, int]]) -> tuple[dict[int, list[int]], bool]:
-        return {sequence.id: [0] * count for sequence, count in wanted} | super().propose(wanted)[0], True
+    def propose(self, wanted: Wanted) -> Proposal:
+        return {chunk.sequence.id: [0] * count for chunk, count in wanted} | super().propose(wanted)[0], True
 
 
 def step_ms(runner: ModelRunner, draft: ModelRunner | None, streams: int, drafts: bool) -> float:

@@ -17,7 +17,7 @@ from daemon.cli.doctor.children import ChildFailure, run_children
 from daemon.cli.doctor.messages import Finding, Level, from_error
 from daemon.cli.doctor.software import DIAGNOSTICS_MODULE
 from loaders.devices.device import Device
-from loaders.models.shard import Shard, Span
+from loaders.models.shard import Shard
 from loaders.planner.explain.phrases import format_devices
 from loaders.planner.plan import ReplicaPlan, ShardPlan
 from loaders.settings.hardware import LinkRoute
@@ -140,5 +140,5 @@ def _check_transport(
 
 
 def _empty_replica(devices: Sequence[Device]) -> ReplicaPlan:
-    nothing = Shard(*[Span(0, 0)] * len(Shard.__struct_fields__))
-    return ReplicaPlan(tuple(ShardPlan(device, nothing, 0, 0, 0) for device in devices), len(devices), 0)
+    shards = tuple(ShardPlan(device, Shard.empty(), 0, 0, 0) for device in devices)
+    return ReplicaPlan(shards, len(devices), 0)

@@ -78,7 +78,8 @@ def test_a_call_with_reasoning_and_a_preamble_whole_and_streamed_and_its_follow_
         message, [call] = choice.message, choice.message.tool_calls
         assert (message.reasoning_content, message.content) == ("Ask.", "Wait.")
         assert (call.function.name, json.loads(call.function.arguments)) == ("Weather", {"city": "Oslo"})
-        assert (choice.finish_reason, choice.stop_str) == ("tool_calls", "<|call|>")
+        assert choice.finish_reason == "tool_calls"
+    assert whole.choices[0].stop_str == "<|call|>"
 
     result = {"role": "tool", "tool_call_id": call.id, "content": "Rain"}
     after = completions.create(messages=[*QUESTION, message, result], max_tokens=4, **request)

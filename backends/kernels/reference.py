@@ -4,9 +4,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, rms_norm, scaled_dot_product_attention, silu
 
-from backends.kernels import cpu
+from backends.kernels import cpu, delta_net
 from backends.kernels.batch import Batch
-from backends.kernels.interface import FP8_MAX, Q4_STEP_PER_RMS, AttentionParams, KVCache, Norm, RopeTable
+from backends.kernels.interface import (
+    FP8_MAX,
+    Q4_STEP_PER_RMS,
+    AttentionParams,
+    DeltaNetParams,
+    KVCache,
+    Norm,
+    RecurrentCache,
+    RopeTable,
+)
 from loaders.models.ffn import Activation
 from loaders.models.spec import CacheFormat
 from loaders.planner.memory import REFERENCE_SCORE_ELEMENTS, SAMPLER_CHUNK_ELEMENTS
@@ -82,6 +91,11 @@ class ReferenceKernels:
 
     def sigmoid_gate(self, values: Tensor, gate: Tensor) -> Tensor:
         return values.mul_(gate.sigmoid())
+
+    def gated_delta_net(
+        self, projected: Tensor, params: DeltaNetParams, cache: RecurrentCache, batch: Batch
+    ) -> Tensor:
+        return delta_net.gated_delta_net(projected, params, cache, batch)
 
     def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
         gate, up = gate_up.chunk(2, dim=1)

@@ -218,7 +218,7 @@ def prefill(
 ):  # fmt: skip
     """One program per head, tile of queries and sequence. Triton cannot pass descriptors in a tuple.
 
-    If a head's outputs are too many for the registers, DIM_SPLITS programs share them. Each computes all scores.
+    DIM_SPLITS programs share a head's outputs if they exceed the registers, and each computes all scores.
     """
     TILE_DIMS: tl.constexpr = PADDED_DIM // DIM_SPLITS
     pdl_wait()

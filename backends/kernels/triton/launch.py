@@ -9,42 +9,34 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from backends.kernels.batch import Batch
-from backends.kernels.interface import FP8_MAX, Q4_STEP_PER_RMS, AttentionParams, KVCache, Norm, RopeTable
-from backends.kernels.triton import attention, elementwise, rope_and_cache, sampling
-from backends.kernels.triton.hardware import (
-    LARGE_SHARED_MEMORY_BYTES,
-    LARGEST_SHARED_MEMORY_BYTES,
-    next_power_of_two,
+from backends.kernels.interface import (
+    FP8_MAX,
+    Q4_STEP_PER_RMS,
+    AttentionParams,
+    DeltaNetParams,
+    KVCache,
+    Norm,
+    RecurrentCache,
+    RopeTable,
 )
+from backends.kernels.triton import attention, delta_net, elementwise, rope_and_cache, sampling
+from backends.kernels.triton.attention_tiles import (
+    GATHERED_TILES,
+    decode_splits,
+    decode_tiles,
+    max_splits,
+    padded,
+    prefill_tiles,
+)
+from backends.kernels.triton.hardware import LARGEST_SHARED_MEMORY_BYTES, next_power_of_two
 from loaders.models.ffn import Activation
 from loaders.planner.memory import GATHERED_PER_QUERY
 from loaders.planner.plan import BLOCK_TOKENS, blocks_for
 
-_LONG_PREFILL_TOKENS = 768
 _MIN_GATHER_TOKENS = 256
 _TILE_COLUMNS = 1024
 _TILE_HEADS = 16
-_MAX_SPLITS = 32
-_PROGRAMS_PER_SM = 2  # enough loads in flight to keep the memory bus busy
-_MIN_SPLIT_ELEMENTS = 8192  # of one head's keys; a smaller split saves less than its merge costs
 _MERGE_TILE_ELEMENTS = 4096
-_MIN_DOT_SIZE = 16
-
-
-class _Tiles(NamedTuple):
-    queries: int
-    tokens: int
-    warps: int
-    stages: int
-    dim_splits: int = 1
-
-
-_GATHERED_TILES = {
-    64: _Tiles(128, 64, 4, 2),
-    128: _Tiles(128, 64, 4, 2),
-    256: _Tiles(128, 64, 8, 2),
-    512: _Tiles(128, 32, 8, 2, dim_splits=2),
-}
 
 
 @dataclass(frozen=True)
@@ -98,6 +90,14 @@ class TritonKernels:
         )  # fmt: skip
         return values
 
+    def gated_delta_net(
+        self, projected: Tensor, params: DeltaNetParams, cache: RecurrentCache, batch: Batch
+    ) -> Tensor:
+        return delta_net.gated_delta_net(
+            projected, params, cache, batch,
+            num_sms=self.num_sms, shared_memory_bytes=self.shared_memory_bytes, hopper=self.hopper,
+        )  # fmt: skip
+
     def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
         num_tokens, intermediate = gate_up.shape[0], gate_up.shape[1] // 2
         output = gate_up.new_empty(num_tokens, intermediate)
@@ -121,32 +121,31 @@ class TritonKernels:
     ) -> None:
         num_seqs, num_kv_heads = batch.step.num_decodes, cache.keys.shape[1]
         _, num_heads, head_dim = queries.shape
-        padded_dim = _padded(head_dim)
-        # A small batch leaves most SMs idle, so each context is split. The number of splits must not depend
-        # on the sequence lengths, because a CUDA graph replays it for any lengths.
-        max_splits = (
-            _MAX_SPLITS if padded_dim <= 128 else 2 * _MAX_SPLITS
-        )  # Wide heads come in small numbers.
-        target_programs = self.num_sms * (_PROGRAMS_PER_SM if padded_dim <= 256 else 1)
-        num_splits = min(max_splits, max(1, target_programs // (num_seqs * num_kv_heads)))
-        if params.sliding_window:
-            num_splits = min(num_splits, math.ceil(params.sliding_window * padded_dim / _MIN_SPLIT_ELEMENTS))
+        num_splits = decode_splits(num_seqs * num_kv_heads, head_dim, params.sliding_window, self.num_sms)
         split_output, lse = output, None
         if num_splits > 1:
             split_output = queries.new_empty((num_seqs, num_heads, num_splits, head_dim), dtype=torch.float32)
             lse = split_output.new_empty(num_seqs, num_heads, num_splits)
-        inputs, tiles = batch.device, self._decode_tiles(queries, cache, num_splits > 1)
+        inputs, tiles = batch.device, decode_tiles(queries, cache, num_splits > 1)
         attention.decode[(num_kv_heads, num_seqs, num_splits)](
             queries, queries.stride(0), _pointers(cache), inputs.seq_lens, inputs.block_table_starts,
             inputs.block_tables, split_output, lse, params.scale, params.sinks,
-            num_heads, num_kv_heads, head_dim, BLOCK_TOKENS, tiles.queries, tiles.tokens, padded_dim,
+            num_heads, num_kv_heads, head_dim, BLOCK_TOKENS, tiles.queries, tiles.tokens, padded(head_dim),
             cache.format, params.soft_cap, params.sliding_window, params.first_position, num_splits > 1,
             num_warps=tiles.warps, num_stages=tiles.stages, launch_pdl=self.hopper,
         )  # fmt: skip
         if num_splits > 1:
-            tile_dims = min(padded_dim, _MERGE_TILE_ELEMENTS // max_splits)
+            tile_splits = max_splits(head_dim)
+            tile_dims = min(padded(head_dim), _MERGE_TILE_ELEMENTS // tile_splits)
             attention.merge_splits[(num_seqs * num_heads, math.ceil(head_dim / tile_dims))](
-                split_output, lse, output, num_splits, head_dim, max_splits, tile_dims, launch_pdl=self.hopper
+                split_output,
+                lse,
+                output,
+                num_splits,
+                head_dim,
+                tile_splits,
+                tile_dims,
+                launch_pdl=self.hopper,
             )
 
     def _prefill(
@@ -155,11 +154,10 @@ class TritonKernels:
         assert not params.first_position
         step, inputs, (_, num_heads, head_dim) = batch.step, batch.device, queries.shape
         gathered = self._gather(queries, cache, batch) if self.hopper and not params.sliding_window else []
-        tiles = (
-            _GATHERED_TILES[head_dim]
-            if gathered
-            else self._prefill_tiles(queries, cache, step.max_prefill_len)
-        )
+        if gathered:
+            tiles = GATHERED_TILES[head_dim]
+        else:
+            tiles = prefill_tiles(queries, cache, step.max_prefill_len, self.shared_memory_bytes)
         grid = (
             num_heads * tiles.dim_splits,
             math.ceil(step.max_prefill_len / tiles.queries),
@@ -169,7 +167,7 @@ class TritonKernels:
             queries, queries.stride(0), _pointers(cache), *(gathered or [None, None]), inputs.query_start_loc,
             inputs.seq_lens, inputs.block_table_starts, inputs.block_tables, output, step.num_decodes,
             params.scale, params.sinks, num_heads, cache.keys.shape[1], head_dim, BLOCK_TOKENS,
-            tiles.queries, tiles.tokens, _padded(head_dim), tiles.dim_splits,
+            tiles.queries, tiles.tokens, padded(head_dim), tiles.dim_splits,
             "gathered" if gathered else cache.format, params.soft_cap, params.sliding_window,
             num_warps=tiles.warps, num_stages=tiles.stages, launch_pdl=self.hopper,
         )  # fmt: skip
@@ -180,11 +178,11 @@ class TritonKernels:
         Hopper's TMA then feeds attention a quarter faster than loads through the block table can.
         """
         step, (_, num_kv_heads, _, head_dim) = batch.step, cache.keys.shape
-        is_supported = cache.format == "FP16" and queries.element_size() == 2 and head_dim in _GATHERED_TILES
+        is_supported = cache.format == "FP16" and queries.element_size() == 2 and head_dim in GATHERED_TILES
         has_memory = self.shared_memory_bytes >= LARGEST_SHARED_MEMORY_BYTES
         if not (is_supported and has_memory and step.max_prefill_len >= _MIN_GATHER_TOKENS):
             return []
-        seq_lens, tile = batch.host.seq_lens[step.num_decodes :].tolist(), _GATHERED_TILES[head_dim].tokens
+        seq_lens, tile = batch.host.seq_lens[step.num_decodes :].tolist(), GATHERED_TILES[head_dim].tokens
         tokens = sum(blocks_for(length) * BLOCK_TOKENS + tile for length in seq_lens)
         if 2 * tokens * num_kv_heads * head_dim > GATHERED_PER_QUERY * queries.numel():
             return []
@@ -193,38 +191,7 @@ class TritonKernels:
             cache[1:3], halves, inputs.seq_lens, inputs.block_table_starts, inputs.block_tables,
             step.num_decodes, num_kv_heads, head_dim, BLOCK_TOKENS, tile, launch_pdl=True,
         )  # fmt: skip
-        widths = head_dim, head_dim // _GATHERED_TILES[head_dim].dim_splits
-        return [
-            TensorDescriptor.from_tensor(half, [tile, width])
-            for half, width in zip(halves, widths, strict=True)
-        ]
-
-    def _decode_tiles(self, queries: Tensor, cache: KVCache, is_split: bool) -> _Tiles:
-        _, num_heads, head_dim = queries.shape
-        tile_bytes, stages = (8192, 5) if is_split else (16384, 3)  # Few programs need more loads in flight.
-        tile_tokens = _tile_tokens(tile_bytes, _padded(head_dim), queries)
-        return _Tiles(_padded(num_heads // cache.keys.shape[1]), tile_tokens, 4, stages)
-
-    def _prefill_tiles(self, queries: Tensor, cache: KVCache, max_prefill_len: int) -> _Tiles:
-        padded_dim = _padded(queries.shape[2])
-        tile_tokens = _tile_tokens(16384 if queries.element_size() == 2 else 8192, padded_dim, queries)
-        tile_queries, warps, stages = tile_tokens, 4, 2  # fits the 100 KB of consumer GPUs and the A10
-        if self.shared_memory_bytes >= LARGE_SHARED_MEMORY_BYTES and queries.element_size() == 2:
-            stages = 3
-            if max_prefill_len >= _LONG_PREFILL_TOKENS and padded_dim <= 128:
-                # The block table is read a stage ahead of the keys, so five stages make two buffers.
-                tile_queries, warps, stages = 128, 8, 5
-                if self.shared_memory_bytes >= LARGEST_SHARED_MEMORY_BYTES and cache.format == "FP16":
-                    tile_tokens = 128
-        return _Tiles(tile_queries, tile_tokens, warps, stages)
-
-
-def _padded(size: int) -> int:
-    return max(_MIN_DOT_SIZE, next_power_of_two(size))
-
-
-def _tile_tokens(tile_bytes: int, padded_dim: int, like: Tensor) -> int:
-    return min(64, max(_MIN_DOT_SIZE, tile_bytes // (padded_dim * like.element_size())))
+        return [TensorDescriptor.from_tensor(half, [tile, head_dim]) for half in halves]
 
 
 class _HeadSizes(NamedTuple):

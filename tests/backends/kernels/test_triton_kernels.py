@@ -210,7 +210,7 @@ class TestKernels:
         for num_sms in (1, 12):  # without and with split contexts
             assert_attention_matches(replace(kernels, num_sms=num_sms), inputs, params)
 
-    @pytest.mark.parametrize("head_dim", [64, 128, 256, 512] if ON_GPU else [64])
+    @pytest.mark.parametrize("head_dim", [64, 128, 256] if ON_GPU else [64])
     def test_attention_over_gathered_contexts(self, device, dtype, head_dim):
         """Contexts end inside a block and inside a tile, and what follows them in the cache is NaN."""
         from backends.kernels.triton.launch import TritonKernels

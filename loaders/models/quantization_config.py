@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from loaders.files.model_folder import read_json_object
 from loaders.models.module_patterns import Rule
 from loaders.models.quantizers import Scheme, convert, normalize_keys, read_schemes
-from loaders.models.spec import ModelSpec
+from loaders.models.spec import LayerSpec, ModelSpec
 from loaders.models.tensors import layer_prefix, module_name, name_variants
 from loaders.models.weight_format import Formats, WeightFormat, WeightKind
 from loaders.models.weights import Linear, Part, Weights
@@ -38,6 +38,9 @@ class StoredMatrix(NamedTuple):
 
     def module(self, expert: int) -> str:
         return module_name(self.prefix, self.part.module, expert)
+
+
+_Chooser = Callable[[StoredMatrix], WeightFormat | None]
 
 
 class QuantizationConfig(NamedTuple):
@@ -96,31 +99,46 @@ def _settings_of(content: Mapping[str, Any]) -> dict[str, Any]:
     return normalize_keys(convert(raw, dict[str, Any]))
 
 
-def with_formats(spec: ModelSpec, choose: Callable[[StoredMatrix], WeightFormat | None]) -> ModelSpec:
+def with_formats(spec: ModelSpec, choose: _Chooser) -> ModelSpec:
     """Sets the format of every matrix that may stay packed."""
-
-    def formats(weights: Weights, current: Formats, prefix: str) -> Formats:
-        matrices = {
-            part.module: StoredMatrix(prefix, linear, part, dict(current).get(part.module))
-            for linear in weights.values()
-            if isinstance(linear, Linear) and linear.stays_packed
-            for part in linear.parts
-        }
-        return tuple((module, chosen) for module, matrix in matrices.items() if (chosen := choose(matrix)))
-
-    shard, hidden = spec.full_shard, spec.hidden_size
-    layers = tuple(
-        replace(layer, formats=formats(layer.weights(hidden, shard), layer.formats, layer_prefix(index)))
-        for index, layer in enumerate(spec.layers)
+    layers = (
+        _with_layer_formats(spec, layer, layer_prefix(i), choose) for i, layer in enumerate(spec.layers)
     )
-    return replace(spec, layers=layers, formats=formats(spec.outer_weights(shard), spec.formats, ""))
+    return _with_outer_formats(replace(spec, layers=tuple(layers)), choose)
 
 
 def quantized_on_load(spec: ModelSpec, weight_format: WeightFormat) -> ModelSpec:
     """Gives the format to every float matrix that may stay packed, except for the sensitive ones."""
-    return with_formats(
-        spec, lambda matrix: matrix.weight_format or (None if matrix.part.sensitive else weight_format)
+
+    def choose(matrix: StoredMatrix) -> WeightFormat | None:
+        return matrix.weight_format or (None if matrix.part.sensitive else weight_format)
+
+    # The choice does not depend on a layer's index, so it is made once for each kind of layer.
+    return _with_outer_formats(
+        spec.map_layers(lambda layer: _with_layer_formats(spec, layer, "", choose)), choose
     )
+
+
+def _with_layer_formats(spec: ModelSpec, layer: LayerSpec, prefix: str, choose: _Chooser) -> LayerSpec:
+    weights = layer.weights(spec.hidden_size, spec.full_shard)
+    return replace(layer, formats=_choose_formats(weights, layer.formats, prefix, choose))
+
+
+def _with_outer_formats(spec: ModelSpec, choose: _Chooser) -> ModelSpec:
+    return replace(
+        spec, formats=_choose_formats(spec.outer_weights(spec.full_shard), spec.formats, "", choose)
+    )
+
+
+def _choose_formats(weights: Weights, current: Formats, prefix: str, choose: _Chooser) -> Formats:
+    by_module = dict(current)
+    matrices = {
+        part.module: StoredMatrix(prefix, linear, part, by_module.get(part.module))
+        for linear in weights.values()
+        if isinstance(linear, Linear) and linear.stays_packed
+        for part in linear.parts
+    }
+    return tuple((module, chosen) for module, matrix in matrices.items() if (chosen := choose(matrix)))
 
 
 def weight_kinds(spec: ModelSpec) -> set[WeightKind]:

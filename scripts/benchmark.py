@@ -1,6 +1,7 @@
 """Start the daemon on one device with a random-weight model, check it, and time it.
 
     python scripts/benchmark.py Llama-3.1-8B
+    python scripts/benchmark.py Qwen3.8-27B --quantized gptq --workload single,deep_prompt,team
 
 The exit status is 1 if a check or a request fails, or if the card's memory rises above the plan.
 CUDA_VISIBLE_DEVICES chooses the card: the first visible one is used.
@@ -28,15 +29,19 @@ if not __package__:
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
 from daemon.cli.bench.measure import Report, Result
-from daemon.cli.bench.workloads import choose_workloads
+from daemon.cli.bench.workloads import Workload, choose_workloads
 from daemon.cli.console.client import quote_reply
+from daemon.config.load import load_config
 from loaders.devices.inventory import read_inventory
 from loaders.errors import GpuloomError
+from loaders.planner.explain.report import turns_json
+from loaders.planner.plan import ModelPlan
 from loaders.settings.hardware import HardwareSettings
+from scripts.planning import decode_step_bytes, model_settings, plan_config
 from scripts.watching import card_memory, watching_peak, watching_verdicts
 from tests.support.daemon import GPULOOM, Daemon, DaemonError, checkout_environment, running_daemon
 
-MODEL_SETTINGS = {"max_batch_size": 256, "max_seq_len": 8192}
+RANDOM_MODEL_FLAGS = ("layers", "dtype", "quantized")
 LOG_LINES_ON_FAILURE = 80
 MIB = 1 << 20
 
@@ -56,14 +61,12 @@ def run_step(step: str, command: Sequence[str | Path], environment: Mapping[str,
 def provide_model(options: argparse.Namespace, scratch: Path, environment: Mapping[str, str]) -> Path:
     given = Path(options.model)
     has_weights = given.is_dir() and any(path.suffix in (".safetensors", ".bin") for path in given.iterdir())
+    flags = [f"--{name}={value}" for name in RANDOM_MODEL_FLAGS if (value := vars(options)[name]) is not None]
     if has_weights:
-        if options.layers is not None or options.dtype:
-            raise BenchmarkError(f"--layers and --dtype shape a new model, but {given} has weights already")
+        if flags:
+            raise BenchmarkError(f"{flags[0]} shapes a new model, but {given} has weights already")
         return given.resolve()
     folder = scratch / "random-model"
-    flags = [
-        f"--{name}={value}" for name in ("layers", "dtype") if (value := vars(options)[name]) is not None
-    ]
     started_s = time.monotonic()
     command = [sys.executable, "-m", "scripts.random_model", *flags, "--", options.model, folder]
     run_step("making the model", command, environment)
@@ -81,7 +84,11 @@ def check_answers(daemon: Daemon) -> None:
     chat = daemon.request(
         "/v1/chat/completions", {**greedy, "messages": [{"role": "user", "content": "Hello"}]}
     )
-    if not chat["choices"][0]["message"]["content"] or chat["usage"]["completion_tokens"] != 32:
+    message = chat["choices"][0]["message"]
+    if (
+        not (message["content"] or message.get("reasoning_content"))
+        or chat["usage"]["completion_tokens"] != 32
+    ):
         raise BenchmarkError(f"the chat was not answered in full: {chat}")
 
     def complete(first_id: int) -> Any:
@@ -122,9 +129,37 @@ def time_watched(daemon: Daemon, timed: Result, config_file: Path, environment: 
     return {"median": again.median, "verdicts": causes}
 
 
+def describe_plan(plan: ModelPlan) -> str:
+    limits, (replica, *_) = plan.limits, plan.replicas
+    facts = {
+        "max_seq_len": limits.max_seq_len,
+        "max_batch_size": limits.max_batch_size,
+        "cache_tokens": replica.cache_tokens,
+        "window_tokens": limits.window_tokens,
+        "state_slots": limits.state_slots,
+    }
+    return "planned: " + ", ".join(f"{name} {value:,}" for name, value in facts.items() if value)
+
+
+def report_bandwidth(
+    plan: ModelPlan, workloads: Sequence[Workload], report: Report, read_bytes_per_s: float
+) -> dict[str, float]:
+    """Returns each single stream's share of the bandwidth. It is unknown if a step may yield more tokens."""
+    shares = {}
+    for workload, timed in zip(workloads, report.workloads, strict=True):
+        if workload.measure == "decode" and timed.median and not plan.limits.draft_tokens:
+            step_bytes = decode_step_bytes(plan, workload)
+            shares[workload.name] = share = step_bytes * timed.median / read_bytes_per_s
+            say(
+                f"{workload.name}: a step reads about {step_bytes / 1e9:,.2f} GB, "
+                f"so it reaches {share:.1%} of the measured {read_bytes_per_s / 1e9:,.0f} GB/s"
+            )
+    return shares
+
+
 def benchmark(options: argparse.Namespace, scratch: Path, results: dict[str, Any]) -> None:
     """Fills `results` as it goes, so that a failure keeps what was measured before it."""
-    choose_workloads(options.workload)
+    workloads, problems = choose_workloads(options.workload), []
     uuid = read_inventory(HardwareSettings())[0].uuid  # None for the CPU
     one_card = {"CUDA_VISIBLE_DEVICES": uuid} if uuid else {}
     environment = checkout_environment() | one_card
@@ -140,14 +175,13 @@ def benchmark(options: argparse.Namespace, scratch: Path, results: dict[str, Any
         f"multiplies {ceilings['bfloat16_flop_per_s'] / 1e12:,.2f} TFLOP/s in bfloat16"
     )
 
-    config = {"model": {"model_name": str(folder), **MODEL_SETTINGS, **dict(options.set)}}
+    config = {"model": model_settings(folder, workloads) | dict(options.set)}
     config_file = scratch / "config.yml"
     config_file.write_text(yaml.safe_dump(config), encoding="utf-8")
-    plan = json.loads(
-        run_step("planning", [*GPULOOM, "plan", "--json", f"--config={config_file}"], environment)
-    )
-    planned_bytes = sum(device["planned_bytes"] for device in plan["devices"])
-    results |= {"plan": plan, "planned_bytes": planned_bytes}
+    plan = plan_config(load_config(config_file, environment=environment), environment)
+    planned_bytes = sum(device.planned_bytes for device in plan.devices)
+    results |= {"plan": turns_json([plan]), "planned_bytes": planned_bytes}
+    say(describe_plan(plan.models[0]))
 
     with ExitStack() as stack:
         peak = stack.enter_context(watching_peak(stack.enter_context(card_memory(uuid)))) if uuid else None
@@ -157,17 +191,24 @@ def benchmark(options: argparse.Namespace, scratch: Path, results: dict[str, Any
         results["ready_s"] = time.monotonic() - started_s
         say(f"ready in {results['ready_s']:.1f} s")
         start_up_peak_bytes = peak.used_bytes if peak else 0
-        check_answers(daemon)
+        try:
+            check_answers(daemon)
+        except BenchmarkError as error:  # The timings help to find the cause, and a start is slow.
+            say(f"a check failed: {error}")
+            problems.append(str(error))
         report = time_daemon(config_file, options.workload, options.runs, environment)
         results["bench"] = asdict(report)
         say(report.table())
+        results["bandwidth_shares"] = report_bandwidth(
+            plan.models[0], workloads, report, ceilings["read_bytes_per_s"]
+        )
         if options.verdicts and not report.errors():
             results["watched"] = {
                 timed.name: time_watched(daemon, timed, config_file, environment)
                 for timed in report.workloads
             }
 
-    problems = report.errors()
+    problems += report.errors()
     if peak is None:
         say(f"memory: {planned_bytes / MIB:,.0f} MiB planned; the peak is measured on a GPU only")
     else:
@@ -204,7 +245,8 @@ def parse_options() -> argparse.Namespace:
     add("model", help="a name in examples/shapes, a config.json, or a folder with weights to use as it is")
     add("--layers", type=int, help="layers of the random model (default: the shape's)")
     add("--dtype", help="type of the random model's weights (default: the shape's)")
-    add("--workload", action="append", default=[], help="as for gpuloom bench (default: all)")
+    add("--quantized", help="write the random model's weights in 4 bits: gptq or awq")
+    add("--workload", action="append", default=[], help="as for gpuloom bench (default: its first five)")
     add("--runs", type=int, default=3, help="timed runs of each workload (default: 3)")
     add(
         "--set",

@@ -5,8 +5,10 @@ python -m scripts.profile_steps FOLDER [WORKLOAD ...]
 
 import argparse
 import gc
+import os
 import random
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -28,35 +30,42 @@ from backends.scheduler.sequence import Sequence
 from backends.worker.device import choose_kernels, open_device
 from daemon.cli.bench.client import PROMPT_IDS, SAMPLING
 from daemon.cli.bench.workloads import Workload, choose_workloads
+from daemon.config.load import load_config
 from loaders.checkpoint import find_checkpoint
 from loaders.checkpoint.config_file import read_model_spec
 from loaders.devices.inventory import read_inventory
 from loaders.planner.plan import EngineLimits, blocks_for
 from loaders.settings.hardware import HardwareSettings
 from loaders.settings.model import ModelSettings
+from scripts.planning import model_settings, plan_config
 
 LIMITS = EngineLimits(max_seq_len=8192, max_batch_size=256, chunk_size=ModelSettings().chunk_size)
 CACHE_BLOCKS = blocks_for(220_000)
 LISTED_KERNELS = 16
 
 
-def load_runner(folder: Path) -> ModelRunner:
+def plan_engine(folder: Path, workloads: list[Workload]) -> tuple[EngineLimits, int]:
+    """Returns the limits that scripts/benchmark.py would run with, and the number of KV cache blocks."""
+    settings = model_settings(folder, workloads) | {"gpus": [0]}
+    loaded = load_config(Path(os.devnull), {f"model.{key}": value for key, value in settings.items()})
+    (plan,) = plan_config(loaded, os.environ).models
+    return plan.limits, min(CACHE_BLOCKS, blocks_for(plan.replicas[0].cache_tokens))
+
+
+def load_runner(folder: Path, limits: EngineLimits = LIMITS, num_blocks: int = CACHE_BLOCKS) -> ModelRunner:
     card, spec = read_inventory(HardwareSettings())[0], read_model_spec(folder)
     torch.backends.cuda.preferred_blas_library("cublaslt")  # as a worker's environment does
     stored = CheckpointReader(find_checkpoint(folder, spec), open_device(card))
     shard = spec.full_shard
     weights = WeightLoader(spec, shard, MatrixLoader(stored, torch.bfloat16, lambda _: None)).load_shard()
     model = Transformer(spec, [shard], weights, *choose_kernels(card), GroupCoordinator(), lambda: None)
-    runner = ModelRunner(
-        model, ProcessGroups(), LIMITS, CACHE_BLOCKS, cuda_graph_sizes(LIMITS.max_batch_size)
-    )
+    runner = ModelRunner(model, ProcessGroups(), limits, num_blocks, cuda_graph_sizes(limits.max_batch_size))
     runner.capture_graphs(warm_up=True)
     return runner
 
 
-def run(runner: ModelRunner, workload: Workload, output_tokens: int) -> None:
-    engine = Engine(Scheduler(LIMITS, CACHE_BLOCKS), runner, lambda step: None, pp_size=1, overlap=True)
-    sampling = SamplingParams(temperature=0)
+def run(new_engine: Callable[[], Engine], workload: Workload, output_tokens: int) -> None:
+    engine, sampling = new_engine(), SamplingParams(temperature=0)
     if workload.sampled:
         sampling = SamplingParams(SAMPLING["temperature"], top_p=SAMPLING["top_p"])
     for number in range(workload.requests):
@@ -66,7 +75,7 @@ def run(runner: ModelRunner, workload: Workload, output_tokens: int) -> None:
         engine.advance()
 
 
-def busy_fraction(runner: ModelRunner, workload: Workload) -> float:
+def busy_fraction(new_engine: Callable[[], Engine], workload: Workload) -> float:
     """Uses CUDA events around each step, since the profiler itself stalls the host in a long run."""
     marks: list[torch.cuda.Event] = []
     execute = Engine._execute
@@ -82,17 +91,17 @@ def busy_fraction(runner: ModelRunner, workload: Workload) -> float:
         return output
 
     with mock.patch.object(Engine, "_execute", marked_execute):
-        run(runner, workload, workload.output_tokens)
+        run(new_engine, workload, workload.output_tokens)
     torch.cuda.synchronize()
     steps = zip(marks[::2], marks[1::2], strict=True)
     return float(sum(start.elapsed_time(end) for start, end in steps) / marks[0].elapsed_time(marks[-1]))
 
 
-def report(runner: ModelRunner, workload: Workload) -> None:
-    run(runner, workload, min(2, workload.output_tokens))
-    print(f"{workload.name}: the GPU was in a step {busy_fraction(runner, workload):.1%} of the time")
+def report(new_engine: Callable[[], Engine], workload: Workload) -> None:
+    run(new_engine, workload, min(2, workload.output_tokens))
+    print(f"{workload.name}: the GPU was in a step {busy_fraction(new_engine, workload):.1%} of the time")
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-        run(runner, workload, workload.output_tokens)
+        run(new_engine, workload, workload.output_tokens)
     events = [
         event for event in profiler.profiler.kineto_results.events() if event.device_type().name == "CUDA"
     ]
@@ -126,10 +135,17 @@ def main() -> None:
     workloads = choose_workloads(options.workloads)
     if any(workload.late_prompt_tokens or workload.prefix_tokens for workload in workloads):
         parser.error("only workloads that send all their requests at once can be profiled")
-    runner = load_runner(options.folder)
+    folder = options.folder.resolve()
+    limits, num_blocks = plan_engine(folder, workloads)
+    runner = load_runner(folder, limits, num_blocks)
+
+    def new_engine() -> Engine:
+        scheduler = Scheduler(limits, num_blocks, sliding_window=runner.model.spec.sliding_window)
+        return Engine(scheduler, runner, lambda step: None, pp_size=1, overlap=True)
+
     gc.freeze()  # as a worker does
     for workload in workloads:
-        report(runner, workload)
+        report(new_engine, workload)
 
 
 if __name__ == "__main__":

@@ -250,7 +250,7 @@ def bench(
         list[str] | None,
         typer.Option(
             help="single, prompt, team, full and long by default; also single-sampled, full-sampled, "
-            "stall and prefix. Repeat it, or use commas."
+            "stall, prefix, deep_prompt and deep. Repeat it, or use commas."
         ),
     ] = None,
     runs: Annotated[

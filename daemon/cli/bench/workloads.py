@@ -1,4 +1,4 @@
-"""What stops a measurement."""
+"""The workloads of `gpuloom bench`, and how each is scored."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -80,6 +80,8 @@ _OPTIONAL_WORKLOADS = (
         "stall", 32, prompt_tokens=512, output_tokens=256, measure="longest_gap", late_prompt_tokens=7680
     ),
     Workload("prefix", 2, prompt_tokens=4096 + 16, output_tokens=1, measure="speed_up", prefix_tokens=4096),
+    Workload("deep_prompt", requests=1, prompt_tokens=30_000, output_tokens=1, measure="first_token"),
+    Workload("deep", requests=1, prompt_tokens=30_000, output_tokens=256, measure="decode"),
 )
 
 

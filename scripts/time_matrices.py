@@ -110,7 +110,7 @@ def workloads(case: Case, ops: TritonLinearOps, device: str) -> Iterator[tuple[C
         ]
         for index, (_, topk_ids) in enumerate(routings):
             topk_ids[0] = index * top_k + torch.arange(top_k)
-        experts_read = statistics.mean(len(topk_ids.unique()) for _, topk_ids in routings)
+        experts_read = statistics.mean(len(set(topk_ids.flatten().tolist())) for _, topk_ids in routings)
         batch = inputs(hidden)
         calls: Calls = [
             partial(ops.experts, batch, topk_ids, topk_weights, weights, activate)

@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, rms_norm, scaled_dot_product_attention, silu
+from torch.nn.functional import gelu, scaled_dot_product_attention, silu
 
 from backends.kernels import cpu, delta_net
 from backends.kernels.batch import Batch
@@ -44,7 +44,7 @@ class ReferenceKernels:
         if norm:
             query_key.copy_(_normalize(query_key, norm))
             if norm.includes_values:
-                values.copy_(rms_norm(values.float(), values.shape[2:], eps=norm.epsilon))
+                values.mul_(torch.rsqrt(values.float().square().mean(-1, keepdim=True) + norm.epsilon))
         cos, sin = (half[..., :pairs] for half in rope.cos_sin[:, None].chunk(2, dim=2))
         first, second = query_key[..., :pairs], query_key[..., pairs : 2 * pairs]
         if rope.interleaved:

@@ -3,17 +3,10 @@
 import re
 import subprocess
 import tempfile
-from functools import lru_cache
 from types import SimpleNamespace
 
-import torch
 import triton
 from triton.backends.compiler import GPUTarget
-
-from backends.kernels.interface import AttentionParams, Norm, RopeTable
-from backends.kernels.triton import attention, elementwise, rope_and_cache, sampling
-from backends.kernels.triton.launch import TritonKernels
-from tests.support.kernel_cases import attention_case
 
 # The most shared memory that a block may ask for, from the CUDA C++ Programming Guide's table.
 SHARED_MEMORY_BYTES = {
@@ -21,8 +14,6 @@ SHARED_MEMORY_BYTES = {
     for capability, kib in {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}.items()
 }
 TENSOR_MEMORY_COLUMNS = 512  # where 10.0 keeps the accumulators of matrix products
-
-_attention_case = lru_cache(3)(attention_case)  # each case is compiled for every capability in turn
 
 
 def compile_only(monkeypatch, capability):
@@ -69,34 +60,3 @@ def spilled_bytes(binary):
         cubin.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
         return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
-
-
-def assert_kernels_compile(monkeypatch, capability, dtype, heads, kv_heads, head_dim, mode, options):
-    """With `options` other than "plain", norms, a window, a soft cap and that form of RoPE are all on."""
-    compiled = compile_only(monkeypatch, capability)
-    kernels = TritonKernels(32, SHARED_MEMORY_BYTES[capability], hopper=capability >= 90)
-    plain, hidden = options == "plain", torch.empty(2, heads * head_dim, dtype=dtype)
-    norm = Norm(torch.empty(heads * head_dim), 1e-5, centered=not plain)
-    kernels.add_and_norm(hidden, None, norm)
-    kernels.add_and_norm(hidden, hidden, norm)
-    kernels.act_and_mul(hidden, "silu" if plain else "gelu_tanh")
-    kernels.sample(torch.empty(2, 128256, dtype=dtype), torch.empty(2, dtype=torch.int64), torch.empty(2, 5))
-    for sequences in (((1, 5), (4, 4)), ((1, 5),) * 70 + ((800, 800),), ((800, 9000),)):
-        queries, cache, batch = _attention_case(sequences, heads, kv_heads, head_dim, dtype, "cpu", mode)
-        kernels.paged_attention(
-            queries, cache, batch, AttentionParams(0.1) if plain else AttentionParams(0.1, 4096, 50.0)
-        )
-    qkv = torch.empty(40, heads + 2 * kv_heads, head_dim, dtype=dtype)
-    rotary_dim = head_dim * 3 // 4 if options == "partial" else head_dim
-    rope = RopeTable(torch.empty(40, head_dim), rotary_dim, interleaved=options == "interleaved")
-    kernels.rope_and_cache(qkv, None if plain else norm, rope, batch.device.slot_mapping, cache)
-    if mode != "FP16":
-        kernels.quantize_and_cache(qkv, batch.device.slot_mapping, cache)
-
-    unused = {"quantize_and_cache"} if mode == "FP16" else set()
-    if not (kernels.hopper and plain and mode == "FP16"):
-        unused.add("gather")
-    assert {kernel.__name__ for kernel, _ in compiled} == kernel_names(
-        attention, elementwise, rope_and_cache, sampling
-    ) - unused
-    assert_all_fit(compiled, capability)

@@ -176,7 +176,10 @@ def merge_splits(
 def _gathered_start(
     block_table_starts, seq, first_seq, BLOCK_TOKENS: tl.constexpr, TILE_TOKENS: tl.constexpr
 ):
-    """Returns a sequence's first row in the gathered buffer, where each has a spare tile for padding."""
+    """Returns a sequence's first row in the gathered buffer, where each has a spare tile for padding.
+
+    The prefills' block tables must follow one another without gaps.
+    """
     blocks_before = tl.load(block_table_starts + seq) - tl.load(block_table_starts + first_seq)
     return blocks_before * BLOCK_TOKENS + (seq - first_seq) * TILE_TOKENS
 

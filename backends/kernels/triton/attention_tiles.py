@@ -28,6 +28,7 @@ class Tiles(NamedTuple):
 
 # By head_dim. Up to 128, two programs fit on an SM. Heads of 512 would spill registers.
 GATHERED_TILES = {64: Tiles(128, 64, 4, 2), 128: Tiles(128, 64, 4, 2), 256: Tiles(128, 64, 8, 2)}
+_WIDE_FLOAT32_TILES = Tiles(_MIN_DOT_SIZE, _MIN_DOT_SIZE, 8, 1)  # They leave no room to load ahead.
 
 
 def padded(size: int) -> int:
@@ -52,8 +53,8 @@ def decode_splits(num_contexts: int, head_dim: int, sliding_window: int, num_sms
 
 def decode_tiles(queries: Tensor, cache: KVCache, is_split: bool) -> Tiles:
     tile_heads, head_bytes = padded(queries.shape[1] // cache.keys.shape[1]), _head_bytes(queries)
-    if head_bytes > 1024:
-        return Tiles(tile_heads, _MIN_DOT_SIZE, 8, 1)  # There is no room to load ahead.
+    if queries.element_size() == 4 and queries.shape[2] > 128:
+        return _WIDE_FLOAT32_TILES._replace(queries=tile_heads)
     if not is_split:
         return Tiles(tile_heads, _tile_tokens(16384, head_bytes), 4, 3)
     # There are few programs, so each needs more loads in flight.
@@ -64,7 +65,7 @@ def prefill_tiles(queries: Tensor, cache: KVCache, max_prefill_len: int, shared_
     padded_dim, head_bytes = padded(queries.shape[2]), _head_bytes(queries)
     if queries.element_size() == 4:
         size = _tile_tokens(8192, head_bytes)
-        return Tiles(size, size, 4, 2) if padded_dim <= 256 else Tiles(size, size, 8, 1)
+        return Tiles(size, size, 4, 2) if padded_dim <= 128 else _WIDE_FLOAT32_TILES
     is_large = shared_memory_bytes >= LARGE_SHARED_MEMORY_BYTES
     is_largest = shared_memory_bytes >= LARGEST_SHARED_MEMORY_BYTES
     if padded_dim > 128 and is_largest:
@@ -74,9 +75,9 @@ def prefill_tiles(queries: Tensor, cache: KVCache, max_prefill_len: int, shared_
         # The block table is read a stage ahead of the keys, so five stages make two buffers.
         return Tiles(128, 128 if is_largest and cache.format == "FP16" else 64, 8, 5)
     stages = 3 if is_large else 2  # Two fit in the 100 KB of consumer GPUs and the A10.
-    if padded_dim == 512:
-        return Tiles(32, 32 if cache.format == "FP16" else 16, 4, stages)
     size = _tile_tokens(16384, head_bytes)
+    if padded_dim == 512 and cache.format == "FP16":
+        size = 32  # With a quantized cache, this would spill registers.
     return Tiles(size, size, 4, stages)
 
 

@@ -1,4 +1,4 @@
-"""Chooses grids and tile sizes for a GPU, and launches the Triton kernels behind `Kernels`."""
+"""Chooses grids for a GPU, and launches the Triton kernels behind `Kernels`."""
 
 import math
 from dataclasses import dataclass
@@ -138,15 +138,9 @@ class TritonKernels:
             tile_splits = max_splits(head_dim)
             tile_dims = min(padded(head_dim), _MERGE_TILE_ELEMENTS // tile_splits)
             attention.merge_splits[(num_seqs * num_heads, math.ceil(head_dim / tile_dims))](
-                split_output,
-                lse,
-                output,
-                num_splits,
-                head_dim,
-                tile_splits,
-                tile_dims,
+                split_output, lse, output, num_splits, head_dim, tile_splits, tile_dims,
                 launch_pdl=self.hopper,
-            )
+            )  # fmt: skip
 
     def _prefill(
         self, queries: Tensor, cache: KVCache, batch: Batch, params: AttentionParams, output: Tensor
@@ -158,12 +152,8 @@ class TritonKernels:
             tiles = GATHERED_TILES[head_dim]
         else:
             tiles = prefill_tiles(queries, cache, step.max_prefill_len, self.shared_memory_bytes)
-        grid = (
-            num_heads * tiles.dim_splits,
-            math.ceil(step.max_prefill_len / tiles.queries),
-            step.num_seqs - step.num_decodes,
-        )
-        attention.prefill[grid](
+        query_tiles = math.ceil(step.max_prefill_len / tiles.queries)
+        attention.prefill[(num_heads * tiles.dim_splits, query_tiles, step.num_seqs - step.num_decodes)](
             queries, queries.stride(0), _pointers(cache), *(gathered or [None, None]), inputs.query_start_loc,
             inputs.seq_lens, inputs.block_table_starts, inputs.block_tables, output, step.num_decodes,
             params.scale, params.sinks, num_heads, cache.keys.shape[1], head_dim, BLOCK_TOKENS,

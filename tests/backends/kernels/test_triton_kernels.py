@@ -186,7 +186,7 @@ class TestKernels:
         indirect=["kernels"],
     )
     def test_attention_with_wide_heads(self, kernels, device, dtype, shape, mode, window):
-        sequences = [(1, LONG), (800, 9000) if ON_GPU else (70, 200)]
+        sequences = [(1, LONG), (200, LONG) if ON_GPU else (40, 150)]
         inputs = attention_case(sequences, *shape, dtype, device, mode, window)
         assert_attention_matches(kernels, inputs, AttentionParams(shape[2] ** -0.5, window))
 

@@ -99,7 +99,8 @@ model:
   # KV cache tokens per replica, shared by its requests. Unset: the planner chooses.
   # cache_size: 65536
 
-  # Sequences that one replica runs at once. The rest wait.
+  # Sequences that one replica runs at once. The rest wait. Unset: 128, lowered to fit for a model
+  # with recurrent layers.
   # max_batch_size: 128
 
   # Tokens per step in chunked prefill.
@@ -129,17 +130,18 @@ model:
   # Variables for the chat template that replace the request's.
   # template_vars_force: {reasoning_effort: low}
 
-  # The model's tool call format: `hermes`, `llama3`, `mistral`, `mistral_old`, `qwen3_coder` or
-  # `generic`. Unset: detected from its chat template.
+  # The model's tool call format: `gemma4`, `harmony`, `hermes`, `llama3`, `mistral`, `mistral_old`,
+  # `qwen3_coder` or `generic`. Unset: detected from its chat template.
   # tool_format: hermes
 
-  # Move reasoning into `reasoning_content`.
+  # Move reasoning into `reasoning_content`. Unset: on for Qwen3.5 to 3.8, Qwen3-Next, Gemma 4,
+  # gpt-oss and Ministral 3, and otherwise off.
   # reasoning: false
 
-  # The text that opens reasoning.
+  # The text that opens reasoning. Unset: that of the model's family, or `<think>`.
   # reasoning_start_token: <think>
 
-  # The text that closes reasoning.
+  # The text that closes reasoning. Unset: that of the model's family, or `</think>`.
   # reasoning_end_token: </think>
 
   # Whether a reply begins inside reasoning: `auto`, `always` or `never`.
@@ -177,7 +179,8 @@ model:
   # use_as_default: [draft_model_name]
 
 draft_model:
-  # Speculative decoding by a draft `model`, by `ngram` prompt lookup, or `disabled`.
+  # Speculative decoding by a draft `model`, by the model's own `mtp` head, by `ngram` prompt
+  # lookup, or `disabled`.
   # draft_mode: model
 
   # The folder that holds draft models.
@@ -195,7 +198,7 @@ draft_model:
   # The draft model's `cache_mode`.
   # draft_cache_mode: FP16
 
-  # Draft tokens proposed per step, up to 32.
+  # Draft tokens proposed per step, up to 32. Unset: 4, or 3 for `mtp`.
   # draft_num_tokens: 4
 
   # Draft fewer tokens when acceptance is low.

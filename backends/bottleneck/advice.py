@@ -18,11 +18,11 @@ FOR_API = "Divide the devices between two daemons with `gpus`, and put a load ba
 
 def saturating_batch(config: ReplicaConfig) -> int:
     per_stage = _SATURATING_BATCH_ON_GPU if config.on_gpu else _SATURATING_BATCH_ON_CPU
-    return per_stage * len(config.stage_devices)
+    return _within_memory(config, per_stage * len(config.stage_devices))
 
 
 def max_useful_batch(config: ReplicaConfig) -> int:
-    return 4 * saturating_batch(config)
+    return _within_memory(config, 4 * saturating_batch(config))
 
 
 def for_few_requests(config: ReplicaConfig) -> str:
@@ -42,13 +42,17 @@ def for_full_batch(window: Window) -> str:
 
 def for_full_cache(window: Window) -> str:
     config = window.config
+    mode = _SMALLER_CACHE_MODES.get(config.cache_mode)
+    if window.lacks_windows:  # The planner has given that pool all the memory that it could.
+        change = f"set `cache_mode: {mode}`" if mode else _add_replica(config)
+        return f"The memory budget has no room for more sliding windows, so {change}."
     needed = min(window.peak_requests, config.max_batch_size) * window.request_tokens
     tokens = _round_down(_CACHE_HEADROOM * max(needed, config.cache_tokens) + _CACHE_STEP_TOKENS - 1)
     if tokens <= config.max_cache_tokens:
         return f"Set `cache_size: {tokens}`."
     if (fitting := _round_down(config.max_cache_tokens)) >= 1.5 * config.cache_tokens:
         return f"Set `cache_size: {fitting}`, which is all that the memory budget has room for."
-    if mode := _SMALLER_CACHE_MODES.get(config.cache_mode):
+    if mode:
         fitting = min(tokens, _round_down(_SMALLER_CACHE_GAIN * config.max_cache_tokens))
         size = f" and `cache_size: {fitting}`" if config.cache_size_is_set else ""
         return f"Set `cache_mode: {mode}`{size}, since the memory budget has no room for {tokens:,} tokens."
@@ -101,6 +105,10 @@ def for_hardware_limit(window: Window) -> str:
     if mode and config.on_gpu and window.cache_read_fraction >= 0.5:
         return f"Set `cache_mode: {mode}`, since most of what is read is cache, or {_add_replica(config)}."
     return f"For more throughput, {_add_replica(config)}."
+
+
+def _within_memory(config: ReplicaConfig, batch: int) -> int:
+    return min(batch, config.max_fitting_batch or batch)
 
 
 def _add_replica(config: ReplicaConfig) -> str:

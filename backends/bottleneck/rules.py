@@ -13,7 +13,7 @@ _UNEVEN_RATIO = 1.5  # the slowest pipeline stage's time over the others' mean
 # A GPU runs one step while the host prepares the next, so it starves only if the host hardly ever waits.
 _HOST_FRACTION_ON_GPU, _HOST_FRACTION_ON_CPU = 0.85, 0.5
 _SATURATED_FRACTION = 0.9
-_CACHE_READ_FRACTION = 0.75  # above this, KV cache reads dominate and a larger batch gains little
+_CACHE_READ_FRACTION = 0.75  # above this, each sequence's own cache dominates, so a larger batch gains little
 # Any heavy load takes a card to its power cap, at about 80% of its highest clock.
 _MIN_CLOCK_FRACTIONS = {"power": 0.6, "thermal": 0.9, "hardware": 0.9}
 _THROTTLE_PHRASES = {"power": "its power cap", "thermal": "heat", "hardware": "a hardware slowdown"}
@@ -71,10 +71,13 @@ def _throttled(window: Window) -> Verdict | None:
 def _cache_full(window: Window) -> Verdict | None:
     if window.cache_full_fraction < max(_QUEUE_FRACTION, window.batch_full_fraction):
         return None
+    pool = f"{window.config.cache_tokens:,}"
+    if window.lacks_windows:
+        pool = f"the sliding-window pool's {window.config.window_tokens:,}"
     evidence = (
         f"Requests waited for cache {window.cache_full_fraction:.0%} of the time {_period(window)}: "
-        f"{_queue(window)}, with up to {window.peak_cache_usage:.0%} of {window.config.cache_tokens:,} "
-        f"tokens in use and {format_count(window.preemptions, 'preemption')}."
+        f"{_queue(window)}, with up to {window.peak_cache_usage:.0%} of {pool} tokens in use and "
+        f"{format_count(window.preemptions, 'preemption')}."
     )
     return Verdict("cache_full", evidence, advice.for_full_cache(window))
 
@@ -146,7 +149,8 @@ def _prefill(window: Window) -> Verdict | None:
 
 def _few_requests(window: Window) -> Verdict | None:
     is_queueing = max(window.batch_full_fraction, window.cache_full_fraction) >= _QUEUE_FRACTION
-    gains_little = window.running >= 2 and window.cache_read_fraction >= _CACHE_READ_FRACTION
+    own_fraction = window.cache_read_fraction + window.state_fraction
+    gains_little = window.running >= 2 and own_fraction >= _CACHE_READ_FRACTION
     if is_queueing or gains_little or _saturates(window, max(window.running, window.requests)):
         return None
     evidence = (

@@ -37,6 +37,8 @@ class ReplicaConfig:
     chunk_size: int
     cache_tokens: int
     max_cache_tokens: int  # the most that its memory budget would hold
+    window_tokens: int = 0  # the size of the sliding-window pool, if there is one
+    max_fitting_batch: int | None = None  # set if each sequence takes memory for a recurrent state
     cache_mode: str = "FP16"
     cache_size_is_set: bool = False
     replicas: int = 1
@@ -69,10 +71,19 @@ class Window:
     batch_full_fraction: float = 0.0
     cache_full_fraction: float = 0.0
     preemptions: int = 0
-    peak_cache_usage: float = 0.0  # as a fraction of the KV cache
+    peak_cache_usage: float = 0.0  # as a fraction of the KV cache, or of the sliding-window pool if fuller
+    context_tokens: float = 0.0  # the lengths of the running sequences, added up
     request_tokens: int = 0  # the KV cache that one request is expected to need
 
     bytes_per_s: float = 0.0
-    cache_read_fraction: float = 0.0  # of those bytes; the rest are weights
+    cache_read_fraction: float = 0.0  # of those bytes; the rest are weights and recurrent states
+    state_fraction: float = 0.0
     flops_per_s: float = 0.0
     cards: Mapping[int, CardReading] = field(default_factory=dict)  # by device index
+
+    @property
+    def lacks_windows(self) -> bool:
+        """If requests wait for cache while their contexts leave much of it free, the window pool is full."""
+        return 0 < self.config.window_tokens < self.config.cache_tokens and (
+            self.context_tokens < 0.6 * self.config.cache_tokens
+        )

@@ -13,11 +13,13 @@ from backends.serving.history import WINDOW_S, Snapshot
 from backends.serving.language_model import EngineReplica, ServedModel
 from backends.serving.registry import ModelRegistry
 from loaders.devices.readings import CardReading
-from loaders.planner.memory import Footprint
+from loaders.planner.memory import CacheCost, Footprint
 from loaders.planner.plan import BLOCK_TOKENS
+from loaders.planner.pools import max_batch_within
 
 _LOG_INTERVAL_S = 30
 _POLL_S = 1
+_MIN_BATCH_GAIN = 1.25
 
 log = logging.getLogger(__name__)
 
@@ -82,9 +84,11 @@ def _build_window(
         cache_full_fraction=fraction(counters.cache_full_s),
         preemptions=last.stats.preemptions - first.stats.preemptions,
         peak_cache_usage=max(stat.used_blocks for stat in stats) * BLOCK_TOKENS / config.cache_tokens,
+        context_tokens=counters.context_tokens / counters.steps * plan.pp_size,
         request_tokens=_request_tokens(stats),
         bytes_per_s=read_bytes / counters.busy_s,
         cache_read_fraction=cache_bytes / read_bytes,
+        state_fraction=sum(shard.state_bytes for shard in by_shard) / read_bytes,
         flops_per_s=sum(shard.flops for shard in by_shard) / counters.busy_s,
         cards={index: card for index, card in cards.items() if index in plan.device_indices},
     )
@@ -103,11 +107,12 @@ def _replica_config(model: ServedModel, replica: EngineReplica) -> ReplicaConfig
     devices = [shard.device for shard in plan.shards]
     cache_tokens = replica.launch.cache_tokens or plan.cache_tokens
     footprint, spare_bytes = Footprint(model.plan.spec, model.plan.dtype), model.launch_spec.spare_bytes
-    spare_tokens = -plan.cache_tokens + min(
-        footprint.cache_cost(own.shard).tokens_within(
-            limits, own.cache_bytes + spare_bytes.get(own.device.index, 0)
-        )
+    cache_budgets = [
+        (footprint.cache_cost(own.shard), own.cache_bytes + spare_bytes.get(own.device.index, 0))
         for own in plan.shards
+    ]
+    spare_tokens = (
+        min(cost.tokens_within(limits, budget) for cost, budget in cache_budgets) - plan.cache_tokens
     )
     return ReplicaConfig(
         on_gpu=devices[0].kind == "cuda",
@@ -115,6 +120,8 @@ def _replica_config(model: ServedModel, replica: EngineReplica) -> ReplicaConfig
         chunk_size=limits.chunk_size,
         cache_tokens=cache_tokens,
         max_cache_tokens=cache_tokens + spare_tokens,
+        window_tokens=limits.window_tokens,
+        max_fitting_batch=_max_fitting_batch(model, cache_budgets),
         cache_mode=model.plan.spec.cache_format,
         cache_size_is_set=model.settings.cache_size is not None,
         replicas=len(model.plan.replicas),
@@ -124,6 +131,16 @@ def _replica_config(model: ServedModel, replica: EngineReplica) -> ReplicaConfig
         peak_bytes_per_s=_sum_if_known([estimates.peak_bytes_per_s(device) for device in devices]),
         peak_flops_per_s=_sum_if_known([estimates.peak_flops_per_s(device) for device in devices]),
     )
+
+
+def _max_fitting_batch(model: ServedModel, cache_budgets: Sequence[tuple[CacheCost, int]]) -> int | None:
+    """Returns None unless recurrent states limit the batch. A batch that is barely larger is not advised."""
+    if not (limits := model.plan.limits).state_slots:
+        return None
+    batch = min(
+        max_batch_within(*pair, model.settings, limits) for pair in cache_budgets if pair[0].slot_bytes
+    )
+    return batch if batch >= _MIN_BATCH_GAIN * limits.max_batch_size else limits.max_batch_size
 
 
 def _sum_if_known(peaks: Sequence[float | None]) -> float | None:

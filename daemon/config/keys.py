@@ -48,7 +48,7 @@ IGNORED_KEYS: Mapping[str, IgnoredKey] = {
     "model.cpu_moe_offload_layers": IgnoredKey("no layer is offloaded", read_whole_number, (0,)),
     "model.vision": _switch("images are not read"),
     "model.reasoning_suppress_header": IgnoredKey(_NO_HEADER),
-    "model.harmony": _switch("channels are not parsed"),
+    "model.harmony": _switch("channels are parsed for gpt-oss, and wherever tool_format is harmony"),
     "model.muse_glimmer": _switch("channels are not parsed"),
     "model.no_flash_attention": _switch("the attention kernel is chosen to suit the card"),
     "model.fasttensors": _switch("there is one loader, which streams weights"),

@@ -1,8 +1,8 @@
 """The cost model. It estimates a replica's speed only well enough to compare placements.
 
-A decode step reads the weights that its tokens use and the caches of every running request once, at the
-memory bandwidth. Tensor parallelism adds all-reduces to each layer, and pipeline parallelism one transfer to
-each stage.
+A decode step reads the weights and the caches of every running request once, at the memory bandwidth. A lone
+token reads only its own experts. Tensor parallelism adds all-reduces to each layer, and pipeline parallelism
+one transfer to each stage.
 """
 
 from collections.abc import Sequence
@@ -82,7 +82,7 @@ def _stage_times_s(demand: Demand, candidate: Candidate, requests: float, tokens
     def read_s(shard: ShardEstimate) -> float:
         # A recurrent state is written as well as read.
         num_bytes = shard.weights_bytes + requests * (_request_bytes(demand, shard) + shard.cache.slot_bytes)
-        if demand.spec.moe:
+        if demand.spec.moe and tokens == 1:
             experts_bytes = sum(n * layer.experts_bytes for layer, n in demand.footprint.layers(shard.shard))
             num_bytes -= experts_bytes * (1 - experts_read(demand.spec, tokens))
         return num_bytes / shard.budget.device.memory_bytes_per_s

@@ -93,8 +93,8 @@ class LayerCost(NamedTuple):
 class Footprint:
     """Counts the bytes of one model's shards.
 
-    A search tries many shards that differ only in their layers or their device, so this remembers what each
-    kind of layer takes under each tensor split.
+    A search tries many shards that differ only in their layers, their device or their limits. So this
+    remembers its sums, and what each kind of layer takes under each tensor split.
     """
 
     def __init__(self, spec: ModelSpec, dtype: Dtype) -> None:
@@ -102,7 +102,11 @@ class Footprint:
         self.kinds = tuple(dict.fromkeys(filter(None, (*spec.layers, spec.mtp))))
         self._lora_ranks = stacked_ranks(spec)
         self._layer_counts = cache(spec.layer_counts)
+        self.weights_bytes = cache(self._count_weights_bytes)
+        self.lora_bytes = cache(self._count_lora_bytes)
+        self.cache_cost = cache(self._count_cache_cost)
         self._layer_costs = cache(self._count_layer_costs)
+        self._lora_rank = cache(self._max_lora_rank)
         self._layer_scratch_bytes = cache(self._count_layer_scratch_bytes)
         self.draft = Footprint(spec.draft, dtype) if spec.draft else None
         self.draft_weights_bytes = self.draft_token_bytes = 0
@@ -119,32 +123,6 @@ class Footprint:
         """Returns each kind of layer that the shard has, with the number of them."""
         costs = self.layer_costs(shard)
         return [(costs[layer], count) for layer, count in self._layer_counts(shard.layers).items()]
-
-    def weights_bytes(self, shard: Shard) -> int:
-        """Counts the model's own weights, without LoRA adapters or the draft model."""
-        outer = _total_bytes(self._spec.outer_weights(shard).values(), self._spec.formats, self._itemsize)
-        return outer + sum(count * layer.weights_bytes for layer, count in self.layers(shard))
-
-    def cache_cost(self, shard: Shard) -> CacheCost:
-        """Includes the draft model's KV cache on the leader, and the MTP head's on the last stage."""
-        spec, costs = self._spec, [(layer.cache, count) for layer, count in self.layers(shard)]
-        if self.draft and spec.is_leader(shard):
-            costs.append((CacheCost(self.draft_token_bytes), 1))
-        if mtp := _mtp_layer(spec, shard):  # Each state slot also keeps the hidden state that it drafts from.
-            hidden_bytes = spec.hidden_size * self._itemsize
-            costs.append((self.layer_costs(shard)[mtp].cache._replace(slot_bytes=hidden_bytes), 1))
-        return CacheCost.total(costs)
-
-    def lora_bytes(self, shard: Shard) -> int:
-        """A worker stacks all LoRA adapters of a matrix into one A and one B."""
-        if not self._lora_ranks:
-            return 0
-        costs, total = self.layer_costs(shard), 0
-        for index in range(shard.layers.start, shard.layers.stop):
-            for role, rank in self._lora_ranks[index].items():
-                matrix = _linear(costs[self._spec.layers[index]].weights, role)
-                total += rank * ((matrix.num_rows + matrix.columns.size) * self._itemsize + _LORA_ID_BYTES)
-        return total
 
     def overhead_bytes(
         self,
@@ -165,12 +143,38 @@ class Footprint:
         outside = outside_torch_bytes(spec, shard, device, tp_size, links_through_host)
         return transient + persistent + ALLOCATOR_SLACK_BYTES + outside
 
+    def _count_weights_bytes(self, shard: Shard) -> int:
+        """Counts the model's own weights, without LoRA adapters or the draft model."""
+        outer = _total_bytes(self._spec.outer_weights(shard).values(), self._spec.formats, self._itemsize)
+        return outer + sum(count * layer.weights_bytes for layer, count in self.layers(shard))
+
+    def _count_cache_cost(self, shard: Shard) -> CacheCost:
+        """Includes the draft model's KV cache on the leader, and the MTP head's on the last stage."""
+        spec, costs = self._spec, [(layer.cache, count) for layer, count in self.layers(shard)]
+        if self.draft and spec.is_leader(shard):
+            costs.append((CacheCost(self.draft_token_bytes), 1))
+        if mtp := _mtp_layer(spec, shard):  # Each state slot also keeps the hidden state that it drafts from.
+            hidden_bytes = spec.hidden_size * self._itemsize
+            costs.append((self.layer_costs(shard)[mtp].cache._replace(slot_bytes=hidden_bytes), 1))
+        return CacheCost.total(costs)
+
+    def _count_lora_bytes(self, shard: Shard) -> int:
+        """A worker stacks all LoRA adapters of a matrix into one A and one B."""
+        if not self._lora_ranks:
+            return 0
+        costs, total = self.layer_costs(shard), 0
+        for index in range(shard.layers.start, shard.layers.stop):
+            for role, rank in self._lora_ranks[index].items():
+                matrix = _linear(costs[self._spec.layers[index]].weights, role)
+                total += rank * ((matrix.num_rows + matrix.columns.size) * self._itemsize + _LORA_ID_BYTES)
+        return total
+
     def _count_layer_costs(self, splits: _Splits) -> dict[LayerSpec, LayerCost]:
         spec, itemsize, costs = self._spec, self._itemsize, {}
         shard = Shard(Span(0, 0), Span(0, 0), splits)
         for layer in self.kinds:
             weights = layer.weights(spec.hidden_size, shard)
-            experts = [weight for weight in weights.values() if isinstance(weight, Linear) and weight.routing]
+            experts = [own for own in weights.values() if isinstance(own, Linear) and own.routing]
             costs[layer] = LayerCost(
                 weights,
                 _total_bytes(weights.values(), layer.formats, itemsize),
@@ -179,14 +183,16 @@ class Footprint:
             )
         return costs
 
+    def _max_lora_rank(self, layers: Span) -> int:
+        return max((max(ranks.values()) for ranks in self._lora_ranks[layers.start : layers.stop]), default=0)
+
     def _scratch_bytes(
         self, shard: Shard, limits: EngineLimits, device: Device, gathers_on_device: bool
     ) -> tuple[int, int]:
         """Returns the transient bytes of a step, and the bytes that persist between steps."""
         layers, runs_triton = shard.layers, device.runs_triton
         gathers_kv = device.generation.has_hopper_features
-        by_layer = self._lora_ranks[layers.start : layers.stop]
-        width = 3 * max((rank for ranks in by_layer for rank in ranks.values()), default=0)
+        width = 3 * self._lora_rank(layers)
         if per_layer := self._spec.layers[0].per_layer_embedding:  # All layers' inputs are computed at once.
             width += (2 * layers.size + 4) * per_layer.size
 

@@ -101,6 +101,7 @@ class PoolSizer(msgspec.Struct, frozen=True):
             branches = 2 if settings.use_cfg else 1
             further_tokens = max(0, sequences - branches) * _window_span(window)
             tokens = branches * min_window_tokens(window, limits.max_step_tokens) + int(further_tokens)
+            tokens = max(tokens, 2 * _window_span(window))  # Guidance also works without use_cfg.
             limits = replace(limits, window_tokens=round_up_to_blocks(tokens))
         return limits
 
@@ -118,6 +119,18 @@ class PoolSizer(msgspec.Struct, frozen=True):
 def full_length_sequences(limits: EngineLimits, sliding_window: int) -> int:
     """The most sequences that the window pool lets run at once, when each is longer than the window."""
     return limits.window_tokens // _window_span(sliding_window)
+
+
+def max_batch_within(cost: CacheCost, cache_bytes: int, settings: ModelSettings, limits: EngineLimits) -> int:
+    """The max_batch_size that a recurrent model could be set to, at the cost of an unset max_seq_len.
+
+    Each sequence needs its state, and KV cache for a typical request.
+    """
+    cache_bytes -= _USEFUL_SPARE_SLOTS * cost.slot_bytes
+    tokens = settings.cache_size or settings.max_seq_len or min(limits.max_seq_len, _CONVERSATION_TOKENS)
+    context_bytes = (2 if settings.use_cfg and not settings.cache_size else 1) * tokens * cost.token_bytes
+    sequence_bytes = cost.sequence_bytes(TYPICAL_REQUEST_TOKENS, sliding_window=0)
+    return min((cache_bytes - context_bytes) // cost.slot_bytes, cache_bytes // sequence_bytes)
 
 
 def _window_span(sliding_window: int) -> int:

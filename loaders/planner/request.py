@@ -32,6 +32,13 @@ class PlanRequest(msgspec.Struct, frozen=True):
     # The running models that keep their placement, by id. Only their KV caches and LoRA adapters may change.
     current: Mapping[str, ModelPlan] = {}
     current_embedding: EmbeddingPlan | None = None
+    # Copies of the request share these, since remedies and evictions place the same models many times.
+    footprints: dict[tuple[ModelSpec, Dtype], Footprint] = {}
+
+    def footprint(self, spec: ModelSpec, dtype: Dtype) -> Footprint:
+        if (footprint := self.footprints.get((spec, dtype))) is None:
+            footprint = self.footprints[spec, dtype] = Footprint(spec, dtype)
+        return footprint
 
 
 class Demand(msgspec.Struct, frozen=True, dict=True):
@@ -191,7 +198,7 @@ def derive_demand(
         spec = replace(spec, mtp=None)
     budgets = device_budgets(settings, request.devices)
     dtype, on_host = choose_dtype(settings, spec, [own.device for own in budgets]), runs_on_host(budgets)
-    footprint = Footprint(spec, dtype)
+    footprint = request.footprint(spec, dtype)
     cache_cost = footprint.cache_cost(spec.full_shard)
 
     max_context, sequences = settings.max_seq_len or spec.max_position_embeddings, _min_sequences(settings)

@@ -56,8 +56,7 @@ def _length_notes(demand: Demand) -> Iterator[str]:
     origin = f"{requested:,}" if requested else f"the model's own {native:,}"
     lowered = f"max_seq_len is lowered from {origin} to {context:,}"
     if context < demand.max_context_tokens:
-        shares_memory = demand.pools.has_pools and demand.sequences > 1
-        yield f"{lowered}, which is what fits{' beside other sequences. Set it for more' * shares_memory}."
+        yield f"{lowered}, which is what fits{' beside a batch' if demand.pools.has_pools else ''}."
     elif cache_size:
         yield f"{lowered}, which is all that cache_size holds."
     else:
@@ -69,7 +68,7 @@ def _batch_notes(demand: Demand) -> Iterator[str]:
     if limits.max_batch_size < default:
         yield (
             f"max_batch_size is lowered from {default} to {limits.max_batch_size}, since each sequence's "
-            f"recurrent state takes {format_bytes(demand.cache_cost.slot_bytes)}. Set it for more."
+            f"recurrent state takes {format_bytes(demand.cache_cost.slot_bytes)}."
         )
     if limits.state_slots and limits.state_slots < limits.max_batch_size + limits.draft_tokens:
         yield "Each draft token needs a spare state slot, so a full batch leaves room for only a few."
@@ -77,8 +76,9 @@ def _batch_notes(demand: Demand) -> Iterator[str]:
 
 def _feature_notes(demand: Demand) -> Iterator[str]:
     draft, context = demand.spec.draft, demand.context_tokens
-    if demand.model.spec.mtp and not demand.spec.mtp:
-        yield "draft_mode: mtp is off, since the MTP head does not fit beside a useful context."
+    if demand.settings.draft_model.draft_mode == "mtp" and not demand.spec.mtp:
+        cause = "its MTP head does not fit" if demand.model.spec.mtp else "it has no MTP head"
+        yield f"The model runs without drafts despite draft_mode: mtp, since {cause}."
     if draft and context > draft.max_position_embeddings:
         tokens = draft.max_position_embeddings
         yield f"The draft's own context is {tokens:,} tokens: acceptance falls beyond that."

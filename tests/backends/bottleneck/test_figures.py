@@ -18,7 +18,6 @@ from backends.scheduler.scheduler import Scheduler
 from backends.scheduler.sequence import Sequence
 from backends.serving.history import History, Snapshot
 from loaders.devices.description import describe_machine
-from loaders.models.shard import Shard
 from loaders.planner.plan import EngineLimits
 from tests.support import engine
 from tests.support.planning import cpus, model, placed
@@ -63,10 +62,43 @@ def test_a_short_prompt_among_many_streams_is_a_small_part_of_its_step():
 @pytest.mark.parametrize(("shape", "parameters"), [("8B", 7.505e9), ("8x7B", 12.75e9)])
 def test_a_token_uses_the_active_parameters_less_the_embedding(shape, parameters):
     plan = placed("H200", model(shape))
-    estimate = estimate_work(plan, Shard.full(plan.spec), ONE_TOKEN)
+    estimate = estimate_work(plan, plan.spec.full_shard, ONE_TOKEN)
     assert estimate.weight_bytes == pytest.approx(2 * parameters, rel=0.002)
     assert estimate.cache_bytes == 1000 * 128 * 1024
     assert estimate.flops == pytest.approx(2 * parameters + 1000 * 32 * 4 * 4096, rel=0.002)
+
+
+@pytest.mark.parametrize(
+    ("shape", "active", "cache_bytes", "state_bytes"),
+    [
+        ("qwen-27B", 25.62e9, 8192 * 64 * 1024, 2 * 48 * (48 * 128 * 128 * 4 + 3 * 10240 * 2)),
+        ("qwen-35B-A3B", 2.95e9, 8192 * 20 * 1024, 2 * 30 * (32 * 128 * 128 * 4 + 3 * 8192 * 2)),
+        ("gemma-31B", 30.81e9, 8192 * 80 * 1024 + 1024 * 800 * 1024, 0),
+    ],
+)
+def test_a_token_reads_its_window_and_its_experts_and_rewrites_its_state(
+    shape, active, cache_bytes, state_bytes
+):
+    plan = placed("H200", model(shape))
+    counters = replace(ONE_TOKEN, context_tokens=8192, attention_pairs=8192)
+    estimate = estimate_work(plan, plan.spec.full_shard, counters)
+    assert estimate.weight_bytes == pytest.approx(2 * active, rel=0.005)
+    assert (estimate.cache_bytes, estimate.state_bytes) == (cache_bytes, state_bytes)
+    assert 2 * active < estimate.flops < 2.5 * active
+
+
+@pytest.mark.parametrize(
+    ("shape", "strategy"), [("oss-120B", "tensor"), ("qwen-35B-A3B", "tensor"), ("gemma-26B-A4B", "layers")]
+)
+def test_the_shards_work_adds_up_to_the_models(shape, strategy):
+    plan = placed("8xH100", model(shape, gpu_strategy=strategy))
+    counters = StepCounters(steps=1, tokens=32, logit_tokens=32)
+    whole = estimate_work(plan, plan.spec.full_shard, counters)
+    parts = [estimate_work(plan, own.shard, counters) for own in plan.replicas[0].shards]
+    assert sum(part.state_bytes for part in parts) == whole.state_bytes
+    # Routers and some KV heads are replicated.
+    assert whole.weight_bytes <= sum(part.weight_bytes for part in parts) + 1 < 1.1 * whole.weight_bytes
+    assert whole.flops <= sum(part.flops for part in parts) + 1 < 1.1 * whole.flops
 
 
 def test_peaks_are_given_only_where_known():

@@ -1,5 +1,6 @@
 """From counters to a verdict, for real plans on cards that the tests do not have."""
 
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -13,9 +14,9 @@ from loaders.devices.readings import CardReading
 from tests.support.planning import model, placed
 
 
-def decoding(machine, streams, step_s, **settings):
-    """A served Llama-3.1-8B whose replicas have each decoded for five seconds, with contexts of 640."""
-    resolved = model("8B", max_batch_size=256, **settings)
+def decoding(machine, streams, step_s, shape="8B", max_batch_size=256, **settings):
+    """A served model whose replicas have each decoded for five seconds, with contexts of 640."""
+    resolved = model(shape, max_batch_size=max_batch_size, **settings)
     plan, steps = placed(machine, resolved), round(5 / step_s)
     tokens = steps * streams
     work = StepCounters(
@@ -57,6 +58,33 @@ def test_cards_at_their_power_cap(machine, streams, step_s, strategy, cause, evi
     verdict = judge_model(decoding(machine, streams, step_s, gpu_strategy=strategy), cards)
     assert verdict.cause == cause
     assert evidence in verdict.evidence
+
+
+def with_queue(served, **waited_s):
+    for replica in served.replicas:
+        last = replica.history.snapshots(True)[-1].stats.counters
+        last.waiting_request_s = 500
+        for name, seconds in waited_s.items():
+            setattr(last, name, seconds)
+    return served
+
+
+@pytest.mark.parametrize("settings", [{}, {"max_seq_len": 32768}])
+def test_the_batch_that_is_advised_for_a_recurrent_model_fits(settings):
+    settings |= {"quantization": "int4"}
+    verdict = judge_model(decoding("1x3090", 1, 0.025, "qwen-27B", None, **settings), {})
+    advised = int(re.search(r"`max_batch_size: (\d+)`", verdict.advice)[1])
+    assert (verdict.cause, 15 <= advised < 32) == ("too_few_requests", True)
+    full = decoding("1x3090", advised, 0.04, "qwen-27B", advised, **settings)
+    verdict = judge_model(with_queue(full, batch_full_s=5), {})
+    assert (verdict.cause, "max_batch_size" in verdict.advice) == ("hardware_limit", False)
+
+
+def test_a_full_window_pool_is_not_blamed_on_cache_size():
+    served = with_queue(decoding("H100", 24, 0.025, "gemma-31B"), cache_full_s=5)
+    verdict = judge_model(served, {})
+    assert f"sliding-window pool's {served.plan.limits.window_tokens:,} tokens" in verdict.evidence
+    assert verdict.advice.endswith("no room for more sliding windows, so set `cache_mode: FP8`.")
 
 
 def test_a_throttled_replica_decides_the_verdict_while_it_serves():

@@ -29,11 +29,23 @@ def _check(folder, *arguments):
 
 
 def _assert_round_trip(config, folder):
-    for printed in (effective_yaml(config), json.dumps(effective_config(config))):
+    def reloaded(printed):
         (folder / "elsewhere").mkdir(exist_ok=True)
         (folder / "elsewhere/printed.yml").write_text(printed)
         again = load_config(folder / "elsewhere/printed.yml", {}, {})
-        assert (again.config, again.warnings) == (config, ())
+        assert again.warnings == ()
+        return again.config
+
+    assert reloaded(effective_yaml(config)) == config
+    # The JSON has a value for the keys that depend on the model while they are unset.
+    assert effective_config(reloaded(json.dumps(effective_config(config)))) == effective_config(config)
+
+
+def test_only_the_json_fills_in_the_keys_that_depend_on_the_model(load):
+    config = load("models: [{model_name: a}, {model_name: b, max_batch_size: 8, reasoning: true}]").config
+    printed = [(own["max_batch_size"], own["reasoning"]) for own in effective_config(config)["models"]]
+    assert printed == [(128, False), (8, True)]
+    assert [own.max_batch_size for own in load(effective_yaml(config)).config.models] == [None, 8]
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.yml")), ids=lambda path: path.name)

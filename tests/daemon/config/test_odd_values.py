@@ -60,8 +60,7 @@ def test_what_was_accepted_loads_and_survives_a_round_trip(load, dotted):
 @pytest.mark.parametrize(
     ("key", "written", "meant", "warning"),
     [
-        ("draft_mode", "mtp", "disabled", "mtp is read as disabled"),
-        ("draft_num_tokens", 0, 4, "draft_mode: disabled"),
+        ("draft_num_tokens", 0, None, "draft_mode: disabled"),
         ("draft_num_tokens", 100, 32, "lowered to the limit of 32"),
         ("ngram_match_min", -1, 2, "write 1 or more"),
         ("draft_rope_scale", 0, None, "above 0"),

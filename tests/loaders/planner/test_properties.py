@@ -3,21 +3,22 @@
 import json
 import random
 from collections import Counter
-from itertools import product
+from itertools import combinations, pairwise, product
 
 import pytest
 from msgspec.structs import replace
 
 from loaders.devices.device import GIB, Device
+from loaders.models.families import spec_from_config
+from loaders.models.quantization_config import quantized_on_load
 from loaders.models.shard import Span
-from loaders.models.spec import Family, ModelSpec
 from loaders.models.weight_format import WeightFormat
 from loaders.planner import memory, planner
+from loaders.planner.apportion import apportion, partition, split_aligned
 from loaders.planner.explain.remedies import find_remedies
 from loaders.planner.explain.report import draw_plan, plan_json
 from loaders.planner.plan import BLOCK_TOKENS
 from loaders.planner.planner import fits, make_plan
-from loaders.planner.sharding import apportion, split_aligned
 from tests.support.planning import (
     checked_plan,
     embedding,
@@ -30,23 +31,57 @@ from tests.support.planning import (
 )
 
 
-def random_spec(rng):
+def random_config(rng):
     kv_heads = rng.choice([1, 2, 3, 5, 8, 32])
     heads = kv_heads * rng.choice([1, 1, 2, 3] if kv_heads > 8 else [1, 2, 3, 4, 7])
     head_dim = rng.choice([32, 64, 128])
-    return ModelSpec(
-        model_type="llama",
-        num_layers=rng.choice([1, 2, 3, 7, 30, 32, 80]),
-        hidden_size=heads * head_dim,
-        num_heads=heads,
-        num_kv_heads=kv_heads,
-        head_dim=head_dim,
-        intermediate_size=rng.choice([5, 100, 1536, 11008, 14336, 28672]),
-        vocab_size=rng.choice([259, 32001, 49152, 128256]),
-        max_position_embeddings=rng.choice([100, 2048, 8192, 131072]),
-        tie_word_embeddings=rng.random() < 0.5,
-        checkpoint_dtype=rng.choice(["float16", "bfloat16", "float32"]),
-    )
+    return {
+        "model_type": "llama",
+        "num_hidden_layers": rng.choice([1, 2, 3, 7, 30, 32, 80]),
+        "hidden_size": heads * head_dim,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": head_dim,
+        "intermediate_size": rng.choice([5, 100, 1536, 11008, 14336, 28672]),
+        "vocab_size": rng.choice([259, 32001, 49152, 128256]),
+        "max_position_embeddings": rng.choice([100, 2048, 8192, 131072]),
+        "tie_word_embeddings": rng.random() < 0.5,
+        "dtype": rng.choice(["float16", "bfloat16", "float32"]),
+    }
+
+
+def random_spec(rng):
+    return spec_from_config(random_config(rng))
+
+
+def random_mixed_spec(rng):
+    """Returns a model with sliding windows or recurrent layers, and often with experts."""
+    config = random_config(rng) | {"num_hidden_layers": rng.choice([4, 7, 12, 30])}
+    experts, width = rng.choice([4, 32, 128]), rng.choice([2, 96, 512, 704])
+    config |= {"sliding_window": rng.choice([16, 1024, 4096]), "moe_intermediate_size": width}
+    qwen = {"linear_num_key_heads": rng.choice([2, 16]), "num_experts": experts, "num_experts_per_tok": 2}
+    families = {
+        "mistral": {},
+        "gemma3_text": {},
+        "gemma4_text": {
+            "layer_types": [("sliding_attention", "full_attention")[index % 2] for index in range(30)],
+            "vocab_size_per_layer_input": config["vocab_size"],
+            "hidden_size_per_layer_input": rng.choice([0, 64]),
+            "num_kv_shared_layers": rng.choice([0, 2]),
+            "use_double_wide_mlp": True,
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+            "enable_moe_block": rng.random() < 0.5,
+            "num_experts": experts,
+            "top_k_experts": 2,
+        },
+        "gpt_oss": {"num_local_experts": experts, "intermediate_size": width},
+        "qwen3_5_text": qwen,
+        "qwen3_5_moe_text": qwen,
+        "qwen3_next": qwen | {"mlp_only_layers": [0]},
+    }
+    family = rng.choice(list(families))
+    return spec_from_config(config | families[family] | {"model_type": family}, with_mtp=rng.random() < 0.5)
 
 
 def random_machine(rng):
@@ -72,7 +107,7 @@ def random_machine(rng):
     return devices
 
 
-def random_model(rng, name, device_count):
+def random_model(rng, name, device_count, make_spec=random_spec):
     choices = {
         "gpus": rng.sample(range(device_count), rng.randint(1, device_count)),
         "gpu_split": [rng.choice([3, 20]), *rng.choices([0, 2.5, 6, 22], k=rng.randint(0, device_count))],
@@ -90,18 +125,20 @@ def random_model(rng, name, device_count):
     }
     settings = {key: value for key, value in choices.items() if rng.random() < 0.15}
     strategy = rng.choice(["auto", "auto", "auto", "replicas", "tensor", "layers", "compact"])
-    spec = random_spec(rng)
+    spec = make_spec(rng)
+    if spec.mtp:
+        settings["draft_model"] = {"draft_mode": "mtp"}
     if group_size := rng.choice([0, 0, 0, 96, 128]):
-        spec = replace(spec, weight_format=WeightFormat("int4", group_size, "gptq"))
+        spec = quantized_on_load(spec, WeightFormat("int4", group_size, "gptq"))
     return model_of(spec, name, gpu_strategy=strategy, **settings)
 
 
-def random_cases(seed, count=60):
+def random_cases(seed, count=60, make_spec=random_spec):
     rng = random.Random(seed)
     for _ in range(count):
         devices = random_machine(rng)
         names = "abcd"[: rng.choice([1, 1, 2, 3, 4])]
-        yield devices, [random_model(rng, name, len(devices)) for name in names]
+        yield devices, [random_model(rng, name, len(devices), make_spec) for name in names]
 
 
 @pytest.fixture
@@ -117,10 +154,18 @@ def found_remedies(monkeypatch):
     return found
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 8))])
-def test_plans_keep_their_invariants_and_every_listed_remedy_fits(seed, found_remedies):
+@pytest.mark.parametrize(
+    ("seed", "count", "make_spec"),
+    [
+        *((seed, 60, random_spec) for seed in range(2)),
+        (0, 30, random_mixed_spec),
+        *(pytest.param(seed, 60, random_spec, marks=pytest.mark.slow) for seed in range(2, 8)),
+        pytest.param(1, 30, random_mixed_spec, marks=pytest.mark.slow),
+    ],
+)
+def test_plans_keep_their_invariants_and_every_listed_remedy_fits(seed, count, make_spec, found_remedies):
     fitting = remedied = 0
-    for devices, models in random_cases(seed):
+    for devices, models in random_cases(seed, count, make_spec):
         plan = plan_on(devices, *models)
         assert json.loads(json.dumps(plan_json(plan)))["fits"] == ("Does not fit" not in draw_plan(plan))
         fitting += plan.fits
@@ -133,8 +178,8 @@ def test_plans_keep_their_invariants_and_every_listed_remedy_fits(seed, found_re
             assert all(step in problem for step in remedy.steps)
             assert checked_plan(remedy.request).fits, problem
             remedied += 1
-    assert fitting >= 10
-    assert remedied >= 10
+    assert fitting >= count // 6
+    assert remedied >= count // 6
 
 
 def with_random_adapters(rng, model):
@@ -144,13 +189,18 @@ def with_random_adapters(rng, model):
 
 
 def with_random_optional_parts(rng, model):
-    model = replace(
-        model,
-        settings=model.settings.model_copy(update={"use_cfg": rng.random() < 0.3}),
-        spec=replace(model.spec, family=Family(fused_on_disk=rng.choice([False, True]))),
+    def stored(layer, fused):
+        mixer, ffn = (replace(own, fused_on_disk=fused) for own in (layer.mixer, layer.ffn))
+        return replace(layer, mixer=mixer, ffn=ffn)
+
+    settings, fused = (
+        model.settings.model_copy(update={"use_cfg": rng.random() < 0.3}),
+        rng.choice([False, True]),
     )
+    model = replace(model, settings=settings, spec=model.spec.map_layers(lambda layer: stored(layer, fused)))
     if rng.random() < 0.5:
-        draft = replace(random_spec(rng), num_layers=rng.choice([1, 4]))
+        draft = random_spec(rng)
+        draft = replace(draft, layers=draft.layers[:1] * rng.choice([1, 4]))
         model = with_draft(
             model, draft, draft_num_tokens=rng.choice([1, 32]), draft_cache_mode=rng.choice(["FP16", "Q4"])
         )
@@ -217,7 +267,7 @@ def test_a_lone_model_takes_the_memory_that_is_left_and_explains_each_idle_devic
             for replica in model.replicas:
                 spare_tokens = min(
                     (budgets[shard.device.index] - shard.planned_bytes)
-                    // memory.cache_bytes_per_token(model.spec, shard.shard, model.dtype)
+                    // memory.Footprint(model.spec, model.dtype).cache_cost(shard.shard).token_bytes
                     for shard in replica.shards
                 )
                 is_capped = replica.cache_tokens >= model.limits.max_batch_size * model.limits.max_seq_len
@@ -225,17 +275,38 @@ def test_a_lone_model_takes_the_memory_that_is_left_and_explains_each_idle_devic
     assert idle >= 5
 
 
-def test_a_model_that_fits_still_fits_with_one_more_card():
+def test_a_window_pool_never_costs_a_model_its_place_or_any_context():
+    rng, seen = random.Random(0), Counter()
+    for _ in range(80):
+        spec, devices = random_mixed_spec(rng), random_machine(rng)[:1]
+        if spec.is_recurrent:
+            continue
+        unwindowed = spec.map_layers(
+            lambda layer: replace(layer, mixer=replace(layer.mixer, sliding_window=0))
+        )
+        settings = rng.choice([{}, {}, {"use_cfg": True}, {"max_seq_len": 8192}, {"cache_size": 16384}])
+        if fits(request := request_for(devices, model_of(unwindowed, **settings))):
+            (before,), (after,) = (
+                make_plan(request).models,
+                plan_on(devices, model_of(spec, **settings)).models,
+            )
+            assert after.limits.max_seq_len >= before.limits.max_seq_len
+            seen.update(fitting=1, longer=after.limits.max_seq_len > before.limits.max_seq_len)
+    assert seen["fitting"] >= 15 and seen["longer"]
+
+
+@pytest.mark.parametrize(("make_spec", "count"), [(random_spec, 150), (random_mixed_spec, 45)])
+def test_a_model_that_fits_still_fits_with_one_more_card(make_spec, count):
     rng = random.Random(0)
     fitting = 0
-    for _ in range(150):
+    for _ in range(count):
         devices = random_machine(rng)
-        model = model_of(random_spec(rng))
+        model = model_of(make_spec(rng))
         if plan_on(devices, model).fits:
             fitting += 1
             extra = replace(devices[0], index=len(devices), total_bytes=GIB, free_bytes=GIB)
             assert plan_on([*devices, extra], model).fits
-    assert fitting >= 50
+    assert fitting >= count // 3
 
 
 def test_apportion_matches_a_search_of_every_division():
@@ -253,6 +324,23 @@ def test_apportion_matches_a_search_of_every_division():
         assert tightest(parts) == max(map(tightest, divisions))
 
 
+def test_partition_matches_a_search_of_every_division():
+    rng = random.Random(0)
+    for _ in range(200):
+        weights = [rng.randint(1, 100) for _ in range(rng.randint(1, 4))]
+        sizes = [rng.randint(1, 9) * GIB for _ in range(rng.randint(len(weights), 9))]
+        last_start = rng.randint(len(weights) - 1, len(sizes) - 1)
+
+        def load(starts, sizes=sizes, weights=weights):
+            runs = pairwise([*starts, len(sizes)])
+            return max(sum(sizes[start:stop]) / own for (start, stop), own in zip(runs, weights, strict=True))
+
+        divisions = [(0, *starts) for starts in combinations(range(1, last_start + 1), len(weights) - 1)]
+        starts = tuple(span.start for span in partition(sizes, weights, last_start))
+        assert starts in divisions
+        assert load(starts) == pytest.approx(min(map(load, divisions)), rel=1e-3)
+
+
 @pytest.mark.parametrize(
     ("size", "weights", "alignment", "edges"),
     [
@@ -268,14 +356,14 @@ def test_edges_are_aligned_as_far_as_the_size_allows(size, weights, alignment, e
     assert split_aligned(size, weights, alignment) == list(map(Span, edges, edges[1:]))
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_models_come_and_go_around_running_ones_within_every_budget(seed):
+@pytest.mark.parametrize(("seed", "make_spec"), [(0, random_spec), (1, random_spec), (0, random_mixed_spec)])
+def test_models_come_and_go_around_running_ones_within_every_budget(seed, make_spec):
     rng, changes = random.Random(seed), Counter()
     for devices, _ in random_cases(seed, count=25):
         running, plan, taken_before = [], None, Counter()
         for name in "abcde":
             leaves = running and rng.random() < 0.3
-            models = running[1:] if leaves else [*running, random_model(rng, name, len(devices))]
+            models = running[1:] if leaves else [*running, random_model(rng, name, len(devices), make_spec)]
             if not fits(request := request_for(devices, *models, running=plan)):
                 continue
             plan = make_plan(request)

@@ -26,6 +26,24 @@ def test_the_drawing_gives_the_cache_in_tokens_and_requests_and_each_shards_rang
     assert "Note: cache_size is rounded up" in drawing
 
 
+def test_pools_and_further_axes_are_drawn_and_exported():
+    hybrid = plan_on("8xH100", model("qwen-35B-A3B", gpu_strategy="tensor", max_batch_size=16))
+    assert re.search(r"7 +0-39 +14-15 +1 +14-15 +224-255 +0-511 ", draw_plan(hybrid))
+    (served,) = plan_json(hybrid)["models"]
+    assert f"keep {served['state_slots']} states, for 16 sequences" in draw_plan(hybrid)
+    shard = served["replicas"][0]["shards"][7]
+    assert (shard["linear_heads"], shard["experts"], shard["window_bytes"]) == ([14, 16], [224, 256], 0)
+    assert shard["state_bytes"] == served["state_slots"] * 30 * (4 * 128 * 128 * 4 + 3 * 1024 * 2)
+
+    windowed = plan_on("H100", model("gemma-31B"))
+    (served,) = plan_json(windowed)["models"]
+    assert f"Sliding-window layers keep {served['window_tokens']:,} tokens" in draw_plan(windowed)
+    (shard,) = served["replicas"][0]["shards"]
+    assert (shard["kv_heads"], shard["linear_heads"], shard["experts"]) == ([0, 4], None, None)
+    assert shard["window_bytes"] == served["window_tokens"] * 800 * 1024
+    assert shard["cache_bytes"] - shard["window_bytes"] == served["replicas"][0]["cache_tokens"] * 80 * 1024
+
+
 def test_problems_are_drawn_and_exported():
     plan = plan_on("24", model("13B"))
     assert re.search(r"Does not fit\n  - 13B is .* short", draw_plan(plan))

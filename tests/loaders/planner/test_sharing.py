@@ -45,9 +45,8 @@ def test_a_card_that_one_model_cannot_use_goes_to_another():
 
 def test_two_tensor_splits_share_both_cards_evenly():
     plan = plan_on("2x24", *(model("7B", id=name, gpu_strategy="tensor") for name in "ab"))
-    assert [shard.shard.heads.size for planned in plan.models for shard in planned.replicas[0].shards] == [
-        16
-    ] * 4
+    shards = [shard.shard for planned in plan.models for shard in planned.replicas[0].shards]
+    assert [plan.models[0].spec.attention.heads(shard).size for shard in shards] == [16] * 4
 
 
 def test_the_remaining_memory_is_divided_among_the_caches_whose_size_is_not_set():

@@ -5,11 +5,15 @@ from msgspec.structs import replace
 
 from loaders.devices.description import describe_machine
 from loaders.devices.device import GIB
+from loaders.models.ffn import MLP
 from tests.support.planning import cpus, model, placed, plan_on, replica_devices
 
 
-def sizes(model_plan, span):
-    return [getattr(shard.shard, span).size for shard in model_plan.replicas[0].shards]
+def sizes(model_plan, name):
+    shards = [plan.shard for plan in model_plan.replicas[0].shards]
+    if axis := next((axis for axis in model_plan.spec.axes if axis.name == name), None):
+        return [shard.span(axis).size for shard in shards]
+    return [getattr(shard, name).size for shard in shards]
 
 
 @pytest.mark.parametrize(
@@ -145,10 +149,11 @@ def test_equal_cards_get_equal_shards():
 
 def test_more_cards_than_kv_heads_replicate_them():
     tiny = model("tiny", gpu_strategy="tensor")
-    three_kv_heads = replace(tiny, spec=replace(tiny.spec, num_heads=9, num_kv_heads=3))
+    mixer = replace(tiny.spec.attention, num_heads=9, num_kv_heads=3)
+    three_kv_heads = replace(tiny, spec=tiny.spec.map_layers(lambda layer: replace(layer, mixer=mixer)))
     plan = placed(cpus(1, 1, 1, 1), three_kv_heads)
     assert sizes(plan, "heads") == [2, 1, 3, 3]
-    assert [shard.shard.kv_heads.start for shard in plan.replicas[0].shards] == [0, 0, 1, 2]
+    assert [mixer.kv_heads(shard.shard).start for shard in plan.replicas[0].shards] == [0, 0, 1, 2]
     assert any("hold the same cache" in note for note in plan.notes)
 
 
@@ -182,3 +187,46 @@ def test_the_ends_of_a_pipeline_take_fewer_layers_for_embedding_and_lm_head():
 def test_a_card_too_small_for_the_lm_head_goes_to_the_middle_of_a_pipeline():
     """The last card has room for a layer, but not for a layer and the LM head."""
     assert replica_devices(placed(cpus(24, 23, 2), model("8B", pipeline_parallel_size=3))) == [[0, 2, 1]]
+
+
+@pytest.mark.parametrize(
+    ("machine", "shape", "quantization", "experts", "channels"),
+    [
+        ("2xH100", "8x7B", "none", [8] * 2, [7168] * 2),
+        ("2xH100", "qwen-35B-A3B", "int4", [256] * 2, [256] * 2),
+        ("8xH100", "qwen-35B-A3B", "none", [32] * 8, [512] * 8),  # 64 channels would not fill a tile
+        ("4xH100", "gemma-26B-A4B", "none", [128] * 4, [192, 192, 192, 128]),
+        ("4xH100", "gemma-26B-A4B", "int4", [32] * 4, [704] * 4),  # 192 channels would be padded to 256
+    ],
+)
+def test_experts_are_split_by_channel_unless_that_wastes_tiles(
+    machine, shape, quantization, experts, channels
+):
+    plan = placed(machine, model(shape, gpu_strategy="tensor", quantization=quantization))
+    assert (sizes(plan, "experts"), sizes(plan, "expert_intermediate")) == (experts, channels)
+
+
+def test_each_kind_of_head_is_split_on_its_own():
+    plan = placed("8xH100", model("qwen-27B", gpu_strategy="tensor"))
+    assert (sizes(plan, "heads"), sizes(plan, "linear_heads")) == ([3] * 8, [2] * 8)
+    problem = plan_on("20xH100", model("qwen-27B", tensor_parallel_size=20)).problems[0]
+    assert "its 16 heads make at most 16 shards" in problem
+
+
+def test_stages_are_balanced_by_their_layers_bytes():
+    main = model("8B", gpu_strategy="layers")
+    wide = replace(main.spec.layers[0], ffn=MLP(4 * 14336))
+    spec = replace(main.spec, layers=(wide,) * 8 + main.spec.layers[8:])
+    plan = placed("2x24", replace(main, spec=spec))
+    assert sizes(plan, "layers") == [9, 23]
+
+
+def test_layers_that_share_a_kv_cache_stay_in_one_stage():
+    main = model("8B", gpu_strategy="layers")
+    reader = replace(main.spec.layers[0], mixer=replace(main.spec.attention, kv_source_layer=2))
+    sharing = replace(main, spec=replace(main.spec, layers=main.spec.layers[:3] + (reader,) * 29))
+    plan = placed("4x24", sharing)
+    assert sizes(plan, "layers") == [1, 1, 30]
+    assert "idle, as layers that share a KV cache" in plan.reason
+    four_stages = replace(sharing, settings=sharing.settings.model_copy(update={"pipeline_parallel_size": 4}))
+    assert "which allows 3 stages" in plan_on("4x24", four_stages).problems[0]

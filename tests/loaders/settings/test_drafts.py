@@ -12,6 +12,7 @@ from daemon.config.load import load_config
 from daemon.reconciler.desired_state import DesiredState
 from daemon.reconciler.resolve import read_model_files, resolve_model
 from loaders.errors import ModelFolderError
+from loaders.models.quantization_config import quantized_on_load, weight_kinds
 from loaders.models.weight_format import WeightFormat
 from loaders.settings.model import ModelSettings
 from loaders.settings.overrides import apply_overrides
@@ -42,9 +43,18 @@ def test_a_draft_is_found_by_name_or_path_and_only_if_it_is_used():
         resolved({"draft_model_name": "absent"})
 
 
+@pytest.mark.parametrize(("name", "has_head"), [("Qwen3.8-27B", True), ("Llama-3.1-8B", False)])
+def test_mtp_takes_the_models_head_or_warns_that_there_is_none(name, has_head):
+    settings = ModelSettings(model_dir=SHAPES, model_name=name, draft_model={"draft_mode": "MTP"})
+    model = resolve_model(settings, "config")
+    assert (model.spec.mtp is not None) == has_head
+    assert ["has no MTP head" in warning for warning in model.warnings] == ([] if has_head else [True])
+    assert resolve_model(ModelSettings(model_dir=SHAPES, model_name=name), "config").spec.mtp is None
+
+
 def test_the_models_settings_do_not_reach_the_draft():
     target, _ = overridden({}, quantization="int4", cache_mode="Q4", rope_scale=2, rope_alpha=3)
-    assert target.weight_format.kind == "int4"
+    assert weight_kinds(target) == {"int4"}
     assert target.draft == resolved({}).spec.draft
 
 
@@ -61,9 +71,9 @@ def test_the_drafts_settings_do_not_reach_the_model():
 
 def test_a_quantized_draft_keeps_its_format_and_is_rope_scaled_to_max_seq_len():
     model, stored = resolved({}, max_seq_len=8192), WeightFormat("int4", 128, "awq", has_zeros=True)
-    draft = structs.replace(model.spec.draft, weight_format=stored)
+    draft = quantized_on_load(model.spec.draft, stored)
     target, _ = apply_overrides(structs.replace(model.spec, draft=draft), model.settings)
-    assert (target.weight_format, target.draft.weight_format) == (None, stored)
+    assert (weight_kinds(target), target.draft.layers) == (set(), draft.layers)
     assert target.draft.rope.alpha == target.rope.alpha > 2
 
 

@@ -44,7 +44,8 @@ def apportion(count: int, proportions: Sequence[float]) -> list[int]:
 def partition(sizes: Sequence[int], proportions: Sequence[int], last_start: int) -> list[Span]:
     """Divides items of unequal sizes into non-empty runs, minimizing the largest size per proportion.
 
-    No run begins after the item `last_start`.
+    No run begins after the item `last_start`. The result is optimal unless some run is too small for the
+    largest item.
     """
     assert last_start >= len(proportions) - 1
     proportions = [max(proportion, 1) for proportion in proportions]

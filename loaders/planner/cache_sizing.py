@@ -44,7 +44,8 @@ def extend_limits(placements: Sequence[Placement]) -> list[Placement]:
         ]
     for phase in phases:
         placements = _run_phase(phase, placements)
-    return list(placements)
+    # What was set aside for KV caches is divided anew, by the rule that also applies once the models run.
+    return [Placement(demand.with_load(0), replicas) for demand, replicas in placements]
 
 
 def _longer_contexts(max_tokens: int | None = None) -> _Phase:
@@ -76,8 +77,9 @@ def _longer_contexts_and_more_sequences() -> _Phase:
 
 
 def _more_sequences() -> _Phase:
+    """Every model sets aside KV cache here, so that one model's pools leave the others their share."""
     return _Phase(
-        lambda demand: _steps_for(demand.pools.max_load_tokens),
+        lambda demand: _steps_for(max(demand.pools.max_load_tokens, demand.usable_cache_tokens)),
         lambda demand, steps: demand.with_load(_tokens_of(steps)),
     )
 
@@ -98,8 +100,7 @@ def _run_phase(phase: _Phase, placements: Sequence[Placement]) -> list[Placement
 
     def claim(placement: Placement) -> _Claim:
         demand = placement.demand
-        max_steps = 0 if demand.current else phase.max_steps(demand)
-        return _Claim(demand, max_steps, lambda steps: grown(placement, steps).required_bytes())
+        return _Claim(demand, phase.max_steps(demand), lambda steps: grown(placement, steps).required_bytes())
 
     return list(map(grown, placements, _grow_evenly([claim(placement) for placement in placements])))
 

@@ -163,8 +163,7 @@ class Demand(msgspec.Struct, frozen=True, dict=True):
 
     def with_load(self, tokens: int) -> "Demand":
         """Sets aside this much KV cache, and enlarges the pools for the sequences that it comes with."""
-        grown = self.with_sequences(self.pools.sequences_for(tokens))
-        return self if grown is self else replace(grown, load_tokens=tokens)
+        return replace(self.with_sequences(self.pools.sequences_for(tokens)), load_tokens=tokens)
 
     def with_min_limits(self) -> "Demand":
         if self.current:

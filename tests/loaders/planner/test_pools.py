@@ -58,7 +58,7 @@ def test_gemma_4_in_int4_holds_131072_tokens_on_two_3090s():
     assert plan.limits.max_seq_len == 131072
 
 
-@pytest.mark.parametrize(("chunk_size", "cache_gib"), [(2048, 11.23), (256, 10.82)])
+@pytest.mark.parametrize(("chunk_size", "cache_gib"), [(2048, 11.23), (256, 10.84)])
 def test_gemma_3_needs_a_sixth_of_the_cache_that_whole_contexts_would(chunk_size, cache_gib):
     """The full layers take 10 GiB and one window 0.4. The rest is for a step, or for a second window."""
     main = model_of(GEMMA_3_27B, max_seq_len=131072, max_batch_size=1, chunk_size=chunk_size)
@@ -132,6 +132,15 @@ def test_a_running_model_keeps_its_pools_and_gives_up_only_kv_cache():
     (old,), (new,) = before.models, plan_on("1x3090", with_adapters(main, 64), running=before).models
     assert new.limits == old.limits
     assert new.replicas[0].cache_tokens < old.replicas[0].cache_tokens
+
+
+def test_pools_leave_another_model_its_share_and_the_plan_stays_as_it_is():
+    models = qwen_int4(max_seq_len=8192), model("3B", max_seq_len=8192)
+    plan = plan_on("48", *models)
+    hybrid, plain = (own.replicas[0].cache_tokens for own in plan.models)
+    assert plain == hybrid >= 2048 * plan.models[0].limits.max_batch_size > 32768
+    again = plan_on("48", *models, running=plan)
+    assert [own.replicas for own in again.models] == [own.replicas for own in plan.models]
 
 
 def test_a_drafts_sliding_layers_keep_the_whole_context():

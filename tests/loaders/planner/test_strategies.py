@@ -217,8 +217,9 @@ def test_stages_are_balanced_by_their_layers_bytes():
     main = model("8B", gpu_strategy="layers")
     wide = replace(main.spec.layers[0], ffn=MLP(4 * 14336))
     spec = replace(main.spec, layers=(wide,) * 8 + main.spec.layers[8:])
-    plan = placed("2x24", replace(main, spec=spec))
-    assert sizes(plan, "layers") == [9, 23]
+    plan = plan_on("2x24", replace(main, spec=spec))
+    assert sizes(plan.models[0], "layers") == [12, 20]
+    assert max(device.budget_bytes - device.planned_bytes for device in plan.devices) < 1.5 * GIB
 
 
 def test_layers_that_share_a_kv_cache_stay_in_one_stage():

@@ -191,13 +191,13 @@ class Footprint:
     ) -> tuple[int, int]:
         """Returns the transient bytes of a step, and the bytes that persist between steps."""
         layers, runs_triton = shard.layers, device.runs_triton
-        gathers_kv = device.generation.has_hopper_features
+        is_hopper = device.generation.has_hopper_features
         width = 3 * self._lora_rank(layers)
         if per_layer := self._spec.layers[0].per_layer_embedding:  # All layers' inputs are computed at once.
             width += (2 * layers.size + 4) * per_layer.size
 
         def step_bytes(tokens: int) -> int:
-            layer_bytes = self._layer_scratch_bytes(shard.splits, tokens, runs_triton, gathers_kv)
+            layer_bytes = self._layer_scratch_bytes(shard.splits, tokens, runs_triton, is_hopper)
             return layer_bytes + tokens * width * self._itemsize
 
         reference = 0 if runs_triton else self._reference_scratch_bytes(shard, limits)
@@ -214,7 +214,7 @@ class Footprint:
         return max(transient, logits), persistent
 
     def _count_layer_scratch_bytes(
-        self, splits: _Splits, tokens: int, runs_triton: bool, gathers_kv: bool
+        self, splits: _Splits, tokens: int, runs_triton: bool, is_hopper: bool
     ) -> int:
         hidden, itemsize, largest = self._spec.hidden_size, self._itemsize, 0
         shard = Shard(Span(0, 0), Span(0, 0), splits)
@@ -225,7 +225,7 @@ class Footprint:
                 mixer = _linear(weights, "qkv_proj").num_rows + queries
                 if self._spec.cache_format != "FP16":
                     mixer *= 2  # before and after the rotation that a quantized KV cache applies
-                elif gathers_kv:
+                elif is_hopper and layer.mixer.head_dim <= 256 and not layer.mixer.sliding_window:
                     mixer += GATHERED_PER_QUERY * queries
             else:
                 kernel_bytes = delta_net_scratch_bytes(layer.mixer, shard, tokens, itemsize, runs_triton)

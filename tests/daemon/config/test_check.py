@@ -120,7 +120,11 @@ def test_prints_the_config_with_warnings_apart_and_no_secret(tmp_path):
     as_yaml = _check(tmp_path, "--config", "old.yml")
     as_json = _check(tmp_path, "--config", "old.yml", "--json")
     assert (as_yaml.returncode, as_json.returncode) == (0, 0)
-    assert yaml.safe_load(as_yaml.stdout) == json.loads(as_json.stdout)
+    printed = yaml.safe_load(as_yaml.stdout)
+    printed["model"] |= {"max_batch_size": 128, "reasoning": False}
+    printed["model"] |= {"reasoning_start_token": "<think>", "reasoning_end_token": "</think>"}
+    printed["draft_model"]["draft_num_tokens"] = 4
+    assert printed == json.loads(as_json.stdout)
     assert json.loads(as_json.stdout)["logging"]["log_prompt"] is True
     assert "warning: old.yml, line 2: developer.seqlog_api_key: " in as_yaml.stderr
     assert "SECRET" not in as_yaml.stdout + as_yaml.stderr

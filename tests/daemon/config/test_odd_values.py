@@ -118,7 +118,7 @@ def test_reasoning_keys_under_network_yield_to_those_of_the_model(load):
     [
         ("draft_model: {draft_cache_mode: Q5}", "draft_model.draft_cache_mode is Q5: write FP16"),
         ("model: {draft: {draft_num_tokens: few}}", "model.draft.draft_num_tokens is few: write a whole"),
-        ("draft_model: {draft_mode: eagle}", "write model, ngram or disabled"),
+        ("draft_model: {draft_mode: eagle}", "write model, mtp, ngram or disabled"),
         ("embeddings: {embeddings_device: gpu}", "write cpu, auto or cuda"),
         ("model: {loras: [a]}", "this key belongs in the lora section"),
     ],

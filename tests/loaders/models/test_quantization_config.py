@@ -247,6 +247,11 @@ def test_other_formats_are_refused_by_name(read, stated, name):
         read(stated)
 
 
+def test_mlx_is_refused_under_its_own_key(read):
+    with pytest.raises(ModelFolderError, match="MLX"):
+        read(None, quantization={"group_size": 64, "bits": 4})
+
+
 @pytest.mark.parametrize(
     ("stated", "reason"),
     [

@@ -9,14 +9,15 @@ from tests.support.packers import FORMATS, GPT_OSS, modelopt, quantize_folder, r
 PROMPT = random.Random(0).choices(range(3, 1024), k=60)
 # 4 heads end inside a group of 128 columns, and their keys inside a block of 128 rows.
 SIZES = {"num_hidden_layers": 2, "intermediate_size": 288, "hidden_size": 192, "head_dim": 48}
+_HYBRID = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], "num_experts": 4}
 FAMILIES = {
     "llama": {"attention_bias": True},
     "phi3": {},
     "mixtral": {"num_local_experts": 3},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96},
     "gpt_oss": families.FAMILIES["gpt_oss"] | {"num_local_experts": 5},
-    "qwen3_5_moe_text": families.FAMILIES["qwen3_5_moe_text"]
-    | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], "num_experts": 4},
+    "qwen3_5_moe_text": families.FAMILIES["qwen3_5_moe_text"] | _HYBRID,
+    "qwen3_next": families.FAMILIES["qwen3_next"] | _HYBRID,
 }
 CASES = [
     *(("llama", name) for name in FORMATS),
@@ -24,6 +25,7 @@ CASES = [
     ("phi3", "fp8-blocks"),
     ("mixtral", "gptq-act-order"),
     ("qwen3_moe", "ct-w4"),
+    ("qwen3_next", "fp8-blocks"),
     ("gpt_oss", "mxfp4"),
     ("qwen3_5_moe_text", "modelopt-mixed"),
 ]
@@ -54,7 +56,9 @@ def quantized_folders(parent, tokenizer_folder, model_type, format_name):
         source,
         parent,
         FORMATS[format_name] | {"modules_to_not_convert": [excluded]},
-        lambda module: module.endswith(("_proj", "w1", "w2", "w3", "lm_head")) and module != excluded,
+        lambda module: (
+            module.endswith(("_proj", "_qkvz", "w1", "w2", "w3", "lm_head")) and module != excluded
+        ),
     )
 
 

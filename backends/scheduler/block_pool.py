@@ -21,8 +21,8 @@ class Priority(IntEnum):
 
 # After the spare blocks, the block whose age times this rate is greatest is evicted; the first listed wins a
 # tie. A strict order of priorities would let conversations that have ended hold the pool for ever.
-_AGING_RATES = {Priority.REPLY: 8, Priority.SHARED: 1, Priority.PROMPT: 1}
-_RECENT_REQUESTS = 3  # Their prompts are not evicted for a block that is both optional and worth less.
+_AGING_RATES = {Priority.REPLY: 32, Priority.SHARED: 1, Priority.PROMPT: 1}
+_RECENT_REQUESTS = 3  # What their prompts left is not evicted for a draft token or a rolling snapshot.
 
 
 class BlockPool:
@@ -48,9 +48,9 @@ class BlockPool:
         """How many blocks can be allocated without evicting one that has a priority."""
         return len(self._free) + len(self._spare)
 
-    def can_allocate(self, priority: Priority) -> bool:
-        """Whether an optional block of this priority is worth what it would evict."""
-        if self.num_spare or not self.num_available or priority > Priority.REPLY:
+    def can_allocate_cheaply(self) -> bool:
+        """Whether a block is to be had without evicting what the latest prompts left."""
+        if self.num_spare or not self.num_available:
             return self.num_available > 0
         return self._staleness(self._stalest()) > _RECENT_REQUESTS
 

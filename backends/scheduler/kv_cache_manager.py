@@ -27,7 +27,7 @@ class KVCacheManager:
             self.window = WindowCache(window_blocks, block_tokens, sliding_window, limits.chunk_size)
         self.states = StateCache(limits.state_slots, block_tokens) if limits.state_slots else None
         self._groups = [group for group in (self.window, self.states) if group]
-        self._text_ends: dict[int | None, BlockKey] = {}  # the last full blocks of freed sequences
+        self._turn_ends: dict[int, BlockKey] = {}  # the full blocks that end a freed prompt or reply
 
     def blocks_needed(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_tokens)
@@ -142,7 +142,7 @@ class KVCacheManager:
             group.pool.clock += 1
         for sequence, hit in hits.items():
             shared = len(blocks := cached[sequence])
-            if shared and self._text_ends.pop(blocks[-1], None) == sequence.block_keys[shared - 1]:
+            if shared and self._turn_ends.pop(blocks[-1], None) == sequence.block_keys[shared - 1]:
                 shared = 0  # This prompt is the first to continue that text, so it is only the next turn.
             sequence.hit_points = find_hit_points(sequence, self.block_tokens, hit, shared)
             if hit < prompt_point(sequence, self.block_tokens):  # This turn supersedes the earlier ones.
@@ -161,8 +161,10 @@ class KVCacheManager:
         # A hit that another group cut short makes copies of full blocks, which may outlive the originals.
         for key, block in zip(keys, sequence.block_table, strict=False):
             self.pool.cache_block(key, block)
-        if keys:
-            self._text_ends[self.pool.lookup(keys[-1])] = keys[-1]
+        prompt_end = sequence.prompt_length // self.block_tokens
+        for key in (*keys[max(0, prompt_end - 2) : prompt_end], *keys[-1:]):
+            if (cached := self.pool.lookup(key)) is not None:
+                self._turn_ends[cached] = key
         for group in self._groups:
             group.free(sequence)
         self._promote_hit_points(sequence, 0, len(keys))  # The wait for the next turn begins only now.

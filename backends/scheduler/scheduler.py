@@ -27,8 +27,8 @@ class Scheduler:
     step may be in flight when the next is scheduled. With several, a sequence waits until its token reaches
     the host, and the running sequences are divided into one microbatch per stage.
 
-    A prefill that the sliding-window pool cuts short holds up all admissions. So only the newest sequence
-    can be stalled, and the older ones either finish or preempt it.
+    A prefill that empties the sliding-window pool is cut short, and nothing is admitted after it. So only the
+    newest sequence can be stalled, and the older ones either finish or preempt it.
     """
 
     def __init__(
@@ -238,8 +238,7 @@ class Scheduler:
         return chunks
 
     def _schedule_prefill(self, sequence: Sequence, budget: int, chunks: list[Chunk]) -> int:
-        """Appends to `chunks`, and returns what is left of the token budget for later sequences."""
-        is_cut_short = False
+        """Appends to `chunks`, and returns what is left of the token budget."""
         for branch in sequence.branches:
             start = branch.num_computed
             # With guidance, each branch leaves its last token for a decode, so that both sample in one step.
@@ -247,15 +246,14 @@ class Scheduler:
             if wanted <= 0:
                 continue
             num_tokens = self.kv_cache.extend(branch, start + wanted) - start
-            is_cut_short |= num_tokens < wanted
+            if num_tokens < wanted:
+                self.limited_by = "cache"
             if num_tokens:
                 chunks.append(self._schedule_chunk(branch, num_tokens))
                 budget -= num_tokens
                 if self.kv_cache.states:
                     self.kv_cache.states.assign(chunks[-1])
-        if is_cut_short:
-            self.limited_by = "cache"
-        return 0 if is_cut_short else budget
+        return budget
 
     def _schedule_chunk(self, sequence: Sequence, num_tokens: int) -> Chunk:
         start = sequence.num_computed

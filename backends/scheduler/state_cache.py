@@ -62,14 +62,14 @@ class StateCache:
             for edge, priority in sequence.hit_points.items():
                 if chunk.start <= edge * self._block_tokens < chunk.stop:
                     self._save_snapshot(chunk, edge, priority)
-            if self._advance_rolling(sequence, last_edge):
-                self._save_snapshot(chunk, last_edge, Priority.REPLY)
+            if self._advance_rolling(sequence, last_edge) and self.pool.can_allocate_cheaply():
+                self._save_snapshot(chunk, last_edge, _rolling_priority(sequence))
         chunk.state_target = state.current = state.own
 
     def reserve_drafts(self, sequence: Sequence, wanted: int) -> int:
         """Returns how many draft tokens got a slot. They evict only while snapshots outnumber them."""
         pool, reserved = self.pool, sequence.state.reserved
-        while len(reserved) < wanted and not self._is_short and pool.can_allocate(Priority.REPLY):
+        while len(reserved) < wanted and not self._is_short and pool.can_allocate_cheaply():
             if not pool.num_spare and pool.num_available <= self._num_reserved:
                 break
             reserved.append(pool.allocate())
@@ -87,7 +87,7 @@ class StateCache:
         sequence, state = chunk.sequence, chunk.sequence.state
         edge, offset = divmod(chunk.start, self._block_tokens)
         if offset == 0 and self._advance_rolling(sequence, edge):
-            self.pool.cache_block(sequence.block_keys[edge - 1], state.own, Priority.REPLY)
+            self.pool.cache_block(sequence.block_keys[edge - 1], state.own, _rolling_priority(sequence))
         self.pool.free([state.own])
         state.own = state.current = state.drafts.pop(0)
 
@@ -99,7 +99,7 @@ class StateCache:
 
     def roll_back(self, sequence: Sequence, dropped_keys: list[BlockKey]) -> None:
         for key in set(sequence.state.rolling).intersection(dropped_keys):
-            self.pool.demote(key, Priority.REPLY)
+            self.pool.demote(key, _rolling_priority(sequence))
             sequence.state.rolling.remove(key)
 
     def free(self, sequence: Sequence) -> None:
@@ -110,10 +110,13 @@ class StateCache:
             self.pool.cache_block(sequence.block_keys[edge - 1], state.own, Priority.REPLY)
         self._free(state.pinned, state.reserved, state.drafts, [state.own])
         state.own = state.current = NO_SLOT
+        if sequence.finished and sequence.may_roll_back:
+            for key in state.rolling:
+                self.pool.demote(key, Priority.PROMPT)
 
     def _save_snapshot(self, chunk: Chunk, edge: int, priority: Priority) -> None:
         state, key = chunk.sequence.state, chunk.sequence.block_keys[edge - 1]
-        if self.pool.lookup(key) is not None or not self.pool.can_allocate(priority):
+        if self.pool.lookup(key) is not None or not self.pool.num_available:
             return
         slot, position = self.pool.allocate(), edge * self._block_tokens
         if position == chunk.start:
@@ -125,7 +128,7 @@ class StateCache:
         state.pinned.append(slot)
 
     def _advance_rolling(self, sequence: Sequence, edge: int) -> bool:
-        """Moves the snapshot that follows a long prefill and the reply. The old one's slot becomes spare.
+        """Moves the snapshot that follows a long prefill and the reply. The old one is demoted.
 
         Returns False if none is wanted at this edge, because the snapshot at the prompt's end is near.
         """
@@ -136,11 +139,16 @@ class StateCache:
             rolling.append(key)
         # A banned string may straddle the latest edge, and then the sequence resumes from the one before.
         while len(rolling) > 1 + sequence.may_roll_back:
-            self.pool.demote(rolling.pop(0), Priority.REPLY)
-        self.pool.promote(key, Priority.REPLY)
+            self.pool.demote(rolling.pop(0), _rolling_priority(sequence))
+        self.pool.promote(key, _rolling_priority(sequence))
         return True
 
     def _free(self, *lists: list[int]) -> None:
         for slots in lists:
             self.pool.free(slots)
             slots.clear()
+
+
+def _rolling_priority(sequence: Sequence) -> Priority:
+    """With banned strings, a sequence may need its rolling snapshots many times before it ends."""
+    return Priority.PROMPT if sequence.may_roll_back else Priority.REPLY

@@ -60,7 +60,7 @@ class WindowCache:
     def begin_step(self, sequence: Sequence) -> None:
         """Frees the blocks that only earlier steps read."""
         # A banned string may straddle the latest edge, and then the sequence resumes from the one before.
-        start = self._window(sequence.num_cached_blocks - sequence.may_roll_back).start
+        start = sequence.num_cached_blocks - sequence.may_roll_back - self._lookback
         if (count := start - sequence.window_start) > 0:
             self.pool.free(sequence.window_table[:count])
             del sequence.window_table[:count]

@@ -142,13 +142,17 @@ class Device:
 
 class Simulation:
     def __init__(self, limits, num_blocks, block_tokens=16, stages=1, depth=1, chance=None, sliding_window=0):
-        """With `chance`, it adds draft tokens, most of them right, and sometimes rolls an output back."""
+        """With `chance`, it adds draft tokens, most of them right, and sometimes rolls an output back.
+
+        A request with a constraint then also gets wrong tokens, which stand for banned strings.
+        """
         self.chance = chance
         self.scheduler = Scheduler(limits, num_blocks, stages, block_tokens, sliding_window=sliding_window)
         self.device = Device(limits, num_blocks, block_tokens, sliding_window)
         self.limits, self.stages, self.depth = limits, stages, depth
         self.in_flight, self.steps = deque(), []
         self.outputs, self.scored, self.finished = {}, {}, {}
+        self.banned_from = {}  # the first wrong token in an output
         self.computed = Counter()  # tokens, for each request
 
     def add(self, number, request, lora_id=0):
@@ -166,21 +170,26 @@ class Simulation:
             and (step := self.scheduler.schedule())
         ):
             step = self.add_drafts(step)
-            self.in_flight.append((step, self.execute(step)))
+            self.in_flight.append((step, *self.execute(step)))
             self.check_ref_counts()
         assert self.in_flight or not self.busy, "there is work, but nothing was scheduled"
         if self.in_flight:
-            step, sampled = self.in_flight.popleft()
+            step, sampled, wrong_rows = self.in_flight.popleft()
             for chunk in step.chunks:
                 chunk.sequence.num_scores_collected += len(chunk.scored)
-            for chunk, token in zip(step.sampling_chunks, sampled, strict=True):
+            for row, (chunk, token) in enumerate(zip(step.sampling_chunks, sampled, strict=True)):
                 if self.scheduler.append_token(chunk, token):
+                    if row in wrong_rows:
+                        self.banned_from.setdefault(chunk.sequence.id, len(self.outputs[chunk.sequence.id]))
                     self.receive(chunk.sequence, token, may_roll_back=not step.has_drafts)
         self.check_ref_counts()
 
     @property
     def awaits_drafts(self):
-        return self.stages == 1 and self.in_flight and self.in_flight[0][0].has_drafts
+        """As in the engine, steps do not overlap after drafts, nor while it waits to propose some."""
+        if self.stages > 1 or not self.in_flight:
+            return False
+        return self.in_flight[0][0].has_drafts or (self.chance and self.chance.random() < 0.2)
 
     def add_drafts(self, step):
         knows_tokens = self.stages > 1 or not self.in_flight
@@ -188,7 +197,8 @@ class Simulation:
             return step
         drafts = {}
         for sequence in (chunk.sequence for chunk in step.sampling_chunks):
-            if not (sequence.negative or sequence.is_negative) and self.chance.random() < 0.5:
+            is_eligible = not (sequence.negative or sequence.is_negative or sequence.request.constraint)
+            if is_eligible and self.chance.random() < 0.5:
                 tokens = list(sequence.tokens)
                 count = self.scheduler.allocate_draft_slots(sequence, self.chance.randint(1, 4))
                 for _ in range(count - (self.chance.random() < 0.2)):  # A proposer may find fewer.
@@ -201,7 +211,10 @@ class Simulation:
     def receive(self, sequence, token, may_roll_back):
         output = self.outputs[sequence.id]
         output.append(token)
-        if self.chance and may_roll_back and self.chance.random() < 0.05:
+        if sequence.id in self.banned_from:
+            if sequence.finish_reason() or self.chance.random() < 0.3:
+                self.roll_back(sequence, len(output) - self.banned_from.pop(sequence.id))
+        elif self.chance and may_roll_back and self.chance.random() < 0.05:
             self.roll_back(sequence, self.chance.randint(1, 3))
         elif reason := self.scheduler.check_stop(sequence):
             self.finished[sequence.id] = reason
@@ -212,7 +225,7 @@ class Simulation:
         self.scheduler.rollback(sequence, len(output))
 
     def reset(self, num_blocks):
-        for step, _ in self.in_flight:
+        for step, _, _ in self.in_flight:
             for chunk in step.chunks:
                 del self.scored[chunk.sequence.id][len(self.scored[chunk.sequence.id]) - len(chunk.scored) :]
         self.in_flight.clear()
@@ -245,8 +258,13 @@ class Simulation:
             if chunk.sequence.negative:
                 assert row % 2 == 0 and step.sampling_chunks[row + 1].sequence is chunk.sequence.negative
                 sampled[row] += sampled[row + 1]
-        self.device.prev_samples = [next_token(digest) for digest in sampled]
-        return self.device.prev_samples
+        tokens, wrong_rows = [next_token(digest) for digest in sampled], set()
+        for row, chunk in enumerate(step.sampling_chunks):
+            if self.chance and chunk.sequence.request.constraint and self.chance.random() < 0.1:
+                tokens[row] = (tokens[row] + 1) % VOCAB_SIZE
+                wrong_rows.add(row)
+        self.device.prev_samples = tokens
+        return tokens, wrong_rows
 
     def check_ref_counts(self):
         scheduler, cache = self.scheduler, self.scheduler.kv_cache

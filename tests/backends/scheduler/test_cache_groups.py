@@ -95,6 +95,15 @@ def test_a_busy_chat_does_not_evict_an_idle_one(model, drops_reasoning):
 
 
 @each_model
+@pytest.mark.parametrize("drops_reasoning", [False, True])
+def test_ten_chats_that_take_turns_need_little_more_than_a_snapshot_each(model, drops_reasoning):
+    simulation, system = simulate(model, state_slots=14, windows=12, max_seq_len=8192), text("system", 200)
+    chats = [Chat(simulation, system, seed, drops_reasoning) for seed in range(10)]
+    extras = [chat.turn() for _ in range(3) for chat in chats]
+    assert max(extras[1:]) <= 64
+
+
+@each_model
 def test_a_long_prefill_does_not_evict_a_chat(model):
     simulation = simulate(model, state_slots=5)
     chat = Chat(simulation, text("system", 200), seed=1)

@@ -17,6 +17,16 @@ from backends.protocol.requests import FinishReason, Logprobs, Output, Request
 from backends.serving.generation import Generation
 from backends.serving.language_model import ServedModel
 from backends.serving.totals import ModelTotals
+from endpoints.generation.events import (
+    BlockEnd,
+    BlockStart,
+    Event,
+    Finished,
+    ReasoningDelta,
+    TextDelta,
+    ToolArgumentsDelta,
+    Usage,
+)
 from endpoints.generation.parsers.output_parser import OutputParser, ParserConfig
 from endpoints.generation.parsers.registry import create_parser
 from endpoints.generation.prompts import Prompt
@@ -60,6 +70,20 @@ class Delta(msgspec.Struct):
     eos_reason: EosReason | None
     stop_str: str | None  # The stop string, or the text of the stop token.
     parts: ParsedParts | None = None
+
+    @property
+    def events(self) -> list[Event]:
+        parts = self.parts
+        events: list[Event] = [ReasoningDelta(parts.reasoning)] if parts and parts.reasoning else []
+        if self.text:
+            events.append(TextDelta(self.text))
+        for call in parts.calls if parts else ():
+            events += [
+                BlockStart("tool_call", call.name, call.id),
+                ToolArgumentsDelta(call.arguments),
+                BlockEnd(),
+            ]
+        return events
 
 
 class Echo(msgspec.Struct):
@@ -151,6 +175,10 @@ class Choice:
             elif self.finish_reason:
                 text += matcher.finish()
         self._texts.append(text)
+
+    @property
+    def pending_text(self) -> str:
+        return "".join(self._texts)
 
     @property
     def pending_logprobs(self) -> int:
@@ -325,6 +353,16 @@ class ChoiceGroup:
                 self._first_output_s = now_s
                 self._first_tokens = sum(choice.completion_tokens for choice in updated.values())
         return list(updated.values())
+
+    def finished(self) -> Finished:
+        """Returns the last event of a request with one choice."""
+        [choice] = self.choices
+        usage = Usage(len(choice.prompt.ids), choice.cached_tokens, choice.completion_tokens, 0)
+        stop_string = choice._stop_str if choice._eos_reason == "stop_string" else None
+        if choice.finish_reason != "stop":
+            return Finished("length", usage)
+        has_called = isinstance(choice, ParsedChoice) and choice._taken_calls
+        return Finished("tool_calls" if has_called else "stop", usage, stop_string)
 
     def usage(self) -> dict[str, object]:
         """Returns OpenAI's token counts and TabbyAPI's timings. Call it after every choice has finished."""

@@ -1,65 +1,182 @@
-"""The steps that every generation route takes, in order.
+"""The steps that every generation route takes, in order. `respond` takes them for any `Protocol`.
 
-  1. `parse_request` reads the body, applies the sampler preset, checks limits and validates.
-  2. `load_inline` and `registry.use` wait for the model, and hold it.
-  3. `prepare_request` renders and tokenizes the prompts, and builds the engine's requests.
-  4. `ChoiceGroup.submit` sends those, and `process_outputs` turns the engine's outputs into text.
-
-The route then encodes that text for its protocol, as in `endpoints.openai.completions`.
+1. `_parse_request` reads the body, has the protocol translate it, applies the sampler preset, checks limits
+   and validates.
+2. `load_inline` and `registry.use` wait for the model, and hold it.
+3. `_prepare_request` renders and tokenizes the prompts, and builds the engine's requests.
+4. `ChoiceGroup.submit` sends those, and `process_outputs` turns the engine's outputs into text and events.
+5. The protocol encodes these, whole or as a stream.
 """
 
+import asyncio
 import logging
 import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AsyncExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from operator import methodcaller
+from typing import Generic
 
-from fastapi import Request
+from fastapi import Request, Response
 
+from backends.serving.generation import Generation
 from backends.serving.language_model import ServedModel
 from endpoints.generation.context import AppContext, app_context
-from endpoints.generation.outputs import ChoiceGroup
-from endpoints.generation.parameters import ChatParameters, CompletionParameters
-from endpoints.generation.preparation import prepare_chat, prepare_completion
+from endpoints.generation.inline_loading import load_inline
+from endpoints.generation.outputs import Choice, ChoiceGroup
+from endpoints.generation.parameters import ChatParameters
+from endpoints.generation.preparation import count_chat_tokens, prepare_chat, prepare_completion
+from endpoints.generation.protocol import Parameters, Protocol
+from endpoints.generation.request import use_callers_names
 from endpoints.generation.validation import check_limits, reject_chat_fields, reject_unsupported
 from endpoints.http.body import decode_object, read_body, validate
-from endpoints.http.errors import ApiError
+from endpoints.http.errors import ApiError, as_api_error
 from endpoints.http.keys import redact_keys
+from endpoints.http.responses import CancellableResponse, EventStream
+from loaders.errors import GpuloomError
 
 logger = logging.getLogger(__name__)
 
-Parameters = TypeVar("Parameters", bound=ChatParameters | CompletionParameters)
+_OUTPUTS_PER_SLICE = 256
+_BYTES_PER_LOGPROB = 8  # Encoding one logprob takes about as long as tokenizing this much text.
+
+_take = methodcaller("take")
 
 
 @dataclass(frozen=True)
-class ParsedRequest(Generic[Parameters]):
+class _ParsedRequest(Generic[Parameters]):
     """Keeps only the size of the raw body, because a request may wait a long time for its model."""
 
     parameters: Parameters
+    names: Mapping[str, str]
     body_bytes: int
     received_s: float
 
 
-async def parse_request(request: Request, kind: type[Parameters]) -> ParsedRequest[Parameters]:
+async def respond(request: Request, protocol: Protocol[Parameters]) -> Response:
+    """Answers a generation request. The work is cancelled if the client disconnects."""
+    options = app_context(request).options
+    parsed = await _parse_request(request, protocol)
+    stream = None
+    if protocol.streams(parsed.parameters, options.allows_streams):
+        stream = EventStream(options.sse_ping_interval_s, protocol.keep_alive, protocol.encode_error)
+    return CancellableResponse(_answer(request, protocol, parsed, stream), stream)
+
+
+async def respond_with_count(
+    request: Request, protocol: Protocol[ChatParameters], encode: Callable[[int], bytes]
+) -> Response:
+    """Answers with the number of tokens in a request's prompt, which `encode` turns into a JSON body."""
+    parsed = await _parse_request(request, protocol)
+    return CancellableResponse(_count(request, parsed, encode))
+
+
+async def _count(
+    request: Request, parsed: _ParsedRequest[ChatParameters], encode: Callable[[int], bytes]
+) -> bytes:
+    context, parameters = app_context(request), parsed.parameters
+    with _errors_with(parsed.names):
+        await load_inline(request, parameters.model)
+        async with context.registry.use(parameters.model) as model:
+            return encode(await context.threads.run(parsed.body_bytes, count_chat_tokens, parameters, model))
+
+
+async def _parse_request(request: Request, protocol: Protocol[Parameters]) -> _ParsedRequest[Parameters]:
     context = app_context(request)
     content = await read_body(request)
-    parameters = await context.threads.run(len(content), _parse, context, content, kind)
-    return ParsedRequest(parameters, len(content), time.monotonic())
+    return await context.threads.run(len(content), _parse, context, content, protocol)
 
 
-def _parse(context: AppContext, content: bytes, kind: type[Parameters]) -> Parameters:
-    options = context.options
-    if kind is ChatParameters and options.log_chat_requests:
+def _parse(context: AppContext, content: bytes, protocol: Protocol[Parameters]) -> _ParsedRequest[Parameters]:
+    options, kind = context.options, protocol.kind
+    is_chat = issubclass(kind, ChatParameters)
+    if is_chat and options.log_chat_requests:
         logger.info("Chat request: %r", redact_keys(content.decode(errors="replace"), context.keys))
-    fields = context.presets.apply(kind.translate_fields(decode_object(content, options.limits)))
-    check_limits(fields, options.limits)
-    reject_unsupported(fields)
-    if kind is not ChatParameters:
-        reject_chat_fields(fields)
-    return validate(kind, fields)
+    translated = protocol.to_request(decode_object(content, options.limits))
+    with _errors_with(translated.names):
+        fields = context.presets.apply(kind.translate_fields(translated.fields))
+        check_limits(fields, options.limits)
+        reject_unsupported(fields)
+        if not is_chat:
+            reject_chat_fields(fields)
+        return _ParsedRequest(validate(kind, fields), translated.names, len(content), time.monotonic())
 
 
-async def prepare_request(
-    context: AppContext, parsed: ParsedRequest[Parameters], model: ServedModel
+@contextmanager
+def _errors_with(names: Mapping[str, str]) -> Iterator[None]:
+    try:
+        yield
+    except ApiError as error:
+        use_callers_names(error, names)
+        raise
+
+
+async def _answer(
+    request: Request,
+    protocol: Protocol[Parameters],
+    parsed: _ParsedRequest[Parameters],
+    stream: EventStream | None,
+) -> bytes:
+    try:
+        with _errors_with(parsed.names), protocol.serving(parsed.parameters):
+            group = await _generate(request, protocol, parsed, stream)
+    except GpuloomError as error:
+        if stream and protocol.reports_in_stream(as_api_error(error)):
+            await stream.open()
+        raise
+    if stream:
+        return protocol.encode_final_chunks(group)
+    cost = _encoding_cost_bytes(group.choices)
+    return await app_context(request).threads.run(cost, protocol.encode_response, group)
+
+
+async def _generate(
+    request: Request,
+    protocol: Protocol[Parameters],
+    parsed: _ParsedRequest[Parameters],
+    stream: EventStream | None,
+) -> ChoiceGroup:
+    context, name = app_context(request), parsed.parameters.model
+    async with AsyncExitStack() as held:
+        with stream.opening_to_ping() if stream else nullcontext():
+            await load_inline(request, name)
+            model = await held.enter_async_context(context.registry.use(name))
+        group = await _prepare_request(context, parsed, model)
+        generation = held.enter_context(group.submit(model, parsed.received_s))
+        if stream:
+            await stream.open()
+        opening = protocol.start(parsed.parameters, model, group, generation)
+        _log_request(context, group, protocol.id)
+        if stream and opening:
+            await stream.write(opening)
+        await _process_outputs(context, protocol, group, generation, stream)
+    return group
+
+
+async def _process_outputs(
+    context: AppContext,
+    protocol: Protocol[Parameters],
+    group: ChoiceGroup,
+    generation: Generation,
+    stream: EventStream | None,
+) -> None:
+    run, encode = context.threads.run, protocol.encode_chunks
+    async for outputs in generation:
+        # A slow reader's backlog is processed in slices, so that other streams run in between.
+        for start in range(0, len(outputs), _OUTPUTS_PER_SLICE):
+            if start:
+                await asyncio.sleep(0)
+            updated = group.process_outputs(outputs[start : start + _OUTPUTS_PER_SLICE], generation)
+            if stream and (events := await run(_encoding_cost_bytes(updated), encode, map(_take, updated))):
+                await stream.write(events)
+
+
+def _encoding_cost_bytes(choices: list[Choice]) -> int:
+    return _BYTES_PER_LOGPROB * sum(choice.pending_logprobs for choice in choices)
+
+
+async def _prepare_request(
+    context: AppContext, parsed: _ParsedRequest[Parameters], model: ServedModel
 ) -> ChoiceGroup:
     if not model.plan.spec.has_lm_head:
         message = f"{model.id} has no lm_head, so it cannot generate text. Use it with /v1/embeddings."
@@ -73,7 +190,7 @@ async def prepare_request(
     return await run(size_bytes, prepare_completion, parameters, *shared, may_block=parameters.has_format)
 
 
-def log_request(context: AppContext, group: ChoiceGroup, response_id: str) -> None:
+def _log_request(context: AppContext, group: ChoiceGroup, response_id: str) -> None:
     """`%r` escapes line breaks and terminal codes, so that a client's text cannot forge a log line."""
     options, keys = context.options, context.keys
     for choice in group.choices[:: group.choices_per_prompt]:

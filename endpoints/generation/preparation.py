@@ -65,6 +65,10 @@ def prepare_chat(
     return _build_group(parameters, [prompt], negative, model, max_tokens, constraint, parser_config)
 
 
+def count_chat_tokens(parameters: ChatParameters, model: ServedModel) -> int:
+    return len(chat_prompt(parameters, model, select_tools(parameters)).ids)
+
+
 def _collect_within_limit(
     prompts: Iterable[Prompt],
     negative: list[int],

@@ -1,16 +1,19 @@
 """Responses whose work is cancelled when the client disconnects, and server-sent events."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import msgspec
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from endpoints.http.errors import as_api_error
+from endpoints.http.errors import ApiError, as_api_error
 from endpoints.http.logs import log_unhandled_error
 from loaders.errors import GpuloomError
+
+PING = b": ping\n\n"
 
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -27,29 +30,53 @@ def event(data: bytes) -> bytes:
     return b"data: %b\n\n" % data
 
 
+def error_event(error: ApiError) -> bytes:
+    return event(error.body())
+
+
 class EventStream:
     """Nothing is sent before `open`, so until then an error can still set the HTTP status."""
 
-    def __init__(self, ping_interval_s: float) -> None:
+    def __init__(
+        self,
+        ping_interval_s: float,
+        keep_alive: Callable[[], bytes] = lambda: PING,
+        encode_error: Callable[[ApiError], bytes] = error_event,
+    ) -> None:
         self.ping_interval_s = ping_interval_s
+        self.encode_error = encode_error
         self.is_open = False
         self.send: Send  # CancellableResponse sets this before the work starts.
+        self._keep_alive = keep_alive
         self._is_idle = True
+        self._opens_to_ping = False
 
     async def open(self) -> None:
-        self.is_open = True
-        await self.send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
+        if not self.is_open:
+            self.is_open = True
+            await self.send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
 
     async def write(self, events: bytes) -> None:
         self._is_idle = False
         await self.send({"type": "http.response.body", "body": events, "more_body": True})
 
+    @contextmanager
+    def opening_to_ping(self) -> Iterator[None]:
+        """For a wait that may be long. If it lasts until a ping is due, the stream opens early."""
+        self._opens_to_ping = True
+        try:
+            yield
+        finally:
+            self._opens_to_ping = False
+
     async def ping_while_idle(self) -> None:
-        """Comment lines keep proxies from closing a stream that waits in the queue."""
+        """Pings keep proxies and clients from closing a stream that waits for its model or in the queue."""
         while True:
             await asyncio.sleep(self.ping_interval_s)
+            if self._opens_to_ping:
+                await self.open()
             if self.is_open and self._is_idle:
-                await self.write(b": ping\n\n")
+                await self.write(self._keep_alive())
             self._is_idle = True
 
 
@@ -87,9 +114,9 @@ class CancellableResponse(Response):
         try:
             last = work.result()
         except GpuloomError as error:
-            last = event(as_api_error(error).body())
+            last = stream.encode_error(as_api_error(error))
         except Exception as error:
-            last = event(log_unhandled_error(error, scope).body())
+            last = stream.encode_error(log_unhandled_error(error, scope))
         await send({"type": "http.response.body", "body": last})
 
 

@@ -1,10 +1,12 @@
 """Kobold's request fields, and their translation into a text completion."""
 
-from typing import Any
+import sys
+from typing import Any, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from endpoints.generation.parameters import CompletionParameters
+from endpoints.generation.request import GenerationRequest
 from endpoints.generation.validation import unsupported
 from endpoints.http.body import Body, validate
 
@@ -30,20 +32,26 @@ class KoboldFields(GenerationSelector):
 
 
 class KoboldParameters(CompletionParameters, GenerationSelector):
-    @classmethod
-    def translate_fields(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        """If a request sets both Kobold's name and ours for a field, ours wins."""
-        kobold = validate(KoboldFields, fields)
-        for name, off_values in _UNSUPPORTED.items():
-            if fields.get(name) not in (None, *off_values):
-                raise unsupported(name, fields[name], "Leave it out of a request to Kobold's routes.")
-        translated: dict[str, Any] = {
-            "ban_eos_token": kobold.use_default_badwordsids,
-            "seed": kobold.sampler_seed,
-            "grammar_string": kobold.grammar or None,
-        }
-        if kobold.dynatemp_range:
-            translated["min_temp"] = max(kobold.temperature - kobold.dynatemp_range, 0.0)
-            translated["max_temp"] = min(kobold.temperature + kobold.dynatemp_range, 10.0)
-        given = {name: value for name, value in (*translated.items(), *fields.items()) if value is not None}
-        return given | {"prompt": kobold.memory + kobold.prompt}
+    @model_validator(mode="after")
+    def _fill_the_context(self) -> Self:
+        """Any limit is later cut to the room that the prompt leaves."""
+        self.max_tokens = self.max_tokens or sys.maxsize
+        return self
+
+
+def to_completion(fields: dict[str, Any]) -> GenerationRequest:
+    """If a request sets both Kobold's name and ours for a field, ours wins."""
+    kobold = validate(KoboldFields, fields)
+    for name, off_values in _UNSUPPORTED.items():
+        if fields.get(name) not in (None, *off_values):
+            raise unsupported(name, fields[name], "Leave it out of a request to Kobold's routes.")
+    translated: dict[str, Any] = {
+        "ban_eos_token": kobold.use_default_badwordsids,
+        "seed": kobold.sampler_seed,
+        "grammar_string": kobold.grammar or None,
+    }
+    if kobold.dynatemp_range:
+        translated["min_temp"] = max(kobold.temperature - kobold.dynatemp_range, 0.0)
+        translated["max_temp"] = min(kobold.temperature + kobold.dynatemp_range, 10.0)
+    given = {name: value for name, value in (*translated.items(), *fields.items()) if value is not None}
+    return GenerationRequest(given | {"prompt": kobold.memory + kobold.prompt})

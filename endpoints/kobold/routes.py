@@ -1,10 +1,10 @@
 """Kobold's routes, which answer only while `network.api_servers` lists them."""
 
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from fastapi import APIRouter, Depends, Request, Response
 from msgspec.json import encode
@@ -12,15 +12,17 @@ from msgspec.json import encode
 from backends.serving.generation import Generation
 from backends.serving.language_model import ServedModel
 from endpoints.generation.context import app_context
-from endpoints.generation.inline_loading import load_inline
 from endpoints.generation.models import ModelSelector, first_loaded_id, use_model
-from endpoints.generation.pipeline import ParsedRequest, log_request, parse_request, prepare_request
+from endpoints.generation.outputs import Choice, ChoiceGroup, Delta
+from endpoints.generation.pipeline import respond
+from endpoints.generation.protocol import Protocol
+from endpoints.generation.request import GenerationRequest
 from endpoints.generation.tokens import check_length
 from endpoints.http.auth import ANY_KEY, caller_identity
 from endpoints.http.body import Body, describe_body, parse_body
 from endpoints.http.errors import ApiError
-from endpoints.http.responses import CancellableResponse, EventStream, event, json_response
-from endpoints.kobold.parameters import GenerationSelector, KoboldFields, KoboldParameters
+from endpoints.http.responses import event, json_response
+from endpoints.kobold.parameters import GenerationSelector, KoboldFields, KoboldParameters, to_completion
 
 v1_router = APIRouter()
 extra_router = APIRouter()
@@ -28,12 +30,17 @@ extra_router = APIRouter()
 
 @dataclass
 class Progress:
-    texts: list[str] = field(default_factory=list)
+    sent: list[str] = field(default_factory=list)
     is_aborted: bool = False
+    _choice: Choice | None = None
     _generation: Generation | None = None
 
-    def attach(self, generation: Generation) -> None:
-        self._generation = generation
+    @property
+    def text(self) -> str:
+        return "".join(self.sent) + (self._choice.pending_text if self._choice else "")
+
+    def attach(self, choice: Choice, generation: Generation) -> None:
+        self._choice, self._generation = choice, generation
         if self.is_aborted:  # It was aborted while waiting for its model.
             self.abort()
 
@@ -53,13 +60,12 @@ class RunningGenerations:
         return self._running.get((caller, genkey))
 
     @contextmanager
-    def track(self, caller: bytes, genkey: str) -> Iterator[Progress]:
+    def track(self, caller: bytes, genkey: str, progress: Progress) -> Iterator[None]:
         """If two generations share a genkey, the later one is found. One without a genkey never is."""
-        progress = Progress()
         if genkey:
             self._running[caller, genkey] = progress
         try:
-            yield progress
+            yield
         finally:
             if self.find(caller, genkey) is progress:
                 del self._running[caller, genkey]
@@ -68,13 +74,13 @@ class RunningGenerations:
 @v1_router.post("/generate", dependencies=ANY_KEY, openapi_extra=describe_body(KoboldFields))
 async def generate(request: Request) -> Response:
     """Continues a prompt."""
-    return await _respond(request, streams=False)
+    return await respond(request, _Kobold(request, streams=False))
 
 
 @extra_router.post("/generate/stream", dependencies=ANY_KEY, openapi_extra=describe_body(KoboldFields))
 async def generate_stream(request: Request) -> Response:
     """Continues a prompt, as server-sent events."""
-    return await _respond(request, streams=True)
+    return await respond(request, _Kobold(request, streams=True))
 
 
 @extra_router.get("/generate/check", dependencies=ANY_KEY, include_in_schema=False)
@@ -82,8 +88,8 @@ async def generate_stream(request: Request) -> Response:
 async def check_generation(request: Request) -> Response:
     """Returns the text so far. `results` is empty before the first text and after the generation ends."""
     progress = await _find(request)
-    results = [{"text": "".join(progress.texts)}] if progress and progress.texts else []
-    return json_response({"results": results})
+    text = progress.text if progress else ""
+    return json_response({"results": [{"text": text}] if text else []})
 
 
 @extra_router.post("/abort", dependencies=ANY_KEY, openapi_extra=describe_body(GenerationSelector))
@@ -99,38 +105,46 @@ async def _find(request: Request) -> Progress | None:
     return app_context(request).state(RunningGenerations).find(caller_identity(request), body.genkey)
 
 
-async def _respond(request: Request, streams: bool) -> Response:
-    parsed = await parse_request(request, KoboldParameters)
-    stream = EventStream(app_context(request).options.sse_ping_interval_s) if streams else None
-    return CancellableResponse(_generate(request, parsed, stream), stream)
+class _Kobold(Protocol[KoboldParameters]):
+    kind = KoboldParameters
 
+    def __init__(self, request: Request, *, streams: bool) -> None:
+        self.id = f"kobold-{secrets.token_hex(16)}"
+        self._request = request
+        self._streams = streams
+        self._progress = Progress()
 
-async def _generate(
-    request: Request, parsed: ParsedRequest[KoboldParameters], stream: EventStream | None
-) -> bytes:
-    context, parameters = app_context(request), parsed.parameters
-    parameters.model = parameters.model or first_loaded_id(context.registry)
-    with context.state(RunningGenerations).track(caller_identity(request), parameters.genkey) as progress:
-        await load_inline(request, parameters.model)
-        async with context.registry.use(parameters.model) as model:
-            parameters.max_tokens = parameters.max_tokens or model.max_seq_len
-            group = await prepare_request(context, parsed, model)
-            log_request(context, group, f"kobold-{secrets.token_hex(16)}")
-            [choice] = group.choices
-            with group.submit(model, parsed.received_s) as generation:
-                progress.attach(generation)
-                if stream:
-                    await stream.open()
-                async for outputs in generation:
-                    group.process_outputs(outputs, generation)
-                    if text := choice.take().text:
-                        progress.texts.append(text)
-                        if stream:
-                            await stream.write(_message(text, None))
-    reason = choice.finish_reason or "stop"
-    if stream:
-        return _message("", reason)
-    return encode({"results": [{"text": "".join(progress.texts), "finish_reason": reason}]})
+    def to_request(self, body: dict[str, Any]) -> GenerationRequest:
+        return to_completion(body)
+
+    def streams(self, parameters: KoboldParameters, allows_streams: bool) -> bool:
+        return self._streams
+
+    def serving(self, parameters: KoboldParameters) -> AbstractContextManager[None]:
+        context = app_context(self._request)
+        parameters.model = parameters.model or first_loaded_id(context.registry)
+        running = context.state(RunningGenerations)
+        return running.track(caller_identity(self._request), parameters.genkey, self._progress)
+
+    def start(
+        self, parameters: KoboldParameters, model: ServedModel, group: ChoiceGroup, generation: Generation
+    ) -> bytes:
+        self._progress.attach(group.choices[0], generation)
+        return b""
+
+    def encode_chunks(self, deltas: Iterable[Delta]) -> bytes:
+        texts = [delta.text for delta in deltas if delta.text]
+        self._progress.sent += texts
+        return b"".join(_message(text, None) for text in texts)
+
+    def encode_final_chunks(self, group: ChoiceGroup) -> bytes:
+        return _message("", group.choices[0].finish_reason or "stop")
+
+    def encode_response(self, group: ChoiceGroup) -> bytes:
+        [choice] = group.choices
+        return encode(
+            {"results": [{"text": choice.take().text, "finish_reason": choice.finish_reason or "stop"}]}
+        )
 
 
 def _message(text: str, finish_reason: str | None) -> bytes:

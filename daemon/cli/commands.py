@@ -43,6 +43,15 @@ ApiKeyOption = Annotated[
 ]
 
 
+QuantizationOption = Annotated[
+    str | None, typer.Option(metavar="FORMAT", help="Replaces model.quantization: none, fp8, int8 or int4.")
+]
+MaxSeqLenOption = Annotated[str | None, typer.Option(metavar="TOKENS", help="Replaces model.max_seq_len.")]
+CacheModeOption = Annotated[
+    str | None, typer.Option(metavar="FORMAT", help="Replaces model.cache_mode: FP16, FP8, Q8 or Q4.")
+]
+
+
 def build_app() -> typer.Typer:
     app = typer.Typer(
         help="Serve language models on your own GPUs from one config.yml.",
@@ -70,11 +79,18 @@ def _print_stderr(message: str) -> None:
     print(message, file=sys.stderr)
 
 
+def _model_flags(**values: str | None) -> dict[str, object]:
+    return {f"model.{key}": value for key, value in values.items()}
+
+
 def serve(
     config: ConfigOption = None,
     model: Annotated[
         str | None, typer.Option(metavar="NAME_OR_HUB_ID", help="Serve this model instead of the config's.")
     ] = None,
+    quantization: QuantizationOption = None,
+    max_seq_len: MaxSeqLenOption = None,
+    cache_mode: CacheModeOption = None,
     host: Annotated[str | None, typer.Option(help="Replaces network.host.")] = None,
     port: Annotated[int | None, typer.Option(help="Replaces network.port.")] = None,
 ) -> None:
@@ -85,7 +101,10 @@ def serve(
     from daemon.server import run_daemon
 
     _start_logging()
-    flags = {"model.model_name": model, "network.host": host, "network.port": port}
+    flags = _model_flags(
+        model_name=model, quantization=quantization, max_seq_len=max_seq_len, cache_mode=cache_mode
+    )
+    flags |= {"network.host": host, "network.port": port}
     uvloop.run(run_daemon(config or DEFAULT_FILE, lambda: load_config(config, flags)))
 
 
@@ -124,6 +143,16 @@ GpusOption = Annotated[
 
 def plan(
     config: ConfigOption = None,
+    model: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME_OR_HUB_ID",
+            help="Plan this model instead of the config's. Of a hub id, only the config is fetched.",
+        ),
+    ] = None,
+    quantization: QuantizationOption = None,
+    max_seq_len: MaxSeqLenOption = None,
+    cache_mode: CacheModeOption = None,
     gpus: GpusOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the drawing.")] = False,
 ) -> None:
@@ -136,13 +165,20 @@ def plan(
     from loaders.planner.planner import plan_turns
     from loaders.planner.request import PlanRequest
 
-    loaded = load_config(config)
+    flags = _model_flags(
+        model_name=model, quantization=quantization, max_seq_len=max_seq_len, cache_mode=cache_mode
+    )
+    loaded = load_config(config, flags)
     for warning in loaded.warnings:
         _print_stderr(f"warning: {warning}")
+    if model and loaded.path and not config:
+        _print_stderr(f"note: as with `gpuloom serve --model`, the other settings come from {loaded.path}")
     embeddings = loaded.config.embeddings
     if not loaded.config.served_models and not embeddings.embedding_model_name:
         source = f"{loaded.path} names none" if loaded.path else "this folder has no config.yml"
-        raise GpuloomError(f"There is no model to plan: {source}. Set model.model_name in a config file.")
+        raise GpuloomError(
+            f"There is no model to plan: {source}. Pass --model, or set model.model_name in a config file."
+        )
 
     hardware = loaded.config.hardware
     if gpus is not None and hardware.virtual_gpus:
@@ -327,10 +363,13 @@ def download(
     include: Annotated[list[str] | None, typer.Option(help="Only files of this pattern. Repeat it.")] = None,
     exclude: Annotated[list[str] | None, typer.Option(help="No files of this pattern. Repeat it.")] = None,
 ) -> None:
-    """Download a model or LoRA adapter, and print its folder. A failure or Ctrl-C leaves nothing behind."""
+    """Download a model or LoRA adapter, and print its folder. A failure or Ctrl-C leaves nothing behind.
+
+    If gpuloom cannot serve the model, a warning says so before any weights are fetched.
+    """
     import asyncio
 
-    from daemon.cli.console.download_progress import progress_display
+    from daemon.cli.console.download_progress import progress_display, warn_and_ask
     from daemon.config.load import load_config
     from endpoints.admin.download import DownloadBody, parse_download
     from loaders.files.folder_names import safe_relative_path
@@ -348,5 +387,6 @@ def download(
     defaults = load_config(config).config.model
     folder = (defaults.lora.lora_dir if repo_type == RepoType.LORA else defaults.model_dir) / name
     with progress_display() as on_progress:
-        asyncio.run(download_repository(request, folder, on_progress))
+        on_unservable = warn_and_ask if repo_type == RepoType.MODEL else None
+        asyncio.run(download_repository(request, folder, on_progress, on_unservable))
     show(one_line(str(folder)), sys.stdout)

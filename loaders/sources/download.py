@@ -7,7 +7,7 @@ import asyncio
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,6 +22,8 @@ TOTAL_BYTES_FILE = "total_bytes"  # The child writes this into the staging folde
 _PROGRESS_INTERVAL_S = 0.25
 
 OnProgress = Callable[[int, int | None], None]  # Takes the bytes so far, and the total if it is known.
+# Takes a warning that gpuloom cannot serve the model. No weights are fetched before it returns.
+OnUnservable = Callable[[str], Awaitable[None]]
 
 
 class DownloadError(GpuloomError):
@@ -36,25 +38,39 @@ class DownloadRequest(msgspec.Struct, frozen=True):
     exclude: tuple[str, ...] = ()
 
 
-class DownloadJob(msgspec.Struct, frozen=True):
+class DownloadJob(msgspec.Struct, frozen=True, tag=True):
     """This is sent over the child's socket, since any user could read the token on a command line."""
 
     request: DownloadRequest
     staging: bytes  # A path need not be valid UTF-8.
+    checks_model: bool
 
 
-class DownloadFailed(msgspec.Struct, frozen=True):
+class Unservable(msgspec.Struct, frozen=True, tag=True):
+    """After sending this, the child waits for `Proceed`."""
+
+    reason: str
+
+
+class Proceed(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+class DownloadFailed(msgspec.Struct, frozen=True, tag=True):
     reason: str
 
 
 async def download_repository(
-    request: DownloadRequest, folder: Path, on_progress: OnProgress | None = None
+    request: DownloadRequest,
+    folder: Path,
+    on_progress: OnProgress | None = None,
+    on_unservable: OnUnservable | None = None,
 ) -> None:
-    """Cancelling this ends the transfer and deletes what had arrived."""
+    """Cancelling this, or raising in `on_unservable`, ends the transfer and deletes what had arrived."""
     staging = await asyncio.to_thread(_make_staging, folder)
     poller = asyncio.create_task(_poll_progress(staging, on_progress)) if on_progress else None
     try:
-        await _transfer(request, staging)
+        await _transfer(request, staging, on_unservable)
         if poller and on_progress:
             poller.cancel()
             done_bytes, _ = await asyncio.to_thread(_measure, staging)
@@ -106,18 +122,23 @@ def _make_staging(folder: Path) -> Path:
         raise _write_error(folder, error) from error
 
 
-async def _transfer(request: DownloadRequest, staging: Path) -> None:
-    loop = asyncio.get_running_loop()
-    decoder: FrameDecoder[DownloadFailed] = FrameDecoder(DownloadFailed)
+async def _transfer(request: DownloadRequest, staging: Path, on_unservable: OnUnservable | None) -> None:
+    loop, job = asyncio.get_running_loop(), DownloadJob(request, os.fsencode(staging), bool(on_unservable))
+    decoder: FrameDecoder[Unservable | DownloadFailed] = FrameDecoder(Unservable | DownloadFailed)
     failures: list[DownloadFailed] = []
     # The child is quiet because the hub client's own log may quote the token.
     with start_child("loaders.sources.download_process", quiet=True) as child:
         try:
             child.connection.setblocking(False)
             with suppress(ConnectionError):
-                await loop.sock_sendall(child.connection, frame(DownloadJob(request, os.fsencode(staging))))
+                await loop.sock_sendall(child.connection, frame(job))
                 while data := await loop.sock_recv(child.connection, 2**16):
-                    failures += decoder.feed(data)
+                    for message in decoder.feed(data):
+                        if isinstance(message, DownloadFailed):
+                            failures.append(message)
+                        elif on_unservable:
+                            await on_unservable(f"gpuloom cannot serve {request.repo_id}. {message.reason}")
+                            await loop.sock_sendall(child.connection, frame(Proceed()))
             await child.exited()
         finally:
             child.kill()  # After a cancellation, it must stop writing before the staging folder is deleted.

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -11,9 +12,10 @@ from loaders.files.folder_names import abbreviate, list_model_folders
 from loaders.files.model_folder import read_text
 from loaders.models.quantization_config import SIDE_FILES
 from loaders.settings.model import DraftSettings, EmbeddingSettings, ModelSettings
+from loaders.sources.repository import Repository
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_CUSTOM_WEIGHT_FILE = re.compile(r"(?!adapter_|.*\d-of-\d)[\w.-]+\.safetensors")
+_CUSTOM_WEIGHT_FILE = re.compile(r"(?!adapter_|consolidated|.*\d-of-\d)[\w.-]+\.safetensors")
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")
 ENCODER_VOCABULARIES = ("vocab.txt", "spiece.model", "sentencepiece.bpe.model")  # of older embedding models
 _METADATA_FILES = (
@@ -23,7 +25,6 @@ _METADATA_FILES = (
     *(f"{name}.index.json" for name in WEIGHT_FILES),
 )
 _EXAMPLE, _EMBEDDING_EXAMPLE = "HuggingFaceTB/SmolLM2-360M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
-_LISTING_TIMEOUT_S = 10
 _MAX_MESSAGE_CHARACTERS = 500
 
 
@@ -40,10 +41,25 @@ def locate_embedder(settings: EmbeddingSettings, *, download: Literal["everythin
     return _locate(settings.embedding_model_dir, settings.embedding_model_name, "embedding_model", download)
 
 
-def needs_download(model_dir: Path, name: str) -> bool:
-    """Returns whether `name` is a hub id of which this machine has no complete copy."""
-    is_remote = _HUB_ID.fullmatch(name) and not os.path.lexists(model_dir / name)
-    return bool(is_remote) and _cached_snapshot(name, "everything") is None
+def missing_hub_ids(settings: ModelSettings | EmbeddingSettings) -> list[str]:
+    """Returns the hub ids in `settings` of which this machine has no complete copy."""
+    if isinstance(settings, EmbeddingSettings):
+        parts = [(settings.embedding_model_dir, settings.embedding_model_name)]
+    else:
+        draft, parts = settings.draft_model, [(settings.model_dir, settings.model_name)]
+        parts += [(draft.draft_model_dir, draft.draft_model_name)] if draft.uses_model else []
+    return [
+        name
+        for folder, name in parts
+        if name and _HUB_ID.fullmatch(name) and not os.path.lexists(folder / name) and not _is_cached(name)
+    ]
+
+
+def _is_cached(hub_id: str) -> bool:
+    try:
+        return _cached_snapshot(hub_id, "everything") is not None
+    except ValueError:  # The hub client refuses some names, which a download reports.
+        return False
 
 
 def _locate(model_dir: Path, name: str | None, key: str, download: str) -> Path:
@@ -66,7 +82,7 @@ def _locate(model_dir: Path, name: str | None, key: str, download: str) -> Path:
             f"Set {key}_name to a folder there, or to a hub id such as {example}."
         )
     try:
-        return _cached_snapshot(name, download) or _download_snapshot(name, download)
+        return _cached_snapshot(name, download) or _download_snapshot(name, key, download)
     except ModelFolderError:
         raise
     except Exception as error:  # the hub client passes on the errors of whichever HTTP library it uses
@@ -106,35 +122,36 @@ def _cached_snapshot(hub_id: str, download: str) -> Path | None:
     return folder if download == "config" or (has_tokenizer and has_weights) else None
 
 
-def _download_snapshot(hub_id: str, download: str) -> Path:
-    from huggingface_hub import hf_hub_download, snapshot_download
+def _download_snapshot(hub_id: str, key: str, download: str) -> Path:
+    from huggingface_hub import snapshot_download
 
-    listed = _list_repository(hub_id)
-    refuse_gguf(hub_id, listed)
-    # config.json comes last, since a cache that has it counts as enough for a plan.
-    for name in (*(name for name in SIDE_FILES if name in listed), "config.json"):
-        folder = Path(hf_hub_download(hub_id, name)).parent
+    repository = Repository.listed(hub_id)
+    repository.refuse_by_file_names()
+    folder = repository.fetch_config()
     if download == "config":
         return folder
+    if key != "embedding_model":
+        require_tokenizer(repository)
     folder = Path(snapshot_download(hub_id, allow_patterns=list(_METADATA_FILES)))
     # Repositories often hold the same weights several times over, so the files are asked for by name.
-    for names in _weight_candidates(folder, listed):
+    for names in _weight_candidates(folder, repository.files):
+        if repository.files and not set(names) <= set(repository.files):
+            continue
         folder = Path(snapshot_download(hub_id, allow_patterns=names))
         if _has_files(folder, names):
             return folder
     raise ModelFolderError(f"{hub_id} has no complete set of weights ({' or '.join(WEIGHT_FILES)}).")
 
 
-def _list_repository(hub_id: str) -> list[str]:
-    from huggingface_hub import model_info
+def require_tokenizer(repository: Repository) -> None:
+    if repository.files and not any(name in repository.files for name in TOKENIZER_FILES):
+        raise ModelFolderError(
+            f"{repository.id} has neither {' nor '.join(TOKENIZER_FILES)}. Use a version that has one, or "
+            "copy one into the folder that `gpuloom download` makes."
+        )
 
-    try:
-        return [file.rfilename for file in model_info(hub_id, timeout=_LISTING_TIMEOUT_S).siblings or ()]
-    except Exception:  # The download that follows fails too, with a better message.
-        return []
 
-
-def _weight_candidates(folder: Path, file_names: list[str]) -> list[list[str]]:
+def _weight_candidates(folder: Path, file_names: Sequence[str]) -> list[list[str]]:
     """Returns sets of weight files, best first. A single safetensors file may have any name."""
     choices = [shard_names(folder, name) for name in WEIGHT_FILES]
     custom = [name for name in file_names if _CUSTOM_WEIGHT_FILE.fullmatch(name)]

@@ -14,9 +14,9 @@ from loaders.devices.device import Device
 from loaders.errors import GpuloomError, ModelFolderError
 from loaders.planner.planner import plan_turns
 from loaders.planner.request import PlanRequest
-from loaders.settings.model import EmbeddingSettings, ModelSettings
+from loaders.settings.model import EmbeddingSettings
 from loaders.sources.embedding import EmbeddingSpec, read_embedding_spec
-from loaders.sources.hub import needs_download
+from loaders.sources.hub import missing_hub_ids
 from loaders.sources.resolved import ResolvedModel
 
 _MODEL_REMEDY = "Fix or download again what is named here, or take it out of the config."
@@ -52,7 +52,7 @@ def check_models(
 def _check_model(desired: DesiredState, name: str, may_download: bool) -> Finding:
     settings = desired.models[name]
     try:
-        if absent := _absent_parts(settings):
+        if absent := missing_hub_ids(settings):
             return _not_downloaded(absent, may_download)
         model = resolve_model(settings, "everything")
         read_model_files(model, desired)
@@ -66,17 +66,10 @@ def _check_model(desired: DesiredState, name: str, may_download: bool) -> Findin
     return Finding("models", "ok", "\n".join(map(one_line, lines)))
 
 
-def _absent_parts(settings: ModelSettings) -> list[str]:
-    draft = settings.draft_model
-    parts = [(settings.model_dir, settings.model_name)]
-    parts += [(draft.draft_model_dir, draft.draft_model_name)] if draft.uses_model else []
-    return [name for folder, name in parts if name and needs_download(folder, name)]
-
-
 def _check_embedding(settings: EmbeddingSettings, may_download: bool) -> Finding:
     name = settings.embedding_model_name or ""
     try:
-        if needs_download(settings.embedding_model_dir, name):
+        if missing_hub_ids(settings):
             return _not_downloaded([name], may_download)
         model = read_embedding_spec(settings, "everything")
         _require_weights(model.folder)

@@ -1,9 +1,21 @@
+import os
+import pty
 import signal
+import subprocess
 
 import pytest
 
 from tests.support.commands import call_command, run_command, started_command
-from tests.support.hub import SHARDS, content_of, hub_environment, running_hub
+from tests.support.daemon import GPULOOM, checkout_environment
+from tests.support.hub import (
+    REPOSITORIES,
+    SHARDS,
+    content_of,
+    hub_environment,
+    model_files,
+    running_hub,
+    weights_fetched,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -40,6 +52,51 @@ def test_a_failure_says_why_and_leaves_nothing(tmp_path, environment, arguments,
     done = run_command(tmp_path, "download", *arguments, environment=environment)
     assert (done.returncode, list(tmp_path.iterdir())) == (1, [])
     assert reason in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "warning"),
+    [
+        (["owner/unknown"], "cannot serve owner/unknown. config.json: gpuloom cannot run model_type 'mamba'"),
+        (["owner/both", "--include=*.gguf"], "cannot serve owner/both. owner/both holds GGUF weights"),
+        (["owner/both"], None),
+        (["owner/embedder"], None),
+        (["owner/unknown", "--repo-type=lora"], None),
+    ],
+)
+def test_a_program_gets_any_repository_and_a_warning_if_it_cannot_be_served(
+    tmp_path, environment, monkeypatch, arguments, warning
+):
+    monkeypatch.setitem(REPOSITORIES, "owner/both", model_files() | {"model.gguf": b"weights"})
+    monkeypatch.setitem(
+        REPOSITORIES, "owner/embedder", model_files(model_type="bert") | {"modules.json": b"[]"}
+    )
+    done = call_command(tmp_path, "download", *arguments, environment=environment)
+    assert done.returncode == 0
+    assert any((tmp_path / done.stdout.strip()).glob("model.*"))
+    assert done.stderr.startswith(f"warning: gpuloom {warning}") if warning else "warning" not in done.stderr
+
+
+@pytest.mark.parametrize(("answer", "status"), [(b"n\n", 1), (b"\n", 0)])
+def test_a_person_is_asked_before_any_weights_are_fetched(tmp_path, hub, environment, answer, status):
+    hub.fetched.clear()
+    keyboard, terminal = pty.openpty()
+    with subprocess.Popen(
+        [*GPULOOM, "download", "owner/unknown"],
+        cwd=tmp_path,
+        env=checkout_environment() | environment,
+        preexec_fn=lambda: os.login_tty(terminal),
+    ) as process:
+        os.close(terminal)
+        shown = b""
+        while b"[Y/n]" not in shown:
+            shown += os.read(keyboard, 4096)
+        assert hub.fetched == ["config.json"]
+        os.write(keyboard, answer)
+    os.close(keyboard)
+    assert process.returncode == status
+    assert weights_fetched(hub) == ["model.safetensors"] * (status == 0)
+    assert any(tmp_path.iterdir()) == (status == 0)
 
 
 def test_ctrl_c_leaves_nothing(tmp_path, hub, environment):

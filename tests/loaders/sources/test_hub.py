@@ -9,11 +9,11 @@ import pytest
 from loaders.checkpoint import find_checkpoint
 from loaders.checkpoint.config_file import read_model_spec
 from loaders.errors import ModelFolderError
-from loaders.models.tensors import EMBEDDING
+from loaders.models.spec import EMBEDDING
 from loaders.settings.model import ModelSettings
 from loaders.sources.hub import locate_model
 from tests.support.daemon import checkout_environment
-from tests.support.hub import REPOSITORIES, SHARDS, TEXT_FILES, hub_environment, running_hub
+from tests.support.hub import REPOSITORIES, SHARDS, TEXT_FILES, hub_environment, running_hub, weights_fetched
 
 # Each line of input is answered by a fork, which starts as clean as a restart but imports nothing again.
 LOCATE = """
@@ -74,6 +74,22 @@ def test_only_the_needed_files_are_downloaded_and_only_once(locate, hub):
     assert SHARDS[1] in files_in(locate("owner/sharded"))
 
 
+def test_other_copies_of_the_weights_are_not_fetched(locate, hub, monkeypatch):
+    copies = ["original/model.safetensors", "original/config.json", "metal/model.bin"]
+    copies += ["consolidated.safetensors", "consolidated.safetensors.index.json", "params.json"]
+    monkeypatch.setitem(REPOSITORIES, "owner/copies", [*TEXT_FILES, "model.safetensors", *copies])
+    assert files_in(locate("owner/copies")) == {*TEXT_FILES, "model.safetensors"}
+    monkeypatch.setitem(REPOSITORIES, "owner/only-copies", [*TEXT_FILES, *copies])
+    assert "Mistral's or Meta's own format" in locate("owner/only-copies")
+
+
+def test_no_shard_of_an_incomplete_set_is_fetched(locate, hub, monkeypatch):
+    monkeypatch.setitem(REPOSITORIES, "owner/half", [*TEXT_FILES, "model.safetensors.index.json", SHARDS[0]])
+    hub.fetched.clear()
+    assert "no complete set of weights" in locate("owner/half")
+    assert weights_fetched(hub) == []
+
+
 def test_pickled_weights_are_taken_when_there_are_no_others(locate):
     assert files_in(locate("owner/pickled")) == {*TEXT_FILES, "pytorch_model.bin"}
 
@@ -97,7 +113,7 @@ def test_a_folder_of_the_hub_cache_resolves_to_its_snapshot(smol_folder):
     folder = locate_model(ModelSettings(model_name=str(smol_folder.parents[1])), download="everything")
     assert folder == smol_folder
     assert (folder / "model.safetensors").is_symlink()
-    assert find_checkpoint(folder, read_model_spec(folder))[EMBEDDING].shape == (49152, 576)
+    assert find_checkpoint(folder, read_model_spec(folder))[f"{EMBEDDING}.weight"].shape == (49152, 576)
 
 
 def test_among_several_snapshots_the_reference_decides(tmp_path):

@@ -1,10 +1,13 @@
-"""Inputs for the Gated DeltaNet kernels: a layer, a cache whose unwritten slots are NaN, and steps."""
+"""Inputs for the Gated DeltaNet kernels: a layer, a cache whose unwritten slots are NaN, and steps.
+
+Random numbers are drawn on the CPU, so that a GPU gets the same inputs as the interpreter.
+"""
 
 from array import array
 from typing import NamedTuple
 
 import torch
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from backends.kernels.batch import Batch
 from backends.kernels.interface import DeltaNetParams, Norm, RecurrentCache
@@ -23,6 +26,11 @@ class Seq(NamedTuple):
 
 
 PADDING = Seq(1, 0, 0, is_padding=True)  # Its slots must be ignored.
+
+
+def describe(value):
+    """Returns a short name for a test's parameter."""
+    return "x".join(map(str, astuple(value)[:5])) if isinstance(value, GatedDeltaNet) else str(value)
 
 
 def conv_channels(mixer):
@@ -50,10 +58,10 @@ def make_params(mixer, device="cpu"):
     """The first head remembers for hundreds of tokens, and the last for about one."""
     heads = mixer.num_value_heads
     return DeltaNetParams(
-        torch.randn(conv_channels(mixer), mixer.conv_width, device=device) / 2,
+        torch.randn(conv_channels(mixer), mixer.conv_width).to(device) / 2,
         torch.linspace(-6, 0, heads, device=device),
-        torch.randn(heads, device=device) / 2,
-        Norm(1 + torch.randn(mixer.value_dim, device=device) / 4, 1e-6),
+        torch.randn(heads).to(device) / 2,
+        Norm(1 + torch.randn(mixer.value_dim).to(device) / 4, 1e-6),
     )
 
 
@@ -65,12 +73,12 @@ def make_cache(mixer, num_slots, written=(), dtype=torch.float32, device="cpu"):
         torch.full(state_shape, torch.nan, device=device),
     )
     for slot in written:
-        cache.conv[slot].normal_()
-        cache.state[slot].normal_(std=0.3)
+        cache.conv[slot] = torch.randn(conv_shape[1:])
+        cache.state[slot] = 0.3 * torch.randn(state_shape[1:])
     return cache
 
 
 def make_projected(mixer, num_tokens, dtype=torch.float32, device="cpu", row_padding=0):
     width = conv_channels(mixer) + mixer.num_value_heads * (mixer.value_dim + 2)
     rows = torch.full((num_tokens, width + row_padding), torch.nan, dtype=dtype, device=device)
-    return rows[:, :width].normal_()
+    return rows[:, :width].copy_(torch.randn(num_tokens, width))

@@ -17,12 +17,14 @@ from backends.kernels.interface import DeltaNetParams, RecurrentCache
 from backends.kernels.triton import delta_net_kernels as kernels
 from backends.kernels.triton.hardware import next_power_of_two
 
-_TILE_TOKENS = 32  # Longer tiles save no arithmetic, and their matrices take more memory for each token.
-_TILE_VALUES = 32  # A prefill is sequential, so only narrow tiles give every SM some of it.
+_TILE_TOKENS = 32  # Longer tiles need more arithmetic and more scratch memory for each token.
 _TILE_CHANNELS = 256
 _TILE_HEADS = 16
 _MIN_DOT_SIZE = 16
-_STATE_ELEMENTS_PER_WARP = 2048  # 64 registers a thread, which leaves room for two programs on an SM
+_KEY_BYTES_PER_WARP = 128  # More of a key would not fit in the registers of a prefill kernel.
+# Half of a decode's registers hold the state, and two programs of a 128 x 128 head fit on an SM.
+_DECODE_REGISTERS = 128
+_STATE_ELEMENTS_PER_WARP = 32 * _DECODE_REGISTERS // 2
 
 
 class _Shape(NamedTuple):
@@ -46,8 +48,8 @@ def gated_delta_net(
     cache: RecurrentCache,
     batch: Batch,
     *,
-    num_sms: int,
-    shared_memory_bytes: int,
+    num_sms: int = 0,
+    shared_memory_bytes: int = 0,
     hopper: bool,
 ) -> Tensor:
     (_, value_heads, key_dim, value_dim), channels = cache.state.shape, cache.conv.shape[2]
@@ -60,7 +62,7 @@ def gated_delta_net(
     if batch.step.num_decodes:
         launch.decode(batch)
     if batch.step.max_prefill_len:
-        launch.prefill(batch, shared_memory_bytes)
+        launch.prefill(batch)
     return output
 
 
@@ -87,10 +89,10 @@ class _Launch:
         kernels.decode_delta_rule[(shape.value_heads, num_rows)](
             projected, self.qkv, params.a_log, params.dt_bias, params.norm.weight, self.cache.state,
             self.output, *slots, params.norm.epsilon, projected.stride(0), *shape, padded_key, padded_value,
-            num_warps=warps, num_stages=1, launch_pdl=self.pdl,
+            num_warps=warps, num_stages=1, maxnreg=_DECODE_REGISTERS, launch_pdl=self.pdl,
         )  # fmt: skip
 
-    def prefill(self, batch: Batch, shared_memory_bytes: int) -> None:
+    def prefill(self, batch: Batch) -> None:
         projected, params, shape, qkv = self.projected, self.params, self.shape, self.qkv
         (num_tokens, channels), stride, width = qkv.shape, projected.stride(0), params.conv_weight.shape[1]
         padded_key, padded_value = _padded(shape.key_dim), _padded(shape.value_dim)
@@ -105,18 +107,22 @@ class _Launch:
             stride, channels, width, next_power_of_two(width - 1), _TILE_CHANNELS, launch_pdl=self.pdl,
         )  # fmt: skip
 
+        itemsize = qkv.element_size()
         matrices = qkv.new_empty(num_tokens, shape.value_heads, 2, _TILE_TOKENS)
         decays = qkv.new_empty((num_tokens, shape.value_heads, 2), dtype=torch.float32)
         kernels.prepare_tiles[(len(tiles), shape.value_heads)](
             projected, qkv, params.a_log, params.dt_bias, matrices, decays, tiles,
-            stride, *shape, padded_key, _TILE_TOKENS, num_warps=2, launch_pdl=self.pdl,
+            stride, *shape, min(padded_key, _KEY_BYTES_PER_WARP // itemsize), _TILE_TOKENS,
+            num_warps=2, num_stages=2, launch_pdl=self.pdl,
         )  # fmt: skip
-        tile_values = min(_TILE_VALUES, padded_value)
-        stages = 3 if qkv.element_size() == 2 else 1
+        # The scan is sequential, so only narrow tiles of the state give every SM some of it. Wide keys leave
+        # registers for even fewer values. The stages fit the 100 KB of consumer GPUs.
+        warps = max(2, padded_key * itemsize // _KEY_BYTES_PER_WARP)
+        tile_values = min(32, padded_value) if itemsize == 2 and warps == 2 else _MIN_DOT_SIZE
         kernels.scan_tiles[(math.ceil(shape.value_dim / tile_values), shape.value_heads, len(prefills))](
             qkv, matrices, decays, self.cache.state, self.output, prefills, segments,
-            *shape, padded_key, tile_values, _TILE_TOKENS, stages,
-            num_warps=2, num_stages=1, launch_pdl=self.pdl,
+            *shape, padded_key, tile_values, _TILE_TOKENS, STAGES=3 if itemsize == 2 else 2,
+            num_warps=warps, num_stages=1, launch_pdl=self.pdl,
         )  # fmt: skip
         first_token = batch.step.num_decodes
         kernels.gated_norm[(num_tokens - first_token, math.ceil(shape.value_heads / _TILE_HEADS))](

@@ -117,31 +117,39 @@ def decode_delta_rule(
     head, first = tl.program_id(0), tl.program_id(1)
     key_dims, value_dims = tl.arange(0, PADDED_KEY)[:, None], tl.arange(0, PADDED_VALUE)[None, :]
     key_mask, value_mask = key_dims < KEY_DIM, value_dims < VALUE_DIM
-    key_columns = head // (VALUE_HEADS // KEY_HEADS) * KEY_DIM + key_dims
-    value_columns = head * VALUE_DIM + value_dims
+    key_start, value_start = head // (VALUE_HEADS // KEY_HEADS) * KEY_DIM, head * VALUE_DIM
     weight = tl.load(norm_weight + value_dims, value_mask, 0.0)
     head_a_log, head_dt_bias = tl.load(a_log + head), tl.load(dt_bias + head)
     pdl_wait()
     source, is_padding = tl.load(sources + first).to(tl.int64), tl.load(seq_lens + first) == 0
+    output += value_start
     if is_padding | _continues_chain(first, seq_lens, sources, targets):
-        tl.store(output + first.to(tl.int64) * VALUES + value_columns, 0.0, value_mask & is_padding)
+        tl.store(output + first.to(tl.int64) * VALUES + value_dims, 0.0, value_mask & is_padding)
         return
-    offsets, mask = (head * KEY_DIM + key_dims) * VALUE_DIM + value_dims, key_mask & value_mask
+    # With a flat index, the offsets become constants in the instructions, and take no registers.
+    flat = tl.arange(0, PADDED_KEY * PADDED_VALUE)
+    offsets = flat - flat // PADDED_VALUE * (PADDED_VALUE - VALUE_DIM)
+    mask = (flat < KEY_DIM * PADDED_VALUE) & (flat % PADDED_VALUE < VALUE_DIM)
+    states += value_start * KEY_DIM
     state = tl.load(states + source * (KEY_DIM * VALUES) + offsets, mask & (source >= 0), 0.0)
+    state = state.reshape(PADDED_KEY, PADDED_VALUE)
     for index in range(first, _chain_stop(first, seq_lens, sources, targets)):
         row, target = tl.cast(index, tl.int64), tl.load(targets + index).to(tl.int64)
-        query = tl.load(qkv + row * CHANNELS + key_columns, key_mask, 0.0)
-        key = tl.load(qkv + row * CHANNELS + KEYS + key_columns, key_mask, 0.0).to(tl.float32)
-        value = tl.load(qkv + row * CHANNELS + 2 * KEYS + value_columns, value_mask, 0.0).to(tl.float32)
-        gate = tl.load(projected + row * STRIDE + CHANNELS + value_columns, value_mask, 0.0)
-        b = projected + row * STRIDE + CHANNELS + VALUES + head
-        beta, log_decay = _beta_and_log_decay(tl.load(b), tl.load(b + VALUE_HEADS), head_a_log, head_dt_bias)
+        qkv_row, gates = qkv + row * CHANNELS, projected + row * STRIDE + CHANNELS
+        key = tl.load(qkv_row + KEYS + key_start + key_dims, key_mask, 0.0).to(tl.float32)
+        value = tl.load(qkv_row + 2 * KEYS + value_start + value_dims, value_mask, 0.0).to(tl.float32)
+        gate = tl.load(gates + value_start + value_dims, value_mask, 0.0)
+        b, a = tl.load(gates + VALUES + head), tl.load(gates + VALUES + VALUE_HEADS + head)
+        beta, log_decay = _beta_and_log_decay(b, a, head_a_log, head_dt_bias)
         state *= tl.exp(log_decay)
         state += key * (beta * (value - tl.sum(key * state, 0, keep_dims=True)))
-        tl.store(states + target * (KEY_DIM * VALUES) + offsets, state, mask & (target >= 0))
+        query = tl.load(qkv_row + key_start + key_dims, key_mask, 0.0)  # only now, into the key's registers
+        tl.store(
+            states + target * (KEY_DIM * VALUES) + offsets, state.reshape(flat.shape), mask & (target >= 0)
+        )
         result = tl.sum(query.to(tl.float32) * state, 0, keep_dims=True)
         normed = _gated_norm(result, gate, weight, epsilon, KEY_DIM, VALUE_DIM)
-        tl.store(output + row * VALUES + value_columns, normed, value_mask)
+        tl.store(output + row * VALUES + value_dims, normed, value_mask)
 
 
 @triton.jit
@@ -235,7 +243,7 @@ def _invert_unit_lower(lower, SIZE: tl.constexpr):
 def prepare_tiles(
     projected, qkv, a_log, dt_bias, matrices, decays, tiles,
     STRIDE: tl.constexpr, KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, KEY_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr, PADDED_KEY: tl.constexpr, TILE_TOKENS: tl.constexpr,
+    VALUE_DIM: tl.constexpr, TILE_KEY: tl.constexpr, TILE_TOKENS: tl.constexpr,
 ):  # fmt: skip
     """Computes what does not depend on the state. One program per tile and value head.
 
@@ -248,7 +256,7 @@ def prepare_tiles(
     CHANNELS: tl.constexpr = 2 * KEYS + VALUES
     pdl_wait()
     start, stop, _, _ = _table_row(tiles, tl.program_id(0))
-    head, lanes, dims = tl.program_id(1), tl.arange(0, TILE_TOKENS), tl.arange(0, PADDED_KEY)[None, :]
+    head, lanes = tl.program_id(1), tl.arange(0, TILE_TOKENS)
     tokens, in_tile = (start + lanes).to(tl.int64), start + lanes < stop
     rows, columns = lanes[:, None], lanes[None, :]
 
@@ -265,14 +273,17 @@ def prepare_tiles(
     tl.store(decays + pairs, tl.exp(tl.sum(tl.where(rows <= columns, log_decay[:, None], 0.0), 0)), in_tile)
     tl.store(decays + pairs + 1, tl.exp(tl.sum(later, 0)), in_tile)
 
-    first = qkv + tokens[:, None] * CHANNELS + head // (VALUE_HEADS // KEY_HEADS) * KEY_DIM + dims
-    queries = tl.load(first, in_tile[:, None] & (dims < KEY_DIM), 0.0)
-    keys = tl.load(first + KEYS, in_tile[:, None] & (dims < KEY_DIM), 0.0)
+    qkv += tokens[:, None] * CHANNELS + head // (VALUE_HEADS // KEY_HEADS) * KEY_DIM
+    scores, overlaps = tl.zeros(decay.shape, tl.float32), tl.zeros(decay.shape, tl.float32)
+    for first_dim in range(0, KEY_DIM, TILE_KEY):
+        dims = first_dim + tl.arange(0, TILE_KEY)[None, :]
+        mask = in_tile[:, None] & (dims < KEY_DIM)
+        queries, keys = tl.load(qkv + dims, mask, 0.0), tl.load(qkv + KEYS + dims, mask, 0.0)
+        scores = tl.dot(queries, keys.T, scores, input_precision="tf32x3")
+        overlaps = tl.dot(keys, keys.T, overlaps, input_precision="tf32x3")
     matrices += pairs[:, None] * TILE_TOKENS + columns
-    scores = tl.dot(queries, keys.T, input_precision="tf32x3") * decay
-    tl.store(matrices + TILE_TOKENS, scores, in_tile[:, None])
-    system = tl.dot(keys, keys.T, input_precision="tf32x3") * decay * beta[:, None]
-    inverse = _invert_unit_lower(tl.where(rows > columns, system, 0.0), TILE_TOKENS)
+    tl.store(matrices + TILE_TOKENS, scores * decay, in_tile[:, None])
+    inverse = _invert_unit_lower(tl.where(rows > columns, beta[:, None] * decay * overlaps, 0.0), TILE_TOKENS)
     tl.store(matrices, inverse * beta[None, :], in_tile[:, None])
 
 
@@ -293,33 +304,34 @@ def scan_tiles(
     DTYPE: tl.constexpr = qkv.dtype.element_ty
     pdl_wait()
     _, source, first_segment, stop_segment = _table_row(prefills, tl.program_id(2))
-    head, lanes, key_dims = tl.program_id(1), tl.arange(0, TILE_TOKENS), tl.arange(0, PADDED_KEY)[None, :]
-    value_dims = tl.program_id(0) * TILE_VALUES + tl.arange(0, TILE_VALUES)
-    key_columns = head // (VALUE_HEADS // KEY_HEADS) * KEY_DIM + key_dims
-    value_columns = head * VALUE_DIM + value_dims[None, :]
-    is_value = (value_dims < VALUE_DIM) | (VALUE_DIM % TILE_VALUES == 0)
-    states += (head * KEY_DIM + key_dims) * VALUE_DIM + value_dims[:, None]
-    state_mask = (key_dims < KEY_DIM) & is_value[:, None]
-    state = tl.load(states + source.to(tl.int64) * (KEY_DIM * VALUES), state_mask & (source >= 0), 0.0)
+    head, first_dim = tl.program_id(1), tl.program_id(0) * TILE_VALUES
+    key_start, value_start = head // (VALUE_HEADS // KEY_HEADS) * KEY_DIM, head * VALUE_DIM + first_dim
+    lanes, key_dims = tl.arange(0, TILE_TOKENS), tl.arange(0, PADDED_KEY)[None, :]
+    value_dims = tl.arange(0, TILE_VALUES)
+    is_value = (first_dim + value_dims < VALUE_DIM) | (VALUE_DIM % TILE_VALUES == 0)
+    states += head * KEY_DIM * VALUE_DIM + first_dim
+    offsets, mask = key_dims * VALUE_DIM + value_dims[:, None], (key_dims < KEY_DIM) & is_value[:, None]
+    state = tl.load(states + source.to(tl.int64) * (KEY_DIM * VALUES) + offsets, mask & (source >= 0), 0.0)
+    key_offsets = lanes[:, None].to(tl.int64) * CHANNELS + key_dims
+    matrix_offsets = lanes[:, None] * (VALUE_HEADS * 2 * TILE_TOKENS) + lanes[None, :]
     for segment in range(first_segment, stop_segment):
         segment_start, stop, slot, _ = _table_row(segments, segment)
         for start in tl.range(segment_start, stop, TILE_TOKENS, num_stages=STAGES):
-            tokens, in_tile = (start + lanes).to(tl.int64), start + lanes < stop
-            rows, pairs = qkv + tokens[:, None] * CHANNELS, 2 * (tokens * VALUE_HEADS + head)
+            token, in_tile = tl.cast(start, tl.int64), lanes < stop - start
             key_mask, value_mask = (
                 in_tile[:, None] & (key_dims < KEY_DIM),
                 in_tile[:, None] & is_value[None, :],
             )
-            queries = tl.load(rows + key_columns, key_mask, 0.0)
-            keys = tl.load(rows + KEYS + key_columns, key_mask, 0.0)
-            values = tl.load(rows + 2 * KEYS + value_columns, value_mask, 0.0)
-            matrix_rows = matrices + pairs[:, None] * TILE_TOKENS + lanes[None, :]
-            solve = tl.load(matrix_rows, in_tile[:, None], 0.0)
-            scores = tl.load(matrix_rows + TILE_TOKENS, in_tile[:, None], 0.0)
-            from_start = tl.load(decays + pairs, in_tile, 0.0)[None, :]
-            to_end = tl.load(decays + pairs + 1, in_tile, 0.0)[None, :]
-            last = tl.minimum(start + TILE_TOKENS, stop).to(tl.int64) - 1
-            tile_decay = tl.load(decays + 2 * (last * VALUE_HEADS + head))
+            row, pair = qkv + token * CHANNELS, 2 * (token * VALUE_HEADS + head)
+            queries = tl.load(row + key_start + key_offsets, key_mask, 0.0)
+            keys = tl.load(row + KEYS + key_start + key_offsets, key_mask, 0.0)
+            value_offsets = lanes[:, None] * CHANNELS + value_dims[None, :]
+            values = tl.load(row + 2 * KEYS + value_start + value_offsets, value_mask, 0.0)
+            solve = tl.load(matrices + pair * TILE_TOKENS + matrix_offsets, in_tile[:, None], 0.0)
+            scores = tl.load(matrices + (pair + 1) * TILE_TOKENS + matrix_offsets, in_tile[:, None], 0.0)
+            from_start = tl.load(decays + pair + lanes * (2 * VALUE_HEADS), in_tile, 0.0)[None, :]
+            to_end = tl.load(decays + pair + 1 + lanes * (2 * VALUE_HEADS), in_tile, 0.0)[None, :]
+            tile_decay = tl.max(from_start * to_end, 1, keep_dims=True)  # It is the same for every token.
 
             rounded = state.to(DTYPE)
             residuals = (
@@ -329,8 +341,9 @@ def scan_tiles(
             updates = tl.dot(residuals.to(DTYPE), solve.T, input_precision="tf32x3")
             state = tl.dot((updates * to_end).to(DTYPE), keys, state * tile_decay, input_precision="tf32x3")
             results = tl.dot(updates.to(DTYPE), scores.T, results, input_precision="tf32x3")
-            tl.store(output + tokens[:, None] * VALUES + value_columns, results.T, value_mask)
-        tl.store(states + slot.to(tl.int64) * (KEY_DIM * VALUES), state, state_mask & (slot >= 0))
+            output_offsets = lanes[:, None] * VALUES + value_dims[None, :]
+            tl.store(output + token * VALUES + value_start + output_offsets, results.T, value_mask)
+        tl.store(states + slot.to(tl.int64) * (KEY_DIM * VALUES) + offsets, state, mask & (slot >= 0))
 
 
 @triton.jit(do_not_specialize=["first_token"])

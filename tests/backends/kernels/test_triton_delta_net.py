@@ -13,6 +13,7 @@ from tests.support.delta_net_cases import (
     PADDING,
     QWEN_27B,
     Seq,
+    describe,
     make_batch,
     make_cache,
     make_params,
@@ -26,7 +27,11 @@ SMALL, ODD = GatedDeltaNet(2, 4, 16, 16, 4), GatedDeltaNet(1, 3, 20, 42, 6)
 # The layer, the dtype, and the elements between two rows of the projection.
 CASES = [(SMALL, torch.float32, 0), (ODD, torch.float16, 3)]
 if ON_GPU:
-    CASES.append((QWEN_27B, torch.bfloat16, 0))
+    CASES += [
+        (QWEN_27B, torch.bfloat16, 0),
+        (GatedDeltaNet(1, 2, 192, 256, 2), torch.float16, 4),
+        (GatedDeltaNet(1, 2, 128, 32, 4), torch.float32, 0),
+    ]
 NUM_SLOTS, WRITTEN = 20, range(6)
 DECODES = [
     PADDING,
@@ -80,18 +85,10 @@ def run():
     from backends.kernels.triton.delta_net import gated_delta_net
 
     torch.manual_seed(0)
-    if not ON_GPU:
-        return partial(gated_delta_net, num_sms=3, shared_memory_bytes=99 * 1024, hopper=False)
-    gpu = torch.cuda.get_device_properties(0)
-    return partial(
-        gated_delta_net,
-        num_sms=gpu.multi_processor_count,
-        shared_memory_bytes=gpu.shared_memory_per_block_optin,
-        hopper=gpu.major >= 9,
-    )
+    return partial(gated_delta_net, hopper=ON_GPU and torch.cuda.get_device_capability()[0] >= 9)
 
 
-@pytest.mark.parametrize(("mixer", "dtype", "row_padding"), CASES, ids=str)
+@pytest.mark.parametrize(("mixer", "dtype", "row_padding"), CASES, ids=describe)
 class TestKernels:
     __test__ = ON_GPU or INTERPRETED
 

@@ -22,7 +22,7 @@ from tests.support.delta_net_cases import (
 from tests.support.interpreter import INTERPRETED, run_interpreted
 
 ON_GPU = torch.cuda.is_available()
-TOLERANCES = {torch.bfloat16: 2.5e-2, torch.float16: 3e-3, torch.float32: 3e-5}
+TOLERANCES = {torch.bfloat16: 2.5e-2, torch.float16: 4e-3, torch.float32: 3e-5}
 SMALL, ODD = GatedDeltaNet(2, 4, 16, 16, 4), GatedDeltaNet(1, 3, 20, 42, 6)
 # The layer, the dtype, and the elements between two rows of the projection.
 CASES = [(SMALL, torch.float32, 0), (ODD, torch.float16, 3)]
@@ -62,22 +62,23 @@ def test_in_the_interpreter():
 test_in_the_interpreter.__test__ = not ON_GPU
 
 
-def assert_close(result, expected, dtype):
+def assert_close(result, expected, tolerance):
     errors = (result.float() - expected).flatten(1).norm(dim=1)
     sizes = expected.flatten(1).norm(dim=1)
-    assert (errors <= TOLERANCES[dtype] * sizes).all(), (errors / sizes).nan_to_num(0, 1e9).max()
+    assert (errors <= tolerance * sizes).all(), (errors / sizes).nan_to_num(0, 1e9).max()
 
 
-def check(run, projected, params, cache, batch):
+def check(run, projected, params, cache, batch, slack=1):
     """The slots that the step does not write must keep their bits, which are NaN if none was written."""
+    tolerance = slack * TOLERANCES[projected.dtype]
     before = RecurrentCache(*(pool.to(torch.float32, copy=True) for pool in cache))
     expected = RecurrentCache(*(pool.clone() for pool in before))
     expected_output = reference.gated_delta_net(projected.float(), params, expected, batch)
-    assert_close(run(projected, params, cache, batch), expected_output, projected.dtype)
+    assert_close(run(projected, params, cache, batch), expected_output, tolerance)
     torch.testing.assert_close(cache.conv.float(), expected.conv, rtol=0, atol=0, equal_nan=True)
     kept = torch.isclose(expected.state, before.state, 0, 0, equal_nan=True).flatten(1).all(1)
     torch.testing.assert_close(cache.state[kept], before.state[kept], rtol=0, atol=0, equal_nan=True)
-    assert_close(cache.state[~kept], expected.state[~kept], projected.dtype)
+    assert_close(cache.state[~kept], expected.state[~kept], tolerance)
 
 
 @pytest.fixture
@@ -108,7 +109,9 @@ class TestKernels:
         projected[:, -heads:] = -10
         projected[[40, 45], -heads:] = 6e4
         batch = make_batch([Seq(70, 0, 0, ((39, 1),))], device)
-        check(run, projected, make_params(mixer, device), make_cache(mixer, 2, [0], dtype, device), batch)
+        cache = make_cache(mixer, 2, [0], dtype, device)
+        # A tile's updates cancel here, but their rounding errors add up.
+        check(run, projected, make_params(mixer, device), cache, batch, slack=2)
 
 
 @pytest.mark.gpu

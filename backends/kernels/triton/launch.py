@@ -93,10 +93,7 @@ class TritonKernels:
     def gated_delta_net(
         self, projected: Tensor, params: DeltaNetParams, cache: RecurrentCache, batch: Batch
     ) -> Tensor:
-        return delta_net.gated_delta_net(
-            projected, params, cache, batch,
-            num_sms=self.num_sms, shared_memory_bytes=self.shared_memory_bytes, hopper=self.hopper,
-        )  # fmt: skip
+        return delta_net.gated_delta_net(projected, params, cache, batch, hopper=self.hopper)
 
     def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
         num_tokens, intermediate = gate_up.shape[0], gate_up.shape[1] // 2

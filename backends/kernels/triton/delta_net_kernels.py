@@ -75,14 +75,14 @@ def decode_conv(
     head, first = tl.program_id(0), tl.program_id(1)
     channels, mask = _head_channels(head, KEY_HEADS, KEY_DIM, VALUE_DIM, PADDED_DIM)
     channels, mask = channels[None, :], mask[None, :]
-    weights = ()
+    weights = ()  # type: tuple[tl.tensor, ...]
     for tap in tl.static_range(WIDTH):
         weights += (tl.load(weight + channels * WIDTH + tap, mask, 0.0),)
     pdl_wait()
     source = tl.load(sources + first).to(tl.int64)
     if (tl.load(seq_lens + first) == 0) | _continues_chain(first, seq_lens, sources, targets):
         return
-    history = ()
+    history = ()  # type: tuple[tl.tensor, ...]
     for tap in tl.static_range(WIDTH - 1):
         saved = conv_states + (source * (WIDTH - 1) + tap) * CHANNELS + channels
         history += (tl.load(saved, mask & (source >= 0), 0.0).to(tl.float32),)

@@ -43,14 +43,7 @@ class _Tables(NamedTuple):
 
 
 def gated_delta_net(
-    projected: Tensor,
-    params: DeltaNetParams,
-    cache: RecurrentCache,
-    batch: Batch,
-    *,
-    num_sms: int = 0,
-    shared_memory_bytes: int = 0,
-    hopper: bool,
+    projected: Tensor, params: DeltaNetParams, cache: RecurrentCache, batch: Batch, *, hopper: bool
 ) -> Tensor:
     (_, value_heads, key_dim, value_dim), channels = cache.state.shape, cache.conv.shape[2]
     assert projected.stride(1) == 1 and cache.conv.is_contiguous() and cache.state.is_contiguous()

@@ -76,6 +76,8 @@ def load_config(
     chosen = None
     for source in sources[1:]:
         chosen = source.entries.pop("model.model_name", chosen)
+    for entry in listed:  # A flag also replaces what an entry of `models:` sets for itself.
+        entry.source.entries.update(sources[-1].entries)
     merged = Source({key: entry for source in sources for key, entry in source.entries.items()})
     report_ignored_keys(merged, [model.source for model in listed], problems)
     shared = reduce(overlay, (source.model_keys() for source in sources))

@@ -20,8 +20,10 @@ from daemon.reconciler.optional_parts import optional_parts, prepare_without_som
 from daemon.reconciler.target import (
     ObservedState,
     TargetState,
+    check_before_downloading,
     check_deferred_models,
     make_target,
+    needs_downloads,
     read_models,
 )
 from daemon.reconciler.transition import Transition
@@ -159,6 +161,8 @@ class Reconciler:
         current = self.current
         desired = await _in_thread(partial(change.edit, current.desired))
         reread = desired.all_models.keys() if change.file else change.reread
+        if await _in_thread(partial(needs_downloads, desired)):
+            await _in_thread(partial(check_before_downloading, desired, reread, await self.observe(desired)))
         read = await _in_thread(partial(read_models, desired, current, reread))
         observed = await self.observe(desired)
         target = await _in_thread(partial(make_target, desired, read, observed))

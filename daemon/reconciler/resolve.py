@@ -17,6 +17,7 @@ from loaders.checkpoint import Checkpoint, find_checkpoint
 from loaders.checkpoint.config_file import read_model_spec
 from loaders.checkpoint.lora_folder import read_loras
 from loaders.errors import GpuloomError
+from loaders.models.quantization_config import SIDE_FILES
 from loaders.settings.model import ModelSettings
 from loaders.sources.embedding import EmbeddingSpec, read_embedding_spec
 from loaders.sources.fingerprint import Fingerprint, take_fingerprint
@@ -103,5 +104,5 @@ def _same_tokenizer_file(folder: Path, other: Path) -> bool:
 
 def _fingerprint(folder: Path, checkpoint: Checkpoint) -> Fingerprint:
     return take_fingerprint(
-        folder, {*TOKENIZER_FILES, *(tensor.values.path for tensor in checkpoint.values())}
+        folder, {*TOKENIZER_FILES, *SIDE_FILES, *(tensor.values.path for tensor in checkpoint.values())}
     )

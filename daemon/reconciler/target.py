@@ -6,7 +6,7 @@ Nothing that runs is touched here. These functions block, perhaps for a download
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
@@ -25,6 +25,7 @@ from loaders.planner.request import PlanRequest
 from loaders.settings.model import EmbeddingSettings
 from loaders.sources.embedding import EmbeddingSpec, embedding_fingerprint, read_embedding_spec
 from loaders.sources.fingerprint import Fingerprint
+from loaders.sources.hub import missing_hub_ids
 from loaders.sources.resolved import ResolvedModel
 
 
@@ -60,7 +61,12 @@ class ModelsRead:
     embedding_fingerprints: tuple[Fingerprint, ...] = ()
 
 
-def read_models(desired: DesiredState, current: TargetState, reread: Collection[str]) -> ModelsRead:
+def read_models(
+    desired: DesiredState,
+    current: TargetState,
+    reread: Collection[str],
+    download: Literal["everything", "config"] = "everything",
+) -> ModelsRead:
     """A running model's files are read again only if its settings changed, or its key is in `reread`."""
     read, before = ModelsRead(), current.desired
     for key, settings in desired.running.items():
@@ -72,16 +78,28 @@ def read_models(desired: DesiredState, current: TargetState, reread: Collection[
         elif isinstance(running, LaunchSpec) and not is_stale:
             read.models[key], read.files[key] = running.model, running.files
         elif isinstance(settings, EmbeddingSettings):
-            read.embedding = read_embedding_spec(settings, "everything")
+            read.embedding = read_embedding_spec(settings, download)
             read.embedding_fingerprints = (embedding_fingerprint(read.embedding.folder),)
+        elif download == "config":
+            read.models[key] = resolve_model(settings, download)
         else:
             earlier = current.language_models.get(key)
-            read.models[key] = model = resolve_model(settings, "everything")
+            read.models[key] = model = resolve_model(settings, download)
             read.files[key] = read_model_files(model, desired, earlier.files if earlier else None)
             for adapter in model.spec.loras:
                 if not (earlier and adapter in earlier.model.spec.loras):
                     require_finite_values(adapter)
     return read
+
+
+def needs_downloads(desired: DesiredState) -> bool:
+    return any(map(missing_hub_ids, desired.running.values()))
+
+
+def check_before_downloading(desired: DesiredState, reread: Collection[str], observed: ObservedState) -> None:
+    """Refuses, from their JSON files alone, models that cannot run or do not fit."""
+    read = read_models(desired, observed.current, reread, "config")
+    _require_fit(plan_change(desired, read.models, read.embedding, observed), "no weights were downloaded")
 
 
 def make_target(desired: DesiredState, read: ModelsRead, observed: ObservedState) -> TargetState:
@@ -161,9 +179,9 @@ def check_deferred_models(target: TargetState, names: Collection[str], devices: 
             _require_fit(make_plan(request))
 
 
-def _require_fit(plan: Plan) -> None:
+def _require_fit(plan: Plan, outcome: str = "nothing was loaded") -> None:
     if not plan.fits:
-        raise RefusedChangeError(f"the config does not fit, so nothing was loaded.\n{draw_plan(plan)}")
+        raise RefusedChangeError(f"the config does not fit, so {outcome}.\n{draw_plan(plan)}")
 
 
 def _limits_fill_memory(model: ResolvedModel, plan: ModelPlan) -> bool:

@@ -47,14 +47,21 @@ async def download_from_hub(request: Request) -> Response:
     download = parse_download(body)
     target = _choose_target(body, app_context(request).control)
     warnings = ["chunk_limit is ignored: the hub's client sizes its own reads."] if body.chunk_limit else []
-    return CancellableResponse(_download(download, target, body.timeout, warnings))
+    return CancellableResponse(_download(download, target, body, warnings))
 
 
-async def _download(download: DownloadRequest, target: Path, timeout_s: float, warnings: list[str]) -> bytes:
+async def _download(
+    download: DownloadRequest, target: Path, body: DownloadBody, warnings: list[str]
+) -> bytes:
+    async def warn(warning: str) -> None:
+        logger.warning("%s It is downloaded anyway.", warning)
+        warnings.append(warning)
+
+    timeout_s, on_unservable = body.timeout, warn if body.repo_type == "model" else None
     logger.info("Downloading %s into %s.", download.repo_id, target)
     try:
         async with asyncio.timeout(timeout_s or None):
-            await download_repository(download, target)
+            await download_repository(download, target, on_unservable=on_unservable)
     except TimeoutError:
         message = f"{download.repo_id} was not downloaded within the timeout of {timeout_s:g} s."
         logger.warning("%s", message)

@@ -115,6 +115,14 @@ def test_a_draft_that_was_downloaded_over_is_checked_and_needs_new_workers(prepa
         launch_spec()
 
 
+def test_a_quantizers_own_file_is_part_of_the_fingerprint(prepare, tmp_path, model_dir):
+    folder = shutil.copytree(model_dir / "a", tmp_path / "model")
+    (fingerprint,) = prepare({"model_name": str(folder)}).launch_specs["model"].files.fingerprints
+    assert fingerprint.is_current()
+    (folder / "hf_quant_config.json").write_text("{}")
+    assert not fingerprint.is_current()
+
+
 def test_an_adapter_behind_a_repointed_link_is_another_adapter(prepare, tmp_path, model_dir):
     """The two have the same size and mtime, as in a container image."""
     (link := tmp_path / "loras/current").parent.mkdir()

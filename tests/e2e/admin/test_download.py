@@ -1,3 +1,4 @@
+import shutil
 import socket
 import subprocess
 import sys
@@ -37,6 +38,14 @@ def test_the_chosen_files_arrive_under_the_final_name(daemon, admin, home, hub):
     assert not list(home.glob(".*")) + list(home.glob("loras/.*"))
     assert f"Bearer {TOKEN}" in hub.credentials
     assert TOKEN not in daemon.log()
+
+
+def test_a_model_that_cannot_be_served_arrives_with_a_warning(daemon, admin, home):
+    reply = admin.post("/v1/download", json={"repo_id": "owner/only-gguf"}).json()
+    (warning,) = reply["warnings"]
+    assert "holds GGUF weights" in warning and warning in daemon.log()
+    assert (home / "models/only-gguf/Q4_K_M/model.gguf").is_file()
+    shutil.rmtree(home / "models/only-gguf")
 
 
 @pytest.mark.usefixtures("nothing_is_left")

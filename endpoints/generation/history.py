@@ -1,21 +1,80 @@
-"""Puts the earlier turns of a chat, and their reasoning, where each family's template looks for them."""
-
-from itertools import takewhile
+"""Puts the turns of a chat in an order that its template takes, and their reasoning where it looks for it."""
 
 from endpoints.generation.tool_messages import ChatMessage
 from loaders.models.spec import OutputFormat
 from loaders.tokenization.chat_template import ChatTemplate
+from loaders.tokenization.role_rules import SYSTEM_ROLES, Position, RoleRules
 
-_SYSTEM_ROLES = ("system", "developer")
+
+def arrange_roles(messages: list[ChatMessage], rules: RoleRules) -> list[ChatMessage]:
+    """Changes only what the template would refuse or leave out, and moves no text.
+
+    What becomes of a message depends only on those before it, so each turn's prompt extends the last one and
+    the prefix cache holds.
+    """
+    turns: list[list[ChatMessage]] = []  # The messages of a turn are joined into one.
+    position: Position = "start"
+    for index, message in enumerate(messages):
+        if index + 1 < len(messages) and _is_empty_reply(message) and rules.refuses_empty_reply:
+            continue
+        role = message["role"]
+        joins = not rules.allows(position, role)
+        if joins and role in SYSTEM_ROLES and position not in ("system", "systems"):
+            role = "user"
+            joins = not rules.allows(position, role) or (
+                position == "tool" and rules.rewrites_calls_before_user
+            )
+        elif joins and role == "assistant" and position != "assistant":
+            turns.append([_empty_user_message()])
+            joins = False
+        if joins:
+            turns[-1].append(message)
+        else:
+            turns.append([message | {"role": role}])
+        position = _position_after(turns[-1][0]["role"], message, position, joins)
+
+    arranged = [_join(turn) for turn in turns]
+    if all(message["role"] != "user" for message in arranged) and rules.needs_user_message:
+        others = (index for index, message in enumerate(arranged) if message["role"] not in SYSTEM_ROLES)
+        arranged.insert(next(others, len(arranged)), _empty_user_message())
+    return arranged
 
 
-def adapt_history(
+def _position_after(role: str, message: ChatMessage, position: Position, joins: bool) -> Position:
+    if role in SYSTEM_ROLES:
+        if position == "start":
+            return "system"
+        return "systems" if position == "system" and not joins else position
+    if role == "assistant":
+        return "call" if "tool_calls" in message else "assistant"
+    return "user" if role == "user" else "tool"
+
+
+def _empty_user_message() -> ChatMessage:
+    return {"role": "user", "content": ""}
+
+
+def _is_empty_reply(message: ChatMessage) -> bool:
+    has_output = message["content"] or message.get("reasoning_content") or "tool_calls" in message
+    return message["role"] == "assistant" and not has_output
+
+
+def _join(turn: list[ChatMessage]) -> ChatMessage:
+    if len(turn) == 1:
+        return turn[0]
+    joined = turn[-1] | turn[0]  # Only the last can have calls.
+    for key in ("content", "reasoning_content"):
+        if texts := [message[key] for message in turn if message.get(key)]:
+            joined[key] = "\n\n".join(texts)
+    return joined
+
+
+def place_reasoning(
     messages: list[ChatMessage], output_format: OutputFormat | None, template: ChatTemplate
 ) -> list[ChatMessage]:
     """Clients send `reasoning_content`, which Qwen's and Gemma's templates read under that name."""
     if output_format == "harmony":
-        messages = [_fold_preamble(message) for message in _with_one_system_message(messages)]
-        return [_with_thinking(message) for message in messages]
+        return [_with_thinking(_fold_preamble(message)) for message in messages]
     if output_format == "gemma4":
         return [_fold_preamble(message) for message in messages]
     if output_format == "mistral" and "[THINK]" in template.source:
@@ -33,14 +92,6 @@ def _fold_preamble(message: ChatMessage) -> ChatMessage:
         return message
     texts = (message.get("reasoning_content", "").strip(), message["content"].strip())
     return message | {"content": "", "reasoning_content": "\n\n".join(filter(None, texts))}
-
-
-def _with_one_system_message(messages: list[ChatMessage]) -> list[ChatMessage]:
-    """Harmony's template drops all but the first. A later one stays in place, to keep the prefix cache."""
-    leading = list(takewhile(lambda message: message["role"] in _SYSTEM_ROLES, messages))
-    merged = [leading[0] | {"content": "\n\n".join(turn["content"] for turn in leading)}] if leading else []
-    rest = messages[len(leading) :]
-    return merged + [turn | {"role": "user"} if turn["role"] in _SYSTEM_ROLES else turn for turn in rest]
 
 
 def _with_thinking(message: ChatMessage) -> ChatMessage:

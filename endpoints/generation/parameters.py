@@ -1,6 +1,7 @@
 """The request bodies of chat and text completions. If several aliases are sent, the first one listed wins."""
 
 import re
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
 import msgspec
@@ -76,13 +77,15 @@ def _check_name(name: str) -> str:
     return name
 
 
-def _read_arguments(value: object) -> object:
-    if not isinstance(value, str):
-        return value
-    try:
-        return msgspec.json.decode(value.strip() or "{}", type=dict)
-    except (msgspec.MsgspecError, ValueError, RecursionError) as error:
-        raise ValueError(f"Input should be the text of a JSON object: {error}") from None
+def _read_arguments(given: object) -> object:
+    """Templates need an object. A call that was cut off or garbled is shown as it was, inside one."""
+    value = given
+    if isinstance(given, str):
+        with suppress(msgspec.MsgspecError, ValueError, RecursionError):
+            value = msgspec.json.decode(given.strip() or "{}")
+    if value is None:
+        return {}
+    return value if isinstance(value, dict) else {"invalid_arguments": given}
 
 
 def _read_tool_choice(value: object) -> object:

@@ -66,7 +66,7 @@ def prepare_chat(
 
 
 def count_chat_tokens(parameters: ChatParameters, model: ServedModel) -> int:
-    return len(chat_prompt(parameters, model, select_tools(parameters)).ids)
+    return len(chat_prompt(parameters, model, select_tools(parameters), must_fit=False).ids)
 
 
 def _collect_within_limit(

@@ -5,18 +5,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from backends.serving.language_model import ServedModel
-from endpoints.generation.history import adapt_history
+from endpoints.generation.history import arrange_roles, place_reasoning
 from endpoints.generation.parameters import ChatParameters, CompletionParameters, Message, ToolCall
 from endpoints.generation.parsers import harmony
 from endpoints.generation.parsers.registry import detect_tool_format
-from endpoints.generation.tokens import check_vocabulary, context_length_error, encode_within_context
+from endpoints.generation.template_variables import template_variables
+from endpoints.generation.tokens import (
+    check_length,
+    check_vocabulary,
+    context_length_error,
+    encode_within_context,
+)
 from endpoints.generation.tool_messages import inline_tool_messages, normalize_tool_messages
 from endpoints.generation.tools import ToolSelection
-from endpoints.http.errors import ApiError, quoted
+from endpoints.http.errors import ApiError
 from loaders.tokenization.chat_template import ChatTemplate, ChatTemplateError
-
-# Template variables that have their own request fields, each with the value that has no effect.
-_NEUTRAL_VARIABLES = {"reasoning_effort": "none", "enable_thinking": False, "verbosity": "medium"}
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,10 @@ def completion_prompts(parameters: CompletionParameters, model: ServedModel) -> 
         yield prompt
 
 
-def chat_prompt(parameters: ChatParameters, model: ServedModel, selection: ToolSelection | None) -> Prompt:
+def chat_prompt(
+    parameters: ChatParameters, model: ServedModel, selection: ToolSelection | None, *, must_fit: bool = True
+) -> Prompt:
+    """Without `must_fit`, the prompt may overflow the context, so that a client can learn by how much."""
     template = model.text.template
     if template is None:
         raise ApiError(
@@ -56,13 +62,7 @@ def chat_prompt(parameters: ChatParameters, model: ServedModel, selection: ToolS
             "continue_final_message needs add_generation_prompt to be false.", param="continue_final_message"
         )
     template, messages, tool_variables = template_inputs(parameters, template, model, selection)
-    variables = {
-        **model.text.default_variables,
-        **_requested_variables(parameters, template),
-        **tool_variables,
-        **model.text.forced_variables,
-        "add_generation_prompt": parameters.add_generation_prompt,
-    }
+    variables = template_variables(parameters, template, model.text, tool_variables)
     render = template.render_continuation if continues else template.render
     try:
         text = render(messages, variables)
@@ -71,8 +71,13 @@ def chat_prompt(parameters: ChatParameters, model: ServedModel, selection: ToolS
     if model.text.output_format == "harmony":
         text += harmony.header_for_prefix(text, parameters.response_prefix)
     text += parameters.response_prefix
-    ids = encode_within_context(text, model, False if template.from_model else None, "messages")
-    _check_fit(ids, model, "messages", needs_output=True)
+    add_bos = False if template.from_model else None
+    if must_fit:
+        ids = encode_within_context(text, model, add_bos, "messages")
+        _check_fit(ids, model, "messages", needs_output=True)
+    else:
+        check_length(len(text), "characters", model, "messages")
+        ids = model.text.tokenizer.encode(text, add_bos=add_bos)
     starts_new_text = not (continues or parameters.response_prefix)
     return Prompt(ids, text, starts_new_text, template.stop_strings)
 
@@ -81,21 +86,20 @@ def template_inputs(
     parameters: ChatParameters, template: ChatTemplate, model: ServedModel, selection: ToolSelection | None
 ) -> tuple[ChatTemplate, list[dict[str, Any]], dict[str, Any]]:
     """Returns the template to use, the messages in the form that it takes, and its tool variables."""
-    output_format = model.text.output_format
+    tool_variables: dict[str, Any] = {}
     if selection is None and not any(turn.tool_calls or turn.function_call for turn in parameters.messages):
-        return template, adapt_history(_plain_messages(parameters, template), output_format, template), {}
-    tool_format, is_native = detect_tool_format(model.text, model.settings.tool_format)
-    if is_native:
-        template = model.text.tool_template or template
-    messages = normalize_tool_messages(_plain_messages(parameters, template), tool_format)
-    if not is_native:
-        messages = inline_tool_messages(messages, selection, tool_format)
-    messages = adapt_history(messages, output_format, template)
-    if not is_native:
-        return template, messages, {}
-    if selection:
-        return template, messages, {"tools": selection.describe()}
-    return template, messages, {"tools": []} if template is model.text.tool_template else {}
+        messages = _plain_messages(parameters, template)
+    else:
+        tool_format, is_native = detect_tool_format(model.text, model.settings.tool_format)
+        if is_native:
+            template = model.text.tool_template or template
+        messages = normalize_tool_messages(_plain_messages(parameters, template), tool_format)
+        if not is_native:
+            messages = inline_tool_messages(messages, selection, tool_format)
+        elif selection or template is model.text.tool_template:
+            tool_variables["tools"] = selection.describe() if selection else []
+    messages = arrange_roles(messages, model.text.role_rules[template])
+    return template, place_reasoning(messages, model.text.output_format, template), tool_variables
 
 
 def _plain_messages(parameters: ChatParameters, template: ChatTemplate) -> list[dict[str, Any]]:
@@ -127,30 +131,9 @@ def _template_tool_calls(message: Message, index: int) -> dict[str, Any]:
     return {"tool_calls": listed} if listed else {}
 
 
-def _requested_variables(parameters: ChatParameters, template: ChatTemplate) -> dict[str, Any]:
-    variables: dict[str, Any] = {}
-    for param, variable, value in (
-        ("reasoning.effort", "reasoning_effort", parameters.reasoning.effort),
-        ("reasoning.enabled", "enable_thinking", parameters.reasoning.enabled),
-        ("reasoning_effort", "reasoning_effort", parameters.reasoning_effort),
-        ("enable_thinking", "enable_thinking", parameters.enable_thinking),
-        ("verbosity", "verbosity", parameters.verbosity),
-    ):
-        if value is None:
-            continue
-        if variable not in template.variables and value != _NEUTRAL_VARIABLES[variable]:
-            raise ApiError(
-                f"{param} is {quoted(value)}, but this model's chat template has no such setting.",
-                param=param,
-                code="unsupported_parameter",
-            )
-        variables[variable] = value
-    return variables | parameters.template_vars
-
-
 def _check_fit(ids: list[int], model: ServedModel, param: str, *, needs_output: bool) -> None:
     if not ids:
         raise ApiError(f"{param} makes a prompt of no tokens.", param=param, code="invalid_value")
     if len(ids) + needs_output > model.max_seq_len:
-        raise context_length_error(str(len(ids)), model, param)
+        raise context_length_error(len(ids), model, param)
     check_vocabulary(ids, model, param)

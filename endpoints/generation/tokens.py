@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from backends.serving.language_model import ServedModel
-from endpoints.http.errors import ApiError, quoted
+from endpoints.http.errors import ApiError, ContextLengthError, quoted
 
 # Clients tokenize a text to learn how much to trim, so this limit is well above the context length.
 _MIN_LENGTH_LIMIT = 2**20
@@ -31,17 +31,19 @@ def encode_within_context(text: str, model: ServedModel, add_bos: bool | None, p
     while characters < len(text):
         tokens = len(tokenizer.encode(text[:characters])) - _CUT_SLACK_TOKENS
         if tokens > model.max_seq_len:
-            raise context_length_error(f"more than {tokens}", model, param)
+            raise context_length_error(tokens, model, param, is_exact=False)
         characters *= 2
     return tokenizer.encode(text, add_bos=add_bos)
 
 
-def context_length_error(tokens: str, model: ServedModel, param: str) -> ApiError:
-    return ApiError(
-        f"The prompt has {tokens} tokens, but this model's maximum context length is "
+def context_length_error(tokens: int, model: ServedModel, param: str, *, is_exact: bool = True) -> ApiError:
+    counted = str(tokens) if is_exact else f"more than {tokens}"
+    return ContextLengthError(
+        f"The prompt has {counted} tokens, but this model's maximum context length is "
         f"{model.max_seq_len} tokens, output included. Shorten the prompt, or raise max_seq_len.",
         param=param,
-        code="context_length_exceeded",
+        tokens=tokens,
+        max_tokens=model.max_seq_len - 1,
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from endpoints.generation.parsers.json_calls import write_json
 from endpoints.generation.parsers.tool_format import ToolFormat
 from endpoints.generation.tools import ToolSelection
+from loaders.tokenization.role_rules import SYSTEM_ROLES
 
 ChatMessage = dict[str, Any]
 
@@ -27,15 +28,8 @@ _SHORT_ID = re.compile(r"[a-zA-Z0-9]{9}")
 
 def normalize_tool_messages(messages: list[ChatMessage], tool_format: ToolFormat) -> list[ChatMessage]:
     """Puts results in the order of their calls, because most templates drop the ids that link them."""
-    exchanges: list[tuple[ChatMessage, list[ChatMessage]]] = []
-    for message in messages:
-        if message["role"] in ("tool", "function") and exchanges and "tool_calls" in exchanges[-1][0]:
-            exchanges[-1][1].append(message | {"role": "tool"})
-        else:
-            exchanges.append((message, []))
-
     normalized = []
-    for position, (message, results) in enumerate(exchanges):
+    for position, (message, results) in enumerate(_group_results(messages)):
         if "tool_calls" not in message:
             normalized.append(message | {"role": "tool"} if message["role"] == "function" else message)
             continue
@@ -56,6 +50,20 @@ def normalize_tool_messages(messages: list[ChatMessage], tool_format: ToolFormat
             call_id = _format_call_id(result.get("tool_call_id", ""), tool_format)
             normalized.append(result | {"tool_call_id": call_id})
     return normalized
+
+
+def _group_results(messages: list[ChatMessage]) -> list[tuple[ChatMessage, list[ChatMessage]]]:
+    """Returns each message with the results that follow it, even if a system message comes in between."""
+    exchanges: list[tuple[ChatMessage, list[ChatMessage]]] = []
+    results: list[ChatMessage] | None = None  # Those of the latest calls, while more may follow.
+    for message in messages:
+        if message["role"] in ("tool", "function") and results is not None:
+            results.append(message | {"role": "tool"})
+            continue
+        exchanges.append((message, []))
+        if message["role"] not in SYSTEM_ROLES:
+            results = exchanges[-1][1] if "tool_calls" in message else None
+    return exchanges
 
 
 def _pair_with_results(

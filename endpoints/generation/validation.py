@@ -67,20 +67,14 @@ _LIMITS: tuple[tuple[str, tuple[str, ...], Measure, str], ...] = (
 
 
 # Maps a parameter's aliases to its "off" values besides null. The first alias sent decides, and a dot selects
-# a nested field. Fields that only tune one of these, such as mirostat_tau, need no row.
+# a nested field. Fields that only tune one of these, such as mirostat_tau, need no row, and nor do
+# hints such as `store` and `prediction`, since an answer is right without them.
 _OFF_VALUES: Mapping[tuple[str, ...], tuple[object, ...]] = {
     ("suffix",): ("",),
     ("audio",): (),
     ("modalities",): (["text"], []),
     ("moderation",): (),
-    ("prediction",): (),
     ("web_search_options",): (),
-    ("store",): (False,),
-    ("service_tier",): ("auto", "default"),
-    ("prompt_cache_retention",): ("in_memory",),
-    ("prompt_cache_options.mode",): ("implicit",),
-    ("prompt_cache_options.ttl",): (),
-    ("stream_options.include_obfuscation",): (False,),
     ("token_healing",): (False,),
     ("loop_detect_window",): (0,),
     ("skew",): (0,),

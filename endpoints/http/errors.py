@@ -1,15 +1,29 @@
-"""Error responses. Each carries both OpenAI's `error` object and TabbyAPI's `detail` string."""
+"""Error responses. Each carries both OpenAI's `error` object and TabbyAPI's `detail` string.
 
+On the routes of Anthropic's API, errors have Anthropic's shape instead.
+"""
+
+import re
 import reprlib
 from collections.abc import Mapping
 
 import msgspec
 from fastapi import Request, Response
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
 from backends.errors import QueueFullError, RefusedChangeError, UnknownModelError, UnsatisfiableRequestError
 from loaders.errors import GpuloomError
 from loaders.settings.limits import LimitSettings
+
+_ANTHROPIC_PATHS = re.compile(r"/v1/messages(/.*)?")
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
 
 
 class ApiError(GpuloomError):
@@ -32,15 +46,40 @@ class ApiError(GpuloomError):
         self.trace: str | None = None
 
     def body(self) -> bytes:
-        message = str(self).encode(errors="backslashreplace").decode()
+        message = _as_unicode(str(self))
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         error = {"message": message, "type": kind, "param": self.param, "code": self.code}
-        if self.trace:
-            error["trace"] = self.trace.encode(errors="backslashreplace").decode()
-        return msgspec.json.encode({"error": error, "detail": message})
+        return msgspec.json.encode({"error": error | self._trace_field(), "detail": message})
 
-    def response(self) -> Response:
-        return Response(self.body(), self.status, self.headers, media_type="application/json")
+    def anthropic_body(self) -> bytes:
+        usual_kind = "api_error" if self.status >= 500 else "invalid_request_error"
+        error = {"type": _ANTHROPIC_TYPES.get(self.status, usual_kind), "message": self._anthropic_message()}
+        return msgspec.json.encode({"type": "error", "error": error | self._trace_field()})
+
+    def response(self, scope: Scope) -> Response:
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        body = self.anthropic_body() if _ANTHROPIC_PATHS.fullmatch(path) else self.body()
+        return Response(body, self.status, self.headers, media_type="application/json")
+
+    def _anthropic_message(self) -> str:
+        return _as_unicode(str(self))
+
+    def _trace_field(self) -> dict[str, str]:
+        return {"trace": _as_unicode(self.trace)} if self.trace else {}
+
+
+class ContextLengthError(ApiError):
+    def __init__(self, message: str, *, param: str, tokens: int, max_tokens: int) -> None:
+        super().__init__(message, param=param, code="context_length_exceeded")
+        self._summary = f"prompt is too long: {tokens} tokens > {max_tokens} maximum"
+
+    def _anthropic_message(self) -> str:
+        """Claude Code compacts its conversation when it reads Anthropic's own words for this."""
+        return f"{self._summary}. {super()._anthropic_message()}"
+
+
+def _as_unicode(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
 
 
 def over_limit(
@@ -70,7 +109,7 @@ def as_api_error(error: Exception) -> ApiError:
 
 
 async def handle_error(request: Request, error: Exception) -> Response:
-    return as_api_error(error).response()
+    return as_api_error(error).response(request.scope)
 
 
 def quoted(value: object) -> str:

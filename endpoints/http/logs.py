@@ -72,4 +72,4 @@ class UnhandledErrorMiddleware:
         except Exception as error:
             api_error = log_unhandled_error(error, scope)
             if not response_started:
-                await api_error.response()(scope, receive, send)
+                await api_error.response(scope)(scope, receive, send)

@@ -38,7 +38,7 @@ class OriginMiddleware:
         elif not is_untrusted_origin(request := HTTPConnection(scope)):
             await self._with_cors(scope, receive, send)
         elif scope["method"] == "OPTIONS" or not _OPEN_PATHS.fullmatch(scope["path"]):
-            await _forbidden(request).response()(scope, receive, send)
+            await _forbidden(request).response(scope)(scope, receive, send)
         else:
             await self._app(scope, receive, send)
 

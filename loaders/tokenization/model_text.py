@@ -16,6 +16,7 @@ from loaders.models.spec import Family, OutputFormat
 from loaders.settings.model import ModelSettings
 from loaders.tokenization.chat_template import ChatTemplate, render_sample_tool_call
 from loaders.tokenization.json_tokenizer import load_json_tokenizer
+from loaders.tokenization.role_rules import RoleRules
 from loaders.tokenization.sentencepiece_tokenizer import load_sentencepiece_tokenizer
 from loaders.tokenization.template_choice import choose_template, choose_tool_template
 from loaders.tokenization.tokenizer import Tokenizer
@@ -57,6 +58,12 @@ class ModelText:
         template = self.tool_template or self.template
         variables = {**self.default_variables, **self.forced_variables}
         return render_sample_tool_call(template, variables) if template else ""
+
+    @cached_property
+    def role_rules(self) -> Mapping[ChatTemplate, RoleRules]:
+        variables = {**self.default_variables, **self.forced_variables}
+        templates = ((self.template, variables), (self.tool_template, variables | {"tools": []}))
+        return {template: RoleRules(template, given) for template, given in templates if template}
 
 
 def load_model_text(

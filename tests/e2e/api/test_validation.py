@@ -41,11 +41,7 @@ SWITCHED_ON = {
     "audio": {"voice": "alloy", "format": "wav"},
     "modalities": ["text", "audio"],
     "moderation": {"model": "m"},
-    "prediction": {"type": "content", "content": "x"},
     "web_search_options": {},
-    "store": True,
-    "service_tier": "priority",
-    "prompt_cache_retention": "24h",
     "token_healing": True,
     "loop_detect_window": 800,
     "adaptive_target": 0.5,
@@ -53,6 +49,15 @@ SWITCHED_ON = {
     "mirostat": 2,
     "reasoning_budget_tokens": 100,
     "prompt_template": "chatml",
+}
+HINTS = {
+    "prediction": {"type": "content", "content": "x"},
+    "store": True,
+    "service_tier": "priority",
+    "prompt_cache_retention": "24h",
+    "prompt_cache_options": {"mode": "explicit", "ttl": "30m"},
+    "stream_options": {"include_obfuscation": True},
+    "reasoning_effort": "high",
     "verbosity": "low",
     "enable_thinking": True,
 }

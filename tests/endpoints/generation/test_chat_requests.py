@@ -206,11 +206,6 @@ def forced(parameters):
             "text",
         ),
         (forced({"properties": ["a"]}), "tools", "properties"),
-        (
-            {"messages": [{"role": "assistant", "tool_calls": [called("1", "f", "{oops")]}]},
-            "messages[0].tool_calls[0].function.arguments",
-            "JSON object",
-        ),
         ({"messages": [HI | {"tool_calls": [called("1", "f")]}]}, "messages[0].role", "assistant"),
         ({"thinking_budget": 0}, "reasoning_budget_tokens", "reasoning: true"),
     ],

@@ -4,6 +4,7 @@ import pytest
 import yaml
 
 from tests.support.commands import call_command, run_and_list_imports, run_command
+from tests.support.hub import hub_environment, running_hub
 from tests.support.planning import EXAMPLES
 
 
@@ -29,6 +30,41 @@ def test_what_does_not_fit_exits_with_1_and_is_still_json():
     plan = json.loads(result.stdout)
     assert (result.returncode, plan["fits"]) == (1, False)
     assert "It fits if you add 1 device like device 0 (A10G)." in plan["problems"]
+
+
+@pytest.mark.parametrize("name", ["models/mine", "./models/mine", "mine", "{folder}/models/mine"])
+def test_a_named_model_needs_no_config_file(tmp_path, name):
+    (tmp_path / "models").mkdir()
+    (tmp_path / "models/mine").symlink_to(EXAMPLES / "shapes/Llama-3.2-1B")
+    flags = "--gpus=3090", "--quantization=int4", "--max-seq-len=4096", "--cache-mode=q8", "--json"
+    result = gpuloom_plan("--model", name.format(folder=tmp_path), *flags, folder=tmp_path)
+    (model,) = json.loads(result.stdout)["models"]
+    settings = [model[key] for key in ("id", "quantization", "max_seq_len", "cache_mode")]
+    assert (settings, result.stderr) == (["mine", "int4", 4096, "Q8"], "")
+
+
+def test_a_named_model_takes_the_other_settings_from_the_config_file(tmp_path):
+    write_config(tmp_path, model_name="Llama-3.1-8B", max_seq_len=512, max_batch_size=3)
+    result = gpuloom_plan("--model=tiny", "--max-seq-len=256", "--json", folder=tmp_path)
+    (model,) = json.loads(result.stdout)["models"]
+    assert (model["id"], model["max_seq_len"], model["max_batch_size"]) == ("tiny", 256, 3)
+    assert f"the other settings come from {tmp_path / 'config.yml'}" in result.stderr
+
+
+def test_a_flag_replaces_a_listed_models_own_setting(tmp_path):
+    listed = {"model_name": str(EXAMPLES / "shapes/tiny"), "max_seq_len": 512}
+    (tmp_path / "config.yml").write_text(yaml.safe_dump({"models": [listed]}))
+    plan = json.loads(gpuloom_plan("--max-seq-len=256", "--json", folder=tmp_path).stdout)
+    assert plan["models"][0]["max_seq_len"] == 256
+    assert gpuloom_plan("--quantization=int3", folder=tmp_path).stderr.count("flag --quantization") == 1
+
+
+def test_of_a_hub_id_only_the_config_is_fetched(tmp_path):
+    with running_hub() as hub:
+        flags = "--model=owner/large", "--quantization=int4", "--gpus=3090", "--json"
+        result = run_command(tmp_path, "plan", *flags, environment=hub_environment(hub, tmp_path / "hub"))
+    assert (result.returncode, hub.fetched) == (0, ["config.json"])
+    assert json.loads(result.stdout)["models"][0]["state_slots"] > 0
 
 
 def test_without_gpus_it_plans_for_this_machine(tmp_path):

@@ -234,7 +234,7 @@ def prefill(
     if tile_start >= query_len:
         return
     seq_len = tl.load(seq_lens + seq)
-    first_position = seq_len - query_len + tile_start
+    tile_position = seq_len - query_len + tile_start
 
     lanes = tl.arange(0, TILE_QUERIES)[:, None]
     rows = (query_start + tile_start + lanes).to(tl.int64)
@@ -250,16 +250,16 @@ def prefill(
         cache, block_table = paged_cache, block_tables + tl.load(block_table_starts + seq)
     state = _initial_state(sinks, head, True, TILE_QUERIES, TILE_DIMS)
     if WINDOW:
-        masked_from = tl.maximum(first_position + 1 - WINDOW, 0) // BLOCK_TOKENS * BLOCK_TOKENS
+        masked_from = tl.maximum(tile_position + 1 - WINDOW, 0) // BLOCK_TOKENS * BLOCK_TOKENS
     else:
-        masked_from = first_position // TILE_TOKENS * TILE_TOKENS
+        masked_from = tile_position // TILE_TOKENS * TILE_TOKENS
         state = _accumulate(
             state, query, 0, cache, kv_head, first_dim, block_table, 0, masked_from, scale,
             NUM_KV_HEADS, HEAD_DIM, BLOCK_TOKENS, TILE_TOKENS, PADDED_DIM, FORMAT, SOFT_CAP, 0, False,
         )  # fmt: skip
-    stop = tl.minimum(seq_len, first_position + TILE_QUERIES)
+    stop = tl.minimum(seq_len, tile_position + TILE_QUERIES)
     acc, _, row_sum = _accumulate(
-        state, query, first_position + lanes, cache, kv_head, first_dim, block_table, masked_from, stop,
+        state, query, tile_position + lanes, cache, kv_head, first_dim, block_table, masked_from, stop,
         scale, NUM_KV_HEADS, HEAD_DIM, BLOCK_TOKENS, TILE_TOKENS, PADDED_DIM, FORMAT, SOFT_CAP, WINDOW, True,
     )  # fmt: skip
     output_dims = first_dim + tl.arange(0, TILE_DIMS)[None, :]

@@ -4,6 +4,7 @@ from fastapi import FastAPI
 from starlette.exceptions import HTTPException
 
 from endpoints.admin.routes import router as admin_router
+from endpoints.anthropic.routes import router as messages_router
 from endpoints.generation.context import AppContext
 from endpoints.http.auth import ANY_KEY
 from endpoints.http.errors import handle_error
@@ -25,6 +26,7 @@ def create_app(context: AppContext) -> FastAPI:
     app.state.context = context  # Read it through `app_context` or `http_context`, which are typed.
 
     app.include_router(generation_router, dependencies=ANY_KEY)
+    app.include_router(messages_router, dependencies=ANY_KEY)
     app.include_router(embedding_router, dependencies=ANY_KEY)
     app.include_router(model_router, dependencies=ANY_KEY)
     app.include_router(admin_router)

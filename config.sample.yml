@@ -129,6 +129,8 @@ model:
 
   # Variables for the chat template that replace the request's.
   # template_vars_force: {reasoning_effort: low}
+  # Read text such as `<|im_end|>` in chat messages as the control token. Off: it stays text.
+  # parse_control_tokens: false
 
   # The model's tool call format: `gemma4`, `harmony`, `hermes`, `llama3`, `mistral`, `mistral_old`,
   # `qwen3_coder` or `generic`. Unset: detected from its chat template.
@@ -282,6 +284,8 @@ limits:
 
   # Entries in each of `logit_bias`, `banned_tokens` and `allowed_tokens`.
   # max_biased_tokens: 4096
+  # MiB of memory for the responses that `/v1/responses` stores, over all keys. 0 stores none.
+  # max_stored_responses_mib: 256
 
   # Seconds that a client gets to send its headers, and again its body.
   # receive_timeout_s: 120

@@ -24,7 +24,7 @@ _KEYS_CHANGED_IN_PLACE = {
     *("aliases", "prompt_template", "template_vars_default", "template_vars_force", "load", "idle_unload_s"),
     *("model_dir", "model_name", "id", "lora", *SERVER_WIDE_KEYS),
     *("tool_format", "tool_calls_in_reasoning", "reasoning", "reasoning_start_token", "reasoning_end_token"),
-    *("start_in_reasoning", "reasoning_budget_tokens", "reasoning_budget_message"),
+    *("start_in_reasoning", "reasoning_budget_tokens", "reasoning_budget_message", "parse_control_tokens"),
 }
 
 

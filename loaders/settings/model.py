@@ -231,6 +231,10 @@ class ModelSettings(Settings):
     template_vars_force: dict[str, Any] = Field(
         default={}, description="Variables for the chat template that replace the request's."
     )
+    parse_control_tokens: Switch = Field(
+        default=False,
+        description="Read text such as `<|im_end|>` in chat messages as the control token. Off: it stays text.",
+    )
 
     tool_format: Annotated[ToolFormat | None, BeforeValidator(read_tool_format), OrAuto] = Field(
         default=None,

@@ -5,7 +5,8 @@ A reply is a series of blocks, in the order that the model wrote them, and then 
 """
 
 from collections.abc import Iterable
-from typing import Literal
+from itertools import groupby
+from typing import Literal, cast
 
 from msgspec import Struct
 
@@ -79,6 +80,17 @@ class BlockMarker:
                 self._open = kind
             marked.append(event)
         return marked
+
+
+def join_deltas(events: Iterable[Event]) -> list[Event]:
+    """Makes one delta of each run of a kind."""
+    joined: list[Event] = []
+    for kind, run in groupby(events, type):
+        if kind in (TextDelta, ReasoningDelta, ToolArgumentsDelta):
+            joined.append(kind("".join([delta.text for delta in cast(Iterable[TextDelta], run)])))
+        else:
+            joined += run
+    return joined
 
 
 def collect_blocks(events: Iterable[Event]) -> list[Block]:

@@ -1,15 +1,13 @@
-"""Turns the engine's outputs into text: detokenization, stop strings, parsing, usage and metrics.
+"""Turns the engine's outputs into text: detokenization, stop strings, usage and metrics.
 
 This code runs on the event loop for every token, so it sets the API's streaming throughput.
 """
 
-import secrets
-import string
 import time
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
-from typing import Literal, Protocol
+from typing import Literal
 
 import msgspec
 
@@ -18,23 +16,17 @@ from backends.serving.generation import Generation
 from backends.serving.language_model import ServedModel
 from backends.serving.totals import ModelTotals
 from endpoints.generation.events import (
-    BlockEnd,
-    BlockStart,
     Event,
     Finished,
     ReasoningDelta,
     TextDelta,
-    ToolArgumentsDelta,
     Usage,
 )
-from endpoints.generation.parsers.output_parser import OutputParser, ParserConfig
-from endpoints.generation.parsers.registry import create_parser
 from endpoints.generation.prompts import Prompt
 from loaders.tokenization.detokenizer import Detokenizer, StopStrings
 from loaders.tokenization.tokenizer import Tokenizer
 
-_ID_CHARACTERS = string.ascii_letters + string.digits
-EosReason = Literal["stop_token", "stop_string", "max_new_tokens", "tool_call"]
+EosReason = Literal["stop_token", "stop_string", "max_new_tokens", "tool_call", "broken_tool_call"]
 
 
 class TokenLogprobs(msgspec.Struct):
@@ -43,20 +35,16 @@ class TokenLogprobs(msgspec.Struct):
     logprobs: Logprobs | None  # None for the first token of an echoed prompt.
 
 
-class IndexedToolCall(msgspec.Struct):
-    index: int
-    id: str
-    name: str
-    arguments: str
-
-
 class ParsedParts(msgspec.Struct):
-    """The reasoning and tool calls that were parsed out of a chat choice's text."""
+    """What was parsed out of a chat choice's text."""
 
-    reasoning: str
-    calls: list[IndexedToolCall]
+    events: list[Event]  # Only the blocks of calls are marked. Neighbouring deltas are of different kinds.
     has_called: bool  # True if this delta or an earlier one had a tool call.
     is_legacy: bool
+
+    @property
+    def reasoning(self) -> str:
+        return "".join([event.text for event in self.events if isinstance(event, ReasoningDelta)])
 
 
 class Delta(msgspec.Struct):
@@ -73,17 +61,9 @@ class Delta(msgspec.Struct):
 
     @property
     def events(self) -> list[Event]:
-        parts = self.parts
-        events: list[Event] = [ReasoningDelta(parts.reasoning)] if parts and parts.reasoning else []
-        if self.text:
-            events.append(TextDelta(self.text))
-        for call in parts.calls if parts else ():
-            events += [
-                BlockStart("tool_call", call.name, call.id),
-                ToolArgumentsDelta(call.arguments),
-                BlockEnd(),
-            ]
-        return events
+        if self.parts:
+            return self.parts.events
+        return [TextDelta(self.text)] if self.text else []
 
 
 class Echo(msgspec.Struct):
@@ -103,10 +83,26 @@ def echo_prompt(prompt: Prompt, tokenizer: Tokenizer) -> Echo:
     return Echo(text, [min(offset, len(text)) for offset in accumulate(map(len, pieces[:-1]), initial=0)])
 
 
-class _TextSource(Protocol):
-    def add(self, token_id: int) -> str: ...
+class StopMatcher:
+    """Looks for stop strings, and knows which one it found."""
 
-    def finish(self) -> str: ...
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.found: str | None = None
+        self._stops = stops
+        self._strings = StopStrings(stops)
+        self._held = ""  # Text that is held back because it may be the start of a stop string.
+
+    def add(self, text: str, *, may_stop: bool) -> str:
+        unreleased = self._held + text
+        text = self._strings.add(text, may_stop=may_stop)
+        self._held = unreleased[len(text) :]
+        if self._strings.found:
+            self.found = min(filter(self._held.startswith, self._stops), key=len)
+        return text
+
+    def flush(self) -> str:
+        self._held = ""
+        return self._strings.finish()
 
 
 class Choice:
@@ -128,19 +124,19 @@ class Choice:
         self.stops = stops
         self.finish_reason: FinishReason | None = None
         self.completion_tokens = 0
+        self.reasoning_tokens = 0
         self.cached_tokens = 0
         self._tokenizer = tokenizer
-        self._detokenizer: _TextSource = Detokenizer(
-            tokenizer, hidden_ids=hidden_ids, opens_text=prompt.starts_new_text
-        )
-        self._matcher = StopStrings(stops) if stops else None
+        self._detokenizer = Detokenizer(tokenizer, hidden_ids=hidden_ids, opens_text=prompt.starts_new_text)
+        self._matcher = StopMatcher(stops) if stops else None
         self._echo = echo
         self._eos_reason: EosReason | None = None
         self._stop_str: str | None = None
-        self._held = ""  # Text that is held back because it may be the start of a stop string.
+        self._has_called = False
         self._was_taken = False
         self._texts: list[str] = []  # Text that is ready for the next `take`.
         self._tokens: list[TokenLogprobs] = []  # Logprobs not yet taken, including those of held text.
+        self._safe_tokens = 0  # This many of those cannot be part of a stop string.
         self._decoded_characters = 0
         self._taken_characters = 0
 
@@ -163,18 +159,27 @@ class Choice:
                 self._eos_reason = "stop_token"
                 self._stop_str = self._tokenizer.piece(token_id).decode(errors="replace")
             text += self._detokenizer.finish()
-        self._decoded_characters += len(text)
+        self._add_text(text)
 
-        if matcher := self._matcher:
-            unreleased = self._held + text
-            text = matcher.add(text, may_stop=self.completion_tokens > self.request.min_tokens)
-            self._held = unreleased[len(text) :]
-            if matcher.found:
-                self.finish_reason, self._eos_reason = "stop", "stop_string"
-                self._stop_str = min(filter(self._held.startswith, self.stops), key=len)
-            elif self.finish_reason:
-                text += matcher.finish()
-        self._texts.append(text)
+    def _add_text(self, text: str) -> None:
+        self._decoded_characters += len(text)
+        self._texts.append(self._until_stop(self._matcher, text) if self._matcher else text)
+
+    def _until_stop(self, matcher: StopMatcher, text: str, *, may_flush: bool = True) -> str:
+        """Returns the text that is known to precede any stop string. Finding one finishes the choice."""
+        text = matcher.add(text, may_stop=self.completion_tokens > self.request.min_tokens)
+        if matcher.found:
+            self.finish_reason, self._eos_reason, self._stop_str = "stop", "stop_string", matcher.found
+        elif self.finish_reason and may_flush:
+            text += matcher.flush()
+        return text
+
+    def finished(self) -> Finished:
+        usage = Usage(len(self.prompt.ids), self.cached_tokens, self.completion_tokens, self.reasoning_tokens)
+        if self.finish_reason != "stop":
+            return Finished("length", usage)
+        stop_string = self._stop_str if self._eos_reason == "stop_string" else None
+        return Finished("tool_calls" if self._has_called else "stop", usage, stop_string)
 
     @property
     def pending_text(self) -> str:
@@ -196,91 +201,20 @@ class Choice:
     def _take_tokens(self) -> list[TokenLogprobs]:
         """A token's logprobs are sent with its text, so those of a stop string are never sent."""
         count = len(self._tokens)
-        if self._matcher and (self._matcher.found or not self.finish_reason):
-            count = bisect_left(self._tokens, self._taken_characters, key=lambda token: token.offset)
-            if not self._was_taken and self.request.score_prompt:
-                count = max(count, len(self.prompt.ids))
+        if self._matcher and (self._eos_reason == "stop_string" or not self.finish_reason):
+            count = bisect_left(
+                self._tokens, self._taken_characters, self._safe_tokens, key=lambda token: token.offset
+            )
+        self._safe_tokens = 0
         taken, self._tokens = self._tokens[:count], self._tokens[count:]
         return taken
 
     def _add_prompt(self, echo: Echo, scores: list[Logprobs]) -> None:
         if self.request.score_prompt:
             self._tokens += map(TokenLogprobs, self.prompt.ids, echo.offsets, [None, *scores])
+            self._safe_tokens = len(self._tokens)
         self._texts.append(echo.text)
         self._decoded_characters = len(echo.text)
-
-
-class _ContentSource:
-    """Decodes tokens and parses their text, and gives out only the content."""
-
-    def __init__(self, detokenizer: _TextSource, parser: OutputParser) -> None:
-        self._detokenizer = detokenizer
-        self._parser = parser
-
-    def add(self, token_id: int) -> str:
-        self._parser.add(self._detokenizer.add(token_id))
-        return self._parser.take_content()
-
-    def finish(self) -> str:
-        self._parser.add(self._detokenizer.finish(), is_last=True)
-        return self._parser.take_content()
-
-
-class ParsedChoice(Choice):
-    """A choice whose text may hold reasoning or tool calls. It is a subclass so that others skip parsing.
-
-    If the model's family has an output format, the text is parsed before stop strings are looked for, so that
-    they match no header, reasoning or call. For other models they match anywhere.
-    """
-
-    def __init__(
-        self,
-        index: int,
-        prompt: Prompt,
-        request: Request,
-        tokenizer: Tokenizer,
-        stops: Sequence[str],
-        hidden_ids: frozenset[int],
-        config: ParserConfig,
-    ) -> None:
-        super().__init__(index, prompt, request, tokenizer, stops, hidden_ids, echo=None)
-        self._config = config
-        self._parser = create_parser(config)
-        self._taken_calls = 0
-        self._parses_first = config.output_format is not None
-        if self._parses_first:
-            self._detokenizer = _ContentSource(self._detokenizer, self._parser)
-
-    def add(self, output: Output) -> None:
-        super().add(output)
-        if not self._parses_first:
-            self._parser.add(self._texts[-1], is_last=self.finish_reason is not None)
-        elif self._tokens and not self._decoded_characters:
-            self._tokens[-1].offset = -1  # It precedes the content, so it cannot be part of a stop string.
-        if self._parser.calls and not self._config.allows_parallel_calls and self.finish_reason != "stop":
-            self.finish_reason, self._eos_reason = "stop", "tool_call"
-            if self._matcher and self._parses_first:
-                self._texts.append(self._matcher.finish())
-
-    def take(self) -> Delta:
-        delta, parser = super().take(), self._parser
-        calls = [
-            IndexedToolCall(index, self._new_id(), *call)
-            for index, call in enumerate(parser.calls[self._taken_calls :], self._taken_calls)
-        ]
-        self._taken_calls += len(calls)
-        if not self._parses_first:
-            delta.text = parser.take_content()
-        delta.parts = ParsedParts(
-            "".join(parser.reasoning), calls, bool(parser.calls), self._config.is_legacy
-        )
-        parser.reasoning.clear()
-        return delta
-
-    def _new_id(self) -> str:
-        if self._config.tool_format and self._config.tool_format.short_ids:
-            return "".join(secrets.choice(_ID_CHARACTERS) for _ in range(9))
-        return f"call_{secrets.token_hex(12)}"
 
 
 class RequestMetrics:
@@ -353,16 +287,6 @@ class ChoiceGroup:
                 self._first_output_s = now_s
                 self._first_tokens = sum(choice.completion_tokens for choice in updated.values())
         return list(updated.values())
-
-    def finished(self) -> Finished:
-        """Returns the last event of a request with one choice."""
-        [choice] = self.choices
-        usage = Usage(len(choice.prompt.ids), choice.cached_tokens, choice.completion_tokens, 0)
-        stop_string = choice._stop_str if choice._eos_reason == "stop_string" else None
-        if choice.finish_reason != "stop":
-            return Finished("length", usage)
-        has_called = isinstance(choice, ParsedChoice) and choice._taken_calls
-        return Finished("tool_calls" if has_called else "stop", usage, stop_string)
 
     def usage(self) -> dict[str, object]:
         """Returns OpenAI's token counts and TabbyAPI's timings. Call it after every choice has finished."""

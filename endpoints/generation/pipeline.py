@@ -58,7 +58,8 @@ async def respond(request: Request, protocol: Protocol[Parameters]) -> Response:
     options = app_context(request).options
     parsed = await _parse_request(request, protocol)
     stream = None
-    if protocol.streams(parsed.parameters, options.allows_streams):
+    parsed.parameters.stream = protocol.streams(parsed.parameters, options.allows_streams)
+    if parsed.parameters.stream:
         stream = EventStream(options.sse_ping_interval_s, protocol.keep_alive, protocol.encode_error)
     return CancellableResponse(_answer(request, protocol, parsed, stream), stream)
 

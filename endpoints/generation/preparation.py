@@ -10,13 +10,14 @@ from backends.protocol.requests import NO_LORA, ConstraintSpec, Guidance, Reques
 from backends.serving.language_model import ServedModel
 from backends.structured_output.grammar_check import GrammarChecker
 from endpoints.generation.constraints import build_constraint
-from endpoints.generation.outputs import Choice, ChoiceGroup, ParsedChoice, echo_prompt
+from endpoints.generation.outputs import Choice, ChoiceGroup, echo_prompt
 from endpoints.generation.parameters import (
     ChatParameters,
     CompletionParameters,
     GenerationParameters,
     LoraAndGuidanceParameters,
 )
+from endpoints.generation.parsed_choice import ParsedChoice
 from endpoints.generation.parsers.output_parser import ParserConfig
 from endpoints.generation.prompts import Prompt, chat_prompt, completion_prompts
 from endpoints.generation.reply_setup import set_up_reply

@@ -96,8 +96,8 @@ class EventProtocol(Protocol[ChatParameters]):
         return self.encode_events(events) if events else b""
 
     def encode_final_chunks(self, group: ChoiceGroup) -> bytes:
-        return self.encode_events(self._marker.mark([group.finished()]))
+        return self.encode_events(self._marker.mark([group.choices[0].finished()]))
 
     def encode_response(self, group: ChoiceGroup) -> bytes:
         blocks = collect_blocks(self._marker.mark(group.choices[0].take().events))
-        return self.encode_whole(blocks, group.finished())
+        return self.encode_whole(blocks, group.choices[0].finished())

@@ -51,7 +51,9 @@ def set_up_reply(
     if not (reasoning or selection or output_format):
         return ReplySetup(None, None, None)
     has_format = client_format(parameters) is not None
-    config = ParserConfig(reasoning, output_format=output_format, is_constrained=has_format)
+    config = ParserConfig(
+        reasoning, output_format=output_format, is_constrained=has_format, streams=parameters.stream
+    )
     if selection:
         config = _with_tools(config, selection, model)
     if output_format == "harmony":

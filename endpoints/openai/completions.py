@@ -45,7 +45,13 @@ class _Completions(Protocol[Parameters]):
         return self._encoder.encode_chunks(deltas)
 
     def encode_final_chunks(self, group: ChoiceGroup) -> bytes:
-        return self._encoder.encode_final_chunks(group.usage())
+        return self._encoder.encode_final_chunks(self._usage(group))
 
     def encode_response(self, group: ChoiceGroup) -> bytes:
-        return self._encoder.encode_response((choice.take() for choice in group.choices), group.usage())
+        return self._encoder.encode_response((choice.take() for choice in group.choices), self._usage(group))
+
+    def _usage(self, group: ChoiceGroup) -> dict[str, object]:
+        if self.kind is not ChatParameters:
+            return group.usage()
+        details = {"reasoning_tokens": sum(choice.reasoning_tokens for choice in group.choices)}
+        return group.usage() | {"completion_tokens_details": details}

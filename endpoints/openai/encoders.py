@@ -3,11 +3,20 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable
 
 from msgspec import Raw
 from msgspec.json import encode
 
+from endpoints.generation.events import (
+    BlockMarker,
+    BlockStart,
+    ReasoningDelta,
+    TextDelta,
+    ToolArgumentsDelta,
+    collect_blocks,
+)
 from endpoints.generation.outputs import Delta, ParsedParts, TokenLogprobs
 from endpoints.http.responses import event
 from loaders.tokenization.tokenizer import Tokenizer
@@ -106,12 +115,16 @@ class ChatEncoder(ResponseEncoder):
     id_prefix = "chatcmpl"
     response_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
-    _opened_choices = 0
+
+    def __init__(self, model_id: str, tokenizer: Tokenizer, *, include_usage: bool) -> None:
+        super().__init__(model_id, tokenizer, include_usage=include_usage)
+        self._opened_choices = 0
+        self._started_calls: Counter[int] = Counter()  # By the index of the choice.
 
     def _response_choice(self, delta: Delta) -> Json:
         message: Json = {"role": "assistant", "content": delta.text, "refusal": None}
         if parts := delta.parts:
-            message |= _parsed_fields(parts) | ({"content": delta.text or None} if parts.calls else {})
+            message |= _parsed_fields(parts) | ({"content": delta.text or None} if parts.has_called else {})
         return {
             "index": delta.index,
             "message": message,
@@ -123,15 +136,46 @@ class ChatEncoder(ResponseEncoder):
         """Like OpenAI, this sends the role and the finish reason in chunks of their own."""
         blank: Json = {"index": delta.index, "delta": {}, "logprobs": None, "finish_reason": None}
         choices = self._role_chunks(delta, blank) if delta.is_first else []
-        fields: Json = {"content": delta.text} if delta.text or delta.tokens else {}
-        if parts := delta.parts:
-            has_content = delta.text or (delta.finish_reason and not parts.has_called)
-            fields = _parsed_fields(parts) | ({"content": delta.text} if has_content else {})
-        if fields or delta.tokens:
-            choices.append(blank | {"delta": fields, "logprobs": self._logprobs(delta.tokens)})
+        if delta.parts:
+            logprobs = self._logprobs(delta.tokens)
+            for fields in self._parsed_chunks(delta, delta.parts):
+                choices.append(blank | {"delta": fields, "logprobs": logprobs})
+                logprobs = None
+        elif delta.text or delta.tokens:
+            choices.append(
+                blank | {"delta": {"content": delta.text}, "logprobs": self._logprobs(delta.tokens)}
+            )
         if delta.finish_reason:
             choices.append(blank | _finish_fields(delta))
         return choices
+
+    def _parsed_chunks(self, delta: Delta, parts: ParsedParts) -> list[Json]:
+        """Each event has a chunk of its own, so that clients see them in order."""
+        chunks: list[Json] = []
+        for part in parts.events:
+            match part:
+                case TextDelta():
+                    chunks.append({"content": part.text})
+                case ReasoningDelta():
+                    chunks.append(_reasoning_fields(part.text))
+                case BlockStart():
+                    self._started_calls[delta.index] += 1
+                    function = {"name": part.name, "arguments": ""}
+                    chunks.append(self._call_chunk(delta, parts, function, id=part.call_id, type="function"))
+                case ToolArgumentsDelta():
+                    chunks.append(self._call_chunk(delta, parts, {"arguments": part.text}))
+        if delta.finish_reason and not (parts.has_called or delta.text):
+            chunks.append({"content": ""})
+        return chunks or ([{}] if delta.tokens else [])
+
+    def _call_chunk(
+        self, delta: Delta, parts: ParsedParts, function: dict[str, str], **identity: str
+    ) -> Json:
+        if parts.is_legacy:
+            return {"function_call": function}
+        return {
+            "tool_calls": [{"index": self._started_calls[delta.index] - 1, **identity, "function": function}]
+        }
 
     def _role_chunks(self, delta: Delta, blank: Json) -> list[Json]:
         """OpenAI's stream helper needs choices to appear in index order, whichever gets a token first.
@@ -160,15 +204,21 @@ class ChatEncoder(ResponseEncoder):
         return {"token": name, "token_id": token_id, "logprob": _finite(logprob), "bytes": list(piece)}
 
 
+def _reasoning_fields(text: str) -> Json:
+    """Clients are split between DeepSeek's name and OpenRouter's."""
+    return {"reasoning_content": text, "reasoning": text}
+
+
 def _parsed_fields(parts: ParsedParts) -> Json:
-    fields: Json = {"reasoning_content": parts.reasoning} if parts.reasoning else {}
-    functions = [{"name": call.name, "arguments": call.arguments} for call in parts.calls]
+    fields = _reasoning_fields(reasoning) if (reasoning := parts.reasoning) else {}
+    calls = [block for block in collect_blocks(BlockMarker().mark(parts.events)) if block.kind == "tool_call"]
+    functions = [{"name": call.name, "arguments": call.text} for call in calls]
     if functions and parts.is_legacy:
         fields["function_call"] = functions[0]
     elif functions:
         fields["tool_calls"] = [
-            {"index": call.index, "id": call.id, "type": "function", "function": function}
-            for call, function in zip(parts.calls, functions, strict=True)
+            {"index": index, "id": call.call_id, "type": "function", "function": functions[index]}
+            for index, call in enumerate(calls)
         ]
     return fields
 

@@ -6,12 +6,18 @@ not depend on the chunking. Only the characters of a partial marker are scanned 
 
 import re
 from collections.abc import Generator
+from functools import lru_cache
 from typing import TypeVar
 
 Result = TypeVar("Result")
 Parse = Generator[None, None, Result]
 
 _SPACES = re.compile(r"\s*")
+
+
+@lru_cache(maxsize=256)
+def _any_of(markers: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, markers)))
 
 
 class Cursor:
@@ -30,11 +36,15 @@ class Cursor:
     def is_exhausted(self) -> bool:
         return self.ended and self._position == len(self._text)
 
+    @property
+    def needs_text(self) -> bool:
+        return not self.ended and self._position == len(self._text)
+
     def mark(self) -> int:
         return len(self._consumed)
 
-    def since(self, mark: int, until: int | None = None) -> str:
-        return "".join(self._consumed[mark:until])
+    def since(self, mark: int) -> str:
+        return "".join(self._consumed[mark:])
 
     def take(self) -> str:
         """Returns the text consumed since the last call, and invalidates all marks."""
@@ -62,16 +72,30 @@ class Cursor:
         """Consumes and returns everything that a pattern of the form `[...]*` matches."""
         mark = self.mark()
         while True:
-            if match := characters.match(self._text, self._position):
-                self._consume_to(match.end())
-            if self.ended or self._position < len(self._text):
+            self.advance_over(characters)
+            if not self.needs_text:
                 return self.since(mark)
             yield
+
+    def consume_character(self) -> Parse[str]:
+        """Returns "" at the end of the text."""
+        while self.needs_text:
+            yield
+        character = self._text[self._position : self._position + 1]
+        self._consume_to(self._position + len(character))
+        return character
+
+    def advance_over(self, characters: re.Pattern[str]) -> str:
+        """Like `consume`, for only the text that has arrived."""
+        if not (match := characters.match(self._text, self._position)):
+            return ""
+        self._consume_to(match.end())
+        return match[0]
 
     def advance_to(self, *markers: str) -> bool:
         """Consumes the text that is known to precede the next marker. Returns whether it reached one."""
         text = self._text
-        if match := re.compile("|".join(map(re.escape, markers))).search(text, self._position):
+        if match := _any_of(markers).search(text, self._position):
             self._consume_to(match.start())
             return True
         safe = len(text)

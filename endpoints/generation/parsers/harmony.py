@@ -9,21 +9,15 @@ An answer is on the `final` channel. The prompt ends with the first `<|start|>as
 """
 
 import re
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 from endpoints.generation.parsers.cursor import Cursor, Parse
-from endpoints.generation.parsers.json_calls import make_call, read_json, write_json
+from endpoints.generation.parsers.json_calls import skip_stray_braces
 from endpoints.generation.parsers.lark import ANY_TEXT, Lark, either, literal
+from endpoints.generation.parsers.lenient_json import read_arguments, write_json
 from endpoints.generation.parsers.output_parser import OutputParser, ParserConfig
-from endpoints.generation.parsers.tool_format import (
-    NotACallError,
-    ParsedCall,
-    Schemas,
-    Signatures,
-    ToolFormat,
-)
+from endpoints.generation.parsers.tool_format import CallWriter, NotACallError, Schemas, ToolFormat
 
 _START, _CHANNEL, _CONSTRAIN, _MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 _END = "<|end|>"
@@ -78,21 +72,20 @@ def _read_header(cursor: Cursor) -> Parse[_Header | None]:
     return None
 
 
-def _read_call(cursor: Cursor, recipient: str, signatures: Signatures) -> Parse[ParsedCall]:
-    name = recipient.removeprefix(_NAMESPACE)
-    if name not in signatures:
+def _read_call(cursor: Cursor, recipient: str, call: CallWriter) -> Parse[None]:
+    if not call.name_call(recipient.removeprefix(_NAMESPACE)):
         raise NotACallError
-    call = make_call(name, (yield from read_json(cursor, "{")), signatures)
-    yield from cursor.consume()
+    yield from read_arguments(cursor, call.write_arguments)
+    yield from skip_stray_braces(cursor)
     if not (yield from cursor.peek(*_BOUNDARIES)) and not cursor.is_exhausted:
         raise NotACallError
-    return call
 
 
-def _read(cursor: Cursor, signatures: Signatures) -> Parse[list[ParsedCall]]:
+def _read(cursor: Cursor, call: CallWriter) -> Parse[bool]:
     if (header := (yield from _read_header(cursor))) is None:
         raise NotACallError
-    return [(yield from _read_call(cursor, header.recipient, signatures))]
+    yield from _read_call(cursor, header.recipient, call)
+    return False
 
 
 def _write(name: str, arguments: dict[str, Any]) -> str:
@@ -168,12 +161,11 @@ class HarmonyParser(OutputParser):
     """
 
     def __init__(self, config: ParserConfig) -> None:
-        self._signatures = config.signatures if config.tool_format == HARMONY else {}
+        self._has_own_calls = config.tool_format == HARMONY
         # With another `tool_format`, calls are looked for in the content.
-        super().__init__(replace(config, tool_format=None) if self._signatures else config)
-        self._is_reasoning = False
+        super().__init__(replace(config, tool_format=None) if self._has_own_calls else config)
         self._separator = ""
-        self._has_written: set[bool] = set()  # The values of `_is_reasoning` for which there has been text.
+        self._has_written: set[bool] = set()  # The values of `is_reasoning` for which there has been text.
         self.add(config.prefilled)
 
     def _read(self) -> Parse[None]:
@@ -183,8 +175,6 @@ class HarmonyParser(OutputParser):
                 cursor.take()
                 channel = header.channel
                 if (yield from self._begin_message(header)):
-                    if not self._config.allows_parallel_calls:
-                        break
                     continue
             yield from self._read_text(channel)
         self._add_answer("", is_last=True)
@@ -193,11 +183,15 @@ class HarmonyParser(OutputParser):
         """Returns whether the message was a call, which is then consumed."""
         is_analysis = header.channel == "analysis"
         may_call = bool(header.recipient) and (self._config.calls_in_reasoning or not is_analysis)
-        self._is_reasoning = is_analysis and self._config.reasoning is not None and not may_call
-        self._separator = "\n\n" if self._is_reasoning in self._has_written else ""
-        if may_call:
-            with suppress(NotACallError):
-                self.calls.append((yield from _read_call(self._cursor, header.recipient, self._signatures)))
+        self.reply.is_reasoning = is_analysis and self._config.reasoning is not None and not may_call
+        self._separator = "\n\n" if self.reply.is_reasoning in self._has_written else ""
+        if may_call and self._has_own_calls:
+            try:
+                yield from _read_call(self._cursor, header.recipient, self.reply)
+            except NotACallError:
+                self.reply.abandon_call()
+            else:
+                self.reply.end_call()
                 self._cursor.take()
                 return True
         if header.recipient:
@@ -223,8 +217,8 @@ class HarmonyParser(OutputParser):
         if not text:
             return
         text, self._separator = self._separator + text, ""
-        self._has_written.add(self._is_reasoning)
-        if self._is_reasoning:
-            self.reasoning.append(text)
+        self._has_written.add(self.reply.is_reasoning)
+        if self.reply.is_reasoning:
+            self.reply.write_reasoning(text)
         else:
             self._add_answer(text, is_last=False)

@@ -3,27 +3,29 @@
 from typing import Any
 
 from endpoints.generation.parsers.cursor import Cursor, Parse
-from endpoints.generation.parsers.json_calls import (
-    Fields,
-    call_from_fields,
-    decode,
-    object_rule,
-    read_json,
-    write_json,
-)
+from endpoints.generation.parsers.json_calls import object_rule, read_call_object
 from endpoints.generation.parsers.lark import Lark
-from endpoints.generation.parsers.tool_format import ParsedCall, Schemas, Signatures, ToolFormat, expect
+from endpoints.generation.parsers.lenient_json import write_json
+from endpoints.generation.parsers.tool_format import CallWriter, Schemas, ToolFormat, expect
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
+_FENCE = "```"
 
 
-def _read(cursor: Cursor, signatures: Signatures) -> Parse[list[ParsedCall]]:
-    yield from expect(cursor, _OPEN)
-    call = call_from_fields(decode((yield from read_json(cursor, "{")), Fields), signatures)
+def _read(cursor: Cursor, call: CallWriter) -> Parse[bool]:
+    """Some models put a code fence or several calls between the tags, or leave out the closing one."""
+    yield from cursor.accept(_OPEN)
     yield from cursor.consume()
-    if not cursor.is_exhausted:  # Clients often use the closing tag as a stop string.
+    if (yield from cursor.accept(_FENCE)):
+        yield from cursor.accept("json")
+    yield from read_call_object(cursor, call, _CLOSE)
+    yield from cursor.consume()
+    yield from cursor.accept(_FENCE)
+    yield from cursor.consume()
+    following = yield from cursor.peek("{", _OPEN)
+    if not following and not cursor.is_exhausted:
         yield from expect(cursor, _CLOSE)
-    return [call]
+    return following == "{"
 
 
 def _write(name: str, arguments: dict[str, Any]) -> str:
@@ -35,4 +37,4 @@ def _rule(lark: Lark, schemas: Schemas, parallel: bool) -> str:
     return rf'{call} ("\n" {lark.marker(_OPEN)} {call})*' if parallel else call
 
 
-HERMES = ToolFormat((_OPEN,), (_CLOSE,), _read, _write, _rule)
+HERMES = ToolFormat((_OPEN,), (_CLOSE,), _read, _write, _rule, closer=_CLOSE)

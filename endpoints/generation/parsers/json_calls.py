@@ -1,77 +1,72 @@
 """Parsing and grammar rules for the tool-call formats that write JSON."""
 
-import json
 import re
-from typing import Any
-
-import msgspec
 
 from endpoints.generation.parsers.cursor import Cursor, Parse
 from endpoints.generation.parsers.lark import Lark, either, literal
-from endpoints.generation.parsers.tool_format import NotACallError, ParsedCall, Schemas, Signatures, expect
+from endpoints.generation.parsers.lenient_json import (
+    mend,
+    read_arguments,
+    read_key,
+    read_text,
+    read_value,
+    write_json,
+)
+from endpoints.generation.parsers.tool_format import CallWriter, NotACallError, Schemas, expect
 
-_BETWEEN_STRINGS = re.compile(r"[\s\w,:.+-]*")
-_IN_STRING = re.compile(r'[^"\\\n]*')
-Fields = dict[str, msgspec.Raw]
-
-
-def consume_container(cursor: Cursor) -> Parse[None]:
-    """Consumes the rest of an open object or array. Fails at the first character that cannot be JSON."""
-    depth = 1
-    while depth:
-        yield from cursor.consume(_BETWEEN_STRINGS)
-        sign = yield from expect(cursor, '"', "{", "[", "}", "]")
-        if sign == '"':
-            yield from consume_string(cursor)
-        else:
-            depth += 1 if sign in "{[" else -1
+_FIELDS = {"name": "name", "function": "name", "arguments": "arguments", "parameters": "arguments"}
+_IGNORED_FIELDS = ("type", "id")
+_STRAY_BRACES = re.compile(r"[\s}]*")
 
 
-def consume_string(cursor: Cursor) -> Parse[None]:
-    """Consumes the rest of an open string, with its closing quote."""
+def read_call_object(cursor: Cursor, call: CallWriter, closer: str = "") -> Parse[bool]:
+    """Reads `{"name": "f", "arguments": {}}`, in any order. Returns whether the arguments were stated.
+
+    After the arguments, models lose count of their braces. One too few is accepted only before `closer`.
+    """
+    yield from expect(cursor, "{")
+    seen: set[str] = set()
     while True:
-        yield from cursor.consume(_IN_STRING)
-        if not (sign := (yield from cursor.accept('"', "\\"))):
+        key = yield from read_key(cursor)
+        field = _FIELDS.get(key, key)
+        if field in seen or not (key in _FIELDS or key in _IGNORED_FIELDS):
             raise NotACallError
-        if sign == '"':
-            return
-        yield from cursor.accept('"', "\\")
+        seen.add(field)
+        yield from _read_field(cursor, field, call)
+        yield from cursor.consume()
+        has_comma = yield from cursor.accept(",")
+        yield from cursor.consume()
+        if (yield from cursor.accept("}")) or (
+            closer and field == "arguments" and (yield from cursor.peek(closer))
+        ):
+            break
+        if not has_comma:
+            raise NotACallError
+    if field == "arguments":
+        yield from skip_stray_braces(cursor)
+    return "arguments" in seen
 
 
-def read_json(cursor: Cursor, opening: str) -> Parse[str]:
-    mark = cursor.mark()
-    yield from expect(cursor, opening)
-    yield from consume_container(cursor)
-    return cursor.since(mark).lstrip()
-
-
-def decode(text: str | msgspec.Raw, kind: Any) -> Any:
-    try:
-        return msgspec.json.decode(text, type=kind)
-    except (msgspec.MsgspecError, ValueError, RecursionError):
-        raise NotACallError from None
-
-
-def make_call(name: str, arguments: str, signatures: Signatures) -> ParsedCall:
-    """Keeps the arguments as the model wrote them, so that no number is rounded."""
-    if name not in signatures:
+def skip_stray_braces(cursor: Cursor) -> Parse[None]:
+    """If a key follows, a brace closed the arguments too early."""
+    yield from cursor.consume(_STRAY_BRACES)
+    if (yield from cursor.accept(',"', ', "')):
         raise NotACallError
-    decode(arguments, Fields)
-    return ParsedCall(name, arguments)
 
 
-def call_from_fields(fields: Fields, signatures: Signatures) -> ParsedCall:
-    if "name" not in fields or not fields.keys() <= {"name", "arguments", "parameters", "type", "id"}:
-        raise NotACallError
-    given = fields.get("arguments", fields.get("parameters", msgspec.Raw(b"{}")))
-    arguments = bytes(given).decode()
-    if arguments.startswith('"'):
-        arguments = decode(arguments, str)
-    return make_call(decode(fields["name"], str), arguments, signatures)
-
-
-def write_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+def _read_field(cursor: Cursor, field: str, call: CallWriter) -> Parse[None]:
+    if field in _IGNORED_FIELDS:
+        yield from read_value(cursor, lambda text: None)
+    elif field == "name":
+        call.name_call((yield from read_text(cursor)) or "")
+    elif (text := (yield from read_text(cursor))) is not None:  # OpenAI's API has the arguments in a string.
+        if not (arguments := mend(text.strip() or "{}")).startswith("{"):
+            raise NotACallError
+        call.write_arguments(arguments.removesuffix("}"))
+    elif (yield from cursor.accept("null")):
+        call.write_arguments("{")
+    else:
+        yield from read_arguments(cursor, call.write_arguments)
 
 
 def object_rule(lark: Lark, schemas: Schemas, arguments_key: str) -> str:

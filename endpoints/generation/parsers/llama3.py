@@ -3,41 +3,22 @@
 from typing import Any
 
 from endpoints.generation.parsers.cursor import Cursor, Parse
-from endpoints.generation.parsers.json_calls import (
-    Fields,
-    call_from_fields,
-    consume_container,
-    decode,
-    object_rule,
-    write_json,
-)
+from endpoints.generation.parsers.json_calls import object_rule, read_call_object
 from endpoints.generation.parsers.lark import Lark
-from endpoints.generation.parsers.tool_format import (
-    NotACallError,
-    ParsedCall,
-    Schemas,
-    Signatures,
-    ToolFormat,
-    expect,
-)
+from endpoints.generation.parsers.lenient_json import write_json
+from endpoints.generation.parsers.tool_format import CallWriter, NotACallError, Schemas, ToolFormat
 
 _OPEN = "<|python_tag|>"
 
 
-def _read(cursor: Cursor, signatures: Signatures) -> Parse[list[ParsedCall]]:
+def _read(cursor: Cursor, call: CallWriter) -> Parse[bool]:
+    """Other JSON is recognized by its first unknown key, so it is streamed with little delay."""
     yield from cursor.accept(_OPEN)
-    mark = cursor.mark()
-    yield from expect(cursor, "{")
-    # Other JSON is recognized by its first key, so that it can be streamed without delay.
-    yield from expect(cursor, '"name"', '"type"', '"parameters"')
-    yield from consume_container(cursor)
-    fields = decode(cursor.since(mark), Fields)
-    if fields.keys().isdisjoint(("parameters", "arguments")):  # It may be an answer with a "name".
+    if not (yield from read_call_object(cursor, call)):  # It may be an answer with a "name".
         raise NotACallError
-    call = call_from_fields(fields, signatures)
     yield from cursor.consume()
     yield from cursor.accept(";")
-    return [call]
+    return False
 
 
 def _write(name: str, arguments: dict[str, Any]) -> str:

@@ -4,34 +4,27 @@ import re
 from typing import Any
 
 from endpoints.generation.parsers.cursor import Cursor, Parse
-from endpoints.generation.parsers.json_calls import make_call, read_json, write_json
+from endpoints.generation.parsers.json_calls import skip_stray_braces
 from endpoints.generation.parsers.lark import Lark, either, literal
-from endpoints.generation.parsers.tool_format import (
-    NotACallError,
-    ParsedCall,
-    Schemas,
-    Signatures,
-    ToolFormat,
-    expect,
-)
+from endpoints.generation.parsers.lenient_json import read_arguments, write_json
+from endpoints.generation.parsers.tool_format import CallWriter, Schemas, ToolFormat, expect
 
 _OPEN, _ID, _ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 _WORD = re.compile(r"[^\s\[{]*")
 
 
-def _read(cursor: Cursor, signatures: Signatures) -> Parse[list[ParsedCall]]:
+def _read(cursor: Cursor, call: CallWriter) -> Parse[bool]:
     yield from expect(cursor, _OPEN)
     yield from cursor.consume()
-    name = yield from cursor.consume(_WORD)
+    call.name_call((yield from cursor.consume(_WORD)))
     yield from cursor.consume()
     if (yield from cursor.accept(_ID)):
         yield from cursor.consume(_WORD)  # The model's own ids may not be unique, so they are ignored.
         yield from cursor.consume()
     yield from cursor.accept(_ARGUMENTS)  # Some models omit it.
-    call = make_call(name, (yield from read_json(cursor, "{")), signatures)
-    if (yield from cursor.accept(',"', ', "')):  # A stray brace closed the arguments too early.
-        raise NotACallError
-    return [call]
+    yield from read_arguments(cursor, call.write_arguments)
+    yield from skip_stray_braces(cursor)
+    return False
 
 
 def _write(name: str, arguments: dict[str, Any]) -> str:

@@ -1,10 +1,12 @@
-"""Splits a chat choice's streamed text into reasoning, tool calls and content."""
+"""Splits a chat choice's streamed text into events of reasoning, tool calls and content."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from backends.protocol.requests import ReasoningSpec
 from endpoints.generation.parsers.cursor import Cursor, Parse
-from endpoints.generation.parsers.tool_format import NotACallError, ParsedCall, Signatures, ToolFormat
+from endpoints.generation.parsers.reply_writer import ReplyWriter
+from endpoints.generation.parsers.tool_format import NotACallError, Signatures, ToolFormat
 from loaders.models.spec import OutputFormat
 
 
@@ -20,6 +22,7 @@ class ParserConfig:
     markup: tuple[str, ...] = ()  # The format's headers. Each starts with a special token.
     is_constrained: bool = False  # A grammar applies after the reasoning.
     prefilled: str = ""  # The end of the prompt, if the parser must read it before the output.
+    streams: bool = False  # A call's arguments are passed on as they are written.
 
     @property
     def markers(self) -> list[str]:
@@ -29,40 +32,37 @@ class ParserConfig:
 
 
 class ToolCallParser:
-    """Extracts tool calls from streamed text, holding each back until it is complete.
+    """Extracts tool calls from streamed text, and passes the rest to `write`.
 
-    Whitespace around a call is dropped, and a call between two texts leaves a line break. If only one call is
-    allowed, everything after it is dropped too.
+    Whitespace around a call is dropped, and a call between two texts leaves a line break. `flush` is called
+    where a call may start, so that no earlier text is left to come after it.
     """
 
-    def __init__(self, tool_format: ToolFormat, config: ParserConfig, calls: list[ParsedCall]) -> None:
+    def __init__(
+        self,
+        tool_format: ToolFormat,
+        reply: ReplyWriter,
+        write: Callable[[str], None],
+        flush: Callable[[], None] = lambda: None,
+    ) -> None:
         self._tool_format = tool_format
-        self._signatures = config.signatures
-        self._calls = calls  # The caller owns this list. The parser only appends to it.
-        self._allows_parallel_calls = config.allows_parallel_calls
+        self._reply = reply
+        self._write = write
+        self._flush = flush
         self._cursor = Cursor()
-        self._texts: list[str] = []
         self._spaces: list[str] = []
         self._follows_call = False
         self._has_text = False
         self._parser = self._read()
 
-    def add(self, text: str, *, is_last: bool = False) -> str:
-        """Returns the text that is now known not to be part of a call."""
+    def add(self, text: str, *, is_last: bool = False) -> None:
         self._cursor.feed(text, is_last=is_last)
         next(self._parser, None)
-        if is_last and not self._follows_call:
-            self._texts += self._spaces
-        released = "".join(self._texts)
-        self._texts.clear()
-        return released
 
     def _read(self) -> Parse[None]:
         cursor, tool_format = self._cursor, self._tool_format
         may_be_bare = tool_format.opens_bare
         while not cursor.is_exhausted:
-            if self._calls and not self._allows_parallel_calls:
-                return
             found = False
             if may_be_bare:
                 yield from cursor.consume()
@@ -70,29 +70,34 @@ class ToolCallParser:
             found = found or cursor.advance_to(*tool_format.openers)
             self._release(cursor.take())
             if found:
-                yield from self._read_call()
+                self._flush()
+                while (yield from self._read_call()):
+                    pass
             elif not cursor.ended:
                 yield
             may_be_bare = tool_format.opens_bare and found and self._follows_call
         self._release(cursor.take())
+        if not self._follows_call:
+            self._write("".join(self._spaces))
 
-    def _read_call(self) -> Parse[None]:
+    def _read_call(self) -> Parse[bool]:
+        """Returns whether another call follows with no opener."""
         try:
-            calls = yield from self._tool_format.read(self._cursor, self._signatures)
+            has_next = yield from self._tool_format.read(self._cursor, self._reply)
+            self._reply.end_call()
         except NotACallError:
+            self._reply.abandon_call()
             self._release(self._cursor.take())
-        else:
-            self._calls += calls if self._allows_parallel_calls else calls[:1]
-            self._cursor.take()
-            self._spaces.clear()
-            self._follows_call = True
-            yield from self._cursor.consume()
-            self._cursor.take()
-            self._spaces.append("\n" if self._has_text else "")
+            return False
+        self._spaces = ["\n" if self._has_text else ""]
+        self._follows_call = True
+        yield from self._cursor.consume()
+        self._cursor.take()
+        return has_next
 
     def _release(self, text: str) -> None:
         if words := text.rstrip():
-            self._texts += [*self._spaces, words]
+            self._write("".join(self._spaces) + words)
             self._spaces.clear()
             self._follows_call = False
             self._has_text = True
@@ -103,22 +108,25 @@ class OutputParser:
     """Reasoning is recognized only at the start of a response, so the answer may mention the tags."""
 
     def __init__(self, config: ParserConfig) -> None:
-        self.reasoning: list[str] = []  # The caller may clear this list.
-        self.content: list[str] = []
-        self.calls: list[ParsedCall] = []
+        tool_format = config.tool_format
+        self.reply = ReplyWriter(
+            config.signatures,
+            streams=config.streams,
+            allows_parallel_calls=config.allows_parallel_calls,
+            short_ids=bool(tool_format and tool_format.short_ids),
+        )
+        self.reply.is_reasoning = bool(config.reasoning and config.reasoning.is_open)
         self._config = config
         self._cursor = Cursor()
-        self._answer_calls = self._call_parser()
+        self._answer_calls = tool_format and ToolCallParser(
+            tool_format, self.reply, self._write_content, self._flush_content
+        )
         self._parser = self._read()
 
     def add(self, text: str, *, is_last: bool = False) -> None:
+        """What is found goes to `reply.events`."""
         self._cursor.feed(text, is_last=is_last)
         next(self._parser, None)
-
-    def take_content(self) -> str:
-        text = "".join(self.content)
-        self.content.clear()
-        return text
 
     def _read(self) -> Parse[None]:
         cursor = self._cursor
@@ -131,31 +139,40 @@ class OutputParser:
             yield
 
     def _add_answer(self, text: str, *, is_last: bool) -> None:
-        calls = self._answer_calls
-        self._add_content(calls.add(text, is_last=is_last) if calls else text, is_last=is_last)
+        if self._answer_calls:
+            self._answer_calls.add(text, is_last=is_last)
+        else:
+            self._write_content(text)
+        if is_last:
+            self._flush_content()
 
-    def _add_content(self, text: str, *, is_last: bool) -> None:
-        self.content.append(text)
+    def _write_content(self, text: str) -> None:
+        self.reply.write_text(text)
+
+    def _flush_content(self) -> None:
+        """A parser that holds back content releases it here."""
 
     def _read_reasoning(self, end: str) -> Parse[None]:
-        cursor = self._cursor
-        calls = self._call_parser() if self._config.calls_in_reasoning else None
+        cursor, reply, tool_format = self._cursor, self.reply, self._config.tool_format
+        calls = None
+        if tool_format and self._config.calls_in_reasoning:
+            calls = ToolCallParser(tool_format, reply, reply.write_reasoning)
+        reply.is_reasoning = True
         yield from cursor.consume()
         cursor.take()
         while True:
             is_over = cursor.advance_to(end) or cursor.ended
-            text = cursor.take()
-            self.reasoning.append(calls.add(text, is_last=is_over) if calls else text)
+            if calls:
+                calls.add(cursor.take(), is_last=is_over)
+            else:
+                reply.write_reasoning(cursor.take())
             if is_over:
                 break
             yield
         yield from cursor.accept(end)
+        reply.is_reasoning = False
         yield from cursor.consume()
         cursor.take()
-
-    def _call_parser(self) -> ToolCallParser | None:
-        tool_format = self._config.tool_format
-        return ToolCallParser(tool_format, self._config, self.calls) if tool_format else None
 
 
 class InterleavedParser(OutputParser):
@@ -169,20 +186,23 @@ class InterleavedParser(OutputParser):
         self._text = Cursor()
         self._splitter = self._split(tags)
 
-    def _add_content(self, text: str, *, is_last: bool) -> None:
-        self._text.feed(text, is_last=is_last)
-        next(self._splitter, None)
+    def _write_content(self, text: str) -> None:
+        self._text.feed(text, is_last=False)
+        next(self._splitter)
+
+    def _flush_content(self) -> None:
+        self._text.feed("", is_last=True)
+        next(self._splitter)
 
     def _split(self, tags: ReasoningSpec) -> Parse[None]:
-        cursor, parts = self._text, self.content
+        cursor, reply = self._text, self.reply
         while True:
             found = cursor.advance_to(tags.start, tags.end)
-            parts.append(cursor.take())
+            (reply.write_reasoning if reply.is_reasoning else reply.write_text)(cursor.take())
             if not found:
                 yield
                 continue
-            parts = self.content
-            if (yield from cursor.accept(tags.start, tags.end)) == tags.start:
-                parts = self.reasoning
+            reply.is_reasoning = (yield from cursor.accept(tags.start, tags.end)) == tags.start
+            if reply.is_reasoning:
                 yield from cursor.consume()
             cursor.take()

@@ -5,92 +5,130 @@ from collections.abc import Iterator
 from typing import Any
 
 from endpoints.generation.parsers.cursor import Cursor, Parse
-from endpoints.generation.parsers.json_calls import make_call, write_json
+from endpoints.generation.parsers.json_calls import read_call_object
 from endpoints.generation.parsers.lark import Lark, SchemaError, either, literal
+from endpoints.generation.parsers.lenient_json import Write, read_value, write_json
 from endpoints.generation.parsers.tool_format import (
+    CallWriter,
     NotACallError,
-    ParsedCall,
     Schemas,
-    Signatures,
+    Signature,
     ToolFormat,
     expect,
 )
-from endpoints.generation.parsers.unquoted_arguments import UnquotedArguments
+from endpoints.generation.parsers.unquoted_arguments import UnquotedArguments, UnquotedValue
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _FUNCTION, _FUNCTION_END = "<function=", "</function>"
 _PARAMETER, _PARAMETER_END = "<parameter=", "</parameter>"
 _VALUE_END = f"\n{_PARAMETER_END}"
 _SLOPPY_ENDS = (_PARAMETER_END, _PARAMETER, _FUNCTION_END)
+_AFTER_VALUE = (_PARAMETER, _FUNCTION_END, _CLOSE)
 _NAME = re.compile(r"[^<>\n]*")
+_BLANKS = re.compile(r"[ \t]*")
 
 
-def _read(cursor: Cursor, signatures: Signatures) -> Parse[list[ParsedCall]]:
+def _read(cursor: Cursor, call: CallWriter) -> Parse[bool]:
     yield from cursor.accept(_OPEN)  # These models often omit it.
+    yield from cursor.consume()
+    if (yield from cursor.peek("{")):  # They also fall back on the JSON of earlier Qwen models.
+        yield from read_call_object(cursor, call, _CLOSE)
+        yield from expect(cursor, _CLOSE)
+        return False
     yield from expect(cursor, _FUNCTION)
-    name = yield from _read_name(cursor)
-    if name not in signatures:
+    if not (signature := call.name_call(_unquoted((yield from _read_name(cursor))))):
         raise NotACallError
-    schema, is_enforced = signatures[name]
-    values = UnquotedArguments(schema)
-    listed = values.names() if is_enforced else {}
-    members: dict[str, str] = {}
-    key = yield from _read_key(cursor)
-    while key is not None:
-        is_json = key in listed and not (values.is_free_text(key) or values.enum_values(key))
-        # A JSON string can hold the end tag, but no newline.
-        ends = (_VALUE_END,) if is_json else (_PARAMETER_END,) if is_enforced else _SLOPPY_ENDS
-        text, next_key = yield from _read_value(cursor, ends, values)
-        value = text if is_json else values.as_json(key, text)
-        if members.setdefault(key, value) != value and not is_enforced:
-            raise NotACallError
-        key = next_key
+    yield from _read_parameters(cursor, signature, call.write_arguments)
     yield from cursor.consume()
     yield from cursor.accept(_CLOSE)
-    arguments = ", ".join(f"{write_json(key)}: {value}" for key, value in members.items())
-    return [make_call(name, f"{{{arguments}}}", signatures)]
+    return False
+
+
+def _read_parameters(cursor: Cursor, signature: Signature, write: Write) -> Parse[None]:
+    """A parameter may come twice with the same value. A grammar cannot rule out another, so the first wins."""
+    values = UnquotedArguments(signature.schema)
+    listed = values.names() if signature.is_enforced else {}
+    texts: dict[str, str] = {}
+    key = yield from _read_key(cursor)
+    write("{")
+    while key is not None:
+        name = key if signature.is_enforced else _unquoted(key)
+        if is_new := name not in texts:
+            write(f"{', ' if texts else ''}{write_json(name)}: ")
+        if name in listed and not (values.is_free_text(name) or values.enum_values(name)):
+            yield from read_value(cursor, write)
+            yield from expect(cursor, _PARAMETER_END)
+            texts[name], key = "", (yield from _read_key(cursor))
+            continue
+        value = UnquotedValue(values, name, write if is_new else lambda text: None)
+        ends = (_PARAMETER_END,) if signature.is_enforced else _SLOPPY_ENDS
+        key = yield from _read_unquoted(cursor, ends, values, value)
+        text = value.finish()
+        if texts.setdefault(name, text) != text and not signature.is_enforced:
+            raise NotACallError
 
 
 def _read_key(cursor: Cursor) -> Parse[str | None]:
     """Returns the name of the next parameter, or None at the end of the function."""
-    if (yield from expect(cursor, _PARAMETER, _FUNCTION_END)) == _FUNCTION_END:
+    yield from cursor.consume()
+    if (yield from cursor.peek(_CLOSE)) or (
+        yield from expect(cursor, _PARAMETER, _FUNCTION_END)
+    ) != _PARAMETER:
         return None
     return (yield from _read_name(cursor))
 
 
-def _read_value(
-    cursor: Cursor, ends: tuple[str, ...], values: UnquotedArguments
-) -> Parse[tuple[str, str | None]]:
-    """Returns a value's text and the next key.
+def _read_unquoted(
+    cursor: Cursor, ends: tuple[str, ...], values: UnquotedArguments, value: UnquotedValue
+) -> Parse[str | None]:
+    """Passes a value's text to `value`, and returns the next key.
 
     If the model forgets `</parameter>`, the value ends at another parameter of the tool, or with the call.
     """
-    start = cursor.mark()
+    mark = cursor.mark()
     while True:
-        while not cursor.advance_to(*ends):
+        found = cursor.advance_to(*ends)
+        value.add(cursor.since(mark))
+        mark = cursor.mark()
+        if not found:
             if cursor.ended:
                 raise NotACallError
             yield
-        stop, key = cursor.mark(), None
+            continue
         tag = yield from cursor.accept(*ends)
         if tag == _PARAMETER:
             key = yield from cursor.consume(_NAME)
-            is_over = bool((yield from cursor.accept(">"))) and values.may_have(key)
-            if is_over and not cursor.since(start, stop).endswith("\n"):
-                raise NotACallError  # Within a line, the tag may as well be part of the value.
+            if not (yield from cursor.accept(">")):
+                continue
+            is_known = values.may_have(_unquoted(key))
+            if is_known and value.is_at_line_start:
+                return key
+            if is_known or (value.is_at_line_start and (yield from cursor.peek("\n"))):
+                raise NotACallError  # The tag may as well be part of the value.
         elif tag == _FUNCTION_END:
             yield from cursor.consume()
-            is_over = bool((yield from cursor.peek(_CLOSE, _OPEN, _FUNCTION)))
-        else:
-            key, is_over = (yield from _read_key(cursor)), True
-        if is_over:
-            return cursor.since(start, stop).removeprefix("\n").removesuffix("\n"), key
+            if (yield from cursor.peek(_CLOSE, _OPEN, _FUNCTION)):
+                return None
+        elif not (yield from _is_mentioned(cursor, value)):
+            return (yield from _read_key(cursor))
+
+
+def _is_mentioned(cursor: Cursor, value: UnquotedValue) -> Parse[bool]:
+    """Whether the end tag that was just read has text on both sides, in a value on lines of its own."""
+    if value.is_at_line_start or not value.has_own_lines:
+        return False
+    yield from cursor.consume(_BLANKS)
+    return not (yield from cursor.peek("\n", "\r", _PARAMETER_END, *_AFTER_VALUE))
 
 
 def _read_name(cursor: Cursor) -> Parse[str]:
     name = yield from cursor.consume(_NAME)
     yield from expect(cursor, ">")
     return name
+
+
+def _unquoted(name: str) -> str:
+    return name.strip(' "')
 
 
 def _write(name: str, arguments: dict[str, Any]) -> str:
@@ -126,4 +164,4 @@ def _parameter_rules(lark: Lark, values: UnquotedArguments) -> Iterator[str]:
         yield rf'({literal(_PARAMETER)} /[^<>\n]+>/ {lark.text_through(_PARAMETER_END)} "\n")*'
 
 
-QWEN3_CODER = ToolFormat((_OPEN, _FUNCTION), (_CLOSE,), _read, _write, _rule)
+QWEN3_CODER = ToolFormat((_OPEN, _FUNCTION), (_CLOSE,), _read, _write, _rule, closer=_CLOSE)

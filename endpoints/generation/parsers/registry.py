@@ -5,20 +5,16 @@ from typing import NamedTuple
 
 import msgspec
 
+from endpoints.generation.events import BlockMarker, collect_blocks
 from endpoints.generation.parsers.gemma4 import GEMMA4
 from endpoints.generation.parsers.harmony import HARMONY, HarmonyParser
 from endpoints.generation.parsers.hermes import HERMES
 from endpoints.generation.parsers.llama3 import LLAMA3
 from endpoints.generation.parsers.mistral import MISTRAL
 from endpoints.generation.parsers.mistral_old import MISTRAL_OLD
-from endpoints.generation.parsers.output_parser import (
-    InterleavedParser,
-    OutputParser,
-    ParserConfig,
-    ToolCallParser,
-)
+from endpoints.generation.parsers.output_parser import InterleavedParser, OutputParser, ParserConfig
 from endpoints.generation.parsers.qwen3_coder import QWEN3_CODER
-from endpoints.generation.parsers.tool_format import ParsedCall, Signature, ToolFormat
+from endpoints.generation.parsers.tool_format import Signature, ToolFormat
 from loaders.tokenization.chat_template import SAMPLE_ARGUMENTS, SAMPLE_NAME
 from loaders.tokenization.model_text import ModelText
 
@@ -59,7 +55,8 @@ def create_parser(config: ParserConfig) -> OutputParser:
 
 
 def _reads_sample(tool_format: ToolFormat, sample: str) -> bool:
-    calls: list[ParsedCall] = []
-    config = ParserConfig(signatures={SAMPLE_NAME: Signature({})})
-    ToolCallParser(tool_format, config, calls).add(sample, is_last=True)
-    return [msgspec.json.decode(call.arguments) for call in calls] == [SAMPLE_ARGUMENTS]
+    parser = OutputParser(ParserConfig(tool_format=tool_format, signatures={SAMPLE_NAME: Signature({})}))
+    parser.add(sample, is_last=True)
+    blocks = collect_blocks(BlockMarker().mark(parser.reply.events))
+    calls = [msgspec.json.decode(block.text) for block in blocks if block.kind == "tool_call"]
+    return calls == [SAMPLE_ARGUMENTS]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from endpoints.generation.parsers.cursor import Cursor, Parse
 from endpoints.generation.parsers.lark import Lark
@@ -18,9 +18,14 @@ class Signature(NamedTuple):
 Signatures = Mapping[str, Signature]
 
 
-class ParsedCall(NamedTuple):
-    name: str
-    arguments: str  # The text of a JSON object.
+class CallWriter(Protocol):
+    """Takes a call while it is read."""
+
+    def name_call(self, name: str) -> Signature | None:
+        """Returns None for an unknown tool, whose call then comes to nothing."""
+
+    def write_arguments(self, text: str) -> None:
+        """Takes the next part of a JSON object. The closing brace is left out."""
 
 
 class NotACallError(Exception):
@@ -31,9 +36,11 @@ class NotACallError(Exception):
 class ToolFormat:
     openers: tuple[str, ...]  # Markers that start a call. The first is the canonical one.
     inner_markers: tuple[str, ...]  # Like the openers, these may be special tokens.
-    read: Callable[[Cursor, Signatures], Parse[list[ParsedCall]]]  # Starts at an opener and consumes it.
+    # Reads one call from its opener on. True says that another call follows, with no opener of its own.
+    read: Callable[[Cursor, CallWriter], Parse[bool]]
     write: Callable[[str, dict[str, Any]], str]  # Formats one call from its name and arguments.
     rule: Callable[[Lark, Schemas, bool], str]  # The grammar after the opener. True allows several calls.
+    closer: str = ""  # The marker that ends a call, if there is one.
     opens_bare: bool = False  # A response that starts with "{" may be a call, with no opener.
     one_call_per_turn: bool = False
     short_ids: bool = False  # Call ids must be nine letters or digits.

@@ -3,16 +3,17 @@
 A schema is validated only when it is compiled to a grammar, so this code must tolerate any JSON.
 """
 
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from backends.structured_output.json_schema import follow, keywords, listed_values, standalone
-from endpoints.generation.parsers.json_calls import write_json
 from endpoints.generation.parsers.lark import SchemaError
+from endpoints.generation.parsers.lenient_json import PYTHON_WORDS, Write, escape, mend, write_json
+from endpoints.generation.parsers.tool_format import NotACallError
 
 _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
-PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Jinja templates write these.
 _TYPE_NAMES: dict[type, set[str]] = {
     type(None): {"null"},
     bool: {"boolean"},
@@ -22,6 +23,8 @@ _TYPE_NAMES: dict[type, set[str]] = {
     list: {"array"},
     dict: {"object"},
 }
+_FIRST_CHARACTERS = {"object": "{", "array": "[", "integer": "-0123456789", "number": "-0123456789"}
+_LONGEST_WORD = len("false")
 _MAX_BRANCHES = 64  # References can be circular.
 
 
@@ -38,16 +41,23 @@ class UnquotedArguments:
     def may_have(self, key: str) -> bool:
         return key in self._properties or not self._properties
 
+    def types(self, key: str) -> set[str]:
+        """Returns an empty set if the schema states no type."""
+        return set().union(*map(_types, self._branches(key)))
+
     def as_json(self, key: str, text: str) -> str:
         """Quotes in a string are literal. Text that does not fit its type is passed on as a string."""
         if text != "null" and text in self.enum_values(key):
             return write_json(text)
         normalized = PYTHON_WORDS.get(text.strip(), text.strip())
+        types = self.types(key)
+        if types & {"array", "object"} and "string" not in types:
+            with suppress(NotACallError):
+                normalized = mend(normalized)
         try:
             value = msgspec.json.decode(normalized)
         except (msgspec.MsgspecError, ValueError, RecursionError):
             return write_json(text)
-        types = set().union(*map(_types, self._branches(key)))
         fits = not isinstance(value, str) and (not types or types & _TYPE_NAMES[type(value)])
         return normalized if fits else write_json(text)
 
@@ -102,6 +112,55 @@ class UnquotedArguments:
             if not waiting:
                 return branches
         return [{}]
+
+
+class UnquotedValue:
+    """Writes one value as JSON: a string while it arrives, and anything else once it is whole.
+
+    A line break at either end belongs to the tags around the value.
+    """
+
+    def __init__(self, arguments: UnquotedArguments, key: str, write: Write) -> None:
+        self.has_own_lines = False
+        self.is_at_line_start = False
+        self._arguments = arguments
+        self._key = key
+        self._write = write
+        self._types = arguments.types(key)
+        self._parts: list[str] = []
+        self._held = ""  # A last line break is part of the value only if more follows.
+        self._is_string: bool | None = None
+
+    def add(self, text: str) -> None:
+        if not text:
+            return
+        self.is_at_line_start = text.endswith("\n")
+        if not self._parts:
+            self.has_own_lines = text.startswith("\n")
+            text = text.removeprefix("\n")
+        text, self._held = self._held + text.removesuffix("\n"), "\n" * text.endswith("\n")
+        self._parts.append(text)
+        if self._is_string:
+            self._write(escape(text))
+        elif self._is_string is None and text.strip():
+            start = "".join(self._parts)
+            self._is_string = self._starts_string(start.strip())
+            if self._is_string:
+                self._write(f'"{escape(start)}')
+
+    def finish(self) -> str:
+        """Returns the value's text."""
+        text = "".join(self._parts)
+        self._write('"' if self._is_string else self._arguments.as_json(self._key, text))
+        return text
+
+    def _starts_string(self, start: str) -> bool | None:
+        """Whether `as_json` gives a string however the text goes on. None means that it is too early to say."""
+        if self._types == {"string"}:
+            return True
+        if any(start[0] in _FIRST_CHARACTERS.get(name, "") for name in self._types or _FIRST_CHARACTERS):
+            return False
+        return True if len(start) > _LONGEST_WORD else None
 
 
 def _types(schema: dict[str, Any]) -> set[str]:

@@ -15,8 +15,8 @@ from loaders.tokenization.tokenizer import Tokenizer
 class ParsedChoice(Choice):
     """A client's stop strings match only in the content, and not in a header, reasoning or a call.
 
-    Those of the chat template end the model's turn, so they match anywhere. A stop string that holds the marker
-    that closes a call ends the reply with its first call.
+    Those of the chat template end the model's turn, so they match anywhere. A stop string that holds the
+    marker that closes a call ends the reply with its first call.
     """
 
     def __init__(

@@ -85,7 +85,9 @@ async def _count(
 async def _parse_request(request: Request, protocol: Protocol[Parameters]) -> _ParsedRequest[Parameters]:
     context = app_context(request)
     content = await read_body(request)
-    return await context.threads.run(len(content), _parse, context, content, protocol)
+    return await context.threads.run(
+        len(content), _parse, context, content, protocol, may_block=protocol.may_recall
+    )
 
 
 def _parse(context: AppContext, content: bytes, protocol: Protocol[Parameters]) -> _ParsedRequest[Parameters]:
@@ -94,13 +96,14 @@ def _parse(context: AppContext, content: bytes, protocol: Protocol[Parameters]) 
     if is_chat and options.log_chat_requests:
         logger.info("Chat request: %r", redact_keys(content.decode(errors="replace"), context.keys))
     translated = protocol.to_request(decode_object(content, options.limits))
+    size_bytes = len(content) + translated.recalled_bytes
     with _errors_with(translated.names):
         fields = context.presets.apply(kind.translate_fields(translated.fields))
         check_limits(fields, options.limits)
         reject_unsupported(fields)
         if not is_chat:
             reject_chat_fields(fields)
-        return _ParsedRequest(validate(kind, fields), translated.names, len(content), time.monotonic())
+        return _ParsedRequest(validate(kind, fields), translated.names, size_bytes, time.monotonic())
 
 
 @contextmanager

@@ -23,6 +23,7 @@ class Protocol(ABC, Generic[Parameters]):
 
     kind: type[Parameters]
     id: str  # The reply's id, which the log uses too.
+    may_recall = False  # A small body may refer to a long stored history, so it is parsed in a thread too.
 
     def to_request(self, body: dict[str, Any]) -> GenerationRequest:
         """Translates the decoded body. For a large one, this runs in a thread."""

@@ -22,6 +22,7 @@ class GenerationRequest:
 
     fields: dict[str, Any]
     names: Mapping[str, str] = field(default_factory=dict)
+    recalled_bytes: int = 0  # The size of what `fields` has from earlier requests, and not from the body.
 
 
 def extra_fields(body: Mapping[str, Any], schema: type[Body]) -> dict[str, Any]:

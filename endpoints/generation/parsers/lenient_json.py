@@ -1,7 +1,7 @@
 """Reads JSON as models write it, and passes it on as valid JSON while it arrives.
 
 Slips that have one reading are mended: control characters in a string, a trailing comma, bare keys, and
-Python's quotes and constants. Anything else raises `NotACallError`. Numbers keep their digits, so none is rounded.
+Python's quotes and constants. Anything else raises `NotACallError`. No number is rounded.
 """
 
 import json

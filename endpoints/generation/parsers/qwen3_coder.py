@@ -45,7 +45,7 @@ def _read(cursor: Cursor, call: CallWriter) -> Parse[bool]:
 
 
 def _read_parameters(cursor: Cursor, signature: Signature, write: Write) -> Parse[None]:
-    """A parameter may come twice with the same value. A grammar cannot rule out another, so the first wins."""
+    """A parameter may come twice with the same value. A grammar may allow two values, and the first wins."""
     values = UnquotedArguments(signature.schema)
     listed = values.names() if signature.is_enforced else {}
     texts: dict[str, str] = {}

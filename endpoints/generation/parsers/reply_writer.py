@@ -20,8 +20,8 @@ class ReplyWriter:
     """A call is held back until it is complete, unless the reply is streamed.
 
     A streamed call cannot be taken back, so if it then fails, the reply ends there. Its closing brace is
-    written last, so that the arguments of a failed call are never valid JSON. Calls within reasoning are always
-    held back, because a model often sketches one there.
+    written last, so that the arguments of a failed call are never valid JSON. Calls within reasoning are
+    always held back, because a model often sketches one there.
     """
 
     def __init__(

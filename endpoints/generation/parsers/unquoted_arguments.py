@@ -155,7 +155,7 @@ class UnquotedValue:
         return text
 
     def _starts_string(self, start: str) -> bool | None:
-        """Whether `as_json` gives a string however the text goes on. None means that it is too early to say."""
+        """Whether `as_json` gives a string however the text goes on. None: it is too early to say."""
         if self._types == {"string"}:
             return True
         if any(start[0] in _FIRST_CHARACTERS.get(name, "") for name in self._types or _FIRST_CHARACTERS):

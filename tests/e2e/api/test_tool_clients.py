@@ -129,9 +129,9 @@ def test_the_budget_closes_reasoning_and_the_forced_call_follows(tiny):
     Weather.model_validate_json(choice.message.function_call.arguments)
     deltas = [chunk.choices[0].delta.to_dict() for chunk in completions.create(**request, stream=True)]
     assert "".join(delta.get("reasoning_content", "") for delta in deltas) == choice.message.reasoning_content
-    assert [delta["function_call"] for delta in deltas if "function_call" in delta] == [
-        choice.message.function_call.to_dict()
-    ]
+    first, *others = [delta["function_call"] for delta in deltas if "function_call" in delta]
+    assert first == {"name": "Weather", "arguments": ""}
+    assert "".join(part["arguments"] for part in others) == choice.message.function_call.arguments
 
 
 @pytest.mark.slow

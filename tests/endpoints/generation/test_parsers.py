@@ -1,9 +1,21 @@
 import json
 import random
+import sys
+from dataclasses import replace
 
 import pytest
 
 from backends.protocol.requests import ReasoningSpec
+from endpoints.generation.events import (
+    BlockEnd,
+    BlockMarker,
+    BlockStart,
+    ReasoningDelta,
+    TextDelta,
+    ToolArgumentsDelta,
+    collect_blocks,
+    join_deltas,
+)
 from endpoints.generation.parsers import gemma4, harmony
 from endpoints.generation.parsers.output_parser import OutputParser, ParserConfig
 from endpoints.generation.parsers.registry import TOOL_FORMATS, create_parser
@@ -21,18 +33,36 @@ ONE = [("f", {"n": 1})]
 BOTH = [("f", {"a": "x", "n": 1})]
 
 
-def parse(text, config):
-    """Parses the text in chunks of several sizes, and checks that the results agree."""
+def events_of(text, config):
+    """Parses the text in chunks of several sizes, and checks that the events agree."""
     generator, results = random.Random(text), []
     for longest in (len(text) + 1, 1, 3, 9, 30):
         parser, start = create_parser(config), 0
         while start < len(text):
             parser.add(text[start : (start := start + generator.randint(longest // 2, longest))])
         parser.add("", is_last=True)
-        calls = [(call.name, json.loads(call.arguments)) for call in parser.calls]
-        results.append(("".join(parser.reasoning), "".join(parser.content), calls))
+        events = join_deltas(parser.reply.events)
+        results.append([BlockStart(e.kind, e.name) if isinstance(e, BlockStart) else e for e in events])
     assert results == results[:1] * len(results), text
     return results[0]
+
+
+def parse(text, config):
+    """Returns the parts of a whole reply, and checks that a stream has the same until a call fails."""
+    whole, streamed = events_of(text, config), events_of(text, replace(config, streams=True))
+    if BlockEnd(is_complete=False) in streamed:
+        *before, start, arguments, end = streamed
+        assert (start.kind, end) == ("tool_call", BlockEnd(is_complete=False)), text
+        with pytest.raises(json.JSONDecodeError):
+            json.loads(arguments.text)
+        if before and isinstance(before[-1], TextDelta | ReasoningDelta):  # The whole reply's text goes on.
+            assert whole[len(before) - 1].text.startswith(before.pop().text), text
+        assert whole[: len(before)] == before, text
+    else:
+        assert streamed == whole, text
+    blocks = collect_blocks(BlockMarker().mark(whole))
+    reasoning, content = ("".join(b.text for b in blocks if b.kind == kind) for kind in ("reasoning", "text"))
+    return reasoning, content, [(b.name, json.loads(b.text)) for b in blocks if b.kind == "tool_call"]
 
 
 def calls_of(name, text):
@@ -77,6 +107,32 @@ def test_a_format_parses_what_it_writes(name):
             [("f", {"a": "</function>\n<parameter=z>"})],
         ),
         ("mistral", '[TOOL_CALLS]f{"n": 1}', "", ONE),
+        ("mistral", '[TOOL_CALLS]f[ARGS]{"n": 1}}', "", ONE),
+        ("mistral_old", f"[TOOL_CALLS][{F},]", "", ONE),
+        ("mistral_old", f'[TOOL_CALLS][{F}, {{"name": "h"}}]', '{"name": "h"}]', ONE),
+        ("hermes", f"<tool_call>{F[:-1]}\n</tool_call>", "", ONE),
+        ("hermes", f"<tool_call>{F}}}\n</tool_call>", "", ONE),
+        ("hermes", f"<tool_call>{F}\n<tool_call>{F}\n{F}</tool_call>", "", ONE * 3),
+        ("hermes", f"<tool_call>\n```json\n{F}\n```\n</tool_call>", "", ONE),
+        ("hermes", "<tool_call>{'name': 'functions.f', 'arguments': {'n': 1},}</tool_call>", "", ONE),
+        ("hermes", '<tool_call>{"name": "f", "arguments": null}</tool_call>', "", [("f", {})]),
+        ("hermes", '<tool_call>{"name": "f", "arguments": ""}</tool_call>', "", [("f", {})]),
+        ("llama3", '{"type": "function", "function": "f", "parameters": {"n": 1}}', "", ONE),
+        ("qwen3_coder", f"<tool_call>\n{F}\n</tool_call>", "", ONE),
+        ("qwen3_coder", '<function="f">\n<parameter="n">\n1\n</parameter>\n</tool_call>', "", ONE),
+        (
+            "qwen3_coder",
+            "<function=f>\n<parameter=a>\nEnd with </parameter> here.\n</parameter>\n</function>",
+            "",
+            [("f", {"a": "End with </parameter> here."})],
+        ),
+        (
+            "qwen3_coder",
+            "<function=f.g><parameter=a>\nTrue\n</parameter><parameter=b>\nNone\n</parameter>"
+            "<parameter=c>\nfalse\n</parameter><parameter=d>\nnull\n</parameter></function>",
+            "",
+            [("f.g", {"a": True, "b": None, "c": False, "d": None})],
+        ),
         ("gemma4", 'Wait.<|tool_call>call:f{ a: <|"|>x<|"|>, n: 1, }\n<tool_call|>', "Wait.", BOTH),
         ("gemma4", '<|tool_call>call:f{"a": "x", <|"|>n<|"|>:1}', "", BOTH),
         ("gemma4", "<|tool_call>call:f{n:1}" * 2, "", ONE * 2),
@@ -97,7 +153,14 @@ def test_the_ways_that_models_write_calls(name, text, content, calls):
     [
         ("qwen3_coder", "<function=f><parameter=a>x<parameter=n>1</parameter></function>"),
         ("qwen3_coder", "<function=f><parameter=a>x\n<parameter=a>y</parameter></function>"),
+        ("qwen3_coder", "<function=f><parameter=a>\nx\n<parameter=z>\ny\n</parameter></function>"),
+        ("qwen3_coder", "<function=f><parameter=a>\nx\n</parameter>\ny\n</parameter></function>"),
         ("mistral", '[TOOL_CALLS]f[ARGS]{"a": "x"}, "n": 1}'),
+        ("llama3", '{"name": "f", "parameters": {"a": "x"}}, "n": 1}}'),
+        ("hermes", '<tool_call>{"name": "f", "arguments": {"a": "x"}, "id": 1}}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "f", "arguments": {"a": "x"}, "n": 1}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "f", "arguments": {"a": {"n": 1}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "f", "arguments": {}, "name": "f.g"}</tool_call>'),
         ("gemma4", '<|tool_call>call:f{a:<|"|>x,n:<|"|>y<|"|>}<tool_call|>'),
         ("gemma4", '<|tool_call>call:f{a:<|"|>x}<tool_call|>'),
         ("gemma4", "<|tool_call>call:f{a:Hello, see:1}<tool_call|>"),
@@ -149,7 +212,7 @@ def test_text_is_released_as_soon_as_it_cannot_be_a_call():
     ]:
         parser = OutputParser(ParserConfig(TAGS, TOOL_FORMATS[name], SIGNATURES))
         parser.add(text)
-        assert "".join(parser.content) == released
+        assert join_deltas(parser.reply.events) == [TextDelta(released)]
 
 
 @pytest.mark.parametrize(
@@ -253,6 +316,12 @@ def test_random_harmony_parses_the_same_in_any_chunking_and_loses_no_text():
         ({"type": "integer"}, "seven", "seven"),
         ({"type": "number"}, "NaN", "NaN"),
         ({"type": "boolean"}, "True", True),
+        ({"type": "boolean"}, "true", True),
+        ({"type": "string"}, "True", "True"),
+        ({"type": "array"}, "['a', None]", ["a", None]),
+        ({"type": ["array", "string"]}, "['a']", "['a']"),
+        ({"type": ["string", "null"]}, "None of it", "None of it"),
+        ({"type": ["string", "null"]}, " null    ", None),
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "12", "12"),
         ({"type": ["string", "integer"]}, "12", 12),
@@ -266,9 +335,158 @@ def test_random_harmony_parses_the_same_in_any_chunking_and_loses_no_text():
     ],
 )
 def test_an_unquoted_value_is_typed_by_its_schema(schema, text, value):
-    values = UnquotedArguments({"properties": {"key": schema}, "$defs": {"word": {"type": "string"}}})
+    parameters = {"properties": {"key": schema}, "$defs": {"word": {"type": "string"}}}
+    values = UnquotedArguments(parameters)
     assert values.as_json("key", text) == json.dumps(value)
+    call = f"<function=f><parameter=key>\n{text}\n</parameter></function>"
+    config = ParserConfig(None, TOOL_FORMATS["qwen3_coder"], {"f": Signature(parameters)})
+    assert parse(call, config)[2] == [("f", {"key": value})]
 
 
 def test_a_value_that_is_not_listed_is_typed_by_additional_properties():
     assert UnquotedArguments({"additionalProperties": {"type": "string"}}).as_json("key", "12") == '"12"'
+
+
+CONFIGS = {name: ParserConfig(TAGS, known, SIGNATURES, True) for name, known in TOOL_FORMATS.items()}
+CONFIGS["gemma4"] = replace(CONFIGS["gemma4"], output_format="gemma4")
+CONFIGS["harmony"] = HARMONY
+JSON_FORMATS = ["hermes", "llama3", "mistral", "mistral_old", "harmony"]
+
+
+def with_arguments(name, arguments):
+    return CONFIGS[name].tool_format.write("f", {}).replace("{}", arguments)
+
+
+@pytest.mark.parametrize("name", JSON_FORMATS)
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ('{"a": "one\ntwo\tthree\\n\x1b"}', {"a": "one\ntwo\tthree\n\x1b"}),
+        ('{"a": [1, 2,], "n": 1,\n}', {"a": [1, 2], "n": 1}),
+        ("{'a': 'say \"it\\'s\"', n: [True, False, None]}", {"a": 'say "it\'s"', "n": [True, False, None]}),
+        (
+            r'{"a": "\d+\.\"", "b": "C:\users\xy", "c": "\u00e9\\"}',
+            {"a": '\\d+\\."', "b": r"C:\users\xy", "c": "é\\"},
+        ),
+        (r'{"a": "C:\dir\new"}', None),
+        (r'{"a": "\bword\s"}', None),
+        (r'{"a": "\x1b[0m"}', None),
+        ('{"a": "say "hi" now"}', None),
+        ('{"a": "x" "n": 1}', None),
+        ('{"n": 1,000}', None),
+        ('{"n": [1,,2]}', None),
+        ('{"a": yes}', None),
+        ("{...}", None),
+    ],
+)
+def test_sloppy_json_is_mended_only_if_it_has_one_reading(name, written, meant):
+    assert parse(with_arguments(name, written), CONFIGS[name])[2] == ([("f", meant)] if meant else [])
+
+
+def random_text(generator):
+    characters = [
+        "a",
+        "b c",
+        "\n",
+        "\n",
+        " ",
+        '"',
+        "'",
+        "\\",
+        "{",
+        "}",
+        "]",
+        ",",
+        "<",
+        "é😀",
+        "\t",
+        "\0",
+        "null",
+        "1",
+    ]
+    return "".join(generator.choices(characters, k=generator.randrange(9)))
+
+
+def random_value(generator, depth):
+    members = [random_value(generator, depth - 1) for _ in range(generator.randrange(3) if depth else 0)]
+    by_key = {f"k{index}": member for index, member in enumerate(members)}
+    return generator.choice([None, True, -1.5e-9, 10**25, f"s{random_text(generator)}", members, by_key])
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_random_calls_stream_as_they_read_whole_even_if_cut_or_damaged(name):
+    """`parse` compares the events of every chunking, and of a stream with those of a whole reply."""
+    generator, config, failures = random.Random(name), CONFIGS[name], 0
+    for _ in range(25):
+        calls = [
+            ("f", {"a": random_text(generator), "other": random_value(generator, depth=2)})
+            for _ in range(generator.randint(1, 2))
+        ]
+        text = (NEXT if name == "harmony" else "\n").join(config.tool_format.write(*call) for call in calls)
+        assert parse(text, config) == ("", "", calls)
+        cut = generator.randrange(len(text))
+        found = parse(text[:cut], config)[2]
+        assert found == calls[: len(found)]
+        parse(text[:cut] + generator.choice(["", '"', "}", "<", "\\"]) + text[cut + 1 :], config)
+        failures += BlockEnd(is_complete=False) in events_of(text[:cut], replace(config, streams=True))
+    assert failures > 5
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("schema", [{"type": "string"}, {"type": ["string", "null"]}, {}])
+def test_a_long_string_is_passed_on_as_it_is_written(name, schema):
+    signatures = {"f": Signature({"properties": {"a": schema}})}
+    parser = create_parser(replace(CONFIGS[name], signatures=signatures, streams=True))
+    parser.add(CONFIGS[name].tool_format.write("f", {"a": 'Line "one"\nand§'}).partition("§")[0])
+    start, arguments = join_deltas(parser.reply.events)
+    assert (start.name, arguments) == ("f", ToolArgumentsDelta(r'{"a": "Line \"one\"\nand'))
+
+
+def test_a_call_that_is_only_sketched_in_reasoning_does_not_end_a_stream():
+    sketch = with_arguments("hermes", '{"a": ...}')
+    events = events_of(f"<think>{sketch}</think>Yes", replace(CONFIGS["hermes"], streams=True))
+    assert events == [ReasoningDelta(sketch), TextDelta("Yes")]
+
+
+def test_text_reasoning_and_calls_keep_their_order():
+    tags = ReasoningSpec(*gemma4.REASONING_TAGS, is_open=False)
+    config = ParserConfig(tags, gemma4.GEMMA4, SIGNATURES, True, output_format="gemma4", streams=True)
+    call = [BlockStart("tool_call", "f"), ToolArgumentsDelta('{"n": 1}'), BlockEnd()]
+    text = "A <<|tool_call>call:f{n:1}<tool_call|>B<|channel>thought\nC<channel|>D"
+    assert events_of(text, config) == [
+        TextDelta("A <"),
+        *call,
+        TextDelta("\nB"),
+        ReasoningDelta("C"),
+        TextDelta("D"),
+    ]
+
+
+def work_of(text, config):
+    """Counts function calls, and the characters that they return. Unlike time, this is exact."""
+    work = 0
+
+    def count(frame, kind, argument):
+        nonlocal work
+        work += 1 + (len(argument) if kind == "return" and isinstance(argument, str) else 0)
+
+    parser = create_parser(config)
+    sys.setprofile(count)
+    try:
+        for start in range(0, len(text), 4):
+            parser.add(text[start : start + 4])
+        parser.add("", is_last=True)
+    finally:
+        sys.setprofile(None)
+    return work
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_the_work_of_parsing_is_linear_in_the_reply(name):
+    config = replace(CONFIGS[name], streams=True)
+    call = config.tool_format.write("f", {"a": "§", "n": 1})
+    for piece in ("word\n", " ", "<parameter=z> </function> ", "\\\\"):
+        short, long = (work_of(call.replace("§", piece * count), config) for count in (100, 400))
+        assert long < 4.2 * short
+    for piece in (call, call[:20], " "):
+        assert work_of(piece * 80, config) < 4.2 * work_of(piece * 20, config)

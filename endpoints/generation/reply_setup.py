@@ -138,6 +138,8 @@ def _reasoning_spec(parameters: ChatParameters, model: ServedModel, prompt_text:
     requested = {param: tokens for param, tokens in budgets.items() if tokens is not None and tokens >= 0}
     message = parameters.reasoning_budget_message
     if not (model.text.output_format if settings.reasoning is None else settings.reasoning):
+        if parameters.reasoning.enabled is not None:  # Such clients send a budget to every model.
+            requested.pop("reasoning.max_tokens", None)
         if param := next(iter(requested), None):
             raise ApiError(
                 f"{param} needs `reasoning: true` in the config of {model.id}.",

@@ -18,6 +18,7 @@ from endpoints.monitoring.status import router as status_router
 from endpoints.openai.completions import router as generation_router
 from endpoints.openai.embeddings import router as embedding_router
 from endpoints.openai.models import router as model_router
+from endpoints.openai.responses.routes import router as responses_router
 from loaders.errors import GpuloomError
 
 
@@ -27,6 +28,7 @@ def create_app(context: AppContext) -> FastAPI:
 
     app.include_router(generation_router, dependencies=ANY_KEY)
     app.include_router(messages_router, dependencies=ANY_KEY)
+    app.include_router(responses_router, dependencies=ANY_KEY)
     app.include_router(embedding_router, dependencies=ANY_KEY)
     app.include_router(model_router, dependencies=ANY_KEY)
     app.include_router(admin_router)

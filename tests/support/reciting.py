@@ -6,6 +6,9 @@ With no cue, the first script runs.
 
 The chat template chooses the reply: it opens each of the assistant's turns with a token that names one. Each
 piece of a reply is a token of its own with one successor, so the model need not attend to anything.
+
+Where a grammar dictates text, as in a strict tool's call, it allows only ordinary tokens. The model then
+loses its place, and ends its reply as soon as it may. A reply marked `OneToken` passes such text in one step.
 """
 
 import json
@@ -69,6 +72,10 @@ _TEMPLATE = r"""
 {%- endif %}"""
 
 
+class OneToken(str):
+    """A reply that is recited as a single token."""
+
+
 def cue(script: str) -> str:
     return f"(recite {script})"
 
@@ -102,13 +109,8 @@ def make_reciting_model(folder: Path, scripts: Mapping[str, Sequence[str]]) -> P
     merges = list(product("Ġ" + string.ascii_lowercase, string.ascii_lowercase))  # Ġ is a space.
     plain = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
     vocabulary = {token: token_id for token_id, token in enumerate([*specials, *plain])}
-    spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     chains = [
-        [
-            vocabulary[opener],
-            *_add_pieces(spelling.pre_tokenize_str(text)[0][0], vocabulary),
-            vocabulary[_END],
-        ]
+        [vocabulary[opener], *_add_pieces(text, vocabulary), vocabulary[_END]]
         for text, opener in openers.items()
     ]
     successors = numpy.full(len(vocabulary), chains[0][1])
@@ -117,7 +119,7 @@ def make_reciting_model(folder: Path, scripts: Mapping[str, Sequence[str]]) -> P
             successors[token_id] = successor
 
     folder.mkdir(parents=True, exist_ok=True)
-    _write_weights(folder, successors)
+    _write_weights(folder, successors, [vocabulary[token] for token in (_END, '"', "}")])
     tokenizer = Tokenizer(models.BPE(vocabulary, merges))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -133,10 +135,11 @@ def make_reciting_model(folder: Path, scripts: Mapping[str, Sequence[str]]) -> P
 
 def _add_pieces(text: str, vocabulary: dict[str, int]) -> list[int]:
     """Cuts the text into pieces that are not yet tokens, and adds them. No merge leads to them."""
-    pieces = [""]
-    for character in text:
+    [(spelled, _)] = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str(text)
+    pieces, min_bytes = [""], len(spelled) if isinstance(text, OneToken) else _MIN_PIECE_BYTES
+    for character in spelled:
         last = pieces[-1]
-        if len(last) >= _MIN_PIECE_BYTES and last not in vocabulary and last not in pieces[:-1]:
+        if len(last) >= min_bytes and last not in vocabulary and last not in pieces[:-1]:
             pieces.append("")
         pieces[-1] += character
     while pieces[-1] in vocabulary or pieces[-1] in pieces[:-1]:
@@ -145,13 +148,18 @@ def _add_pieces(text: str, vocabulary: dict[str, int]) -> list[int]:
     return [vocabulary.setdefault(piece, len(vocabulary)) for piece in pieces]
 
 
-def _write_weights(folder: Path, successors: numpy.ndarray) -> None:
+def _write_weights(folder: Path, successors: numpy.ndarray, fallback_ids: list[int]) -> None:
     """The one layer adds nothing, and a token's embedding is its successor's row of the lm_head.
 
-    The rows are random signs. The successor's logit is 256, and any other's has a deviation of 32.
+    The rows are random signs. The successor's logit is about 250, and any other's has a deviation of 32.
+    Channel 0 is constant, and gives the fallbacks logits in between. Channel 1 is the end token's whole row.
     """
     rows = numpy.random.default_rng(0).choice(numpy.float32([-1, 1]), (len(successors), _HIDDEN_SIZE))
-    weights = {"model.embed_tokens": rows[successors], "lm_head": 4 * rows}
+    rows[:, :2] = rows[fallback_ids] = 0
+    rows[fallback_ids[0], 1] = 8
+    embeddings, lm_head = rows[successors], 4 * rows
+    embeddings[:, 0], lm_head[fallback_ids, 0] = 1, [200, 185, 170]
+    weights = {"model.embed_tokens": embeddings, "lm_head": lm_head}
     for name in ("norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm"):
         weights[f"model.{name}"] = numpy.ones(_HIDDEN_SIZE, numpy.float32)
     for name in ("self_attn.q", "self_attn.k", "self_attn.v", "mlp.gate", "mlp.up"):

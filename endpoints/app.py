@@ -11,6 +11,7 @@ from endpoints.http.errors import handle_error
 from endpoints.http.limits import BodyBudgetMiddleware
 from endpoints.http.logs import AccessLogMiddleware, UnhandledErrorMiddleware
 from endpoints.http.origins import OriginMiddleware
+from endpoints.http.proxies import ProxyMiddleware
 from endpoints.kobold.routes import router as kobold_router
 from endpoints.monitoring.metrics import router as metrics_router
 from endpoints.monitoring.page import router as page_router
@@ -40,6 +41,7 @@ def create_app(context: AppContext) -> FastAPI:
         app.add_exception_handler(kind, handle_error)
 
     # The middleware that is added last sees a request first.
+    app.add_middleware(ProxyMiddleware)
     app.add_middleware(BodyBudgetMiddleware)
     app.add_middleware(UnhandledErrorMiddleware)
     app.add_middleware(OriginMiddleware)

@@ -1,12 +1,25 @@
 """Walks a client's unvalidated JSON Schema, and rewrites the parts that llguidance would refuse."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
 Schema = dict[str, Any]
 
+_PLAIN_OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
+# `lenient` skips these too, but a format that writes values in a notation of its own would fall back to JSON.
+_UNENFORCEABLE = {
+    "uniqueItems",
+    "contains",
+    "propertyNames",
+    "dependentRequired",
+    "not",
+    "if",
+    "then",
+    "else",
+}
 _SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _APPLICATORS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
 _ANNOTATIONS = {
@@ -21,6 +34,8 @@ _ANNOTATIONS = {
     "$id",
 }
 _MAX_TAGS_PER_BRANCH = 64  # many unions may share a branch, and each reads its tags
+# Look-around, atomic groups, backreferences and word boundaries. Other escapes are matched to be skipped.
+_BEYOND_REGULAR = re.compile(r"(\(\?(?:<?[=!]|>|P=)|\\[1-9kbB])|\\.")
 
 
 def keywords(schema: Schema) -> set[str]:
@@ -92,6 +107,33 @@ def for_llguidance(schema: Mapping[str, Any]) -> Schema:
         if not node.keys().isdisjoint(("$ref", "allOf", "anyOf")):
             for key in [key for key in node if _is_unknown_annotation(key) and key != "x-guidance"]:
                 del node[key]
+    return root
+
+
+def loosen(schema: Schema, *, is_last_resort: bool) -> Schema:
+    """Leaves unenforced what llguidance cannot compile, such as `uniqueItems` or a pattern's look-ahead.
+
+    As a last resort, it also drops every pattern, and all that relates the root's properties to one another.
+    """
+
+    def is_dropped(pattern: object) -> bool:
+        return is_last_resort or any(found[1] for found in _BEYOND_REGULAR.finditer(str(pattern)))
+
+    root = copy_schema(schema)
+    for node in subschemas(root):
+        for key in _UNENFORCEABLE & node.keys():
+            del node[key]
+        if "pattern" in node and is_dropped(node["pattern"]):
+            del node["pattern"]
+        if isinstance(patterns := node.get("patternProperties"), dict) and any(map(is_dropped, patterns)):
+            del node["patternProperties"]
+            node["additionalProperties"] = True
+    if is_last_resort and (relations := keywords(root) - _PLAIN_OBJECT_KEYWORDS - {"$ref"}):
+        root = {key: value for key, value in root.items() if key not in relations}
+        if not relations.isdisjoint(("allOf", "anyOf", "oneOf")):  # These may have listed more properties.
+            root.setdefault("additionalProperties", True)
+    if isinstance(options := root.get("x-guidance", {}), dict):
+        root["x-guidance"] = {"lenient": True} | options
     return root
 
 

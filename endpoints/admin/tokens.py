@@ -10,14 +10,13 @@ from backends.serving.language_model import ServedModel
 from endpoints.generation.context import app_context
 from endpoints.generation.models import ModelSelector, use_model
 from endpoints.generation.parameters import ChatParameters, Message
-from endpoints.generation.prompts import template_inputs
+from endpoints.generation.prompts import render_chat
 from endpoints.generation.tokens import check_length, check_vocabulary
 from endpoints.generation.validation import check_limits, reject_unsupported
 from endpoints.http.auth import ANY_KEY
 from endpoints.http.body import describe_body, parse_body, validate
 from endpoints.http.errors import ApiError
 from endpoints.http.responses import json_response
-from loaders.tokenization.chat_template import ChatTemplateError
 from loaders.tokenization.detokenizer import Detokenizer
 
 router = APIRouter(dependencies=ANY_KEY)
@@ -65,32 +64,22 @@ async def decode_tokens(request: Request) -> Response:
 def _encode(body: EncodeBody, model: ServedModel) -> Response:
     text, may_add_bos = (body.text, True) if isinstance(body.text, str) else _render(body, model)
     check_length(len(text), "characters", model, "text")
-    add_bos = None if body.add_bos_token and may_add_bos else False
-    ids = model.text.tokenizer.encode(text, add_bos=add_bos, read_special=body.encode_special_tokens)
+    add_bos, control_tokens = None if body.add_bos_token and may_add_bos else False, model.text.control_tokens
+    if body.encode_special_tokens:
+        ids = control_tokens.encode(text, add_bos=add_bos)
+    else:
+        ids = model.text.tokenizer.encode(control_tokens.unescape(text), add_bos=add_bos, read_special=False)
     return json_response({"tokens": ids, "length": len(ids)})
 
 
 def _render(body: EncodeBody, model: ServedModel) -> tuple[str, bool]:
     """Returns the rendered chat, and whether the template leaves BOS for the tokenizer to add."""
-    template = model.text.template
-    if template is None:
+    if model.text.template is None:
         message = f"{model.id} has no chat template. Send text as a string, or set prompt_template."
         raise ApiError(message, param="text", code="no_chat_template")
-    fields = {"messages": body.text}
+    fields = {"messages": body.text, "template_vars": body.template_vars, "add_generation_prompt": False}
     reject_unsupported(fields)
-    template, messages, tool_variables = template_inputs(
-        validate(ChatParameters, fields), template, model, None
-    )
-    variables = {
-        **model.text.default_variables,
-        **body.template_vars,
-        **tool_variables,
-        **model.text.forced_variables,
-    }
-    try:
-        text = template.render(messages, variables | {"add_generation_prompt": False})
-    except ChatTemplateError as error:
-        raise ApiError(str(error), param="text") from error
+    text, template = render_chat(validate(ChatParameters, fields), model, None, "text")
     return text, not template.from_model
 
 

@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from itertools import filterfalse
 from typing import Annotated, Any, Literal, Self
 
 import msgspec
@@ -16,6 +17,16 @@ _MAX_BANNED_CHARACTERS = 256
 BUDGET_ALIASES = ("reasoning_budget_tokens", "reasoning_budget", "thinking_budget", "thinking_token_budget")
 # Wider than OpenAI's rule, to allow the dotted names of MCP servers. No tool-call marker can match it.
 _NAME = re.compile(r"[\w.:/-]{1,128}")
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+_REASONING_PARTS = ("thinking", "redacted_thinking", "reasoning")
+_REASONING_FIELDS = ("reasoning", "thinking", "reasoning_text", "reasoning_details")
+
+
+def field_aliases(kind: type[Body], name: str) -> list[str]:
+    """Returns every name under which a request may send a field, in order of precedence."""
+    field = kind.model_fields.get(name)
+    aliases = field.validation_alias if field else None
+    return [str(choice) for choice in aliases.choices] if isinstance(aliases, AliasChoices) else [name]
 
 
 def _read_banned_strings(value: Any) -> list[str]:
@@ -191,13 +202,29 @@ def _read_logprobs(value: object) -> bool | int:
 def _join_text_parts(content: object) -> object:
     if not isinstance(content, list):
         return content
+    texts = []
     for part in content:
         kind = part.get("type") if isinstance(part, dict) else None
-        if kind != "text":
+        if kind not in _TEXT_PARTS:
             raise ValueError(f"Only parts of type 'text' are supported, and one has type {quoted(kind)}")
-        if not isinstance(part.get("text"), str):
-            raise ValueError("A part of type 'text' needs a string as its `text`")
-    return "".join(part["text"] for part in content)
+        key = "refusal" if kind == "refusal" else "text"
+        if not isinstance(text := part.get(key), str):
+            raise ValueError(f"A part of type {kind!r} needs a string as its `{key}`")
+        texts.append(text)
+    return "".join(texts)
+
+
+def _is_reasoning_part(part: object) -> bool:
+    return isinstance(part, dict) and part.get("type") in _REASONING_PARTS
+
+
+def _reasoning_text(value: object) -> str:
+    """Reads a string, or the parts in which Anthropic, Mistral and OpenRouter return reasoning."""
+    if isinstance(value, list):
+        return "".join(map(_reasoning_text, value))
+    if isinstance(value, dict):
+        return _reasoning_text(value.get("thinking") or value.get("text") or value.get("reasoning"))
+    return value if isinstance(value, str) else ""
 
 
 def _read_lora(value: object) -> object:
@@ -243,11 +270,6 @@ class GenerationParameters(SamplerFields, ConstraintParameters, LoraAndGuidanceP
     logprobs: Annotated[bool | int, PlainValidator(_read_logprobs, json_schema_input_type=bool | int)] = False
     top_logprobs: int = Field(default=0, ge=0)
 
-    @classmethod
-    def translate_fields(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        """Another protocol overrides this to map its fields to these, before presets and limits apply."""
-        return fields
-
     @model_validator(mode="after")
     def _let_structured_output_end(self) -> Self:
         """SillyTavern sets both of these from one switch. Structured output must still be able to end."""
@@ -262,6 +284,7 @@ class GenerationParameters(SamplerFields, ConstraintParameters, LoraAndGuidanceP
 
 class CompletionParameters(GenerationParameters):
     prompts: TextsOrIds = Field(validation_alias="prompt")
+    suffix: str = Field(default="", description="The text that follows the completion")
     echo: bool = False
     add_bos_token: bool | None = None
 
@@ -281,11 +304,24 @@ class Message(Body):
     content: Annotated[
         str | None, BeforeValidator(_join_text_parts, json_schema_input_type=str | list[TextPart] | None)
     ] = None
-    name: str | None = None
+    name: str | None = Field(default=None, validation_alias=AliasChoices("name", "tool_name"))
     reasoning_content: str | None = None
     tool_call_id: str | None = None
     tool_calls: Annotated[Annotated[list[ToolCall], Field(fail_fast=True)] | None, EmptyIsUnset] = None
     function_call: Annotated[FunctionCall | None, EmptyIsUnset] = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_reasoning(cls, fields: object) -> object:
+        """Clients send back a reply's reasoning in the form that some other server gave it."""
+        if not isinstance(fields, dict) or fields.get("role") != "assistant":
+            return fields
+        sources = [fields.get(name) for name in _REASONING_FIELDS]
+        if isinstance(parts := fields.get("content"), list):
+            sources.append(list(filter(_is_reasoning_part, parts)))
+            fields = fields | {"content": list(filterfalse(_is_reasoning_part, parts))}
+        reasoning = fields.get("reasoning_content") or next(filter(None, map(_reasoning_text, sources)), None)
+        return fields | {"reasoning_content": reasoning} if reasoning else fields
 
 
 class Reasoning(Body):

@@ -28,7 +28,13 @@ from endpoints.generation.parameters import ChatParameters
 from endpoints.generation.preparation import count_chat_tokens, prepare_chat, prepare_completion
 from endpoints.generation.protocol import Parameters, Protocol
 from endpoints.generation.request import use_callers_names
-from endpoints.generation.validation import check_limits, reject_chat_fields, reject_unsupported
+from endpoints.generation.spellings import translate_spellings
+from endpoints.generation.validation import (
+    check_limits,
+    reject_chat_fields,
+    reject_completion_fields,
+    reject_unsupported,
+)
 from endpoints.http.body import decode_object, read_body, validate
 from endpoints.http.errors import ApiError, as_api_error
 from endpoints.http.keys import redact_keys
@@ -96,12 +102,15 @@ def _parse(context: AppContext, content: bytes, protocol: Protocol[Parameters]) 
     if is_chat and options.log_chat_requests:
         logger.info("Chat request: %r", redact_keys(content.decode(errors="replace"), context.keys))
     translated = protocol.to_request(decode_object(content, options.limits))
+    translated = translate_spellings(translated, is_chat=is_chat)
     size_bytes = len(content) + translated.recalled_bytes
     with _errors_with(translated.names):
-        fields = context.presets.apply(kind.translate_fields(translated.fields))
+        fields = context.presets.apply(translated.fields)
         check_limits(fields, options.limits)
         reject_unsupported(fields)
-        if not is_chat:
+        if is_chat:
+            reject_completion_fields(fields)
+        else:
             reject_chat_fields(fields)
         return _ParsedRequest(validate(kind, fields), translated.names, size_bytes, time.monotonic())
 

@@ -23,7 +23,7 @@ from endpoints.generation.prompts import Prompt, chat_prompt, completion_prompts
 from endpoints.generation.reply_setup import set_up_reply
 from endpoints.generation.sampling import build_sampling_params
 from endpoints.generation.tokens import check_vocabulary, encode_within_context
-from endpoints.generation.tools import select_tools
+from endpoints.generation.tools import ToolSelection, compile_tools, select_tools
 from endpoints.http.errors import ApiError, over_limit, quoted
 from loaders.planner.plan import BLOCK_TOKENS
 from loaders.settings.limits import LimitSettings
@@ -56,11 +56,15 @@ def prepare_chat(
     [prompt] = _collect_within_limit(
         [chat_prompt(parameters, model, selection)], negative, parameters, limits, "messages"
     )
-    parser_config, grammar, reasoning = set_up_reply(parameters, model, selection, prompt.text or "", checker)
-    markup = parser_config.markup if parser_config else ()
-    constraint = build_constraint(
-        parameters, model, checker, grammar, reasoning, opens_text=prompt.starts_new_text, markup=markup
-    )
+
+    def set_up(tools: ToolSelection | None) -> tuple[ParserConfig | None, ConstraintSpec | None]:
+        config, grammar, reasoning = set_up_reply(parameters, model, tools, prompt.text or "", checker)
+        markup = config.markup if config else ()
+        return config, build_constraint(
+            parameters, model, checker, grammar, reasoning, opens_text=prompt.starts_new_text, markup=markup
+        )
+
+    parser_config, constraint = compile_tools(selection, set_up) if selection else set_up(None)
     _check_constraint_size(constraint, parameters.n, limits)
     max_tokens = parameters.max_tokens or None
     return _build_group(parameters, [prompt], negative, model, max_tokens, constraint, parser_config)
@@ -164,7 +168,8 @@ def _engine_requests(
         raise ApiError("top_logprobs needs logprobs to be true.", param="top_logprobs")
     alternatives = parameters.top_logprobs or (0 if parameters.logprobs is True else int(parameters.logprobs))
 
-    end_ids = frozenset(token_id for token_id in model.text.eos_token_ids if token_id < model.vocab_size)
+    all_end_ids = model.text.eos_token_ids | prompts[0].stop_ids
+    end_ids = frozenset(token_id for token_id in all_end_ids if token_id < model.vocab_size)
     stop_ids = frozenset(stop for stop in parameters.stop if isinstance(stop, int))
     check_vocabulary(stop_ids, model, "stop")
     sampling = build_sampling_params(parameters, model, end_ids)

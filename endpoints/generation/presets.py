@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pydantic import AliasChoices, ConfigDict
+from pydantic import ConfigDict
 
 from backends.serving.language_model import ServedModel
 from backends.structured_output.grammar_check import GrammarChecker
 from endpoints.generation.constraints import format_as_lark
-from endpoints.generation.parameters import CompletionParameters, GenerationParameters
+from endpoints.generation.parameters import CompletionParameters, GenerationParameters, field_aliases
 from endpoints.generation.sampling import check_something_is_allowed, read_breakers
 from endpoints.generation.tokens import check_vocabulary
 from endpoints.generation.validation import check_limits, reject_unsupported
@@ -150,9 +150,7 @@ def _is_rejected(name: str) -> bool:
 def _aliases(name: str) -> list[str]:
     if name == "ban_eos_token":
         return [name, "ignore_eos"]  # TabbyAPI treats these as one parameter.
-    field = GenerationParameters.model_fields.get(name)
-    aliases = field.validation_alias if field else None
-    return [str(choice) for choice in aliases.choices] if isinstance(aliases, AliasChoices) else [name]
+    return field_aliases(GenerationParameters, name)
 
 
 def _as_list(name: str, value: object) -> list[object]:

@@ -1,15 +1,16 @@
 """Turns a completion's prompts, or a chat's messages, into token ids."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from backends.serving.language_model import ServedModel
+from endpoints.generation.client_text import ClientText
 from endpoints.generation.history import arrange_roles, place_reasoning
 from endpoints.generation.parameters import ChatParameters, CompletionParameters, Message, ToolCall
 from endpoints.generation.parsers import harmony
 from endpoints.generation.parsers.registry import detect_tool_format
-from endpoints.generation.template_variables import template_variables
+from endpoints.generation.template_variables import requested_variables, template_variables
 from endpoints.generation.tokens import (
     check_length,
     check_vocabulary,
@@ -25,15 +26,19 @@ from loaders.tokenization.chat_template import ChatTemplate, ChatTemplateError
 @dataclass(frozen=True)
 class Prompt:
     ids: list[int]
-    text: str | None  # None if the client sent token ids.
+    text: str | None  # None if the client sent token ids, or a suffix.
     starts_new_text: bool = False  # The output starts a new text, rather than continuing the prompt.
     template_stops: tuple[str, ...] = ()  # Stop strings that the chat template declares.
+    stop_ids: frozenset[int] = frozenset()  # End tokens besides the model's own.
 
 
 def completion_prompts(parameters: CompletionParameters, model: ServedModel) -> Iterator[Prompt]:
+    make_prompt = _infilling_prompts(parameters, model) if parameters.suffix else None
     tokenizer = model.text.tokenizer
     for given in parameters.prompts:
-        if isinstance(given, str):
+        if make_prompt:
+            prompt = make_prompt(given)
+        elif isinstance(given, str):
             ids = encode_within_context(given, model, parameters.add_bos_token, "prompt")
             # As in OpenAI's API, an empty prompt starts a new document.
             openers = [token_id for token_id in (tokenizer.bos_id, tokenizer.eos_id) if token_id is not None]
@@ -44,16 +49,56 @@ def completion_prompts(parameters: CompletionParameters, model: ServedModel) -> 
         yield prompt
 
 
+def _infilling_prompts(
+    parameters: CompletionParameters, model: ServedModel
+) -> Callable[[str | list[int]], Prompt]:
+    """Returns a function that makes the prompt for the text between a prefix and the request's suffix."""
+    infilling = model.text.infilling
+    if infilling is None:
+        message = f"suffix needs a model with fill-in-the-middle tokens, and {model.id} has none."
+        raise ApiError(message, param="suffix", code="unsupported_parameter")
+    if parameters.echo:
+        raise ApiError("echo cannot go with suffix. Send one.", param="echo")
+
+    def encode(text: str, param: str = "suffix") -> list[int]:
+        return encode_within_context(ClientText(model, param).escape(text), model, False, param)
+
+    suffix = infilling.encode_suffix(parameters.suffix, encode)
+
+    def make_prompt(given: str | list[int]) -> Prompt:
+        prefix = encode(given, "prompt") if isinstance(given, str) else given
+        ids = model.text.tokenizer.with_bos(infilling.prompt(prefix, suffix), parameters.add_bos_token)
+        return Prompt(ids, None, stop_ids=infilling.end_ids)
+
+    return make_prompt
+
+
 def chat_prompt(
     parameters: ChatParameters, model: ServedModel, selection: ToolSelection | None, *, must_fit: bool = True
 ) -> Prompt:
     """Without `must_fit`, the prompt may overflow the context, so that a client can learn by how much."""
+    text, template = render_chat(parameters, model, selection)
+    add_bos, control_tokens = False if template.from_model else None, model.text.control_tokens
+    if must_fit:
+        ids = encode_within_context(text, model, add_bos, "messages")
+        _check_fit(ids, model, "messages", needs_output=True)
+    else:
+        check_length(len(text), "characters", model, "messages")
+        ids = control_tokens.encode(text, add_bos=add_bos)
+    starts_new_text = not (parameters.continue_final_message or parameters.response_prefix)
+    return Prompt(ids, control_tokens.unescape(text), starts_new_text, template.stop_strings)
+
+
+def render_chat(
+    parameters: ChatParameters, model: ServedModel, selection: ToolSelection | None, param: str = "messages"
+) -> tuple[str, ChatTemplate]:
+    """Returns the prompt, with the client's text escaped, and the template that wrote it."""
     template = model.text.template
     if template is None:
         raise ApiError(
             f"{model.id} has no chat template. Use /v1/completions, or set prompt_template in config.yml: "
             "vicuna, llama2, chatml and alpaca are built in.",
-            param="messages",
+            param=param,
             code="no_chat_template",
         )
     continues = parameters.continue_final_message
@@ -61,43 +106,45 @@ def chat_prompt(
         raise ApiError(
             "continue_final_message needs add_generation_prompt to be false.", param="continue_final_message"
         )
-    template, messages, tool_variables = template_inputs(parameters, template, model, selection)
-    variables = template_variables(parameters, template, model.text, tool_variables)
+    client_text = ClientText(model, param)
+    template, messages, tool_variables = _template_inputs(parameters, template, model, selection, client_text)
+    requested = client_text.escape_variables(requested_variables(parameters))
+    variables = template_variables(requested, template, model.text, tool_variables)
     render = template.render_continuation if continues else template.render
     try:
-        text = render(messages, variables)
+        text = render(messages, variables | {"add_generation_prompt": parameters.add_generation_prompt})
     except ChatTemplateError as error:
-        raise ApiError(str(error), param="messages") from error
+        raise ApiError(model.text.control_tokens.unescape(str(error)), param=param) from error
     if model.text.output_format == "harmony":
         text += harmony.header_for_prefix(text, parameters.response_prefix)
-    text += parameters.response_prefix
-    add_bos = False if template.from_model else None
-    if must_fit:
-        ids = encode_within_context(text, model, add_bos, "messages")
-        _check_fit(ids, model, "messages", needs_output=True)
-    else:
-        check_length(len(text), "characters", model, "messages")
-        ids = model.text.tokenizer.encode(text, add_bos=add_bos)
-    starts_new_text = not (continues or parameters.response_prefix)
-    return Prompt(ids, text, starts_new_text, template.stop_strings)
+    return text + client_text.escape_response_prefix(parameters.response_prefix), template
 
 
-def template_inputs(
-    parameters: ChatParameters, template: ChatTemplate, model: ServedModel, selection: ToolSelection | None
+def _template_inputs(
+    parameters: ChatParameters,
+    template: ChatTemplate,
+    model: ServedModel,
+    selection: ToolSelection | None,
+    client_text: ClientText,
 ) -> tuple[ChatTemplate, list[dict[str, Any]], dict[str, Any]]:
     """Returns the template to use, the messages in the form that it takes, and its tool variables."""
-    tool_variables: dict[str, Any] = {}
-    if selection is None and not any(turn.tool_calls or turn.function_call for turn in parameters.messages):
-        messages = _plain_messages(parameters, template)
-    else:
+    tool_format, is_native, tool_variables = None, False, {}
+    if selection or any(turn.tool_calls or turn.function_call for turn in parameters.messages):
         tool_format, is_native = detect_tool_format(model.text, model.settings.tool_format)
-        if is_native:
-            template = model.text.tool_template or template
-        messages = normalize_tool_messages(_plain_messages(parameters, template), tool_format)
+    if is_native:
+        template = model.text.tool_template or template
+    messages = _plain_messages(parameters, template)
+    if tool_format:
+        messages = normalize_tool_messages(messages, tool_format)
+    # Escaping comes after the ids are hashed, and before gpuloom writes any markers of its own.
+    messages = [client_text.escape_message(message) for message in messages]
+    if tool_format:
+        tools = client_text.escape(selection.describe()) if selection else []
         if not is_native:
-            messages = inline_tool_messages(messages, selection, tool_format)
-        elif selection or template is model.text.tool_template:
-            tool_variables["tools"] = selection.describe() if selection else []
+            must_call = selection is not None and selection.must_call
+            messages = inline_tool_messages(messages, tools, tool_format, must_call=must_call)
+        elif tools or template is model.text.tool_template:
+            tool_variables["tools"] = tools
     messages = arrange_roles(messages, model.text.role_rules[template])
     return template, place_reasoning(messages, model.text.output_format, template), tool_variables
 

@@ -13,18 +13,16 @@ _SCALES = {
     "verbosity": ("low", "medium", "high"),
 }
 _HARMONY_EFFORTS = ("low", "medium", "high")  # Its template writes any value, but the model knows only these.
-_QUESTION = ({"role": "user", "content": "Hello"},)
 
 
 def template_variables(
-    parameters: ChatParameters, template: ChatTemplate, text: ModelText, tool_variables: Mapping[str, Any]
+    requested: dict[str, Any], template: ChatTemplate, text: ModelText, tool_variables: Mapping[str, Any]
 ) -> dict[str, Any]:
-    requested = _requested_variables(parameters)
-    fixed = {**text.forced_variables, "add_generation_prompt": parameters.add_generation_prompt}
+    requested, fixed = dict(requested), text.forced_variables
     hints = {name: requested.pop(name) for name in _SCALES if isinstance(requested.get(name), str)}
     variables = {**text.default_variables, **requested, **tool_variables, **fixed}
     # A sample is rendered to try a hint, which is quicker without the request's tools.
-    sample_variables = variables | {name: [] for name in tool_variables}
+    sample_variables = {**variables, "tools": []} if tool_variables else variables
     for name, wanted in hints.items():
         if name in fixed:
             continue
@@ -39,7 +37,7 @@ def template_variables(
     return variables
 
 
-def _requested_variables(parameters: ChatParameters) -> dict[str, Any]:
+def requested_variables(parameters: ChatParameters) -> dict[str, Any]:
     effort = parameters.reasoning_effort or parameters.reasoning.effort
     stated = (
         ("enable_thinking", False if effort == "none" else None),
@@ -61,7 +59,7 @@ def _nearest_first(wanted: str, scale: tuple[str, ...]) -> list[str]:
 
 def _renders(template: ChatTemplate, variables: Mapping[str, Any]) -> bool:
     try:
-        template.render(_QUESTION, variables)
+        template.render([{"role": "user", "content": "Hello"}], variables)
     except ChatTemplateError:
         return False
     return True

@@ -26,14 +26,15 @@ def check_vocabulary(ids: Collection[int], model: ServedModel, param: str) -> No
 
 
 def encode_within_context(text: str, model: ServedModel, add_bos: bool | None, param: str) -> list[int]:
-    tokenizer = model.text.tokenizer
+    """Control tokens are read as such, unless they have been escaped."""
+    encode = model.text.control_tokens.encode
     characters = max(_COUNTED_CHARACTERS, 8 * model.max_seq_len)
     while characters < len(text):
-        tokens = len(tokenizer.encode(text[:characters])) - _CUT_SLACK_TOKENS
+        tokens = len(encode(text[:characters])) - _CUT_SLACK_TOKENS
         if tokens > model.max_seq_len:
             raise context_length_error(tokens, model, param, is_exact=False)
         characters *= 2
-    return tokenizer.encode(text, add_bos=add_bos)
+    return encode(text, add_bos=add_bos)
 
 
 def context_length_error(tokens: int, model: ServedModel, param: str, *, is_exact: bool = True) -> ApiError:

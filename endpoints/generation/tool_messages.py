@@ -6,9 +6,8 @@ from collections import defaultdict, deque
 from itertools import chain, groupby
 from typing import Any
 
-from endpoints.generation.parsers.json_calls import write_json
+from endpoints.generation.parsers.lenient_json import write_json
 from endpoints.generation.parsers.tool_format import ToolFormat
-from endpoints.generation.tools import ToolSelection
 from loaders.tokenization.role_rules import SYSTEM_ROLES
 
 ChatMessage = dict[str, Any]
@@ -88,7 +87,7 @@ def _format_call_id(call_id: str, tool_format: ToolFormat) -> str:
 
 
 def inline_tool_messages(
-    messages: list[ChatMessage], selection: ToolSelection | None, tool_format: ToolFormat
+    messages: list[ChatMessage], tools: list[dict[str, Any]], tool_format: ToolFormat, *, must_call: bool
 ) -> list[ChatMessage]:
     """For a template without tool support: instructions, calls and results become ordinary messages.
 
@@ -100,13 +99,13 @@ def inline_tool_messages(
         if any(message["role"] == "tool" or "tool_calls" in message for message in run):
             run = [{"role": role, "content": "\n".join(_as_text(message, tool_format) for message in run)}]
         turns += run
-    if selection is None:
+    if not tools:
         return turns
 
     instructions = _INSTRUCTIONS.format(
-        tools="\n".join(write_json(tool["function"]) for tool in selection.describe()),
+        tools="\n".join(write_json(tool["function"]) for tool in tools),
         example=tool_format.write("tool_name", {"argument_name": "value"}),
-        demand=_MUST_CALL if selection.must_call else _MAY_CALL,
+        demand=_MUST_CALL if must_call else _MAY_CALL,
     )
     first, *rest = turns
     if first["role"] == "assistant":

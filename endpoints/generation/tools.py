@@ -1,9 +1,11 @@
 """Resolves `tools` and `tool_choice`, and builds the grammar that forces valid tool calls."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
+from typing import Any, TypeVar
 
-from backends.structured_output.json_schema import follow, keywords
+from backends.structured_output.json_schema import follow, keywords, loosen
 from endpoints.generation.parameters import Function, FunctionName, ToolChoice, ToolParameters
 from endpoints.generation.parsers.lark import ANY_TEXT, Lark, SchemaError, either
 from endpoints.generation.parsers.tool_format import Signature, Signatures, ToolFormat
@@ -16,6 +18,8 @@ _ANY_OBJECT = {"type": "object", "additionalProperties": True}
 # With any of these keywords, an object can have members that `properties` does not list.
 _OPEN_OBJECT_KEYWORDS = ("$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties")
 
+Compiled = TypeVar("Compiled")
+
 
 @dataclass(frozen=True)
 class ToolSelection:
@@ -24,14 +28,21 @@ class ToolSelection:
     must_call: bool
     allows_parallel_calls: bool
     is_legacy: bool  # The request used `functions`, so the response uses `function_call`.
+    is_last_resort: bool = False  # The grammar has failed once, so tools that are not strict yield more.
 
     @property
     def param(self) -> str:
         return "functions" if self.is_legacy else "tools"
 
-    @property
+    @cached_property
     def signatures(self) -> Signatures:
-        return {tool.name: Signature(_schema_of(tool), self.must_call or tool.strict) for tool in self.usable}
+        return {tool.name: self._signature(tool) for tool in self.usable}
+
+    def _signature(self, tool: Function) -> Signature:
+        schema = _schema_of(tool)
+        if self.must_call and not tool.strict:
+            schema = loosen(schema, is_last_resort=self.is_last_resort)
+        return Signature(schema, self.must_call or tool.strict)
 
     def describe(self) -> list[dict[str, Any]]:
         """Returns the `tools` variable of a chat template. Some templates fail if a field is missing."""
@@ -101,6 +112,38 @@ def select_tools(parameters: ToolParameters) -> ToolSelection | None:
         return None
     allows_parallel_calls = parameters.parallel_tool_calls and not is_legacy and choice.type != "function"
     return ToolSelection(shown, usable, must_call, allows_parallel_calls, is_legacy)
+
+
+def compile_tools(selection: ToolSelection, compile_for: Callable[[ToolSelection], Compiled]) -> Compiled:
+    """All tools make one grammar. If it fails, this loosens them further, or names the tool at fault."""
+
+    def attempt(tried: ToolSelection) -> Compiled | ApiError:
+        try:
+            return compile_for(tried)
+        except ApiError as error:
+            if (error.param, error.code) != (selection.param, "invalid_value"):
+                raise
+            return error
+
+    result = attempt(selection)
+    if isinstance(result, ApiError) and selection.must_call:
+        selection = replace(selection, is_last_resort=True)
+        result = attempt(selection)
+    if not isinstance(result, ApiError):
+        return result
+
+    error, suspects = result, selection.usable
+    while len(suspects) > 1:
+        for half in (suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]):
+            if isinstance(result := attempt(replace(selection, usable=half)), ApiError):
+                error, suspects = result, half
+                break
+        else:
+            raise error  # The tools are too large only together.
+    [tool] = suspects
+    remedy = " Change its schema, or leave out `strict`." if tool.strict else ""
+    message = f"{str(error).rstrip('.')}. The tool at fault is {tool.name!r}.{remedy}"
+    raise ApiError(message, param=error.param, code=error.code)
 
 
 def needs_grammar(selection: ToolSelection, has_format: bool) -> bool:

@@ -70,11 +70,14 @@ _LIMITS: tuple[tuple[str, tuple[str, ...], Measure, str], ...] = (
 # a nested field. Fields that only tune one of these, such as mirostat_tau, need no row, and nor do
 # hints such as `store` and `prediction`, since an answer is right without them.
 _OFF_VALUES: Mapping[tuple[str, ...], tuple[object, ...]] = {
-    ("suffix",): ("",),
     ("audio",): (),
     ("modalities",): (["text"], []),
     ("moderation",): (),
     ("web_search_options",): (),
+    ("structured_outputs.structural_tag",): ("",),
+    ("structured_outputs.disable_additional_properties",): (False,),
+    ("structured_outputs.disable_any_whitespace",): (False,),
+    ("structured_outputs.whitespace_pattern", "guided_whitespace_pattern"): (),
     ("token_healing",): (False,),
     ("loop_detect_window",): (0,),
     ("skew",): (0,),
@@ -85,6 +88,12 @@ _OFF_VALUES: Mapping[tuple[str, ...], tuple[object, ...]] = {
 }
 _REMEDIES = {
     "speculative_ngram": "Leave it out, and set `draft_mode: ngram` under `draft_model:` in the config.",
+    "structured_outputs.disable_additional_properties": "Put `additionalProperties: false` in the schema.",
+    "structured_outputs.disable_any_whitespace": "Set `whitespace_flexible` in the schema's `x-guidance`.",
+    **dict.fromkeys(
+        ("structured_outputs.whitespace_pattern", "guided_whitespace_pattern"),
+        "Set `whitespace_pattern` in the schema's `x-guidance`.",
+    ),
 }
 _LEAVE_OUT = "Leave it out."
 
@@ -172,6 +181,11 @@ def _first_sent(fields: Mapping[str, Any], aliases: tuple[str, ...]) -> tuple[st
         if value is not None:
             return name, value
     return aliases[0], None
+
+
+def reject_completion_fields(fields: Mapping[str, Any]) -> None:
+    if fields.get("suffix") not in (None, ""):
+        raise ApiError("suffix works only on /v1/completions.", param="suffix", code="unsupported_parameter")
 
 
 def reject_chat_fields(fields: Mapping[str, Any]) -> None:

@@ -52,7 +52,7 @@ def _check(request: Request, header: str, accepted: tuple[str, ...], wanted: str
 def _presented_key(request: Request, *headers: str) -> bytes:
     scheme, _, credentials = request.headers.get("authorization", "").partition(" ")
     bearer = credentials if scheme.lower() == "bearer" else ""
-    presented = next((request.headers[header] for header in headers if header in request.headers), bearer)
+    presented = next((request.headers[header] for header in headers if request.headers.get(header)), bearer)
     return presented.encode("latin-1").strip()
 
 

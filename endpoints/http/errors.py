@@ -71,11 +71,12 @@ class ApiError(GpuloomError):
 class ContextLengthError(ApiError):
     def __init__(self, message: str, *, param: str, tokens: int, max_tokens: int) -> None:
         super().__init__(message, param=param, code="context_length_exceeded")
-        self._summary = f"prompt is too long: {tokens} tokens > {max_tokens} maximum"
+        self.tokens = tokens
+        self.max_tokens = max_tokens
 
     def _anthropic_message(self) -> str:
-        """Claude Code compacts its conversation when it reads Anthropic's own words for this."""
-        return f"{self._summary}. {super()._anthropic_message()}"
+        """Claude Code compacts its conversation when it reads exactly these words."""
+        return f"prompt is too long: {self.tokens} tokens > {self.max_tokens} maximum"
 
 
 def _as_unicode(text: str) -> str:

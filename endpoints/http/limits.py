@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from endpoints.http.compression import inflating
 from endpoints.http.context import http_context
 from endpoints.http.errors import ApiError, over_limit
 from loaders.settings.limits import LimitSettings
@@ -69,6 +70,7 @@ class BodyBudgetMiddleware:
         self._held_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        receive = inflating(scope, receive)
         received_bytes = counted_bytes = 0
 
         async def receive_within_budget() -> Message:

@@ -152,9 +152,11 @@ class HttpServer(uvicorn.Server):
 
 def open_port(host: str, port: int) -> socket.socket:
     try:
-        choices = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        choices = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
         family, *_, address = min(choices, key=lambda choice: choice[0] != socket.AF_INET)
-        return socket.create_server((str(address[0]), port), family=family, backlog=_BACKLOG)
+        # On Linux "::" means every address, those of IPv4 too. Python turns that off unless it is asked.
+        is_dual = address[0] == "::" and socket.has_dualstack_ipv6()
+        return socket.create_server(address, family=family, backlog=_BACKLOG, dualstack_ipv6=is_dual)
     except (OSError, UnicodeError) as error:
         raise GpuloomError(
             f"Cannot listen on {host}, port {port}: {error}. "

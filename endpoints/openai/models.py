@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import Counter
+from datetime import UTC, datetime
 
 from fastapi import APIRouter, Request
 
@@ -13,22 +14,56 @@ from loaders.files.folder_names import list_model_folders
 
 router = APIRouter()
 
+_CONTEXT_LENGTH_NAMES = ("max_model_len", "context_length", "context_window", "max_input_tokens")
+
 
 @router.get("/v1/model/list", name="list_models_as_tabby")
 @router.get("/v1/models")
 async def list_models(request: Request) -> dict[str, object]:
     """Lists every name that a request may give as `model`. An admin also sees what could be loaded."""
     created = await _listed_names(request)
-    return {"object": "list", "data": [model_card(name, created[name]) for name in created]}
+    listing: dict[str, object] = {
+        "object": "list",
+        "data": [_card(request, *item) for item in created.items()],
+    }
+    if _is_for_anthropic(request):
+        first_id, last_id = next(iter(created), None), next(reversed(created), None)
+        listing |= {"has_more": False, "first_id": first_id, "last_id": last_id}
+    return listing
 
 
 @router.get("/v1/models/{name:path}")
 async def retrieve_model(request: Request, name: str) -> dict[str, object]:
     """Describes the model that serves a name."""
     if (created := (await _listed_names(request)).get(name)) is not None:
-        return model_card(name, created)
+        return _card(request, name, created)
     entry = app_context(request).registry.find(name)
-    return model_card(entry.id, entry.created)
+    return _card(request, entry.id, entry.created)
+
+
+def _card(request: Request, name: str, created: float) -> dict[str, object]:
+    """Clients have no common name for the context length, so it is given under each of theirs."""
+    card, tokens = model_card(name, created), _context_length(request, name)
+    if tokens:
+        card |= dict.fromkeys(_CONTEXT_LENGTH_NAMES, tokens)
+    if _is_for_anthropic(request):
+        created_at = datetime.fromtimestamp(int(created), UTC).isoformat()
+        card |= {"type": "model", "display_name": name, "created_at": created_at, "lifecycle": "active"}
+        card |= {"max_input_tokens": tokens, "max_tokens": tokens}
+    return card
+
+
+def _is_for_anthropic(request: Request) -> bool:
+    return "anthropic-version" in request.headers
+
+
+def _context_length(request: Request, name: str) -> int | None:
+    """Before a model is loaded, its context length is known only if the config states it."""
+    for entry in app_context(request).registry.entries():
+        adapters = (prefix + adapter for adapter in entry.adapter_names for prefix in ("", f"{entry.id}:"))
+        if name in (entry.id, *entry.aliases, *adapters):
+            return entry.model.max_seq_len if entry.model else entry.settings.max_seq_len
+    return None
 
 
 async def _listed_names(request: Request) -> dict[str, float]:

@@ -3,6 +3,7 @@
 import copy
 import functools
 import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import tokenizers
 from loaders.errors import ModelFolderError
 from loaders.files.model_folder import read_text
 from loaders.tokenization.tokenizer import Tokenizer
-from loaders.tokenization.tokenizer_config import TokenizerConfig
+from loaders.tokenization.tokenizer_config import AddedToken, TokenizerConfig
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -57,6 +58,10 @@ def load_json_tokenizer(path: Path, config: TokenizerConfig) -> Tokenizer:
     return Tokenizer(
         encode_raw=encode,
         encode_literally=encode_literally,
+        encoder_with=functools.partial(_encoder_with, backend),
+        added_tokens={
+            index: AddedToken.model_validate(token, from_attributes=True) for index, token in added.items()
+        },
         pieces=pieces,
         special_ids=frozenset(special_ids),
         bos_id=named_id("bos_token") if leading_id is None else leading_id,
@@ -64,6 +69,19 @@ def load_json_tokenizer(path: Path, config: TokenizerConfig) -> Tokenizer:
         adds_bos=leading_id is not None if config.add_bos_token is None else config.add_bos_token,
         adds_prefix_space=adds_prefix_space,
     )
+
+
+def _encoder_with(backend: Any, added: Mapping[int, AddedToken]) -> Callable[[str], list[int]]:
+    variant = tokenizers.Tokenizer(backend.model)  # This shares the vocabulary, and copies nothing.
+    variant.normalizer, variant.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+    variant.add_tokens([tokenizers.AddedToken(**token.model_dump()) for token in added.values()])
+    wanted_ids = {variant.token_to_id(token.content): token_id for token_id, token in added.items()}
+
+    def encode(text: str) -> list[int]:
+        ids = variant.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return [wanted_ids.get(token_id, token_id) for token_id in ids]
+
+    return encode
 
 
 def _leading_special_id(backend: Any) -> int | None:

@@ -15,6 +15,8 @@ from loaders.files.model_folder import read_optional_json
 from loaders.models.spec import Family, OutputFormat
 from loaders.settings.model import ModelSettings
 from loaders.tokenization.chat_template import ChatTemplate, render_sample_tool_call
+from loaders.tokenization.control_tokens import ControlTokens
+from loaders.tokenization.infilling import Infilling, find_infilling
 from loaders.tokenization.json_tokenizer import load_json_tokenizer
 from loaders.tokenization.role_rules import RoleRules
 from loaders.tokenization.sentencepiece_tokenizer import load_sentencepiece_tokenizer
@@ -49,8 +51,13 @@ class ModelText:
     sampling_defaults: SamplingDefaults
     default_variables: Mapping[str, Any]  # A request's template variables override these, but not the next.
     forced_variables: Mapping[str, Any]
+    control_tokens: ControlTokens
     tool_template: ChatTemplate | None = None  # replaces `template` in a request with tools
     output_format: OutputFormat | None = None
+
+    @cached_property
+    def infilling(self) -> Infilling | None:
+        return find_infilling(self.tokenizer)
 
     @cached_property
     def sample_tool_call(self) -> str:
@@ -62,7 +69,7 @@ class ModelText:
     @cached_property
     def role_rules(self) -> Mapping[ChatTemplate, RoleRules]:
         variables = {**self.default_variables, **self.forced_variables}
-        templates = ((self.template, variables), (self.tool_template, variables | {"tools": []}))
+        templates = ((self.template, variables), (self.tool_template, {**variables, "tools": []}))
         return {template: RoleRules(template, given) for template, given in templates if template}
 
 
@@ -82,6 +89,7 @@ def load_model_text(
         if token_id is not None
     }
     template = choose_template(folder, config, settings.prompt_template, templates_dir)
+    tool_template = choose_tool_template(folder, config, template)
     eos_ids = _read_eos_ids(folder) | _tokenizer_eos_ids(tokenizer, template)
     eos_ids |= _token_ids(tokenizer, *family.end_tokens)
     output_format = "harmony" if settings.tool_format == "harmony" else family.output_format
@@ -97,7 +105,8 @@ def load_model_text(
         sampling_defaults=_read_sampling_defaults(folder),
         default_variables={**special_tokens, **config.named_tokens, **settings.template_vars_default},
         forced_variables=settings.template_vars_force,
-        tool_template=choose_tool_template(folder, config, template),
+        control_tokens=ControlTokens(tokenizer, (used.source for used in (template, tool_template) if used)),
+        tool_template=tool_template,
         output_format=output_format,
     )
 

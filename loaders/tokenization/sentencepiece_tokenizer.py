@@ -90,6 +90,8 @@ def load_sentencepiece_tokenizer(path: Path, config: TokenizerConfig) -> Tokeniz
     return Tokenizer(
         encode_raw=_Encoder(processor, added, prefix_space, config.legacy),
         encode_literally=_Encoder(processor, ordinary, prefix_space, config.legacy),
+        encoder_with=lambda tokens: _Encoder(processor, dict(tokens), prefix_space, config.legacy),
+        added_tokens=added,
         pieces=pieces,
         special_ids=special_ids,
         bos_id=named_id("bos_token", processor.bos_id()),

@@ -1,8 +1,10 @@
 """The interface that tokenizer.json and tokenizer.model are both loaded into."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+
+from loaders.tokenization.tokenizer_config import AddedToken
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,6 +16,9 @@ class Tokenizer:
 
     encode_raw: Callable[[str], list[int]]  # adds no BOS; releases the GIL
     encode_literally: Callable[[str], list[int]]  # the same, but encodes special tokens as plain text
+    # Makes an `encode_raw` that knows these added tokens, by these ids, instead of the model's.
+    encoder_with: Callable[[Mapping[int, AddedToken]], Callable[[str], list[int]]]
+    added_tokens: Mapping[int, AddedToken] = field(repr=False)
     pieces: Sequence[bytes] = field(repr=False)  # each token's bytes in the middle of a text, by token id
     special_ids: frozenset[int] = field(repr=False)
     bos_id: int | None
@@ -31,6 +36,10 @@ class Tokenizer:
         ids = self.encode_raw(text)
         if not read_special and not self.special_ids.isdisjoint(ids):
             ids = self.encode_literally(text)
+        return self.with_bos(ids, add_bos)
+
+    def with_bos(self, ids: list[int], add_bos: bool | None) -> list[int]:
+        """Puts BOS in front of `ids` if `add_bos` says so, or by default if the model expects it."""
         wants_bos = self.adds_bos if add_bos is None else add_bos
         if wants_bos and self.bos_id is not None and ids[:1] != [self.bos_id]:
             ids.insert(0, self.bos_id)

@@ -2,6 +2,7 @@ import json
 import os
 import signal
 
+import anthropic
 import httpx
 import pytest
 from openai.types import Model
@@ -21,6 +22,16 @@ def test_models_are_listed_by_id_and_alias(client):
     for card in cards:
         Model.model_validate(card.to_dict(), strict=True)
         assert client.models.retrieve(card.id) == card
+
+
+def test_a_card_gives_the_context_length_in_each_clients_terms(client, daemon):
+    tokens = daemon.request("/v1/model?model_name=smol")["parameters"]["max_seq_len"]
+    card = client.models.retrieve("team/chat")
+    assert (card.max_model_len, card.context_length, card.max_input_tokens) == (tokens,) * 3
+    with anthropic.Anthropic(base_url=daemon.url, api_key=daemon.api_key) as other:
+        cards = list(other.models.list())
+    assert [card.id for card in cards] == [card.id for card in client.models.list()]
+    assert anthropic.types.ModelInfo.model_validate(cards[0].to_dict()).max_input_tokens == tokens
 
 
 def test_health_and_readiness_need_no_key(anonymous):
@@ -67,7 +78,9 @@ def test_every_documented_route_under_v1_needs_a_key(anonymous):
     assert ("post", "/v1/chat/completions") in routes
     for method, path in routes:
         response = anonymous.request(method, path)
-        assert (response.status_code, response.json()["error"]["code"]) == (401, "invalid_api_key"), path
+        is_anthropics = path.startswith("/v1/messages")
+        key, value = ("type", "authentication_error") if is_anthropics else ("code", "invalid_api_key")
+        assert (response.status_code, response.json()["error"][key]) == (401, value), path
 
 
 def test_a_page_of_another_origin_may_call_with_a_key(anonymous):

@@ -10,15 +10,14 @@ BODIES = {
 TOOL = {"type": "function", "function": {"name": "f"}}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 
-# The fields of the openai package's request types, less those that only label a request.
+# The fields of the openai package's request types, less the hints and those that only label a request.
 OPENAI_PARAMETERS = {
     TEXT: """model prompt best_of echo frequency_penalty logit_bias logprobs max_tokens n presence_penalty
         seed stop stream stream_options suffix temperature top_p""",
     CHAT: """messages model audio frequency_penalty function_call functions logit_bias logprobs
-        max_completion_tokens max_tokens modalities moderation n prediction presence_penalty
-        prompt_cache_options prompt_cache_retention reasoning_effort response_format seed service_tier stop
-        store stream stream_options temperature tool_choice tools top_logprobs top_p verbosity
-        web_search_options""",
+        max_completion_tokens max_tokens modalities moderation n presence_penalty reasoning_effort
+        response_format seed stop stream stream_options temperature tool_choice tools top_logprobs top_p
+        verbosity web_search_options""",
 }
 
 # SillyTavern sends every sampler that it knows with every request, switched off like this.
@@ -104,7 +103,6 @@ def user(content):
         (TEXT, {"logprobs": 21}, "logprobs"),
         (TEXT, {"stream": "yes"}, "stream"),
         (TEXT, {"stream_options": []}, "stream_options"),
-        (TEXT, {"stream_options": {"include_obfuscation": True}}, "stream_options.include_obfuscation"),
         (TEXT, {"model": ["a"]}, "model"),
         (TEXT, {"lora": True}, "lora"),
         (TEXT, {"response_format": {"properties": {"a": {}}}}, "response_format"),
@@ -182,8 +180,9 @@ def test_a_known_parameter_that_is_not_honoured_is_refused(http, name):
             "store": False,
         },
         {"user": "u", "metadata": {"a": "b"}, "num_ctx": 5, "max_tokens": 2.0, "top_k": 10**30},
+        HINTS,
     ],
-    ids=["sillytavern", "nulls", "openai", "others"],
+    ids=["sillytavern", "nulls", "openai", "others", "hints"],
 )
 def test_parameters_that_ask_for_nothing_pass(http, route, changes):
     response = post(http, route, changes)

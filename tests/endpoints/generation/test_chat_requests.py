@@ -235,11 +235,34 @@ def test_fields_that_ask_for_nothing_change_nothing(prepare, fields):
 
 
 @pytest.mark.parametrize("template", ["hermes", "qwen3_coder", "gemma4"])
-def test_a_tools_schema_can_ask_for_leniency(prepare, template):
+def test_a_strict_tool_that_cannot_be_enforced_is_named_and_can_ask_for_leniency(prepare, template):
+    def strict(schema):
+        return [*TOOLS, {"function": {"name": "tag", "parameters": schema, "strict": True}}]
+
     schema = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
-    with pytest.raises(ApiError, match="uniqueItems"):
-        prepare(template, **forced(schema))
-    assert prepare(template, **forced(schema | {"x-guidance": {"lenient": True}})).request.constraint
+    with pytest.raises(ApiError, match=r"uniqueItems.*'tag'.*strict"):
+        prepare(template, tools=strict(schema))
+    assert prepare(template, tools=strict(schema | {"x-guidance": {"lenient": True}})).request.constraint
+
+
+@pytest.mark.parametrize("template", ["hermes", "qwen3_coder", "gemma4"])
+def test_a_forced_tool_that_is_not_strict_is_enforced_as_far_as_it_can_be(prepare, admits, template):
+    properties = {
+        "code": {"type": "array", "items": {"type": "string", "pattern": "^[a-z]+$"}},
+        "pattern": {"type": "string", "pattern": "^(?!-)[a-z-]+$"},
+        "place": {"type": "string", "format": "mailbox"},
+        "tags": {"type": "array", "items": {"type": "integer"}, "uniqueItems": True},
+    }
+    choice = prepare(template, **forced({"properties": properties}))
+    assert admits(choice, written(template, pattern="-", tags=[1, 1]))
+    assert not admits(choice, written(template, tags=["a"]))
+    if template != "gemma4":  # It writes a value with a pattern as JSON.
+        assert admits(choice, written(template, code=["a"]))
+    assert not admits(choice, written(template, code=["1"]))
+    javascript_only = {"code": {"type": "string", "pattern": "^[^]\\cJ$"}}
+    relation = {"minProperties": 1} if template == "gemma4" else {"anyOf": [{"required": ["code"]}]}
+    schema = {"properties": javascript_only} | relation
+    assert admits(prepare(template, **forced(schema)), written(template, code="1"))
 
 
 def test_a_null_schema_is_an_unset_one(prepare):

@@ -43,7 +43,7 @@ SOURCES = {
         + refuse_if("m.role == 'assistant' and (loop.first or not (m.content or m.tool_calls))")
     ),
     "efforts": refuse_if("reasoning_effort | default('low') not in ('low', 'medium', 'xhigh')")
-    + "{{ reasoning_effort }}/{{ enable_thinking }}",
+    + "{% set turns = messages + [] %}{{ reasoning_effort }}/{{ enable_thinking }}",
 }  # fmt: skip
 CALL = '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'
 

@@ -8,8 +8,9 @@ from typing import Any
 from endpoints.http.body import Body
 from endpoints.http.errors import ApiError
 
-# Quoted text is the client's own, so it is matched only to be skipped.
-_QUOTE_OR_PATH = re.compile(r"""(?<!\w)(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\w+(?:\[\d+\]|\.\w+)*)""")
+# Quoted text is the client's own, so it is matched only to be skipped. The bounds keep the search linear.
+_QUOTE = r"""'(?:[^'\\]|\\.){0,256}'|"(?:[^"\\]|\\.){0,256}\""""
+_QUOTE_OR_PATH = re.compile(rf"(?<!\w)(?:{_QUOTE}|\w+(?:\[\d+\]|\.\w+){{0,16}})")
 
 
 @dataclass(frozen=True)

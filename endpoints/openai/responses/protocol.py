@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import msgspec
@@ -58,6 +57,7 @@ class Responses(EventProtocol):
         self._limits = limits
         self._writer = EventWriter()
         self._items: list[OutputItem] = []
+        self._recalled_bytes = 0
 
     def to_request(self, body: dict[str, Any]) -> GenerationRequest:
         self._check_before_validation(body)
@@ -96,7 +96,7 @@ class Responses(EventProtocol):
                 fields[name], names[name] = value, callers_name
         if "response_format" in names:
             names["response_format.json_schema"] = "text.format"
-        return GenerationRequest(fields, names, recalled_bytes=sum(entry.length for entry in entries))
+        return GenerationRequest(fields, names, self._recalled_bytes)
 
     def _check_before_validation(self, body: dict[str, Any]) -> None:
         for name, remedy in _REFUSED_FIELDS.items():
@@ -112,11 +112,10 @@ class Responses(EventProtocol):
             if (earlier := self._store.conversation(self._owner, previous_id)) is None:
                 message = f"{describe_forgotten(previous_id)} Send the whole conversation as input."
                 raise ApiError(message, param="previous_response_id", code="previous_response_not_found")
-            entries = earlier
+            entries, self._recalled_bytes = earlier, sum(entry.length for entry in earlier)
         paths = ["previous_response_id"] * len(entries)
-        find_item = partial(self._store.item, self._owner)
         for index, item in enumerate(given.input):
-            if entry := read_item(item, path := f"input[{index}]", find_item):
+            if entry := read_item(item, path := f"input[{index}]", self._recall_item):
                 entries.append(entry)
                 paths.append(path)
         # A small body can refer to a large item many times.
@@ -124,6 +123,11 @@ class Responses(EventProtocol):
             problem = "input is too large with the stored items that it refers to"
             raise over_limit(problem, self._limits, "max_body_mib", status=413, param="input")
         return entries, paths
+
+    def _recall_item(self, item_id: str) -> Entry | None:
+        if entry := self._store.item(self._owner, item_id):
+            self._recalled_bytes += entry.length
+        return entry
 
     def _describe_request(self, given: ResponsesBody, body: dict[str, Any]) -> None:
         """Sets the fields of the response object that repeat the request."""
@@ -228,7 +232,10 @@ class Responses(EventProtocol):
             self._response |= {"status": "completed", "completed_at": int(time.time())}
         json = self._to_json()
         if self._entries_to_store is not None:
-            read = (read_item(Item.model_validate(item.to_json()), "output", {}.get) for item in self._items)
+            read = (
+                read_item(Item.model_validate(item.to_json()), "output", lambda _: None)
+                for item in self._items
+            )
             outputs = {item.id: entry for item, entry in zip(self._items, read, strict=True) if entry}
             limit_bytes = self._limits.max_stored_responses_mib * 2**20
             self._store.add(

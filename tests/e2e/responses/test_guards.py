@@ -47,6 +47,7 @@ def each_route(http, response_id, **options):
             "tools[0].tools[0].name",
         ),
         ({"tools": [custom('start: "(" start ")"')]}, "tools[0].format.definition"),
+        ({"tools": [HOSTED, custom("start: /(?=a)/")]}, "tools"),
         ({"tools": [FUNCTION, FUNCTION]}, "tools"),
         ({"tools": [HOSTED], "tool_choice": HOSTED}, "tool_choice.type"),
         ({"tools": [HOSTED], "tool_choice": "required"}, "tool_choice"),

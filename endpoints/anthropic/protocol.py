@@ -11,6 +11,7 @@ from backends.serving.language_model import ServedModel
 from endpoints.anthropic.request import translate_request
 from endpoints.anthropic.schemas import MessagesBody
 from endpoints.anthropic.signatures import make_signature
+from endpoints.anthropic.threads import require_whole_conversation
 from endpoints.generation.events import Block, BlockEnd, BlockKind, BlockStart, Event, Finished, Usage
 from endpoints.generation.outputs import ChoiceGroup
 from endpoints.generation.parameters import ChatParameters
@@ -37,6 +38,7 @@ class Messages(EventProtocol):
         self._hidden_reasoning: list[str] = []
 
     def to_request(self, body: dict[str, Any]) -> GenerationRequest:
+        require_whole_conversation(body)
         parsed = validate(MessagesBody, body)
         thinking = parsed.thinking
         self._max_tokens = parsed.max_tokens

@@ -17,7 +17,6 @@ _NAMES = {
 }
 # Each of these changes what the reply must be, so it cannot be left unused.
 _UNSUPPORTED = {
-    "thread": "Send the whole conversation with each request.",
     "compaction": "Ask for a summary in a message.",
     "logprobs": "Use /v1/chat/completions.",
 }

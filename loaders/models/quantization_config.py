@@ -96,12 +96,6 @@ def _settings_of(content: Mapping[str, Any]) -> dict[str, Any]:
     inner = content.get("text_config")
     raw = content.get("quantization_config") or content.get("compression_config")
     raw = raw or (isinstance(inner, dict) and inner.get("quantization_config")) or {}
-    if (
-        not raw
-        and isinstance(mlx := content.get("quantization"), dict)
-        and {"bits", "group_size"} <= mlx.keys()
-    ):
-        raw = mlx
     return normalize_keys(convert(raw, dict[str, Any]))
 
 

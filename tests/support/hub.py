@@ -51,6 +51,7 @@ def _exl2_file():
     return len(header).to_bytes(8, "little") + header.encode() + bytes(4)
 
 
+_MLX = {"group_size": 64, "bits": 4}  # mlx-lm writes this under two keys.
 # The repositories that gpuloom cannot serve, each with words that its refusal has.
 UNSERVABLE = {
     "owner/unknown": (model_files(model_type="mamba"), "cannot run model_type 'mamba'"),
@@ -60,7 +61,7 @@ UNSERVABLE = {
         {"config.json": content_of("config.json"), "output.safetensors": _exl2_file()},
         "EXL2",
     ),
-    "owner/mlx": (model_files(quantization={"group_size": 64, "bits": 4}), "MLX"),
+    "owner/mlx": (model_files(quantization=_MLX, quantization_config=_MLX), "MLX"),
     "owner/bnb": (model_files(quantization_config={"quant_method": "bitsandbytes"}), "bitsandbytes"),
     "owner/modelopt": (
         model_files() | {"hf_quant_config.json": b'{"quantization": {"quant_algo": "W4A8_AWQ"}}'},

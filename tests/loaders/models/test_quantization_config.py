@@ -247,9 +247,8 @@ def test_other_formats_are_refused_by_name(read, stated, name):
         read(stated)
 
 
-def test_mlx_is_refused_under_its_own_key(read):
-    with pytest.raises(ModelFolderError, match="MLX"):
-        read(None, quantization={"group_size": 64, "bits": 4})
+def test_mlxs_own_key_may_be_left_over_in_a_float_model(read):
+    assert read(None, quantization={"group_size": 64, "bits": 4}) is None
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,11 @@ INT4_GROUP_SIZE = 128
 
 _CACHE_FORMATS: dict[str, CacheFormat] = {"FP16": "FP16", "FP8": "FP8", "Q8": "Q8", "Q4": "Q4"}
 _DRAFT_KEYS = re.compile("(?=rope_scale|rope_alpha|cache_mode)")  # A draft's keys are these with a prefix.
+# These belong to the trained model, whatever its context length, so `rope_scaling` need not repeat them.
+_TRAINED_ROPE_KEYS = (
+    *("rope_theta", "partial_rotary_factor", "llama_4_scaling_beta"),
+    *("mscale", "mscale_all_dim", "truncate"),
+)
 
 _Note = Callable[[str], None]
 
@@ -54,7 +59,7 @@ def _draft_settings(settings: ModelSettings) -> ModelSettings:
 def _with_rope(spec: ModelSpec, settings: ModelSettings, note: _Note) -> ModelSpec:
     rope, base_len = spec.rope, settings.override_base_seq_len or spec.max_position_embeddings
     if settings.rope_scaling:
-        kept = {"rope_theta": rope.rope_theta, "partial_rotary_factor": rope.partial_rotary_factor}
+        kept = {key: getattr(rope, key) for key in _TRAINED_ROPE_KEYS}
         if rope.rope_type == "proportional":
             raise GpuloomError(f"rope_scaling cannot replace the proportional RoPE of {settings.served_id}.")
         trained_len = rope.original_max_position_embeddings if rope.extended_context else base_len

@@ -1,11 +1,13 @@
 """How a model's settings change its spec, as the plan reports it."""
 
 import pytest
+from msgspec.structs import replace
 from pydantic import ValidationError
 
 from loaders.checkpoint.config_file import parse_model_spec
 from loaders.errors import GpuloomError
 from loaders.settings.model import ModelSettings
+from loaders.settings.overrides import apply_overrides
 from tests.support.families import SIZES
 from tests.support.planning import model, model_of, placed, plan_on
 
@@ -50,6 +52,14 @@ def test_every_override_is_noted_in_the_plan(shape, settings, note):
 def test_yarn_and_the_base_length_set_the_default_context():
     assert placed("80", model("7B", rope_scaling={"type": "yarn", "factor": 4})).limits.max_seq_len == 16384
     assert placed("80", model("7B", override_base_seq_len=2048)).limits.max_seq_len == 2048
+
+
+@pytest.mark.parametrize(("model_type", "own_factor"), [("ministral3", 16), ("gpt_oss", 32)])
+def test_a_larger_yarn_factor_changes_nothing_else(model_type, own_factor):
+    spec = parse_model_spec(SIZES | {"model_type": model_type})
+    extended, _ = apply_overrides(spec, ModelSettings(rope_scaling={"rope_type": "yarn", "factor": 64}))
+    assert extended.rope.factor == 64
+    assert replace(extended.rope, factor=own_factor) == spec.rope
 
 
 @pytest.mark.parametrize(

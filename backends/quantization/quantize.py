@@ -119,9 +119,8 @@ def equalize_layer(reader: CheckpointReader, spec: ModelSpec, layer: int) -> Equ
         for expert in range(down.num_matrices):
             factors = _column_factors(reader, name_of(down_part, expert), down_part.rows)
             equalized.column_factors[name_of(down_part, expert)] = factors
-            gate_rows = factors.new_ones(
-                up_part.rows[0].start
-            )  # Some checkpoints store the two as one tensor.
+            # Some checkpoints store gate_proj's rows before up_proj's, in one tensor.
+            gate_rows = factors.new_ones(up_part.rows[0].start)
             equalized.row_factors[name_of(up_part, expert)] = torch.cat([gate_rows, 1 / factors])
 
     mixer_parts = linears["qkv_proj" if isinstance(layer_spec.mixer, Attention) else "in_proj"].parts

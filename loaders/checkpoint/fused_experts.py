@@ -19,7 +19,7 @@ def split_experts(tensors: Mapping[str, TensorInfo], spec: ModelSpec) -> Iterato
     transformers 5 stores an expert's matrix as [outputs, inputs], with the gate's rows before the up rows.
     gpt-oss alternates those rows, and its float matrices are [inputs, outputs].
     """
-    is_gpt_oss = spec.model_type == "gpt_oss"
+    interleaved = spec.family.interleaved_experts
     for name, tensor in tensors.items():
         match = _STACKED.fullmatch(name) if ".experts.gate_up" in name or ".experts.down" in name else None
         if not (match and spec.moe and tensor.shape and tensor.dtype in DTYPES):
@@ -33,12 +33,12 @@ def split_experts(tensors: Mapping[str, TensorInfo], spec: ModelSpec) -> Iterato
             if suffix == "_blocks" and len(view.shape) == 3 and view.strides[1:] == (view.shape[2], 1):
                 rows, groups, group_bytes = view.shape  # MXFP4 has a dimension for the bytes of a group.
                 view = replace(view, shape=(rows, groups * group_bytes), strides=(view.strides[0], 1))
-            elif is_gpt_oss and not suffix and view.dtype in FLOAT_DTYPES:
+            elif interleaved and not suffix and view.dtype in FLOAT_DTYPES:
                 view = view.transposed()
             if match["projection"] == "down":
                 yield f"{module}.down_proj.{part}", view
             else:
-                gate, up = _halves(view, interleaved=is_gpt_oss)
+                gate, up = _halves(view, interleaved)
                 yield f"{module}.gate_proj.{part}", gate
                 yield f"{module}.up_proj.{part}", up
 

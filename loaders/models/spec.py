@@ -45,6 +45,8 @@ class Family(msgspec.Struct, frozen=True):
     interleaved_rope: bool = False  # GPT-J style rather than NeoX style
     scaled_embeddings: bool = False  # multiplied by sqrt(hidden_size)
     overflows_float16: bool = False
+    # A tensor that stacks the experts alternates gate and up rows, and holds floats as [inputs, outputs].
+    interleaved_experts: bool = False
     multimodal_type: str | None = None  # the model_type that has this language model as its text_config
     output_format: OutputFormat | None = None  # how the family marks its reasoning and tool calls
     end_tokens: tuple[str, ...] = ()  # They end a reply, even if the folder's JSON files leave them out.

@@ -13,7 +13,7 @@ from loaders.models.families.gemma import Gemma3Config
 from loaders.models.families.llama import FULL, SLIDING, SmallCount, Window
 from loaders.models.ffn import FFN, MLP, ParallelMoE
 from loaders.models.mixers import Attention
-from loaders.models.rope import Count, Positive
+from loaders.models.rope import Count
 from loaders.models.spec import Family, LayerSpec, PerLayerEmbedding
 
 _CountOrZero = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
@@ -34,7 +34,6 @@ class Gemma4Config(Gemma3Config):
     )
 
     vocab_size: Count = 262144
-    query_pre_attn_scalar: Positive | None = 1.0
     sliding_window: Window | None = 512
     global_head_dim: Count = 512
     num_global_key_value_heads: SmallCount | None = None
@@ -53,6 +52,8 @@ class Gemma4Config(Gemma3Config):
         super().__post_init__()
         if not self.rope_parameters:
             self.rope_parameters = {FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25}}
+        if not (self.sliding_window and self.use_sliding_window):
+            raise ValueError("Gemma 4 needs a sliding_window, which selects each layer's head size and RoPE")
         if self.hidden_size_per_layer_input and self.vocab_size_per_layer_input != self.vocab_size:
             raise ValueError("vocab_size_per_layer_input must equal vocab_size")
 
@@ -70,6 +71,8 @@ class Gemma4Config(Gemma3Config):
             attention,
             head_dim=overrides.head_dim or attention.head_dim,
             num_kv_heads=overrides.num_key_value_heads or attention.num_kv_heads,
+            scale=1.0,
+            soft_cap=0.0,
             v_norm=True,
             keys_are_values=self.attention_k_eq_v and not self.is_sliding(index),
             kv_source_layer=self._kv_source_layer(index),

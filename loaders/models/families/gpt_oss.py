@@ -15,6 +15,7 @@ from loaders.models.spec import Family
 class GptOssConfig(LlamaConfig):
     family = Family(
         overflows_float16=True,
+        interleaved_experts=True,
         output_format="harmony",
         end_tokens=("<|return|>", "<|call|>", "<|endoftext|>"),
     )

@@ -27,6 +27,7 @@ def test_absent_keys_take_transformers_defaults(model_type, changes):
         ({"model_type": "qwen3_5_text", "output_gate_type": "sigmoid"}, "output_gate_type"),
         ({"model_type": "gpt_oss", "swiglu_limit": 5}, "swiglu_limit"),
         ({"model_type": "gemma4_text", "vocab_size_per_layer_input": 32}, "must equal vocab_size"),
+        ({"model_type": "gemma4_text", "sliding_window": None}, "needs a sliding_window"),
         ({"model_type": "gemma4_unified_text", "num_kv_shared_layers": 30}, "no full_attention layer"),
         ({"model_type": "gemma4_unified_text", "use_bidirectional_attention": "all"}, "an encoder"),
         ({"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}, "'mistral4'"),

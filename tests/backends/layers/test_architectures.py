@@ -1,5 +1,9 @@
 import json
 import random
+import re
+from ast import literal_eval
+from pathlib import Path
+from textwrap import dedent
 
 import pytest
 import torch
@@ -30,6 +34,11 @@ def test_every_family_is_tested():
         *((name, {}) for name in ("llama", "qwen2", "cohere", "gemma3_text", "phi3")),
         ("llama", {"head_dim": 20, "tie_word_embeddings": True}),
         ("qwen3_moe", FAMILIES["qwen3_moe"] | {"norm_topk_prob": True, "decoder_sparse_step": 2}),
+        # Gemma 4 does not read these keys of Gemma 3.
+        (
+            "gemma4_unified_text",
+            {"query_pre_attn_scalar": 24, "attn_logit_softcapping": 3.0} | FAMILIES["gemma4_unified_text"],
+        ),
         ("gemma4_text", FAMILIES["gemma4_text"] | {"attention_k_eq_v": False, "enable_moe_block": False}),
     ],
     ids=lambda value: value if isinstance(value, str) else "+".join(value)[:30] or "plain",
@@ -37,6 +46,17 @@ def test_every_family_is_tested():
 def test_logprobs_equal_transformers(tmp_path, model_type, changes):
     folder = save_model(tmp_path, model_type, **changes)
     tokens, logprobs = scored(load(folder)[0], PROMPT, 8, chunk_size=37)
+    assert logprobs == pytest.approx(Oracle(folder).chosen_logprobs(tokens), abs=1e-3)
+
+
+def test_the_manuals_one_file_adds_an_architecture(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[3] / "docs/models.md").read_text()
+    source, row = re.findall(r"(?s)```python\n(.*?)```", page.partition("## Adding an architecture")[2])
+    exec(dedent(source), module := {})
+    ((model_type, changes),) = literal_eval(f"{{{row}}}").items()
+    monkeypatch.setitem(families.FAMILIES, model_type, module["SeedOssConfig"])
+    folder = save_model(tmp_path, model_type, **changes)
+    tokens, logprobs = scored(load(folder)[0], PROMPT, 2)
     assert logprobs == pytest.approx(Oracle(folder).chosen_logprobs(tokens), abs=1e-3)
 
 

@@ -113,15 +113,18 @@ def test_each_request_gets_its_own_adapters_as_in_peft(tmp_path, family):
 
 def test_an_adapter_is_balanced_with_the_4_bit_matrix_that_it_adds_to(tmp_path, monkeypatch):
     folder = save_model(tmp_path / "base", vocab_size=200, hidden_size=192, num_hidden_layers=1)
-    (file,) = folder.glob("*.safetensors")
-    weights = load_file(file)
-    for name in ("self_attn.v_proj", "mlp.up_proj", "mlp.down_proj"):
-        weights[f"model.layers.0.{name}.weight"][:, ::2] *= 0.05
-    save_file(weights, file, {"format": "pt"})
+    for file in folder.glob("*.safetensors"):
+        weights = load_file(file)
+        for name, weight in weights.items():
+            if name.endswith(("v_proj.weight", "up_proj.weight", "down_proj.weight")):
+                weight[:, ::2] *= 0.05
+        save_file(weights, file, {"format": "pt"})
     adapters = adapters_for(folder, tmp_path)
     ((_, expected),) = scores(load(folder, adapters=adapters)[0], adapters, [None])
     # Balanced but not rounded, the model must compute what it did.
-    monkeypatch.setattr(MatrixLoader, "matrix", lambda reader, wanted, _: reader.dense([wanted])[0])
+    monkeypatch.setattr(
+        MatrixLoader, "_packed", lambda loader, linear, _, prefix: loader._dense(linear, prefix)
+    )
     balanced = load(folder, adapters=adapters, quantization="int4")[0]
     assert balanced.weights.layers[0].pre_mixer_norm.weight[::2].mean() < 0.5
     assert scores(balanced, adapters, [None])[0][1] == pytest.approx(expected, abs=1e-3)

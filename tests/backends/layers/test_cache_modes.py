@@ -2,6 +2,7 @@ import random
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from backends.kernels.reference import dequantize_kv, quantize_kv
 from backends.layers.attention import hadamard_matrix
@@ -29,9 +30,13 @@ def test_vectors_with_outliers_survive_at_any_size(mode, size):
     assert restored[0].abs().max() < 1e-15
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gemma2"])
+@pytest.mark.parametrize("model_type", ["llama", "gemma2", "gpt_oss", "qwen3_5_text", "gemma4_text"])
 def test_each_mode_stays_near_the_16_bit_cache(tmp_path, model_type):
     folder = save_model(tmp_path, model_type, **FAMILIES[model_type])
+    if model_type == "gemma4_text":  # It has no 1 / sqrt(head_dim), so its random scores would be far larger.
+        for file in folder.glob("*.safetensors"):
+            weights = load_file(file).items()
+            save_file({name: weight / 5 if "q_norm" in name else weight for name, weight in weights}, file)
     prompt = random.Random(0).choices(range(1024), k=150)
 
     def logprobs(mode):

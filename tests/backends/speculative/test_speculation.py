@@ -84,8 +84,11 @@ def test_answers_are_the_same_with_recurrent_state_or_windows(tmp_path, mixed, m
     assert stats.drafted_tokens > stats.accepted_tokens > 0 and stats.preemptions and stats.reused_tokens
 
 
-def test_a_models_own_drafts_are_all_accepted(folder):
+@pytest.mark.parametrize("with_windows", [False, True])
+def test_a_models_own_drafts_are_all_accepted(folder, tmp_path, with_windows):
     """This shows that the draft's KV cache is right after prefix hits, chunked prefills and preemptions."""
+    if with_windows:
+        folder = save_model(tmp_path, "gemma4_text", **FAMILIES["gemma4_text"] | {"enable_moe_block": False})
     stem, model = random.Random(0).choices(range(200), k=70), load(folder)[0]
     requests = [Request([*stem, number], 40, GREEDY) for number in range(6)]
     _, stats = generate(

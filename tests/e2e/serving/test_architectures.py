@@ -21,11 +21,11 @@ def daemon(tmp_path_factory):
         yield daemon
 
 
-def assert_equals_transformers(daemon, tiny_folder, model_type, **settings):
-    folder = daemon.log_file.with_name("models") / model_type
+def assert_equals_transformers(daemon, tiny_folder, model_type, changes=None, **settings):
+    folder = daemon.log_file.with_name("models") / "-".join([model_type, *(changes or {})])
     if not folder.exists():
-        save_model(folder, model_type, tiny_folder, **FAMILIES[model_type])
-    assert load(daemon, model_type, **settings) is None
+        save_model(folder, model_type, tiny_folder, **FAMILIES[model_type] | (changes or {}))
+    assert load(daemon, folder.name, **settings) is None
     oracle = Oracle(folder)
     expected = oracle.chosen_logprobs(PROMPT) + oracle.greedy(PROMPT, 6)[1]
     answer = greedy(daemon, PROMPT, 6, echo=True, logprobs=0)
@@ -40,6 +40,17 @@ def assert_equals_transformers(daemon, tiny_folder, model_type, **settings):
 def test_on_a_tensor_split(daemon, tiny_folder, model_type):
     shards = assert_equals_transformers(daemon, tiny_folder, model_type, gpus=[0, 1], gpu_strategy="tensor")
     assert [shard["heads"] for shard in shards] == [[0, 4], [4, 6]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model_type", "key"),
+    [("gpt_oss", "num_local_experts"), ("qwen3_5_moe_text", "num_experts"), ("gemma4_text", "num_experts")],
+)
+def test_with_experts_split_by_index(daemon, tiny_folder, model_type, key):
+    settings = {"gpus": [0, 1], "gpu_strategy": "tensor"}
+    first, second = assert_equals_transformers(daemon, tiny_folder, model_type, {key: 17}, **settings)
+    assert 0 < first["experts"][1] == second["experts"][0] < 17
 
 
 @pytest.mark.slow

@@ -348,4 +348,7 @@ class ChatParameters(GenerationParameters, ToolParameters):
     reasoning_budget_tokens: int | None = Field(
         default=None, lt=2**63, validation_alias=AliasChoices(*BUDGET_ALIASES)
     )
+    thinking_budget_tokens: int | None = Field(
+        default=None, lt=2**63, description="The same, but a model that does not reason accepts it too"
+    )
     reasoning_budget_message: str | None = Field(default=None, max_length=4096)

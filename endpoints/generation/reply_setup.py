@@ -156,6 +156,8 @@ def _reasoning_spec(parameters: ChatParameters, model: ServedModel, prompt_text:
         is_open = settings.start_in_reasoning == "always"
         if settings.start_in_reasoning == "auto":
             is_open = _ends_in_reasoning(prompt_text, parameters, start, end)
+    if (tokens := parameters.thinking_budget_tokens) is not None and tokens >= 0:
+        requested["thinking_budget_tokens"] = tokens
     budget_tokens = next(iter(requested.values()), settings.reasoning_budget_tokens)
     if budget_tokens is None:
         return ReasoningSpec(start, end, is_open)

@@ -71,7 +71,7 @@ _CHAT_ONLY: tuple[_Row, ...] = (
     ("enable_thinking", ("think",), _only(bool)),
     ("enable_thinking", ("thinking.type",), _is_thinking),
     ("reasoning_effort", ("think",), _only(str)),
-    ("reasoning_budget_tokens", ("thinking_budget_tokens", "thinking.budget_tokens"), _as_is),
+    ("thinking_budget_tokens", ("thinking.budget_tokens",), _as_is),
 )
 _COMPLETION_ONLY: tuple[_Row, ...] = (("add_bos_token", ("add_special_tokens",), _as_is),)
 # These are sent beside the field that they add to.

@@ -14,6 +14,7 @@ _SUPPORTED = ("gzip", "x-gzip", "deflate")
 _UNSUPPORTED = ("br", "zstd", "compress", "x-compress", "dcb", "dcz")
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 _SLICE_BYTES = 2**18
+_MAX_MEMBERS = 1024  # A gzip file may be several in a row, and the end of each copies the pending bytes.
 
 
 def inflating(scope: Scope, receive: Receive) -> Receive:
@@ -30,6 +31,7 @@ class _Inflater:
         self._receive = receive
         self._codings = codings
         self._stream = zlib.decompressobj(_GZIP_OR_ZLIB)
+        self._members = 1
         self._received_bytes = 0
         self._pending = b""
         self._more_to_receive = True
@@ -61,7 +63,10 @@ class _Inflater:
             raise over_limit("The body is too large", self._limits, "max_body_mib", status=413)
 
     def _inflate_slice(self) -> bytes:
-        if self._stream.eof and self._pending:  # A gzip file may have several members.
+        if self._stream.eof and self._pending:
+            self._members += 1
+            if self._members > _MAX_MEMBERS:
+                raise ApiError(f"The body has more than {_MAX_MEMBERS} gzip members. Compress it as one.")
             self._stream = zlib.decompressobj(_GZIP_OR_ZLIB)
         try:
             body = self._stream.decompress(self._pending, _SLICE_BYTES)

@@ -47,7 +47,11 @@ def test_every_field_and_every_refusal_is_listed():
         name: status for (_, name), status in statuses("OpenAI's parameters", "TabbyAPI's parameters").items()
     }
     fields = {*ChatParameters.model_fields, *CompletionParameters.model_fields}
-    assert fields - listed.keys() == {"prompts", "lora"}  # `prompt`, and a field of our own
+    assert fields - listed.keys() == {
+        "prompts",
+        "lora",
+        "thinking_budget_tokens",
+    }  # `prompt`, ours and llama.cpp's
     assert {listed[spellings[0]] for spellings in _OFF_VALUES if "." not in spellings[0]} == {"Refused"}
 
 

@@ -28,7 +28,7 @@ TRUSTED_CLIENTS = {
 
 
 def is_forbidden(response):
-    return response.status_code == 403 and "network.allowed_origins" in response.json()["detail"]
+    return response.status_code == 403 and "network.allowed_origins" in response.json()["error"]["message"]
 
 
 @pytest.mark.parametrize("page", UNTRUSTED_PAGES)

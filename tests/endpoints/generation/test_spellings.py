@@ -47,7 +47,7 @@ def read(fields):
         ({"think": "low"}, {"reasoning_effort": "low"}),
         (
             {"thinking": {"type": "enabled", "budget_tokens": 9}},
-            {"enable_thinking": True, "reasoning_budget": 9},
+            {"enable_thinking": True, "thinking_budget_tokens": 9},
         ),
         (
             {"messages": BEGUN},

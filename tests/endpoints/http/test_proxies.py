@@ -88,10 +88,11 @@ def test_a_compressed_body_is_inflated(http, coding, content):
     [
         ("gzip", gzip.compress(BODY + b"!"), 413, "max_body_mib"),
         ("gzip", gzip.compress(BODY)[:-9], 400, "ends before"),
+        ("gzip", gzip.compress(b"") * 1025, 400, "members"),
         ("gzip", b"plain", 400, "not gzip"),
         ("br", b"abc", 415, "Send gzip"),
     ],
-    ids=["large", "cut", "plain", "brotli"],
+    ids=["large", "cut", "members", "plain", "brotli"],
 )
 def test_a_compressed_body_is_refused_with_the_cause(http, coding, content, status, cause):
     response = http.post("/echo", content=content, headers={"Content-Encoding": coding})

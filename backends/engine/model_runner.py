@@ -4,7 +4,7 @@ All workers of a replica run the same steps in the same order.
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy
 import torch
@@ -135,6 +135,22 @@ class ModelRunner:
         for _, logits in self.compute_logits(batch, self.forward(batch)):
             del logits  # Every rank of the last stage must compute its part, even if nothing reads it here.
         self.running_s += time.perf_counter() - start_s
+
+    def agree_on_sizes(self, sizes: Iterable[int], max_size: int) -> set[int]:
+        """Returns the step sizes that any shard of the replica asks for. Every shard must call this."""
+        groups, counts = self._groups, torch.zeros(max_size + 1, dtype=self.model.dtype)
+        counts[list(sizes)] = 1
+        counts = groups.tp.all_reduce(counts.to(self.model.device))
+        # The sum grows along the pipeline, and the last stage sends the total back.
+        if groups.prev_stage:
+            groups.prev_stage.broadcast(earlier := torch.empty_like(counts))
+            counts += earlier
+        if groups.next_stage:
+            groups.next_stage.broadcast(counts)
+            groups.next_stage.broadcast(counts, sender=1)
+        if groups.prev_stage:
+            groups.prev_stage.broadcast(counts, sender=1)
+        return {size for size, count in enumerate(counts.tolist()) if count}
 
     def _run_model(self, batch: Batch, hidden: Tensor) -> None:
         if not self._groups.prev_stage:

@@ -5,7 +5,7 @@ from array import array
 from msgspec.structs import replace
 
 from backends.engine.batch_builder import dummy_batch
-from backends.engine.model_runner import ModelRunner, min_paged_context
+from backends.engine.model_runner import ModelRunner, cuda_graph_sizes, min_paged_context
 from backends.errors import WorkerError
 from backends.protocol.packed_step import PackedStep
 from backends.protocol.sampling_params import SamplingParams, worst_case_params
@@ -33,7 +33,9 @@ def compile_kernels(runner: ModelRunner, limits: EngineLimits) -> None:
     max_tokens = min(limits.max_step_tokens, max_context)
     # Include the largest step with a fused gate and the largest without, which needs more memory.
     largest = {model.fuses_activation(size): size for size in range(1, max_tokens + 1)}
-    for size in sorted({*warm_up_token_counts(model.spec, max_tokens), *largest.values()}):
+    # Those sizes depend on the shard and its GPU, but a collective needs the same step on every shard.
+    sizes = runner.agree_on_sizes(largest.values(), max_tokens)
+    for size in sorted({*warm_up_token_counts(model.spec, max_tokens), *sizes}):
         runner.run(dummy_batch(0, size) if size > 1 else dummy_batch(1))
     size = min(limits.chunk_size, max_context)
     gathered = dummy_batch(0, size, min(min_paged_context(model, size) * 15 // 16, max_context))
@@ -41,6 +43,10 @@ def compile_kernels(runner: ModelRunner, limits: EngineLimits) -> None:
     paged = dummy_batch(0, max_tokens, min_paged_context(model, max_tokens))
     for step in (gathered, paged):
         runner.run(replace(step, num_logits=1))
+    # An MTP head's only steps of its own are decodes. If it has graphs, capturing them has run those.
+    if model.weights.mtp and runner.draft and not runner.draft.graph_sizes:
+        for size in cuda_graph_sizes(limits.max_batch_size):
+            runner.draft.run(dummy_batch(size))
 
 
 def require_finite_logits(runner: ModelRunner, limits: EngineLimits, whose: str = "the") -> None:

@@ -81,8 +81,7 @@ class ShardLoader:
         profiled = self._new_runner(least, num_blocks=1, warm_up=True)
         if all(shard.device.runs_triton for shard in self._load.replica.shards):
             compile_kernels(profiled, limits)
-        # An MTP head's only steps of its own are decodes, which capturing its graphs has run.
-        draft = profiled.draft if self._load.spec.draft else None
+        draft = profiled.draft if self._load.spec.draft else None  # An MTP head is warmed up with its model.
         if draft and plan.device.runs_triton:
             compile_kernels(draft, limits)
         for runner in filter(None, (profiled, draft)):

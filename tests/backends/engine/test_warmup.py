@@ -1,6 +1,10 @@
 """Triton compiles a kernel again for other constants or alignments, which would stall every stream."""
 
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from copy import copy
+from threading import Barrier
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,8 +20,9 @@ from backends.kernels.triton.launch import TritonKernels
 from backends.protocol.requests import Request
 from backends.sampling import sampler
 from loaders.planner.plan import EngineLimits
-from tests.support.engine import generate, load
-from tests.support.families import save_model
+from tests.support.engine import generate, load, new_engine
+from tests.support.families import FAMILIES, save_model
+from tests.support.mtp import MtpOracle
 
 
 @torch.inference_mode()
@@ -49,6 +54,68 @@ def test_every_variant_of_hoppers_prefill_is_met_even_with_one_short_context(tmp
         for context_length in (num_tokens, limits.max_seq_len):
             runner.run(dummy_batch(0, num_tokens, context_length))
     assert len(variants) == 3 and variants <= warmed
+
+
+@torch.inference_mode()
+def test_an_mtp_head_without_graphs_meets_its_own_attention_kernel(tmp_path):
+    batch_sizes = set()
+
+    class Kernels(ReferenceKernels):
+        def paged_attention(self, queries, cache, batch, params):
+            if params.first_position:
+                batch_sizes.add(len(queries))
+            return super().paged_attention(queries, cache, batch, params)
+
+    MtpOracle(folder := save_model(tmp_path, "qwen3_5_text", **FAMILIES["qwen3_5_text"]))
+    model, limits = load(folder, with_mtp=True)[0], EngineLimits(64, 6, 16, draft_tokens=1)
+    model.kernels = Kernels()
+    compile_kernels(new_engine(model, limits, 1, [], "mtp")._runner, limits)
+    assert {1, limits.max_batch_size} <= batch_sizes
+
+
+class ThreadPair:
+    """The collectives of a group of two threads."""
+
+    def __init__(self):
+        self._barrier, self._tensors = Barrier(2, timeout=30), []
+
+    def _exchange(self, tensor):
+        self._tensors.append(own := tensor.clone())
+        self._barrier.wait()
+        (other,) = (each for each in self._tensors[-2:] if each is not own)
+        self._barrier.wait()
+        return other
+
+    def member(self, rank):
+        def broadcast(tensor, sender=0):
+            other = self._exchange(tensor)
+            tensor.copy_(tensor if rank == sender else other)
+
+        def all_reduce(tensor):
+            return tensor.add_(self._exchange(tensor))
+
+        return SimpleNamespace(broadcast=broadcast, all_reduce=all_reduce, through_host=False)
+
+
+def test_shards_that_fuse_at_unlike_sizes_run_the_same_steps(tmp_path):
+    model, limits = load(save_model(tmp_path, num_hidden_layers=1))[0], EngineLimits(64, 2, 32)
+    stages, links = [ThreadPair() for _ in range(3)], [[ThreadPair(), ThreadPair()] for _ in range(2)]
+
+    def warm_up(number):
+        (stage, rank), shard, sizes = divmod(number, 2), copy(model), []
+        shard.fuses_activation = lambda size: (size <= 10 + number,)
+        prev_stage = links[stage - 1][rank].member(1) if stage > 0 else None
+        next_stage = links[stage][rank].member(0) if stage < 2 else None
+        runner = ModelRunner(
+            shard, ProcessGroups(stages[stage].member(rank), prev_stage, next_stage), limits, 1, []
+        )
+        runner.run = lambda step: sizes.append(step.num_tokens)
+        compile_kernels(runner, limits)
+        return tuple(sizes)
+
+    with ThreadPoolExecutor(6) as pool:
+        (sizes,) = set(pool.map(warm_up, range(6)))
+    assert set(range(10, 16)) <= set(sizes)
 
 
 @pytest.mark.parametrize("vocab_size", [201, 202])

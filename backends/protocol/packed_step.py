@@ -1,6 +1,7 @@
 """A step's inputs packed into one int32 buffer, for one message to each worker and one copy to its device."""
 
 from array import array
+from functools import lru_cache
 from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
@@ -53,6 +54,7 @@ class PackedStep(msgspec.Struct, frozen=True, tag=True):
     snapshots: tuple[tuple[int, int], ...] = ()
 
 
+@lru_cache
 def input_slices(num_tokens: int, num_seqs: int) -> StepInputs[slice]:
     """Offsets depend only on these two sizes, so a CUDA graph finds each input where it was at capture."""
     slices, start = [], 0

@@ -10,6 +10,7 @@ from tests.support.serving import model_status
 pytestmark = pytest.mark.slow
 
 PINNED = [{"id": "first", "gpus": [0]}, {"id": "second", "gpus": [1]}]
+LONG = {"max_seq_len": 32768}
 
 
 @pytest.mark.parametrize(
@@ -49,8 +50,17 @@ PINNED = [{"id": "first", "gpus": [0]}, {"id": "second", "gpus": [1]}]
             {"tensor_parallel": True, "max_seq_len": 512, "max_batch_size": 16},
             [{}],
         ),
+        ("Qwen3.8-27B", {}, 1, 76, LONG, [{}]),
+        ("Qwen3.8-27B", {"quantized": "gptq"}, 1, 22.5, LONG, [{}]),
+        ("Qwen3.6-35B-A3B", {}, 1, 76, LONG, [{}]),
+        ("Qwen3.6-35B-A3B", {}, 1, 76, LONG | {"draft_model": {"draft_mode": "mtp"}}, [{}]),
+        ("gemma-4-31B-it", {}, 1, 76, LONG, [{}]),
+        ("gpt-oss-20b", {}, 1, 22.5, LONG, [{}]),
     ],
-    ids=["13B on 2", "7B on 4", "7B three times", "two 3B", "4-bit Mixtral", "Command R+ on 8"],
+    ids=[
+        *("13B on 2", "7B on 4", "7B three times", "two 3B", "4-bit Mixtral", "Command R+ on 8"),
+        *("Qwen 27B", "4-bit Qwen 27B", "Qwen 35B", "Qwen 35B with MTP", "Gemma 31B", "gpt-oss 20B"),
+    ],
 )
 def test_peaks_match_the_plan(
     tmp_path, random_model, on_cards, shape, made_as, devices, memory_gib, settings, models

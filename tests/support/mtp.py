@@ -8,7 +8,7 @@ import copy
 import json
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 from tests.support.families import randomize
@@ -31,6 +31,9 @@ class MtpOracle(nn.Module):
         self.models = [model]  # A list keeps it out of the state dict.
 
         tensors = {f"mtp.{name}": tensor for name, tensor in self.state_dict().items()}
+        if (single_file := folder / "model.safetensors").exists():
+            save_file(load_file(single_file) | tensors, single_file)
+            return
         index_file = folder / "model.safetensors.index.json"
         index = json.loads(index_file.read_text())
         index["weight_map"] |= dict.fromkeys(tensors, "mtp.safetensors")

@@ -129,6 +129,7 @@ model:
 
   # Variables for the chat template that replace the request's.
   # template_vars_force: {reasoning_effort: low}
+
   # Read text such as `<|im_end|>` in chat messages as the control token. Off: it stays text.
   # parse_control_tokens: false
 
@@ -160,6 +161,9 @@ model:
 
   # Plan KV cache for classifier-free guidance, which runs two sequences.
   # use_cfg: false
+
+  # Where an embedding model or reranker runs: `cpu`, `cuda`, or `auto` for a GPU if there is one.
+  # encoder_device: auto
 
   # When to load: at `startup`, or `on_demand` at its first request.
   # load: startup
@@ -284,6 +288,7 @@ limits:
 
   # Entries in each of `logit_bias`, `banned_tokens` and `allowed_tokens`.
   # max_biased_tokens: 4096
+
   # MiB of memory for the responses that `/v1/responses` stores, over all keys. 0 stores none.
   # max_stored_responses_mib: 256
 

@@ -7,6 +7,10 @@ class UnknownModelError(GpuloomError):
     """No model answers to the name."""
 
 
+class WrongTaskError(GpuloomError):
+    """The model that was named has another task than the request needs."""
+
+
 class ModelUnavailableError(GpuloomError):
     """The model is known but cannot take requests now."""
 
@@ -17,6 +21,10 @@ class GenerationError(GpuloomError):
 
 class UnsatisfiableRequestError(GenerationError):
     """A request's own constraints allowed no next token, so sending it again will not help."""
+
+
+class TooManyTokensError(GenerationError):
+    """An encoder has read more tokens of one request than the request may have."""
 
 
 class WorkerError(GpuloomError):

@@ -19,6 +19,7 @@ from endpoints.monitoring.status import router as status_router
 from endpoints.openai.completions import router as generation_router
 from endpoints.openai.embeddings import router as embedding_router
 from endpoints.openai.models import router as model_router
+from endpoints.openai.rerank import router as rerank_router
 from endpoints.openai.responses.routes import router as responses_router
 from loaders.errors import GpuloomError
 
@@ -31,6 +32,7 @@ def create_app(context: AppContext) -> FastAPI:
     app.include_router(messages_router, dependencies=ANY_KEY)
     app.include_router(responses_router, dependencies=ANY_KEY)
     app.include_router(embedding_router, dependencies=ANY_KEY)
+    app.include_router(rerank_router, dependencies=ANY_KEY)
     app.include_router(model_router, dependencies=ANY_KEY)
     app.include_router(admin_router)
     app.include_router(kobold_router)

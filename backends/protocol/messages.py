@@ -1,7 +1,7 @@
 """The commands that the API process sends to its workers, and the events that they send back.
 
 A language model's worker:    LoadShard -> ProfileResult, AllocateCache -> Ready, then Submit -> StepReport
-An embedding model's worker:  LoadEncoder -> EncoderReady, then Embed -> EmbedResult
+An encoder's worker:          LoadEncoder -> EncoderReady, then Encode -> EncodeResult
 A link probe:                 ProbeLinks -> ProbeResult
 
 Every worker also sends a Heartbeat all the time, and WorkerFailed if it cannot go on.
@@ -104,6 +104,7 @@ class Wakeup(msgspec.Struct, frozen=True, tag=True):
 
 
 class LoadEncoder(msgspec.Struct, frozen=True, tag=True):
+    is_reranker: bool
     folder: str
     dtype: str
     max_tokens: int
@@ -113,8 +114,15 @@ class LoadEncoder(msgspec.Struct, frozen=True, tag=True):
     device: Device
 
 
-class Embed(msgspec.Struct, frozen=True, tag=True):
-    texts: list[str]
+class EncoderInput(msgspec.Struct, frozen=True, array_like=True):
+    text: str
+    prompt: str | None = None  # None is the folder's default prompt
+    query: str | None = None  # a reranker scores the text against it
+    max_text_tokens: int | None = None
+
+
+class Encode(msgspec.Struct, frozen=True, tag=True):
+    inputs: list[EncoderInput]
 
 
 class Heartbeat(msgspec.Struct, frozen=True, tag=True):
@@ -164,17 +172,17 @@ class EncoderReady(msgspec.Struct, frozen=True, tag=True):
 
 
 class Embedding(msgspec.Struct, frozen=True, array_like=True):
-    vector: bytes  # float32
+    vector: bytes  # float32; a reranker's vector is its one score
     tokens: int  # after truncation
     truncated: bool = False
 
 
-class EmbedResult(msgspec.Struct, frozen=True, tag=True):
+class EncodeResult(msgspec.Struct, frozen=True, tag=True):
     embeddings: list[Embedding]
 
 
 Command = LoadShard | ProbeLinks | AllocateCache | Submit | Cancel | Wakeup
-EncoderCommand = LoadEncoder | Embed
+EncoderCommand = LoadEncoder | Encode
 Event = (
-    Heartbeat | WorkerFailed | ProbeResult | ProfileResult | Ready | StepReport | EncoderReady | EmbedResult
+    Heartbeat | WorkerFailed | ProbeResult | ProfileResult | Ready | StepReport | EncoderReady | EncodeResult
 )

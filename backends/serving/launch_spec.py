@@ -8,9 +8,9 @@ from anyio import to_thread
 
 from loaders.checkpoint import Checkpoint
 from loaders.models.lora import LoraAdapter
-from loaders.planner.plan import EmbeddingPlan, ModelPlan
+from loaders.planner.plan import EncoderPlan, ModelPlan
 from loaders.settings.hardware import HardwareSettings
-from loaders.sources.embedding import EmbeddingSpec
+from loaders.sources.encoder import EncoderSpec
 from loaders.sources.fingerprint import Fingerprint
 from loaders.sources.resolved import ResolvedModel
 from loaders.tokenization.model_text import ModelText
@@ -45,17 +45,17 @@ class LaunchSpec:
 
 
 @dataclass(frozen=True)
-class EmbeddingLaunchSpec:
-    """An embedding model's worker reads the folder itself, so only its fingerprint is taken here."""
+class EncoderLaunchSpec:
+    """An encoder's worker reads the folder itself, so only its fingerprint is taken here."""
 
-    model: EmbeddingSpec
+    model: EncoderSpec
     fingerprints: tuple[Fingerprint, ...]
-    plan: EmbeddingPlan
+    plan: EncoderPlan
     hardware: HardwareSettings
     adapters: tuple[LoraAdapter, ...] = ()
 
 
-AnyLaunchSpec = LaunchSpec | EmbeddingLaunchSpec
+AnyLaunchSpec = LaunchSpec | EncoderLaunchSpec
 
 
 async def find_changed_files(launch_spec: AnyLaunchSpec) -> str | None:

@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Any, ClassVar, Generic, Literal, TypeVar
+from typing import Any, Generic, TypeVar
 
 from backends.serving.launcher import Launcher
 from backends.serving.replica import LaunchSpecT, Replica
 from backends.serving.totals import ModelTotals
+from loaders.settings.model import Task
 
 ReplicaT = TypeVar("ReplicaT", bound=Replica[Any])
 
@@ -14,9 +15,9 @@ _DRAIN_POLL_S = 0.02
 
 
 class ModelVersion(Generic[LaunchSpecT, ReplicaT]):
-    """Its subclasses are `ServedModel`, which generates, and `Embedder`."""
+    """Its subclasses are `ServedModel`, which generates, and `ServedEncoder`."""
 
-    task: ClassVar[Literal["generate", "embed"]]
+    task: Task
     replica_type: type[ReplicaT]
 
     def __init__(

@@ -1,126 +1,30 @@
 """The models that the daemon knows, by name. The reconciler writes the registry, and requests read it."""
 
 import asyncio
-import enum
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any
 
-from backends.errors import ModelUnavailableError, QueueFullError, UnknownModelError
-from backends.serving.embedding_model import Embedder
-from backends.serving.language_model import EngineReplica, ServedModel
-from backends.serving.model import ModelVersion
-from backends.serving.replica import Replica, ReplicaState
+from backends.errors import ModelUnavailableError, QueueFullError, UnknownModelError, WrongTaskError
+from backends.serving.encoder_model import ServedEncoder
+from backends.serving.entry import ModelEntry
+from backends.serving.language_model import ServedModel
+from backends.serving.replica import Replica
 from backends.serving.totals import ModelTotals
 from loaders.devices.readings import CardReading
 from loaders.errors import GpuloomError
 from loaders.planner.plan import DevicePlan
 from loaders.settings.limits import LimitSettings
-from loaders.settings.model import ModelSettings
-
-# A language model's key is its id. The embedding model may share that id, so it has a key that no id equals.
-EMBEDDING_KEY = "\0embedding"
+from loaders.settings.model import EMBEDDING_KEY, TASK_NOUNS, ModelSettings, Task
 
 _MAX_REMOVED_MODELS = 16  # their totals are kept for a last scrape, and in case they return
-
-ModelState = Literal["unloaded", "loading", "ready", "draining", "failed"]  # the status and metrics show it
-VersionT = TypeVar("VersionT", bound=ModelVersion[Any, Any])
-
-
-class PendingChange(enum.Enum):
-    """What the transition that is under way does to an entry."""
-
-    NONE = enum.auto()
-    LOADING = enum.auto()  # it starts replicas, or changes its LoRA adapters
-    UNLOADING = enum.auto()
-    REPLACING = enum.auto()  # it unloads in favour of another model, and comes back if that one fails
-
-
-class RegistryEntry(Generic[VersionT]):
-    """The part of an entry that is the same for every task. Only the reconciler changes it."""
-
-    def __init__(self, model_id: str, totals: ModelTotals) -> None:
-        self.id = model_id
-        self.totals = totals
-        self.versions: list[VersionT] = []  # oldest first; there are several only during a swap
-        self.change = PendingChange.NONE
-        self.deferred = False  # its next request loads it
-        self.load_error: str | None = None
-        self.held_requests = 0
-        self.last_used_s = time.monotonic()
-        self.created = int(time.time())
-
-    @property
-    def model(self) -> VersionT | None:
-        """The newest version that takes requests."""
-        return next((version for version in reversed(self.versions) if version.is_serving), None)
-
-    @property
-    def holds_requests(self) -> bool:
-        return self.change in (PendingChange.LOADING, PendingChange.REPLACING)
-
-    @property
-    def is_unloading(self) -> bool:
-        return self.change in (PendingChange.UNLOADING, PendingChange.REPLACING)
-
-    @property
-    def is_pending(self) -> bool:
-        """Whether a load or a restart is under way that a request should wait for."""
-        replicas = (replica for version in self.versions for replica in version.replicas)
-        return self.holds_requests or any(
-            replica.is_active and replica.state is ReplicaState.RESTARTING for replica in replicas
-        )
-
-    @property
-    def is_available(self) -> bool:
-        """Whether a request would be served, now or after a wait."""
-        return bool(self.model) or self.is_pending or self.deferred
-
-    @property
-    def is_busy(self) -> bool:
-        return bool(self.held_requests or any(version.load for version in self.versions))
-
-    @property
-    def errors(self) -> list[str]:
-        if self.load_error:
-            return [self.load_error]
-        return [error for version in self.versions for error in version.errors]
-
-
-class ModelEntry(RegistryEntry[ServedModel]):
-    """A language model, which also answers to its aliases and to the names of its LoRA adapters."""
-
-    def __init__(self, settings: ModelSettings, totals: ModelTotals) -> None:
-        super().__init__(settings.served_id, totals)
-        self.settings = settings
-
-    @property
-    def aliases(self) -> tuple[str, ...]:
-        return self.settings.aliases
-
-    @property
-    def adapter_names(self) -> list[str]:
-        """The LoRA adapters that it has, or will have once it is loaded or changed."""
-        names = [name for version in self.versions for name in version.adapter_names]
-        if self.holds_requests or not self.replicas:
-            names += [choice.name for choice in self.settings.lora.loras]
-        return list(dict.fromkeys(names))
-
-    @property
-    def replicas(self) -> list[EngineReplica]:
-        return [replica for version in self.versions for replica in version.replicas]
-
-    @property
-    def state(self) -> ModelState:
-        if self.model:
-            return "ready"
-        if any(replica.load or (self.is_unloading and replica.group.workers) for replica in self.replicas):
-            return "draining"
-        if self.errors and not self.holds_requests:
-            return "failed"
-        return "loading" if self.change is PendingChange.LOADING else "unloaded"
+_ROUTES: Mapping[Task, str] = {
+    "generate": "/v1/chat/completions",
+    "embed": "/v1/embeddings",
+    "rerank": "/v1/rerank",
+}
 
 
 @dataclass(frozen=True)
@@ -134,13 +38,14 @@ class ModelRegistry:
     def __init__(self, admission: Admission, load_on_demand: Callable[[str], asyncio.Task[None]]) -> None:
         self.admission = admission
         self.started = False
-        self.embedding = RegistryEntry[Embedder]("", ModelTotals())  # its id is empty if none is wanted
+        self.knows_tasks = True  # False at start-up, until the models' config files have been read
         self.devices: tuple[DevicePlan, ...] = ()  # of the newest plan
         self.cards: dict[int, CardReading] = {}  # by device index, about a second old
         self.totals: dict[str, ModelTotals] = {}  # by model id, removed models first
         self._load_on_demand = load_on_demand
         self._past_adapters: set[str] = set()
-        self._entries: list[ModelEntry] = []
+        self._entries: dict[str, ModelEntry] = {}  # by key
+        self._language_models: list[ModelEntry] = []
         self._changed = asyncio.Event()
 
     @property
@@ -148,49 +53,45 @@ class ModelRegistry:
         return self.started and not self.problems()
 
     @property
-    def embedder(self) -> Embedder | None:
-        """The version of the embedding model that requests are meant for, even if its worker is down."""
-        versions = reversed(self.embedding.versions)
-        return next(
-            (model for model in versions if any(replica.is_active for replica in model.replicas)), None
-        )
-
-    @property
-    def embedding_error(self) -> str | None:
-        if embedder := self.embedder:
-            return " ".join(embedder.errors) or None
-        return None if self.embedding.holds_requests else self.embedding.load_error
+    def embedding(self) -> ModelEntry | None:
+        """The model of the `embeddings:` section, which has routes and fields of its own."""
+        return self._entries.get(EMBEDDING_KEY)
 
     def entries(self) -> list[ModelEntry]:
         """The language models."""
-        return list(self._entries)
+        return list(self._language_models)
 
-    def all_entries(self) -> dict[str, RegistryEntry[Any]]:
+    def encoders(self) -> list[ModelEntry]:
+        """The embedding models and rerankers. That of the `embeddings:` section is first."""
+        encoders = (entry for entry in self._entries.values() if entry.task != "generate")
+        return sorted(encoders, key=lambda entry: entry.key != EMBEDDING_KEY)
+
+    def listed_entries(self) -> list[ModelEntry]:
+        """The models of every task, except that of the `embeddings:` section. Their ids are unique."""
+        return [entry for key, entry in self._entries.items() if key != EMBEDDING_KEY]
+
+    def all_entries(self) -> dict[str, ModelEntry]:
         """The models of every task, by key."""
-        return {**{entry.id: entry for entry in self._entries}, EMBEDDING_KEY: self.embedding}
+        return dict(self._entries)
 
     def all_replicas(self) -> list[Replica[Any]]:
-        versions = (version for entry in self.all_entries().values() for version in entry.versions)
-        return [replica for version in versions for replica in version.replicas]
+        return [replica for entry in self._entries.values() for replica in entry.all_replicas]
 
     def problems(self) -> list[str]:
-        failed = [entry for entry in self._entries if entry.state == "failed" and not entry.deferred]
-        errors = [error for entry in failed for error in entry.errors]
-        return [*errors, self.embedding_error] if self.embedding_error else errors
+        failed = [entry for entry in self._entries.values() if entry.state == "failed" and not entry.deferred]
+        return [error for entry in failed for error in entry.errors]
 
-    def set_models(self, models: Iterable[ModelSettings]) -> None:
-        """Replaces the language models. An id keeps its entry, and regains its totals if it comes back."""
-        known = {entry.id: entry for entry in self._entries}
-        self._past_adapters.update(
-            name for entry in self._entries for version in entry.versions for name in version.adapter_names
-        )
-        self._entries = []
-        for settings in models:
-            name = settings.served_id
-            entry = known.get(name) or ModelEntry(settings, self.totals.get(name) or ModelTotals())
-            entry.settings = settings
-            self._entries.append(entry)
-        present = {entry.id: entry.totals for entry in self._entries}
+    def set_models(self, models: Mapping[str, ModelSettings], tasks: Mapping[str, Task]) -> None:
+        """Replaces the models. A key keeps its entry, and an id regains its totals if it comes back."""
+        known, self._entries = self._entries, {}
+        versions = (version for entry in known.values() for version in entry.language_versions)
+        self._past_adapters.update(name for version in versions for name in version.adapter_names)
+        for key, settings in models.items():
+            entry = known.get(key) or ModelEntry(key, settings, self.totals.get(key) or ModelTotals())
+            entry.settings, entry.task = settings, tasks.get(key, entry.task)
+            self._entries[key] = entry
+        self._language_models = [entry for entry in self._entries.values() if entry.task == "generate"]
+        present = {entry.id: entry.totals for entry in self.listed_entries()}
         removed = [(name, totals) for name, totals in self.totals.items() if name not in present]
         self.totals = dict(removed[-_MAX_REMOVED_MODELS:]) | present
         self.notify()
@@ -201,11 +102,13 @@ class ModelRegistry:
         self._changed = asyncio.Event()
 
     def find(self, name: str | None) -> ModelEntry:
-        return self._resolve(name)[0][0]
+        """The entry of any task that has this name, or else the language model that would answer to it."""
+        named = [entry for entry in _named(self.listed_entries(), name) if entry.task != "generate"]
+        return (named or self._resolve(name)[0])[0]
 
     def current(self, name: str | None = None) -> ServedModel:
         """A model that serves right now; it never waits or loads. With no name, it is the first one."""
-        entries = self._resolve(name)[0] if name else self._entries
+        entries = self._resolve(name)[0] if name else self._language_models
         if model := next(filter(None, (entry.model for entry in entries)), None):
             return model
         raise _unavailable(entries)
@@ -213,21 +116,79 @@ class ModelRegistry:
     @asynccontextmanager
     async def use(self, name: str | None) -> AsyncIterator[ServedModel]:
         """The model for one request. It waits through swaps, restarts and on-demand loads."""
+        if not self.knows_tasks:
+            await self.wait_for_tasks()
         entries, adapter = self._resolve(name)
         self._check_queue(entries)
         model = _least_loaded(entries, adapter) or await self._wait_for_model(name)
-        self.find(model.id).last_used_s = time.monotonic()
+        self._entries[model.id].last_used_s = time.monotonic()
         with model.preparing():
             yield model
 
-    async def wait_for_embedder(self) -> Embedder | None:
-        """Waits through a load or a swap. Returns None if there is no embedding model."""
+    async def wait_for_tasks(self) -> None:
+        """Returns once each name's task is known, which takes a moment at start-up."""
         since_s = asyncio.get_running_loop().time()
-        while self.embedding.holds_requests and not self.embedder:
-            await self._wait_for_change(self.embedding, since_s)
-        if not self.embedder and self.embedding.load_error:
-            raise ModelUnavailableError(self.embedding.load_error)
-        return self.embedder
+        while not self.knows_tasks and self._entries:
+            await self._wait_for_change(next(iter(self._entries.values())), since_s)
+
+    def encoders_named(self, name: str | None) -> list[ModelEntry]:
+        """An encoder also answers to its model_name, and during a swap to the id of its old version."""
+        by_id = [entry for entry in self.encoders() if name in (entry.id, *entry.aliases)]
+        return by_id or [
+            entry
+            for entry in self.encoders()
+            if name in (entry.settings.model_name, *(version.id for version in entry.versions))
+        ]
+
+    async def find_encoder(self, name: str | None, task: Task) -> ServedEncoder | None:
+        """Waits as `use` does. Give it the request at once, since nothing holds it back from a swap.
+
+        No name means the first model of the task, and None is returned if there is none.
+        """
+        await self.wait_for_tasks()
+        since_s, has_waited = asyncio.get_running_loop().time(), False
+        while entries := self._answering_encoders(name, task):
+            for entry in entries:
+                # The `embeddings:` section keeps its entry when it names another model.
+                is_meant = (
+                    version for version in entry.encoder_versions if name != entry.id or name == version.id
+                )
+                if serving := [
+                    version for version in is_meant if version.is_serving and version.task == task
+                ]:
+                    entry.last_used_s = time.monotonic()
+                    return serving[-1]
+            if not (entries[0].is_pending or entries[0].deferred):
+                if entries[0].is_unloading and not name:
+                    return None
+                raise _unavailable(entries)
+            if not has_waited:
+                self._check_queue(entries)
+            await self._wait_for_change(entries[0], since_s)
+            has_waited = True
+        return None
+
+    def _answering_encoders(self, name: str | None, task: Task) -> list[ModelEntry]:
+        if name:
+            named = self.encoders_named(name)
+            if right := [entry for entry in named if entry.task == task]:
+                return right[:1]
+            if named := named or _named(self._language_models, name):
+                raise WrongTaskError(_describe_wrong_task(named[0], task))
+            raise UnknownModelError(f"There is no model {name[:200]!r}. {self.describe_encoders(task)}")
+        # A model that failed or waits for its first request stays the default: another has other vectors.
+        entries = [entry for entry in self.encoders() if entry.task == task]
+        leaving = [entry for entry in entries if entry.is_unloading and not entry.deferred]
+        staying = [
+            entry for entry in entries if entry not in leaving and (entry.is_available or entry.errors)
+        ]
+        if staying and staying[0].is_serving:
+            return staying[:1]
+        return staying[:1] + [entry for entry in leaving if not staying or staying[0].holds_requests]
+
+    def describe_encoders(self, task: Task) -> str:
+        ids = ", ".join(entry.id for entry in self.encoders() if entry.task == task) or "none"
+        return f"For {_ROUTES[task]}, this server has: {ids}."
 
     async def _wait_for_model(self, name: str | None) -> ServedModel:
         since_s = asyncio.get_running_loop().time()
@@ -239,15 +200,15 @@ class ModelRegistry:
                 raise _unavailable(entries)
             await self._wait_for_change(entries[0], since_s)
 
-    async def _wait_for_change(self, entry: RegistryEntry[Any], since_s: float) -> None:
+    async def _wait_for_change(self, entry: ModelEntry, since_s: float) -> None:
         limit_s = self.admission.limits.max_wait_s
         entry.held_requests += 1
         try:
             async with asyncio.timeout_at(since_s + limit_s):
                 await (
                     self._changed.wait()
-                    if entry.is_pending
-                    else asyncio.shield(self._load_on_demand(entry.id))
+                    if entry.is_pending or not self.knows_tasks
+                    else asyncio.shield(self._load_on_demand(entry.key))
                 )
         except TimeoutError:
             message = f"{entry.id} did not load within {limit_s:g} s (limits.max_wait_s)."
@@ -258,7 +219,7 @@ class ModelRegistry:
             entry.held_requests -= 1
 
     def _check_queue(self, entries: list[ModelEntry]) -> None:
-        serving = [version for entry in entries for version in entry.versions if version.slots]
+        serving = [version for entry in entries for version in entry.language_versions if version.slots]
         waiting = sum(entry.held_requests for entry in entries)
         waiting += sum(version.load - version.slots for version in serving)
         if waiting >= (limit := self.admission.limits.max_queued_requests):
@@ -268,8 +229,10 @@ class ModelRegistry:
 
     def _resolve(self, name: str | None) -> tuple[list[ModelEntry], str | None]:
         """Returns the models that answer to a name, and the LoRA adapter that it selects, if any."""
-        if not name or any(name in (entry.id, *entry.aliases) for entry in self._entries):
+        if not name or _named(self._language_models, name):
             return self._answering(name), None
+        if encoders := _named(self.listed_entries(), name):
+            raise WrongTaskError(_describe_wrong_task(encoders[0], "generate"))
         readings = [
             (entry, adapter) for entry in self._by_priority() if (adapter := _as_adapter(name, entry))
         ]
@@ -296,7 +259,7 @@ class ModelRegistry:
     def _answering(self, name: str | None) -> list[ModelEntry]:
         """The models that answer to a name, at least one. During a swap, the one that stays is first."""
         entries = self._by_priority()
-        named = [entry for entry in entries if name == entry.id or name in entry.aliases]
+        named = _named(entries, name)
         if any(entry.model or (entry.is_available and not entry.is_unloading) for entry in named):
             return named
         staying = [entry for entry in entries if entry.is_available and not entry.is_unloading]
@@ -315,11 +278,24 @@ class ModelRegistry:
         if not entries:
             raise _unavailable(entries)
         asked = f"There is no model {name[:200]!r}" if name else "The request names no model"
-        known = ", ".join(entry.id for entry in self._entries)
+        if self.embedding and name == self.embedding.id:
+            raise UnknownModelError(_describe_wrong_task(self.embedding, "generate"))
+        known = ", ".join(entry.id for entry in self._language_models)
         raise UnknownModelError(f"{asked}. This server has: {known}.")
 
     def _by_priority(self) -> list[ModelEntry]:
-        return sorted(self._entries, key=lambda entry: (not entry.is_available, entry.is_unloading))
+        return sorted(self._language_models, key=lambda entry: (not entry.is_available, entry.is_unloading))
+
+
+def _named(entries: list[ModelEntry], name: str | None) -> list[ModelEntry]:
+    return [entry for entry in entries if name == entry.id or name in entry.aliases]
+
+
+def _describe_wrong_task(entry: ModelEntry, needed: Task) -> str:
+    return (
+        f"{entry.id} is {TASK_NOUNS[entry.task]}, and this request needs {TASK_NOUNS[needed]}. "
+        f"Name another model, or send it to {_ROUTES[entry.task]}."
+    )
 
 
 def _as_adapter(name: str, entry: ModelEntry) -> str:
@@ -329,7 +305,7 @@ def _as_adapter(name: str, entry: ModelEntry) -> str:
 
 
 def _least_loaded(entries: list[ModelEntry], adapter: str | None) -> ServedModel | None:
-    serving = [version for entry in entries for version in entry.versions if version.slots]
+    serving = [version for entry in entries for version in entry.language_versions if version.slots]
     serving = [version for version in serving if adapter is None or adapter in version.adapter_names]
     return min(serving, key=lambda version: version.load / version.slots, default=None)
 

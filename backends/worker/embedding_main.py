@@ -1,9 +1,9 @@
-"""The entry point of an embedding model's worker."""
+"""The entry point of the worker of an embedding model or a reranker."""
 
 from backends.protocol.messages import (
-    Embed,
-    EmbedResult,
+    Encode,
     EncoderCommand,
+    EncodeResult,
     EncoderReady,
     LoadEncoder,
     WorkerPhase,
@@ -21,8 +21,8 @@ def _serve(channel: ThreadChannel[EncoderCommand], heartbeat: HeartbeatSender) -
     dimensions = encoder.warm_up()
     heartbeat.enter(WorkerPhase.SERVING)
     channel.send(EncoderReady(dimensions))
-    while isinstance(command := channel.inbox.get(), Embed):
-        channel.send(EmbedResult(encoder.embed(command.texts)))
+    while isinstance(command := channel.inbox.get(), Encode):
+        channel.send(EncodeResult(encoder.encode(command.inputs)))
 
 
 if __name__ == "__main__":

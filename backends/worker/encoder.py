@@ -1,16 +1,17 @@
-"""Runs a sentence-transformers model in batches of a bounded number of tokens."""
+"""Runs an embedding model or a cross-encoder of sentence-transformers, in batches of a bounded number of tokens."""
 
 import gc
+from typing import Any
 
 import torch
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from backends.errors import WorkerError
-from backends.protocol.messages import Embedding, LoadEncoder, WorkerPhase
+from backends.protocol.messages import Embedding, EncoderInput, LoadEncoder, WorkerPhase
 from backends.worker.device import memory_reader, own_uuid, require_cuda
 from backends.worker.process import HeartbeatSender
 from loaders.devices.device import MIB
-from loaders.planner.embedding_memory import LATE_KERNELS_BYTES, outside_torch_bytes
+from loaders.planner.encoder_memory import LATE_KERNELS_BYTES, outside_torch_bytes
 
 
 class Encoder:
@@ -24,10 +25,11 @@ class Encoder:
 
         heartbeat.enter(WorkerPhase.WEIGHT_READING)
         self._model = model = _read_model(config)
-        self._max_tokens = model.max_seq_length = min(
-            model.max_seq_length or config.max_tokens, config.max_tokens
-        )
-        self._prompt = model.prompts.get(model.default_prompt_name or "") or ""
+        self._max_tokens, self._default_prompt = config.max_tokens, ""
+        if isinstance(model, SentenceTransformer):
+            self._max_tokens = min(model.max_seq_length or config.max_tokens, config.max_tokens)
+            model.max_seq_length = self._max_tokens
+            self._default_prompt = model.prompts.get(model.default_prompt_name or "") or ""
         for layers in model.modules():
             for layer in layers if isinstance(layers, torch.nn.ModuleList) else ():
                 layer.register_forward_hook(lambda *_: heartbeat.tick())  # a slow pass is not a stall
@@ -40,42 +42,84 @@ class Encoder:
             if on_gpu:
                 self._limit_allocator()
                 self._model.to("cuda")
-            (first,) = self.embed(["a"])
+            first, _ = self._encode_texts(["a", "a a"])  # A model that cannot pad fails here, not later.
             if on_gpu:
                 self._limit_allocator()
                 longest = "a " * self._max_tokens
                 # With and without padding, attention takes different paths.
-                self.embed([longest] * (self._config.batch_tokens // self._max_tokens))
-                self.embed([longest] * max(1, self._config.batch_tokens // self._max_tokens - 1) + ["a"])
+                self._encode_texts([longest] * (self._config.batch_tokens // self._max_tokens))
+                self._encode_texts(
+                    [longest] * max(1, self._config.batch_tokens // self._max_tokens - 1) + ["a"]
+                )
                 self._limit_allocator()
         except torch.OutOfMemoryError:
             raise WorkerError(
                 f"its largest batch does not fit in the planned {self._config.planned_bytes // MIB:,} MiB, "
-                "or another program took the card's memory. Set embeddings_device to cpu"
+                "or another program took the card's memory. Run it on the CPU, with encoder_device or embeddings_device"
             ) from None
         gc.freeze()
-        return len(first.vector) // 4
+        dimensions = len(first.vector) // 4
+        if self._config.is_reranker and dimensions != 1:
+            raise WorkerError(f"it gives {dimensions} scores for a pair, but a reranker must give one")
+        return dimensions
 
-    def embed(self, texts: list[str]) -> list[Embedding]:
-        """Batches the texts longest first, so that little is spent on padding."""
-        limit = self._max_tokens
-        prompted = [self._prompt + text for text in texts]
-        rows = self._model.tokenizer(prompted, truncation=True, max_length=limit + 1)["input_ids"]
+    def encode(self, inputs: list[EncoderInput]) -> list[Embedding]:
+        """Batches the inputs longest first, so that little is spent on padding. A batch has one prompt."""
+        limit, texts = self._max_tokens, [self._shortened(item) for item in inputs]
+        prompts = [self._default_prompt if item.prompt is None else item.prompt for item in inputs]
+        if self._config.is_reranker:
+            columns = [[item.query for item in inputs], texts]
+        else:
+            columns = [[prompt + text for prompt, text in zip(prompts, texts, strict=True)]]
+        rows = self._model.tokenizer(*columns, truncation=True, max_length=limit + 1)["input_ids"]
         lengths = [min(len(ids), limit) for ids in rows]
-        pending = sorted(range(len(texts)), key=lambda index: -lengths[index])
         vectors: dict[int, bytes] = {}
-        while pending:
-            size = self._config.batch_tokens // max(1, lengths[pending[0]])
-            batch, pending = pending[:size], pending[size:]
-            encoded = self._model.encode(
-                [texts[index] for index in batch],
-                batch_size=size,
-                convert_to_tensor=True,
-                show_progress_bar=False,
-            )
-            vectors.update(zip(batch, (row.tobytes() for row in encoded.float().cpu().numpy()), strict=True))
-            self._heartbeat.advance()
-        return [Embedding(vectors[index], lengths[index], len(ids) > limit) for index, ids in enumerate(rows)]
+        for prompt in dict.fromkeys(prompts):
+            pending = [index for index, own in enumerate(prompts) if own == prompt]
+            pending.sort(key=lambda index: -lengths[index])
+            while pending:
+                size = self._config.batch_tokens // max(1, lengths[pending[0]])
+                batch, pending = pending[:size], pending[size:]
+                outputs = self._forward(
+                    [(inputs[index].query or "", texts[index]) for index in batch], prompt
+                )
+                vectors.update(
+                    zip(batch, (row.tobytes() for row in outputs.float().cpu().numpy()), strict=True)
+                )
+                self._heartbeat.advance()
+        return [
+            Embedding(vectors[index], lengths[index], len(ids) > limit or texts[index] != inputs[index].text)
+            for index, ids in enumerate(rows)
+        ]
+
+    def _encode_texts(self, texts: list[str]) -> list[Embedding]:
+        return self.encode([EncoderInput(text, query="a") for text in texts])
+
+    def _forward(self, pairs: list[tuple[str, str]], prompt: str) -> torch.Tensor:
+        """Each pair is a query and a text. An embedding model reads only the text."""
+        options: dict[str, Any] = {
+            "batch_size": len(pairs),
+            "convert_to_tensor": True,
+            "show_progress_bar": False,
+        }
+        outputs: torch.Tensor
+        if isinstance(self._model, CrossEncoder):
+            outputs = self._model.predict(pairs, **options)
+        else:
+            outputs = self._model.encode([text for _, text in pairs], prompt=prompt, **options)
+        return outputs.reshape(len(pairs), -1)
+
+    def _shortened(self, item: EncoderInput) -> str:
+        """Returns the text up to its `max_text_tokens`."""
+        if (limit := item.max_text_tokens) is None:
+            return item.text
+        tokenizer = self._model.tokenizer
+        tokens = tokenizer(item.text, add_special_tokens=False, truncation=True, max_length=limit + 1)
+        if len(tokens["input_ids"]) <= limit:
+            return item.text
+        if tokenizer.is_fast:
+            return item.text[: tokens.token_to_chars(limit - 1).end]
+        return str(tokenizer.decode(tokens["input_ids"][:limit]))
 
     def _limit_allocator(self) -> None:
         """At its limit, torch's allocator frees its cached memory instead of growing past the plan."""
@@ -86,16 +130,16 @@ class Encoder:
         torch.cuda.set_per_process_memory_fraction(min(1.0, max(0.0, fraction)))
 
 
-def _read_model(config: LoadEncoder) -> SentenceTransformer:
+def _read_model(config: LoadEncoder) -> SentenceTransformer | CrossEncoder:
     """Loads the model into host memory, so that weights larger than planned never reach the GPU."""
+    options: dict[str, Any] = {"device": "cpu", "trust_remote_code": False, "local_files_only": True}
+    options["model_kwargs"] = {"dtype": getattr(torch, config.dtype)}
+    model: SentenceTransformer | CrossEncoder
     try:
-        model = SentenceTransformer(
-            config.folder,
-            device="cpu",
-            trust_remote_code=False,
-            local_files_only=True,
-            model_kwargs={"dtype": getattr(torch, config.dtype)},
-        )
+        if config.is_reranker:
+            model = CrossEncoder(config.folder, max_length=config.max_tokens, **options)
+        else:
+            model = SentenceTransformer(config.folder, **options)
     except ValueError as error:
         if "trust_remote_code" in str(error):
             raise WorkerError(f"{config.folder} needs its own code, which gpuloom never runs") from None

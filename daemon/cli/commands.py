@@ -184,10 +184,10 @@ def plan(
     if gpus is not None and hardware.virtual_gpus:
         print("note: --gpus takes the place of hardware.virtual_gpus", file=sys.stderr)
     devices = read_inventory(hardware) if gpus is None else describe_machine(gpus)
-    models, embedding, warnings = resolve_config(loaded)
+    models, encoders, warnings = resolve_config(loaded)
     for warning in warnings:
         _print_stderr(f"warning: {warning}")
-    plans = plan_turns(PlanRequest(models, devices, embedding, hardware.link_route))
+    plans = plan_turns(PlanRequest(models, devices, encoders, hardware.link_route))
     print(json.dumps(turns_json(plans), indent=2) if as_json else draw_turns(plans))
     if not all(plan.fits for plan in plans):
         raise typer.Exit(1)

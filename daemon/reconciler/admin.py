@@ -3,25 +3,27 @@
 import asyncio
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from backends.errors import ModelUnavailableError, RefusedChangeError
-from backends.serving.registry import EMBEDDING_KEY
+from backends.serving.language_model import ServedModel
+from daemon.config.load import LoadedConfig
 from daemon.config.model_overrides import resolve_load_request
+from daemon.config.task_keys import settings_for_task
 from daemon.reconciler.desired_state import DesiredState, with_loras
 from daemon.reconciler.reconciler import Change, Reconciler
 from daemon.reconciler.reloader import Reloader
-from daemon.reconciler.resolve import read_model_files, resolve_model
+from daemon.reconciler.resolve import read_model_files, read_task, resolve_any, resolve_model
 from daemon.reconciler.target import plan_change
 from endpoints.generation.control import ConfigStatus, PendingLoad, ReloadResult
 from loaders.checkpoint.lora_folder import locate_lora, read_lora, require_finite_values
 from loaders.errors import GpuloomError
 from loaders.files.folder_names import is_model_folder, list_model_folders, safe_relative_path
 from loaders.planner.plan import Plan
-from loaders.settings.model import EmbeddingSettings, LoraChoice, ModelSettings
+from loaders.settings.model import EMBEDDING_KEY, EmbeddingSettings, LoraChoice, ModelSettings, Task
 
 log = logging.getLogger(__name__)
 
@@ -51,19 +53,21 @@ class Admin:
 
     async def load(self, fields: Mapping[str, Any], *, keep_others: bool, skip_queue: bool) -> PendingLoad:
         with _as_refusal():
-            settings, warnings = await asyncio.to_thread(resolve_load_request, self._desired.loaded, fields)
+            settings, task, warnings = await asyncio.to_thread(_read_load, self._desired.loaded, fields)
         model_id = settings.served_id
         for warning in warnings:
             log.warning("Loading %r: %s", model_id, warning)
 
         def edit(desired: DesiredState) -> DesiredState:
-            return desired.with_load(fields, resolve_load_request(desired.loaded, fields)[0], keep_others)
+            return desired.with_load(
+                fields, resolve_load_request(desired.loaded, fields)[0], keep_others, task
+            )
 
         async def load() -> None:
             await self._apply(
                 Change(edit, skip_queue=skip_queue, reread=(model_id,)), f"Loading {model_id!r}"
             )
-            self._reconciler.registry.current(model_id)  # raises if its workers were kept, but are down
+            self._require_serving(model_id)
 
         return PendingLoad(
             model_id, warnings, self._reconciler.spawn(load()), partial(self._progress, model_id)
@@ -71,13 +75,19 @@ class Admin:
 
     async def plan(self, fields: Mapping[str, Any], *, keep_others: bool) -> tuple[Plan, tuple[str, ...]]:
         def plan() -> Plan:
-            names = [name for name in desired.models if name in desired.running]
-            models = {name: resolve_model(desired.models[name], "config") for name in names}
-            return plan_change(desired, models, observed.current.embedding, observed)
+            config, running = desired.loaded.config, desired.running
+            models = {
+                key: resolve_any(key, own, config, "config")
+                for key, own in running.items()
+                if key != EMBEDDING_KEY
+            }
+            if embedding := observed.current.launch_specs.get(EMBEDDING_KEY):
+                models[EMBEDDING_KEY] = embedding.model
+            return plan_change(desired, models, observed)
 
         with _as_refusal():
-            settings, warnings = await asyncio.to_thread(resolve_load_request, self._desired.loaded, fields)
-            desired = await asyncio.to_thread(self._desired.with_load, fields, settings, keep_others)
+            settings, task, warnings = await asyncio.to_thread(_read_load, self._desired.loaded, fields)
+            desired = await asyncio.to_thread(self._desired.with_load, fields, settings, keep_others, task)
             observed = await self._reconciler.observe(desired)
             return await asyncio.to_thread(plan), warnings
 
@@ -113,8 +123,7 @@ class Admin:
             return desired.with_embedding(_choose_embedding(desired.loaded.config.embeddings, name, device))
 
         await self._apply_shielded(Change(edit, reread=(EMBEDDING_KEY,)), "Loading the embedding model")
-        if error := self._reconciler.registry.embedding_error:  # its worker was kept, but is down
-            raise ModelUnavailableError(error)
+        self._require_serving(EMBEDDING_KEY)
 
     async def unload_embedding(self) -> None:
         change = Change(lambda desired: desired.with_embedding(EmbeddingSettings()))
@@ -126,6 +135,12 @@ class Admin:
     @property
     def _desired(self) -> DesiredState:
         return self._reconciler.current.desired
+
+    def _require_serving(self, key: str) -> None:
+        """A load succeeds if it keeps the model's workers, even if they are down."""
+        entry = self._reconciler.registry.all_entries()[key]
+        if not entry.is_serving:
+            raise ModelUnavailableError(" ".join(entry.errors) or f"{entry.id} is {entry.state}.")
 
     async def _set_adapters(self, model_id: str, choices: Sequence[LoraChoice], skip_queue: bool) -> None:
         # The files are read again, since an adapter may have been trained further under the same name.
@@ -150,8 +165,11 @@ class Admin:
     def _progress(self, model_id: str) -> tuple[int, dict[str, int]]:
         """TabbyAPI's clients count progress in modules: here, one for each layer and one for the warm-up."""
         for entry in self._reconciler.registry.entries():
-            if entry.id == model_id and entry.versions:
-                model = entry.versions[-1]
+            if (
+                entry.id == model_id
+                and entry.versions
+                and isinstance(model := entry.versions[-1], ServedModel)
+            ):
                 spec = model.plan.spec
                 sizes = {"draft": spec.draft.num_layers} if spec.draft else {}
                 sizes["model"] = spec.num_layers + 1
@@ -160,6 +178,17 @@ class Admin:
                 layers = sum(sizes.values()) - 1
                 return min(layers, int(model.loaded_fraction * layers)), sizes
         return 0, {"model": 0}
+
+
+def _read_load(
+    loaded: LoadedConfig, fields: Mapping[str, Any]
+) -> tuple[ModelSettings, Task, tuple[str, ...]]:
+    """Returns a load request's settings, its model's task and its warnings. Blocks."""
+    settings, warnings = resolve_load_request(loaded, fields)
+    task: Task = "generate"
+    with suppress(GpuloomError):  # The load itself reports the error.
+        task = read_task(settings.served_id, settings)
+    return settings, task, (*warnings, *settings_for_task(settings, task, loaded.config).warnings)
 
 
 def _check_adapters(desired: DesiredState, model_id: str, choices: Sequence[LoraChoice]) -> dict[str, str]:

@@ -2,28 +2,33 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import PurePosixPath
 from typing import Any, Self
 
 from backends.errors import RefusedChangeError
-from backends.serving.registry import EMBEDDING_KEY
 from daemon.config.load import LoadedConfig
 from daemon.config.model_overrides import resolve_load_request
-from loaders.settings.model import SERVER_WIDE_KEYS, EmbeddingSettings, LoraChoice, ModelSettings
-
-AnySettings = ModelSettings | EmbeddingSettings
+from daemon.config.task_keys import settings_for_task
+from loaders.settings.model import (
+    EMBEDDING_KEY,
+    SERVER_WIDE_KEYS,
+    TASK_NOUNS,
+    EmbeddingSettings,
+    LoraChoice,
+    ModelSettings,
+    Task,
+)
 
 
 @dataclass(frozen=True)
 class AdminLoad:
-    settings: AnySettings
+    settings: ModelSettings
     fields: Mapping[str, Any] | None = None  # the call's own; a reload lays them over the new config
     replaces_others: bool = False
 
 
 @dataclass(frozen=True)
 class DesiredState:
-    """Every set and mapping goes by a model's key: a language model's id, or EMBEDDING_KEY."""
+    """Every set and mapping goes by a model's key: its id, or EMBEDDING_KEY for that of `embeddings:`."""
 
     loaded: LoadedConfig
     admin_loads: Mapping[str, AdminLoad] = field(default_factory=dict)
@@ -33,45 +38,54 @@ class DesiredState:
     replaced: frozenset[str] = frozenset()  # by an admin's load of another model
     deferred: frozenset[str] = frozenset()  # until their next request
     failures: Mapping[str, str] = field(default_factory=dict)  # until the next reload or load
+    tasks: Mapping[str, Task] = field(default_factory=dict)  # as last read from the models' folders
 
     @classmethod
     def at_start(cls, loaded: LoadedConfig) -> Self:
         return cls(loaded, deferred=_on_demand(loaded.config.served_models))
 
     @property
-    def all_models(self) -> dict[str, AnySettings]:
+    def all_models(self) -> dict[str, ModelSettings]:
         """Every model that has a name here, whether or not it is to run."""
-        known: dict[str, AnySettings] = {**_by_id(self.loaded), EMBEDDING_KEY: self.loaded.config.embeddings}
+        known = {**_by_id(self.loaded), EMBEDDING_KEY: self.loaded.config.embeddings.as_model()}
         known |= {key: load.settings for key, load in self.admin_loads.items()}
         # A lone model that was replaced gives up its name, since clients of such a server send any name.
         gone = frozenset() if self.loaded.config.has_models_list else self.replaced
         return {
-            key: with_loras(settings, self.adapters[key])
-            if isinstance(settings, ModelSettings) and key in self.adapters
-            else settings
+            key: with_loras(settings, self.adapters[key]) if key in self.adapters else settings
             for key, settings in known.items()
-            if key not in gone and (isinstance(settings, ModelSettings) or settings.embedding_model_name)
+            if key not in gone and settings.model_name
         }
 
     @property
     def models(self) -> dict[str, ModelSettings]:
-        """The language models among `all_models`."""
-        return {key: model for key, model in self.all_models.items() if isinstance(model, ModelSettings)}
+        """The models whose key is their id."""
+        return {key: model for key, model in self.all_models.items() if key != EMBEDDING_KEY}
 
     @property
-    def running(self) -> dict[str, AnySettings]:
+    def running(self) -> dict[str, ModelSettings]:
         stopped = self.unloaded | self.replaced | self.deferred | self.failures.keys()
         return {key: settings for key, settings in self.all_models.items() if key not in stopped}
 
-    def id_of(self, key: str) -> str:
-        """The id that clients see, which is empty for EMBEDDING_KEY while no embedding model is wanted."""
-        if isinstance(settings := self.all_models.get(key), EmbeddingSettings):
-            return PurePosixPath(settings.embedding_model_name or "").name
-        return key if settings else ""
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """The config's own, and one for each key that a model's task has no use for."""
+        config, models = self.loaded.config, self.models
+        by_task = (
+            settings_for_task(models[key], task, config) for key, task in self.tasks.items() if key in models
+        )
+        return (*self.loaded.warnings, *(warning for own in by_task for warning in own.warnings))
+
+    def task_of(self, key: str) -> Task:
+        """Until a model's folder has been read, this is the usual task of its place in the config."""
+        return self.tasks.get(key, "embed" if key == EMBEDDING_KEY else "generate")
 
     def settings_of(self, name: str) -> ModelSettings:
+        """Raises RefusedChangeError unless `name` is a language model."""
         if name not in (models := self.models):
             raise RefusedChangeError(f"{name} was replaced while this call waited for its turn.")
+        if (task := self.task_of(name)) != "generate":
+            raise RefusedChangeError(f"{name} is {TASK_NOUNS[task]}, which has no chat template or adapters.")
         return models[name]
 
     def with_file(self, loaded: LoadedConfig) -> Self:
@@ -98,9 +112,12 @@ class DesiredState:
             failures={},
         )._checked()
 
-    def with_load(self, fields: Mapping[str, Any], settings: ModelSettings, keep_others: bool) -> Self:
+    def with_load(
+        self, fields: Mapping[str, Any], settings: ModelSettings, keep_others: bool, task: Task = "generate"
+    ) -> Self:
+        """Unless it keeps the others, the model replaces those of its own task."""
         name = settings.served_id
-        desired = self if keep_others else self._without_others(name)
+        desired = self if keep_others else self._without_others(name, task)
         admin_loads = dict(desired.admin_loads)
         # Asking for a model by name alone changes none of its settings. Two folders may share an id.
         known = self.models.get(name)
@@ -144,7 +161,7 @@ class DesiredState:
 
     def with_embedding(self, settings: EmbeddingSettings) -> Self:
         """Settings that name no model unload the embedding model."""
-        admin_loads = {**self.admin_loads, EMBEDDING_KEY: AdminLoad(settings)}
+        admin_loads = {**self.admin_loads, EMBEDDING_KEY: AdminLoad(settings.as_model())}
         return replace(self.with_running(EMBEDDING_KEY), admin_loads=admin_loads)
 
     def with_deferred(self, names: Iterable[str]) -> Self:
@@ -159,13 +176,17 @@ class DesiredState:
             failures=_without(self.failures, key),
         )
 
+    def with_tasks(self, tasks: Mapping[str, Task]) -> Self:
+        return replace(self, tasks={key: tasks.get(key) or self.task_of(key) for key in self.all_models})
+
     def with_failures(self, failures: Mapping[str, str]) -> Self:
         return replace(self, failures={**self.failures, **failures})
 
-    def _without_others(self, kept: str) -> Self:
+    def _without_others(self, kept: str, task: Task) -> Self:
         desired = self
         for name in self.models.keys() - {kept} - self.unloaded:
-            desired = desired.with_unload(name)
+            if self.task_of(name) == task:
+                desired = desired.with_unload(name)
         return replace(
             desired, unloaded=self.unloaded, replaced=self.replaced | (desired.unloaded - self.unloaded)
         )

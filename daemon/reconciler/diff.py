@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from backends.serving.launch_spec import AnyLaunchSpec, EmbeddingLaunchSpec, LaunchSpec
+from backends.serving.launch_spec import AnyLaunchSpec, EncoderLaunchSpec
 from backends.serving.model import ModelVersion
 from backends.serving.replica import Replica
 from loaders.devices.device import Device
 from loaders.planner.plan import ReplicaPlan, device_identity
+from loaders.planner.request import AnyModel
 from loaders.settings.hardware import HardwareSettings
 from loaders.settings.model import SERVER_WIDE_KEYS
-from loaders.sources.resolved import ResolvedModel
+from loaders.sources.encoder import EncoderSpec
 
 # Changing these keys moves nothing on a device. LoRA adapters take their memory from the KV cache.
 _KEYS_CHANGED_IN_PLACE = {
@@ -53,7 +54,7 @@ def same_workers(running: AnyLaunchSpec, wanted: AnyLaunchSpec) -> bool:
     """Whether the two agree in all that a worker cannot change once it has started."""
 
     def fixed_at_start(launch_spec: AnyLaunchSpec) -> object:
-        if isinstance(launch_spec, EmbeddingLaunchSpec):
+        if isinstance(launch_spec, EncoderLaunchSpec):
             return launch_spec.fingerprints, launch_spec.model, device_identity(launch_spec.plan.device)
         plan, files, draft = launch_spec.plan, launch_spec.files, launch_spec.model.settings.draft_model
         is_sharded = any(len(replica.shards) > 1 for replica in plan.replicas)
@@ -67,12 +68,14 @@ def same_workers(running: AnyLaunchSpec, wanted: AnyLaunchSpec) -> bool:
 
 
 def keeps_placement(
-    running: LaunchSpec, wanted: ResolvedModel, hardware: HardwareSettings, devices: Sequence[Device]
+    running: AnyLaunchSpec, wanted: AnyModel, hardware: HardwareSettings, devices: Sequence[Device]
 ) -> bool:
     """Whether nothing has changed that the running plan was made from."""
 
-    def planner_inputs(model: ResolvedModel, hardware: HardwareSettings) -> object:
+    def planner_inputs(model: AnyModel, hardware: HardwareSettings) -> object:
         settings = model.settings.model_dump(exclude=_KEYS_CHANGED_IN_PLACE)
+        if isinstance(model, EncoderSpec):
+            return settings, model
         spec = replace(model.spec, loras=())
         return settings, model.folder, spec, hardware.virtual_gpus, hardware.link_route
 

@@ -11,8 +11,9 @@ from typing import Any, Self, TypeVar
 from anyio import to_thread
 
 from backends.errors import RefusedChangeError
+from backends.serving.entry import PendingChange
 from backends.serving.launcher import Launcher
-from backends.serving.registry import Admission, ModelRegistry, PendingChange
+from backends.serving.registry import Admission, ModelRegistry
 from daemon.config.load import LoadedConfig
 from daemon.reconciler.desired_state import DesiredState
 from daemon.reconciler.devices import MemoryAccounting, watch_cards
@@ -25,6 +26,7 @@ from daemon.reconciler.target import (
     make_target,
     needs_downloads,
     read_models,
+    read_tasks,
 )
 from daemon.reconciler.transition import Transition
 from loaders.devices.inventory import read_inventory
@@ -63,6 +65,7 @@ class Reconciler:
         self._on_demand_loads: dict[str, asyncio.Task[None]] = {}
         self._stopping = False
         self._publish()
+        self.registry.knows_tasks = False
         for key in self.current.desired.running:
             self.registry.all_entries()[key].change = PendingChange.LOADING
 
@@ -81,6 +84,7 @@ class Reconciler:
         entries = self.registry.all_entries().values()
         for entry in entries:
             entry.change, entry.deferred, entry.load_error = PendingChange.NONE, False, _SHUTDOWN
+        self.registry.knows_tasks = True
         self.registry.notify()
         versions = [version for entry in entries for version in entry.versions]
         await asyncio.gather(
@@ -120,7 +124,9 @@ class Reconciler:
                 if not isinstance(error, GpuloomError):
                     log.exception("A change failed unexpectedly.")
                 unplanned = before.desired.running.keys() - before.launch_specs.keys()
-                cut_short = {key: f"{before.desired.id_of(key)}: {_CUT_SHORT}" for key in unplanned}
+                cut_short = {
+                    key: f"{before.desired.running[key].served_id}: {_CUT_SHORT}" for key in unplanned
+                }
                 rollback = replace(before, desired=before.desired.with_failures(cut_short))
                 await self._move_to(rollback, may_fail=before.launch_specs.keys())
                 raise RefusedChangeError(str(error)) from None
@@ -145,7 +151,7 @@ class Reconciler:
     async def observe(self, desired: DesiredState) -> ObservedState:
         hardware, free_bytes = desired.loaded.config.hardware, self._memory.free_bytes_reader()
         devices = await _in_thread(partial(read_inventory, hardware, free_bytes=free_bytes))
-        entries = sorted(self.registry.entries(), key=lambda entry: (entry.is_busy, entry.last_used_s))
+        entries = sorted(self.registry.listed_entries(), key=lambda entry: (entry.is_busy, entry.last_used_s))
         current, wanted = self.current, desired.running
         evictable = [
             name
@@ -161,6 +167,12 @@ class Reconciler:
         current = self.current
         desired = await _in_thread(partial(change.edit, current.desired))
         reread = desired.all_models.keys() if change.file else change.reread
+        desired = await _in_thread(partial(read_tasks, desired, reread))
+        if (
+            not self.registry.knows_tasks
+        ):  # Requests that came early need not wait for downloads to learn them.
+            self.registry.knows_tasks = True
+            self.registry.set_models(current.desired.all_models, desired.tasks)
         if await _in_thread(partial(needs_downloads, desired)):
             await _in_thread(partial(check_before_downloading, desired, reread, await self.observe(desired)))
         read = await _in_thread(partial(read_models, desired, current, reread))
@@ -176,7 +188,12 @@ class Reconciler:
             raise GpuloomError(_SHUTDOWN)
         loaded, registry = target.desired.loaded, self.registry
         registry.admission, registry.devices = _admission(loaded), target.plan.devices
+        registry.knows_tasks = True
         self.on_config(loaded)
+        logged = {*loaded.warnings, *(self.current.desired.warnings if registry.started else ())}
+        for warning in target.desired.warnings:
+            if warning not in logged:
+                log.warning("%s", warning)
         for name, launch_spec in target.language_models.items():
             if not any(entry.id == name and entry.replicas for entry in registry.entries()):
                 for warning in launch_spec.model.warnings:
@@ -195,11 +212,12 @@ class Reconciler:
     def _publish(self) -> None:
         """Leaves the registry with the names of the current target, and no pending change."""
         desired = self.current.desired
-        self.registry.set_models(desired.models.values())
+        self.registry.set_models(
+            desired.all_models, {key: desired.task_of(key) for key in desired.all_models}
+        )
         for key, entry in self.registry.all_entries().items():
             if entry.deferred and key in self.current.launch_specs:
                 entry.last_used_s = time.monotonic()
-            entry.id = desired.id_of(key)
             entry.versions = [version for version in entry.versions if version.replicas]
             entry.change, entry.deferred = PendingChange.NONE, key in desired.deferred
             entry.load_error = desired.failures.get(key)
@@ -235,8 +253,8 @@ class Reconciler:
         while True:
             await asyncio.sleep(_IDLE_CHECK_S)
             now_s, idle = time.monotonic(), []
-            for entry in self.registry.entries():
-                if entry.is_busy or not entry.model:
+            for entry in self.registry.listed_entries():
+                if entry.is_busy or not entry.is_serving:
                     entry.last_used_s = now_s
                 elif (limit_s := entry.settings.idle_unload_s) and now_s - entry.last_used_s > limit_s:
                     idle.append(entry.id)
@@ -246,7 +264,7 @@ class Reconciler:
                     await self.apply(Change(partial(DesiredState.with_deferred, names=idle)))
                 except RefusedChangeError as error:
                     log.error("They could not be unloaded: %s", error)
-                    for entry in self.registry.entries():
+                    for entry in self.registry.listed_entries():
                         entry.last_used_s = time.monotonic()
 
     def _on_task_done(self, task: asyncio.Task[Any]) -> None:

@@ -35,9 +35,9 @@ class Reloader:
 
     @property
     def status(self) -> ConfigStatus:
-        loaded = self._reconciler.current.desired.loaded
+        desired = self._reconciler.current.desired
         applying = any(not attempt.done() for attempt in self._attempts)
-        return ConfigStatus(loaded.warnings, self._restart_needed(loaded), self._error, applying)
+        return ConfigStatus(desired.warnings, self._restart_needed(desired.loaded), self._error, applying)
 
     def start_up(self) -> asyncio.Task[None]:
         """A save may cancel the start-up, just as it may cancel an earlier save."""

@@ -11,6 +11,8 @@ from msgspec.structs import replace
 from backends.serving.launch_spec import ModelFiles
 from daemon.config.load import LoadedConfig
 from daemon.config.model_overrides import apply_tabby_config
+from daemon.config.schema import Config
+from daemon.config.task_keys import settings_for_task
 from daemon.reconciler.desired_state import DesiredState
 from daemon.reconciler.optional_parts import optional_parts, prepare_without_some
 from loaders.checkpoint import Checkpoint, find_checkpoint
@@ -18,8 +20,9 @@ from loaders.checkpoint.config_file import read_model_spec
 from loaders.checkpoint.lora_folder import read_loras
 from loaders.errors import GpuloomError
 from loaders.models.quantization_config import SIDE_FILES
-from loaders.settings.model import ModelSettings
-from loaders.sources.embedding import EmbeddingSpec, read_embedding_spec
+from loaders.planner.request import AnyModel
+from loaders.settings.model import EMBEDDING_KEY, ModelSettings, Task
+from loaders.sources.encoder import EncoderSpec, is_encoder, read_encoder_spec
 from loaders.sources.fingerprint import Fingerprint, take_fingerprint
 from loaders.sources.hub import TOKENIZER_FILES, locate_draft, locate_model
 from loaders.sources.resolved import ResolvedModel
@@ -30,8 +33,26 @@ from loaders.tokenization.tokenizer_config import read_tokenizer_config
 
 class ResolvedConfig(NamedTuple):
     models: list[ResolvedModel]
-    embedding: EmbeddingSpec | None
+    encoders: list[EncoderSpec]
     warnings: tuple[str, ...]  # beyond the config's own
+
+
+def read_task(key: str, settings: ModelSettings) -> Task:
+    if key == EMBEDDING_KEY or is_encoder(settings):
+        return read_encoder_spec(key, settings, "config").task
+    return "generate"
+
+
+def resolve_any(
+    key: str, settings: ModelSettings, config: Config, download: Literal["everything", "config"]
+) -> AnyModel:
+    """The folder decides the task, except that the `embeddings:` section always holds an encoder."""
+    if key == EMBEDDING_KEY:
+        return read_encoder_spec(key, settings, download)
+    if not is_encoder(settings):
+        return resolve_model(settings, download)
+    settings, _, notes = settings_for_task(settings, "embed", config)
+    return read_encoder_spec(key, settings, download, notes)
 
 
 def resolve_model(settings: ModelSettings, download: Literal["everything", "config"]) -> ResolvedModel:
@@ -82,11 +103,14 @@ def resolve_config(loaded: LoadedConfig) -> ResolvedConfig:
     """Resolves every model of a config, and skips the optional parts that start-up would skip."""
 
     async def resolve(loaded: LoadedConfig) -> ResolvedConfig:
-        models = [resolve_model(settings, "config") for settings in loaded.config.served_models]
-        embeddings = loaded.config.embeddings
-        embedding = read_embedding_spec(embeddings, "config") if embeddings.embedding_model_name else None
-        warnings = (*loaded.warnings, *(warning for model in models for warning in model.warnings))
-        return ResolvedConfig(models, embedding, warnings)
+        desired = DesiredState.at_start(loaded)
+        resolved = [resolve_any(key, own, loaded.config, "config") for key, own in desired.all_models.items()]
+        models = [model for model in resolved if isinstance(model, ResolvedModel)]
+        encoders = [model for model in resolved if isinstance(model, EncoderSpec)]
+        warnings = desired.with_tasks({encoder.key: encoder.task for encoder in encoders}).warnings
+        return ResolvedConfig(
+            models, encoders, (*warnings, *(own for model in models for own in model.warnings))
+        )
 
     loaded = dataclasses.replace(loaded, warnings=())
     try:

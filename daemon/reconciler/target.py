@@ -11,19 +11,19 @@ from typing import Literal, NamedTuple
 from msgspec.structs import replace
 
 from backends.errors import RefusedChangeError
-from backends.serving.launch_spec import AnyLaunchSpec, EmbeddingLaunchSpec, LaunchSpec, ModelFiles
-from backends.serving.registry import EMBEDDING_KEY
+from backends.serving.launch_spec import AnyLaunchSpec, EncoderLaunchSpec, LaunchSpec, ModelFiles
 from daemon.reconciler.desired_state import DesiredState, check_names
 from daemon.reconciler.diff import keeps_placement
-from daemon.reconciler.resolve import read_model_files, resolve_model
+from daemon.reconciler.resolve import read_model_files, read_task, resolve_any
 from loaders.checkpoint.lora_folder import require_finite_values
 from loaders.devices.device import Device
+from loaders.errors import GpuloomError
 from loaders.planner.explain.report import draw_plan
-from loaders.planner.plan import ModelPlan, Plan
+from loaders.planner.plan import EncoderPlan, ModelPlan, Plan
 from loaders.planner.planner import fits, make_plan
-from loaders.planner.request import PlanRequest
-from loaders.settings.model import EmbeddingSettings
-from loaders.sources.embedding import EmbeddingSpec, embedding_fingerprint, read_embedding_spec
+from loaders.planner.request import AnyModel, PlanRequest
+from loaders.settings.model import Task
+from loaders.sources.encoder import EncoderSpec, encoder_fingerprint
 from loaders.sources.fingerprint import Fingerprint
 from loaders.sources.hub import missing_hub_ids
 from loaders.sources.resolved import ResolvedModel
@@ -39,11 +39,6 @@ class TargetState:
     def language_models(self) -> dict[str, LaunchSpec]:
         return {name: spec for name, spec in self.launch_specs.items() if isinstance(spec, LaunchSpec)}
 
-    @property
-    def embedding(self) -> EmbeddingSpec | None:
-        launch_spec = self.launch_specs.get(EMBEDDING_KEY)
-        return launch_spec.model if isinstance(launch_spec, EmbeddingLaunchSpec) else None
-
 
 class ObservedState(NamedTuple):
     current: TargetState
@@ -55,10 +50,22 @@ class ObservedState(NamedTuple):
 class ModelsRead:
     """What was read from disk for the models that are to run."""
 
-    models: dict[str, ResolvedModel] = field(default_factory=dict)
-    files: dict[str, ModelFiles] = field(default_factory=dict)
-    embedding: EmbeddingSpec | None = None
-    embedding_fingerprints: tuple[Fingerprint, ...] = ()
+    models: dict[str, AnyModel] = field(default_factory=dict)  # by key
+    files: dict[str, ModelFiles] = field(default_factory=dict)  # of the language models
+    fingerprints: dict[str, tuple[Fingerprint, ...]] = field(default_factory=dict)  # of the encoders
+
+
+def read_tasks(desired: DesiredState, keys: Collection[str]) -> DesiredState:
+    """Finds the tasks of these models, which a request needs before they load, from their JSON files."""
+    tasks: dict[str, Task] = {}
+    for key, settings in desired.all_models.items():
+        if key in keys:
+            try:
+                tasks[key] = read_task(key, settings)
+            except GpuloomError:
+                if key not in desired.unloaded | desired.replaced:
+                    raise
+    return desired.with_tasks(tasks)
 
 
 def read_models(
@@ -73,18 +80,18 @@ def read_models(
         running = current.launch_specs.get(key)
         is_stale = key in reread or settings != before.all_models.get(key)
         is_stale |= desired.templates.get(key, "") != before.templates.get(key, "")
-        if isinstance(running, EmbeddingLaunchSpec) and not is_stale:
-            read.embedding, read.embedding_fingerprints = running.model, running.fingerprints
-        elif isinstance(running, LaunchSpec) and not is_stale:
-            read.models[key], read.files[key] = running.model, running.files
-        elif isinstance(settings, EmbeddingSettings):
-            read.embedding = read_embedding_spec(settings, download)
-            read.embedding_fingerprints = (embedding_fingerprint(read.embedding.folder),)
-        elif download == "config":
-            read.models[key] = resolve_model(settings, download)
-        else:
+        if running and not is_stale:
+            read.models[key] = running.model
+            if isinstance(running, LaunchSpec):
+                read.files[key] = running.files
+            else:
+                read.fingerprints[key] = running.fingerprints
+            continue
+        read.models[key] = model = resolve_any(key, settings, desired.loaded.config, download)
+        if isinstance(model, EncoderSpec):
+            read.fingerprints[key] = (encoder_fingerprint(model.folder),)
+        elif download == "everything":
             earlier = current.language_models.get(key)
-            read.models[key] = model = resolve_model(settings, download)
             read.files[key] = read_model_files(model, desired, earlier.files if earlier else None)
             for adapter in model.spec.loras:
                 if not (earlier and adapter in earlier.model.spec.loras):
@@ -99,40 +106,39 @@ def needs_downloads(desired: DesiredState) -> bool:
 def check_before_downloading(desired: DesiredState, reread: Collection[str], observed: ObservedState) -> None:
     """Refuses, from their JSON files alone, models that cannot run or do not fit."""
     read = read_models(desired, observed.current, reread, "config")
-    _require_fit(plan_change(desired, read.models, read.embedding, observed), "no weights were downloaded")
+    _require_fit(plan_change(desired, read.models, observed), "no weights were downloaded")
 
 
 def make_target(desired: DesiredState, read: ModelsRead, observed: ObservedState) -> TargetState:
+    models = _language_models(read.models)
     # A model's tabby_config.yml may add LoRA adapters, whose names the desired state has not seen.
-    check_names(desired.models | {name: model.settings for name, model in read.models.items()})
-    plan = plan_change(desired, read.models, read.embedding, observed)
+    check_names(desired.models | {name: model.settings for name, model in models.items()})
+    plan = plan_change(desired, read.models, observed)
     _require_fit(plan)
     hardware, spare_bytes = desired.loaded.config.hardware, _spare_bytes(plan)
     launch_specs: dict[str, AnyLaunchSpec] = {
-        model.id: LaunchSpec(read.models[model.id], read.files[model.id], model, hardware, spare_bytes)
+        model.id: LaunchSpec(models[model.id], read.files[model.id], model, hardware, spare_bytes)
         for model in plan.models
     }
-    if read.embedding and plan.embedding:
-        launch_specs[EMBEDDING_KEY] = EmbeddingLaunchSpec(
-            read.embedding, read.embedding_fingerprints, plan.embedding, hardware
-        )
+    tasks: dict[str, Task] = dict.fromkeys(launch_specs, "generate")
+    for encoder in plan.encoders:
+        spec = encoder.spec
+        launch_specs[spec.key] = EncoderLaunchSpec(spec, read.fingerprints[spec.key], encoder, hardware)
+        tasks[spec.key] = spec.task
     evicted = read.models.keys() - launch_specs.keys()
-    return TargetState(desired.with_deferred(evicted), launch_specs, plan)
+    return TargetState(desired.with_deferred(evicted).with_tasks(tasks), launch_specs, plan)
 
 
-def plan_change(
-    desired: DesiredState,
-    models: Mapping[str, ResolvedModel],
-    embedding: EmbeddingSpec | None,
-    observed: ObservedState,
-) -> Plan:
+def plan_change(desired: DesiredState, wanted: Mapping[str, AnyModel], observed: ObservedState) -> Plan:
     """Tries to shrink KV caches, then to evict on-demand models, and only then to move running models."""
-    hardware, current = desired.loaded.config.hardware, observed.current
-    placements = {
-        name: running.plan
-        for name, running in current.language_models.items()
-        if name in models and keeps_placement(running, models[name], hardware, observed.devices)
+    hardware, models = desired.loaded.config.hardware, _language_models(wanted)
+    staying = {
+        key: running.plan
+        for key, running in observed.current.launch_specs.items()
+        if key in wanted and keeps_placement(running, wanted[key], hardware, observed.devices)
     }
+    placements = {key: plan for key, plan in staying.items() if isinstance(plan, ModelPlan)}
+    encoders = {key: plan for key, plan in staying.items() if isinstance(plan, EncoderPlan)}
     new_adapters = [name for name, plan in placements.items() if plan.spec.loras != models[name].spec.loras]
     fixed = {}  # the placements that stay even if the models do not fit otherwise
     if new_adapters and placements.keys() == models.keys():
@@ -143,14 +149,13 @@ def plan_change(
             if not (name in new_adapters and _limits_fill_memory(models[name], plan))
         }
     evictable = [name for name in observed.evictable if name not in new_adapters]
-    embedding_plan = current.plan.embedding if embedding == current.embedding else None
 
     def without(evicted: Collection[str], request: PlanRequest) -> PlanRequest:
-        return replace(request, models=[model for name, model in models.items() if name not in evicted])
+        return request.with_models(model for key, model in wanted.items() if key not in evicted)
 
-    base = PlanRequest((), observed.devices, embedding, hardware.link_route)
-    for kept, kept_embedding in ((placements, embedding_plan), (fixed, embedding_plan), (fixed, None)):
-        request = replace(base, current=kept, current_embedding=kept_embedding)
+    base = PlanRequest((), observed.devices, link_route=hardware.link_route)
+    for kept, kept_encoders in ((placements, encoders), (fixed, encoders), (fixed, {})):
+        request = replace(base, current=kept, current_encoders=kept_encoders)
         if fits(without(evictable, request)):
             evicted = set(evictable)
             for name in reversed(evictable):
@@ -165,18 +170,19 @@ def check_deferred_models(target: TargetState, names: Collection[str], devices: 
 
     What an admin loaded does not count, since it may have been meant to take their place.
     """
-    desired = target.desired
-    configured = [
-        spec.model for name, spec in target.language_models.items() if name not in desired.admin_loads
-    ]
+    desired, config = target.desired, target.desired.loaded.config
+    configured = [spec.model for key, spec in target.launch_specs.items() if key not in desired.admin_loads]
     resident = [model for model in configured if model.settings.load == "startup"]
-    embedding = None if EMBEDDING_KEY in desired.admin_loads else target.embedding
-    link_route = desired.loaded.config.hardware.link_route
+    encoders = {plan.spec.key: plan for plan in target.plan.encoders}
+    base = PlanRequest((), devices, link_route=config.hardware.link_route, current_encoders=encoders)
     for name in sorted(desired.deferred.intersection(names)):
-        models = [*resident, resolve_model(desired.models[name], "config")]
-        request = PlanRequest(models, devices, embedding, link_route, current_embedding=target.plan.embedding)
+        request = base.with_models([*resident, resolve_any(name, desired.all_models[name], config, "config")])
         if not fits(request):
             _require_fit(make_plan(request))
+
+
+def _language_models(models: Mapping[str, AnyModel]) -> dict[str, ResolvedModel]:
+    return {key: model for key, model in models.items() if isinstance(model, ResolvedModel)}
 
 
 def _require_fit(plan: Plan, outcome: str = "nothing was loaded") -> None:

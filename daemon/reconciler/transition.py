@@ -14,12 +14,13 @@ from typing import Any, NamedTuple
 
 from backends.errors import WorkerError
 from backends.protocol.messages import WorkerPhase
-from backends.serving.embedding_model import Embedder
+from backends.serving.encoder_model import ServedEncoder
+from backends.serving.entry import ModelEntry, PendingChange
 from backends.serving.language_model import ServedModel
 from backends.serving.launch_spec import LaunchSpec, find_changed_files
 from backends.serving.launcher import Launcher
 from backends.serving.model import ModelVersion
-from backends.serving.registry import ModelRegistry, PendingChange, RegistryEntry
+from backends.serving.registry import ModelRegistry
 from backends.serving.replica import Replica, ReplicaState, Traffic
 from daemon.reconciler.devices import MemoryAccounting
 from daemon.reconciler.diff import diff_model
@@ -92,8 +93,10 @@ class Transition:
     def _find_steps(self) -> None:
         """Applies what changes in place, and tells each entry what will happen to it."""
         target, registry = self._target, self._registry
-        known = {entry.id: entry.settings for entry in registry.entries()}
-        registry.set_models((known | target.desired.models).values())
+        # The first encoder of a task is its default, so the target's encoders go before those that leave.
+        models = {entry.key: entry.settings for entry in registry.entries()} | target.desired.all_models
+        models |= {entry.key: entry.settings for entry in registry.encoders() if entry.key not in models}
+        registry.set_models(models, target.desired.tasks)
         entries = registry.all_entries()
         for key, entry in entries.items():
             self._to_stop |= {replica: version for version in entry.versions for replica in version.replicas}
@@ -111,14 +114,13 @@ class Transition:
             else:
                 entry.change = PendingChange.UNLOADING
 
-    def _find_model_steps(self, key: str, entry: RegistryEntry[Any]) -> None:
+    def _find_model_steps(self, key: str, entry: ModelEntry) -> None:
         wanted = self._target.launch_specs[key]
         version, kept = diff_model(entry.versions, wanted)
         if version is None:
-            version_type: type[_Version] = ServedModel if isinstance(wanted, LaunchSpec) else Embedder
+            version_type: type[_Version] = ServedModel if isinstance(wanted, LaunchSpec) else ServedEncoder
             version = version_type(wanted, self._launcher, entry.totals, self._registry.notify)
         self._keys[version] = key
-        entry.id = version.id
         entry.versions = [*(other for other in entry.versions if other is not version), version]
         for index, plan in enumerate(wanted.plan.replicas):
             if (replica := kept.get(index)) is None:

@@ -6,7 +6,8 @@ import time
 from fastapi import APIRouter, Request
 from pydantic import Field, ValidationError
 
-from backends.serving.registry import ModelEntry, ModelRegistry
+from backends.serving.entry import ModelEntry
+from backends.serving.registry import ModelRegistry
 from endpoints.generation.context import app_context
 from endpoints.generation.models import (
     ModelNameQuery,
@@ -113,7 +114,7 @@ def _find_entry(registry: ModelRegistry, name: str | None) -> ModelEntry | None:
 
 
 def _adapters(entry: ModelEntry | None) -> tuple[LoraAdapter, ...]:
-    model = entry and (entry.model or next(reversed(entry.versions), None))
+    model = entry and (entry.model or next(reversed(entry.language_versions), None))
     return model.plan.spec.loras if model else ()
 
 

@@ -1,4 +1,4 @@
-"""Describes, plans, loads and unloads language models and the embedding model, and reloads the config."""
+"""Describes, plans, loads and unloads models of every task, and reloads the config."""
 
 import asyncio
 from pathlib import PurePosixPath
@@ -9,6 +9,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import AliasChoices, ConfigDict, Field
 
 from backends.errors import ModelUnavailableError
+from backends.serving.entry import ModelEntry
 from backends.serving.language_model import ServedModel
 from endpoints.generation.context import app_context
 from endpoints.generation.control import PendingLoad
@@ -45,7 +46,9 @@ class LoadBody(Body):
     model_name: str | None = Field(
         default=None, description="Required: a folder in `model_dir`, or a model of the config."
     )
-    keep_others: bool = Field(default=False, description="Add the model, rather than replace the others.")
+    keep_others: bool = Field(
+        default=False, description="Add the model, rather than replace the others of its task."
+    )
     skip_queue: bool = Field(default=False, description="Cancel running requests, rather than wait for them.")
 
     @property
@@ -74,6 +77,8 @@ class EmbeddingLoadBody(Body):
 async def describe_model(request: Request, model_name: ModelNameQuery = None) -> dict[str, object]:
     """Returns a loaded model's card, with its effective limits."""
     registry = app_context(request).registry
+    if model_name and (entry := registry.find(model_name)).task != "generate":
+        return _encoder_card(entry)
     model = registry.current(model_name or None)
     template, spec, created = model.text.template, model.plan.spec, registry.find(model.id).created
     draft_card = None
@@ -114,6 +119,14 @@ async def describe_properties(request: Request, model_name: ModelNameQuery = Non
         "chat_template": model.text.template.source if model.text.template else "",
         "default_generation_settings": {"n_ctx": model.max_seq_len},
     }
+
+
+def _encoder_card(entry: ModelEntry) -> dict[str, object]:
+    """During a swap, this is the version that still serves. One whose worker is restarting counts too."""
+    for version in reversed(entry.encoder_versions):
+        if any(replica.is_active for replica in version.replicas):
+            return model_card(version.id, entry.created)
+    raise ModelUnavailableError(" ".join(entry.errors) or f"{entry.id} is {entry.state}.")
 
 
 def _draft_id(model: ServedModel) -> str:
@@ -211,20 +224,18 @@ def _progress_event(step: dict[str, object], warnings: tuple[str, ...]) -> bytes
 
 @router.get("/v1/model/embedding", dependencies=ANY_KEY)
 async def describe_embedding_model(request: Request) -> dict[str, object]:
-    """Returns the card of the loaded embedding model."""
-    registry = app_context(request).registry
-    if registry.embedder is None:
-        loading = registry.embedding.holds_requests and f"{registry.embedding.id} is loading."
-        raise ModelUnavailableError(loading or registry.embedding_error or _NONE_LOADED)
-    return model_card(registry.embedder.id, registry.embedding.created)
+    """Returns the card of the model of the `embeddings:` section."""
+    if (entry := app_context(request).registry.embedding) is None:
+        raise ModelUnavailableError(_NONE_LOADED)
+    return _encoder_card(entry)
 
 
 @router.get("/v1/model/embedding/list", dependencies=ANY_KEY)
 async def list_embedding_models(request: Request) -> dict[str, object]:
-    """Lists the loaded embedding model. An admin also sees the folders in `embedding_model_dir`."""
+    """Lists the loaded encoders. An admin also sees the folders in `embedding_model_dir`."""
     context = app_context(request)
     control, registry = context.control, context.registry
-    names = [registry.embedder.id] if registry.embedder else []
+    names = [version.id for entry in registry.encoders() for version in entry.versions if version.is_serving]
     if is_admin(request):
         names += await asyncio.to_thread(list_model_folders, control.embedding_defaults.embedding_model_dir)
     return model_card_list(names)
@@ -245,6 +256,6 @@ async def load_embedding_model(request: Request) -> dict[str, object]:
 async def unload_embedding_model(request: Request) -> None:
     """Responds once the memory is freed."""
     context = app_context(request)
-    if not context.registry.embedding.id:
+    if not context.registry.embedding:
         raise ModelUnavailableError(_NONE_LOADED)
     await context.control.unload_embedding()

@@ -5,14 +5,16 @@ from pathlib import PurePosixPath
 
 from fastapi import Request
 
-from backends.errors import ModelUnavailableError, QueueFullError
-from backends.serving.registry import ModelEntry, ModelRegistry
+from backends.errors import ModelUnavailableError, QueueFullError, WrongTaskError
+from backends.serving.entry import ModelEntry
+from backends.serving.registry import ModelRegistry
 from endpoints.generation.context import app_context
 from endpoints.generation.control import DaemonControl
 from endpoints.http.auth import is_admin, unauthorized
 from endpoints.http.errors import quoted
 from endpoints.http.origins import is_untrusted_origin
 from loaders.files.folder_names import is_model_folder, safe_relative_path
+from loaders.sources.encoder import is_encoder_folder
 
 
 class InlineLoader:
@@ -63,6 +65,11 @@ async def load_inline(request: Request, name: str | None) -> None:
         return
     if control.defaults.use_dummy_models and name in control.defaults.dummy_model_names:
         return
+    await registry.wait_for_tasks()
+    if any(
+        name in (entry.id, *entry.aliases) for entry in registry.listed_entries() if entry.task != "generate"
+    ):
+        return
     if any(name in entry.adapter_names for entry in registry.entries()):
         return
     if not await _is_loadable(name, registry, control):
@@ -91,9 +98,12 @@ async def _is_loadable(name: str, registry: ModelRegistry, control: DaemonContro
     if _entries_of(name, registry):
         # The folder is served under another id, which only helps if the server accepts any model name.
         return registry.admission.serves_any_name
-    return safe_relative_path(name) == name and await asyncio.to_thread(
-        is_model_folder, control.defaults.model_dir / name
-    )
+    folder = control.defaults.model_dir / name
+    if safe_relative_path(name) != name or not await asyncio.to_thread(is_model_folder, folder):
+        return False
+    if await asyncio.to_thread(is_encoder_folder, folder):
+        raise WrongTaskError(f"{quoted(name)} is an embedding model or a reranker, and cannot generate.")
+    return True
 
 
 def _is_known(name: str, registry: ModelRegistry) -> bool:

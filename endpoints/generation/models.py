@@ -42,7 +42,7 @@ def use_model(registry: ModelRegistry, name: str | None) -> AbstractAsyncContext
 
 def resolve_model_id(registry: ModelRegistry, name: str | None) -> str:
     """A change never guesses: the name must match exactly, and is optional only if there is one model."""
-    entries = registry.entries()
+    entries = registry.listed_entries() if name else registry.entries() or registry.listed_entries()
     if name:
         matches = [entry for entry in entries if name in (entry.id, *entry.aliases)]
         matches = matches or [entry for entry in entries if name == entry.settings.model_name]
@@ -51,7 +51,7 @@ def resolve_model_id(registry: ModelRegistry, name: str | None) -> str:
             raise UnknownModelError(f"There is no model {quoted(name)}. This server has: {known}.")
     else:
         # A model that is draining for a swap or a LoRA change, or is restarting, still counts as loaded.
-        matches = [entry for entry in entries if entry.model or entry.is_pending]
+        matches = [entry for entry in entries if entry.is_serving or entry.is_pending]
         matches = [entry for entry in matches if not entry.is_unloading] or matches
         # A failed model can be unloaded, which stops further attempts to restart it.
         matches = matches or [entry for entry in entries if entry.state == "failed"]

@@ -12,7 +12,13 @@ from fastapi import Request, Response
 from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
-from backends.errors import QueueFullError, RefusedChangeError, UnknownModelError, UnsatisfiableRequestError
+from backends.errors import (
+    QueueFullError,
+    RefusedChangeError,
+    UnknownModelError,
+    UnsatisfiableRequestError,
+    WrongTaskError,
+)
 from loaders.errors import GpuloomError
 from loaders.settings.limits import LimitSettings
 
@@ -96,6 +102,8 @@ def as_api_error(error: Exception) -> ApiError:
             return error
         case UnknownModelError():
             return ApiError(str(error), status=404, param="model", code="model_not_found")
+        case WrongTaskError():
+            return ApiError(str(error), param="model", code="invalid_value")
         case QueueFullError():
             return ApiError(str(error), status=429, code="queue_full", headers={"Retry-After": "1"})
         case UnsatisfiableRequestError():

@@ -5,36 +5,43 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from backends.serving.embedding_model import EmbeddingReplica
+from backends.serving.encoder_model import EncoderReplica
+from backends.serving.entry import ModelEntry
 from backends.serving.language_model import EngineReplica
-from backends.serving.registry import ModelEntry, ModelRegistry
+from backends.serving.registry import ModelRegistry
 from backends.serving.totals import ModelTotals
 from backends.serving.verdict import judge_model
 from loaders.devices.readings import CardReading
-from loaders.planner.explain.report import model_plan_json
+from loaders.planner.explain.report import encoder_plan_json, model_plan_json
 from loaders.planner.plan import BLOCK_TOKENS, HOST_INDEX
 
 
 def describe_model(entry: ModelEntry, cards: Mapping[int, CardReading]) -> dict[str, Any]:
     """During a swap, `replicas` and `workers` list the old and the new."""
-    model = entry.model or next(reversed(entry.versions), None)
+    model = entry.model or next(reversed(entry.language_versions), None)
+    encoder = None if model else next(reversed(entry.encoder_versions), None)
     replicas = sorted(entry.replicas, key=lambda replica: replica.index)
     counts = ("drafted_tokens", "accepted_tokens") if model and model.plan.limits.draft_tokens else ()
     verdict = judge_model(model, cards) if model else None
+    plan = model_plan_json(model.plan) if model else encoder and encoder_plan_json(encoder.launch_spec.plan)
     return {
         "id": entry.id,
+        "task": entry.task,
         "aliases": entry.aliases,
         "state": entry.state,
         "error": " ".join(entry.errors) or None,
         "held_requests": entry.held_requests,
-        "plan": model_plan_json(model.plan) if model else None,
-        "max_seq_len": model.max_seq_len if model else None,
+        "plan": plan,
+        "max_seq_len": model.max_seq_len if model else encoder and encoder.launch_spec.model.max_tokens,
         "loaded_share": entry.versions[-1].loaded_fraction if entry.versions else 0.0,
         "bottleneck": asdict(verdict) if verdict else None,
         "totals": _describe_totals(entry.totals),
         **{name: sum(getattr(replica.stats, name) for replica in replicas) for name in counts},
         "replicas": [_describe_replica(replica) for replica in replicas],
-        "workers": [worker for replica in replicas for worker in _describe_workers(replica)],
+        "workers": [
+            *(worker for replica in replicas for worker in _describe_workers(replica)),
+            *_describe_encoders(entry),
+        ],
     }
 
 
@@ -86,23 +93,28 @@ def _describe_workers(replica: EngineReplica) -> list[dict[str, Any]]:
     ]
 
 
-def describe_embedding(registry: ModelRegistry) -> dict[str, Any] | None:
-    """During a swap, `workers` lists the old and the new."""
-    entry, embedder, error = registry.embedding, registry.embedder, registry.embedding_error
-    if not entry.id:
-        return None
-    state = "ready" if embedder else "draining"
-    if entry.holds_requests and not (embedder and embedder is entry.versions[-1]):
-        state = "loading"
-    workers = [_describe_encoder(replica) for version in entry.versions for replica in version.replicas]
-    return {"id": entry.id, "state": "failed" if error else state, "error": error, "workers": workers}
+def describe_embedding(entry: ModelEntry) -> dict[str, Any]:
+    """Describes the model of the `embeddings:` section. During a swap, its id and state are the new model's."""
+    is_swapping = entry.holds_requests and not (entry.versions and entry.versions[-1].is_serving)
+    return {
+        "id": entry.id,
+        "task": entry.task,
+        "state": "loading" if is_swapping else entry.state,
+        "error": None if is_swapping else " ".join(entry.errors) or None,
+        "workers": _describe_encoders(entry),
+    }
 
 
-def _describe_encoder(replica: EmbeddingReplica) -> dict[str, Any]:
+def _describe_encoders(entry: ModelEntry) -> list[dict[str, Any]]:
+    return [_describe_encoder(replica) for version in entry.encoder_versions for replica in version.replicas]
+
+
+def _describe_encoder(replica: EncoderReplica) -> dict[str, Any]:
     (shard,), worker = replica.plan.shards, next(iter(replica.group.workers), None)
     return {
         "pid": worker and worker.process.pid,
         "device": None if shard.device.index == HOST_INDEX else shard.device.index,
+        "stage": worker and str(worker.heartbeat.phase),
         "restarts": replica.restarts,
         "planned_bytes": shard.planned_bytes,
         "memory_bytes": worker and worker.heartbeat.memory_bytes,

@@ -10,7 +10,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from backends.bottleneck.window import Cause
-from backends.serving.registry import ModelEntry, ModelRegistry, ModelState
+from backends.serving.entry import ModelEntry, ModelState
+from backends.serving.registry import ModelRegistry
 from backends.serving.totals import LoadOutcome, ModelTotals
 from backends.serving.verdict import judge_model
 from endpoints.generation.context import app_context
@@ -58,7 +59,7 @@ class RegistryCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from _histograms(self._registry.totals)
         yield from _counters(self._registry.totals)
-        yield from _model_gauges(self._registry.entries())
+        yield from _model_gauges(self._registry.listed_entries())
         yield _bottlenecks(self._registry)
         yield from _device_gauges(self._registry)
 
@@ -107,7 +108,10 @@ def _model_gauges(entries: list[ModelEntry]) -> Iterator[Metric]:
 
 def _running(entry: ModelEntry) -> int:
     """A worker's last report may still count sequences that have since been cancelled."""
-    return sum(min(replica.stats.running, replica.load) for replica in entry.replicas)
+    encoding = sum(
+        version.load for version in entry.encoder_versions
+    )  # Its requests take turns in each batch.
+    return encoding + sum(min(replica.stats.running, replica.load) for replica in entry.replicas)
 
 
 def _waiting(entry: ModelEntry) -> int:

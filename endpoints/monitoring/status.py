@@ -36,12 +36,12 @@ async def status(request: Request) -> JSONResponse:
     """Returns each model's state, plan, bottleneck and workers, and each device's memory."""
     context = app_context(request)
     control, registry = context.control, context.registry
-    models = [describe_model(entry, registry.cards) for entry in registry.entries()]
+    models = [describe_model(entry, registry.cards) for entry in registry.listed_entries()]
     return JSONResponse(
         {
             "config": asdict(control.config_status),
             "models": models,
-            "embedding": describe_embedding(registry),
+            "embedding": registry.embedding and describe_embedding(registry.embedding),
             "devices": [asdict(device) for device in describe_devices(registry)],
         }
     )

@@ -1,10 +1,10 @@
-"""The embeddings route, which is served by the embedding model or by pooling a language model."""
+"""The embeddings route, which is served by an embedding model or by pooling a language model."""
 
 import asyncio
 import base64
 import logging
 from collections.abc import Sequence
-from typing import Literal
+from typing import Annotated, Literal
 from weakref import WeakKeyDictionary
 
 import msgspec
@@ -15,13 +15,13 @@ from pydantic import Field
 from backends.errors import GenerationError
 from backends.protocol.messages import Embedding
 from backends.serving.language_model import ServedModel
-from backends.serving.registry import ModelRegistry
 from endpoints.generation.context import AppContext, app_context
 from endpoints.generation.parameters import TextsOrIds
-from endpoints.http.body import Body, describe_body, parse_body
+from endpoints.http.body import Body, EmptyIsUnset, describe_body, parse_body
 from endpoints.http.errors import ApiError, over_limit
 from endpoints.http.keys import redact_keys
 from endpoints.http.responses import CancellableResponse
+from endpoints.openai.encoder_choice import choose_encoder, choose_prompt, names_language_model
 from endpoints.openai.pooling import PoolingConfig, pool, pooling_requests, read_pooling_config
 from endpoints.openai.tiktoken_ids import OpenAiVocabulary, decode_ids
 
@@ -34,6 +34,12 @@ class EmbeddingParameters(Body):
     model: str | None = Field(default=None, max_length=1024)
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(default=None, ge=1)
+    prompt_name: Annotated[str | None, EmptyIsUnset] = Field(
+        default=None, description="One of the model's prompts, which goes before each text."
+    )
+    input_type: Annotated[str | None, EmptyIsUnset] = Field(
+        default=None, description="`query` or `document` chooses that prompt, if the model has it."
+    )
 
     def check_dimensions(self, model_id: str, maximum: int) -> None:
         if self.dimensions and self.dimensions > maximum:
@@ -49,7 +55,7 @@ class _EmbeddingCache:
 
 @router.post("/v1/embeddings", openapi_extra=describe_body(EmbeddingParameters))
 async def create_embeddings(request: Request) -> Response:
-    """Embeds texts with the language model that `model` names, or else with the embedding model."""
+    """Embeds texts with the model that `model` names, or else with the first embedding model."""
     context = app_context(request)
     parameters = await parse_body(request, EmbeddingParameters)
     if (count := len(parameters.inputs)) > context.options.limits.max_sequences:
@@ -62,7 +68,8 @@ async def _embed(context: AppContext, parameters: EmbeddingParameters) -> bytes:
     if context.options.log_prompt:
         for text in texts:
             logger.info("embedding input: %r", redact_keys(text, context.keys))
-    if _names_language_model(context.registry, parameters.model):
+    await context.registry.wait_for_tasks()
+    if names_language_model(context, parameters.model):
         model_id, embeddings = await _from_language_model(context, parameters, texts)
     else:
         model_id, embeddings = await _from_embedding_model(context, parameters, texts)
@@ -78,28 +85,26 @@ async def _texts(context: AppContext, parameters: EmbeddingParameters) -> list[s
     return await context.threads.run(sum(map(len, inputs)), decode_ids, inputs, encoding)
 
 
-def _names_language_model(registry: ModelRegistry, name: str | None) -> bool:
-    """Other routes serve a single model under any name, but here the name must be its own."""
-    if registry.embedder and name == registry.embedder.id:
-        return False
-    return any(name in (entry.id, *entry.aliases) for entry in registry.entries())
-
-
 async def _from_embedding_model(
     context: AppContext, parameters: EmbeddingParameters, texts: list[str]
 ) -> tuple[str, list[Embedding]]:
     registry = context.registry
-    if not (embedder := await registry.wait_for_embedder()):
+    if not (embedder := await choose_encoder(context, parameters.model, "embed")):
         served = ", ".join(entry.id for entry in registry.entries()) or "none is configured"
+        rerankers = "".join(
+            f" {entry.id} is a reranker." for entry in registry.encoders() if entry.task == "rerank"
+        )
         raise ApiError(
-            "No embedding model is loaded. Set embeddings.embedding_model_name in the config (or call "
+            f"No embedding model is loaded.{rerankers} Set embeddings.embedding_model_name in the config (or call "
             f"/v1/model/embedding/load), or name a language model in `model` to pool from it: {served}.",
             status=503,
             param="model",
             code="no_embedding_model",
         )
     parameters.check_dimensions(embedder.id, embedder.dimensions)
-    return embedder.id, await embedder.embed(texts, context.options.limits)
+    prompts = embedder.launch_spec.model.prompts
+    prompt = choose_prompt(embedder.id, prompts, parameters.prompt_name, parameters.input_type)
+    return embedder.id, await embedder.embed(texts, context.options.limits, prompt)
 
 
 async def _from_language_model(
@@ -110,10 +115,11 @@ async def _from_language_model(
         parameters.check_dimensions(model.id, model.plan.spec.hidden_size)
         if model not in pooling_configs:
             pooling_configs[model] = await asyncio.to_thread(read_pooling_config, model)
+        config = pooling_configs[model]
+        if prompt := choose_prompt(model.id, config.prompts, parameters.prompt_name, parameters.input_type):
+            texts = [prompt + text for text in texts]
         size_bytes = sum(len(text) + 1 for text in texts)
-        requests = await context.threads.run(
-            size_bytes, pooling_requests, texts, model, pooling_configs[model], limits
-        )
+        requests = await context.threads.run(size_bytes, pooling_requests, texts, model, config, limits)
         return model.id, await pool(model, requests)
 
 

@@ -1,7 +1,7 @@
 """Computes embeddings by pooling the last hidden states of a language model."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from endpoints.generation.tokens import check_vocabulary, encode_within_context
 from endpoints.http.errors import ApiError, over_limit, quoted
 from loaders.files.model_folder import read_optional_json, read_text
 from loaders.settings.limits import LimitSettings
+from loaders.sources.encoder import read_prompts
 
 _POOLINGS: dict[str, Pooling] = {"mean": "mean", "mean_tokens": "mean", "lasttoken": "last"}
 
@@ -22,6 +23,7 @@ _POOLINGS: dict[str, Pooling] = {"mean": "mean", "mean_tokens": "mean", "lasttok
 class PoolingConfig:
     pooling: Pooling
     closing_ids: list[int]  # The tokenizer appends these, and last-token pooling is trained on them.
+    prompts: Mapping[str, str] = field(default_factory=dict)
 
 
 class _TokenizerFile(msgspec.Struct):
@@ -30,7 +32,8 @@ class _TokenizerFile(msgspec.Struct):
 
 def read_pooling_config(model: ServedModel) -> PoolingConfig:
     """Reads the model's folder, so it must not run on the event loop."""
-    return PoolingConfig(_read_pooling(model), _read_closing_ids(model.folder, model.text.tokenizer.eos_id))
+    closing_ids = _read_closing_ids(model.folder, model.text.tokenizer.eos_id)
+    return PoolingConfig(_read_pooling(model), closing_ids, read_prompts(model.folder, model.id))
 
 
 def pooling_requests(

@@ -6,10 +6,13 @@ from typing import NamedTuple
 import msgspec
 
 from loaders.devices.device import GIB, MIB, Device, DeviceError
-from loaders.planner.plan import EmbeddingPlan
+from loaders.planner.plan import HOST_INDEX, EncoderPlan
 from loaders.settings.model import ModelSettings
+from loaders.sources.encoder import EncoderSpec
 
 _DEFAULT_RESERVE_BYTES = 96 * MIB
+# On a machine with GPUs, the planner is not told how much memory the host has.
+_HOST = Device(index=HOST_INDEX, kind="cpu", name="CPU", total_bytes=0, free_bytes=0)
 
 
 class DeviceBudget(msgspec.Struct, frozen=True):
@@ -19,20 +22,20 @@ class DeviceBudget(msgspec.Struct, frozen=True):
     bytes: int
 
 
-class Reservation(NamedTuple):
-    """The memory that is set aside for the embedding model before any language model is placed."""
+class EncoderShortage(NamedTuple):
+    spec: EncoderSpec
+    nearest_miss: DeviceBudget | None  # None if it may use no device
 
-    plan: EmbeddingPlan | None = None
-    is_new: bool = False  # the models that run on its device have yet to give up this memory
-    failed: bool = False
-    nearest_miss: EmbeddingPlan | None = None  # after a failure, the plan that was too large, if there is one
+
+class Reservation(NamedTuple):
+    """The memory that is set aside for the encoders before any language model is placed."""
+
+    plans: tuple[EncoderPlan, ...] = ()
+    new_devices: frozenset[int] = frozenset()  # the models that run on them have yet to give up this memory
+    shortages: tuple[EncoderShortage, ...] = ()
 
     def bytes_on(self, device: Device) -> int:
-        return self.plan.planned_bytes if self.plan and self.plan.device.index == device.index else 0
-
-    @property
-    def new_devices(self) -> set[int]:
-        return {self.plan.device.index} if self.plan and self.is_new else set()
+        return sum(plan.planned_bytes for plan in self.plans if plan.device.index == device.index)
 
 
 NO_RESERVATION = Reservation()
@@ -44,6 +47,20 @@ def device_budgets(settings: ModelSettings, devices: Sequence[Device]) -> tuple[
     # A model has one dtype and one transport, so it stays off the CPU if it has a GPU.
     gpus = [device for device in allowed if device.kind == "cuda"]
     return tuple(DeviceBudget(device, _budget_bytes(settings, device)) for device in gpus or allowed)
+
+
+def encoder_budgets(settings: ModelSettings, devices: Sequence[Device]) -> list[DeviceBudget]:
+    """An encoder's budget on each device that it may use, as if it were alone."""
+    gpus = [device for device in devices if device.kind == "cuda" or device.virtual]
+    if settings.encoder_device == "cpu" or (settings.encoder_device == "auto" and not gpus):
+        allowed = [device for device in devices if device not in gpus]
+        if not allowed:
+            return [DeviceBudget(_HOST, 0)]
+        return [DeviceBudget(device, usable_bytes(device)) for device in allowed]
+    allowed = [
+        own for own in named_devices(settings, devices) if own in gpus and not excluding_key(settings, own)
+    ]
+    return [DeviceBudget(device, _budget_bytes(settings, device)) for device in allowed]
 
 
 def usable_bytes(device: Device, autosplit_reserve: Sequence[float] = ()) -> int:

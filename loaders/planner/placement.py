@@ -1,6 +1,6 @@
 """Places several models on one machine.
 
-The embedding model's memory is reserved first. Then each language model gets a minimal placement, the
+The encoders' memory is reserved first. Then each language model gets a minimal placement, the
 smallest that its settings allow. Placements expand only once every model has one, so that one model's second
 replica never displaces another's first. A model with a current placement keeps it throughout.
 """
@@ -9,16 +9,19 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from loaders.devices.device import Device
-from loaders.planner.budget import NO_RESERVATION, DeviceBudget, Reservation, usable_bytes
-from loaders.planner.embedding_memory import embedding_bytes
-from loaders.planner.plan import HOST_INDEX, EmbeddingPlan, device_identity
+from loaders.planner.budget import (
+    NO_RESERVATION,
+    DeviceBudget,
+    EncoderShortage,
+    Reservation,
+    encoder_budgets,
+    usable_bytes,
+)
+from loaders.planner.encoder_memory import encoder_bytes
+from loaders.planner.plan import HOST_INDEX, EncoderPlan, device_identity
 from loaders.planner.request import Demand, PlanRequest, derive_demands
 from loaders.planner.search import Replicas, Search, devices_of, search_space
 from loaders.planner.sharding import ShardEstimate, estimate_current
-
-# On a machine with GPUs, the planner is not told how much memory the host has.
-_HOST = Device(index=HOST_INDEX, kind="cpu", name="CPU", total_bytes=0, free_bytes=0)
 
 
 class Placement(NamedTuple):
@@ -46,20 +49,20 @@ class PlacementFailure(NamedTuple):
 
 
 def can_place(request: PlanRequest) -> bool:
-    reservation = reserve_embedding(request)
-    return _fits_beside(request, reservation) and not reservation.failed
+    reservation = reserve_encoders(request)
+    return _fits_beside(request, reservation) and not reservation.shortages
 
 
-def reserve_embedding(request: PlanRequest) -> Reservation:
-    """Takes the device with the most free memory, unless the language models fit only with another choice."""
+def reserve_encoders(request: PlanRequest) -> Reservation:
+    """Takes the devices with the most free memory, unless the language models fit only with other choices."""
     first = _reserve(request, {})
-    has_choice = len(request.devices) > 1 and any(map(first.bytes_on, request.devices)) and first.is_new
+    has_choice = len(request.devices) > 1 and first.new_devices - {HOST_INDEX}
     if not has_choice or _fits_beside(request, first):
         return first
     if isinstance(placements := place_minimal(derive_demands(request, NO_RESERVATION)), PlacementFailure):
         return first
     second = _reserve(request, _required_bytes(placements))
-    return second if not second.failed and _fits_beside(request, second) else first
+    return second if not second.shortages and _fits_beside(request, second) else first
 
 
 def place_minimal(demands: Sequence[Demand]) -> list[Placement] | PlacementFailure:
@@ -106,23 +109,48 @@ def _fits_beside(request: PlanRequest, reservation: Reservation) -> bool:
 
 
 def _reserve(request: PlanRequest, taken_bytes: Mapping[int, int]) -> Reservation:
-    """Keeps the current device if possible, or takes the one with the most memory beside `taken_bytes`."""
-    if (model := request.embedding) is None:
-        return NO_RESERVATION
-    gpus = [device for device in request.devices if device.kind == "cuda" or device.virtual]
-    cpus = [device for device in request.devices if device not in gpus] or [_HOST]
-    if model.settings.embeddings_device == "cuda" and not gpus:
-        return Reservation(failed=True)
-    choices = gpus if gpus and model.settings.embeddings_device != "cpu" else cpus
-    current = request.current_embedding
-    kept = [own for own in choices if current and device_identity(own) == device_identity(current.device)]
-    # A tie goes to the last device, since language models begin with the first.
-    device = max(reversed(kept or choices), key=lambda own: usable_bytes(own) - taken_bytes.get(own.index, 0))
-    plan = EmbeddingPlan(model.id, device, embedding_bytes(model, device), model.weights_bytes)
-    is_new = not (kept and current and plan.planned_bytes <= current.planned_bytes)
-    if is_new and device is not _HOST and plan.planned_bytes > usable_bytes(device):
-        return Reservation(failed=True, nearest_miss=plan)
-    return Reservation(plan, is_new)
+    """Each encoder keeps its device if possible, or takes the one with the most memory beside `taken_bytes`.
+
+    Running encoders go first, then those with few allowed devices, then large ones.
+    """
+    current = request.current_encoders
+    budgets = {spec.key: encoder_budgets(spec.settings, request.devices) for spec in request.encoders}
+    order = sorted(
+        request.encoders, key=lambda own: (own.key not in current, len(budgets[own.key]), -own.weights_bytes)
+    )
+    reserved: Counter[int] = Counter()
+    plans, new_devices, shortages = {}, set(), []
+    for spec in order:
+        running = current.get(spec.key)
+        capacities = {
+            own.device.index: usable_bytes(own.device, spec.settings.autosplit_reserve)
+            for own in budgets[spec.key]
+        }
+        choices = _remaining_budgets(budgets[spec.key], capacities, reserved)
+        kept = [
+            own
+            for own in choices
+            if running and device_identity(own.device) == device_identity(running.device)
+        ]
+        if not choices:
+            shortages.append(EncoderShortage(spec, None))
+            continue
+        fitting = [own for own in choices if encoder_bytes(spec, own.device) <= own.bytes]
+        # A tie goes to the last device, since language models begin with the first.
+        budget = max(
+            reversed(kept or fitting or choices),
+            key=lambda own: own.bytes - taken_bytes.get(own.device.index, 0),
+        )
+        plan = EncoderPlan(spec, budget.device, encoder_bytes(spec, budget.device))
+        if not (kept and running and plan.planned_bytes <= running.planned_bytes):
+            if plan.device.index != HOST_INDEX and plan.planned_bytes > budget.bytes:
+                shortages.append(EncoderShortage(spec, budget))
+                continue
+            new_devices.add(plan.device.index)
+        plans[spec.key] = plan
+        reserved[plan.device.index] += plan.planned_bytes
+    in_order = tuple(plans[spec.key] for spec in request.encoders if spec.key in plans)
+    return Reservation(in_order, frozenset(new_devices), tuple(shortages))
 
 
 def _place_in_any_order(demands: Sequence[Demand]) -> list[Placement] | PlacementFailure:
@@ -149,7 +177,7 @@ def _place_in_order(demands: Sequence[Demand], order: Sequence[int]) -> list[Pla
     taken = _required_bytes(list(placed.values()))
     for index, placement in placed.items():
         required, changed = placement.required_bytes(), _devices_to_recheck(placement)
-        budgets = _remaining_budgets(placement.demand, capacities, taken - required)
+        budgets = _remaining_budgets(placement.demand.budgets, capacities, taken - required)
         if any(required[own.device.index] > own.bytes for own in budgets if own.device.index in changed):
             return PlacementFailure(index, placement.demand, budgets)
     for index in order:
@@ -157,7 +185,7 @@ def _place_in_order(demands: Sequence[Demand], order: Sequence[int]) -> list[Pla
             continue
         demand = demands[index]
         space = search_space(demand.settings).minimal()
-        budgets = _remaining_budgets(demand, capacities, taken)
+        budgets = _remaining_budgets(demand.budgets, capacities, taken)
         if (replicas := Search(demand, budgets, space).best()) is None:
             return PlacementFailure(index, demand, budgets)
         if taken.keys() & devices_of(replicas):
@@ -172,7 +200,7 @@ def _place_in_order(demands: Sequence[Demand], order: Sequence[int]) -> list[Pla
 
 
 def _devices_to_recheck(placement: Placement) -> set[int]:
-    """A running model is known to fit, except where it grows or where the embedding model arrives."""
+    """A running model is known to fit, except where it grows or where an encoder arrives."""
     demand = placement.demand
     assert demand.current
     running = (shard for replica in demand.current.replicas for shard in replica.shards)
@@ -188,7 +216,9 @@ def _place_again(placements: Sequence[Placement], index: int, devices: set[int])
     demand = placements[index].demand
     capacities = capacity_bytes([placement.demand for placement in placements])
     taken = _required_bytes([*placements[:index], *placements[index + 1 :]])
-    budgets = [own for own in _remaining_budgets(demand, capacities, taken) if own.device.index in devices]
+    budgets = [
+        own for own in _remaining_budgets(demand.budgets, capacities, taken) if own.device.index in devices
+    ]
     replicas = Search(demand, budgets, search_space(demand.settings)).best()
     return Placement(demand, replicas) if replicas else placements[index]
 
@@ -216,8 +246,10 @@ def _required_bytes(placements: Sequence[Placement]) -> Counter[int]:
     return sum(map(Placement.required_bytes, placements), Counter[int]())
 
 
-def _remaining_budgets(demand: Demand, capacities: dict[int, int], taken: Counter[int]) -> list[DeviceBudget]:
+def _remaining_budgets(
+    budgets: Sequence[DeviceBudget], capacities: dict[int, int], taken: Counter[int]
+) -> list[DeviceBudget]:
     return [
         DeviceBudget(own.device, min(own.bytes, capacities[own.device.index] - taken[own.device.index]))
-        for own in demand.budgets
+        for own in budgets
     ]

@@ -8,6 +8,7 @@ import msgspec
 from loaders.devices.device import Device
 from loaders.models.shard import Shard
 from loaders.models.spec import ModelSpec
+from loaders.sources.encoder import EncoderSpec
 
 BLOCK_TOKENS = 16  # tokens in a block of the KV cache
 HOST_INDEX = -1  # the device index of the host, on a machine whose planned devices are GPUs
@@ -106,24 +107,29 @@ class ModelPlan(msgspec.Struct, frozen=True):
 
 
 class DevicePlan(msgspec.Struct, frozen=True):
-    """The totals of all models on a device, including the embedding model."""
+    """The totals of all models on a device, including the encoders."""
 
     device: Device
     budget_bytes: int
     planned_bytes: int
 
 
-class EmbeddingPlan(msgspec.Struct, frozen=True):
-    id: str
+class EncoderPlan(msgspec.Struct, frozen=True):
+    """Where an embedding model or a reranker runs."""
+
+    spec: EncoderSpec
     device: Device  # one of the plan's devices, or the host with HOST_INDEX
     planned_bytes: int
-    weights_bytes: int = 0  # included in planned_bytes
+
+    @property
+    def id(self) -> str:
+        return self.spec.id
 
     @property
     def replicas(self) -> tuple[ReplicaPlan, ...]:
-        """The embedding model runs as one replica of one shard, which has no KV cache."""
-        overhead_bytes = self.planned_bytes - self.weights_bytes
-        shard = ShardPlan(self.device, Shard.empty(), self.weights_bytes, 0, overhead_bytes)
+        """An encoder runs as one replica of one shard, which has no KV cache."""
+        weights_bytes = self.spec.weights_bytes
+        shard = ShardPlan(self.device, Shard.empty(), weights_bytes, 0, self.planned_bytes - weights_bytes)
         return (ReplicaPlan((shard,), tp_size=1, cache_tokens=0),)
 
 
@@ -131,7 +137,7 @@ class Plan(msgspec.Struct, frozen=True):
     devices: tuple[DevicePlan, ...]
     models: tuple[ModelPlan, ...]
     problems: tuple[str, ...] = ()  # what is short and by how much, followed by the changes that would fit
-    embedding: EmbeddingPlan | None = None
+    encoders: tuple[EncoderPlan, ...] = ()
 
     @property
     def fits(self) -> bool:
@@ -139,9 +145,9 @@ class Plan(msgspec.Struct, frozen=True):
 
     @property
     def replicas(self) -> list[ReplicaPlan]:
-        """The replicas of every model, including the embedding model."""
-        replicas = [replica for model in self.models for replica in model.replicas]
-        return [*replicas, *(self.embedding.replicas if self.embedding else ())]
+        """The replicas of every model, including the encoders."""
+        plans: list[ModelPlan | EncoderPlan] = [*self.models, *self.encoders]
+        return [replica for plan in plans for replica in plan.replicas]
 
     def budget_bytes(self, device_index: int) -> float:
         """The host's memory is not planned on a machine with GPUs, so its budget is infinite."""

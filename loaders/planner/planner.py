@@ -11,7 +11,7 @@ from loaders.planner.explain.notes import model_notes
 from loaders.planner.explain.phrases import format_list
 from loaders.planner.explain.reasons import explain_placement, name_strategy
 from loaders.planner.explain.remedies import find_remedies
-from loaders.planner.explain.shortage import describe_embedding_shortage, describe_shortage
+from loaders.planner.explain.shortage import describe_encoder_shortage, describe_shortage
 from loaders.planner.placement import (
     Placement,
     PlacementFailure,
@@ -19,15 +19,15 @@ from loaders.planner.placement import (
     capacity_bytes,
     expand,
     place_minimal,
-    reserve_embedding,
+    reserve_encoders,
 )
 from loaders.planner.plan import DevicePlan, ModelPlan, Plan, ReplicaPlan
-from loaders.planner.request import Demand, PlanRequest, choose_dtype, derive_demands
+from loaders.planner.request import AnyModel, Demand, PlanRequest, choose_dtype, derive_demands
 
 
 def make_plan(request: PlanRequest) -> Plan:
     """Models keep their order. One that does not fit is missing from `models` and named in `problems`."""
-    reservation = reserve_embedding(request)
+    reservation = reserve_encoders(request)
     demands = derive_demands(request, reservation)
     minimal, failures = _admit(demands)
     placements = extend_limits(expand(minimal))
@@ -36,9 +36,8 @@ def make_plan(request: PlanRequest) -> Plan:
         for placement, replicas in zip(placements, size_caches(placements), strict=True)
     )
 
-    problems = [describe_shortage(failures[index], request.devices) for index in sorted(failures)]
-    if request.embedding and reservation.failed:
-        problems.insert(0, describe_embedding_shortage(request.embedding.id, reservation.nearest_miss))
+    problems = [describe_encoder_shortage(shortage, request.devices) for shortage in reservation.shortages]
+    problems += [describe_shortage(failures[index], request.devices) for index in sorted(failures)]
     if problems:
         remedies = find_remedies(request, failures.keys())
         problems += [f"It fits if you {format_list(remedy.steps)}." for remedy in remedies]
@@ -49,7 +48,7 @@ def make_plan(request: PlanRequest) -> Plan:
         _device_plan(device, capacities.get(device.index, 0), demands, models, reservation)
         for device in request.devices
     )
-    return Plan(devices, models, tuple(problems), reservation.plan)
+    return Plan(devices, models, tuple(problems), reservation.plans)
 
 
 def fits(request: PlanRequest) -> bool:
@@ -59,11 +58,12 @@ def fits(request: PlanRequest) -> bool:
 
 def plan_turns(request: PlanRequest) -> list[Plan]:
     """Returns one plan if all models fit at once, or else one for each on-demand model in its turn."""
-    resident = [model for model in request.models if model.settings.load == "startup"]
-    on_demand = [model for model in request.models if model.settings.load == "on_demand"]
-    if len(on_demand) < 2 or fits(request) or not fits(replace(request, models=resident)):
+    models: list[AnyModel] = [*request.models, *request.encoders]
+    resident = [model for model in models if model.settings.load == "startup"]
+    on_demand = [model for model in models if model.settings.load == "on_demand"]
+    if len(on_demand) < 2 or fits(request) or not fits(request.with_models(resident)):
         return [make_plan(request)]
-    return [make_plan(replace(request, models=[*resident, model])) for model in on_demand]
+    return [make_plan(request.with_models([*resident, model])) for model in on_demand]
 
 
 def _admit(demands: Sequence[Demand]) -> tuple[list[Placement], dict[int, PlacementFailure]]:

@@ -1,6 +1,6 @@
 """The planner's input, and the numbers that it derives from each model's settings."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
 import msgspec
@@ -12,28 +12,39 @@ from loaders.models.shard import Axis, Shard
 from loaders.models.spec import ModelSpec
 from loaders.planner.budget import NO_RESERVATION, DeviceBudget, Reservation, device_budgets
 from loaders.planner.memory import CacheCost, Footprint
-from loaders.planner.plan import Dtype, EmbeddingPlan, EngineLimits, ModelPlan, round_up_to_blocks
+from loaders.planner.plan import Dtype, EncoderPlan, EngineLimits, ModelPlan, round_up_to_blocks
 from loaders.planner.pools import CPU_CACHE_BYTES, TYPICAL_REQUEST_TOKENS, PoolSizer, full_length_sequences
 from loaders.settings.hardware import LinkRoute
 from loaders.settings.model import ModelSettings
 from loaders.settings.overrides import apply_overrides
-from loaders.sources.embedding import EmbeddingSpec
+from loaders.sources.encoder import EncoderSpec
 from loaders.sources.resolved import ResolvedModel
 
 CONTEXT_STEP_TOKENS = 256  # an unset max_seq_len is lowered in steps of this size, and never below one step
 USEFUL_TOKENS = 8192  # a smaller context or KV cache is a last resort
 
+AnyModel = ResolvedModel | EncoderSpec
+
 
 class PlanRequest(msgspec.Struct, frozen=True):
     models: Sequence[ResolvedModel]
     devices: Sequence[Device]
-    embedding: EmbeddingSpec | None = None
+    encoders: Sequence[EncoderSpec] = ()
     link_route: LinkRoute = "auto"
     # The running models that keep their placement, by id. Only their KV caches and LoRA adapters may change.
     current: Mapping[str, ModelPlan] = {}
-    current_embedding: EmbeddingPlan | None = None
+    current_encoders: Mapping[str, EncoderPlan] = {}  # those that keep their device, by key
     # Copies of the request share these, since remedies and evictions place the same models many times.
     footprints: dict[tuple[ModelSpec, Dtype], Footprint] = {}
+
+    def with_models(self, models: Iterable[AnyModel]) -> "PlanRequest":
+        """Replaces the models of every task."""
+        models = list(models)
+        return replace(
+            self,
+            models=[model for model in models if isinstance(model, ResolvedModel)],
+            encoders=[model for model in models if isinstance(model, EncoderSpec)],
+        )
 
     def footprint(self, spec: ModelSpec, dtype: Dtype) -> Footprint:
         if (footprint := self.footprints.get((spec, dtype))) is None:

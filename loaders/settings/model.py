@@ -37,6 +37,9 @@ GpuStrategy = Literal["auto", "replicas", "tensor", "layers", "compact"]
 Objective = Literal["throughput", "latency"]
 Quantization = Literal["none", "fp8", "int8", "int4"]
 LoadTime = Literal["startup", "on_demand"]
+EncoderDevice = Literal["cpu", "auto", "cuda"]
+# Language models generate. Embedding models and rerankers are together called encoders.
+Task = Literal["generate", "embed", "rerank"]
 DtypeSetting = Literal["auto", "bfloat16", "float16", "float32"]
 ToolFormat = Literal[
     "gemma4", "harmony", "hermes", "llama3", "mistral", "mistral_old", "qwen3_coder", "generic"
@@ -45,10 +48,19 @@ ToolFormat = Literal[
 # These keys apply to the whole server. They are under `model:` because TabbyAPI has them there.
 SERVER_WIDE_KEYS = ("inline_model_loading", "use_dummy_models", "dummy_model_names", "use_as_default")
 
+# A model's key is its id. The model of `embeddings:` may share an id, so it has a key that no id equals.
+EMBEDDING_KEY = "\0embedding"
+
 DEFAULT_BATCH_SIZE = 128
 DEFAULT_DRAFT_TOKENS = 4
 MAX_DRAFT_TOKENS = 32
 _DEFAULT_MTP_TOKENS = 3  # The head is trained for one token ahead, so later drafts are accepted less often.
+
+TASK_NOUNS: Mapping[Task, str] = {
+    "generate": "a language model",
+    "embed": "an embedding model",
+    "rerank": "a reranker",
+}
 
 TOOL_FORMAT_NAMES: Mapping[str, str] = {
     **{name: name for name in get_args(ToolFormat)},
@@ -128,9 +140,18 @@ class EmbeddingSettings(Settings):
     embedding_model_name: Text | None = Field(
         default=None, description="A sentence-transformers model, named as in `model_name`. Unset: none."
     )
-    embeddings_device: Annotated[Literal["cpu", "auto", "cuda"], AnyCase] = Field(
+    embeddings_device: Annotated[EncoderDevice, AnyCase] = Field(
         default="cpu", description="Where it runs: `cpu`, `cuda`, or `auto` for a GPU if there is one."
     )
+
+    def as_model(self) -> "ModelSettings":
+        return ModelSettings().model_copy(
+            update={
+                "model_dir": self.embedding_model_dir,
+                "model_name": self.embedding_model_name,
+                "encoder_device": self.embeddings_device,
+            }
+        )
 
 
 class ModelSettings(Settings):
@@ -266,6 +287,10 @@ class ModelSettings(Settings):
     )
     use_cfg: Switch = Field(
         default=False, description="Plan KV cache for classifier-free guidance, which runs two sequences."
+    )
+    encoder_device: Annotated[EncoderDevice, AnyCase] = Field(
+        default="auto",
+        description="Where an embedding model or reranker runs: `cpu`, `cuda`, or `auto` for a GPU if there is one.",
     )
 
     draft_model: DraftSettings = DraftSettings()

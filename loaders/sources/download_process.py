@@ -24,6 +24,7 @@ from loaders.sources.download import (
     Proceed,
     Unservable,
 )
+from loaders.sources.encoder import is_encoder_folder
 from loaders.sources.hub import explain_hub_error, require_tokenizer
 from loaders.sources.repository import Repository
 
@@ -54,8 +55,9 @@ def _why_unservable(request: DownloadRequest, scratch: Path) -> str | None:
         if "config.json" not in repository.files:
             is_lora = "adapter_config.json" in repository.files
             return "It is a LoRA adapter, whose repo_type is lora." if is_lora else "It has no config.json."
-        read_model_spec(repository.fetch_config(scratch))
-        require_tokenizer(repository)
+        if not is_encoder_folder(folder := repository.fetch_config(scratch)):
+            read_model_spec(folder)
+            require_tokenizer(repository)
     except ModelFolderError as error:
         return str(error).replace(f"{scratch}/", "")
     except Exception:  # The hub client passes on the errors of whichever HTTP library it uses.

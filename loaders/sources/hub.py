@@ -41,13 +41,10 @@ def locate_embedder(settings: EmbeddingSettings, *, download: Literal["everythin
     return _locate(settings.embedding_model_dir, settings.embedding_model_name, "embedding_model", download)
 
 
-def missing_hub_ids(settings: ModelSettings | EmbeddingSettings) -> list[str]:
+def missing_hub_ids(settings: ModelSettings) -> list[str]:
     """Returns the hub ids in `settings` of which this machine has no complete copy."""
-    if isinstance(settings, EmbeddingSettings):
-        parts = [(settings.embedding_model_dir, settings.embedding_model_name)]
-    else:
-        draft, parts = settings.draft_model, [(settings.model_dir, settings.model_name)]
-        parts += [(draft.draft_model_dir, draft.draft_model_name)] if draft.uses_model else []
+    draft, parts = settings.draft_model, [(settings.model_dir, settings.model_name)]
+    parts += [(draft.draft_model_dir, draft.draft_model_name)] if draft.uses_model else []
     return [
         name
         for folder, name in parts

@@ -20,3 +20,7 @@ class ResolvedModel(msgspec.Struct, frozen=True):
     @property
     def id(self) -> str:
         return self.settings.served_id
+
+    @property
+    def key(self) -> str:
+        return self.id

@@ -9,7 +9,7 @@ import torch
 from backends.protocol.messages import HEARTBEAT_S
 from loaders.devices.device import MIB
 from loaders.devices.inventory import read_inventory
-from loaders.planner.embedding_memory import embedding_bytes
+from loaders.planner.encoder_memory import encoder_bytes
 from loaders.settings.hardware import HardwareSettings
 from loaders.settings.limits import LimitSettings
 from tests.support.embedder import running_embedder
@@ -47,6 +47,6 @@ def test_vectors_are_right_and_the_peak_is_within_the_plan(tmp_path, family, max
     oracle = SentenceTransformer(str(tmp_path), device="cpu").float()
     np.testing.assert_allclose(found, oracle.encode(texts), atol=1e-4 if dtype == "float32" else 1e-2)
     assert peak_bytes is not None, "this driver does not list memory by process"
-    planned_bytes = embedding_bytes(model, card)
+    planned_bytes = encoder_bytes(model, card)
     print(f"\n{family} on {card.name}: planned {planned_bytes // MIB} MiB, peak {peak_bytes // MIB}")
     assert model.weights_bytes < peak_bytes <= planned_bytes

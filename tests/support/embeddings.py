@@ -5,8 +5,8 @@ import string
 
 import numpy as np
 
-from loaders.settings.model import EmbeddingSettings
-from loaders.sources.embedding import read_embedding_spec
+from loaders.settings.model import EMBEDDING_KEY, EmbeddingSettings
+from loaders.sources.encoder import read_encoder_spec
 
 SMALL = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
 
@@ -56,8 +56,23 @@ def make_encoder(folder, family="bert", max_tokens=128, dtype="float32", **shape
     return folder
 
 
+def make_cross_encoder(folder, labels=1, **options):
+    import torch
+    from transformers import AutoModelForSequenceClassification
+
+    make_encoder(folder, **options)
+    torch.manual_seed(0)
+    AutoModelForSequenceClassification.from_pretrained(folder, num_labels=labels).save_pretrained(folder)
+    for name in ("modules.json", "sentence_bert_config.json", "1_Pooling/config.json"):
+        (folder / name).unlink()
+    path = folder / "tokenizer_config.json"
+    write_json(path, json.loads(path.read_text()) | {"model_max_length": 128})
+    return folder
+
+
 def read_model(folder, download="everything"):
-    return read_embedding_spec(EmbeddingSettings(embedding_model_name=str(folder)), download)
+    settings = EmbeddingSettings(embedding_model_name=str(folder)).as_model()
+    return read_encoder_spec(EMBEDDING_KEY, settings, download)
 
 
 def vectors_of(embeddings):

@@ -14,9 +14,9 @@ from backends.protocol.messages import (
     HEARTBEAT_S,
     AllocateCache,
     Cancel,
-    Embed,
     Embedding,
-    EmbedResult,
+    Encode,
+    EncodeResult,
     EncoderReady,
     Heartbeat,
     LoadEncoder,
@@ -143,9 +143,9 @@ class FakeWorker:
                 self.folder, self.held_bytes = command.folder, command.planned_bytes
                 self._launcher.check_memory()
                 self._become_ready(EncoderReady(1))
-            case Embed(texts):
+            case Encode(inputs):
                 vector = array("f", [token_of(self.folder)]).tobytes()
-                self._emit(EmbedResult([Embedding(vector, 1) for _ in texts]))
+                self._emit(EncodeResult([Embedding(vector, 1) for _ in inputs]))
 
     def _replica(self):
         loaded = (worker for worker in self._launcher.workers if worker._load)

@@ -17,8 +17,8 @@ from loaders.planner import memory
 from loaders.planner.plan import BLOCK_TOKENS, min_window_tokens
 from loaders.planner.planner import make_plan
 from loaders.planner.request import PlanRequest
-from loaders.settings.model import EmbeddingSettings, ModelSettings
-from loaders.sources.embedding import EmbeddingSpec
+from loaders.settings.model import EMBEDDING_KEY, ModelSettings
+from loaders.sources.encoder import EncoderSpec
 from loaders.sources.resolved import ResolvedModel
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -82,12 +82,14 @@ def with_adapters(main, *ranks, chosen=lambda target: True):
     return replace(main, spec=replace(main.spec, loras=adapters))
 
 
-def embedding(weights_gib, device):
+def embedding(weights_gib, device, key=EMBEDDING_KEY, **settings):
     """An embedding model without activations. On a GPU, its CUDA context and slack add 0.75 GiB or more."""
-    return EmbeddingSpec(
-        id="vectors",
+    return EncoderSpec(
+        key=key,
+        task="embed",
+        id="vectors" if key == EMBEDDING_KEY else key,
         folder=Path("vectors"),
-        settings=EmbeddingSettings(embeddings_device=device),
+        settings=ModelSettings(encoder_device=device, **settings),
         family="bert",
         dtype="float16",
         parameters=int(weights_gib * GIB / 2),
@@ -111,11 +113,13 @@ def cpus(*sizes_gib, virtual=True):
 def request_for(machine, *models, embedding=None, running=None):
     """`machine` is devices, or a text as `--gpus` takes it. The models of the plan `running` stay put."""
     devices = describe_machine(machine) if isinstance(machine, str) else machine
-    request = PlanRequest(models, devices, embedding)
+    request = PlanRequest((), devices).with_models([*models, embedding] if embedding else models)
     if running is None:
         return request
     return replace(
-        request, current={plan.id: plan for plan in running.models}, current_embedding=running.embedding
+        request,
+        current={plan.id: plan for plan in running.models},
+        current_encoders={plan.spec.key: plan for plan in running.encoders},
     )
 
 
@@ -135,13 +139,15 @@ def replica_devices(model_plan):
 
 
 def checked_plan(request):
-    plan, models, devices, embedding = make_plan(request), request.models, request.devices, request.embedding
+    plan, models, devices = make_plan(request), request.models, request.devices
     by_id = {resolved.id: resolved for resolved in models}
     placed_ids = [model_plan.id for model_plan in plan.models]
     assert placed_ids == [name for name in by_id if name in placed_ids]
-    assert plan.fits == (len(placed_ids) == len(models) and bool(embedding) == bool(plan.embedding))
+    assert plan.fits == (len(placed_ids) == len(models) and len(request.encoders) == len(plan.encoders))
 
-    taken = Counter({plan.embedding.device.index: plan.embedding.planned_bytes} if plan.embedding else {})
+    taken = Counter()
+    for encoder in plan.encoders:
+        taken[encoder.device.index] += encoder.planned_bytes
     for model_plan in plan.models:
         _check_model(model_plan, by_id[model_plan.id])
         for replica in model_plan.replicas:

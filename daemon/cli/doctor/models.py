@@ -7,17 +7,17 @@ from pathlib import Path
 from daemon.cli.console.terminal import one_line
 from daemon.cli.doctor.messages import Finding, PlannedDevices, from_error
 from daemon.config.load import LoadedConfig
+from daemon.config.task_keys import settings_for_task
 from daemon.reconciler.desired_state import DesiredState, check_names
-from daemon.reconciler.resolve import read_model_files, resolve_model
+from daemon.reconciler.resolve import read_model_files, resolve_any
 from loaders.checkpoint.lora_folder import require_finite_values
 from loaders.devices.device import Device
 from loaders.errors import GpuloomError, ModelFolderError
 from loaders.planner.planner import plan_turns
-from loaders.planner.request import PlanRequest
-from loaders.settings.model import EmbeddingSettings
-from loaders.sources.embedding import EmbeddingSpec, read_embedding_spec
+from loaders.planner.request import AnyModel, PlanRequest
+from loaders.settings.model import EMBEDDING_KEY
+from loaders.sources.encoder import EncoderSpec
 from loaders.sources.hub import missing_hub_ids
-from loaders.sources.resolved import ResolvedModel
 
 _MODEL_REMEDY = "Fix or download again what is named here, or take it out of the config."
 
@@ -25,36 +25,43 @@ _MODEL_REMEDY = "Fix or download again what is named here, or take it out of the
 def check_models(
     loaded: LoadedConfig, devices: Sequence[Device], may_download: bool
 ) -> Iterator[Finding | PlannedDevices]:
-    desired, embeddings = DesiredState.at_start(loaded), loaded.config.embeddings
-    has_embedding = bool(embeddings.embedding_model_name)
-    if not desired.models and not has_embedding:
+    desired = DesiredState.at_start(loaded)
+    if not desired.all_models:
         yield Finding("models", "warning", "The config names no model.", "Set model.model_name.")
         yield PlannedDevices(frozenset(), frozenset())
         return
     resolved = []
-    for name, settings in desired.models.items():
-        yield _check_model(desired, name, may_download)
+    for key, settings in desired.all_models.items():
+        yield _check_model(desired, key, may_download)
         with suppress(GpuloomError):
-            resolved.append(model := resolve_model(settings, "config"))
-            yield from (Finding("models", "warning", text, "Edit that file.") for text in model.warnings)
-    embedding = None
-    if has_embedding:
-        yield _check_embedding(embeddings, may_download)
-        with suppress(GpuloomError):
-            embedding = read_embedding_spec(embeddings, "config")
-    if devices and len(resolved) == len(desired.models) and has_embedding == bool(embedding):
-        yield from _check_plan(loaded, resolved, devices, embedding)
+            resolved.append(model := resolve_any(key, settings, loaded.config, "config"))
+            if isinstance(model, EncoderSpec):
+                warnings = (
+                    ()
+                    if key == EMBEDDING_KEY
+                    else settings_for_task(settings, model.task, loaded.config).warnings
+                )
+                yield from (Finding("models", "warning", text, "Remove that key.") for text in warnings)
+            else:
+                yield from (Finding("models", "warning", text, "Edit that file.") for text in model.warnings)
+    if devices and len(resolved) == len(desired.all_models):
+        yield from _check_plan(loaded, resolved, devices)
     else:
         text = "No plan was made: it needs the devices, and each model's config.json."
         yield Finding("plan", "warning", text, "Fix the problems above, then run `gpuloom plan`.")
 
 
-def _check_model(desired: DesiredState, name: str, may_download: bool) -> Finding:
-    settings = desired.models[name]
+def _check_model(desired: DesiredState, key: str, may_download: bool) -> Finding:
+    settings = desired.all_models[key]
+    name = settings.served_id
     try:
         if absent := missing_hub_ids(settings):
             return _not_downloaded(absent, may_download)
-        model = resolve_model(settings, "everything")
+        model = resolve_any(key, settings, desired.loaded.config, "everything")
+        if isinstance(model, EncoderSpec):
+            _require_weights(model.folder)
+            work = "reranking" if model.task == "rerank" else "embeddings"
+            return Finding("models", "ok", one_line(f"{name}: {work} in {model.folder}"))
         read_model_files(model, desired)
         for adapter in model.spec.loras:
             require_finite_values(adapter)
@@ -64,18 +71,6 @@ def _check_model(desired: DesiredState, name: str, may_download: bool) -> Findin
     lines += [f"draft in {model.draft_folder}"] if model.draft_folder else []
     lines += [f"adapter {choice.name}" for choice in model.settings.lora.loras]
     return Finding("models", "ok", "\n".join(map(one_line, lines)))
-
-
-def _check_embedding(settings: EmbeddingSettings, may_download: bool) -> Finding:
-    name = settings.embedding_model_name or ""
-    try:
-        if missing_hub_ids(settings):
-            return _not_downloaded([name], may_download)
-        model = read_embedding_spec(settings, "everything")
-        _require_weights(model.folder)
-    except GpuloomError as error:
-        return from_error("models", f"{one_line(name)}: {error}", _MODEL_REMEDY)
-    return Finding("models", "ok", one_line(f"{model.id}: embeddings in {model.folder}"))
 
 
 def _require_weights(folder: Path) -> None:
@@ -91,14 +86,12 @@ def _not_downloaded(names: Sequence[str], may_download: bool) -> Finding:
 
 
 def _check_plan(
-    loaded: LoadedConfig,
-    resolved: Sequence[ResolvedModel],
-    devices: Sequence[Device],
-    embedding: EmbeddingSpec | None,
+    loaded: LoadedConfig, resolved: Sequence[AnyModel], devices: Sequence[Device]
 ) -> Iterator[Finding | PlannedDevices]:
     try:
-        check_names({model.settings.served_id: model.settings for model in resolved})
-        plans = plan_turns(PlanRequest(resolved, devices, embedding, loaded.config.hardware.link_route))
+        check_names({model.key: model.settings for model in resolved if model.key != EMBEDDING_KEY})
+        request = PlanRequest((), devices, link_route=loaded.config.hardware.link_route)
+        plans = plan_turns(request.with_models(resolved))
     except GpuloomError as error:
         yield from_error("plan", str(error), "Change the setting that is named here.")
         return

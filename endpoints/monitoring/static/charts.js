@@ -25,7 +25,7 @@ export function chartsPanel(colourOf) {
   const charts = CHARTS.map((kind) => chart(kind, colourOf));
   byId("charts").append(...charts.map((view) => view.node));
   return ({ models }) => {
-    history.add(performance.now() / 1000, models.filter((model) => model.state !== "unloaded"));
+    history.add(performance.now() / 1000, models.filter(({ task, state }) => task === "generate" && state !== "unloaded"));
     for (const view of charts) view.update(history.points);
   };
 }

@@ -94,7 +94,7 @@ export function chatPanel(api) {
   });
   return ({ models }) => {
     // Naming any other model could load it inline, which would unload those that are serving.
-    showModels(models.filter((model) => model.state === "ready").map((model) => model.id));
+    showModels(models.filter((model) => model.task === "generate" && model.state === "ready").map((model) => model.id));
     showButtons();
   };
 }

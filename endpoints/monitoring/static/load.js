@@ -106,9 +106,10 @@ function partsOf({ models, embedding }) {
 }
 
 function describePlan(plan, running) {
-  const paragraphs = plan.models.map(({ id, reason, notes, max_seq_len: context, replicas }) => {
+  const paragraphs = plan.models.map(({ id, task, reason, notes, max_seq_len: context, replicas }) => {
     const caches = replicas.map((replica) => count(replica.cache_tokens)).join(" + ");
-    const sentences = [reason, `Context of ${count(context)} tokens, cache for ${caches}.`, ...notes];
+    const cache = task === "generate" ? `, cache for ${caches}` : "";
+    const sentences = [reason, `Context of ${count(context)} tokens${cache}.`, ...notes];
     return element("p", "", element("strong", "", id), " ", element("span", "quiet", sentences.join(" ")));
   });
   // A plan that does not fit also omits the models that it could not place.

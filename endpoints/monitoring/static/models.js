@@ -4,6 +4,7 @@ import { byId, element, keyedList, setText } from "./dom.js";
 import { count, percent, sum } from "./figures.js";
 
 const TONES = { ready: "good", loading: "warning", draining: "warning", failed: "error" };
+const TASKS = { embed: "Embeddings", rerank: "Reranking" };
 const TITLES = {
   too_few_requests: "Too few requests",
   max_batch_size: "max_batch_size reached",
@@ -50,8 +51,8 @@ function modelRow(api, colourOf, id, isEmbedding) {
     setText(state, model.state);
     state.className = `badge ${TONES[model.state] ?? ""}`;
     button.hidden = model.state === "unloaded";
-    setText(facts, isEmbedding ? "Embeddings" : describe(model));
-    progress.hidden = isEmbedding || model.state !== "loading";
+    setText(facts, isEmbedding ? TASKS[model.task] : describe(model));
+    progress.hidden = model.task !== "generate" || model.state !== "loading";
     progress.value = model.loaded_share ?? 0;
     setText(error, model.error ?? "");
     verdict.hidden = !model.bottleneck;
@@ -71,10 +72,11 @@ function showAdvice(node, text) {
   node.replaceChildren(...pieces.map((piece, index) => (index % 2 ? element("code", "", piece) : piece)));
 }
 
-function describe({ aliases, replicas, held_requests: held, max_seq_len: context }) {
+function describe({ task, aliases, replicas, held_requests: held, max_seq_len: context }) {
   const total = (field) => sum(replicas, (replica) => replica[field]);
   const serving = replicas.filter((replica) => replica.serving).length;
   const facts = [
+    TASKS[task],
     replicas.length > 0 && `${count(total("running"))} running`,
     (replicas.length > 0 || held > 0) && `${count(total("waiting") + held)} waiting`,
     total("cache_tokens") > 0 && `cache ${percent(total("used_cache_tokens") / total("cache_tokens"))} used`,

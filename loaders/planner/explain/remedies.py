@@ -12,9 +12,11 @@ from msgspec.structs import replace
 from loaders.devices.device import Device
 from loaders.planner.explain.phrases import format_count, format_devices, format_list
 from loaders.planner.explain.reasons import DEGREE_KEYS
-from loaders.planner.explain.shortage import free_bytes_when_idle, gpu_split_as_indices
+from loaders.planner.explain.shortage import device_key, free_bytes_when_idle, gpu_split_as_indices
 from loaders.planner.placement import can_place
 from loaders.planner.request import CONTEXT_STEP_TOKENS, Demand, PlanRequest, derive_demand
+from loaders.settings.model import EMBEDDING_KEY
+from loaders.sources.encoder import EncoderSpec
 from loaders.sources.resolved import ResolvedModel
 
 _MAX_EXTRA_DEVICES = 16
@@ -237,16 +239,34 @@ def _stop_other_programs(remedy: Remedy, _scope: Set[int]) -> Remedy:
     return remedy
 
 
-def _embed_on_host(remedy: Remedy, _scope: Set[int]) -> Remedy:
-    if (model := remedy.request.embedding) is None or model.settings.embeddings_device == "cpu":
-        return remedy
-    settings = model.settings.model_copy(update={"embeddings_device": "cpu"})
-    return remedy.after("set embeddings_device: cpu", embedding=dataclasses.replace(model, settings=settings))
+def _encode_on_host(remedy: Remedy, _scope: Set[int]) -> Remedy:
+    def move(spec: EncoderSpec) -> tuple[str, EncoderSpec]:
+        step = f"set {device_key(spec)}: cpu" + ("" if spec.key == EMBEDDING_KEY else f" for {spec.id}")
+        settings = spec.settings.model_copy(update={"encoder_device": "cpu"})
+        return step, dataclasses.replace(spec, settings=settings)
+
+    return _change_encoders(remedy, lambda spec: spec.settings.encoder_device != "cpu", move)
 
 
-def _drop_embedding(remedy: Remedy, _scope: Set[int]) -> Remedy:
-    has_embedding = remedy.request.embedding is not None
-    return remedy.after("remove embedding_model_name", embedding=None) if has_embedding else remedy
+def _drop_encoders(remedy: Remedy, _scope: Set[int]) -> Remedy:
+    def drop(spec: EncoderSpec) -> tuple[str, None]:
+        return "remove embedding_model_name" if spec.key == EMBEDDING_KEY else f"leave out {spec.id}", None
+
+    return _change_encoders(remedy, lambda _: True, drop)
+
+
+def _change_encoders(
+    remedy: Remedy,
+    applies: Callable[[EncoderSpec], bool],
+    change: Callable[[EncoderSpec], tuple[str, EncoderSpec | None]],
+) -> Remedy:
+    """Changes one encoder after another, the largest first, until the request fits."""
+    for spec in sorted(filter(applies, remedy.request.encoders), key=lambda own: -own.weights_bytes):
+        step, changed = change(spec)
+        encoders = (changed if own is spec else own for own in remedy.request.encoders)
+        if (remedy := remedy.after(step, encoders=list(filter(None, encoders)))).fits():
+            break
+    return remedy
 
 
 def _without_draft(model: ResolvedModel) -> ResolvedModel | None:
@@ -292,7 +312,7 @@ def _add_devices(remedy: Remedy, trial: Remedy) -> Remedy:
 
 _LOSSLESS_CHANGES: tuple[_Change, ...] = (
     _unload_first,
-    _embed_on_host,
+    _encode_on_host,
     _stop_other_programs,
     _unset_batch_size,
     _smaller_steps,
@@ -309,5 +329,5 @@ _LOSSY_CHANGES: tuple[_Change, ...] = (
     _drop("set draft_mode: disabled", _without_draft, reloads=True),
     _drop("set use_cfg: false", _without_guidance, reloads=True),
     _drop("remove the adapters in loras", _without_adapters, reloads=False),
-    _drop_embedding,
+    _drop_encoders,
 )

@@ -13,7 +13,7 @@ from loaders.planner.memory import CacheCost, Footprint
 from loaders.planner.plan import (
     HOST_INDEX,
     DevicePlan,
-    EmbeddingPlan,
+    EncoderPlan,
     ModelPlan,
     Plan,
     ReplicaPlan,
@@ -21,6 +21,7 @@ from loaders.planner.plan import (
 )
 from loaders.planner.pools import full_length_sequences
 from loaders.planner.request import main_ffn_axis
+from loaders.settings.model import EMBEDDING_KEY, TASK_NOUNS
 
 _BAR_CELLS = 40
 _LINE_WIDTH = 110
@@ -40,7 +41,7 @@ def draw_plan(plan: Plan) -> str:
     sections = [
         _draw_devices(plan),
         *(list(_draw_model(model)) for model in plan.models),
-        [_draw_embedding(plan.embedding)] if plan.embedding else [],
+        [line for encoder in plan.encoders for line in _draw_encoder(encoder)],
         ["Does not fit", *problems] if problems else [],
     ]
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
@@ -52,12 +53,14 @@ def draw_turns(plans: Sequence[Plan]) -> str:
 
 
 def plan_json(plan: Plan) -> dict[str, Any]:
+    encoders = {encoder.spec.key: encoder for encoder in plan.encoders}
+    embedding = encoders.pop(EMBEDDING_KEY, None)
     return {
         "fits": plan.fits,
         "devices": [_device_json(device) for device in plan.devices],
-        "models": [model_plan_json(model) for model in plan.models],
+        "models": [*map(model_plan_json, plan.models), *map(encoder_plan_json, encoders.values())],
         "problems": list(plan.problems),
-        "embedding": _embedding_json(plan.embedding) if plan.embedding else None,
+        "embedding": _encoder_summary(embedding) if embedding else None,
     }
 
 
@@ -74,6 +77,7 @@ def model_plan_json(model: ModelPlan) -> dict[str, Any]:
     spec, footprint = model.spec, Footprint(model.spec, model.dtype)
     return {
         "id": model.id,
+        "task": "generate",
         "strategy": model.strategy,
         "reason": model.reason,
         "notes": list(model.notes),
@@ -110,6 +114,21 @@ def model_plan_json(model: ModelPlan) -> dict[str, Any]:
     }
 
 
+def encoder_plan_json(plan: EncoderPlan) -> dict[str, Any]:
+    """It has those fields of a language model's plan that apply to an encoder."""
+    summary, ((shard,),) = _encoder_summary(plan), (replica.shards for replica in plan.replicas)
+    sizes = {"weights_bytes": shard.weights_bytes, "cache_bytes": 0, "overhead_bytes": shard.overhead_bytes}
+    degrees = {"tensor_parallel_size": 1, "pipeline_parallel_size": 1}
+    return summary | {
+        "strategy": "single",
+        "reason": f"It is {TASK_NOUNS[plan.spec.task]}, and runs in one worker on {_encoder_place(plan)}.",
+        "notes": list(plan.spec.notes),
+        "dtype": plan.spec.dtype,
+        "max_seq_len": plan.spec.max_tokens,
+        "replicas": [{"cache_tokens": 0, **degrees, "shards": [{"device": summary["device"], **sizes}]}],
+    }
+
+
 def _quantization(spec: ModelSpec) -> str | None:
     return "+".join(sorted(weight_kinds(spec))) or None
 
@@ -126,11 +145,12 @@ def _draft_json(model: ModelPlan, footprint: Footprint) -> dict[str, Any] | None
     }
 
 
-def _embedding_json(plan: EmbeddingPlan) -> dict[str, Any]:
+def _encoder_summary(plan: EncoderPlan) -> dict[str, Any]:
     return {
         "id": plan.id,
+        "task": plan.spec.task,
         "device": None if plan.device.index == HOST_INDEX else plan.device.index,
-        "weights_bytes": plan.weights_bytes,
+        "weights_bytes": plan.spec.weights_bytes,
         "planned_bytes": plan.planned_bytes,
     }
 
@@ -288,9 +308,15 @@ def _describe_draft_and_adapters(model: ModelPlan, footprint: Footprint) -> Iter
         yield f"{subject} {format_bytes(_max_lora_bytes(model, footprint))} of a replica's weights."
 
 
-def _draw_embedding(plan: EmbeddingPlan) -> str:
-    where = "the host" if plan.device.index == HOST_INDEX else format_devices([plan.device.index])
-    return f"{plan.id}: embeddings, {format_bytes(plan.planned_bytes)} on {where}"
+def _draw_encoder(plan: EncoderPlan) -> Iterator[str]:
+    work = "reranking" if plan.spec.task == "rerank" else "embeddings"
+    yield f"{plan.id}: {work}, {format_bytes(plan.planned_bytes)} on {_encoder_place(plan)}"
+    for note in plan.spec.notes:
+        yield from _wrap(note, "  Note: ")
+
+
+def _encoder_place(plan: EncoderPlan) -> str:
+    return "the host" if plan.device.index == HOST_INDEX else format_devices([plan.device.index])
 
 
 def _draw_shards(spec: ModelSpec, replica: ReplicaPlan) -> list[str]:

@@ -5,15 +5,17 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from loaders.devices.device import GIB, Device
-from loaders.planner.budget import usable_bytes
+from loaders.planner.budget import EncoderShortage
+from loaders.planner.encoder_memory import encoder_bytes
 from loaders.planner.explain.notes import budget_notes
 from loaders.planner.explain.phrases import format_bytes, format_count, format_devices, format_list
 from loaders.planner.explain.reasons import describe_replicas, fixed_degrees
 from loaders.planner.placement import Placement, PlacementFailure
-from loaders.planner.plan import EmbeddingPlan
 from loaders.planner.request import Demand
 from loaders.planner.search import Search, search_space
 from loaders.planner.sharding import estimate_current
+from loaders.settings.model import EMBEDDING_KEY
+from loaders.sources.encoder import EncoderSpec
 
 
 def describe_shortage(failure: PlacementFailure, devices: Sequence[Device]) -> str:
@@ -35,14 +37,23 @@ def describe_shortage(failure: PlacementFailure, devices: Sequence[Device]) -> s
     return " ".join(sentences)
 
 
-def describe_embedding_shortage(model_id: str, nearest_miss: EmbeddingPlan | None) -> str:
-    if nearest_miss is None:
-        return f"{model_id} cannot be placed: embeddings_device is cuda, and no GPU is visible."
-    needed, usable = nearest_miss.planned_bytes, usable_bytes(nearest_miss.device)
+def describe_encoder_shortage(shortage: EncoderShortage, devices: Sequence[Device]) -> str:
+    spec, budget = shortage
+    if budget is None:
+        obstacle = f"{device_key(spec)} is cuda, and no GPU is visible"
+        if any(device.kind == "cuda" or device.virtual for device in devices):
+            obstacle = "its settings leave it no device"
+        return f"{spec.id} cannot be placed: {obstacle}."
+    needed, usable = encoder_bytes(spec, budget.device), max(0, budget.bytes)
     return (
-        f"{model_id} is {format_bytes(needed - usable)} short. It takes {format_bytes(needed)}, "
-        f"and {nearest_miss.device.label} has {format_bytes(usable)} to give."
+        f"{spec.id} is {format_bytes(needed - usable)} short. It takes {format_bytes(needed)}, "
+        f"and {budget.device.label} has {format_bytes(usable)} to give."
     )
+
+
+def device_key(spec: EncoderSpec) -> str:
+    """The config key that moves this encoder to the CPU."""
+    return "embeddings_device" if spec.key == EMBEDDING_KEY else "encoder_device"
 
 
 def gpu_split_as_indices(gpu_split: Sequence[float], num_devices: int) -> list[int]:
@@ -64,7 +75,11 @@ def _describe_running_shortage(failure: PlacementFailure) -> str:
     tokens, current = demand.required_cache_tokens, demand.current
     estimates = [own for replica in current.replicas for own in estimate_current(demand, replica).estimates]
     missing = {own.device_index: own.missing_bytes(tokens) for own in estimates if own.missing_bytes(tokens)}
-    addition = "the embedding model" if demand.spec.loras == current.spec.loras else "these adapters"
+    addition = "these adapters"
+    if demand.spec.loras == current.spec.loras:
+        specs = (plan.spec for plan in demand.reservation.plans if plan.device.index in missing)
+        names = ["the embedding model" if own.key == EMBEDDING_KEY else own.id for own in specs]
+        addition = format_list(names or ["the other models"])
     return (
         f"{current.id} is {format_bytes(sum(missing.values()))} short on {format_devices(missing)}: as it is "
         f"laid out now, it has no room for {addition} beside its smallest cache, of {tokens:,} tokens."

@@ -45,7 +45,9 @@ def test_failed_and_cancelled_loads_are_counted(error, outcome):
 def test_totals_are_kept_for_only_a_few_unloaded_models(registry):
     staying = ModelSettings(model_name="staying")
     for number in range(100):
-        registry.set_models([staying, ModelSettings(model_name=f"m{number}")])
+        registry.set_models(
+            {staying.served_id: staying, f"m{number}": ModelSettings(model_name=f"m{number}")}, {}
+        )
     samples = [sample for family in RegistryCollector(registry).collect() for sample in family.samples]
     assert {sample.labels["model"] for sample in samples} == {"staying", *(f"m{n}" for n in range(83, 100))}
 

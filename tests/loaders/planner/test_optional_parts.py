@@ -114,7 +114,7 @@ def test_on_the_host_the_embedding_model_costs_the_gpus_nothing():
             plan_on(machine, model("7B"), embedding=embedding(2, "cpu")),
             plan_on(machine, model("7B")),
         )
-        assert (plan.embedding.device.index, plan.models, plan.devices) == (
+        assert (plan.encoders[0].device.index, plan.models, plan.devices) == (
             HOST_INDEX,
             bare.models,
             bare.devices,
@@ -134,22 +134,22 @@ def test_without_a_gpu_auto_shares_the_cpu_and_cuda_is_a_problem():
 def test_the_embedding_model_takes_the_emptiest_gpu_unless_it_runs_on_another():
     vectors = embedding(2, "auto")
     first = plan_on("24,20", embedding=vectors)
-    assert first.embedding.device.index == 0
+    assert first.encoders[0].device.index == 0
     large, small = describe_machine("24,20")
     busier = [replace(large, free_bytes=10 * GIB), small]
-    assert make_plan(request_for(busier, embedding=vectors)).embedding.device.index == 1
-    assert make_plan(request_for(busier, embedding=vectors, running=first)).embedding.device.index == 0
+    assert make_plan(request_for(busier, embedding=vectors)).encoders[0].device.index == 1
+    assert make_plan(request_for(busier, embedding=vectors, running=first)).encoders[0].device.index == 0
 
 
 def test_the_embedding_model_moves_for_a_model_that_needs_the_emptiest_gpu():
     vectors, pinned = embedding(2, "cuda"), model("8B", gpus=(1,), max_seq_len=50_000)
     plan = plan_on("2x24", pinned, embedding=vectors)
-    assert (plan.fits, plan.embedding.device.index) == (True, 0)
+    assert (plan.fits, plan.encoders[0].device.index) == (True, 0)
 
     filling = model("8B", gpus=(1,))
     before = plan_on("2x24", filling)
     after = plan_on("2x24", filling, running=before, embedding=vectors)
-    assert (after.models[0].replicas, after.embedding.device.index) == (before.models[0].replicas, 0)
+    assert (after.models[0].replicas, after.encoders[0].device.index) == (before.models[0].replicas, 0)
 
 
 def test_a_running_embedding_model_must_fit_a_virtual_gpu_that_was_made_smaller():
@@ -174,17 +174,17 @@ def test_on_demand_models_take_turns_beside_the_embedding_model():
     models, devices = [model("3B", id=name, load="on_demand") for name in "ab"], describe_machine("20")
     assert fits(request_for(devices, *models))
     turns = plan_turns(request_for(devices, *models, embedding=embedding(7.25, "cuda")))
-    assert [(turn.fits, turn.embedding.id) for turn in turns] == [(True, "vectors")] * 2
+    assert [(turn.fits, turn.encoders[0].id) for turn in turns] == [(True, "vectors")] * 2
 
 
 @pytest.mark.parametrize(("device", "index"), [("cuda", 0), ("cpu", HOST_INDEX)])
 def test_the_embedding_model_is_a_replica_of_one_shard(device, index):
     plan = plan_on("24", model("3B"), embedding=embedding(2, device))
-    (replica,) = plan.embedding.replicas
+    (replica,) = plan.encoders[0].replicas
     (shard,) = replica.shards
     assert plan.replicas == [*plan.models[0].replicas, replica]
     assert (replica.device_indices, replica.leader_rank, replica.cache_tokens) == ({index}, 0, 0)
-    assert (shard.weights_bytes, shard.planned_bytes) == (2 * GIB, plan.embedding.planned_bytes)
+    assert (shard.weights_bytes, shard.planned_bytes) == (2 * GIB, plan.encoders[0].planned_bytes)
     assert plan.has_device(shard.device)
     assert plan.budget_bytes(index) == (math.inf if device == "cpu" else 24 * GIB - 96 * MIB)
 

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoConfig, AutoModel
 
 from loaders.errors import ModelFolderError
-from loaders.sources import embedding
+from loaders.sources import encoder
 from tests.support.embeddings import SMALL, read_model, write_json, write_modules
 
 QWEN = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "num_key_value_heads": 8}
@@ -45,7 +45,7 @@ def test_max_tokens_comes_from_the_most_specific_file(folder):
 
 
 def test_only_serving_needs_the_extra(folder, monkeypatch):
-    monkeypatch.setattr(embedding, "find_spec", lambda name: None)
+    monkeypatch.setattr(encoder, "find_spec", lambda name: None)
     assert read_model(folder, "config").id == folder.name
     with pytest.raises(ModelFolderError, match="`embeddings` extra"):
         read_model(folder)

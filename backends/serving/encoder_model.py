@@ -1,19 +1,35 @@
-"""A served embedding model. It has a language model's lifecycle, with another task and worker."""
+"""A served embedding model or reranker. It has a language model's lifecycle, with another task and worker."""
 
 import asyncio
+import math
 import os
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from backends.errors import GenerationError, ModelUnavailableError, QueueFullError, WorkerError
+from backends.errors import (
+    GenerationError,
+    ModelUnavailableError,
+    QueueFullError,
+    TooManyTokensError,
+    WorkerError,
+)
 from backends.protocol.environment import worker_environment
-from backends.protocol.messages import Embed, Embedding, EmbedResult, EncoderReady, LoadEncoder
-from backends.serving.launch_spec import EmbeddingLaunchSpec
+from backends.protocol.messages import (
+    Embedding,
+    Encode,
+    EncodeResult,
+    EncoderInput,
+    EncoderReady,
+    LoadEncoder,
+)
+from backends.serving.launch_spec import EncoderLaunchSpec
+from backends.serving.launcher import Launcher
 from backends.serving.model import ModelVersion
 from backends.serving.replica import Replica, ReplicaOwner, ReplicaState
+from backends.serving.totals import ModelTotals
 from loaders.settings.limits import LimitSettings
 
 _WORKER_MODULE = "backends.worker.embedding_main"
@@ -29,18 +45,20 @@ _MAX_BATCH_TEXTS = 256
 @dataclass(eq=False)
 class _Job:
     texts: Sequence[str]
-    result: asyncio.Future[list[Embedding]]
+    shared: EncoderInput  # all but the text of each input
+    tokens_left: float = math.inf
+    result: asyncio.Future[list[Embedding]] = field(default_factory=asyncio.Future)
     num_sent: int = 0
     embeddings: list[Embedding] = field(default_factory=list)
 
 
-class EmbeddingReplica(Replica[EmbeddingLaunchSpec]):
+class EncoderReplica(Replica[EncoderLaunchSpec]):
     """Sends its worker about one batch at a time, filled round-robin from all requests.
 
     So a short request never waits for a long one to end, and a client that leaves costs no further batch.
     """
 
-    def __init__(self, owner: ReplicaOwner[EmbeddingLaunchSpec], index: int) -> None:
+    def __init__(self, owner: ReplicaOwner[EncoderLaunchSpec], index: int) -> None:
         super().__init__(owner, index)
         self.dimensions = 0  # known once it has started
         self._jobs: set[_Job] = set()
@@ -53,12 +71,11 @@ class EmbeddingReplica(Replica[EmbeddingLaunchSpec]):
     def load(self) -> int:
         return len(self._jobs)
 
-    async def embed(self, texts: Sequence[str], limits: LimitSettings) -> list[Embedding]:
+    async def run(self, job: _Job, limits: LimitSettings) -> list[Embedding]:
         if self.load > (limit := limits.max_queued_requests):  # one of them is running
             raise QueueFullError(
                 f"The queue for {self.name} is full: {limit} requests (limits.max_queued_requests)."
             )
-        job = _Job(texts, asyncio.get_running_loop().create_future())
         self._jobs.add(job)
         self._queue.append(job)
         self._queue_changed.set()
@@ -81,6 +98,7 @@ class EmbeddingReplica(Replica[EmbeddingLaunchSpec]):
         environment = worker_environment(device, [device], None, os.environ) | _ENVIRONMENT
         worker = await self.group.start_worker(_WORKER_MODULE, device, environment)
         command = LoadEncoder(
+            is_reranker=model.task == "rerank",
             folder=str(launch_spec.fingerprints[0].folder),
             dtype=model.dtype,
             max_tokens=model.max_tokens,
@@ -96,38 +114,48 @@ class EmbeddingReplica(Replica[EmbeddingLaunchSpec]):
         self._restart_over.set()
         failure, (worker,) = self.group.failure, self.group.workers
         failure.add_done_callback(lambda _: self._queue_changed.set())
-        max_characters = _MAX_CHARACTERS_PER_TOKEN * self._owner.launch_spec.model.max_tokens
         while not failure.done():
             if not (batch := self._next_batch()):
                 self._queue_changed.clear()
                 await self._queue_changed.wait()
                 continue
-            worker.process.send(Embed([text[:max_characters] for _, text in batch]))
+            worker.process.send(Encode([item for _, item in batch]))
             self._batch_in_flight = True
             try:
-                (reply,) = await self.group.replies(EmbedResult)
+                (reply,) = await self.group.replies(EncodeResult)
             except WorkerError as error:
                 return error
             finally:
                 self._batch_in_flight = False
-            for (job, text), embedding in zip(batch, reply.embeddings, strict=True):
-                was_cut = len(text) > max_characters
-                job.embeddings.append(replace(embedding, truncated=True) if was_cut else embedding)
-                if len(job.embeddings) == len(job.texts) and not job.result.done():
-                    job.result.set_result(job.embeddings)
+            for (job, item), embedding in zip(batch, reply.embeddings, strict=True):
+                self._deliver(job, item, embedding)
         return failure.result()
+
+    def _deliver(self, job: _Job, item: EncoderInput, embedding: Embedding) -> None:
+        self._owner.totals.prompt_tokens += embedding.tokens
+        if job.result.done():
+            return
+        was_cut = (item.text, item.query) != (job.texts[len(job.embeddings)], job.shared.query)
+        job.embeddings.append(replace(embedding, truncated=True) if was_cut else embedding)
+        job.tokens_left -= embedding.tokens
+        if job.tokens_left < 0:
+            job.result.set_exception(TooManyTokensError())
+        elif len(job.embeddings) == len(job.texts):
+            job.result.set_result(job.embeddings)
 
     def _has_work(self) -> bool:
         """A batch must meet its deadline even if all its clients have left."""
         return self._batch_in_flight or not self.is_ready
 
-    def _next_batch(self) -> list[tuple[_Job, str]]:
+    def _next_batch(self) -> list[tuple[_Job, EncoderInput]]:
         model, tokens = self._owner.launch_spec.model, 0
-        batch: list[tuple[_Job, str]] = []
+        batch: list[tuple[_Job, EncoderInput]] = []
+        max_characters = _MAX_CHARACTERS_PER_TOKEN * model.max_tokens
         while self._queue and tokens < model.batch_tokens and len(batch) < _MAX_BATCH_TEXTS:
             job = self._queue.popleft()
-            batch.append((job, text := job.texts[job.num_sent]))
-            tokens += min(len(text) // _TYPICAL_CHARACTERS_PER_TOKEN, model.max_tokens)
+            text, query = job.texts[job.num_sent][:max_characters], job.shared.query
+            batch.append((job, replace(job.shared, text=text, query=query and query[:max_characters])))
+            tokens += min((len(text) + len(query or "")) // _TYPICAL_CHARACTERS_PER_TOKEN, model.max_tokens)
             job.num_sent += 1
             if job.num_sent < len(job.texts):
                 self._queue.append(job)
@@ -143,19 +171,48 @@ class EmbeddingReplica(Replica[EmbeddingLaunchSpec]):
             self._restart_over.clear()
 
 
-class Embedder(ModelVersion[EmbeddingLaunchSpec, EmbeddingReplica]):
-    """Routes get one from `ModelRegistry.wait_for_embedder`. Its plan has a single replica."""
+class ServedEncoder(ModelVersion[EncoderLaunchSpec, EncoderReplica]):
+    """Routes get one from `ModelRegistry.find_encoder`. Its plan has a single replica.
 
-    task = "embed"
-    replica_type = EmbeddingReplica
+    A request must have at least one text. If it arrives during a restart, it waits.
+    """
+
+    replica_type = EncoderReplica
+
+    def __init__(
+        self,
+        launch_spec: EncoderLaunchSpec,
+        launcher: Launcher,
+        totals: ModelTotals,
+        on_change: Callable[[], None],
+    ) -> None:
+        super().__init__(launch_spec, launcher, totals, on_change)
+        self.task = launch_spec.model.task
 
     @property
     def dimensions(self) -> int:
         return self.replicas[0].dimensions
 
-    async def embed(self, texts: Sequence[str], limits: LimitSettings) -> list[Embedding]:
-        """`texts` must not be empty. A request that arrives during a restart waits for it."""
+    async def embed(
+        self, texts: Sequence[str], limits: LimitSettings, prompt: str | None = None
+    ) -> list[Embedding]:
+        """Without a `prompt`, the folder's default prompt applies."""
+        return await self._run(_Job(texts, EncoderInput("", prompt)), limits)
+
+    async def score(
+        self,
+        query: str,
+        documents: Sequence[str],
+        limits: LimitSettings,
+        max_document_tokens: int | None = None,
+    ) -> list[Embedding]:
+        """Each result's vector is the score. Raises TooManyTokensError past `limits.max_request_tokens`."""
+        max_tokens = max_document_tokens and min(max_document_tokens, self.launch_spec.model.max_tokens)
+        shared = EncoderInput("", query=query, max_text_tokens=max_tokens)
+        return await self._run(_Job(documents, shared, limits.max_request_tokens), limits)
+
+    async def _run(self, job: _Job, limits: LimitSettings) -> list[Embedding]:
         for replica in self.replicas:
             if replica.state in (ReplicaState.READY, ReplicaState.RESTARTING):
-                return await replica.embed(texts, limits)
+                return await replica.run(job, limits)
         raise ModelUnavailableError(" ".join(self.errors) or self._unloaded_reason)

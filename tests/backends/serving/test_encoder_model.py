@@ -11,7 +11,7 @@ import pytest
 from backends.errors import GenerationError, ModelUnavailableError, QueueFullError, WorkerError
 from loaders.process.child import start_child
 from loaders.settings.limits import LimitSettings
-from loaders.sources.embedding import embedding_fingerprint
+from loaders.sources.encoder import encoder_fingerprint
 from tests.support.embedder import running_embedder
 from tests.support.embeddings import make_encoder, read_model, vectors_of, write_json
 from tests.support.fake_worker import FakeLauncher
@@ -87,7 +87,7 @@ def test_a_frozen_worker_fails_its_request_and_a_folders_code_is_never_run(tmp_p
             )
             # With the old fingerprint, the restart would refuse the files without reading them.
             embedder.launch_spec = replace(
-                embedder.launch_spec, fingerprints=(embedding_fingerprint(tmp_path),)
+                embedder.launch_spec, fingerprints=(encoder_fingerprint(tmp_path),)
             )
 
             os.kill(pid_of(embedder), signal.SIGSTOP)

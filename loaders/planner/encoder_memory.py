@@ -1,8 +1,8 @@
-"""The most memory that an embedding model takes under sentence-transformers."""
+"""The most memory that an embedding model or a reranker takes under sentence-transformers."""
 
 from loaders.devices.device import MIB, Device
 from loaders.planner.memory import ALLOCATOR_SLACK_BYTES
-from loaders.sources.embedding import EmbeddingSpec
+from loaders.sources.encoder import EncoderSpec
 
 LATE_KERNELS_BYTES = 96 * MIB  # torch loads its own kernels on first use
 
@@ -16,7 +16,7 @@ _FUSED_ATTENTION = (
 )
 
 
-def embedding_bytes(spec: EmbeddingSpec, device: Device) -> int:
+def encoder_bytes(spec: EncoderSpec, device: Device) -> int:
     """On a CPU, the interpreter and its libraries are not counted, just as for a language model."""
     tensors = spec.weights_bytes + _activations_bytes(spec, device)
     return tensors if device.kind == "cpu" else tensors + ALLOCATOR_SLACK_BYTES + outside_torch_bytes(device)
@@ -26,7 +26,7 @@ def outside_torch_bytes(device: Device) -> int:
     return device.generation.context_mib * MIB + LATE_KERNELS_BYTES
 
 
-def _activations_bytes(spec: EmbeddingSpec, device: Device) -> int:
+def _activations_bytes(spec: EncoderSpec, device: Device) -> int:
     """Counts one layer's activations in float32, since norms and pooling upcast to that."""
     width = 3 * spec.intermediate_size + 6 * spec.hidden_size + 6 * spec.num_heads * spec.head_dim
     # On a GPU, only FlashAttention fuses grouped-query attention, and it needs Ampere and a 16-bit dtype.

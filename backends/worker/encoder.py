@@ -1,4 +1,4 @@
-"""Runs an embedding model or a cross-encoder of sentence-transformers, in batches of a bounded number of tokens."""
+"""Runs a sentence-transformers embedding model or cross-encoder, in batches of a bounded size."""
 
 import gc
 from typing import Any
@@ -55,7 +55,8 @@ class Encoder:
         except torch.OutOfMemoryError:
             raise WorkerError(
                 f"its largest batch does not fit in the planned {self._config.planned_bytes // MIB:,} MiB, "
-                "or another program took the card's memory. Run it on the CPU, with encoder_device or embeddings_device"
+                "or another program took the card's memory. "
+                "Set its encoder_device or embeddings_device to cpu"
             ) from None
         gc.freeze()
         dimensions = len(first.vector) // 4

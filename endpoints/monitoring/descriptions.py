@@ -94,7 +94,7 @@ def _describe_workers(replica: EngineReplica) -> list[dict[str, Any]]:
 
 
 def describe_embedding(entry: ModelEntry) -> dict[str, Any]:
-    """Describes the model of the `embeddings:` section. During a swap, its id and state are the new model's."""
+    """Describes the model of `embeddings:`. During a swap, its id and state are the new model's."""
     is_swapping = entry.holds_requests and not (entry.versions and entry.versions[-1].is_serving)
     return {
         "id": entry.id,

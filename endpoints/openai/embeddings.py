@@ -95,8 +95,9 @@ async def _from_embedding_model(
             f" {entry.id} is a reranker." for entry in registry.encoders() if entry.task == "rerank"
         )
         raise ApiError(
-            f"No embedding model is loaded.{rerankers} Set embeddings.embedding_model_name in the config (or call "
-            f"/v1/model/embedding/load), or name a language model in `model` to pool from it: {served}.",
+            f"No embedding model is loaded.{rerankers} Set embeddings.embedding_model_name in the config "
+            "(or call /v1/model/embedding/load), or name a language model in `model` to pool from it: "
+            f"{served}.",
             status=503,
             param="model",
             code="no_embedding_model",

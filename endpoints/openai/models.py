@@ -81,8 +81,8 @@ async def _listed_names(request: Request) -> dict[str, float]:
     for entry in available:
         names = (name if adapter_counts[name] == 1 else f"{entry.id}:{name}" for name in entry.adapter_names)
         created |= dict.fromkeys(names, entry.created)
-    if registry.embedder:
-        created.setdefault(registry.embedder.id, registry.embedding.created)
-    for entry in registry.entries() if for_admin else ():
+    for entry in filter(lambda entry: entry.is_available, registry.encoders()):
+        created |= {name: entry.created for name in (entry.id, *entry.aliases) if name not in created}
+    for entry in registry.listed_entries() if for_admin else ():
         created |= dict.fromkeys((entry.id, *entry.aliases), entry.created)
     return created | {name: now for name in folders if name not in created}

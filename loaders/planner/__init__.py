@@ -4,7 +4,7 @@ It is a pure function from a PlanRequest to a Plan, and runs in the API process 
 the plan's types and the memory constants. `planner.py` is the entry point, and takes these steps:
 
 request       turn each model's settings into numbers, with a `budget` on each device
-placement     reserve memory for the encoders, give every language model a minimal placement, then expand those
+placement     reserve memory for the encoders, give each other model a minimal placement, then expand those
 search        find one model's best replicas: `sharding` splits it, `memory` sizes it and `cost` rates it
 cache_sizing  give the remaining memory to longer contexts and larger `pools`, then to larger KV caches
 explain/      put the plan, or what keeps it from fitting, into words

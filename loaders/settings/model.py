@@ -254,7 +254,8 @@ class ModelSettings(Settings):
     )
     parse_control_tokens: Switch = Field(
         default=False,
-        description="Read text such as `<|im_end|>` in chat messages as the control token. Off: it stays text.",
+        description="Read text such as `<|im_end|>` in chat messages as the control token. "
+        "Off: it stays text.",
     )
 
     tool_format: Annotated[ToolFormat | None, BeforeValidator(read_tool_format), OrAuto] = Field(
@@ -290,7 +291,8 @@ class ModelSettings(Settings):
     )
     encoder_device: Annotated[EncoderDevice, AnyCase] = Field(
         default="auto",
-        description="Where an embedding model or reranker runs: `cpu`, `cuda`, or `auto` for a GPU if there is one.",
+        description="Where an embedding model or reranker runs: `cpu`, `cuda`, or `auto` for a GPU if "
+        "there is one.",
     )
 
     draft_model: DraftSettings = DraftSettings()

@@ -146,7 +146,7 @@ def is_encoder(settings: ModelSettings) -> bool:
 
 
 def is_encoder_folder(folder: Path, hub_id: str | None = None) -> bool:
-    """A decoder that was trained for embeddings is no encoder: it is served as a language model, and pooled."""
+    """A decoder that was trained for embeddings does not count: it is pooled as a language model."""
     try:
         config = read_json_object(folder / "config.json")
     except ModelFolderError:

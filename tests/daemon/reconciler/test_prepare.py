@@ -14,6 +14,7 @@ from daemon.reconciler.diff import same_workers
 from daemon.reconciler.reconciler import Change, Reconciler
 from loaders.errors import GpuloomError
 from tests.support.adapters import save_adapter
+from tests.support.embeddings import make_encoder
 from tests.support.serving import virtual_cpus
 
 
@@ -134,3 +135,23 @@ def test_an_adapter_behind_a_repointed_link_is_another_adapter(prepare, tmp_path
         link.symlink_to(folder)
         adapters += prepare({"model_name": "a"}, lora={"loras": ["current"]}).plan.models[0].spec.loras
     assert adapters[0] != adapters[1]
+
+
+def test_an_encoder_warns_of_its_own_language_model_keys_and_inherits_none(prepare, tmp_path):
+    folder = make_encoder(tmp_path / "encoder")
+    shared = {"max_seq_len": 64, "dtype": "bfloat16", "tensor_parallel_size": 4, "quantization": "int4"}
+    models = [
+        {"id": "plain", "model_name": folder},
+        {"id": "own", "model_name": folder, "max_seq_len": 32, "dtype": "float16", "cache_mode": "Q8"},
+        {"id": "later", "model_name": folder, "load": "on_demand", "lora": {"loras": ["red"]}},
+    ]
+    target = prepare(shared, models=models)
+    plain, own = (encoder.spec for encoder in target.plan.encoders)
+    assert [(spec.max_tokens, spec.dtype) for spec in (plain, own)] == [(128, "float32"), (32, "float16")]
+    assert all(key in plain.notes[0] for key in shared)
+    assert target.desired.warnings == (
+        "cache_mode is ignored for own, which is an embedding model.",
+        "loras is ignored for later, which is an embedding model.",
+    )
+    target = prepare(models=[{"model_name": "a", "encoder_device": "cpu"}])
+    assert target.desired.warnings == ("encoder_device is ignored for a, which is a language model.",)

@@ -14,19 +14,24 @@ from backends.errors import (
     ModelUnavailableError,
     RefusedChangeError,
     UnknownModelError,
+    WrongTaskError,
 )
 from backends.protocol.requests import Request
-from backends.serving.registry import EMBEDDING_KEY, PendingChange
+from backends.serving.entry import PendingChange
 from daemon.config.load import load_config
 from daemon.config.model_overrides import resolve_load_request
 from daemon.reconciler.reconciler import Change, Reconciler
+from daemon.reconciler.resolve import read_task
 from loaders.planner.plan import blocks_for
+from loaders.settings.model import EMBEDDING_KEY
 from scripts.random_model import make_random_model
-from tests.support.embeddings import make_encoder
+from tests.support.embeddings import make_cross_encoder, make_encoder
 from tests.support.fake_worker import FakeLauncher, token_of
 from tests.support.serving import virtual_cpus
 
 IDS = ("x", "y", "z")
+ENCODER_IDS = ("u", "v", "w")
+ENCODER_TASKS = {"e": "embed", "f": "embed", "r": "rerank", "s": "rerank"}
 ROUNDS = 12
 TOKENS = 6
 
@@ -36,8 +41,8 @@ def folders(tmp_path_factory):
     folder = tmp_path_factory.mktemp("simulation")
     for name in ("a", "c", "d", "broken"):
         make_random_model("tiny", folder / name)
-    for name in ("e", "f"):
-        make_encoder(folder / name)
+    for name, task in ENCODER_TASKS.items():
+        (make_encoder if task == "embed" else make_cross_encoder)(folder / name)
     return folder
 
 
@@ -62,6 +67,9 @@ class Simulation:
 
     def random_model(self, model_id):
         rng = self.rng
+        if rng.random() < (0.9 if model_id in ENCODER_IDS else 0.1):  # so an id sometimes changes its task
+            device = rng.choice(["cpu", "auto"])
+            return {"id": model_id, "model_name": rng.choice(list(ENCODER_TASKS)), "encoder_device": device}
         model = {"id": model_id, "model_name": rng.choice(["a", "a", "a", "c", "c", "d", "broken"])}
         if rng.random() < 0.3:
             model["gpu_strategy"] = rng.choice(["replicas", "tensor", "layers"])
@@ -71,10 +79,11 @@ class Simulation:
         rng, kind = self.rng, self.rng.random()
         if kind < 0.6:
             models = [self.random_model(model_id) for model_id in IDS[: rng.randint(1, 3)]]
+            models += map(self.random_model, rng.sample(ENCODER_IDS, rng.randint(0, 3)))
             for model in models[1:]:
                 model["load"] = rng.choice(["startup", "on_demand"])
             sections = {"models": models}
-            if name := rng.choice([None, None, "e", "f"]):
+            if name := rng.choice([None, None, None, "e", "f", "r"]):
                 device = rng.choice(["cpu", "cuda"])
                 sections["embeddings"] = {
                     "embedding_model_name": self.folders / name,
@@ -82,13 +91,14 @@ class Simulation:
                 }
             return Change.reload(self.load(sections))
         if kind < 0.85:
-            fields, keep_others = self.random_model(rng.choice(IDS)), rng.random() < 0.7
-            return Change(
-                lambda desired: desired.with_load(
-                    fields, resolve_load_request(desired.loaded, fields)[0], keep_others
-                )
-            )
-        model_id = rng.choice(IDS)
+            fields, keep_others = self.random_model(rng.choice(IDS + ENCODER_IDS)), rng.random() < 0.7
+
+            def edit(desired):
+                settings, _ = resolve_load_request(desired.loaded, fields)
+                return desired.with_load(fields, settings, keep_others, read_task(fields["id"], settings))
+
+            return Change(edit, reread=(fields["id"],))
+        model_id = rng.choice(IDS + ENCODER_IDS)
         return Change(lambda desired: desired.with_unload(model_id))
 
     async def generate(self, model_id):
@@ -99,18 +109,28 @@ class Simulation:
         assert tokens == [token_of(model.folder)] * TOKENS
         return tokens[0]
 
-    async def embed(self):
-        if embedder := await self.registry.wait_for_embedder():
-            (embedding,) = await embedder.embed(["text"], self.registry.admission.limits)
-            return array("f", embedding.vector)[0]
-        return None
+    async def encode(self, name, task):
+        """The answer must come from a folder of that task, and from the model that was named."""
+        if not (encoder := await self.registry.find_encoder(name, task)):
+            return None
+        limits = self.registry.admission.limits
+        (output,) = await (
+            encoder.embed(["a"], limits) if task == "embed" else encoder.score("q", ["a"], limits)
+        )
+        answer = int(array("f", output.vector)[0])
+        assert ENCODER_TASKS[chr(answer)] == task and name in (None, encoder.id)
+        self.seen[task] += 1
+        return answer
 
     async def client(self, rng, done):
         while not done.is_set():
             try:
-                await (self.embed() if rng.random() < 0.2 else self.generate(rng.choice(IDS)))
+                if rng.random() < 0.4:
+                    await self.encode(rng.choice([None, *ENCODER_IDS]), rng.choice(["embed", "rerank"]))
+                else:
+                    await self.generate(rng.choice(IDS))
                 self.seen["answers"] += 1
-            except (UnknownModelError, ModelUnavailableError):
+            except (UnknownModelError, ModelUnavailableError, WrongTaskError):
                 self.seen["refused requests"] += 1
             except GenerationError:
                 assert self.crashes, "a change lost a request that had been accepted"
@@ -161,8 +181,11 @@ class Simulation:
         assert sorted(running) == sorted(planned)
         assert all(entry.change is PendingChange.NONE for entry in self.registry.all_entries().values())
         for key, launch_spec in launch_specs.items():
-            answer = await (self.embed() if key == EMBEDDING_KEY else self.generate(key))
+            task = ENCODER_TASKS.get(launch_spec.model.folder.name)
+            name = None if key == EMBEDDING_KEY else key
+            answer = await (self.encode(name, task) if task else self.generate(key))
             assert answer == token_of(launch_spec.model.folder)
+        self.seen["rests with several encoders"] += len(self.reconciler.current.plan.encoders) > 1
         await self.reconciler.apply(Change(lambda desired: desired))
         assert self.launcher.num_started == started, "a change of nothing restarted workers"
 
@@ -185,5 +208,9 @@ def test_random_changes_keep_to_the_plan_and_lose_no_request(tmp_path, monkeypat
     simulation = Simulation(seed, folders, tmp_path / "config.yml")
     asyncio.run(simulation.run())
     print(simulation.seen)
-    assert simulation.seen["changes"] and simulation.seen["answers"]
+    assert (
+        simulation.seen["changes"]
+        and simulation.seen["answers"]
+        and simulation.seen["rests with several encoders"]
+    )
     assert not [record for record in caplog.records if record.exc_info]

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.support.daemon import running_daemon
+from tests.support.embeddings import make_cross_encoder
 
 # These take the model away, after which most routes would answer 503 without reading the request.
 TAKING_AWAY = "/unload$"
@@ -25,6 +26,8 @@ def test_no_request_gets_a_500(tiny_folder, tmp_path):
     (tmp_path / "models").mkdir()
     (tmp_path / "models/tiny").symlink_to(tiny_folder)
     config = {"model": {"model_name": "tiny", "max_seq_len": 64}, "logging": {"log_requests": True}}
+    make_cross_encoder(tmp_path / "models/reranker")
+    config["embeddings"] = {"embedding_model_name": "reranker"}
     config["network"] = {"api_servers": ["kobold"]}
     environment = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hub")}
     (tmp_path / "schemathesis.toml").write_text(SETTINGS)
@@ -40,5 +43,5 @@ def test_no_request_gets_a_500(tiny_folder, tmp_path):
     assert ("Traceback" in log, ": 500 in " in log) == (False, False)
     generating = ("/v1/completions", "/v1/chat/completions", "/api/v1/generate")
     generating += ("/v1/messages", "/v1/messages/count_tokens")
-    for route in (*generating, "/v1/model/plan", "/v1/model/unload"):
+    for route in (*generating, "/v1/rerank", "/v2/rerank", "/v1/model/plan", "/v1/model/unload"):
         assert f"POST '{route}' from '127.0.0.1': 200" in log

@@ -202,3 +202,26 @@ def test_a_split_through_host_memory_is_not_charged_for_nccl():
         make_plan(replace(request, link_route=route)).replicas[0].shards[0] for route in ("auto", "host")
     )
     assert with_nccl.overhead_bytes - through_host.overhead_bytes == (288 + 64) * MIB
+
+
+def devices_of(plan):
+    return {encoder.id: encoder.device.index for encoder in plan.encoders}
+
+
+def test_encoders_spread_over_the_gpus_that_they_may_use_and_then_stay():
+    small, large = embedding(1, "auto", "small"), embedding(4, "auto", "large")
+    before = plan_on("2x24", small, large, embedding(2, "cpu", "host"))
+    assert devices_of(before) == {"small": 0, "large": 1, "host": -1}
+    pinned = embedding(8, "cuda", "pinned", gpus=(0,))
+    assert devices_of(plan_on("2x24", small, large, pinned)) == {"small": 1, "large": 1, "pinned": 0}
+    after = plan_on("2x24", small, large, pinned, running=before)
+    assert devices_of(after) == {"small": 0, "large": 1, "pinned": 0}
+
+
+def test_encoders_that_fit_only_alone_name_a_remedy_or_take_turns():
+    problems = plan_on(cpus(4), embedding(3, "auto", "one"), embedding(2, "auto", "two")).problems
+    assert problems[0].startswith("two is 1.00 GiB short")
+    assert "It fits if you set encoder_device: cpu for one." in problems
+    on_demand = [embedding(3, "auto", name, load="on_demand") for name in ("one", "two")]
+    turns = plan_turns(request_for(cpus(4), *on_demand))
+    assert [(turn.fits, devices_of(turn)) for turn in turns] == [(True, {"one": 0}), (True, {"two": 0})]

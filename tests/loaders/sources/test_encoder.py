@@ -73,3 +73,59 @@ def test_a_folder_that_cannot_be_run_is_refused_with_the_reason(folder, name, co
 def test_a_missing_folder_names_the_embedding_keys(tmp_path):
     with pytest.raises(ModelFolderError, match=r"embedding_model_dir .* Set embedding_model_name"):
         read_model(tmp_path / "absent")
+
+
+CLASSIFIER = {"architectures": ["BertForSequenceClassification"], "id2label": {"0": "score"}}
+
+
+@pytest.mark.parametrize(
+    ("config", "has_modules", "task"),
+    [
+        ({"model_type": "bert", "architectures": ["BertModel"]}, False, "embed"),
+        ({"model_type": "nomic_bert"}, True, "embed"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, True, "embed"),
+        ({"model_type": "bert", **CLASSIFIER}, False, "rerank"),
+        ({"model_type": "qwen3", **CLASSIFIER}, False, "rerank"),
+        ({"model_type": "bert", **CLASSIFIER}, True, "embed"),
+        ({"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]}, True, None),
+        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, False, None),
+    ],
+)
+def test_the_folder_decides_the_task(tmp_path, config, has_modules, task):
+    write_json(tmp_path / "config.json", {"vocab_size": 64, **SMALL, **config})
+    if has_modules:
+        write_modules(tmp_path, "Transformer", "Pooling")
+    assert (read_model(tmp_path).task if encoder.is_encoder_folder(tmp_path) else None) == task
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"id2label": dict.fromkeys("012", "label")}, "a classifier with 3 labels"),
+        ({"sbert_ce_default_activation_function": "os.abort"}, "never runs a folder's code"),
+        ({"sentence_transformers": {"activation_fn": "torch.cuda.init"}}, "never runs a folder's code"),
+    ],
+)
+def test_a_classifier_that_cannot_rerank_is_refused(tmp_path, config, message):
+    write_json(
+        tmp_path / "config.json", {"model_type": "bert", "vocab_size": 64, **SMALL, **CLASSIFIER, **config}
+    )
+    with pytest.raises(ModelFolderError, match=message):
+        read_model(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "prompt"),
+    [
+        ("intfloat/e5-small-v2", "query: "),
+        ("multilingual-e5-large", "query: "),
+        ("multilingual-e5-large-instruct", None),
+        ("e5-mistral-7b-instruct", None),
+        ("table5-base", None),
+    ],
+)
+def test_e5_gets_its_prompts_unless_the_folder_has_its_own(tmp_path_factory, name, prompt):
+    folder = tmp_path_factory.mktemp("prompts")
+    assert encoder.read_prompts(folder, name).get("query") == prompt
+    write_json(folder / "config_sentence_transformers.json", {"prompts": {"query": "own: "}})
+    assert encoder.read_prompts(folder, name) == {"query": "own: "}

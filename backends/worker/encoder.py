@@ -24,7 +24,8 @@ class Encoder:
         heartbeat.read_memory_bytes = memory_reader(config.device)
 
         heartbeat.enter(WorkerPhase.WEIGHT_READING)
-        self._model = model = _read_model(config)
+        model = _read_model(config)
+        self._model: Any = model
         self._max_tokens, self._default_prompt = config.max_tokens, ""
         if isinstance(model, SentenceTransformer):
             self._max_tokens = min(model.max_seq_length or config.max_tokens, config.max_tokens)
@@ -104,7 +105,7 @@ class Encoder:
             "show_progress_bar": False,
         }
         outputs: torch.Tensor
-        if isinstance(self._model, CrossEncoder):
+        if self._config.is_reranker:
             outputs = self._model.predict(pairs, **options)
         else:
             outputs = self._model.encode([text for _, text in pairs], prompt=prompt, **options)

@@ -27,6 +27,7 @@ from loaders.sources.hub import (
     locate_embedder,
     locate_model,
 )
+from loaders.sources.repository import Repository
 
 _LIBRARY = "sentence_transformers."
 _HEAD_MODULES = ("Pooling", "Dense", "LayerNorm", "Normalize")
@@ -103,9 +104,21 @@ def _download_optional(hub_id: str, folder: Path, name: str) -> bool:
             with contextlib.suppress(errors.RemoteEntryNotFoundError):
                 hf_hub_download(hub_id, name, revision=folder.name)
         except Exception as error:  # the hub client passes on the errors of whichever HTTP library it uses
-            reason = explain_hub_error(error)
-            raise ModelFolderError(f"{name} of {hub_id} could not be downloaded: {reason}") from error
+            # The hub client takes a mirror's plain 404 for an outage, so the list of files decides.
+            files = Repository.listed(hub_id, folder.name).files
+            if not files or name in files:
+                reason = explain_hub_error(error)
+                raise ModelFolderError(f"{name} of {hub_id} could not be downloaded: {reason}") from error
+            _record_as_missing(folder, name)
     return (folder / name).is_file()
+
+
+def _record_as_missing(snapshot: Path, name: str) -> None:
+    """Leaves the empty file by which the hub's cache remembers that a revision lacks `name`."""
+    marker = snapshot.parents[1] / ".no_exist" / snapshot.name / name
+    with contextlib.suppress(OSError):  # The cache may be read-only.
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        marker.touch()
 
 
 @dataclass(frozen=True)

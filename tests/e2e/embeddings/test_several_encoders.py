@@ -40,7 +40,7 @@ def config(tmp_path_factory, tiny_folder):
             {"model_name": "e5-small-v0", "load": "on_demand"},
             {"id": "marco", "model_name": MARCO},
         ],
-        "limits": {"max_sequences": 200, "max_request_tokens": 5000},
+        "limits": {"max_sequences": 200, "max_request_tokens": 1000},
     }
 
 
@@ -128,7 +128,7 @@ def test_a_query_longer_than_the_model_is_cut_too(http, marco):
         ({"documents": [{"image": "a.png"}]}, 400, "documents[0]", "a string in text"),
         ({"top_n": -1}, 400, "top_n", "greater than or equal to 0"),
         ({"documents": ["a"] * 201}, 400, "documents", "max_sequences is 200"),
-        ({"documents": ["a " * 100] * 200}, 400, "documents", "max_request_tokens is 5000"),
+        ({"documents": ["a " * 100] * 10}, 400, "documents", "max_request_tokens is 1000"),
         ({"model": "tiny"}, 400, "model", "tiny is a language model"),
         ({"model": "vectors"}, 400, "model", "wide is an embedding model"),
         ({"model": "cross"}, 404, "model", "this server has: marco"),
@@ -153,7 +153,7 @@ def test_a_client_that_leaves_costs_no_further_batch(served, http, config):
     assert save(served, config | {"limits": {}}) is None
     before = tokens()
     with pytest.raises(httpx.ReadTimeout):
-        http.post("/v1/rerank", json={"query": "a", "documents": ["a " * 30] * 2000}, timeout=0.5)
+        http.post("/v1/rerank", json={"query": "a", "documents": ["inhabitants " * 30] * 2000}, timeout=0.5)
     wait_for(lambda: 'gpuloom_requests_running{model="marco"} 0.0' in http.get("/metrics").text)
     assert rerank(http).status_code == 200
     assert tokens() - before < 30 * 2000

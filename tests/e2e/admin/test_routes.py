@@ -19,7 +19,12 @@ NEEDS_NO_KEY = {"/health", "/ready", "/metrics", "/.well-known/serviceinfo"}
 ANY_KEY_MAY_POST = {
     "/v1/completions",
     "/v1/chat/completions",
+    "/v1/messages",
+    "/v1/messages/count_tokens",
+    "/v1/responses",
     "/v1/embeddings",
+    "/v1/rerank",
+    "/v2/rerank",
     "/v1/token/encode",
     "/v1/token/decode",
 }

@@ -25,7 +25,7 @@ class EngineLimits(msgspec.Struct, frozen=True):
     max_batch_size: int
     chunk_size: int
     draft_tokens: int = 0  # the most that are proposed for one sequence in one step
-    # Sliding-window layers have their own pool, of this many tokens or the KV cache's size if that is less.
+    # Sliding-window layers have their own pool, of this many tokens but no more than the KV cache.
     # With 0 they keep the whole context, in the blocks of the other layers.
     window_tokens: int = 0
     state_slots: int = 0  # recurrent states, for running sequences, their draft tokens, and snapshots

@@ -39,7 +39,8 @@ class LimitSettings(Settings):
     )
     max_stored_responses_mib: Mebibytes = Field(
         default=256.0,
-        description="MiB of memory for the responses that `/v1/responses` stores, over all keys. 0 stores none.",
+        description="MiB of memory for the responses that `/v1/responses` stores, over all keys. "
+        "0 stores none.",
     )
     receive_timeout_s: Seconds = Field(
         default=120.0, gt=0, description="Seconds that a client gets to send its headers, and again its body."

@@ -5,7 +5,7 @@ Items and tools are unions in OpenAI's schema. Each is one model here, so that a
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from endpoints.generation.parameters import Reasoning
 from endpoints.http.body import Body, EmptyIsUnset
@@ -126,6 +126,10 @@ def _read_tool_choice(value: object) -> object:
 
 class ResponsesBody(Body):
     """Samplers and `chat_template_kwargs` are accepted too, as in a chat completion."""
+
+    model_config = ConfigDict(
+        json_schema_extra={"anyOf": [{"required": ["input"]}, {"required": ["previous_response_id"]}]}
+    )
 
     model: str | None = Field(default=None, max_length=1024)
     input: Annotated[list[Item], BeforeValidator(_read_input, json_schema_input_type=str | list[Item])] = (

@@ -42,6 +42,6 @@ def test_no_request_gets_a_500(tiny_folder, tmp_path):
         log = daemon.log()
     assert ("Traceback" in log, ": 500 in " in log) == (False, False)
     generating = ("/v1/completions", "/v1/chat/completions", "/api/v1/generate")
-    generating += ("/v1/messages", "/v1/messages/count_tokens")
+    generating += ("/v1/responses", "/v1/messages", "/v1/messages/count_tokens")
     for route in (*generating, "/v1/rerank", "/v2/rerank", "/v1/model/plan", "/v1/model/unload"):
         assert f"POST '{route}' from '127.0.0.1': 200" in log

@@ -19,7 +19,7 @@ from endpoints.anthropic.schemas import (
     ToolResult,
     ToolUse,
 )
-from endpoints.anthropic.signatures import read_signature
+from endpoints.generation.opaque_reasoning import unpack_reasoning
 from endpoints.http.errors import ApiError, quoted
 
 ChatMessage = dict[str, Any]
@@ -99,7 +99,7 @@ def _assistant_message(blocks: list[Block]) -> ChatMessage:
         if isinstance(block, Text | Compaction):
             texts.append(_as_text(block))
         elif isinstance(block, Thinking):
-            reasoning.append(block.thinking or read_signature(block.signature))
+            reasoning.append(_read_thinking(block))
         elif isinstance(block, ToolUse):
             calls.append({"id": block.id, "function": {"name": block.name, "arguments": block.input}})
     return {
@@ -108,6 +108,14 @@ def _assistant_message(blocks: list[Block]) -> ChatMessage:
         "reasoning_content": "".join(reasoning) or None,
         "tool_calls": calls,
     }
+
+
+def _read_thinking(block: Thinking) -> str:
+    """Signatures are not verified, so a damaged one only loses the reasoning that it hid."""
+    try:
+        return block.thinking or unpack_reasoning(block.signature)
+    except ValueError:
+        return ""
 
 
 def _as_text(block: Block) -> str:

@@ -10,9 +10,9 @@ from backends.serving.generation import Generation
 from backends.serving.language_model import ServedModel
 from endpoints.anthropic.request import translate_request
 from endpoints.anthropic.schemas import MessagesBody
-from endpoints.anthropic.signatures import make_signature
 from endpoints.anthropic.threads import require_whole_conversation
 from endpoints.generation.events import Block, BlockEnd, BlockKind, BlockStart, Event, Finished, Usage
+from endpoints.generation.opaque_reasoning import pack_reasoning
 from endpoints.generation.outputs import ChoiceGroup
 from endpoints.generation.parameters import ChatParameters
 from endpoints.generation.protocol import EventProtocol
@@ -87,7 +87,7 @@ class Messages(EventProtocol):
         elif isinstance(event, BlockEnd):
             if kind == "reasoning":
                 yield self._delta(
-                    "signature_delta", "signature", make_signature("".join(self._hidden_reasoning))
+                    "signature_delta", "signature", pack_reasoning("".join(self._hidden_reasoning))
                 )
                 self._hidden_reasoning.clear()
             yield _event("content_block_stop", index=self._index)
@@ -105,7 +105,7 @@ class Messages(EventProtocol):
     def _whole_block(self, block: Block) -> Json:
         if block.kind == "reasoning":
             shown, hidden = ("", block.text) if self._hides_reasoning else (block.text, "")
-            return _empty_block(block) | {"thinking": shown, "signature": make_signature(hidden)}
+            return _empty_block(block) | {"thinking": shown, "signature": pack_reasoning(hidden)}
         if block.kind == "tool_call":
             return _empty_block(block) | {"input": msgspec.Raw(block.text)}
         return _empty_block(block) | {"text": block.text}

@@ -8,15 +8,20 @@ from typing import Annotated, Any, Literal, Self
 import msgspec
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, PlainValidator, model_validator
 
+from endpoints.generation.parsers.lenient_json import MAX_DEPTH
 from endpoints.generation.sampling import SamplerFields
 from endpoints.http.body import Body, EmptyIsUnset
-from endpoints.http.errors import quoted
+from endpoints.http.errors import ApiError, quoted
+from endpoints.http.limits import check_json_size
+from loaders.settings.limits import LimitSettings
 
 _MAX_BANNED_STRINGS = 4096
 _MAX_BANNED_CHARACTERS = 256
 BUDGET_ALIASES = ("reasoning_budget_tokens", "reasoning_budget", "thinking_budget", "thinking_token_budget")
 # Wider than OpenAI's rule, to allow the dotted names of MCP servers. No tool-call marker can match it.
 _NAME = re.compile(r"[\w.:/-]{1,128}")
+# Arguments are JSON inside a string, where the limits on a body do not see them.
+_ARGUMENT_LIMITS = LimitSettings.model_construct(max_json_depth=MAX_DEPTH)
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _REASONING_PARTS = ("thinking", "redacted_thinking", "reasoning")
 _REASONING_FIELDS = ("reasoning", "thinking", "reasoning_text", "reasoning_details")
@@ -92,7 +97,8 @@ def _read_arguments(given: object) -> object:
     """Templates need an object. A call that was cut off or garbled is shown as it was, inside one."""
     value = given
     if isinstance(given, str):
-        with suppress(msgspec.MsgspecError, ValueError, RecursionError):
+        with suppress(ApiError, msgspec.MsgspecError, ValueError):
+            check_json_size(given.encode(), _ARGUMENT_LIMITS)
             value = msgspec.json.decode(given.strip() or "{}")
     if value is None:
         return {}

@@ -143,6 +143,8 @@ def _template_inputs(
         if not is_native:
             must_call = selection is not None and selection.must_call
             messages = inline_tool_messages(messages, tools, tool_format, must_call=must_call)
+        elif tools and tool_format == harmony.HARMONY:
+            tool_variables["tools"] = [harmony.with_text_defaults(tool) for tool in tools]
         elif tools or template is model.text.tool_template:
             tool_variables["tools"] = tools
     messages = arrange_roles(messages, model.text.role_rules[template])

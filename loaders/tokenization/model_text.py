@@ -134,9 +134,10 @@ def load_tokenizer(folder: Path, config: TokenizerConfig) -> Tokenizer:
         return load_json_tokenizer(path, config)
     if os.path.lexists(path := folder / "tokenizer.model"):
         return load_sentencepiece_tokenizer(path, config)
-    raise ModelFolderError(
-        f"{folder} has neither tokenizer.json nor tokenizer.model. Copy one from the model's repository."
-    )
+    remedy = "Copy one from the model's repository."
+    if os.path.lexists(folder / "tekken.json"):
+        remedy = "gpuloom does not read Mistral's tekken.json. Use a copy of the model with tokenizer.json."
+    raise ModelFolderError(f"{folder} has neither tokenizer.json nor tokenizer.model. {remedy}")
 
 
 def _read_sampling_defaults(folder: Path) -> SamplingDefaults:

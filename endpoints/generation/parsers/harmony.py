@@ -124,6 +124,22 @@ def build_grammar(lark: Lark, call: str, answer: str | None, *, is_in_message: b
     return lark.finish(f"({start})? {last}")  # The prompt has the start, unless reasoning came in between.
 
 
+def with_text_defaults(tool: dict[str, Any]) -> dict[str, Any]:
+    """The template fails on the default of an `enum` or `oneOf` parameter unless it is a string."""
+
+    def as_text(schema: Any) -> Any:
+        is_choice = isinstance(schema, dict) and (schema.get("enum") or schema.get("oneOf"))
+        if not is_choice or isinstance(schema.get("default", ""), str):
+            return schema
+        return schema | {"default": write_json(schema["default"])}
+
+    parameters = tool["function"]["parameters"]
+    if not isinstance(properties := parameters.get("properties"), dict):
+        return tool
+    shown = parameters | {"properties": {name: as_text(schema) for name, schema in properties.items()}}
+    return tool | {"function": tool["function"] | {"parameters": shown}}
+
+
 class OpenMessage(NamedTuple):
     """The message that a prompt leaves unfinished."""
 

@@ -24,7 +24,7 @@ _WORD = re.compile(r"[\w.+-]*")
 _SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _PLAIN_CHARACTERS = re.compile(r"""[^"'\\\x00-\x1f]*""")
 _CLOSERS = {"{": "}", "[": "]"}
-_MAX_DEPTH = 256  # A client's own parser would overflow its stack on much more.
+MAX_DEPTH = 256  # A client's own parser would overflow its stack on much more.
 
 
 class Notation(NamedTuple):
@@ -90,7 +90,7 @@ def _read_all_but_closer(cursor: Cursor, write: Write, notation: Notation) -> Pa
         if opener := (yield from cursor.accept(*_CLOSERS)):
             write(opener)
             closers.append(_CLOSERS[opener])
-            if len(closers) > _MAX_DEPTH:
+            if len(closers) > MAX_DEPTH:
                 raise NotACallError
         elif not (yield from _read_string(cursor, write, notation)):
             write((yield from _read_scalar(cursor)))

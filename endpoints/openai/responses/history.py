@@ -4,10 +4,10 @@ An output item becomes the same entry whether it is sent back, referred to or re
 all three give the same prompt, and the prefix cache holds from turn to turn.
 """
 
-import base64
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from endpoints.generation.opaque_reasoning import unpack_reasoning
 from endpoints.generation.validation import unsupported
 from endpoints.http.errors import ApiError, quoted
 from endpoints.openai.responses.schema import ITEM_TYPES, Item, Part, missing
@@ -23,15 +23,9 @@ _HOSTED_ITEM_TYPES = (
     "mcp_list_tools",
 )
 _TEXT_PART_TYPES = ("input_text", "output_text", "reasoning_text", "summary_text", "text")
-_OPAQUE_PREFIX = "gpuloom:"
 _ASSISTANT_KINDS = ("assistant", "reasoning", "call")
 
 FindItem = Callable[[str], Entry | None]
-
-
-def opaque_reasoning(text: str) -> str:
-    """Some clients send back only `encrypted_content`. It needs no cipher, since the text goes with it."""
-    return _OPAQUE_PREFIX + base64.b64encode(text.encode()).decode()
 
 
 def read_item(item: Item, path: str, find_item: FindItem) -> Entry | None:
@@ -75,13 +69,12 @@ def _read_reasoning(item: Item, path: str, find_item: FindItem) -> Entry | None:
     """Clients keep different parts of a reasoning item. The most faithful one that is there is used."""
     if text := _text_of(item.content or (), f"{path}.content"):
         return Entry("reasoning", text)
-    if item.encrypted_content.startswith(_OPAQUE_PREFIX):
-        try:
-            encoded = item.encrypted_content.removeprefix(_OPAQUE_PREFIX)
-            return Entry("reasoning", base64.b64decode(encoded, validate=True).decode())
-        except ValueError:
-            param = f"{path}.encrypted_content"
-            raise ApiError(f"{param} is damaged.", param=param, code="invalid_value") from None
+    try:
+        if text := unpack_reasoning(item.encrypted_content):
+            return Entry("reasoning", text)
+    except ValueError:
+        param = f"{path}.encrypted_content"
+        raise ApiError(f"{param} is damaged.", param=param, code="invalid_value") from None
     if item.id and (stored := find_item(item.id)):
         return stored
     text = _text_of(item.summary or (), f"{path}.summary")

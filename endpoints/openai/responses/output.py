@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from endpoints.generation.events import BlockStart
-from endpoints.openai.responses.history import opaque_reasoning
+from endpoints.generation.opaque_reasoning import pack_reasoning
 from endpoints.openai.responses.tools import Callee, CustomInputReader
 
 Json = dict[str, Any]
@@ -134,7 +134,7 @@ class ReasoningItem(_ContentItem):
     def _fields(self) -> Json:
         fields = {"type": "reasoning", "summary": [], "content": self._content()}
         if self._has_opaque_copy and self._pieces:
-            fields["encrypted_content"] = opaque_reasoning(self.text)
+            fields["encrypted_content"] = pack_reasoning(self.text)
         return fields
 
     def _part(self) -> Json:

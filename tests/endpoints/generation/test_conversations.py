@@ -112,6 +112,13 @@ def test_a_call_whose_arguments_are_no_object_is_shown_as_it_was(prepare, name, 
     assert text.index("invalid_arguments") < text.index("a.txt") < text.index("T2")
 
 
+@pytest.mark.parametrize(("depth", "is_shown_as_text"), [(255, False), (256, True), (600, True)])
+def test_arguments_may_be_as_deep_as_those_of_a_parsed_call(render, depth, is_shown_as_text):
+    arguments = '{"a": ' + "[" * depth + "]" * depth + "}"
+    text = render("lenient", messages=conversation("UCT", arguments))
+    assert ("invalid_arguments" in text, "[" * depth in text) == (is_shown_as_text, True)
+
+
 @pytest.mark.parametrize(
     ("fields", "expected"),
     [

@@ -233,6 +233,27 @@ def exchange(*names):
     return [HI, asked, *({"role": "tool", "tool_call_id": name, "content": "ok"} for name in names)]
 
 
+def test_harmonys_template_gets_the_default_of_a_choice_as_text(prepare, tool_folder):
+    """The published template appends such a default to a string, and writes any other as JSON."""
+    source = (
+        "{% for tool in tools or [] %}{% for p in tool.function.parameters.properties.values() %}"
+        "{% if p.default is defined %}{{ '=' + (p.default if p.enum or p.oneOf else p.default | tojson) }}"
+        "{% endif %}{% endfor %}{% endfor %}"
+    )
+    templates = tool_folder.parent / "templates"
+    source += (templates / f"{FAMILIES['gpt_oss'][0]}.jinja").read_text()
+    (templates / "defaults.jinja").write_text(source)
+    properties = {
+        "a": {"enum": [1, 2], "default": 1},
+        "b": {"oneOf": [{"type": "string"}, {"type": "null"}], "default": None},
+        "c": {"enum": ["x"], "default": "x"},
+        "d": {"type": "integer", "default": 3},
+        "e": {"enum": [4]},
+    }
+    tools = [{"function": {"name": "f", "parameters": {"properties": properties}}}]
+    assert prepare("defaults", family="gpt_oss", tools=tools).prompt.text.startswith("=1=null=x=3<")
+
+
 def test_harmonys_template_gets_all_of_a_conversation(chat):
     system = [{"role": role, "content": role.upper()} for role in ("system", "developer", "system")]
     messages = [*system[:2], *exchange("f", "fg"), system[2]]

@@ -140,6 +140,12 @@ def test_a_folder_without_a_tokenizer_is_refused(tmp_path, load):
         load(tmp_path)
 
 
+def test_a_folder_with_only_mistrals_tokenizer_is_told_that_it_is_not_read(tmp_path, load):
+    (tmp_path / "tekken.json").write_text("{}")
+    with pytest.raises(ModelFolderError, match=r"model\. gpuloom does not read Mistral's tekken\.json"):
+        load(tmp_path)
+
+
 def test_end_ids_come_from_all_three_configs(make_sentencepiece_folder, load):
     folder = make_sentencepiece_folder()
     (folder / "config.json").write_text('{"eos_token_id": 7}')

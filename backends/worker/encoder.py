@@ -109,7 +109,7 @@ class Encoder:
             outputs = self._model.predict(pairs, **options)
         else:
             outputs = self._model.encode([text for _, text in pairs], prompt=prompt, **options)
-        return outputs.reshape(len(pairs), -1)
+        return torch.reshape(outputs, (len(pairs), -1))
 
     def _shortened(self, item: EncoderInput) -> str:
         """Returns the text up to its `max_text_tokens`."""

@@ -61,6 +61,7 @@ def test_a_failure_says_why_and_leaves_nothing(tmp_path, environment, arguments,
         (["owner/both", "--include=*.gguf"], "cannot serve owner/both. owner/both holds GGUF weights"),
         (["owner/both"], None),
         (["owner/embedder"], None),
+        (["owner/reranker"], None),
         (["owner/unknown", "--repo-type=lora"], None),
     ],
 )
@@ -71,6 +72,8 @@ def test_a_program_gets_any_repository_and_a_warning_if_it_cannot_be_served(
     monkeypatch.setitem(
         REPOSITORIES, "owner/embedder", model_files(model_type="bert") | {"modules.json": b"[]"}
     )
+    classifier = {"architectures": ["BertForSequenceClassification"], "num_labels": 1}
+    monkeypatch.setitem(REPOSITORIES, "owner/reranker", model_files(model_type="bert", **classifier))
     done = call_command(tmp_path, "download", *arguments, environment=environment)
     assert done.returncode == 0
     assert any((tmp_path / done.stdout.strip()).glob("model.*"))

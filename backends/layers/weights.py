@@ -218,7 +218,7 @@ class WeightLoader:
                 matrices["experts_gate_up"],
                 matrices["experts_down"],
                 moe.num_experts,
-                self._shard.span(moe.axes[0]).start,
+                moe.held_experts(self._shard).start,
                 biases["experts_gate_up"],
                 biases["experts_down"],
             ),

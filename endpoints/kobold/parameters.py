@@ -40,18 +40,14 @@ class KoboldParameters(CompletionParameters, GenerationSelector):
 
 
 def to_completion(fields: dict[str, Any]) -> GenerationRequest:
-    """If a request sets both Kobold's name and ours for a field, ours wins."""
+    """If a request sets both Kobold's name and ours for a field, ours wins.
+
+    The names that Kobold shares with other servers are translated later, by `translate_spellings`.
+    """
     kobold = validate(KoboldFields, fields)
     for name, off_values in _UNSUPPORTED.items():
         if fields.get(name) not in (None, *off_values):
             raise unsupported(name, fields[name], "Leave it out of a request to Kobold's routes.")
-    translated: dict[str, Any] = {
-        "ban_eos_token": kobold.use_default_badwordsids,
-        "seed": kobold.sampler_seed,
-        "grammar_string": kobold.grammar or None,
-    }
-    if kobold.dynatemp_range:
-        translated["min_temp"] = max(kobold.temperature - kobold.dynatemp_range, 0.0)
-        translated["max_temp"] = min(kobold.temperature + kobold.dynatemp_range, 10.0)
-    given = {name: value for name, value in (*translated.items(), *fields.items()) if value is not None}
+    merged = (("ban_eos_token", kobold.use_default_badwordsids), *fields.items())
+    given = {name: value for name, value in merged if value is not None}
     return GenerationRequest(given | {"prompt": kobold.memory + kobold.prompt})

@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from loaders.models.shard import Axis, Shard
+from loaders.models.shard import Axis, Shard, Span
 from loaders.models.weights import ANY_EXPERT, Linear, Part, Routing, Vector, Weights
 
 # `clamped_swiglu` is gpt-oss's: g * sigmoid(1.702 * g) * (u + 1), with g clamped to 7 and u to -7 and 7.
@@ -54,8 +54,11 @@ class MoE(msgspec.Struct, frozen=True, tag=True):
         own = Axis("experts", self.num_experts), Axis("expert_intermediate", self.intermediate_size)
         return own + (self.shared.axes if self.shared else ())
 
+    def held_experts(self, shard: Shard) -> Span:
+        return shard.span(self.axes[0])
+
     def weights(self, hidden_size: int, shard: Shard) -> Weights:
-        held, channels = map(shard.span, self.axes[:2])
+        held, channels = self.held_experts(shard), shard.span(self.axes[1])
         gate, up, down = (f"{self.module}.{ANY_EXPERT}.{name}" for name in self.projections)
         size, routing = self.intermediate_size, Routing(held, self.num_experts, self.top_k)
         router = Part.whole(self.router_module, self.num_experts)

@@ -1,6 +1,7 @@
 """Builds a response's output items from the pipeline's blocks, and the stream events that announce them."""
 
 import secrets
+from abc import ABC, abstractmethod
 from typing import Any
 
 import msgspec
@@ -37,7 +38,7 @@ class EventWriter:
         return b'%b,"sequence_number":%d}\n\n' % (start, self.count - 1)
 
 
-class OutputItem:
+class OutputItem(ABC):
     """An item that is being written. Each method returns the events that a stream sends for that step."""
 
     id_prefix: str
@@ -70,8 +71,8 @@ class OutputItem:
         self.status = "completed" if is_complete else "incomplete"
         return self._end_text() + self._item_event("done")
 
-    def _fields(self) -> Json:
-        raise NotImplementedError
+    @abstractmethod
+    def _fields(self) -> Json: ...
 
     def _text_event_fields(self) -> Json:
         return {"item_id": self.id, "output_index": self._index}
@@ -94,8 +95,8 @@ class _ContentItem(OutputItem):
     def start(self) -> bytes:
         return super().start() + self._part_event("added")
 
-    def _part(self) -> Json:
-        raise NotImplementedError
+    @abstractmethod
+    def _part(self) -> Json: ...
 
     def _content(self) -> list[Json]:
         return [self._part()] if self._pieces else []

@@ -56,6 +56,10 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True):
     guidance: Guidance | None = None
     lora_name: str | None = None  # a LoRA adapter's name, or NO_LORA; None applies all active ones
     pooling: Pooling | None = None  # report the prompt's last hidden states; needs `max_tokens` of 0
+    # `ServedModel.generate` sets the rest. Sequences take turns by caller, and then by group.
+    caller: str = ""  # stands for an API key, and never contains one
+    group_id: int = 0  # the same for all the sequences of one HTTP request
+    cache_namespace: bytes = b""  # only sequences with the same one share cached prefixes
 
 
 class Logprobs(msgspec.Struct, frozen=True, array_like=True):

@@ -46,6 +46,7 @@ _MAX_BATCH_TEXTS = 256
 class _Job:
     texts: Sequence[str]
     shared: EncoderInput  # all but the text of each input
+    caller: str
     tokens_left: float = math.inf
     result: asyncio.Future[list[Embedding]] = field(default_factory=asyncio.Future)
     num_sent: int = 0
@@ -194,10 +195,10 @@ class ServedEncoder(ModelVersion[EncoderLaunchSpec, EncoderReplica]):
         return self.replicas[0].dimensions
 
     async def embed(
-        self, texts: Sequence[str], limits: LimitSettings, prompt: str | None = None
+        self, texts: Sequence[str], limits: LimitSettings, prompt: str | None = None, caller: str = ""
     ) -> list[Embedding]:
         """Without a `prompt`, the folder's default prompt applies."""
-        return await self._run(_Job(texts, EncoderInput("", prompt)), limits)
+        return await self._run(_Job(texts, EncoderInput("", prompt), caller), limits)
 
     async def score(
         self,
@@ -205,11 +206,12 @@ class ServedEncoder(ModelVersion[EncoderLaunchSpec, EncoderReplica]):
         documents: Sequence[str],
         limits: LimitSettings,
         max_document_tokens: int | None = None,
+        caller: str = "",
     ) -> list[Embedding]:
         """Each result's vector is the score. Raises TooManyTokensError past `limits.max_request_tokens`."""
         max_tokens = max_document_tokens and min(max_document_tokens, self.launch_spec.model.max_tokens)
         shared = EncoderInput("", query=query, max_text_tokens=max_tokens)
-        return await self._run(_Job(documents, shared, limits.max_request_tokens), limits)
+        return await self._run(_Job(documents, shared, caller, limits.max_request_tokens), limits)
 
     async def _run(self, job: _Job, limits: LimitSettings) -> list[Embedding]:
         for replica in self.replicas:

@@ -11,6 +11,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from backends.errors import UnsatisfiableRequestError
 from backends.protocol.messages import Cancel, Command, StepReport, Submit
 from backends.protocol.requests import EngineStats, Request
@@ -139,6 +141,7 @@ class ServedModel(ModelVersion[LaunchSpec, EngineReplica]):
         super().__init__(launch_spec, launcher, totals, on_change)
         self.vocab_size = self.plan.spec.vocab_size
         self._balancer = LoadBalancer([], 0)
+        self._group_ids = count(1)
         self._preparing: set[asyncio.Task[Any] | None] = set()
         self._backlog: dict[RequestHandle, None] = {}  # waiting for a restart, oldest first
 
@@ -191,8 +194,14 @@ class ServedModel(ModelVersion[LaunchSpec, EngineReplica]):
         finally:
             self._preparing.discard(task)
 
-    def generate(self, requests: Sequence[Request]) -> Generation:
-        generation = Generation()
+    def generate(
+        self, requests: Sequence[Request], caller: str = "", cache_namespace: bytes = b""
+    ) -> Generation:
+        generation, group_id = Generation(), next(self._group_ids)
+        requests = [
+            replace(request, caller=caller, group_id=group_id, cache_namespace=cache_namespace)
+            for request in requests
+        ]
         self._dispatch([RequestHandle(generation, index, request) for index, request in enumerate(requests)])
         self._preparing.discard(asyncio.current_task())
         return generation

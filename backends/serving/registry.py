@@ -2,21 +2,22 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from typing import Any
 
 from backends.errors import ModelUnavailableError, QueueFullError, UnknownModelError, WrongTaskError
+from backends.protocol.requests import Request
+from backends.serving.admission import Admission as Admission
 from backends.serving.encoder_model import ServedEncoder
 from backends.serving.entry import ModelEntry
+from backends.serving.generation import Generation
 from backends.serving.language_model import ServedModel
 from backends.serving.replica import Replica
 from backends.serving.totals import ModelTotals
 from loaders.devices.readings import CardReading
 from loaders.errors import GpuloomError
 from loaders.planner.plan import DevicePlan
-from loaders.settings.limits import LimitSettings
 from loaders.settings.model import EMBEDDING_KEY, TASK_NOUNS, ModelSettings, Task
 
 _MAX_REMOVED_MODELS = 16  # their totals are kept for a last scrape, and in case they return
@@ -25,13 +26,6 @@ _ROUTES: Mapping[Task, str] = {
     "embed": "/v1/embeddings",
     "rerank": "/v1/rerank",
 }
-
-
-@dataclass(frozen=True)
-class Admission:
-    serves_any_name: bool  # as long as there is only one model
-    dummy_names: tuple[str, ...]
-    limits: LimitSettings
 
 
 class ModelRegistry:
@@ -114,7 +108,7 @@ class ModelRegistry:
         raise _unavailable(entries)
 
     @asynccontextmanager
-    async def use(self, name: str | None) -> AsyncIterator[ServedModel]:
+    async def use(self, name: str | None, caller: str = "") -> AsyncIterator[ServedModel]:
         """The model for one request. It waits through swaps, restarts and on-demand loads."""
         if not self.knows_tasks:
             await self.wait_for_tasks()
@@ -124,6 +118,12 @@ class ModelRegistry:
         self._entries[model.id].last_used_s = time.monotonic()
         with model.preparing():
             yield model
+
+    def submit(
+        self, model: ServedModel, requests: Sequence[Request], caller: str, cache_salt: str
+    ) -> Generation:
+        """Starts the sequences of one HTTP request, on the model that `use` gave it."""
+        return model.generate(requests, caller, self.admission.cache_namespace(caller, cache_salt))
 
     async def wait_for_tasks(self) -> None:
         """Returns once each name's task is known, which takes a moment at start-up."""
@@ -140,7 +140,7 @@ class ModelRegistry:
             if name in (entry.settings.model_name, *(version.id for version in entry.versions))
         ]
 
-    async def find_encoder(self, name: str | None, task: Task) -> ServedEncoder | None:
+    async def find_encoder(self, name: str | None, task: Task, caller: str = "") -> ServedEncoder | None:
         """Waits as `use` does. Give it the request at once, since nothing holds it back from a swap.
 
         No name means the first model of the task, and None is returned if there is none.

@@ -260,12 +260,20 @@ class ChoiceGroup:
         self._submitted_s = self._prefill_done_s = self._last_output_s = 0.0
         self._first_output_s: float | None = None
         self._first_tokens = 0  # Their time cannot be separated from prefill, so the decode rate omits them.
-        self._metrics: RequestMetrics  # Set by `submit`.
+        self._metrics: RequestMetrics  # Set by `start`.
+
+    @property
+    def requests(self) -> list[Request]:
+        return [choice.request for choice in self.choices]
+
+    def start(self, totals: ModelTotals, received_s: float) -> None:
+        """Starts the clock. Call it when the requests are submitted."""
+        self._metrics = RequestMetrics(totals, received_s, len(self.choices), self.choices_per_prompt)
+        self._submitted_s = time.monotonic()
 
     def submit(self, model: ServedModel, received_s: float) -> Generation:
-        self._metrics = RequestMetrics(model.totals, received_s, len(self.choices), self.choices_per_prompt)
-        self._submitted_s = time.monotonic()
-        return model.generate([choice.request for choice in self.choices])
+        self.start(model.totals, received_s)
+        return model.generate(self.requests)
 
     def process_outputs(self, outputs: list[tuple[int, Output]], generation: Generation) -> list[Choice]:
         """Passes the engine's outputs to their choices, and returns the choices that were updated."""

@@ -257,11 +257,17 @@ class StreamOptions(Body):
     include_usage: bool = False
 
 
+CacheSalt = Annotated[
+    str, Field(max_length=1024, description="Only requests with the same salt share cached prefixes")
+]
+
+
 class GenerationParameters(SamplerFields, ConstraintParameters, LoraAndGuidanceParameters):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(default=1, ge=1)
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64, description="-1 is the same as none")
+    cache_salt: CacheSalt = ""
 
     max_tokens: int | None = Field(
         default=None, ge=0, validation_alias=AliasChoices("max_tokens", "max_completion_tokens", "max_length")

@@ -28,6 +28,9 @@ network:
   # Include the traceback of an internal error in the response, as `error.trace`.
   # send_tracebacks: false
 
+  # Let API keys reuse each other's cached prefixes. One key can then tell what another has sent.
+  # share_prefix_cache: false
+
 logging:
   # Log each prompt.
   # log_prompt: false

@@ -43,6 +43,11 @@ class NetworkSettings(Settings):
         default=False,
         description="Include the traceback of an internal error in the response, as `error.trace`.",
     )
+    share_prefix_cache: Switch = Field(
+        default=False,
+        description="Let API keys reuse each other's cached prefixes. One key can then tell what another "
+        "has sent.",
+    )
 
     @field_validator("api_servers", mode="before")
     @classmethod

@@ -30,6 +30,10 @@ class LimitSettings(Settings):
     max_top_logprobs: Count = Field(
         default=20, le=256, description="Alternatives for each token in logprobs."
     )
+    max_request_logprobs: Count = Field(
+        default=2**22,
+        description="Logprobs that a request may return over all its choices, alternatives included.",
+    )
     max_stops: Count = Field(default=256, description="Entries in `stop`, and in `dry_sequence_breakers`.")
     max_stop_characters: Count = Field(
         default=1024, description="Characters in a stop string or DRY breaker."
@@ -50,7 +54,13 @@ class LimitSettings(Settings):
     )
     max_queued_requests: Count = Field(
         default=2048,
-        description="Requests that may queue for one model, beyond those running. Further ones get 429.",
+        description="Requests that may queue for one model, beyond those running. Further ones get 429, "
+        "unless their key has less than an equal share of the queue.",
+    )
+    max_queued_tokens: Count = Field(
+        default=2**26,
+        description="Prompt tokens in one model's unfinished requests, at least 1,024 for each choice. "
+        "Further requests get 429, unless their key has less than an equal share.",
     )
     max_wait_s: Seconds = Field(
         default=600.0, gt=0, description="Seconds that a request waits for its model to load, before a 503."

@@ -34,6 +34,7 @@ class ModelEntry:
         self.versions: list[ModelVersion[Any, Any]] = []  # oldest first; there are several only during a swap
         self.change = PendingChange.NONE
         self.deferred = False  # its next request loads it
+        self.loaded_by_call = False  # its settings come from an admin's load, and not from the config
         self.load_error: str | None = None
         self.held_requests = 0
         self.last_used_s = time.monotonic()

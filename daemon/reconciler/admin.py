@@ -2,27 +2,27 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, cast
 
 from backends.errors import ModelUnavailableError, RefusedChangeError
 from backends.serving.language_model import ServedModel
-from daemon.config.load import LoadedConfig
 from daemon.config.model_overrides import resolve_load_request
 from daemon.config.task_keys import settings_for_task
 from daemon.reconciler.desired_state import DesiredState, with_loras
+from daemon.reconciler.diff import restarts_workers
 from daemon.reconciler.reconciler import Change, Reconciler
 from daemon.reconciler.reloader import Reloader
-from daemon.reconciler.resolve import read_model_files, read_task, resolve_any, resolve_model
-from daemon.reconciler.target import plan_change
-from endpoints.generation.control import ConfigStatus, PendingLoad, ReloadResult
+from daemon.reconciler.resolve import read_model_files, read_task, resolve_model
+from daemon.reconciler.target import preview_change
+from endpoints.generation.control import ConfigStatus, LoadPreview, PendingLoad, ReloadResult
 from loaders.checkpoint.lora_folder import locate_lora, read_lora, require_finite_values
 from loaders.errors import GpuloomError
 from loaders.files.folder_names import is_model_folder, list_model_folders, safe_relative_path
-from loaders.planner.plan import Plan
+from loaders.planner.plan import EncoderPlan, ModelPlan
 from loaders.settings.model import EMBEDDING_KEY, EmbeddingSettings, LoraChoice, ModelSettings, Task
 
 log = logging.getLogger(__name__)
@@ -51,45 +51,59 @@ class Admin:
     def config_status(self) -> ConfigStatus:
         return self._reloader.status
 
-    async def load(self, fields: Mapping[str, Any], *, keep_others: bool, skip_queue: bool) -> PendingLoad:
-        with _as_refusal():
-            settings, task, warnings = await asyncio.to_thread(_read_load, self._desired.loaded, fields)
-        model_id = settings.served_id
+    @property
+    def revision(self) -> str:
+        return self._reconciler.current.revision
+
+    @property
+    def failed_loads(self) -> Mapping[str, str]:
+        return self._reconciler.failed_loads
+
+    def dismiss_failed_load(self, model_id: str) -> None:
+        self._reconciler.failed_loads.pop(model_id, None)
+
+    async def load(
+        self,
+        fields: Mapping[str, Any],
+        *,
+        keep_others: bool,
+        skip_queue: bool,
+        keep_settings: bool = False,
+        if_revision: str | None = None,
+    ) -> PendingLoad:
+        self._reconciler.require_revision(if_revision)
+        model_id, edit, warnings = await self._read_load(fields, keep_others, keep_settings)
         for warning in warnings:
             log.warning("Loading %r: %s", model_id, warning)
-
-        def edit(desired: DesiredState) -> DesiredState:
-            return desired.with_load(
-                fields, resolve_load_request(desired.loaded, fields)[0], keep_others, task
-            )
+        change = Change(edit, skip_queue=skip_queue, reread=(model_id,), if_revision=if_revision)
 
         async def load() -> None:
-            await self._apply(
-                Change(edit, skip_queue=skip_queue, reread=(model_id,)), f"Loading {model_id!r}"
-            )
+            with self._reconciler.recording_failure(model_id):
+                await self._apply(change, f"Loading {model_id!r}")
             self._require_serving(model_id)
 
         return PendingLoad(
             model_id, warnings, self._reconciler.spawn(load()), partial(self._progress, model_id)
         )
 
-    async def plan(self, fields: Mapping[str, Any], *, keep_others: bool) -> tuple[Plan, tuple[str, ...]]:
-        def plan() -> Plan:
-            config, running = desired.loaded.config, desired.running
-            models = {
-                key: resolve_any(key, own, config, "config")
-                for key, own in running.items()
-                if key != EMBEDDING_KEY
-            }
-            if embedding := observed.current.launch_specs.get(EMBEDDING_KEY):
-                models[EMBEDDING_KEY] = embedding.model
-            return plan_change(desired, models, observed)
-
+    async def plan(
+        self, fields: Mapping[str, Any], *, keep_others: bool, keep_settings: bool = False
+    ) -> LoadPreview:
+        model_id, edit, warnings = await self._read_load(fields, keep_others, keep_settings)
+        current = self._reconciler.current
         with _as_refusal():
-            settings, task, warnings = await asyncio.to_thread(_read_load, self._desired.loaded, fields)
-            desired = await asyncio.to_thread(self._desired.with_load, fields, settings, keep_others, task)
+            desired = await asyncio.to_thread(edit, current.desired)
             observed = await self._reconciler.observe(desired)
-            return await asyncio.to_thread(plan), warnings
+            plan = await asyncio.to_thread(preview_change, desired, model_id, observed)
+        planned: dict[str, ModelPlan | EncoderPlan] = {model.id: model for model in plan.models}
+        planned |= {encoder.spec.key: encoder for encoder in plan.encoders}
+        unloads, restarts = [], []
+        for key, running in current.launch_specs.items():
+            if key not in desired.running or (plan.fits and key not in planned):
+                unloads.append(running.plan.id)
+            elif plan.fits and restarts_workers(running, planned[key]):
+                restarts.append(running.plan.id)
+        return LoadPreview(plan, warnings, current.revision, tuple(unloads), tuple(restarts))
 
     async def unload(self, model_id: str, *, skip_queue: bool) -> None:
         change = Change(lambda desired: desired.with_unload(model_id), skip_queue=skip_queue)
@@ -136,6 +150,32 @@ class Admin:
     def _desired(self) -> DesiredState:
         return self._reconciler.current.desired
 
+    async def _read_load(
+        self, fields: Mapping[str, Any], keep_others: bool, keep_settings: bool
+    ) -> tuple[str, Callable[[DesiredState], DesiredState], tuple[str, ...]]:
+        """Returns the id of the model that a load names, its edit of the desired state, and its warnings."""
+
+        def all_fields(desired: DesiredState) -> Mapping[str, Any]:
+            return desired.amended_fields(fields) if keep_settings else fields
+
+        def edit(desired: DesiredState) -> DesiredState:
+            own = all_fields(desired)
+            edited = desired.with_load(own, resolve_load_request(desired.loaded, own)[0], keep_others, task)
+            return edited.with_switches_of(desired, settings.served_id) if keep_settings else edited
+
+        loaded, task = self._desired.loaded, cast(Task, "generate")
+        with _as_refusal():
+            settings, warnings = await asyncio.to_thread(
+                resolve_load_request, loaded, all_fields(self._desired)
+            )
+        with suppress(GpuloomError):  # The load itself reports the error.
+            task = await asyncio.to_thread(read_task, settings.served_id, settings)
+        return (
+            settings.served_id,
+            edit,
+            (*warnings, *settings_for_task(settings, task, loaded.config).warnings),
+        )
+
     def _require_serving(self, key: str) -> None:
         """A load succeeds if it keeps the model's workers, even if they are down."""
         entry = self._reconciler.registry.all_entries()[key]
@@ -178,17 +218,6 @@ class Admin:
                 layers = sum(sizes.values()) - 1
                 return min(layers, int(model.loaded_fraction * layers)), sizes
         return 0, {"model": 0}
-
-
-def _read_load(
-    loaded: LoadedConfig, fields: Mapping[str, Any]
-) -> tuple[ModelSettings, Task, tuple[str, ...]]:
-    """Returns a load request's settings, its model's task and its warnings. Blocks."""
-    settings, warnings = resolve_load_request(loaded, fields)
-    task: Task = "generate"
-    with suppress(GpuloomError):  # The load itself reports the error.
-        task = read_task(settings.served_id, settings)
-    return settings, task, (*warnings, *settings_for_task(settings, task, loaded.config).warnings)
 
 
 def _check_adapters(desired: DesiredState, model_id: str, choices: Sequence[LoraChoice]) -> dict[str, str]:

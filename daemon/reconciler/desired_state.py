@@ -1,6 +1,6 @@
 """Which models are wanted: the config's, as admin calls and demand have changed them. It is pure data."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -88,6 +88,22 @@ class DesiredState:
             raise RefusedChangeError(f"{name} is {TASK_NOUNS[task]}, which has no chat template or adapters.")
         return models[name]
 
+    def is_loaded_by_call(self, key: str) -> bool:
+        """Whether its settings are an admin's, so that the config is not the place to change them."""
+        return key in self.admin_loads and self.admin_loads[key].settings != _by_id(self.loaded).get(key)
+
+    def amended_fields(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        """Lays a load's fields over those that gave the model that it names its present settings."""
+        if (name := fields.get("model_name")) not in self.models:
+            known = ", ".join(self.models) or "none"
+            raise RefusedChangeError(f"keep_settings needs a model's id as model_name. There are: {known}.")
+        earlier = self.admin_loads.get(name)
+        merged = dict((earlier and earlier.fields) or {"model_name": name})
+        for key in fields.keys() - {"model_name"}:
+            old, new = merged.get(key), fields[key]
+            merged[key] = old | new if isinstance(old, dict) and isinstance(new, dict) else new
+        return merged
+
     def with_file(self, loaded: LoadedConfig) -> Self:
         """The latest word on a model wins: an edit undoes only the admin calls on models that it touches."""
         before, after = _by_id(self.loaded), _by_id(loaded)
@@ -136,6 +152,14 @@ class DesiredState:
         if name in admin_loads and not keep_others:
             admin_loads[name] = replace(admin_loads[name], replaces_others=True)
         return replace(desired.with_running(name), admin_loads=admin_loads)._checked()
+
+    def with_switches_of(self, earlier: "DesiredState", name: str) -> Self:
+        """Gives a model the template and the LoRA adapters that an admin had chosen for it."""
+        return replace(
+            self,
+            templates={**self.templates, **_only(earlier.templates, [name])},
+            adapters={**self.adapters, **_only(earlier.adapters, [name])},
+        )
 
     def with_unload(self, name: str) -> Self:
         desired = replace(
@@ -242,3 +266,7 @@ def _has_settings(fields: Mapping[str, Any]) -> bool:
 
 def _without(mapping: Mapping[str, Any], *keys: str) -> dict[str, Any]:
     return {key: value for key, value in mapping.items() if key not in keys}
+
+
+def _only(mapping: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
+    return {key: value for key, value in mapping.items() if key in keys}

@@ -14,7 +14,7 @@ from backends.serving.launch_spec import AnyLaunchSpec, EncoderLaunchSpec
 from backends.serving.model import ModelVersion
 from backends.serving.replica import Replica
 from loaders.devices.device import Device
-from loaders.planner.plan import ReplicaPlan, device_identity
+from loaders.planner.plan import EncoderPlan, ModelPlan, ReplicaPlan, device_identity
 from loaders.planner.request import AnyModel
 from loaders.settings.hardware import HardwareSettings
 from loaders.settings.model import SERVER_WIDE_KEYS
@@ -84,10 +84,24 @@ def keeps_placement(
     return unchanged and used <= set(map(device_identity, devices))
 
 
-def _can_become(replica: Replica[Any], plan: ReplicaPlan) -> bool:
-    def placement(plan: ReplicaPlan) -> object:
-        return [(device_identity(shard.device), shard.shard) for shard in plan.shards]
+def restarts_workers(running: AnyLaunchSpec, planned: ModelPlan | EncoderPlan) -> bool:
+    """Whether a plan alone shows that a running model needs new workers."""
 
+    def fixed_at_start(plan: ModelPlan | EncoderPlan) -> object:
+        if isinstance(plan, EncoderPlan):
+            return plan.spec
+        return replace(plan.spec, loras=()), plan.dtype, plan.limits
+
+    placements = list(map(_placement, running.plan.replicas))
+    moves = any(_placement(replica) not in placements for replica in planned.replicas)
+    return moves or fixed_at_start(running.plan) != fixed_at_start(planned)
+
+
+def _placement(plan: ReplicaPlan) -> object:
+    return [(device_identity(shard.device), shard.shard) for shard in plan.shards]
+
+
+def _can_become(replica: Replica[Any], plan: ReplicaPlan) -> bool:
     # A replica that is restarting cannot shrink, since it may still allocate its old, larger cache.
     resizable = replica.is_ready or replica.plan.cache_tokens <= plan.cache_tokens
-    return resizable and placement(replica.plan) == placement(plan)
+    return resizable and _placement(replica.plan) == _placement(plan)

@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Collection, Coroutine
+from collections.abc import Callable, Collection, Coroutine, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self, TypeVar
@@ -11,9 +12,10 @@ from typing import Any, Self, TypeVar
 from anyio import to_thread
 
 from backends.errors import RefusedChangeError
+from backends.serving.admission import Admission
 from backends.serving.entry import PendingChange
 from backends.serving.launcher import Launcher
-from backends.serving.registry import Admission, ModelRegistry
+from backends.serving.registry import ModelRegistry
 from daemon.config.load import LoadedConfig
 from daemon.reconciler.desired_state import DesiredState
 from daemon.reconciler.devices import MemoryAccounting, watch_cards
@@ -29,12 +31,14 @@ from daemon.reconciler.target import (
     read_tasks,
 )
 from daemon.reconciler.transition import Transition
+from endpoints.generation.control import StalePreviewError
 from loaders.devices.inventory import read_inventory
 from loaders.errors import GpuloomError
 
 Result = TypeVar("Result")
 
 _IDLE_CHECK_S = 0.25
+_MAX_FAILED_LOADS = 16
 _SHUTDOWN = "The server is shutting down."
 _CUT_SHORT = "its load was cut short by a save that then failed."
 
@@ -47,6 +51,7 @@ class Change:
     file: LoadedConfig | None = None  # for a reload, which rereads all models and retries those that failed
     skip_queue: bool = False  # end running requests instead of draining them
     reread: tuple[str, ...] = ()  # the keys of models whose files are read again
+    if_revision: str | None = None  # it is refused once the current target has another
 
     @classmethod
     def reload(cls, loaded: LoadedConfig) -> Self:
@@ -58,6 +63,7 @@ class Reconciler:
         self.registry = ModelRegistry(_admission(loaded), self._load_on_demand)
         self.on_config: Callable[[LoadedConfig], None] = lambda loaded: None
         self.current = TargetState(DesiredState.at_start(loaded))
+        self.failed_loads: dict[str, str] = {}  # by id, oldest first
         self._launcher = launcher
         self._memory = MemoryAccounting(self.registry)
         self._lock = asyncio.Lock()
@@ -113,6 +119,7 @@ class Reconciler:
     async def apply(self, change: Change) -> None:
         """If the change fails, this rolls back, and then raises RefusedChangeError."""
         async with self._lock:
+            self.require_revision(change.if_revision)
             before = self.current
             try:
                 target = await self.prepare(change)
@@ -130,6 +137,24 @@ class Reconciler:
                 rollback = replace(before, desired=before.desired.with_failures(cut_short))
                 await self._move_to(rollback, may_fail=before.launch_specs.keys())
                 raise RefusedChangeError(str(error)) from None
+
+    def require_revision(self, revision: str | None) -> None:
+        if revision not in (None, self.current.revision):
+            raise StalePreviewError(
+                "The models have changed since this load was previewed. Preview it again."
+            )
+
+    @contextmanager
+    def recording_failure(self, model_id: str) -> Iterator[None]:
+        """Keeps the reason why a load fails, since the rollback leaves no other trace of it in the status."""
+        self.failed_loads.pop(model_id, None)
+        try:
+            yield
+        except RefusedChangeError as error:
+            if not isinstance(error, StalePreviewError):
+                failed = [*self.failed_loads.items(), (model_id, str(error))]
+                self.failed_loads = dict(failed[-_MAX_FAILED_LOADS:])
+            raise
 
     async def prepare(self, change: Change) -> TargetState:
         """Validates and plans a change without touching what runs. It may skip a config's optional parts."""
@@ -221,6 +246,7 @@ class Reconciler:
             entry.versions = [version for version in entry.versions if version.replicas]
             entry.change, entry.deferred = PendingChange.NONE, key in desired.deferred
             entry.load_error = desired.failures.get(key)
+            entry.loaded_by_call = desired.is_loaded_by_call(key)
 
     async def _start_up(self) -> None:
         async with self._lock:
@@ -238,7 +264,10 @@ class Reconciler:
 
         async def load() -> None:
             try:
-                await self.apply(Change(lambda now: now.with_running(name) if name in now.deferred else now))
+                with self.recording_failure(name):
+                    await self.apply(
+                        Change(lambda now: now.with_running(name) if name in now.deferred else now)
+                    )
             except RefusedChangeError as error:
                 log.error("%s could not be loaded on demand: %s", name, error)
                 raise
@@ -276,7 +305,9 @@ class Reconciler:
 def _admission(loaded: LoadedConfig) -> Admission:
     config = loaded.config
     dummy_names = config.model.dummy_model_names if config.model.use_dummy_models else ()
-    return Admission(not config.has_models_list, dummy_names, config.limits)
+    return Admission(
+        not config.has_models_list, dummy_names, config.limits, config.network.share_prefix_cache
+    )
 
 
 async def _in_thread(work: Callable[[], Result]) -> Result:

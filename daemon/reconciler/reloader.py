@@ -37,7 +37,7 @@ class Reloader:
     def status(self) -> ConfigStatus:
         desired = self._reconciler.current.desired
         applying = any(not attempt.done() for attempt in self._attempts)
-        return ConfigStatus(desired.warnings, self._restart_needed(desired.loaded), self._error, applying)
+        return ConfigStatus(desired.warnings, self._restart_needed(desired.loaded), {}, self._error, applying)
 
     def start_up(self) -> asyncio.Task[None]:
         """A save may cancel the start-up, just as it may cancel an earlier save."""
@@ -55,7 +55,7 @@ class Reloader:
             await asyncio.wait([newest])
         newest.result()
         status = self.status
-        return ReloadResult(status.warnings, status.restart_needed)
+        return ReloadResult(status.warnings, status.restart_needed, status.file_errors)
 
     @property
     def _newest(self) -> asyncio.Task[None]:

@@ -3,6 +3,7 @@
 Nothing that runs is touched here. These functions block, perhaps for a download, so they run in threads.
 """
 
+import secrets
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -34,6 +35,7 @@ class TargetState:
     desired: DesiredState
     launch_specs: Mapping[str, AnyLaunchSpec] = field(default_factory=dict)  # by key, for the models that run
     plan: Plan = field(default_factory=lambda: Plan((), ()))
+    revision: str = field(default_factory=lambda: secrets.token_hex(8), init=False)
 
     @property
     def language_models(self) -> dict[str, LaunchSpec]:
@@ -127,6 +129,12 @@ def make_target(desired: DesiredState, read: ModelsRead, observed: ObservedState
         tasks[spec.key] = spec.task
     evicted = read.models.keys() - launch_specs.keys()
     return TargetState(desired.with_deferred(evicted).with_tasks(tasks), launch_specs, plan)
+
+
+def preview_change(desired: DesiredState, key: str, observed: ObservedState) -> Plan:
+    """Plans a load of `key`, even if it does not fit, and checks those of its files that are on disk."""
+    download: Literal["everything", "config"] = "config" if needs_downloads(desired) else "everything"
+    return plan_change(desired, read_models(desired, observed.current, [key], download).models, observed)
 
 
 def plan_change(desired: DesiredState, wanted: Mapping[str, AnyModel], observed: ObservedState) -> Plan:

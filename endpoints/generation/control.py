@@ -1,13 +1,30 @@
 """The interface through which routes ask the daemon to load, unload or reload."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from backends.errors import RefusedChangeError
 from loaders.planner.plan import Plan
 from loaders.settings.model import EmbeddingSettings, LoraChoice, ModelSettings
+
+
+class StalePreviewError(RefusedChangeError):
+    """The models have changed since a load was previewed, so it might unload others than were named."""
+
+
+@dataclass(frozen=True)
+class LoadPreview:
+    plan: Plan
+    warnings: tuple[str, ...]
+    revision: str  # The `DaemonControl.revision` that it was planned against.
+    unloads: tuple[str, ...]  # The ids of the models that run or load now, and would be stopped.
+    restarts: tuple[str, ...]  # The ids of those that would get new workers.
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.plan, self.warnings))
 
 
 @dataclass(frozen=True)
@@ -25,6 +42,7 @@ class PendingLoad:
 class ReloadResult:
     warnings: tuple[str, ...]
     restart_needed: tuple[str, ...]  # Config keys whose new value applies only after a restart.
+    file_errors: Mapping[str, str]  # By name, why a keys file, preset or template was not applied in full.
 
 
 @dataclass(frozen=True)
@@ -51,11 +69,35 @@ class DaemonControl(Protocol):
     @property
     def config_status(self) -> ConfigStatus: ...
 
-    async def load(self, fields: Mapping[str, Any], *, keep_others: bool, skip_queue: bool) -> PendingLoad:
-        """Raises RefusedChangeError for bad fields or an unknown folder. `outcome` raises later errors."""
+    @property
+    def revision(self) -> str:
+        """An opaque value that is new whenever a change is accepted or rolled back, and in each run."""
 
-    async def plan(self, fields: Mapping[str, Any], *, keep_others: bool) -> tuple[Plan, tuple[str, ...]]:
-        """Returns the plan that `load` would follow, even if it does not fit, and its warnings."""
+    @property
+    def failed_loads(self) -> Mapping[str, str]:
+        """By id, why the latest admin or on-demand load of a model failed."""
+
+    def dismiss_failed_load(self, model_id: str) -> None: ...
+
+    async def load(
+        self,
+        fields: Mapping[str, Any],
+        *,
+        keep_others: bool,
+        skip_queue: bool,
+        keep_settings: bool = False,
+        if_revision: str | None = None,
+    ) -> PendingLoad:
+        """Raises RefusedChangeError for bad fields or an unknown folder. `outcome` raises later errors.
+
+        With `keep_settings`, `model_name` is a model's id, and the other fields amend its present settings.
+        Either raises StalePreviewError if `if_revision` is no longer the revision.
+        """
+
+    async def plan(
+        self, fields: Mapping[str, Any], *, keep_others: bool, keep_settings: bool = False
+    ) -> LoadPreview:
+        """Previews `load`, even if it does not fit. Raises RefusedChangeError for a fault in the files."""
 
     async def unload(self, model_id: str, *, skip_queue: bool) -> None:
         """Returns once the memory is freed."""

@@ -8,7 +8,7 @@ from backends.protocol.requests import ReasoningSpec
 from backends.serving.language_model import ServedModel
 from backends.structured_output.grammar_check import GrammarChecker
 from endpoints.generation.constraints import GrammarSource, client_format, format_as_lark
-from endpoints.generation.parameters import ChatParameters
+from endpoints.generation.parameters import ChatParameters, GenerationParameters
 from endpoints.generation.parsers import gemma4, harmony
 from endpoints.generation.parsers.lark import Lark, nested
 from endpoints.generation.parsers.output_parser import ParserConfig
@@ -18,6 +18,7 @@ from endpoints.generation.tools import (
     ToolSelection,
     build_call_rule,
     build_tool_grammar,
+    may_enforce_tools,
     needs_grammar,
     restrict_to_grammar,
 )
@@ -37,6 +38,15 @@ class ReplySetup(NamedTuple):
     parser_config: ParserConfig | None  # None if the whole reply is content.
     grammar: GrammarSource | None  # It replaces the client's output format.
     reasoning: ReasoningSpec | None  # The reasoning that may come before the grammar applies.
+
+
+def may_check_grammar(parameters: GenerationParameters, model: ServedModel) -> bool:
+    """Whether preparing a request can wait for a grammar checker. It is quick enough for the event loop."""
+    if parameters.has_format or not isinstance(parameters, ChatParameters):
+        return parameters.has_format
+    if model.text.output_format == "harmony" and _budget_tokens(parameters, model) is not None:
+        return True
+    return may_enforce_tools(parameters)
 
 
 def set_up_reply(
@@ -131,13 +141,10 @@ def _set_up_harmony(
 def _reasoning_spec(parameters: ChatParameters, model: ServedModel, prompt_text: str) -> ReasoningSpec | None:
     """Returns the reasoning tags and budget of a request, or None if reasoning is off for the model."""
     settings = model.settings
-    budgets = {
-        "reasoning_budget_tokens": parameters.reasoning_budget_tokens,
-        "reasoning.max_tokens": parameters.reasoning.max_tokens,
-    }
-    requested = {param: tokens for param, tokens in budgets.items() if tokens is not None and tokens >= 0}
     message = parameters.reasoning_budget_message
     if not (model.text.output_format if settings.reasoning is None else settings.reasoning):
+        requested = _requested_budgets(parameters)
+        requested.pop("thinking_budget_tokens", None)
         if parameters.reasoning.enabled is not None:  # Such clients send a budget to every model.
             requested.pop("reasoning.max_tokens", None)
         if param := next(iter(requested), None):
@@ -156,15 +163,25 @@ def _reasoning_spec(parameters: ChatParameters, model: ServedModel, prompt_text:
         is_open = settings.start_in_reasoning == "always"
         if settings.start_in_reasoning == "auto":
             is_open = _ends_in_reasoning(prompt_text, parameters, start, end)
-    if (tokens := parameters.thinking_budget_tokens) is not None and tokens >= 0:
-        requested["thinking_budget_tokens"] = tokens
-    budget_tokens = next(iter(requested.values()), settings.reasoning_budget_tokens)
-    if budget_tokens is None:
+    if (budget_tokens := _budget_tokens(parameters, model)) is None:
         return ReasoningSpec(start, end, is_open)
     closing = (settings.reasoning_budget_message if message is None else message) + end
     closing_ids = model.text.tokenizer.encode_raw(closing)
     check_vocabulary(closing_ids, model, "reasoning_budget_message")
     return ReasoningSpec(start, end, is_open, budget_tokens, closing_ids)
+
+
+def _requested_budgets(parameters: ChatParameters) -> dict[str, int]:
+    budgets = {
+        "reasoning_budget_tokens": parameters.reasoning_budget_tokens,
+        "reasoning.max_tokens": parameters.reasoning.max_tokens,
+        "thinking_budget_tokens": parameters.thinking_budget_tokens,
+    }
+    return {param: tokens for param, tokens in budgets.items() if tokens is not None and tokens >= 0}
+
+
+def _budget_tokens(parameters: ChatParameters, model: ServedModel) -> int | None:
+    return next(iter(_requested_budgets(parameters).values()), model.settings.reasoning_budget_tokens)
 
 
 def _ends_in_reasoning(text: str, parameters: ChatParameters, start: str, end: str) -> bool:

@@ -95,13 +95,12 @@ def select_tools(parameters: ToolParameters) -> ToolSelection | None:
         return functions[named.name]
 
     shown = usable = list(functions.values())
-    must_call = choice.type in ("required", "function")
+    must_call = _demands_call(choice)
     if choice.type == "function" and choice.function:
         usable = [find(choice.function)]
     elif choice.type == "allowed_tools" and choice.allowed_tools:
         allowed = {tool.function.name: find(tool.function) for tool in choice.allowed_tools.tools}
         shown = usable = list(allowed.values())
-        must_call = choice.allowed_tools.mode == "required"
     elif choice.type in ("function", "allowed_tools"):
         missing = f"{param}.{choice.type}"
         raise ApiError(f"{missing} is required.", param=missing, code="missing_required_parameter")
@@ -112,6 +111,12 @@ def select_tools(parameters: ToolParameters) -> ToolSelection | None:
         return None
     allows_parallel_calls = parameters.parallel_tool_calls and not is_legacy and choice.type != "function"
     return ToolSelection(shown, usable, must_call, allows_parallel_calls, is_legacy)
+
+
+def _demands_call(choice: ToolChoice) -> bool:
+    if choice.type == "allowed_tools" and choice.allowed_tools:
+        return choice.allowed_tools.mode == "required"
+    return choice.type in ("required", "function")
 
 
 def compile_tools(selection: ToolSelection, compile_for: Callable[[ToolSelection], Compiled]) -> Compiled:
@@ -148,6 +153,13 @@ def compile_tools(selection: ToolSelection, compile_for: Callable[[ToolSelection
 
 def needs_grammar(selection: ToolSelection, has_format: bool) -> bool:
     return selection.must_call or has_format or any(function.strict for function in selection.usable)
+
+
+def may_enforce_tools(parameters: ToolParameters) -> bool:
+    """Is true whenever `needs_grammar` would be without a format, but takes a request that is unchecked."""
+    choice = parameters.function_call or parameters.tool_choice or ToolChoice(type="auto")
+    functions = parameters.functions or (tool.function for tool in parameters.tools)
+    return _demands_call(choice) or (choice.type != "none" and any(function.strict for function in functions))
 
 
 def restrict_to_grammar(tool_format: ToolFormat, selection: ToolSelection, has_format: bool) -> ToolFormat:

@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar, TypeVarTuple
+
+from loaders.process.fair_executor import FairExecutor
 
 _INLINE_BYTES = 4096  # This much text is tokenized in about a millisecond.
 _LARGE_BYTES = 2**18
@@ -13,26 +14,36 @@ Result = TypeVar("Result")
 
 
 class ThreadPools:
-    """Large tasks have their own pool, so that ordinary ones never queue behind them.
+    """Large calls and blocking calls have their own pools, so that ordinary ones never queue behind them.
 
     The pools are small because every Python thread makes the event loop wait longer for the GIL, and because
     a tokenizer needs about 100 times its input in memory. asyncio's default pool is left for loading models.
     """
 
     def __init__(self) -> None:
-        self._ordinary = ThreadPoolExecutor(3, "request")
-        self._large = ThreadPoolExecutor(1, "large-request")
-        self._blocking = ThreadPoolExecutor(3, "grammar")
+        self._ordinary = FairExecutor("request", num_threads=3, max_per_caller=3)
+        self._large = FairExecutor("large-request", num_threads=1, max_per_caller=1)
+        self._blocking = FairExecutor("grammar", num_threads=3, max_per_caller=2)
+        self._large_blocking = FairExecutor("large-grammar", num_threads=2, max_per_caller=1)
 
     async def run(
-        self, size_bytes: int, function: Callable[[*Args], Result], *args: *Args, may_block: bool = False
+        self,
+        size_bytes: int,
+        function: Callable[[*Args], Result],
+        *args: *Args,
+        caller: str = "",
+        may_block: bool = False,
+        may_grow: bool = False,
     ) -> Result:
         """`size_bytes` estimates the text that the call handles. Cancelling drops a call that is queued.
 
-        Calls that `may_block` on another process, such as a grammar check, use a third pool.
+        Queued calls take turns by `caller`. One that `may_block` waits for another process, such as a grammar
+        checker. One that `may_grow` can come to handle more than its estimate, so it never runs inline.
         """
-        if size_bytes <= _INLINE_BYTES and not may_block:
+        if size_bytes <= _INLINE_BYTES and not (may_block or may_grow):
             return function(*args)
-        usual_pool = self._blocking if may_block else self._ordinary
-        pool = self._large if size_bytes > _LARGE_BYTES else usual_pool
-        return await asyncio.get_running_loop().run_in_executor(pool, function, *args)
+        if size_bytes > _LARGE_BYTES:
+            pool = self._large_blocking if may_block else self._large
+        else:
+            pool = self._blocking if may_block else self._ordinary
+        return await asyncio.wrap_future(pool.submit(caller, function, *args))

@@ -1,6 +1,8 @@
 import asyncio
 import threading
 
+import pytest
+
 from endpoints.http.thread_pools import ThreadPools
 
 
@@ -26,15 +28,46 @@ def test_large_tasks_block_neither_ordinary_ones_nor_the_default_pool():
     assert begun == [True, True]  # The cancelled tasks never started.
 
 
-def test_blocking_tasks_do_not_block_ordinary_ones():
+@pytest.mark.parametrize("blocked_bytes", [1, 2**20])
+@pytest.mark.parametrize(
+    ("size_bytes", "options"),
+    [
+        (10_000, {}),
+        (2**20, {}),
+        (1, {"may_grow": True}),
+        (1, {"may_block": True, "caller": "another"}),
+        (2**20, {"may_block": True, "caller": "another"}),
+    ],
+)
+def test_blocked_calls_delay_only_the_blocking_calls_of_their_caller(blocked_bytes, size_bytes, options):
     async def main():
         threads, release = ThreadPools(), threading.Event()
-        waiting = [asyncio.create_task(threads.run(1, release.wait, may_block=True)) for _ in range(8)]
+        blocked = (threads.run(blocked_bytes, release.wait, may_block=True) for _ in range(40))
+        waiting = [asyncio.create_task(call) for call in blocked]
+        await asyncio.sleep(0)
         try:
-            assert await asyncio.wait_for(threads.run(10_000, lambda: "done"), 30) == "done"
+            thread = await asyncio.wait_for(threads.run(size_bytes, threading.current_thread, **options), 30)
+            assert thread is not threading.current_thread()
             assert not any(task.done() for task in waiting)
         finally:
             release.set()
         await asyncio.gather(*waiting)
 
     asyncio.run(main())
+
+
+def test_queued_calls_take_turns_by_caller():
+    async def main():
+        threads, release, served = ThreadPools(), threading.Event(), []
+
+        def serve(caller):
+            release.wait(30)
+            served.append(caller)
+
+        calls = [asyncio.create_task(threads.run(2**20, serve, name, caller=name)) for name in "aaaabbbc"]
+        await asyncio.sleep(0)
+        release.set()
+        await asyncio.gather(*calls)
+        return "".join(served)
+
+    assert asyncio.run(main()) == "abcababa"

@@ -88,6 +88,19 @@ def holdable(step, _):
     return wrapper
 
 
+def holdable_load(load_shard, _):
+    """A load waits while the daemon's folder has `hold-loads`, and finds no memory if it has `no-memory`."""
+
+    def wrapper(loader):
+        while Path("hold-loads").exists():
+            time.sleep(0.01)
+        if Path("no-memory").exists():
+            sys.modules["torch"].empty(2**50)
+        return load_shard(loader)
+
+    return wrapper
+
+
 def slowable(function, _, marker, applies=lambda *arguments: True):
     """The function takes 30 ms longer while the daemon's folder has a file named `marker`."""
 
@@ -110,6 +123,7 @@ PATCHES = {
     "host_collective": [(*COLLECTIVE, partial(faulty_collective, through_host=True))],
     "freeze_in_collective_once_exists": [(*COLLECTIVE, freezing_collective)],
     "weight_reading_stalls": [("backends.layers.weights", "WeightLoader.load_shard", stalling)],
+    "holdable_loads": [("backends.layers.weights", "WeightLoader.load_shard", holdable_load)],
     "long_prompts": [(*RUN_LAYERS, failing_on_long_prompts)],
     "holdable": [("backends.engine.engine", "Engine.advance", holdable)],
     "slowable": [

@@ -283,6 +283,9 @@ limits:
   # Alternatives for each token in logprobs.
   # max_top_logprobs: 20
 
+  # Logprobs that a request may return over all its choices, alternatives included.
+  # max_request_logprobs: 4194304
+
   # Entries in `stop`, and in `dry_sequence_breakers`.
   # max_stops: 256
 
@@ -301,8 +304,13 @@ limits:
   # Seconds that a client may leave a reply unread before it is cut off.
   # send_timeout_s: 60
 
-  # Requests that may queue for one model, beyond those running. Further ones get 429.
+  # Requests that may queue for one model, beyond those running. Further ones get 429, unless their key has
+  # less than an equal share of the queue.
   # max_queued_requests: 2048
+
+  # Prompt tokens in one model's unfinished requests, at least 1,024 for each choice. Further requests get
+  # 429, unless their key has less than an equal share.
+  # max_queued_tokens: 67108864
 
   # Seconds that a request waits for its model to load, before a 503.
   # max_wait_s: 600

@@ -55,6 +55,11 @@ class KVCacheManager:
                 return True
         return False
 
+    def count_uncached(self, sequence: Sequence) -> int:
+        """Returns how many tokens a waiting sequence would have to compute if it were admitted now."""
+        hits = (self._longest_hit(branch, len(self._cached_blocks(branch))) for branch in sequence.branches)
+        return sum(branch.length for branch in sequence.branches) - sum(hits) * self.block_tokens
+
     def allocate(self, sequence: Sequence, num_running: int) -> bool:
         """Admits a sequence to every group or to none. It gets full blocks for all of its known tokens."""
         cached = {branch: self._cached_blocks(branch) for branch in sequence.branches}

@@ -5,7 +5,6 @@ order, so a block that is reallocated, or cached before it is written, is also a
 Within a step there is no such order, so a sequence that has a chunk in it is never preempted.
 """
 
-from collections import OrderedDict
 from typing import Literal
 
 from msgspec.structs import replace
@@ -14,6 +13,7 @@ from backends.protocol.counters import StepCounters
 from backends.protocol.packed_step import NO_SLOT
 from backends.protocol.requests import EngineStats, FinishReason, Request
 from backends.scheduler.block_pool import BlockPool
+from backends.scheduler.fair_queue import FairQueue
 from backends.scheduler.kv_cache_manager import KVCacheManager
 from backends.scheduler.sequence import Chunk, Sequence, Step, may_roll_back
 from loaders.models.rope import Rope
@@ -21,14 +21,14 @@ from loaders.planner.plan import BLOCK_TOKENS, EngineLimits
 
 
 class Scheduler:
-    """First come, first served. When the KV cache is full, the newest sequence is preempted and recomputed.
+    """`FairQueue` says which sequence to admit, and which to preempt. A preempted one is recomputed.
 
     With one pipeline stage, a sequence decodes from a token that is still on the device, so at most one
     step may be in flight when the next is scheduled. With several, a sequence waits until its token reaches
     the host, and the running sequences are divided into one microbatch per stage.
 
-    A prefill that empties the sliding-window pool is cut short, and nothing is admitted after it. So only the
-    newest sequence can be stalled, and the older ones either finish or preempt it.
+    A prefill that empties the sliding-window pool is cut short, and stalls until blocks are freed. The oldest
+    sequence never stalls, because it claims a block for its next token first, and preempts others for that.
     """
 
     def __init__(
@@ -41,8 +41,8 @@ class Scheduler:
         sliding_window: int = 0,
     ) -> None:
         self.limits = limits
-        self.running: dict[int, Sequence] = {}  # oldest first
-        self.waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self._queue = FairQueue()
+        self.running, self.waiting = self._queue.running, self._queue.waiting
         self.limited_by: Literal["batch", "cache"] | None = None  # why the last step left a request waiting
         # The engine updates these. They are kept here because a cache resize replaces the engine.
         self.counters = StepCounters()
@@ -51,6 +51,10 @@ class Scheduler:
         self._sliding_window = sliding_window
         self._pp_size = pp_size
         self._rope = rope if rope and rope.depends_on_length else None
+        # The step that is being scheduled. Its decodes get chunks last, so until then they can be preempted.
+        self._decodes: dict[int, Sequence] = {}
+        self._chunks: list[Chunk] = []
+        self._has_preempted = False
         self._preemptions = self._reused_tokens = self._drafted_tokens = self._accepted_tokens = 0
 
     @property
@@ -89,12 +93,13 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         assert self.fits(sequence.request)
-        self.waiting[sequence.id] = sequence
+        self._queue.add(sequence)
         self._project(sequence, 1)
 
     def finish(self, sequence_id: int) -> None:
         """Removes a running or waiting sequence and frees its blocks. Any other id is ignored."""
-        if sequence := self.running.pop(sequence_id, None) or self.waiting.pop(sequence_id, None):
+        if sequence := self.running.get(sequence_id) or self.waiting.get(sequence_id):
+            self._queue.remove(sequence)
             sequence.finished = True
             self._project(sequence, -1)
             self.kv_cache.free(sequence)
@@ -114,21 +119,21 @@ class Scheduler:
     def schedule(self) -> Step | None:
         """Schedules decodes, then the prefills under way, then waiting sequences while the budget lasts."""
         self.kv_cache.begin_step(self.running.values())
-        preemptions_before = self._preemptions
-        chunks = self._schedule_decodes()
-        preempted = self._preemptions > preemptions_before
-        self.limited_by = "cache" if preempted else None
-        budget = self.limits.prefill_tokens(len(chunks))
-        for sequence in self.running.values():
-            if budget and (sequence.negative or sequence.length - sequence.num_computed > 1):
-                budget = self._schedule_prefill(sequence, budget, chunks)
-        # A sequence that was admitted right after a preemption would be the next to be preempted.
-        while budget > 0 and not preempted and (admitted := self._admit()):
-            if _is_decoding(admitted):
-                chunks += [self._schedule_chunk(branch, 1) for branch in admitted.branches]
-                budget -= len(admitted.branches)
-            else:
-                budget = self._schedule_prefill(admitted, budget, chunks)
+        self._queue.begin_step(
+            max(1, self.pool.num_blocks * self.kv_cache.block_tokens // self.limits.max_batch_size)
+        )
+        self._decodes, self._chunks, self._has_preempted = {}, [], False
+        self._allocate_decodes()
+        self.limited_by = "cache" if self._has_preempted else None
+        budget = self.limits.prefill_tokens(
+            sum(len(sequence.branches) for sequence in self._decodes.values())
+        )
+        self._admit(self._continue_prefills(budget))
+        chunks = [
+            self._schedule_chunk(branch, 1)
+            for sequence in self._decodes.values()
+            for branch in sequence.branches
+        ] + self._chunks
         if not chunks:
             return None
 
@@ -219,26 +224,51 @@ class Scheduler:
         sequence.tokens.append(token_id)
         return True
 
-    def _schedule_decodes(self) -> list[Chunk]:
-        chunks: list[Chunk] = []
-        microbatch_left = -(-len(self.running) // self._pp_size)
-        for sequence in list(self.running.values()):
-            if not microbatch_left or sequence.id not in self.running:
-                break  # Preemption starts from the end, so all later sequences are gone too.
-            if not _is_decoding(sequence) or sequence.length == sequence.max_length:
+    def _allocate_decodes(self) -> None:
+        microbatch_size = -(-len(self.running) // self._pp_size)
+        for index, sequence in enumerate(list(self.running.values())):
+            if len(self._decodes) == microbatch_size:
+                break
+            if sequence.id not in self.running:
                 continue
-            if sequence.num_pending and self._pp_size > 1:
+            if not _is_decoding(sequence):
+                if index == 0 and _prefill_left(sequence):
+                    self._allocate_next_token(sequence)
                 continue
-            branches = sequence.branches
-            if self._rope and any(branch.rope_length != self._rope_length(branch) for branch in branches):
+            if sequence.length == sequence.max_length or (sequence.num_pending and self._pp_size > 1):
+                continue
+            if self._rope and any(each.rope_length != self._rope_length(each) for each in sequence.branches):
                 self._preempt(sequence)  # Its cached keys were rotated with other frequencies.
-            elif self._allocate_or_preempt(sequence):
-                chunks += [self._schedule_chunk(branch, 1) for branch in branches]
-                microbatch_left -= 1
-        return chunks
+            elif self._allocate_next_token(sequence):
+                self._decodes[sequence.id] = sequence
 
-    def _schedule_prefill(self, sequence: Sequence, budget: int, chunks: list[Chunk]) -> int:
-        """Appends to `chunks`, and returns what is left of the token budget."""
+    def _continue_prefills(self, budget: int) -> int:
+        """Divides the token budget among the prefills under way, and returns what is left of it.
+
+        A waiting prompt that is much shorter than the rest of each need not wait for them. Any other does,
+        since equal prompts end sooner one after the other, and may then reuse a common prefix.
+        """
+        prefills = {sequence: left for sequence in self.running.values() if (left := _prefill_left(sequence))}
+        if sum(prefills.values()) > budget:
+            budget += self._admit(budget // 2, max_prefill=min(prefills.values()) // 2) - budget // 2
+        for index, sequence in enumerate(sorted(prefills, key=prefills.__getitem__)):
+            if sequence.id in self.running and not self._has_chunk(sequence):
+                part = -(-budget // (len(prefills) - index))
+                budget += self._schedule_prefill(sequence, part) - part
+        return budget
+
+    def _admit(self, budget: int, max_prefill: int | None = None) -> int:
+        """Starts waiting sequences while the token budget lasts, and returns what is left of it."""
+        while budget > 0 and (sequence := self._admit_one(max_prefill)):
+            if _is_decoding(sequence):
+                self._chunks += [self._schedule_chunk(branch, 1) for branch in sequence.branches]
+                budget -= len(sequence.branches)
+            else:
+                budget = self._schedule_prefill(sequence, budget)
+        return budget
+
+    def _schedule_prefill(self, sequence: Sequence, budget: int) -> int:
+        """Returns what is left of the token budget."""
         for branch in sequence.branches:
             start = branch.num_computed
             # With guidance, each branch leaves its last token for a decode, so that both sample in one step.
@@ -249,10 +279,10 @@ class Scheduler:
             if num_tokens < wanted:
                 self.limited_by = "cache"
             if num_tokens:
-                chunks.append(self._schedule_chunk(branch, num_tokens))
+                self._chunks.append(self._schedule_chunk(branch, num_tokens))
                 budget -= num_tokens
                 if self.kv_cache.states:
-                    self.kv_cache.states.assign(chunks[-1])
+                    self.kv_cache.states.assign(self._chunks[-1])
         return budget
 
     def _schedule_chunk(self, sequence: Sequence, num_tokens: int) -> Chunk:
@@ -266,50 +296,75 @@ class Scheduler:
         prev_sample_index = sequence.pending_index if sequence.num_pending else -1
         return Chunk(sequence, start, stop, stop == sequence.length, prev_sample_index, scored)
 
-    def _allocate_or_preempt(self, sequence: Sequence) -> bool:
-        """Preempts the newest sequences until the next token has a slot. False if it preempted this one."""
+    def _has_chunk(self, sequence: Sequence) -> bool:
+        return any(chunk.sequence.id == sequence.id for chunk in self._chunks)
+
+    def _allocate_next_token(self, sequence: Sequence) -> bool:
+        """Preempts sequences until the next token has a slot. Returns False if it preempted this one."""
         for branch in sequence.branches:
-            length = branch.length
+            length = branch.num_computed + 1
             while self.kv_cache.extend(branch, length) < length:
-                self._preempt(victim := next(reversed(self.running.values())))
-                self._preemptions += 1
+                self._make_room(victim := self._queue.choose_victim())
                 if victim is sequence:
                     return False
         return True
 
-    def _preempt(self, sequence: Sequence) -> None:
-        """Frees a running sequence's blocks, and puts it at the front of the waiting queue."""
-        self.kv_cache.free(sequence)
-        self.waiting[sequence.id] = self.running.pop(sequence.id)
-        self.waiting.move_to_end(sequence.id, last=False)
+    def _make_room(self, victim: Sequence) -> None:
+        self._preempt(victim)
+        self._preemptions += 1
+        self._has_preempted = True
 
-    def _admit(self) -> Sequence | None:
-        if not self.waiting:
-            return None
-        if len(self.running) >= self.limits.max_batch_size:
-            self.limited_by = "batch"
-            return None
-        sequence = next(iter(self.waiting.values()))
+    def _preempt(self, sequence: Sequence) -> None:
+        """Frees a running sequence's blocks, and puts it back in the queue."""
+        self.kv_cache.free(sequence)
+        self._decodes.pop(sequence.id, None)
+        self._queue.requeue(sequence)
+
+    def _admit_one(self, max_prefill: int | None) -> Sequence | None:
+        """Free room is kept for the sequence whose turn it is, so that a large one is not passed for ever.
+
+        Another may enter only as a short prompt beside long prefills, or if it has a right to preempt.
+        """
+        for position, sequence in enumerate(self._queue.candidates()):
+            # A sequence that took the room of a preempted one would be the next to be preempted.
+            has_turn = (position == 0 or max_prefill is not None) and not self._has_preempted
+            if not (has_turn or self._victim_for(sequence)) or not self._is_ready(sequence, max_prefill):
+                continue
+            while not self._allocate(sequence):
+                if not (victim := self._victim_for(sequence)) or self._has_chunk(victim):
+                    break
+                self._make_room(victim)
+            else:
+                return sequence
+        return None
+
+    def _victim_for(self, sequence: Sequence) -> Sequence | None:
+        return self._queue.victim_for(sequence, self.pool.num_available * self.kv_cache.block_tokens)
+
+    def _is_ready(self, sequence: Sequence, max_prefill: int | None) -> bool:
         if sequence.num_pending:
-            return None
-        batch_size = sum(len(member.branches) for member in (*self.running.values(), sequence))
-        if self.running and batch_size > self.limits.max_batch_size:
-            self.limited_by = "batch"
-            return None
+            return False
         for branch in sequence.branches:
             if (rope_length := self._rope_length(branch)) != branch.rope_length:
                 branch.rope_length = rope_length
                 branch.block_keys.clear()
-        if self.kv_cache.awaits_snapshot(sequence):
-            return None
+        if max_prefill is not None and self.kv_cache.count_uncached(sequence) > max_prefill:
+            return False
+        return not self.kv_cache.awaits_snapshot(sequence)
+
+    def _allocate(self, sequence: Sequence) -> bool:
+        """Gives a waiting sequence its place in the batch and its blocks, if both are free."""
+        if self.running and self._queue.batch_size + len(sequence.branches) > self.limits.max_batch_size:
+            self.limited_by = "batch"
+            return False
         if not self.kv_cache.allocate(sequence, len(self.running)):
             self.limited_by = "cache"
-            return None
+            return False
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.num_computed
             self._reused_tokens += sequence.num_computed
-        self.running[sequence.id] = self.waiting.pop(sequence.id)
-        return sequence
+        self._queue.start(sequence)
+        return True
 
     def _rope_length(self, sequence: Sequence) -> int:
         """As in transformers, dynamic RoPE uses the prompt's length, and longrope the current length."""
@@ -333,6 +388,12 @@ class Scheduler:
         num_blocks, window_blocks = self._max_blocks(sequence.request)
         self._projected_blocks += sign * num_blocks
         self._projected_window_blocks += sign * window_blocks
+
+
+def _prefill_left(sequence: Sequence) -> int:
+    """Counts the tokens to compute before the last one, which may run as a decode."""
+    left = sequence.length - sequence.num_computed - 1
+    return (left if left > 0 else 0) + (_prefill_left(sequence.negative) if sequence.negative else 0)
 
 
 def _is_decoding(sequence: Sequence) -> bool:

@@ -54,7 +54,9 @@ class Sequence:
         self.negative: Sequence | None = None
         self.is_negative = False
         if request.guidance:
-            negative_request = Request(request.guidance.negative_prompt, request.max_tokens)
+            negative_request = Request(
+                request.guidance.negative_prompt, request.max_tokens, cache_namespace=request.cache_namespace
+            )
             self.negative = Sequence(sequence_id, negative_request, lora_id)
             self.negative.is_negative = True
             self.negative.may_roll_back = self.may_roll_back
@@ -93,7 +95,12 @@ class Sequence:
         """
         keys = self.block_keys
         # Other RoPE frequencies or LoRA adapters give other keys and values, so each has its own root.
-        key = keys[-1] if keys else struct.pack("<qq", self.lora_id, self.rope_length)
+        # Every pool uses these keys, so the namespace in the root keeps callers apart in all of them.
+        key = (
+            keys[-1]
+            if keys
+            else struct.pack("<qq", self.lora_id, self.rope_length) + self.request.cache_namespace
+        )
         for start in range(len(keys) * block_tokens, num_blocks * block_tokens, block_tokens):
             key = sha256(key + self.tokens[start : start + block_tokens].tobytes()).digest()
             keys.append(key)

@@ -214,7 +214,7 @@ class ServedModel(ModelVersion[LaunchSpec, EngineReplica]):
             loads = {index: replica.load for index, replica in candidates.items()}
             batches = defaultdict(list)
             for handle in handles:
-                chosen = self._balancer.choose(handle.request.prompt, loads)
+                chosen = self._balancer.choose(handle.request.prompt, loads, handle.request.cache_namespace)
                 loads[chosen] += 1
                 batches[chosen].append(handle)
             for chosen, batch in batches.items():

@@ -19,11 +19,11 @@ class LoadBalancer:
         self._last_chosen = [0] * len(cache_tokens)
         self._max_batch_size = max_batch_size
 
-    def choose(self, prompt: Sequence[int], loads: Mapping[int, int]) -> int:
+    def choose(self, prompt: Sequence[int], loads: Mapping[int, int], cache_namespace: bytes = b"") -> int:
         """`loads` gives the number of sequences on each replica that may be chosen."""
         if len(self._prefixes) == 1:
             return 0
-        prefixes = _prefix_hashes(prompt)
+        prefixes = _prefix_hashes(prompt, cache_namespace)
 
         def cost(replica: int) -> tuple[bool, int, int]:
             cached_tokens = _HASHED_TOKENS * sum(prefix in self._prefixes[replica] for prefix in prefixes)
@@ -42,8 +42,8 @@ class LoadBalancer:
         return chosen
 
 
-def _prefix_hashes(prompt: Sequence[int]) -> list[int]:
-    hashes, last = [], 0
+def _prefix_hashes(prompt: Sequence[int], cache_namespace: bytes) -> list[int]:
+    hashes, last = [], hash(cache_namespace)
     for stop in range(_HASHED_TOKENS, len(prompt) + 1, _HASHED_TOKENS):
         last = hash((last, *prompt[stop - _HASHED_TOKENS : stop]))
         hashes.append(last)

@@ -18,8 +18,12 @@ VOCAB_SIZE = 4
 GRAPH_SIZES = (1, 4)
 
 
-def digests(tokens, lora_id, state=None):
-    state = 1 + lora_id if state is None else state
+def root(request, lora_id):
+    """The digest of an empty prefix. A read from another namespace is caught like any other wrong read."""
+    return 1 + lora_id + 2 * int.from_bytes(request.cache_namespace)
+
+
+def digests(tokens, state):
     return [state := (state * 1000003 + token + 1) % (2**61 - 1) for token in tokens]
 
 
@@ -29,10 +33,10 @@ def next_token(digest):
 
 def expected_output(request, lora_id=0):
     prompts, output = [request.prompt, *([request.guidance.negative_prompt] if request.guidance else [])], []
-    states = [digests(prompt, lora_id)[-1] for prompt in prompts]
+    states = [digests(prompt, root(request, lora_id))[-1] for prompt in prompts]
     for _ in range(max(request.max_tokens, 1)):
         output.append(next_token(sum(states)))
-        states = [digests(output[-1:], lora_id, state)[0] for state in states]
+        states = [digests(output[-1:], state)[0] for state in states]
         if output[-1] in request.stop_token_ids:
             break
     return output
@@ -122,8 +126,9 @@ class Device:
         before = (sequence.tokens + array("i", chunk.draft_tokens))[: chunk.start]
         assert len(before) == chunk.start
         tokens, known = self._known.get(sequence, (array("i"), []))
-        known = known[: chunk.start] if tokens[: chunk.start] == before else digests(before, sequence.lora_id)
-        context = known + digests(token_ids, sequence.lora_id, known[-1] if known else None)
+        empty = root(sequence.request, sequence.lora_id)
+        known = known[: chunk.start] if tokens[: chunk.start] == before else digests(before, empty)
+        context = known + digests(token_ids, known[-1] if known else empty)
         self._known[sequence] = before + array("i", token_ids), context
         return context
 
@@ -202,7 +207,7 @@ class Simulation:
                 tokens = list(sequence.tokens)
                 count = self.scheduler.allocate_draft_slots(sequence, self.chance.randint(1, 4))
                 for _ in range(count - (self.chance.random() < 0.2)):  # A proposer may find fewer.
-                    right = next_token(digests(tokens, sequence.lora_id)[-1])
+                    right = next_token(digests(tokens, root(sequence.request, sequence.lora_id))[-1])
                     tokens.append(right if self.chance.random() < 0.7 else self.chance.randrange(VOCAB_SIZE))
                 if len(tokens) > len(sequence.tokens):
                     drafts[sequence.id] = tokens[len(sequence.tokens) :]
@@ -241,6 +246,9 @@ class Simulation:
 
     def execute(self, step):
         self.steps.append([(chunk.sequence.id, chunk.start, chunk.stop) for chunk in step.chunks])
+        assert all(chunk.sequence.block_table for chunk in step.chunks), (
+            "a sequence was preempted in its step"
+        )
         num_tokens = sum(chunk.stop - chunk.start for chunk in step.chunks if not chunk.draft_tokens)
         has_guidance = any(chunk.sequence.negative for chunk in step.chunks)
         assert num_tokens <= self.limits.max_step_tokens + has_guidance
@@ -276,6 +284,8 @@ class Simulation:
             _check_pool(cache.states.pool, [_slots(branch.state) for branch in branches])
         for branch in (branch for sequence in scheduler.waiting.values() for branch in sequence.branches):
             assert not (branch.block_table or branch.window_table or _slots(branch.state))
+        assert scheduler._queue.batch_size == len(branches)
+        assert scheduler.running or scheduler.waiting or not scheduler._queue._callers
         assert len(branches) <= self.limits.max_batch_size or len(scheduler.running) == 1
 
 

@@ -30,8 +30,13 @@ def run_workload(generator, simulation, varied):
     stem_length = max(16, max_seq_len * 2 // 3)
     stems = [generator.choices(range(VOCAB_SIZE), k=generator.randint(1, stem_length)) for _ in range(3)]
     requests, cancelled, num_blocks = [], set(), scheduler.pool.num_blocks
+    callers, group_ids = "abc"[: generator.randint(1, 3)], range(generator.choice([1, 2, 4, 100]))
     for number in range(20):
-        requests.append(random_request(generator, max_seq_len, stems))
+        caller, request = generator.choice(callers), random_request(generator, max_seq_len, stems)
+        namespace = caller.encode() if caller == "c" else b""
+        requests.append(
+            replace(request, caller=caller, group_id=generator.choice(group_ids), cache_namespace=namespace)
+        )
         if varied and generator.random() < 0.3:
             requests[-1] = replace(requests[-1], constraint=ConstraintSpec(banned_strings=["a"]))
         guided = replace(requests[-1], guidance=Guidance(2, generator.choice(stems)))

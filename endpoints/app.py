@@ -1,6 +1,6 @@
 """Builds the FastAPI app from the routers and middleware."""
 
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI
 from starlette.exceptions import HTTPException
 
 from endpoints.admin.routes import router as admin_router
@@ -9,7 +9,7 @@ from endpoints.generation.context import AppContext
 from endpoints.http.auth import ANY_KEY
 from endpoints.http.errors import handle_error
 from endpoints.http.limits import BodyBudgetMiddleware
-from endpoints.http.logs import AccessLogMiddleware, UnhandledErrorMiddleware
+from endpoints.http.logs import RequestLogMiddleware, UnhandledErrorMiddleware, record_route
 from endpoints.http.origins import OriginMiddleware
 from endpoints.http.proxies import ProxyMiddleware
 from endpoints.kobold.routes import router as kobold_router
@@ -25,7 +25,7 @@ from loaders.errors import GpuloomError
 
 
 def create_app(context: AppContext) -> FastAPI:
-    app = FastAPI(title="gpuloom", version="1")
+    app = FastAPI(title="gpuloom", version="1", dependencies=[Depends(record_route)])
     app.state.context = context  # Read it through `app_context` or `http_context`, which are typed.
 
     app.include_router(generation_router, dependencies=ANY_KEY)
@@ -47,5 +47,5 @@ def create_app(context: AppContext) -> FastAPI:
     app.add_middleware(BodyBudgetMiddleware)
     app.add_middleware(UnhandledErrorMiddleware)
     app.add_middleware(OriginMiddleware)
-    app.add_middleware(AccessLogMiddleware)
+    app.add_middleware(RequestLogMiddleware)
     return app

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request
 from pydantic import Field, ValidationError
 
 from backends.serving.entry import ModelEntry
-from backends.serving.registry import ModelRegistry
+from endpoints.generation.access import ModelAccess
 from endpoints.generation.context import app_context
 from endpoints.generation.models import (
     ModelNameQuery,
@@ -45,7 +45,7 @@ class LoraLoadBody(LoraUnloadBody, extra="forbid"):
 async def list_adapters(request: Request, model_name: ModelNameQuery = None) -> dict[str, object]:
     """Lists the loaded adapters. An admin also sees the other folders in `lora_dir`."""
     context = app_context(request)
-    entry = _find_entry(context.registry, model_name)
+    entry = _find_entry(request, model_name)
     cards = {adapter.name: _card(adapter.name, adapter) for adapter in _adapters(entry)}
     if is_admin(request):
         lora_dir = (entry.settings if entry else context.control.defaults).lora.lora_dir
@@ -57,7 +57,7 @@ async def list_adapters(request: Request, model_name: ModelNameQuery = None) -> 
 @router.get("/v1/lora", dependencies=ANY_KEY)
 async def list_loaded_adapters(request: Request, model_name: ModelNameQuery = None) -> dict[str, object]:
     """Lists a model's loaded adapters."""
-    entry = _find_entry(app_context(request).registry, model_name)
+    entry = _find_entry(request, model_name)
     return {"object": "list", "data": [_card(adapter.name, adapter) for adapter in _adapters(entry)]}
 
 
@@ -106,11 +106,13 @@ def _choice_or_reason(item: LoraItem) -> LoraChoice | str:
         return f"{problem['loc'][0]}: {problem['msg'].removeprefix('Value error, ')}."
 
 
-def _find_entry(registry: ModelRegistry, name: str | None) -> ModelEntry | None:
+def _find_entry(request: Request, name: str | None) -> ModelEntry | None:
     """Unlike `registry.current`, this also finds a model while its adapters are being changed."""
+    access = ModelAccess(request)
     if name:
-        return registry.find(name)
-    return next((entry for entry in registry.entries() if entry.replicas), None)
+        access.check(entry := access.find(name))  # A key for one adapter does not see the others.
+        return entry
+    return next((entry for entry in access.entries() if entry.replicas), None)
 
 
 def _adapters(entry: ModelEntry | None) -> tuple[LoraAdapter, ...]:

@@ -5,6 +5,7 @@ import asyncio
 from fastapi import APIRouter, Request
 from pydantic import AliasChoices, Field
 
+from endpoints.generation.access import ModelAccess
 from endpoints.generation.context import app_context
 from endpoints.generation.models import (
     ModelNameQuery,
@@ -29,12 +30,11 @@ class TemplateSwitchBody(ModelSelector):
 @router.get("/v1/template/list", dependencies=ANY_KEY)
 async def list_template_names(request: Request, model_name: ModelNameQuery = None) -> dict[str, object]:
     """Lists the available templates for an admin, and the one in use for other callers."""
-    context = app_context(request)
-    control, registry = context.control, context.registry
+    control, access = app_context(request).control, ModelAccess(request)
     if is_admin(request):
         names = await asyncio.to_thread(list_templates, control.folder / "templates")
-    elif model_name or any(entry.model for entry in registry.entries()):
-        template = registry.current(model_name or None).text.template
+    elif model_name or access.first_loaded_id():
+        template = access.current(model_name).text.template
         names = [template.name] if template else []
     else:
         names = []

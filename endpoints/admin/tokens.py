@@ -48,7 +48,7 @@ async def encode_tokens(request: Request) -> Response:
     body = await parse_body(request, EncodeBody)
     context, size_bytes = app_context(request), len(msgspec.json.encode([body.text, body.template_vars]))
     await context.threads.run(size_bytes, check_limits, {"messages": body.text}, context.options.limits)
-    async with use_model(context.registry, body.model_name) as model:
+    async with use_model(request, body.model_name) as model:
         return await context.threads.run(size_bytes, _encode, body, model)
 
 
@@ -57,7 +57,7 @@ async def decode_tokens(request: Request) -> Response:
     """Turns token ids into text."""
     body = await parse_body(request, DecodeBody)
     context = app_context(request)
-    async with use_model(context.registry, body.model_name) as model:
+    async with use_model(request, body.model_name) as model:
         return await context.threads.run(len(body.tokens), _decode, body, model)
 
 

@@ -1,5 +1,6 @@
 """The state that all routes share."""
 
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import TypeVar, cast
 
@@ -19,6 +20,7 @@ class AppContext(HttpContext):
         self, options: HttpOptions, registry: ModelRegistry, control: DaemonControl, config_folder: Path
     ) -> None:
         super().__init__(options)
+        self.started_at = datetime.now(UTC)
         self.registry = registry
         self.control = control
         self.presets = Presets(config_folder, lambda: self.options.limits)

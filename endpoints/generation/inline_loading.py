@@ -8,6 +8,7 @@ from fastapi import Request
 from backends.errors import ModelUnavailableError, QueueFullError, WrongTaskError
 from backends.serving.entry import ModelEntry
 from backends.serving.registry import ModelRegistry
+from endpoints.generation.access import ModelAccess
 from endpoints.generation.context import app_context
 from endpoints.generation.control import DaemonControl
 from endpoints.http.auth import is_admin, unauthorized
@@ -74,6 +75,9 @@ async def load_inline(request: Request, name: str | None) -> None:
         return
     if not await _is_loadable(name, registry, control):
         return
+    access = ModelAccess(request)
+    if not (access.record.caller.may_use([name]) or any(map(access.allows, _entries_of(name, registry)))):
+        raise access.refusal(quoted(name))
     if not is_admin(request):
         if not any(entry.is_available for entry in _entries_of(name, registry)):
             raise unauthorized(

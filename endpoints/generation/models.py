@@ -5,12 +5,13 @@ from collections.abc import Iterable
 from contextlib import AbstractAsyncContextManager
 from typing import Annotated, Any
 
-from fastapi import Query
+from fastapi import Query, Request
 from pydantic import AliasChoices, Field
 
 from backends.errors import ModelUnavailableError, UnknownModelError
 from backends.serving.language_model import ServedModel
 from backends.serving.registry import ModelRegistry
+from endpoints.generation.access import ModelAccess
 from endpoints.http.body import Body, describe_body
 from endpoints.http.errors import ApiError, quoted
 
@@ -31,13 +32,10 @@ def describe_optional_body(kind: type[ModelSelector]) -> dict[str, Any]:
     return {"requestBody": describe_body(kind)["requestBody"] | {"required": False}}
 
 
-def first_loaded_id(registry: ModelRegistry) -> str | None:
-    return next((entry.id for entry in registry.entries() if entry.model), None)
-
-
-def use_model(registry: ModelRegistry, name: str | None) -> AbstractAsyncContextManager[ServedModel]:
+def use_model(request: Request, name: str | None) -> AbstractAsyncContextManager[ServedModel]:
     """Clients count tokens before each prompt, so this waits through a swap as the prompt itself would."""
-    return registry.use(name or first_loaded_id(registry))
+    access = ModelAccess(request)
+    return access.use(name or access.first_loaded_id())
 
 
 def resolve_model_id(registry: ModelRegistry, name: str | None) -> str:

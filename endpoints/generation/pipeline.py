@@ -2,9 +2,9 @@
 
 1. `_parse_request` reads the body, has the protocol translate it, applies the sampler preset, checks limits
    and validates.
-2. `load_inline` and `registry.use` wait for the model, and hold it.
+2. `load_inline` and `ModelAccess.use` check that the key may use the model, wait for it, and hold it.
 3. `_prepare_request` renders and tokenizes the prompts, and builds the engine's requests.
-4. `ChoiceGroup.submit` sends those, and `process_outputs` turns the engine's outputs into text and events.
+4. `ModelAccess.submit` sends those, and `process_outputs` turns the engine's outputs into text and events.
 5. The protocol encodes these, whole or as a stream.
 """
 
@@ -21,6 +21,7 @@ from fastapi import Request, Response
 
 from backends.serving.generation import Generation
 from backends.serving.language_model import ServedModel
+from endpoints.generation.access import ModelAccess
 from endpoints.generation.context import AppContext, app_context
 from endpoints.generation.inline_loading import load_inline
 from endpoints.generation.outputs import Choice, ChoiceGroup
@@ -36,6 +37,7 @@ from endpoints.generation.validation import (
     reject_unsupported,
 )
 from endpoints.http.body import decode_object, read_body, validate
+from endpoints.http.callers import RequestRecord, request_record
 from endpoints.http.errors import ApiError, as_api_error
 from endpoints.http.keys import redact_keys
 from endpoints.http.responses import CancellableResponse, EventStream
@@ -62,6 +64,7 @@ class _ParsedRequest(Generic[Parameters]):
 async def respond(request: Request, protocol: Protocol[Parameters]) -> Response:
     """Answers a generation request. The work is cancelled if the client disconnects."""
     options = app_context(request).options
+    request_record(request).admit()
     parsed = await _parse_request(request, protocol)
     stream = None
     parsed.parameters.stream = protocol.streams(parsed.parameters, options.allows_streams)
@@ -84,7 +87,7 @@ async def _count(
     context, parameters = app_context(request), parsed.parameters
     with _errors_with(parsed.names):
         await load_inline(request, parameters.model)
-        async with context.registry.use(parameters.model) as model:
+        async with ModelAccess(request).use(parameters.model) as model:
             return encode(await context.threads.run(parsed.body_bytes, count_chat_tokens, parameters, model))
 
 
@@ -149,13 +152,15 @@ async def _generate(
     parsed: _ParsedRequest[Parameters],
     stream: EventStream | None,
 ) -> ChoiceGroup:
-    context, name = app_context(request), parsed.parameters.model
+    context, access, name = app_context(request), ModelAccess(request), parsed.parameters.model
     async with AsyncExitStack() as held:
         with stream.opening_to_ping() if stream else nullcontext():
             await load_inline(request, name)
-            model = await held.enter_async_context(context.registry.use(name))
+            model = await held.enter_async_context(access.use(name))
         group = await _prepare_request(context, parsed, model)
-        generation = held.enter_context(group.submit(model, parsed.received_s))
+        group.start(model.totals, parsed.received_s)
+        generation = held.enter_context(access.submit(model, group.requests, parsed.parameters.cache_salt))
+        held.callback(_charge_tokens, access.record, group)
         if stream:
             await stream.open()
         opening = protocol.start(parsed.parameters, model, group, generation)
@@ -164,6 +169,17 @@ async def _generate(
             await stream.write(opening)
         await _process_outputs(context, protocol, group, generation, stream)
     return group
+
+
+def _charge_tokens(record: RequestRecord, group: ChoiceGroup) -> None:
+    """A request that ends early is charged for the prompts that were processed, each of them once."""
+    processed = {
+        choice.index // group.choices_per_prompt: len(choice.prompt.ids)
+        for choice in group.choices
+        if choice.completion_tokens or choice.finish_reason
+    }
+    completion_tokens = sum(choice.completion_tokens for choice in group.choices)
+    record.charge(prompt_tokens=sum(processed.values()), completion_tokens=completion_tokens)
 
 
 async def _process_outputs(

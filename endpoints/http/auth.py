@@ -1,36 +1,36 @@
 """Checks the API key or admin key of a request."""
 
-import hmac
-
 from fastapi import Depends, Request
 from fastapi.security import HTTPBearer
 
+from endpoints.http.callers import Caller, request_record
 from endpoints.http.context import http_context
 from endpoints.http.errors import ApiError
 from endpoints.http.origins import is_untrusted_origin
 
 
 async def require_key(request: Request) -> None:
-    if keys := http_context(request).keys:
-        _check(request, "x-api-key", (*keys.api_keys, keys.admin_key), "an API key")
+    if http_context(request).keys:
+        _authenticate(request, "x-api-key", needs_admin=False)
 
 
 async def require_admin_key(request: Request) -> None:
-    if keys := http_context(request).keys:
-        _check(request, "x-admin-key", (keys.admin_key,), "the admin key")
+    if http_context(request).keys:
+        _authenticate(request, "x-admin-key", needs_admin=True)
 
 
 def is_admin(request: Request) -> bool:
     """For routes that show an admin more. The order is x-admin-key, x-api-key, then Authorization."""
-    keys = http_context(request).keys
-    if keys is None:
+    context = http_context(request)
+    if context.keys is None:
         return not is_untrusted_origin(request)
-    return _matches(_presented_key(request, "x-admin-key", "x-api-key"), (keys.admin_key,))
+    caller = context.callers.find(_presented_key(request, "x-admin-key", "x-api-key"))
+    return caller is not None and caller.is_admin
 
 
-def caller_identity(request: Request) -> bytes:
-    """Identifies an authenticated caller by its key. With authentication off, all callers are the same."""
-    return _presented_key(request, "x-api-key") if http_context(request).keys else b""
+def caller_of(request: Request) -> Caller:
+    """Returns the caller that the route's key check has let in."""
+    return request_record(request).caller
 
 
 def unauthorized(problem: str, header: str) -> ApiError:
@@ -42,9 +42,12 @@ def unauthorized(problem: str, header: str) -> ApiError:
     )
 
 
-def _check(request: Request, header: str, accepted: tuple[str, ...], wanted: str) -> None:
+def _authenticate(request: Request, header: str, *, needs_admin: bool) -> None:
     presented = _presented_key(request, header)
-    if not _matches(presented, accepted):
+    if caller := http_context(request).callers.find(presented):
+        request_record(request).caller = caller
+    if caller is None or (needs_admin and not caller.is_admin):
+        wanted = "the admin key" if needs_admin else "an API key"
         problem = f"The key that was sent is not {wanted}" if presented else f"This route needs {wanted}"
         raise unauthorized(problem, header)
 
@@ -54,11 +57,6 @@ def _presented_key(request: Request, *headers: str) -> bytes:
     bearer = credentials if scheme.lower() == "bearer" else ""
     presented = next((request.headers[header] for header in headers if request.headers.get(header)), bearer)
     return presented.encode("latin-1").strip()
-
-
-def _matches(presented: bytes, accepted: tuple[str, ...]) -> bool:
-    # Every key is compared, so that the time taken does not tell which one matched.
-    return sum(hmac.compare_digest(presented, key.encode()) for key in accepted) > 0
 
 
 # Route dependencies. HTTPBearer checks nothing: it only gives the /docs page its field for a key.

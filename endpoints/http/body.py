@@ -11,6 +11,7 @@ from fastapi import Request
 from pydantic import BaseModel, BeforeValidator, ValidationError, model_validator
 from starlette.requests import ClientDisconnect
 
+from endpoints.http.callers import request_record
 from endpoints.http.context import http_context
 from endpoints.http.errors import ApiError, over_limit, quoted
 from endpoints.http.limits import check_json_size
@@ -72,6 +73,7 @@ async def read_body(request: Request) -> bytes:
         error = over_limit("The body came too slowly", limits, "receive_timeout_s", status=408)
         error.headers = {"Connection": "close"}
         raise error from None
+    request_record(request).check_key()
     return bytes(received)
 
 

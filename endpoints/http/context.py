@@ -1,9 +1,11 @@
 """The state that the HTTP layer reads on every request."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, cast
 
+from endpoints.http.callers import Callers
 from endpoints.http.keys import Keys
 from endpoints.http.thread_pools import ThreadPools
 from loaders.settings.limits import LimitSettings
@@ -29,8 +31,24 @@ class HttpContext:
 
     def __init__(self, options: HttpOptions, keys: Keys | None = None) -> None:
         self.options = options
-        self.keys = keys  # None disables authentication, which makes every caller an admin.
+        self.callers = Callers()
+        self.keys = keys
         self.threads = ThreadPools()
+        self.request_counts: Counter[tuple[str, str]] = Counter()  # By route and status.
+        self.error_counts: Counter[tuple[str, str]] = Counter()  # By route and error code.
+
+    @property
+    def keys(self) -> Keys | None:
+        """None disables authentication, which makes every caller an admin.
+
+        Assign it on the event loop. That ends the open requests of every key that is gone.
+        """
+        return self._keys
+
+    @keys.setter
+    def keys(self, keys: Keys | None) -> None:
+        self._keys = keys
+        self.callers.set_keys(keys)
 
 
 def http_context(scope: Mapping[str, Any]) -> HttpContext:

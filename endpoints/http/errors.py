@@ -19,6 +19,7 @@ from backends.errors import (
     UnsatisfiableRequestError,
     WrongTaskError,
 )
+from endpoints.http.callers import KeyBusyError, RevokedKeyError, request_record
 from loaders.errors import GpuloomError
 from loaders.settings.limits import LimitSettings
 
@@ -63,6 +64,7 @@ class ApiError(GpuloomError):
         return msgspec.json.encode({"type": "error", "error": error | self._trace_field()})
 
     def response(self, scope: Scope) -> Response:
+        request_record(scope).error = self
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         body = self.anthropic_body() if _ANTHROPIC_PATHS.fullmatch(path) else self.body()
         return Response(body, self.status, self.headers, media_type="application/json")
@@ -106,6 +108,11 @@ def as_api_error(error: Exception) -> ApiError:
             return ApiError(str(error), param="model", code="invalid_value")
         case QueueFullError():
             return ApiError(str(error), status=429, code="queue_full", headers={"Retry-After": "1"})
+        case KeyBusyError():
+            return ApiError(str(error), status=429, code="rate_limit_exceeded", headers={"Retry-After": "1"})
+        case RevokedKeyError():
+            headers = {"WWW-Authenticate": "Bearer"}
+            return ApiError(str(error), status=401, code="invalid_api_key", headers=headers)
         case UnsatisfiableRequestError():
             return ApiError(str(error), code="rules_not_met")
         case RefusedChangeError():

@@ -1,43 +1,90 @@
-"""The access log, and the logging of unhandled exceptions. A client cannot forge a line in either."""
+"""The request log, and the logging of unhandled exceptions. A client cannot forge a line in either."""
 
 import logging
+import re
 import time
 import traceback
+from collections.abc import Awaitable
 
+from fastapi import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from endpoints.http.callers import ANONYMOUS, RECORD_KEY, RequestRecord, request_record
 from endpoints.http.context import http_context
 from endpoints.http.errors import ApiError, as_api_error
 from endpoints.http.keys import redact_keys
 
 logger = logging.getLogger(__name__)
 
+_CLIENT_CLOSED = 499  # nginx's status for a client that left before any reply.
+_MAX_LOGGED_LENGTH = 500
+# An error may quote a client's prompt, or too little of a key for `redact_keys` to recognize it.
+_QUOTED_TEXT = re.compile(r"""(?<!\w)(['"])(?:\\.|(?!\1).)*\1?""", re.DOTALL)
 
-class AccessLogMiddleware:
-    """Logs a line per request. Headers and the query string are left out, because they can hold keys."""
+
+class RequestLogMiddleware:
+    """Keeps a record of each request, counts it for the metrics, and logs a line for it.
+
+    Headers and the query string are left out, because they can hold keys.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or not http_context(scope).options.log_requests:
+        if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        started_s = time.monotonic()
-        status = "no reply"
+        context, started_s = http_context(scope), time.monotonic()
+        record = scope[RECORD_KEY] = RequestRecord(context.callers)
+        status = _CLIENT_CLOSED
 
-        async def tracking_send(message: Message) -> None:
+        # This is no coroutine function, so that a stream does not pay for one more frame with each chunk.
+        def tracking_send(message: Message) -> Awaitable[None]:
             nonlocal status
             status = message.get("status", status)
-            await send(message)
+            return send(message)
 
         try:
             await self._app(scope, receive, tracking_send)
         finally:
-            host = scope["client"][0] if scope.get("client") else None
-            elapsed_ms = (time.monotonic() - started_s) * 1000
-            path = redact_keys(scope["path"], http_context(scope).keys)
-            logger.info("%s %r from %r: %s in %.0f ms", scope["method"], path, host, status, elapsed_ms)
+            record.close()
+            # A client chooses its path, so a label holds only the path of a route.
+            route = record.route or "other"
+            context.request_counts[route, str(status)] += 1
+            if record.error:
+                context.error_counts[route, _code(record.error)] += 1
+            if context.options.log_requests:
+                _log_request(scope, record, status, time.monotonic() - started_s)
+
+
+async def record_route(request: Request) -> None:
+    """Every route depends on this, since middleware does not see which one was chosen."""
+    request_record(request).route = request.scope["route"].path
+
+
+def _code(error: Exception) -> str:
+    api_error = as_api_error(error)
+    return api_error.code or f"http_{api_error.status}"
+
+
+def _log_request(scope: Scope, record: RequestRecord, status: int, elapsed_s: float) -> None:
+    keys, usage = http_context(scope).keys, record.usage
+    details = ""
+    if record.caller is not ANONYMOUS:
+        details += f" key={record.caller.name!r}"
+    if record.model:
+        details += f" model={redact_keys(record.model, keys)[:_MAX_LOGGED_LENGTH]!r}"
+    if usage.requests:
+        details += f" prompt_tokens={usage.prompt_tokens} completion_tokens={usage.completion_tokens}"
+    if record.is_cancelled:
+        details += " cancelled=true"
+    if record.error:
+        reason = _QUOTED_TEXT.sub("...", redact_keys(str(record.error), keys)[:_MAX_LOGGED_LENGTH])
+        details += f" error={_code(record.error)} reason={reason!r}"
+    method, path = scope["method"], redact_keys(scope["path"], keys)
+    host = scope["client"][0] if scope.get("client") else None
+    logger.info("%s %r from %r: %d in %.0f ms%s", method, path, host, status, elapsed_s * 1000, details)
 
 
 def log_unhandled_error(error: Exception, scope: Scope) -> ApiError:

@@ -1,4 +1,4 @@
-"""Responses whose work is cancelled when the client disconnects, and server-sent events."""
+"""Responses whose work is cancelled when the client disconnects or loses its key, and server-sent events."""
 
 import asyncio
 from collections.abc import Callable, Coroutine, Iterator
@@ -9,6 +9,7 @@ import msgspec
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
+from endpoints.http.callers import request_record
 from endpoints.http.errors import ApiError, as_api_error
 from endpoints.http.logs import log_unhandled_error
 from loaders.errors import GpuloomError
@@ -81,7 +82,7 @@ class EventStream:
 
 
 class CancellableResponse(Response):
-    """Runs `work`, and cancels it if the client disconnects.
+    """Runs `work`, and cancels it if the client disconnects or its key is revoked.
 
     `work` returns the last bytes to send: the final events if it opened `stream`, or else the JSON body.
     They are sent after it has released the model, since uvicorn reports a finished response as a disconnect.
@@ -93,30 +94,36 @@ class CancellableResponse(Response):
         self._stream = stream or EventStream(ping_interval_s=0)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        stream = self._stream
+        stream, record = self._stream, request_record(scope)
         stream.send = send
         work = asyncio.create_task(self._work)
         tasks: list[asyncio.Task[Any]] = [work, asyncio.create_task(_wait_for_disconnect(receive))]
         if stream.ping_interval_s > 0:
             tasks.append(asyncio.create_task(stream.ping_while_idle()))
         try:
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([*tasks, record.revoked], return_when=asyncio.FIRST_COMPLETED)
         finally:
             for task in tasks:
                 task.cancel()
         if not work.done():
             await asyncio.wait([work])
-        if work.cancelled():
-            return
-        if not stream.is_open:
-            await Response(work.result(), media_type="application/json")(scope, receive, send)
-            return
         try:
+            if work.cancelled():
+                record.check_key()
+                record.is_cancelled = True
+                return
             last = work.result()
-        except GpuloomError as error:
-            last = stream.encode_error(as_api_error(error))
         except Exception as error:
-            last = stream.encode_error(log_unhandled_error(error, scope))
+            if not stream.is_open:
+                raise
+            is_expected = isinstance(error, GpuloomError)
+            record.error = api_error = (
+                as_api_error(error) if is_expected else log_unhandled_error(error, scope)
+            )
+            last = stream.encode_error(api_error)
+        if not stream.is_open:
+            await Response(last, media_type="application/json")(scope, receive, send)
+            return
         await send({"type": "http.response.body", "body": last})
 
 

@@ -11,14 +11,15 @@ from msgspec.json import encode
 
 from backends.serving.generation import Generation
 from backends.serving.language_model import ServedModel
+from endpoints.generation.access import ModelAccess
 from endpoints.generation.context import app_context
-from endpoints.generation.models import ModelSelector, first_loaded_id, use_model
+from endpoints.generation.models import ModelSelector, use_model
 from endpoints.generation.outputs import Choice, ChoiceGroup, Delta
 from endpoints.generation.pipeline import respond
 from endpoints.generation.protocol import Protocol
 from endpoints.generation.request import GenerationRequest
 from endpoints.generation.tokens import check_length
-from endpoints.http.auth import ANY_KEY, caller_identity
+from endpoints.http.auth import ANY_KEY, caller_of
 from endpoints.http.body import Body, describe_body, parse_body
 from endpoints.http.errors import ApiError
 from endpoints.http.responses import event, json_response
@@ -54,13 +55,13 @@ class RunningGenerations:
     """Running generations by `genkey`. Clients choose short ones, so each API key sees only its own."""
 
     def __init__(self) -> None:
-        self._running: dict[tuple[bytes, str], Progress] = {}
+        self._running: dict[tuple[str, str], Progress] = {}
 
-    def find(self, caller: bytes, genkey: str) -> Progress | None:
+    def find(self, caller: str, genkey: str) -> Progress | None:
         return self._running.get((caller, genkey))
 
     @contextmanager
-    def track(self, caller: bytes, genkey: str, progress: Progress) -> Iterator[None]:
+    def track(self, caller: str, genkey: str, progress: Progress) -> Iterator[None]:
         """If two generations share a genkey, the later one is found. One without a genkey never is."""
         if genkey:
             self._running[caller, genkey] = progress
@@ -102,7 +103,7 @@ async def abort_generation(request: Request) -> dict[str, bool]:
 
 async def _find(request: Request) -> Progress | None:
     body = await parse_body(request, GenerationSelector)
-    return app_context(request).state(RunningGenerations).find(caller_identity(request), body.genkey)
+    return app_context(request).state(RunningGenerations).find(caller_of(request).identity, body.genkey)
 
 
 class _Kobold(Protocol[KoboldParameters]):
@@ -121,10 +122,9 @@ class _Kobold(Protocol[KoboldParameters]):
         return self._streams
 
     def serving(self, parameters: KoboldParameters) -> AbstractContextManager[None]:
-        context = app_context(self._request)
-        parameters.model = parameters.model or first_loaded_id(context.registry)
-        running = context.state(RunningGenerations)
-        return running.track(caller_identity(self._request), parameters.genkey, self._progress)
+        parameters.model = parameters.model or ModelAccess(self._request).first_loaded_id()
+        running = app_context(self._request).state(RunningGenerations)
+        return running.track(caller_of(self._request).identity, parameters.genkey, self._progress)
 
     def start(
         self, parameters: KoboldParameters, model: ServedModel, group: ChoiceGroup, generation: Generation
@@ -173,7 +173,7 @@ async def get_extra_version() -> dict[str, str]:
 @v1_router.get("/model", dependencies=ANY_KEY)
 async def get_model(request: Request) -> Response:
     """Names the model that serves a request without `model`."""
-    async with use_model(app_context(request).registry, None) as model:
+    async with use_model(request, None) as model:
         return json_response({"result": f"gpuloom/{model.id}"})
 
 
@@ -182,7 +182,7 @@ async def get_model(request: Request) -> Response:
 @extra_router.get("/true_max_context_length", dependencies=ANY_KEY)
 async def get_context_length(request: Request) -> Response:
     """Returns the limit on a request's prompt and output tokens together."""
-    async with use_model(app_context(request).registry, None) as model:
+    async with use_model(request, None) as model:
         return json_response({"value": model.max_seq_len})
 
 
@@ -191,7 +191,7 @@ async def count_tokens(request: Request) -> Response:
     """Returns a prompt's token ids and their count."""
     body = await parse_body(request, CountBody)
     context = app_context(request)
-    async with use_model(context.registry, body.model_name) as model:
+    async with use_model(request, body.model_name) as model:
         return await context.threads.run(len(body.prompt), _count, body.prompt, model)
 
 

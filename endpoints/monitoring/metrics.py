@@ -1,4 +1,4 @@
-"""Prometheus metrics, computed from the registry at each scrape. Their names and labels must not change."""
+"""Prometheus metrics, computed at each scrape. Their names and labels must not change."""
 
 from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
@@ -15,8 +15,12 @@ from backends.serving.registry import ModelRegistry
 from backends.serving.totals import LoadOutcome, ModelTotals
 from backends.serving.verdict import judge_model
 from endpoints.generation.context import app_context
+from endpoints.http.auth import is_admin
+from endpoints.http.callers import Callers
+from endpoints.http.context import HttpContext
 from endpoints.monitoring.descriptions import describe_devices
 from loaders.planner.plan import BLOCK_TOKENS
+from loaders.version import VERSION
 
 router = APIRouter()
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"  # Every Prometheus version reads this one.
@@ -42,13 +46,21 @@ _DEVICE_GAUGES = {
     "gpuloom_device_memory_used_bytes": ("used_bytes", "Memory that is in use."),
     "gpuloom_device_utilization_ratio": ("utilization", "The fraction of time in which a kernel ran."),
 }
+# Maps a metric's name to its field of Usage and its help text.
+_KEY_COUNTERS = {
+    "gpuloom_key_requests_total": ("requests", "Requests of a key that reached a model."),
+    "gpuloom_key_prompt_tokens_total": ("prompt_tokens", "Prompt tokens processed for a key."),
+    "gpuloom_key_completion_tokens_total": ("completion_tokens", "Tokens generated for a key."),
+}
 
 
 @router.get("/metrics", response_class=Response)
 async def metrics(request: Request) -> Response:
-    """Returns latency, token, queue, KV cache and device metrics in Prometheus' text format."""
+    """Returns the metrics in Prometheus' text format. With the admin key, they include each key's usage."""
+    context = app_context(request)
     # This runs on the event loop, which also writes all the figures, so the snapshot is consistent.
-    content = generate_latest(RegistryCollector(app_context(request).registry))
+    content = generate_latest(RegistryCollector(context.registry))
+    content += generate_latest(HttpCollector(context, shows_keys=is_admin(request)))
     return Response(content, media_type=_TEXT_FORMAT)
 
 
@@ -62,6 +74,44 @@ class RegistryCollector(Collector):
         yield from _model_gauges(self._registry.listed_entries())
         yield _bottlenecks(self._registry)
         yield from _device_gauges(self._registry)
+
+
+class HttpCollector(Collector):
+    def __init__(self, context: HttpContext, *, shows_keys: bool) -> None:
+        self._context = context
+        self._shows_keys = shows_keys
+
+    def collect(self) -> Iterator[Metric]:
+        build = GaugeMetricFamily("gpuloom_build_info", "1, with the version as a label.", labels=["version"])
+        build.add_metric([VERSION], 1)
+        yield build
+        yield from _request_counters(self._context)
+        if self._shows_keys:
+            yield from _key_metrics(self._context.callers)
+
+
+def _request_counters(context: HttpContext) -> Iterator[Metric]:
+    for name, help_text, label, counts in (
+        ("gpuloom_requests_total", "HTTP requests that have ended.", "status", context.request_counts),
+        ("gpuloom_request_errors_total", "Requests that ended in an error.", "code", context.error_counts),
+    ):
+        family = CounterMetricFamily(name, help_text, labels=["route", label])
+        for labels, count in counts.items():
+            family.add_metric(labels, count)
+        yield family
+
+
+def _key_metrics(callers: Callers) -> Iterator[Metric]:
+    for name, (field, help_text) in _KEY_COUNTERS.items():
+        family = CounterMetricFamily(name, help_text, labels=["key"])
+        for key_name, usage in callers.usage.items():
+            family.add_metric([key_name], getattr(usage, field))
+        yield family
+    help_text = "Open requests that count against a key's max_concurrent_requests."
+    concurrent = GaugeMetricFamily("gpuloom_key_concurrent_requests", help_text, labels=["key"])
+    for key_name in callers.usage:
+        concurrent.add_metric([key_name], callers.concurrent_requests[key_name])
+    yield concurrent
 
 
 def _histograms(models: Mapping[str, ModelTotals]) -> Iterator[Metric]:

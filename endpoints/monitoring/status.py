@@ -6,9 +6,11 @@ from datetime import UTC, datetime
 from fastapi import APIRouter, Depends, Request
 from fastapi.responses import JSONResponse
 
+from endpoints.generation.access import unknown_model_warnings
 from endpoints.generation.context import app_context
 from endpoints.http.auth import require_admin_key
 from endpoints.monitoring.descriptions import describe_devices, describe_embedding, describe_model
+from loaders.version import VERSION
 
 router = APIRouter()
 
@@ -33,15 +35,20 @@ async def ready(request: Request) -> JSONResponse:
 
 @router.get("/v1/status", dependencies=[Depends(require_admin_key)])
 async def status(request: Request) -> JSONResponse:
-    """Returns each model's state, plan, bottleneck and workers, and each device's memory."""
+    """Returns each model's state, plan, bottleneck and workers, each device's memory, and usage by key."""
     context = app_context(request)
     control, registry = context.control, context.registry
     models = [describe_model(entry, registry.cards) for entry in registry.listed_entries()]
+    config = asdict(control.config_status)
+    config["warnings"] = [*config["warnings"], *unknown_model_warnings(context)]
     return JSONResponse(
         {
-            "config": asdict(control.config_status),
+            "version": VERSION,
+            "started_at": context.started_at.isoformat(timespec="microseconds"),
+            "config": config,
             "models": models,
             "embedding": registry.embedding and describe_embedding(registry.embedding),
             "devices": [asdict(device) for device in describe_devices(registry)],
+            "usage": {name: asdict(usage) for name, usage in context.callers.usage.items()},
         }
     )

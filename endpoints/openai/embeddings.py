@@ -15,8 +15,9 @@ from pydantic import Field
 from backends.errors import GenerationError
 from backends.protocol.messages import Embedding
 from backends.serving.language_model import ServedModel
+from endpoints.generation.access import ModelAccess
 from endpoints.generation.context import AppContext, app_context
-from endpoints.generation.parameters import TextsOrIds
+from endpoints.generation.parameters import CacheSalt, TextsOrIds
 from endpoints.http.body import Body, EmptyIsUnset, describe_body, parse_body
 from endpoints.http.errors import ApiError, over_limit
 from endpoints.http.keys import redact_keys
@@ -40,6 +41,7 @@ class EmbeddingParameters(Body):
     input_type: Annotated[str | None, EmptyIsUnset] = Field(
         default=None, description="`query` or `document` chooses that prompt, if the model has it."
     )
+    cache_salt: CacheSalt = ""
 
     def check_dimensions(self, model_id: str, maximum: int) -> None:
         if self.dimensions and self.dimensions > maximum:
@@ -56,23 +58,24 @@ class _EmbeddingCache:
 @router.post("/v1/embeddings", openapi_extra=describe_body(EmbeddingParameters))
 async def create_embeddings(request: Request) -> Response:
     """Embeds texts with the model that `model` names, or else with the first embedding model."""
-    context = app_context(request)
+    context, access = app_context(request), ModelAccess(request)
+    access.record.admit()
     parameters = await parse_body(request, EmbeddingParameters)
     if (count := len(parameters.inputs)) > context.options.limits.max_sequences:
         raise over_limit(f"input holds {count} texts", context.options.limits, "max_sequences", param="input")
-    return CancellableResponse(_embed(context, parameters))
+    return CancellableResponse(_embed(context, access, parameters))
 
 
-async def _embed(context: AppContext, parameters: EmbeddingParameters) -> bytes:
+async def _embed(context: AppContext, access: ModelAccess, parameters: EmbeddingParameters) -> bytes:
     texts = await _texts(context, parameters)
     if context.options.log_prompt:
         for text in texts:
             logger.info("embedding input: %r", redact_keys(text, context.keys))
     await context.registry.wait_for_tasks()
     if names_language_model(context, parameters.model):
-        model_id, embeddings = await _from_language_model(context, parameters, texts)
+        model_id, embeddings = await _from_language_model(context, access, parameters, texts)
     else:
-        model_id, embeddings = await _from_embedding_model(context, parameters, texts)
+        model_id, embeddings = await _from_embedding_model(context, access, parameters, texts)
     size_bytes = sum(len(embedding.vector) for embedding in embeddings)
     return await context.threads.run(size_bytes, _encode_response, parameters, model_id, embeddings)
 
@@ -86,13 +89,12 @@ async def _texts(context: AppContext, parameters: EmbeddingParameters) -> list[s
 
 
 async def _from_embedding_model(
-    context: AppContext, parameters: EmbeddingParameters, texts: list[str]
+    context: AppContext, access: ModelAccess, parameters: EmbeddingParameters, texts: list[str]
 ) -> tuple[str, list[Embedding]]:
-    registry = context.registry
-    if not (embedder := await choose_encoder(context, parameters.model, "embed")):
-        served = ", ".join(entry.id for entry in registry.entries()) or "none is configured"
+    if not (embedder := await choose_encoder(context, access, parameters.model, "embed")):
+        served = ", ".join(entry.id for entry in access.entries()) or "none is configured"
         rerankers = "".join(
-            f" {entry.id} is a reranker." for entry in registry.encoders() if entry.task == "rerank"
+            f" {entry.id} is a reranker." for entry in access.encoders() if entry.task == "rerank"
         )
         raise ApiError(
             f"No embedding model is loaded.{rerankers} Set embeddings.embedding_model_name in the config "
@@ -105,14 +107,17 @@ async def _from_embedding_model(
     parameters.check_dimensions(embedder.id, embedder.dimensions)
     prompts = embedder.launch_spec.model.prompts
     prompt = choose_prompt(embedder.id, prompts, parameters.prompt_name, parameters.input_type)
-    return embedder.id, await embedder.embed(texts, context.options.limits, prompt)
+    record = access.record
+    embeddings = await embedder.embed(texts, context.options.limits, prompt, record.caller.identity)
+    record.charge(requests=1, prompt_tokens=sum(embedding.tokens for embedding in embeddings))
+    return embedder.id, embeddings
 
 
 async def _from_language_model(
-    context: AppContext, parameters: EmbeddingParameters, texts: list[str]
+    context: AppContext, access: ModelAccess, parameters: EmbeddingParameters, texts: list[str]
 ) -> tuple[str, list[Embedding]]:
     pooling_configs, limits = context.state(_EmbeddingCache).pooling_configs, context.options.limits
-    async with context.registry.use(parameters.model) as model:
+    async with access.use(parameters.model) as model:
         parameters.check_dimensions(model.id, model.plan.spec.hidden_size)
         if model not in pooling_configs:
             pooling_configs[model] = await asyncio.to_thread(read_pooling_config, model)
@@ -121,7 +126,7 @@ async def _from_language_model(
             texts = [prompt + text for text in texts]
         size_bytes = sum(len(text) + 1 for text in texts)
         requests = await context.threads.run(size_bytes, pooling_requests, texts, model, config, limits)
-        return model.id, await pool(model, requests)
+        return model.id, await pool(access, model, requests, parameters.cache_salt)
 
 
 def _encode_response(

@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from backends.errors import UnknownModelError
 from backends.serving.encoder_model import ServedEncoder
+from endpoints.generation.access import ModelAccess
 from endpoints.generation.context import AppContext
 from endpoints.http.errors import ApiError, quoted
 from loaders.files.folder_names import abbreviate
@@ -21,17 +22,20 @@ _PROMPTS_OF_INPUT_TYPE = {
 }
 
 
-async def choose_encoder(context: AppContext, name: str | None, task: Task) -> ServedEncoder | None:
+async def choose_encoder(
+    context: AppContext, access: ModelAccess, name: str | None, task: Task
+) -> ServedEncoder | None:
     """Clients send hosted models' names by default, so a name that means nothing here gets the first model.
 
     Returns None if the server has no model of this task.
     """
-    registry = context.registry
+    registry, access.record.model = context.registry, name
     await registry.wait_for_tasks()
     is_known = registry.encoders_named(name) or (task == "rerank" and names_language_model(context, name))
     if name and not is_known:
-        name = await _served_name(context, name, task)
-    return await registry.find_encoder(name, task)
+        with access.hiding_other_models(name):
+            name = await _served_name(context, name, task)
+    return await access.find_encoder(name, task)
 
 
 def names_language_model(context: AppContext, name: str | None) -> bool:

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 
 from fastapi import APIRouter, Request
 
+from endpoints.generation.access import ModelAccess
 from endpoints.generation.context import app_context
 from endpoints.generation.models import model_card
 from endpoints.http.auth import is_admin
@@ -37,7 +38,8 @@ async def retrieve_model(request: Request, name: str) -> dict[str, object]:
     """Describes the model that serves a name."""
     if (created := (await _listed_names(request)).get(name)) is not None:
         return _card(request, name, created)
-    entry = app_context(request).registry.find(name)
+    access = ModelAccess(request)
+    access.check(entry := access.find(name))
     return _card(request, entry.id, entry.created)
 
 
@@ -70,19 +72,23 @@ async def _listed_names(request: Request) -> dict[str, float]:
     """Maps each name to its creation time. Servable names come first, as many clients pick the first."""
     context = app_context(request)
     control, registry = context.control, context.registry
+    access = ModelAccess(request)
     defaults, for_admin, now = control.defaults, is_admin(request), time.time()
     folders = await asyncio.to_thread(list_model_folders, defaults.model_dir) if for_admin else []
 
-    created = dict.fromkeys(defaults.dummy_model_names if defaults.use_dummy_models else (), now)
+    serves_dummies = defaults.use_dummy_models and (access.entries() or not registry.entries())
+    created = dict.fromkeys(defaults.dummy_model_names if serves_dummies else (), now)
     available = [entry for entry in registry.entries() if entry.is_available]
-    for entry in available:
+    for entry in filter(access.allows, available):
         created |= dict.fromkeys((entry.id, *entry.aliases), entry.created)
     adapter_counts = Counter(name for entry in available for name in entry.adapter_names)
     for entry in available:
         names = (name if adapter_counts[name] == 1 else f"{entry.id}:{name}" for name in entry.adapter_names)
-        created |= dict.fromkeys(names, entry.created)
-    for entry in filter(lambda entry: entry.is_available, registry.encoders()):
+        created |= {name: entry.created for name in names if access.allows(entry, name)}
+    for entry in filter(lambda entry: entry.is_available, access.encoders()):
         created |= {name: entry.created for name in (entry.id, *entry.aliases) if name not in created}
-    for entry in registry.listed_entries() if for_admin else ():
+    for entry in filter(access.allows, registry.listed_entries()) if for_admin else ():
         created |= dict.fromkeys((entry.id, *entry.aliases), entry.created)
-    return created | {name: now for name in folders if name not in created}
+    return created | {
+        name: now for name in folders if name not in created and access.record.caller.may_use([name])
+    }

@@ -10,6 +10,7 @@ import msgspec
 from backends.protocol.messages import Embedding
 from backends.protocol.requests import Pooling, Request
 from backends.serving.language_model import ServedModel
+from endpoints.generation.access import ModelAccess
 from endpoints.generation.tokens import check_vocabulary, encode_within_context
 from endpoints.http.errors import ApiError, over_limit, quoted
 from loaders.files.model_folder import read_optional_json, read_text
@@ -55,11 +56,16 @@ def pooling_requests(
     return requests
 
 
-async def pool(model: ServedModel, requests: Sequence[Request]) -> list[Embedding]:
+async def pool(
+    access: ModelAccess, model: ServedModel, requests: Sequence[Request], cache_salt: str
+) -> list[Embedding]:
     vectors: dict[int, bytes] = {}
-    with model.generate(requests) as generation:
+    with access.submit(model, requests, cache_salt) as generation:
         async for outputs in generation:
-            vectors.update((index, output.embedding) for index, output in outputs if output.embedding)
+            for index, output in outputs:
+                if output.embedding:
+                    vectors[index] = output.embedding
+                    access.record.charge(prompt_tokens=len(requests[index].prompt))
     return [Embedding(vectors[index], len(request.prompt)) for index, request in enumerate(requests)]
 
 

@@ -13,6 +13,7 @@ from pydantic import AliasChoices, Field, WithJsonSchema
 
 from backends.errors import GenerationError, TooManyTokensError
 from backends.protocol.messages import Embedding
+from endpoints.generation.access import ModelAccess
 from endpoints.generation.context import AppContext, app_context
 from endpoints.http.body import Body, EmptyIsUnset, describe_body, parse_body
 from endpoints.http.errors import ApiError, over_limit, quoted
@@ -47,13 +48,14 @@ class RerankParameters(Body):
 @router.post("/v1/rerank", openapi_extra=describe_body(RerankParameters))
 async def rerank(request: Request) -> Response:
     """Orders documents by their relevance to a query, best first."""
-    context = app_context(request)
+    context, access = app_context(request), ModelAccess(request)
+    access.record.admit()
     parameters, limits = await parse_body(request, RerankParameters), context.options.limits
     if (count := len(parameters.documents)) > limits.max_sequences:
         raise over_limit(f"documents holds {count} texts", limits, "max_sequences", param="documents")
     fields = list(dict.fromkeys(parameters.rank_fields or ()))
     texts = [_document_text(document, index, fields) for index, document in enumerate(parameters.documents)]
-    return CancellableResponse(_rerank(context, parameters, texts))
+    return CancellableResponse(_rerank(context, access, parameters, texts))
 
 
 def _document_text(document: object, index: int, rank_fields: Sequence[str]) -> str:
@@ -73,12 +75,14 @@ def _document_text(document: object, index: int, rank_fields: Sequence[str]) -> 
     return str(*values.values())
 
 
-async def _rerank(context: AppContext, parameters: RerankParameters, texts: list[str]) -> bytes:
+async def _rerank(
+    context: AppContext, access: ModelAccess, parameters: RerankParameters, texts: list[str]
+) -> bytes:
     if context.options.log_prompt:
         logger.info("rerank query: %r", redact_keys(parameters.query, context.keys))
         for text in texts:
             logger.info("rerank document: %r", redact_keys(text, context.keys))
-    if not (reranker := await choose_encoder(context, parameters.model, "rerank")):
+    if not (reranker := await choose_encoder(context, access, parameters.model, "rerank")):
         raise ApiError(
             "No reranker is loaded. Add a cross-encoder, such as cross-encoder/ms-marco-MiniLM-L6-v2, under "
             "`models:` in the config.",
@@ -86,16 +90,19 @@ async def _rerank(context: AppContext, parameters: RerankParameters, texts: list
             param="model",
             code="no_reranker",
         )
-    limits = context.options.limits
+    limits, record = context.options.limits, access.record
     try:
         outputs = (
-            await reranker.score(parameters.query, texts, limits, parameters.max_tokens_per_doc)
+            await reranker.score(
+                parameters.query, texts, limits, parameters.max_tokens_per_doc, record.caller.identity
+            )
             if texts
             else []
         )
     except TooManyTokensError:
         problem = "documents has too many tokens, counting the query once for each"
         raise over_limit(problem, limits, "max_request_tokens", param="documents") from None
+    record.charge(requests=1, prompt_tokens=sum(output.tokens for output in outputs))
     size_bytes = sum(map(len, texts)) if parameters.return_documents else len(texts)
     return await context.threads.run(size_bytes, _encode_response, parameters, reranker.id, outputs)
 

@@ -50,7 +50,7 @@ def describe_forgotten(response_id: str) -> str:
 class Responses(EventProtocol):
     may_recall = True
 
-    def __init__(self, store: ResponseStore, owner: bytes, limits: LimitSettings) -> None:
+    def __init__(self, store: ResponseStore, owner: str, limits: LimitSettings) -> None:
         self.id = new_id("resp")
         self._store = store
         self._owner = owner

@@ -124,7 +124,7 @@ class ResponseStore:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._by_owner: dict[bytes, _KeyStore] = {}
+        self._by_owner: dict[str, _KeyStore] = {}
 
     @property
     def size_bytes(self) -> int:
@@ -132,7 +132,7 @@ class ResponseStore:
 
     def add(
         self,
-        owner: bytes,
+        owner: str,
         response_id: str,
         json: ResponseJson,
         inputs: Sequence[Entry],
@@ -150,7 +150,7 @@ class ResponseStore:
                 largest = max(self._by_owner, key=lambda other: self._by_owner[other].size_bytes)
                 self._remove(largest, next(iter(self._by_owner[largest].responses)))
 
-    def get(self, owner: bytes, response_id: str) -> bytes | None:
+    def get(self, owner: str, response_id: str) -> bytes | None:
         with self._lock:
             response = self._use(owner, response_id)
         if response is None:
@@ -158,32 +158,32 @@ class ResponseStore:
         assert isinstance(response.shared.value, bytes)
         return ResponseJson(response.own, response.shared.value).join()
 
-    def conversation(self, owner: bytes, response_id: str) -> list[Entry] | None:
+    def conversation(self, owner: str, response_id: str) -> list[Entry] | None:
         """Returns every entry up to the end of a response's output."""
         with self._lock:
             response = self._use(owner, response_id)
         return None if response is None else list(_entries_back_from(response.last))[::-1]
 
-    def item(self, owner: bytes, item_id: str) -> Entry | None:
+    def item(self, owner: str, item_id: str) -> Entry | None:
         with self._lock:
             store = self._by_owner.get(owner)
             return store.items.get(item_id) if store else None
 
-    def delete(self, owner: bytes, response_id: str) -> bool:
+    def delete(self, owner: str, response_id: str) -> bool:
         """Later responses of the same conversation keep the entries that they need."""
         with self._lock:
             if is_stored := self._use(owner, response_id) is not None:
                 self._remove(owner, response_id)
         return is_stored
 
-    def _use(self, owner: bytes, response_id: str) -> _Response | None:
+    def _use(self, owner: str, response_id: str) -> _Response | None:
         store = self._by_owner.get(owner)
         if store is None or response_id not in store.responses:
             return None
         store.responses.move_to_end(response_id)
         return store.responses[response_id]
 
-    def _remove(self, owner: bytes, response_id: str) -> None:
+    def _remove(self, owner: str, response_id: str) -> None:
         store = self._by_owner[owner]
         store.remove(response_id)
         if not store.responses:

@@ -27,7 +27,7 @@ def test_keys_read_as_they_were_typed(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("", "no api_key and no admin_key"),
+        ("", "no admin_key"),
         ("api_key: SECRET", "no admin_key"),
         ("api_key: SECRET\nadmin_key:", "line 2: admin_key must be a string"),
         ("api_key: SECRET\nadmin_key: null", "line 2: admin_key must be a string"),

@@ -9,7 +9,7 @@ from fastapi import FastAPI
 
 from endpoints.http.context import HttpContext, HttpOptions
 from endpoints.http.keys import Keys
-from endpoints.http.logs import UnhandledErrorMiddleware
+from endpoints.http.logs import RequestLogMiddleware, UnhandledErrorMiddleware
 from endpoints.http.responses import CancellableResponse, EventStream
 
 FORGERY = "x\nFORGED\rFORGED\u2028FORGED\x85FORGED\x1b[2K"
@@ -21,6 +21,7 @@ def test_a_traceback_forges_no_line_and_is_sent_only_on_request(caplog, route, s
     app = FastAPI()
     app.state.context = HttpContext(HttpOptions(send_tracebacks=sends_tracebacks), Keys(("SECRET",), "ADMIN"))
     app.add_middleware(UnhandledErrorMiddleware)
+    app.add_middleware(RequestLogMiddleware)
 
     async def fail():
         raise RuntimeError(FORGERY) from KeyError(f"{FORGERY} SECRET")

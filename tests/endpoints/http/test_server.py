@@ -10,6 +10,7 @@ import pytest
 from fastapi import FastAPI, Response
 
 from endpoints.http.context import HttpContext, HttpOptions
+from endpoints.http.logs import RequestLogMiddleware
 from endpoints.http.responses import CancellableResponse, EventStream
 from endpoints.http.server import HttpServer
 from loaders.settings.limits import LimitSettings
@@ -26,6 +27,7 @@ def eventually(condition):
 @pytest.fixture(scope="module")
 def server():
     app = FastAPI()
+    app.add_middleware(RequestLogMiddleware)
     limits = LimitSettings(receive_timeout_s=TIMEOUT_S, send_timeout_s=TIMEOUT_S)
     context = app.state.context = HttpContext(HttpOptions(limits=limits))
     running = set()

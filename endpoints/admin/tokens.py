@@ -13,7 +13,7 @@ from endpoints.generation.parameters import ChatParameters, Message
 from endpoints.generation.prompts import render_chat
 from endpoints.generation.tokens import check_length, check_vocabulary
 from endpoints.generation.validation import check_limits, reject_unsupported
-from endpoints.http.auth import ANY_KEY
+from endpoints.http.auth import ANY_KEY, caller_of
 from endpoints.http.body import describe_body, parse_body, validate
 from endpoints.http.errors import ApiError
 from endpoints.http.responses import json_response
@@ -47,18 +47,19 @@ async def encode_tokens(request: Request) -> Response:
     """Tokenizes a text, or chat messages rendered without the generation prompt."""
     body = await parse_body(request, EncodeBody)
     context, size_bytes = app_context(request), len(msgspec.json.encode([body.text, body.template_vars]))
-    await context.threads.run(size_bytes, check_limits, {"messages": body.text}, context.options.limits)
+    limits, caller = context.options.limits, caller_of(request).identity
+    await context.threads.run(size_bytes, check_limits, {"messages": body.text}, limits, caller=caller)
     async with use_model(request, body.model_name) as model:
-        return await context.threads.run(size_bytes, _encode, body, model)
+        return await context.threads.run(size_bytes, _encode, body, model, caller=caller)
 
 
 @router.post("/v1/token/decode", openapi_extra=describe_body(DecodeBody))
 async def decode_tokens(request: Request) -> Response:
     """Turns token ids into text."""
     body = await parse_body(request, DecodeBody)
-    context = app_context(request)
+    context, caller = app_context(request), caller_of(request).identity
     async with use_model(request, body.model_name) as model:
-        return await context.threads.run(len(body.tokens), _decode, body, model)
+        return await context.threads.run(len(body.tokens), _decode, body, model, caller=caller)
 
 
 def _encode(body: EncodeBody, model: ServedModel) -> Response:

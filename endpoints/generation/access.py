@@ -29,6 +29,7 @@ class ModelAccess:
 
     def __init__(self, request: Request) -> None:
         self.record = request_record(request)
+        self.identity = self.record.caller.identity
         self._registry = app_context(request).registry
 
     def allows(self, entry: ModelEntry, name: str | None = None) -> bool:
@@ -65,12 +66,12 @@ class ModelAccess:
     async def use(self, name: str | None) -> AsyncIterator[ServedModel]:
         await self._registry.wait_for_tasks()
         self.record.model = name
-        async with self._registry.use(self._allowed_name(name), self.record.caller.identity) as model:
+        async with self._registry.use(self._allowed_name(name), self.identity) as model:
             self._accept(model, name)
             yield model
 
     def submit(self, model: ServedModel, requests: Sequence[EngineRequest], cache_salt: str) -> Generation:
-        generation = self._registry.submit(model, requests, self.record.caller.identity, cache_salt)
+        generation = self._registry.submit(model, requests, self.identity, cache_salt)
         self.record.charge(requests=1)
         return generation
 
@@ -86,7 +87,7 @@ class ModelAccess:
                 raise self.refusal(entries[0].id)
             if allowed != entries:
                 name = allowed[0].id
-        if encoder := await registry.find_encoder(name, task, self.record.caller.identity):
+        if encoder := await registry.find_encoder(name, task, self.identity):
             self._accept(encoder, name)
         return encoder
 

@@ -51,8 +51,8 @@ def resolve_model_id(registry: ModelRegistry, name: str | None) -> str:
         # A model that is draining for a swap or a LoRA change, or is restarting, still counts as loaded.
         matches = [entry for entry in entries if entry.is_serving or entry.is_pending]
         matches = [entry for entry in matches if not entry.is_unloading] or matches
-        # A failed model can be unloaded, which stops further attempts to restart it.
-        matches = matches or [entry for entry in entries if entry.state == "failed"]
+        # A failed model can be unloaded to stop its restarts, and a draining one to cut its drain short.
+        matches = matches or [entry for entry in entries if entry.state in ("failed", "draining")]
         if not matches:
             raise ModelUnavailableError("No model is loaded.")
     if len(matches) > 1:

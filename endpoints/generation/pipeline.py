@@ -28,6 +28,7 @@ from endpoints.generation.outputs import Choice, ChoiceGroup
 from endpoints.generation.parameters import ChatParameters
 from endpoints.generation.preparation import count_chat_tokens, prepare_chat, prepare_completion
 from endpoints.generation.protocol import Parameters, Protocol
+from endpoints.generation.reply_setup import may_check_grammar
 from endpoints.generation.request import use_callers_names
 from endpoints.generation.spellings import translate_spellings
 from endpoints.generation.validation import (
@@ -36,6 +37,7 @@ from endpoints.generation.validation import (
     reject_completion_fields,
     reject_unsupported,
 )
+from endpoints.http.auth import caller_of
 from endpoints.http.body import decode_object, read_body, validate
 from endpoints.http.callers import RequestRecord, request_record
 from endpoints.http.errors import ApiError, as_api_error
@@ -84,18 +86,19 @@ async def respond_with_count(
 async def _count(
     request: Request, parsed: _ParsedRequest[ChatParameters], encode: Callable[[int], bytes]
 ) -> bytes:
-    context, parameters = app_context(request), parsed.parameters
+    threads, parameters, caller = app_context(request).threads, parsed.parameters, caller_of(request).identity
     with _errors_with(parsed.names):
         await load_inline(request, parameters.model)
         async with ModelAccess(request).use(parameters.model) as model:
-            return encode(await context.threads.run(parsed.body_bytes, count_chat_tokens, parameters, model))
+            count = await threads.run(parsed.body_bytes, count_chat_tokens, parameters, model, caller=caller)
+            return encode(count)
 
 
 async def _parse_request(request: Request, protocol: Protocol[Parameters]) -> _ParsedRequest[Parameters]:
-    context = app_context(request)
+    context, caller = app_context(request), caller_of(request).identity
     content = await read_body(request)
     return await context.threads.run(
-        len(content), _parse, context, content, protocol, may_block=protocol.may_recall
+        len(content), _parse, context, content, protocol, caller=caller, may_grow=protocol.may_recall
     )
 
 
@@ -142,8 +145,8 @@ async def _answer(
         raise
     if stream:
         return protocol.encode_final_chunks(group)
-    cost = _encoding_cost_bytes(group.choices)
-    return await app_context(request).threads.run(cost, protocol.encode_response, group)
+    cost, caller = _encoding_cost_bytes(group.choices), caller_of(request).identity
+    return await app_context(request).threads.run(cost, protocol.encode_response, group, caller=caller)
 
 
 async def _generate(
@@ -157,7 +160,7 @@ async def _generate(
         with stream.opening_to_ping() if stream else nullcontext():
             await load_inline(request, name)
             model = await held.enter_async_context(access.use(name))
-        group = await _prepare_request(context, parsed, model)
+        group = await _prepare_request(context, parsed, model, access.identity)
         group.start(model.totals, parsed.received_s)
         generation = held.enter_context(access.submit(model, group.requests, parsed.parameters.cache_salt))
         held.callback(_charge_tokens, access.record, group)
@@ -167,7 +170,7 @@ async def _generate(
         _log_request(context, group, protocol.id)
         if stream and opening:
             await stream.write(opening)
-        await _process_outputs(context, protocol, group, generation, stream)
+        await _process_outputs(context, protocol, group, generation, stream, access.identity)
     return group
 
 
@@ -188,6 +191,7 @@ async def _process_outputs(
     group: ChoiceGroup,
     generation: Generation,
     stream: EventStream | None,
+    caller: str,
 ) -> None:
     run, encode = context.threads.run, protocol.encode_chunks
     async for outputs in generation:
@@ -196,8 +200,10 @@ async def _process_outputs(
             if start:
                 await asyncio.sleep(0)
             updated = group.process_outputs(outputs[start : start + _OUTPUTS_PER_SLICE], generation)
-            if stream and (events := await run(_encoding_cost_bytes(updated), encode, map(_take, updated))):
-                await stream.write(events)
+            if stream:
+                cost = _encoding_cost_bytes(updated)
+                if events := await run(cost, encode, map(_take, updated), caller=caller):
+                    await stream.write(events)
 
 
 def _encoding_cost_bytes(choices: list[Choice]) -> int:
@@ -205,18 +211,18 @@ def _encoding_cost_bytes(choices: list[Choice]) -> int:
 
 
 async def _prepare_request(
-    context: AppContext, parsed: _ParsedRequest[Parameters], model: ServedModel
+    context: AppContext, parsed: _ParsedRequest[Parameters], model: ServedModel, caller: str
 ) -> ChoiceGroup:
     if not model.plan.spec.has_lm_head:
         message = f"{model.id} has no lm_head, so it cannot generate text. Use it with /v1/embeddings."
         raise ApiError(message, param="model", code="unsupported_feature")
     parameters = parsed.parameters
     size_bytes = (parsed.body_bytes + len(parameters.negative_prompt or "")) * parameters.n
-    run, shared = context.threads.run, (model, context.options.limits, context.grammar_checker)
+    shared = (model, context.options.limits, context.grammar_checker.for_caller(caller))
+    run, may_block = context.threads.run, may_check_grammar(parameters, model)
     if isinstance(parameters, ChatParameters):
-        may_have_grammar = bool(parameters.tools or parameters.functions or parameters.has_format)
-        return await run(size_bytes, prepare_chat, parameters, *shared, may_block=may_have_grammar)
-    return await run(size_bytes, prepare_completion, parameters, *shared, may_block=parameters.has_format)
+        return await run(size_bytes, prepare_chat, parameters, *shared, caller=caller, may_block=may_block)
+    return await run(size_bytes, prepare_completion, parameters, *shared, caller=caller, may_block=may_block)
 
 
 def _log_request(context: AppContext, group: ChoiceGroup, response_id: str) -> None:

@@ -43,9 +43,11 @@ BodyT = TypeVar("BodyT", bound=Body)
 
 async def parse_body(request: Request, kind: type[BodyT]) -> BodyT:
     """An empty body is read as `{}`."""
-    context = http_context(request)
+    context, caller = http_context(request), request_record(request).caller.identity
     content = await read_body(request) or b"{}"
-    return await context.threads.run(len(content), _parse, content, kind, context.options.limits)
+    return await context.threads.run(
+        len(content), _parse, content, kind, context.options.limits, caller=caller
+    )
 
 
 def _parse(content: bytes, kind: type[BodyT], limits: LimitSettings) -> BodyT:

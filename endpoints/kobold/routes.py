@@ -190,9 +190,9 @@ async def get_context_length(request: Request) -> Response:
 async def count_tokens(request: Request) -> Response:
     """Returns a prompt's token ids and their count."""
     body = await parse_body(request, CountBody)
-    context = app_context(request)
+    context, caller = app_context(request), caller_of(request).identity
     async with use_model(request, body.model_name) as model:
-        return await context.threads.run(len(body.prompt), _count, body.prompt, model)
+        return await context.threads.run(len(body.prompt), _count, body.prompt, model, caller=caller)
 
 
 def _count(prompt: str, model: ServedModel) -> Response:

@@ -67,7 +67,7 @@ async def create_embeddings(request: Request) -> Response:
 
 
 async def _embed(context: AppContext, access: ModelAccess, parameters: EmbeddingParameters) -> bytes:
-    texts = await _texts(context, parameters)
+    texts = await _texts(context, parameters, access.identity)
     if context.options.log_prompt:
         for text in texts:
             logger.info("embedding input: %r", redact_keys(text, context.keys))
@@ -77,15 +77,17 @@ async def _embed(context: AppContext, access: ModelAccess, parameters: Embedding
     else:
         model_id, embeddings = await _from_embedding_model(context, access, parameters, texts)
     size_bytes = sum(len(embedding.vector) for embedding in embeddings)
-    return await context.threads.run(size_bytes, _encode_response, parameters, model_id, embeddings)
+    return await context.threads.run(
+        size_bytes, _encode_response, parameters, model_id, embeddings, caller=access.identity
+    )
 
 
-async def _texts(context: AppContext, parameters: EmbeddingParameters) -> list[str]:
+async def _texts(context: AppContext, parameters: EmbeddingParameters, caller: str) -> list[str]:
     inputs = parameters.inputs
     if len(texts := [given for given in inputs if isinstance(given, str)]) == len(inputs):
         return texts
     encoding = await context.state(_EmbeddingCache).vocabulary.get()
-    return await context.threads.run(sum(map(len, inputs)), decode_ids, inputs, encoding)
+    return await context.threads.run(sum(map(len, inputs)), decode_ids, inputs, encoding, caller=caller)
 
 
 async def _from_embedding_model(
@@ -107,9 +109,8 @@ async def _from_embedding_model(
     parameters.check_dimensions(embedder.id, embedder.dimensions)
     prompts = embedder.launch_spec.model.prompts
     prompt = choose_prompt(embedder.id, prompts, parameters.prompt_name, parameters.input_type)
-    record = access.record
-    embeddings = await embedder.embed(texts, context.options.limits, prompt, record.caller.identity)
-    record.charge(requests=1, prompt_tokens=sum(embedding.tokens for embedding in embeddings))
+    embeddings = await embedder.embed(texts, context.options.limits, prompt, access.identity)
+    access.record.charge(requests=1, prompt_tokens=sum(embedding.tokens for embedding in embeddings))
     return embedder.id, embeddings
 
 
@@ -125,7 +126,9 @@ async def _from_language_model(
         if prompt := choose_prompt(model.id, config.prompts, parameters.prompt_name, parameters.input_type):
             texts = [prompt + text for text in texts]
         size_bytes = sum(len(text) + 1 for text in texts)
-        requests = await context.threads.run(size_bytes, pooling_requests, texts, model, config, limits)
+        requests = await context.threads.run(
+            size_bytes, pooling_requests, texts, model, config, limits, caller=access.identity
+        )
         return model.id, await pool(access, model, requests, parameters.cache_salt)
 
 

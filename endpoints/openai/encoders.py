@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from msgspec import Raw
 from msgspec.json import encode
 
+from backends.protocol.requests import Logprobs
 from endpoints.generation.events import (
     BlockMarker,
     BlockStart,
@@ -190,13 +191,15 @@ class ChatEncoder(ResponseEncoder):
     def _logprobs(self, tokens: list[TokenLogprobs] | None) -> Json | None:
         if tokens is None:
             return None
+        # Each token is encoded at once, because a logprob takes about 350 bytes as a dict.
         content = [
-            self._describe(token.token_id, token.logprobs.chosen)
-            | {"top_logprobs": [self._describe(*alternative) for alternative in token.logprobs.top]}
-            for token in tokens
-            if token.logprobs
+            Raw(encode(self._entry(token.token_id, token.logprobs))) for token in tokens if token.logprobs
         ]
         return {"content": content, "refusal": None}
+
+    def _entry(self, token_id: int, logprobs: Logprobs) -> Json:
+        alternatives = [self._describe(*alternative) for alternative in logprobs.top]
+        return self._describe(token_id, logprobs.chosen) | {"top_logprobs": alternatives}
 
     def _describe(self, token_id: int, logprob: float) -> Json:
         piece = self._tokenizer.piece(token_id)

@@ -94,7 +94,7 @@ async def _rerank(
     try:
         outputs = (
             await reranker.score(
-                parameters.query, texts, limits, parameters.max_tokens_per_doc, record.caller.identity
+                parameters.query, texts, limits, parameters.max_tokens_per_doc, access.identity
             )
             if texts
             else []
@@ -104,7 +104,9 @@ async def _rerank(
         raise over_limit(problem, limits, "max_request_tokens", param="documents") from None
     record.charge(requests=1, prompt_tokens=sum(output.tokens for output in outputs))
     size_bytes = sum(map(len, texts)) if parameters.return_documents else len(texts)
-    return await context.threads.run(size_bytes, _encode_response, parameters, reranker.id, outputs)
+    return await context.threads.run(
+        size_bytes, _encode_response, parameters, reranker.id, outputs, caller=access.identity
+    )
 
 
 def _encode_response(parameters: RerankParameters, model_id: str, outputs: Sequence[Embedding]) -> bytes:

@@ -73,8 +73,9 @@ def watching_verdicts(daemon: Daemon) -> Iterator[Counter[str]]:
 
     def count() -> None:
         model = daemon.status()["models"][0]
-        if model["bottleneck"] and any(replica["running"] for replica in model["replicas"]):
-            causes[model["bottleneck"]["cause"]] += 1
+        cause = model["bottleneck"]["cause"] if model["bottleneck"] else "none"
+        if cause != "none" and any(replica["running"] for replica in model["replicas"]):
+            causes[cause] += 1
 
     with repeating(count, _VERDICT_INTERVAL_S):
         yield causes

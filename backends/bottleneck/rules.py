@@ -1,10 +1,9 @@
 """Turns a window into a verdict. The first rule that applies names the cause."""
 
 from backends.bottleneck import advice
-from backends.bottleneck.window import Verdict, Window
+from backends.bottleneck.window import WINDOW_S, Verdict, Window
 from loaders.planner.explain.phrases import format_count, format_list
 
-_MIN_WINDOW_S = 1.0  # a shorter window says little, so it is padded with idle time
 _BUSY_FRACTION = 0.5
 _QUEUE_FRACTION = 0.25
 _PREFILL_FRACTION = 0.6
@@ -20,14 +19,23 @@ _THROTTLE_PHRASES = {"power": "its power cap", "thermal": "heat", "hardware": "a
 
 
 def judge(window: Window) -> Verdict:
-    load_rules = _api, _idle, _throttled, _cache_full, _batch_full
+    load_rules = _no_evidence, _api, _idle, _throttled, _cache_full, _batch_full
     step_rules = _link, _uneven_stage, _host, _prefill, _few_requests
     verdicts = (rule(window) for rule in (*load_rules, *step_rules))
     return next(filter(None, verdicts), None) or _hardware_limit(window)
 
 
+def _no_evidence(window: Window) -> Verdict | None:
+    """A short load is mostly its prefill, whatever would limit the model if the load went on."""
+    if not (window.busy_s or window.requests):
+        return Verdict("none", "The model is idle.", advice.FOR_NO_EVIDENCE)
+    if window.seconds < WINDOW_S:
+        return Verdict("none", f"The load began only {window.seconds:.1f} s ago.", advice.FOR_NO_EVIDENCE)
+    return None
+
+
 def _api(window: Window) -> Verdict | None:
-    if window.seconds < _MIN_WINDOW_S or window.api_fraction < _SATURATED_FRACTION:
+    if window.api_fraction < _SATURATED_FRACTION:
         return None
     evidence = f"The API process used {window.api_fraction:.0%} of its one core {_period(window)}."
     return Verdict("host", evidence, advice.FOR_API)
@@ -35,17 +43,14 @@ def _api(window: Window) -> Verdict | None:
 
 def _idle(window: Window) -> Verdict | None:
     config = window.config
-    is_loaded_now = window.requests > config.max_batch_size or _saturates(window, window.requests)
     if not window.busy_s:
-        if is_loaded_now or (window.requests and window.seconds >= _MIN_WINDOW_S):
-            evidence = (
-                f"No step has ended {_period(window)} with {format_count(window.requests, 'request')} "
-                "in flight, as during a long prefill."
-            )
-            return Verdict("prefill", evidence, advice.for_prefill(config))
-        evidence = "No step has run in the last second."
-        return Verdict("too_few_requests", evidence, advice.for_few_requests(config))
-    if is_loaded_now or window.busy_s >= _BUSY_FRACTION * max(window.seconds, _MIN_WINDOW_S):
+        evidence = (
+            f"No step has ended {_period(window)} with {format_count(window.requests, 'request')} "
+            "in flight, as during a long prefill."
+        )
+        return Verdict("prefill", evidence, advice.for_prefill(window))
+    is_loaded_now = window.requests > config.max_batch_size or _saturates(window, window.requests)
+    if is_loaded_now or window.busy_s >= _BUSY_FRACTION * window.seconds:
         return None
     evidence = (
         f"The engine was busy for only {window.busy_s:.2f} s {_period(window)}, "
@@ -134,7 +139,7 @@ def _host(window: Window) -> Verdict | None:
         f"Scheduling, launching and reporting took {window.host_fraction:.0%} of the time {_period(window)}, "
         f"with {_requests(window.running)} at once, and {_achieved(window)}."
     )
-    return Verdict("host", evidence, advice.for_host(window.config))
+    return Verdict("host", evidence, advice.for_host(window))
 
 
 def _prefill(window: Window) -> Verdict | None:
@@ -144,7 +149,7 @@ def _prefill(window: Window) -> Verdict | None:
         f"Prefill took {window.prefill_fraction:.0%} of the time {_period(window)}: "
         f"{_queue(window)}, and {_achieved(window)}."
     )
-    return Verdict("prefill", evidence, advice.for_prefill(window.config))
+    return Verdict("prefill", evidence, advice.for_prefill(window))
 
 
 def _few_requests(window: Window) -> Verdict | None:
@@ -173,7 +178,7 @@ def _saturates(window: Window, requests: float) -> bool:
 
 
 def _period(window: Window) -> str:
-    return f"in the last {max(window.seconds, _MIN_WINDOW_S):.1f} s"
+    return f"in the last {window.seconds:.1f} s"
 
 
 def _estimated(window: Window) -> str:

@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from loaders.devices.readings import CardReading
+
+WINDOW_S = 5.0  # a verdict rests on this much load
 
 Cause = Literal[
     "too_few_requests",
@@ -19,13 +21,15 @@ Cause = Literal[
 ]
 
 
-@dataclass(frozen=True)
-class Verdict:
-    """These fields appear as they are in /v1/status."""
+class Advice(NamedTuple):
+    text: str
+    settings: Mapping[str, int | str] = {}  # the model's config keys that the text says to set
 
-    cause: Cause
+
+class Verdict(NamedTuple):
+    cause: Cause | Literal["none"]  # "none" while there is too little load to judge
     evidence: str
-    advice: str
+    advice: Advice
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,10 +4,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+from backends.bottleneck.window import WINDOW_S
 from backends.protocol.counters import ShardTimes
 from backends.protocol.requests import EngineStats
 
-WINDOW_S = 5.0
 _SNAPSHOT_INTERVAL_S = 0.25
 _IDLE_AFTER_S = 1.0
 

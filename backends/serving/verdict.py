@@ -5,11 +5,13 @@ import logging
 from collections.abc import Mapping, Sequence
 
 from backends.bottleneck import estimates
+from backends.bottleneck.advice import with_place
 from backends.bottleneck.rules import judge
 from backends.bottleneck.window import ReplicaConfig, Verdict, Window
 from backends.protocol.counters import since
 from backends.protocol.requests import EngineStats
-from backends.serving.history import WINDOW_S, Snapshot
+from backends.serving.entry import ModelEntry
+from backends.serving.history import Snapshot
 from backends.serving.language_model import EngineReplica, ServedModel
 from backends.serving.registry import ModelRegistry
 from loaders.devices.readings import CardReading
@@ -24,6 +26,12 @@ _MIN_BATCH_GAIN = 1.25
 log = logging.getLogger(__name__)
 
 
+def judge_entry(entry: ModelEntry, cards: Mapping[int, CardReading]) -> Verdict | None:
+    """The verdict of the version that serves, with advice that says where to apply it."""
+    verdict = judge_model(entry.model, cards) if entry.model else None
+    return verdict and verdict._replace(advice=with_place(verdict.advice, entry.loaded_by_call))
+
+
 def judge_model(model: ServedModel, cards: Mapping[int, CardReading]) -> Verdict | None:
     """Among several replicas, a throttled one decides the verdict, or else the one with the most load."""
     judged = []
@@ -31,14 +39,15 @@ def judge_model(model: ServedModel, cards: Mapping[int, CardReading]) -> Verdict
         if replica.is_serving:
             window = _build_window(model, replica, replica.history.snapshots(replica.load > 0), cards)
             verdict = judge(window)
-            priority = verdict.cause == "throttled", window.busy_s * (window.running + window.waiting)
+            request_s = window.busy_s * (window.running + window.waiting)
+            priority = verdict.cause == "throttled", verdict.cause != "none", request_s, window.requests
             judged.append((priority, replica.index, verdict))
     if not judged:
         return None
-    (_, request_s), index, verdict = max(judged, key=lambda entry: entry[0])
-    if len(judged) == 1 or not request_s:
+    _, index, verdict = max(judged, key=lambda entry: entry[0])
+    if len(judged) == 1 or verdict.cause == "none":
         return verdict
-    return Verdict(verdict.cause, f"Replica {index}: {verdict.evidence}", verdict.advice)
+    return verdict._replace(evidence=f"Replica {index}: {verdict.evidence}")
 
 
 def _build_window(
@@ -157,9 +166,12 @@ async def log_verdicts(registry: ModelRegistry) -> None:
 
 def _log_due_verdicts(registry: ModelRegistry, due_in_s: dict[str, float]) -> dict[str, float]:
     models = [entry.model for entry in registry.entries() if entry.model]
-    due_in_s = {model.id: due_in_s.get(model.id, WINDOW_S) - _POLL_S * bool(model.load) for model in models}
-    for model in models:
-        if due_in_s[model.id] <= 0 and (verdict := judge_model(model, registry.cards)):
-            due_in_s[model.id] = _LOG_INTERVAL_S
-            log.info("%s: bottleneck %s. %s %s", model.id, verdict.cause, verdict.evidence, verdict.advice)
+    due_in_s = {model.id: due_in_s.get(model.id, 0) - _POLL_S * bool(model.load) for model in models}
+    for entry in registry.entries():
+        verdict = judge_entry(entry, registry.cards) if due_in_s.get(entry.id, 0) < 0 else None
+        if verdict and verdict.cause != "none":
+            due_in_s[entry.id] = _LOG_INTERVAL_S
+            log.info(
+                "%s: bottleneck %s. %s %s", entry.id, verdict.cause, verdict.evidence, verdict.advice.text
+            )
     return due_in_s

@@ -2,15 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
+from backends.bottleneck.window import Verdict
 from backends.serving.encoder_model import EncoderReplica
 from backends.serving.entry import ModelEntry
 from backends.serving.language_model import EngineReplica
 from backends.serving.registry import ModelRegistry
+from backends.serving.replica import ReplicaState
 from backends.serving.totals import ModelTotals
-from backends.serving.verdict import judge_model
+from backends.serving.verdict import judge_entry
 from loaders.devices.readings import CardReading
 from loaders.planner.explain.report import encoder_plan_json, model_plan_json
 from loaders.planner.plan import BLOCK_TOKENS, HOST_INDEX
@@ -22,19 +24,21 @@ def describe_model(entry: ModelEntry, cards: Mapping[int, CardReading]) -> dict[
     encoder = None if model else next(reversed(entry.encoder_versions), None)
     replicas = sorted(entry.replicas, key=lambda replica: replica.index)
     counts = ("drafted_tokens", "accepted_tokens") if model and model.plan.limits.draft_tokens else ()
-    verdict = judge_model(model, cards) if model else None
+    verdict = judge_entry(entry, cards)
     plan = model_plan_json(model.plan) if model else encoder and encoder_plan_json(encoder.launch_spec.plan)
     return {
         "id": entry.id,
         "task": entry.task,
         "aliases": entry.aliases,
         "state": entry.state,
+        "restarting": _is_restarting(entry),
+        "on_demand": entry.deferred,
         "error": " ".join(entry.errors) or None,
         "held_requests": entry.held_requests,
         "plan": plan,
         "max_seq_len": model.max_seq_len if model else encoder and encoder.launch_spec.model.max_tokens,
         "loaded_share": entry.versions[-1].loaded_fraction if entry.versions else 0.0,
-        "bottleneck": asdict(verdict) if verdict else None,
+        "bottleneck": verdict and _describe_verdict(verdict),
         "totals": _describe_totals(entry.totals),
         **{name: sum(getattr(replica.stats, name) for replica in replicas) for name in counts},
         "replicas": [_describe_replica(replica) for replica in replicas],
@@ -43,6 +47,17 @@ def describe_model(entry: ModelEntry, cards: Mapping[int, CardReading]) -> dict[
             *_describe_encoders(entry),
         ],
     }
+
+
+def _is_restarting(entry: ModelEntry) -> bool:
+    return any(
+        replica.is_active and replica.state is ReplicaState.RESTARTING for replica in entry.all_replicas
+    )
+
+
+def _describe_verdict(verdict: Verdict) -> dict[str, Any]:
+    cause, evidence, advice = verdict
+    return {"cause": cause, "evidence": evidence, "advice": advice.text, "settings": advice.settings}
 
 
 def _describe_totals(totals: ModelTotals) -> dict[str, float]:
@@ -100,6 +115,7 @@ def describe_embedding(entry: ModelEntry) -> dict[str, Any]:
         "id": entry.id,
         "task": entry.task,
         "state": "loading" if is_swapping else entry.state,
+        "restarting": not is_swapping and _is_restarting(entry),
         "error": None if is_swapping else " ".join(entry.errors) or None,
         "workers": _describe_encoders(entry),
     }

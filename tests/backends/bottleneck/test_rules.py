@@ -1,12 +1,15 @@
 """The rules, as a table. The figures are those of Llama-3.1-8B on an H100, unless a case changes them."""
 
+import re
 from dataclasses import replace
 
 import pytest
 
+from backends.bottleneck.advice import with_place
 from backends.bottleneck.rules import judge
 from backends.bottleneck.window import ReplicaConfig, Window
 from loaders.devices.readings import CardReading
+from loaders.settings.model import ModelSettings
 
 H100 = ReplicaConfig(
     on_gpu=True,
@@ -66,7 +69,14 @@ STARVED = changed(FULL, host_fraction=0.95, cards={0: CardReading(utilization=0.
 
 # The window, its cause, and words of the evidence and of the advice.
 CASES = {
-    "idle": (Window(config=H100), "too_few_requests", "No step", "about 128"),
+    "idle": (Window(config=H100), "none", "idle", "5 s of load"),
+    "one short chat": (
+        changed(SINGLE, seconds=0.9, busy_s=0.8, prefill_fraction=0.7),
+        "none",
+        "0.9 s ago",
+        "5 s of load",
+    ),
+    "one short chat in its first step": (Window(config=H100, seconds=1.5, requests=1), "none", "1.5", "5 s"),
     "one stream near the bandwidth": (SINGLE, "too_few_requests", "2,840 GB/s (85% of peak)", "no setting"),
     "one stream fills a batch of one": (
         changed(SINGLE, max_batch_size=1),
@@ -79,10 +89,12 @@ CASES = {
     "a full batch and no queue": (FULL, "hardware_limit", "430 TFLOP/s (43% of peak)", "`replicas: 2`"),
     "a burst that has just begun": (
         changed(FULL, seconds=0.2, busy_s=0.2, running=16, waiting=240, prefill_fraction=1.0),
-        "prefill",
-        "100%",
-        "prefix cache",
+        "none",
+        "0.2 s ago",
+        "5 s of load",
     ),
+    "long prompts from many": (changed(FULL, prefill_fraction=0.8), "prefill", "80%", "`replicas: 2`"),
+    "long prompts from one": (changed(SINGLE, prefill_fraction=0.8), "prefill", "80%", "cache finds it."),
     "long contexts": (
         changed(FULL, running=12, requests=12, cache_read_fraction=0.8),
         "hardware_limit",
@@ -130,12 +142,18 @@ CASES = {
         "`chunk_size: 2048`",
     ),
     "one long step": (Window(config=H100, seconds=9, requests=2), "prefill", "9.0 s", "prefix"),
-    "a burst in its first step": (Window(config=H100, seconds=0.1, requests=256), "prefill", "256", "prefix"),
+    "a burst in its first step": (Window(config=H100, seconds=0.1, requests=256), "none", "0.1", "5 s"),
     "followers that spin while they wait for the leader": (
         changed(STARVED, tp_size=2, cards=STARVED.cards | {1: CardReading(utilization=1.0)}),
         "host",
         "95%",
         "free core",
+    ),
+    "one stream on a slow host": (
+        changed(STARVED, requests=1, peak_requests=1),
+        "host",
+        "95%",
+        "and grammars.",
     ),
     "a starved card": (STARVED, "host", "95%", "free core"),
     "launches that block on a busy card": (
@@ -170,4 +188,14 @@ def test_verdict(window, cause, evidence, advice):
     verdict = judge(window)
     assert verdict.cause == cause
     assert evidence in verdict.evidence
-    assert advice in verdict.advice
+    assert advice in verdict.advice.text
+    written = dict(re.findall(r"`(\w+): (\w+)`", verdict.advice.text))
+    assert {key: str(value) for key, value in verdict.advice.settings.items()} == written
+    ModelSettings(**verdict.advice.settings)
+
+
+def test_advice_says_where_its_settings_go():
+    advice = judge(QUEUED).advice
+    assert with_place(advice, loaded_by_call=False).text.endswith("entry of the config.")
+    assert "not from the config" in with_place(advice, loaded_by_call=True).text
+    assert with_place(judge(SINGLE).advice, loaded_by_call=True) == judge(SINGLE).advice

@@ -1,6 +1,5 @@
 """From counters to a verdict, for real plans on cards that the tests do not have."""
 
-import re
 from types import SimpleNamespace
 
 import pytest
@@ -73,18 +72,18 @@ def with_queue(served, **waited_s):
 def test_the_batch_that_is_advised_for_a_recurrent_model_fits(settings):
     settings |= {"quantization": "int4"}
     verdict = judge_model(decoding("1x3090", 1, 0.025, "qwen-27B", None, **settings), {})
-    advised = int(re.search(r"`max_batch_size: (\d+)`", verdict.advice)[1])
+    advised = verdict.advice.settings["max_batch_size"]
     assert (verdict.cause, 15 <= advised < 32) == ("too_few_requests", True)
     full = decoding("1x3090", advised, 0.04, "qwen-27B", advised, **settings)
     verdict = judge_model(with_queue(full, batch_full_s=5), {})
-    assert (verdict.cause, "max_batch_size" in verdict.advice) == ("hardware_limit", False)
+    assert (verdict.cause, "max_batch_size" in verdict.advice.text) == ("hardware_limit", False)
 
 
 def test_a_full_window_pool_is_not_blamed_on_cache_size():
     served = with_queue(decoding("H100", 24, 0.025, "gemma-31B"), cache_full_s=5)
     verdict = judge_model(served, {})
     assert f"sliding-window pool's {served.plan.limits.window_tokens:,} tokens" in verdict.evidence
-    assert verdict.advice.endswith("no room for more sliding windows, so set `cache_mode: FP8`.")
+    assert verdict.advice.text.endswith("no room for more sliding windows, so set `cache_mode: FP8`.")
 
 
 def test_a_throttled_replica_decides_the_verdict_while_it_serves():

@@ -5,6 +5,7 @@ import re
 import time
 from contextlib import contextmanager
 
+import httpx
 import pytest
 
 from tests.support.daemon import running_daemon
@@ -42,7 +43,7 @@ def slowed(daemon, part):
         marker.unlink()
 
 
-def await_verdict(daemon, *causes, evidence="", steady_s=1.0):
+def await_verdict(daemon, *causes, evidence="", steady_s=0.3):
     """The verdict, once it has had one of the causes for a while."""
     since_s = began_s = time.monotonic()
     while True:
@@ -56,16 +57,17 @@ def await_verdict(daemon, *causes, evidence="", steady_s=1.0):
 
 
 def await_quiet(daemon):
-    await_verdict(daemon, "too_few_requests", evidence="No step has run", steady_s=0)
+    await_verdict(daemon, "none", evidence="idle", steady_s=0)
 
 
-def advised(verdict):
-    return {key: int(value) for key, value in re.findall(r"`(\w+): (\d+)`", verdict["advice"])}
-
-
-def test_an_idle_model_has_too_few_requests_and_logs_nothing(daemon):
+def test_an_idle_model_and_one_short_chat_get_no_verdict(daemon):
+    await_quiet(daemon)
     lines = daemon.log().count("bottleneck ")
-    await_verdict(daemon, "too_few_requests", evidence="No step has run", steady_s=1.5)
+    greedy(daemon, list(range(10, 200)), 2)
+    assert model_status(daemon)["bottleneck"]["cause"] == "none"
+    metrics = httpx.get(f"{daemon.url}/metrics", trust_env=False).text
+    assert set(re.findall(r"^gpuloom_bottleneck\{.*\} (.*)", metrics, re.MULTILINE)) == {"0.0"}
+    await_quiet(daemon)
     assert daemon.log().count("bottleneck ") == lines
 
 
@@ -90,7 +92,9 @@ def test_a_slow_scheduler_is_the_host(daemon):
 def test_the_advised_batch_ends_the_queue(daemon, tiny_folder):
     await_quiet(daemon)
     with load(daemon, 16):
-        change = advised(await_verdict(daemon, "max_batch_size"))
+        verdict = await_verdict(daemon, "max_batch_size")
+        assert verdict["advice"].endswith("in this model's entry of the config.")
+        change = verdict["settings"]
         assert change == {"max_batch_size": 16}
         assert save(daemon, config(tiny_folder, cache_size=4096, **change)) is None
         await_verdict(daemon, "hardware_limit", evidence=" 0 waited")
@@ -100,10 +104,10 @@ def test_the_advised_cache_ends_the_queue(daemon, tiny_folder):
     settings = {"max_batch_size": 16, "max_seq_len": 256}
     assert save(daemon, config(tiny_folder, cache_size=256, **settings)) is None
     with load(daemon, 8):
-        change = advised(await_verdict(daemon, "cache_full", steady_s=2))
+        change = await_verdict(daemon, "cache_full")["settings"]
         assert 8 * 128 <= change["cache_size"] <= 2 * 8 * 128
         assert save(daemon, config(tiny_folder, **settings, **change)) is None
-        await_verdict(daemon, "too_few_requests", evidence="Only .* ran at once", steady_s=2)
+        await_verdict(daemon, "too_few_requests", evidence="Only .* ran at once")
         assert model_status(daemon)["replicas"][0]["waiting"] == 0
 
 

@@ -1,6 +1,8 @@
 """Describes, plans, loads and unloads models of every task, and reloads the config."""
 
 import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import PurePosixPath
 from typing import Any, Literal
 
@@ -12,7 +14,7 @@ from backends.errors import ModelUnavailableError
 from backends.serving.entry import ModelEntry
 from backends.serving.language_model import ServedModel
 from endpoints.generation.context import app_context
-from endpoints.generation.control import PendingLoad
+from endpoints.generation.control import PendingLoad, StalePreviewError
 from endpoints.generation.models import (
     ModelNameQuery,
     ModelSelector,
@@ -23,6 +25,7 @@ from endpoints.generation.models import (
 )
 from endpoints.http.auth import ADMIN_KEY, ANY_KEY, is_admin
 from endpoints.http.body import Body, describe_body, parse_body
+from endpoints.http.errors import ApiError
 from endpoints.http.responses import CancellableResponse, EventStream, event
 from loaders.files.folder_names import list_model_folders
 from loaders.models.spec import ModelSpec
@@ -50,6 +53,14 @@ class LoadBody(Body):
         default=False, description="Add the model, rather than replace the others of its task."
     )
     skip_queue: bool = Field(default=False, description="Cancel running requests, rather than wait for them.")
+    keep_settings: bool = Field(
+        default=False, description="Change only these settings of the model whose id is `model_name`."
+    )
+    if_revision: str | None = Field(
+        default=None,
+        max_length=1024,
+        description="The `revision` of a plan. The load is refused if the models have changed since.",
+    )
 
     @property
     def model_keys(self) -> dict[str, Any]:
@@ -60,6 +71,10 @@ class UnloadBody(ModelSelector):
     model_config = ConfigDict(extra="forbid")  # A misspelt model_name could unload the wrong model.
 
     skip_queue: bool = Field(default=False, description="Cancel running requests, rather than wait for them.")
+
+
+class DismissBody(Body):
+    model_name: str = Field(max_length=1024, description="An id in the status's `failed_loads`.")
 
 
 class EmbeddingLoadBody(Body):
@@ -149,9 +164,14 @@ async def load_model(request: Request) -> Response:
     """Streams progress as server-sent events. The last one says `finished`, once the model serves."""
     body = await parse_body(request, LoadBody)
     context = app_context(request)
-    load = await context.control.load(
-        body.model_keys, keep_others=body.keep_others, skip_queue=body.skip_queue
-    )
+    with _stale_preview_as_conflict():
+        load = await context.control.load(
+            body.model_keys,
+            keep_others=body.keep_others,
+            skip_queue=body.skip_queue,
+            keep_settings=body.keep_settings,
+            if_revision=body.if_revision,
+        )
     stream = EventStream(context.options.sse_ping_interval_s)
     return CancellableResponse(_stream_progress(load, stream), stream)
 
@@ -161,8 +181,22 @@ async def plan_model(request: Request) -> dict[str, Any]:
     """Returns the plan that /v1/model/load would follow for the same body, and changes nothing."""
     body = await parse_body(request, LoadBody)
     control = app_context(request).control
-    plan, warnings = await control.plan(body.model_keys, keep_others=body.keep_others)
-    return plan_json(plan) | {"warnings": warnings}
+    preview = await control.plan(
+        body.model_keys, keep_others=body.keep_others, keep_settings=body.keep_settings
+    )
+    return plan_json(preview.plan) | {
+        "warnings": preview.warnings,
+        "unloads": preview.unloads,
+        "restarts": preview.restarts,
+        "revision": preview.revision,
+    }
+
+
+@router.post("/v1/model/load/dismiss", dependencies=ADMIN_KEY, openapi_extra=describe_body(DismissBody))
+async def dismiss_failed_load(request: Request) -> None:
+    """Removes a model from the status's `failed_loads`, if it is there."""
+    body = await parse_body(request, DismissBody)
+    app_context(request).control.dismiss_failed_load(body.model_name)
 
 
 @router.post("/v1/model/unload", dependencies=ADMIN_KEY, openapi_extra=describe_optional_body(UnloadBody))
@@ -178,7 +212,16 @@ async def unload_model(request: Request) -> None:
 async def reload_config(request: Request) -> dict[str, object]:
     """Rereads the config, and responds once it is applied. A bad file is a 400 and changes nothing."""
     reloaded = await app_context(request).control.reload()
-    return {"warnings": reloaded.warnings, "restart_needed": reloaded.restart_needed}
+    file_errors = {"file_errors": reloaded.file_errors} if reloaded.file_errors else {}
+    return {"warnings": reloaded.warnings, "restart_needed": reloaded.restart_needed, **file_errors}
+
+
+@contextmanager
+def _stale_preview_as_conflict() -> Iterator[None]:
+    try:
+        yield
+    except StalePreviewError as error:
+        raise ApiError(str(error), status=409, param="if_revision", code="stale_preview") from None
 
 
 async def _stream_progress(load: PendingLoad, stream: EventStream) -> bytes:
@@ -196,7 +239,8 @@ async def _stream_progress(load: PendingLoad, stream: EventStream) -> bytes:
         done, planned = load.progress()
         sizes = sizes if any(sizes.values()) else planned
         if has_ended := load.outcome.done():
-            load.outcome.result()
+            with _stale_preview_as_conflict():
+                load.outcome.result()
         *steps, last = _progress_steps(sizes)
         # The draft model's `finished` event is an extra step that has no module.
         due = len(steps) if has_ended else done + (0 < sizes.get("draft", 0) < done)

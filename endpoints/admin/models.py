@@ -13,6 +13,7 @@ from pydantic import AliasChoices, ConfigDict, Field
 from backends.errors import ModelUnavailableError
 from backends.serving.entry import ModelEntry
 from backends.serving.language_model import ServedModel
+from endpoints.generation.access import ModelAccess
 from endpoints.generation.context import app_context
 from endpoints.generation.control import PendingLoad, StalePreviewError
 from endpoints.generation.models import (
@@ -91,11 +92,12 @@ class EmbeddingLoadBody(Body):
 @router.get("/v1/model", dependencies=ANY_KEY)
 async def describe_model(request: Request, model_name: ModelNameQuery = None) -> dict[str, object]:
     """Returns a loaded model's card, with its effective limits."""
-    registry = app_context(request).registry
-    if model_name and (entry := registry.find(model_name)).task != "generate":
+    access = ModelAccess(request)
+    if model_name and (entry := access.find(model_name)).task != "generate":
         return _encoder_card(entry)
-    model = registry.current(model_name or None)
-    template, spec, created = model.text.template, model.plan.spec, registry.find(model.id).created
+    model = access.current(model_name)
+    template, spec = model.text.template, model.plan.spec
+    created = app_context(request).registry.find(model.id).created
     draft_card = None
     if spec.draft:
         draft_card = model_card(_draft_id(model), created) | {
@@ -116,9 +118,8 @@ async def describe_model(request: Request, model_name: ModelNameQuery = None) ->
 @router.get("/v1/model/draft/list", dependencies=ANY_KEY)
 async def list_draft_models(request: Request) -> dict[str, object]:
     """Lists the loaded draft models. An admin also sees the folders in `draft_model_dir`."""
-    context = app_context(request)
-    control, registry = context.control, context.registry
-    models = filter(None, (entry.model for entry in registry.entries()))
+    control = app_context(request).control
+    models = filter(None, (entry.model for entry in ModelAccess(request).entries()))
     names = [_draft_id(model) for model in models if model.plan.spec.draft]
     if is_admin(request):
         names += await asyncio.to_thread(list_model_folders, control.defaults.draft_model.draft_model_dir)
@@ -128,7 +129,7 @@ async def list_draft_models(request: Request) -> dict[str, object]:
 @router.get("/props", dependencies=ANY_KEY)
 async def describe_properties(request: Request, model_name: ModelNameQuery = None) -> dict[str, object]:
     """Returns a loaded model's slots, template and context length, in llama.cpp's format."""
-    model = app_context(request).registry.current(model_name or None)
+    model = ModelAccess(request).current(model_name)
     return {
         "total_slots": model.plan.limits.max_batch_size * len(model.plan.replicas),
         "chat_template": model.text.template.source if model.text.template else "",
@@ -271,15 +272,15 @@ async def describe_embedding_model(request: Request) -> dict[str, object]:
     """Returns the card of the model of the `embeddings:` section."""
     if (entry := app_context(request).registry.embedding) is None:
         raise ModelUnavailableError(_NONE_LOADED)
+    ModelAccess(request).check(entry)
     return _encoder_card(entry)
 
 
 @router.get("/v1/model/embedding/list", dependencies=ANY_KEY)
 async def list_embedding_models(request: Request) -> dict[str, object]:
     """Lists the loaded encoders. An admin also sees the folders in `embedding_model_dir`."""
-    context = app_context(request)
-    control, registry = context.control, context.registry
-    names = [version.id for entry in registry.encoders() for version in entry.versions if version.is_serving]
+    control, encoders = app_context(request).control, ModelAccess(request).encoders()
+    names = [version.id for entry in encoders for version in entry.versions if version.is_serving]
     if is_admin(request):
         names += await asyncio.to_thread(list_model_folders, control.embedding_defaults.embedding_model_dir)
     return model_card_list(names)

@@ -45,9 +45,11 @@ async def status(request: Request) -> JSONResponse:
         {
             "version": VERSION,
             "started_at": context.started_at.isoformat(timespec="microseconds"),
+            "revision": control.revision,
             "config": config,
             "models": models,
             "embedding": registry.embedding and describe_embedding(registry.embedding),
+            "failed_loads": [{"id": name, "error": error} for name, error in control.failed_loads.items()],
             "devices": [asdict(device) for device in describe_devices(registry)],
             "usage": {name: asdict(usage) for name, usage in context.callers.usage.items()},
         }

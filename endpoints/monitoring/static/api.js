@@ -4,9 +4,9 @@ const KEY_ITEM = "gpuloom-admin-key";
 const UNREACHABLE = "The daemon does not answer.";
 
 export class ApiError extends Error {
-  constructor(message, status = 0) {
+  constructor(message, { status = 0, code = null } = {}) {
     super(message);
-    this.status = status;
+    Object.assign(this, { status, code });
   }
 }
 
@@ -50,7 +50,7 @@ export class Api {
       rest = lines.pop();
       for (const line of lines.filter((text) => text.startsWith("data: {"))) {
         const event = JSON.parse(line.slice("data: ".length));
-        if (event.error) throw new ApiError(event.error.message);
+        if (event.error) throw new ApiError(event.error.message, { code: event.error.code });
         complete ||= isLast(event);
         yield event;
       }
@@ -67,7 +67,8 @@ export class Api {
     const request = { method: body ? "POST" : "GET", headers, body: JSON.stringify(body), signal, cache: "no-store" };
     const response = await fetch(path, request).catch(() => Promise.reject(new ApiError(UNREACHABLE)));
     if (response.ok) return response;
-    const reply = await response.json().catch(() => null);
-    throw new ApiError(reply?.error?.message ?? `The server answered ${response.status}.`, response.status);
+    const { status } = response;
+    const error = (await response.json().catch(() => null))?.error;
+    throw new ApiError(error?.message ?? `The server answered ${status}.`, { status, code: error?.code });
   }
 }

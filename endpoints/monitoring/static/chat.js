@@ -1,24 +1,43 @@
-// A chat with one of the ready models. The history is kept only in this page.
+// A chat with one of the models. The history is kept only in this page.
 
-import { byId, element, optionList, setText } from "./dom.js";
+import { byId, element, keyedList, setText } from "./dom.js";
+import { stateOf } from "./models.js";
 
 const FOLLOW_MARGIN_PX = 40;
 // Appending text reflows the whole reply. Doing that for every token of a fast model would freeze the page.
 const SHOW_EVERY_MS = 80;
+// Naming a model in any other state could load it inline, which would unload those that are serving.
+const canAnswer = (model) => model.on_demand || ["ready", "restarting", "loading"].includes(stateOf(model));
 
-export function chatPanel(api) {
+export function chatPanel(api, messages) {
   const [log, box, choice] = [byId("chat-log"), byId("chat-text"), byId("chat-model")];
-  const showModels = optionList(choice);
-  let messages = [];
+  const showOptions = keyedList(choice, (option) => option.id, modelOption);
+  let history = [];
+  let isChosen = false;
   let running = null;
 
   function showButtons() {
-    choice.disabled = choice.length === 0;
-    byId("chat-send").disabled = running !== null || choice.disabled;
+    choice.disabled = [...choice.options].every((option) => option.disabled);
+    byId("chat-send").disabled = running !== null || (choice.selectedOptions[0]?.disabled ?? true);
     byId("chat-clear").disabled = running !== null;
     byId("chat-stop").disabled = running === null;
     // A screen reader waits for the whole reply.
     log.setAttribute("aria-busy", running !== null);
+  }
+
+  /** Once the user has picked a model or talked to it, only the user moves the chat to another. */
+  function showModels(models) {
+    const options = models.filter((model) => model.task === "generate" && canAnswer(model));
+    let chosen = options.find(({ id }) => id === choice.value);
+    if (!chosen && isChosen) {
+      chosen = models.find(({ id }) => id === choice.value) ?? { id: choice.value, state: "unloaded" };
+      options.push(chosen);
+    }
+    if (options.length === 0) options.push({ id: "" });
+    chosen ??= options.find(({ state }) => state === "ready") ?? options[0];
+    showOptions(options);
+    // Setting it anew would close an open list.
+    if (choice.value !== chosen.id || choice.selectedIndex < 0) choice.value = chosen.id;
   }
 
   /** Applies a change and scrolls to the end, unless the user has scrolled up. */
@@ -31,8 +50,9 @@ export function chatPanel(api) {
   async function send(event) {
     event.preventDefault();
     if (byId("chat-send").disabled) return;
+    isChosen = true;
     const question = { role: "user", content: box.value };
-    const body = { model: choice.value, messages: [...messages, question], stream: true };
+    const body = { model: choice.value, messages: [...history, question], stream: true };
     const [reasoning, answer, ending] = [element("p", "quiet"), element("p", "answer"), element("p", "ending")];
     const turns = [
       element("div", "turn", element("h3", "", "You"), element("p", "", question.content)),
@@ -65,11 +85,11 @@ export function chatPanel(api) {
       }
     } catch (error) {
       withAutoScroll(() => setText(ending, running.signal.aborted ? "Stopped" : "Interrupted"));
-      if (!running.signal.aborted) setText(byId("chat-error"), error.message);
+      if (!running.signal.aborted) messages.show(byId("chat-error"), error.message);
     }
     showNewText();
     if (answer.textContent) {
-      messages.push(question, { role: "assistant", content: answer.textContent });
+      history.push(question, { role: "assistant", content: answer.textContent });
     } else if (byId("chat-error").textContent) {
       // The request failed with no answer, so put the question back in the input box.
       for (const turn of turns) turn.remove();
@@ -81,9 +101,13 @@ export function chatPanel(api) {
   }
 
   byId("chat-form").addEventListener("submit", send);
+  choice.addEventListener("change", () => {
+    isChosen = true;
+    showButtons();
+  });
   byId("chat-stop").addEventListener("click", () => running.abort());
   byId("chat-clear").addEventListener("click", () => {
-    messages = [];
+    history = [];
     log.replaceChildren();
     setText(byId("chat-error"), "");
   });
@@ -93,8 +117,17 @@ export function chatPanel(api) {
     byId("chat-form").requestSubmit();
   });
   return ({ models }) => {
-    // Naming any other model could load it inline, which would unload those that are serving.
-    showModels(models.filter((model) => model.task === "generate" && model.state === "ready").map((model) => model.id));
+    showModels(models);
     showButtons();
   };
+}
+
+function modelOption(id) {
+  const node = new Option("", id);
+  function update(model) {
+    const state = stateOf(model);
+    setText(node, id === "" ? "No model is loaded" : state === "ready" ? id : `${id} (${state})`);
+    node.disabled = !canAnswer(model);
+  }
+  return { node, update };
 }

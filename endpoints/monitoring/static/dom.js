@@ -31,7 +31,12 @@ export function keyedList(parent, keyOf, create) {
   };
 }
 
-export const optionList = (parent) => keyedList(parent, String, (name) => ({ node: new Option(name, name) }));
+/** The daemon marks settings and commands with backticks. */
+export function setMarkedText(node, text) {
+  const pieces = text.split("`");
+  if (node.textContent === pieces.join("")) return;
+  node.replaceChildren(...pieces.map((piece, index) => (index % 2 ? element("code", "", piece) : piece)));
+}
 
 const COLOURS = 8;
 

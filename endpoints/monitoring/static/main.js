@@ -6,7 +6,9 @@ import { chatPanel } from "./chat.js";
 import { byId, palette, setText } from "./dom.js";
 import { loadPanel } from "./load.js";
 import { memoryPanel } from "./memory.js";
+import { Messages } from "./messages.js";
 import { modelsPanel } from "./models.js";
+import { usagePanel } from "./usage.js";
 
 const POLL_INTERVAL_MS = 1000;
 const POLL_TIMEOUT_MS = 10000;
@@ -15,23 +17,29 @@ const OUTDATED_KEY = "The daemon no longer accepts the key that this tab had.";
 
 const api = new Api();
 const colourOf = palette();
+const messages = new Messages();
+const loader = loadPanel(api, messages, colourOf);
 const panels = [
-  showConfig,
-  modelsPanel(api, colourOf),
+  (status) => messages.review(status),
+  showDaemon,
+  modelsPanel(api, messages, colourOf, loader),
   memoryPanel(colourOf),
+  usagePanel(),
   chartsPanel(colourOf),
-  loadPanel(api, colourOf),
-  chatPanel(api),
+  loader.update,
+  chatPanel(api, messages),
 ];
 
-function showConfig({ config }) {
+function showDaemon({ version, config }) {
   const error = config.error ? `The config was not applied, and the last good one still runs.\n${config.error}` : "";
   const notes = [
     config.applying && "A change to the config is being applied.",
     config.restart_needed.length > 0 && `Waiting for a restart: ${config.restart_needed.join(", ")}.`,
     ...config.warnings,
   ];
+  setText(byId("version"), version);
   setText(byId("config-error"), error);
+  setText(byId("file-errors"), Object.values(config.file_errors).join("\n"));
   setText(byId("config-notes"), notes.filter(Boolean).join("\n"));
 }
 
@@ -82,7 +90,8 @@ async function watch() {
       hasAccess = true;
       // A hidden tab does not poll, which keeps the request log quiet.
       if (!document.hidden) {
-        const status = await poll("v1/status");
+        const askedAtMs = performance.now();
+        const status = { ...(await poll("v1/status")), askedAtMs };
         for (const show of panels) show(status);
         byId("dashboard").hidden = false;
         showConnection("Live", "good");

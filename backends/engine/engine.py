@@ -88,7 +88,7 @@ class Engine:
                 self._launch(step, speculator, start_s)
             except (RuntimeError, MemoryError) as error:
                 # Followers would be left waiting in a collective, so a distributed replica must restart.
-                if self._runner.is_distributed or not _is_out_of_memory(error):
+                if self._runner.is_distributed or not is_out_of_memory(error):
                     raise
                 return self._abort_on_oom(step)
         if self._in_flight:
@@ -164,5 +164,5 @@ class Engine:
         return StepReport([], [SequenceFailure(victim.id, _OUT_OF_MEMORY)], self.scheduler.stats)
 
 
-def _is_out_of_memory(error: Exception) -> bool:
+def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)

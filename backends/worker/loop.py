@@ -1,12 +1,14 @@
 """A worker's main loop: load the shard, and then schedule steps (the leader) or run the leader's steps."""
 
 import socket
+import traceback
 from pathlib import Path
 
 import torch
 
-from backends.engine.engine import Engine
+from backends.engine.engine import Engine, is_out_of_memory
 from backends.engine.model_runner import ModelRunner
+from backends.errors import WorkerError
 from backends.protocol.messages import (
     AllocateCache,
     Cancel,
@@ -34,6 +36,19 @@ _FollowerCommand = PackedStep | DraftStep | AllocateCache
 
 @torch.inference_mode()
 def load_and_serve(load: LoadShard, channel: ThreadChannel[Command], heartbeat: HeartbeatSender) -> None:
+    try:
+        _load_and_serve(load, channel, heartbeat)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        traceback.print_exception(error)
+        raise WorkerError(
+            "it ran out of memory. If another program took some after the plan was made, stop it or leave it "
+            "room with gpu_memory_utilization; else lower chunk_size or max_batch_size."
+        ) from None
+
+
+def _load_and_serve(load: LoadShard, channel: ThreadChannel[Command], heartbeat: HeartbeatSender) -> None:
     is_leader = load.rank == load.replica.leader_rank
     role = _Leader(load, channel, heartbeat) if is_leader else _Follower(load, heartbeat)
     loader = ShardLoader(load, heartbeat)

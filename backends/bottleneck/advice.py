@@ -117,7 +117,7 @@ def with_place(advice: Advice, loaded_by_call: bool) -> Advice:
     if loaded_by_call:
         place = (
             "This model's settings come from a load call, not from the config, so make the change on the "
-            "status page, or with /v1/model/load and `keep_settings`."
+            "status page, or in a load with `keep_settings`."
         )
     return Advice(f"{advice.text} {place}", advice.settings)
 

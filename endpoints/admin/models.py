@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import PurePosixPath
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import msgspec
 from fastapi import APIRouter, Request, Response
-from pydantic import AliasChoices, ConfigDict, Field
+from pydantic import AliasChoices, ConfigDict, Field, model_validator
 
 from backends.errors import ModelUnavailableError
 from backends.serving.entry import ModelEntry
@@ -62,6 +62,13 @@ class LoadBody(Body):
         max_length=1024,
         description="The `revision` of a plan. The load is refused if the models have changed since.",
     )
+
+    @model_validator(mode="after")
+    def _keep_others_with_settings(self) -> Self:
+        """A change of one model's settings is not meant to unload the others."""
+        if "keep_others" not in self.model_fields_set:
+            self.keep_others = self.keep_settings
+        return self
 
     @property
     def model_keys(self) -> dict[str, Any]:

@@ -29,7 +29,9 @@ export function chatPanel(api, messages) {
   function showModels(models) {
     const options = models.filter((model) => model.task === "generate" && canAnswer(model));
     let chosen = options.find(({ id }) => id === choice.value);
-    if (!chosen && isChosen) {
+    // Until then, a model that is ready goes before one that would have to be loaded.
+    if (!isChosen && chosen?.state === "unloaded") chosen = undefined;
+    if (isChosen && !chosen) {
       chosen = models.find(({ id }) => id === choice.value) ?? { id: choice.value, state: "unloaded" };
       options.push(chosen);
     }

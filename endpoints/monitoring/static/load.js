@@ -117,7 +117,7 @@ export function loadPanel(api, messages, colourOf) {
     },
     previewChange(id, settings) {
       fillForm("");
-      preview({ model_name: id, keep_others: true, keep_settings: true }, settings);
+      preview({ model_name: id, keep_settings: true }, settings);
     },
     update(next) {
       const hasRestarted = status !== null && next.started_at !== status.started_at;

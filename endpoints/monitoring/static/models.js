@@ -72,6 +72,7 @@ function modelRow(actions, colourOf, id, isEmbedding) {
   });
   const heading = element("div", "heading", element("h3", "named", id), badge, element("div", "actions", dismiss, load, unload));
   progress.setAttribute("aria-label", `Progress of ${id}`);
+  const withoutId = (text) => (text.startsWith(`${id}: `) ? text.slice(`${id}: `.length) : text);
 
   function update(model) {
     const state = stateOf(model);
@@ -83,9 +84,9 @@ function modelRow(actions, colourOf, id, isEmbedding) {
     setText(facts, model.isGone ? "" : isEmbedding ? TASKS[model.task] : describe(model, state));
     progress.hidden = model.task !== "generate" || state !== "loading";
     progress.value = model.loaded_share ?? 0;
-    setText(error, model.error === model.loadError ? "" : (model.error ?? ""));
+    setText(error, model.error && model.error !== model.loadError ? withoutId(model.error) : "");
     error.classList.toggle("error", state !== "restarting");
-    setText(loadError, model.loadError ? `The last load failed: ${model.loadError}` : "");
+    setText(loadError, model.loadError ? `The last load failed: ${withoutId(model.loadError)}` : "");
     verdict.update(model.bottleneck);
   }
   return { node: element("li", colourOf(id), heading, facts, progress, error, loadError, verdict.node), update };

@@ -5,6 +5,7 @@ order, so a block that is reallocated, or cached before it is written, is also a
 Within a step there is no such order, so a sequence that has a chunk in it is never preempted.
 """
 
+from collections import defaultdict
 from typing import Literal
 
 from msgspec.structs import replace
@@ -18,6 +19,9 @@ from backends.scheduler.kv_cache_manager import KVCacheManager
 from backends.scheduler.sequence import Chunk, Sequence, Step, may_roll_back
 from loaders.models.rope import Rope
 from loaders.planner.plan import BLOCK_TOKENS, EngineLimits
+
+# The whole batch waits for a step's token masks, so one request gets only this much time for its own.
+_MAX_GROUP_MASK_S = 0.1
 
 
 class Scheduler:
@@ -53,6 +57,7 @@ class Scheduler:
         self._rope = rope if rope and rope.depends_on_length else None
         # The step that is being scheduled. Its decodes get chunks last, so until then they can be preempted.
         self._decodes: dict[int, Sequence] = {}
+        self._prefills: dict[Sequence, int] = {}  # those under way, and the tokens that each has left
         self._chunks: list[Chunk] = []
         self._has_preempted = False
         self._preemptions = self._reused_tokens = self._drafted_tokens = self._accepted_tokens = 0
@@ -122,8 +127,8 @@ class Scheduler:
         self._queue.begin_step(
             max(1, self.pool.num_blocks * self.kv_cache.block_tokens // self.limits.max_batch_size)
         )
-        self._decodes, self._chunks, self._has_preempted = {}, [], False
-        self._allocate_decodes()
+        self._decodes, self._prefills, self._chunks, self._has_preempted = {}, {}, [], False
+        self._select_running()
         self.limited_by = "cache" if self._has_preempted else None
         budget = self.limits.prefill_tokens(
             sum(len(sequence.branches) for sequence in self._decodes.values())
@@ -224,19 +229,25 @@ class Scheduler:
         sequence.tokens.append(token_id)
         return True
 
-    def _allocate_decodes(self) -> None:
+    def _select_running(self) -> None:
+        """Finds the prefills under way, and gives each decode of this step a slot for its token."""
         microbatch_size = -(-len(self.running) // self._pp_size)
+        mask_s: defaultdict[int, float] = defaultdict(float)  # by group
         for index, sequence in enumerate(list(self.running.values())):
-            if len(self._decodes) == microbatch_size:
-                break
             if sequence.id not in self.running:
                 continue
             if not _is_decoding(sequence):
-                if index == 0 and _prefill_left(sequence):
-                    self._allocate_next_token(sequence)
+                if (left := _prefill_left(sequence)) and (index or self._allocate_next_token(sequence)):
+                    self._prefills[sequence] = left
                 continue
-            if sequence.length == sequence.max_length or (sequence.num_pending and self._pp_size > 1):
+            if sequence.length == sequence.max_length or len(self._decodes) == microbatch_size:
                 continue
+            if sequence.num_pending and self._pp_size > 1:
+                continue
+            if sequence.constraint:
+                if mask_s[sequence.request.group_id] >= _MAX_GROUP_MASK_S:
+                    continue
+                mask_s[sequence.request.group_id] += sequence.mask_s
             if self._rope and any(each.rope_length != self._rope_length(each) for each in sequence.branches):
                 self._preempt(sequence)  # Its cached keys were rotated with other frequencies.
             elif self._allocate_next_token(sequence):
@@ -248,13 +259,13 @@ class Scheduler:
         A waiting prompt that is much shorter than the rest of each need not wait for them. Any other does,
         since equal prompts end sooner one after the other, and may then reuse a common prefix.
         """
-        prefills = {sequence: left for sequence in self.running.values() if (left := _prefill_left(sequence))}
+        prefills = self._prefills
         if sum(prefills.values()) > budget:
-            budget += self._admit(budget // 2, max_prefill=min(prefills.values()) // 2) - budget // 2
+            half = budget // 2
+            budget += self._admit(half, max_prefill=min(prefills.values()) // 2) - half
         for index, sequence in enumerate(sorted(prefills, key=prefills.__getitem__)):
-            if sequence.id in self.running and not self._has_chunk(sequence):
-                part = -(-budget // (len(prefills) - index))
-                budget += self._schedule_prefill(sequence, part) - part
+            part = -(-budget // (len(prefills) - index))
+            budget += self._schedule_prefill(sequence, part) - part
         return budget
 
     def _admit(self, budget: int, max_prefill: int | None = None) -> int:
@@ -318,6 +329,7 @@ class Scheduler:
         """Frees a running sequence's blocks, and puts it back in the queue."""
         self.kv_cache.free(sequence)
         self._decodes.pop(sequence.id, None)
+        self._prefills.pop(sequence, None)
         self._queue.requeue(sequence)
 
     def _admit_one(self, max_prefill: int | None) -> Sequence | None:
@@ -392,8 +404,7 @@ class Scheduler:
 
 def _prefill_left(sequence: Sequence) -> int:
     """Counts the tokens to compute before the last one, which may run as a decode."""
-    left = sequence.length - sequence.num_computed - 1
-    return (left if left > 0 else 0) + (_prefill_left(sequence.negative) if sequence.negative else 0)
+    return sum(max(0, branch.length - branch.num_computed - 1) for branch in sequence.branches)
 
 
 def _is_decoding(sequence: Sequence) -> bool:

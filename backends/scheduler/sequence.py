@@ -39,6 +39,7 @@ class Sequence:
         self.request = request
         self.lora_id = lora_id
         self.constraint = constraint
+        self.mask_s = 0.0  # the CPU time that the constraint's latest token mask took
         self.held_outputs: list[Output] = []  # not sent yet, because the constraint may roll them back
 
         self.tokens = array("i", request.prompt)  # the prompt, and the output that has reached the host

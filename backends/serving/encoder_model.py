@@ -3,7 +3,7 @@
 import asyncio
 import math
 import os
-from collections import deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -12,7 +12,6 @@ from msgspec.structs import replace
 from backends.errors import (
     GenerationError,
     ModelUnavailableError,
-    QueueFullError,
     TooManyTokensError,
     WorkerError,
 )
@@ -25,6 +24,7 @@ from backends.protocol.messages import (
     EncoderReady,
     LoadEncoder,
 )
+from backends.serving.admission import check_queued_requests, counted
 from backends.serving.launch_spec import EncoderLaunchSpec
 from backends.serving.launcher import Launcher
 from backends.serving.model import ModelVersion
@@ -47,6 +47,7 @@ class _Job:
     texts: Sequence[str]
     shared: EncoderInput  # all but the text of each input
     caller: str
+    on_tokens: Callable[[int], None] | None  # is told the size of each input that was encoded
     tokens_left: float = math.inf
     result: asyncio.Future[list[Embedding]] = field(default_factory=asyncio.Future)
     num_sent: int = 0
@@ -54,7 +55,7 @@ class _Job:
 
 
 class EncoderReplica(Replica[EncoderLaunchSpec]):
-    """Sends its worker about one batch at a time, filled round-robin from all requests.
+    """Sends its worker about one batch at a time, filled round-robin by caller, and then by request.
 
     So a short request never waits for a long one to end, and a client that leaves costs no further batch.
     """
@@ -63,7 +64,8 @@ class EncoderReplica(Replica[EncoderLaunchSpec]):
         super().__init__(owner, index)
         self.dimensions = 0  # known once it has started
         self._jobs: set[_Job] = set()
-        self._queue: deque[_Job] = deque()  # the jobs with texts left to send
+        self._jobs_by_caller: Counter[str] = Counter()
+        self._queue: OrderedDict[str, deque[_Job]] = OrderedDict()  # each caller's jobs with texts to send
         self._queue_changed = asyncio.Event()
         self._batch_in_flight = False
         self._restart_over = asyncio.Event()
@@ -73,25 +75,25 @@ class EncoderReplica(Replica[EncoderLaunchSpec]):
         return len(self._jobs)
 
     async def run(self, job: _Job, limits: LimitSettings) -> list[Embedding]:
-        if self.load > (limit := limits.max_queued_requests):  # one of them is running
-            raise QueueFullError(
-                f"The queue for {self.name} is full: {limit} requests (limits.max_queued_requests)."
-            )
+        check_queued_requests(self.name, self._jobs_by_caller, job.caller, 1, limits)
         self._jobs.add(job)
-        self._queue.append(job)
+        self._queue.setdefault(job.caller, deque()).append(job)
         self._queue_changed.set()
         try:
-            async with asyncio.timeout(limits.max_wait_s):
-                await self._restart_over.wait()
-            return await job.result
+            with counted(self._jobs_by_caller, job.caller):
+                async with asyncio.timeout(limits.max_wait_s):
+                    await self._restart_over.wait()
+                return await job.result
         except TimeoutError:
             message = f"{self.name} did not restart within {limits.max_wait_s:g} s (limits.max_wait_s)."
             raise ModelUnavailableError(message) from None
         finally:
             job.result.cancel()
             self._jobs.discard(job)
-            if job in self._queue:
-                self._queue.remove(job)
+            if job in (queued := self._queue.get(job.caller, deque())):
+                queued.remove(job)
+                if not queued:
+                    del self._queue[job.caller]
 
     async def _launch(self) -> None:
         launch_spec, (shard,) = self._owner.launch_spec, self.plan.shards
@@ -136,6 +138,8 @@ class EncoderReplica(Replica[EncoderLaunchSpec]):
         self._owner.totals.prompt_tokens += embedding.tokens
         if job.result.done():
             return
+        if job.on_tokens:
+            job.on_tokens(embedding.tokens)
         was_cut = (item.text, item.query) != (job.texts[len(job.embeddings)], job.shared.query)
         job.embeddings.append(replace(embedding, truncated=True) if was_cut else embedding)
         job.tokens_left -= embedding.tokens
@@ -153,13 +157,16 @@ class EncoderReplica(Replica[EncoderLaunchSpec]):
         batch: list[tuple[_Job, EncoderInput]] = []
         max_characters = _MAX_CHARACTERS_PER_TOKEN * model.max_tokens
         while self._queue and tokens < model.batch_tokens and len(batch) < _MAX_BATCH_TEXTS:
-            job = self._queue.popleft()
+            caller, jobs = self._queue.popitem(last=False)
+            job = jobs.popleft()
             text, query = job.texts[job.num_sent][:max_characters], job.shared.query
             batch.append((job, replace(job.shared, text=text, query=query and query[:max_characters])))
             tokens += min((len(text) + len(query or "")) // _TYPICAL_CHARACTERS_PER_TOKEN, model.max_tokens)
             job.num_sent += 1
             if job.num_sent < len(job.texts):
-                self._queue.append(job)
+                jobs.append(job)
+            if jobs:
+                self._queue[caller] = jobs
         return batch
 
     def _drop_requests(self, reason: str) -> None:
@@ -195,10 +202,15 @@ class ServedEncoder(ModelVersion[EncoderLaunchSpec, EncoderReplica]):
         return self.replicas[0].dimensions
 
     async def embed(
-        self, texts: Sequence[str], limits: LimitSettings, prompt: str | None = None, caller: str = ""
+        self,
+        texts: Sequence[str],
+        limits: LimitSettings,
+        prompt: str | None = None,
+        caller: str = "",
+        on_tokens: Callable[[int], None] | None = None,
     ) -> list[Embedding]:
         """Without a `prompt`, the folder's default prompt applies."""
-        return await self._run(_Job(texts, EncoderInput("", prompt), caller), limits)
+        return await self._run(_Job(texts, EncoderInput("", prompt), caller, on_tokens), limits)
 
     async def score(
         self,
@@ -207,11 +219,12 @@ class ServedEncoder(ModelVersion[EncoderLaunchSpec, EncoderReplica]):
         limits: LimitSettings,
         max_document_tokens: int | None = None,
         caller: str = "",
+        on_tokens: Callable[[int], None] | None = None,
     ) -> list[Embedding]:
         """Each result's vector is the score. Raises TooManyTokensError past `limits.max_request_tokens`."""
         max_tokens = max_document_tokens and min(max_document_tokens, self.launch_spec.model.max_tokens)
         shared = EncoderInput("", query=query, max_text_tokens=max_tokens)
-        return await self._run(_Job(documents, shared, caller, limits.max_request_tokens), limits)
+        return await self._run(_Job(documents, shared, caller, on_tokens, limits.max_request_tokens), limits)
 
     async def _run(self, job: _Job, limits: LimitSettings) -> list[Embedding]:
         for replica in self.replicas:

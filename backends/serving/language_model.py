@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -130,7 +130,7 @@ class EngineReplica(Replica[LaunchSpec]):
 
 
 class ServedModel(ModelVersion[LaunchSpec, EngineReplica]):
-    """Routes get one from `ModelRegistry.use`, and call `generate`."""
+    """Routes get one from `ModelRegistry.use`, and start sequences with `ModelRegistry.submit`."""
 
     task = "generate"
     replica_type = EngineReplica
@@ -140,6 +140,9 @@ class ServedModel(ModelVersion[LaunchSpec, EngineReplica]):
     ) -> None:
         super().__init__(launch_spec, launcher, totals, on_change)
         self.vocab_size = self.plan.spec.vocab_size
+        # Its unfinished HTTP requests and their prompt tokens, by caller. The registry keeps these counts.
+        self.open_requests: Counter[str] = Counter()
+        self.open_tokens: Counter[str] = Counter()
         self._balancer = LoadBalancer([], 0)
         self._group_ids = count(1)
         self._preparing: set[asyncio.Task[Any] | None] = set()

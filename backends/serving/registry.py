@@ -2,13 +2,21 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from backends.errors import ModelUnavailableError, QueueFullError, UnknownModelError, WrongTaskError
+from backends.errors import ModelUnavailableError, UnknownModelError, WrongTaskError
 from backends.protocol.requests import Request
-from backends.serving.admission import Admission as Admission
+from backends.serving.admission import (
+    MIN_QUEUED_TOKENS,
+    Admission,
+    check_queued_requests,
+    check_queued_tokens,
+    counted,
+)
 from backends.serving.encoder_model import ServedEncoder
 from backends.serving.entry import ModelEntry
 from backends.serving.generation import Generation
@@ -40,6 +48,8 @@ class ModelRegistry:
         self._past_adapters: set[str] = set()
         self._entries: dict[str, ModelEntry] = {}  # by key
         self._language_models: list[ModelEntry] = []
+        # The requests that wait for each model to load, by caller.
+        self._held: WeakKeyDictionary[ModelEntry, Counter[str]] = WeakKeyDictionary()
         self._changed = asyncio.Event()
 
     @property
@@ -113,23 +123,42 @@ class ModelRegistry:
         if not self.knows_tasks:
             await self.wait_for_tasks()
         entries, adapter = self._resolve(name)
-        self._check_queue(entries)
-        model = _least_loaded(entries, adapter) or await self._wait_for_model(name)
+        self._check_queue(entries, caller)
+        model = _least_loaded(entries, adapter) or await self._wait_for_model(name, caller)
         self._entries[model.id].last_used_s = time.monotonic()
-        with model.preparing():
+        with counted(model.open_requests, caller), model.preparing():
             yield model
 
+    @contextmanager
     def submit(
         self, model: ServedModel, requests: Sequence[Request], caller: str, cache_salt: str
-    ) -> Generation:
-        """Starts the sequences of one HTTP request, on the model that `use` gave it."""
-        return model.generate(requests, caller, self.admission.cache_namespace(caller, cache_salt))
+    ) -> Iterator[Generation]:
+        """Runs the sequences of one HTTP request, on the model that `use` gave it."""
+        check_queued_tokens(model.id, model.open_tokens, caller, self.admission.limits)
+        tokens = sum(max(len(request.prompt), MIN_QUEUED_TOKENS) for request in requests)
+        namespace = self.admission.cache_namespace(caller, cache_salt)
+        with (
+            counted(model.open_tokens, caller, tokens),
+            model.generate(requests, caller, namespace) as generation,
+        ):
+            yield generation
 
-    async def wait_for_tasks(self) -> None:
-        """Returns once each name's task is known, which takes a moment at start-up."""
+    async def wait_for_tasks(self, name: str | None = None, caller: str = "") -> None:
+        """Returns once each name's task is known, which takes a moment at start-up.
+
+        Only a load tells the task of a model whose folder was missing, so the one with `name` is tried again.
+        """
         since_s = asyncio.get_running_loop().time()
         while not self.knows_tasks and self._entries:
             await self._wait_for_change(next(iter(self._entries.values())), since_s)
+        has_waited = False
+        while missing := [
+            own for own in _named(self.listed_entries(), name) if own.deferred and own.load_error
+        ]:
+            if not has_waited:
+                self._check_queue(missing, caller)
+            await self._hold(missing[0], caller, since_s)
+            has_waited = True
 
     def encoders_named(self, name: str | None) -> list[ModelEntry]:
         """An encoder also answers to its model_name, and during a swap to the id of its old version."""
@@ -163,8 +192,8 @@ class ModelRegistry:
                     return None
                 raise _unavailable(entries)
             if not has_waited:
-                self._check_queue(entries)
-            await self._wait_for_change(entries[0], since_s)
+                self._check_queue(entries, caller)
+            await self._hold(entries[0], caller, since_s)
             has_waited = True
         return None
 
@@ -190,7 +219,7 @@ class ModelRegistry:
         ids = ", ".join(entry.id for entry in self.encoders() if entry.task == task) or "none"
         return f"For {_ROUTES[task]}, this server has: {ids}."
 
-    async def _wait_for_model(self, name: str | None) -> ServedModel:
+    async def _wait_for_model(self, name: str | None, caller: str) -> ServedModel:
         since_s = asyncio.get_running_loop().time()
         while True:
             entries, adapter = self._resolve(name)
@@ -198,7 +227,11 @@ class ModelRegistry:
                 return model
             if not (entries[0].is_pending or entries[0].deferred):
                 raise _unavailable(entries)
-            await self._wait_for_change(entries[0], since_s)
+            await self._hold(entries[0], caller, since_s)
+
+    async def _hold(self, entry: ModelEntry, caller: str, since_s: float) -> None:
+        with counted(self._held.setdefault(entry, Counter()), caller):
+            await self._wait_for_change(entry, since_s)
 
     async def _wait_for_change(self, entry: ModelEntry, since_s: float) -> None:
         limit_s = self.admission.limits.max_wait_s
@@ -218,14 +251,13 @@ class ModelRegistry:
         finally:
             entry.held_requests -= 1
 
-    def _check_queue(self, entries: list[ModelEntry]) -> None:
+    def _check_queue(self, entries: list[ModelEntry], caller: str) -> None:
         serving = [version for entry in entries for version in entry.language_versions if version.slots]
-        waiting = sum(entry.held_requests for entry in entries)
-        waiting += sum(version.load - version.slots for version in serving)
-        if waiting >= (limit := self.admission.limits.max_queued_requests):
-            raise QueueFullError(
-                f"The queue for {entries[0].id} is full: {limit} requests (limits.max_queued_requests)."
-            )
+        requests: Counter[str] = Counter()
+        for counts in (*map(self._held.get, entries), *(version.open_requests for version in serving)):
+            requests.update(counts)
+        slots = sum(version.slots for version in serving)
+        check_queued_requests(entries[0].id, requests, caller, slots, self.admission.limits)
 
     def _resolve(self, name: str | None) -> tuple[list[ModelEntry], str | None]:
         """Returns the models that answer to a name, and the LoRA adapter that it selects, if any."""

@@ -13,7 +13,6 @@ import msgspec
 
 from backends.protocol.requests import FinishReason, Logprobs, Output, Request
 from backends.serving.generation import Generation
-from backends.serving.language_model import ServedModel
 from backends.serving.totals import ModelTotals
 from endpoints.generation.events import (
     Event,
@@ -270,10 +269,6 @@ class ChoiceGroup:
         """Starts the clock. Call it when the requests are submitted."""
         self._metrics = RequestMetrics(totals, received_s, len(self.choices), self.choices_per_prompt)
         self._submitted_s = time.monotonic()
-
-    def submit(self, model: ServedModel, received_s: float) -> Generation:
-        self.start(model.totals, received_s)
-        return model.generate(self.requests)
 
     def process_outputs(self, outputs: list[tuple[int, Output]], generation: Generation) -> list[Choice]:
         """Passes the engine's outputs to their choices, and returns the choices that were updated."""

@@ -16,6 +16,9 @@ TYPICAL_LINK_BYTES_PER_S = 8e9
 PCIE_LATENCY_S = 6e-6
 NVLINK_LATENCY_S = 0.6e-6
 
+# Jetson's Xavier, Orin and Thor (which CUDA 13 renumbered), and DGX Spark's GB10.
+_INTEGRATED_CAPABILITIES = ((7, 2), (8, 7), (10, 1), (11, 0), (12, 1))
+
 
 class DeviceError(GpuloomError):
     """The machine's devices cannot be read, or a setting names one that is not there."""
@@ -34,7 +37,7 @@ class Device(msgspec.Struct, frozen=True, kw_only=True):
     memory_bytes_per_s: float = TYPICAL_MEMORY_BYTES_PER_S
     link_bytes_per_s: float = TYPICAL_LINK_BYTES_PER_S  # to any other device
     link_latency_s: float = PCIE_LATENCY_S
-    nvlink_group: int | None = None  # NVLink joins the devices that have the same number here
+    nvlink_group: int | None = None  # NVLink joins every pair of the devices that have the same number
     nvlink_bytes_per_s: float = 0.0
 
     @property
@@ -49,6 +52,11 @@ class Device(msgspec.Struct, frozen=True, kw_only=True):
     def runs_triton(self) -> bool:
         """The Triton kernels need Ampere's bfloat16 and async copies; older cards run the reference ones."""
         return self.kind == "cuda" and self.generation.has_bfloat16
+
+    @property
+    def is_integrated(self) -> bool:
+        """An integrated GPU has no memory of its own, and uses the host's."""
+        return self.compute_capability in _INTEGRATED_CAPABILITIES
 
     @property
     def label(self) -> str:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import psutil
 
+from loaders.devices.device import GIB
+
 
 class HostMemory(NamedTuple):
     total_bytes: int
@@ -33,6 +35,13 @@ def read_host_memory(root: Path = Path("/")) -> HostMemory:
     machine = psutil.virtual_memory()
     bounds = [HostMemory(machine.total, machine.available), *_cgroup_bounds(root)]
     return HostMemory(min(bound.total_bytes for bound in bounds), min(bound.free_bytes for bound in bounds))
+
+
+def read_integrated_gpu_memory() -> HostMemory:
+    """A plan fills a GPU, so a sixteenth of the host's memory, and at least 2 GiB, stays with the host."""
+    total_bytes, free_bytes = read_host_memory()
+    kept_bytes = max(2 * GIB, total_bytes // 16)
+    return HostMemory(max(0, total_bytes - kept_bytes), max(0, free_bytes - kept_bytes))
 
 
 def _cgroup_bounds(root: Path) -> Iterator[HostMemory]:

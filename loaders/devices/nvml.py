@@ -1,8 +1,8 @@
 """Reads NVIDIA cards through NVML, which needs no CUDA context and takes no memory on them."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from itertools import takewhile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import combinations, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,6 +16,7 @@ from loaders.devices.device import (
     DeviceError,
     pcie_bytes_per_s,
 )
+from loaders.devices.host_memory import read_integrated_gpu_memory
 
 DEVICE_FILES = Path("/dev")
 
@@ -52,11 +53,12 @@ def read_cards(environment: Mapping[str, str]) -> tuple[Device, ...]:
     except pynvml.NVMLError as error:
         absent = error.value in (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
         if absent and not any(DEVICE_FILES.glob("nvidia*")):
+            _require_no_gpu_was_given(environment)
             return ()
         raise _driver_error("The NVIDIA driver is present but does not answer", error) from None
     try:
         gpus = _select(entries, pynvml.nvmlDeviceGetCount())
-        return tuple(_describe(index, gpu, gpus) for index, gpu in enumerate(gpus))
+        return _with_nvlinks([_describe(index, gpu) for index, gpu in enumerate(gpus)], gpus)
     except pynvml.NVMLError as error:
         raise _driver_error("The NVIDIA driver cannot describe the cards", error) from None
     finally:
@@ -73,10 +75,21 @@ def _visible_entries(environment: Mapping[str, str]) -> tuple[str, ...] | None:
     return tuple(takewhile(lambda entry: entry.lower() not in _NO_DEVICE, filter(None, entries)))
 
 
+def _require_no_gpu_was_given(environment: Mapping[str, str]) -> None:
+    """Kubernetes names a pod's GPUs in this variable. CUDA's base images set `all`, even with no GPU."""
+    given = environment.get("NVIDIA_VISIBLE_DEVICES", "")
+    if given.lower() not in ("", "all", *_NO_DEVICE):
+        raise DeviceError(
+            f"This container was given GPUs (NVIDIA_VISIBLE_DEVICES is {given!r}), but its runtime did not "
+            "mount them. Set `runtimeClassName: nvidia` in the pod, as k3s needs, or pass --gpus to Docker. "
+            f"{_CPU_INSTEAD}"
+        )
+
+
 def _driver_error(what: str, error: Any) -> DeviceError:
     remedies = {
         pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: "Install the driver's libnvidia-ml.so.1. In a container, add "
-        "`utility` to NVIDIA_DRIVER_CAPABILITIES.",
+        "`utility` to NVIDIA_DRIVER_CAPABILITIES. On GKE, add /usr/local/nvidia/lib64 to LD_LIBRARY_PATH.",
         pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "Load it with `modprobe nvidia`, or install it for this kernel.",
         pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "The driver was updated while it ran: reboot.",
         pynvml.NVML_ERROR_NO_PERMISSION: "Give this user access to /dev/nvidia*.",
@@ -160,28 +173,63 @@ def _instances_on(number: int, card: Any, card_uuid: str) -> list[_Gpu]:
     return gpus
 
 
-def _describe(index: int, gpu: _Gpu, gpus: Sequence[_Gpu]) -> Device:
-    memory = pynvml.nvmlDeviceGetMemoryInfo(gpu.handle)
+def _describe(index: int, gpu: _Gpu) -> Device:
     device = Device(
         index=index,
         kind="cuda",
         name=pynvml.nvmlDeviceGetName(gpu.handle).removeprefix("NVIDIA ").removeprefix("GeForce "),
-        total_bytes=memory.total // gpu.sharers,
-        free_bytes=memory.free // gpu.sharers,
+        total_bytes=0,
+        free_bytes=0,
         uuid=gpu.uuid,
         compute_capability=pynvml.nvmlDeviceGetCudaComputeCapability(gpu.card),
         link_bytes_per_s=optional(lambda: _pcie_bytes_per_s(gpu.card)) or TYPICAL_LINK_BYTES_PER_S,
     )
+    if device.is_integrated:
+        total_bytes, free_bytes = read_integrated_gpu_memory()  # NVML has no figure for it
+    else:
+        memory = pynvml.nvmlDeviceGetMemoryInfo(gpu.handle)
+        total_bytes, free_bytes = memory.total, memory.free
+    device = replace(device, total_bytes=total_bytes // gpu.sharers, free_bytes=free_bytes // gpu.sharers)
     if gpu.is_instance:
         return replace(device, link_latency_s=_GLOO_LATENCY_S)
-    peers = [other.number for other in gpus if _joined_by_nvlink(gpu, other)]
-    links = _count_nvlinks(gpu.card) if peers else 0
-    return replace(
-        device,
-        memory_bytes_per_s=optional(lambda: _memory_bytes_per_s(gpu.card)) or TYPICAL_MEMORY_BYTES_PER_S,
-        nvlink_group=min(gpu.number, *peers) if links else None,
-        nvlink_bytes_per_s=links * device.generation.nvlink_gb_per_s * 1e9,
-    )
+    memory_bytes_per_s = optional(lambda: _memory_bytes_per_s(gpu.card)) or TYPICAL_MEMORY_BYTES_PER_S
+    return replace(device, memory_bytes_per_s=memory_bytes_per_s)
+
+
+def _with_nvlinks(devices: list[Device], gpus: Sequence[_Gpu]) -> tuple[Device, ...]:
+    """NVLink is not transitive: in a mesh without a switch, such as 8xV100, a card reaches only a few."""
+    links = {index: count for index, gpu in enumerate(gpus) if (count := _count_nvlinks(gpu))}
+    peers: dict[int, set[int]] = {index: set() for index in links}
+    for one, other in combinations(links, 2):
+        if _joined_by_nvlink(gpus[one], gpus[other]):
+            peers[one].add(other)
+            peers[other].add(one)
+    for clique in _cliques(peers):
+        for index in clique:
+            # A card's links are taken to be spread evenly over its peers, inside the clique and outside.
+            links_inside = links[index] * (len(clique) - 1) / len(peers[index])
+            devices[index] = replace(
+                devices[index],
+                nvlink_group=min(gpus[member].number for member in clique),
+                nvlink_bytes_per_s=links_inside * devices[index].generation.nvlink_gb_per_s * 1e9,
+            )
+    return tuple(devices)
+
+
+def _cliques(peers: Mapping[int, set[int]]) -> Iterator[set[int]]:
+    """Greedily divides a graph into disjoint cliques of two or more, largest first."""
+    left = set(peers)
+
+    def grown(clique: set[int]) -> set[int]:
+        for node in sorted(left):
+            if clique <= peers[node]:
+                clique.add(node)
+        return clique
+
+    while edges := [{one, other} for one in sorted(left) for other in sorted(peers[one] & left)]:
+        largest = max(map(grown, edges), key=len)
+        yield largest
+        left -= largest
 
 
 def optional(query: Callable[[], _Result]) -> _Result | None:
@@ -205,16 +253,14 @@ def _pcie_bytes_per_s(card: Any) -> float:
 
 
 def _joined_by_nvlink(one: _Gpu, other: _Gpu) -> bool:
-    if other.is_instance or other.number == one.number:
-        return False
     status = optional(
         lambda: pynvml.nvmlDeviceGetP2PStatus(one.card, other.card, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
     )
     return bool(status == pynvml.NVML_P2P_STATUS_OK)
 
 
-def _count_nvlinks(card: Any) -> int:
+def _count_nvlinks(gpu: _Gpu) -> int:
     def is_up(link: int) -> bool:
-        return bool(optional(lambda: pynvml.nvmlDeviceGetNvLinkState(card, link)))
+        return bool(optional(lambda: pynvml.nvmlDeviceGetNvLinkState(gpu.card, link)))
 
-    return sum(map(is_up, range(pynvml.NVML_NVLINK_MAX_LINKS)))
+    return 0 if gpu.is_instance else sum(map(is_up, range(pynvml.NVML_NVLINK_MAX_LINKS)))

@@ -7,6 +7,7 @@ from typing import Any
 import pynvml
 
 from loaders.devices.device import Device
+from loaders.devices.host_memory import read_host_memory
 from loaders.devices.nvml import optional
 
 # The driver sets the general hardware bit beside the specific one, if it knows the cause.
@@ -61,6 +62,9 @@ def _read_card(device: Device) -> CardReading:
 
 def _used_bytes(card: Any, device: Device) -> int:
     """MIG instances that share memory each get an equal part of it, and so of what is used."""
+    if device.is_integrated:
+        total_bytes, free_bytes = read_host_memory()
+        return min(total_bytes - free_bytes, device.total_bytes)
     memory = pynvml.nvmlDeviceGetMemoryInfo(card)
     # No plan includes the driver's reserve, so counting it would put a full card above its plan.
     reserved_bytes = optional(lambda: pynvml.nvmlDeviceGetMemoryInfo(card, pynvml.nvmlMemory_v2).reserved)

@@ -1,9 +1,12 @@
+import random
 from functools import partial
+from itertools import combinations
 
 import pynvml
 import pytest
 
 from loaders.devices.device import GIB, MIB, TYPICAL_LINK_BYTES_PER_S, DeviceError
+from loaders.devices.host_memory import HostMemory
 from loaders.devices.inventory import read_inventory
 from loaders.settings.hardware import HardwareSettings
 from tests.support.nvml import FakeCard, install_fake_nvml
@@ -119,6 +122,55 @@ def test_links(driver):
     assert inventory("0,1")[0].nvlink_group is None
 
 
+def cards_joined_by(pairs, count):
+    def peers(number):
+        return tuple(f"GPU-{sum(pair) - number}" for pair in pairs if number in pair)
+
+    return [FakeCard(f"GPU-{n}", capability=(7, 0), nvlink_peers=peers(n)) for n in range(count)]
+
+
+def nvlink_groups(devices):
+    groups = {device.nvlink_group for device in devices} - {None}
+    return sorted([device.index for device in devices if device.nvlink_group == group] for group in groups)
+
+
+def test_the_cube_mesh_of_eight_v100s_is_two_groups_of_four(driver):
+    quads = [*combinations(range(4), 2), *combinations(range(4, 8), 2)]
+    driver(cards_joined_by([*quads, *((n, n + 4) for n in range(4))], 8))
+    assert nvlink_groups(inventory()) == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    assert {device.nvlink_bytes_per_s for device in inventory()} == {3 * 25e9}  # of the stand-in's 4 links
+    assert nvlink_groups(inventory("0,4,1,5,2,6,3,7")) == [[0, 2, 4, 6], [1, 3, 5, 7]]
+    driver(cards_joined_by(list(combinations(range(8), 2)), 8))
+    assert nvlink_groups(inventory()) == [list(range(8))]
+    assert {device.nvlink_bytes_per_s for device in inventory()} == {4 * 25e9}
+
+
+def test_in_any_mesh_nvlink_joins_each_pair_of_a_group_and_no_two_cards_that_have_none(driver):
+    rng = random.Random(0)
+    for _ in range(100):
+        pairs = rng.sample(list(combinations(range(8), 2)), rng.randrange(28))
+        driver(cards_joined_by(pairs, 8))
+        devices = inventory()
+        for group in nvlink_groups(devices):
+            assert len(group) > 1 and set(combinations(group, 2)) <= set(pairs)
+        alone = [device.index for device in devices if device.nvlink_group is None]
+        assert set(combinations(alone, 2)).isdisjoint(pairs)
+
+
+@pytest.mark.parametrize(
+    ("capability", "host_gib", "expected_gib"),
+    [((12, 1), (120, 110), (112.5, 102.5)), ((8, 7), (8, 6), (6, 4)), ((8, 7), (8, 1), (6, 0))],
+)
+def test_an_integrated_gpu_gets_most_of_the_host_s_memory(
+    driver, monkeypatch, capability, host_gib, expected_gib
+):
+    host = HostMemory(*(size * GIB for size in host_gib))
+    monkeypatch.setattr("loaders.devices.host_memory.read_host_memory", lambda: host)
+    driver([FakeCard("GPU-a", "NVIDIA GB10", total_mib=None, capability=capability, pcie_lanes=None)])
+    (device,) = inventory()
+    assert (device.kind, device.total_bytes / GIB, device.free_bytes / GIB) == ("cuda", *expected_gib)
+
+
 @pytest.mark.parametrize(("capability", "link_gb_per_s"), [((8, 6), 14.0625), ((9, 0), 25), ((10, 0), 50)])
 def test_an_nvlink_s_speed_goes_by_the_chip(driver, capability, link_gb_per_s):
     driver([FakeCard(f"GPU-{n}", capability=capability, nvlink_peers=(f"GPU-{1 - n}",)) for n in (0, 1)])
@@ -139,6 +191,17 @@ def test_hiding_every_card_gives_the_cpu_even_under_a_broken_driver(driver, visi
 def test_a_machine_without_cards_gives_the_cpu(driver, error):
     driver([], init_error=error)
     assert [device.kind for device in inventory()] == ["cpu"]
+
+
+def test_a_container_that_was_given_gpus_and_sees_none_is_an_error(driver):
+    def kinds(given, **environment):
+        devices = read_inventory(HardwareSettings(), {"NVIDIA_VISIBLE_DEVICES": given, **environment})
+        return [device.kind for device in devices]
+
+    driver([], init_error=pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
+    with pytest.raises(DeviceError, match="runtimeClassName: nvidia"):
+        kinds("GPU-aa11")
+    assert kinds("all") == kinds("void") == kinds("GPU-aa11", CUDA_VISIBLE_DEVICES="") == ["cpu"]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import pynvml
 import pytest
 
-from loaders.devices.device import MIB
+from loaders.devices.device import GIB, MIB
 from loaders.devices.inventory import read_inventory
 from loaders.devices.readings import CardReading, take_readings
 from loaders.settings.hardware import HardwareSettings
@@ -33,6 +33,13 @@ def test_what_the_driver_reserves_is_not_in_use(monkeypatch, tmp_path, free_mib,
     card = FakeCard("GPU-a", total_mib=81_559, free_mib=free_mib, reserved_mib=480)
     install_fake_nvml(monkeypatch, tmp_path, [card])
     assert take_readings(inventory())[0].used_bytes == used_mib * MIB
+
+
+def test_an_integrated_gpu_is_as_full_as_the_host(monkeypatch, tmp_path):
+    install_fake_nvml(monkeypatch, tmp_path, [FakeCard("GPU-a", total_mib=None, capability=(12, 1))])
+    for module in ("host_memory", "readings"):
+        monkeypatch.setattr(f"loaders.devices.{module}.read_host_memory", lambda: (120 * GIB, 100 * GIB))
+    assert take_readings(inventory())[0].used_bytes == 20 * GIB
 
 
 def test_the_driver_stays_open_between_readings(monkeypatch, tmp_path):

@@ -83,7 +83,7 @@ def test_wgmma_is_awaited_before_its_registers_are_overwritten(monkeypatch, name
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", [80, 86, 90, 120])  # 8.9 gets the code and the memory of 8.6
+@pytest.mark.parametrize("capability", [80, 86, 90, 100, 120])  # 8.9 gets the code and the memory of 8.6
 @pytest.mark.parametrize(
     ("name", "dtype", "counts"),
     [

@@ -1,10 +1,14 @@
 """The environment that a worker starts in. CUDA and NCCL read theirs once, so it is set from outside."""
 
 import os
+import platform
 from collections.abc import Mapping, Sequence
 
 from backends.protocol.transport import Transport
 from loaders.devices.device import Device
+
+# torch reads only the first of these that is set, so a default under one name would hide the user's other.
+ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 
 def visible_uuids(devices: Sequence[Device]) -> list[str]:
@@ -16,12 +20,17 @@ def worker_environment(
 ) -> dict[str, str]:
     """A worker sees its own card as cuda:0, followed only by its replica's cards, which NCCL must reach."""
     defaults = {
-        # Expandable segments do not fragment, so the peak of the profile run remains the peak.
-        "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
         "NCCL_GRAPH_REGISTER": "0",  # buffer registration fails on expandable segments
+        # Before driver 580, cards without peer access cannot share cuMem host buffers. /dev/shm always works.
+        "NCCL_CUMEM_HOST_ENABLE": "0",
         # cuBLASLt picks better split-K kernels for few tokens. Choosing it through torch logs a warning.
         "TORCH_BLAS_PREFER_CUBLASLT": "1",
     }
+    # Expandable segments do not fragment, so the peak of the profile run remains the peak. Under WSL2 they
+    # can fail in the middle of a load, when it is too late for the worker to turn them off.
+    is_wsl = "microsoft" in platform.release().lower()
+    if not is_wsl and not any(name in inherited for name in ALLOCATOR_VARIABLES):
+        defaults["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     if own.kind == "cpu":
         # On a busy machine, a thread that spins for long takes the core from the one that it waits for.
         defaults["GOMP_SPINCOUNT"] = "2000"

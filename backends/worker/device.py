@@ -1,5 +1,6 @@
 """Opens a worker's device, picks the kernels for it, and reads how much of its memory the worker holds."""
 
+import logging
 import os
 import random
 import warnings
@@ -18,6 +19,8 @@ from loaders.devices.device import MIB, Device
 
 _HOST_PID_ATTEMPTS = 5
 
+log = logging.getLogger(__name__)
+
 
 def require_cuda() -> None:
     """The driver shows a GPU, so running on the CPU instead would be a silent hundredfold slowdown."""
@@ -29,15 +32,31 @@ def require_cuda() -> None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # they repeat the error
-            torch.ones(1, device="cuda").item()
+            _first_allocation()
     except RuntimeError as error:
         if "out of memory" in str(error):
             raise WorkerError("another program took the card's memory after the plan was made") from None
         raise WorkerError(
             f"torch {torch.__version__}, built for CUDA {torch.version.cuda}, cannot use this GPU "
-            f"({str(error).splitlines()[0]}). CUDA 13 builds need driver 580 and a Turing card or later: "
+            f"({_first_line(error)}). CUDA 13 builds need driver 580 and a Turing card or later: "
             "update the driver, or install PyTorch's CUDA 12 build (docs/install.md)"
         ) from None
+
+
+def _first_allocation() -> None:
+    """Expandable segments need CUDA's virtual memory calls, which vGPU guests and Jetsons may refuse."""
+    try:
+        torch.ones(1, device="cuda").item()
+    except RuntimeError as error:
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
+        torch.ones(1, device="cuda").item()
+        log.warning(
+            "This GPU refuses expandable segments (%s), so its memory may fragment.", _first_line(error)
+        )
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]
 
 
 def open_device(device: Device) -> torch.device:

@@ -30,6 +30,7 @@ class TorchInfo(msgspec.Struct, frozen=True, tag=True):
 
     torch_version: str
     cuda_version: str | None
+    nccl_version: str | None
 
 
 class LinkResult(msgspec.Struct, frozen=True, tag=True):

@@ -141,7 +141,7 @@ class WorkerFailed(msgspec.Struct, frozen=True, tag=True):
 
 
 class ProbeResult(msgspec.Struct, frozen=True, tag=True):
-    without_direct_copies: tuple[int, int] | None  # a pair for which the driver has no peer-to-peer access
+    without_direct_copies: list[tuple[int, int]]  # the pairs for which the driver has no peer-to-peer access
 
 
 class ProfileResult(msgspec.Struct, frozen=True, tag=True):

@@ -23,7 +23,7 @@ from backends.protocol.messages import (
     SpeculativeConfig,
     WorkerPhase,
 )
-from backends.protocol.transport import Transport, stage_pairs, transports_for
+from backends.protocol.transport import DIRECT_TRANSFER_HINT, Transport, stage_pairs, transports_for
 from backends.serving.launch_spec import LaunchSpec
 from backends.serving.worker_group import PhaseError, Worker, WorkerGroup
 from loaders.devices.device import MIB
@@ -54,20 +54,17 @@ class EngineLaunch:
         self._cleanup = contextlib.ExitStack()
 
     async def run(self) -> None:
-        rendezvous = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="gpuloom-")))
         if len(self._devices) == 1:
-            await self._load(rendezvous)
+            await self.load_over(None)
             return
-        first_choice = self._launch_spec.hardware.link_route
-        transports = transports_for(self._plan, first_choice)
-        if first_choice == "auto" and (finding := await self._probe(transports[0])):
+        transports = transports_for(self._devices, self._launch_spec.hardware.link_route)
+        if transports[0].is_direct and (finding := await self._probe()):
             self._add_finding(finding)
-            del transports[0]
+            transports = [transport for transport in transports if not transport.is_direct]
         for transport in transports:
-            self.transport = transport
             await self._group.stop()
             try:
-                await self._load(rendezvous)
+                await self.load_over(transport)
             except PhaseError as error:
                 if error.phase != WorkerPhase.GROUP_SET_UP:
                     raise
@@ -76,6 +73,19 @@ class EngineLaunch:
                 log.info("%s: the devices are linked by %s, verified.", self._name, transport.description)
                 return
         raise WorkerError(f"no route between the devices works. {self.link_findings[-1]}")
+
+    async def load_over(self, transport: Transport | None) -> None:
+        """The workers read their weights and do a profile run. Then all allocate the same KV cache."""
+        self.transport = transport
+        await self._start_shards()
+        profiles = await self._group.replies(ProfileResult)
+        self.measured_overhead_bytes = [profile.overhead_bytes for profile in profiles]
+        num_blocks = self._choose_num_blocks(profiles)
+        for worker in self._group.workers:
+            worker.process.send(AllocateCache(num_blocks))
+        self.num_cuda_graphs = min(ready.num_cuda_graphs for ready in await self._group.replies(Ready))
+        self.cache_tokens = num_blocks * BLOCK_TOKENS
+        self._trimmed_tokens = self._plan.cache_tokens - self.cache_tokens
 
     async def resize_cache(self, plan: ReplicaPlan, adapters: tuple[LoraAdapter, ...]) -> None:
         """A cache that was trimmed at the start stays short by as much, but still holds any one request."""
@@ -91,8 +101,8 @@ class EngineLaunch:
         await self._group.stop()
         self._cleanup.close()
 
-    async def _probe(self, direct: Transport) -> str | None:
-        """Returns why peer-to-peer copies cannot be used, if so. One bad pair decides for all."""
+    async def _probe(self) -> str | None:
+        """Returns the finding if a direct copy is wrong or stalls. NCCL cannot avoid just that pair."""
         pairs = [pair for group in self._plan.tp_groups for pair in itertools.combinations(group, 2)]
         pairs += stage_pairs(self._plan)
 
@@ -107,29 +117,25 @@ class EngineLaunch:
             if error.phase != WorkerPhase.LINK_PROBE:
                 raise
             pair = pairs[min(prober.heartbeat.done, len(pairs) - 1)]
-            return f"The link probe failed between {between(pair)}: {error.problem}. {direct.failure_hint}"
+            return f"The link probe failed between {between(pair)}: {error.problem}. {DIRECT_TRANSFER_HINT}"
         if result.without_direct_copies:
-            return f"The driver offers no direct transfers between {between(result.without_direct_copies)}."
+            log.info(
+                "%s: the driver offers no direct transfers for %d of %d pairs of devices, such as %s. "
+                "Those pairs use shared memory.",
+                self._name,
+                len(result.without_direct_copies),
+                len(pairs),
+                between(result.without_direct_copies[0]),
+            )
         return None
 
-    async def _load(self, rendezvous: Path) -> None:
-        """The workers read their weights and do a profile run. Then all allocate the same KV cache."""
-        await self._start_shards(rendezvous)
-        profiles = await self._group.replies(ProfileResult)
-        self.measured_overhead_bytes = [profile.overhead_bytes for profile in profiles]
-        num_blocks = self._choose_num_blocks(profiles)
-        for worker in self._group.workers:
-            worker.process.send(AllocateCache(num_blocks))
-        self.num_cuda_graphs = min(ready.num_cuda_graphs for ready in await self._group.replies(Ready))
-        self.cache_tokens = num_blocks * BLOCK_TOKENS
-        self._trimmed_tokens = self._plan.cache_tokens - self.cache_tokens
-
-    async def _start_shards(self, rendezvous: Path) -> None:
+    async def _start_shards(self) -> None:
         model, files, plan = self._launch_spec.model, self._launch_spec.files, self._launch_spec.plan
         drafting, leader = model.settings.draft_model, self._plan.leader_rank
         speculation = SpeculativeConfig(
             files.draft_checkpoint, drafting.ngram_match_min, drafting.dynamic_draft
         )
+        rendezvous = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="gpuloom-")))
         check_seed = secrets.randbits(63)
         with contextlib.ExitStack() as sockets:
             step_sockets: list[list[int]] = [[] for _ in self._devices]
@@ -149,7 +155,7 @@ class EngineLaunch:
                     min_blocks=blocks_for(model.settings.cache_size or plan.limits.max_seq_len),
                     spare_bytes=self._launch_spec.spare_bytes.get(device.index, 0),
                     transport=self.transport,
-                    store_path=str(rendezvous / str(check_seed)),
+                    store_path=str(rendezvous / "store"),
                     check_seed=check_seed,
                     step_sockets=step_sockets[rank],
                     folder=str(model.folder),

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
+import torch.cuda.nccl
 import torch.distributed as distributed
 
 from backends.distributed.groups import GroupCoordinator, verify_collectives
@@ -25,7 +26,7 @@ _TIMED_RUNS = 3
 
 
 def run_check(check: DeviceCheck) -> Iterator[TorchInfo | LinkResult | AllReduceResult]:
-    yield TorchInfo(str(torch.__version__), torch.version.cuda)
+    yield TorchInfo(str(torch.__version__), torch.version.cuda, _nccl_version())
     match check:
         case CheckTorch(device) if device:
             open_device(device)
@@ -34,6 +35,12 @@ def run_check(check: DeviceCheck) -> Iterator[TorchInfo | LinkResult | AllReduce
             yield from _check_pairs(check)
         case CheckTransport():
             yield _check_transport(check)
+
+
+def _nccl_version() -> str | None:
+    if not distributed.is_nccl_available():
+        return None
+    return ".".join(map(str, torch.cuda.nccl.version()))  # type: ignore[no-untyped-call]
 
 
 def _check_pairs(check: CheckLinks) -> Iterator[LinkResult]:

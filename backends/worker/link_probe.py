@@ -12,10 +12,12 @@ def probe_links(command: ProbeLinks, heartbeat: HeartbeatSender) -> ProbeResult:
     devices = open_all(command.devices)
     torch.seed()
     heartbeat.enter(WorkerPhase.LINK_PROBE)
+    without_direct_copies = []
     for first, second in command.pairs:
-        if not can_access_peer(devices[first], devices[second]):
-            return ProbeResult(without_direct_copies=(first, second))
-        probe_pair(devices[first], devices[second])
+        if can_access_peer(devices[first], devices[second]):
+            probe_pair(devices[first], devices[second])
+        else:
+            without_direct_copies.append((first, second))
         heartbeat.advance()
         heartbeat.report()  # so that a stall is blamed on the right pair
-    return ProbeResult(without_direct_copies=None)
+    return ProbeResult(without_direct_copies)

@@ -75,7 +75,9 @@ def _describe_driver() -> str:
 
 
 def _describe_memory(device: Device) -> str:
-    return f"{device.label}: {format_bytes(device.free_bytes)} free of {format_bytes(device.total_bytes)}."
+    shared = ", shared with the host" if device.is_integrated else ""
+    free, total = format_bytes(device.free_bytes), format_bytes(device.total_bytes)
+    return f"{device.label}: {free} free of {total}{shared}."
 
 
 def _describe_card(card: Device, daemon_bytes: int, daemon_workers: Sequence[Worker]) -> Finding:

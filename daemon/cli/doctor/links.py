@@ -12,14 +12,12 @@ import msgspec
 from backends.errors import WorkerError
 from backends.protocol.diagnostics import AllReduceResult, CheckLinks, CheckTransport, LinkResult, TorchInfo
 from backends.protocol.environment import worker_environment
-from backends.protocol.transport import NCCL_DIRECT, Transport, transports_for
+from backends.protocol.transport import DIRECT_TRANSFER_HINT, Transport, transports_for
 from daemon.cli.doctor.children import ChildFailure, run_children
 from daemon.cli.doctor.messages import Finding, Level, from_error
 from daemon.cli.doctor.software import DIAGNOSTICS_MODULE
 from loaders.devices.device import Device
-from loaders.models.shard import Shard
 from loaders.planner.explain.phrases import format_devices
-from loaders.planner.plan import ReplicaPlan, ShardPlan
 from loaders.settings.hardware import LinkRoute
 
 _MAX_STALLS = 2  # Each stall costs a whole timeout, and a machine with two probably has many more.
@@ -32,8 +30,8 @@ def check_links(
     timeout_s: float,
 ) -> Iterator[Finding]:
     """Having no working transport is an error only among the devices of one of the `split_replicas`."""
-    links = _check_pairs(devices, timeout_s)
-    yield _describe_links(devices, links)
+    links = check_pairs(devices, timeout_s)
+    yield describe_links(devices, links)
     groups = [[device for device in devices if device.index in indices] for indices in split_replicas]
     groups = [members for members in groups if len(members) > 1]
     for members in groups or [list(devices)]:
@@ -49,14 +47,12 @@ def _find_transport(
 ) -> Iterator[Finding]:
     indices = [device.index for device in members]
     try:
-        transports = transports_for(_empty_replica(members), first_choice)
+        transports = transports_for(members, first_choice)
     except WorkerError as error:
         yield from_error("route", str(error), "Change hardware.link_route.", level)
         return
-    if first_choice == "auto" and any(
-        link.state != "direct" for link in links if set(link.devices) <= set(indices)
-    ):
-        del transports[0]  # The fastest transport needs peer-to-peer copies between all members.
+    if any(not link.bytes_per_s for link in links if set(link.devices) <= set(indices)):
+        transports = [transport for transport in transports if not transport.is_direct]
     for transport in transports:
         outcome = _check_transport(members, transport, timeout_s)
         subject = f"{transport.name} ({transport.description})"
@@ -70,7 +66,7 @@ def _find_transport(
         yield from_error("route", text, transport.failure_hint, level if is_last else "warning")
 
 
-def _check_pairs(devices: Sequence[Device], timeout_s: float) -> list[LinkResult]:
+def check_pairs(devices: Sequence[Device], timeout_s: float) -> list[LinkResult]:
     """If the child fails or stalls on a pair, a new child continues with the next one."""
     pairs = list(itertools.combinations(range(len(devices)), 2))
     indices = [(devices[first].index, devices[second].index) for first, second in pairs]
@@ -93,7 +89,7 @@ def _check_pairs(devices: Sequence[Device], timeout_s: float) -> list[LinkResult
     return links + [LinkResult(pair, "untried") for pair in indices[len(links) :]]
 
 
-def _describe_links(devices: Sequence[Device], links: Sequence[LinkResult]) -> Finding:
+def describe_links(devices: Sequence[Device], links: Sequence[LinkResult]) -> Finding:
     cells = {(device.index, device.index): "-" for device in devices}
     for link in links:
         mark = "*" if link.state == "indirect" else ""
@@ -111,7 +107,7 @@ def _describe_links(devices: Sequence[Device], links: Sequence[LinkResult]) -> F
     details = {"links": [msgspec.structs.asdict(link) for link in links]}
     if all(link.bytes_per_s for link in links):
         return Finding("links", "ok", "\n".join(lines), details=details)
-    remedy = f"gpuloom falls back to a slower transport. {NCCL_DIRECT.failure_hint}"
+    remedy = f"gpuloom falls back to a slower transport. {DIRECT_TRANSFER_HINT}"
     return Finding("links", "warning", "\n".join(lines), remedy, details)
 
 
@@ -137,8 +133,3 @@ def _check_transport(
                 if isinstance(reply, AllReduceResult):
                     speeds.append(reply.bytes_per_s)
     return AllReduceResult(min(speeds))
-
-
-def _empty_replica(devices: Sequence[Device]) -> ReplicaPlan:
-    shards = tuple(ShardPlan(device, Shard.empty(), 0, 0, 0) for device in devices)
-    return ReplicaPlan(shards, len(devices), 0)

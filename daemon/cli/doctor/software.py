@@ -40,7 +40,8 @@ def check_torch(
         return []
     found = next(iter(imported.values()))
     build = f"CUDA {found.cuda_version}" if found.cuda_version else "the CPU"
-    yield Finding("torch", "ok", f"{found.torch_version}, built for {build}.")
+    nccl = f", with NCCL {found.nccl_version}" if found.nccl_version else ""
+    yield Finding("torch", "ok", f"{found.torch_version}, built for {build}{nccl}.")
     unusable = set()
     for index, failure in sorted(failures.items()):
         if card := cards[index]:

@@ -168,15 +168,14 @@ def test_a_driver_too_old_to_list_processes_still_has_its_cards_described(tmp_pa
     assert (card.level, card.text) == ("ok", "device 0 (RTX 3090): 23.68 GiB free of 24.00 GiB.")
 
 
-def test_each_replica_gets_the_transport_that_its_own_links_allow(monkeypatch):
+def test_only_a_bad_copy_among_its_own_cards_costs_a_replica_its_direct_transfers(monkeypatch):
     """The cards are two NVLink pairs, with no peer-to-peer access from one pair to the other."""
-
-    def check_pairs(devices, timeout_s):
-        pairs = combinations(range(4), 2)
-        return [LinkResult(pair, "direct" if pair in bridged else "indirect", (1, 1)) for pair in pairs]
-
     bridged = [(0, 1), (2, 3)]
-    monkeypatch.setattr("daemon.cli.doctor.links._check_pairs", check_pairs)
+    links = {
+        pair: LinkResult(pair, "direct" if pair in bridged else "indirect", (1, 1))
+        for pair in combinations(range(4), 2)
+    }
+    monkeypatch.setattr("daemon.cli.doctor.links.check_pairs", lambda *_: list(links.values()))
     monkeypatch.setattr("daemon.cli.doctor.links._check_transport", lambda *_: AllReduceResult(1))
     cards = [replace(CARD, index=index) for index in range(4)]
 
@@ -184,7 +183,9 @@ def test_each_replica_gets_the_transport_that_its_own_links_allow(monkeypatch):
         _, *findings = check_links(cards, split_replicas, "auto", 1)
         return [(finding.details["route"], finding.details["devices"]) for finding in findings]
 
-    assert routes(bridged) == [("nccl", [0, 1]), ("nccl", [2, 3])]
+    assert routes([]) == [("nccl", [0, 1, 2, 3])]
+    links[2, 3] = LinkResult((2, 3), "failed", problem="a direct copy delivered 1 wrong bytes of 256")
+    assert routes(bridged) == [("nccl", [0, 1]), ("nccl-shared-memory", [2, 3])]
     assert routes([]) == [("nccl-shared-memory", [0, 1, 2, 3])]
 
 

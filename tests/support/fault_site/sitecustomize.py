@@ -50,6 +50,16 @@ def faulty_collective(run, kind, through_host):
     return wrapper
 
 
+def faulty_once_verified(init_process_groups, kind):
+    def wrapper(*arguments):
+        groups = init_process_groups(*arguments)
+        coordinator = type(groups.tp)
+        coordinator._in_place = faulty_collective(coordinator._in_place, kind, through_host=False)
+        return groups
+
+    return wrapper
+
+
 def freezing_collective(run, trigger):
     def wrapper(group, tensor, collective):
         if group.size > 1 and group.rank == 1 and Path(trigger).exists():
@@ -120,6 +130,9 @@ PATCHES = {
     "first_worker_never_starts": [],
     "direct_copy": [("backends.distributed.probe", "copy_directly", faulty_copy)],
     "direct_collective": [(*COLLECTIVE, partial(faulty_collective, through_host=False))],
+    "direct_collective_once_verified": [
+        ("backends.distributed.groups", "init_process_groups", faulty_once_verified)
+    ],
     "host_collective": [(*COLLECTIVE, partial(faulty_collective, through_host=True))],
     "freeze_in_collective_once_exists": [(*COLLECTIVE, freezing_collective)],
     "weight_reading_stalls": [("backends.layers.weights", "WeightLoader.load_shard", stalling)],

@@ -11,9 +11,11 @@ import yaml
 from backends.protocol.requests import Logprobs
 from backends.serving import launcher
 from daemon.cli.doctor import self_test
-from daemon.cli.doctor.sample_model import TOLERANCE, Token, compare
+from daemon.cli.doctor.sample_model import TOLERANCE, SampleModel, Split, Token, compare
 from daemon.cli.doctor.self_test import describe_software, run_self_test, without_folders
+from loaders.devices.description import describe_machine
 from loaders.devices.device import GIB, Device
+from loaders.settings.hardware import HardwareSettings
 from loaders.version import VERSION
 from tests.support.commands import call_command
 from tests.support.daemon import free_port
@@ -122,6 +124,16 @@ def test_cards_in_use_are_never_opened(tmp_path, monkeypatch, has_daemon, free_g
     monkeypatch.setattr(self_test, "check_torch", check_torch)
     levels = [finding.level for finding in run_self_test(None, 1) if finding.check == "self-test"]
     assert (seen, levels) == (opened, [level])
+
+
+@pytest.mark.parametrize("gpus", ["2.5,2.5", "4x2.5", "2x3090,1x3060", "H100,T4,4090,A10G,L4", "8xH100"])
+def test_every_split_is_planned_as_asked_in_little_memory(tmp_path, gpus):
+    devices = describe_machine(gpus)
+    model, count = SampleModel(tmp_path, devices, HardwareSettings()), len(devices)
+    for degrees in ((count, 1, 1), (1, count, 1), (1, 1, count), (1, 2, count // 2)):
+        replicas = model.plan(Split("any", *degrees)).plan.replicas
+        assert {(len(replicas), replica.pp_size, replica.tp_size) for replica in replicas} == {degrees}
+        assert max(shard.planned_bytes for replica in replicas for shard in replica.shards) < 2.5 * GIB
 
 
 def token(*top):

@@ -2,11 +2,11 @@
 FROM python:3.12-slim-bookworm
 
 ARG USER_ID=1000
-# Triton compiles a small C launcher for its kernels at run time.
+# Triton compiles a small C launcher for its kernels at run time. USER_ID may be one that exists, such as 0.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/* \
-    && useradd --uid "$USER_ID" --create-home --home-dir /var/lib/gpuloom gpuloom
+    && useradd --non-unique --uid "$USER_ID" --create-home --home-dir /var/lib/gpuloom gpuloom
 
 # pypi: CUDA 13, for driver 580 and later. cu126: CUDA 12, for older drivers. cpu: no GPU.
 ARG TORCH_BUILD=pypi
@@ -22,7 +22,9 @@ COPY endpoints /usr/src/gpuloom/endpoints
 COPY daemon /usr/src/gpuloom/daemon
 RUN /opt/gpuloom/bin/pip install '/usr/src/gpuloom[embeddings]'
 
-ENV PATH=/opt/gpuloom/bin:$PATH \
+# GKE has no Container Toolkit. It mounts the driver under /usr/local/nvidia.
+ENV PATH=/opt/gpuloom/bin:$PATH:/usr/local/nvidia/bin \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     PYTHONUNBUFFERED=1 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     GPULOOM_NETWORK_API_TOKENS_FILE=/var/lib/gpuloom/api_tokens.yml \

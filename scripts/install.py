@@ -24,6 +24,8 @@ CHECKOUT = Path(__file__).resolve().parent.parent
 TORCH_VERSION = "2.13.0"
 CUDA_12_BUILD = "cu126"
 OLDEST_PYTHON = (3, 11)
+# Debian 12's pip 23.0.1 discards PyTorch's index entry for typing_extensions, for an "inconsistent Name".
+PIP_REQUIREMENT = "pip>=24"
 
 
 class InstallError(Exception):
@@ -122,6 +124,8 @@ def install(environment: Path, *, dev: bool, torch_only: bool, embeddings: bool 
             [sys.executable, "-m", "venv", *(["--clear"] if start_over else []), str(environment)],
             "could not make a virtual environment. On Debian and Ubuntu: apt install python3-venv",
         )
+    if build != "pypi":
+        _run([*pip, PIP_REQUIREMENT], "pip could not upgrade itself, which PyTorch's index needs")
     _run([*pip, *torch_arguments(build)], no_torch)
     record_file.write_text(json.dumps(asdict(replace(new, fingerprint=""))))
     if not torch_only:

@@ -26,6 +26,8 @@ spec:
     spec:
       # This covers the preStop pause, limits.shutdown_timeout_s, and 20 s to stop the workers.
       terminationGracePeriodSeconds: 335
+      # k3s gives a pod its GPUs only through this runtime class. GKE has none by that name.
+      # runtimeClassName: nvidia
       automountServiceAccountToken: false
       enableServiceLinks: false
       shareProcessNamespace: true  # lets the pod's pause process reap orphans

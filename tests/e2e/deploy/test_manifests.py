@@ -6,6 +6,7 @@ from pathlib import PurePath
 
 import kubernetes_validate
 import pytest
+import yaml
 
 from tests.support.daemon import CHECKOUT, GPULOOM, checkout_environment
 
@@ -78,6 +79,17 @@ def test_the_pod_suits_the_image(pod, container, image):
     assert mounts["state"] == {"name": "state", "mountPath": image["VOLUME"]}
     assert not any("subPath" in mount for mount in mounts.values())
     assert f"ARG USER_ID={pod['securityContext']['runAsUser']}\n" in (CHECKOUT / "Dockerfile").read_text()
+
+
+def test_the_image_finds_the_driver_where_gke_mounts_it(image):
+    assert "LD_LIBRARY_PATH=/usr/local/nvidia/lib64" in image["ENV"].split()
+
+
+def test_the_line_for_k3s_is_valid_once_it_is_uncommented():
+    text = (CHECKOUT / "deploy/kubernetes/deployment.yaml").read_text()
+    deployment = yaml.safe_load(text.replace("# runtimeClassName", "runtimeClassName"))
+    assert deployment["spec"]["template"]["spec"]["runtimeClassName"] == "nvidia"
+    assert kubernetes_validate.validate(deployment, NEWEST, strict=True) == NEWEST
 
 
 def test_the_config_passes_check_and_the_grace_period_covers_its_drain(manifests, pod, container, tmp_path):

@@ -92,6 +92,22 @@ def test_the_build_context_lets_through_what_the_image_copies():
     assert copied == {rule[1:] for rule in rules if rule.startswith("!")}
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="useradd gives the home folder away, which needs root")
+@pytest.mark.parametrize("user_id", ["0", "33", "1000"])
+def test_the_images_user_may_have_an_id_that_exists(tmp_path, user_id):
+    (tmp_path / "etc").mkdir()
+    (tmp_path / "var/lib").mkdir(parents=True)
+    (tmp_path / "etc/passwd").write_text("root:x:0:0::/root:/bin/sh\nwww-data:x:33:33::/var/www:/bin/sh\n")
+    (tmp_path / "etc/group").write_text("root:x:0:\nwww-data:x:33:\nusers:x:100:\n")
+    (command,) = re.findall(r"useradd .*", (CHECKOUT / "Dockerfile").read_text())
+    environment = {"USER_ID": user_id, "PATH": "/usr/sbin:/usr/bin"}
+    subprocess.run(
+        f"{command} --prefix {shlex.quote(str(tmp_path))}", shell=True, env=environment, check=True
+    )
+    assert f":{user_id}:" in (tmp_path / "etc/passwd").read_text().partition("gpuloom")[2]
+    assert (tmp_path / "var/lib/gpuloom").stat().st_uid == int(user_id)
+
+
 def build_in_folder(dockerfile_text, context):
     """Carry out the instructions, except the one that installs Debian's packages. Returns ENV's result."""
     environment = outside_environment()

@@ -22,6 +22,7 @@ from daemon.config.sources import (
 )
 from daemon.config.tree import parse_tree, read_config_text
 from daemon.config.validation import validate
+from loaders.files.text import FileText
 from loaders.settings.hardware import HardwareSettings
 from loaders.settings.limits import LimitSettings
 from loaders.settings.model import EmbeddingSettings
@@ -56,13 +57,27 @@ def load_config(
     with None for a flag that was not given.
     """
     problems = Problems()
-    path = path or _default_file(problems)
+    path = path or default_file(problems)
+    text = read_config_text(path) if path else FileText("")
+    loaded = merge_sources(path, text, overrides, environment, problems)
+    problems.raise_errors()
+    return loaded
+
+
+def merge_sources(
+    path: Path | None,
+    text: FileText,
+    overrides: Mapping[str, object],
+    environment: Mapping[str, str],
+    problems: Problems,
+) -> LoadedConfig:
+    """Raises ConfigError if `text` is not YAML. A bad key or value is recorded in `problems` and left out."""
     # Symlinks are not resolved: a mounted config often links into a folder that each edit replaces.
     folder = path.absolute().parent if path else Path.cwd()
     from_file = Source()
     listed: list[ListedModel] = []
     if path:
-        root = parse_tree(read_config_text(path), str(path), problems)
+        root = parse_tree(text, str(path), problems)
         from_file, listed = FileReader(str(path), folder, problems).read(root)
     sources = [
         from_file,
@@ -93,11 +108,10 @@ def load_config(
         model=model,
         models=models,
     )
-    problems.raise_errors()
     return LoadedConfig(config, path.absolute() if path else None, folder, problems.warnings)
 
 
-def _default_file(problems: Problems) -> Path | None:
+def default_file(problems: Problems) -> Path | None:
     # A dangling symlink counts, so that a config that went missing is an error instead of the defaults.
     if os.path.lexists(DEFAULT_FILE):
         return DEFAULT_FILE

@@ -2,11 +2,14 @@
 
 import ipaddress
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from daemon.cli.console.terminal import print_stderr
 from loaders.errors import GpuloomError
+from loaders.files.text import read_edited_file
 
 
 @dataclass(frozen=True)
@@ -27,22 +30,45 @@ def find_server(
             raise GpuloomError("--config would not be used: it gives the address, and a local server's key")
         return ServerAddress(base_url, api_key)
 
-    # These are slow to import, and a command with both a URL and a key does not need them.
-    from daemon.config.load import load_config
-    from endpoints.http.keys import read_keys
+    # This is slow to import, and a command with both a URL and a key does not need it.
+    from daemon.config.partial import load_partial_config
 
+    needed = [] if base_url else ["network.host", "network.port"]
+    needed += [] if api_key else ["network.api_tokens_file"]
     try:
-        loaded = load_config(config_file)
+        loaded, config_error = load_partial_config(config_file, needed)
     except GpuloomError as error:
         raise GpuloomError(
             f"{error}\nTo reach a daemon without the config, give --url and --api-key."
         ) from None
+    if config_error:
+        print_stderr(f"warning: {config_error}")
     if api_key is None and loaded.keys_file.exists():
-        keys = read_keys(loaded.keys_file)
-        api_key = keys.admin_key if admin else next(iter(keys.api_keys), keys.admin_key)
+        api_key = _key_from(loaded.keys_file, admin)
     return ServerAddress(
         base_url or _local_url(loaded.config.network.host, loaded.config.network.port), api_key
     )
+
+
+def _key_from(keys_file: Path, admin: bool) -> str | None:
+    """Returns the first API key that has no limits, or else the admin key."""
+    from endpoints.http.keys import KeyLimits, KeysFileError, read_keys
+
+    try:
+        keys = read_keys(keys_file)
+    except KeysFileError as error:
+        print_stderr(f"warning: {error}")
+        return _admin_key_despite_errors(keys_file)
+    limited = {key for key, name in keys.names.items() if keys.limits[name] != KeyLimits()}
+    return next((key for key in keys.api_keys if not admin and key not in limited), keys.admin_key)
+
+
+def _admin_key_despite_errors(keys_file: Path) -> str | None:
+    """A daemon keeps its admin key after a bad save, and that key's own line is usually intact."""
+    with suppress(OSError):
+        if line := re.search(r"(?m)^admin_key:[ \t]*([!-~]+)", read_edited_file(keys_file).text):
+            return line[1].strip("\"'")
+    return None
 
 
 def _base_url(url: str) -> str:

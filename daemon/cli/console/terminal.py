@@ -1,6 +1,7 @@
 """Prints untrusted text, such as a model's output or a folder's name, without terminal control codes."""
 
 import re
+import sys
 from typing import TextIO
 
 # Control codes other than tab and newline, line separators, bidirectional overrides, and lone surrogates.
@@ -25,3 +26,7 @@ def show(text: str, stream: TextIO, end: str = "\n") -> None:
         file=stream,
         flush=True,
     )
+
+
+def print_stderr(message: str) -> None:
+    print(message, file=sys.stderr)

@@ -38,7 +38,7 @@ logging:
   # Log each request's sampling parameters.
   # log_generation_params: false
 
-  # Log each HTTP request.
+  # Log each HTTP request, with its key's name, model and tokens.
   # log_requests: false
 
   # Log the raw body of each chat request, even if it is rejected.

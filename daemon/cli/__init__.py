@@ -1,6 +1,6 @@
 """The `gpuloom` command line.
 
-`commands.py` defines the subcommands. `serve` turns this process into the API process; the other commands run
+`commands/` defines the subcommands. `serve` turns this process into the API process; the other commands run
 on their own, using `bench/`, `doctor/` and the shared client and output code in `console/`.
 """
 

@@ -87,7 +87,9 @@ class LoggingSettings(Settings):
     log_generation_params: Switch = Field(
         default=False, description="Log each request's sampling parameters."
     )
-    log_requests: Switch = Field(default=False, description="Log each HTTP request.")
+    log_requests: Switch = Field(
+        default=False, description="Log each HTTP request, with its key's name, model and tokens."
+    )
     log_chat_completion_requests: Switch = Field(
         default=False, description="Log the raw body of each chat request, even if it is rejected."
     )

@@ -91,6 +91,11 @@ class TestSetUp:
         assert "venv --clear" in commands
         assert "install torch==2.13.0+cu126 --index-url https://download.pytorch.org/whl/cu126" in commands
 
+    @pytest.mark.parametrize("build", ["cu126", "cpu"])
+    def test_pip_is_upgraded_before_it_reads_pytorchs_index(self, monkeypatch, build):
+        monkeypatch.setenv("TORCH_BUILD", build)
+        assert f"pip install pip>=24\npip install torch==2.13.0+{build} " in self.run()
+
     def test_a_named_build_is_remembered(self, monkeypatch):
         monkeypatch.setenv("TORCH_BUILD", "CPU")
         assert "torch==2.13.0+cpu" in self.run()
@@ -144,5 +149,5 @@ def test_serve_falls_back_to_the_demo_model_only_when_none_is_named(
     output = subprocess.check_output(
         [serve, *arguments], cwd=tmp_path, env=clean_environment() | variables, text=True
     )
-    added = ["--model", "HuggingFaceTB/SmolLM2-360M-Instruct"] if demo else []
+    added = ["--fallback-model", "HuggingFaceTB/SmolLM2-360M-Instruct"] if demo else []
     assert output.splitlines() == ["serve", *added, *arguments]

@@ -10,6 +10,7 @@ from msgspec.structs import astuple
 
 from daemon.cli.console.terminal import one_line
 from loaders.planner.explain.phrases import format_bytes, format_count, format_devices
+from loaders.version import VERSION
 
 
 class Worker(msgspec.Struct):
@@ -61,6 +62,12 @@ class Model(msgspec.Struct):
     loaded_share: float | None = None
     totals: Totals | None = None
     bottleneck: Verdict | None = None
+    restarting: bool = False
+
+
+class FailedLoad(msgspec.Struct):
+    id: str
+    error: str
 
 
 class DeviceStatus(msgspec.Struct):
@@ -75,6 +82,13 @@ class DeviceStatus(msgspec.Struct):
 class ConfigState(msgspec.Struct):
     error: str | None
     restart_needed: list[str] = []
+    file_errors: dict[str, str] = {}
+
+
+class Usage(msgspec.Struct):
+    requests: int
+    prompt_tokens: int
+    completion_tokens: int
 
 
 class Status(msgspec.Struct):
@@ -82,6 +96,9 @@ class Status(msgspec.Struct):
     models: list[Model]
     embedding: Model | None = None
     devices: list[DeviceStatus] = []
+    version: str | None = None
+    failed_loads: list[FailedLoad] = []
+    usage: dict[str, Usage] = {}
 
     @property
     def all_models(self) -> list[Model]:
@@ -92,24 +109,35 @@ def format_status(status: Status, earlier: Status | None, elapsed_s: float) -> s
     """Rates are computed from the counters' growth since `earlier`."""
     totals = {model.id: model.totals for model in earlier.models} if earlier else {}
     sections = [
+        [_format_version(status.version)] if status.version else [],
         list(_format_config(status)),
         *(list(_format_model(model, totals.get(model.id), elapsed_s)) for model in status.all_models),
         [] if status.all_models else ["No model is configured or loaded."],
+        *(list(_format_failed_load(load)) for load in status.failed_loads),
         [_format_device(device) for device in status.devices],
+        [_format_usage(name, usage) for name, usage in status.usage.items()],
     ]
     return "\n\n".join("\n".join(map(one_line, lines)) for lines in sections if lines)
+
+
+def _format_version(running: str) -> str:
+    """The two differ between an upgrade and the restart."""
+    return f"gpuloom {running}" + ("" if running == VERSION else f" (this command is {VERSION})")
 
 
 def _format_config(status: Status) -> Iterator[str]:
     if status.config.error:
         yield "The config file was refused, and the last good one runs:"
         yield from (f"  {line}" for line in status.config.error.splitlines())
+    for file, error in status.config.file_errors.items():
+        yield f"{file} has an error:"
+        yield from (f"  {line}" for line in error.splitlines())
     if status.config.restart_needed:
         yield f"A restart is needed for {', '.join(status.config.restart_needed)}."
 
 
 def _format_model(model: Model, earlier: Totals | None, elapsed_s: float) -> Iterator[str]:
-    facts = [model.state]
+    facts = ["restarting" if model.restarting else model.state]
     if model.state == "loading":
         facts += [] if model.loaded_share is None else [f"{model.loaded_share:.0%}"]
         facts += dict.fromkeys(worker.stage for worker in model.workers if worker.stage)
@@ -135,6 +163,11 @@ def _format_model(model: Model, earlier: Totals | None, elapsed_s: float) -> Ite
     yield from (f"  {label:<11}{text}" for label, text in rows)
 
 
+def _format_failed_load(load: FailedLoad) -> Iterator[str]:
+    yield f"{load.id}: could not be loaded"
+    yield from (f"  {line}" for line in load.error.splitlines())
+
+
 def _format_speed(now: Totals, earlier: Totals | None, elapsed_s: float) -> Iterator[tuple[str, str]]:
     yield (
         "so far",
@@ -158,6 +191,11 @@ def _format_speed(now: Totals, earlier: Totals | None, elapsed_s: float) -> Iter
     ]
     if means:
         yield "latency", ", ".join(means)
+
+
+def _format_usage(name: str, usage: Usage) -> str:
+    tokens = f"{usage.prompt_tokens:,} prompt and {usage.completion_tokens:,} completion tokens"
+    return f"key {name}: {format_count(usage.requests, 'request')}, {tokens}"
 
 
 def _format_device(device: DeviceStatus) -> str:

@@ -16,6 +16,7 @@ from daemon.cli.console.chat import Conversation
 from daemon.cli.console.client import ServerError, fetch
 from daemon.cli.console.status import ConfigState, Model, Replica, Status, Totals, Verdict, format_status
 from daemon.cli.console.terminal import escape_controls
+from loaders.version import VERSION
 from tests.support.commands import call_command, run_and_list_imports, started_command
 from tests.support.daemon import checkout_environment, free_port
 
@@ -92,6 +93,31 @@ def test_rates_are_the_growth_of_counters():
     ):
         assert part in text
     assert "tokens/s" not in format_status(before, after, 2.0)
+
+
+def test_status_shows_the_version_side_file_errors_and_usage():
+    reply = {
+        "version": "0.0.9",
+        "config": {"error": None, "file_errors": {"api_tokens.yml": "line 2: close the quote"}},
+        "models": [],
+        "usage": {"ann\nbo": {"requests": 2, "prompt_tokens": 1500, "completion_tokens": 7}},
+    }
+    lines = format_status(msgspec.convert(reply, Status), None, 1).splitlines()
+    assert lines[0] == f"gpuloom 0.0.9 (this command is {VERSION})"
+    assert lines[2:4] == ["api_tokens.yml has an error:", "  line 2: close the quote"]
+    assert lines[-1] == "key ann\\nbo: 2 requests, 1,500 prompt and 7 completion tokens"
+
+
+def test_status_tells_a_restart_from_a_failure():
+    model = {"id": "a", "state": "failed", "restarting": True, "error": None, "workers": []}
+    reply = {"config": {"error": None}, "models": [model], "failed_loads": [{"id": "b", "error": "Too big."}]}
+    text = format_status(msgspec.convert(reply, Status), None, 1)
+    assert text == "a: restarting\n\nb: could not be loaded\n  Too big."
+
+
+def test_version_is_printed_without_a_subcommand(tmp_path):
+    done = call_command(tmp_path, "--version")
+    assert (done.returncode, done.stdout) == (0, f"gpuloom {VERSION}\n")
 
 
 def test_the_command_line_starts_without_the_heavy_parts():

@@ -44,6 +44,13 @@ def test_the_chosen_files_arrive_with_progress(tmp_path, hub, environment):
     assert "Bearer hf_Made_up" in hub.credentials
 
 
+def test_a_typo_in_the_config_is_shown_and_does_not_stop_a_download(tmp_path, environment):
+    (tmp_path / "config.yml").write_text("model: {model_dir: mine, max_seq_length: 1}")
+    done = call_command(tmp_path, "download", "owner/sharded", environment=environment)
+    assert done.stdout == f"{tmp_path / 'mine/sharded'}\n"
+    assert "warning: config.yml, line 1: model.max_seq_length: unknown key" in done.stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "reason"),
     [(["owner/missing"], "no such repository"), (["owner/gguf", "--folder-name", "../out"], "plain name")],

@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from loaders.version import VERSION
 from tests.support.commands import call_command, run_command, started_command
 from tests.support.daemon import free_port, running_daemon
 from tests.support.serving import greedy, virtual_cpus
@@ -72,6 +73,7 @@ def test_status_shows_a_real_daemon(daemon, home):
     greedy(daemon, [5, 6, 7], 4)
     text = call_command(home, "status").stdout
     assert f"{NAME}: ready, on device 0" in text
+    assert text.startswith(f"gpuloom {VERSION}\n") and "\nkey admin: " in text
     assert "tokens/s generated" in text
     assert all(f"  {row} " in text for row in ("verdict", "evidence", "advice"))
     assert "planned of 1.00 GiB" in text

@@ -5,6 +5,7 @@ import zipfile
 
 import pytest
 
+from tests.support.commands import call_command
 from tests.support.daemon import free_port, running_command
 from tests.support.installed import add_lookalike_packages, ask_for_the_capital_of_france, outside_environment
 
@@ -29,6 +30,10 @@ def programs(source, scratch):
     """An environment that holds torch alone: the rest must come from gpuloom's own requirements."""
     run(sys.executable, source / "scripts/install.py", "--torch-only", "--venv", scratch / "venv")
     return scratch / "venv/bin"
+
+
+def test_the_wheel_has_the_version_that_the_command_prints(wheel, tmp_path):
+    assert call_command(tmp_path, "--version").stdout.split() == wheel.name.split("-")[:2]
 
 
 def test_the_wheel_holds_the_four_packages_whole_and_nothing_else(source, wheel):

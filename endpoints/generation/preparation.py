@@ -45,7 +45,9 @@ def prepare_completion(
     max_tokens = _DEFAULT_COMPLETION_TOKENS if parameters.max_tokens is None else parameters.max_tokens
     constraint = build_constraint(parameters, model, checker)
     _check_constraint_size(constraint, sequences, limits)
-    return _build_group(parameters, prompts, negative, model, max_tokens, constraint, None, parameters.echo)
+    group = _build_group(parameters, prompts, negative, model, max_tokens, constraint, None, parameters.echo)
+    _check_logprobs(group, limits, "logprobs")
+    return group
 
 
 def prepare_chat(
@@ -66,8 +68,10 @@ def prepare_chat(
 
     parser_config, constraint = compile_tools(selection, set_up) if selection else set_up(None)
     _check_constraint_size(constraint, parameters.n, limits)
-    max_tokens = parameters.max_tokens or None
-    return _build_group(parameters, [prompt], negative, model, max_tokens, constraint, parser_config)
+    max_tokens = parameters.max_tokens or _default_chat_tokens(parameters, limits)
+    group = _build_group(parameters, [prompt], negative, model, max_tokens, constraint, parser_config)
+    _check_logprobs(group, limits, "top_logprobs" if parameters.top_logprobs else "logprobs")
+    return group
 
 
 def count_chat_tokens(parameters: ChatParameters, model: ServedModel) -> int:
@@ -102,6 +106,30 @@ def _check_constraint_size(constraint: ConstraintSpec | None, choices: int, limi
     if tokens > limits.max_request_tokens:
         problem = f"The format and banned_strings come to {tokens} tokens over all choices"
         raise over_limit(problem, limits, "max_request_tokens")
+
+
+def _default_chat_tokens(parameters: ChatParameters, limits: LimitSettings) -> int | None:
+    """Clients that send no `max_tokens` expect a short answer, and must not be refused for a long context."""
+    if not parameters.wants_logprobs:
+        return None
+    affordable_tokens = limits.max_request_logprobs // (parameters.n * (1 + _num_alternatives(parameters)))
+    return max(affordable_tokens, parameters.min_tokens, 1)
+
+
+def _num_alternatives(parameters: GenerationParameters) -> int:
+    return parameters.top_logprobs or (0 if parameters.logprobs is True else int(parameters.logprobs))
+
+
+def _check_logprobs(group: ChoiceGroup, limits: LimitSettings, param: str) -> None:
+    """A response holds all its logprobs in memory, and so does a stream whose reader is slow."""
+    count = sum(
+        (request.max_tokens + request.score_prompt * len(request.prompt)) * (1 + request.top_logprobs)
+        for request in (choice.request for choice in group.choices)
+        if request.top_logprobs is not None
+    )
+    if count > limits.max_request_logprobs:
+        problem = f"With its max_tokens and any echoed prompts, this request may return {count} logprobs"
+        raise over_limit(problem, limits, "max_request_logprobs", param=param)
 
 
 def _build_group(
@@ -166,7 +194,7 @@ def _engine_requests(
         )
     if parameters.top_logprobs and not parameters.wants_logprobs:
         raise ApiError("top_logprobs needs logprobs to be true.", param="top_logprobs")
-    alternatives = parameters.top_logprobs or (0 if parameters.logprobs is True else int(parameters.logprobs))
+    alternatives = _num_alternatives(parameters)
 
     all_end_ids = model.text.eos_token_ids | prompts[0].stop_ids
     end_ids = frozenset(token_id for token_id in all_end_ids if token_id < model.vocab_size)

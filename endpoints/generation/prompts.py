@@ -20,7 +20,14 @@ from endpoints.generation.tokens import (
 from endpoints.generation.tool_messages import inline_tool_messages, normalize_tool_messages
 from endpoints.generation.tools import ToolSelection
 from endpoints.http.errors import ApiError
-from loaders.tokenization.chat_template import ChatTemplate, ChatTemplateError
+from loaders.tokenization.chat_template import (
+    MAX_CHARACTERS,
+    ChatTemplate,
+    ChatTemplateError,
+    PromptTooLongError,
+)
+
+_MAX_CHARACTERS_PER_TOKEN = 32  # Real text has about 4, so a prompt with more than this cannot fit.
 
 
 @dataclass(frozen=True)
@@ -111,8 +118,11 @@ def render_chat(
     requested = client_text.escape_variables(requested_variables(parameters))
     variables = template_variables(requested, template, model.text, tool_variables)
     render = template.render_continuation if continues else template.render
+    variables["add_generation_prompt"] = parameters.add_generation_prompt
     try:
-        text = render(messages, variables | {"add_generation_prompt": parameters.add_generation_prompt})
+        text = render(messages, variables, max(MAX_CHARACTERS, _MAX_CHARACTERS_PER_TOKEN * model.max_seq_len))
+    except PromptTooLongError:
+        raise context_length_error(model.max_seq_len, model, param, is_exact=False) from None
     except ChatTemplateError as error:
         raise ApiError(model.text.control_tokens.unescape(str(error)), param=param) from error
     if model.text.output_format == "harmony":

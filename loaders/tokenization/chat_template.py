@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -11,18 +12,27 @@ import jinja2.ext
 import jinja2.meta
 from jinja2 import nodes
 from jinja2.parser import Parser
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from loaders.errors import GpuloomError
 
+MAX_CHARACTERS = 2**22
 SAMPLE_NAME = "find_sample"
 SAMPLE_ARGUMENTS = {"place": "Oslo"}
 # Marks the end of the last message. The trailing space reveals whether the template trims messages.
 _END_MARKER = "\ue000open end\ue000 "
+_MAX_CPU_S = 10  # Some templates look at every later message for each message.
+_PIECES_PER_CLOCK_READ = 64
+_LIMIT_VARIABLE = "max characters"  # A template cannot spell this name.
 
 
 class ChatTemplateError(GpuloomError):
     """A template does not compile, or will not render a conversation."""
+
+
+class PromptTooLongError(ChatTemplateError):
+    """Rendering was stopped, because the text grew past its limit."""
 
 
 class ChatTemplate:
@@ -42,16 +52,31 @@ class ChatTemplate:
                 f"The chat template {name} does not compile: line {error.lineno}: {error.message}"
             ) from error
 
-    def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        variables: Mapping[str, Any],
+        max_characters: int = MAX_CHARACTERS,
+    ) -> str:
+        """Stops at `max_characters`, since a template may repeat a variable for every message."""
+        context = {"tools": None, "documents": None, **variables, _LIMIT_VARIABLE: max_characters}
         try:
-            return self._template.render({"tools": None, "documents": None, **variables}, messages=messages)
+            return _join_within(self._template.generate(context, messages=messages), max_characters)
+        except PromptTooLongError:
+            raise
         except Exception as error:  # a template is a program, and may fail in any way
             raise ChatTemplateError(f"The chat template {self.name} refused the messages: {error}") from error
 
-    def render_continuation(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
+    def render_continuation(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        variables: Mapping[str, Any],
+        max_characters: int = MAX_CHARACTERS,
+    ) -> str:
         """Renders up to the end of the last message's content, like `continue_final_message`."""
         *earlier, last = messages
-        text = self.render([*earlier, {**last, "content": last["content"] + _END_MARKER}], variables)
+        marked = [*earlier, {**last, "content": last["content"] + _END_MARKER}]
+        text = self.render(marked, variables, max_characters)
         end = text.rfind(_END_MARKER.rstrip())
         if end < 0:
             raise ChatTemplateError(f"The chat template {self.name} leaves out the message to be continued.")
@@ -78,7 +103,20 @@ def _make_environment() -> ImmutableSandboxedEnvironment:
     return environment
 
 
+def _join_within(pieces: Iterable[str], max_characters: int) -> str:
+    taken, characters, deadline_s = [], 0, time.thread_time() + _MAX_CPU_S
+    for count, piece in enumerate(pieces, 1):
+        if (characters := characters + len(piece)) > max_characters:
+            raise PromptTooLongError(f"The chat template writes more than {max_characters} characters.")
+        if count % _PIECES_PER_CLOCK_READ == 0 and time.thread_time() > deadline_s:
+            raise TimeoutError(f"it needs more than {_MAX_CPU_S} s for them. Send fewer.")
+        taken.append(piece)
+    return "".join(taken)
+
+
+@jinja2.pass_context
 def _to_json(
+    context: Context,
     value: object,
     ensure_ascii: bool = False,
     indent: int | None = None,
@@ -86,9 +124,13 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which is not what models were trained on."""
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    encoder = json.JSONEncoder(
+        ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
+    if indent is None:
+        return encoder.encode(value)
+    # Indentation can make a deeply nested value a hundred times as long.
+    return _join_within(encoder.iterencode(value), context[_LIMIT_VARIABLE])
 
 
 def _raise_exception(message: str) -> NoReturn:

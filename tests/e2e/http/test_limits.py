@@ -45,6 +45,7 @@ EDGES = [
     ("max_tokens", 3, CHAT, {"max_tokens": 3}, {"max_tokens": None, "max_completion_tokens": 4}),
     ("max_top_logprobs", 30, TEXT, {"logprobs": 30}, {"logprobs": 31}),
     ("max_top_logprobs", 2, CHAT, {"logprobs": True, "top_logprobs": 2}, {"top_logprobs": 3}),
+    ("max_request_logprobs", 12, TEXT, {"logprobs": 2, "n": 2, "max_tokens": 2}, {"logprobs": 12}),
     ("max_stops", 2, TEXT, {"stop": ["a", 5]}, {"stop_sequence": ["a", "b", 5]}),
     ("max_stop_characters", 3, TEXT, {"stop": ["ééé"]}, {"stop": "abcd"}),
     ("max_biased_tokens", 1, TEXT, {"logit_bias": {"5": 1}}, {"logit_bias": {"5": 1, "6": 1}}),

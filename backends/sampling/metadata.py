@@ -144,9 +144,11 @@ def build_sample_rows(
             newest = max(previous.wait_for_tokens()[chunk.prev_sample_index], 0)
             row.history, row.prev_sample_index = row.history + array("i", [newest]), -1
         if sequence.constraint:
+            start_s = time.thread_time()
             try:
                 row.mask = sequence.constraint.token_mask(row.history[prompt_length:])
             except ConstraintError as error:
                 failures[index] = SequenceFailure(sequence.id, str(error), error.unsatisfiable)
+            sequence.mask_s = time.thread_time() - start_s
         rows.append(row)
     return rows, failures

@@ -44,20 +44,20 @@ class IsolatedConstraint:
     """Turns any failure of a constraint into ConstraintError, which ends one request and not the worker."""
 
     def __init__(self, create: Callable[[], Constraint]) -> None:
-        with _as_constraint_error():
+        with as_constraint_error():
             self._constraint = create()
 
     def token_mask(self, output: Sequence[int]) -> Mask | None:
-        with _as_constraint_error():
+        with as_constraint_error():
             return self._constraint.token_mask(output)
 
     def review(self, output: Sequence[int], finished: bool) -> Review:
-        with _as_constraint_error():
+        with as_constraint_error():
             return self._constraint.review(output, finished)
 
 
 @contextmanager
-def _as_constraint_error() -> Iterator[None]:
+def as_constraint_error() -> Iterator[None]:
     try:
         yield
     except (ConstraintError, KeyboardInterrupt, SystemExit):

@@ -1,6 +1,8 @@
 """Matches an answer against its grammar token by token, with llguidance."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy
 from llguidance import LLMatcher, LLParserLimits
@@ -8,31 +10,64 @@ from llguidance import LLMatcher, LLParserLimits
 from backends.structured_output.constraint import ConstraintError, Mask
 from backends.structured_output.vocabulary import Vocabulary
 
-# The whole batch waits while a mask is computed, so a matcher has a CPU time budget that each mask refills.
 _MAX_BUDGET_S = 2.0
 _BUDGET_PER_MASK_S = 0.02
+
+
+class TimeBudget:
+    """The CPU time that all the matchers of one request may still take, since the whole batch waits for them.
+
+    Each mask refills it a little, so only a grammar that stays slow uses it up.
+    """
+
+    def __init__(self) -> None:
+        self._left_s = _MAX_BUDGET_S
+
+    @contextmanager
+    def spending(self, refill_s: float = 0.0) -> Iterator[None]:
+        if self._left_s < 0:
+            raise ConstraintError("The answer's format takes too long to follow. Make it simpler.")
+        started_s = time.thread_time()
+        yield
+        self._left_s = min(_MAX_BUDGET_S, self._left_s + refill_s - (time.thread_time() - started_s))
+
+
+def compile_grammar(vocabulary: Vocabulary, grammar: str) -> LLMatcher:
+    limits = LLParserLimits(verbose_errors=False)
+    parser = LLMatcher(vocabulary.llg_tokenizer, grammar, log_level=0, limits=limits)
+    _raise_if_failed(parser)
+    return parser
+
+
+def _raise_if_failed(parser: LLMatcher) -> None:
+    if parser.is_error():
+        cause = parser.get_error().strip().partition("\n")[0][:300]
+        if cause.startswith("NoExtension"):
+            cause = "no token can follow what is written so far."
+        raise ConstraintError(f"The answer cannot be held to its format: {cause}")
 
 
 class GrammarMatcher:
     """A stop token is never shown, so it is allowed only where the text is complete without it."""
 
-    def __init__(self, vocabulary: Vocabulary, grammar: str, stop_ids: frozenset[int]) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, compiled: LLMatcher, stop_ids: frozenset[int], budget: TimeBudget
+    ) -> None:
         self._vocabulary = vocabulary
         self._stop_ids = stop_ids
         self._stops = list(stop_ids)
-        limits = LLParserLimits(verbose_errors=False)
-        self._parser = LLMatcher(vocabulary.llg_tokenizer, grammar, log_level=0, limits=limits)
-        self._raise_if_failed()
-        self._initial = self._parser.deep_copy()
+        self._initial = compiled
+        self._parser = compiled.deep_copy()  # Copies share the grammar and its lexer, so this is quick.
         self._consumed: list[int] = []
-        self._budget_s = _MAX_BUDGET_S
+        self._budget = budget
 
     def consume(self, token_id: int) -> bool:
         """Returns False, and changes nothing, if the grammar does not allow the token."""
         if token_id in self._stop_ids:
             return self._parser.is_accepting() or self._ends_grammar(token_id)
-        is_consumed = self._parser.try_consume_tokens([token_id]) == 1
-        self._raise_if_failed()
+        with self._budget.spending():
+            is_consumed = self._parser.try_consume_tokens([token_id]) == 1
+        _raise_if_failed(self._parser)
         if is_consumed:
             self._consumed.append(token_id)
         return is_consumed
@@ -46,17 +81,14 @@ class GrammarMatcher:
             del self._consumed[kept_tokens:]
             if not self._parser.rollback(dropped):  # Some Lark options do not support rollback.
                 self._parser = self._initial.deep_copy()
-                self._parser.consume_tokens(self._consumed)
-            self._raise_if_failed()
+                with self._budget.spending():
+                    self._parser.consume_tokens(self._consumed)
+            _raise_if_failed(self._parser)
 
     def token_mask(self) -> Mask:
-        started_s = time.thread_time()
-        bits = numpy.frombuffer(self._parser.compute_bitmask(), numpy.uint8)
-        self._raise_if_failed()
-        spent_s = time.thread_time() - started_s
-        self._budget_s = min(_MAX_BUDGET_S, self._budget_s + _BUDGET_PER_MASK_S - spent_s)
-        if self._budget_s < 0:
-            raise ConstraintError("The answer's format takes too long to follow. Make it simpler.")
+        with self._budget.spending(refill_s=_BUDGET_PER_MASK_S):
+            bits = numpy.frombuffer(self._parser.compute_bitmask(), numpy.uint8)
+        _raise_if_failed(self._parser)
         size = self._vocabulary.size
         with_end = numpy.unpackbits(bits, count=size + 1, bitorder="little").view(numpy.bool_)
         mask, is_complete = with_end[:size], bool(with_end[size])
@@ -71,13 +103,6 @@ class GrammarMatcher:
         ending = [stop_id, self._vocabulary.end_id]
         return stop_id in self._vocabulary.special_ids and self._parser.validate_tokens(ending) == 2
 
-    def _raise_if_failed(self) -> None:
-        if self._parser.is_error():
-            cause = self._parser.get_error().strip().partition("\n")[0][:300]
-            if cause.startswith("NoExtension"):
-                cause = "no token can follow what is written so far."
-            raise ConstraintError(f"The answer cannot be held to its format: {cause}")
-
 
 class AnswerMatcher:
     """Matches the text that the client sees, which lacks SentencePiece's prefix space.
@@ -85,7 +110,9 @@ class AnswerMatcher:
     If the first token starts with a space, the answer follows `spaced`: the same grammar after one space.
     """
 
-    def __init__(self, vocabulary: Vocabulary, plain: GrammarMatcher, spaced: GrammarMatcher | None) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, plain: GrammarMatcher, spaced: GrammarMatcher | None = None
+    ) -> None:
         self._vocabulary = vocabulary
         self._plain = self._matcher = plain
         self._spaced = spaced

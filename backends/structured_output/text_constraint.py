@@ -7,7 +7,7 @@ from typing import NamedTuple
 from backends.protocol.requests import ConstraintSpec, Request
 from backends.structured_output.banned_strings import Backtracker, BannedStringScanner, ScanState
 from backends.structured_output.constraint import Constraint, ConstraintError, Mask, Review
-from backends.structured_output.matcher import AnswerMatcher, GrammarMatcher
+from backends.structured_output.matcher import AnswerMatcher, GrammarMatcher, TimeBudget, compile_grammar
 from backends.structured_output.reasoning import Phase, ReasoningState, ReasoningTracker
 from backends.structured_output.vocabulary import Vocabulary
 from loaders.tokenization.model_text import load_tokenizer
@@ -29,23 +29,45 @@ class _State(NamedTuple):
     has_ended: bool = False
 
 
-class TextConstraint:
-    def __init__(
-        self, vocabulary: Vocabulary, request: Request, spec: ConstraintSpec, answer: AnswerMatcher | None
-    ) -> None:
-        self._vocabulary = vocabulary
-        self._request = request
-        self._answer = answer
-        self._tracker = ReasoningTracker(vocabulary, spec.reasoning) if spec.reasoning else None
-        self._scanner = BannedStringScanner(spec.banned_strings) if spec.banned_strings else None
+class CompiledConstraint:
+    """What the sequences of one request share. Building it blocks for a while, and `create` does not."""
+
+    def __init__(self, vocabulary: Vocabulary, spec: ConstraintSpec, stop_ids: frozenset[int]) -> None:
+        self.vocabulary = vocabulary
+        self.stop_ids = stop_ids
+        self.non_stop = ~vocabulary.mask(list(stop_ids))
+        self.tracker = ReasoningTracker(vocabulary, spec.reasoning) if spec.reasoning else None
+        self.scanner = BannedStringScanner(spec.banned_strings) if spec.banned_strings else None
         # A stop token is never shown, and reasoning must be able to end.
-        self._unscanned_ids = set(request.stop_token_ids)
+        self.unscanned_ids = set(stop_ids)
         if spec.reasoning and len(end := vocabulary.encode_exact(spec.reasoning.end.encode())) == 1:
-            self._unscanned_ids.update(end)
-        self._markup = [header.encode() for header in spec.markup] if spec.banned_strings else []
-        markup_ids = (vocabulary.encode_exact(header, read_special=True) for header in self._markup)
-        self._backtracker = Backtracker(vocabulary, list(self._unscanned_ids.union(*markup_ids)))
-        self._non_stop = ~vocabulary.mask(list(request.stop_token_ids))
+            self.unscanned_ids.update(end)
+        self.markup = [header.encode() for header in spec.markup] if spec.banned_strings else []
+        markup_ids = (vocabulary.encode_exact(header, read_special=True) for header in self.markup)
+        self.exempt_ids = list(self.unscanned_ids.union(*markup_ids))
+
+        grammars = [spec.grammar] if spec.grammar else []
+        if spec.grammar and spec.opens_text and vocabulary.adds_prefix_space:
+            grammars.append(f'start: " " text\ntext: %lark {{\n{spec.grammar}\n}}')
+        self._parsers = [compile_grammar(vocabulary, grammar) for grammar in grammars]
+        self._budget = TimeBudget()
+
+    def create(self, max_tokens: int) -> Constraint:
+        matchers = [
+            GrammarMatcher(self.vocabulary, parser, self.stop_ids, self._budget) for parser in self._parsers
+        ]
+        answer = AnswerMatcher(self.vocabulary, *matchers) if matchers else None
+        return TextConstraint(self, answer, max_tokens)
+
+
+class TextConstraint:
+    def __init__(self, shared: CompiledConstraint, answer: AnswerMatcher | None, max_tokens: int) -> None:
+        self._shared = shared
+        self._vocabulary = shared.vocabulary
+        self._tracker = shared.tracker
+        self._answer = answer
+        self._max_tokens = max_tokens
+        self._backtracker = Backtracker(shared.vocabulary, shared.exempt_ids)
         self._tokens: list[int] = []
         initial = self._tracker.initial_state if self._tracker else ReasoningState(Phase.ANSWER)
         self._states = [_State(initial)]
@@ -53,7 +75,7 @@ class TextConstraint:
 
     def token_mask(self, output: Sequence[int]) -> Mask | None:
         state = self._sync(output)
-        if state.violation or state.has_ended or len(output) >= self._request.max_tokens:
+        if state.violation or state.has_ended or len(output) >= self._max_tokens:
             return None
         if self._tracker and (forced_id := self._tracker.forced_id(state.reasoning)) is not None:
             return self._vocabulary.mask([forced_id])
@@ -72,12 +94,12 @@ class TextConstraint:
 
     def _grammar_mask(self, answer: AnswerMatcher, state: _State, position: int) -> Mask | None:
         if state.reasoning.phase is Phase.REASONING:
-            return self._non_stop
+            return self._shared.non_stop
         mask = self._vocabulary.mask([]) if state.left_grammar else answer.token_mask(position == 0)
         if self._tracker and state.reasoning.phase is Phase.UNDECIDED:
             mask[self._tracker.opening_ids(state.reasoning)] = True
         if state.gap_tokens:
-            mask |= self._vocabulary.is_line_break & self._non_stop
+            mask |= self._vocabulary.is_line_break & self._shared.non_stop
         if not mask.any():
             raise ConstraintError("The answer's format needs a token that this request rules out.")
         return mask
@@ -103,13 +125,13 @@ class TextConstraint:
             return state
         before = state.reasoning
         reasoning = self._tracker.advance(before, token_id) if self._tracker else before
-        state = state._replace(reasoning=reasoning, has_ended=token_id in self._request.stop_token_ids)
-        if self._markup:
+        state = state._replace(reasoning=reasoning, has_ended=token_id in self._shared.stop_ids)
+        if self._shared.markup:
             state = state._replace(markup=self._advance_markup(state.markup, token_id))
         if state.markup or (self._tracker and self._tracker.forced_id(before) is not None):
             state = state._replace(scan=ScanState())
-        elif self._scanner and token_id not in self._unscanned_ids:
-            scan = self._scanner.advance(state.scan, self._vocabulary.texts[token_id], position)
+        elif self._shared.scanner and token_id not in self._shared.unscanned_ids:
+            scan = self._shared.scanner.advance(state.scan, self._vocabulary.texts[token_id], position)
             violation = range(scan.origins[0], position + 1) if scan.found else None
             state = state._replace(scan=scan, violation=violation)
         if not self._answer or state.violation:
@@ -120,7 +142,7 @@ class TextConstraint:
         """A header starts at a special token, and goes on for as long as the tokens spell it."""
         is_special = token_id in self._vocabulary.special_ids
         text = (b"" if is_special else markup) + self._vocabulary.pieces[token_id]
-        is_markup = (is_special or markup) and any(header.startswith(text) for header in self._markup)
+        is_markup = (is_special or markup) and any(header.startswith(text) for header in self._shared.markup)
         return text if is_markup else b""
 
     def _advance_grammar(
@@ -143,19 +165,11 @@ class TextConstraint:
 
 
 class ConstraintFactory:
-    """Construction and `create` both block for a while. Threads may share a factory."""
+    """Construction and `compile` both block for a while. Threads may share a factory."""
 
     def __init__(self, folder: Path, vocab_size: int) -> None:
-        tokenizer = load_tokenizer(folder, read_tokenizer_config(folder))
-        self._adds_prefix_space = tokenizer.adds_prefix_space
-        self._vocabulary = Vocabulary(tokenizer, vocab_size)
+        self._vocabulary = Vocabulary(load_tokenizer(folder, read_tokenizer_config(folder)), vocab_size)
 
-    def create(self, request: Request) -> Constraint:
-        spec, answer = request.constraint or ConstraintSpec(), None
-        if spec.grammar:
-            plain, spaced = GrammarMatcher(self._vocabulary, spec.grammar, request.stop_token_ids), None
-            if spec.opens_text and self._adds_prefix_space:
-                grammar = f'start: " " text\ntext: %lark {{\n{spec.grammar}\n}}'
-                spaced = GrammarMatcher(self._vocabulary, grammar, request.stop_token_ids)
-            answer = AnswerMatcher(self._vocabulary, plain, spaced)
-        return TextConstraint(self._vocabulary, request, spec, answer)
+    def compile(self, request: Request) -> CompiledConstraint:
+        spec = request.constraint or ConstraintSpec()
+        return CompiledConstraint(self._vocabulary, spec, request.stop_token_ids)

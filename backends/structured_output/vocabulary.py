@@ -21,6 +21,7 @@ class Vocabulary:
 
     def __init__(self, tokenizer: Tokenizer, size: int) -> None:
         self.size = self.end_id = size
+        self.adds_prefix_space = tokenizer.adds_prefix_space
         self.special_ids = frozenset(token_id for token_id in tokenizer.special_ids if token_id < size)
         self.pieces = [tokenizer.piece(token_id) for token_id in range(size)]
         self.texts = [b"" if index in self.special_ids else piece for index, piece in enumerate(self.pieces)]

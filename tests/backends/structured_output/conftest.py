@@ -29,7 +29,7 @@ class FakeEngine:
 
     def constraint(self, *, stops=(END,), max_tokens=200, **spec):
         request = Request([1], max_tokens, stop_token_ids=frozenset(stops), constraint=ConstraintSpec(**spec))
-        return self.factory.create(request)
+        return self.factory.compile(request).create(max_tokens)
 
     def write(self, preferred=(), *, seed=0, among=None, stops=(END,), max_tokens=200, **spec):
         """Picks `preferred` where the mask allows it, and else a random token, from `among` if possible."""

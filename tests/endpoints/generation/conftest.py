@@ -8,6 +8,7 @@ from backends.structured_output.grammar_check import GrammarChecker
 from backends.structured_output.text_constraint import ConstraintFactory
 from endpoints.generation.parameters import ChatParameters
 from endpoints.generation.preparation import prepare_chat
+from endpoints.generation.reply_setup import may_check_grammar
 from endpoints.http.body import validate
 from endpoints.openai.encoders import ChatEncoder
 from loaders.models.families import FAMILIES
@@ -30,7 +31,6 @@ def tokenizer(tool_folder):
 @pytest.fixture(scope="session")
 def prepare(tool_folder, tokenizer):
     """Returns the first choice of a chat request, for a model that has no workers."""
-
     checker = GrammarChecker()
 
     def prepare(template, settings=None, *, folder=tool_folder, family="llama", **fields):
@@ -43,7 +43,9 @@ def prepare(tool_folder, tokenizer):
         plan = SimpleNamespace(spec=SimpleNamespace(loras=()))
         model = SimpleNamespace(id="m", plan=plan, text=text, settings=chosen, **sizes)
         parameters = validate(ChatParameters, {"messages": [{"role": "user", "content": "Hi"}]} | fields)
-        return prepare_chat(parameters, model, LimitSettings(), checker).choices[0]
+        # A request that is not expected to wait for a checker may run on the event loop, so it gets none.
+        allowed = checker if may_check_grammar(parameters, model) else None
+        return prepare_chat(parameters, model, LimitSettings(), allowed).choices[0]
 
     return prepare
 
@@ -68,16 +70,15 @@ def answer(tokenizer):
 
 @pytest.fixture(scope="session")
 def constraints(tool_folder, tokenizer):
-    return ConstraintFactory(tool_folder, len(tokenizer.pieces))
+    """Returns a new constraint for a choice."""
+    factory = ConstraintFactory(tool_folder, len(tokenizer.pieces))
+    return lambda choice: factory.compile(choice.request).create(choice.request.max_tokens)
 
 
 @pytest.fixture(scope="session")
 def admits(constraints, tokenizer):
     def admits(choice, text):
-        constraint, ids = (
-            constraints.create(choice.request),
-            [*tokenizer.encode_raw(text), tokenizer.eos_id],
-        )
+        constraint, ids = constraints(choice), [*tokenizer.encode_raw(text), tokenizer.eos_id]
         return all(constraint.token_mask(ids[:index])[token_id] for index, token_id in enumerate(ids))
 
     return admits

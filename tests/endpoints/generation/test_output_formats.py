@@ -55,7 +55,7 @@ def parts(reply):
 
 def sample(constraints, choice, generator, preferred=()):
     """Samples under the constraint, taking each preferred token if it is allowed."""
-    constraint, ids = constraints.create(choice.request), []
+    constraint, ids = constraints(choice), []
     while not ids or ids[-1] not in choice.request.stop_token_ids:
         mask = constraint.token_mask(ids)
         wanted = preferred[len(ids) :][:1]
@@ -326,4 +326,4 @@ def test_gemmas_grammar_admits_what_its_template_writes(chat, admits, constraint
     assert admits(anything, GEMMA4.write("f", {"a": [1.5, {"b": 'x"\n'}, None, ""]}))
     # Ordinary tokens may not spell the quote, or the parser would end the string there.
     ids = tokenizer.encode_raw('<|tool_call>call:f{a:<|"|>') + tokenizer.encode_literally('<|"|')
-    assert not constraints.create(anything.request).token_mask(ids)[tokenizer.token_id(">")]
+    assert not constraints(anything).token_mask(ids)[tokenizer.token_id(">")]

@@ -34,7 +34,7 @@ def test_every_path_through_a_forced_grammar_is_a_call_that_fits(
     generator, seen = random.Random(name), set()
     for _ in range(12):
         choice = prepare(name, tools=TOOLS, tool_choice="required")
-        constraint, ids = constraints.create(choice.request), []
+        constraint, ids = constraints(choice), []
         while (
             token_id := int(generator.choice(constraint.token_mask(ids).nonzero()[0]))
         ) != tokenizer.eos_id:

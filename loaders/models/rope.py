@@ -58,6 +58,11 @@ def check_rope_keys(given: Mapping[str, Any]) -> None:
 def _rope_type(given: Mapping[str, Any]) -> str:
     kind = str(given.get("rope_type") or given.get("type") or "default").lower()
     kind = "longrope" if kind == "su" or (kind == "yarn" and "long_factor" in given) else kind
+    if kind == "extended":
+        raise ValueError(
+            "rope_type 'extended' was a workaround for Llama 3.1 in an old vLLM. Remove rope_scaling, and "
+            "keep the model's own config.json, where it is called llama3"
+        )
     if kind not in ROPE_TYPES:
         raise ValueError(f"rope_type {kind!r} is not supported. Known: {', '.join(ROPE_TYPES)}")
     return kind

@@ -2,6 +2,7 @@
 
 import gc
 from bisect import bisect_right
+from typing import get_args
 
 import torch
 from msgspec.structs import replace
@@ -22,6 +23,7 @@ from backends.worker.process import HeartbeatSender
 from loaders.devices.device import MIB
 from loaders.planner.memory import cache_bytes, outside_torch_bytes
 from loaders.planner.plan import BLOCK_TOKENS, EngineLimits
+from loaders.settings.hardware import LinkRoute
 
 _LATE_KERNELS_BYTES = 32 * MIB  # cuBLAS loads more kernels as it sees new sizes.
 _MAPPING_BYTES = 40 * MIB  # Memory is mapped in segments, so the KV cache takes a little more than its size.
@@ -173,8 +175,9 @@ class ShardLoader:
         charged_bytes = self._heartbeat.read_memory_bytes()
         if charged_bytes is None:
             plan, load = self._plan, self._load
-            through_host = load.transport is not None and load.transport.through_host
-            return outside_torch_bytes(load.spec, plan.shard, plan.device, load.replica.tp_size, through_host)
+            transport = load.transport and load.transport.name
+            route = next((own for own in get_args(LinkRoute) if own == transport), "auto")
+            return outside_torch_bytes(load.spec, plan.shard, plan.device, load.replica.tp_size, route)
         return charged_bytes - torch.cuda.memory_reserved() + _LATE_KERNELS_BYTES
 
     def _release_scratch(self) -> None:

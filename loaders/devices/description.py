@@ -2,6 +2,7 @@
 
 import difflib
 import re
+from collections.abc import Sequence
 
 from loaders.devices.cards import CARDS, Card
 from loaders.devices.device import GIB, MIB, Device, DeviceError, pcie_bytes_per_s
@@ -26,12 +27,13 @@ def describe_machine(description: str) -> tuple[Device, ...]:
             )
         if len(devices) + count > _MAX_DEVICES:
             raise DeviceError(f"--gpus describes more than {_MAX_DEVICES} cards, the limit for one machine.")
-        devices += [_device(index, match[2]) for index in range(len(devices), len(devices) + count)]
+        for _ in range(count):
+            devices.append(_device(match[2], devices))
     return tuple(devices)
 
 
-def _device(index: int, word: str) -> Device:
-    amount = _GIBIBYTES.fullmatch(word)
+def _device(word: str, earlier: Sequence[Device]) -> Device:
+    index, amount = len(earlier), _GIBIBYTES.fullmatch(word)
     if amount and 0 < float(amount[1]) <= _MAX_GIB:
         total_bytes = int(float(amount[1]) * GIB)
         return Device(
@@ -53,9 +55,16 @@ def _device(index: int, word: str) -> Device:
         compute_capability=card.compute_capability,
         memory_bytes_per_s=card.memory_gb_per_s * 1e9,
         link_bytes_per_s=pcie_bytes_per_s(card.pcie_generation, card.pcie_lanes),
-        nvlink_group=CARDS.index(card) if card.nvlink_gb_per_s else None,
+        nvlink_group=_nvlink_group(card, earlier) if card.nvlink_gb_per_s else None,
         nvlink_bytes_per_s=card.nvlink_gb_per_s * 1e9,
     )
+
+
+def _nvlink_group(card: Card, earlier: Sequence[Device]) -> int:
+    """Cards of one kind fill one group after another. A group is numbered by its first device."""
+    indices = [*(device.index for device in earlier if device.name == card.name), len(earlier)]
+    size = card.nvlink_group_size or _MAX_DEVICES
+    return indices[(len(indices) - 1) // size * size]
 
 
 def _find_card(word: str) -> Card:

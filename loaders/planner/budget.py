@@ -89,6 +89,14 @@ def named_devices(settings: ModelSettings, devices: Sequence[Device]) -> list[De
     return list(dict.fromkeys(named))
 
 
+def gpus_as_count(settings: ModelSettings, devices: Sequence[Device]) -> str:
+    """Returns advice if `gpus` is a lone number that may have been meant as a count, like `--num-gpus`."""
+    match settings.gpus:
+        case [int(count)] if 0 < count <= len(devices) and (count > 1 or len(devices) == 1):
+            return f"gpus lists device numbers: for a count of {count}, write gpus: {list(range(count))}."
+    return ""
+
+
 def _budget_bytes(settings: ModelSettings, device: Device) -> int:
     ceilings = [usable_bytes(device, settings.autosplit_reserve)]
     if settings.gpu_split:
@@ -109,7 +117,6 @@ def _match_devices(entry: int | str, settings: ModelSettings, devices: Sequence[
     listing = "; ".join(
         f"{device.index} ({', '.join(filter(None, (device.name, device.uuid)))})" for device in devices
     )
-    raise DeviceError(
-        f"gpus of {settings.served_id} names {entry}, which "
-        f"{'fits several devices' if found else 'is not a device here'}. The devices are: {listing}."
-    )
+    fault = "fits several devices" if found else "is not a device here"
+    message = f"gpus of {settings.served_id} names {entry}, which {fault}. The devices are: {listing}."
+    raise DeviceError(f"{message} {gpus_as_count(settings, devices)}".rstrip())

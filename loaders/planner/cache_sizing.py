@@ -2,17 +2,16 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from functools import partial
 from typing import NamedTuple
 
 from loaders.planner.placement import Placement, capacity_bytes
 from loaders.planner.plan import BLOCK_TOKENS, ReplicaPlan
-from loaders.planner.request import CONTEXT_STEP_TOKENS, USEFUL_TOKENS, Demand
+from loaders.planner.request import CONTEXT_STEP_TOKENS, LONG_CONTEXT_TOKENS, USEFUL_TOKENS, Demand
 from loaders.planner.sharding import Candidate, reestimate
 
 _MIN_GROWTH = 1.25  # resizing a KV cache pauses its streams and empties its prefix cache
-_LONG_CONTEXT_TOKENS = 65536  # Beyond this, a longer context shares the memory with more sequences.
 
 
 class _Claim(NamedTuple):
@@ -37,7 +36,7 @@ def extend_limits(placements: Sequence[Placement]) -> list[Placement]:
         phases = [
             _longer_contexts(USEFUL_TOKENS),
             _useful_pools(),
-            _longer_contexts(_LONG_CONTEXT_TOKENS),
+            _longer_contexts(LONG_CONTEXT_TOKENS),
             _longer_contexts_and_more_sequences(),
             _longer_contexts(),  # Less than one more sequence's worth of memory may be left.
             _more_sequences(),
@@ -105,8 +104,11 @@ def _run_phase(phase: _Phase, placements: Sequence[Placement]) -> list[Placement
     return list(map(grown, placements, _grow_evenly([claim(placement) for placement in placements])))
 
 
-def size_caches(placements: Sequence[Placement]) -> list[tuple[ReplicaPlan, ...]]:
-    """Returns each model's replicas. KV caches that share a device grow by the same number of tokens."""
+def size_caches(placements: Sequence[Placement], anew: Set[str]) -> list[tuple[ReplicaPlan, ...]]:
+    """Returns each model's replicas. KV caches that share a device grow by the same number of tokens.
+
+    The running models with ids in `anew` are resized even for a small gain.
+    """
 
     def replica(demand: Demand, candidate: Candidate, extra_blocks: int) -> ReplicaPlan:
         tokens = demand.required_cache_tokens + extra_blocks * BLOCK_TOKENS
@@ -127,16 +129,17 @@ def size_caches(placements: Sequence[Placement]) -> list[tuple[ReplicaPlan, ...]
         [replica(demand, candidate, next(extra_blocks)) for candidate in candidates]
         for demand, candidates in placements
     ]
-    return _avoid_needless_resizes([demand for demand, _ in placements], sized)
+    return _avoid_needless_resizes([demand for demand, _ in placements], sized, anew)
 
 
 def _avoid_needless_resizes(
-    demands: Sequence[Demand], sized: Sequence[Sequence[ReplicaPlan]]
+    demands: Sequence[Demand], sized: Sequence[Sequence[ReplicaPlan]], anew: Set[str]
 ) -> list[tuple[ReplicaPlan, ...]]:
     """Free memory varies between readings, so a running KV cache shrinks only if another model needs that."""
+    settled = [None if demand.model.id in anew else demand.current for demand in demands]
     pairs = [
-        list(zip(demand.current.replicas if demand.current else [None] * len(new), new, strict=True))
-        for demand, new in zip(demands, sized, strict=True)
+        list(zip(old.replicas if old else [None] * len(new), new, strict=True))
+        for old, new in zip(settled, sized, strict=True)
     ]
 
     def is_reallocated(old: ReplicaPlan | None, new: ReplicaPlan) -> bool:

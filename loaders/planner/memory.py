@@ -14,6 +14,7 @@ from loaders.models.weight_format import Formats
 from loaders.models.weights import Linear, Vector, Weights
 from loaders.planner.matrix_memory import linear_bytes, matmul_scratch_bytes
 from loaders.planner.plan import BLOCK_TOKENS, Dtype, EngineLimits, blocks_for
+from loaders.settings.hardware import LinkRoute
 
 LOGITS_CHUNK_TOKENS = 256  # tokens whose logits exist at one time
 SAMPLER_CHUNK_ELEMENTS = 2**22  # logits that the sampler upcasts, sorts and sums at one time
@@ -27,7 +28,10 @@ _PENALTY_BYTES_PER_ELEMENT = 24  # float32 copies of the logits
 _SORT_BYTES_PER_ELEMENT = 20  # the reference sampler's values, indices and workspace
 _GRAPH_BYTES_PER_LAYER = MIB // 2  # the driver's copy of a layer's launches, over all batch sizes
 _NCCL_LIBRARY_BYTES = 288 * MIB
-_NCCL_GROUP_BYTES = 64 * MIB
+_NCCL_GROUP_BYTES = 64 * MIB  # over PCIe or an NVLink bridge, and with buffers in host memory
+_NCCL_CHANNEL_BYTES = 12 * MIB  # the send and receive buffers of one peer-to-peer ring
+_NCCL_CHANNELS_PER_NVLINK = 2
+_NVLS_CHANNEL_BYTES = 2 * MIB  # for each rank of the group
 _LORA_RANK_MULTIPLE = 8
 _LORA_ID_BYTES = 8  # each stacked rank records which adapter it belongs to
 _DELTA_NET_CHUNK_TOKENS = 64
@@ -98,10 +102,10 @@ class Footprint:
     """
 
     def __init__(self, spec: ModelSpec, dtype: Dtype) -> None:
-        self._spec, self._itemsize = spec, element_bytes(dtype)
+        self.spec, self.itemsize = spec, element_bytes(dtype)
         self.kinds = tuple(dict.fromkeys(filter(None, (*spec.layers, spec.mtp))))
         self._lora_ranks = stacked_ranks(spec)
-        self._layer_counts = cache(spec.layer_counts)
+        self.layer_counts = cache(spec.layer_counts)
         self.weights_bytes = cache(self._count_weights_bytes)
         self.lora_bytes = cache(self._count_lora_bytes)
         self.cache_cost = cache(self._count_cache_cost)
@@ -122,7 +126,7 @@ class Footprint:
     def layers(self, shard: Shard) -> list[tuple[LayerCost, int]]:
         """Returns each kind of layer that the shard has, with the number of them."""
         costs = self.layer_costs(shard)
-        return [(costs[layer], count) for layer, count in self._layer_counts(shard.layers).items()]
+        return [(costs[layer], count) for layer, count in self.layer_counts(shard.layers).items()]
 
     def overhead_bytes(
         self,
@@ -130,31 +134,31 @@ class Footprint:
         limits: EngineLimits,
         device: Device,
         tp_size: int,
-        links_through_host: bool = False,
+        link_route: LinkRoute = "auto",
     ) -> int:
         """Counts everything but weights and caches, under the worst load that `limits` admit."""
-        spec, gathers_on_device = self._spec, tp_size > 1 and (device.kind == "cpu" or not links_through_host)
+        spec, gathers_on_device = self.spec, tp_size > 1 and (device.kind == "cpu" or link_route != "host")
         transient, persistent = self._scratch_bytes(shard, limits, device, gathers_on_device)
         if spec.draft and self.draft and spec.is_leader(shard):  # The two never run at once.
             for_draft = self.draft._scratch_bytes(spec.draft.full_shard, limits, device, False)
             transient, persistent = max(transient, for_draft[0]), persistent + for_draft[1]
         if device.kind == "cpu":
             return transient + persistent
-        outside = outside_torch_bytes(spec, shard, device, tp_size, links_through_host)
+        outside = outside_torch_bytes(spec, shard, device, tp_size, link_route)
         return transient + persistent + ALLOCATOR_SLACK_BYTES + outside
 
     def _count_weights_bytes(self, shard: Shard) -> int:
         """Counts the model's own weights, without LoRA adapters or the draft model."""
-        outer = _total_bytes(self._spec.outer_weights(shard).values(), self._spec.formats, self._itemsize)
+        outer = total_bytes(self.spec.outer_weights(shard).values(), self.spec.formats, self.itemsize)
         return outer + sum(count * layer.weights_bytes for layer, count in self.layers(shard))
 
     def _count_cache_cost(self, shard: Shard) -> CacheCost:
         """Includes the draft model's KV cache on the leader, and the MTP head's on the last stage."""
-        spec, costs = self._spec, [(layer.cache, count) for layer, count in self.layers(shard)]
+        spec, costs = self.spec, [(layer.cache, count) for layer, count in self.layers(shard)]
         if self.draft and spec.is_leader(shard):
             costs.append((CacheCost(self.draft_token_bytes), 1))
         if mtp := _mtp_layer(spec, shard):  # Each state slot also keeps the hidden state that it drafts from.
-            hidden_bytes = spec.hidden_size * self._itemsize
+            hidden_bytes = spec.hidden_size * self.itemsize
             costs.append((self.layer_costs(shard)[mtp].cache._replace(slot_bytes=hidden_bytes), 1))
         return CacheCost.total(costs)
 
@@ -165,20 +169,20 @@ class Footprint:
         costs, total = self.layer_costs(shard), 0
         for index in range(shard.layers.start, shard.layers.stop):
             for role, rank in self._lora_ranks[index].items():
-                matrix = _linear(costs[self._spec.layers[index]].weights, role)
-                total += rank * ((matrix.num_rows + matrix.columns.size) * self._itemsize + _LORA_ID_BYTES)
+                matrix = _linear(costs[self.spec.layers[index]].weights, role)
+                total += rank * ((matrix.num_rows + matrix.columns.size) * self.itemsize + _LORA_ID_BYTES)
         return total
 
     def _count_layer_costs(self, splits: _Splits) -> dict[LayerSpec, LayerCost]:
-        spec, itemsize, costs = self._spec, self._itemsize, {}
+        spec, itemsize, costs = self.spec, self.itemsize, {}
         shard = Shard(Span(0, 0), Span(0, 0), splits)
         for layer in self.kinds:
             weights = layer.weights(spec.hidden_size, shard)
             experts = [own for own in weights.values() if isinstance(own, Linear) and own.routing]
             costs[layer] = LayerCost(
                 weights,
-                _total_bytes(weights.values(), layer.formats, itemsize),
-                _total_bytes(experts, layer.formats, itemsize),
+                total_bytes(weights.values(), layer.formats, itemsize),
+                total_bytes(experts, layer.formats, itemsize),
                 layer_cache_cost(layer.mixer.cache(shard), spec.cache_format, itemsize),
             )
         return costs
@@ -193,22 +197,22 @@ class Footprint:
         layers, runs_triton = shard.layers, device.runs_triton
         is_hopper = device.generation.has_hopper_features
         width = 3 * self._lora_rank(layers)
-        if per_layer := self._spec.layers[0].per_layer_embedding:  # All layers' inputs are computed at once.
+        if per_layer := self.spec.layers[0].per_layer_embedding:  # All layers' inputs are computed at once.
             width += (2 * layers.size + 4) * per_layer.size
 
         def step_bytes(tokens: int) -> int:
             layer_bytes = self._layer_scratch_bytes(shard.splits, tokens, runs_triton, is_hopper)
-            return layer_bytes + tokens * width * self._itemsize
+            return layer_bytes + tokens * width * self.itemsize
 
         reference = 0 if runs_triton else self._reference_scratch_bytes(shard, limits)
         logits = self._logits_scratch_bytes(shard, limits, gathers_on_device, runs_triton)
         block_tables = 4 * limits.max_decode_tokens * blocks_for(limits.max_seq_len)
         graphs = step_bytes(min(limits.max_decode_tokens, MAX_GRAPH_TOKENS)) if runs_triton else 0
         transient, persistent = step_bytes(limits.max_step_tokens) + reference, block_tables + graphs
-        if _mtp_layer(self._spec, shard):
+        if _mtp_layer(self.spec, shard):
             # The head has its own inputs, graphs and hidden states. Its layer needs what any other does,
             # beside the model's output and the two normalized halves of its input.
-            hidden_bytes = self._spec.hidden_size * self._itemsize
+            hidden_bytes = self.spec.hidden_size * self.itemsize
             transient += 3 * limits.max_step_tokens * hidden_bytes
             persistent = 2 * persistent + (8 * limits.max_decode_tokens + 1) * hidden_bytes
         return max(transient, logits), persistent
@@ -216,14 +220,14 @@ class Footprint:
     def _count_layer_scratch_bytes(
         self, splits: _Splits, tokens: int, runs_triton: bool, is_hopper: bool
     ) -> int:
-        hidden, itemsize, largest = self._spec.hidden_size, self._itemsize, 0
+        hidden, itemsize, largest = self.spec.hidden_size, self.itemsize, 0
         shard = Shard(Span(0, 0), Span(0, 0), splits)
         for layer, cost in self.layer_costs(shard).items():
             weights = cost.weights
             if isinstance(layer.mixer, Attention):
                 queries = _linear(weights, "o_proj").columns.size
                 mixer = _linear(weights, "qkv_proj").num_rows + queries
-                if self._spec.cache_format != "FP16":
+                if self.spec.cache_format != "FP16":
                     mixer *= 2  # before and after the rotation that a quantized KV cache applies
                 elif is_hopper and layer.mixer.head_dim <= 256 and not layer.mixer.sliding_window:
                     mixer += GATHERED_PER_QUERY * queries
@@ -241,7 +245,7 @@ class Footprint:
 
     def _reference_scratch_bytes(self, shard: Shard, limits: EngineLimits) -> int:
         """The reference kernels work in float32, and gather a sequence's keys and values from its blocks."""
-        kv_width, width = 0, 3 * self._spec.hidden_size
+        kv_width, width = 0, 3 * self.spec.hidden_size
         for layer in self.kinds:
             if isinstance(layer.mixer, Attention):
                 kv_width = max(kv_width, layer.mixer.kv_heads(shard).size * layer.mixer.head_dim)
@@ -252,7 +256,7 @@ class Footprint:
     def _logits_scratch_bytes(
         self, shard: Shard, limits: EngineLimits, gathers_on_device: bool, runs_triton: bool
     ) -> int:
-        spec, itemsize = self._spec, self._itemsize
+        spec, itemsize = self.spec, self.itemsize
         if shard.layers.stop < spec.num_layers:
             return 0
         tokens = min(LOGITS_CHUNK_TOKENS, limits.max_step_tokens)
@@ -327,7 +331,7 @@ def stacked_ranks(spec: ModelSpec) -> StackedRanks:
 
 
 def outside_torch_bytes(
-    spec: ModelSpec, shard: Shard, device: Device, tp_size: int, links_through_host: bool
+    spec: ModelSpec, shard: Shard, device: Device, tp_size: int, link_route: LinkRoute
 ) -> int:
     """The memory that torch's allocator does not see: the CUDA context, CUDA graphs and NCCL."""
     # LoRA adapters need a second set of graphs, which has about twice as many launches.
@@ -336,15 +340,28 @@ def outside_torch_bytes(
     graph_layers += 2 if _mtp_layer(spec, shard) else 0  # one to fill the head's cache, and one to draft
     graphs = graph_layers * _GRAPH_BYTES_PER_LAYER if device.runs_triton else 0
     groups = (tp_size > 1) + (shard.layers.start > 0) + (shard.layers.stop < spec.num_layers)
-    nccl = _NCCL_LIBRARY_BYTES + groups * _NCCL_GROUP_BYTES if groups and not links_through_host else 0
-    return device.generation.context_mib * MIB + graphs + nccl
+    return device.generation.context_mib * MIB + graphs + _nccl_bytes(device, groups, tp_size, link_route)
+
+
+def _nccl_bytes(device: Device, groups: int, tp_size: int, link_route: LinkRoute) -> int:
+    """Derived from NCCL 2.29's buffer sizes. A card with NVLink is assumed to use it in every group."""
+    if not groups or link_route == "host":
+        return 0
+    if link_route != "auto" or device.nvlink_group is None:
+        return _NCCL_LIBRARY_BYTES + groups * _NCCL_GROUP_BYTES
+    generation = device.generation
+    links = round(device.nvlink_bytes_per_s / (generation.nvlink_gb_per_s * 1e9))
+    channels = min(_NCCL_CHANNELS_PER_NVLINK * links, generation.nccl_channels)
+    rings = groups * max(_NCCL_GROUP_BYTES, channels * _NCCL_CHANNEL_BYTES)
+    multicast = generation.nvls_channels * tp_size * _NVLS_CHANNEL_BYTES if tp_size > 2 else 0
+    return _NCCL_LIBRARY_BYTES + rings + multicast
 
 
 def _mtp_layer(spec: ModelSpec, shard: Shard) -> LayerSpec | None:
     return spec.mtp if shard.layers.stop == spec.num_layers else None
 
 
-def _total_bytes(weights: Iterable[Linear | Vector], formats: Formats, itemsize: int) -> int:
+def total_bytes(weights: Iterable[Linear | Vector], formats: Formats, itemsize: int) -> int:
     return sum(
         linear_bytes(weight, formats, itemsize)
         if isinstance(weight, Linear)

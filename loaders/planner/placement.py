@@ -1,8 +1,7 @@
 """Places several models on one machine.
 
 The encoders' memory is reserved first. Then each language model gets a minimal placement, the
-smallest that its settings allow. Placements expand only once every model has one, so that one model's second
-replica never displaces another's first. A model with a current placement keeps it throughout.
+smallest that its settings allow. A model with a current placement keeps it.
 """
 
 from collections import Counter
@@ -61,7 +60,7 @@ def reserve_encoders(request: PlanRequest) -> Reservation:
         return first
     if isinstance(placements := place_minimal(derive_demands(request, NO_RESERVATION)), PlacementFailure):
         return first
-    second = _reserve(request, _required_bytes(placements))
+    second = _reserve(request, required_bytes(placements))
     return second if not second.shortages and _fits_beside(request, second) else first
 
 
@@ -74,25 +73,6 @@ def place_minimal(demands: Sequence[Demand]) -> list[Placement] | PlacementFailu
     return outcome
 
 
-def expand(minimal: Sequence[Placement]) -> list[Placement]:
-    """An explicit strategy may use every allowed device. Models on `auto` divide up the unused devices."""
-    placements = list(minimal)
-    movable = {index: demand for index, (demand, _) in enumerate(minimal) if not demand.current}
-    automatic = [index for index, demand in movable.items() if demand.settings.gpu_strategy == "auto"]
-    for index, demand in movable.items():
-        space = search_space(demand.settings)
-        stays_minimal = space.goal == "fewest_devices" and space.num_replicas
-        if index not in automatic and not stays_minimal:
-            placements[index] = _place_again(placements, index, _allowed_devices(demand))
-    for index, devices in _assign_unused_devices(placements, automatic).items():
-        placements[index] = _place_again(placements, index, devices)
-    # Devices that one model could not use are offered to each of the others.
-    for index in automatic if len(automatic) > 1 else ():
-        if unused := _unused_devices(placements):
-            placements[index] = _place_again(placements, index, placements[index].device_indices | unused)
-    return placements
-
-
 def capacity_bytes(demands: Sequence[Demand]) -> dict[int, int]:
     """What all language models together may take of each device. The largest autosplit_reserve applies."""
     capacities: dict[int, int] = {}
@@ -102,6 +82,19 @@ def capacity_bytes(demands: Sequence[Demand]) -> dict[int, int]:
             capacity = max(0, usable - demand.reservation.bytes_on(device))
             capacities[device.index] = min(capacity, capacities.get(device.index, capacity))
     return capacities
+
+
+def required_bytes(placements: Sequence[Placement]) -> Counter[int]:
+    return sum(map(Placement.required_bytes, placements), Counter[int]())
+
+
+def remaining_budgets(
+    budgets: Sequence[DeviceBudget], capacities: dict[int, int], taken: Counter[int]
+) -> list[DeviceBudget]:
+    return [
+        DeviceBudget(own.device, min(own.bytes, capacities[own.device.index] - taken[own.device.index]))
+        for own in budgets
+    ]
 
 
 def _fits_beside(request: PlanRequest, reservation: Reservation) -> bool:
@@ -126,7 +119,7 @@ def _reserve(request: PlanRequest, taken_bytes: Mapping[int, int]) -> Reservatio
             own.device.index: usable_bytes(own.device, spec.settings.autosplit_reserve)
             for own in budgets[spec.key]
         }
-        choices = _remaining_budgets(budgets[spec.key], capacities, reserved)
+        choices = remaining_budgets(budgets[spec.key], capacities, reserved)
         kept = [
             own
             for own in choices
@@ -163,7 +156,10 @@ def _place_in_any_order(demands: Sequence[Demand]) -> list[Placement] | Placemen
         retry = _place_in_order(demands, [outcome.model_index, *order])
         # A model that fails even at the front fails on its own, which is the clearer thing to report.
         if not isinstance(retry, PlacementFailure) or retry.model_index == outcome.model_index:
-            return retry
+            outcome = retry
+    # It is the new model that does not fit, rather than a running one that it would push out.
+    if isinstance(outcome, PlacementFailure) and outcome.demand.is_running and not outcome.demand.current:
+        return _place_in_order(demands, sorted(order, key=lambda index: not demands[index].is_running))
     return outcome
 
 
@@ -174,10 +170,10 @@ def _place_in_order(demands: Sequence[Demand], order: Sequence[int]) -> list[Pla
         for index, demand in enumerate(demands)
         if demand.current
     }
-    taken = _required_bytes(list(placed.values()))
+    taken = required_bytes(list(placed.values()))
     for index, placement in placed.items():
         required, changed = placement.required_bytes(), _devices_to_recheck(placement)
-        budgets = _remaining_budgets(placement.demand.budgets, capacities, taken - required)
+        budgets = remaining_budgets(placement.demand.budgets, capacities, taken - required)
         if any(required[own.device.index] > own.bytes for own in budgets if own.device.index in changed):
             return PlacementFailure(index, placement.demand, budgets)
     for index in order:
@@ -185,7 +181,7 @@ def _place_in_order(demands: Sequence[Demand], order: Sequence[int]) -> list[Pla
             continue
         demand = demands[index]
         space = search_space(demand.settings).minimal()
-        budgets = _remaining_budgets(demand.budgets, capacities, taken)
+        budgets = remaining_budgets(demand.budgets, capacities, taken)
         if (replicas := Search(demand, budgets, space).best()) is None:
             return PlacementFailure(index, demand, budgets)
         if taken.keys() & devices_of(replicas):
@@ -210,46 +206,3 @@ def _devices_to_recheck(placement: Placement) -> set[int]:
         if new.weights_bytes + new.overhead_bytes > old.weights_bytes + old.overhead_bytes
         or old.device.index in demand.reservation.new_devices
     }
-
-
-def _place_again(placements: Sequence[Placement], index: int, devices: set[int]) -> Placement:
-    demand = placements[index].demand
-    capacities = capacity_bytes([placement.demand for placement in placements])
-    taken = _required_bytes([*placements[:index], *placements[index + 1 :]])
-    budgets = [
-        own for own in _remaining_budgets(demand.budgets, capacities, taken) if own.device.index in devices
-    ]
-    replicas = Search(demand, budgets, search_space(demand.settings)).best()
-    return Placement(demand, replicas) if replicas else placements[index]
-
-
-def _assign_unused_devices(placements: Sequence[Placement], among: Sequence[int]) -> dict[int, set[int]]:
-    """Each unused device goes to the model with the fewest devices so far. A tie goes to the largest."""
-    assigned = {index: placements[index].device_indices for index in among}
-    for device in sorted(_unused_devices(placements)):
-        if eligible := [index for index in among if device in _allowed_devices(placements[index].demand)]:
-            ranking = [(len(assigned[own]), -placements[own].demand.weights_bytes, own) for own in eligible]
-            assigned[min(ranking)[-1]].add(device)
-    return assigned
-
-
-def _allowed_devices(demand: Demand) -> set[int]:
-    return {budget.device.index for budget in demand.budgets}
-
-
-def _unused_devices(placements: Sequence[Placement]) -> set[int]:
-    allowed = {index for placement in placements for index in _allowed_devices(placement.demand)}
-    return allowed.difference(*(placement.device_indices for placement in placements))
-
-
-def _required_bytes(placements: Sequence[Placement]) -> Counter[int]:
-    return sum(map(Placement.required_bytes, placements), Counter[int]())
-
-
-def _remaining_budgets(
-    budgets: Sequence[DeviceBudget], capacities: dict[int, int], taken: Counter[int]
-) -> list[DeviceBudget]:
-    return [
-        DeviceBudget(own.device, min(own.bytes, capacities[own.device.index] - taken[own.device.index]))
-        for own in budgets
-    ]

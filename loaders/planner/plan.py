@@ -104,6 +104,9 @@ class ModelPlan(msgspec.Struct, frozen=True):
     reason: str
     replicas: tuple[ReplicaPlan, ...]
     notes: tuple[str, ...] = ()  # what the operator should know, such as a lowered max_seq_len
+    # The next plan reads these two, to give the model back what it gave up for others.
+    neighbours: frozenset[str] = frozenset()  # the keys of the other models on its devices
+    moved_from: "ModelPlan | None" = None
 
 
 class DevicePlan(msgspec.Struct, frozen=True):

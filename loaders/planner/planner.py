@@ -6,41 +6,40 @@ from msgspec.structs import replace
 
 from loaders.devices.device import Device
 from loaders.planner.budget import Reservation
-from loaders.planner.cache_sizing import extend_limits, size_caches
+from loaders.planner.cache_sizing import size_caches
 from loaders.planner.explain.notes import model_notes
-from loaders.planner.explain.phrases import format_list
 from loaders.planner.explain.reasons import explain_placement, name_strategy
-from loaders.planner.explain.remedies import find_remedies
+from loaders.planner.explain.remedies import describe_longer_context, describe_remedy, find_remedies
 from loaders.planner.explain.shortage import describe_encoder_shortage, describe_shortage
-from loaders.planner.placement import (
-    Placement,
-    PlacementFailure,
-    can_place,
-    capacity_bytes,
-    expand,
-    place_minimal,
-    reserve_encoders,
-)
+from loaders.planner.placement import Placement, can_place, capacity_bytes
 from loaders.planner.plan import DevicePlan, ModelPlan, Plan, ReplicaPlan
-from loaders.planner.request import AnyModel, Demand, PlanRequest, choose_dtype, derive_demands
+from loaders.planner.request import AnyModel, Demand, PlanRequest, choose_dtype
+from loaders.planner.solve import Solution, move_back, solve
 
 
 def make_plan(request: PlanRequest) -> Plan:
     """Models keep their order. One that does not fit is missing from `models` and named in `problems`."""
-    reservation = reserve_encoders(request)
-    demands = derive_demands(request, reservation)
-    minimal, failures = _admit(demands)
-    placements = extend_limits(expand(minimal))
+    earlier, running = move_back(request), request.current
+    if _adds_nothing(request):
+        request = replace(request, current=earlier)
+    solution = solve(request)
+    reservation, demands, placements, failures = solution
+
+    def gets_room_back(placement: Placement) -> bool:
+        old = running.get(placement.demand.model.id)
+        has_moved = old is not placement.demand.current
+        return old is not None and (has_moved or not old.neighbours <= _neighbours(placement, solution))
+
+    anew = {placement.demand.model.id for placement in placements if gets_room_back(placement)}
     models = tuple(
-        _model_plan(placement, replicas, placements, request.devices)
-        for placement, replicas in zip(placements, size_caches(placements), strict=True)
+        _model_plan(placement, replicas, request, solution, earlier.get(placement.demand.model.id))
+        for placement, replicas in zip(placements, size_caches(placements, anew), strict=True)
     )
 
     problems = [describe_encoder_shortage(shortage, request.devices) for shortage in reservation.shortages]
-    problems += [describe_shortage(failures[index], request.devices) for index in sorted(failures)]
+    problems += [describe_shortage(failures[index], request) for index in sorted(failures)]
     if problems:
-        remedies = find_remedies(request, failures.keys())
-        problems += [f"It fits if you {format_list(remedy.steps)}." for remedy in remedies]
+        problems += map(describe_remedy, find_remedies(request, failures.keys()))
 
     # The autosplit_reserve of a model that was left out does not bind the others.
     capacities = capacity_bytes(demands) | capacity_bytes([placement.demand for placement in placements])
@@ -66,27 +65,35 @@ def plan_turns(request: PlanRequest) -> list[Plan]:
     return [make_plan(request.with_models([*resident, model])) for model in on_demand]
 
 
-def _admit(demands: Sequence[Demand]) -> tuple[list[Placement], dict[int, PlacementFailure]]:
-    """Leaves out one model after another until the rest can be placed."""
-    admitted = list(range(len(demands)))
-    failures = {}
-    while isinstance(outcome := place_minimal([demands[index] for index in admitted]), PlacementFailure):
-        failures[admitted.pop(outcome.model_index)] = outcome
-    return outcome, failures
+def _adds_nothing(request: PlanRequest) -> bool:
+    encoders_run = all(spec.key in request.current_encoders for spec in request.encoders)
+    return encoders_run and all(model.id in request.current for model in request.models)
+
+
+def _neighbours(placement: Placement, solution: Solution) -> frozenset[str]:
+    devices = placement.device_indices
+    others = (other for other in solution.placements if other is not placement)
+    keys = [other.demand.model.id for other in others if other.device_indices & devices]
+    keys += [plan.spec.key for plan in solution.reservation.plans if plan.device.index in devices]
+    return frozenset(keys)
 
 
 def _model_plan(
     placement: Placement,
     replicas: tuple[ReplicaPlan, ...],
-    placements: Sequence[Placement],
-    devices: Sequence[Device],
+    request: PlanRequest,
+    solution: Solution,
+    earlier: ModelPlan | None,
 ) -> ModelPlan:
     demand = placement.demand
     used = [shard.device for replica in replicas for shard in replica.shards]
-    others = {index for other in placements if other is not placement for index in other.device_indices}
+    others = {
+        index for other in solution.placements if other is not placement for index in other.device_indices
+    }
     limits = demand.limits
     if not demand.current and all(replica.cache_tokens <= limits.window_tokens for replica in replicas):
         limits = replace(limits, window_tokens=0)  # A pool as large as the KV cache would save nothing.
+    longer_context = describe_longer_context(request, solution, demand)
     return ModelPlan(
         id=demand.model.id,
         spec=demand.spec,
@@ -96,7 +103,9 @@ def _model_plan(
         strategy=name_strategy(placement),
         reason=explain_placement(placement, others),
         replicas=replicas,
-        notes=tuple(model_notes(placement, devices)),
+        notes=tuple(model_notes(placement, request.devices, longer_context)),
+        neighbours=_neighbours(placement, solution),
+        moved_from=demand.current.moved_from if demand.current else earlier,
     )
 
 

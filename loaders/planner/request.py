@@ -22,6 +22,7 @@ from loaders.sources.resolved import ResolvedModel
 
 CONTEXT_STEP_TOKENS = 256  # an unset max_seq_len is lowered in steps of this size, and never below one step
 USEFUL_TOKENS = 8192  # a smaller context or KV cache is a last resort
+LONG_CONTEXT_TOKENS = 65536  # Up to here, a longer context is worth more than replicas or a larger batch.
 
 AnyModel = ResolvedModel | EncoderSpec
 
@@ -34,6 +35,9 @@ class PlanRequest(msgspec.Struct, frozen=True):
     # The running models that keep their placement, by id. Only their KV caches and LoRA adapters may change.
     current: Mapping[str, ModelPlan] = {}
     current_encoders: Mapping[str, EncoderPlan] = {}  # those that keep their device, by key
+    movable: Mapping[str, ModelPlan] = {}  # the running models that may move, but must keep their max_seq_len
+    deferred: Sequence[AnyModel] = ()  # the on-demand models that are not loaded, which need room later
+    max_contexts: Mapping[str, int] = {}  # The planner sets these limits itself, to leave that room.
     # Copies of the request share these, since remedies and evictions place the same models many times.
     footprints: dict[tuple[ModelSpec, Dtype], Footprint] = {}
 
@@ -62,12 +66,14 @@ class Demand(msgspec.Struct, frozen=True, dict=True):
     footprint: Footprint
     pools: PoolSizer
     group_size: int  # the largest among the layers' quantized matrices
-    links_through_host: bool  # NCCL will not be loaded
+    link_route: LinkRoute
     budgets: tuple[DeviceBudget, ...]  # before other models are counted
     reservation: Reservation
     current: ModelPlan | None
+    is_running: bool  # It keeps its context, even if it has no current placement to keep.
     context_tokens: int  # the max_seq_len that a placement must hold
     max_context_tokens: int  # context_tokens is raised towards this as far as memory allows
+    max_context_beside_deferred: int  # the same, or less if that leaves room for on-demand models
     max_cache_tokens: int  # for each replica
     sequences: float  # what the window pool and the state slots are sized for
     load_tokens: int = 0  # the KV cache that is set aside for those sequences
@@ -89,6 +95,11 @@ class Demand(msgspec.Struct, frozen=True, dict=True):
         settings = self.settings
         tokens = round_up_to_blocks(settings.cache_size or self.context_tokens) * _min_sequences(settings)
         return max(tokens, min(self.load_tokens, self.usable_cache_tokens))
+
+    @property
+    def leaves_room(self) -> bool:
+        """Whether the context stops short for the sake of on-demand models."""
+        return self.context_tokens == self.max_context_beside_deferred < self.max_context_tokens
 
     @property
     def usable_cache_tokens(self) -> int:
@@ -162,9 +173,12 @@ class Demand(msgspec.Struct, frozen=True, dict=True):
         return self.footprint.weights_bytes(shard) + self.footprint.lora_bytes(shard)
 
     def with_context(self, tokens: int) -> "Demand":
-        """Raises max_seq_len as far as the settings allow. A running model keeps its own."""
-        tokens = min(tokens, self.max_context_tokens)
-        return self if self.current or tokens <= self.context_tokens else replace(self, context_tokens=tokens)
+        """Raises max_seq_len as far as allowed. Beyond a useful context, it brings a useful batch along."""
+        tokens = min(tokens, self.max_context_beside_deferred)
+        if self.is_running or tokens <= self.context_tokens:
+            return self
+        longer = replace(self, context_tokens=tokens)
+        return longer.with_sequences(self.pools.useful_sequences) if tokens > USEFUL_TOKENS else longer
 
     def with_sequences(self, sequences: float) -> "Demand":
         """Enlarges the pools, if the model has any and does not run yet."""
@@ -180,7 +194,7 @@ class Demand(msgspec.Struct, frozen=True, dict=True):
         if self.current:
             return self
         shortest = min(CONTEXT_STEP_TOKENS, self.max_context_tokens)
-        context = self.context_tokens if self.settings.max_seq_len else shortest
+        context = self.context_tokens if self.settings.max_seq_len or self.is_running else shortest
         return replace(self, context_tokens=context, sequences=0)
 
     def without_mtp(self) -> "Demand":
@@ -198,6 +212,7 @@ def derive_demand(
     model: ResolvedModel, request: PlanRequest, reservation: Reservation = NO_RESERVATION
 ) -> Demand:
     settings, current = model.settings, request.current.get(model.id)
+    running = current or request.movable.get(model.id)
     spec, override_notes = apply_overrides(model.spec, settings)
     if spec.draft and spec.draft.is_recurrent:
         raise GpuloomError(
@@ -220,7 +235,8 @@ def derive_demand(
         one_request = sequences * round_up_to_blocks(settings.max_seq_len or min(max_context, USEFUL_TOKENS))
         max_cache = min(max_cache, max(modest_cache, one_request))
     max_context = min(max_context, max_cache // sequences)
-    context = max_context if settings.max_seq_len else min(max_context, USEFUL_TOKENS)
+    beside_deferred = min(max_context, request.max_contexts.get(model.id, max_context))
+    context = max_context if settings.max_seq_len else min(beside_deferred, USEFUL_TOKENS)
     pools = PoolSizer.of(spec, settings, cache_cost, max_context, max_cache, on_host)
     return Demand(
         model=model,
@@ -230,12 +246,14 @@ def derive_demand(
         footprint=footprint,
         pools=pools,
         group_size=max((own.group_size for layer in footprint.kinds for _, own in layer.formats), default=0),
-        links_through_host=request.link_route == "host",
+        link_route=request.link_route,
         budgets=budgets,
         reservation=reservation,
         current=current,
-        context_tokens=current.limits.max_seq_len if current else context,
+        is_running=running is not None,
+        context_tokens=running.limits.max_seq_len if running else context,
         max_context_tokens=max_context,
+        max_context_beside_deferred=beside_deferred,
         max_cache_tokens=max_cache,
         sequences=pools.useful_sequences,
     )

@@ -4,7 +4,7 @@ For each number of replicas, the devices are partitioned into that many groups. 
 candidate, on all or some of its devices. Strategies differ in the degrees that they fix and in their goal.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from loaders.planner import cost
@@ -82,6 +82,11 @@ class Search:
             "fewest_devices": demand.required_cache_tokens,
         }[space.goal]
         self._useful_limits = demand.useful_limits if space.goal == "speed" else demand.limits
+
+    def finds_any(self) -> bool:
+        """Equals `best() is not None`, but stops at the first placement that fits."""
+        partitions = (groups for count in self._replica_counts() for groups in self._partitions(count))
+        return any(all(any(self._fitting(group)) for group in groups) for groups in partitions)
 
     def best(self) -> Replicas | None:
         """Tries the most replicas first. Fewer win only with a more useful KV cache or a lower latency."""
@@ -166,23 +171,29 @@ class Search:
         return tuple(replicas)
 
     def _best_candidate(self, group: Sequence[DeviceBudget]) -> Candidate | None:
-        wants_fewest = self._space.goal == "fewest_devices"
-        fitting: list[Candidate] = []
-        for candidate in self._all_candidates(filter(self._may_fit, self._subsets(group))):
-            if fitting and wants_fewest and len(candidate.estimates) > len(fitting[0].estimates):
-                break
-            if candidate.cache_tokens >= self._demand.required_cache_tokens:
-                fitting.append(candidate)
-        return max(fitting, key=self._score, default=None)
+        fitting = list(self._fitting(group))
+        return fitting[0] if len(fitting) == 1 else max(fitting, key=self._score, default=None)
+
+    def _fitting(self, group: Sequence[DeviceBudget]) -> Iterator[Candidate]:
+        max_devices = len(group)
+        for budgets in filter(self._may_fit, self._subsets(group)):
+            if len(budgets) > max_devices:
+                return
+            for candidate in self._all_candidates([budgets]):
+                if candidate.cache_tokens >= self._demand.required_cache_tokens:
+                    yield candidate
+                    max_devices = len(budgets) if self._space.goal == "fewest_devices" else max_devices
 
     def _may_fit(self, budgets: Sequence[DeviceBudget]) -> bool:
         """This cheap bound rules out most subsets before they are sharded."""
         net_bytes = sum(self._net_bytes[budget.device.index] for budget in budgets)
         return len(budgets) == 1 or net_bytes >= self._replica_bytes
 
-    def _score(self, candidate: Candidate) -> tuple[int, int, float]:
-        num_devices = len(candidate.estimates) if self._space.goal == "most_devices" else 0
-        return self._usefulness((candidate,)), num_devices, self._speed((candidate,))
+    def _score(self, candidate: Candidate) -> tuple[int, int, bool, float]:
+        devices = [estimate.budget.device for estimate in candidate.estimates]
+        num_devices = len(devices) if self._space.goal == "most_devices" else 0
+        is_even = cost.have_similar_speed(devices)
+        return self._usefulness((candidate,)), num_devices, is_even, self._speed((candidate,))
 
     def _subsets(self, group: Sequence[DeviceBudget]) -> Iterator[list[DeviceBudget]]:
         """Yields the n largest and the n fastest devices, for n from the smallest replica upwards."""
@@ -194,7 +205,7 @@ class Search:
             if fastest[:count] != largest[:count]:
                 yield self._in_rank_order(fastest[:count])
 
-    def _all_candidates(self, subsets: Iterator[list[DeviceBudget]]) -> Iterator[Candidate]:
+    def _all_candidates(self, subsets: Iterable[list[DeviceBudget]]) -> Iterator[Candidate]:
         for budgets in subsets:
             indices = tuple(budget.device.index for budget in budgets)
             for tp_size in self._tp_sizes(len(budgets)):

@@ -102,14 +102,14 @@ def estimate_current(demand: Demand, replica: ReplicaPlan) -> Candidate:
 def min_overhead_bytes(demand: Demand, budget: DeviceBudget) -> int:
     """The overhead that a device pays for holding any shard at all."""
     shard = Shard(_NOTHING, _NOTHING, tuple((axis, _NOTHING) for axis in demand.spec.axes))
-    return demand.footprint.overhead_bytes(shard, demand.limits, budget.device, 1, demand.links_through_host)
+    return demand.footprint.overhead_bytes(shard, demand.limits, budget.device, 1, demand.link_route)
 
 
 def _estimate(demand: Demand, budget: DeviceBudget, shard: Shard, tp_size: int) -> ShardEstimate:
     footprint, limits = demand.footprint, demand.limits
     draft_bytes = footprint.draft_weights_bytes if demand.spec.is_leader(shard) else 0
     weights_bytes = demand.shard_weights_bytes(shard) + draft_bytes
-    overhead = footprint.overhead_bytes(shard, limits, budget.device, tp_size, demand.links_through_host)
+    overhead = footprint.overhead_bytes(shard, limits, budget.device, tp_size, demand.link_route)
     return ShardEstimate(budget, shard, limits, weights_bytes, overhead, footprint.cache_cost(shard))
 
 

@@ -52,6 +52,7 @@ SERVER_WIDE_KEYS = ("inline_model_loading", "use_dummy_models", "dummy_model_nam
 EMBEDDING_KEY = "\0embedding"
 
 DEFAULT_BATCH_SIZE = 128
+DEFAULT_CHUNK_SIZE = 2048
 DEFAULT_DRAFT_TOKENS = 4
 MAX_DRAFT_TOKENS = 32
 _DEFAULT_MTP_TOKENS = 3  # The head is trained for one token ahead, so later drafts are accepted less often.
@@ -223,7 +224,7 @@ class ModelSettings(Settings):
         description="Sequences that one replica runs at once. The rest wait. Unset: "
         f"{DEFAULT_BATCH_SIZE}, lowered to fit for a model with recurrent layers.",
     )
-    chunk_size: Count = Field(default=2048, description="Tokens per step in chunked prefill.")
+    chunk_size: Count = Field(default=DEFAULT_CHUNK_SIZE, description="Tokens per step in chunked prefill.")
 
     rope_scaling: dict[str, Any] = Field(
         default={}, description="Replaces the `rope_scaling` of the model's config.json, with the same keys."

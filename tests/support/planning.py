@@ -1,5 +1,6 @@
 """Models and machines for the planner's tests, and the invariants that every plan must keep."""
 
+import re
 from collections import Counter
 from itertools import pairwise
 from pathlib import Path
@@ -15,7 +16,7 @@ from loaders.models.tensors import layer_prefix, model_tensors
 from loaders.models.weights import Linear
 from loaders.planner import memory
 from loaders.planner.plan import BLOCK_TOKENS, min_window_tokens
-from loaders.planner.planner import make_plan
+from loaders.planner.planner import fits, make_plan
 from loaders.planner.request import PlanRequest
 from loaders.settings.model import EMBEDDING_KEY, ModelSettings
 from loaders.sources.encoder import EncoderSpec
@@ -29,7 +30,10 @@ SHAPES = {
     "8B": "Llama-3.1-8B",
     "13B": "Llama-2-13b-hf",
     "8x7B": "Mixtral-8x7B",
+    "70B-AWQ": "Llama-3.3-70B-AWQ",
     "104B": "command-r-plus-08-2024",
+    "qwen-32B-AWQ": "Qwen3-32B-AWQ",
+    "qwen-30B-A3B": "Qwen3-30B-A3B",
     "qwen-27B": "Qwen3.8-27B",
     "qwen-35B-A3B": "Qwen3.6-35B-A3B",
     "gemma-31B": "gemma-4-31B-it",
@@ -125,6 +129,18 @@ def request_for(machine, *models, embedding=None, running=None):
 
 def plan_on(machine, *models, **options):
     return checked_plan(request_for(machine, *models, **options))
+
+
+def plan_change(machine, before, *models):
+    """As the reconciler does, this moves the running models only if the others do not fit beside them."""
+    request = request_for(machine, *models, running=before)
+    return make_plan(request if fits(request) else replace(request, current={}, movable=request.current))
+
+
+def remedy_steps(problems):
+    """The changes that a plan's remedies name, without the contexts that they give."""
+    matches = (re.fullmatch(r"It fits if you (.+?)\.(?: That gives .*)?", problem) for problem in problems)
+    return [match[1] for match in matches if match]
 
 
 def placed(machine, one_model):

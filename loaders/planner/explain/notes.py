@@ -2,25 +2,34 @@
 
 from collections.abc import Iterator, Sequence
 
+from msgspec.structs import replace
+
 from loaders.devices.device import Device
 from loaders.planner.budget import excluding_key, named_devices
 from loaders.planner.explain.phrases import format_bytes, format_count, format_devices
 from loaders.planner.placement import Placement
 from loaders.planner.plan import BLOCK_TOKENS, round_up_to_blocks
 from loaders.planner.request import Demand, runs_on_host
-from loaders.settings.model import ModelSettings
+from loaders.planner.sharding import reestimate
+from loaders.settings.model import DEFAULT_BATCH_SIZE, DEFAULT_CHUNK_SIZE, ModelSettings
+
+_NOTABLE_SHARE = 0.05  # of a device's budget
 
 
-def model_notes(placement: Placement, devices: Sequence[Device]) -> Iterator[str]:
+def model_notes(placement: Placement, devices: Sequence[Device], longer_context: str | None) -> Iterator[str]:
     demand = placement.demand
     if runs_on_host(demand.budgets):
         yield "No GPU is visible, so the model runs on the CPU."
     yield from demand.override_notes
     yield from _length_notes(demand)
+    if longer_context:
+        yield longer_context
     yield from _batch_notes(demand)
+    yield from _step_notes(placement)
     yield from _feature_notes(demand)
     yield from _strategy_notes(demand)
     yield from _dtype_notes(placement)
+    yield from _kernel_notes(placement)
     num_kv_heads = demand.spec.attention.num_kv_heads
     if any(candidate.tp_size > num_kv_heads for candidate in placement.replicas):
         kv_heads = format_count(num_kv_heads, "KV head")
@@ -39,6 +48,9 @@ def budget_notes(settings: ModelSettings, devices: Sequence[Device]) -> Iterator
     for key in per_device:
         if excluded := [device.index for device in named if excluding_key(settings, device) == key]:
             yield f"{key} excludes {format_devices(excluded)}: its entries go by device number, from 0."
+    if len(settings.gpu_split) == 1 and len(named) > 1:
+        each = ", ".join([f"{settings.gpu_split[0]:g}"] * (1 + max(device.index for device in named)))
+        yield f"To allow {settings.gpu_split[0]:g} GiB on each device, write gpu_split: [{each}]."
     if len({device.kind for device in named if not excluding_key(settings, device)}) > 1:
         yield "A model cannot span cards and the CPU, so this one keeps to the cards."
 
@@ -55,7 +67,9 @@ def _length_notes(demand: Demand) -> Iterator[str]:
         return
     origin = f"{requested:,}" if requested else f"the model's own {native:,}"
     lowered = f"max_seq_len is lowered from {origin} to {context:,}"
-    if context < demand.max_context_tokens:
+    if demand.leaves_room:
+        yield f"{lowered}, which is what fits beside the models that load on demand."
+    elif context < demand.max_context_tokens:
         yield f"{lowered}, which is what fits{' beside a batch' if demand.pools.has_pools else ''}."
     elif cache_size:
         yield f"{lowered}, which is all that cache_size holds."
@@ -72,6 +86,28 @@ def _batch_notes(demand: Demand) -> Iterator[str]:
         )
     if limits.state_slots and limits.state_slots < limits.max_batch_size + limits.draft_tokens:
         yield "Each draft token needs a spare state slot, so a full batch leaves room for only a few."
+
+
+def _step_notes(placement: Placement) -> Iterator[str]:
+    """Points out a limit on the step whose scratch memory takes much from the KV cache."""
+    demand, candidate = placement.demand, placement.replicas[0]
+    for key, default, why in (
+        ("chunk_size", DEFAULT_CHUNK_SIZE, "A longer prompt is prefilled in several steps"),
+        ("max_batch_size", DEFAULT_BATCH_SIZE, "Further requests wait for their turn"),
+    ):
+        if (value := getattr(demand.settings, key) or 0) <= default:
+            continue
+        model = replace(demand.model, settings=demand.settings.model_copy(update={key: default}))
+        pools = replace(demand.pools, settings=model.settings)
+        usual = reestimate(replace(demand, model=model, pools=pools, current=None), candidate)
+        pairs = zip(candidate.estimates, usual.estimates, strict=True)
+        extra_bytes = max(own.overhead_bytes - other.overhead_bytes for own, other in pairs)
+        if extra_bytes >= _NOTABLE_SHARE * min(own.budget.bytes for own in candidate.estimates):
+            tokens = usual.cache_tokens - candidate.cache_tokens
+            yield (
+                f"{key}: {value} takes {format_bytes(extra_bytes)} more of a device than the default, which "
+                f"is room for {tokens:,} tokens of cache. {why}, so {key}: {default} is usually enough."
+            )
 
 
 def _feature_notes(demand: Demand) -> Iterator[str]:
@@ -105,3 +141,12 @@ def _dtype_notes(placement: Placement) -> Iterator[str]:
         yield f"bfloat16 is slow or missing on {format_devices(old)}: prefer dtype: float16 before Ampere."
     elif old and dtype == "auto" and spec.checkpoint_dtype != "float16":
         yield f"The model runs in float16, for want of bfloat16 on {format_devices(old)}."
+
+
+def _kernel_notes(placement: Placement) -> Iterator[str]:
+    devices = [estimate.budget.device for estimate in placement.estimates]
+    if old := [device.index for device in devices if device.kind == "cuda" and not device.runs_triton]:
+        yield (
+            "The fast kernels and CUDA graphs need Ampere or later, so the model runs slower PyTorch code "
+            f"on {format_devices(old)}."
+        )

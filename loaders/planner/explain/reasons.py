@@ -4,10 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Set
 
 from loaders.planner.budget import DeviceBudget
-from loaders.planner.cost import joined_by_nvlink
+from loaders.planner.cost import have_similar_speed, joined_by_nvlink
 from loaders.planner.explain.phrases import format_bytes, format_count, format_devices, format_list
 from loaders.planner.placement import Placement
 from loaders.planner.plan import Strategy
+from loaders.planner.request import LONG_CONTEXT_TOKENS, USEFUL_TOKENS
 from loaders.planner.search import Replicas, devices_of
 from loaders.planner.sharding import Candidate, min_overhead_bytes
 from loaders.settings.model import ModelSettings
@@ -84,16 +85,20 @@ def _why_chosen(placement: Placement, is_shared: bool) -> str:
         return "as the config asks" if is_followed else f"although gpu_strategy is {settings.gpu_strategy}"
 
     beside, over_links = " beside the other models" if is_shared else "", _name_links(placement)
-    if min(candidate.cache_tokens for candidate in replicas) < demand.useful_cache_tokens:
+    context = min(settings.max_seq_len or LONG_CONTEXT_TOKENS, demand.max_context_beside_deferred)
+    is_split = len(devices_of(replicas)) > len(replicas)
+    needed_tokens = max(demand.useful_cache_tokens, context if is_split else 0)
+    if min(candidate.cache_tokens for candidate in replicas) < needed_tokens:
         return f"since memory is tight{beside} and this leaves the most cache"
     if settings.optimize_for == "latency":
         return f"since by the cost model nothing{beside} is much faster for one request{over_links}"
     if len(devices_of(replicas)) == 1:
         return "which holds it with a useful cache"
-    if len(devices_of(replicas)) == len(replicas):
+    if not is_split:
         return "since whole copies need no links and each keeps a useful cache"
+    need = f"a context of {context:,} tokens" if context > USEFUL_TOKENS else "a useful cache"
     return (
-        f"since there is no room{beside} for one more copy with a useful cache, "
+        f"since there is no room{beside} for one more copy with {need}, "
         f"and the cost model rates this split best{over_links}"
     )
 
@@ -127,4 +132,7 @@ def _why_idle(placement: Placement, budget: DeviceBudget) -> str:
         return "a whole copy and its cache do not fit there"
     if strategy != "auto":
         return "a shard there would leave too little room for the cache"
+    devices = [budget.device, *(estimate.budget.device for estimate in placement.estimates)]
+    if demand.settings.optimize_for == "throughput" and not have_similar_speed(devices):
+        return "it holds no copy with this context, and a split would run at the pace of its slowest card"
     return "by the cost model a shard there would cost more speed or cache than it adds"

@@ -1,43 +1,41 @@
-"""Finds changes that make a request fit. Each is tried by placing again, and listed only if that succeeds."""
+"""Finds the changes that make a request fit, and the one that gives a model a longer context.
 
-import dataclasses
+Each change is tried by planning again, so a suggestion states what will really happen.
+"""
+
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence, Set
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence, Set
 from itertools import islice
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from loaders.devices.device import Device
-from loaders.planner.explain.phrases import format_count, format_devices, format_list
-from loaders.planner.explain.reasons import DEGREE_KEYS
-from loaders.planner.explain.shortage import device_key, free_bytes_when_idle, gpu_split_as_indices
-from loaders.planner.placement import can_place
-from loaders.planner.request import CONTEXT_STEP_TOKENS, Demand, PlanRequest, derive_demand
-from loaders.settings.model import EMBEDDING_KEY
-from loaders.sources.encoder import EncoderSpec
-from loaders.sources.resolved import ResolvedModel
+from loaders.planner.explain.changes import (
+    CONTEXT_CHANGES,
+    LENGTH_KEYS,
+    LOSSLESS_CHANGES,
+    LOSSY_CHANGES,
+    Change,
+    Remedy,
+    add_devices,
+    load_again,
+    set_contexts,
+    set_keys,
+    shorten,
+)
+from loaders.planner.explain.phrases import format_count, format_list
+from loaders.planner.placement import Placement
+from loaders.planner.request import (
+    CONTEXT_STEP_TOKENS,
+    LONG_CONTEXT_TOKENS,
+    USEFUL_TOKENS,
+    Demand,
+    PlanRequest,
+    runs_on_host,
+)
+from loaders.planner.solve import Solution, solve
 
 _MAX_EXTRA_DEVICES = 16
-_LENGTH_KEYS = ("max_seq_len", "cache_size")
-
-
-class Remedy(NamedTuple):
-    """A request after some changes, which `steps` puts into words."""
-
-    request: PlanRequest
-    steps: tuple[str, ...] = ()
-
-    def fits(self) -> bool:
-        return can_place(self.request)
-
-    def after(self, *steps: str, **changed: object) -> "Remedy":
-        return Remedy(replace(self.request, **changed), (*self.steps, *steps))
-
-
-# A change gets the indices of the models that it may touch. Where it does not apply, it adds no step.
-_Change = Callable[[Remedy, Set[int]], Remedy]
+_WORTHWHILE_GAIN = 1.5  # A change that lengthens the context this much is preferred to any harsher one.
 
 
 def find_remedies(request: PlanRequest, failed: Set[int]) -> list[Remedy]:
@@ -48,24 +46,31 @@ def find_remedies(request: PlanRequest, failed: Set[int]) -> list[Remedy]:
     start, all_models = Remedy(request), frozenset(range(len(request.models)))
     scopes = [failed] if failed == all_models else [failed, all_models]
 
-    def try_singly(changes: Sequence[_Change]) -> list[Remedy]:
+    def try_singly(changes: Sequence[Change]) -> list[Remedy]:
         found: list[Remedy] = []
         for change in changes:
             attempts = (change(start, scope) for scope in scopes)
-            found += islice((remedy for remedy in attempts if remedy.steps and remedy.fits()), 1)
+            fitting = (remedy for remedy in attempts if remedy.steps and remedy.fits())
+            # Any edit of a running model frees its context, which must not be what makes the change work.
+            found += islice((own for own in fitting if change is shorten or not _shortened(own, request)), 1)
         return found
 
-    # Quantizing or dropping a feature has a cost, so it must not hide a combination that has none.
-    lossless = [*_LOSSLESS_CHANGES, _set(**dict.fromkeys(_LENGTH_KEYS))]
-    remedies = try_singly([_shorten, *_LOSSLESS_CHANGES]) or _combine(lossless, start, all_models)
-    lossy = try_singly(_LOSSY_CHANGES)
-    if not remedies and not lossy:
-        lossy = _combine([*lossless, *_LOSSY_CHANGES], start, all_models)
+    def combine(changes: Sequence[Change], first: Remedy = start) -> list[Remedy]:
+        return [set_contexts(own, _shortened(own, request)) for own in _combine(changes, first, all_models)]
 
-    if (larger := _add_devices(start, start)).steps:
-        remedies.append(larger)
-    elif not remedies:  # the settings keep the models off new devices too
-        remedies = _combine(lossless, _add_devices(start, _apply(lossless, start, all_models)), all_models)
+    # Quantizing or dropping a feature has a cost, so it must not hide a combination that has none.
+    lossless = [*LOSSLESS_CHANGES, set_keys(**dict.fromkeys(LENGTH_KEYS))]
+    shared = _shortened(Remedy(replace(request, movable={})), request)
+    remedies = [set_contexts(start, shared)] if shared else []
+    remedies = [*remedies, *try_singly([shorten, *LOSSLESS_CHANGES])] or combine(lossless)
+    lossy = try_singly(LOSSY_CHANGES)
+    if not remedies and not lossy:
+        lossy = combine([*lossless, *LOSSY_CHANGES])
+
+    if count := _devices_to_add(start):
+        remedies.append(add_devices(start, count))
+    elif not remedies and (count := _devices_to_add(_apply(lossless, start, all_models))):
+        remedies = combine(lossless, add_devices(start, count))  # The settings kept models off new devices.
     remedies += lossy
 
     if failed and failed != all_models:
@@ -75,259 +80,101 @@ def find_remedies(request: PlanRequest, failed: Set[int]) -> list[Remedy]:
     return [remedy for remedy in remedies if remedy.fits()]
 
 
-def _apply(changes: Sequence[_Change], remedy: Remedy, scope: Set[int]) -> Remedy:
+def describe_remedy(remedy: Remedy) -> str:
+    """Gives the context of every model that would be loaded. The running ones keep theirs."""
+    sentence, placements = f"It fits if you {format_list(remedy.steps)}.", solve(remedy.request).placements
+    loaded = [demand for demand, _ in placements if not demand.is_running]
+    if not loaded:
+        return sentence
+    if len(placements) == 1:
+        return f"{sentence} That gives a context of {loaded[0].context_tokens:,} tokens."
+    contexts = format_list(f"{demand.context_tokens:,} tokens for {demand.model.id}" for demand in loaded)
+    return f"{sentence} That gives a context of {contexts}."
+
+
+def describe_longer_context(request: PlanRequest, solution: Solution, demand: Demand) -> str | None:
+    """Names the mildest change that lengthens a lowered context by a good deal, or else the best change.
+
+    A change that takes another model below a long context does not count.
+    """
+    name, context = demand.model.id, demand.context_tokens
+    wanted = demand.settings.max_seq_len or demand.spec.max_position_embeddings
+    is_limited_by_host = runs_on_host(demand.budgets) and context == demand.max_context_tokens
+    if not solution.fits or context >= wanted or is_limited_by_host or demand.leaves_room:
+        return None
+    enough = min(wanted, max(USEFUL_TOKENS, int(_WORTHWHILE_GAIN * context)))
+    floors = {other: min(tokens, LONG_CONTEXT_TOKENS) for other, tokens in solution.contexts.items()}
+    advice, longest = None, context
+    for remedy in _context_remedies(request, demand, enough):
+        if not remedy.steps or not (outcome := solve(remedy.request)).fits:
+            continue
+        contexts = outcome.contexts
+        if contexts[name] > longest and all(contexts[other] >= floors[other] for other in floors):
+            longest, price = contexts[name], _price(solution.placement_of(name), outcome.placement_of(name))
+            advice = (
+                f"For a longer context, {format_list(remedy.steps)}. That gives {longest:,} tokens{price}."
+            )
+        if longest >= enough:
+            break
+    return advice
+
+
+def _price(before: Placement, after: Placement) -> str:
+    if len(after.replicas) < len(before.replicas):
+        return f", with {format_count(len(after.replicas), 'replica')} instead of {len(before.replicas)}"
+    old, new = (min(int(own.demand.sequences), own.demand.limits.max_batch_size) for own in (before, after))
+    return ", with fewer sequences at once" if new < old else ""
+
+
+def _context_remedies(request: PlanRequest, demand: Demand, enough_tokens: int) -> Iterator[Remedy]:
+    start, scope = Remedy(request), {[model.id for model in request.models].index(demand.model.id)}
+
+    def with_context(tokens: int) -> Remedy:
+        return set_contexts(start, {demand.model.id: min(tokens, demand.max_context_tokens)})
+
+    yield load_again(start, scope)
+    # Asking for more works where replicas or a batch can be given up.
+    if not demand.settings.max_seq_len and enough_tokens <= demand.max_context_tokens:
+        lowest = enough_tokens + -enough_tokens % CONTEXT_STEP_TOKENS
+        choices = range(lowest, demand.max_context_tokens + CONTEXT_STEP_TOKENS, CONTEXT_STEP_TOKENS)
+        if with_context(choices[0]).fits():
+            too_long = bisect_left(choices, True, lo=1, key=lambda tokens: not with_context(tokens).fits())
+            yield with_context(choices[too_long - 1])
+    yield from (change(start, scope) for change in CONTEXT_CHANGES)
+
+
+def _shortened(remedy: Remedy, request: PlanRequest) -> Mapping[str, int]:
+    """The contexts that the remedy leaves to those of the request's running models that it shortens."""
+    if request.movable.keys() <= remedy.request.movable.keys() or not (outcome := solve(remedy.request)).fits:
+        return {}
+    return {
+        name: tokens
+        for name, tokens in outcome.contexts.items()
+        if name in request.movable and tokens < request.movable[name].limits.max_seq_len
+    }
+
+
+def _devices_to_add(remedy: Remedy) -> int:
+    """The fewest further devices with which it fits, or 0 if no number is enough."""
+    if not add_devices(remedy, _MAX_EXTRA_DEVICES).fits():
+        return 0
+    counts = range(_MAX_EXTRA_DEVICES)
+    return bisect_left(counts, True, lo=1, key=lambda count: add_devices(remedy, count).fits())
+
+
+def _apply(changes: Sequence[Change], remedy: Remedy, scope: Set[int]) -> Remedy:
     for change in changes:
         remedy = change(remedy, scope)
     return remedy
 
 
-def _combine(changes: Sequence[_Change], start: Remedy, scope: Set[int]) -> list[Remedy]:
+def _combine(changes: Sequence[Change], start: Remedy, scope: Set[int]) -> list[Remedy]:
     """Applies all changes, then drops each that is not needed. Returns nothing if all are not enough."""
     needed = [change for change in changes if change(start, scope) != start]
     if not _apply(needed, start, scope).fits():
         return []
-    for change in sorted(needed, key=lambda change: change not in _LOSSY_CHANGES):
+    for change in sorted(needed, key=lambda change: change not in LOSSY_CHANGES):
         others = [other for other in needed if other is not change]
         if _apply(others, start, scope).fits():
             needed = others
     return [_apply(needed, start, scope)]
-
-
-def _replace_models(
-    remedy: Remedy, step: str, changed: Mapping[int, ResolvedModel], reloads: bool = True
-) -> Remedy:
-    """A model that the step `reloads` need not keep its current placement."""
-    if not changed:
-        return remedy
-    request, names = remedy.request, [model.id for model in changed.values()]
-    return remedy.after(
-        f"{step} for {format_list(names)}" if len(request.models) > 1 else step,
-        models=[changed.get(index, model) for index, model in enumerate(request.models)],
-        current={name: plan for name, plan in request.current.items() if not (reloads and name in names)},
-    )
-
-
-def _edit_settings(
-    remedy: Remedy, scope: Set[int], values_for: Callable[[ResolvedModel], Mapping[str, object]]
-) -> Remedy:
-    changed_by_step: dict[str, dict[int, ResolvedModel]] = {}
-    for index in sorted(scope):
-        model = remedy.request.models[index]
-        values = {key: new for key, new in values_for(model).items() if getattr(model.settings, key) != new}
-        if values:
-            changed_by_step.setdefault(_describe_edit(values), {})[index] = _with_settings(model, **values)
-    for step, changed in changed_by_step.items():
-        remedy = _replace_models(remedy, step, changed)
-    return remedy
-
-
-def _with_settings(model: ResolvedModel, **values: object) -> ResolvedModel:
-    return replace(model, settings=model.settings.model_copy(update=values))
-
-
-def _describe_edit(values: Mapping[str, object]) -> str:
-    removed = [key for key, value in values.items() if value in (None, ())]
-    written = [
-        f"{key}: {list(value) if isinstance(value, tuple) else value}"
-        for key, value in values.items()
-        if key not in removed
-    ]
-    clauses = (("remove", removed), ("set", written))
-    return format_list(f"{verb} {format_list(keys)}" for verb, keys in clauses if keys)
-
-
-def _set(**values: object) -> _Change:
-    return lambda remedy, scope: _edit_settings(remedy, scope, lambda _: values)
-
-
-def _cap(**limits: int) -> _Change:
-    def values_for(model: ResolvedModel) -> dict[str, int]:
-        return {key: limit for key, limit in limits.items() if (getattr(model.settings, key) or 0) > limit}
-
-    return lambda remedy, scope: _edit_settings(remedy, scope, values_for)
-
-
-def _drop(step: str, without: Callable[[ResolvedModel], ResolvedModel | None], reloads: bool) -> _Change:
-    """`without` returns None for a model that does not have the feature."""
-
-    def change(remedy: Remedy, scope: Set[int]) -> Remedy:
-        models = remedy.request.models
-        changed = {index: model for index in sorted(scope) if (model := without(models[index]))}
-        return _replace_models(remedy, step, changed, reloads)
-
-    return change
-
-
-def _quantize(key: str, levels: Sequence[str], bytes_of: Callable[[Demand], int]) -> _Change:
-    """Takes the first of `levels` that fits, or else the last. It skips models that would not get smaller."""
-
-    def change(remedy: Remedy, scope: Set[int]) -> Remedy:
-        def values_for(model: ResolvedModel, level: str) -> dict[str, str]:
-            quantized = derive_demand(_with_settings(model, **{key: level}), remedy.request)
-            is_smaller = bytes_of(quantized) < bytes_of(derive_demand(model, remedy.request))
-            return {key: level} if is_smaller else {}
-
-        attempts = [_edit_settings(remedy, scope, partial(values_for, level=level)) for level in levels]
-        return next((attempt for attempt in attempts[:-1] if attempt.fits()), attempts[-1])
-
-    return change
-
-
-def _shorten(remedy: Remedy, scope: Set[int]) -> Remedy:
-    """Finds the largest max_seq_len and cache_size that fit."""
-
-    def capped(steps: int) -> Remedy:
-        return _cap(**dict.fromkeys(_LENGTH_KEYS, steps * CONTEXT_STEP_TOKENS))(remedy, scope)
-
-    in_scope = [remedy.request.models[index].settings for index in scope]
-    longest = max((getattr(settings, key) or 0 for settings in in_scope for key in _LENGTH_KEYS), default=0)
-    if not longest or not capped(1).fits():
-        return remedy
-    choices = range(longest // CONTEXT_STEP_TOKENS + 1)
-    return capped(max(1, bisect_left(choices, True, lo=1, key=lambda steps: not capped(steps).fits()) - 1))
-
-
-def _unload_first(remedy: Remedy, scope: Set[int]) -> Remedy:
-    models, current = remedy.request.models, remedy.request.current
-    running = {index: models[index] for index in sorted(scope) if models[index].id in current}
-    return _replace_models(remedy, "unload the model first, and load it with the change", running)
-
-
-def _smaller_steps(remedy: Remedy, scope: Set[int]) -> Remedy:
-    def values_for(model: ResolvedModel) -> dict[str, int]:
-        settings = model.settings
-        # A recurrent model's unset max_batch_size has been lowered already.
-        batch = settings.max_batch_size or (0 if model.spec.is_recurrent else settings.batch_limit)
-        choices = ("chunk_size", settings.chunk_size, 512), ("max_batch_size", batch, 16)
-        return {key: limit for key, value, limit in choices if value > limit}
-
-    return _edit_settings(remedy, scope, values_for)
-
-
-def _unset_batch_size(remedy: Remedy, scope: Set[int]) -> Remedy:
-    """Only a recurrent model's max_batch_size follows the memory."""
-    return _edit_settings(
-        remedy, scope, lambda own: {"max_batch_size": None} if own.spec.is_recurrent else {}
-    )
-
-
-def _halve_precision(remedy: Remedy, scope: Set[int]) -> Remedy:
-    def values_for(model: ResolvedModel) -> dict[str, str]:
-        if derive_demand(model, remedy.request).dtype != "float32":
-            return {}
-        return {"dtype": "auto" if remedy.request.devices[0].kind == "cuda" else "bfloat16"}
-
-    return _edit_settings(remedy, scope, values_for)
-
-
-def _remove_gpu_split(remedy: Remedy, scope: Set[int]) -> Remedy:
-    def values_for(model: ResolvedModel) -> dict[str, object]:
-        num_devices = len(remedy.request.devices)
-        meant = gpu_split_as_indices(model.settings.gpu_split, num_devices)
-        if meant and max(meant) < num_devices:
-            return {"gpu_split": (), "gpus": tuple(meant)}
-        return {"gpu_split": ()}
-
-    return _edit_settings(remedy, scope, values_for)
-
-
-def _stop_other_programs(remedy: Remedy, _scope: Set[int]) -> Remedy:
-    devices = remedy.request.devices
-    if busy := [device.index for device in devices if device.free_bytes < free_bytes_when_idle(device)]:
-        step = f"stop what else runs on {format_devices(busy)}"
-        return remedy.after(step, devices=[_when_idle(device) for device in devices])
-    return remedy
-
-
-def _encode_on_host(remedy: Remedy, _scope: Set[int]) -> Remedy:
-    def move(spec: EncoderSpec) -> tuple[str, EncoderSpec]:
-        step = f"set {device_key(spec)}: cpu" + ("" if spec.key == EMBEDDING_KEY else f" for {spec.id}")
-        settings = spec.settings.model_copy(update={"encoder_device": "cpu"})
-        return step, dataclasses.replace(spec, settings=settings)
-
-    return _change_encoders(remedy, lambda spec: spec.settings.encoder_device != "cpu", move)
-
-
-def _drop_encoders(remedy: Remedy, _scope: Set[int]) -> Remedy:
-    def drop(spec: EncoderSpec) -> tuple[str, None]:
-        return "remove embedding_model_name" if spec.key == EMBEDDING_KEY else f"leave out {spec.id}", None
-
-    return _change_encoders(remedy, lambda _: True, drop)
-
-
-def _change_encoders(
-    remedy: Remedy,
-    applies: Callable[[EncoderSpec], bool],
-    change: Callable[[EncoderSpec], tuple[str, EncoderSpec | None]],
-) -> Remedy:
-    """Changes one encoder after another, the largest first, until the request fits."""
-    for spec in sorted(filter(applies, remedy.request.encoders), key=lambda own: -own.weights_bytes):
-        step, changed = change(spec)
-        encoders = (changed if own is spec else own for own in remedy.request.encoders)
-        if (remedy := remedy.after(step, encoders=list(filter(None, encoders)))).fits():
-            break
-    return remedy
-
-
-def _without_draft(model: ResolvedModel) -> ResolvedModel | None:
-    if not model.settings.draft_model.num_draft_tokens:
-        return None
-    disabled = model.settings.draft_model.model_copy(update={"draft_mode": "disabled"})
-    return replace(
-        _with_settings(model, draft_model=disabled), spec=replace(model.spec, draft=None, mtp=None)
-    )
-
-
-def _without_guidance(model: ResolvedModel) -> ResolvedModel | None:
-    takes_cache = model.settings.use_cfg and not model.settings.cache_size
-    return _with_settings(model, use_cfg=False) if takes_cache else None
-
-
-def _without_adapters(model: ResolvedModel) -> ResolvedModel | None:
-    return replace(model, spec=replace(model.spec, loras=())) if model.spec.loras else None
-
-
-def _when_idle(device: Device) -> Device:
-    return replace(device, free_bytes=free_bytes_when_idle(device))
-
-
-def _add_devices(remedy: Remedy, trial: Remedy) -> Remedy:
-    """Adds to `remedy` the fewest copies of its largest device with which `trial` fits."""
-    devices = remedy.request.devices
-    largest = max(devices, key=lambda device: device.total_bytes)
-    first_index = 1 + max(device.index for device in devices)
-    extra = [
-        replace(_when_idle(largest), index=first_index + n, uuid=None) for n in range(_MAX_EXTRA_DEVICES)
-    ]
-
-    def is_enough(count: int) -> bool:
-        return trial.after(devices=[*trial.request.devices, *extra[:count]]).fits()
-
-    if (largest.kind == "cpu" and not largest.virtual) or not is_enough(len(extra)):
-        return remedy
-    count = bisect_left(range(len(extra)), True, lo=1, key=is_enough)
-    step = f"add {format_count(count, 'device')} like {largest.label}"
-    return remedy.after(step, devices=[*devices, *extra[:count]])
-
-
-_LOSSLESS_CHANGES: tuple[_Change, ...] = (
-    _unload_first,
-    _encode_on_host,
-    _stop_other_programs,
-    _unset_batch_size,
-    _smaller_steps,
-    _set(gpu_strategy="auto", **dict.fromkeys(DEGREE_KEYS)),
-    _set(gpus=None),
-    _remove_gpu_split,
-    _set(gpu_memory_utilization=None),
-    _set(autosplit_reserve=()),
-    _halve_precision,
-)
-_LOSSY_CHANGES: tuple[_Change, ...] = (
-    _quantize("cache_mode", ("Q8", "Q4"), lambda demand: demand.cache_cost.token_bytes),
-    _quantize("quantization", ("int8", "int4"), lambda demand: demand.weights_bytes),
-    _drop("set draft_mode: disabled", _without_draft, reloads=True),
-    _drop("set use_cfg: false", _without_guidance, reloads=True),
-    _drop("remove the adapters in loras", _without_adapters, reloads=False),
-    _drop_encoders,
-)

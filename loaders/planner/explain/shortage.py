@@ -5,21 +5,21 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from loaders.devices.device import GIB, Device
-from loaders.planner.budget import EncoderShortage
+from loaders.planner.budget import EncoderShortage, gpus_as_count
 from loaders.planner.encoder_memory import encoder_bytes
 from loaders.planner.explain.notes import budget_notes
 from loaders.planner.explain.phrases import format_bytes, format_count, format_devices, format_list
 from loaders.planner.explain.reasons import describe_replicas, fixed_degrees
 from loaders.planner.placement import Placement, PlacementFailure
-from loaders.planner.request import Demand
+from loaders.planner.request import Demand, PlanRequest
 from loaders.planner.search import Search, search_space
 from loaders.planner.sharding import estimate_current
 from loaders.settings.model import EMBEDDING_KEY
 from loaders.sources.encoder import EncoderSpec
 
 
-def describe_shortage(failure: PlacementFailure, devices: Sequence[Device]) -> str:
-    demand, settings = failure.demand, failure.demand.settings
+def describe_shortage(failure: PlacementFailure, request: PlanRequest) -> str:
+    demand, settings, devices = failure.demand, failure.demand.settings, request.devices
     search = Search(demand, failure.budgets, search_space(settings).minimal())
     if demand.current:
         sentences = [_describe_running_shortage(failure), *_describe_other_users(failure)]
@@ -31,7 +31,13 @@ def describe_shortage(failure: PlacementFailure, devices: Sequence[Device]) -> s
         ]
     else:
         sentences = [f"{demand.model.id} cannot be placed: {_describe_obstacle(demand)}."]
+    if running := [
+        f"{plan.limits.max_seq_len:,} tokens for {name}" for name, plan in request.movable.items()
+    ]:
+        sentences.append(f"A running model keeps its context, which is {format_list(running)}.")
     sentences += budget_notes(settings, devices)
+    if advice := gpus_as_count(settings, devices):
+        sentences.append(advice)
     if gpus := gpu_split_as_indices(settings.gpu_split, len(devices)):
         sentences.append(f"gpu_split is in GiB, not device numbers: to choose devices, write gpus: {gpus}.")
     return " ".join(sentences)

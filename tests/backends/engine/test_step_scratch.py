@@ -47,6 +47,6 @@ def test_the_bound_holds_and_is_tight(tmp_path, monkeypatch, case):
         peak = peak_bytes(lambda: runner.forward(batch))
     overhead = Footprint(model.spec, "float32").overhead_bytes(model.shard, LIMITS, DEVICE, 1)
     scratch = (
-        overhead - ALLOCATOR_SLACK_BYTES - outside_torch_bytes(model.spec, model.shard, DEVICE, 1, False)
+        overhead - ALLOCATOR_SLACK_BYTES - outside_torch_bytes(model.spec, model.shard, DEVICE, 1, "auto")
     )
     assert peak <= scratch <= 2 * peak

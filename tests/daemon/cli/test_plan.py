@@ -5,7 +5,7 @@ import yaml
 
 from tests.support.commands import call_command, run_and_list_imports, run_command
 from tests.support.hub import hub_environment, running_hub
-from tests.support.planning import EXAMPLES
+from tests.support.planning import EXAMPLES, remedy_steps
 
 
 def gpuloom_plan(*arguments, folder=EXAMPLES):
@@ -29,7 +29,7 @@ def test_what_does_not_fit_exits_with_1_and_is_still_json():
     result = gpuloom_plan("--config", "load-hangs.yml", "--gpus", "A10G", "--json")
     plan = json.loads(result.stdout)
     assert (result.returncode, plan["fits"]) == (1, False)
-    assert "It fits if you add 1 device like device 0 (A10G)." in plan["problems"]
+    assert "add 1 device like device 0 (A10G)" in remedy_steps(plan["problems"])
 
 
 @pytest.mark.parametrize("name", ["models/mine", "./models/mine", "mine", "{folder}/models/mine"])

@@ -16,6 +16,7 @@ from tests.support.planning import (
     model,
     placed,
     plan_on,
+    remedy_steps,
     replica_devices,
     request_for,
     with_adapters,
@@ -79,8 +80,8 @@ def test_a_running_model_with_no_room_for_adapters_says_so():
     bare = model("7B")
     problems = plan_on("2x20", with_adapters(bare, 1024), running=plan_on("2x20", bare)).problems
     assert "short on devices 0 and 1: as it is laid out now, it has no room for these adapters" in problems[0]
-    assert "It fits if you unload the model first, and load it with the change." in problems
-    assert "It fits if you remove the adapters in loras." in problems
+    assert "unload the model first, and load it with the change" in remedy_steps(problems)
+    assert "remove the adapters in loras" in remedy_steps(problems)
 
 
 def test_guidance_takes_cache_for_two_contexts_unless_cache_size_is_set():
@@ -104,8 +105,8 @@ def test_guidance_takes_cache_for_two_contexts_unless_cache_size_is_set():
     ],
 )
 def test_dropping_them_is_a_remedy(resolved, vectors, step):
-    assert f"It fits if you {step}." in plan_on("17", resolved, embedding=vectors).problems
-    assert f"It fits if you {step}." not in plan_on("2", resolved, embedding=vectors).problems
+    assert step in remedy_steps(plan_on("17", resolved, embedding=vectors).problems)
+    assert step not in remedy_steps(plan_on("2", resolved, embedding=vectors).problems)
 
 
 def test_on_the_host_the_embedding_model_costs_the_gpus_nothing():
@@ -128,7 +129,7 @@ def test_without_a_gpu_auto_shares_the_cpu_and_cuda_is_a_problem():
     assert plan_on(host, embedding=embedding(2, "auto")).devices[0].planned_bytes == 2 * GIB
     problems = plan_on(host, model("tiny"), embedding=embedding(2, "cuda")).problems
     assert "no GPU is visible" in problems[0]
-    assert problems[1] == "It fits if you set embeddings_device: cpu."
+    assert remedy_steps(problems)[0] == "set embeddings_device: cpu"
 
 
 def test_the_embedding_model_takes_the_emptiest_gpu_unless_it_runs_on_another():
@@ -221,7 +222,7 @@ def test_encoders_spread_over_the_gpus_that_they_may_use_and_then_stay():
 def test_encoders_that_fit_only_alone_name_a_remedy_or_take_turns():
     problems = plan_on(cpus(4), embedding(3, "auto", "one"), embedding(2, "auto", "two")).problems
     assert problems[0].startswith("two is 1.00 GiB short")
-    assert "It fits if you set encoder_device: cpu for one." in problems
+    assert "set encoder_device: cpu for one" in remedy_steps(problems)
     on_demand = [embedding(3, "auto", name, load="on_demand") for name in ("one", "two")]
     turns = plan_turns(request_for(cpus(4), *on_demand))
     assert [(turn.fits, devices_of(turn)) for turn in turns] == [(True, {"one": 0}), (True, {"two": 0})]

@@ -105,7 +105,7 @@ def test_a_set_context_may_take_all_but_one_sequences_memory():
 def test_a_set_batch_whose_states_do_not_fit_is_refused_with_a_remedy():
     shortage, remedy, *_ = plan_on("1x3090", qwen_int4(max_batch_size=128)).problems
     assert "and 130 recurrent states" in shortage
-    assert remedy == "It fits if you remove max_batch_size."
+    assert remedy.startswith("It fits if you remove max_batch_size.")
 
 
 def test_spare_memory_keeps_snapshots_for_idle_conversations():

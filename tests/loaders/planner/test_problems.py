@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from loaders.devices.description import describe_machine
 from loaders.devices.device import GIB
-from tests.support.planning import cpus, model, plan_on
+from tests.support.planning import cpus, model, plan_on, remedy_steps
 
 
 def problems(machine, *models):
@@ -40,7 +40,7 @@ def test_the_suggested_context_is_the_longest_that_fits():
 def test_a_gpu_split_of_device_numbers_points_to_gpus():
     shortage, *remedies = problems("3x24", model("7B", gpu_split=[0, 1, 2]))
     assert "gpu_split is in GiB, not device numbers: to choose devices, write gpus: [0, 1, 2]." in shortage
-    assert remedies == ["It fits if you remove gpu_split and set gpus: [0, 1, 2]."]
+    assert remedy_steps(remedies) == ["remove gpu_split and set gpus: [0, 1, 2]"]
     assert "device numbers" not in problems("2x24", model("7B", gpu_split=[4, 6]))[0]
 
 
@@ -62,14 +62,14 @@ def test_a_gpu_split_of_device_numbers_points_to_gpus():
     ],
 )
 def test_the_remedy_that_fits_is_listed(machine, shape, settings, remedy):
-    assert f"It fits if you {remedy}." in problems(machine, model(shape, **settings))
+    assert remedy in remedy_steps(problems(machine, model(shape, **settings)))
 
 
 def test_a_change_that_would_not_be_enough_is_not_listed():
     _, *remedies = problems("A10G", model("13B", max_seq_len=4096, gpu_memory_utilization=0.9))
     assert remedies == [
-        "It fits if you add 1 device like device 0 (A10G).",
-        "It fits if you set quantization: int8.",
+        "It fits if you add 1 device like device 0 (A10G). That gives a context of 4,096 tokens.",
+        "It fits if you set quantization: int8. That gives a context of 4,096 tokens.",
     ]
 
 
@@ -77,7 +77,7 @@ def test_memory_that_other_programs_hold_is_named():
     busy = replace(describe_machine("24")[0], free_bytes=10 * GIB)
     shortage, *remedies = problems([busy], model("7B"))
     assert "14.00 GiB of device 0 (24 GiB card) is already in use." in shortage
-    assert "It fits if you stop what else runs on device 0." in remedies
+    assert "stop what else runs on device 0" in remedy_steps(remedies)
 
 
 @pytest.mark.parametrize(
@@ -97,10 +97,10 @@ def test_the_models_that_fit_are_still_shown():
     plan = plan_on("24", model("3B"), model("104B"))
     assert [planned.id for planned in plan.models] == ["3B"]
     assert plan.problems[0].startswith("104B is ")
-    assert plan.problems[-1] == "It fits if you leave out 104B."
+    assert remedy_steps(plan.problems)[-1] == "leave out 104B"
 
 
 def test_the_remedy_may_lie_with_the_other_model():
     shortage, *remedies = problems("32", model("7B", cache_size=32768), model("3B"))
     assert "Other models leave it" in shortage
-    assert any(re.fullmatch(r"It fits if you set cache_size: \d+ for 7B\.", remedy) for remedy in remedies)
+    assert any(re.fullmatch(r"set cache_size: \d+ for 7B", step) for step in remedy_steps(remedies))

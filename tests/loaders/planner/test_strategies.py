@@ -21,7 +21,8 @@ def sizes(model_plan, name):
     [
         ("24", "7B", "single", [[0]]),
         ("3x24", "7B", "replicas", [[0], [1], [2]]),
-        ("4xA10G", "8B", "replicas", [[0], [1], [2], [3]]),
+        ("4xA10G", "3B", "replicas", [[0], [1], [2], [3]]),
+        ("4xA10G", "8B", "replicas", [[0, 1], [2, 3]]),  # One card would hold only 49,664 tokens.
         ("2xA10G", "13B", "tensor", [[0, 1]]),
         ("4xA10G", "13B", "replicas", [[0, 1], [2, 3]]),
         ("5xA10G", "13B", "replicas", [[0, 1, 2], [3, 4]]),

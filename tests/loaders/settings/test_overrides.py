@@ -9,7 +9,7 @@ from loaders.errors import GpuloomError
 from loaders.settings.model import ModelSettings
 from loaders.settings.overrides import apply_overrides
 from tests.support.families import SIZES
-from tests.support.planning import model, model_of, placed, plan_on
+from tests.support.planning import model, model_of, placed, plan_on, remedy_steps
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_settings_that_this_model_cannot_follow_are_refused(settings, reason):
     ],
 )
 def test_the_mildest_quantization_that_fits_is_offered(machine, shape, settings, remedy):
-    assert f"It fits if you {remedy}." in plan_on(machine, model(shape, **settings)).problems
+    assert remedy in remedy_steps(plan_on(machine, model(shape, **settings)).problems)
 
 
 @pytest.mark.parametrize(

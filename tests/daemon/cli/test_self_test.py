@@ -80,7 +80,7 @@ def test_one_wrong_value_that_the_set_up_checks_miss_fails_only_its_transport(do
 
 @pytest.mark.slow
 def test_a_transport_that_fails_its_set_up_is_reported_and_not_replaced(doctor):
-    hardware = virtual_cpus(1, 1, 1, link_route="host")
+    hardware = virtual_cpus(1, 1, link_route="host")
     done = doctor(hardware, "--json", environment=with_faults(host_collective="zeros"))
     runs = runs_of(done)
     assert done.returncode == 1 and list(runs) == [

@@ -49,7 +49,7 @@ class Notifier:
 
     def report_stop(self, drain_s: float) -> None:
         """Asks for the time that the drain may take, so that the unit need not repeat the config's limit."""
-        self._is_ready = False
+        self._is_ready = False  # A SIGHUP during the drain is then not reported.
         timeout_us = int((drain_s + _WORKER_EXIT_S) * 1e6)
         self._send(STOPPING=1, STATUS="Finishing the running requests", EXTEND_TIMEOUT_USEC=timeout_us)
 

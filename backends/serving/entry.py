@@ -107,6 +107,12 @@ class ModelEntry:
         return bool(self.held_requests or any(version.load for version in self.versions))
 
     @property
+    def is_idle(self) -> bool:
+        """Whether it has gone unused for longer than its idle_unload_s."""
+        limit_s = self.settings.idle_unload_s
+        return bool(limit_s and not self.is_busy and time.monotonic() - self.last_used_s > limit_s)
+
+    @property
     def errors(self) -> list[str]:
         if self.load_error:
             return [self.load_error]

@@ -65,6 +65,7 @@ class Replica(ABC, Generic[LaunchSpecT]):
         )
         self._owner = owner
         self._resizing = False
+        self._first_start: asyncio.Task[None] | None = None
         self._supervisor: asyncio.Task[None] | None = None
 
     @property
@@ -96,15 +97,23 @@ class Replica(ABC, Generic[LaunchSpecT]):
         return read_bytes / sum(shard.weights_bytes for shard in self.plan.shards)
 
     async def start(self) -> None:
-        """The caller must call `stop` in the end, even if this raises."""
-        await self._start_workers()
-        self._supervisor = asyncio.create_task(self._supervise())
+        """Only `stop` ends the start, so that another caller can take over the wait from a cancelled one.
+
+        The last caller must call `stop` in the end, even if this raises.
+        """
+
+        async def start() -> None:
+            await self._start_workers()
+            self._supervisor = asyncio.create_task(self._supervise())
+
+        self._first_start = self._first_start or asyncio.create_task(start())
+        await asyncio.shield(self._first_start)
 
     async def stop(self, reason: str) -> None:
         """Returns once its memory is free."""
-        if self._supervisor:
-            self._supervisor.cancel()
-            await asyncio.wait([self._supervisor])
+        if task := self._supervisor or self._first_start:
+            task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
         self.traffic = Traffic.DRAINING
         await self._go_down(ReplicaState.STOPPED, reason)
 

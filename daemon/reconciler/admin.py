@@ -9,12 +9,14 @@ from pathlib import Path, PurePosixPath
 from typing import Any, cast
 
 from backends.errors import ModelUnavailableError, RefusedChangeError
+from backends.serving.entry import PendingChange
 from backends.serving.language_model import ServedModel
 from daemon.config.model_overrides import resolve_load_request
 from daemon.config.task_keys import settings_for_task
 from daemon.reconciler.desired_state import DesiredState, with_loras
 from daemon.reconciler.diff import restarts_workers
-from daemon.reconciler.reconciler import Change, Reconciler
+from daemon.reconciler.preparation import Change
+from daemon.reconciler.reconciler import Reconciler
 from daemon.reconciler.reloader import Reloader
 from daemon.reconciler.resolve import read_model_files, read_task, resolve_model
 from daemon.reconciler.target import preview_change
@@ -93,7 +95,7 @@ class Admin:
         current = self._reconciler.current
         with _as_refusal():
             desired = await asyncio.to_thread(edit, current.desired)
-            observed = await self._reconciler.observe(desired)
+            observed = await self._reconciler.preparer.observe(desired, current)
             plan = await asyncio.to_thread(preview_change, desired, model_id, observed)
         planned: dict[str, ModelPlan | EncoderPlan] = {model.id: model for model in plan.models}
         planned |= {encoder.spec.key: encoder for encoder in plan.encoders}
@@ -106,7 +108,7 @@ class Admin:
         return LoadPreview(plan, warnings, current.revision, tuple(unloads), tuple(restarts))
 
     async def unload(self, model_id: str, *, skip_queue: bool) -> None:
-        change = Change(lambda desired: desired.with_unload(model_id), skip_queue=skip_queue)
+        change = Change(lambda desired: desired.with_unload(model_id), skip_queue=skip_queue, key=model_id)
         await self._apply_shielded(change, f"Unloading {model_id!r}")
 
     async def switch_template(self, model_id: str, template: str | None) -> None:
@@ -116,7 +118,7 @@ class Admin:
                 read_model_files(resolve_model(desired.models[model_id], "everything"), desired)
             return desired
 
-        await self._apply_shielded(Change(edit), "Switching the template")
+        await self._apply_shielded(Change(edit, key=model_id), "Switching the template")
 
     async def load_adapters(
         self, model_id: str, choices: Sequence[LoraChoice], *, skip_queue: bool
@@ -140,7 +142,7 @@ class Admin:
         self._require_serving(EMBEDDING_KEY)
 
     async def unload_embedding(self) -> None:
-        change = Change(lambda desired: desired.with_embedding(EmbeddingSettings()))
+        change = Change(lambda desired: desired.with_embedding(EmbeddingSettings()), key=EMBEDDING_KEY)
         await self._apply_shielded(change, "Unloading the embedding model")
 
     async def reload(self) -> ReloadResult:
@@ -177,9 +179,12 @@ class Admin:
         )
 
     def _require_serving(self, key: str) -> None:
-        """A load succeeds if it keeps the model's workers, even if they are down."""
-        entry = self._reconciler.registry.all_entries()[key]
-        if not entry.is_serving:
+        """A load succeeds if it keeps the model's workers, even if they are down.
+
+        By now a later change may have begun to replace or unload the model, which is no failure of this one.
+        """
+        entry = self._reconciler.registry.all_entries().get(key)
+        if entry and not (entry.is_serving or entry.change is not PendingChange.NONE):
             raise ModelUnavailableError(" ".join(entry.errors) or f"{entry.id} is {entry.state}.")
 
     async def _set_adapters(self, model_id: str, choices: Sequence[LoraChoice], skip_queue: bool) -> None:

@@ -18,6 +18,10 @@ from loaders.settings.model import (
     Task,
 )
 
+# The fields of DesiredState that go by key.
+_SETS = ("unloaded", "replaced", "deferred", "awaited")
+_MAPPINGS = ("admin_loads", "templates", "adapters", "failures", "tasks")
+
 
 @dataclass(frozen=True)
 class AdminLoad:
@@ -37,7 +41,9 @@ class DesiredState:
     unloaded: frozenset[str] = frozenset()  # by an admin
     replaced: frozenset[str] = frozenset()  # by an admin's load of another model
     deferred: frozenset[str] = frozenset()  # until their next request
-    failures: Mapping[str, str] = field(default_factory=dict)  # until the next reload or load
+    awaited: frozenset[str] = frozenset()  # until the first config is accepted, which may take a download
+    # Until the next reload or load. A model whose folder is missing is deferred too, so a request retries it.
+    failures: Mapping[str, str] = field(default_factory=dict)
     tasks: Mapping[str, Task] = field(default_factory=dict)  # as last read from the models' folders
 
     @classmethod
@@ -64,17 +70,18 @@ class DesiredState:
 
     @property
     def running(self) -> dict[str, ModelSettings]:
-        stopped = self.unloaded | self.replaced | self.deferred | self.failures.keys()
+        stopped = self.unloaded | self.replaced | self.deferred | self.awaited | self.failures.keys()
         return {key: settings for key, settings in self.all_models.items() if key not in stopped}
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        """The config's own, and one for each key that a model's task has no use for."""
+        """The config's own, one for each key that a model's task has no use for, and each missing folder."""
         config, models = self.loaded.config, self.models
         by_task = (
             settings_for_task(models[key], task, config) for key, task in self.tasks.items() if key in models
         )
-        return (*self.loaded.warnings, *(warning for own in by_task for warning in own.warnings))
+        missing = (f"Serving without {error}" for key, error in self.failures.items() if key in self.deferred)
+        return (*self.loaded.warnings, *(warning for own in by_task for warning in own.warnings), *missing)
 
     def task_of(self, key: str) -> Task:
         """Until a model's folder has been read, this is the usual task of its place in the config."""
@@ -87,6 +94,22 @@ class DesiredState:
         if (task := self.task_of(name)) != "generate":
             raise RefusedChangeError(f"{name} is {TASK_NOUNS[task]}, which has no chat template or adapters.")
         return models[name]
+
+    def has_same_settings(self, other: "DesiredState", key: str) -> bool:
+        return _own(self.all_models.get(key)) == _own(other.all_models.get(key))
+
+    def keys_changed_in(self, other: "DesiredState") -> set[str]:
+        """The keys of the models about which the two say anything different."""
+        ours, theirs = self._by_key(), other._by_key()
+        return {key for key in ours.keys() | theirs.keys() if ours.get(key) != theirs.get(key)}
+
+    def names_of(self, keys: Collection[str]) -> frozenset[str]:
+        """The names that these models and their LoRA adapters answer to."""
+        return frozenset(
+            name
+            for key, settings in _only(self.models, keys).items()
+            for name in (key, *settings.aliases, *(choice.name for choice in settings.lora.loras))
+        )
 
     def is_loaded_by_call(self, key: str) -> bool:
         """Whether its settings are an admin's, so that the config is not the place to change them."""
@@ -103,6 +126,18 @@ class DesiredState:
             old, new = merged.get(key), fields[key]
             merged[key] = old | new if isinstance(old, dict) and isinstance(new, dict) else new
         return merged
+
+    def awaiting_config(self) -> Self:
+        return replace(self, awaited=frozenset(self.running))
+
+    def reverted(self, earlier: "DesiredState", keys: Collection[str], with_file: bool) -> Self:
+        """Takes all that concerns these models from an earlier state, and leaves the others alone."""
+        fields: dict[str, Any] = {"loaded": earlier.loaded if with_file else self.loaded}
+        for name in _SETS:
+            fields[name] = getattr(self, name).difference(keys) | getattr(earlier, name).intersection(keys)
+        for name in _MAPPINGS:
+            fields[name] = _without(getattr(self, name), *keys) | _only(getattr(earlier, name), keys)
+        return replace(self, **fields)
 
     def with_file(self, loaded: LoadedConfig) -> Self:
         """The latest word on a model wins: an edit undoes only the admin calls on models that it touches."""
@@ -124,7 +159,9 @@ class DesiredState:
             adapters=_without(self.adapters, *undone),
             unloaded=self.unloaded - edited,
             replaced=frozenset() if edited else self.replaced,
-            deferred=(self.deferred - undone) | (_on_demand(after.values()) - self.running.keys()),
+            deferred=self.deferred.difference(undone, self.failures)
+            | (_on_demand(after.values()) - self.running.keys()),
+            awaited=frozenset(),
             failures={},
         )._checked()
 
@@ -167,6 +204,7 @@ class DesiredState:
             admin_loads=_without(self.admin_loads, name),
             templates=_without(self.templates, name),
             adapters=_without(self.adapters, name),
+            awaited=self.awaited - {name},
             failures=_without(self.failures, name),
         )
         if (settings := _by_id(self.loaded).get(name)) is None:
@@ -197,6 +235,7 @@ class DesiredState:
             unloaded=self.unloaded - {key},
             replaced=self.replaced - {key},
             deferred=self.deferred - {key},
+            awaited=self.awaited - {key},
             failures=_without(self.failures, key),
         )
 
@@ -204,7 +243,22 @@ class DesiredState:
         return replace(self, tasks={key: tasks.get(key) or self.task_of(key) for key in self.all_models})
 
     def with_failures(self, failures: Mapping[str, str]) -> Self:
-        return replace(self, failures={**self.failures, **failures})
+        return replace(
+            self, awaited=self.awaited.difference(failures), failures={**self.failures, **failures}
+        )
+
+    def _by_key(self) -> dict[str, object]:
+        """What is wanted of each model. A task only says what was read, so it does not count."""
+        models, loads = self.all_models, self.admin_loads
+        return {
+            key: (
+                _own(models.get(key)),
+                (loads[key].fields, loads[key].replaces_others) if key in loads else None,
+                [key in getattr(self, name) for name in _SETS],
+                [mapping.get(key, "") for mapping in (self.templates, self.adapters, self.failures)],
+            )
+            for key in {*models, *loads, *self.replaced}
+        }
 
     def _without_others(self, kept: str, task: Task) -> Self:
         desired = self

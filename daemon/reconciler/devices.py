@@ -30,9 +30,9 @@ class MemoryAccounting:
 
     def fits(self, new: Iterable[ReplicaPlan], plan: Plan, replaced: Collection[Replica[Any]] = ()) -> bool:
         """Whether `new` could start now within the plan's budgets, beside all that runs except `replaced`."""
-        needed = _bytes_by_device(new)
+        needed = bytes_by_device(new)
         running = (replica.plan for replica in self._registry.all_replicas() if replica not in replaced)
-        reserved = _bytes_by_device(running)
+        reserved = bytes_by_device(running)
         return all(reserved[index] + needed[index] <= plan.budget_bytes(index) for index in needed)
 
     def free_bytes_reader(self) -> Callable[[Device], int]:
@@ -54,7 +54,7 @@ class MemoryAccounting:
         return free_bytes
 
 
-def _bytes_by_device(replicas: Iterable[ReplicaPlan]) -> Counter[int]:
+def bytes_by_device(replicas: Iterable[ReplicaPlan]) -> Counter[int]:
     totals: Counter[int] = Counter()
     for replica in replicas:
         totals.update({shard.device.index: shard.planned_bytes for shard in replica.shards})

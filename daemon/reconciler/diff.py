@@ -67,6 +67,16 @@ def same_workers(running: AnyLaunchSpec, wanted: AnyLaunchSpec) -> bool:
     return fixed_at_start(running) == fixed_at_start(wanted)
 
 
+def same_replicas(running: AnyLaunchSpec, wanted: AnyLaunchSpec) -> bool:
+    """Whether going from one to the other asks nothing of any worker."""
+
+    def held(launch_spec: AnyLaunchSpec) -> object:
+        replicas = [(_placement(plan), plan.cache_tokens) for plan in launch_spec.plan.replicas]
+        return replicas, launch_spec.adapters
+
+    return same_workers(running, wanted) and held(running) == held(wanted)
+
+
 def keeps_placement(
     running: AnyLaunchSpec, wanted: AnyModel, hardware: HardwareSettings, devices: Sequence[Device]
 ) -> bool:
@@ -102,6 +112,6 @@ def _placement(plan: ReplicaPlan) -> object:
 
 
 def _can_become(replica: Replica[Any], plan: ReplicaPlan) -> bool:
-    # A replica that is restarting cannot shrink, since it may still allocate its old, larger cache.
+    # A replica that is starting cannot shrink, since it may still allocate its old, larger cache.
     resizable = replica.is_ready or replica.plan.cache_tokens <= plan.cache_tokens
     return resizable and _placement(replica.plan) == _placement(plan)

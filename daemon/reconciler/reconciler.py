@@ -1,38 +1,32 @@
-"""The one way in which running state changes: start-up, reloads, admin calls and demand, one at a time."""
+"""The one way in which running state changes: start-up, reloads, admin calls and demand.
+
+Changes are planned one at a time, each from the target that the last one left. They are then carried out
+together, unless their claims conflict. Nothing holds the lock through a download, a drain or a load.
+"""
 
 import asyncio
 import logging
 import time
 from collections.abc import Callable, Collection, Coroutine, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, Self, TypeVar
-
-from anyio import to_thread
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar, cast
 
 from backends.errors import RefusedChangeError
 from backends.serving.admission import Admission
-from backends.serving.entry import PendingChange
+from backends.serving.entry import ModelEntry, PendingChange
 from backends.serving.launcher import Launcher
 from backends.serving.registry import ModelRegistry
 from daemon.config.load import LoadedConfig
+from daemon.reconciler.claims import Claim
+from daemon.reconciler.config_changes import describe_changes
 from daemon.reconciler.desired_state import DesiredState
 from daemon.reconciler.devices import MemoryAccounting, watch_cards
-from daemon.reconciler.optional_parts import optional_parts, prepare_without_some, skippable_parts
-from daemon.reconciler.target import (
-    ObservedState,
-    TargetState,
-    check_before_downloading,
-    check_deferred_models,
-    make_target,
-    needs_downloads,
-    read_models,
-    read_tasks,
-)
+from daemon.reconciler.preparation import Change, Preparer
+from daemon.reconciler.publication import publish
+from daemon.reconciler.target import TargetState
 from daemon.reconciler.transition import Transition
 from endpoints.generation.control import StalePreviewError
-from loaders.devices.inventory import read_inventory
 from loaders.errors import GpuloomError
 
 Result = TypeVar("Result")
@@ -40,46 +34,48 @@ Result = TypeVar("Result")
 _IDLE_CHECK_S = 0.25
 _MAX_FAILED_LOADS = 16
 _SHUTDOWN = "The server is shutting down."
-_CUT_SHORT = "its load was cut short by a save that then failed."
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Change:
-    edit: Callable[[DesiredState], DesiredState]  # applied once the earlier changes are done
-    file: LoadedConfig | None = None  # for a reload, which rereads all models and retries those that failed
-    skip_queue: bool = False  # end running requests instead of draining them
-    reread: tuple[str, ...] = ()  # the keys of models whose files are read again
-    if_revision: str | None = None  # it is refused once the current target has another
+@dataclass(eq=False)
+class _ActiveChange:
+    """A change that has been accepted, and is being carried out or rolled back."""
 
-    @classmethod
-    def reload(cls, loaded: LoadedConfig) -> Self:
-        return cls(lambda desired: desired.with_file(loaded), loaded)
+    change: Change
+    claim: Claim
+    fallback: TargetState  # what its models go back to if it fails
+    may_fail: Collection[str]  # the keys whose failure does not roll it back
+    skipped_drains: set[str] = field(default_factory=set)  # keys, for later changes with skip_queue
+    task: asyncio.Task[None] = field(init=False)
 
 
 class Reconciler:
     def __init__(self, loaded: LoadedConfig, launcher: Launcher) -> None:
-        self.registry = ModelRegistry(_admission(loaded), self._load_on_demand)
+        self.current = TargetState(DesiredState.at_start(loaded).awaiting_config())  # the newest accepted
+        self.settings = loaded  # its server settings apply, which may be before its models do
+        self.registry = ModelRegistry(self._admission(), self._load_on_demand)
         self.on_config: Callable[[LoadedConfig], None] = lambda loaded: None
-        self.current = TargetState(DesiredState.at_start(loaded))
         self.failed_loads: dict[str, str] = {}  # by id, oldest first
         self._launcher = launcher
         self._memory = MemoryAccounting(self.registry)
-        self._lock = asyncio.Lock()
+        self.preparer = Preparer(self.registry, self._memory)
+        self._lock = asyncio.Condition()  # guards `current` and `_active`; notified when a change ends
+        self._active: list[_ActiveChange] = []
+        self._unaccepted_saves: list[asyncio.Task[Any]] = []  # oldest first
         self._tasks: set[asyncio.Task[Any]] = set()
         self._on_demand_loads: dict[str, asyncio.Task[None]] = {}
         self._stopping = False
         self._publish()
         self.registry.knows_tasks = False
-        for key in self.current.desired.running:
-            self.registry.all_entries()[key].change = PendingChange.LOADING
 
     def start(self) -> asyncio.Task[None]:
         """The task raises if the config cannot be served. A model whose workers fail only shows as failed."""
         self.spawn(self._unload_idle_models())
         self.spawn(watch_cards(self.registry))
-        return self.spawn(self._start_up())
+        if not self.current.desired.all_models:
+            log.warning("No model is configured. Set model.model_name in config.yml, or pass --model.")
+        return self.spawn(self.apply(Change.reload(self.settings)))
 
     async def stop(self) -> None:
         self._stopping = True
@@ -117,32 +113,34 @@ class Reconciler:
         return task
 
     async def apply(self, change: Change) -> None:
-        """If the change fails, this rolls back, and then raises RefusedChangeError."""
-        async with self._lock:
-            self.require_revision(change.if_revision)
-            before = self.current
-            try:
-                target = await self.prepare(change)
-                # A model that had already failed, and that the edit left alone, must not block the edit.
-                old, new = before.desired.all_models, target.desired.all_models
-                retried = {key for key in before.desired.failures if change.file and old[key] == new.get(key)}
-                await self._move_to(target, retried, change.skip_queue)
-            except Exception as error:
-                if not isinstance(error, GpuloomError):
-                    log.exception("A change failed unexpectedly.")
-                unplanned = before.desired.running.keys() - before.launch_specs.keys()
-                cut_short = {
-                    key: f"{before.desired.running[key].served_id}: {_CUT_SHORT}" for key in unplanned
-                }
-                rollback = replace(before, desired=before.desired.with_failures(cut_short))
-                await self._move_to(rollback, may_fail=before.launch_specs.keys())
-                raise RefusedChangeError(str(error)) from None
+        """If the change fails, this rolls back, and then raises RefusedChangeError.
+
+        A save is cancelled if a newer valid save takes its place.
+        """
+        task = cast("asyncio.Task[Any]", asyncio.current_task())
+        if change.file:
+            self._unaccepted_saves.append(task)
+        try:
+            await asyncio.shield((await self._accept(change)).task)
+        except Exception as error:
+            if self._stopping:
+                raise GpuloomError(_SHUTDOWN) from None
+            if not isinstance(error, GpuloomError):
+                log.exception("A change failed unexpectedly.")
+            async with self._lock:
+                if change.file is self.settings and change.file is not self.current.desired.loaded:
+                    self._withdraw_settings(str(error))
+            raise error if isinstance(error, RefusedChangeError) else RefusedChangeError(str(error)) from None
+        finally:
+            self._unaccepted_saves = [save for save in self._unaccepted_saves if save is not task]
+
+    async def prepare(self, change: Change) -> TargetState:
+        """Validates and plans a change without touching what runs."""
+        return await self.preparer.prepare(change, self.current)
 
     def require_revision(self, revision: str | None) -> None:
         if revision not in (None, self.current.revision):
-            raise StalePreviewError(
-                "The models have changed since this load was previewed. Preview it again."
-            )
+            raise StalePreviewError("The models have changed since this load's preview. Preview it again.")
 
     @contextmanager
     def recording_failure(self, model_id: str) -> Iterator[None]:
@@ -156,118 +154,189 @@ class Reconciler:
                 self.failed_loads = dict(failed[-_MAX_FAILED_LOADS:])
             raise
 
-    async def prepare(self, change: Change) -> TargetState:
-        """Validates and plans a change without touching what runs. It may skip a config's optional parts."""
-        try:
-            return await self._prepare(change)
-        except GpuloomError:
-            if (file := change.file) is None:
-                raise
-            skippable = optional_parts(file.config)
-            if self.registry.started:
-                skippable = skippable_parts(file.config, self.current.desired.loaded)
-            if not skippable:
-                raise
-        target = await prepare_without_some(file, skippable, lambda less: self._prepare(Change.reload(less)))
-        for warning in target.desired.loaded.warnings[len(file.warnings) :]:
-            log.warning("%s", warning)
-        return target
-
-    async def observe(self, desired: DesiredState) -> ObservedState:
-        hardware, free_bytes = desired.loaded.config.hardware, self._memory.free_bytes_reader()
-        devices = await _in_thread(partial(read_inventory, hardware, free_bytes=free_bytes))
-        entries = sorted(self.registry.listed_entries(), key=lambda entry: (entry.is_busy, entry.last_used_s))
-        current, wanted = self.current, desired.running
-        evictable = [
-            name
-            for name in (entry.id for entry in entries)
-            if name in current.launch_specs
-            and name in wanted
-            and desired.models[name].load == "on_demand"
-            and desired.admin_loads.get(name) == current.desired.admin_loads.get(name)
-        ]
-        return ObservedState(current, devices, evictable)
-
-    async def _prepare(self, change: Change) -> TargetState:
-        current = self.current
-        desired = await _in_thread(partial(change.edit, current.desired))
-        reread = desired.all_models.keys() if change.file else change.reread
-        desired = await _in_thread(partial(read_tasks, desired, reread))
-        if (
-            not self.registry.knows_tasks
-        ):  # Requests that came early need not wait for downloads to learn them.
-            self.registry.knows_tasks = True
-            self.registry.set_models(current.desired.all_models, desired.tasks)
-        if await _in_thread(partial(needs_downloads, desired)):
-            await _in_thread(partial(check_before_downloading, desired, reread, await self.observe(desired)))
-        read = await _in_thread(partial(read_models, desired, current, reread))
-        observed = await self.observe(desired)
-        target = await _in_thread(partial(make_target, desired, read, observed))
-        await _in_thread(partial(check_deferred_models, target, reread, observed.devices))
-        return target
-
-    async def _move_to(
-        self, target: TargetState, may_fail: Collection[str], skip_queue: bool = False
-    ) -> None:
+    async def _accept(self, change: Change) -> _ActiveChange:
+        """Plans a change, and begins it once no other change is in its way."""
         if self._stopping:
             raise GpuloomError(_SHUTDOWN)
-        loaded, registry = target.desired.loaded, self.registry
-        registry.admission, registry.devices = _admission(loaded), target.plan.devices
-        registry.knows_tasks = True
-        self.on_config(loaded)
-        logged = {*loaded.warnings, *(self.current.desired.warnings if registry.started else ())}
-        for warning in target.desired.warnings:
-            if warning not in logged:
-                log.warning("%s", warning)
-        for name, launch_spec in target.language_models.items():
-            if not any(entry.id == name and entry.replicas for entry in registry.entries()):
-                for warning in launch_spec.model.warnings:
-                    log.warning("%s", warning)
-        drain_timeout_s = 0 if skip_queue else loaded.config.limits.drain_timeout_s
-        failures = await Transition(
-            target, registry, self._memory, self._launcher, may_fail, drain_timeout_s
-        ).run()
-        running = {
-            key: launch_spec for key, launch_spec in target.launch_specs.items() if key not in failures
-        }
-        self.current = TargetState(target.desired.with_failures(failures), running, target.plan)
-        self._publish()
-        registry.started = True
-
-    def _publish(self) -> None:
-        """Leaves the registry with the names of the current target, and no pending change."""
-        desired = self.current.desired
-        self.registry.set_models(
-            desired.all_models, {key: desired.task_of(key) for key in desired.all_models}
-        )
-        for key, entry in self.registry.all_entries().items():
-            if entry.deferred and key in self.current.launch_specs:
-                entry.last_used_s = time.monotonic()
-            entry.versions = [version for version in entry.versions if version.replicas]
-            entry.change, entry.deferred = PendingChange.NONE, key in desired.deferred
-            entry.load_error = desired.failures.get(key)
-            entry.loaded_by_call = desired.is_loaded_by_call(key)
-
-    async def _start_up(self) -> None:
         async with self._lock:
-            if not self.current.desired.all_models:
-                log.warning("No model is configured. Set model.model_name in config.yml, or pass --model.")
-            # It becomes current at once: if a save cancels this load and then fails, we roll back to it.
-            self.current = target = await self.prepare(Change.reload(self.current.desired.loaded))
+            needs_downloads = await self.preparer.needs_downloads(change, self.current)
+        planned = change
+        if needs_downloads:
+            target = await self.preparer.prepare(change, self.current, lambda: self._on_valid(change))
+            if change.file:  # The optional parts that could not be downloaded are not tried again.
+                planned = Change.reload(target.desired.loaded)
+        async with self._lock:
+            while True:
+                self.require_revision(change.if_revision)
+                target = await self.prepare(planned)
+                self._on_valid(change)
+                target, claim, in_the_way = await self._find_way(change, target)
+                if not in_the_way:
+                    return await self._begin(change, target, claim)
+                log.info("A change waits for the one to %s.", " and ".join(sorted(in_the_way)))
+                blockers = [other for other in self._active if other.claim.keys & in_the_way]
+                for other in blockers if change.skip_queue else ():
+                    other.skipped_drains |= in_the_way
+                while any(other in self._active for other in blockers):
+                    await self._lock.wait()
+
+    async def _find_way(self, change: Change, target: TargetState) -> tuple[TargetState, Claim, set[str]]:
+        """Returns the target to follow, its claim, and the keys of other changes that it must wait for."""
+        older = self._older_save(change)
+        held = [other.claim for other in self._active if other is not older]
+
+        def with_claim(target: TargetState) -> tuple[TargetState, Claim, set[str]]:
+            claim = Claim.between(self.current, target, change.named_keys)
+            claim = claim | older.claim if older else claim
+            return target, claim, claim.keys_in_the_way(held, target)
+
+        _, claim, in_the_way = first = with_claim(target)
+        # The plan counts on memory that other changes have yet to free. A load takes other devices rather
+        # than wait for it, unless it may cut their drains short or must follow its preview.
+        if in_the_way and claim.takes_memory and not (change.skip_queue or change.if_revision):
+            busy = {index for other in held for index in other.device_indices}
+            if elsewhere := await self.preparer.avoid_devices(target, busy, self.current):
+                _, other_claim, still_in_the_way = second = with_claim(elsewhere)
+                if not still_in_the_way and other_claim.keys <= claim.keys:
+                    return second
+        return first
+
+    def _older_save(self, change: Change) -> _ActiveChange | None:
+        """A save takes over from the one before it, with the loads and drains that it has begun."""
+        return next((other for other in self._active if change.file and other.change.file), None)
+
+    async def _begin(self, change: Change, target: TargetState, claim: Claim) -> _ActiveChange:
+        before, older = self.current, self._older_save(change)
+        if change.file:
+            self._unaccepted_saves.pop(0)
+        if change.file and not (self.registry.started or older):
+            # At start-up there is no earlier config to go back to.
+            active = _ActiveChange(change, claim, target, target.launch_specs.keys())
             device = target.plan.devices[0].device
             if device.kind == "cpu" and not device.virtual:
                 log.warning("No GPU is visible, so gpuloom serves on the CPU.")
-            await self._move_to(target, may_fail=target.launch_specs.keys())
+        else:
+            # A model that had already failed, and that a save left alone, must not block the save.
+            failed = {*before.desired.failures, *(older.may_fail if older else ())} if change.file else ()
+            retried = {key for key in failed if target.desired.has_same_settings(before.desired, key)}
+            active = _ActiveChange(change, claim, self._rolled_back(older) if older else before, retried)
+        if older:
+            older.task.cancel()
+            await asyncio.wait([older.task])
+            self._active.remove(older)
+            self._lock.notify_all()
+        self._log_warnings(target, claim)
+        self._active.append(active)
+        transition = self._head_for(target, active, active.may_fail, change.skip_queue)
+        active.task = self.spawn(self._carry_out(active, transition))
+        return active
+
+    async def _carry_out(self, active: _ActiveChange, transition: Transition) -> None:
+        try:
+            failures = await transition.run()
+        except Exception:
+            async with self._lock:
+                rollback = self._head_for(self._rolled_back(active), active, active.claim.keys)
+            try:
+                failures = await rollback.run()
+            except Exception as error:  # Its claim must still end, or these models could never change again.
+                log.exception("A rollback failed unexpectedly.")
+                failures = {
+                    key: f"{key}: {error}" for key in self.current.launch_specs.keys() & active.claim.keys
+                }
+            await self._end(active, failures)
+            raise
+        for key in active.claim.keys & self.current.launch_specs.keys() - failures.keys():
+            self.failed_loads.pop(key, None)
+        await self._end(active, failures)
+
+    def _rolled_back(self, active: _ActiveChange) -> TargetState:
+        return self.current.reverted(active.fallback, active.claim.keys, bool(active.change.file))
+
+    def _head_for(
+        self, target: TargetState, active: _ActiveChange, may_fail: Collection[str], skip_queue: bool = False
+    ) -> Transition:
+        """Makes a target current, and returns the transition that takes the claimed models there."""
+
+        def drain_timeout_s(key: str) -> float:
+            is_skipped = skip_queue or key in active.skipped_drains
+            return 0 if is_skipped else self.settings.config.limits.drain_timeout_s
+
+        self.current = target
+        self.registry.knows_tasks = True
+        self._publish()
+        return Transition(
+            target, active.claim.keys, self.registry, self._memory, self._launcher, may_fail, drain_timeout_s
+        )
+
+    async def _end(self, active: _ActiveChange, failures: dict[str, str]) -> None:
+        async with self._lock:
+            self._active.remove(active)
+            if failures:
+                self.current = self.current.with_failures(failures)
+            self._publish()
+            self.registry.started |= bool(active.change.file)
+            self._lock.notify_all()
+
+    def _publish(self) -> None:
+        """Gives the registry the current target's names, and brings the unclaimed entries up to date."""
+        claimed = {key for active in self._active for key in active.claim.keys}
+        self.registry.admission = self._admission()
+        publish(self.current, claimed, self.registry)
+
+    def _admission(self) -> Admission:
+        config, settings = self.current.desired.loaded.config, self.settings.config
+        dummy_names = config.model.dummy_model_names if config.model.use_dummy_models else ()
+        return Admission(
+            not config.has_models_list, dummy_names, settings.limits, settings.network.share_prefix_cache
+        )
+
+    def _log_warnings(self, target: TargetState, claim: Claim) -> None:
+        """Logs those that are new. The reloader logs the config's own."""
+        known = self.current.desired.warnings if self.registry.started else ()
+        warnings = [own for own in target.desired.warnings if own not in (*known, *self.settings.warnings)]
+        for key, launch_spec in target.language_models.items():
+            if key in claim.keys and key not in self.current.launch_specs:
+                warnings += launch_spec.model.warnings
+        for warning in warnings:
+            log.warning("%s", warning)
+
+    def _on_valid(self, change: Change) -> None:
+        """A valid save's server settings wait for no model, and older saves need no longer be accepted."""
+        if change.file:
+            self._apply_settings(change.file, "The config changes")
+            while self._unaccepted_saves[0] is not asyncio.current_task():
+                self._unaccepted_saves.pop(0).cancel()
+
+    def _apply_settings(self, loaded: LoadedConfig, heading: str) -> None:
+        self.on_config(loaded)
+        if lines := describe_changes(self.settings.config, loaded.config):
+            log.info("%s:\n  %s", heading, "\n  ".join(lines))
+        self.settings = loaded
+        self.registry.admission = self._admission()
+
+    def _withdraw_settings(self, reason: str) -> None:
+        """Returns to the last good config, after a valid save has failed."""
+        desired, network = self.current.desired, self.settings.config.network
+        if desired.awaited:  # The save had cancelled the start-up.
+            self.current = self.current.with_failures({key: f"{key}: {reason}" for key in desired.awaited})
+            self._publish()
+            self.registry.started = True
+        good = desired.loaded
+        if not network.disable_auth:  # A model's failure must not let in those whom the save shut out.
+            good = replace(good, config=good.config.model_copy(update={"network": network}))
+        self._apply_settings(good, "The config is rolled back")
 
     def _load_on_demand(self, name: str) -> asyncio.Task[None]:
         """All the requests that wait for a model share one load."""
 
+        def edit(desired: DesiredState) -> DesiredState:
+            return desired.with_running(name) if name in desired.deferred else desired
+
         async def load() -> None:
             try:
                 with self.recording_failure(name):
-                    await self.apply(
-                        Change(lambda now: now.with_running(name) if name in now.deferred else now)
-                    )
+                    await self.apply(Change(edit, key=name))
             except RefusedChangeError as error:
                 log.error("%s could not be loaded on demand: %s", name, error)
                 raise
@@ -279,36 +348,30 @@ class Reconciler:
         return self._on_demand_loads[name]
 
     async def _unload_idle_models(self) -> None:
+        unloads: dict[str, asyncio.Task[None]] = {}
         while True:
             await asyncio.sleep(_IDLE_CHECK_S)
-            now_s, idle = time.monotonic(), []
+            unloads = {key: task for key, task in unloads.items() if not task.done()}
             for entry in self.registry.listed_entries():
                 if entry.is_busy or not entry.is_serving:
-                    entry.last_used_s = now_s
-                elif (limit_s := entry.settings.idle_unload_s) and now_s - entry.last_used_s > limit_s:
-                    idle.append(entry.id)
-            if idle and not self._lock.locked():
-                log.info("Unused for idle_unload_s: %s.", ", ".join(idle))
-                try:
-                    await self.apply(Change(partial(DesiredState.with_deferred, names=idle)))
-                except RefusedChangeError as error:
-                    log.error("They could not be unloaded: %s", error)
-                    for entry in self.registry.listed_entries():
-                        entry.last_used_s = time.monotonic()
+                    entry.last_used_s = time.monotonic()
+                elif entry.is_idle and entry.key not in unloads:
+                    unloads[entry.key] = self.spawn(self._unload_if_idle(entry))
+
+    async def _unload_if_idle(self, entry: ModelEntry) -> None:
+        def edit(desired: DesiredState) -> DesiredState:
+            # It may have been used, or unloaded, while this change waited for another.
+            is_idle = entry.is_idle and entry.key in desired.running
+            return desired.with_deferred([entry.key]) if is_idle else desired
+
+        log.info("Unused for idle_unload_s: %s.", entry.id)
+        try:
+            await self.apply(Change(edit))
+        except RefusedChangeError as error:
+            log.error("%s could not be unloaded: %s", entry.id, error)
+            entry.last_used_s = time.monotonic()
 
     def _on_task_done(self, task: asyncio.Task[Any]) -> None:
         self._tasks.discard(task)
         if not task.cancelled() and not isinstance(error := task.exception(), GpuloomError | None):
             log.error("A change failed unexpectedly.", exc_info=error)
-
-
-def _admission(loaded: LoadedConfig) -> Admission:
-    config = loaded.config
-    dummy_names = config.model.dummy_model_names if config.model.use_dummy_models else ()
-    return Admission(
-        not config.has_models_list, dummy_names, config.limits, config.network.share_prefix_cache
-    )
-
-
-async def _in_thread(work: Callable[[], Result]) -> Result:
-    return await to_thread.run_sync(work, abandon_on_cancel=True)

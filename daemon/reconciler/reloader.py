@@ -6,14 +6,14 @@ import logging
 from collections.abc import Callable
 from operator import attrgetter
 from pathlib import Path
-from typing import cast
 
 from backends.errors import RefusedChangeError
 from daemon.config.load import LoadedConfig
 from daemon.config.schema import Config
 from daemon.config.tree import read_config_text
 from daemon.reconciler.context_updater import ContextUpdater
-from daemon.reconciler.reconciler import Change, Reconciler
+from daemon.reconciler.preparation import Change
+from daemon.reconciler.reconciler import Reconciler
 from daemon.reconciler.watcher import Watcher, is_mount_point
 from endpoints.generation.control import ConfigStatus, ReloadResult
 from loaders.errors import GpuloomError
@@ -30,50 +30,60 @@ class Reloader:
         self._at_start = reconciler.current.desired.loaded
         self._applied_text = _text_of(self._at_start.path)
         self._error: str | None = None
-        # Each attempt with the config that it has read, oldest first. The newest stays when it is done.
-        self._attempts: dict[asyncio.Task[None], Config | None] = {}
+        self._attempts: list[asyncio.Task[None]] = []  # oldest first; the newest stays when it is done
+        self._reading: list[asyncio.Task[None]] = []  # those that have not reached the reconciler yet
+        self.context_updater: ContextUpdater | None = None  # The HTTP context needs this reloader first.
 
     @property
     def status(self) -> ConfigStatus:
-        desired = self._reconciler.current.desired
-        applying = any(not attempt.done() for attempt in self._attempts)
-        return ConfigStatus(desired.warnings, self._restart_needed(desired.loaded), {}, self._error, applying)
+        return ConfigStatus(
+            self._reconciler.current.desired.warnings,
+            self._restart_needed(self._reconciler.settings),
+            self.context_updater.file_errors if self.context_updater else {},
+            self._error,
+            applying=any(not attempt.done() for attempt in self._attempts),
+        )
 
     def start_up(self) -> asyncio.Task[None]:
-        """A save may cancel the start-up, just as it may cancel an earlier save."""
-        self._attempts[self._reconciler.start()] = self._at_start.config
-        return self._newest
+        """A save may take over from the start-up, and the task then ends with the newest save."""
+
+        async def start_up() -> None:
+            await asyncio.wait([first])
+            if first.cancelled():
+                await self._wait_for_newest()
+            else:
+                first.result()
+
+        self._attempts.append(first := self._reconciler.start())
+        return self._reconciler.spawn(start_up())
 
     def begin(self, explicit: bool) -> None:
         """An `explicit` reload comes from a signal or a call, so its file is not taken to be half-written."""
-        self._attempts = {attempt: config for attempt, config in self._attempts.items() if not attempt.done()}
-        self._attempts[self._reconciler.spawn(self._attempt(list(self._attempts), explicit))] = None
+        if explicit and self.context_updater:
+            self.context_updater.reread()
+        attempt = self._reconciler.spawn(self._attempt(explicit))
+        self._attempts = [*(older for older in self._attempts if not older.done()), attempt]
+        self._reading = [*(older for older in self._reading if not older.done()), attempt]
 
     async def reload(self) -> ReloadResult:
         self.begin(explicit=True)
-        while not (newest := self._newest).done():
-            await asyncio.wait([newest])
-        newest.result()
+        (await self._wait_for_newest()).result()
         status = self.status
         return ReloadResult(status.warnings, status.restart_needed, status.file_errors)
 
-    @property
-    def _newest(self) -> asyncio.Task[None]:
-        return next(reversed(self._attempts))
+    async def _wait_for_newest(self) -> asyncio.Task[None]:
+        while not (newest := self._attempts[-1]).done():
+            await asyncio.wait([newest])
+        return newest
 
-    async def _attempt(self, earlier: list[asyncio.Task[None]], explicit: bool) -> None:
+    async def _attempt(self, explicit: bool) -> None:
         before = self._reconciler.current.desired.loaded
         try:
             loaded, text = await asyncio.to_thread(self._read, before, explicit)
-            change = Change.reload(loaded)
-            self._attempts[cast("asyncio.Task[None]", asyncio.current_task())] = loaded.config
-            # Saving the same config again does not interrupt its load.
-            outdated = [task for task in earlier if not task.done() and self._attempts[task] != loaded.config]
-            if outdated:  # only a save that is valid may interrupt them
-                await self._reconciler.prepare(change)
-                for attempt in outdated:
-                    attempt.cancel()
-            await self._reconciler.apply(change)
+            # An older attempt that is still reading must not reach the reconciler after this one.
+            while (attempt := self._reading.pop(0)) is not asyncio.current_task():
+                attempt.cancel()
+            await self._reconciler.apply(Change.reload(loaded))
         except GpuloomError as error:
             log.error("The config was not applied, and the last good one stays: %s", error)
             self._record_result(str(error))
@@ -88,7 +98,7 @@ class Reloader:
         log.info("The config is in force.")
 
     def _record_result(self, error: str | None) -> None:
-        if asyncio.current_task() is self._newest:
+        if asyncio.current_task() is self._attempts[-1]:
             self._error = error
 
     def _read(self, before: LoadedConfig, explicit: bool) -> tuple[LoadedConfig, str]:
@@ -134,31 +144,21 @@ class FileFollower:
     ) -> None:
         self._config_file = config_file
         self._templates = config_file.parent / "templates"
-        self._presets = config_file.parent / "sampler_overrides"
         self._reconciler = reconciler
         self._reloader = reloader
-        self._context_updater = context_updater
-        self._watcher = Watcher(
-            config_file.parent, lambda: [config_file, self._keys_file, self._templates, self._presets]
-        )
+        self._context_updater = reloader.context_updater = context_updater
+        self._watcher = Watcher(config_file.parent, lambda: [config_file, *context_updater.side_files])
 
     async def run(self) -> None:
-        for file in (self._config_file, self._keys_file):
+        for file in (self._config_file, self._reconciler.settings.keys_file):
             if is_mount_point(file):
                 log.warning(
                     "%s is mounted by itself, so a save by rename will never show. Mount its folder.", file
                 )
         await self._watcher.run(self._follow)
 
-    @property
-    def _keys_file(self) -> Path:
-        return self._reconciler.current.desired.loaded.keys_file
-
     def _follow(self, changed: set[Path]) -> None:
-        if self._keys_file in changed:
-            self._context_updater.reread_keys()
-        if any(path.parent == self._presets for path in changed):
-            self._context_updater.presets.refresh()
+        self._context_updater.reread(changed)
         templates = [path for path in changed if path.parent == self._templates and path.suffix == ".jinja"]
         if templates or self._config_file in changed:
             self._reloader.begin(explicit=False)

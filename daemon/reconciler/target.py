@@ -14,13 +14,14 @@ from msgspec.structs import replace
 from backends.errors import RefusedChangeError
 from backends.serving.launch_spec import AnyLaunchSpec, EncoderLaunchSpec, LaunchSpec, ModelFiles
 from daemon.reconciler.desired_state import DesiredState, check_names
+from daemon.reconciler.devices import bytes_by_device
 from daemon.reconciler.diff import keeps_placement
 from daemon.reconciler.resolve import read_model_files, read_task, resolve_any
 from loaders.checkpoint.lora_folder import require_finite_values
 from loaders.devices.device import Device
 from loaders.errors import GpuloomError
 from loaders.planner.explain.report import draw_plan
-from loaders.planner.plan import EncoderPlan, ModelPlan, Plan
+from loaders.planner.plan import DevicePlan, EncoderPlan, ModelPlan, Plan, device_identity
 from loaders.planner.planner import fits, make_plan
 from loaders.planner.request import AnyModel, PlanRequest
 from loaders.settings.model import Task
@@ -40,6 +41,23 @@ class TargetState:
     @property
     def language_models(self) -> dict[str, LaunchSpec]:
         return {name: spec for name, spec in self.launch_specs.items() if isinstance(spec, LaunchSpec)}
+
+    def with_failures(self, failures: Mapping[str, str]) -> "TargetState":
+        running = {key: launch_spec for key, launch_spec in self.launch_specs.items() if key not in failures}
+        return TargetState(self.desired.with_failures(failures), running, self.plan)
+
+    def reverted(self, earlier: "TargetState", keys: Collection[str], with_file: bool) -> "TargetState":
+        """Puts these models back as they were in an earlier target, and leaves the others alone."""
+        launch_specs = {key: spec for key, spec in self.launch_specs.items() if key not in keys}
+        launch_specs |= {key: spec for key, spec in earlier.launch_specs.items() if key in keys}
+        # The models come from two plans, so each device has the larger of its two budgets.
+        budgets = {device_identity(own.device): own.budget_bytes for own in self.plan.devices}
+        devices = [
+            replace(own, budget_bytes=max(own.budget_bytes, budgets.get(device_identity(own.device), 0)))
+            for own in earlier.plan.devices or self.plan.devices
+        ]
+        desired = self.desired.reverted(earlier.desired, keys, with_file)
+        return TargetState(desired, launch_specs, _plan_of(launch_specs, devices))
 
 
 class ObservedState(NamedTuple):
@@ -61,11 +79,11 @@ def read_tasks(desired: DesiredState, keys: Collection[str]) -> DesiredState:
     """Finds the tasks of these models, which a request needs before they load, from their JSON files."""
     tasks: dict[str, Task] = {}
     for key, settings in desired.all_models.items():
-        if key in keys:
+        if key in keys or key in desired.awaited:
             try:
                 tasks[key] = read_task(key, settings)
             except GpuloomError:
-                if key not in desired.unloaded | desired.replaced:
+                if key not in desired.unloaded | desired.replaced | desired.awaited:
                     raise
     return desired.with_tasks(tasks)
 
@@ -131,6 +149,27 @@ def make_target(desired: DesiredState, read: ModelsRead, observed: ObservedState
     return TargetState(desired.with_deferred(evicted).with_tasks(tasks), launch_specs, plan)
 
 
+def target_without_devices(
+    target: TargetState, indices: Collection[int], observed: ObservedState
+) -> TargetState | None:
+    """Places a target's new models off these devices, unless that shortens one or splits it further."""
+    devices = [replace(own, free_bytes=0) if own.index in indices else own for own in observed.devices]
+    try:
+        other = make_target(
+            target.desired, read_models(target.desired, target, ()), observed._replace(devices=devices)
+        )
+    except RefusedChangeError:
+        return None
+    if other.launch_specs.keys() != target.launch_specs.keys():
+        return None
+    for first, second in zip(target.plan.models, other.plan.models, strict=True):
+        is_split_further = len(second.replicas[0].shards) > len(first.replicas[0].shards)
+        if is_split_further or second.limits.max_seq_len < first.limits.max_seq_len:
+            return None
+    plan = _plan_of(other.launch_specs, target.plan.devices)  # with the devices' real budgets
+    return TargetState(other.desired, other.launch_specs, plan)
+
+
 def preview_change(desired: DesiredState, key: str, observed: ObservedState) -> Plan:
     """Plans a load of `key`, even if it does not fit, and checks those of its files that are on disk."""
     download: Literal["everything", "config"] = "config" if needs_downloads(desired) else "everything"
@@ -187,6 +226,16 @@ def check_deferred_models(target: TargetState, names: Collection[str], devices: 
         request = base.with_models([*resident, resolve_any(name, desired.all_models[name], config, "config")])
         if not fits(request):
             _require_fit(make_plan(request))
+
+
+def _plan_of(launch_specs: Mapping[str, AnyLaunchSpec], devices: Sequence[DevicePlan]) -> Plan:
+    plans = [launch_spec.plan for launch_spec in launch_specs.values()]
+    planned_bytes = bytes_by_device(replica for plan in plans for replica in plan.replicas)
+    return Plan(
+        tuple(replace(own, planned_bytes=planned_bytes[own.device.index]) for own in devices),
+        tuple(plan for plan in plans if isinstance(plan, ModelPlan)),
+        encoders=tuple(plan for plan in plans if isinstance(plan, EncoderPlan)),
+    )
 
 
 def _language_models(models: Mapping[str, AnyModel]) -> dict[str, ResolvedModel]:

@@ -1,4 +1,4 @@
-"""Moves from whatever runs to a target, replica by replica. `diff` has decided which replicas stay.
+"""Moves some models to a target, replica by replica. `diff` has decided which replicas stay.
 
 One rule gives every kind of swap: a new replica starts as soon as there is memory for it, and an old one is
 drained only when it is in the way, or at the end. A rollback is one more transition.
@@ -7,7 +7,7 @@ drained only when it is in the way, or at the end. A rollback is one more transi
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Collection, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable
 from contextlib import suppress
 from copy import copy
 from typing import Any, NamedTuple
@@ -32,6 +32,7 @@ _Version = ModelVersion[Any, Any]
 _Replica = Replica[Any]
 
 _PROGRESS_INTERVAL_S = 5
+_DRAIN_CHECK_S = 0.05
 
 log = logging.getLogger(__name__)
 
@@ -40,19 +41,24 @@ class _NewReplica(NamedTuple):
     version: _Version
     plan_index: int
     plan: ReplicaPlan
+    begun: _Replica | None = None  # by a transition that this one took over from
 
 
 class Transition:
-    """If it fails or is cancelled, it leaves every replica either running or stopped."""
+    """If it fails, it leaves every replica running or stopped. If it is cancelled, they go on starting.
+
+    It touches only the models with `keys`. `drain_timeout_s` takes a key, and its answer may change.
+    """
 
     def __init__(
         self,
         target: TargetState,
+        keys: Collection[str],
         registry: ModelRegistry,
         memory: MemoryAccounting,
         launcher: Launcher,
         may_fail: Collection[str],
-        drain_timeout_s: float,
+        drain_timeout_s: Callable[[str], float],
     ) -> None:
         self._target = target
         self._registry = registry
@@ -60,16 +66,19 @@ class Transition:
         self._launcher = launcher
         self._may_fail = may_fail
         self._drain_timeout_s = drain_timeout_s
+        self._entries = {key: entry for key, entry in registry.all_entries().items() if key in keys}
         self._keys: dict[_Version, str] = {}  # of the versions that the target runs
         self._to_start: list[_NewReplica] = []
         self._to_stop: dict[_Replica, _Version] = {}
         self._to_resize: dict[_Replica, ReplicaPlan] = {}
         self._to_change_adapters: dict[_Version, dict[_Replica, ReplicaPlan]] = {}
         self._failures: dict[str, str] = {}
+        self._find_steps()
 
     async def run(self) -> dict[str, str]:
         """Returns, by key, the errors of the models in `may_fail`. Any other model's error is raised."""
-        self._find_steps()
+        abandoned = [old for old in self._to_stop if old.state is ReplicaState.STARTING]
+        await _uninterrupted(_abandon(replica, self._to_stop.pop(replica)) for replica in abandoned)
         # A model whose files have changed could not be started again, so it must not be drained for a move.
         for version in {new.version for new in self._to_start}:
             problem = await find_changed_files(version.launch_spec)
@@ -92,12 +101,7 @@ class Transition:
 
     def _find_steps(self) -> None:
         """Applies what changes in place, and tells each entry what will happen to it."""
-        target, registry = self._target, self._registry
-        # The first encoder of a task is its default, so the target's encoders go before those that leave.
-        models = {entry.key: entry.settings for entry in registry.entries()} | target.desired.all_models
-        models |= {entry.key: entry.settings for entry in registry.encoders() if entry.key not in models}
-        registry.set_models(models, target.desired.tasks)
-        entries = registry.all_entries()
+        target, entries = self._target, self._entries
         for key, entry in entries.items():
             self._to_stop |= {replica: version for version in entry.versions for replica in version.replicas}
             if key in target.launch_specs:
@@ -106,6 +110,7 @@ class Transition:
         loading = {self._keys[version] for version in (*starting, *self._to_change_adapters)}
         for key, entry in entries.items():
             entry.deferred |= key in target.desired.deferred  # so that it stays available while it drains
+            entry.load_error = target.desired.failures.get(key, entry.load_error)
             has_replicas = any(version.replicas for version in entry.versions)
             if key in target.launch_specs or not (has_replicas or entry.is_unloading):
                 entry.change = PendingChange.LOADING if key in loading else PendingChange.NONE
@@ -113,6 +118,7 @@ class Transition:
                 entry.change = PendingChange.REPLACING
             else:
                 entry.change = PendingChange.UNLOADING
+        self._registry.notify()
 
     def _find_model_steps(self, key: str, entry: ModelEntry) -> None:
         wanted = self._target.launch_specs[key]
@@ -125,9 +131,13 @@ class Transition:
         for index, plan in enumerate(wanted.plan.replicas):
             if (replica := kept.get(index)) is None:
                 self._to_start.append(_NewReplica(version, index, plan))
+                continue
+            del self._to_stop[replica]
+            replica.index = index
+            if replica.state is ReplicaState.STARTING:
+                self._to_start.append(_NewReplica(version, index, plan, replica))
             else:
-                del self._to_stop[replica]
-                replica.index, replica.traffic = index, Traffic.ACTIVE
+                replica.traffic = Traffic.ACTIVE
         plans = {replica: wanted.plan.replicas[index] for index, replica in kept.items()}
         if version.launch_spec.adapters == wanted.adapters:
             version.launch_spec = wanted
@@ -172,8 +182,7 @@ class Transition:
                 if owner is version or crowded & old.plan.device_indices
             ]
         )
-        with suppress(TimeoutError):
-            await asyncio.wait_for(_all_or_none(map(version.drain, plans)), self._drain_timeout_s)
+        await _all_or_none(self._drain(replica, version) for replica in plans)
 
         were_ready = [replica for replica in plans if replica.is_ready]
         version.launch_spec = wanted = self._target.launch_specs[key]
@@ -189,9 +198,9 @@ class Transition:
     def _startable(self) -> list[_NewReplica]:
         startable: list[_NewReplica] = []
         for new in self._to_start:
-            plans = [other.plan for other in (*startable, new)]
+            plans = [other.plan for other in (*startable, new) if not other.begun]
             fits = not self._on_redefined_devices() and self._memory.fits(plans, self._target.plan)
-            if fits or not self._in_the_way(new):
+            if new.begun or fits or not self._in_the_way(new):
                 startable.append(new)
         return startable
 
@@ -209,17 +218,18 @@ class Transition:
     async def _start(self, startable: list[_NewReplica]) -> None:
         self._to_start = [new for new in self._to_start if new not in startable]
         batches: dict[_Version, list[_Replica]] = {}
-        for version, index, _ in startable:
-            batches.setdefault(version, []).append(version.add_replica(index))
+        for version, index, _, begun in startable:
+            batches.setdefault(version, []).append(begun or version.add_replica(index))
         try:
             await _all_or_none(self._start_batch(version, batch) for version, batch in batches.items())
-        finally:
+        except Exception:
             await _uninterrupted(
-                version.remove_replica(replica, f"{version.id} was not loaded.")
+                _abandon(replica, version)
                 for version, batch in batches.items()
                 for replica in batch
                 if replica.state is ReplicaState.STARTING
             )
+            raise
 
     async def _start_batch(self, version: _Version, batch: list[_Replica]) -> None:
         started_s, key = time.monotonic(), self._keys[version]
@@ -227,7 +237,7 @@ class Transition:
         try:
             with version.totals.counting_load():
                 await _all_or_none(replica.start() for replica in batch)
-        except WorkerError as error:
+        except (WorkerError, OSError) as error:  # the host may be short of descriptors or disk
             reason = f"{version.id}: {error}"
             if key not in self._may_fail:
                 raise WorkerError(reason) from None
@@ -235,7 +245,7 @@ class Transition:
             self._failures[key] = reason
             self._to_start = [new for new in self._to_start if new.version is not version]
             await _uninterrupted(version.remove_replica(replica, reason) for replica in version.replicas)
-            entry = self._registry.all_entries()[key]
+            entry = self._entries[key]
             entry.change, entry.load_error = PendingChange.NONE, reason
             self._registry.notify()
             return
@@ -245,7 +255,7 @@ class Transition:
         log.info("%s is ready after %.1f s.", name, time.monotonic() - started_s)
         if isinstance(version, ServedModel) and version.max_seq_len < version.plan.limits.max_seq_len:
             log.warning("%s: max_seq_len is lowered to the trimmed KV cache, %d.", name, version.max_seq_len)
-        if not any(old.task == version.task for old in self._to_stop.values()):
+        if not any(old.is_active and owner.task == version.task for old, owner in self._to_stop.items()):
             self._set_traffic(batch, Traffic.ACTIVE)
 
     async def _stop(self, replicas: list[_Replica]) -> None:
@@ -260,21 +270,35 @@ class Transition:
         await _all_or_none(self._drain_and_stop(replica, version) for replica, version in owners.items())
 
     async def _drain_and_stop(self, replica: _Replica, version: _Version) -> None:
+        await self._drain(replica, version)
+        if replica.load:
+            log.warning("%s is stopped with %d sequences unfinished.", replica.name, replica.load)
         reason = f"{version.id} was unloaded before this request ended"
-        reason += " (limits.drain_timeout_s)." if self._drain_timeout_s else "."
-        try:
-            await asyncio.wait_for(version.drain(replica), self._drain_timeout_s)
-        except TimeoutError:
-            if replica.load:
-                log.warning("%s is stopped with %d sequences unfinished.", replica.name, replica.load)
+        reason += " (limits.drain_timeout_s)." if self._drain_limit_s(version) else "."
         await _uninterrupted([version.remove_replica(replica, reason)])
         devices = " and ".join(shard.device.label for shard in replica.plan.shards)
         log.info("%s is unloaded from %s.", version.id, devices)
+
+    async def _drain(self, replica: _Replica, version: _Version) -> None:
+        started_s = time.monotonic()
+        while time.monotonic() - started_s < self._drain_limit_s(version):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_DRAIN_CHECK_S):
+                    await version.drain(replica)
+                return
+
+    def _drain_limit_s(self, version: _Version) -> float:
+        (key,) = (key for key, entry in self._entries.items() if version in entry.versions)
+        return self._drain_timeout_s(key)
 
     def _set_traffic(self, replicas: Iterable[_Replica], traffic: Traffic) -> None:
         for replica in replicas:
             replica.traffic = traffic
         self._registry.notify()
+
+
+async def _abandon(replica: _Replica, version: _Version) -> None:
+    await version.remove_replica(replica, f"{version.id} was not loaded.")
 
 
 async def _log_progress(model_id: str, replicas: list[_Replica]) -> None:

@@ -1,7 +1,7 @@
 """The interface through which routes ask the daemon to load, unload or reload."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -22,9 +22,6 @@ class LoadPreview:
     revision: str  # The `DaemonControl.revision` that it was planned against.
     unloads: tuple[str, ...]  # The ids of the models that run or load now, and would be stopped.
     restarts: tuple[str, ...]  # The ids of those that would get new workers.
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.plan, self.warnings))
 
 
 @dataclass(frozen=True)

@@ -134,7 +134,7 @@ def _check_consistency(parameters: CompletionParameters, checker: GrammarChecker
 
 def _is_supported(name: str) -> bool:
     return name == "add_bos_token" or (
-        name in GenerationParameters.model_fields and name not in _RESPONSE_SHAPE_FIELDS
+        name in GenerationParameters.model_fields and name not in (*_RESPONSE_SHAPE_FIELDS, "cache_salt")
     )
 
 
@@ -173,6 +173,7 @@ class Presets:
     def __init__(self, folder: Path, limits: Callable[[], LimitSettings] = LimitSettings) -> None:
         """`limits` returns the current request limits, which also apply to presets."""
         self.active = Preset()
+        self.error: str | None = None  # Why the wanted preset is not the active one.
         self._folder = folder / "sampler_overrides"
         self._limits = limits
         self._checker = GrammarChecker()
@@ -197,12 +198,14 @@ class Presets:
     def refresh(self) -> None:
         """Rereads the preset's file. If it is missing or invalid, the current values are kept."""
         with self._lock:
+            self.error = None
             if self._wanted is None:
                 return
             try:
                 self.active = self._read(self._wanted)
             except GpuloomError as error:
-                logger.warning("Sampler defaults stay as they were. %s", error)
+                self.error = f"Sampler defaults stay as they were. {error}"
+                logger.warning("%s", self.error)
 
     def switch(self, choice: str | dict[str, Any], models: Sequence[ServedModel] = ()) -> None:
         """Activates a named preset or the given values. Their token ids must be valid for all `models`."""
@@ -214,7 +217,7 @@ class Presets:
                 if unknown := unknown_names(preset.overrides):
                     raise ApiError(_describe_unknown(unknown), param="overrides")
             _check_token_ids(preset, models)
-            self.active, self._wanted = preset, preset.name
+            self.active, self._wanted, self.error = preset, preset.name, None
 
     def names(self) -> list[str]:
         return sorted({*self._files(), *_BUILT_IN})

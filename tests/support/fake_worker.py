@@ -48,6 +48,8 @@ class FakeLauncher:
         self.workers = []  # those that are alive
         self.num_started = 0
         self.overcommitted = []  # each device that was ever asked for more than it has, with the bytes
+        self.held_steps = set()  # the indices of devices whose workers generate nothing for now
+        self.held_loads = set()  # those whose workers do not finish loading for now
         self._pids = itertools.count(FIRST_PID)
 
     async def start(self, module, device, environment, descriptors, event_type, on_event):
@@ -115,15 +117,18 @@ class FakeWorker:
             while not (self._tokens_left and self._commands.empty()):
                 command = await self._commands.get()
                 await self._launcher.pause()
+                while isinstance(command, LoadShard) and self.device.index in self._launcher.held_loads:
+                    await self._launcher.pause()
                 self._handle(command)
             await self._launcher.pause()
-            self._step()
+            if self.device.index not in self._launcher.held_steps:
+                self._step()
 
     def _handle(self, command):
         self._ticks += 1
         match command:
             case ProbeLinks():
-                self._emit(ProbeResult(None))
+                self._emit(ProbeResult([]))
             case LoadShard():
                 self._load, self.folder = command, command.folder
                 self._allocate(0)

@@ -15,7 +15,8 @@ PREPARE = """
 import asyncio, json, pathlib, sys
 from backends.serving.launcher import ProcessLauncher
 from daemon.config.load import load_config
-from daemon.reconciler.reconciler import Change, Reconciler
+from daemon.reconciler.preparation import Change
+from daemon.reconciler.reconciler import Reconciler
 from loaders.errors import GpuloomError
 for line in sys.stdin:
     (path := pathlib.Path("config.yml")).write_text(line)

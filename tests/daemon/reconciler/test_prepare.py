@@ -11,7 +11,8 @@ from backends.serving.launcher import ProcessLauncher
 from daemon.config.load import load_config
 from daemon.config.model_overrides import resolve_load_request
 from daemon.reconciler.diff import same_workers
-from daemon.reconciler.reconciler import Change, Reconciler
+from daemon.reconciler.preparation import Change
+from daemon.reconciler.reconciler import Reconciler
 from loaders.errors import GpuloomError
 from tests.support.adapters import save_adapter
 from tests.support.embeddings import make_encoder

@@ -4,12 +4,9 @@ import asyncio
 import json
 import threading
 
-import pytest
-
-from backends.errors import RefusedChangeError
 from backends.serving.launcher import ProcessLauncher
 from daemon.config.load import load_config
-from daemon.reconciler.reconciler import Change, Reconciler
+from daemon.reconciler.reconciler import Reconciler
 from daemon.reconciler.reloader import Reloader
 from tests.support.serving import virtual_cpus
 
@@ -43,24 +40,3 @@ def test_the_newer_save_wins_even_if_the_older_one_is_read_later(tmp_path):
         return reconciler.current.desired.loaded.config.logging.log_prompt
 
     assert asyncio.run(scenario()) is False
-
-
-def test_a_start_up_cancelled_by_a_save_that_then_fails_is_not_ready(tmp_path, model_dir):
-    config = {"hardware": virtual_cpus(1), "model": {"model_dir": str(model_dir), "model_name": "a"}}
-    (path := tmp_path / "config.yml").write_text(json.dumps(config))
-
-    def refuse(desired):
-        raise RefusedChangeError("no")
-
-    async def scenario():
-        reconciler = Reconciler(load_config(path, environment={}), ProcessLauncher())
-        start_up = reconciler.start()
-        await asyncio.sleep(0)  # it is now reading files
-        start_up.cancel()
-        with pytest.raises(RefusedChangeError):
-            await reconciler.apply(Change(refuse))
-        outcome = reconciler.registry.ready, reconciler.registry.problems()
-        await reconciler.stop()
-        return outcome
-
-    assert asyncio.run(scenario()) == (False, ["a: its load was cut short by a save that then failed."])

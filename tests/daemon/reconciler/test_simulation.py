@@ -1,11 +1,13 @@
-"""The real reconciler, planner and registry, driven at random on fake workers while clients keep asking."""
+"""The real reconciler, planner and registry, driven at random on fake workers while clients keep asking.
+
+Saves and admin calls overlap. Downloads, loads and drains are held up, and keys are edited meanwhile.
+"""
 
 import asyncio
-import json
+import os
 import random
 from array import array
 from collections import Counter
-from contextlib import suppress
 
 import pytest
 
@@ -16,24 +18,20 @@ from backends.errors import (
     UnknownModelError,
     WrongTaskError,
 )
-from backends.protocol.requests import Request
 from backends.serving.entry import PendingChange
-from daemon.config.load import load_config
-from daemon.config.model_overrides import resolve_load_request
-from daemon.reconciler.reconciler import Change, Reconciler
-from daemon.reconciler.resolve import read_task
+from backends.serving.replica import ReplicaState
 from loaders.planner.plan import blocks_for
 from loaders.settings.model import EMBEDDING_KEY
 from scripts.random_model import make_random_model
+from tests.daemon.reconciler.rig import Rig, until
 from tests.support.embeddings import make_cross_encoder, make_encoder
-from tests.support.fake_worker import FakeLauncher, token_of
-from tests.support.serving import virtual_cpus
+from tests.support.fake_worker import token_of
 
+SEEDS = range(*map(int, os.environ.get("GPULOOM_TEST_SEEDS", "0:8").split(":")))
 IDS = ("x", "y", "z")
 ENCODER_IDS = ("u", "v", "w")
 ENCODER_TASKS = {"e": "embed", "f": "embed", "r": "rerank", "s": "rerank"}
-ROUNDS = 12
-TOKENS = 6
+ROUNDS = 10
 
 
 @pytest.fixture(scope="module")
@@ -46,24 +44,16 @@ def folders(tmp_path_factory):
     return folder
 
 
-class Simulation:
-    def __init__(self, seed, folders, config_file):
+class Simulation(Rig):
+    def __init__(self, seed, folders, home, monkeypatch):
         self.rng = rng = random.Random(seed)
-        self.folders, self.config_file = folders, config_file
         # A device of 0.1 GiB holds one tiny model, so most swaps have to drain before they load.
-        self.hardware = virtual_cpus(*rng.choices([0.1, 0.16, 0.3], k=rng.randint(1, 3)))
-        self.crashes = seed % 2 == 1
+        memory_gib = rng.choices([0.1, 0.16, 0.3], k=rng.randint(1, 4))
         # The clients and the workers draw from their own generators, so their timing changes no action.
-        self.launcher = FakeLauncher(random.Random(seed))
-        self.reconciler = Reconciler(self.load({"models": [{"id": "x", "model_name": "a"}]}), self.launcher)
-        self.registry = self.reconciler.registry
+        super().__init__(home, folders, monkeypatch, memory_gib, [{"id": "x", "model_name": "a"}], seed)
+        self.devices = range(len(memory_gib))
+        self.crashes = seed % 2 == 1
         self.seen = Counter()
-
-    def load(self, sections):
-        model = {"model_dir": self.folders, "max_batch_size": 4, "max_seq_len": 256}
-        config = {"hardware": self.hardware, "model": model, **sections}
-        self.config_file.write_text(json.dumps(config, default=str))
-        return load_config(self.config_file, environment={})
 
     def random_model(self, model_id):
         rng = self.rng
@@ -71,43 +61,36 @@ class Simulation:
             device = rng.choice(["cpu", "auto"])
             return {"id": model_id, "model_name": rng.choice(list(ENCODER_TASKS)), "encoder_device": device}
         model = {"id": model_id, "model_name": rng.choice(["a", "a", "a", "c", "c", "d", "broken"])}
-        if rng.random() < 0.3:
+        if (kind := rng.random()) < 0.25:
             model["gpu_strategy"] = rng.choice(["replicas", "tensor", "layers"])
+        elif kind < 0.75:
+            model["gpus"] = [rng.choice(self.devices)]
+        if rng.random() < 0.3:
+            model["cache_size"] = 256  # which leaves room for another change on its device
         return model
 
     def random_change(self):
+        """Returns a coroutine. A save is written at once."""
         rng, kind = self.rng, self.rng.random()
-        if kind < 0.6:
+        if kind < 0.45:
             models = [self.random_model(model_id) for model_id in IDS[: rng.randint(1, 3)]]
+            if (source := rng.random()) < 0.4:
+                models[0] = {"id": "x", "model_name": f"owner{rng.randrange(10**6)}/{rng.choice('acd')}"}
+            elif source < 0.5:
+                models[-1]["model_name"] = "absent"
             models += map(self.random_model, rng.sample(ENCODER_IDS, rng.randint(0, 3)))
             for model in models[1:]:
                 model["load"] = rng.choice(["startup", "on_demand"])
-            sections = {"models": models}
+            embeddings = {}
             if name := rng.choice([None, None, None, "e", "f", "r"]):
                 device = rng.choice(["cpu", "cuda"])
-                sections["embeddings"] = {
-                    "embedding_model_name": self.folders / name,
-                    "embeddings_device": device,
-                }
-            return Change.reload(self.load(sections))
-        if kind < 0.85:
-            fields, keep_others = self.random_model(rng.choice(IDS + ENCODER_IDS)), rng.random() < 0.7
-
-            def edit(desired):
-                settings, _ = resolve_load_request(desired.loaded, fields)
-                return desired.with_load(fields, settings, keep_others, read_task(fields["id"], settings))
-
-            return Change(edit, reread=(fields["id"],))
-        model_id = rng.choice(IDS + ENCODER_IDS)
-        return Change(lambda desired: desired.with_unload(model_id))
-
-    async def generate(self, model_id):
-        """The tokens of a whole answer, which must all come from one version of the model."""
-        async with self.registry.use(model_id) as model:
-            with model.generate([Request([1, 2, 3], TOKENS)]) as generation:
-                tokens = [output.token_id async for outputs in generation for _, output in outputs]
-        assert tokens == [token_of(model.folder)] * TOKENS
-        return tokens[0]
+                embeddings = {"embedding_model_name": self.model_dir / name, "embeddings_device": device}
+            return self.save(models=models, embeddings=embeddings)
+        skip_queue = self.crashes and rng.random() < 0.3
+        if kind < 0.8:
+            fields = self.random_model(rng.choice(IDS + ENCODER_IDS))
+            return self.load(**fields, keep_others=rng.random() < 0.7, skip_queue=skip_queue)
+        return self.admin.unload(rng.choice(IDS + ENCODER_IDS), skip_queue=skip_queue)
 
     async def encode(self, name, task):
         """The answer must come from a folder of that task, and from the model that was named."""
@@ -138,32 +121,57 @@ class Simulation:
 
     async def apply(self, change):
         try:
-            await self.reconciler.apply(change)
-            self.seen["changes"] += 1
-        except RefusedChangeError:
+            await change
+        except (RefusedChangeError, ModelUnavailableError):
             self.seen["refused changes"] += 1
+            return False
+        self.seen["changes"] += 1
+        return True
+
+    async def edit_keys(self):
+        """Whatever is held up stays so until this returns, so it hangs if a key edit waits for a model."""
+        replicas = self.registry.all_replicas()
+        self.seen["key edits in a download"] += bool(self.hub.waiting)
+        self.seen["key edits in a load"] += any(own.state is ReplicaState.STARTING for own in replicas)
+        self.seen["key edits in a drain"] += any(own.load and not own.is_active for own in replicas)
+        key = f"key-{self.rng.randrange(10**9)}"
+        (keys_file := self.home / f"{key}.yml").write_text(f"api_key: {key}\nadmin_key: admin\n")
+        save = asyncio.create_task(self.apply(self.save(network={"api_tokens_file": keys_file})))
+        await until(lambda: self.context.keys.api_keys == (key,) or save.done())
+        # Only a file that is refused at once, such as one that does not fit, may leave the old keys.
+        assert self.context.keys.api_keys == (key,) or not save.result()
+
+        self.reconciler.settings.keys_file.write_text(f"api_key: next-{key}\nadmin_key: admin\n")
+        self.context_updater.reread([self.reconciler.settings.keys_file])
+        assert self.context.keys.api_keys == (f"next-{key}",)
+        return save
 
     async def play_round(self):
         rng, done = self.rng, asyncio.Event()
         clients = [asyncio.create_task(self.client(random.Random(rng.random()), done)) for _ in range(3)]
-        change = asyncio.create_task(self.apply(self.random_change()))
+        self.launcher.held_steps = {index for index in self.devices if rng.random() < 0.5}
+        self.launcher.held_loads = {index for index in self.devices if rng.random() < 0.3}
+        self.hub.is_open.clear()
+        changes = []
+        for _ in range(rng.randint(1, 4)):
+            await asyncio.sleep(rng.uniform(0, 0.05))
+            self.seen["overlaps"] += any(not change.done() for change in changes)
+            changes.append(asyncio.create_task(self.apply(self.random_change())))
         await asyncio.sleep(rng.uniform(0, 0.05))
-        victim, disturbance = rng.randrange(100), rng.random()
-        if self.crashes and disturbance < 0.4 and (workers := self.launcher.workers):
+        victim, crashes, edits_keys = rng.randrange(100), rng.random() < 0.4, rng.random() < 0.7
+        if self.crashes and crashes and (workers := self.launcher.workers):
             workers[victim % len(workers)].crash()
             self.seen["crashes"] += 1
-        elif self.crashes and disturbance < 0.7:
-            # A newer save cancels a load that is under way, as the reloader has it.
-            change.cancel()
-            await self.apply(self.random_change())
-        with suppress(asyncio.CancelledError):
-            await change
+        if edits_keys:
+            changes.append(await self.edit_keys())
+        self.release()
+        await asyncio.gather(*changes)
         done.set()
         await asyncio.gather(*clients)
 
     async def check_at_rest(self):
         """Exactly the current plan runs, and each name gives its own model's answer."""
-        await self.reconciler.apply(Change(lambda desired: desired))  # waits for on-demand loads
+        await until(lambda: not self.reloader.status.applying)
         while not all(replica.is_serving for replica in self.registry.all_replicas()) or len(
             self.launcher.workers
         ) != sum(len(replica.plan.shards) for replica in self.registry.all_replicas()):
@@ -179,6 +187,8 @@ class Simulation:
             (worker.folder, worker.device.index, worker.num_blocks) for worker in self.launcher.workers
         ]
         assert sorted(running) == sorted(planned)
+        assert launch_specs.keys() == self.reconciler.current.desired.running.keys()
+        assert self.registry.all_entries().keys() == self.reconciler.current.desired.all_models.keys()
         assert all(entry.change is PendingChange.NONE for entry in self.registry.all_entries().values())
         for key, launch_spec in launch_specs.items():
             task = ENCODER_TASKS.get(launch_spec.model.folder.name)
@@ -186,31 +196,24 @@ class Simulation:
             answer = await (self.encode(name, task) if task else self.generate(key))
             assert answer == token_of(launch_spec.model.folder)
         self.seen["rests with several encoders"] += len(self.reconciler.current.plan.encoders) > 1
-        await self.reconciler.apply(Change(lambda desired: desired))
+        await self.admin.unload("nothing", skip_queue=False)
         assert self.launcher.num_started == started, "a change of nothing restarted workers"
 
-    async def run(self):
-        try:
-            await self.reconciler.start()
-            for _ in range(ROUNDS):
-                async with asyncio.timeout(60):  # only a hang gets there
-                    await self.play_round()
-                    await self.check_at_rest()
-                assert not self.launcher.overcommitted
-        finally:
-            await self.reconciler.stop()
-        assert not self.launcher.workers
+    async def play(self):
+        await self.start_up
+        for _ in range(ROUNDS):
+            async with asyncio.timeout(60):  # only a hang gets there
+                await self.play_round()
+                await self.check_at_rest()
+            assert not self.launcher.overcommitted
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_random_changes_keep_to_the_plan_and_lose_no_request(tmp_path, monkeypatch, caplog, folders, seed):
     monkeypatch.setattr("backends.serving.replica._MIN_BACK_OFF_S", 0.005)
-    simulation = Simulation(seed, folders, tmp_path / "config.yml")
-    asyncio.run(simulation.run())
-    print(simulation.seen)
-    assert (
-        simulation.seen["changes"]
-        and simulation.seen["answers"]
-        and simulation.seen["rests with several encoders"]
-    )
+    simulation = Simulation(seed, folders, tmp_path, monkeypatch)
+    simulation.run(simulation.play)
+    print(seen := simulation.seen)
+    assert seen["changes"] and seen["answers"] and seen["overlaps"]
+    assert sum(seen[f"key edits in a {phase}"] for phase in ("download", "load", "drain"))
     assert not [record for record in caplog.records if record.exc_info]

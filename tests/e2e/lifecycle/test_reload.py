@@ -5,6 +5,7 @@ import shutil
 import signal
 import time
 
+import httpx
 import pytest
 
 from tests.support.daemon import running_daemon
@@ -197,6 +198,11 @@ def test_keys_follow_their_file_and_a_bad_edit_keeps_them(daemon):
     in_place(daemon.keys_file, old + "oops: 1\n")
     wait_for(lambda: "The keys stay as they were" in daemon.log(), PICK_UP_S)
     assert refusal(daemon.status)[0] == 401
+    headers = {"x-admin-key": "new-admin-key"}
+    with httpx.Client(base_url=daemon.url, headers=headers, trust_env=False) as admin:
+        errors = admin.post("/v1/config/reload").json()["file_errors"]
+        assert "line 3" in errors["api_tokens.yml"]
+        assert admin.get("/v1/status").json()["config"]["file_errors"] == errors
     in_place(daemon.keys_file, old)
     wait_for(lambda: daemon.log().count("The keys were read again") == 2, PICK_UP_S)
-    assert "new-admin-key" not in daemon.log()
+    assert "new-admin-key" not in daemon.log() and daemon.status()["config"]["file_errors"] == {}

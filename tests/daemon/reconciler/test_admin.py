@@ -1,0 +1,87 @@
+"""What the status page needs of the admin calls, and what a second model may take from the first."""
+
+import shutil
+
+import pytest
+
+from backends.errors import RefusedChangeError
+from endpoints.generation.control import StalePreviewError
+
+A = {"model_name": "a"}
+
+
+def test_a_preview_names_what_it_stops_and_its_load_is_refused_once_that_may_differ(make_rig):
+    rig = make_rig([1], [A])
+
+    async def scenario():
+        await rig.start_up
+        restart = await rig.admin.plan(A | {"chunk_size": 32}, keep_others=True)
+        assert (restart.unloads, restart.restarts) == ((), ("a",))
+        preview = await rig.admin.plan({"model_name": "b"}, keep_others=False)
+        assert (preview.unloads, preview.restarts) == (("a",), ())
+
+        await rig.load("c")
+        with pytest.raises(StalePreviewError):
+            await rig.load("b", keep_others=False, if_revision=preview.revision)
+        assert rig.states() == {"a": "ready", "c": "ready"} and not rig.admin.failed_loads
+        preview = await rig.admin.plan({"model_name": "b"}, keep_others=False)
+        assert preview.unloads == ("a", "c")
+        await rig.load("b", keep_others=False, if_revision=preview.revision)
+
+    rig.run(scenario)
+
+
+def test_a_preview_reports_truncated_and_missing_weights(make_rig):
+    rig = make_rig([1], [A])
+    (weights,) = shutil.copytree(rig.model_dir / "b", rig.model_dir / "cut").glob("*.safetensors")
+
+    async def scenario():
+        await rig.start_up
+        weights.write_bytes(weights.read_bytes()[:-1000])
+        with pytest.raises(RefusedChangeError, match="truncated"):
+            await rig.admin.plan({"model_name": "cut"}, keep_others=True)
+        weights.unlink()
+        with pytest.raises(RefusedChangeError, match="safetensors: No such file"):
+            await rig.admin.plan({"model_name": "cut"}, keep_others=True)
+
+    rig.run(scenario)
+
+
+def test_a_failed_load_keeps_its_reason_until_that_id_loads(make_rig):
+    rig = make_rig([1], [A])
+
+    async def scenario():
+        await rig.start_up
+        with pytest.raises(RefusedChangeError):
+            await rig.load("broken", id="new")
+        assert "not finite" in rig.admin.failed_loads["new"] and rig.registry.ready
+        await rig.save(models=[A, {"model_name": "b", "id": "new"}])
+        assert not rig.admin.failed_loads
+
+    rig.run(scenario)
+
+
+def test_one_setting_of_a_loaded_model_changes_and_the_rest_stay(make_rig):
+    rig = make_rig([1], [A])
+
+    async def scenario():
+        await rig.start_up
+        await rig.load("b", id="mine", max_seq_len=128)
+        await rig.admin.switch_template("mine", "alpaca")
+        await rig.load("mine", keep_settings=True, max_batch_size=2)
+        model = rig.registry.current("mine")
+        assert (model.max_seq_len, model.plan.limits.max_batch_size) == (128, 2)
+        assert model.text.template.name == "alpaca"
+        assert [entry.loaded_by_call for entry in rig.registry.entries()] == [False, True]
+
+    rig.run(scenario)
+
+
+def test_a_device_with_no_running_model_shows_what_a_load_would_get(make_rig):
+    rig = make_rig([1], [A | {"load": "on_demand", "gpu_split": [0.5]}])
+
+    async def scenario():
+        await rig.start_up
+        assert [device.budget_bytes for device in rig.registry.devices] == [2**29]
+
+    rig.run(scenario)

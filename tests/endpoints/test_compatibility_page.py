@@ -50,8 +50,9 @@ def test_every_field_and_every_refusal_is_listed():
     assert fields - listed.keys() == {
         "prompts",
         "lora",
+        "cache_salt",
         "thinking_budget_tokens",
-    }  # `prompt`, ours and llama.cpp's
+    }  # `prompt`, ours, vLLM's and llama.cpp's
     assert {listed[spellings[0]] for spellings in _OFF_VALUES if "." not in spellings[0]} == {"Refused"}
 
 

@@ -17,6 +17,13 @@ def test_a_conversation_stays_where_its_prefix_is_unless_it_would_queue():
     assert balancer.choose([*history, 3, 4], {0: 3, 1: 0}) == 1
 
 
+def test_a_prefix_draws_no_request_of_another_namespace():
+    balancer, history = LoadBalancer([4096] * 2, max_batch_size=8), list(range(1000))
+    assert balancer.choose(history, {0: 0, 1: 0}, b"ann") == 0
+    assert balancer.choose(history, {0: 1, 1: 0}, b"ann") == 0
+    assert balancer.choose(history, {0: 1, 1: 0}, b"bo") == 1
+
+
 def test_a_prompt_that_everyone_shares_does_not_idle_the_other_replicas():
     balancer, loads = LoadBalancer([100_000] * 4, max_batch_size=128), Counter(dict.fromkeys(range(4), 0))
     for number in range(40):

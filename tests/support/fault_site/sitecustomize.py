@@ -122,6 +122,22 @@ def slowable(function, _, marker, applies=lambda *arguments: True):
     return wrapper
 
 
+def recording_steps(schedule, _):
+    """Each step adds a line to `steps.jsonl`: the callers and groups that run, and those that wait."""
+
+    def wrapper(scheduler):
+        step = schedule(scheduler)
+        running, waiting = (
+            list({(each.request.caller, each.request.group_id) for each in sequences.values()})
+            for sequences in (scheduler.running, scheduler.waiting)
+        )
+        with Path("steps.jsonl").open("a") as file:
+            print(json.dumps({"running": running, "waiting": waiting}), file=file)
+        return step
+
+    return wrapper
+
+
 COLLECTIVE = ("backends.distributed.groups", "GroupCoordinator._in_place")
 RUN_LAYERS = ("backends.layers.decoder", "Transformer.forward")
 
@@ -139,6 +155,7 @@ PATCHES = {
     "holdable_loads": [("backends.layers.weights", "WeightLoader.load_shard", holdable_load)],
     "long_prompts": [(*RUN_LAYERS, failing_on_long_prompts)],
     "holdable": [("backends.engine.engine", "Engine.advance", holdable)],
+    "records_steps": [("backends.scheduler.scheduler", "Scheduler.schedule", recording_steps)],
     "slowable": [
         ("backends.distributed.groups", "distributed.broadcast", partial(slowable, marker="slow-links")),
         ("backends.distributed.groups", "distributed.all_reduce", partial(slowable, marker="slow-links")),

@@ -61,7 +61,10 @@ def load_or_create_keys(path: Path) -> tuple[Keys, bool]:
         path.parent.mkdir(parents=True, exist_ok=True)
         _write_atomically(path, content)
     except OSError as error:
-        raise _unusable(path, error) from error
+        raise KeysFileError(
+            f"Cannot create {path} for the API keys: {error.strerror}. "
+            "Its folder must have room, and gpuloom must be allowed to write there."
+        ) from error
     return keys, True
 
 
@@ -87,7 +90,8 @@ def read_keys(path: Path) -> Keys:
     except YamlError as error:
         raise KeysFileError(f"{error} {_REMEDY}") from None
     except OSError as error:
-        raise _unusable(path, error) from error
+        problem = f"Cannot use {path} for the API keys: {error.strerror}."
+        raise KeysFileError(f"{problem} It must be a file that gpuloom may read.") from error
     mode = stat.S_IMODE(status.st_mode)
     # A file of another owner, such as a Kubernetes Secret, is shared with this process through its group.
     is_shared_with_us = status.st_uid != os.geteuid() and status.st_gid in (os.getegid(), *os.getgroups())
@@ -130,13 +134,6 @@ def redact_keys(text: str, keys: Keys | None) -> str:
     for key in sorted((*keys.api_keys, keys.admin_key), key=len, reverse=True) if keys else ():
         text = text.replace(key, "<key>")
     return text
-
-
-def _unusable(path: Path, error: OSError) -> KeysFileError:
-    return KeysFileError(
-        f"Cannot use {path} for the API keys: {error.strerror}. "
-        "It must be a file that gpuloom may read, or be in a folder where it may create one."
-    )
 
 
 class _Parser:

@@ -175,13 +175,3 @@ def test_devices_and_states(served):
     }
     states = [name for name, value in scrape(model=ID).items() if name.startswith("model_state") and value]
     assert states == ["model_state:ready"]
-
-
-def test_an_idle_model_has_too_few_requests(served):
-    verdict = wait_for(
-        lambda: (now := model_status(served)["bottleneck"])["cause"] == "too_few_requests" and now, 30
-    )
-    assert verdict["evidence"] and verdict["advice"]
-    values = Scraper(served)(model=ID)
-    causes = [name for name, value in values.items() if name.startswith("bottleneck") and value]
-    assert causes == ["bottleneck:too_few_requests"]

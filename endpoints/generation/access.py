@@ -1,12 +1,12 @@
 """The models as one caller sees them. Routes reach a model through here, so a key's limit holds on all."""
 
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
 from fastapi import Request
 
-from backends.errors import UnknownModelError
+from backends.errors import QueueFullError, UnknownModelError
 from backends.protocol.requests import Request as EngineRequest
 from backends.serving.encoder_model import ServedEncoder
 from backends.serving.entry import ModelEntry
@@ -64,16 +64,37 @@ class ModelAccess:
 
     @asynccontextmanager
     async def use(self, name: str | None) -> AsyncIterator[ServedModel]:
-        await self._registry.wait_for_tasks()
         self.record.model = name
+        await self._registry.wait_for_tasks()
         async with self._registry.use(self._allowed_name(name), self.identity) as model:
             self._accept(model, name)
             yield model
 
-    def submit(self, model: ServedModel, requests: Sequence[EngineRequest], cache_salt: str) -> Generation:
-        generation = self._registry.submit(model, requests, self.identity, cache_salt)
+    @contextmanager
+    def submit(
+        self, model: ServedModel, requests: Sequence[EngineRequest], cache_salt: str
+    ) -> Iterator[Generation]:
+        """Charges the request to the key. Its tokens are left to whoever reads the outputs."""
+        with self._registry.submit(model, requests, self.identity, cache_salt) as generation:
+            self.record.charge(requests=1)
+            yield generation
+
+    @contextmanager
+    def charging_encoder(self) -> Iterator[Callable[[int], None]]:
+        """Charges one call of an encoder to the key, and yields the `on_tokens` for that call."""
         self.record.charge(requests=1)
-        return generation
+        try:
+            yield lambda tokens: self.record.charge(prompt_tokens=tokens)
+        except QueueFullError:
+            self.record.charge(requests=-1)  # This refusal comes before any wait, so no scrape saw the count.
+            raise
+
+    async def wait_for_tasks(self, name: str | None) -> None:
+        """The registry may load the model with this name to learn its task."""
+        self.record.model = name
+        entries = filter(self.allows, self._registry.listed_entries())
+        may_load = any(name in (entry.id, *entry.aliases) for entry in entries)
+        await self._registry.wait_for_tasks(name if may_load else None, self.identity)
 
     async def find_encoder(self, name: str | None, task: Task) -> ServedEncoder | None:
         registry = self._registry

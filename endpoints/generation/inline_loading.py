@@ -75,11 +75,12 @@ async def load_inline(request: Request, name: str | None) -> None:
         return
     if not await _is_loadable(name, registry, control):
         return
-    access = ModelAccess(request)
-    if not (access.record.caller.may_use([name]) or any(map(access.allows, _entries_of(name, registry)))):
-        raise access.refusal(quoted(name))
+    access, entries = ModelAccess(request), _entries_of(name, registry)
+    access.record.model = name
+    if not (access.record.caller.may_use([name]) or any(map(access.allows, entries))):
+        raise access.refusal(entries[0].id if entries else "that model")
     if not is_admin(request):
-        if not any(entry.is_available for entry in _entries_of(name, registry)):
+        if not any(entry.is_available for entry in entries):
             raise unauthorized(
                 f"{quoted(name)} is not loaded, and loading needs the admin key", "x-admin-key"
             )

@@ -113,7 +113,7 @@ def reread_keys(path: Path, current: Keys) -> tuple[Keys, str | None]:
         kept = _still_written(current.api_keys, path)
         outcome = "The keys stay as they were"
         if kept != current.api_keys:
-            outcome = "The API keys that it no longer holds are revoked, and the others stay as they were"
+            outcome += ", except that the API keys that it no longer holds are revoked"
         return replace(current, api_keys=kept), f"{error} {outcome}."
 
 
@@ -126,7 +126,9 @@ def _still_written(keys: tuple[str, ...], path: Path) -> tuple[str, ...]:
     if not text.strip():
         return keys
     uncommented = re.sub(r"(?m)(?<!\S)#.*", "", text)
-    return tuple(key for key in keys if re.search(rf"(?<!\w){re.escape(key)}(?![\w-])", uncommented))
+    # The search is much faster with the key at the start of the pattern than with the look-behind there.
+    pattern = r"{0}(?<!\w{0})(?![\w-])"
+    return tuple(key for key in keys if re.search(pattern.format(re.escape(key)), uncommented))
 
 
 def redact_keys(text: str, keys: Keys | None) -> str:
@@ -184,6 +186,9 @@ class _Parser:
 
     def _add_key(self, node: yaml.Node, name: str | None) -> None:
         key = self._text(node, "a key" if name else "api_key")
+        if isinstance(node, yaml.ScalarNode) and not node.style and re.search(r"[:,\s]", key):
+            hint = "Write a name as `NAME: KEY`, and several keys as `[KEY, KEY]`."
+            logger.warning("%s, line %d: all of this is read as one key. %s", self._path, line_of(node), hint)
         owner, line = self._owners.setdefault(key, (name, line_of(node)))
         if owner != name:
             raise self._error(node, f"this key is also on line {line}; give each name a key of its own")

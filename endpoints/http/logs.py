@@ -60,7 +60,12 @@ class RequestLogMiddleware:
 
 async def record_route(request: Request) -> None:
     """Every route depends on this, since middleware does not see which one was chosen."""
-    request_record(request).route = request.scope["route"].path
+    scope = request.scope
+    # A route's own path lacks the prefixes of its routers, so it is used only where there are placeholders.
+    path = (
+        scope["route"].path if request.path_params else scope["path"].removeprefix(scope.get("root_path", ""))
+    )
+    request_record(request).route = path
 
 
 def _code(error: Exception) -> str:

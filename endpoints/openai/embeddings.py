@@ -71,7 +71,7 @@ async def _embed(context: AppContext, access: ModelAccess, parameters: Embedding
     if context.options.log_prompt:
         for text in texts:
             logger.info("embedding input: %r", redact_keys(text, context.keys))
-    await context.registry.wait_for_tasks()
+    await access.wait_for_tasks(parameters.model)
     if names_language_model(context, parameters.model):
         model_id, embeddings = await _from_language_model(context, access, parameters, texts)
     else:
@@ -109,8 +109,8 @@ async def _from_embedding_model(
     parameters.check_dimensions(embedder.id, embedder.dimensions)
     prompts = embedder.launch_spec.model.prompts
     prompt = choose_prompt(embedder.id, prompts, parameters.prompt_name, parameters.input_type)
-    embeddings = await embedder.embed(texts, context.options.limits, prompt, access.identity)
-    access.record.charge(requests=1, prompt_tokens=sum(embedding.tokens for embedding in embeddings))
+    with access.charging_encoder() as on_tokens:
+        embeddings = await embedder.embed(texts, context.options.limits, prompt, access.identity, on_tokens)
     return embedder.id, embeddings
 
 

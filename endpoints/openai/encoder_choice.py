@@ -29,9 +29,10 @@ async def choose_encoder(
 
     Returns None if the server has no model of this task.
     """
-    registry, access.record.model = context.registry, name
-    await registry.wait_for_tasks()
-    is_known = registry.encoders_named(name) or (task == "rerank" and names_language_model(context, name))
+    await access.wait_for_tasks(name)
+    is_known = context.registry.encoders_named(name) or (
+        task == "rerank" and names_language_model(context, name)
+    )
     if name and not is_known:
         with access.hiding_other_models(name):
             name = await _served_name(context, name, task)

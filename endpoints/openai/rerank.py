@@ -90,19 +90,15 @@ async def _rerank(
             param="model",
             code="no_reranker",
         )
-    limits, record = context.options.limits, access.record
+    limits, query, max_tokens = context.options.limits, parameters.query, parameters.max_tokens_per_doc
+    outputs: list[Embedding] = []
     try:
-        outputs = (
-            await reranker.score(
-                parameters.query, texts, limits, parameters.max_tokens_per_doc, access.identity
-            )
-            if texts
-            else []
-        )
+        with access.charging_encoder() as on_tokens:
+            if texts:
+                outputs = await reranker.score(query, texts, limits, max_tokens, access.identity, on_tokens)
     except TooManyTokensError:
         problem = "documents has too many tokens, counting the query once for each"
         raise over_limit(problem, limits, "max_request_tokens", param="documents") from None
-    record.charge(requests=1, prompt_tokens=sum(output.tokens for output in outputs))
     size_bytes = sum(map(len, texts)) if parameters.return_documents else len(texts)
     return await context.threads.run(
         size_bytes, _encode_response, parameters, reranker.id, outputs, caller=access.identity

@@ -402,7 +402,8 @@ def test_metrics_count_requests_by_route_and_name_keys_only_to_the_admin(run):
         for number in range(3):
             await server.call("ann", f"/nowhere/{number}")
             await server.call("ann", f"/v1/models/x{number}")
-        await server.call("ann", "/api/v1/generate", {"prompt": "Hi", "max_length": 1})
+        body, proxied = {"prompt": "Hi", "max_length": 1}, {"x-forwarded-prefix": "/llm"}
+        await server.call("ann", "/api/v1/generate", body, **proxied)
         await server.call("nobody", "/v1/completions", PROMPT)
         after = await server.metrics()
         grown = {series: value - before.get(series, 0) for series, value in after.items()}

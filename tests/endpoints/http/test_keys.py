@@ -198,6 +198,17 @@ def test_commenting_out_the_last_key_revokes_it(tmp_path, caplog, commented):
     assert "only the admin key works" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("value", "warns"),
+    [("ann:SECRET", True), ("SECRET, b", True), ("\n  SECRET\n  b", True), ("'a: b'", False)],
+)
+def test_what_looks_like_a_name_or_a_list_but_is_one_key_gets_a_warning(tmp_path, caplog, value, warns):
+    assert len(keys_of(tmp_path, f"api_key: {value}\nadmin_key: z").api_keys) == 1
+    assert ("read as one key" in caplog.text) == warns and "SECRET" not in "".join(caplog.messages).replace(
+        str(tmp_path), ""
+    )
+
+
 def test_commenting_out_the_last_model_allows_none(tmp_path):
     keys = keys_of(tmp_path, "api_key:\n  ann:\n    key: a\n    models:\n      # - m\nadmin_key: z\n")
     assert keys.limits["ann"].models == ()

@@ -5,7 +5,8 @@ import pynvml
 import pytest
 from prometheus_client import CollectorRegistry
 
-from backends.serving.registry import Admission, ModelRegistry
+from backends.serving.admission import Admission
+from backends.serving.registry import ModelRegistry
 from backends.serving.totals import Histogram, ModelTotals
 from daemon.reconciler import devices as card_watch
 from endpoints.monitoring.metrics import RegistryCollector

@@ -116,7 +116,7 @@ class Preparer:
         read = await _in_thread(partial(read_models, desired, current, reread))
         observed = await self.observe(desired, current)
         target = await _in_thread(partial(make_target, desired, read, observed))
-        await _in_thread(partial(check_deferred_models, target, reread, observed.devices))
+        await _in_thread(partial(check_deferred_models, target, reread, observed))
         return target
 
 

@@ -6,6 +6,7 @@ Nothing that runs is touched here. These functions block, perhaps for a download
 import secrets
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -177,7 +178,10 @@ def preview_change(desired: DesiredState, key: str, observed: ObservedState) -> 
 
 
 def plan_change(desired: DesiredState, wanted: Mapping[str, AnyModel], observed: ObservedState) -> Plan:
-    """Tries to shrink KV caches, then to evict on-demand models, and only then to move running models."""
+    """Tries to shrink KV caches, then to evict on-demand models, and only then to move running models.
+
+    A model that moves keeps its context.
+    """
     hardware, models = desired.loaded.config.hardware, _language_models(wanted)
     staying = {
         key: running.plan
@@ -200,9 +204,13 @@ def plan_change(desired: DesiredState, wanted: Mapping[str, AnyModel], observed:
     def without(evicted: Collection[str], request: PlanRequest) -> PlanRequest:
         return request.with_models(model for key, model in wanted.items() if key not in evicted)
 
-    base = PlanRequest((), observed.devices, link_route=hardware.link_route)
+    # Only a start-up model that is placed anew can still leave room for the deferred ones.
+    anew = (model for name, model in models.items() if name not in placements or name in new_adapters)
+    deferred = _read_deferred(desired) if any(model.settings.load == "startup" for model in anew) else ()
+    base = PlanRequest((), observed.devices, link_route=hardware.link_route, deferred=deferred)
     for kept, kept_encoders in ((placements, encoders), (fixed, encoders), (fixed, {})):
-        request = replace(base, current=kept, current_encoders=kept_encoders)
+        movable = {name: plan for name, plan in placements.items() if name not in (*kept, *new_adapters)}
+        request = replace(base, current=kept, movable=movable, current_encoders=kept_encoders)
         if fits(without(evictable, request)):
             evicted = set(evictable)
             for name in reversed(evictable):
@@ -212,7 +220,7 @@ def plan_change(desired: DesiredState, wanted: Mapping[str, AnyModel], observed:
     return make_plan(without(evictable, request))
 
 
-def check_deferred_models(target: TargetState, names: Collection[str], devices: Sequence[Device]) -> None:
+def check_deferred_models(target: TargetState, names: Collection[str], observed: ObservedState) -> None:
     """Each of `names` must fit beside the config's start-up models, or only its first request would find out.
 
     What an admin loaded does not count, since it may have been meant to take their place.
@@ -221,11 +229,23 @@ def check_deferred_models(target: TargetState, names: Collection[str], devices: 
     configured = [spec.model for key, spec in target.launch_specs.items() if key not in desired.admin_loads]
     resident = [model for model in configured if model.settings.load == "startup"]
     encoders = {plan.spec.key: plan for plan in target.plan.encoders}
-    base = PlanRequest((), devices, link_route=config.hardware.link_route, current_encoders=encoders)
+    base = PlanRequest((), observed.devices, link_route=config.hardware.link_route, current_encoders=encoders)
     for name in sorted(desired.deferred.intersection(names)):
         request = base.with_models([*resident, resolve_any(name, desired.all_models[name], config, "config")])
+        # Only a save that adds or edits this model answers for the contexts that the others already have.
+        if not desired.has_same_settings(observed.current.desired, name):
+            request = replace(request, movable={plan.id: plan for plan in target.plan.models})
         if not fits(request):
             _require_fit(make_plan(request))
+
+
+def _read_deferred(desired: DesiredState) -> list[AnyModel]:
+    models = []
+    for name, settings in desired.all_models.items():
+        if name in desired.deferred and name not in desired.failures:
+            with suppress(GpuloomError):  # Its own load reports that.
+                models.append(resolve_any(name, settings, desired.loaded.config, "config"))
+    return models
 
 
 def _plan_of(launch_specs: Mapping[str, AnyLaunchSpec], devices: Sequence[DevicePlan]) -> Plan:

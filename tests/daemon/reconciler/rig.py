@@ -55,7 +55,7 @@ class Rig:
         self.hub, self.launcher = HeldHub(model_dir, monkeypatch), FakeLauncher(random.Random(seed))
         model = {"model_dir": model_dir, "max_batch_size": 4, "max_seq_len": 256}
         self.config = {"hardware": virtual_cpus(*memory_gib), "model": model}
-        self._write(models=models, **sections)
+        self.write(models=models, **sections)
 
     def run(self, scenario):
         """The scenario begins together with the start-up."""
@@ -86,7 +86,7 @@ class Rig:
 
     def save(self, **sections):
         """Replaces these sections of the file at once. Await the result to reload it."""
-        self._write(**sections)
+        self.write(**sections)
         return self.admin.reload()
 
     async def load(self, model_name, keep_others=True, skip_queue=False, **fields):
@@ -107,7 +107,7 @@ class Rig:
     def states(self):
         return {key: entry.state for key, entry in self.registry.all_entries().items()}
 
-    def _write(self, **sections):
+    def write(self, **sections):
         self.config |= sections
         (new := self.home / "config.new").write_text(json.dumps(self.config, default=str))
         new.replace(self.home / "config.yml")

@@ -8,6 +8,7 @@ from backends.errors import RefusedChangeError
 from endpoints.generation.control import StalePreviewError
 
 A = {"model_name": "a"}
+TWO_SHORT_GIB = 0.125  # holds two tiny models only if both have a short context
 
 
 def test_a_preview_names_what_it_stops_and_its_load_is_refused_once_that_may_differ(make_rig):
@@ -83,5 +84,60 @@ def test_a_device_with_no_running_model_shows_what_a_load_would_get(make_rig):
     async def scenario():
         await rig.start_up
         assert [device.budget_bytes for device in rig.registry.devices] == [2**29]
+
+    rig.run(scenario)
+
+
+def footprint(rig, name):
+    model = rig.registry.current(name)
+    return model.max_seq_len, [(own.device_indices, own.cache_tokens) for own in model.plan.replicas]
+
+
+def unlimited_rig(make_rig, memory_gib, models):
+    """The planner chooses each context, and the KV cache takes what is left."""
+    rig = make_rig(memory_gib, models)
+    rig.write(model={"model_dir": rig.model_dir, "max_batch_size": 4})
+    return rig
+
+
+@pytest.mark.parametrize("memory_gib", [[0.14], [0.1, 0.1]], ids=["its cache shrinks", "it loses a replica"])
+def test_a_model_keeps_its_context_beside_a_second_and_gets_its_room_back(make_rig, memory_gib):
+    rig = unlimited_rig(make_rig, memory_gib, [A])
+
+    async def scenario():
+        await rig.start_up
+        context, replicas = footprint(rig, "a")
+        await rig.load("b", max_seq_len=256)
+        assert footprint(rig, "a")[0] == context and footprint(rig, "a")[1] != replicas
+        await rig.admin.unload("b", skip_queue=False)
+        assert footprint(rig, "a") == (context, replicas)
+        assert await rig.generate("a") == ord("a")
+
+    rig.run(scenario)
+
+
+@pytest.mark.parametrize("way", ["load", "save", "save on demand"])
+def test_a_second_model_that_needs_the_firsts_context_is_refused(make_rig, way):
+    rig = unlimited_rig(make_rig, [TWO_SHORT_GIB], [A])
+    second = {"model_name": "b", "load": "on_demand" if way == "save on demand" else "startup"}
+
+    async def scenario():
+        await rig.start_up
+        before = footprint(rig, "a")
+        with pytest.raises(RefusedChangeError, match="max_seq_len"):
+            await (rig.load("b") if way == "load" else rig.save(models=[A, second]))
+        assert footprint(rig, "a") == before and rig.launcher.num_started == 1
+
+    rig.run(scenario)
+
+
+def test_a_start_up_model_leaves_room_for_an_on_demand_one(make_rig):
+    rig = unlimited_rig(make_rig, [TWO_SHORT_GIB], [A, {"model_name": "b", "load": "on_demand"}])
+
+    async def scenario():
+        await rig.start_up
+        context, _ = footprint(rig, "a")
+        assert await rig.generate("b") == ord("b")
+        assert footprint(rig, "a")[0] == context and rig.launcher.num_started == 2
 
     rig.run(scenario)

@@ -152,10 +152,10 @@ def _place_in_any_order(demands: Sequence[Demand]) -> list[Placement] | Placemen
     order = sorted(range(len(demands)), key=priorities.__getitem__)
     outcome = _place_in_order(demands, order)
     if isinstance(outcome, PlacementFailure) and outcome.model_index != order[0]:
-        order.remove(outcome.model_index)
-        retry = _place_in_order(demands, [outcome.model_index, *order])
+        first = outcome.model_index
+        retry = _place_in_order(demands, sorted(order, key=lambda index: index != first))
         # A model that fails even at the front fails on its own, which is the clearer thing to report.
-        if not isinstance(retry, PlacementFailure) or retry.model_index == outcome.model_index:
+        if not isinstance(retry, PlacementFailure) or retry.model_index == first:
             outcome = retry
     # It is the new model that does not fit, rather than a running one that it would push out.
     if isinstance(outcome, PlacementFailure) and outcome.demand.is_running and not outcome.demand.current:

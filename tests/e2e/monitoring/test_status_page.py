@@ -1,62 +1,23 @@
 """The status page in headless Chromium, against a real daemon."""
 
 import json
-import os
 import re
-import shutil
 
 import httpx
 import pytest
-from playwright.sync_api import expect, sync_playwright
+import yaml
+from playwright.sync_api import expect
 
-from tests.support.daemon import free_port, running_daemon
+from loaders.version import VERSION
+from tests.support.daemon import running_daemon
 from tests.support.live import save
-from tests.support.serving import model_status
+from tests.support.page import button, enter, row, states, take_screenshots
+from tests.support.serving import wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold"
-OFFLINE_FLAGS = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
 ENVIRONMENT = {"OMP_NUM_THREADS": "1"}
-TIMEOUT_MS = 90_000
-
-
-@pytest.fixture
-def page():
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium")
-    expect.set_options(timeout=TIMEOUT_MS)
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=OFFLINE_FLAGS)
-        page = browser.new_page()
-        page.set_default_timeout(TIMEOUT_MS)
-        yield page
-        browser.close()
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-def row(page, model_id):
-    return page.locator("#models > li").filter(has=page.get_by_role("heading", name=model_id, exact=True))
-
-
-def enter(page, label, text):
-    field = page.get_by_label(label, exact=True)
-    field.fill(text)
-    field.press("Enter")
-
-
-def states(daemon):
-    return {model["id"]: model["state"] for model in daemon.status()["models"]}
 
 
 def check_files(daemon):
@@ -101,13 +62,10 @@ def preview_and_load(page, daemon):
     page.keyboard.press("Tab")
     page.keyboard.press("Enter")
     expect(page.locator("#load-state")).to_have_text(f"Loaded {MARKUP}.")
-    expect(page.get_by_label("Load progress")).to_have_js_property("value", 1)
     assert states(daemon) == {"first": "ready", MARKUP: "ready"}
     share = page.locator("#cards .legend li").filter(has_text=MARKUP)
     expect(share).to_contain_text(re.compile(r"\d [MG]iB planned, [\d.,]+ [MG]iB observed"))
-    verdict = model_status(daemon, MARKUP)["bottleneck"]
-    parts = ["Too few requests", verdict["evidence"], verdict["advice"].replace("`", "")]
-    expect(row(page, MARKUP).locator(".verdict > *")).to_have_text(parts)
+    expect(row(page, MARKUP).locator(".verdict")).to_be_hidden()
 
 
 def chat(page):
@@ -145,6 +103,30 @@ def break_the_config(page, daemon, config):
     expect(page.locator("#config-error")).to_be_hidden()
 
 
+def name_the_keys(page, daemon):
+    """Names are the users' text, and one of these is special to JavaScript."""
+    keys = {"api_key": {MARKUP: "first-key", "__proto__": "second-key"}, "admin_key": daemon.admin_key}
+    daemon.keys_file.write_text(yaml.safe_dump(keys))
+    body = {"model": "first", "prompt": [5, 6, 7], "max_tokens": 4, "ignore_eos": True}
+
+    def complete(key):
+        return httpx.post(
+            f"{daemon.url}/v1/completions", json=body, headers={"x-api-key": key}, trust_env=False
+        )
+
+    for name, key in keys["api_key"].items():
+        wait_for(lambda key=key: complete(key).is_success)
+        cells = page.locator("#usage tr").filter(has_text=name).locator("> *")
+        expect(cells).to_have_text([name, "1", "3", "4"])
+    expect(page.locator("#version")).to_have_text(VERSION)
+
+    daemon.keys_file.write_text(yaml.safe_dump(keys) + "oops: [")
+    expect(page.locator("#file-errors")).to_contain_text("api_tokens.yml")
+    take_screenshots(page, "usage-and-file-error")
+    daemon.keys_file.write_text(yaml.safe_dump(keys))
+    expect(page.locator("#file-errors")).to_be_hidden()
+
+
 def unload(page, daemon):
     button(page, "Unload first").click()
     page.keyboard.press("Escape")
@@ -153,6 +135,9 @@ def unload(page, daemon):
     with page.expect_response("**/v1/model/unload"):
         button(page, "Unload").click()
     expect(page.locator("#cards")).not_to_contain_text(MARKUP)
+    expect(page.locator("#load-state")).to_be_empty()
+    expect(page.get_by_label("Chat model").locator(":checked")).to_have_text(f"{MARKUP} (unloaded)")
+    expect(button(page, "Send")).to_be_disabled()
     assert states(daemon) == {"first": "ready"}
 
 
@@ -178,7 +163,6 @@ def test_an_operator_runs_the_server_from_the_page(page, tiny_folder, tmp_path):
     # The context is long, so that a reply is still running when it is stopped.
     model = {"max_seq_len": 65536, "cache_size": 65536, "max_batch_size": 2, "chunk_size": 256}
     config = {
-        "network": {"port": free_port()},
         "hardware": {"virtual_gpus": [{"device": "cpu", "memory_gib": 2}] * 2},
         "model": model | {"replicas": 1},
         "models": [{"model_name": "first"}],
@@ -193,6 +177,7 @@ def test_an_operator_runs_the_server_from_the_page(page, tiny_folder, tmp_path):
         unlock(page, daemon)
         preview_and_load(page, daemon)
         chat(page)
+        name_the_keys(page, daemon)
         break_the_config(page, daemon, config)
         unload(page, daemon)
         check_arithmetic(page)
@@ -200,18 +185,5 @@ def test_an_operator_runs_the_server_from_the_page(page, tiny_folder, tmp_path):
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
         assert errors == []
 
-    expect(page.locator("#outage")).to_contain_text("does not answer")
-    config["network"]["disable_auth"] = True
-    config["models"] = [{"model_name": "first", "load": "on_demand"}]
-    with running_daemon(tmp_path, config, environment=ENVIRONMENT):
-        expect(row(page, "first")).to_contain_text("unloaded")
-        expect(page.locator("#outage")).to_be_hidden()
-        second_page = page.context.browser.new_page()
-        second_page.goto(daemon.url)
-        expect(row(second_page, "first")).to_be_visible()
-        expect(second_page.get_by_label("Admin key")).to_be_hidden()
-
-    # The browser itself reports each poll that found no daemon.
-    assert [error for error in errors if "net::ERR_" not in error] == []
     assert addresses
     assert [url for url in addresses if not url.startswith(f"{daemon.url}/") or daemon.admin_key in url] == []

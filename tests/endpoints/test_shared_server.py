@@ -467,6 +467,34 @@ def test_revoking_a_key_ends_its_streams_and_queued_requests_and_no_others(run):
     run(scenario)
 
 
+def test_an_edit_reaches_requests_that_wait_for_a_load_or_still_send_their_body(run):
+    async def scenario(server):
+        may_finish = asyncio.Event()
+
+        async def slow_body():
+            yield b"{"
+            await may_finish.wait()
+            yield b'"prompt": "Hi", "model": "a"}'
+
+        with server.holding_workers():
+            waiting = asyncio.create_task(server.call("ann", "/v1/completions", PROMPT | {"model": "lazy"}))
+            headers = {"x-api-key": "secret-bo"}
+            sending = asyncio.create_task(
+                server.http.post("/v1/completions", content=slow_body(), headers=headers)
+            )
+            await server.until_open("bo", 1)
+            await until(lambda: server.model("lazy"), lambda model: model["held_requests"])
+            limited = KEYS.replace("ann: secret-ann", "ann: {key: secret-ann, models: a}")
+            await server.save_keys(limited.replace("  bo: secret-bo\n", ""))
+        may_finish.set()
+        assert code_of(await waiting) == (403, "model_not_allowed")
+        assert code_of(await sending) == (401, "invalid_api_key")
+        await server.save_keys(KEYS)
+        await server.call("admin", "/v1/model/unload", {"model_name": "lazy"})
+
+    run(scenario)
+
+
 def test_a_model_that_a_key_lists_and_the_server_lacks_is_a_warning(run):
     async def scenario(server):
         def about_keys(status):

@@ -199,6 +199,21 @@ def test_a_request_chooses_the_prompt(http, name, query, document):
     assert refusal.status_code == 400 and "has only: query, document" in refusal.text
 
 
+def test_a_key_is_charged_the_tokens_that_the_replies_report(served, http):
+    before = served.status()["usage"]["key-1"]
+    replies = [
+        http.post("/v1/embeddings", json={"input": ["one", "two"], "model": name})
+        for name in ("tiny", "wide")
+    ]
+    tokens = sum(reply.json()["usage"]["prompt_tokens"] for reply in (*replies, rerank(http)))
+    after = served.status()["usage"]["key-1"]
+    assert {name: after[name] - before[name] for name in after} == {
+        "requests": 3,
+        "prompt_tokens": tokens,
+        "completion_tokens": 0,
+    }
+
+
 def test_they_are_shown_like_any_model(served, http):
     status = served.status()
     tasks = {"wide": "embed", "tiny": "generate", "e5-small-v0": "embed", "marco": "rerank"}

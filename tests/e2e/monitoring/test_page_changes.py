@@ -218,14 +218,8 @@ def test_a_preview_names_broken_weights(page, daemon, tiny_folder, kept_bytes):
 
 def test_a_first_config_takes_the_place_of_the_demo_model(page, tiny_folder, tmp_path):
     port, environment = free_port(), checkout_environment() | ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": ""}
-    command = [
-        *FORKING_GPULOOM,
-        "serve",
-        "--fallback-model",
-        tiny_folder,
-        f"--port={port}",
-        "--max-seq-len=64",
-    ]
+    flags = [f"--fallback-model={tiny_folder}", f"--port={port}", "--max-seq-len=64"]
+    command = [*FORKING_GPULOOM, "serve", *flags]
     with running_command(command, tmp_path, port=port, environment=environment) as daemon:
         daemon.wait_ready()
         page.goto(re.search(r"The status page is at (\S+)", daemon.log())[1])

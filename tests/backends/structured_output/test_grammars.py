@@ -1,10 +1,12 @@
 import json
+import random
 import re
 
 import jsonschema
 import numpy
 import pytest
 
+from backends.protocol.requests import ConstraintSpec, Request
 from backends.structured_output.constraint import ConstraintError
 from backends.structured_output.grammars import json_expression, lark_from_gbnf, regex_expression
 
@@ -115,3 +117,20 @@ def test_gbnf_means_what_it_does_in_llama_cpp(smol, gbnf, text):
     constraint, ids = smol.constraint(grammar=lark_from_gbnf(gbnf)), smol.tokenizer.encode(text)
     assert constraint.token_mask(ids)[2]
     assert not constraint.token_mask([])[2]
+
+
+def test_choices_that_share_a_compiled_grammar_get_the_masks_that_they_would_alone(engine):
+    items = {"anyOf": [{"type": "string", "maxLength": 6}, {"type": "integer", "multipleOf": 7}]}
+    grammar = f"start: {json_expression({'type': 'array', 'items': items, 'minItems': 40})}"
+    spec = ConstraintSpec(grammar, opens_text=True)
+    request = Request([1], 99, stop_token_ids=frozenset([2]), constraint=spec)
+    compiled, generator = engine.factory.compile(request), random.Random(0)
+    choices = [(compiled.create(99), engine.factory.compile(request).create(99), []) for _ in range(4)]
+    for _ in range(120):
+        shared, alone, output = generator.choice(choices)
+        if output and generator.random() < 0.2:
+            output.pop()
+        mask = shared.token_mask(output)
+        assert (mask == alone.token_mask(output)).all()
+        output.append(int(generator.choice(mask.nonzero()[0])))
+    assert len({tuple(output) for *_, output in choices}) == 4

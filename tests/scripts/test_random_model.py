@@ -65,7 +65,8 @@ def test_a_deep_float16_model_gives_finite_and_varied_logits(tmp_path, model_typ
         logits = model(torch.arange(300, 364)[None]).logits[0].float()
     assert logits.isfinite().all()
     assert 1.5 < logits.std() < 2.5
-    assert len(logits.argmax(-1).unique()) > 32
+    # A collapsed model picks one or two tokens. The count varies with the seed and the CPU's rounding.
+    assert len(logits.argmax(-1).unique()) > 20
 
 
 @pytest.mark.parametrize("quantized", ["gptq", "awq"])

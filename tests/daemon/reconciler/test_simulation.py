@@ -27,11 +27,16 @@ from tests.daemon.reconciler.rig import Rig, until
 from tests.support.embeddings import make_cross_encoder, make_encoder
 from tests.support.fake_worker import token_of
 
-SEEDS = range(*map(int, os.environ.get("GPULOOM_TEST_SEEDS", "0:8").split(":")))
+SEEDS = range(*map(int, os.environ.get("GPULOOM_TEST_SEEDS", "0:6").split(":")))
 IDS = ("x", "y", "z")
 ENCODER_IDS = ("u", "v", "w")
 ENCODER_TASKS = {"e": "embed", "f": "embed", "r": "rerank", "s": "rerank"}
-ROUNDS = 10
+MIN_ROUNDS, MAX_ROUNDS = 8, 200
+# Timing decides which round has these, so a simulation goes on until it has seen them all.
+EVENTS = (
+    *("changes", "answers", "overlaps", "rests with several encoders"),
+    *(f"key edits in a {phase}" for phase in ("download", "load", "drain")),
+)
 
 
 @pytest.fixture(scope="module")
@@ -105,18 +110,21 @@ class Simulation(Rig):
         self.seen[task] += 1
         return answer
 
+    async def ask(self, request):
+        try:
+            await request
+            self.seen["answers"] += 1
+        except (UnknownModelError, ModelUnavailableError, WrongTaskError):
+            self.seen["refused requests"] += 1
+        except GenerationError:
+            assert self.crashes, "a change lost a request that had been accepted"
+
     async def client(self, rng, done):
         while not done.is_set():
-            try:
-                if rng.random() < 0.4:
-                    await self.encode(rng.choice([None, *ENCODER_IDS]), rng.choice(["embed", "rerank"]))
-                else:
-                    await self.generate(rng.choice(IDS))
-                self.seen["answers"] += 1
-            except (UnknownModelError, ModelUnavailableError, WrongTaskError):
-                self.seen["refused requests"] += 1
-            except GenerationError:
-                assert self.crashes, "a change lost a request that had been accepted"
+            if rng.random() < 0.4:
+                await self.ask(self.encode(rng.choice([None, *ENCODER_IDS]), rng.choice(["embed", "rerank"])))
+            else:
+                await self.ask(self.generate(rng.choice(IDS)))
             await asyncio.sleep(rng.uniform(0, 0.02))
 
     async def apply(self, change):
@@ -128,18 +136,27 @@ class Simulation(Rig):
         self.seen["changes"] += 1
         return True
 
+    def held_phases(self):
+        held_loads, held_steps = self.launcher.held_loads, self.launcher.held_steps
+        phases = {"download"} if self.hub.waiting else set()
+        for replica in self.registry.all_replicas():
+            if replica.state is ReplicaState.STARTING and replica.plan.device_indices & held_loads:
+                phases.add("load")
+            elif replica.load and not replica.is_active and replica.plan.device_indices <= held_steps:
+                phases.add("drain")
+        return phases
+
     async def edit_keys(self):
         """Whatever is held up stays so until this returns, so it hangs if a key edit waits for a model."""
-        replicas = self.registry.all_replicas()
-        self.seen["key edits in a download"] += bool(self.hub.waiting)
-        self.seen["key edits in a load"] += any(own.state is ReplicaState.STARTING for own in replicas)
-        self.seen["key edits in a drain"] += any(own.load and not own.is_active for own in replicas)
+        phases = self.held_phases()
         key = f"key-{self.rng.randrange(10**9)}"
         (keys_file := self.home / f"{key}.yml").write_text(f"api_key: {key}\nadmin_key: admin\n")
         save = asyncio.create_task(self.apply(self.save(network={"api_tokens_file": keys_file})))
         await until(lambda: self.context.keys.api_keys == (key,) or save.done())
         # Only a file that is refused at once, such as one that does not fit, may leave the old keys.
         assert self.context.keys.api_keys == (key,) or not save.result()
+        if self.context.keys.api_keys == (key,):
+            self.seen.update(f"key edits in a {phase}" for phase in phases)
 
         self.reconciler.settings.keys_file.write_text(f"api_key: next-{key}\nadmin_key: admin\n")
         self.context_updater.reread([self.reconciler.settings.keys_file])
@@ -149,16 +166,19 @@ class Simulation(Rig):
     async def play_round(self):
         rng, done = self.rng, asyncio.Event()
         clients = [asyncio.create_task(self.client(random.Random(rng.random()), done)) for _ in range(3)]
-        self.launcher.held_steps = {index for index in self.devices if rng.random() < 0.5}
+        self.launcher.held_steps = {index for index in self.devices if rng.random() < 0.7}
         self.launcher.held_loads = {index for index in self.devices if rng.random() < 0.3}
         self.hub.is_open.clear()
+        for entry in self.registry.entries():
+            if entry.is_serving:  # so that it has something to drain
+                clients.append(asyncio.create_task(self.ask(self.generate(entry.id))))
         changes = []
         for _ in range(rng.randint(1, 4)):
             await asyncio.sleep(rng.uniform(0, 0.05))
             self.seen["overlaps"] += any(not change.done() for change in changes)
             changes.append(asyncio.create_task(self.apply(self.random_change())))
-        await asyncio.sleep(rng.uniform(0, 0.05))
-        victim, crashes, edits_keys = rng.randrange(100), rng.random() < 0.4, rng.random() < 0.7
+        await asyncio.wait(changes, timeout=rng.uniform(0, 0.2))
+        victim, crashes, edits_keys = rng.randrange(100), rng.random() < 0.4, rng.random() < 0.8
         if self.crashes and crashes and (workers := self.launcher.workers):
             workers[victim % len(workers)].crash()
             self.seen["crashes"] += 1
@@ -201,7 +221,9 @@ class Simulation(Rig):
 
     async def play(self):
         await self.start_up
-        for _ in range(ROUNDS):
+        for played in range(MAX_ROUNDS):
+            if played >= MIN_ROUNDS and all(self.seen[event] for event in EVENTS):
+                break
             async with asyncio.timeout(60):  # only a hang gets there
                 await self.play_round()
                 await self.check_at_rest()
@@ -213,7 +235,6 @@ def test_random_changes_keep_to_the_plan_and_lose_no_request(tmp_path, monkeypat
     monkeypatch.setattr("backends.serving.replica._MIN_BACK_OFF_S", 0.005)
     simulation = Simulation(seed, folders, tmp_path, monkeypatch)
     simulation.run(simulation.play)
-    print(seen := simulation.seen)
-    assert seen["changes"] and seen["answers"] and seen["overlaps"]
-    assert sum(seen[f"key edits in a {phase}"] for phase in ("download", "load", "drain"))
+    print(simulation.seen)
+    assert all(simulation.seen[event] for event in EVENTS)
     assert not [record for record in caplog.records if record.exc_info]

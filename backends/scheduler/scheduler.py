@@ -124,23 +124,18 @@ class Scheduler:
     def schedule(self) -> Step | None:
         """Schedules decodes, then the prefills under way, then waiting sequences while the budget lasts."""
         self.kv_cache.begin_step(self.running.values())
-        self._queue.begin_step(
-            max(1, self.pool.num_blocks * self.kv_cache.block_tokens // self.limits.max_batch_size)
-        )
+        cache_tokens = self.pool.num_blocks * self.kv_cache.block_tokens
+        self._queue.begin_step(max(1, cache_tokens // self.limits.max_batch_size))
         self._decodes, self._prefills, self._chunks, self._has_preempted = {}, {}, [], False
         self._select_running()
         self.limited_by = "cache" if self._has_preempted else None
-        budget = self.limits.prefill_tokens(
-            sum(len(sequence.branches) for sequence in self._decodes.values())
-        )
-        self._admit(self._continue_prefills(budget))
-        chunks = [
-            self._schedule_chunk(branch, 1)
-            for sequence in self._decodes.values()
-            for branch in sequence.branches
-        ] + self._chunks
+        num_decodes = sum(len(sequence.branches) for sequence in self._decodes.values())
+        self._admit(self._continue_prefills(self.limits.prefill_tokens(num_decodes)))
+        decoding = (branch for sequence in self._decodes.values() for branch in sequence.branches)
+        chunks = [self._schedule_chunk(branch, 1) for branch in decoding] + self._chunks
         if not chunks:
-            return None
+            # The victim may have been all of this microbatch, and then other sequences can take its place.
+            return self.schedule() if self._has_preempted else None
 
         if states := self.kv_cache.states:
             # Decodes come last, so that their snapshots do not take the slots that an admission needs.

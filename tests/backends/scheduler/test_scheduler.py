@@ -116,6 +116,11 @@ def test_windows_and_recurrent_states_are_exact_and_do_not_leak(stages, depth):
     assert totals["preemptions"] > 50 and totals["reused_tokens"] > 500, "the workloads are too easy"
 
 
+def test_a_preemption_that_empties_a_microbatch_leaves_no_stage_idle():
+    """In this workload, a request with guidance preempts a step's only decode, and still does not fit."""
+    assert run_with_cache_groups(1165, stages=3, depth=3)["preemptions"]
+
+
 def test_a_long_prompt_is_prefilled_in_chunks_beside_decodes():
     simulation = Simulation(EngineLimits(64, 4, 8), num_blocks=64, block_tokens=2)
     simulation.add(0, Request([1, 2], max_tokens=10))

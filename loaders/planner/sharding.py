@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 
 import msgspec
+from msgspec.structs import replace
 
 from loaders.models.shard import Axis, Shard, Span
 from loaders.planner.apportion import apportion, partition, split_aligned, split_span
@@ -18,6 +19,7 @@ _MIN_EXPERT_CHANNELS = 128  # Narrower slices of an expert do not fill a kernel'
 _MAX_PADDING = 1.02  # the bytes of experts that are split by channel, over those of whole experts
 _SHARDING_LOSS = 0.1  # about this much of the spare memory is lost to uneven and replicated heads
 _NOTHING = Span(0, 0)
+_NO_VOCAB = Span(1, 1)  # Such a shard is not the leader, so the draft model is not counted with it.
 
 
 class ShardEstimate(msgspec.Struct, frozen=True):
@@ -118,8 +120,13 @@ def _cache_tokens(estimates: Sequence[ShardEstimate], limits: EngineLimits | Non
     return tokens // BLOCK_TOKENS * BLOCK_TOKENS
 
 
-def _expected_cache_tokens(demand: Demand, cost: CacheCost, spare_bytes: int) -> int:
-    fitting_tokens = cost.tokens_within(demand.limits, spare_bytes)
+def _pooled_tokens(demand: Demand, stage: Sequence[ShardEstimate]) -> int:
+    """The KV cache that a stage would hold if its spare memory were spread perfectly."""
+    cost = CacheCost.total((estimate.cache, 1) for estimate in stage)
+    return cost.tokens_within(demand.limits, sum(estimate.spare_bytes for estimate in stage))
+
+
+def _expected_cache_tokens(demand: Demand, fitting_tokens: int) -> int:
     return min(max(fitting_tokens, demand.required_cache_tokens), demand.ample_cache_tokens)
 
 
@@ -162,7 +169,7 @@ def _split_layers(demand: Demand, stages: Sequence[Sequence[DeviceBudget]]) -> l
     ]
     cache_bytes = sum(own.spare_bytes for stage in bare for own in stage)
     cache_bytes -= demand.weights_bytes - demand.footprint.draft_weights_bytes
-    tokens = _expected_cache_tokens(demand, demand.cache_cost, cache_bytes)
+    tokens = _expected_cache_tokens(demand, demand.cache_cost.tokens_within(demand.limits, cache_bytes))
     # The last stage holds the KV cache for drafting, however few layers it has.
     spare_bytes = [sum(own.spare_bytes - own.cache_bytes(tokens) for own in stage) for stage in bare]
     bytes_by_kind = {
@@ -180,7 +187,10 @@ def _shard_stage(demand: Demand, budgets: Sequence[DeviceBudget], layers: Span) 
         proportional = _shard_by_budget(demand, budgets, layers, by_index)
         if len(budgets) == 1 or _cache_tokens(proportional) >= demand.ample_cache_tokens:
             return proportional
-        return _first_unless_smaller(demand, proportional, _rebalance(demand, proportional, by_index))
+        rebalanced = _rebalance(demand, proportional, by_index)
+        if _cache_tokens(rebalanced) < demand.required_cache_tokens <= _pooled_tokens(demand, rebalanced):
+            rebalanced = max(rebalanced, _rebalance_vocab(demand, rebalanced), key=_cache_tokens)
+        return _first_unless_smaller(demand, proportional, rebalanced)
 
     first, *others = map(balanced, _expert_splits(demand, len(budgets)))
     if not others:
@@ -222,15 +232,14 @@ def _rebalance(demand: Demand, stage: Sequence[ShardEstimate], by_index: bool) -
     """Heads split coarsely and bring their caches along, so the FFN and the vocabulary fill the gaps."""
     footprint, layers = demand.footprint, stage[0].shard.layers
     net_bytes = [estimate.budget.bytes - estimate.overhead_bytes for estimate in stage]
-    stage_cost = CacheCost.total((estimate.cache, 1) for estimate in stage)
-    tokens = _expected_cache_tokens(demand, stage_cost, sum(estimate.spare_bytes for estimate in stage))
+    tokens = _expected_cache_tokens(demand, _pooled_tokens(demand, stage))
     if demand.spec.is_leader(stage[0].shard):
         net_bytes[0] -= footprint.draft_weights_bytes + tokens * footprint.draft_token_bytes
 
-    # Without a part of the vocabulary no shard is the leader, so the draft model is not counted again.
-    no_vocab = Span(1, 1)
     mixers = [
-        Shard(layers, no_vocab, tuple((axis, span if _is_mixer(axis) else _NOTHING) for axis, span in splits))
+        Shard(
+            layers, _NO_VOCAB, tuple((axis, span if _is_mixer(axis) else _NOTHING) for axis, span in splits)
+        )
         for splits in (shard.splits for shard in _split_stage(demand, layers, net_bytes, net_bytes, by_index))
     ]
     gaps = [
@@ -239,6 +248,21 @@ def _rebalance(demand: Demand, stage: Sequence[ShardEstimate], by_index: bool) -
     ]
     budgets = [estimate.budget for estimate in stage]
     return _estimate_stage(demand, budgets, _split_stage(demand, layers, net_bytes, gaps, by_index))
+
+
+def _rebalance_vocab(demand: Demand, stage: Sequence[ShardEstimate]) -> list[ShardEstimate]:
+    """A block of channels or an expert can take hundreds of MiB, so the vocabulary evens out the rest."""
+    weights_bytes, tokens = demand.footprint.weights_bytes, demand.required_cache_tokens
+    gaps = [
+        own.spare_bytes
+        - own.cache_bytes(tokens)
+        + weights_bytes(own.shard)
+        - weights_bytes(replace(own.shard, vocab=_NO_VOCAB))
+        for own in stage
+    ]
+    spans = split_aligned(demand.spec.vocab_size, gaps, demand.vocab_alignment)
+    shards = [replace(own.shard, vocab=vocab) for own, vocab in zip(stage, spans, strict=True)]
+    return _estimate_stage(demand, [own.budget for own in stage], shards)
 
 
 def _estimate_stage(

@@ -34,7 +34,7 @@ from loaders.planner.request import (
 )
 from loaders.planner.solve import Solution, solve
 
-_MAX_EXTRA_DEVICES = 16
+_EXTRA_DEVICE_COUNTS = (1, 2, 4, 8, 16)  # Few come first, since a larger machine takes longer to plan.
 _WORTHWHILE_GAIN = 1.5  # A change that lengthens the context this much is preferred to any harsher one.
 
 
@@ -156,10 +156,12 @@ def _shortened(remedy: Remedy, request: PlanRequest) -> Mapping[str, int]:
 
 def _devices_to_add(remedy: Remedy) -> int:
     """The fewest further devices with which it fits, or 0 if no number is enough."""
-    if not add_devices(remedy, _MAX_EXTRA_DEVICES).fits():
-        return 0
-    counts = range(_MAX_EXTRA_DEVICES)
-    return bisect_left(counts, True, lo=1, key=lambda count: add_devices(remedy, count).fits())
+
+    def is_enough(count: int) -> bool:
+        return add_devices(remedy, count).fits()
+
+    enough = next(filter(is_enough, _EXTRA_DEVICE_COUNTS), 0)
+    return enough and bisect_left(range(enough), True, lo=enough // 2 + 1, key=is_enough)
 
 
 def _apply(changes: Sequence[Change], remedy: Remedy, scope: Set[int]) -> Remedy:

@@ -103,7 +103,9 @@ class RequestRecord:
         self.route: str | None = None  # The route's path, with its placeholders.
         self.model: str | None = None
         self.usage = Usage()
-        self.error: Exception | None = None
+        # The exception itself is not kept: its traceback would tie the request's body into a reference cycle.
+        self.error_code: str | None = None
+        self.error_message = ""
         self.is_cancelled = False  # The client left before the reply was complete.
         self.revoked: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._callers = callers

@@ -63,8 +63,13 @@ class ApiError(GpuloomError):
         error = {"type": _ANTHROPIC_TYPES.get(self.status, usual_kind), "message": self._anthropic_message()}
         return msgspec.json.encode({"type": "error", "error": error | self._trace_field()})
 
+    def record(self, scope: Scope) -> None:
+        """Notes for the log and the metrics that the request ends with this error."""
+        record = request_record(scope)
+        record.error_code, record.error_message = self.code or f"http_{self.status}", str(self)
+
     def response(self, scope: Scope) -> Response:
-        request_record(scope).error = self
+        self.record(scope)
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         body = self.anthropic_body() if _ANTHROPIC_PATHS.fullmatch(path) else self.body()
         return Response(body, self.status, self.headers, media_type="application/json")

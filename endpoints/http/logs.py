@@ -52,8 +52,8 @@ class RequestLogMiddleware:
             # A client chooses its path, so a label holds only the path of a route.
             route = record.route or "other"
             context.request_counts[route, str(status)] += 1
-            if record.error:
-                context.error_counts[route, _code(record.error)] += 1
+            if record.error_code:
+                context.error_counts[route, record.error_code] += 1
             if context.options.log_requests:
                 _log_request(scope, record, status, time.monotonic() - started_s)
 
@@ -62,15 +62,8 @@ async def record_route(request: Request) -> None:
     """Every route depends on this, since middleware does not see which one was chosen."""
     scope = request.scope
     # A route's own path lacks the prefixes of its routers, so it is used only where there are placeholders.
-    path = (
-        scope["route"].path if request.path_params else scope["path"].removeprefix(scope.get("root_path", ""))
-    )
-    request_record(request).route = path
-
-
-def _code(error: Exception) -> str:
-    api_error = as_api_error(error)
-    return api_error.code or f"http_{api_error.status}"
+    path = scope["path"].removeprefix(scope.get("root_path", ""))
+    request_record(request).route = scope["route"].path if request.path_params else path
 
 
 def _log_request(scope: Scope, record: RequestRecord, status: int, elapsed_s: float) -> None:
@@ -84,9 +77,9 @@ def _log_request(scope: Scope, record: RequestRecord, status: int, elapsed_s: fl
         details += f" prompt_tokens={usage.prompt_tokens} completion_tokens={usage.completion_tokens}"
     if record.is_cancelled:
         details += " cancelled=true"
-    if record.error:
-        reason = _QUOTED_TEXT.sub("...", redact_keys(str(record.error), keys)[:_MAX_LOGGED_LENGTH])
-        details += f" error={_code(record.error)} reason={reason!r}"
+    if record.error_code:
+        reason = _QUOTED_TEXT.sub("...", redact_keys(record.error_message, keys)[:_MAX_LOGGED_LENGTH])
+        details += f" error={record.error_code} reason={reason!r}"
     method, path = scope["method"], redact_keys(scope["path"], keys)
     host = scope["client"][0] if scope.get("client") else None
     logger.info("%s %r from %r: %d in %.0f ms%s", method, path, host, status, elapsed_s * 1000, details)

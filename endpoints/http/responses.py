@@ -117,9 +117,8 @@ class CancellableResponse(Response):
             if not stream.is_open:
                 raise
             is_expected = isinstance(error, GpuloomError)
-            record.error = api_error = (
-                as_api_error(error) if is_expected else log_unhandled_error(error, scope)
-            )
+            api_error = as_api_error(error) if is_expected else log_unhandled_error(error, scope)
+            api_error.record(scope)
             last = stream.encode_error(api_error)
         if not stream.is_open:
             await Response(last, media_type="application/json")(scope, receive, send)

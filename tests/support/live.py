@@ -25,8 +25,9 @@ def single_model(model_dir: Path, name: str, *memory_gib: float, **settings: obj
 def holdable_daemon(
     folder: Path, config: Mapping[str, Any], **options: Any
 ) -> AbstractContextManager[Daemon]:
-    """A daemon whose workers `hold` can pause."""
-    return running_daemon(folder, config, environment=with_faults(holdable=True), **options)
+    """A daemon whose workers `hold` can pause, and whose loads wait while its folder has `hold-loads`."""
+    environment = with_faults(holdable=True, holdable_loads=True)
+    return running_daemon(folder, config, environment=environment, **options)
 
 
 def hold(daemon: Daemon, pid: int) -> Callable[[], None]:

@@ -148,11 +148,13 @@ def test_the_queue_shows_while_the_worker_is_stuck_and_while_it_is_down(served):
     with ThreadPoolExecutor(2) as pool:
         stuck = pool.submit(complete, served, [5, 6], 4, n=3)
         wait_for(lambda: queue() == (0, 3))
+        (held_restart := served.log_file.with_name("hold-loads")).touch()
         os.kill(pid, signal.SIGKILL)
         wait_for(lambda: not scrape(model=ID)["model_state:ready"])
         assert model_status(served)["bottleneck"] is None
         held = pool.submit(complete, served, [5, 6], 4)
         wait_for(lambda: queue() == (0, 4))
+        held_restart.unlink()
         assert [reply.result()["usage"]["completion_tokens"] for reply in (stuck, held)] == [12, 4]
 
         busy = pool.submit(complete, served, [5, 6], 100, n=16)

@@ -355,7 +355,7 @@ class Reconciler:
             for entry in self.registry.listed_entries():
                 if entry.is_busy or not entry.is_serving:
                     entry.last_used_s = time.monotonic()
-                elif entry.is_idle and entry.key not in unloads:
+                elif entry.is_idle and entry.key in self.current.launch_specs and entry.key not in unloads:
                     unloads[entry.key] = self.spawn(self._unload_if_idle(entry))
 
     async def _unload_if_idle(self, entry: ModelEntry) -> None:

@@ -19,6 +19,7 @@ from daemon.reconciler.devices import bytes_by_device
 from daemon.reconciler.diff import keeps_placement
 from daemon.reconciler.resolve import read_model_files, read_task, resolve_any
 from loaders.checkpoint.lora_folder import require_finite_values
+from loaders.checkpoint.weight_files import list_tensors, weight_file_sets
 from loaders.devices.device import Device
 from loaders.errors import GpuloomError
 from loaders.planner.explain.report import draw_plan
@@ -174,7 +175,14 @@ def target_without_devices(
 def preview_change(desired: DesiredState, key: str, observed: ObservedState) -> Plan:
     """Plans a load of `key`, even if it does not fit, and checks those of its files that are on disk."""
     download: Literal["everything", "config"] = "config" if needs_downloads(desired) else "everything"
-    return plan_change(desired, read_models(desired, observed.current, [key], download).models, observed)
+    models = read_models(desired, observed.current, [key], download).models
+    if download == "everything" and isinstance(encoder := models.get(key), EncoderSpec):
+        # Its load leaves the weights to the worker.
+        if not (paths := next(weight_file_sets(encoder.folder), None)):
+            raise RefusedChangeError(f"{encoder.folder} has no weights. Download the model again.")
+        for path in paths:
+            list_tensors(path)
+    return plan_change(desired, models, observed)
 
 
 def plan_change(desired: DesiredState, wanted: Mapping[str, AnyModel], observed: ObservedState) -> Plan:

@@ -6,6 +6,7 @@ import pytest
 
 from backends.errors import RefusedChangeError
 from endpoints.generation.control import StalePreviewError
+from tests.support.embeddings import make_encoder
 
 A = {"model_name": "a"}
 TWO_SHORT_GIB = 0.125  # holds two tiny models only if both have a short context
@@ -32,9 +33,12 @@ def test_a_preview_names_what_it_stops_and_its_load_is_refused_once_that_may_dif
     rig.run(scenario)
 
 
-def test_a_preview_reports_truncated_and_missing_weights(make_rig):
+@pytest.mark.parametrize("is_encoder", [False, True])
+def test_a_preview_reports_truncated_and_missing_weights(make_rig, is_encoder):
     rig = make_rig([1], [A])
-    (weights,) = shutil.copytree(rig.model_dir / "b", rig.model_dir / "cut").glob("*.safetensors")
+    folder = rig.model_dir / "cut"
+    folder = make_encoder(folder) if is_encoder else shutil.copytree(rig.model_dir / "b", folder)
+    (weights,) = folder.glob("*.safetensors")
 
     async def scenario():
         await rig.start_up
@@ -42,7 +46,9 @@ def test_a_preview_reports_truncated_and_missing_weights(make_rig):
         with pytest.raises(RefusedChangeError, match="truncated"):
             await rig.admin.plan({"model_name": "cut"}, keep_others=True)
         weights.unlink()
-        with pytest.raises(RefusedChangeError, match="safetensors: No such file"):
+        with pytest.raises(
+            RefusedChangeError, match="no weights" if is_encoder else "safetensors: No such file"
+        ):
             await rig.admin.plan({"model_name": "cut"}, keep_others=True)
 
     rig.run(scenario)

@@ -1,6 +1,7 @@
 """The real reconciler, planner and registry, driven at random on fake workers while clients keep asking.
 
 Saves and admin calls overlap. Downloads, loads and drains are held up, and keys are edited meanwhile.
+For a longer run, set RECONCILER_SEEDS=START:STOP.
 """
 
 import asyncio
@@ -27,7 +28,7 @@ from tests.daemon.reconciler.rig import Rig, until
 from tests.support.embeddings import make_cross_encoder, make_encoder
 from tests.support.fake_worker import token_of
 
-SEEDS = range(*map(int, os.environ.get("GPULOOM_TEST_SEEDS", "0:6").split(":")))
+SEEDS = range(*map(int, os.environ.get("RECONCILER_SEEDS", "0:6").split(":")))
 IDS = ("x", "y", "z")
 ENCODER_IDS = ("u", "v", "w")
 ENCODER_TASKS = {"e": "embed", "f": "embed", "r": "rerank", "s": "rerank"}

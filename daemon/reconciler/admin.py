@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Any, cast
+from typing import Any
 
 from backends.errors import ModelUnavailableError, RefusedChangeError
 from backends.serving.entry import PendingChange
@@ -165,7 +165,8 @@ class Admin:
             edited = desired.with_load(own, resolve_load_request(desired.loaded, own)[0], keep_others, task)
             return edited.with_switches_of(desired, settings.served_id) if keep_settings else edited
 
-        loaded, task = self._desired.loaded, cast(Task, "generate")
+        loaded = self._desired.loaded
+        task: Task = "generate"
         with _as_refusal():
             settings, warnings = await asyncio.to_thread(
                 resolve_load_request, loaded, all_fields(self._desired)

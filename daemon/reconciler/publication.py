@@ -10,7 +10,7 @@ from backends.serving.entry import PendingChange
 from backends.serving.registry import ModelRegistry
 from daemon.reconciler.target import TargetState
 from loaders.devices.device import DeviceError
-from loaders.planner.budget import device_budgets
+from loaders.planner.budget import DeviceBudget, device_budgets
 from loaders.planner.plan import DevicePlan
 
 
@@ -41,7 +41,8 @@ def publish(target: TargetState, claimed: Collection[str], registry: ModelRegist
 
 def _with_idle_budgets(target: TargetState) -> tuple[DevicePlan, ...]:
     """A plan has no budget for a device that no running model may use. This adds what a load would get."""
-    devices, budgets = [entry.device for entry in target.plan.devices], []
+    devices = [entry.device for entry in target.plan.devices]
+    budgets: list[DeviceBudget] = []
     for settings in target.desired.models.values() or [target.desired.loaded.config.model]:
         with suppress(DeviceError):  # Its load reports that.
             budgets += device_budgets(settings, devices)

@@ -97,11 +97,8 @@ class Sequence:
         keys = self.block_keys
         # Other RoPE frequencies or LoRA adapters give other keys and values, so each has its own root.
         # Every pool uses these keys, so the namespace in the root keeps callers apart in all of them.
-        key = (
-            keys[-1]
-            if keys
-            else struct.pack("<qq", self.lora_id, self.rope_length) + self.request.cache_namespace
-        )
+        root = struct.pack("<qq", self.lora_id, self.rope_length) + self.request.cache_namespace
+        key = keys[-1] if keys else root
         for start in range(len(keys) * block_tokens, num_blocks * block_tokens, block_tokens):
             key = sha256(key + self.tokens[start : start + block_tokens].tobytes()).digest()
             keys.append(key)

@@ -176,7 +176,7 @@ class ShardLoader:
         if charged_bytes is None:
             plan, load = self._plan, self._load
             transport = load.transport and load.transport.name
-            route = next((own for own in get_args(LinkRoute) if own == transport), "auto")
+            route: LinkRoute = next((own for own in get_args(LinkRoute) if own == transport), "auto")
             return outside_torch_bytes(load.spec, plan.shard, plan.device, load.replica.tp_size, route)
         return charged_bytes - torch.cuda.memory_reserved() + _LATE_KERNELS_BYTES
 

@@ -107,6 +107,7 @@ class ModelPlan(msgspec.Struct, frozen=True):
     # The next plan reads these two, to give the model back what it gave up for others.
     neighbours: frozenset[str] = frozenset()  # the keys of the other models on its devices
     moved_from: "ModelPlan | None" = None
+    leaves_room: bool = False  # Its context stops short for the sake of on-demand models.
 
 
 class DevicePlan(msgspec.Struct, frozen=True):

@@ -105,6 +105,7 @@ def _model_plan(
         replicas=replicas,
         notes=tuple(model_notes(placement, request.devices, longer_context)),
         neighbours=_neighbours(placement, solution),
+        leaves_room=demand.leaves_room,
         moved_from=demand.current.moved_from if demand.current else earlier,
     )
 

@@ -236,6 +236,8 @@ def derive_demand(
         max_cache = min(max_cache, max(modest_cache, one_request))
     max_context = min(max_context, max_cache // sequences)
     beside_deferred = min(max_context, request.max_contexts.get(model.id, max_context))
+    if running and running.leaves_room:
+        beside_deferred = running.limits.max_seq_len
     context = max_context if settings.max_seq_len else min(beside_deferred, USEFUL_TOKENS)
     pools = PoolSizer.of(spec, settings, cache_cost, max_context, max_cache, on_host)
     return Demand(

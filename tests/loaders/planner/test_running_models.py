@@ -78,6 +78,7 @@ def test_a_startup_model_leaves_room_for_each_model_that_loads_on_demand():
     (planned,) = before.models
     assert planned.limits.max_seq_len == plan_on("3090", resident, deferred[1]).models[0].limits.max_seq_len
     assert "what fits beside the models that load on demand" in planned.notes[0]
+    assert plan_change("3090", before, resident) == before
     for visitor in deferred:
         kept, loaded = plan_change("3090", before, resident, visitor).models
         assert kept.limits == planned.limits

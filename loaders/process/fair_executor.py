@@ -42,6 +42,9 @@ class FairExecutor:
                 except BaseException as error:
                     future.set_exception(error)
             self._end_turn(caller)
+            # An error's traceback refers to this frame. These names would make that a reference cycle, which
+            # would keep a refused request's body in memory until the next full collection.
+            del future, function
 
     def _begin_turn(self) -> tuple[str, _Call] | None:
         with self._lock:

@@ -1,5 +1,8 @@
 import asyncio
+import gc
 import threading
+import weakref
+from contextlib import suppress
 
 import pytest
 
@@ -71,3 +74,25 @@ def test_queued_calls_take_turns_by_caller():
         return "".join(served)
 
     assert asyncio.run(main()) == "abcababa"
+
+
+def test_a_failed_call_frees_its_arguments_without_the_cycle_collector():
+    class Body:
+        pass
+
+    def refuse(body):
+        raise ValueError("too large")
+
+    async def main():
+        threads, freed = ThreadPools(), threading.Event()
+        bodies = [Body()]
+        weakref.finalize(bodies[0], freed.set)
+        with suppress(ValueError):
+            await threads.run(2**20, refuse, bodies.pop())
+        return await asyncio.to_thread(freed.wait, 5)
+
+    gc.disable()
+    try:
+        assert asyncio.run(main())
+    finally:
+        gc.enable()

@@ -102,6 +102,7 @@ class RequestRecord:
         self.caller = ANONYMOUS
         self.route: str | None = None  # The route's path, with its placeholders.
         self.model: str | None = None
+        self.status: int | None = None  # It is None until the reply begins.
         self.usage = Usage()
         # The exception itself is not kept: its traceback would tie the request's body into a reference cycle.
         self.error_code: str | None = None

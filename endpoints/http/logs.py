@@ -37,12 +37,10 @@ class RequestLogMiddleware:
             return
         context, started_s = http_context(scope), time.monotonic()
         record = scope[RECORD_KEY] = RequestRecord(context.callers)
-        status = _CLIENT_CLOSED
 
         # This is no coroutine function, so that a stream does not pay for one more frame with each chunk.
         def tracking_send(message: Message) -> Awaitable[None]:
-            nonlocal status
-            status = message.get("status", status)
+            record.status = record.status or message["status"]  # The first message starts the reply.
             return send(message)
 
         try:
@@ -50,7 +48,7 @@ class RequestLogMiddleware:
         finally:
             record.close()
             # A client chooses its path, so a label holds only the path of a route.
-            route = record.route or "other"
+            route, status = record.route or "other", record.status or _CLIENT_CLOSED
             context.request_counts[route, str(status)] += 1
             if record.error_code:
                 context.error_counts[route, record.error_code] += 1
@@ -105,16 +103,9 @@ class UnhandledErrorMiddleware:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        response_started = False
-
-        async def tracking_send(message: Message) -> None:
-            nonlocal response_started
-            response_started = True
-            await send(message)
-
         try:
-            await self._app(scope, receive, tracking_send)
+            await self._app(scope, receive, send)
         except Exception as error:
             api_error = log_unhandled_error(error, scope)
-            if not response_started:
+            if request_record(scope).status is None:
                 await api_error.response(scope)(scope, receive, send)

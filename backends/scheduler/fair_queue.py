@@ -13,8 +13,8 @@ from typing import TypeVar
 
 from backends.scheduler.sequence import Sequence
 
-# A batch job may go without any running sequence for the sake of single ones, but only this many times for
-# each sequence that it finishes. So it is never starved, even if the engine has room for just one sequence.
+# A batch job may give up its last running sequence, or its turn, to a single-sequence request. It does so at
+# most this many times for each sequence that it finishes, so it is never starved, even in a batch of one.
 MAX_YIELDS = 16
 
 

@@ -21,7 +21,7 @@ from loaders.settings.model import Task
 
 
 class ModelAccess:
-    """Methods that the registry has too behave as its own do, for a key that may use every model.
+    """Wraps the registry for one request. It applies the key's limit on models, and records its usage.
 
     A limited key is checked before the wait for a model, so that it cannot cause a load, and again after it,
     since a swap or an edit of the keys may have come in between.

@@ -156,7 +156,10 @@ def needs_grammar(selection: ToolSelection, has_format: bool) -> bool:
 
 
 def may_enforce_tools(parameters: ToolParameters) -> bool:
-    """Is true whenever `needs_grammar` would be without a format, but takes a request that is unchecked."""
+    """Predicts `needs_grammar` for a request without a format, before its tools are validated.
+
+    It may answer True needlessly, but never answers False wrongly.
+    """
     choice = parameters.function_call or parameters.tool_choice or ToolChoice(type="auto")
     functions = parameters.functions or (tool.function for tool in parameters.tools)
     return _demands_call(choice) or (choice.type != "none" and any(function.strict for function in functions))

@@ -86,6 +86,11 @@ class Replica(ABC, Generic[LaunchSpecT]):
         return self.is_ready and self.is_active
 
     @property
+    def is_memory_changing(self) -> bool:
+        """Whether it is being loaded, resized or unloaded. Restarts do not count, as they may never end."""
+        return self._resizing or self.state in (ReplicaState.STARTING, ReplicaState.STOPPED)
+
+    @property
     def loaded_fraction(self) -> float:
         """The fraction of its weights that its workers have read."""
         read_bytes = 0

@@ -42,10 +42,17 @@ class MemoryAccounting:
             for replica in self._registry.all_replicas()
             for worker in replica.group.workers
         ]
+        held += [
+            (shard.device.uuid, None)
+            for replica in self._registry.all_replicas()
+            if replica.is_memory_changing
+            for shard in replica.plan.shards
+        ]
 
         def free_bytes(device: Device) -> int:
             ours = [size for uuid, size in held if uuid == device.uuid]
-            # If the driver does not list memory by process, the last reading without our workers stands.
+            # Our share is unknown while it changes faster than heartbeats report it, or if the driver does
+            # not list memory by process. The last reading then stands.
             if None not in ours or device.uuid not in self._last_free_bytes:
                 free = device.free_bytes + sum(filter(None, ours))
                 self._last_free_bytes[device.uuid] = min(free, device.total_bytes)

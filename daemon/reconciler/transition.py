@@ -315,13 +315,21 @@ async def _log_progress(model_id: str, replicas: list[_Replica]) -> None:
 
 
 async def _all_or_none(work: Iterable[Coroutine[Any, Any, None]]) -> None:
-    """Runs these together. The first error cancels the rest, and is raised once they have ended."""
+    """Runs these together. The first error cancels the rest, and is raised once they have ended.
+
+    A TaskGroup would drop a cancellation that meets an error, and the cancelled change would then roll back.
+    """
+    if not (tasks := [asyncio.create_task(coroutine) for coroutine in work]):
+        return
     try:
-        async with asyncio.TaskGroup() as group:
-            for coroutine in work:
-                group.create_task(coroutine)
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await _uninterrupted([asyncio.gather(*tasks, return_exceptions=True)])
+    for task in tasks:
+        if not task.cancelled():
+            task.result()
 
 
 async def _uninterrupted(work: Iterable[Awaitable[None]]) -> None:

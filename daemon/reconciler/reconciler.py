@@ -54,6 +54,7 @@ class Reconciler:
     def __init__(self, loaded: LoadedConfig, launcher: Launcher) -> None:
         self.current = TargetState(DesiredState.at_start(loaded).awaiting_config())  # the newest accepted
         self.settings = loaded  # its server settings apply, which may be before its models do
+        self._settings_source = loaded  # the save that they come from, and whose failure withdraws them
         self.registry = ModelRegistry(self._admission(), self._load_on_demand)
         self.on_config: Callable[[LoadedConfig], None] = lambda loaded: None
         self.failed_loads: dict[str, str] = {}  # by id, oldest first
@@ -128,7 +129,7 @@ class Reconciler:
             if not isinstance(error, GpuloomError):
                 log.exception("A change failed unexpectedly.")
             async with self._lock:
-                if change.file is self.settings and change.file is not self.current.desired.loaded:
+                if change.file is self._settings_source and change.file is not self.current.desired.loaded:
                     self._withdraw_settings(str(error))
             raise error if isinstance(error, RefusedChangeError) else RefusedChangeError(str(error)) from None
         finally:
@@ -173,7 +174,7 @@ class Reconciler:
                 target, claim, in_the_way = await self._find_way(change, target)
                 if not in_the_way:
                     return await self._begin(change, target, claim)
-                log.info("A change waits for the one to %s.", " and ".join(sorted(in_the_way)))
+                log.info("A change waits for an earlier change to %s.", " and ".join(sorted(in_the_way)))
                 blockers = [other for other in self._active if other.claim.keys & in_the_way]
                 for other in blockers if change.skip_queue else ():
                     other.skipped_drains |= in_the_way
@@ -305,6 +306,7 @@ class Reconciler:
         """A valid save's server settings wait for no model, and older saves need no longer be accepted."""
         if change.file:
             self._apply_settings(change.file, "The config changes")
+            self._settings_source = change.file
             while self._unaccepted_saves[0] is not asyncio.current_task():
                 self._unaccepted_saves.pop(0).cancel()
 
@@ -322,7 +324,7 @@ class Reconciler:
             self.current = self.current.with_failures({key: f"{key}: {reason}" for key in desired.awaited})
             self._publish()
             self.registry.started = True
-        good = desired.loaded
+        self._settings_source = good = desired.loaded
         if not network.disable_auth:  # A model's failure must not let in those whom the save shut out.
             good = replace(good, config=good.config.model_copy(update={"network": network}))
         self._apply_settings(good, "The config is rolled back")

@@ -130,7 +130,7 @@ def test_a_load_on_the_same_card_waits_only_for_lack_of_room(make_rig, caplog, m
     async def scenario():
         held = await drain_by_call(rig)
         load = create_task(rig.load("b"))
-        await until(lambda: load.done() or "waits for the one to a" in caplog.text)
+        await until(lambda: load.done() or "waits for an earlier change to a" in caplog.text)
         assert load.done() != waits
         rig.release()
         await asyncio.gather(load, *held)

@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 
+from backends.errors import RefusedChangeError
 from backends.protocol.messages import Heartbeat
 from loaders.devices.device import GIB, MIB
 from tests.daemon.reconciler.rig import until
@@ -60,5 +61,26 @@ def test_memory_that_a_loading_worker_has_yet_to_report_is_still_ours(make_rig, 
         rig.release()
         await asyncio.gather(load, rig.start_up)
         assert rig.states() == {"a": "ready", "b": "ready"}
+
+    rig.run(scenario)
+
+
+def test_two_overlapping_saves_that_both_fail_leave_the_earlier_settings(make_rig):
+    rig = make_rig([1], [{"model_name": "a"}], limits={"max_queued_requests": 5})
+
+    async def scenario():
+        await rig.start_up
+        rig.launcher.held_loads.add(0)
+        older = create_task(rig.save(models=[{"model_name": "broken"}], limits={"max_queued_requests": 7}))
+        await until(lambda: rig.launcher.num_started == 2)
+        rig.hub.failing.add("owner/b")
+        rig.hub.is_open.set()
+        with pytest.raises(RefusedChangeError, match="connection was lost"):
+            await rig.save(models=[{"model_name": "owner/b"}])
+        rig.release()
+        await asyncio.gather(older, return_exceptions=True)
+        await until(lambda: not rig.reloader.status.applying)
+        assert rig.states() == {"a": "ready"}
+        assert rig.registry.admission.limits.max_queued_requests == 5
 
     rig.run(scenario)

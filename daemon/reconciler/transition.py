@@ -332,7 +332,7 @@ async def _all_or_none(work: Iterable[Coroutine[Any, Any, None]]) -> None:
             task.result()
 
 
-async def _uninterrupted(work: Iterable[Awaitable[None]]) -> None:
+async def _uninterrupted(work: Iterable[Awaitable[object]]) -> None:
     """A cancellation waits for these, since half a stop or resize would leave the memory accounting wrong."""
     together = asyncio.gather(*work)
     try:

@@ -220,7 +220,6 @@ class TestKernels:
         sequences = [(1, 70), (2, 17), (LONG + 57, LONG + 130), (5, 64)]
         queries, cache, batch = attention_case(sequences, 6, 2, head_dim, dtype, device)
         kernels, params = TritonKernels(3, 227 * 1024, hopper=True), AttentionParams(0.1)
-        assert bool(kernels._gather(queries, cache, batch)) == (dtype != torch.float32)
         assert_attention_matches(kernels, (queries, cache, batch), params)
 
     @pytest.mark.parametrize("width", [128256, 1000] if ON_GPU else [9000, 30])

@@ -79,11 +79,19 @@ class TensorInfo(msgspec.Struct, frozen=True, array_like=True, gc=False):
         return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
 
 
+class RowView(NamedTuple):
+    """A strided view of the row numbers of a stored tensor."""
+
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
 class StoredTensor(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """A float tensor or a quantized matrix. In every format, axis 0 of each part is the output dimension.
 
     I32 parts are packed: zeros and AWQ's values along the rows, and other values along the columns.
-    U8 values are packed along the columns.
+    U8 values are packed along the columns. A GGUF file's blocks are U8 [rows, bytes of a row].
     """
 
     shape: tuple[int, ...]
@@ -94,6 +102,11 @@ class StoredTensor(msgspec.Struct, frozen=True, array_like=True, gc=False):
     g_idx: TensorInfo | None = None
     global_scale: TensorInfo | None = None  # NVFP4's one scale for the whole matrix
     dequantized: bool = False  # quantized on disk, but converted to floats at load
+    # If the file orders the rows differently, these views, flattened and joined, give each row's place in it.
+    row_order: tuple[RowView, ...] = ()
+    # The stored columns are this many equal tiles, of each of which a shard holds the same share.
+    column_tiles: int = 1
+    negated_exp: bool = False  # The file holds -exp(x) for each value x.
 
 
 Checkpoint = dict[str, StoredTensor]  # keyed by the names from `model_tensors`

@@ -13,7 +13,7 @@ from loaders.checkpoint import Checkpoint
 from loaders.errors import ModelFolderError
 from loaders.files.model_folder import unreadable_error
 from loaders.models.shard import Span
-from loaders.models.tensor_info import DTYPES, FileVersion, StoredTensor, TensorInfo
+from loaders.models.tensor_info import DTYPES, FileVersion, IndexView, StoredTensor, TensorInfo
 from loaders.models.weight_format import WeightFormat
 
 
@@ -43,7 +43,9 @@ class CheckpointReader:
         """Reads a whole, small tensor in its stored dtype, or as float32 if it is stored quantized."""
         tensor = self.checkpoint[name]
         if tensor.weight_format is None:
-            return read_tensor(tensor.values, self.device)
+            values = _reorder(read_tensor(tensor.values, self.device), 0, tensor.row_order)
+            values = _reorder(values, 1, tensor.column_order)
+            return values.float().neg().log() if tensor.negated_exp else values
         weight = _read_quantized(tensor, Span(0, tensor.shape[0]), Span(0, tensor.shape[1]), self.device)
         return dequantize(weight, tensor.weight_format)
 
@@ -51,7 +53,7 @@ class CheckpointReader:
         """Reads any range of a matrix, as floats unless the matrix stays quantized on the device."""
         tensor = self.checkpoint[name]
         if tensor.weight_format is None:
-            return read_tensor(_slice(_slice(tensor.values, 0, rows), 1, columns), self.device)
+            return read_values(tensor, rows, columns, self.device)
         weight = _read_quantized(tensor, rows, columns, self.device)
         return dequantize(weight, tensor.weight_format) if tensor.dequantized else weight
 
@@ -83,6 +85,26 @@ def read_tensor(info: TensorInfo, device: torch.device) -> Tensor:
         # Otherwise torch would transpose a strided slice on the host, which is slow.
         return _map_tensor(info.transposed()).to(device, copy=True).T.contiguous()
     return _map_tensor(info).to(device, copy=True).contiguous()
+
+
+def read_values(tensor: StoredTensor, rows: Span, columns: Span, device: torch.device) -> Tensor:
+    """Reads a range of `tensor.values` in the model's order. `columns` counts its stored elements."""
+    info = tensor.values if tensor.column_order else _slice(tensor.values, 1, columns)
+    if tensor.row_order:
+        values = _reorder(_map_tensor(info), 0, tensor.row_order, rows).to(device)
+    else:
+        values = read_tensor(_slice(info, 0, rows), device)
+    return _reorder(values, 1, tensor.column_order, columns)
+
+
+def _reorder(values: Tensor, axis: int, order: tuple[IndexView, ...], span: Span | None = None) -> Tensor:
+    if not order:
+        return values
+    stored = torch.arange(values.shape[axis], device=values.device)
+    indices = torch.cat(
+        [stored.as_strided(view.shape, view.strides, view.offset).flatten() for view in order]
+    )
+    return values.index_select(axis, indices[span.start : span.stop] if span else indices)
 
 
 def _read_quantized(tensor: StoredTensor, rows: Span, columns: Span, device: torch.device) -> QuantizedWeight:

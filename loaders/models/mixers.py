@@ -114,6 +114,9 @@ class GatedDeltaNet(msgspec.Struct, frozen=True, tag=True):
     value_dim: int
     conv_width: int
     fused_on_disk: bool = False  # the checkpoint has in_proj_qkvz and in_proj_ba, ordered by key head
+    # A GGUF file orders out_proj's columns by value head and then by key head, and a quantized block may
+    # span several key heads. That many key heads then keep the file's order, and stay in one shard.
+    key_heads_per_block: int = 1
 
     def __post_init__(self) -> None:
         if self.num_value_heads % self.num_key_heads:
@@ -127,10 +130,10 @@ class GatedDeltaNet(msgspec.Struct, frozen=True, tag=True):
 
     @property
     def axes(self) -> tuple[Axis]:
-        return (Axis("linear_heads", self.num_key_heads),)
+        return (Axis("linear_heads", self.num_key_heads // self.key_heads_per_block),)
 
     def key_heads(self, shard: Shard) -> Span:
-        return shard.span(*self.axes)
+        return shard.span(*self.axes).times(self.key_heads_per_block)
 
     def value_heads(self, shard: Shard) -> Span:
         return self.key_heads(shard).times(self.num_value_heads // self.num_key_heads)

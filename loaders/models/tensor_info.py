@@ -79,8 +79,8 @@ class TensorInfo(msgspec.Struct, frozen=True, array_like=True, gc=False):
         return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
 
 
-class RowView(NamedTuple):
-    """A strided view of the row numbers of a stored tensor."""
+class IndexView(NamedTuple):
+    """A strided view of the indices along one axis of a stored tensor."""
 
     offset: int
     shape: tuple[int, ...]
@@ -102,10 +102,9 @@ class StoredTensor(msgspec.Struct, frozen=True, array_like=True, gc=False):
     g_idx: TensorInfo | None = None
     global_scale: TensorInfo | None = None  # NVFP4's one scale for the whole matrix
     dequantized: bool = False  # quantized on disk, but converted to floats at load
-    # If the file orders the rows differently, these views, flattened and joined, give each row's place in it.
-    row_order: tuple[RowView, ...] = ()
-    # The stored columns are this many equal tiles, of each of which a shard holds the same share.
-    column_tiles: int = 1
+    # If the file has another order, these views, flattened and joined, give the indices into `values`.
+    row_order: tuple[IndexView, ...] = ()
+    column_order: tuple[IndexView, ...] = ()
     negated_exp: bool = False  # The file holds -exp(x) for each value x.
 
 

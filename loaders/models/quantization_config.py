@@ -138,7 +138,11 @@ def _choose_formats(weights: Weights, current: Formats, prefix: str, choose: _Ch
         if isinstance(linear, Linear) and linear.stays_packed
         for part in linear.parts
     }
-    return tuple((module, chosen) for module, matrix in matrices.items() if (chosen := choose(matrix)))
+    return tuple(
+        (module, chosen)
+        for module, matrix in matrices.items()
+        if (chosen := choose(matrix)) and (chosen.stored_as == "ggml" or not matrix.linear.is_table)
+    )
 
 
 def weight_kinds(spec: ModelSpec) -> set[WeightKind]:

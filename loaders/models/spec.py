@@ -173,7 +173,7 @@ class ModelSpec(msgspec.Struct, frozen=True, dict=True):
         """
         hidden, layers, weights = self.hidden_size, shard.layers, Weights()
         is_last, per_layer = layers.stop == self.num_layers, self.layers[0].per_layer_embedding
-        table = Linear.of(hidden, Part(EMBEDDING, self.vocab_size, (shard.vocab,)), stays_packed=False)
+        table = Linear.of(hidden, Part(EMBEDDING, self.vocab_size, (shard.vocab,)))._replace(is_table=True)
         # Per-layer embeddings are computed from the token's embedding, in every stage.
         if layers.start == 0 or per_layer or (is_last and (self.tie_word_embeddings or self.mtp)):
             weights["embed_tokens"] = table
@@ -181,7 +181,7 @@ class ModelSpec(msgspec.Struct, frozen=True, dict=True):
             width, own = self.num_layers * per_layer.size, layers.times(per_layer.size)
             rows = Part("model.embed_tokens_per_layer", self.vocab_size, (shard.vocab,))
             projection = Part("model.per_layer_model_projection", width, (own,))
-            weights["per_layer_table"] = Linear((rows,), own, width, stays_packed=False)
+            weights["per_layer_table"] = Linear((rows,), own, width, is_table=True)
             weights["per_layer_model_proj"] = Linear.of(hidden, projection, stays_packed=False)
             weights["per_layer_model_norm"] = Vector.norm("model.per_layer_projection_norm", per_layer.size)
         if is_last:

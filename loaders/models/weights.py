@@ -44,6 +44,7 @@ class Linear(NamedTuple):
     bias: bool = False
     routing: Routing | None = None  # set if there is one such matrix for each expert
     stays_packed: bool = True  # If not, a matrix that is stored quantized is converted to floats at load.
+    is_table: bool = False  # Tokens look up its rows, which only GGUF's formats allow while it is packed.
 
     @classmethod
     def of(cls, columns: int, *parts: Part, bias: bool = False, stays_packed: bool = True) -> "Linear":

@@ -116,19 +116,27 @@ def row_dots(
     inputs, words, scales, first_row, rows, COLUMNS: tl.constexpr, WIDTH: tl.constexpr,
     GROUP_SIZE: tl.constexpr, BLOCK_N: tl.constexpr, THREADS: tl.constexpr,
 ):  # fmt: skip
-    """Returns the products of one input row with BLOCK_N rows of weights.
+    row_ids = tl.minimum(first_row + tl.arange(0, BLOCK_N), rows - 1)
+    return dots(inputs, words, scales, row_ids, COLUMNS, WIDTH, GROUP_SIZE, THREADS)
+
+
+@triton.jit
+def dots(
+    inputs, words, scales, row_ids, COLUMNS: tl.constexpr, WIDTH: tl.constexpr, GROUP_SIZE: tl.constexpr,
+    THREADS: tl.constexpr,
+):  # fmt: skip
+    """Returns the products of one input row with these rows of weights.
 
     A thread takes half a block from each row: 4 words, which hold 8 adjacent columns of each plane. It sums
     codes times inputs over the planes that share a scale, and only then applies the scale.
     """
     ROW_WORDS: tl.constexpr = WIDTH // 8
     PLANES_PER_SCALE: tl.constexpr = GROUP_SIZE // 16
-    row_ids = tl.minimum(first_row + tl.arange(0, BLOCK_N), rows - 1)
+    BLOCK_N: tl.constexpr = row_ids.shape[0]
     # Scales are loaded as a flat list, which hands each to the thread that has its words.
     flat = tl.arange(0, BLOCK_N * THREADS)
-    group_scales = scales + tl.minimum(first_row + flat // THREADS, rows - 1) * _scale_words(
-        WIDTH, GROUP_SIZE
-    )
+    flat_rows = tl.reshape(tl.broadcast_to(row_ids[:, None], (BLOCK_N, THREADS)), (BLOCK_N * THREADS,))
+    group_scales = scales + flat_rows * _scale_words(WIDTH, GROUP_SIZE)
     lanes = tl.arange(0, 8 * THREADS)[None, :]
     plane_columns = lanes // 16 * _BLOCK + lanes % 16
 

@@ -37,7 +37,7 @@ from loaders.errors import GpuloomError
 from loaders.planner.explain.report import turns_json
 from loaders.planner.plan import ModelPlan
 from loaders.settings.hardware import HardwareSettings
-from scripts.planning import decode_step_bytes, model_settings, plan_config
+from scripts.planning import add_set_option, decode_step_bytes, model_settings, plan_config
 from scripts.watching import card_memory, watching_peak, watching_verdicts
 from tests.support.daemon import GPULOOM, Daemon, DaemonError, checkout_environment, running_daemon
 
@@ -227,16 +227,6 @@ def say(message: str) -> None:
     print(message, flush=True)
 
 
-def model_setting(text: str) -> tuple[str, object]:
-    key, equals, value = text.partition("=")
-    if not equals:
-        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE")
-    try:
-        return key, yaml.safe_load(value)
-    except yaml.YAMLError as error:
-        raise argparse.ArgumentTypeError(f"{value!r} is not a YAML value") from error
-
-
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -248,14 +238,7 @@ def parse_options() -> argparse.Namespace:
     add("--quantized", help="write the random model's weights in 4 bits: gptq or awq")
     add("--workload", action="append", default=[], help="as for gpuloom bench (default: its first five)")
     add("--runs", type=int, default=3, help="timed runs of each workload (default: 3)")
-    add(
-        "--set",
-        type=model_setting,
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="a key of `model:`",
-    )
+    add_set_option(parser)
     add("--verdicts", action="store_true", help="time each workload again while /v1/status is read")
     add("--out", type=Path, metavar="FOLDER", help="keep benchmark.json and daemon.log here")
     return parser.parse_args()

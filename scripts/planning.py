@@ -1,7 +1,10 @@
 """Chooses and plans the settings with which the scripts time a model."""
 
+import argparse
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+
+import yaml
 
 from backends.bottleneck.estimates import estimate_work
 from backends.protocol.counters import StepCounters
@@ -20,9 +23,30 @@ MAX_BATCH_SIZE = 256
 MIN_SEQ_LEN = 8192
 
 
+def add_set_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--set",
+        type=_model_setting,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="a key of `model:`",
+    )
+
+
+def _model_setting(text: str) -> tuple[str, object]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE")
+    try:
+        return key, yaml.safe_load(value)
+    except yaml.YAMLError as error:
+        raise argparse.ArgumentTypeError(f"{value!r} is not a YAML value") from error
+
+
 def model_settings(folder: Path, workloads: Sequence[Workload]) -> dict[str, object]:
     """A recurrent model holds a large state for each sequence, so the planner chooses its batch size."""
-    longest = max(workload.prompt_tokens + workload.output_tokens for workload in workloads)
+    longest = max(workload.context_tokens for workload in workloads)
     return {
         "model_name": str(folder),
         "max_seq_len": max(MIN_SEQ_LEN, 1 << (longest - 1).bit_length()),

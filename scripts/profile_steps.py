@@ -1,14 +1,14 @@
 """Shows where a GPU's time goes in each workload, with the engine in this process and no HTTP.
 
-python -m scripts.profile_steps FOLDER [WORKLOAD ...]
+python -m scripts.profile_steps FOLDER [WORKLOAD ...] [--set KEY=VALUE]
 """
 
 import argparse
 import gc
 import os
-import random
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -21,39 +21,45 @@ from backends.engine.engine import Engine
 from backends.engine.model_runner import ModelRunner, cuda_graph_sizes
 from backends.layers.decoder import Transformer
 from backends.layers.weights import WeightLoader
-from backends.protocol.requests import Request
+from backends.protocol.requests import ConstraintSpec, Request
 from backends.protocol.sampling_params import SamplingParams
 from backends.quantization.checkpoint import CheckpointReader
 from backends.quantization.loader import MatrixLoader
 from backends.scheduler.scheduler import Scheduler
 from backends.scheduler.sequence import Sequence
+from backends.structured_output.grammars import json_expression
+from backends.structured_output.text_constraint import CompiledConstraint, ConstraintFactory
 from backends.worker.device import choose_kernels, open_device
-from daemon.cli.bench.client import PROMPT_IDS, SAMPLING
 from daemon.cli.bench.workloads import Workload, choose_workloads
 from daemon.config.load import load_config
 from loaders.checkpoint import find_checkpoint
 from loaders.checkpoint.config_file import read_model_spec
 from loaders.devices.inventory import read_inventory
+from loaders.models.spec import ModelSpec
 from loaders.planner.plan import EngineLimits, blocks_for
 from loaders.settings.hardware import HardwareSettings
 from loaders.settings.model import ModelSettings
-from scripts.planning import model_settings, plan_config
+from scripts.planning import add_set_option, model_settings, plan_config
 
 LIMITS = EngineLimits(max_seq_len=8192, max_batch_size=256, chunk_size=ModelSettings().chunk_size)
 CACHE_BLOCKS = blocks_for(220_000)
 LISTED_KERNELS = 16
 
 
-def plan_engine(folder: Path, workloads: list[Workload]) -> tuple[EngineLimits, int]:
-    """Returns the limits that scripts/benchmark.py would run with, and the number of KV cache blocks."""
-    settings = model_settings(folder, workloads) | {"gpus": [0]}
+def plan_engine(
+    folder: Path, workloads: list[Workload], changes: Mapping[str, object]
+) -> tuple[EngineLimits, int, ModelSpec]:
+    """Returns the limits, KV cache blocks and spec that scripts/benchmark.py would run with."""
+    settings = {**model_settings(folder, workloads), "gpus": [0], **changes}
     loaded = load_config(Path(os.devnull), {f"model.{key}": value for key, value in settings.items()})
     (plan,) = plan_config(loaded, os.environ).models
-    return plan.limits, min(CACHE_BLOCKS, blocks_for(plan.replicas[0].cache_tokens))
+    return plan.limits, min(CACHE_BLOCKS, blocks_for(plan.replicas[0].cache_tokens)), plan.spec
 
 
-def load_runner(folder: Path, limits: EngineLimits = LIMITS, num_blocks: int = CACHE_BLOCKS) -> ModelRunner:
-    card, spec = read_inventory(HardwareSettings())[0], read_model_spec(folder)
+def load_runner(
+    folder: Path, limits: EngineLimits = LIMITS, num_blocks: int = CACHE_BLOCKS, spec: ModelSpec | None = None
+) -> ModelRunner:
+    card, spec = read_inventory(HardwareSettings())[0], spec or read_model_spec(folder)
     torch.backends.cuda.preferred_blas_library("cublaslt")  # as a worker's environment does
     stored = CheckpointReader(find_checkpoint(folder, spec), open_device(card))
     shard = spec.full_shard
@@ -64,18 +70,28 @@ def load_runner(folder: Path, limits: EngineLimits = LIMITS, num_blocks: int = C
     return runner
 
 
-def run(new_engine: Callable[[], Engine], workload: Workload, output_tokens: int) -> None:
-    engine, sampling = new_engine(), SamplingParams(temperature=0)
-    if workload.sampled:
-        sampling = SamplingParams(SAMPLING["temperature"], top_p=SAMPLING["top_p"])
-    for number in range(workload.requests):
-        prompt = random.choices(PROMPT_IDS, k=workload.prompt_tokens)
-        engine.scheduler.add(Sequence(number, Request(prompt, output_tokens, sampling)))
-    while engine.busy:
-        engine.advance()
+def new_request(workload: Workload, prompt: list[int]) -> Request:
+    schema = workload.json_schema
+    constraint = ConstraintSpec(f"start: {json_expression(schema)}") if schema else None
+    return Request(prompt, workload.output_tokens, SamplingParams(**workload.sampling), constraint=constraint)
 
 
-def busy_fraction(new_engine: Callable[[], Engine], workload: Workload) -> float:
+def run(
+    new_engine: Callable[[], Engine], workload: Workload, grammar: CompiledConstraint | None = None
+) -> None:
+    """Each turn starts when all the requests of the last have ended."""
+    engine = new_engine()
+    for prompts in zip(*workload.fresh_prompts(), strict=True):
+        for number, prompt in enumerate(prompts):
+            constraint = grammar.create(workload.output_tokens) if grammar else None
+            engine.scheduler.add(Sequence(number, new_request(workload, prompt), constraint=constraint))
+        while engine.busy:
+            engine.advance()
+
+
+def busy_fraction(
+    new_engine: Callable[[], Engine], workload: Workload, grammar: CompiledConstraint | None
+) -> float:
     """Uses CUDA events around each step, since the profiler itself stalls the host in a long run."""
     marks: list[torch.cuda.Event] = []
     execute = Engine._execute
@@ -91,17 +107,20 @@ def busy_fraction(new_engine: Callable[[], Engine], workload: Workload) -> float
         return output
 
     with mock.patch.object(Engine, "_execute", marked_execute):
-        run(new_engine, workload, workload.output_tokens)
+        run(new_engine, workload, grammar)
     torch.cuda.synchronize()
     steps = zip(marks[::2], marks[1::2], strict=True)
     return float(sum(start.elapsed_time(end) for start, end in steps) / marks[0].elapsed_time(marks[-1]))
 
 
-def report(new_engine: Callable[[], Engine], workload: Workload) -> None:
-    run(new_engine, workload, min(2, workload.output_tokens))
-    print(f"{workload.name}: the GPU was in a step {busy_fraction(new_engine, workload):.1%} of the time")
+def report(
+    new_engine: Callable[[], Engine], workload: Workload, grammar: CompiledConstraint | None = None
+) -> None:
+    run(new_engine, replace(workload, output_tokens=min(2, workload.output_tokens)), grammar)
+    fraction = busy_fraction(new_engine, workload, grammar)
+    print(f"{workload.name}: the GPU was in a step {fraction:.1%} of the time")
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-        run(new_engine, workload, workload.output_tokens)
+        run(new_engine, workload, grammar)
     events = [
         event for event in profiler.profiler.kineto_results.events() if event.device_type().name == "CUDA"
     ]
@@ -131,21 +150,26 @@ def main() -> None:
     )
     parser.add_argument("folder", type=Path, help="a model, as scripts/random_model.py writes one")
     parser.add_argument("workloads", nargs="*", help="as for gpuloom bench")
+    add_set_option(parser)
     options = parser.parse_args()
     workloads = choose_workloads(options.workloads)
-    if any(workload.late_prompt_tokens or workload.prefix_tokens for workload in workloads):
+    if any(workload.late_prompt_tokens or workload.measure == "speed_up" for workload in workloads):
         parser.error("only workloads that send all their requests at once can be profiled")
     folder = options.folder.resolve()
-    limits, num_blocks = plan_engine(folder, workloads)
-    runner = load_runner(folder, limits, num_blocks)
+    limits, num_blocks, spec = plan_engine(folder, workloads, dict(options.set))
+    runner, constraints = (
+        load_runner(folder, limits, num_blocks, spec),
+        ConstraintFactory(folder, spec.vocab_size),
+    )
 
     def new_engine() -> Engine:
-        scheduler = Scheduler(limits, num_blocks, sliding_window=runner.model.spec.sliding_window)
+        scheduler = Scheduler(limits, num_blocks, sliding_window=spec.sliding_window)
         return Engine(scheduler, runner, lambda step: None, pp_size=1, overlap=True)
 
     gc.freeze()  # as a worker does
     for workload in workloads:
-        report(new_engine, workload)
+        request = new_request(workload, [0])
+        report(new_engine, workload, constraints.compile(request) if request.constraint else None)
 
 
 if __name__ == "__main__":

@@ -18,9 +18,8 @@ import psutil
 import torch
 from transformers import AutoModelForCausalLM
 
-from daemon.cli.bench.client import PROMPT_IDS
 from daemon.cli.bench.measure import measure
-from daemon.cli.bench.workloads import choose_workloads
+from daemon.cli.bench.workloads import PROMPT_IDS, choose_workloads
 from daemon.cli.console.address import ServerAddress, find_server
 from loaders.settings.model import ModelSettings
 from loaders.sources.hub import locate_model

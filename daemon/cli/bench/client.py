@@ -1,10 +1,11 @@
 """Reading one streamed completion: when its tokens came, and whether all of them did."""
 
 import asyncio
-import random
 import time
 from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import replace
+from itertools import chain
+from typing import NamedTuple, TypeVar
 
 import aiohttp
 import msgspec
@@ -14,6 +15,8 @@ from daemon.cli.console.client import Client, ModelList, quote_reply
 from loaders.errors import GpuloomError
 
 _MAX_LINE_BYTES = 1 << 20
+
+T = TypeVar("T")
 
 
 class _Choice(msgspec.Struct):
@@ -102,9 +105,28 @@ class StreamReader:
         )
 
 
-# These ids exist in every vocabulary, so the server's tokenizer need not be known.
-PROMPT_IDS = range(300, 1000)
-SAMPLING = {"temperature": 0.8, "top_p": 0.9}
+class _Completion(NamedTuple):
+    """A request that was encoded before the timing began."""
+
+    body: bytes
+    prompt_tokens: int
+    output_tokens: int
+
+    @classmethod
+    def of(cls, model: str, workload: Workload, prompt: list[int]) -> "_Completion":
+        body = {
+            "model": model,
+            "prompt": prompt,
+            "max_tokens": workload.output_tokens,
+            **workload.sampling,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        if workload.json_schema:
+            schema = {"name": workload.name, "schema": workload.json_schema}
+            body["response_format"] = {"type": "json_schema", "json_schema": schema}
+        return cls(msgspec.json.encode(body), len(prompt), workload.output_tokens)
 
 
 class BenchClient(Client):
@@ -115,23 +137,28 @@ class BenchClient(Client):
             raise BenchError(f"{self.base_url}/models lists no model; name one with --model") from error
 
     async def run(self, model: str, workload: Workload) -> list[Timing]:
-        """Returns the timings in the order of sending. The first failure cancels the other requests."""
-        prefix = self._fresh_ids(workload.prefix_tokens)
-        bodies = [self._body(model, workload, prefix) for _ in range(workload.requests)]
-        if prefix:
-            return [await self._complete(body, workload) for body in bodies]
+        """Returns the timings by request and then by turn. The first failure cancels the other requests."""
+        conversations = [
+            [_Completion.of(model, workload, prompt) for prompt in turns]
+            for turns in workload.fresh_prompts()
+        ]
+        if workload.measure == "speed_up":
+            return await self._complete_in_turn(chain(*conversations))
         if workload.late_prompt_tokens:
-            return await self._run_with_late_prompt(model, workload, bodies)
-        return await _run_concurrently(self._complete(body, workload) for body in bodies)
+            late = Workload("late", 1, workload.late_prompt_tokens, 1, "first_token")
+            [[prompt]] = late.fresh_prompts()
+            return await self._run_with_late_prompt(
+                [*chain(*conversations)], _Completion.of(model, late, prompt)
+            )
+        return [*chain(*await _run_concurrently(map(self._complete_in_turn, conversations)))]
 
-    async def _run_with_late_prompt(
-        self, model: str, workload: Workload, bodies: list[bytes]
-    ) -> list[Timing]:
-        late = replace(workload, prompt_tokens=workload.late_prompt_tokens, output_tokens=1)
-        late_body = self._body(model, late, prefix=[])
-        decoding = [asyncio.Event() for _ in bodies]
+    async def _complete_in_turn(self, completions: Iterable[_Completion]) -> list[Timing]:
+        return [await self._complete(completion) for completion in completions]
 
-        async def stream(body: bytes, is_decoding: asyncio.Event) -> Timing:
+    async def _run_with_late_prompt(self, completions: list[_Completion], late: _Completion) -> list[Timing]:
+        decoding = [asyncio.Event() for _ in completions]
+
+        async def stream(completion: _Completion, is_decoding: asyncio.Event) -> Timing:
             arrivals_s: list[float] = []
 
             def record(arrived_s: float) -> None:
@@ -140,44 +167,27 @@ class BenchClient(Client):
                 if len(arrivals_s) > 1:
                     is_decoding.set()
 
-            timing = await self._complete(body, workload, record)
+            timing = await self._complete(completion, record)
             is_decoding.set()  # An answer that arrived in one piece never had a second arrival.
             return replace(timing, arrivals_s=arrivals_s)
 
         async def send_late() -> Timing:
             for is_decoding in decoding:
                 await is_decoding.wait()
-            return await self._complete(late_body, late)
+            return await self._complete(late)
 
-        return await _run_concurrently([*map(stream, bodies, decoding), send_late()])
-
-    def _fresh_ids(self, count: int) -> list[int]:
-        # Unseeded on purpose: a second invocation would otherwise hit the server's prefix cache.
-        return random.Random().choices(PROMPT_IDS, k=count)
-
-    def _body(self, model: str, workload: Workload, prefix: list[int]) -> bytes:
-        return msgspec.json.encode(
-            {
-                "model": model,
-                "prompt": prefix + self._fresh_ids(workload.prompt_tokens - len(prefix)),
-                "max_tokens": workload.output_tokens,
-                **(SAMPLING if workload.sampled else {"temperature": 0}),
-                "ignore_eos": True,
-                "stream": True,
-                "stream_options": {"include_usage": True},
-            }
-        )
+        return await _run_concurrently([*map(stream, completions, decoding), send_late()])
 
     async def _complete(
-        self, body: bytes, workload: Workload, on_arrival: Callable[[float], None] | None = None
+        self, completion: _Completion, on_arrival: Callable[[float], None] | None = None
     ) -> Timing:
         reader = StreamReader(time.perf_counter(), on_arrival)
-        async with self.request("/completions", body) as response:
+        async with self.request("/completions", completion.body) as response:
             if response.content_type != "text/event-stream":
                 raise BenchError(f"the server answered with {response.content_type!r}, not with a stream")
             async for piece in response.content.iter_any():
                 reader.feed(piece, time.perf_counter())
-        return reader.finish(workload.prompt_tokens, workload.output_tokens)
+        return reader.finish(completion.prompt_tokens, completion.output_tokens)
 
     def _explain(self, url: str, error: Exception) -> str:
         if isinstance(error, TimeoutError):
@@ -187,7 +197,7 @@ class BenchClient(Client):
         return f"the request to {url} broke off: {str(error)[:400]!r}"
 
 
-async def _run_concurrently(requests: Iterable[Coroutine[None, None, Timing]]) -> list[Timing]:
+async def _run_concurrently(requests: Iterable[Coroutine[None, None, T]]) -> list[T]:
     try:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(request) for request in requests]

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from statistics import median
 
 import aiohttp
@@ -39,6 +39,7 @@ class Result:
     sampled: bool
     late_prompt_tokens: int
     prefix_tokens: int
+    turns: int
     unit: str
     median: float | None = None
     runs: Sequence[Run] = ()
@@ -46,7 +47,18 @@ class Result:
 
     @classmethod
     def unmeasured(cls, workload: Workload) -> "Result":
-        return cls(**asdict(workload), unit=workload.unit)
+        return cls(
+            name=workload.name,
+            requests=workload.requests,
+            prompt_tokens=workload.prompt_tokens,
+            output_tokens=workload.output_tokens,
+            measure=workload.measure,
+            sampled=workload.sampling["temperature"] > 0,
+            late_prompt_tokens=workload.late_prompt_tokens,
+            prefix_tokens=workload.prefix_tokens,
+            turns=workload.turns,
+            unit=workload.unit,
+        )
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
 """The workloads of `gpuloom bench`, and how each is scored."""
 
+import random
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from statistics import median
-from typing import Literal
+from typing import Any, Literal
 
 from loaders.errors import GpuloomError
 
@@ -20,6 +21,27 @@ _UNITS: Mapping[Measure, str] = {
     "throughput": "tokens/s",
     "longest_gap": "ms",
     "speed_up": "times",
+}
+# These ids exist in every vocabulary, so the server's tokenizer need not be known.
+PROMPT_IDS = range(300, 1000)
+_SAMPLING = {"temperature": 0.8, "top_p": 0.9}
+_PENALTIES = {
+    "temperature": 0.7,
+    "top_p": 0.8,
+    "top_k": 20,
+    "presence_penalty": 1.5,
+    "repetition_penalty": 1.05,
+}
+# The array is too long to be finished, so every request generates all its tokens.
+_RECORDS_SCHEMA = {
+    "type": "array",
+    "minItems": 100,
+    "items": {
+        "type": "object",
+        "properties": {"name": {"type": "string", "maxLength": 40}, "count": {"type": "integer"}},
+        "required": ["name", "count"],
+        "additionalProperties": False,
+    },
 }
 
 
@@ -37,16 +59,34 @@ class Timing:
 
 @dataclass(frozen=True)
 class Workload:
-    """A number of completion requests, which are sent at once unless they share a prefix."""
+    """A number of completion requests, which are sent at once unless the measure is `speed_up`."""
 
     name: str
     requests: int
     prompt_tokens: int
     output_tokens: int
     measure: Measure
-    sampled: bool = False
+    sampling: Mapping[str, Any] = field(default_factory=lambda: {"temperature": 0})
+    json_schema: Mapping[str, Any] | None = None
     late_prompt_tokens: int = 0  # The prompt of one more request, sent once all the others are decoding.
-    prefix_tokens: int = 0  # The length of a prefix shared by all prompts, which are then sent in turn.
+    prefix_tokens: int = 0  # The length of a prefix shared by all prompts.
+    turns: int = 1  # Each request is sent this many times, as soon as the last turn has been answered.
+
+    @property
+    def context_tokens(self) -> int:
+        """The longest sequence. Each turn adds as many tokens as the first added to the shared prefix."""
+        own_tokens = self.turns * (self.prompt_tokens - self.prefix_tokens)
+        return max(self.prefix_tokens + own_tokens + self.output_tokens, self.late_prompt_tokens + 1)
+
+    def fresh_prompts(self) -> list[list[list[int]]]:
+        """Returns each request's prompts, by turn."""
+        # Unseeded on purpose: a second invocation would otherwise hit the server's prefix cache.
+        choices, added = random.Random().choices, self.prompt_tokens - self.prefix_tokens
+        prefix = choices(PROMPT_IDS, k=self.prefix_tokens)
+        conversations = (prefix + choices(PROMPT_IDS, k=self.turns * added) for _ in range(self.requests))
+        return [
+            [ids[: self.prompt_tokens + turn * added] for turn in range(self.turns)] for ids in conversations
+        ]
 
     @property
     def unit(self) -> str:
@@ -82,6 +122,12 @@ _OPTIONAL_WORKLOADS = (
     Workload("prefix", 2, prompt_tokens=4096 + 16, output_tokens=1, measure="speed_up", prefix_tokens=4096),
     Workload("deep_prompt", requests=1, prompt_tokens=30_000, output_tokens=1, measure="first_token"),
     Workload("deep", requests=1, prompt_tokens=30_000, output_tokens=256, measure="decode"),
+    Workload("few", requests=4, prompt_tokens=512, output_tokens=256, measure="throughput"),
+    Workload(
+        "agents", 8, 12_288 + 1024, output_tokens=128, measure="throughput", prefix_tokens=12_288, turns=4
+    ),
+    Workload("json", 32, 512, 256, "throughput", sampling={"temperature": 1}, json_schema=_RECORDS_SCHEMA),
+    Workload("penalties", 32, 512, 256, "throughput", sampling=_PENALTIES),
 )
 
 
@@ -90,7 +136,7 @@ def choose_workloads(choices: Sequence[str]) -> list[Workload]:
     known = {workload.name: workload for workload in WORKLOADS}
     defaults = list(known)
     for name in ("single", "full"):
-        known[f"{name}-sampled"] = replace(known[name], name=f"{name}-sampled", sampled=True)
+        known[f"{name}-sampled"] = replace(known[name], name=f"{name}-sampled", sampling=_SAMPLING)
     known |= {workload.name: workload for workload in _OPTIONAL_WORKLOADS}
     names = [name.strip().lower() for choice in choices for name in choice.split(",")]
     for name in names:

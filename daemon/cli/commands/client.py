@@ -76,7 +76,7 @@ def bench(
         list[str] | None,
         typer.Option(
             help="single, prompt, team, full and long by default; also single-sampled, full-sampled, "
-            "stall, prefix, deep_prompt and deep. Repeat it, or use commas."
+            "few, stall, prefix, deep_prompt, deep, agents, json and penalties. Repeat it, or use commas."
         ),
     ] = None,
     runs: Annotated[

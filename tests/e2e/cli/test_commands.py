@@ -63,9 +63,10 @@ def test_bench_reports_a_missing_server_in_one_line(tmp_path):
     assert line.startswith("error: cannot connect to http://127.0.0.1:")
 
 
-def test_bench_runs_a_sampled_workload_when_it_is_named(daemon, home):
-    (result,) = json.loads(bench(home, "--workload=single-sampled", "--json").stdout)["workloads"]
-    assert (result["name"], result["sampled"], result["error"]) == ("single-sampled", True, None)
+@pytest.mark.parametrize("name", ["single-sampled", pytest.param("json", marks=pytest.mark.slow)])
+def test_bench_runs_a_sampled_workload_when_it_is_named(daemon, home, name):
+    (result,) = json.loads(bench(home, f"--workload={name}", "--json").stdout)["workloads"]
+    assert (result["name"], result["sampled"], result["error"]) == (name, True, None)
 
 
 @pytest.mark.slow

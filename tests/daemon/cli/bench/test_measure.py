@@ -80,6 +80,44 @@ def test_one_failed_request_fails_its_workload_and_no_other():
     assert prompt.median > 0
 
 
+def test_agents_share_a_fresh_prefix_and_extend_their_own_prompts_turn_by_turn():
+    prompts, everyone = [], asyncio.Barrier(8)
+
+    async def complete(request, body):
+        prompts.append(tuple(body["prompt"]))
+        await everyone.wait()
+        return await answer(request, body)
+
+    (result,) = bench(complete, "agents").workloads
+    assert (result.error, result.turns) == (None, 4)
+    warm_up, timed = prompts[:32], prompts[32:]
+    assert [len(prompt) for prompt in timed] == [
+        12_288 + 1024 * turn for turn in (1, 2, 3, 4) for _ in range(8)
+    ]
+    assert len(set(timed)) == 32 and {prompt[:-1024] for prompt in timed[8:]} == set(timed[:24])
+    assert len({prompt[:12_288] for prompt in timed}) == 1 and warm_up[0][:16] != timed[0][:16]
+    assert choose_workloads(["agents"])[0].context_tokens == len(timed[-1]) + 128
+
+
+def test_json_and_penalties_are_team_with_other_settings():
+    bodies = []
+
+    async def complete(request, body):
+        bodies.append(body)
+        return await answer(request, body)
+
+    assert [result.sampled for result in bench(complete, "json,penalties").workloads] == [True, True]
+    constrained, penalized = bodies[63], bodies[-1]
+    assert len(bodies) == 128 and "response_format" not in penalized
+    assert constrained["temperature"] == 1
+    assert constrained["response_format"]["json_schema"]["schema"]["type"] == "array"
+    assert (penalized["top_k"], penalized["presence_penalty"], penalized["repetition_penalty"]) == (
+        20,
+        1.5,
+        1.05,
+    )
+
+
 async def hang(request, body):
     await asyncio.sleep(30)
 

@@ -55,7 +55,6 @@ ALTERNATIVES = {
     1: [
         {"gemv_rows": block, "gemv_warps": warps} for block, warps in [(4, 4), (2, 4), (8, 2), (4, 2), (4, 1)]
     ],
-    16: [{"programs_per_sm": programs} for programs in (2, 8)],
 }
 ROTATED_BYTES = 256 * 2**20
 

@@ -106,6 +106,8 @@ def pack_codes(packing: Packing, codes: Tensor) -> Tensor:
     """Packs uint8 [rows, width] into words."""
     if packing.is_fp4:
         by_word = (codes[:, 0::2] | codes[:, 1::2] << 4).view(len(codes), -1, 4, 8).transpose(2, 3)
+    elif packing.kind == "fp8":
+        by_word = codes
     else:
         by_word = codes.view(len(codes), -1, packing.planes, packing.plane_columns).transpose(2, 3)
     if packing.kind == "int4":
@@ -155,7 +157,9 @@ def dequantize_packed(matrix: PackedMatrix, dtype: torch.dtype) -> Tensor:
     packing, rows = matrix.packing, len(matrix.words)
     if packing.is_fp4:
         return _dequantize_fp4(matrix).to(dtype)
-    codes = matrix.words.view(torch.uint8).view(rows, packing.width // TILE_COLUMNS, -1, 4).transpose(2, 3)
+    codes = matrix.words.view(torch.uint8)
+    if packing.kind != "fp8":
+        codes = codes.view(rows, packing.width // TILE_COLUMNS, -1, 4).transpose(2, 3)
     if packing.kind == "int4":
         codes = torch.stack([codes & 15, codes >> 4], dim=3)
     codes = codes.contiguous().view(rows, -1, packing.plane_columns)

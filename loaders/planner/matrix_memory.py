@@ -28,6 +28,8 @@ class Packing(NamedTuple):
     a plane with one mask, so a plane must not span two groups. Where the checkpoint's groups do not line up
     with planes, the columns are permuted and padded, and the inputs are permuted to match.
 
+    FP8 rows are plain e4m3 bytes in column order, which FP8 tensor cores read as they are.
+
     FP4 rows are blocks of 64 values in 8 words instead. Byte i of word j holds columns 16i + 2j and the next,
     so a plane has 16 columns here too. A row has a byte for each group's scale, padded to whole words, and
     then one float32 scale for the whole row.

@@ -6,27 +6,21 @@ Nothing here synchronizes with the GPU or takes a shape from its data, so CUDA g
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from backends.kernels.interface import ExpertWeights
-from backends.kernels.linear import dequantize_and_matmul
-from backends.kernels.triton import fp4, matmul, routing
+from backends.kernels.triton import matmul, routing
 from backends.kernels.triton.dense import DenseLinearOps
+from backends.kernels.triton.dequantize import format_of
 from backends.kernels.triton.hardware import LARGE_SHARED_MEMORY_BYTES, next_power_of_two
+from backends.kernels.triton.packed import WARM_UP_TOKEN_COUNTS, PackedLinearOps
 from backends.quantization.packed import Matrix, PackedMatrix, sections
 from loaders.models.ffn import Activation, MoE
 from loaders.models.spec import ModelSpec
-from loaders.planner.matrix_memory import (
-    CUBLAS_DEQUANT_ELEMENTS,
-    MAX_FUSED_ROWS,
-    MAX_TILE_ROWS,
-    SPLIT_K_ELEMENTS,
-    TILE_COLUMNS,
-    Packing,
-)
+from loaders.planner.matrix_memory import MAX_TILE_ROWS, TILE_COLUMNS
 
 _INPUT_TILES = (16, 32, 64, MAX_TILE_ROWS)
 _BLOCK = 1024  # elements for one program of the routing kernels
@@ -54,7 +48,7 @@ class _RoutedPairs(NamedTuple):
 def warm_up_token_counts(spec: ModelSpec, max_tokens: int) -> list[int]:
     """Returns step sizes that compile every kernel variant needed by a step of up to `max_tokens`."""
     is_quantized = spec.formats or any(layer.formats for layer in spec.layers)
-    counts = {1, *_INPUT_TILES, MAX_FUSED_ROWS + 1} if is_quantized else set()
+    counts = set(WARM_UP_TOKEN_COUNTS) if is_quantized else set()
     for moe in {layer.ffn for layer in spec.layers if isinstance(layer.ffn, MoE)}:
         smallest = {}
         for tokens in range(max_tokens, 0, -1):
@@ -73,16 +67,23 @@ class TritonLinearOps:
     # scripts/time_matrices.py times other values of these.
     gemv_rows: int = 8  # rows of the matrix for one GEMV program
     gemv_warps: int = 4
-    programs_per_sm: int = 4  # K is split until there are this many
 
     @property
     def _dense(self) -> DenseLinearOps:
         return DenseLinearOps(self.num_sms, self.shared_memory_bytes, self.hopper)
 
+    @property
+    def _packed(self) -> PackedLinearOps:
+        return PackedLinearOps(self.num_sms, self.shared_memory_bytes, self.hopper)
+
     def fuses_activation(self, num_tokens: int, gate_up: Matrix) -> bool:
+        if isinstance(gate_up, PackedMatrix):
+            return self._packed.fuses_activation(num_tokens, gate_up)
         return isinstance(gate_up, Tensor) and self._dense.fuses_activation(num_tokens, gate_up)
 
     def gated(self, inputs: Tensor, gate_up: Matrix, activation: Activation) -> Tensor:
+        if isinstance(gate_up, PackedMatrix):
+            return self._packed.gated(inputs, gate_up, activation)
         assert isinstance(gate_up, Tensor)
         return self._dense.gated(inputs, gate_up, activation)
 
@@ -96,17 +97,8 @@ class TritonLinearOps:
             target, section_bias = output[:, rows], None if bias is None else bias[rows]
             if isinstance(section, Tensor):
                 self._dense.linear_into(inputs, section, section_bias, target)
-                continue
-            permuted = _permute_inputs(inputs, section, None)
-            if num_tokens == 1:
-                self._gemv(permuted, section, None, section_bias, target)
-            elif num_tokens <= MAX_FUSED_ROWS:
-                self._split_k_gemm(permuted, section, section_bias, target)
             else:
-                dequantize_and_matmul(permuted, section, target, _dequantize, CUBLAS_DEQUANT_ELEMENTS)
-                if section_bias is not None:
-                    target += section_bias
-            del permuted
+                self._packed.linear_into(inputs, section, section_bias, target)
         return output
 
     def route(
@@ -193,35 +185,10 @@ class TritonLinearOps:
             block_rows, block_words = self.gemv_rows, warps * warp_words
         matmul.gemv[(math.ceil(rows / block_rows), len(output))](
             inputs, *_tensors(matrix), topk_ids, bias, output, *_expert_strides(matrix, bias),
-            output.stride(0), first_expert, num_held, rows, columns, width, groups, **_constants(packing),
-            FAN_OUT=len(output) // len(inputs), BLOCK_N=block_rows, BLOCK_WORDS=block_words,
+            output.stride(0), first_expert, num_held, rows, columns, width, groups,
+            packing and format_of(packing), len(output) // len(inputs), block_rows, block_words,
             num_warps=warps, num_stages=1, launch_pdl=self.hopper,
         )  # fmt: skip
-
-    def _split_k_gemm(
-        self, inputs: Tensor, matrix: PackedMatrix, bias: Tensor | None, output: Tensor
-    ) -> None:
-        """A small batch leaves most SMs idle, so K is split. The split depends only on the tile size."""
-        num_tokens, rows = output.shape
-        tile_inputs = next((size for size in _INPUT_TILES if num_tokens <= size), MAX_TILE_ROWS)
-        tiles = self._tiles(tile_inputs, inputs, dense=False)
-        target_programs = self.programs_per_sm * self.num_sms
-        max_inputs = tile_inputs
-        if tile_inputs == MAX_TILE_ROWS:  # one such program fills an SM
-            target_programs, max_inputs = self.num_sms, MAX_FUSED_ROWS
-        splits = min(
-            matrix.packing.max_splits,
-            target_programs // math.ceil(rows / tiles.rows),
-            SPLIT_K_ELEMENTS // (max_inputs * rows),
-        )
-        if splits <= 1:
-            self._gemm(inputs, matrix, None, bias, output, tiles, 1)
-            return
-        parts = inputs.new_empty((num_tokens, splits, rows), dtype=torch.float32)
-        self._gemm(inputs, matrix, None, None, parts.flatten(0, 1), tiles, splits)
-        routing.sum_partials[(num_tokens, math.ceil(rows / _BLOCK))](
-            parts, bias, output, output.stride(0), rows, splits, _BLOCK
-        )
 
     def _gemm(
         self,
@@ -241,7 +208,7 @@ class TritonLinearOps:
             inputs, *_tensors(matrix), pairs, tile_experts, bias, output,
             *_expert_strides(matrix, bias), output.stride(0),
             num_tokens, rows, inputs.shape[1], width, groups, len(output) // len(inputs),
-            math.ceil(width / (splits * tiles.columns)) * tiles.columns, **_constants(packing),
+            math.ceil(width / (splits * tiles.columns)) * tiles.columns, packing and format_of(packing),
             BLOCK_M=tiles.inputs, BLOCK_N=tiles.rows, BLOCK_K=tiles.columns,
             num_warps=tiles.warps, num_stages=tiles.stages,
         )  # fmt: skip
@@ -285,23 +252,6 @@ def _permute_inputs(inputs: Tensor, section: _Section, routed: _RoutedPairs | No
     return output
 
 
-def _dequantize(block: PackedMatrix, dtype: torch.dtype) -> Tensor:
-    packing, rows, block_rows = block.packing, block.shape[0], 64
-    output = block.words.new_empty((rows, packing.width), dtype=dtype)
-    tiles = math.ceil(packing.width / TILE_COLUMNS)
-    grid = tiles, math.ceil(rows / block_rows)
-    if packing.is_fp4:
-        fp4.dequantize_fp4[grid](
-            block.words, block.scales, output, rows, packing.width, packing.group_size, block_rows
-        )
-    else:
-        matmul.dequantize[grid](
-            *_tensors(block), output, rows, packing.groups.size, tiles, **_constants(packing),
-            BLOCK_N=block_rows,
-        )  # fmt: skip
-    return output
-
-
 def _tensors(matrix: _Section) -> tuple[Tensor, Tensor | None, Tensor | None]:
     if isinstance(matrix, Tensor):
         return matrix, None, None
@@ -313,18 +263,3 @@ def _expert_strides(matrix: _Section, bias: Tensor | None) -> list[int]:
     return [
         tensor.stride(0) if is_stack and tensor is not None else 0 for tensor in (*_tensors(matrix), bias)
     ]
-
-
-def _constants(packing: Packing | None) -> dict[str, Any]:
-    if packing is None:
-        unused = ("GROUP_SIZE", "PLANES_PER_SCALE", "SCALE_WORDS")
-        return {"KIND": "dense", "UNEVEN": False, "HAS_ZEROS": False, **dict.fromkeys(unused, 0)}
-    aligned_planes = math.gcd(packing.group_size, TILE_COLUMNS) // packing.plane_columns
-    return {
-        "KIND": packing.kind,
-        "GROUP_SIZE": packing.group_size,
-        "PLANES_PER_SCALE": 1 if packing.uneven else aligned_planes,
-        "UNEVEN": packing.uneven,
-        "HAS_ZEROS": packing.has_zeros,
-        "SCALE_WORDS": packing.scale_words,
-    }

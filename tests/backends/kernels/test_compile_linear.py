@@ -61,7 +61,7 @@ def test_every_kernel_compiles(monkeypatch, capability):
     ops.linear(gate_up[:300], empty("nvfp4", torch.bfloat16, 1, 64, 1024)[0])
     for rows in (1, 16):
         run_experts(ops, "mxfp4", torch.bfloat16, rows)
-    expected = kernel_names(dense, matmul, routing) - {"local_expert"} | {"dequantize_fp4"}
+    expected = kernel_names(dense, matmul, routing) - {"local_expert"}
     assert {kernel.__name__ for kernel, _ in compiled} == expected - (set() if fused else {"gated_gemm"})
     assert_all_fit(compiled, capability)
     assert_subnormals_are_kept(compiled)
@@ -69,7 +69,7 @@ def test_every_kernel_compiles(monkeypatch, capability):
 
 def assert_subnormals_are_kept(compiled):
     for kernel, binary in compiled:
-        if kernel.__name__ in ("gemv", "gemm", "dequantize", "dequantize_fp4"):
+        if kernel.__name__ in ("gemv", "gemm", "dequantize"):
             assert ".ftz" not in binary.asm["ptx"], "codes are subnormal numbers"
 
 

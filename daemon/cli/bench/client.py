@@ -119,13 +119,14 @@ class _Completion(NamedTuple):
             "prompt": prompt,
             "max_tokens": workload.output_tokens,
             **workload.sampling,
-            "ignore_eos": True,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
         if workload.json_schema:
             schema = {"name": workload.name, "schema": workload.json_schema}
             body["response_format"] = {"type": "json_schema", "json_schema": schema}
+        else:
+            body["ignore_eos"] = True
         return cls(msgspec.json.encode(body), len(prompt), workload.output_tokens)
 
 

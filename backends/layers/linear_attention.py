@@ -16,6 +16,8 @@ class GatedDeltaNet:
     in_proj: Matrix  # the queries, keys, values, output gates, write strengths and decays
     out_proj: Matrix  # [hidden, value heads * value_dim]
     params: DeltaNetParams
+    # Set if out_proj's columns swap the first two of these: key heads, value heads of each, and channels.
+    swapped_heads: tuple[int, int, int] | None = None
 
     def forward(self, hidden: Tensor, cache: LayerCache, context: ForwardContext, lora: LayerLora) -> Tensor:
         """Returns [tokens, value heads * value_dim], the input of `project_output`."""
@@ -24,4 +26,7 @@ class GatedDeltaNet:
         return context.kernels.gated_delta_net(projected, self.params, cache, context.batch)
 
     def project_output(self, mixed: Tensor, ops: LinearOps, lora: LayerLora) -> Tensor:
-        return lora.add("out_proj", mixed, ops.linear(mixed, self.out_proj))
+        inputs = mixed
+        if self.swapped_heads:
+            inputs = mixed.unflatten(1, (-1, *self.swapped_heads)).transpose(2, 3).flatten(1)
+        return lora.add("out_proj", mixed, ops.linear(inputs, self.out_proj))

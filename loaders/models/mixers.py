@@ -132,6 +132,12 @@ class GatedDeltaNet(msgspec.Struct, frozen=True, tag=True):
     def axes(self) -> tuple[Axis]:
         return (Axis("linear_heads", self.num_key_heads // self.key_heads_per_block),)
 
+    @property
+    def swapped_heads(self) -> tuple[int, int, int] | None:
+        """The shape of a run of out_proj's inputs whose first two axes are swapped in its columns."""
+        shape = self.key_heads_per_block, self.num_value_heads // self.num_key_heads, self.value_dim
+        return shape if self.key_heads_per_block > 1 else None
+
     def key_heads(self, shard: Shard) -> Span:
         return shard.span(*self.axes).times(self.key_heads_per_block)
 

@@ -6,11 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from torch import OutOfMemoryError
+from torch import OutOfMemoryError, Tensor
 
 from backends.engine.batch_builder import pack_step
 from backends.engine.model_runner import ModelRunner
 from backends.engine.output_processor import count_step, update_from_output
+from backends.engine.pending_drafts import PendingDrafts
 from backends.protocol.messages import SequenceFailure, StepReport
 from backends.protocol.packed_step import PackedStep
 from backends.sampling.metadata import SamplerOutput, SamplingMetadata, build_sample_rows
@@ -28,7 +29,8 @@ class SpeculativeDecoder(Protocol):
     """The engine's view of speculative decoding, which `backends.speculative` implements."""
 
     def should_draft(self) -> bool: ...
-    def add_drafts(self, step: Step) -> tuple[Step, bool]: ...
+    def add_drafts(self, step: Step) -> tuple[Step, bool, PendingDrafts | None]: ...
+    def draft_ahead(self, step: Step, samples: Tensor) -> None: ...
     def record(self, step: Step, duration_s: float | None) -> None: ...
 
 
@@ -39,6 +41,7 @@ class _InFlightStep:
     start_s: float
     is_typical_decode: bool  # whether its duration tells what a decode step costs, with drafts or without
     device_s: float = 0.0  # how long the device's work on it blocked the host
+    drafts: PendingDrafts | None = None
     output: SamplerOutput | None = None  # set once the leader has queued its own part
 
 
@@ -101,19 +104,26 @@ class Engine:
         return [self._collect() for _ in range(len(self._in_flight))]
 
     def _launch(self, step: Step, speculator: SpeculativeDecoder | None, start_s: float) -> None:
-        is_typical, draft_s = step.num_decodes == len(step.chunks), 0.0
+        is_typical, draft_s, drafts = step.num_decodes == len(step.chunks), 0.0, None
         if speculator and is_typical:
             if self._runner.draft and self._runner.draft.is_distributed:
                 # The stage's other ranks run steps in the order they were sent, so the leader must too.
                 for earlier in self._in_flight:
                     earlier.output = earlier.output or self._execute(earlier)
-            step, is_typical = speculator.add_drafts(step)
+            step, is_typical, drafts = speculator.add_drafts(step)
+            if drafts and self._pp_size > 1:  # The first stage gets its tokens from the host.
+                drafts.wait()
+                drafts = None
             draft_s = time.perf_counter() - start_s if self._runner.draft else 0.0
-        current = _InFlightStep(step, pack_step(step, self._runner.graph_sizes), start_s, is_typical, draft_s)
+        packed = pack_step(step, self._runner.graph_sizes)
+        current = _InFlightStep(step, packed, start_s, is_typical, draft_s, drafts)
         self._in_flight.append(current)
         self._send_to_followers(current.packed)
         if self._pp_size == 1:
             current.output = self._execute(current)
+            samples = current.output.device_tokens
+            if self._speculator and self._max_in_flight > 1 and samples is not None:
+                self._speculator.draft_ahead(step, samples)
 
     def _execute(self, current: _InFlightStep) -> SamplerOutput:
         """Queues the forward pass, the sampling, and the copies of the results to the host."""
@@ -121,8 +131,12 @@ class Engine:
         prev_samples = previous.device_tokens if previous else None
         sampler = Sampler(runner.model, SamplingMetadata.for_step(current.step), prev_samples)
         start_s = time.perf_counter()
-        batch = runner.prepare_inputs(current.packed, prev_samples)
+        # No other step is in flight beside one with drafts, so its other tokens are all on the host.
+        drafts = current.drafts
+        batch = runner.prepare_inputs(current.packed, drafts.device_tokens if drafts else prev_samples)
         hidden = runner.forward(batch)
+        if drafts:
+            current.device_s += drafts.wait()
         sampler.pool_hidden_states(hidden)
         for first_row, logits in runner.compute_logits(batch, hidden):
             if first_row == 0:

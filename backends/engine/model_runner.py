@@ -50,6 +50,7 @@ class ModelRunner:
         draft: "ModelRunner | None" = None,
     ) -> None:
         self.model = model
+        self.limits = limits
         self.graph_sizes = graph_sizes
         self.draft = draft
         self.is_distributed = groups != ProcessGroups()
@@ -74,9 +75,10 @@ class ModelRunner:
         # Graphs never run at once and keep no results, so all fit in the memory pool of the largest.
         for size in reversed(self.graph_sizes):
             for has_lora in (True, False) if self.model.loras else (False,):
-                batch = self.prepare_inputs(replace(dummy_batch(size), has_lora=has_lora))
+                step = replace(dummy_batch(size), has_lora=has_lora)
                 if warm_up:
-                    self._run_model(batch, self._graph_hidden[:size].zero_())
+                    self._run_model(self.prepare_inputs(step), self._graph_hidden[:size].zero_())
+                batch = self.prepare_inputs(step)  # A new one, so that the graph computes what it derives.
                 graph = torch.cuda.CUDAGraph()
                 pool = next(iter(self._graphs.values())).pool() if self._graphs else None
                 # NCCL's watchdog thread calls CUDA at any time, which is an error in the default mode.

@@ -43,9 +43,8 @@ def compile_kernels(runner: ModelRunner, limits: EngineLimits) -> None:
     paged = dummy_batch(0, max_tokens, min_paged_context(model, max_tokens))
     for step in (gathered, paged):
         runner.run(replace(step, num_logits=1))
-    # An MTP head's only steps of its own are decodes. If it has graphs, capturing them has run those.
-    if model.weights.mtp and runner.draft and not runner.draft.graph_sizes:
-        for size in cuda_graph_sizes(limits.max_batch_size):
+    if model.weights.mtp and runner.draft:  # An MTP head's only steps of its own are decodes.
+        for size in cuda_graph_sizes(limits.max_verify_tokens):
             runner.draft.run(dummy_batch(size))
 
 

@@ -19,34 +19,47 @@ from backends.layers.attention import Attention
 from backends.layers.cache import ShardCache
 from backends.layers.decoder import Transformer
 from backends.layers.lora import LayerLora
+from backends.quantization.loader import MatrixLoader
+from backends.quantization.packed import Matrix
 from loaders.models.shard import Span
+from loaders.planner.draft_lm_head import draft_lm_head
 from loaders.planner.plan import EngineLimits
 
 
 @dataclasses.dataclass(frozen=True)
 class MtpCache(ShardCache):
-    model_hidden: Tensor  # [state slots + 1, hidden]; NO_SLOT indexes the spare row
-    draft_hidden: Tensor  # [rows, hidden]: the outputs of the last draft step
+    # The hidden states to draft from: the model's for each state slot, then the head's own for each row of
+    # its last step, and then a spare row for NO_SLOT.
+    hidden: Tensor
+    state_slots: int
 
 
 class MtpModel(Transformer):
-    """A model of one layer, sharded like the last pipeline stage, whose embedding and LM head it shares."""
+    """A model of one layer, sharded like the last pipeline stage.
 
-    def __init__(self, model: Transformer) -> None:
+    It shares that stage's embedding, and its LM head unless it is given a cheaper one.
+    """
+
+    def __init__(self, model: Transformer, lm_head: Matrix | None = None) -> None:
         spec, head = model.spec, model.weights.mtp
         assert spec.mtp and head
         self._head = head
         shards = [replace(shard, layers=Span(0, 1)) for shard in model.stage_shards]
         weights = dataclasses.replace(model.weights, layers=[head.layer], norm=head.norm, mtp=None)
+        if lm_head is not None:
+            weights = dataclasses.replace(weights, lm_head=lm_head)
         spec = replace(spec, layers=(spec.mtp,), mtp=None)
         super().__init__(spec, shards, weights, model.kernels, model.ops, model.tp_group, lambda: None)
 
-    def allocate_cache(self, limits: EngineLimits, num_blocks: int) -> MtpCache:
-        def zeros(rows: int) -> Tensor:
-            return torch.zeros(rows, self.spec.hidden_size, dtype=self.dtype, device=self.device)
+    @classmethod
+    def load(cls, model: Transformer, matrices: MatrixLoader, runs_triton: bool) -> "MtpModel":
+        stated = draft_lm_head(model.spec, model.shard, runs_triton)
+        return cls(model, matrices.linear(*stated, prefix="") if stated else None)
 
-        layers = super().allocate_cache(limits, num_blocks).layers
-        return MtpCache(layers, False, zeros(limits.state_slots + 1), zeros(limits.max_decode_tokens))
+    def allocate_cache(self, limits: EngineLimits, num_blocks: int) -> MtpCache:
+        rows = limits.state_slots + limits.max_decode_tokens + 1
+        hidden = torch.zeros(rows, self.spec.hidden_size, dtype=self.dtype, device=self.device)
+        return MtpCache(super().allocate_cache(limits, num_blocks).layers, False, hidden, limits.state_slots)
 
     def fill_cache(self, model_hidden: Tensor, batch: Batch, cache: ShardCache) -> None:
         """Follows a step of the model, whose normalized hidden states are given. It needs no attention."""
@@ -60,11 +73,11 @@ class MtpModel(Transformer):
         previous = model_hidden.roll(1, dims=0)
         # A draft token's source is written in this step, by the row before it.
         follows_row = (sources == targets.roll(1)) & (starts[:-1] > 0)
-        saved = cache.model_hidden[sources]
+        saved = cache.hidden[sources]
         previous[starts[:-1]] = torch.where(follows_row[:, None], previous[starts[:-1]], saved)
-        cache.model_hidden[targets] = model_hidden[starts[1:] - 1]
+        cache.hidden[targets] = model_hidden[starts[1:] - 1]
         for token, slot in batch.step.snapshots:
-            cache.model_hidden[slot] = model_hidden[token - 1]
+            cache.hidden[slot] = model_hidden[token - 1]
         del model_hidden
 
         hidden = self._combine(self.embed(inputs.token_ids), previous)
@@ -73,13 +86,11 @@ class MtpModel(Transformer):
         layer.mixer.project_and_cache(normed, kv_cache, self.context(batch, cache), LayerLora())
 
     def forward(self, hidden: Tensor, batch: Batch, cache: ShardCache) -> None:
-        """Runs a draft step. A row whose token is a draft goes on from the row that drafted it."""
+        """Runs a draft step, whose state sources are rows of `cache.hidden`."""
         assert isinstance(cache, MtpCache)
-        rows = batch.device.prev_sample_indices
-        saved = cache.model_hidden[batch.device.state_sources]
-        hidden.copy_(self._combine(hidden, torch.where(rows[:, None] >= 0, cache.draft_hidden[rows], saved)))
+        hidden.copy_(self._combine(hidden, cache.hidden[batch.device.state_sources]))
         super().forward(hidden, batch, cache)
-        cache.draft_hidden[: len(hidden)] = self.final_norm(hidden)
+        cache.hidden[cache.state_slots : cache.state_slots + len(hidden)] = self.final_norm(hidden)
 
     def _combine(self, embeddings: Tensor, previous_hidden: Tensor) -> Tensor:
         normalize, head = self.kernels.add_and_norm, self._head

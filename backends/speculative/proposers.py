@@ -1,33 +1,44 @@
 """The sources of draft tokens: n-gram lookup in the sequence, a small draft model, and an MTP head."""
 
+from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from backends.engine.batch_builder import pack_step
 from backends.engine.model_runner import ModelRunner
-from backends.protocol.packed_step import PackedStep
+from backends.protocol.packed_step import NO_SLOT, PackedStep
 from backends.scheduler.block_pool import BlockPool
 from backends.scheduler.scheduler import Scheduler
 from backends.scheduler.sequence import Chunk, Sequence, Step
 from loaders.planner.plan import BLOCK_TOKENS
 
 Wanted = list[tuple[Chunk, int]]  # scheduled decodes, and how many draft tokens may follow each
-Proposal = tuple[dict[int, list[int]], bool]  # draft tokens by sequence id, and whether the cost was typical
 
 
-class Proposer(Protocol):
+class Proposal(NamedTuple):
+    drafts: dict[int, list[int]]  # by sequence id: the tokens, or their indices in `device_tokens`
+    is_typical: bool  # whether proposing took as long as it usually does
+    device_tokens: Tensor | None = None
+
+
+class Proposer(ABC):
     def can_propose(self, sequence: Sequence) -> bool:
         """Whether a draft is likely enough to be worth waiting for the sequence's newest token."""
+        return True
 
+    @abstractmethod
     def propose(self, wanted: Wanted) -> Proposal:
         """Proposes up to the given number of tokens for each sequence."""
 
+    def draft_ahead(self, chunks: list[tuple[int, Chunk]], samples: Tensor) -> None:  # noqa: B027
+        """May begin the next proposal from a queued step's samples. Each chunk comes with its row in them."""
 
-class NgramProposer:
+
+class NgramProposer(Proposer):
     """Finds the sequence's last tokens earlier in the sequence, and proposes what followed them there."""
 
     def __init__(self, min_match: int) -> None:
@@ -44,7 +55,7 @@ class NgramProposer:
             if start := next(filter(None, matches), None):
                 following = sequence.tokens[start : start + count].tolist()
                 drafts[sequence.id] = (following * count)[:count]  # A match near the end means a loop.
-        return drafts, bool(drafts)
+        return Proposal(drafts, bool(drafts))
 
 
 def _end_of_last_match(tokens: "array[int]", size: int) -> int | None:
@@ -57,24 +68,72 @@ def _end_of_last_match(tokens: "array[int]", size: int) -> int | None:
     return None
 
 
-class DraftModelProposer:
+class _Round(NamedTuple):
+    """One step of a proposer's model, which drafts a token for each of its rows."""
+
+    rows: dict[tuple[int, int], int]  # by the sequence's id and the draft token's position
+    tokens: Tensor
+
+
+class _GreedyProposer(Proposer):
+    """Queues a step for each draft token, and never waits for the device."""
+
+    def __init__(
+        self, runner: ModelRunner, vocab_size: int, send_to_followers: Callable[[PackedStep], None]
+    ) -> None:
+        self._runner = runner
+        self._vocab_size = vocab_size
+        self._send_to_followers = send_to_followers
+
+    def _run(self, step: Step, prev_samples: Tensor | None = None) -> _Round | None:
+        runner, sampled = self._runner, []
+        self._send_to_followers(packed := pack_step(step, runner.graph_sizes))
+        batch = runner.prepare_inputs(packed, prev_samples)
+        for _, logits in runner.compute_logits(batch, runner.forward(batch)):
+            sampled.append(logits[:, : self._vocab_size].argmax(1))
+            del logits
+        if not sampled:
+            return None
+        rows = {(chunk.sequence.id, chunk.stop): row for row, chunk in enumerate(step.sampling_chunks)}
+        return _Round(rows, sampled[0] if len(sampled) == 1 else torch.cat(sampled))
+
+    def _extend(self, last: _Round | None, wanted: Wanted, is_typical: bool) -> Proposal:
+        """Goes on from the round that drafted the first token of each sequence."""
+        drafts: dict[int, list[int]] = {}
+        tokens: list[Tensor] = []
+        while last:
+            offset, chunks = sum(map(len, tokens)), []
+            for chunk, count in wanted:
+                sequence, position = chunk.sequence, chunk.stop + len(tokens)
+                if position >= chunk.stop + count or (row := last.rows.get((sequence.id, position))) is None:
+                    continue
+                drafts.setdefault(sequence.id, []).append(offset + row)
+                if position + 1 < chunk.stop + count:
+                    slot = self._hidden_slot(row)
+                    chunks.append(Chunk(sequence, position, position + 1, True, row, state_source=slot))
+            tokens.append(last.tokens)
+            last = self._run(Step.of(chunks), last.tokens) if chunks else None
+        return Proposal(drafts, is_typical, torch.cat(tokens) if tokens else None)
+
+    def _hidden_slot(self, row: int) -> int:
+        """Returns where the model has kept the hidden state of a row of its last step, if it needs that."""
+        return NO_SLOT
+
+
+class DraftModelProposer(_GreedyProposer):
     """Decodes greedily with a draft model, whose KV cache uses the target model's block tables.
 
     It prefills a context only once drafts are wanted, so it never delays a first token.
     """
 
     def __init__(self, runner: ModelRunner, scheduler: Scheduler, vocab_size: int) -> None:
-        self._runner = runner
+        super().__init__(runner, vocab_size, lambda step: None)
         self._scheduler = scheduler
-        self._vocab_size = vocab_size
-
-    def can_propose(self, sequence: Sequence) -> bool:
-        return True
 
     def propose(self, wanted: Wanted) -> Proposal:
         step = self._catch_up([chunk.sequence for chunk, _ in wanted])
-        drafts = _decode_greedily(self._runner, step, wanted, self._vocab_size, lambda packed: None)
-        return drafts, step.num_decodes == len(step.chunks)
+        first = self._run(step) if step.chunks else None
+        return self._extend(first, wanted, is_typical=step.num_decodes == len(step.chunks))
 
     def _catch_up(self, sequences: list[Sequence]) -> Step:
         """Builds one step of the tokens that the draft model has not computed yet."""
@@ -92,58 +151,34 @@ class DraftModelProposer:
         return Step.of(chunks)
 
 
-class MtpProposer:
+class MtpProposer(_GreedyProposer):
     """Decodes greedily with the model's MTP head, whose KV cache each of the model's steps has filled."""
 
     def __init__(self, runner: ModelRunner, send_to_followers: Callable[[PackedStep], None]) -> None:
-        self._runner = runner
-        self._send_to_followers = send_to_followers
-
-    def can_propose(self, sequence: Sequence) -> bool:
-        return True
+        super().__init__(runner, runner.model.spec.vocab_size, send_to_followers)
+        self._ahead: _Round | None = None
 
     def propose(self, wanted: Wanted) -> Proposal:
-        chunks = [
-            Chunk(chunk.sequence, chunk.start, chunk.stop, samples=True, state_source=chunk.state_source)
-            for chunk, _ in wanted
-        ]
-        vocab_size = self._runner.model.spec.vocab_size
-        return _decode_greedily(
-            self._runner, Step.of(chunks), wanted, vocab_size, self._send_to_followers
-        ), True
-
-
-def _decode_greedily(
-    runner: ModelRunner,
-    step: Step,
-    wanted: Wanted,
-    vocab_size: int,
-    send_to_followers: Callable[[PackedStep], None],
-) -> dict[int, list[int]]:
-    """Runs `step`, and then a step for each further draft token. The host waits only for the last."""
-    counts = {chunk.sequence.id: count for chunk, count in wanted}
-    rounds: list[tuple[list[Chunk], Tensor]] = []
-    while step.chunks:
-        send_to_followers(packed := pack_step(step, runner.graph_sizes))
-        batch, sampled = runner.prepare_inputs(packed, rounds[-1][1] if rounds else None), []
-        for _, logits in runner.compute_logits(batch, runner.forward(batch)):
-            sampled.append(logits[:, :vocab_size].argmax(1))
-            del logits
-        if sampled:
-            rounds.append((step.sampling_chunks, torch.cat(sampled)))
-        step = Step.of(
-            [
-                Chunk(chunk.sequence, chunk.stop, chunk.stop + 1, samples=True, prev_sample_index=index)
-                for index, chunk in enumerate(step.sampling_chunks)
-                if counts[chunk.sequence.id] > len(rounds)
+        first, self._ahead = self._ahead, None
+        if not (first and all((chunk.sequence.id, chunk.stop) in first.rows for chunk, _ in wanted)):
+            chunks = [
+                Chunk(chunk.sequence, chunk.start, chunk.stop, samples=True, state_source=chunk.state_source)
+                for chunk, _ in wanted
             ]
-        )
+            first = self._run(Step.of(chunks))
+        return self._extend(first, wanted, is_typical=True)
 
-    drafts: dict[int, list[int]] = {}
-    for chunks, tokens in rounds:
-        for chunk, token_id in zip(chunks, tokens.tolist(), strict=True):
-            drafts.setdefault(chunk.sequence.id, []).append(token_id)
-    return drafts
+    def draft_ahead(self, chunks: list[tuple[int, Chunk]], samples: Tensor) -> None:
+        """Drafts one token after each sample, since the host does not know yet which will be the last."""
+        following = [
+            Chunk(chunk.sequence, chunk.stop, chunk.stop + 1, True, row, state_source=chunk.state_target)
+            for row, chunk in chunks
+            if chunk.stop < min(len(chunk.sequence.block_table) * BLOCK_TOKENS, chunk.sequence.max_length - 1)
+        ]
+        self._ahead = self._run(Step.of(following), samples) if following else None
+
+    def _hidden_slot(self, row: int) -> int:
+        return self._runner.limits.state_slots + row
 
 
 def _draft_cache_hit(sequence: Sequence, pool: BlockPool) -> int:

@@ -3,6 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable
 
+from torch import Tensor
+
+from backends.engine.pending_drafts import PendingDrafts
 from backends.scheduler.scheduler import Scheduler
 from backends.scheduler.sequence import Sequence, Step
 from backends.speculative.proposers import Proposer
@@ -73,7 +76,7 @@ class Speculator:
             return False
         return any(_is_eligible(sequence) and self._proposer.can_propose(sequence) for sequence in running)
 
-    def add_drafts(self, step: Step) -> tuple[Step, bool]:
+    def add_drafts(self, step: Step) -> tuple[Step, bool, PendingDrafts | None]:
         """Extends a decode-only step. Also returns whether its duration will be typical."""
         scheduler, limits = self._scheduler, self._scheduler.limits
         limit = min(limits.draft_tokens, limits.max_verify_tokens // len(step.chunks) - 1)
@@ -84,8 +87,19 @@ class Speculator:
                 count := scheduler.allocate_draft_slots(sequence, min(limit, sequence.max_drafts or limit))
             ):
                 wanted.append((chunk, count))
-        drafts, is_typical = self._proposer.propose(wanted) if wanted else ({}, False)
-        return (scheduler.add_drafts(step, drafts) if drafts else step), is_typical
+        drafts, is_typical, device_tokens = self._proposer.propose(wanted) if wanted else ({}, False, None)
+        if drafts:
+            step = scheduler.add_drafts(step, drafts)
+        return step, is_typical, None if device_tokens is None else PendingDrafts(step, device_tokens)
+
+    def draft_ahead(self, step: Step, samples: Tensor) -> None:
+        """Gives the device work for the time in which the host collects this step and schedules the next.
+
+        Call it for every step, so that the proposer drops what an earlier one began.
+        """
+        chunks = step.sampling_chunks if step.has_drafts and self._policy.wants_drafts else []
+        eligible = [(row, chunk) for row, chunk in enumerate(chunks) if _is_eligible(chunk.sequence)]
+        self._proposer.draft_ahead(eligible, samples)
 
     def record(self, step: Step, duration_s: float | None) -> None:
         """Learns from a step whose outputs have been processed. An atypical step has no duration."""

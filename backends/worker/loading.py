@@ -128,7 +128,9 @@ class ShardLoader:
     def _load_draft(self, kernels: Kernels, linear_ops: LinearOps) -> Transformer | None:
         load, model = self._load, self._model
         if model.weights.mtp:
-            return MtpModel(model)
+            checkpoint = CheckpointReader(load.checkpoint, model.device)
+            matrices = MatrixLoader(checkpoint, model.dtype, lambda _: self._heartbeat.tick())
+            return MtpModel.load(model, matrices, self._plan.device.runs_triton)
         spec, speculation = load.spec.draft, load.speculation
         if not (spec and speculation and load.rank == load.replica.leader_rank):
             return None
@@ -156,9 +158,8 @@ class ShardLoader:
     def _new_runner(self, limits: EngineLimits, num_blocks: int, warm_up: bool) -> ModelRunner:
         draft = None
         if isinstance(self._draft, MtpModel):
-            draft = ModelRunner(
-                self._draft, ProcessGroups(self._groups.tp), limits, num_blocks, self._graph_sizes
-            )
+            graph_sizes = cuda_graph_sizes(limits.max_verify_tokens) if self._graph_sizes else []
+            draft = ModelRunner(self._draft, ProcessGroups(self._groups.tp), limits, num_blocks, graph_sizes)
         elif self._draft:
             graph_sizes = cuda_graph_sizes(limits.max_decode_tokens) if self._plan.device.runs_triton else []
             # All of its layers use the full pool's block tables.

@@ -108,7 +108,7 @@ def test_a_shard_takes_the_bytes_that_were_planned(tmp_path, model_type):
         parts = [part for layer in model.allocate_cache(limits, 20).layers for part in layer]
         if model.weights.mtp:
             cache = MtpModel(model).allocate_cache(limits, 20)
-            parts += [*cache.layers[0], cache.model_hidden[:-1]]  # The plan has the other rows as overhead.
+            parts += [*cache.layers[0], cache.hidden[: limits.state_slots]]  # The other rows are overhead.
         held = {part.data_ptr(): part.nbytes for part in parts if isinstance(part, torch.Tensor)}
         assert sum(held.values()) == cache_bytes(model.spec, shard, "float32", limits, 20)
 

@@ -7,7 +7,12 @@ import torch
 
 from backends.layers.mtp import MtpModel
 from backends.protocol.requests import Request
+from backends.quantization.checkpoint import CheckpointReader
+from backends.quantization.loader import MatrixLoader
 from backends.speculative.proposers import MtpProposer
+from loaders.checkpoint import find_checkpoint
+from loaders.planner.draft_lm_head import draft_lm_head
+from loaders.planner.matrix_memory import linear_bytes
 from tests.support.engine import GREEDY, generate, load
 from tests.support.families import FAMILIES, save_model
 from tests.support.mtp import MtpOracle
@@ -17,7 +22,7 @@ VOCAB_SIZE = 4  # so that a random head is often right
 
 @pytest.fixture
 def proposals(monkeypatch):
-    """Collects each proposal's known tokens, draft tokens and logits."""
+    """Collects each proposal's known tokens, draft tokens and logits, and whether it was begun ahead."""
     seen, rounds = [], []
     compute_logits, propose = MtpModel.compute_logits, MtpProposer.propose
 
@@ -26,13 +31,14 @@ def proposals(monkeypatch):
         return logits
 
     def spy_on_proposals(self, wanted):
-        rounds.clear()
-        drafts, is_typical = propose(self, wanted)
-        rows = [iter(logits) for logits in rounds]
-        for chunk, count in wanted:
-            logits = torch.stack([next(row) for row in rows[:count]])
-            seen.append((chunk.sequence.tokens.tolist(), drafts[chunk.sequence.id], logits))
-        return drafts, is_typical
+        earlier_rounds, proposal = len(rounds), propose(self, wanted)
+        num_rounds = max(count for _, count in wanted)
+        logits, was_ahead = torch.cat(rounds[-num_rounds:]), len(rounds) - earlier_rounds < num_rounds
+        for chunk, _ in wanted:
+            indices = proposal.drafts[chunk.sequence.id]
+            drafts = proposal.device_tokens[indices].tolist()
+            seen.append((chunk.sequence.tokens.tolist(), drafts, logits[indices], was_ahead))
+        return proposal
 
     monkeypatch.setattr(MtpModel, "compute_logits", spy_on_logits)
     monkeypatch.setattr(MtpProposer, "propose", spy_on_proposals)
@@ -57,7 +63,9 @@ def test_draft_logits_equal_the_definition_and_answers_do_not_change(tmp_path, p
     outputs, stats = generate(load(folder, with_mtp=True)[0], requests, draft="mtp", **options)
     assert 0 < stats.accepted_tokens < stats.drafted_tokens and stats.reused_tokens and stats.preemptions
 
-    for tokens, drafts, logits in proposals[::3]:
+    checked = proposals[::3]
+    assert {was_ahead for *_, was_ahead in checked} == {False, True}
+    for tokens, drafts, logits, _ in checked:
         torch.testing.assert_close(logits, oracle.draft_logits(tokens, drafts), atol=1e-3, rtol=0)
     plain = load(folder)[0]
     for request, row in zip(requests, outputs, strict=True):
@@ -66,3 +74,22 @@ def test_draft_logits_equal_the_definition_and_answers_do_not_change(tmp_path, p
         assert [output.logprobs.chosen for output in row] == pytest.approx(
             [output.logprobs.chosen for output in alone], abs=1e-3
         )
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_on_a_gpu_the_head_drafts_with_a_4_bit_lm_head_of_the_planned_size(tmp_path, tied):
+    changes = {"hidden_size": 128, "tie_word_embeddings": tied}
+    MtpOracle(folder := save_model(tmp_path, "qwen3_5_text", **FAMILIES["qwen3_5_text"] | changes))
+    model = load(folder, with_mtp=True)[0]
+    reader = CheckpointReader(find_checkpoint(folder, model.spec), model.device)
+    exact, rounded = (
+        MtpModel.load(model, MatrixLoader(reader, model.dtype, lambda _: None), runs_triton)
+        for runs_triton in (False, True)
+    )
+    assert exact.weights.lm_head is model.weights.lm_head
+    planned_bytes = linear_bytes(*draft_lm_head(model.spec, model.shard, runs_triton=True), 4)
+    assert rounded.weights.lm_head.nbytes == planned_bytes < model.weights.lm_head.nbytes / 6
+
+    hidden = torch.randn(8, 128, generator=torch.Generator().manual_seed(0))
+    expected = exact.compute_logits(hidden)
+    assert (rounded.compute_logits(hidden) - expected).norm() < 0.15 * expected.norm()

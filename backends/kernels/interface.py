@@ -6,9 +6,11 @@ For a few tokens on a CPU, the reference takes the shortcuts in `cpu.py`.
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from backends.kernels.batch import Batch
+from backends.quantization.ggml import GgmlMatrix
 from backends.quantization.packed import Matrix
 from loaders.models.ffn import Activation
 from loaders.models.spec import CacheFormat
@@ -134,6 +136,9 @@ class Kernels(Protocol):
 class LinearOps(Protocol):
     def linear(self, inputs: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
         """Returns `inputs @ matrix.T + bias`, contiguous."""
+
+    def embedding(self, row_ids: Tensor, table: GgmlMatrix, dtype: torch.dtype) -> Tensor:
+        """Returns these rows of a quantized table."""
 
     def fuses_activation(self, num_tokens: int, gate_up: Matrix) -> bool:
         """Whether `gated` is faster than `linear` followed by `act_and_mul`, for this many tokens."""

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch.nn.functional import linear
 
 from backends.kernels.interface import ExpertWeights
 from backends.kernels.reference import ReferenceKernels
+from backends.quantization.ggml import GgmlMatrix, dequantize_ggml
 from backends.quantization.packed import Matrix, PackedMatrix, dequantize_packed, sections
 from loaders.models.ffn import Activation
 from loaders.models.shard import Span
@@ -22,6 +24,8 @@ _TOKEN_RANGES = {1: range(1, 2), 4: range(2, 9), 16: range(9, 33)}
 _MAX_BLOCKS = 32
 _TIMED_BYTES = 2**26  # more than most caches hold, since a decode step reads its weights from memory
 _TIMED_PASSES = 3
+
+_Quantized = TypeVar("_Quantized", PackedMatrix, GgmlMatrix)
 
 
 @dataclass(frozen=True)
@@ -46,13 +50,24 @@ class ReferenceLinearOps:
         for rows, section in sections(matrix):
             if isinstance(section, Tensor):
                 torch.mm(inputs, section.T, out=output[:, rows])
-                continue
-            permuted = _permute_inputs(inputs, section)
-            dequantize_and_matmul(
-                permuted, section, output[:, rows], dequantize_packed, REFERENCE_DEQUANT_ELEMENTS
-            )
-            del permuted
+            elif isinstance(section, GgmlMatrix):
+                dequantize_and_matmul(
+                    inputs, section, output[:, rows], dequantize_ggml, REFERENCE_DEQUANT_ELEMENTS
+                )
+            else:
+                permuted = _permute_inputs(inputs, section)
+                dequantize_and_matmul(
+                    permuted, section, output[:, rows], dequantize_packed, REFERENCE_DEQUANT_ELEMENTS
+                )
+                del permuted
         return output if bias is None else output.add_(bias)
+
+    def embedding(self, row_ids: Tensor, table: GgmlMatrix, dtype: torch.dtype) -> Tensor:
+        output = row_ids.new_empty((len(row_ids), table.shape[1]), dtype=dtype)
+        max_rows = max(1, REFERENCE_DEQUANT_ELEMENTS // table.shape[1])
+        for chunk_ids, target in zip(row_ids.split(max_rows), output.split(max_rows), strict=True):
+            target.copy_(dequantize_ggml(table[chunk_ids], dtype))
+        return output
 
     def route(
         self, logits: Tensor, top_k: int, renormalize: bool, expert_scales: Tensor | None = None
@@ -89,9 +104,9 @@ class ReferenceLinearOps:
 
 def dequantize_and_matmul(
     inputs: Tensor,
-    section: PackedMatrix,
+    section: _Quantized,
     output: Tensor,
-    dequantize: Callable[[PackedMatrix, torch.dtype], Tensor],
+    dequantize: Callable[[_Quantized, torch.dtype], Tensor],
     max_elements: int,
 ) -> None:
     """Dequantizes a bounded chunk of rows at a time for a dense product. `inputs` are in packed order."""

@@ -97,7 +97,7 @@ class Transformer:
 
     def embed(self, token_ids: Tensor) -> Tensor:
         assert self.weights.embed_tokens is not None
-        return self.weights.embed_tokens.forward(token_ids, self.tp_group)
+        return self.weights.embed_tokens.forward(token_ids, self.ops, self.tp_group)
 
     def forward(self, hidden: Tensor, batch: Batch, cache: ShardCache) -> None:
         """Runs this stage's layers on the residual stream `hidden`, [tokens, hidden_size], in place.

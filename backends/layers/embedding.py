@@ -7,23 +7,28 @@ from torch import Tensor
 from torch.nn.functional import embedding
 
 from backends.distributed.groups import GroupCoordinator
-from backends.kernels.interface import Norm
+from backends.kernels.interface import LinearOps, Norm
 from backends.layers.context import ForwardContext
 from backends.layers.lora import LayerLora
+from backends.quantization.ggml import GgmlMatrix
 from backends.quantization.packed import Matrix
 from loaders.models.ffn import Activation
 
 
 @dataclass(frozen=True)
 class Embedding:
-    table: Tensor  # the shard's rows
+    table: Tensor | GgmlMatrix  # the shard's rows
+    dtype: torch.dtype
     first_token: int
     scale: float
 
-    def forward(self, token_ids: Tensor, tp_group: GroupCoordinator) -> Tensor:
+    def forward(self, token_ids: Tensor, ops: LinearOps, tp_group: GroupCoordinator) -> Tensor:
         local_ids = token_ids - self.first_token
-        clamped_ids = local_ids.clamp(0, len(self.table) - 1)  # no id may trip a device-side assertion
-        hidden = embedding(clamped_ids, self.table)
+        clamped_ids = local_ids.clamp(0, self.table.shape[0] - 1)  # no id may trip a device-side assertion
+        if isinstance(self.table, Tensor):
+            hidden = embedding(clamped_ids, self.table)
+        else:
+            hidden = ops.embedding(clamped_ids, self.table, self.dtype)
         if tp_group.size > 1:
             hidden.masked_fill_((clamped_ids != local_ids)[:, None], 0)
         if self.scale != 1:
@@ -45,7 +50,8 @@ class PerLayerInputs:
         projected = context.ops.linear(token_embeddings, self.projection).mul_(hidden_size**-0.5)
         inputs = context.kernels.add_and_norm(projected.view(-1, size), None, self.norm)
         del projected
-        inputs += self.embedding.forward(context.batch.device.token_ids, context.tp_group).view(-1, size)
+        token_ids = context.batch.device.token_ids
+        inputs += self.embedding.forward(token_ids, context.ops, context.tp_group).view(-1, size)
         return inputs.mul_(2**-0.5).view(num_tokens, -1, size)
 
 

@@ -17,6 +17,7 @@ from backends.layers.lora import LoraStack, stack_loras
 from backends.layers.mlp import MLP, MoE, ParallelMoE, RoutedExperts
 from backends.layers.rope import RotaryEmbedding
 from backends.protocol.lora_ids import lora_id_table
+from backends.quantization.ggml import GgmlMatrix
 from backends.quantization.loader import MatrixLoader
 from backends.quantization.packed import Matrix
 from backends.quantization.quantize import EqualizedLayer, equalize_layer
@@ -128,8 +129,10 @@ class WeightLoader:
         return loaded
 
     def _embedding(self, table: Matrix | None, scale: float) -> Embedding | None:
-        assert table is None or isinstance(table, Tensor)
-        return None if table is None else Embedding(table, self._shard.vocab.start, scale)
+        if table is None:
+            return None
+        assert isinstance(table, Tensor | GgmlMatrix)
+        return Embedding(table, self._matrices.dtype, self._shard.vocab.start, scale)
 
     def _per_layer_inputs(self, outer: _Loaded) -> PerLayerInputs | None:
         per_layer = self._spec.layers[0].per_layer_embedding

@@ -8,10 +8,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from backends.quantization.ggml_blocks import Fields, dequantize_fields, load_grid, unpack_blocks
 from backends.quantization.packed import E2M1_VALUES
 from loaders.checkpoint import Checkpoint
 from loaders.errors import ModelFolderError
 from loaders.files.model_folder import unreadable_error
+from loaders.models.ggml_types import GGML_TYPES
 from loaders.models.shard import Span
 from loaders.models.tensor_info import DTYPES, FileVersion, IndexView, StoredTensor, TensorInfo
 from loaders.models.weight_format import WeightFormat
@@ -46,16 +48,31 @@ class CheckpointReader:
             values = _reorder(read_tensor(tensor.values, self.device), 0, tensor.row_order)
             values = _reorder(values, 1, tensor.column_order)
             return values.float().neg().log() if tensor.negated_exp else values
-        weight = _read_quantized(tensor, Span(0, tensor.shape[0]), Span(0, tensor.shape[1]), self.device)
-        return dequantize(weight, tensor.weight_format)
+        weight = self.read_slice(name, Span(0, tensor.shape[0]), Span(0, tensor.shape[1]))
+        return weight if isinstance(weight, Tensor) else dequantize(weight, tensor.weight_format)
 
     def read_slice(self, name: str, rows: Span, columns: Span) -> Tensor | QuantizedWeight:
-        """Reads any range of a matrix, as floats unless the matrix stays quantized on the device."""
+        """Reads any range of a matrix, as floats unless the matrix stays quantized in a `PackedMatrix`."""
         tensor = self.checkpoint[name]
         if tensor.weight_format is None:
             return read_values(tensor, rows, columns, self.device)
+        if tensor.weight_format.stored_as == "ggml":
+            kind, size = tensor.weight_format.kind, tensor.weight_format.group_size
+            blocks, within = _enclosing_units(columns, size)
+            fields = self.read_fields(name, rows, blocks.times(size))
+            values = dequantize_fields(GGML_TYPES[kind], fields, load_grid(kind, self.device))
+            return values[:, within.start : within.stop]
         weight = _read_quantized(tensor, rows, columns, self.device)
         return dequantize(weight, tensor.weight_format) if tensor.dequantized else weight
+
+    def read_fields(self, name: str, rows: Span, columns: Span) -> Fields:
+        """Reads a range of a GGUF file's quantized matrix. `columns` may cut a block, but not a group."""
+        tensor = self.checkpoint[name]
+        assert tensor.weight_format
+        own = GGML_TYPES[tensor.weight_format.kind]
+        blocks, within = _enclosing_units(columns, own.block_columns)
+        stored = read_values(tensor, rows, blocks.times(own.block_bytes), self.device)
+        return unpack_blocks(tensor.weight_format.kind, stored, within)
 
 
 def _map_tensor(info: TensorInfo) -> Tensor:

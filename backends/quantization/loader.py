@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from backends.quantization.checkpoint import CheckpointReader, QuantizedWeight
-from backends.quantization.packed import Matrix, MixedMatrix, PackedMatrix, pack_codes, pack_scales
+from backends.quantization.ggml import GgmlMatrix
+from backends.quantization.packed import Matrix, MixedMatrix, PackedMatrix, Section, pack_codes, pack_scales
 from backends.quantization.quantize import Quantizer
 from loaders.errors import ModelFolderError
 from loaders.models.shard import Span
 from loaders.models.tensors import module_name
 from loaders.models.weight_format import Formats, WeightFormat
 from loaders.models.weights import Linear, Part, Vector
+from loaders.planner.ggml_packing import GgmlPacking
 from loaders.planner.matrix_memory import Packing, choose_packing, segments
 
 _CHUNK_ELEMENTS = 2**25  # bounds how much of a file is mapped or converted at once
@@ -32,10 +34,7 @@ class MatrixLoader:
 
     def linear(self, linear: Linear, formats: Formats, prefix: str) -> Matrix:
         """The result has a leading dimension for the held experts if the matrix has `routing`."""
-        stacks = tuple(
-            self._packed(segment, weight_format, prefix) if weight_format else self._dense(segment, prefix)
-            for segment, weight_format in segments(linear, formats)
-        )
+        stacks = tuple(self._segment(*segment, prefix) for segment in segments(linear, formats))
         stack = stacks[0] if len(stacks) == 1 else MixedMatrix(stacks)
         return stack if linear.routing else stack[0]
 
@@ -67,6 +66,12 @@ class MatrixLoader:
     def _empty(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=self.dtype, device=self.reader.device)
 
+    def _segment(self, linear: Linear, weight_format: WeightFormat | None, prefix: str) -> Section:
+        if weight_format is None:
+            return self._dense(linear, prefix)
+        load = self._ggml if weight_format.stored_as == "ggml" else self._packed
+        return load(linear, weight_format, prefix)
+
     def _dense(self, linear: Linear, prefix: str) -> Tensor:
         columns = linear.columns
         matrices = self._empty(linear.num_matrices, linear.num_rows, columns.size)
@@ -81,6 +86,20 @@ class MatrixLoader:
                     matrix[filled : filled + rows.size].copy_(chunk)
                     filled += rows.size
                     self.on_bytes(chunk.numel() * matrices.element_size())
+        return matrices
+
+    def _ggml(self, linear: Linear, weight_format: WeightFormat, prefix: str) -> GgmlMatrix:
+        packing = GgmlPacking.of(weight_format.kind, linear.columns)
+        matrices = GgmlMatrix.empty(packing, linear.num_matrices, linear.num_rows, self.reader.device)
+        for position, expert in enumerate(_held_experts(linear)):
+            filled = 0
+            for part in linear.parts:
+                for rows in _chunks(part, _PACKED_CHUNK_ELEMENTS // linear.stored_columns):
+                    fields = self.reader.read_fields(_weight_name(prefix, part, expert), rows, linear.columns)
+                    matrices[position].part(Span(filled, filled + rows.size)).fill(fields)
+                    filled += rows.size
+                    self.on_bytes(rows.size * packing.row_bytes)
+        self.on_bytes(packing.grid_bytes)
         return matrices
 
     def _packed(self, linear: Linear, weight_format: WeightFormat, prefix: str) -> PackedMatrix:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from backends.quantization.ggml import GgmlMatrix
 from loaders.models.shard import Span
 from loaders.planner.matrix_memory import TILE_COLUMNS, Packing
 
@@ -68,11 +69,14 @@ class PackedMatrix:
         )
 
 
+Section = Tensor | PackedMatrix | GgmlMatrix
+
+
 @dataclass(frozen=True)
 class MixedMatrix:
     """A fused matrix whose parts have different formats. Each segment holds the next range of its rows."""
 
-    segments: tuple[Tensor | PackedMatrix, ...]
+    segments: tuple[Section, ...]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -87,14 +91,14 @@ class MixedMatrix:
         return MixedMatrix(tuple(segment[expert] for segment in self.segments))
 
 
-Matrix = Tensor | PackedMatrix | MixedMatrix
+Matrix = Section | MixedMatrix
 
 
-def sections(matrix: Matrix) -> Iterator[tuple[slice, Tensor | PackedMatrix]]:
+def sections(matrix: Matrix) -> Iterator[tuple[slice, Section]]:
     """Yields the ranges of rows that have one format and one order of columns, each with a view of them."""
     start = 0
     for segment in matrix.segments if isinstance(matrix, MixedMatrix) else (matrix,):
-        if isinstance(segment, Tensor):
+        if not isinstance(segment, PackedMatrix):
             yield slice(start, start + segment.shape[-2]), segment
         else:
             for order, rows in enumerate(segment.sections):

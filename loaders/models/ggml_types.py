@@ -33,6 +33,10 @@ class GgmlType(NamedTuple):
     index_bits: int = 0
     scale_step: float = 1.0  # a constant factor of every weight
 
+    @property
+    def point_columns(self) -> int:
+        return 8 * self.index_bits // (self.code_bits - self.sign_bits)
+
 
 _NON_LINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _TWICE_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from loaders.models.shard import Span
 from loaders.models.weight_format import Formats, WeightFormat, WeightKind
 from loaders.models.weights import Linear, Weights
+from loaders.planner.ggml_packing import GgmlPacking, can_pack
 
 TILE_COLUMNS = 128
 FP4_BLOCK_COLUMNS = 64
@@ -64,8 +65,12 @@ class Packing(NamedTuple):
 
     @property
     def max_splits(self) -> int:
-        """The largest split-K factor. A loop over fewer than four tiles ends before its loads overlap."""
-        return min(8, self.width // (4 * TILE_COLUMNS))
+        return max_splits(self.width)
+
+
+def max_splits(width: int) -> int:
+    """The largest split-K factor. A loop over fewer than four tiles ends before its loads overlap."""
+    return min(8, width // (4 * TILE_COLUMNS))
 
 
 def choose_packing(
@@ -98,23 +103,29 @@ def segments(linear: Linear, formats: Formats) -> list[tuple[Linear, WeightForma
     """Splits a matrix into runs of parts that are held in one format. An empty matrix is never packed."""
     if not (formats and linear.stays_packed and linear.num_matrices * linear.num_rows * linear.columns.size):
         return [(linear, None)]
-    by_module = dict(formats)
+    by_module = {
+        module: own for module, own in formats if own.stored_as != "ggml" or can_pack(linear.columns)
+    }
     runs = groupby((part for part in linear.parts if part.num_rows), lambda part: by_module.get(part.module))
     return [(linear._replace(parts=tuple(parts)), weight_format) for weight_format, parts in runs]
 
 
 def linear_bytes(linear: Linear, formats: Formats, itemsize: int) -> int:
     """Returns the exact size on the device of a matrix, or of all the shard's experts, with the bias."""
-    size = linear.holds_bias * linear.num_rows * itemsize
+    size, shared = linear.holds_bias * linear.num_rows * itemsize, 0
     for segment, weight_format in segments(linear, formats):
         if weight_format is None:
             size += segment.num_rows * segment.columns.size * itemsize
+            continue
+        if weight_format.stored_as == "ggml":
+            blocks = GgmlPacking.of(weight_format.kind, segment.columns)
+            size, shared = size + segment.num_rows * blocks.row_bytes, shared + blocks.grid_bytes
             continue
         packing = _segment_packing(segment, weight_format, itemsize)
         row_words = packing.width // packing.planes + math.prod(packing.scales_shape)
         table_words = packing.width + packing.uneven * packing.width // packing.plane_columns
         size += 4 * (segment.num_rows * row_words + packing.orders * table_words)
-    return linear.num_matrices * size
+    return linear.num_matrices * size + shared
 
 
 def matmul_scratch_bytes(
@@ -131,10 +142,13 @@ def matmul_scratch_bytes(
         for segment, weight_format in segments(linear, formats):
             if weight_format is None:
                 continue
-            packing = _segment_packing(segment, weight_format, itemsize)
-            size = inputs * packing.width * itemsize if packing.orders else 0  # the permuted inputs
+            size, width = 0, segment.columns.size
+            if weight_format.stored_as != "ggml":
+                packing = _segment_packing(segment, weight_format, itemsize)
+                width = packing.width
+                size = inputs * width * itemsize if packing.orders else 0  # the permuted inputs
             if not (linear.routing and runs_triton):
-                size += _workspace_bytes(packing, segment.num_rows, inputs, itemsize, runs_triton)
+                size += _workspace_bytes(width, segment.num_rows, inputs, itemsize, runs_triton)
             most = max(most, size)
         return most
 
@@ -166,13 +180,13 @@ def _segment_packing(segment: Linear, weight_format: WeightFormat, itemsize: int
     )
 
 
-def _workspace_bytes(packing: Packing, rows: int, inputs: int, itemsize: int, runs_triton: bool) -> int:
+def _workspace_bytes(width: int, rows: int, inputs: int, itemsize: int, runs_triton: bool) -> int:
     def chunk(elements: int) -> int:
-        return min(rows * packing.width, max(elements, packing.width))
+        return min(rows * width, max(elements, width))
 
     if not runs_triton:
         return chunk(REFERENCE_DEQUANT_ELEMENTS) * _REFERENCE_BYTES_PER_WEIGHT
-    partial_sums = 4 * min(SPLIT_K_ELEMENTS, inputs * rows * packing.max_splits)
+    partial_sums = 4 * min(SPLIT_K_ELEMENTS, inputs * rows * max_splits(width))
     return max(partial_sums, chunk(CUBLAS_DEQUANT_ELEMENTS) * itemsize if inputs > MAX_FUSED_ROWS else 0)
 
 

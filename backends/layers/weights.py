@@ -207,7 +207,9 @@ class WeightLoader:
         conv_weight = vectors["conv_weight"].view(-1, delta_net.conv_width)
         norm = Norm(vectors["output_norm"], self._spec.norm_eps)
         params = DeltaNetParams(conv_weight, vectors["a_log"], vectors["dt_bias"], norm)
-        return GatedDeltaNet(loaded.matrices["in_proj"], loaded.matrices["out_proj"], params)
+        return GatedDeltaNet(
+            loaded.matrices["in_proj"], loaded.matrices["out_proj"], params, delta_net.swapped_heads
+        )
 
     def _moe(self, moe: ffn.MoE, loaded: _Loaded) -> MoE | ParallelMoE:
         matrices, biases, norms = loaded.matrices, loaded.biases, loaded.norms

@@ -41,7 +41,10 @@ def formats_of(spec, prefix=""):
     return {
         name.removeprefix(prefix).removesuffix(".weight"): tensor.weight_format
         for name, tensor in model_tensors(spec).items()
-        if tensor.linear and tensor.linear.stays_packed and not tensor.linear.is_table and name.startswith(prefix)
+        if tensor.linear
+        and tensor.linear.stays_packed
+        and not tensor.linear.is_table
+        and name.startswith(prefix)
         if ".experts." not in name or ".experts.0." in name
     }
 

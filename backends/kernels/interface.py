@@ -4,12 +4,14 @@ For a few tokens on a CPU, the reference takes the shortcuts in `cpu.py`.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from backends.kernels.batch import Batch
+from backends.kernels.sampling import SamplingKernels
 from backends.quantization.ggml import GgmlMatrix
 from backends.quantization.packed import Matrix
 from loaders.models.ffn import Activation
@@ -17,6 +19,7 @@ from loaders.models.spec import CacheFormat
 
 Q4_STEP_PER_RMS = 0.36  # close to the best width of 16 equal steps for normally distributed values
 FP8_MAX = 448.0
+FP8_MIN_AMAX = 1e-30  # gives a row of zeros a scale that can be inverted
 
 
 class Norm(NamedTuple):
@@ -84,7 +87,22 @@ class ExpertWeights(NamedTuple):
     down_bias: Tensor | None = None  # [experts, hidden]
 
 
-class Kernels(Protocol):
+@dataclass(frozen=True)
+class Fp8Activations:
+    """The input of an FP8 product. A token's scale maps its largest magnitude to `FP8_MAX`."""
+
+    codes: Tensor  # e4m3 [tokens, columns], padded with zeros to the width of a packed matrix
+    scales: Tensor  # float32 [tokens]
+    dtype: torch.dtype  # of the values before they were quantized, and of the product
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+
+LinearInput = Tensor | Fp8Activations
+
+
+class Kernels(SamplingKernels, Protocol):
     """`qkv` is [tokens, query heads + key heads + value heads, head_dim].
 
     It and `queries` may be views of a wider projection, so that their first stride is larger than their shape
@@ -93,6 +111,9 @@ class Kernels(Protocol):
 
     def add_and_norm(self, hidden: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         """Adds `update` to `hidden` in place, and returns the normalized sum."""
+
+    def add_and_norm_fp8(self, hidden: Tensor, update: Tensor | None, norm: Norm) -> Fp8Activations:
+        """Fuses `add_and_norm` with the quantization of its result."""
 
     def rope_and_cache(
         self, qkv: Tensor, norm: Norm | None, rope: RopeTable, slot_mapping: Tensor, cache: KVCache | None
@@ -125,16 +146,15 @@ class Kernels(Protocol):
     def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
         """Returns activation(first half of each row) * second half."""
 
-    def sample(self, logits: Tensor, greedy_ids: Tensor, sampling_params: Tensor) -> Tensor:
-        """Samples a token for each row, by inverse transform in vocabulary order.
-
-        A row of `sampling_params` holds temperature (0 is greedy), top-k, top-p, min-p and a uniform number
-        below 1, in float32. Tokens that tie with the last one to pass a filter pass too.
-        """
+    def act_and_mul_fp8(self, gate_up: Tensor, activation: Activation) -> Fp8Activations:
+        """Fuses `act_and_mul` with the quantization of its result."""
 
 
 class LinearOps(Protocol):
-    def linear(self, inputs: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+    def quantizes_inputs(self, num_tokens: int, matrix: Matrix) -> bool:
+        """Whether this product runs in FP8. Only then may its inputs be quantized already."""
+
+    def linear(self, inputs: LinearInput, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
         """Returns `inputs @ matrix.T + bias`, contiguous."""
 
     def embedding(self, row_ids: Tensor, table: GgmlMatrix, dtype: torch.dtype) -> Tensor:
@@ -143,7 +163,7 @@ class LinearOps(Protocol):
     def fuses_activation(self, num_tokens: int, gate_up: Matrix) -> bool:
         """Whether `gated` is faster than `linear` followed by `act_and_mul`, for this many tokens."""
 
-    def gated(self, inputs: Tensor, gate_up: Matrix, activation: Activation) -> Tensor:
+    def gated(self, inputs: LinearInput, gate_up: Matrix, activation: Activation) -> Tensor:
         """Fuses `linear` and `act_and_mul`."""
 
     def route(

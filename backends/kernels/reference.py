@@ -2,35 +2,40 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, scaled_dot_product_attention, silu
+from torch.nn.functional import gelu, pad, scaled_dot_product_attention, silu
 
 from backends.kernels import cpu, delta_net
 from backends.kernels.batch import Batch
 from backends.kernels.interface import (
     FP8_MAX,
+    FP8_MIN_AMAX,
     Q4_STEP_PER_RMS,
     AttentionParams,
     DeltaNetParams,
+    Fp8Activations,
     KVCache,
     Norm,
     RecurrentCache,
     RopeTable,
 )
+from backends.kernels.sampling import ReferenceSampling
 from loaders.models.ffn import Activation
 from loaders.models.spec import CacheFormat
-from loaders.planner.memory import REFERENCE_SCORE_ELEMENTS, SAMPLER_CHUNK_ELEMENTS
+from loaders.planner.matrix_memory import TILE_COLUMNS
+from loaders.planner.memory import REFERENCE_SCORE_ELEMENTS
 from loaders.planner.plan import BLOCK_TOKENS, blocks_for
 
-_WEIGHT_SCALE = 2.0**40  # the sum over 2**23 tokens still fits in int64
 
-
-class ReferenceKernels:
+class ReferenceKernels(ReferenceSampling):
     def add_and_norm(self, hidden: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         if cpu.applies(hidden):
             return cpu.add_and_norm(hidden, update, norm)
         if update is not None:
             hidden += update
         return _normalize(hidden, norm).to(hidden.dtype)
+
+    def add_and_norm_fp8(self, hidden: Tensor, update: Tensor | None, norm: Norm) -> Fp8Activations:
+        return quantize_activations(self.add_and_norm(hidden, update, norm))
 
     def rope_and_cache(
         self, qkv: Tensor, norm: Norm | None, rope: RopeTable, slot_mapping: Tensor, cache: KVCache | None
@@ -104,12 +109,15 @@ class ReferenceKernels:
             return gate.mul_((1.702 * gate).sigmoid_()).mul_(up.clamp(-7, 7).add_(1))
         return (silu(gate) if activation == "silu" else gelu(gate, approximate="tanh")).mul_(up)
 
-    def sample(self, logits: Tensor, greedy_ids: Tensor, sampling_params: Tensor) -> Tensor:
-        chunk_size = max(1, SAMPLER_CHUNK_ELEMENTS // logits.shape[1])
-        chunks = zip(
-            *(torch.split(part, chunk_size) for part in (logits, greedy_ids, sampling_params)), strict=True
-        )
-        return torch.cat([_sample_by_sorting(*chunk) for chunk in chunks])
+    def act_and_mul_fp8(self, gate_up: Tensor, activation: Activation) -> Fp8Activations:
+        return quantize_activations(self.act_and_mul(gate_up, activation))
+
+
+def quantize_activations(inputs: Tensor) -> Fp8Activations:
+    values = pad(inputs.float(), (0, -inputs.shape[1] % TILE_COLUMNS))
+    amax = values.abs().amax(1).clamp_(min=FP8_MIN_AMAX)
+    codes = (values * (amax.new_tensor(FP8_MAX) / amax[:, None])).to(torch.float8_e4m3fn)
+    return Fp8Activations(codes, amax / FP8_MAX, inputs.dtype)
 
 
 def quantize_kv(vectors: Tensor, cache_format: CacheFormat) -> tuple[Tensor, Tensor]:
@@ -192,32 +200,3 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, params: AttentionPara
             grouped[None], keys[None], values[None], mask, scale=params.scale
         )[0]
     return torch.unflatten(output, 1, (-1, query_len)).permute(2, 0, 1, 3).flatten(1, 2)
-
-
-def _sample_by_sorting(logits: Tensor, greedy_ids: Tensor, sampling_params: Tensor) -> Tensor:
-    """Integer sums are exact, so a seed gives the same token in any batch, and never a filtered one."""
-    temperature, top_k, top_p, min_p, uniform = sampling_params.T[:, :, None]
-    # Weights are relative to the likeliest token, whose weight is exactly 1.
-    weights = logits.to(torch.float32, copy=True)
-    weights.sub_(weights.gather(1, greedy_ids[:, None])).div_(temperature.clamp(min=1e-30)).exp_()
-    threshold = min_p
-    if ((top_k < logits.shape[1]) | (top_p < 1)).any():
-        threshold = torch.maximum(threshold, _top_k_top_p_threshold(weights, top_k.long(), top_p.double()))
-    sums = _integer_sums(weights.masked_fill_(weights < threshold, 0))
-    totals = sums[:, -1:]
-    targets = torch.minimum((uniform.double() * totals).long(), totals - 1)
-    sampled = torch.searchsorted(sums, targets, right=True)
-    return torch.where(temperature > 0, sampled, greedy_ids[:, None])[:, 0]
-
-
-def _top_k_top_p_threshold(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
-    """Returns the smallest weight that passes top-k and then top-p."""
-    ranked = weights.sort(dim=1, descending=True).values
-    kth_weight = ranked.gather(1, top_k - 1)
-    sums = _integer_sums(ranked.masked_fill_(ranked < kth_weight, 0))
-    last_rank = torch.searchsorted(sums, (top_p * sums[:, -1:]).ceil().long())
-    return torch.where(top_p < 1, ranked.gather(1, torch.minimum(last_rank, top_k - 1)), kth_weight)
-
-
-def _integer_sums(weights: Tensor) -> Tensor:
-    return (weights * _WEIGHT_SCALE).long().cumsum_(dim=1)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from backends.kernels.interface import LinearInput
 from backends.quantization.checkpoint import read_tensor
 from backends.quantization.loader import MatrixLoader
 from backends.quantization.quantize import EqualizedLayer
@@ -39,9 +40,10 @@ class LayerLora:
     matrices: Mapping[str, StackedLora] = field(default_factory=dict)  # by role
     unused: Tensor | None = None  # [tokens, adapters]
 
-    def add(self, role: str, inputs: Tensor, output: Tensor) -> Tensor:
+    def add(self, role: str, inputs: LinearInput, output: Tensor) -> Tensor:
         if self.unused is None or not (lora := self.matrices.get(role)):
             return output
+        assert isinstance(inputs, Tensor)
         shrunk = linear(inputs, lora.lora_a).masked_fill_(
             self.unused.index_select(1, lora.adapter_indices), 0
         )

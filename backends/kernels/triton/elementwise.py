@@ -3,30 +3,50 @@
 import triton
 import triton.language as tl
 
+from backends.kernels import interface
 from backends.kernels.triton.hardware import pdl_wait
+
+_FP8_MAX = tl.constexpr(interface.FP8_MAX)
+_MIN_AMAX = tl.constexpr(interface.FP8_MIN_AMAX)
+
+
+@triton.jit
+def _store_fp8(codes, scales, row, WIDTH: tl.constexpr):
+    """Quantizes the program's token. `row` must be zero past its columns, which pads the codes."""
+    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, row.shape[0])
+    values = row.to(tl.float32)
+    amax = tl.maximum(tl.max(tl.abs(values)), _MIN_AMAX)
+    tl.store(scales + token, amax / _FP8_MAX)
+    values *= tl.div_rn(_FP8_MAX, amax)
+    tl.store(codes + token * WIDTH + columns, values.to(tl.float8e4nv), columns < WIDTH)
 
 
 @triton.jit
 def add_and_norm(
-    hidden, update, weight, output, epsilon,
-    HIDDEN: tl.constexpr, BLOCK: tl.constexpr, ADD: tl.constexpr, CENTERED: tl.constexpr,
+    hidden, update, weight, output, scales, epsilon,
+    HIDDEN: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CENTERED: tl.constexpr,
 ):  # fmt: skip
-    """Fuses the residual add with RMSNorm, or with LayerNorm if CENTERED. One program per token."""
+    """Fuses the residual add with RMSNorm, or with LayerNorm if CENTERED. One program per token.
+
+    With `scales`, the output is quantized to FP8, in rows of WIDTH codes.
+    """
     columns = tl.arange(0, BLOCK)
     mask = columns < HIDDEN
     offsets = tl.program_id(0).to(tl.int64) * HIDDEN + columns
     norm_weight = tl.load(weight + columns, mask, 0.0)
     pdl_wait()
     row = tl.load(hidden + offsets, mask, 0.0)
-    if ADD:
+    if update is not None:
         row = (row.to(tl.float32) + tl.load(update + offsets, mask, 0.0).to(tl.float32)).to(row.dtype)
         tl.store(hidden + offsets, row, mask)
     row_f32 = row.to(tl.float32)
     if CENTERED:
         row_f32 = tl.where(mask, row_f32 - tl.sum(row_f32) / HIDDEN, 0.0)
-    tl.store(
-        output + offsets, row_f32 * tl.rsqrt(tl.sum(row_f32 * row_f32) / HIDDEN + epsilon) * norm_weight, mask
-    )
+    normed = (row_f32 * tl.rsqrt(tl.sum(row_f32 * row_f32) / HIDDEN + epsilon) * norm_weight).to(row.dtype)
+    if scales is None:
+        tl.store(output + offsets, normed, mask)
+    else:
+        _store_fp8(output, scales, normed, WIDTH)
 
 
 @triton.jit
@@ -54,6 +74,22 @@ def act_and_mul(gate_up, output, INTERMEDIATE: tl.constexpr, BLOCK: tl.constexpr
     gate = tl.load(gate_up + row * 2 * INTERMEDIATE + columns, mask, 0.0).to(tl.float32)
     up = tl.load(gate_up + (row * 2 + 1) * INTERMEDIATE + columns, mask, 0.0).to(tl.float32)
     tl.store(output + row * INTERMEDIATE + columns, gated_activation(gate, up, ACTIVATION), mask)
+
+
+@triton.jit
+def quantize_fp8(
+    inputs, codes, scales, inputs_stride,
+    COLUMNS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ACTIVATION: tl.constexpr,
+):  # fmt: skip
+    """One program per token. With an ACTIVATION, this quantizes what `act_and_mul` makes of the inputs."""
+    columns = tl.arange(0, BLOCK)
+    inputs += tl.program_id(0).to(tl.int64) * inputs_stride + columns
+    pdl_wait()
+    row = tl.load(inputs, columns < COLUMNS, 0.0)
+    if ACTIVATION is not None:
+        up = tl.load(inputs + COLUMNS, columns < COLUMNS, 0.0)
+        row = gated_activation(row.to(tl.float32), up.to(tl.float32), ACTIVATION).to(row.dtype)
+    _store_fp8(codes, scales, row, WIDTH)
 
 
 @triton.jit

@@ -13,14 +13,17 @@ from backends.kernels.interface import (
     Q4_STEP_PER_RMS,
     AttentionParams,
     DeltaNetParams,
+    Fp8Activations,
     KVCache,
     Norm,
     RecurrentCache,
     RopeTable,
 )
-from backends.kernels.triton import delta_net, elementwise, rope_and_cache, sampling
+from backends.kernels.triton import delta_net, elementwise, rope_and_cache
 from backends.kernels.triton.attention_launch import PagedAttention
+from backends.kernels.triton.fp8 import empty_activations, quantize_rows
 from backends.kernels.triton.hardware import next_power_of_two
+from backends.kernels.triton.sampling_launch import TritonSampling
 from loaders.models.ffn import Activation
 from loaders.planner.plan import BLOCK_TOKENS
 
@@ -29,19 +32,29 @@ _TILE_HEADS = 16
 
 
 @dataclass(frozen=True)
-class TritonKernels:
+class TritonKernels(TritonSampling):
     num_sms: int
     shared_memory_bytes: int  # the limit for one thread block
     hopper: bool = False  # or later, which brings TMA and programmatic dependent launch
 
     def add_and_norm(self, hidden: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
-        num_tokens, width = hidden.shape
-        output, block = torch.empty_like(hidden), next_power_of_two(width)
-        elementwise.add_and_norm[(num_tokens,)](
-            hidden, update, norm.weight, output, norm.epsilon, width, block, update is not None,
-            norm.centered, num_warps=min(16, max(1, block // 512)), launch_pdl=self.hopper,
-        )  # fmt: skip
+        output = torch.empty_like(hidden)
+        self._add_and_norm(hidden, update, norm, output, None)
         return output
+
+    def add_and_norm_fp8(self, hidden: Tensor, update: Tensor | None, norm: Norm) -> Fp8Activations:
+        output = empty_activations(hidden, hidden.shape[1])
+        self._add_and_norm(hidden, update, norm, output.codes, output.scales)
+        return output
+
+    def _add_and_norm(
+        self, hidden: Tensor, update: Tensor | None, norm: Norm, output: Tensor, scales: Tensor | None
+    ) -> None:
+        block = next_power_of_two(output.shape[1])
+        elementwise.add_and_norm[(len(hidden),)](
+            hidden, update, norm.weight, output, scales, norm.epsilon, hidden.shape[1], output.shape[1],
+            block, norm.centered, num_warps=min(16, max(1, block // 512)), launch_pdl=self.hopper,
+        )  # fmt: skip
 
     def rope_and_cache(
         self, qkv: Tensor, norm: Norm | None, rope: RopeTable, slot_mapping: Tensor, cache: KVCache | None
@@ -88,15 +101,8 @@ class TritonKernels:
         )
         return output
 
-    def sample(self, logits: Tensor, greedy_ids: Tensor, sampling_params: Tensor) -> Tensor:
-        (rows, vocab_size), tokens = logits.shape, torch.empty_like(greedy_ids)
-        block = min(8192, next_power_of_two(vocab_size))
-        blocks = next_power_of_two(math.ceil(vocab_size / block))
-        sampling.sample[(rows,)](
-            logits, greedy_ids, sampling_params, tokens, vocab_size, block, blocks,
-            num_warps=max(1, block // 256),
-        )  # fmt: skip
-        return tokens
+    def act_and_mul_fp8(self, gate_up: Tensor, activation: Activation) -> Fp8Activations:
+        return quantize_rows(gate_up, activation, self.hopper)
 
 
 class _HeadSizes(NamedTuple):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from backends.kernels.interface import DeltaNetParams, LinearOps, RecurrentCache
+from backends.kernels.interface import DeltaNetParams, LinearInput, LinearOps, RecurrentCache
 from backends.layers.cache import LayerCache
 from backends.layers.context import ForwardContext
 from backends.layers.lora import LayerLora
@@ -19,7 +19,9 @@ class GatedDeltaNet:
     # Set if out_proj's columns swap the first two of these: key heads, value heads of each, and channels.
     swapped_heads: tuple[int, int, int] | None = None
 
-    def forward(self, hidden: Tensor, cache: LayerCache, context: ForwardContext, lora: LayerLora) -> Tensor:
+    def forward(
+        self, hidden: LinearInput, cache: LayerCache, context: ForwardContext, lora: LayerLora
+    ) -> Tensor:
         """Returns [tokens, value heads * value_dim], the input of `project_output`."""
         assert isinstance(cache, RecurrentCache)
         projected = lora.add("in_proj", hidden, context.ops.linear(hidden, self.in_proj))

@@ -12,16 +12,14 @@ import statistics
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
-from backends.kernels.interface import ExpertWeights
-from backends.kernels.triton.launch import TritonKernels
+from backends.kernels.interface import Experts, ExpertWeights
 from backends.kernels.triton.linear import TritonLinearOps
 from backends.quantization.packed import Matrix, PackedMatrix, pack_scales
 from loaders.devices.cards import generation_of
@@ -51,11 +49,6 @@ EXPERT_SHAPES = {
     "Qwen3.6-35B-A3B": (256, 8, 2048, 512),
 }
 TOKEN_COUNTS = (1, 16, 256, 2048)
-ALTERNATIVES = {
-    1: [
-        {"gemv_rows": block, "gemv_warps": warps} for block, warps in [(4, 4), (2, 4), (8, 2), (4, 2), (4, 1)]
-    ],
-}
 ROTATED_BYTES = 256 * 2**20
 
 Calls = list[Callable[[], Tensor]]
@@ -64,7 +57,6 @@ Calls = list[Callable[[], Tensor]]
 class Case(NamedTuple):
     kind: str
     rows: int
-    changes: dict[str, Any]  # to the fields of TritonLinearOps
     experts: bool = False
 
 
@@ -84,7 +76,6 @@ def random_matrices(kind: str, count: int, rows: int, columns: int, device: str)
 
 def workloads(case: Case, ops: TritonLinearOps, device: str) -> Iterator[tuple[Calls, float]]:
     """For each column of the table, calls that each read other weights, and the bytes that one reads."""
-    ops = replace(ops, **case.changes)
 
     def inputs(columns: int) -> Tensor:
         return torch.randn(case.rows, columns, dtype=torch.bfloat16, device=device)
@@ -96,25 +87,17 @@ def workloads(case: Case, ops: TritonLinearOps, device: str) -> Iterator[tuple[C
             stack, batch = random_matrices(case.kind, copies, rows, columns, device), inputs(columns)
             yield [partial(ops.linear, batch, stack[copy]) for copy in range(copies)], nbytes
         return
-    activate = partial(
-        TritonKernels(ops.num_sms, ops.shared_memory_bytes, ops.hopper).act_and_mul, activation="silu"
-    )
     for experts, top_k, hidden, intermediate in EXPERT_SHAPES.values():
         gate_up = random_matrices(case.kind, experts, 2 * intermediate, hidden, device)
         down = random_matrices(case.kind, experts, hidden, intermediate, device)
-        weights = ExpertWeights(gate_up, down, experts)
+        stacks = Experts(ExpertWeights(gate_up, down, experts), "silu", top_k, True)
         # The first token of each call takes the next experts, so that a single token finds none in the cache.
-        routings = [
-            torch.rand(case.rows, experts, device=device).topk(top_k) for _ in range(experts // top_k)
-        ]
-        for index, (_, topk_ids) in enumerate(routings):
-            topk_ids[0] = index * top_k + torch.arange(top_k)
-        experts_read = statistics.mean(len(set(topk_ids.flatten().tolist())) for _, topk_ids in routings)
+        routings = torch.randn(experts // top_k, case.rows, experts, dtype=torch.bfloat16, device=device)
+        for index, logits in enumerate(routings):
+            logits[0, index * top_k : (index + 1) * top_k] += 10
+        experts_read = statistics.mean(len(logits.topk(top_k).indices.unique()) for logits in routings)
         batch = inputs(hidden)
-        calls: Calls = [
-            partial(ops.experts, batch, topk_ids, topk_weights, weights, activate)
-            for topk_weights, topk_ids in routings
-        ]
+        calls: Calls = [partial(ops.moe, batch, logits, stacks) for logits in routings]
         yield calls, experts_read / experts * (gate_up.nbytes + down.nbytes)
 
 
@@ -148,15 +131,7 @@ def _seconds_per_call(calls: Calls) -> float:
 
 def all_cases() -> list[Case]:
     return [
-        Case(kind, rows, changes, experts)
-        for experts in (False, True)
-        for rows in TOKEN_COUNTS
-        for kind, weight_format in FORMATS.items()
-        # The experts' GEMM does not split K, so only their GEMV has alternatives.
-        for changes in [
-            {},
-            *(ALTERNATIVES.get(rows, []) if weight_format and (rows == 1 or not experts) else []),
-        ]
+        Case(kind, rows, experts) for experts in (False, True) for rows in TOKEN_COUNTS for kind in FORMATS
     ]
 
 
@@ -189,8 +164,7 @@ def main() -> None:
             ]
             cells = "".join(f"{seconds * 1e6:12.1f}{size / seconds / 1e9:6.0f}" for seconds, size in timed)
             total_ms = "" if experts else f"{LAYERS * 1e3 * sum(seconds for seconds, _ in timed):.2f}"
-            changes = " ".join(f"{name}={value}" for name, value in case.changes.items())
-            print(f"{case.kind:5}{case.rows:5}{cells}{total_ms:>9} {changes}", flush=True)
+            print(f"{case.kind:5}{case.rows:5}{cells}{total_ms:>9}", flush=True)
 
 
 if __name__ == "__main__":

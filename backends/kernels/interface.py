@@ -3,7 +3,6 @@
 For a few tokens on a CPU, the reference takes the shortcuts in `cpu.py`.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -87,6 +86,21 @@ class ExpertWeights(NamedTuple):
     down_bias: Tensor | None = None  # [experts, hidden]
 
 
+class Experts(NamedTuple):
+    """A token takes the `top_k` largest values of the softmax of its logits as its experts' weights."""
+
+    weights: ExpertWeights
+    activation: Activation
+    top_k: int
+    renormalize: bool  # the top-k weights are scaled to sum to 1
+    expert_scales: Tensor | None = None  # float32 [experts]; they multiply the top-k weights last
+
+
+class SharedExpert(NamedTuple):
+    output: Tensor  # [tokens, hidden]
+    gate: Tensor  # [1, hidden]; the output's weight is the sigmoid of its product with the inputs
+
+
 @dataclass(frozen=True)
 class Fp8Activations:
     """The input of an FP8 product. A token's scale maps its largest magnitude to `FP8_MAX`."""
@@ -166,24 +180,10 @@ class LinearOps(Protocol):
     def gated(self, inputs: LinearInput, gate_up: Matrix, activation: Activation) -> Tensor:
         """Fuses `linear` and `act_and_mul`."""
 
-    def route(
-        self, logits: Tensor, top_k: int, renormalize: bool, expert_scales: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """Returns `topk_weights` and `topk_ids`: the largest values of the softmax of the router's logits.
-
-        `expert_scales` is float32 [experts], and multiplies the weights after they are renormalized.
-        """
-
-    def experts(
-        self,
-        inputs: Tensor,
-        topk_ids: Tensor,
-        topk_weights: Tensor,
-        weights: ExpertWeights,
-        activate: Callable[[Tensor], Tensor],
+    def moe(
+        self, inputs: Tensor, logits: Tensor, experts: Experts, shared: SharedExpert | None = None
     ) -> Tensor:
         """Runs each token through its experts' MLPs, and returns the weighted sum.
 
-        `topk_ids` is int64 and `topk_weights` is float32, both [tokens, top_k]. An expert that the shard
-        does not hold adds nothing.
+        An expert that the shard does not hold adds nothing.
         """

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from backends.kernels.interface import ExpertWeights
+from backends.kernels.experts import reference_moe
+from backends.kernels.interface import Experts, SharedExpert
 from backends.kernels.reference import ReferenceKernels
 from backends.quantization.ggml import GgmlMatrix, dequantize_ggml
 from backends.quantization.packed import Matrix, PackedMatrix, dequantize_packed, sections
@@ -69,37 +70,10 @@ class ReferenceLinearOps:
             target.copy_(dequantize_ggml(table[chunk_ids], dtype))
         return output
 
-    def route(
-        self, logits: Tensor, top_k: int, renormalize: bool, expert_scales: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        topk_weights, topk_ids = logits.softmax(1, torch.float32).topk(top_k)
-        if renormalize:
-            topk_weights /= topk_weights.sum(1, keepdim=True)
-        if expert_scales is not None:
-            topk_weights *= expert_scales[topk_ids]
-        return topk_weights, topk_ids
-
-    def experts(
-        self,
-        inputs: Tensor,
-        topk_ids: Tensor,
-        topk_weights: Tensor,
-        weights: ExpertWeights,
-        activate: Callable[[Tensor], Tensor],
+    def moe(
+        self, inputs: Tensor, logits: Tensor, experts: Experts, shared: SharedExpert | None = None
     ) -> Tensor:
-        def project(rows: Tensor, stack: Matrix, biases: Tensor | None, index: int) -> Tensor:
-            return self.linear(rows, stack[index], None if biases is None else biases[index])
-
-        first, num_held = weights.first_expert, weights.down.shape[0]
-        counts = topk_ids.flatten().bincount()[first : first + num_held]
-        output = torch.zeros_like(inputs, dtype=torch.float32)
-        for index in counts.nonzero()[:, 0].tolist():
-            tokens, ranks = torch.where(topk_ids == first + index)
-            result = activate(project(inputs[tokens], weights.gate_up, weights.gate_up_bias, index))
-            result = project(result, weights.down, weights.down_bias, index)
-            output.index_add_(0, tokens, result.float().mul_(topk_weights[tokens, ranks, None]))
-            del result
-        return output.to(inputs.dtype)
+        return reference_moe(self.linear, inputs, logits, experts, shared)
 
 
 def dequantize_and_matmul(

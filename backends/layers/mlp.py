@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
-from backends.kernels.interface import ExpertWeights, Norm
+from backends.kernels.interface import Experts, ExpertWeights, Norm, SharedExpert
 from backends.layers.context import ForwardContext
 from backends.layers.lora import LayerLora
 from backends.quantization.packed import Matrix
@@ -41,12 +41,16 @@ class RoutedExperts:
     weights: ExpertWeights
     activation: Activation
 
-    def forward(self, hidden: Tensor, router_input: Tensor, context: ForwardContext) -> Tensor:
-        ops, activate = context.ops, partial(context.kernels.act_and_mul, activation=self.activation)
-        logits = ops.linear(router_input, self.router, self.router_bias)
-        topk_weights, topk_ids = ops.route(logits, self.top_k, self.renormalize, self.expert_scales)
-        del logits
-        return ops.experts(hidden, topk_ids, topk_weights, self.weights, activate)
+    def forward(
+        self,
+        hidden: Tensor,
+        router_input: Tensor,
+        context: ForwardContext,
+        shared: SharedExpert | None = None,
+    ) -> Tensor:
+        experts = Experts(self.weights, self.activation, self.top_k, self.renormalize, self.expert_scales)
+        logits = context.ops.linear(router_input, self.router, self.router_bias)
+        return context.ops.moe(hidden, logits, experts, shared)
 
 
 @dataclass(frozen=True)
@@ -56,11 +60,11 @@ class MoE:
     mlp_gate: Matrix | None = None  # [1, hidden]
 
     def forward(self, hidden: Tensor, context: ForwardContext, lora: LayerLora) -> Tensor:
-        output = self.experts.forward(hidden, hidden, context)
-        if self.mlp and self.mlp_gate is not None:
-            shared = self.mlp.forward(hidden, context, lora)
-            output += context.kernels.sigmoid_gate(shared, context.ops.linear(hidden, self.mlp_gate))
-        return output
+        shared = None
+        if self.mlp:
+            assert isinstance(self.mlp_gate, Tensor)
+            shared = SharedExpert(self.mlp.forward(hidden, context, lora), self.mlp_gate)
+        return self.experts.forward(hidden, hidden, context, shared)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -146,13 +146,3 @@ class MatrixCase:
             for index, kind in enumerate(self.kinds)
         ]
         return torch.cat(parts).view(self.experts, -1, self.stored_columns)
-
-
-def random_routing(tokens, experts, top_k, device):
-    topk_weights, topk_ids = torch.randn(tokens, experts, device=device).softmax(-1).topk(top_k)
-    return topk_ids, topk_weights
-
-
-def gated(gate_up):
-    gate, up = gate_up.float().chunk(2, dim=1)
-    return (torch.nn.functional.silu(gate) * up).to(gate_up.dtype)

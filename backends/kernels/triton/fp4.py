@@ -112,15 +112,6 @@ def _deinterleave_four(values):
 
 
 @triton.jit
-def row_dots(
-    inputs, words, scales, first_row, rows, COLUMNS: tl.constexpr, WIDTH: tl.constexpr,
-    GROUP_SIZE: tl.constexpr, BLOCK_N: tl.constexpr, THREADS: tl.constexpr,
-):  # fmt: skip
-    row_ids = tl.minimum(first_row + tl.arange(0, BLOCK_N), rows - 1)
-    return dots(inputs, words, scales, row_ids, COLUMNS, WIDTH, GROUP_SIZE, THREADS)
-
-
-@triton.jit
 def dots(
     inputs, words, scales, row_ids, COLUMNS: tl.constexpr, WIDTH: tl.constexpr, GROUP_SIZE: tl.constexpr,
     THREADS: tl.constexpr,
@@ -161,14 +152,3 @@ def dots(
                     dots += extract_float(codes[word], 2 * plane + 1, 2, 1) * odd_inputs[word]
             acc += dots * _plane_scale(scale_bytes, first, GROUP_SIZE)
     return tl.sum(acc, 1) * 2.0**-62 * load_row_scales(scales, row_ids, WIDTH, GROUP_SIZE)
-
-
-@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["scales"])
-def dequantize_fp4(words, scales, output, rows, width, GROUP_SIZE: tl.constexpr, BLOCK_N: tl.constexpr):
-    """One program per tile of columns and tile of rows."""
-    start = tl.program_id(0) * _TILE
-    row_ids = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
-    clamped_rows, columns = tl.minimum(row_ids, rows - 1), start + tl.arange(0, _TILE)[None, :]
-    values = load_tile(words, scales, clamped_rows, start, width, GROUP_SIZE, tl.float32)
-    values *= load_row_scales(scales, clamped_rows, width, GROUP_SIZE)
-    tl.store(output + row_ids * width + columns, values, (row_ids < rows) & (columns < width))

@@ -3,11 +3,10 @@
 import pytest
 import torch
 
-from backends.kernels.interface import ExpertWeights
-from backends.kernels.triton import dense, matmul, routing
+from backends.kernels.triton import dense, matmul
 from backends.kernels.triton.linear import TritonLinearOps, warm_up_token_counts
 from backends.quantization.packed import PackedMatrix
-from loaders.models.ffn import MoE
+from loaders.models.ffn import MLP
 from loaders.models.mixers import Attention
 from loaders.models.shard import Span
 from loaders.models.spec import LayerSpec, ModelSpec
@@ -30,18 +29,9 @@ def empty(name, dtype, experts, rows, columns):
     return PackedMatrix.empty(packing, experts, rows, "cpu")
 
 
-def run_experts(ops, name, dtype, rows, experts=4):
-    inputs, biases = torch.empty(rows, 1024, dtype=dtype), torch.empty(experts, 1024, dtype=dtype)
-    weights = ExpertWeights(*[empty(name, dtype, experts, 1024, 1024)] * 2, experts, 0, biases, biases)
-    topk_weights, topk_ids = ops.route(torch.empty(rows, experts, dtype=dtype), 2, True)
-    ops.experts(inputs, topk_ids, topk_weights, weights, lambda both: both)
-
-
-def run_layer(ops, name, dtype, rows, experts=4):
+def run_layer(ops, name, dtype, rows):
     inputs = torch.empty(rows, 1024, dtype=dtype)
     ops.linear(inputs, empty(name, dtype, 1, 64, 1024)[0], inputs[0, :64])
-    if name in ("dense", "int4"):
-        run_experts(ops, name, dtype, rows, experts)
 
 
 @pytest.mark.parametrize(
@@ -59,9 +49,7 @@ def test_every_kernel_compiles(monkeypatch, capability):
         ops.linear(torch.empty(rows, 1024, dtype=torch.bfloat16), matrix)
     ops.linear(torch.empty(1, 5120, dtype=torch.bfloat16), torch.empty(8, 5120, dtype=torch.bfloat16))
     ops.linear(gate_up[:300], empty("nvfp4", torch.bfloat16, 1, 64, 1024)[0])
-    for rows in (1, 16):
-        run_experts(ops, "mxfp4", torch.bfloat16, rows)
-    expected = kernel_names(dense, matmul, routing) - {"local_expert"}
+    expected = kernel_names(dense, matmul) | {"permute_columns", "sum_partials"}
     assert {kernel.__name__ for kernel, _ in compiled} == expected - (set() if fused else {"gated_gemm"})
     assert_all_fit(compiled, capability)
     assert_subnormals_are_kept(compiled)
@@ -87,8 +75,6 @@ def test_wgmma_is_awaited_before_its_registers_are_overwritten(monkeypatch, name
 @pytest.mark.parametrize(
     ("name", "dtype", "counts"),
     [
-        ("dense", torch.bfloat16, ALL_TOKEN_COUNTS),
-        ("dense", torch.float32, (16, 256)),
         ("int4", torch.bfloat16, ALL_TOKEN_COUNTS),
         ("fp8 by 128", torch.float16, (1, 32, 256)),
         ("int4 by 64, act-order", torch.float16, (1, 256)),
@@ -106,14 +92,13 @@ def test_every_tile_size_fits_in_shared_memory(monkeypatch, capability, name, dt
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "experts"), [("int4", 16), ("dense", 32)], ids=str)
-def test_no_batch_size_compiles_a_kernel_after_warm_up(monkeypatch, name, experts):
+def test_no_batch_size_compiles_a_kernel_after_warm_up(monkeypatch):
     compiled, ops = compile_only(monkeypatch, 90), linear_ops(90)
-    formats = () if name == "dense" else (("self_attn.o_proj", STORED_FORMATS[name]),)
-    layer = LayerSpec(Attention(8, 8, 128, 1.0), MoE(experts, 2, 1024), formats=formats)
-    for rows in warm_up_token_counts(ModelSpec("mixtral", (layer,), 1024, 32, 64), 600):
-        run_layer(ops, name, torch.bfloat16, rows, experts)
+    formats = (("self_attn.o_proj", STORED_FORMATS["int4"]),)
+    layer = LayerSpec(Attention(8, 8, 128, 1.0), MLP(1024), formats=formats)
+    for rows in warm_up_token_counts(ModelSpec("llama", (layer,), 1024, 32, 64), 600):
+        run_layer(ops, "int4", torch.bfloat16, rows)
     warm = {binary.hash for _, binary in compiled}
     for rows in range(1, 601):
-        run_layer(ops, name, torch.bfloat16, rows, experts)
+        run_layer(ops, "int4", torch.bfloat16, rows)
     assert {binary.hash for _, binary in compiled} == warm

@@ -5,13 +5,12 @@ import random
 import pytest
 import torch
 
-from backends.kernels.interface import ExpertWeights
 from backends.kernels.linear import ReferenceLinearOps
 from backends.quantization.packed import MixedMatrix
 from loaders.models.shard import Span
 from loaders.models.weights import Linear, Part, Routing
 from loaders.planner.matrix_memory import linear_bytes, segments
-from tests.support.matrix_cases import STORED_FORMATS, MatrixCase, gated, random_routing
+from tests.support.matrix_cases import STORED_FORMATS, MatrixCase
 
 REFERENCE = ReferenceLinearOps()
 INT4, FP8, ACT_ORDER = (STORED_FORMATS[name] for name in ("int4", "fp8", "int4 by 64, act-order"))
@@ -85,28 +84,3 @@ def test_only_the_first_column_shard_counts_the_bias():
     linear = Linear((Part.whole("down", 10),), Span(0, 4), 8, bias=True, routing=Routing(Span(2, 5), 8, 2))
     assert linear_bytes(linear, (), 2) == 3 * (10 * 4 + 10) * 2
     assert linear_bytes(linear._replace(columns=Span(4, 8)), (), 2) == 3 * 10 * 4 * 2
-
-
-@pytest.mark.parametrize("name", ["dense", "mxfp4"])
-def test_shards_of_experts_with_biases_add_up_to_the_whole(name):
-    gate_up = MatrixCase(STORED_FORMATS.get(name), [32, 32], 96, experts=5)
-    down = MatrixCase(STORED_FORMATS.get(name), [96], 32, experts=5)
-    gate_up_bias, down_bias = torch.randn(5, 64), torch.randn(5, 96)
-    inputs, (topk_ids, topk_weights) = torch.randn(9, 96), random_routing(9, 5, 2, "cpu")
-    projected = torch.einsum("tkrc,tc->tkr", gate_up.values()[topk_ids], inputs) + gate_up_bias[topk_ids]
-    activated = gated(projected.flatten(0, 1)).view(9, 2, -1)
-    results = torch.einsum("tkrc,tkc->tkr", down.values()[topk_ids], activated) + down_bias[topk_ids]
-    total = 0
-    for held in (Span(0, 2), Span(2, 2), Span(2, 5)):
-        stacks = (case.read(torch.float32, held=held) for case in (gate_up, down))
-        biases = (bias[held.start : held.stop] for bias in (gate_up_bias, down_bias))
-        weights = ExpertWeights(*stacks, 5, held.start, *biases)
-        total += REFERENCE.experts(inputs, topk_ids, topk_weights, weights, gated)
-    torch.testing.assert_close(total, torch.einsum("tkr,tk->tr", results, topk_weights))
-
-
-def test_expert_scales_apply_after_renormalizing():
-    logits, scales = torch.tensor([[1.0, 6.0, 1.0, 2.0]]).log(), torch.tensor([9.0, 2.0, 9.0, 3.0])
-    for renormalize, expected in ((False, [1.2, 0.6]), (True, [1.5, 0.75])):
-        topk_weights, topk_ids = REFERENCE.route(logits, 2, renormalize, scales)
-        assert topk_ids.tolist() == [[1, 3]] and topk_weights[0].tolist() == pytest.approx(expected)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from backends.kernels.interface import ExpertWeights
+from backends.kernels.interface import Experts, ExpertWeights
 from backends.kernels.linear import ReferenceLinearOps
 from backends.quantization.packed import PackedMatrix
 from loaders.models.ffn import MLP, MoE
@@ -53,15 +53,14 @@ def test_the_bound_holds_and_is_tight(monkeypatch, runs_triton, ffn, name, token
     count = ffn.num_experts if experts else 1
     gate_up = matrices(weight_format, count, 2 * INTERMEDIATE, HIDDEN)
     down = matrices(weight_format, count, HIDDEN, INTERMEDIATE)
-    inputs, topk_weights = torch.zeros(tokens, HIDDEN), torch.ones(tokens, 2)
-    topk_ids = torch.tensor([[0, 1]]).repeat(tokens, 1)  # the worst routing
+    inputs, logits = torch.zeros(tokens, HIDDEN), torch.arange(8.0).repeat(tokens, 1)  # the worst routing
 
     def activate(both):
         return both[:, :INTERMEDIATE].contiguous()
 
     if experts:
-        stacks = ExpertWeights(gate_up, down, count)
-        peak = peak_bytes(lambda: ops.experts(inputs, topk_ids, topk_weights, stacks, activate))
+        stacks = Experts(ExpertWeights(gate_up, down, count), "silu", 2, True)
+        peak = peak_bytes(lambda: ops.moe(inputs, logits, stacks))
     else:
         peak = peak_bytes(lambda: ops.linear(activate(ops.linear(inputs, gate_up[0])), down[0]))
     counted_elsewhere = 4 * tokens * (HIDDEN + (0 if experts else 3 * INTERMEDIATE))

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from backends.kernels import linear
-from backends.kernels.interface import ExpertWeights
 from backends.kernels.linear import ReferenceLinearOps
 from backends.quantization import loader
 from loaders.errors import ModelFolderError
@@ -17,8 +16,6 @@ from tests.support.matrix_cases import (
     FLOAT_FORMATS,
     STORED_FORMATS,
     MatrixCase,
-    gated,
-    random_routing,
     stored_format,
 )
 
@@ -98,17 +95,3 @@ def test_groups_larger_than_the_format_says_are_refused():
     case.reader.tensors["0.0.weight"].g_idx.clamp_(max=2)
     with pytest.raises(ModelFolderError, match=r"0\.0\.weight do not fall into groups of 64"):
         case.read(torch.float16)
-
-
-@pytest.mark.parametrize("name", [None, "int4 by 64, act-order", "fp8"])
-def test_the_reference_moe_sums_experts_by_their_weights(name):
-    gate_up = MatrixCase(STORED_FORMATS.get(name), [70, 70], 130, experts=5)
-    down = MatrixCase(STORED_FORMATS.get(name), [130], 70, experts=5)
-    inputs, (topk_ids, topk_weights) = torch.randn(9, 130), random_routing(9, 5, 2, "cpu")
-    activated = gated(torch.einsum("tkrc,tc->tkr", gate_up.values()[topk_ids], inputs).flatten(0, 1))
-    expected = torch.einsum(
-        "tkrc,tkc,tk->tr", down.values()[topk_ids], activated.view(9, 2, -1), topk_weights
-    )
-    weights = ExpertWeights(gate_up.read(torch.float32), down.read(torch.float32), 5)
-    result = REFERENCE.experts(inputs, topk_ids, topk_weights, weights, gated)
-    torch.testing.assert_close(result, expected)

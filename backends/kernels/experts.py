@@ -1,0 +1,46 @@
+"""The reference mixture of experts (MoE) in plain torch, which runs one expert at a time."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from backends.kernels.interface import Experts, SharedExpert
+from backends.kernels.reference import ReferenceKernels
+from backends.quantization.packed import Matrix
+
+
+def route(logits: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
+    """Returns `topk_weights` and `topk_ids`, both [tokens, top_k]."""
+    topk_weights, topk_ids = logits.softmax(1, torch.float32).topk(experts.top_k)
+    if experts.renormalize:
+        topk_weights /= topk_weights.sum(1, keepdim=True)
+    if experts.expert_scales is not None:
+        topk_weights *= experts.expert_scales[topk_ids]
+    return topk_weights, topk_ids
+
+
+def reference_moe(
+    linear: Callable[[Tensor, Matrix, Tensor | None], Tensor],
+    inputs: Tensor,
+    logits: Tensor,
+    experts: Experts,
+    shared: SharedExpert | None,
+) -> Tensor:
+    def project(rows: Tensor, stack: Matrix, biases: Tensor | None, index: int) -> Tensor:
+        return linear(rows, stack[index], None if biases is None else biases[index])
+
+    weights, (topk_weights, topk_ids) = experts.weights, route(logits, experts)
+    first, num_held = weights.first_expert, weights.down.shape[0]
+    counts = topk_ids.flatten().bincount()[first : first + num_held]
+    output = torch.zeros_like(inputs, dtype=torch.float32)
+    for index in counts.nonzero()[:, 0].tolist():
+        tokens, ranks = torch.where(topk_ids == first + index)
+        result = project(inputs[tokens], weights.gate_up, weights.gate_up_bias, index)
+        result = ReferenceKernels().act_and_mul(result, experts.activation)
+        result = project(result, weights.down, weights.down_bias, index)
+        output.index_add_(0, tokens, result.float().mul_(topk_weights[tokens, ranks, None]))
+        del result
+    if shared:
+        output.addcmul_(shared.output, linear(inputs, shared.gate, None).float().sigmoid_())
+    return output.to(inputs.dtype)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from backends.quantization.ggml import GgmlMatrix
 from loaders.models.shard import Span
-from loaders.planner.matrix_memory import TILE_COLUMNS, Packing
+from loaders.planner.matrix_memory import Packing
 
 # A zero point is stored in the lowest 9 bits of its float32 scale, which a 16-bit scale does not use.
 ZERO_MASK = 0x1FF
@@ -113,7 +113,7 @@ def pack_codes(packing: Packing, codes: Tensor) -> Tensor:
     elif packing.kind == "fp8":
         by_word = codes
     else:
-        by_word = codes.view(len(codes), -1, packing.planes, packing.plane_columns).transpose(2, 3)
+        by_word = codes.view(len(codes), -1, packing.planes // 2, 32).transpose(2, 3)
     if packing.kind == "int4":
         by_word = by_word[..., 0::2] | by_word[..., 1::2] << 4
     return by_word.contiguous().view(len(codes), -1).view(torch.int32)
@@ -163,7 +163,7 @@ def dequantize_packed(matrix: PackedMatrix, dtype: torch.dtype) -> Tensor:
         return _dequantize_fp4(matrix).to(dtype)
     codes = matrix.words.view(torch.uint8)
     if packing.kind != "fp8":
-        codes = codes.view(rows, packing.width // TILE_COLUMNS, -1, 4).transpose(2, 3)
+        codes = codes.view(rows, -1, 32, 2).transpose(2, 3)
     if packing.kind == "int4":
         codes = torch.stack([codes & 15, codes >> 4], dim=3)
     codes = codes.contiguous().view(rows, -1, packing.plane_columns)

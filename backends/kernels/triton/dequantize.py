@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
-from backends.kernels.triton import fp4
+from backends.kernels.triton import fp4, pairs
 from backends.kernels.triton.hardware import prefetch
 from backends.quantization import packed
 from loaders.planner.matrix_memory import TILE_COLUMNS, Packing
@@ -23,92 +23,124 @@ _ZERO_MASK = tl.constexpr(packed.ZERO_MASK)
 _SCALE_MASK = tl.constexpr(~packed.ZERO_MASK)
 
 
+# `pair_steps` returns steps of this size, which is the largest that one multiplication gets from float16's
+# subnormals. It also keeps a scale, once it is divided by this, clear of those subnormals.
+_STEP_EXPONENT = tl.constexpr(-9)
+STEP = tl.constexpr(2.0**_STEP_EXPONENT.value)
+
+
 @dataclass(frozen=True)
 class Format:
     """The part of a `Packing` that a kernel is compiled for. It leaves out the matrix's size."""
 
     kind: str
     is_fp4: bool
-    planes: int
+    codes_per_word: int
     group_size: int
-    planes_per_scale: int
+    scale_columns: int  # the columns of a tile that are sure to share a scale
     uneven: bool
     has_zeros: bool
     scale_words: int
 
 
 def format_of(packing: Packing) -> Format:
-    aligned_planes = math.gcd(packing.group_size, TILE_COLUMNS) // packing.plane_columns
+    scale_columns = packing.plane_columns if packing.uneven else math.gcd(packing.group_size, TILE_COLUMNS)
     return Format(
-        packing.kind, packing.is_fp4, packing.planes, packing.group_size,
-        1 if packing.uneven else aligned_planes, packing.uneven, packing.has_zeros, packing.scale_words,
+        packing.kind, packing.is_fp4, packing.planes, packing.group_size, scale_columns, packing.uneven,
+        packing.has_zeros, packing.scale_words,
     )  # fmt: skip
 
 
 @triton.jit
-def _extract_plane(words, PLANE: tl.constexpr, FORMAT: tl.constexpr, EXPONENT: tl.constexpr):
-    """Returns a plane's codes as subnormal floats, and the factor that makes them code * 2**EXPONENT."""
-    if FORMAT.kind == "fp8":
-        subnormal = fp4.extract_float(words, PLANE, 4, 3)
-        factor = 2.0 ** (120 + EXPONENT)
-    else:
-        BITS: tl.constexpr = 4 if FORMAT.kind == "int4" else 8
-        BIT_OFFSET: tl.constexpr = BITS * PLANE
-        SHIFT: tl.constexpr = 0 if BIT_OFFSET < 24 else 8
-        bits = words >> SHIFT & ((1 << BITS) - 1) << (BIT_OFFSET - SHIFT)
-        subnormal = bits.to(tl.float32, bitcast=True)
-        factor = 2.0 ** (149 + EXPONENT - (BIT_OFFSET - SHIFT))
-    return subnormal, factor
-
-
-@triton.jit
-def _scale_and_zero(row_scales, plane_groups, columns, groups, FORMAT: tl.constexpr):
-    """Loads the scale and zero point of the groups that hold these packed columns."""
+def load_scale_words(row_scales, plane_groups, columns, groups, FORMAT: tl.constexpr):
+    """Loads the words with the scale and with the zero point of the groups that hold these packed columns."""
     if FORMAT.uneven:
-        group = tl.load(plane_groups + columns // (_TILE // FORMAT.planes))
+        group = tl.load(plane_groups + columns // FORMAT.scale_columns)
     elif FORMAT.group_size:
         group = tl.minimum(columns // FORMAT.group_size, groups - 1)
     else:
         group = 0
     address = row_scales + group * FORMAT.scale_words
     word = tl.load(address)
-    if FORMAT.has_zeros:
-        if FORMAT.scale_words == 2:
-            zero = tl.load(address + 1).to(tl.float32)
-        else:
-            zero = (word & _ZERO_MASK).to(tl.float32)
-            word &= _SCALE_MASK
-    else:
-        zero = 8.0 if FORMAT.kind == "int4" else 128.0
-    return word.to(tl.float32, bitcast=True), zero
+    return word, tl.load(address + 1) if FORMAT.scale_words == 2 else word
 
 
 @triton.jit
-def _dequantize_planes(
-    block, row_scales, plane_groups, start, groups, FIRST: tl.constexpr, PLANES: tl.constexpr,
-    DTYPE: tl.constexpr, FORMAT: tl.constexpr,
-):  # fmt: skip
-    """Returns the weights of some planes of a tile, side by side. Joining them moves no register."""
-    if PLANES == 1:
-        column = start + FIRST // FORMAT.planes_per_scale * FORMAT.planes_per_scale * (_TILE // FORMAT.planes)
-        scale, zero = _scale_and_zero(row_scales, plane_groups, column, groups, FORMAT)
-        # The powers of two keep every factor within float32's range, and round nothing.
-        if FORMAT.kind == "fp8":
-            codes = tl.load(block + FIRST * 32 + tl.arange(0, 32)[None, :]).to(tl.int32)
-            subnormal, factor = _extract_plane(codes, 0, FORMAT, -22)
-            steps = subnormal * factor
-        else:
-            subnormal, factor = _extract_plane(block, FIRST, FORMAT, -22)
-            steps = subnormal * factor - zero * 2.0**-22
-        values = (steps * (scale * 2.0**22)).to(DTYPE)
+def scale_and_zero(words, FORMAT: tl.constexpr):
+    scale, zero = words
+    if FORMAT.has_zeros:
+        zero &= _ZERO_MASK
+        if FORMAT.scale_words == 1:
+            scale &= _SCALE_MASK
     else:
-        HALF: tl.constexpr = PLANES // 2
-        left = _dequantize_planes(block, row_scales, plane_groups, start, groups, FIRST, HALF, DTYPE, FORMAT)
-        right = _dequantize_planes(
-            block, row_scales, plane_groups, start, groups, FIRST + HALF, HALF, DTYPE, FORMAT
-        )
-        values = tl.reshape(tl.permute(tl.join(left, right), (0, 2, 1)), (left.shape[0], 2 * left.shape[1]))
-    return values
+        zero = tl.full((), 8 if FORMAT.kind == "int4" else 128, tl.int32)
+    return scale.to(tl.float32, bitcast=True), zero
+
+
+@triton.jit
+def pair_steps(words, zero, PLANE: tl.constexpr, DTYPE: tl.constexpr, FORMAT: tl.constexpr):
+    """Returns (code - zero) * STEP, exactly, for the pair of codes that each word has of one plane."""
+    # This power of two turns DTYPE's smallest subnormal into STEP.
+    EXPONENT: tl.constexpr = _STEP_EXPONENT + (133 if DTYPE.is_bf16() else 24)
+    if FORMAT.kind == "fp8":
+        # The exponent and mantissa move to their places. The smallest e4m3 number is 2**-9.
+        SHIFT: tl.constexpr = 4 if DTYPE.is_bf16() else 7
+        bits = pairs.spread_bytes(words, PLANE) << SHIFT & (0x7F007F << SHIFT) + pairs.SIGNS
+        steps = pairs.multiply(bits, pairs.power_of_two(EXPONENT - SHIFT - 9, DTYPE), DTYPE)
+    else:
+        BITS: tl.constexpr = 32 // FORMAT.codes_per_word
+        OFFSET: tl.constexpr = BITS * PLANE % 8  # A subnormal bfloat16 has room for one byte.
+        codes = words >> BITS * PLANE - OFFSET & ((1 << BITS) - 1 << OFFSET) * 0x10001
+        if FORMAT.has_zeros:
+            offset = pairs.multiply(zero * 0x10001, pairs.power_of_two(EXPONENT, DTYPE) + pairs.SIGNS, DTYPE)
+        else:
+            offset = pairs.power_of_two(BITS - 1 + _STEP_EXPONENT, DTYPE) + pairs.SIGNS
+        steps = pairs.fma(codes, pairs.power_of_two(EXPONENT - OFFSET, DTYPE), offset, DTYPE)
+    return steps
+
+
+@triton.jit
+def _concatenate(left, right):
+    """Joining tiles side by side moves no register."""
+    return tl.reshape(tl.permute(tl.join(left, right), (0, 2, 1)), (left.shape[0], 2 * left.shape[1]))
+
+
+@triton.jit
+def _by_half(first, second):
+    """Repeats each of two [rows, 1] for 8 words."""
+    return _concatenate(
+        tl.broadcast_to(first, (first.shape[0], 8)), tl.broadcast_to(second, (first.shape[0], 8))
+    )
+
+
+@triton.jit
+def _load_plane(
+    tile_words, row_scales, plane_groups, start, groups, PLANE: tl.constexpr, DTYPE: tl.constexpr,
+    FORMAT: tl.constexpr,
+):  # fmt: skip
+    """Returns 32 columns of a tile. The compiler merges the loads that several planes repeat."""
+    ROWS: tl.constexpr = tile_words.shape[0]
+    PLANES: tl.constexpr = FORMAT.codes_per_word // 2
+    INDEX: tl.constexpr = 0 if FORMAT.kind == "fp8" else PLANE % PLANES
+    offsets = tl.arange(0, 16)[None, :]
+    if FORMAT.kind == "fp8":
+        words = tl.load(tile_words.to(tl.pointer_type(tl.int16)) + 16 * PLANE + offsets).to(tl.int32)
+    else:
+        words = tl.load(tile_words + PLANE // PLANES * 16 + offsets)
+    columns = start + 32 * PLANE // FORMAT.scale_columns * FORMAT.scale_columns
+    scale_words = load_scale_words(row_scales, plane_groups, columns, groups, FORMAT)
+    if FORMAT.scale_columns == 16:
+        second = load_scale_words(row_scales, plane_groups, columns + 16, groups, FORMAT)
+        scale_words = _by_half(scale_words[0], second[0]), _by_half(scale_words[1], second[1])
+    scale, zero = scale_and_zero(scale_words, FORMAT)
+    PAIR: tl.constexpr = tl.float16 if DTYPE.is_fp32() else DTYPE
+    steps = pair_steps(words, zero, INDEX, PAIR, FORMAT)
+    if FORMAT.group_size and DTYPE == PAIR:
+        steps = pairs.multiply(steps, pairs.both_halves(scale * (1 / STEP), PAIR), PAIR)
+    values = pairs.unpair(steps, PAIR).to(DTYPE)
+    if FORMAT.group_size and DTYPE != PAIR:
+        values *= scale[:, :, None] * (1 / STEP)
+    return tl.reshape(values, (ROWS, 32))
 
 
 @triton.jit
@@ -122,16 +154,14 @@ def load_tile(
     if FORMAT.is_fp4:
         weights = fp4.load_tile(words, scales, row_ids, start, width, FORMAT.group_size, DTYPE)
     else:
-        TILE_WORDS: tl.constexpr = _TILE // FORMAT.planes
-        tile_words = words + (row_ids * (width // _TILE) + start // _TILE) * TILE_WORDS
-        if FORMAT.kind == "fp8":
-            block = tile_words.to(tl.pointer_type(tl.uint8))
-        else:
-            block = tl.load(tile_words + tl.arange(0, TILE_WORDS)[None, :])
+        tile_words = words + (row_ids * (width // _TILE) + start // _TILE) * (_TILE // FORMAT.codes_per_word)
         row_scales = scales + row_ids * groups * FORMAT.scale_words
-        weights = _dequantize_planes(
-            block, row_scales, plane_groups, start, groups, 0, FORMAT.planes, DTYPE, FORMAT
-        )
+        planes = ()
+        for plane in tl.static_range(4):
+            planes += (
+                _load_plane(tile_words, row_scales, plane_groups, start, groups, plane, DTYPE, FORMAT),
+            )
+        weights = _concatenate(_concatenate(planes[0], planes[1]), _concatenate(planes[2], planes[3]))
     return weights
 
 
@@ -140,6 +170,9 @@ def apply_row_scales(values, scales, row_ids, width, groups, FORMAT: tl.constexp
     """Multiplies float32 [rows, any] by the part of the rows' scales that `load_tile` leaves out."""
     if FORMAT.is_fp4:
         values *= fp4.load_row_scales(scales, row_ids, width, FORMAT.group_size)
+    elif not FORMAT.group_size:
+        words = load_scale_words(scales + row_ids * FORMAT.scale_words, None, 0, groups, FORMAT)
+        values *= scale_and_zero(words, FORMAT)[0] * (1 / STEP)
     return values
 
 
@@ -160,7 +193,7 @@ def prefetch_rows(
     if FORMAT.is_fp4:
         fp4.prefetch_rows(words, scales, first_row, num_rows, WIDTH, FORMAT.group_size)
     else:
-        ROW_WORDS: tl.constexpr = WIDTH // FORMAT.planes
+        ROW_WORDS: tl.constexpr = WIDTH // FORMAT.codes_per_word
         prefetch(words + first_row * ROW_WORDS, 4 * num_rows * ROW_WORDS)
 
 
@@ -186,60 +219,79 @@ def _plane_dots(
 ):  # fmt: skip
     """Multiplies one input row by integers or FP8, at one mask and one multiply-add per weight.
 
-    A thread takes 4 words from each row. It sums codes times inputs over the planes that share a scale, and
-    only then applies the zero point and scale.
+    A thread takes 4 words from each row, which hold 8 adjacent columns of each plane. It sums codes times
+    inputs over the planes that share a scale, and only then applies the zero point and scale.
     """
-    PLANES: tl.constexpr = FORMAT.planes
+    PLANES: tl.constexpr = FORMAT.codes_per_word // 2
     IS_FP8: tl.constexpr = FORMAT.kind == "fp8"
-    # A thread's 16 bytes of FP8 are adjacent columns, so they always share a scale.
-    PLANES_PER_SCALE: tl.constexpr = PLANES if IS_FP8 else FORMAT.planes_per_scale
-    TILE_WORDS: tl.constexpr = _TILE // PLANES
-    ROW_WORDS: tl.constexpr = WIDTH // PLANES
-    BLOCK_N: tl.constexpr = row_ids.shape[0]
-    BLOCK_WORDS: tl.constexpr = 4 * THREADS
-    row_words = words + row_ids[:, None] * ROW_WORDS
+    PLANES_PER_SCALE: tl.constexpr = PLANES if IS_FP8 else min(PLANES, max(1, FORMAT.scale_columns // 32))
+    ROW_WORDS: tl.constexpr = WIDTH // FORMAT.codes_per_word
+    ROWS: tl.constexpr = row_ids.shape[0]
     # Scales are loaded as a flat list, which hands each to the thread that has its words.
-    flat = tl.arange(0, BLOCK_N * THREADS)
-    flat_rows = tl.reshape(tl.broadcast_to(row_ids[:, None], (BLOCK_N, THREADS)), (BLOCK_N * THREADS,))
+    flat_rows = tl.reshape(tl.broadcast_to(row_ids[:, None], (ROWS, THREADS)), (ROWS * THREADS,))
     row_scales = scales + flat_rows * (GROUPS * FORMAT.scale_words)
+    flat_threads, lanes = tl.arange(0, ROWS * THREADS) % THREADS, tl.arange(0, 8 * THREADS)[None, :]
 
-    acc = tl.zeros((BLOCK_N, THREADS), tl.float32)
-    for start in range(0, ROW_WORDS, BLOCK_WORDS):
-        offsets = start + tl.arange(0, BLOCK_WORDS)[None, :]
-        block = tl.load(row_words + offsets, (offsets < ROW_WORDS) | (ROW_WORDS % BLOCK_WORDS == 0), 0)
-        first_words = tl.minimum(start + flat % THREADS * 4, ROW_WORDS - 1)
-        if IS_FP8:
-            columns, scale_columns = 4 * offsets, 4 * first_words
-        else:
-            columns = offsets // TILE_WORDS * _TILE + offsets % TILE_WORDS
-            scale_columns = first_words // TILE_WORDS * _TILE
+    acc = tl.zeros((ROWS, THREADS), tl.float32)
+    for step in range(tl.cdiv(ROW_WORDS, 4 * THREADS)):
+        offsets = step * 4 * THREADS + tl.arange(0, 4 * THREADS)[None, :]
+        mask = (offsets < ROW_WORDS) | (ROW_WORDS % (4 * THREADS) == 0)
+        codes = _deinterleave_four(tl.load(words + row_ids[:, None] * ROW_WORDS + offsets, mask, 0))
+        start = step * THREADS * 8 * PLANES
         for first in tl.static_range(0, PLANES, PLANES_PER_SCALE):
-            scale, zero = _scale_and_zero(
-                row_scales, plane_groups, scale_columns + first * TILE_WORDS, GROUPS, FORMAT
+            columns = tl.minimum(start + plane_column(flat_threads, first, FORMAT), WIDTH - 1)
+            scale, zero = scale_and_zero(
+                load_scale_words(row_scales, plane_groups, columns, GROUPS, FORMAT), FORMAT
             )
-            sums = tl.zeros((BLOCK_N, BLOCK_WORDS), tl.float32)
-            input_sums = tl.zeros((1, BLOCK_WORDS), tl.float32)
-            if IS_FP8:
-                column_ids = 4 * start + tl.arange(0, 4 * BLOCK_WORDS)[None, :]
-                mask = (column_ids < COLUMNS) | (COLUMNS % (BLOCK_WORDS * PLANES) == 0)
-                byte_inputs = _deinterleave_four(tl.load(inputs + column_ids, mask, 0.0).to(tl.float32))
+            dots, input_sums = tl.zeros((ROWS, THREADS), tl.float32), tl.zeros((1, THREADS), tl.float32)
             for plane in tl.static_range(first, first + PLANES_PER_SCALE):
-                if IS_FP8:
-                    row = byte_inputs[plane]
-                else:
-                    column_ids = columns + plane * TILE_WORDS
-                    mask = (column_ids < COLUMNS) | (COLUMNS % (BLOCK_WORDS * PLANES) == 0)
-                    row = tl.load(inputs + column_ids, mask, 0.0).to(tl.float32)
-                subnormal, factor = _extract_plane(block, plane, FORMAT, -64)
-                sums += subnormal * (row * factor)
-                input_sums += row
-            dots = tl.sum(tl.reshape(sums, (BLOCK_N, THREADS, 4)), 2) * 2.0**64
+                column_ids = start + plane_column(lanes // 8, plane, FORMAT) + lanes % 8
+                column_ids = tl.max_contiguous(tl.multiple_of(column_ids, (1, 8)), (1, 8))
+                is_input = (column_ids < COLUMNS) | (COLUMNS % (8 * PLANES * THREADS) == 0)
+                values = tl.load(inputs + column_ids, is_input, 0.0).to(tl.float32)
+                even, odd = tl.split(tl.reshape(values, (1, 4 * THREADS, 2)))
+                by_half = _deinterleave_four(even), _deinterleave_four(odd)
+                for column in tl.static_range(8):
+                    value = by_half[column % 2][column // 2]
+                    if IS_FP8:
+                        subnormal, factor = _extract_code(codes[2 * plane + column // 4], column % 4, FORMAT)
+                    else:
+                        subnormal, factor = _extract_code(
+                            codes[column // 2], column % 2 * PLANES + plane, FORMAT
+                        )
+                    dots += subnormal * (value * factor)
+                    input_sums += value
+            dots *= 2.0**64
             if not IS_FP8:
                 if FORMAT.has_zeros:
-                    zero = tl.reshape(zero, (BLOCK_N, THREADS))
-                dots -= zero * tl.sum(tl.reshape(input_sums, (1, THREADS, 4)), 2)
-            acc += dots * tl.reshape(scale, (BLOCK_N, THREADS))
+                    zero = tl.reshape(zero, (ROWS, THREADS))
+                dots -= zero.to(tl.float32) * input_sums
+            acc += dots * tl.reshape(scale, (ROWS, THREADS))
     return tl.sum(acc, 1)
+
+
+@triton.jit
+def plane_column(threads, PLANE: tl.constexpr, FORMAT: tl.constexpr):
+    """Threads take 4 words each along a row. Returns the first of each one's 8 columns in a plane."""
+    if FORMAT.kind == "fp8":
+        column = 16 * threads + 8 * PLANE
+    else:
+        column = threads // 4 * (16 * FORMAT.codes_per_word) + 32 * PLANE + threads % 4 * 8
+    return column
+
+
+@triton.jit
+def _extract_code(words, INDEX: tl.constexpr, FORMAT: tl.constexpr):
+    """Returns one code of each word as a subnormal float32, and the factor that makes it code * 2**-64."""
+    if FORMAT.kind == "fp8":
+        subnormal, factor = fp4.extract_float(words, INDEX, 4, 3), 2.0 ** (120 - 64)
+    else:
+        BITS: tl.constexpr = 32 // FORMAT.codes_per_word
+        SHIFT: tl.constexpr = 0 if BITS * INDEX < 24 else 8
+        OFFSET: tl.constexpr = BITS * INDEX - SHIFT
+        subnormal = (words >> SHIFT & (1 << BITS) - 1 << OFFSET).to(tl.float32, bitcast=True)
+        factor = 2.0 ** (149 - 64 - OFFSET)
+    return subnormal, factor
 
 
 @triton.jit

@@ -156,6 +156,7 @@ def dequantize(
     start = tl.program_id(0) * _TILE
     row_ids = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
     clamped_rows, columns = tl.minimum(row_ids, rows - 1), start + tl.arange(0, _TILE)[None, :]
-    values = load_tile(words, scales, plane_groups, clamped_rows, start, width, groups, tl.float32, FORMAT)
-    values = apply_row_scales(values, scales, clamped_rows, width, groups, FORMAT)
+    DTYPE: tl.constexpr = output.dtype.element_ty
+    values = load_tile(words, scales, plane_groups, clamped_rows, start, width, groups, DTYPE, FORMAT)
+    values = apply_row_scales(values.to(tl.float32), scales, clamped_rows, width, groups, FORMAT)
     tl.store(output + row_ids * width + columns, values, (row_ids < rows) & (columns < width))

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from backends.kernels.experts import reference_moe
-from backends.kernels.interface import Experts, SharedExpert
+from backends.kernels.interface import Experts, LinearInput, SharedExpert
 from backends.kernels.reference import ReferenceKernels
 from backends.quantization.ggml import GgmlMatrix, dequantize_ggml
 from backends.quantization.packed import Matrix, PackedMatrix, dequantize_packed, sections
@@ -35,13 +35,17 @@ class ReferenceLinearOps:
 
     blocked_token_counts: frozenset[int] = frozenset()  # for which `blocked_linear` was timed as faster
 
+    def quantizes_inputs(self, num_tokens: int, matrix: Matrix) -> bool:
+        return False
+
     def fuses_activation(self, num_tokens: int, gate_up: Matrix) -> bool:
         return False
 
-    def gated(self, inputs: Tensor, gate_up: Matrix, activation: Activation) -> Tensor:
+    def gated(self, inputs: LinearInput, gate_up: Matrix, activation: Activation) -> Tensor:
         return ReferenceKernels().act_and_mul(self.linear(inputs, gate_up), activation)
 
-    def linear(self, inputs: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+    def linear(self, inputs: LinearInput, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+        assert isinstance(inputs, Tensor)
         if isinstance(matrix, Tensor):
             if inputs.shape[0] not in self.blocked_token_counts or not matrix.numel():
                 return linear(inputs, matrix, bias)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from backends.kernels.interface import AttentionParams, KVCache, LinearOps, Norm
+from backends.kernels.interface import AttentionParams, KVCache, LinearInput, LinearOps, Norm
 from backends.layers.cache import LayerCache
 from backends.layers.context import ForwardContext
 from backends.layers.lora import LayerLora
@@ -28,7 +28,9 @@ class Attention:
     params: AttentionParams
     hadamard: Tensor | None  # with a quantized KV cache
 
-    def forward(self, hidden: Tensor, cache: LayerCache, context: ForwardContext, lora: LayerLora) -> Tensor:
+    def forward(
+        self, hidden: LinearInput, cache: LayerCache, context: ForwardContext, lora: LayerLora
+    ) -> Tensor:
         """Returns [tokens, num_heads * head_dim], the input of `project_output`."""
         assert isinstance(cache, KVCache)
         queries, gates = self.project_and_cache(hidden, cache, context, lora)
@@ -41,7 +43,7 @@ class Attention:
         return context.kernels.sigmoid_gate(output.flatten(1), gates)
 
     def project_and_cache(
-        self, hidden: Tensor, cache: KVCache, context: ForwardContext, lora: LayerLora
+        self, hidden: LinearInput, cache: KVCache, context: ForwardContext, lora: LayerLora
     ) -> tuple[Tensor, Tensor | None]:
         """Writes the tokens' keys and values to the cache. Returns their queries and output gates."""
         kernels, gates = context.kernels, None

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from backends.distributed.groups import GroupCoordinator
 from backends.kernels.batch import Batch
-from backends.kernels.interface import Kernels, LinearOps, Norm
+from backends.kernels.interface import Kernels, LinearInput, LinearOps, Norm
 from backends.layers.attention import Attention
 from backends.layers.cache import ShardCache, allocate_cache
 from backends.layers.context import ForwardContext
@@ -35,10 +35,25 @@ class DecoderLayer:
     per_layer_gate: PerLayerGate | None
     output_scalar: Tensor | None
 
+    @cached_property
+    def mixer_input_proj(self) -> Matrix | None:
+        """The matrix that reads the output of `pre_mixer_norm`, or None if the FFN reads that too."""
+        if not self.pre_ffn_norm:
+            return None
+        return self.mixer.qkv_proj if isinstance(self.mixer, Attention) else self.mixer.in_proj
+
+    @cached_property
+    def ffn_input_proj(self) -> Matrix | None:
+        """The matrix that reads the output of `pre_ffn_norm`, or None if several do."""
+        return self.ffn.gate_up_proj if isinstance(self.ffn, MLP) else None
+
     def feed_forward(
-        self, normed: Tensor, residual: Tensor, context: ForwardContext, lora: LayerLora
+        self, normed: LinearInput, residual: Tensor, context: ForwardContext, lora: LayerLora
     ) -> Tensor:
-        if not isinstance(self.ffn, ParallelMoE):
+        if isinstance(self.ffn, MLP):
+            return context.all_reduce(self.ffn.forward(normed, context, lora), self.post_ffn_norm)
+        assert isinstance(normed, Tensor)
+        if isinstance(self.ffn, MoE):
             return context.all_reduce(self.ffn.forward(normed, context, lora), self.post_ffn_norm)
         assert self.post_ffn_norm
         output = self.ffn.forward(normed, residual, context, lora)
@@ -104,7 +119,7 @@ class Transformer:
 
         On the last stage, only the tokens whose logits are wanted are sure to be complete.
         """
-        kernels, layers, context = self.kernels, self.weights.layers, self.context(batch, cache)
+        layers, context = self.weights.layers, self.context(batch, cache)
         loras: Iterator[LayerLora] = repeat(LayerLora())
         if self.loras and batch.step.has_lora:
             loras = self.loras.for_tokens(batch.device.lora_ids)
@@ -114,21 +129,22 @@ class Transformer:
         for layer, layer_cache, lora, layer_input in zip(
             layers, cache.layers, loras, layer_inputs, strict=False
         ):
-            normed = kernels.add_and_norm(residual, update, layer.pre_mixer_norm)
+            normed = self._add_and_norm(residual, update, layer.pre_mixer_norm, layer.mixer_input_proj, lora)
             mixed = layer.mixer.forward(normed, layer_cache, context, lora)
             if kept is not None and layer is layers[-1]:
                 if not len(kept):
                     return
-                residual, normed, mixed = residual[kept], normed[kept], mixed[kept]
+                residual, mixed = residual[kept], mixed[kept]
+                normed = normed[kept] if isinstance(normed, Tensor) else normed
                 layer_input = None if layer_input is None else layer_input[kept]
             update = layer.mixer.project_output(mixed, self.ops, lora)
             del mixed
             if layer.pre_ffn_norm:
                 update = context.all_reduce(update, layer.post_mixer_norm)
-                normed = kernels.add_and_norm(residual, update, layer.pre_ffn_norm)
+                normed = self._add_and_norm(residual, update, layer.pre_ffn_norm, layer.ffn_input_proj, lora)
                 update = layer.feed_forward(normed, residual, context, lora)
             else:
-                assert not isinstance(layer.ffn, ParallelMoE)
+                assert isinstance(normed, Tensor) and not isinstance(layer.ffn, ParallelMoE)
                 update = context.all_reduce(update.add_(layer.ffn.forward(normed, context, lora)))
             if layer.per_layer_gate and layer_input is not None:
                 update = layer.per_layer_gate.forward(residual.add_(update), layer_input, context, lora)
@@ -164,6 +180,14 @@ class Transformer:
         inputs, window_batch = batch.device, batch.windowed if cache.has_window_pool else batch
         ropes = {rotary: rotary.table(inputs.positions, inputs.rope_lengths) for rotary in self._rotaries}
         return ForwardContext(self.kernels, self.ops, self.tp_group, batch, window_batch, ropes)
+
+    def _add_and_norm(
+        self, residual: Tensor, update: Tensor | None, norm: Norm, reader: Matrix | None, lora: LayerLora
+    ) -> LinearInput:
+        """Quantizes the result too if an FP8 product alone reads it. LoRA adapters read it unquantized."""
+        if reader is not None and not lora.matrices and self.ops.quantizes_inputs(len(residual), reader):
+            return self.kernels.add_and_norm_fp8(residual, update, norm)
+        return self.kernels.add_and_norm(residual, update, norm)
 
     def _per_layer_inputs(self, hidden: Tensor, context: ForwardContext) -> Iterable[Tensor | None]:
         if self.weights.per_layer_inputs is None:

@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
-from backends.kernels.interface import Experts, ExpertWeights, Norm, SharedExpert
+from backends.kernels.interface import Experts, ExpertWeights, LinearInput, Norm, SharedExpert
 from backends.layers.context import ForwardContext
 from backends.layers.lora import LayerLora
 from backends.quantization.packed import Matrix
@@ -18,13 +18,17 @@ class MLP:
     down_proj: Matrix  # [hidden, intermediate]
     activation: Activation
 
-    def forward(self, hidden: Tensor, context: ForwardContext, lora: LayerLora) -> Tensor:
-        ops = context.ops
+    def forward(self, hidden: LinearInput, context: ForwardContext, lora: LayerLora) -> Tensor:
+        ops, kernels = context.ops, context.kernels
+        gated: LinearInput
         if "gate_up_proj" not in lora.matrices and ops.fuses_activation(len(hidden), self.gate_up_proj):
             gated = ops.gated(hidden, self.gate_up_proj, self.activation)
         else:
             gate_up = lora.add("gate_up_proj", hidden, ops.linear(hidden, self.gate_up_proj))
-            gated = context.kernels.act_and_mul(gate_up, self.activation)
+            if "down_proj" not in lora.matrices and ops.quantizes_inputs(len(hidden), self.down_proj):
+                gated = kernels.act_and_mul_fp8(gate_up, self.activation)
+            else:
+                gated = kernels.act_and_mul(gate_up, self.activation)
             del gate_up  # the memory plan does not count it during the down projection
         return lora.add("down_proj", gated, ops.linear(gated, self.down_proj))
 

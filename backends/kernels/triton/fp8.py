@@ -11,9 +11,14 @@ from backends.kernels.triton import elementwise, fp8_kernels
 from backends.kernels.triton.hardware import next_power_of_two
 from backends.quantization.packed import PackedMatrix
 from loaders.models.ffn import Activation
+from loaders.models.quantization_config import weight_kinds
+from loaders.models.spec import ModelSpec
 from loaders.planner.matrix_memory import TILE_COLUMNS
 
-WARM_UP_TOKEN_COUNTS = (1, 2)
+
+def fp8_token_counts(spec: ModelSpec) -> tuple[int, ...]:
+    """Returns a step size for each choice of kernel and tiles."""
+    return (1, 2) if spec.fp8_activations and "fp8" in weight_kinds(spec) else ()
 
 
 def empty_activations(like: Tensor, columns: int) -> Fp8Activations:

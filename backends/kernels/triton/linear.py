@@ -7,9 +7,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from backends.kernels.interface import Experts, SharedExpert
+from backends.kernels.fp8 import is_fp8_operand, multiplies_in_fp8
+from backends.kernels.interface import Experts, LinearInput, SharedExpert
 from backends.kernels.triton.dense import DenseLinearOps
 from backends.kernels.triton.experts import ExpertOps, expert_token_counts
+from backends.kernels.triton.fp8 import Fp8LinearOps, fp8_token_counts
 from backends.kernels.triton.packed import WARM_UP_TOKEN_COUNTS, PackedLinearOps
 from backends.quantization.packed import Matrix, PackedMatrix, sections
 from loaders.models.ffn import Activation
@@ -20,6 +22,7 @@ def warm_up_token_counts(spec: ModelSpec, max_tokens: int) -> list[int]:
     """Returns step sizes that compile every kernel variant needed by a step of up to `max_tokens`."""
     is_quantized = spec.formats or any(layer.formats for layer in spec.layers)
     counts = {*(WARM_UP_TOKEN_COUNTS if is_quantized else ()), *expert_token_counts(spec, max_tokens)}
+    counts.update(fp8_token_counts(spec))
     return sorted({min(num_tokens, max_tokens) for num_tokens in counts})
 
 
@@ -28,6 +31,7 @@ class TritonLinearOps:
     num_sms: int
     shared_memory_bytes: int  # the limit for one thread block
     hopper: bool = False  # or later, which brings TMA and programmatic dependent launch
+    fp8_activations: bool = False  # from Ada on
 
     @property
     def _experts(self) -> ExpertOps:
@@ -41,18 +45,33 @@ class TritonLinearOps:
     def _packed(self) -> PackedLinearOps:
         return PackedLinearOps(self.num_sms, self.shared_memory_bytes, self.hopper)
 
+    @property
+    def _fp8(self) -> Fp8LinearOps:
+        return Fp8LinearOps(self.num_sms, self.shared_memory_bytes, self.hopper)
+
+    def quantizes_inputs(self, num_tokens: int, matrix: Matrix) -> bool:
+        return self.fp8_activations and multiplies_in_fp8(num_tokens, matrix)
+
     def fuses_activation(self, num_tokens: int, gate_up: Matrix) -> bool:
+        if self.fp8_activations and is_fp8_operand(gate_up):
+            return self._fp8.fuses_activation(num_tokens, gate_up)
         if isinstance(gate_up, PackedMatrix):
             return self._packed.fuses_activation(num_tokens, gate_up)
         return isinstance(gate_up, Tensor) and self._dense.fuses_activation(num_tokens, gate_up)
 
-    def gated(self, inputs: Tensor, gate_up: Matrix, activation: Activation) -> Tensor:
+    def gated(self, inputs: LinearInput, gate_up: Matrix, activation: Activation) -> Tensor:
+        if self.fp8_activations and is_fp8_operand(gate_up):
+            return self._fp8.gated(inputs, gate_up, activation)
+        assert isinstance(inputs, Tensor)
         if isinstance(gate_up, PackedMatrix):
             return self._packed.gated(inputs, gate_up, activation)
         assert isinstance(gate_up, Tensor)
         return self._dense.gated(inputs, gate_up, activation)
 
-    def linear(self, inputs: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+    def linear(self, inputs: LinearInput, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+        if self.fp8_activations and is_fp8_operand(matrix):
+            return self._fp8.linear(inputs, matrix, bias)
+        assert isinstance(inputs, Tensor)
         if isinstance(matrix, Tensor):
             return self._dense.linear(inputs, matrix, bias)
         num_tokens = len(inputs)
@@ -62,6 +81,8 @@ class TritonLinearOps:
             target, section_bias = output[:, rows], None if bias is None else bias[rows]
             if isinstance(section, Tensor):
                 self._dense.linear_into(inputs, section, section_bias, target)
+            elif self.fp8_activations and is_fp8_operand(section):
+                self._fp8.linear_into(inputs, section, section_bias, target)
             else:
                 self._packed.linear_into(inputs, section, section_bias, target)
         return output

@@ -6,6 +6,7 @@ Sliding-window layers and recurrent layers add a group each. All three use the s
 
 from collections.abc import Iterable
 from itertools import product
+from typing import NamedTuple
 
 from backends.scheduler.block_pool import BlockKey, BlockPool, Priority
 from backends.scheduler.hit_points import MIN_SAVED_BLOCKS, find_hit_points, prompt_point
@@ -15,8 +16,19 @@ from backends.scheduler.window_cache import WindowCache
 from loaders.planner.plan import EngineLimits
 
 
+class _Lookup(NamedTuple):
+    """What the prefix cache holds for a waiting sequence."""
+
+    hits: dict[Sequence, int]  # by branch
+    num_needed: int  # the available full blocks that its admission takes
+
+
 class KVCacheManager:
-    """Hits and edges are counted in blocks."""
+    """Hits and edges are counted in blocks.
+
+    A lookup walks the whole prefix, so a waiting sequence's is remembered. Eviction only makes that too
+    hopeful, so it is enough to refuse the sequence. It is forgotten when another may have improved the hit.
+    """
 
     def __init__(self, limits: EngineLimits, num_blocks: int, block_tokens: int, sliding_window: int) -> None:
         self.pool = BlockPool(num_blocks)
@@ -28,6 +40,7 @@ class KVCacheManager:
         self.states = StateCache(limits.state_slots, block_tokens) if limits.state_slots else None
         self._groups = [group for group in (self.window, self.states) if group]
         self._turn_ends: dict[int, BlockKey] = {}  # the full blocks that end a freed prompt or reply
+        self._lookups: dict[Sequence, _Lookup] = {}
 
     def blocks_needed(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_tokens)
@@ -46,7 +59,7 @@ class KVCacheManager:
 
     def awaits_snapshot(self, sequence: Sequence) -> bool:
         """Whether this step saves a snapshot that would give the sequence a much longer hit in the next."""
-        if not (self.states and self.states.unwritten):
+        if not (self.states and self.states.unwritten) or sequence in self._lookups:
             return False
         for branch in sequence.branches:
             limit = len(self._cached_blocks(branch))
@@ -55,29 +68,33 @@ class KVCacheManager:
                 return True
         return False
 
-    def count_uncached(self, sequence: Sequence) -> int:
-        """Returns how many tokens a waiting sequence would have to compute if it were admitted now."""
-        hits = (self._longest_hit(branch, len(self._cached_blocks(branch))) for branch in sequence.branches)
-        return sum(branch.length for branch in sequence.branches) - sum(hits) * self.block_tokens
+    def exceeds_uncached(self, sequence: Sequence, max_tokens: int) -> bool:
+        """Whether a waiting sequence would have to compute more than this, if it were admitted now."""
+
+        def exceeds(lookup: _Lookup) -> bool:
+            return (
+                sum(each.length - hit * self.block_tokens for each, hit in lookup.hits.items()) > max_tokens
+            )
+
+        known = self._lookups.get(sequence)
+        return bool(known and exceeds(known)) or exceeds(self._look_up(sequence)[0])
 
     def allocate(self, sequence: Sequence, num_running: int) -> bool:
         """Admits a sequence to every group or to none. It gets full blocks for all of its known tokens."""
-        cached = {branch: self._cached_blocks(branch) for branch in sequence.branches}
-        hits = {branch: self._longest_hit(branch, len(blocks)) for branch, blocks in cached.items()}
-        reused = [block for branch, hit in hits.items() for block in cached[branch][:hit]]
-        num_new = sum(self.blocks_needed(branch.length) for branch in hits) - len(reused)
-        watermark = min(num_running, self.pool.num_blocks // 100)  # for the running sequences to grow into
-        if num_new + self.pool.count_evictable(reused) + watermark > self.pool.num_available:
+        if (known := self._lookups.get(sequence)) and not self._has_room(known, num_running):
             return False
-        if not all(group.can_admit(hits, num_running) for group in self._groups):
+        lookup, cached = self._look_up(sequence)
+        if not self._has_room(lookup, num_running):
             return False
 
+        self._lookups.clear()  # The blocks that this sequence reuses now cost the others nothing.
+        hits = lookup.hits
         if self._groups and sequence.cached_tokens is None:
             self._plan_hit_points(hits, cached)
         elif self.window:
             for branch, hit in hits.items():
                 self.window.resume(branch, hit)
-        self.pool.add_refs(reused)
+        self.pool.add_refs(block for branch, hit in hits.items() for block in cached[branch][:hit])
         for branch, hit in hits.items():
             branch.block_table.extend(cached[branch][:hit])
             branch.num_cached_blocks, branch.num_computed = hit, hit * self.block_tokens
@@ -107,17 +124,21 @@ class KVCacheManager:
         for index in range(start, stop):
             self.pool.cache_block(keys[index], sequence.block_table[index])
         sequence.num_cached_blocks = stop
+        if self._lookups:
+            self._forget_lookups(sequence, start)
         if self.window:
             self.window.cache_blocks(sequence, range(start, stop))
         self._promote_hit_points(sequence, start, stop)
 
     def free(self, sequence: Sequence) -> None:
+        self._lookups.pop(sequence, None)
         for branch in sequence.branches:
             if not branch.block_table:
                 continue
             self.cache_full_blocks(branch)
             if self._groups:
                 self._free_groups(branch)
+                self._forget_lookups(branch)
             self.pool.free(branch.block_table)
             del branch.block_table[:]
             branch.num_computed = branch.num_draft_computed = branch.num_cached_blocks = 0
@@ -128,6 +149,37 @@ class KVCacheManager:
         if self.states:
             self.states.roll_back(sequence, sequence.block_keys[num_blocks:])
         del sequence.tokens[num_tokens:], sequence.block_keys[num_blocks:]
+
+    def _look_up(self, sequence: Sequence) -> tuple[_Lookup, dict[Sequence, list[int]]]:
+        """Also returns each branch's leading full blocks that are cached."""
+        cached = {branch: self._cached_blocks(branch) for branch in sequence.branches}
+        hits = {branch: self._longest_hit(branch, len(blocks)) for branch, blocks in cached.items()}
+        reused = [block for branch, hit in hits.items() for block in cached[branch][:hit]]
+        num_new = sum(self.blocks_needed(branch.length) for branch in hits) - len(reused)
+        lookup = _Lookup(hits, num_new + self.pool.count_evictable(reused))
+        # A snapshot that this step writes would give it a longer hit in the next.
+        if all(
+            self._longest_hit(each, len(cached[each]), may_wait=True) == hit for each, hit in hits.items()
+        ):
+            self._lookups[sequence] = lookup
+        return lookup, cached
+
+    def _has_room(self, lookup: _Lookup, num_running: int) -> bool:
+        watermark = min(num_running, self.pool.num_blocks // 100)  # for the running sequences to grow into
+        return lookup.num_needed + watermark <= self.pool.num_available and all(
+            group.can_admit(lookup.hits, num_running) for group in self._groups
+        )
+
+    def _forget_lookups(self, other: Sequence, index: int | None = None) -> None:
+        """Forgets those that have the same block as `other` at this index, or else at their first miss."""
+        self._lookups = {
+            sequence: lookup
+            for sequence, lookup in self._lookups.items()
+            if not any(
+                _share_block(each, other, hit if index is None else index)
+                for each, hit in lookup.hits.items()
+            )
+        }
 
     def _cached_blocks(self, sequence: Sequence) -> list[int]:
         # A position whose logits or hidden state are needed must be computed even if it is cached.
@@ -173,3 +225,9 @@ class KVCacheManager:
         for group in self._groups:
             group.free(sequence)
         self._promote_hit_points(sequence, 0, len(keys))  # The wait for the next turn begins only now.
+
+
+def _share_block(first: Sequence, second: Sequence, index: int) -> bool:
+    """Keys are chained, so the two then also share every block before it."""
+    keys, others = first.block_keys, second.block_keys
+    return index < min(len(keys), len(others)) and keys[index] == others[index]

@@ -355,7 +355,7 @@ class Scheduler:
             if (rope_length := self._rope_length(branch)) != branch.rope_length:
                 branch.rope_length = rope_length
                 branch.block_keys.clear()
-        if max_prefill is not None and self.kv_cache.count_uncached(sequence) > max_prefill:
+        if max_prefill is not None and self.kv_cache.exceeds_uncached(sequence, max_prefill):
             return False
         return not self.kv_cache.awaits_snapshot(sequence)
 

@@ -2,22 +2,27 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from itertools import islice
+from typing import NamedTuple, Protocol
 
+import torch
 from torch import OutOfMemoryError, Tensor
 
 from backends.engine.batch_builder import pack_step
+from backends.engine.mask_executor import MaskExecutor, wait_for_a_mask
 from backends.engine.model_runner import ModelRunner
 from backends.engine.output_processor import count_step, update_from_output
 from backends.engine.pending_drafts import PendingDrafts
+from backends.kernels.sampling import PagedTokens
 from backends.protocol.messages import SequenceFailure, StepReport
 from backends.protocol.packed_step import PackedStep
 from backends.sampling.metadata import SamplerOutput, SamplingMetadata, build_sample_rows
 from backends.sampling.sampler import Sampler
 from backends.scheduler.scheduler import Scheduler
 from backends.scheduler.sequence import Step
+from loaders.planner.plan import BLOCK_TOKENS
 
 _OUT_OF_MEMORY = (
     "The device ran out of memory for this request. If another program took some, leave it room with "
@@ -34,6 +39,14 @@ class SpeculativeDecoder(Protocol):
     def record(self, step: Step, duration_s: float | None) -> None: ...
 
 
+class _QueuedForward(NamedTuple):
+    """A forward pass that has been queued, and whose sampling has not."""
+
+    sampler: Sampler
+    table_starts: list[int]  # for each chunk
+    logits: Iterator[tuple[int, Tensor]]
+
+
 @dataclass(slots=True)
 class _InFlightStep:
     step: Step
@@ -42,6 +55,7 @@ class _InFlightStep:
     is_typical_decode: bool  # whether its duration tells what a decode step costs, with drafts or without
     device_s: float = 0.0  # how long the device's work on it blocked the host
     drafts: PendingDrafts | None = None
+    forward: _QueuedForward | None = None
     output: SamplerOutput | None = None  # set once the leader has queued its own part
 
 
@@ -51,6 +65,9 @@ class Engine:
     With one stage and `overlap`, step n+1 is queued while the device runs step n, and reads its input tokens
     on the device. With several, each stage works on its own step. The leader is in the last stage, so it
     executes a step only when that step is the oldest.
+
+    A token mask for step n+1 needs the token of step n. So only the forward pass of step n+1 is queued before
+    step n is collected. Other threads then compute the masks, and the sampling is queued once they are ready.
     """
 
     def __init__(
@@ -69,6 +86,10 @@ class Engine:
         self._max_in_flight = 2 if pp_size == 1 and overlap else pp_size
         self._speculator = speculator
         self._in_flight: deque[_InFlightStep] = deque()
+        self._masks = MaskExecutor()
+        # Penalties read each position's token here. Padding writes to the spare block at the end.
+        num_slots = (scheduler.pool.num_blocks + 1) * BLOCK_TOKENS
+        self._token_ids = torch.zeros(num_slots, dtype=torch.int32, device=runner.model.device)
         self._last_output: SamplerOutput | None = None
         self._last_collected_s = 0.0
         self._counted_until_s: float | None = None  # None after idle time, which belongs to no step
@@ -79,6 +100,11 @@ class Engine:
 
     def advance(self) -> StepReport:
         """Launches as many steps as may be in flight, and then waits for the oldest."""
+        if self._in_flight and (newest := self._in_flight[-1]).forward:
+            try:
+                self._sample(newest)
+            except (RuntimeError, MemoryError) as error:
+                return self._abort_on_oom(newest.step, error)
         while len(self._in_flight) < self._max_in_flight:
             start_s = time.perf_counter()
             speculator = self._speculator if self._speculator and self._speculator.should_draft() else None
@@ -90,12 +116,10 @@ class Engine:
             try:
                 self._launch(step, speculator, start_s)
             except (RuntimeError, MemoryError) as error:
-                # Followers would be left waiting in a collective, so a distributed replica must restart.
-                if self._runner.is_distributed or not is_out_of_memory(error):
-                    raise
-                return self._abort_on_oom(step)
+                return self._abort_on_oom(step, error)
         if self._in_flight:
             return self._collect()
+        wait_for_a_mask(self.scheduler.running.values())
         self._counted_until_s = None
         return StepReport([], [], self.scheduler.stats)
 
@@ -104,12 +128,13 @@ class Engine:
         return [self._collect() for _ in range(len(self._in_flight))]
 
     def _launch(self, step: Step, speculator: SpeculativeDecoder | None, start_s: float) -> None:
+        self._masks.start(step)
         is_typical, draft_s, drafts = step.num_decodes == len(step.chunks), 0.0, None
         if speculator and is_typical:
             if self._runner.draft and self._runner.draft.is_distributed:
                 # The stage's other ranks run steps in the order they were sent, so the leader must too.
                 for earlier in self._in_flight:
-                    earlier.output = earlier.output or self._execute(earlier)
+                    self._execute(earlier)
             step, is_typical, drafts = speculator.add_drafts(step)
             if drafts and self._pp_size > 1:  # The first stage gets its tokens from the host.
                 drafts.wait()
@@ -120,46 +145,67 @@ class Engine:
         self._in_flight.append(current)
         self._send_to_followers(current.packed)
         if self._pp_size == 1:
-            current.output = self._execute(current)
-            samples = current.output.device_tokens
-            if self._speculator and self._max_in_flight > 1 and samples is not None:
-                self._speculator.draft_ahead(step, samples)
+            self._forward(current)
+            if not any(chunk.sequence.constraint and chunk.prev_sample_index >= 0 for chunk in step.chunks):
+                self._sample(current)
 
     def _execute(self, current: _InFlightStep) -> SamplerOutput:
-        """Queues the forward pass, the sampling, and the copies of the results to the host."""
-        runner, previous = self._runner, self._last_output
-        prev_samples = previous.device_tokens if previous else None
-        sampler = Sampler(runner.model, SamplingMetadata.for_step(current.step), prev_samples)
-        start_s = time.perf_counter()
+        """Queues whatever the leader has not yet queued of this step."""
+        if not (current.output or current.forward):
+            self._forward(current)
+        return current.output or self._sample(current)
+
+    def _forward(self, current: _InFlightStep) -> None:
+        """Queues the forward pass, up to the first slice of logits."""
+        runner, start_s = self._runner, time.perf_counter()
         # No other step is in flight beside one with drafts, so its other tokens are all on the host.
-        drafts = current.drafts
-        batch = runner.prepare_inputs(current.packed, drafts.device_tokens if drafts else prev_samples)
-        hidden = runner.forward(batch)
-        if drafts:
-            current.device_s += drafts.wait()
+        source = current.drafts or self._last_output
+        batch = runner.prepare_inputs(current.packed, source.device_tokens if source else None)
+        hidden, inputs = runner.forward(batch), batch.device
+        self._token_ids[inputs.slot_mapping] = inputs.token_ids
+        context = PagedTokens(self._token_ids, inputs.block_tables)
+        sampler = Sampler(runner.model, SamplingMetadata.for_step(current.step), context)
         sampler.pool_hidden_states(hidden)
-        for first_row, logits in runner.compute_logits(batch, hidden):
-            if first_row == 0:
-                # This may wait for the previous step, so it comes after the device has been given work.
-                rows, sampler.output.failures = build_sample_rows(current.step, previous)
+        logits = _prefetch_first(runner.compute_logits(batch, hidden))
+        current.forward = _QueuedForward(sampler, batch.host.block_table_starts.tolist(), logits)
+        self._count_running(current, start_s)
+
+    def _sample(self, current: _InFlightStep) -> SamplerOutput:
+        """Queues the sampling, and the copies of the results to the host."""
+        assert current.forward
+        (sampler, table_starts, slices), current.forward = current.forward, None
+        step, start_s = current.step, time.perf_counter()
+        rows, sampler.output.failures = build_sample_rows(
+            step, table_starts, self._runner.model.spec.vocab_size
+        )
+        for first_row, logits in slices:
             sampler.sample(logits, first_row, rows)
             del logits
+        self._count_running(current, start_s)
+        output = current.output = self._last_output = sampler.finish()
+        overlaps = self._pp_size == 1 and self._max_in_flight > 1
+        if self._speculator and overlaps and output.device_tokens is not None:
+            self._speculator.draft_ahead(step, output.device_tokens)
+        return output
+
+    def _count_running(self, current: _InFlightStep, start_s: float) -> None:
         elapsed_s = time.perf_counter() - start_s
-        runner.running_s += elapsed_s
-        if runner.is_synchronous:
+        self._runner.running_s += elapsed_s
+        if self._runner.is_synchronous:
             current.device_s += elapsed_s
-        self._last_output = sampler.finish()
-        return self._last_output
 
     def _collect(self) -> StepReport:
         oldest = self._in_flight.popleft()
-        output = oldest.output or self._execute(oldest)
+        output = self._execute(oldest)
+        if oldest.drafts:
+            oldest.device_s += oldest.drafts.wait()
         output.wait_for_tokens()
         counted_from_s, self._counted_until_s = self._counted_until_s or oldest.start_s, time.perf_counter()
         step_s = self._counted_until_s - counted_from_s
         count_step(self.scheduler, oldest.step, oldest.packed, step_s, oldest.device_s + output.waited_s)
         self._runner.running_s += output.waited_s
         report = update_from_output(self.scheduler, oldest.step, output)
+        self._masks.start(oldest.step)
         if not self.busy:
             self._counted_until_s = None
         start_s, self._last_collected_s = max(oldest.start_s, self._last_collected_s), time.perf_counter()
@@ -168,14 +214,29 @@ class Engine:
             self._speculator.record(oldest.step, duration_s)
         return report
 
-    def _abort_on_oom(self, step: Step) -> StepReport:
+    def _abort_on_oom(self, step: Step, error: Exception) -> StepReport:
         """Fails the request with the largest chunk. The rest are recomputed, since their cache has gaps."""
+        # Followers would be left waiting in a collective, so a distributed replica must restart.
+        if self._runner.is_distributed or not is_out_of_memory(error):
+            raise error
         victim = max(step.chunks, key=lambda chunk: (chunk.stop - chunk.start, chunk.sequence.id)).sequence
         self._in_flight.clear()
         self._counted_until_s = None
         self.scheduler.finish(victim.id)
         self.scheduler.reset(self.scheduler.pool.num_blocks)
         return StepReport([], [SequenceFailure(victim.id, _OUT_OF_MEMORY)], self.scheduler.stats)
+
+
+def _prefetch_first(slices: Iterator[tuple[int, Tensor]]) -> Iterator[tuple[int, Tensor]]:
+    """Queues the first slice now. Unlike `chain`, the result lets go of that slice once it has yielded it."""
+    first = list(islice(slices, 1))
+
+    def resume() -> Iterator[tuple[int, Tensor]]:
+        while first:
+            yield first.pop()
+        yield from slices
+
+    return resume()
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -71,12 +71,14 @@ def _release_or_roll_back(
     scheduler: Scheduler, sequence: Sequence, constraint: Constraint, newest: Output
 ) -> list[Output]:
     """Returns the outputs that the constraint can no longer roll back, and holds the rest."""
-    generated, held = sequence.tokens[sequence.prompt_length :], sequence.held_outputs
+    generated, held = sequence.constrained_output, sequence.held_outputs
+    generated.append(sequence.tokens[-1])
+    sequence.mask_job = None
     held.append(newest)
     num_sent = len(generated) - len(held)
     review = constraint.review(generated, finished=sequence.finish_reason() is not None)
     if review.kept_tokens < len(generated):
-        del held[review.kept_tokens - num_sent :]
+        del generated[review.kept_tokens :], held[review.kept_tokens - num_sent :]
         scheduler.rollback(sequence, review.kept_tokens)
     else:
         newest.finish_reason = scheduler.check_stop(sequence)

@@ -1,17 +1,17 @@
 """Dummy batches that compile every kernel, find the peak memory of a step, and check the weights."""
 
-from array import array
-
+import torch
 from msgspec.structs import replace
 
 from backends.engine.batch_builder import dummy_batch
 from backends.engine.model_runner import ModelRunner, cuda_graph_sizes, min_paged_context
 from backends.errors import WorkerError
+from backends.kernels.sampling import PagedTokens
 from backends.protocol.packed_step import PackedStep
 from backends.protocol.sampling_params import SamplingParams, worst_case_params
 from backends.sampling.metadata import NO_TOKEN, SampleRow, SamplingMetadata
 from backends.sampling.sampler import Sampler
-from loaders.planner.plan import EngineLimits
+from loaders.planner.plan import BLOCK_TOKENS, EngineLimits
 
 _MAX_TOP_LOGPROBS = 20
 
@@ -22,6 +22,8 @@ def profile_run(runner: ModelRunner, limits: EngineLimits, seq_len: int) -> None
     prefill_tokens = min(limits.max_step_tokens - num_decodes, limits.max_batch_size * limits.max_seq_len)
     step = dummy_batch(num_decodes, prefill_tokens, seq_len)
     _run_and_sample(runner, step, worst_case_params(), limits.max_batch_size)
+    # Guidance hands the logits processors float32, for which Triton compiles another kernel.
+    _run_and_sample(runner, dummy_batch(2), worst_case_params(), 2, guidance_scales=(2.0,))
 
 
 def compile_kernels(runner: ModelRunner, limits: EngineLimits) -> None:
@@ -59,13 +61,20 @@ def require_finite_logits(runner: ModelRunner, limits: EngineLimits, whose: str 
 
 
 def _run_and_sample(
-    runner: ModelRunner, step: PackedStep, params: SamplingParams, num_samples: int
+    runner: ModelRunner,
+    step: PackedStep,
+    params: SamplingParams,
+    num_samples: int,
+    guidance_scales: tuple[float, ...] = (),
 ) -> list[int]:
-    rows = [SampleRow(params, position=2, history=array("i", [0, 0]), prompt_length=1)] * num_samples
+    model = runner.model
+    rows = [SampleRow(params, position=2, prompt_length=1)] * num_samples
     top_logprobs: list[int | None] = [_MAX_TOP_LOGPROBS] * step.num_tokens
     prompt_targets = [0] * (step.num_tokens - num_samples)
-    sampler = Sampler(runner.model, SamplingMetadata(top_logprobs, prompt_targets, [], []), None)
     batch = runner.prepare_inputs(replace(step, has_lora=True))
+    token_ids = torch.zeros(BLOCK_TOKENS, dtype=torch.int32, device=model.device)
+    metadata = SamplingMetadata(top_logprobs, prompt_targets, list(guidance_scales), [])
+    sampler = Sampler(model, metadata, PagedTokens(token_ids, batch.device.block_tables))
     for first_row, logits in runner.compute_logits(batch, runner.forward(batch)):
         sampler.sample(logits, first_row, rows)
         del logits

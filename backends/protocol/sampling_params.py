@@ -2,13 +2,14 @@
 
 from array import array
 from collections.abc import Iterable
+from functools import cached_property
 
 import msgspec
 
 MAX_DRY_MATCH = 50  # tokens; a longer repeat counts as this long
 
 
-class SamplingParams(msgspec.Struct, frozen=True, omit_defaults=True):
+class SamplingParams(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
     """The defaults leave the model's distribution unchanged.
 
     The order is: bias, penalties, DRY, bans, smoothing, temperature, top-k, top-p, top-a, min-p, tail-free,
@@ -54,20 +55,20 @@ class SamplingParams(msgspec.Struct, frozen=True, omit_defaults=True):
         changed = (name for name in shown if getattr(self, name) != getattr(defaults, name))
         return f"SamplingParams({', '.join(f'{name}={getattr(self, name)!r}' for name in changed)})"
 
-    @property
+    @cached_property
     def has_penalties(self) -> bool:
         return self.repetition_penalty != 1 or self.frequency_penalty != 0 or self.presence_penalty != 0
 
-    @property
-    def needs_host_history(self) -> bool:
-        """Whether sampling must wait until the previous token has reached the host."""
-        return self.dry_multiplier > 0 or (self.penalty_range > 0 and self.has_penalties)
+    @cached_property
+    def changes_logits(self) -> bool:
+        """Whether it has a bias, a penalty or DRY."""
+        return bool(self.logit_bias) or self.has_penalties or self.dry_multiplier > 0
 
     @property
     def has_dynamic_temperature(self) -> bool:
         return self.min_temperature < self.max_temperature
 
-    @property
+    @cached_property
     def needs_warpers(self) -> bool:
         """Whether every token needs more than the sampling kernel offers. XTC applies only to some."""
         return (
@@ -85,7 +86,7 @@ def pack_ids(ids: Iterable[int]) -> bytes:
 
 
 def worst_case_params() -> SamplingParams:
-    """Turns every sampler on. The penalties have no range, since they need the most memory that way."""
+    """Turns every sampler on."""
     return SamplingParams(
         temperature=0.9,
         top_k=2,
@@ -97,8 +98,6 @@ def worst_case_params() -> SamplingParams:
         logit_bias={0: 1.0},
         dry_multiplier=0.8,
         dry_allowed_length=1,
-        banned_tokens=frozenset({2}),
-        allowed_tokens=(0, 1, 2),
         smoothing_factor=0.3,
         top_a=0.1,
         tfs=0.9,

@@ -6,13 +6,11 @@ A step's logits have a row for each token to sample, followed by a row for each 
 import hashlib
 import struct
 import time
-from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-import numpy
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from backends.protocol.messages import SequenceFailure
@@ -20,8 +18,9 @@ from backends.protocol.requests import Logprobs
 from backends.protocol.sampling_params import SamplingParams
 from backends.scheduler.sequence import Step
 from backends.structured_output.constraint import ConstraintError
+from backends.structured_output.token_mask import TokenLists, TokenMask
 
-NO_TOKEN = -1  # sampled from a row whose logits are not finite, or whose mask is empty
+NO_TOKEN = -1  # sampled from a row whose logits are not finite
 GREEDY_BELOW = 1e-5  # a lower temperature counts as 0
 
 
@@ -56,11 +55,9 @@ class SampleRow:
 
     params: SamplingParams
     position: int  # of the token to sample
-    history: "array[int]"  # the prompt, and the output that has reached the host
     prompt_length: int
-    prev_sample_index: int = -1  # where the previous step's samples hold a token that `history` lacks
-    banned: frozenset[int] = frozenset()  # the stop tokens, until min_tokens is reached
-    mask: NDArray[numpy.bool_] | None = None  # the tokens that a constraint allows; it overrides every ban
+    table_start: int = 0  # of its sequence's block table, through which penalties read the earlier tokens
+    mask: TokenMask | None = None  # the tokens that its constraint and its token lists allow
 
     def uniform(self, purpose: bytes = b"") -> float:
         """Returns a random number that depends only on the seed and the position, not on the batch."""
@@ -70,17 +67,7 @@ class SampleRow:
 
     @property
     def needs_processors(self) -> bool:
-        params = self.params
-        return bool(
-            self.banned
-            or self.mask is not None
-            or params.logit_bias
-            or params.banned_tokens
-            or params.allowed_tokens
-            or params.has_penalties
-            or params.dry_multiplier > 0
-            or self.needs_warpers
-        )
+        return self.mask is not None or self.params.changes_logits or self.needs_warpers
 
     @property
     def needs_warpers(self) -> bool:
@@ -125,30 +112,25 @@ class SamplerOutput:
 
 
 def build_sample_rows(
-    step: Step, previous: SamplerOutput | None
+    step: Step, table_starts: Sequence[int], vocab_size: int
 ) -> tuple[list[SampleRow], dict[int, SequenceFailure]]:
-    """Also returns the failed constraints by row. Waits for the previous step if a row needs its token."""
-    rows, failures = [], {}
-    for index, chunk in enumerate(step.sampling_chunks):
-        sequence = chunk.sequence
-        request, prompt_length = sequence.request, sequence.prompt_length
-        may_stop = chunk.stop - prompt_length >= request.min_tokens
-        banned = frozenset() if may_stop else request.stop_token_ids
-        row = SampleRow(
-            request.sampling, chunk.stop, sequence.tokens, prompt_length, chunk.prev_sample_index, banned
-        )
-        if chunk.draft_tokens:
-            row.history = row.history + array("i", chunk.draft_tokens)
-        elif chunk.prev_sample_index >= 0 and (sequence.constraint or request.sampling.needs_host_history):
-            assert previous
-            newest = max(previous.wait_for_tokens()[chunk.prev_sample_index], 0)
-            row.history, row.prev_sample_index = row.history + array("i", [newest]), -1
-        if sequence.constraint:
-            start_s = time.thread_time()
-            try:
-                row.mask = sequence.constraint.token_mask(row.history[prompt_length:])
-            except ConstraintError as error:
-                failures[index] = SequenceFailure(sequence.id, str(error), error.unsatisfiable)
-            sequence.mask_s = time.thread_time() - start_s
-        rows.append(row)
+    """Waits for the constraints' masks, and also returns the constraints that failed, by row."""
+    rows: list[SampleRow] = []
+    failures = {}
+    for chunk, table_start in zip(step.chunks, table_starts, strict=False):
+        if not chunk.samples:
+            continue
+        sequence, mask = chunk.sequence, None
+        request = sequence.request
+        if sequence.mask_job:
+            sequence.mask_job.result()
+            if isinstance(result := sequence.mask, ConstraintError):
+                failures[len(rows)] = SequenceFailure(sequence.id, str(result), result.unsatisfiable)
+            else:
+                mask = result
+        may_stop = chunk.stop - sequence.prompt_length >= request.min_tokens
+        if TokenLists.applies_to(request, may_stop):
+            sequence.token_lists = sequence.token_lists or TokenLists(request, vocab_size)
+            mask = sequence.token_lists.narrow(mask, may_stop)
+        rows.append(SampleRow(request.sampling, chunk.stop, sequence.prompt_length, table_start, mask))
     return rows, failures

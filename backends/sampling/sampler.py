@@ -7,15 +7,17 @@ import torch
 from torch import Tensor
 
 from backends.kernels.batch import upload
-from backends.kernels.interface import Kernels
+from backends.kernels.sampling import HUGE, PagedTokens, SamplingKernels
 from backends.layers.decoder import Transformer
 from backends.sampling.logits_processors import apply_logits_processors
 from backends.sampling.metadata import GREEDY_BELOW, NO_TOKEN, SamplerOutput, SampleRow, SamplingMetadata
-from backends.sampling.warpers import HUGE, apply_warpers
+from backends.sampling.warpers import apply_warpers
 from loaders.planner.memory import SAMPLER_CHUNK_ELEMENTS
 
 _MIN_LOGPROB = -9999.0  # OpenAI's substitute for minus infinity, which JSON cannot carry
 _ALIGNED_ELEMENTS = 8  # Triton compiles another kernel for a tensor that is not aligned to 16 bytes.
+# Without warpers or logprobs, a pass needs only one float32 copy, so this many more rows fit in its memory.
+_LEAN_PASS_FACTOR = 3
 
 KernelRow = tuple[float, float, float, float, float]  # temperature, top-k, top-p, min-p, a uniform number
 
@@ -23,11 +25,11 @@ KernelRow = tuple[float, float, float, float, float]  # temperature, top-k, top-
 class Sampler:
     """Builds the output of one step. Call `pool`, then `sample` for each slice of logits, then `finish`."""
 
-    def __init__(self, model: Transformer, metadata: SamplingMetadata, prev_samples: Tensor | None) -> None:
+    def __init__(self, model: Transformer, metadata: SamplingMetadata, context: PagedTokens) -> None:
         self.output = SamplerOutput(metadata.top_logprobs)
         self._model = model
         self._metadata = metadata
-        self._prev_samples = prev_samples
+        self._context = context
         self._sampled: list[Tensor] = []
 
     def pool_hidden_states(self, hidden: Tensor) -> None:
@@ -60,16 +62,20 @@ class Sampler:
             return 2 * max(1, max_rows // 4)
         if logits.shape[1] % _ALIGNED_ELEMENTS:
             max_rows -= max_rows % _ALIGNED_ELEMENTS
-        tops = self._metadata.top_logprobs
-        needs_copies = any(row.needs_processors for row in rows) or any(top is not None for top in tops)
-        return max(1, max_rows) if needs_copies else len(logits)
+        if len(logits) <= max_rows:
+            return len(logits)
+        slow = [row for row in rows if row.needs_processors]
+        has_logprobs = any(top is not None for top in self._metadata.top_logprobs)
+        if has_logprobs or any(row.needs_warpers for row in slow):
+            return max(1, max_rows)
+        return max(1, _LEAN_PASS_FACTOR * max_rows) if slow else len(logits)
 
     def _sample_pass(self, logits: Tensor, start: int, rows: list[SampleRow]) -> None:
         metadata, stop = self._metadata, start + len(logits)
         if start < len(rows):
             scales = metadata.guidance_scales[start // 2 : stop // 2]
             guided = _apply_guidance(logits, scales) if scales else logits
-            tokens = sample_tokens(guided, rows[start:stop], self._prev_samples, self._model.kernels)
+            tokens = sample_tokens(guided, rows[start:stop], self._context, self._model.kernels)
             self._sampled.append(tokens)
         else:
             targets = metadata.prompt_targets[start - len(rows) : stop - len(rows)]
@@ -92,7 +98,7 @@ def _apply_guidance(logits: Tensor, scales: list[float]) -> Tensor:
 
 
 def sample_tokens(
-    logits: Tensor, rows: Sequence[SampleRow], prev_samples: Tensor | None, kernels: Kernels
+    logits: Tensor, rows: Sequence[SampleRow], context: PagedTokens, kernels: SamplingKernels
 ) -> Tensor:
     """Samples each row independently of the others, and leaves `logits` unchanged.
 
@@ -101,7 +107,7 @@ def sample_tokens(
     peaks, tokens = logits.max(dim=1)
     slow = {index: row for index, row in enumerate(rows) if row.needs_processors}
     if len(slow) == len(rows):
-        tokens = _process_and_sample(logits.to(torch.float32, copy=True), rows, prev_samples, kernels)
+        tokens = _process_and_sample(logits, slow, context, kernels)
     else:
         width = logits.shape[1]
         settings = [
@@ -110,16 +116,14 @@ def sample_tokens(
         tokens = _run_kernel(logits, tokens, settings, kernels)
         if slow:
             indices = upload(numpy.array(list(slow)), logits.device)
-            copies = logits.index_select(0, indices).float()
-            sampled = _process_and_sample(copies, list(slow.values()), prev_samples, kernels)
-            tokens.index_copy_(0, indices, sampled)
+            tokens.index_copy_(0, indices, _process_and_sample(logits, slow, context, kernels))
     return torch.where(peaks.isfinite(), tokens, NO_TOKEN)
 
 
 def _process_and_sample(
-    logits: Tensor, rows: Sequence[SampleRow], prev_samples: Tensor | None, kernels: Kernels
+    raw_logits: Tensor, by_index: dict[int, SampleRow], context: PagedTokens, kernels: SamplingKernels
 ) -> Tensor:
-    apply_logits_processors(logits, rows, prev_samples)
+    logits, rows = apply_logits_processors(raw_logits, by_index, context, kernels), list(by_index.values())
     warped = {index: row.params for index, row in enumerate(rows) if row.needs_warpers}
     if warped:
         apply_warpers(logits, warped, xtc_rows=[index for index in warped if rows[index].applies_xtc])
@@ -128,14 +132,12 @@ def _process_and_sample(
         (1, width, 1, 0, row.uniform()) if index in warped else _kernel_row(row, width)
         for index, row in enumerate(rows)
     ]
-    tokens = _run_kernel(logits, logits.argmax(dim=1), settings, kernels)
-    for index, row in enumerate(rows):
-        if row.mask is not None and not row.mask[:width].any():
-            tokens[index : index + 1].fill_(NO_TOKEN)
-    return tokens
+    return _run_kernel(logits, logits.argmax(dim=1), settings, kernels)
 
 
-def _run_kernel(logits: Tensor, argmax: Tensor, settings: Sequence[KernelRow], kernels: Kernels) -> Tensor:
+def _run_kernel(
+    logits: Tensor, argmax: Tensor, settings: Sequence[KernelRow], kernels: SamplingKernels
+) -> Tensor:
     if not any(row[0] for row in settings):  # All rows are greedy.
         return argmax
     return kernels.sample(logits, argmax, upload(numpy.array(settings, numpy.float32), logits.device))

@@ -1,7 +1,7 @@
 """The logits warpers that the sampling kernel lacks: smoothing, top-a, tail-free, typical, XTC and others.
 
 A warper maps scores to scores: logits minus their row's maximum, with minus infinity for dropped tokens.
-It keeps at cutoff one token per row, and all tokens that tie at its cutoff, as the kernel does. Sums use
+It keeps at least one token per row, and all tokens that tie at its cutoff, as the kernel does. Sums use
 fixed point, which is exact in any order, so a row's result does not depend on its batch.
 """
 
@@ -13,13 +13,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from backends.kernels.batch import upload
+from backends.kernels.sampling import HUGE
 from backends.protocol.sampling_params import SamplingParams
 from loaders.planner.memory import SAMPLER_CHUNK_ELEMENTS
 
 # A warper needs about 40 bytes per score, and more to sort on a GPU. A pass of this size leaves it 80.
 _PASS_ELEMENTS = SAMPLER_CHUNK_ELEMENTS // 4
 _WEIGHT_SCALE = 2.0**40  # A sum over 2**23 tokens still fits int64.
-_TINY, HUGE = 1e-30, 1e30
+_TINY = 1e-30
 
 Warper = Callable[[Tensor, Sequence[SamplingParams]], Tensor]
 
@@ -40,7 +41,7 @@ def apply_warpers(logits: Tensor, params: dict[int, SamplingParams], xtc_rows: S
     _apply(_xtc, logits, {row: params[row] for row in xtc_rows})
 
 
-def upload_columns(rows: Sequence[tuple[float, ...]], device: torch.device) -> Tensor:
+def _upload_columns(rows: Sequence[tuple[float, ...]], device: torch.device) -> Tensor:
     """Uploads per-row settings in one copy, which unpacks into a float64 [rows, 1] tensor for each."""
     return upload(numpy.array(rows, numpy.float64).T, device)[:, :, None]
 
@@ -54,7 +55,7 @@ def _apply(warper: Warper, logits: Tensor, params: dict[int, SamplingParams]) ->
 
 
 def _smoothing_and_temperature(logits: Tensor, params: Sequence[SamplingParams]) -> Tensor:
-    factor, temperature = upload_columns(
+    factor, temperature = _upload_columns(
         [(p.smoothing_factor, 1 if p.temperature_last else p.temperature) for p in params], logits.device
     )
     scores = _subtract_max(logits)
@@ -65,7 +66,7 @@ def _smoothing_and_temperature(logits: Tensor, params: Sequence[SamplingParams])
 
 def _top_k_and_p(scores: Tensor, params: Sequence[SamplingParams]) -> Tensor:
     width = scores.shape[1]
-    top_k, top_p = upload_columns([(min(p.top_k or width, width), p.top_p) for p in params], scores.device)
+    top_k, top_p = _upload_columns([(min(p.top_k or width, width), p.top_p) for p in params], scores.device)
     ranked = scores.sort(dim=1, descending=True).values
     cutoff = ranked.gather(1, top_k.long() - 1)
     last_rank = _rank_reaching(_drop_below(ranked, cutoff).exp(), top_p)
@@ -73,7 +74,7 @@ def _top_k_and_p(scores: Tensor, params: Sequence[SamplingParams]) -> Tensor:
 
 
 def _top_a_and_min_p(scores: Tensor, params: Sequence[SamplingParams]) -> Tensor:
-    top_a, min_p = upload_columns([(p.top_a, p.min_p) for p in params], scores.device)
+    top_a, min_p = _upload_columns([(p.top_a, p.min_p) for p in params], scores.device)
     # The most likely token has weight 1, so its probability is 1 over the sum.
     min_weight = torch.maximum(top_a / _exact_sum(scores.exp()), min_p).clamp_(max=1)
     return _drop_below(scores, min_weight.log_().float())
@@ -81,7 +82,7 @@ def _top_a_and_min_p(scores: Tensor, params: Sequence[SamplingParams]) -> Tensor
 
 def _tail_free(scores: Tensor, params: Sequence[SamplingParams]) -> Tensor:
     """Drops the tail, which starts once the sorted probabilities have had `tfs` of their total curvature."""
-    (fraction,) = upload_columns([(p.tfs,) for p in params], scores.device)
+    (fraction,) = _upload_columns([(p.tfs,) for p in params], scores.device)
     ranked = scores.sort(dim=1, descending=True).values
     num_curved = _count_candidates(ranked) - 2
     curvature = pad(ranked.exp(), (0, 2)).diff(n=2).abs_()
@@ -94,7 +95,7 @@ def _tail_free(scores: Tensor, params: Sequence[SamplingParams]) -> Tensor:
 
 def _typical(scores: Tensor, params: Sequence[SamplingParams]) -> Tensor:
     """Keeps the tokens whose surprisal is nearest the entropy, up to a total probability of `typical`."""
-    (fraction,) = upload_columns([(p.typical,) for p in params], scores.device)
+    (fraction,) = _upload_columns([(p.typical,) for p in params], scores.device)
     weights = scores.exp()
     distances = (scores + _mean_gap(scores, weights).float()).abs_()
     nearest_first, order = distances.sort(dim=1)
@@ -103,12 +104,12 @@ def _typical(scores: Tensor, params: Sequence[SamplingParams]) -> Tensor:
 
 
 def _temperature_last(scores: Tensor, params: Sequence[SamplingParams]) -> Tensor:
-    (temperature,) = upload_columns([(p.temperature,) for p in params], scores.device)
+    (temperature,) = _upload_columns([(p.temperature,) for p in params], scores.device)
     return scores.div_(_bounded(temperature))
 
 
 def _dynamic_temperature(scores: Tensor, params: Sequence[SamplingParams]) -> Tensor:
-    low, high, exponent = upload_columns(
+    low, high, exponent = _upload_columns(
         [(p.min_temperature, p.max_temperature, p.temperature_exponent) for p in params], scores.device
     )
     weights = scores.exp()
@@ -120,7 +121,7 @@ def _dynamic_temperature(scores: Tensor, params: Sequence[SamplingParams]) -> Te
 def _xtc(scores: Tensor, params: Sequence[SamplingParams]) -> Tensor:
     """Excludes top choices: drops the tokens that reach the threshold, but for spared ones and the lowest."""
     width = scores.shape[1]
-    (threshold,) = upload_columns([(p.xtc_threshold,) for p in params], scores.device)
+    (threshold,) = _upload_columns([(p.xtc_threshold,) for p in params], scores.device)
     top = scores >= (threshold * _exact_sum(scores.exp())).log_().clamp_(min=-HUGE).float()
     spared = [
         numpy.frombuffer(p.xtc_spared, numpy.int32).astype(numpy.int64) + row * width

@@ -5,7 +5,6 @@ order, so a block that is reallocated, or cached before it is written, is also a
 Within a step there is no such order, so a sequence that has a chunk in it is never preempted.
 """
 
-from collections import defaultdict
 from typing import Literal
 
 from msgspec.structs import replace
@@ -20,8 +19,8 @@ from backends.scheduler.sequence import Chunk, Sequence, Step, may_roll_back
 from loaders.models.rope import Rope
 from loaders.planner.plan import BLOCK_TOKENS, EngineLimits
 
-# The whole batch waits for a step's token masks, so one request gets only this much time for its own.
-_MAX_GROUP_MASK_S = 0.1
+# A step's slow token masks may take this long together, which is about as long as a short forward pass.
+_SLOW_MASKS_PER_STEP_S = 0.004
 
 
 class Scheduler:
@@ -227,7 +226,7 @@ class Scheduler:
     def _select_running(self) -> None:
         """Finds the prefills under way, and gives each decode of this step a slot for its token."""
         microbatch_size = -(-len(self.running) // self._pp_size)
-        mask_s: defaultdict[int, float] = defaultdict(float)  # by group
+        masks_left_s = _SLOW_MASKS_PER_STEP_S
         for index, sequence in enumerate(list(self.running.values())):
             if sequence.id not in self.running:
                 continue
@@ -239,10 +238,12 @@ class Scheduler:
                 continue
             if sequence.num_pending and self._pp_size > 1:
                 continue
-            if sequence.constraint:
-                if mask_s[sequence.request.group_id] >= _MAX_GROUP_MASK_S:
+            if sequence.constraint and sequence.has_slow_masks:
+                # The batch would wait for the mask, so the sequence skips steps until that is ready.
+                if sequence.num_pending and sequence.mask_s <= masks_left_s:
+                    masks_left_s -= sequence.mask_s
+                elif sequence.num_pending or (sequence.mask_job and not sequence.mask_job.done()):
                     continue
-                mask_s[sequence.request.group_id] += sequence.mask_s
             if self._rope and any(each.rope_length != self._rope_length(each) for each in sequence.branches):
                 self._preempt(sequence)  # Its cached keys were rotated with other frequencies.
             elif self._allocate_next_token(sequence):

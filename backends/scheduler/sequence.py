@@ -2,6 +2,7 @@
 
 import struct
 from array import array
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from hashlib import sha256
 
@@ -11,7 +12,10 @@ from numpy.typing import NDArray
 from backends.protocol.packed_step import NO_SLOT
 from backends.protocol.requests import FinishReason, Logprobs, Output, Request
 from backends.scheduler.block_pool import BlockKey, Priority
-from backends.structured_output.constraint import Constraint
+from backends.structured_output.constraint import Constraint, ConstraintError
+from backends.structured_output.token_mask import TokenLists, TokenMask
+
+_SLOW_MASK_S = 0.0005  # A typical JSON mask takes a tenth of this.
 
 
 @dataclass(slots=True)
@@ -39,8 +43,13 @@ class Sequence:
         self.request = request
         self.lora_id = lora_id
         self.constraint = constraint
-        self.mask_s = 0.0  # the CPU time that the constraint's latest token mask took
+        self.constrained_output: list[int] = []  # the output as the constraint sees it, if there is one
         self.held_outputs: list[Output] = []  # not sent yet, because the constraint may roll them back
+        # Another thread computes the next token's mask. Until its job is done, only it uses the constraint.
+        self.mask_job: Future[None] | None = None  # None until that mask is started
+        self.mask: TokenMask | ConstraintError | None = None
+        self.mask_s = 0.0  # a moving average of the CPU time that its masks take
+        self.token_lists: TokenLists | None = None  # built when first needed
 
         self.tokens = array("i", request.prompt)  # the prompt, and the output that has reached the host
         self.prompt_length = len(request.prompt)
@@ -88,6 +97,10 @@ class Sequence:
     @property
     def branches(self) -> "tuple[Sequence, ...]":
         return (self, self.negative) if self.negative else (self,)
+
+    @property
+    def has_slow_masks(self) -> bool:
+        return self.mask_s > _SLOW_MASK_S
 
     def hash_blocks(self, num_blocks: int, block_tokens: int) -> list[BlockKey]:
         """Extends `block_keys` to at least this many, and returns it.

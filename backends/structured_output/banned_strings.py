@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from backends.structured_output.constraint import ConstraintError, Mask
+from backends.structured_output.constraint import ConstraintError
+from backends.structured_output.token_mask import TokenMask
 from backends.structured_output.vocabulary import Vocabulary
 
 _FREE_ROLLBACKS = 256
@@ -65,21 +66,19 @@ class Backtracker:
         self._vocabulary = vocabulary
         self._exempt_ids = exempt_ids
         self._positions: dict[int, _Position] = {}
-        self._safe: Mask | None = None  # false for tokens that contain a whole banned string
+        self._unsafe: TokenMask | None = None  # tokens that contain a whole banned string
         self._rollbacks = 0
 
-    def narrow(self, mask: Mask | None, position: int) -> Mask | None:
+    def narrow(self, mask: TokenMask | None, position: int) -> TokenMask | None:
         """Removes failed tokens from the mask. If none would remain, `backtrack` picks another position."""
-        if self._safe is None and position not in self._positions:
+        if self._unsafe is None and position not in self._positions:
             return mask
         tried = self._positions.setdefault(position, _Position())
-        viable = ~self._vocabulary.mask(list(tried.dead_ends))
-        for other in (mask, self._safe):
-            if other is not None:
-                viable &= other
-        untried = viable.copy()
-        untried[list(tried.avoided)] = False
-        tried.is_exhausted, tried.is_blocked = not untried.any(), not viable.any()
+        viable = (mask or self._vocabulary.all_tokens) - self._vocabulary.mask(tried.dead_ends)
+        if self._unsafe:
+            viable -= self._unsafe
+        untried = viable - self._vocabulary.mask(tried.avoided)
+        tried.is_exhausted, tried.is_blocked = untried.is_empty, viable.is_empty
         if tried.is_blocked:
             return mask
         return viable if tried.is_exhausted else untried
@@ -112,7 +111,6 @@ class Backtracker:
         return span[-1], True
 
     def _ban_everywhere(self, found: str) -> None:
-        if self._safe is None:
-            self._safe = ~self._vocabulary.mask([])
-        self._safe[self._vocabulary.ids_containing(found)] = False
-        self._safe[self._exempt_ids] = True
+        vocabulary = self._vocabulary
+        unsafe = vocabulary.mask(vocabulary.ids_containing(found)) - vocabulary.mask(self._exempt_ids)
+        self._unsafe = self._unsafe | unsafe if self._unsafe else unsafe

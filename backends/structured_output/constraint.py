@@ -5,12 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
-import numpy
-from numpy.typing import NDArray
-
+from backends.structured_output.token_mask import TokenMask
 from loaders.errors import GpuloomError
-
-Mask = NDArray[numpy.bool_]  # an entry for each token id
 
 
 class ConstraintError(Exception):
@@ -29,11 +25,10 @@ class Review(NamedTuple):
 class Constraint(Protocol):
     """Both methods get the whole output so far, which may have been rolled back or be unchanged.
 
-    Steps overlap, so `token_mask` may see an output before `review` does. If that output is then rolled
-    back or finished, the mask is not used.
+    Masks are computed in other threads than reviews, but no two calls to one constraint overlap.
     """
 
-    def token_mask(self, output: Sequence[int]) -> Mask | None:
+    def token_mask(self, output: Sequence[int]) -> TokenMask | None:
         """Returns the tokens that may come next, at least one, or None to allow all."""
 
     def review(self, output: Sequence[int], finished: bool) -> Review:
@@ -47,7 +42,7 @@ class IsolatedConstraint:
         with as_constraint_error():
             self._constraint = create()
 
-    def token_mask(self, output: Sequence[int]) -> Mask | None:
+    def token_mask(self, output: Sequence[int]) -> TokenMask | None:
         with as_constraint_error():
             return self._constraint.token_mask(output)
 

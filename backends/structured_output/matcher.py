@@ -4,10 +4,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import numpy
 from llguidance import LLMatcher, LLParserLimits
 
-from backends.structured_output.constraint import ConstraintError, Mask
+from backends.structured_output.constraint import ConstraintError
+from backends.structured_output.token_mask import TokenMask, mask_bytes
 from backends.structured_output.vocabulary import Vocabulary
 
 _MAX_BUDGET_S = 2.0
@@ -15,7 +15,7 @@ _BUDGET_PER_MASK_S = 0.02
 
 
 class TimeBudget:
-    """The CPU time that all the matchers of one request may still take, since the whole batch waits for them.
+    """The CPU time that all the matchers of one request may still take.
 
     Each mask refills it a little, so only a grammar that stays slow uses it up.
     """
@@ -29,7 +29,8 @@ class TimeBudget:
             raise ConstraintError("The answer's format takes too long to follow. Make it simpler.")
         started_s = time.thread_time()
         yield
-        self._left_s = min(_MAX_BUDGET_S, self._left_s + refill_s - (time.thread_time() - started_s))
+        spent_s = time.thread_time() - started_s
+        self._left_s = min(_MAX_BUDGET_S, self._left_s + refill_s - spent_s)
 
 
 def compile_grammar(vocabulary: Vocabulary, grammar: str) -> LLMatcher:
@@ -47,6 +48,10 @@ def _raise_if_failed(parser: LLMatcher) -> None:
         raise ConstraintError(f"The answer cannot be held to its format: {cause}")
 
 
+def _set_bit(bits: bytearray, index: int, value: bool) -> None:
+    bits[index // 8] = bits[index // 8] & ~(1 << index % 8) | value << index % 8
+
+
 class GrammarMatcher:
     """A stop token is never shown, so it is allowed only where the text is complete without it."""
 
@@ -55,7 +60,6 @@ class GrammarMatcher:
     ) -> None:
         self._vocabulary = vocabulary
         self._stop_ids = stop_ids
-        self._stops = list(stop_ids)
         self._initial = compiled
         self._parser = compiled.deep_copy()  # Copies share the grammar and its lexer, so this is quick.
         self._consumed: list[int] = []
@@ -85,17 +89,22 @@ class GrammarMatcher:
                     self._parser.consume_tokens(self._consumed)
             _raise_if_failed(self._parser)
 
-    def token_mask(self) -> Mask:
+    def token_mask(self) -> TokenMask:
+        """Changes single bits in Python, since numpy would hand the GIL to another thread at each call."""
         with self._budget.spending(refill_s=_BUDGET_PER_MASK_S):
-            bits = numpy.frombuffer(self._parser.compute_bitmask(), numpy.uint8)
+            parsed = TokenMask(self._parser.compute_bitmask())
         _raise_if_failed(self._parser)
-        size = self._vocabulary.size
-        with_end = numpy.unpackbits(bits, count=size + 1, bitorder="little").view(numpy.bool_)
-        mask, is_complete = with_end[:size], bool(with_end[size])
-        mask[self._stops] = [is_complete or (mask[stop] and self._ends_grammar(stop)) for stop in self._stops]
-        if not mask.any():  # llguidance allows only the canonical tokens of forced text, which may be stops.
-            mask[self._vocabulary.prefix_ids(self._parser.compute_ff_bytes())] = True
-            mask[self._stops] = False
+        vocabulary, bits = self._vocabulary, bytearray(parsed.bits)
+        _set_bit(bits, vocabulary.end_id, False)
+        for stop_id in self._stop_ids:
+            may_stop = vocabulary.end_id in parsed or (stop_id in parsed and self._ends_grammar(stop_id))
+            _set_bit(bits, stop_id, may_stop)
+        del bits[mask_bytes(vocabulary.size) :]
+        mask = TokenMask(bytes(bits))
+        if mask.is_empty:  # llguidance allows only the canonical tokens of forced text, which may be stops.
+            return vocabulary.mask(
+                set(vocabulary.prefix_ids(self._parser.compute_ff_bytes())) - self._stop_ids
+            )
         return mask
 
     def _ends_grammar(self, stop_id: int) -> bool:
@@ -123,18 +132,18 @@ class AnswerMatcher:
 
     def consume(self, token_id: int, is_first_token: bool) -> bool:
         if self._spaced and not self.num_consumed:
-            loses_space = is_first_token and self._vocabulary.starts_with_space[token_id]
+            loses_space = is_first_token and token_id in self._vocabulary.space_led
             self._matcher = self._spaced if loses_space else self._plain
         return self._matcher.consume(token_id)
 
     def rollback(self, kept_tokens: int) -> None:
         self._matcher.rollback(kept_tokens)
 
-    def token_mask(self, is_first_token: bool) -> Mask:
+    def token_mask(self, is_first_token: bool) -> TokenMask:
         if self.num_consumed:
             return self._matcher.token_mask()
         mask = self._plain.token_mask()
         if self._spaced and is_first_token:
-            spaced = self._vocabulary.starts_with_space
-            return (mask & ~spaced) | (self._spaced.token_mask() & spaced)
+            space_led = self._vocabulary.space_led
+            return (mask - space_led) | (self._spaced.token_mask() & space_led)
         return mask

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from backends.protocol.requests import ConstraintSpec, Request
 from backends.structured_output.banned_strings import Backtracker, BannedStringScanner, ScanState
-from backends.structured_output.constraint import Constraint, ConstraintError, Mask, Review
+from backends.structured_output.constraint import Constraint, ConstraintError, Review
 from backends.structured_output.matcher import AnswerMatcher, GrammarMatcher, TimeBudget, compile_grammar
 from backends.structured_output.reasoning import Phase, ReasoningState, ReasoningTracker
+from backends.structured_output.token_mask import TokenMask
 from backends.structured_output.vocabulary import Vocabulary
 from loaders.tokenization.model_text import load_tokenizer
 from loaders.tokenization.tokenizer_config import read_tokenizer_config
@@ -35,7 +36,7 @@ class CompiledConstraint:
     def __init__(self, vocabulary: Vocabulary, spec: ConstraintSpec, stop_ids: frozenset[int]) -> None:
         self.vocabulary = vocabulary
         self.stop_ids = stop_ids
-        self.non_stop = ~vocabulary.mask(list(stop_ids))
+        self.non_stop = vocabulary.all_tokens - vocabulary.mask(stop_ids)
         self.tracker = ReasoningTracker(vocabulary, spec.reasoning) if spec.reasoning else None
         self.scanner = BannedStringScanner(spec.banned_strings) if spec.banned_strings else None
         # A stop token is never shown, and reasoning must be able to end.
@@ -73,7 +74,7 @@ class TextConstraint:
         self._states = [_State(initial)]
         self._released_tokens = 0
 
-    def token_mask(self, output: Sequence[int]) -> Mask | None:
+    def token_mask(self, output: Sequence[int]) -> TokenMask | None:
         state = self._sync(output)
         if state.violation or state.has_ended or len(output) >= self._max_tokens:
             return None
@@ -92,15 +93,15 @@ class TextConstraint:
         self._released_tokens = max(released, safe_tokens)
         return Review(len(output), self._released_tokens)
 
-    def _grammar_mask(self, answer: AnswerMatcher, state: _State, position: int) -> Mask | None:
+    def _grammar_mask(self, answer: AnswerMatcher, state: _State, position: int) -> TokenMask | None:
         if state.reasoning.phase is Phase.REASONING:
             return self._shared.non_stop
         mask = self._vocabulary.mask([]) if state.left_grammar else answer.token_mask(position == 0)
         if self._tracker and state.reasoning.phase is Phase.UNDECIDED:
-            mask[self._tracker.opening_ids(state.reasoning)] = True
+            mask |= self._vocabulary.mask(self._tracker.opening_ids(state.reasoning))
         if state.gap_tokens:
-            mask |= self._vocabulary.is_line_break & self._shared.non_stop
-        if not mask.any():
+            mask |= self._vocabulary.line_breaks & self._shared.non_stop
+        if mask.is_empty:
             raise ConstraintError("The answer's format needs a token that this request rules out.")
         return mask
 
@@ -125,7 +126,9 @@ class TextConstraint:
             return state
         before = state.reasoning
         reasoning = self._tracker.advance(before, token_id) if self._tracker else before
-        state = state._replace(reasoning=reasoning, has_ended=token_id in self._shared.stop_ids)
+        has_ended = token_id in self._shared.stop_ids
+        if has_ended or reasoning != before:
+            state = state._replace(reasoning=reasoning, has_ended=has_ended)
         if self._shared.markup:
             state = state._replace(markup=self._advance_markup(state.markup, token_id))
         if state.markup or (self._tracker and self._tracker.forced_id(before) is not None):
@@ -157,7 +160,7 @@ class TextConstraint:
             return state._replace(answer_tokens=0, left_grammar=False, gap_tokens=gap_tokens)
         if not state.left_grammar and answer.consume(token_id, position == 0):
             return state._replace(answer_tokens=answer.num_consumed, gap_tokens=0)
-        if state.gap_tokens and self._vocabulary.is_line_break[token_id]:
+        if state.gap_tokens and token_id in self._vocabulary.line_breaks:
             return state._replace(gap_tokens=state.gap_tokens - 1)
         if phase is Phase.UNDECIDED:
             return state._replace(left_grammar=True)

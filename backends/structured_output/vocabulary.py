@@ -1,13 +1,14 @@
 """A model's tokens, indexed for the lookups that constraints need."""
 
 import re
+from collections.abc import Collection
 from itertools import accumulate
 
 import numpy
 from llguidance import LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
-from backends.structured_output.constraint import Mask
+from backends.structured_output.token_mask import TokenMask
 from loaders.tokenization.tokenizer import Tokenizer
 
 _MARKER = b"\xff"  # never occurs in UTF-8, so llguidance marks special tokens with it
@@ -25,8 +26,9 @@ class Vocabulary:
         self.special_ids = frozenset(token_id for token_id in tokenizer.special_ids if token_id < size)
         self.pieces = [tokenizer.piece(token_id) for token_id in range(size)]
         self.texts = [b"" if index in self.special_ids else piece for index, piece in enumerate(self.pieces)]
-        self.starts_with_space: Mask = numpy.array([text.startswith(b" ") for text in self.texts])
-        self.is_line_break: Mask = numpy.array([set(text) == set(b"\n") for text in self.texts])
+        self.all_tokens = TokenMask.full(size)
+        self.space_led = TokenMask.pack(numpy.array([text.startswith(b" ") for text in self.texts]))
+        self.line_breaks = TokenMask.pack(numpy.array([set(text) == set(b"\n") for text in self.texts]))
         self._tokenizer = tokenizer
         self._ids = {text: token_id for token_id, text in enumerate(self.texts) if text}
         self._max_token_bytes = max(map(len, self.texts))
@@ -35,10 +37,8 @@ class Vocabulary:
         self._folded_ends = numpy.array(list(accumulate(map(len, folded))))
         self.llg_tokenizer = LLTokenizer(TokenizerWrapper(_TokenizerAdapter(self)))
 
-    def mask(self, token_ids: list[int]) -> Mask:
-        mask = numpy.zeros(self.size, numpy.bool_)
-        mask[token_ids] = True
-        return mask
+    def mask(self, token_ids: Collection[int]) -> TokenMask:
+        return TokenMask.of(token_ids, self.size)
 
     def ids_containing(self, folded: str) -> NDArray[numpy.intp]:
         """Returns the tokens whose text contains a case-folded string."""

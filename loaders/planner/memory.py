@@ -25,7 +25,8 @@ MAX_GRAPH_TOKENS = 512  # larger decode steps keep the GPU busy without a CUDA g
 ALLOCATOR_SLACK_BYTES = 160 * MIB  # torch maps GPU memory in 20 MiB pages, in several pools
 
 _FLOAT32_BYTES = 4
-_PENALTY_BYTES_PER_ELEMENT = 24  # float32 copies of the logits
+_TOKEN_ID_BYTES = 4
+_PENALTY_BYTES_PER_ELEMENT = 24  # float32 copies of the logits, and the counts of penalties
 _SORT_BYTES_PER_ELEMENT = 20  # the reference sampler's values, indices and workspace
 _GRAPH_BYTES_PER_LAYER = MIB // 2  # the driver's copy of a layer's launches, over all batch sizes
 _NCCL_LIBRARY_BYTES = 288 * MIB
@@ -49,16 +50,18 @@ class CacheCost(NamedTuple):
     full_token_bytes: int = 0
     window_token_bytes: int = 0
     slot_bytes: int = 0
+    token_id_bytes: int = 0  # The leader keeps the id of each token in the full pool, for penalties.
 
     @classmethod
     def total(cls, costs: Iterable[tuple["CacheCost", int]]) -> "CacheCost":
         """Adds up costs, each as many times as its count."""
-        full = window = slot = 0
+        full = window = slot = token_id = 0
         for cost, count in costs:
             full += count * cost.full_token_bytes
             window += count * cost.window_token_bytes
             slot += count * cost.slot_bytes
-        return cls(full, window, slot)
+            token_id += count * cost.token_id_bytes
+        return cls(full, window, slot, token_id)
 
     @property
     def token_bytes(self) -> int:
@@ -67,7 +70,7 @@ class CacheCost(NamedTuple):
     def bytes_for(self, limits: EngineLimits, cache_tokens: int) -> int:
         window_tokens = min(cache_tokens, limits.window_tokens or cache_tokens)
         kv_bytes = cache_tokens * self.full_token_bytes + window_tokens * self.window_token_bytes
-        return kv_bytes + limits.state_slots * self.slot_bytes
+        return kv_bytes + cache_tokens * self.token_id_bytes + limits.state_slots * self.slot_bytes
 
     def sequence_bytes(self, tokens: int, sliding_window: int) -> int:
         """What one running sequence of this length holds."""
@@ -77,10 +80,10 @@ class CacheCost(NamedTuple):
     def tokens_within(self, limits: EngineLimits, num_bytes: int) -> int:
         """The inverse of `bytes_for`. It is negative if not even the recurrent states fit."""
         num_bytes -= limits.state_slots * self.slot_bytes
-        token_bytes = self.token_bytes
+        token_bytes = self.token_bytes + self.token_id_bytes
         if limits.window_tokens and num_bytes >= limits.window_tokens * token_bytes:
             num_bytes -= limits.window_tokens * self.window_token_bytes
-            token_bytes = self.full_token_bytes
+            token_bytes -= self.window_token_bytes
         if token_bytes:
             return num_bytes // token_bytes
         return _UNLIMITED_TOKENS if num_bytes >= 0 else num_bytes
@@ -154,10 +157,10 @@ class Footprint:
         return outer + sum(count * layer.weights_bytes for layer, count in self.layers(shard))
 
     def _count_cache_cost(self, shard: Shard) -> CacheCost:
-        """Includes the draft model's KV cache on the leader, and the MTP head's on the last stage."""
+        """Includes the leader's token ids and draft model, and the MTP head on the last stage."""
         spec, costs = self.spec, [(layer.cache, count) for layer, count in self.layers(shard)]
-        if self.draft and spec.is_leader(shard):
-            costs.append((CacheCost(self.draft_token_bytes), 1))
+        if spec.is_leader(shard):
+            costs.append((CacheCost(self.draft_token_bytes, token_id_bytes=_TOKEN_ID_BYTES), 1))
         if mtp := _mtp_layer(spec, shard):  # Each state slot also keeps the hidden state that it drafts from.
             hidden_bytes = spec.hidden_size * self.itemsize
             costs.append((self.layer_costs(shard)[mtp].cache._replace(slot_bytes=hidden_bytes), 1))
@@ -289,7 +292,7 @@ def weights_bytes(spec: ModelSpec, shard: Shard, dtype: Dtype) -> int:
 
 
 def cache_bytes(spec: ModelSpec, shard: Shard, dtype: Dtype, limits: EngineLimits, num_blocks: int) -> int:
-    """Counts all cache groups, and on the leader the draft model's KV cache."""
+    """Counts all cache groups, and on the leader the token ids and the draft model's KV cache."""
     return Footprint(spec, dtype).cache_cost(shard).bytes_for(limits, num_blocks * BLOCK_TOKENS)
 
 

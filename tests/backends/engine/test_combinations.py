@@ -11,6 +11,7 @@ from backends.protocol.requests import Guidance, Request
 from backends.protocol.sampling_params import SamplingParams
 from backends.scheduler.sequence import Sequence
 from backends.structured_output.constraint import Review
+from backends.structured_output.token_mask import TokenMask
 from loaders.checkpoint.config_file import read_model_spec
 from loaders.checkpoint.lora_folder import read_lora
 from loaders.planner.plan import EngineLimits
@@ -30,7 +31,7 @@ class Backtracking:
         self.bans = {}
 
     def token_mask(self, output):
-        return numpy.arange(VOCAB_SIZE) != self.bans.get(len(output), 0)
+        return TokenMask.pack(numpy.arange(VOCAB_SIZE) != self.bans.get(len(output), 0))
 
     def review(self, output, finished):
         count = len(output)
@@ -52,6 +53,7 @@ def random_request(generator, stem):
             SamplingParams(temperature=0, logit_bias={20: 20.0, 21: 20.0}),
             SamplingParams(temperature=0, frequency_penalty=0.3),
             SamplingParams(temperature=0, dry_multiplier=2, dry_allowed_length=1),
+            SamplingParams(temperature=0, presence_penalty=1, penalty_range=3, repetition_decay=20),
             SamplingParams(top_k=2, seed=generator.randrange(99)),
         ]
     )

@@ -70,7 +70,7 @@ def test_an_mtp_head_without_graphs_meets_its_own_attention_kernel(tmp_path):
     model, limits = load(folder, with_mtp=True)[0], EngineLimits(64, 6, 16, draft_tokens=1)
     model.kernels = Kernels()
     compile_kernels(new_engine(model, limits, 1, [], "mtp")._runner, limits)
-    assert {1, limits.max_batch_size} <= batch_sizes
+    assert {1, limits.max_verify_tokens} <= batch_sizes
 
 
 class ThreadPair:

@@ -2,9 +2,7 @@
 
 import math
 import random
-from array import array
 
-import numpy
 import pytest
 import torch
 from msgspec.structs import replace
@@ -12,12 +10,11 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper, T
 
 from backends.protocol.requests import Request
 from backends.protocol.sampling_params import SamplingParams, pack_ids, worst_case_params
-from backends.sampling import sampler
 from backends.sampling import warpers as shaping
-from backends.sampling.metadata import NO_TOKEN, SampleRow
-from tests.backends.sampling.test_sampler import make_row, sample_tokens
+from backends.structured_output.token_mask import TokenLists, TokenMask
 from tests.support.engine import generate, load
 from tests.support.families import save_model
+from tests.support.sampling import Row, kernels_for, make_row, sample_tokens
 
 WIDTH = 40
 SPARED = range(0, WIDTH, 7)
@@ -30,8 +27,11 @@ def random_logits(count, width=WIDTH):
 class Recorder:
     """Replaces the sampling kernel, and records its arguments."""
 
-    def __init__(self):
-        self.calls = []
+    def __init__(self, logits):
+        self.calls, self._kernels = [], kernels_for(logits)
+
+    def __getattr__(self, name):
+        return getattr(self._kernels, name)
 
     def sample(self, logits, best, settings):
         self.calls.append((logits, settings))
@@ -39,8 +39,8 @@ class Recorder:
 
 
 def final_logits(logits, rows):
-    recorder = Recorder()
-    sampler.sample_tokens(logits, rows, None, recorder)
+    recorder = Recorder(logits)
+    sample_tokens(logits, rows, recorder)
     ((logits, settings),) = recorder.calls
     temperature, top_k, top_p, min_p, _ = settings.T[:, :, None].cpu()
     assert (top_k == logits.shape[1]).all() and (top_p == 1).all()
@@ -129,8 +129,8 @@ def test_a_distribution_matches_its_definition(device, settings):
 def test_xtc_uses_its_own_random_number(device):
     logits, count = torch.tensor([[0.5, 0.3, 0.15, 0.05]]).log(), 8000
     expected = 0.7 * logits[0].exp() + 0.3 * torch.tensor([0, 0, 0.75, 0.25])
-    rows = [make_row(position, xtc_probability=0.3) for position in range(count)]
-    frequencies = sample_tokens(logits.to(device).repeat(count, 1), rows, None).cpu().bincount() / count
+    rows = [make_row(seed, xtc_probability=0.3) for seed in range(count)]
+    frequencies = sample_tokens(logits.to(device).repeat(count, 1), rows).cpu().bincount() / count
     assert ((frequencies - expected).abs() <= 4.5 * (expected / count).sqrt()).all()
 
 
@@ -199,40 +199,30 @@ def test_a_range_that_holds_the_whole_sequence_changes_nothing(device):
         make_row(history=[1, 2, 3, 2, 4, 4, 4], prompt_length=3, penalty_range=tokens, **penalties)
         for tokens in (0, 7)
     ]
-    assert [row.params.needs_host_history for row in rows] == [False, True]
     assert torch.equal(*final_logits(random_logits(1).to(device).repeat(2, 1), rows))
 
 
 def test_dry_on_a_long_context_that_only_repeats():
     """Work that grew with the square of the context would not end."""
-    row = SampleRow(SamplingParams(dry_multiplier=1.0, dry_base=1.1), 2**20, array("i", [3]) * 2**20, 1)
+    row = make_row(history=[3] * 2**19, dry_multiplier=1.0, dry_base=1.1)
     assert final_logits(torch.zeros(1, 5), [row])[0].tolist() == pytest.approx([0, 0, 0, -(1.1**48), 0])
-    row.history.append(3)  # fails while a view of the array is held
 
 
 @pytest.mark.parametrize(
-    ("settings", "allowed", "left"),
+    ("settings", "stop_ids", "constrained", "left"),
     [
-        ({"allowed_tokens": (1, 2, 3), "banned_tokens": frozenset({2}), "banned": [3]}, None, {1}),
-        ({"allowed_tokens": (1,), "banned": [1]}, None, {1}),
-        ({"banned_tokens": frozenset(range(5)), "banned": [0]}, None, {1, 2, 3, 4}),
-        ({"allowed_tokens": (1, 2)}, [2, 3], {2}),
-        ({"allowed_tokens": (0, 1), "banned_tokens": frozenset({3})}, [2, 3], {2}),
-        ({"banned_tokens": frozenset({2, 3}), "banned": [2]}, [2, 3], {3}),
+        ({"allowed_tokens": (1, 2, 3), "banned_tokens": frozenset({2})}, [3], None, [1]),
+        ({"allowed_tokens": (1,)}, [1], None, [1]),
+        ({"banned_tokens": frozenset(range(5))}, [0], None, [1, 2, 3, 4]),
+        ({"allowed_tokens": (1, 2)}, [], [2, 3], [2]),
+        ({"allowed_tokens": (0, 1), "banned_tokens": frozenset({3})}, [], [2, 3], [2]),
+        ({"banned_tokens": frozenset({2, 3})}, [2], [2, 3], [3]),
+        ({}, [2, 3], [2, 3], [2, 3]),
     ],
 )
-def test_a_token_list_that_would_leave_nothing_is_skipped(device, settings, allowed, left):
-    row = make_row(**settings)
-    row.mask = allowed and numpy.isin(numpy.arange(5), allowed)
-    found = final_logits(torch.zeros(1, 5, device=device), [row])[0]
-    assert set(found.isfinite().nonzero()[:, 0].tolist()) == left
-
-
-def test_an_empty_mask_gives_no_token_and_spares_the_batch(device):
-    rows = [SampleRow(worst_case_params(), 2, array("i", [0, 0]), 1) for _ in range(2)]
-    rows[0].mask = numpy.zeros(WIDTH, bool)
-    spoiled, sound = sample_tokens(random_logits(2).to(device), rows, None).tolist()
-    assert spoiled == NO_TOKEN and sound in (0, 1)
+def test_a_token_list_that_would_leave_nothing_is_skipped(settings, stop_ids, constrained, left):
+    lists = TokenLists(Request([1], 1, SamplingParams(**settings), frozenset(stop_ids)), 5)
+    assert lists.narrow(constrained and TokenMask.of(constrained, 5), may_stop=False).ids() == left
 
 
 EXTREMES = {
@@ -252,23 +242,21 @@ EXTREMES = {
     "dry_multiplier": [1e-300, 1e300],
     "dry_base": [1.0, 1e300],
     "logit_bias": [{1: 100.0}],
-    "banned_tokens": [frozenset({1}), frozenset(range(WIDTH))],
-    "allowed_tokens": [(0,), (1, 5)],
 }
 
 
 @pytest.mark.parametrize("scale", [0.0, 1.0, 1e37])
 def test_extreme_values_give_no_nan_and_stay_within_the_mask(device, scale):
     rng, logits, rows = random.Random(1), (random_logits(500) * scale).to(device), []
-    for position in range(len(logits)):
+    for seed in range(len(logits)):
         settings = {name: rng.choice(values) for name, values in EXTREMES.items() if rng.random() < 0.4}
-        rows.append(make_row(position, history=[1, 2] * 40, **settings))
-        rows[-1].mask = numpy.arange(WIDTH) < rng.choice([1, 2, 3, WIDTH])
-    recorder = Recorder()
-    sampler.sample_tokens(logits, rows, None, recorder)
+        rows.append(make_row(seed, history=[1, 2] * 40, **settings))
+        rows[-1].mask = TokenMask.of(range(rng.choice([1, 2, 3, WIDTH])), WIDTH)
+    recorder = Recorder(logits)
+    sample_tokens(logits, rows, recorder)
     assert recorder.calls[0][0].amax(1).isfinite().all()
-    tokens = sample_tokens(logits, rows, None).tolist()
-    assert all(token >= 0 and row.mask[token] for row, token in zip(rows, tokens, strict=True))
+    tokens = sample_tokens(logits, rows).tolist()
+    assert all(token >= 0 and token in row.mask for row, token in zip(rows, tokens, strict=True))
 
 
 def test_a_row_samples_the_same_token_alone_and_in_any_batch(device, monkeypatch):
@@ -281,22 +269,22 @@ def test_a_row_samples_the_same_token_alone_and_in_any_batch(device, monkeypatch
         {"top_p": 0.9},
         {"xtc_probability": 0.5, "xtc_threshold": 0.01},
     ]
-    rows = [make_row(seed, seed=seed, **settings) for seed, settings in enumerate(kinds * 3)]
+    rows = [make_row(seed, **settings) for seed, settings in enumerate(kinds * 3)]
     rows += [random_penalized_row(rng) for _ in range(10)]
     rows += [make_row(seed, presence_penalty=1.0) for seed in range(10)]
-    alone = [int(sample_tokens(row[None], [one], None)) for row, one in zip(logits, rows, strict=True)]
-    assert sample_tokens(logits, rows, None).tolist() == alone
-    assert sample_tokens(logits.flip(0), rows[::-1], None).tolist() == alone[::-1]
+    alone = [int(sample_tokens(row[None], [one])) for row, one in zip(logits, rows, strict=True)]
+    assert sample_tokens(logits, rows).tolist() == alone
+    assert sample_tokens(logits.flip(0), rows[::-1]).tolist() == alone[::-1]
 
 
 def test_plain_rows_reach_the_kernel_uncopied_beside_others():
-    logits, recorder = random_logits(3), Recorder()
+    recorder = Recorder(logits := random_logits(3))
     rows = [
         make_row(top_p=0.9),
         make_row(typical=0.5),
         make_row(temperature=0.5, temperature_last=True, min_p=0.1),
     ]
-    sampler.sample_tokens(logits, rows, None, recorder)
+    sample_tokens(logits, rows, recorder)
     (plain, _), (copied, _) = recorder.calls
     assert plain is logits and len(copied) == 1
 
@@ -304,16 +292,11 @@ def test_plain_rows_reach_the_kernel_uncopied_beside_others():
 def test_no_sampler_waits_for_the_device():
     """A meta tensor has no values, so whatever would read one back fails."""
     worst_case = worst_case_params()
-    ranged = replace(worst_case, penalty_range=1, max_temperature=0.0, allowed_tokens=())
-    rows = [
-        SampleRow(sampling, 2, array("i", [0, 0]), 1) for sampling in (worst_case, ranged, SamplingParams())
-    ]
-    rows.append(
-        SampleRow(SamplingParams(presence_penalty=1.0), 2, array("i", [0]), 1, 0, mask=numpy.ones(9, bool))
-    )
-    prev_samples = torch.empty(1, dtype=torch.int64, device="meta")
+    ranged = replace(worst_case, penalty_range=1, max_temperature=0.0)
+    rows = [Row(sampling, 2, 1, history=(0, 0)) for sampling in (worst_case, ranged, SamplingParams())]
+    rows.append(make_row(presence_penalty=1.0, mask=TokenMask.full(9)))
     logits = torch.empty(4, 9, device="meta")
-    assert sampler.sample_tokens(logits, rows, prev_samples, Recorder()).shape == (4,)
+    assert sample_tokens(logits, rows, Recorder(logits)).shape == (4,)
 
 
 def test_overlap_and_speculation_change_no_token(tmp_path):

@@ -1,6 +1,3 @@
-from array import array
-
-import numpy
 import pytest
 import torch
 from transformers import (
@@ -11,33 +8,12 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from backends.kernels.reference import ReferenceKernels
-from backends.protocol.sampling_params import SamplingParams
-from backends.sampling import sampler
-from backends.sampling.metadata import NO_TOKEN, SampleRow
+from backends.sampling.metadata import NO_TOKEN
+from backends.structured_output.token_mask import TokenMask
+from tests.support.sampling import make_row, sample_tokens
 
 LOGITS = torch.randn(1, 24, generator=torch.Generator().manual_seed(0)) * 2
 HISTORY = [int(LOGITS.argmax()), 3, 5]
-
-
-def sample_tokens(logits, rows, prev_samples):
-    kernels = ReferenceKernels()
-    if logits.is_cuda and torch.cuda.get_device_capability() >= (8, 0):
-        from backends.kernels.triton.launch import TritonKernels
-
-        kernels = TritonKernels(multiprocessors=1, shared_memory_bytes=0)
-    return sampler.sample_tokens(logits, rows, prev_samples, kernels)
-
-
-def make_row(position=0, history=HISTORY, prompt_length=1, prev_sample_index=-1, banned=(), **sampling):
-    return SampleRow(
-        SamplingParams(**sampling),
-        position,
-        array("i", history),
-        prompt_length,
-        prev_sample_index,
-        frozenset(banned),
-    )
 
 
 @pytest.mark.parametrize(
@@ -64,11 +40,9 @@ def test_samples_follow_transformers_distribution(device, sampling, processors):
     for processor in processors:
         scores = processor(torch.tensor([HISTORY]), scores)
     expected = scores.softmax(1)[0]
-    rows = [make_row(position, **sampling) for position in range(count)]
+    rows = [make_row(seed, HISTORY, **sampling) for seed in range(count)]
     frequencies = (
-        sample_tokens(LOGITS.to(device).expand(count, -1).contiguous(), rows, None)
-        .cpu()
-        .bincount(minlength=24)
+        sample_tokens(LOGITS.to(device).expand(count, -1).contiguous(), rows).cpu().bincount(minlength=24)
         / count
     )
     assert not frequencies[expected == 0].any()
@@ -78,10 +52,8 @@ def test_samples_follow_transformers_distribution(device, sampling, processors):
 def test_a_seeded_row_samples_the_same_token_in_any_batch(device):
     logits = torch.randn(3, 5000, generator=torch.Generator().manual_seed(1)).to(device)
     others = [make_row(top_p=0.5, frequency_penalty=1.0), make_row(temperature=0)]
-    alone = [int(sample_tokens(logits[:1], [make_row(seed=seed)], None)) for seed in range(40)]
-    assert alone == [
-        int(sample_tokens(logits, [make_row(seed=seed), *others], None)[0]) for seed in range(40)
-    ]
+    alone = [int(sample_tokens(logits[:1], [make_row(seed=seed)])) for seed in range(40)]
+    assert alone == [int(sample_tokens(logits, [make_row(seed=seed), *others])[0]) for seed in range(40)]
     assert len(set(alone)) > 30
 
 
@@ -92,18 +64,17 @@ def test_a_seeded_row_samples_the_same_token_in_any_batch(device):
         ({"frequency_penalty": 0.6}, 1),  # token 0 is in the output twice, and the prompt does not count
         ({"presence_penalty": 0.9}, 0),
         ({"presence_penalty": 1.1}, 1),
-        ({"presence_penalty": 1.6, "prev_sample_index": 1}, 2),  # token 1 was sampled a step ago
+        ({"presence_penalty": 1.6, "prompt_length": 0}, 2),
         ({"repetition_penalty": 3.0}, 2),  # which sees the prompt too
         ({"logit_bias": {3: 5.0}}, 3),
-        ({"logit_bias": {0: 100.0}, "banned": [0, 1]}, 2),
+        ({"logit_bias": {0: 100.0}, "mask": TokenMask.of([2, 3], 4)}, 2),
         ({"repetition_penalty": 1e-300}, 0),
     ],
 )
 def test_bias_penalties_and_bans(device, settings, token):
     logits = torch.tensor([[3.0, 2.0, 1.5, 0.0]], device=device)
-    prev_samples = torch.tensor([3, 1], device=device)
-    row = make_row(history=[1, 0, 0], prompt_length=1, temperature=0, **settings)
-    assert sample_tokens(logits, [row], prev_samples).tolist() == [token]
+    row = make_row(history=[1, 0, 0], temperature=0, **settings)
+    assert sample_tokens(logits, [row]).tolist() == [token]
     assert logits.tolist() == [[3.0, 2.0, 1.5, 0.0]]
 
 
@@ -111,8 +82,8 @@ def test_bias_penalties_and_bans(device, settings, token):
     "sampling", [{"temperature": 1e-40}, {"top_k": 1}, {"top_p": 0.0}, {"top_p": 1e-30}, {"min_p": 1.0}]
 )
 def test_the_tightest_filter_leaves_the_best_token(device, sampling):
-    rows = [make_row(position, **sampling) for position in range(50)]
-    assert set(sample_tokens(LOGITS.to(device).repeat(50, 1), rows, None).tolist()) == {int(LOGITS.argmax())}
+    rows = [make_row(seed, **sampling) for seed in range(50)]
+    assert set(sample_tokens(LOGITS.to(device).repeat(50, 1), rows).tolist()) == {int(LOGITS.argmax())}
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
@@ -122,17 +93,12 @@ def test_the_tightest_filter_leaves_the_best_token(device, sampling):
 def test_logits_that_are_not_finite_give_no_token_and_spare_the_batch(device, poison, sampling):
     logits = LOGITS.to(device).repeat(2, 1)
     logits[0, 7] = poison
-    spoiled, sound = sample_tokens(logits, [make_row(**sampling)] * 2, None).tolist()
-    assert (spoiled, sound) == (NO_TOKEN, int(sample_tokens(logits[1:], [make_row(**sampling)], None)))
+    spoiled, sound = sample_tokens(logits, [make_row(**sampling)] * 2).tolist()
+    assert (spoiled, sound) == (NO_TOKEN, int(sample_tokens(logits[1:], [make_row(**sampling)])))
 
 
 @pytest.mark.parametrize("temperature", [0, 5.0])
-@pytest.mark.parametrize(
-    ("settings", "tokens"),
-    [({"banned": [2]}, {5}), ({"banned": [2, 5]}, {2, 5}), ({"logit_bias": {0: 100.0, 5: -1e9}}, {2})],
-)
-def test_a_constraints_mask_overrides_every_ban(device, temperature, settings, tokens):
-    rows = [make_row(position, temperature=temperature, **settings) for position in range(50)]
-    for row in rows:
-        row.mask = numpy.isin(numpy.arange(24), [2, 5])
-    assert set(sample_tokens(LOGITS.to(device).repeat(50, 1), rows, None).tolist()) <= tokens
+def test_no_bias_overrides_a_mask(device, temperature):
+    settings = {"temperature": temperature, "logit_bias": {0: 100.0, 5: -1e9}}
+    rows = [make_row(seed, mask=TokenMask.of([2, 5], 24), **settings) for seed in range(50)]
+    assert set(sample_tokens(LOGITS.to(device).repeat(50, 1), rows).tolist()) == {2}

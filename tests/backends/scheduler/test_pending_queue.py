@@ -11,10 +11,8 @@ from backends.distributed.groups import ProcessGroups
 from backends.engine.engine import Engine
 from backends.engine.model_runner import ModelRunner
 from backends.protocol.requests import ConstraintSpec, Request
-from backends.sampling import metadata
 from backends.scheduler import pending_queue
 from backends.scheduler.scheduler import Scheduler
-from backends.scheduler.sequence import Sequence
 from backends.structured_output import matcher, text_constraint
 from backends.structured_output.constraint import ConstraintError, Review
 from loaders.planner.plan import EngineLimits
@@ -125,8 +123,8 @@ def test_a_request_compiles_once_and_each_choice_has_its_own_state(worker):
     assert (len(sequences), len(worker.compiled)) == (127, 1)
     first, second = (sequence.constraint for sequence in sequences[:2])
     opening = second.token_mask([])
-    assert (first.token_mask([int(opening.argmax())]) != opening).any()
-    assert all((sequence.constraint.token_mask([]) == opening).all() for sequence in sequences[1:])
+    assert first.token_mask(opening.ids()[:1]) != opening
+    assert all(sequence.constraint.token_mask([]) == opening for sequence in sequences[1:])
 
 
 def test_a_cancelled_request_is_not_compiled(worker):
@@ -156,32 +154,4 @@ def test_the_choices_of_a_request_share_one_time_budget(worker, monkeypatch, mas
         except ConstraintError as error:
             errors.append(str(error))
     assert len(errors) == 120 - masks and all("takes too long" in error for error in errors)
-    assert other.constraint.token_mask([]).any()
-
-
-@torch.inference_mode()
-def test_a_step_computes_only_a_few_slow_masks_of_one_request(model, monkeypatch):
-    class Counting:
-        masks = 0
-
-        def token_mask(self, output):
-            self.masks += 1
-
-        def review(self, output, finished):
-            return Review(len(output), len(output))
-
-    monkeypatch.setattr(metadata, "time", stepping_clock(0.019))
-    limits, constraint = EngineLimits(64, 128, 256), Counting()
-    scheduler = Scheduler(limits, 256)
-    runner = ModelRunner(model, ProcessGroups(), limits, 256, [])
-    engine = Engine(scheduler, runner, lambda step: None, 1, True)
-    for index in range(120):
-        scheduler.add(Sequence(index, Request([3, 4], 4, GREEDY, group_id=1), constraint=constraint))
-    outputs = engine.advance().outputs
-    scheduler.add(Sequence(120, Request([3, 4], 4, GREEDY, group_id=2)))
-    while engine.busy:
-        constraint.masks = 0
-        outputs += engine.advance().outputs
-        assert constraint.masks <= 6
-    tokens = [[output.token_id for output in outputs if output.sequence_id == index] for index in range(121)]
-    assert len(tokens[120]) == 4 and tokens == [tokens[120]] * 121
+    assert other.constraint.token_mask([]).ids()

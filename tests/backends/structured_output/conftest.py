@@ -2,11 +2,11 @@ import random
 import shutil
 from importlib.metadata import distribution
 
-import numpy
 import pytest
 
 from backends.protocol.requests import ConstraintSpec, Request
 from backends.structured_output.text_constraint import ConstraintFactory
+from backends.structured_output.token_mask import TokenMask, mask_bytes
 from loaders.settings.model import ModelSettings
 from loaders.tokenization.detokenizer import Detokenizer
 from loaders.tokenization.model_text import load_model_text
@@ -15,7 +15,7 @@ END = 2  # in both vocabularies
 
 
 class FakeEngine:
-    """Asks for each output's mask before its review, as the real engine does when steps overlap."""
+    """Calls a constraint as the real engine does, with a scripted or random model."""
 
     def __init__(self, folder, vocab_size):
         self.factory = ConstraintFactory(folder, vocab_size)
@@ -36,24 +36,21 @@ class FakeEngine:
         constraint = self.constraint(stops=stops, max_tokens=max_tokens, **spec)
         generator = random.Random(seed)
         output, released = [], []
-        mask = constraint.token_mask(output)
         while True:
-            mask = numpy.ones(self.size, bool) if mask is None else mask
-            assert mask.shape == (self.size,)
-            if len(output) < len(preferred) and mask[preferred[len(output)]]:
+            mask = constraint.token_mask(output) or TokenMask.full(self.size)
+            assert len(mask.bits) == mask_bytes(self.size)
+            if len(output) < len(preferred) and preferred[len(output)] in mask:
                 output.append(preferred[len(output)])
             else:
-                candidates = [token_id for token_id in among or () if mask[token_id]]
-                output.append(int(generator.choice(candidates or mask.nonzero()[0])))
+                candidates = [token_id for token_id in among or () if token_id in mask]
+                output.append(generator.choice(candidates or mask.ids()))
             finished = output[-1] in stops or len(output) == max_tokens
-            mask = constraint.token_mask(output)
             kept, safe = constraint.review(output, finished)
             assert len(released) <= safe <= kept
             assert output[: len(released)] == released
             released = output[:safe]
             if kept < len(output):
                 del output[kept:]
-                mask = constraint.token_mask(output)
             elif finished:
                 assert released == output
                 return output

@@ -9,7 +9,7 @@ def test_a_string_is_held_back_and_then_banned_where_it_began(smol):
     reviews = [constraint.review(output[:count], finished=False) for count in range(1, 7)]
     assert reviews == [(1, 1), (2, 2), (3, 2), (4, 2), (5, 2), (2, 2)]
     mask = constraint.token_mask(output[:2])
-    assert not mask[output[2]] and mask.sum() == smol.size - 1
+    assert output[2] not in mask and len(mask.ids()) == smol.size - 1
     assert constraint.token_mask([*output[:2], output[0]]) is None
 
 

@@ -3,7 +3,6 @@ import random
 import re
 
 import jsonschema
-import numpy
 import pytest
 
 from backends.protocol.requests import ConstraintSpec, Request
@@ -50,23 +49,22 @@ def test_the_text_that_is_shown_matches(engine, regex, opens_text):
 
 def test_a_reply_may_open_with_the_space_that_is_dropped(mistral):
     (paris,) = mistral.ids(" Paris")
-    assert mistral.constraint(grammar=pattern("[A-Za-z]+"), opens_text=True).token_mask([])[paris]
-    assert not mistral.constraint(grammar=pattern("[A-Za-z]+")).token_mask([])[paris]
+    assert paris in mistral.constraint(grammar=pattern("[A-Za-z]+"), opens_text=True).token_mask([])
+    assert paris not in mistral.constraint(grammar=pattern("[A-Za-z]+")).token_mask([])
 
 
 def test_padding_and_special_tokens_are_no_text(mistral):
     mask = mistral.constraint(grammar=pattern("(?s:.)+")).token_mask([])
-    assert mask[3:32000].sum() > 31000
-    assert not mask[:3].any() and not mask[32000:].any()
+    assert len(ids := mask.ids()) > 31000 and ids[0] >= 3 and ids[-1] < 32000
 
 
 def test_every_stop_id_waits_for_the_grammar(smol):
     one, comma = smol.ids("1", ",")
     stops = [0, 2, comma]
     constraint = smol.constraint(grammar=pattern("[1,]{2,3}"), stops=stops)
-    assert not constraint.token_mask([one])[stops].any()
-    assert constraint.token_mask([one, one])[stops].all()
-    assert sorted(numpy.flatnonzero(constraint.token_mask([one] * 3))) == stops
+    assert set(stops).isdisjoint(constraint.token_mask([one]).ids())
+    assert set(stops) <= set(constraint.token_mask([one, one]).ids())
+    assert constraint.token_mask([one] * 3).ids() == stops
 
 
 def test_forced_text_is_tokenized_around_a_stop_id(smol):
@@ -84,7 +82,7 @@ def test_an_output_may_be_rolled_back(smol, grammar):
     one, two = smol.ids("1", "2")
     constraint = smol.constraint(grammar=grammar)
     for output, following in ([one] * 3, [2]), ([one], [one]), ([two] * 3, [two]), ([], [one, two]):
-        assert list(numpy.flatnonzero(constraint.token_mask(output))) == following
+        assert constraint.token_mask(output).ids() == following
 
 
 def test_errors_are_for_the_client(smol):
@@ -115,8 +113,8 @@ ws ::= [ \t]?
 )
 def test_gbnf_means_what_it_does_in_llama_cpp(smol, gbnf, text):
     constraint, ids = smol.constraint(grammar=lark_from_gbnf(gbnf)), smol.tokenizer.encode(text)
-    assert constraint.token_mask(ids)[2]
-    assert not constraint.token_mask([])[2]
+    assert 2 in constraint.token_mask(ids)
+    assert 2 not in constraint.token_mask([])
 
 
 def test_choices_that_share_a_compiled_grammar_get_the_masks_that_they_would_alone(engine):
@@ -131,6 +129,6 @@ def test_choices_that_share_a_compiled_grammar_get_the_masks_that_they_would_alo
         if output and generator.random() < 0.2:
             output.pop()
         mask = shared.token_mask(output)
-        assert (mask == alone.token_mask(output)).all()
-        output.append(int(generator.choice(mask.nonzero()[0])))
+        assert mask == alone.token_mask(output)
+        output.append(generator.choice(mask.ids()))
     assert len({tuple(output) for *_, output in choices}) == 4

@@ -1,4 +1,3 @@
-import numpy
 import pytest
 
 from backends.protocol.requests import ReasoningSpec
@@ -14,9 +13,9 @@ def test_the_grammar_binds_what_follows_the_end_tag(engine):
     preferred = engine.ids("Well", "</", "think", ">", "\n", "\n", "4", "2")
     assert engine.text(preferred, grammar=DIGITS, reasoning=thinking(True)) == "Well</think>\n\n42$"
     constraint = engine.constraint(grammar=DIGITS, reasoning=thinking(True))
-    assert [constraint.token_mask(preferred[:count])[2] for count in range(9)] == [False] * 8 + [True]
-    assert constraint.token_mask(preferred[:3]).sum() == engine.size - 1
-    assert not constraint.token_mask(preferred[:6])[preferred[5]]
+    assert [2 in constraint.token_mask(preferred[:count]) for count in range(9)] == [False] * 8 + [True]
+    assert len(constraint.token_mask(preferred[:3]).ids()) == engine.size - 1
+    assert preferred[5] not in constraint.token_mask(preferred[:6])
 
 
 def test_the_model_may_open_its_reasoning_or_answer_at_once(smol):
@@ -24,7 +23,7 @@ def test_the_model_may_open_its_reasoning_or_answer_at_once(smol):
     assert smol.text(smol.ids("4", "2"), **rules) == "42$"
     preferred = smol.ids("<", "think", ">", "Well", "</", "think", ">", "4", "2")
     assert smol.text(preferred, **rules) == "<think>Well</think>42$"
-    assert list(numpy.flatnonzero(smol.constraint(**rules).token_mask(preferred[:1]))) == preferred[1:2]
+    assert smol.constraint(**rules).token_mask(preferred[:1]).ids() == preferred[1:2]
 
 
 def test_an_answer_may_begin_like_the_start_tag(smol):
@@ -34,7 +33,7 @@ def test_an_answer_may_begin_like_the_start_tag(smol):
     assert smol.text(preferred, **rules) == "<think></think><b>1$"
     constraint = smol.constraint(**rules)
     constraint.token_mask(preferred)
-    assert constraint.token_mask(smol.ids("<", "b", ">", "1"))[2]
+    assert 2 in constraint.token_mask(smol.ids("<", "b", ">", "1"))
 
 
 def test_tags_may_be_special_tokens(smol):

@@ -79,6 +79,6 @@ def constraints(tool_folder, tokenizer):
 def admits(constraints, tokenizer):
     def admits(choice, text):
         constraint, ids = constraints(choice), [*tokenizer.encode_raw(text), tokenizer.eos_id]
-        return all(constraint.token_mask(ids[:index])[token_id] for index, token_id in enumerate(ids))
+        return all(token_id in constraint.token_mask(ids[:index]) for index, token_id in enumerate(ids))
 
     return admits

@@ -59,8 +59,8 @@ def sample(constraints, choice, generator, preferred=()):
     while not ids or ids[-1] not in choice.request.stop_token_ids:
         mask = constraint.token_mask(ids)
         wanted = preferred[len(ids) :][:1]
-        is_allowed = wanted and (mask is None or mask[wanted[0]])
-        ids.append(wanted[0] if is_allowed else int(generator.choice(mask.nonzero()[0])))
+        is_allowed = wanted and (mask is None or wanted[0] in mask)
+        ids.append(wanted[0] if is_allowed else generator.choice(mask.ids()))
         del ids[constraint.review(ids, False).kept_tokens :]
     return ids[:-1]
 
@@ -326,4 +326,4 @@ def test_gemmas_grammar_admits_what_its_template_writes(chat, admits, constraint
     assert admits(anything, GEMMA4.write("f", {"a": [1.5, {"b": 'x"\n'}, None, ""]}))
     # Ordinary tokens may not spell the quote, or the parser would end the string there.
     ids = tokenizer.encode_raw('<|tool_call>call:f{a:<|"|>') + tokenizer.encode_literally('<|"|')
-    assert not constraints(anything).token_mask(ids)[tokenizer.token_id(">")]
+    assert tokenizer.token_id(">") not in constraints(anything).token_mask(ids)

@@ -35,9 +35,7 @@ def test_every_path_through_a_forced_grammar_is_a_call_that_fits(
     for _ in range(12):
         choice = prepare(name, tools=TOOLS, tool_choice="required")
         constraint, ids = constraints(choice), []
-        while (
-            token_id := int(generator.choice(constraint.token_mask(ids).nonzero()[0]))
-        ) != tokenizer.eos_id:
+        while (token_id := generator.choice(constraint.token_mask(ids).ids())) != tokenizer.eos_id:
             ids.append(token_id)
         reply = answer(choice, ids)
         assert (reply["finish_reason"], reply["message"]["content"]) == ("tool_calls", None)

@@ -130,7 +130,7 @@ def test_departures_from_the_settings_get_a_note(settings, context, cache_tokens
 def test_the_hosts_memory_gets_a_modest_cache_unless_more_is_asked_for():
     host = cpus(256, virtual=False)
     small = placed(host, model("tiny", max_batch_size=1024))
-    assert small.replicas[0].shards[0].cache_bytes == GIB
+    assert small.replicas[0].shards[0].cache_bytes == GIB + 4 * small.replicas[0].cache_tokens
     assert "No GPU is visible, so the model runs on the CPU." in small.notes
 
     large = placed(host, model("3B"))

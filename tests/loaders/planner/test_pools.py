@@ -69,7 +69,7 @@ def test_gemma_3_needs_a_sixth_of_the_cache_that_whole_contexts_would(chunk_size
     )
     assert plan.replicas[0].shards[0].cache_bytes / GIB == pytest.approx(cache_gib, abs=0.01)
     whole = replace(plan.limits, window_tokens=0)
-    assert cache_bytes(plan.spec, shard.shard, plan.dtype, whole, blocks_for(131072)) == 62 * GIB
+    assert cache_bytes(plan.spec, shard.shard, plan.dtype, whole, blocks_for(131072)) == 62 * GIB + 4 * 131072
 
 
 @pytest.mark.parametrize("settings", [{"max_seq_len": 1024}, {"cache_size": 8192}])
@@ -123,7 +123,7 @@ def test_a_stage_may_have_no_kv_cache():
     *recurrent, attention = plan.replicas[0].shards
     state_bytes = 48 * 128 * 128 * 4 + 3 * 10240 * 2
     assert [shard.cache_bytes for shard in recurrent] == [plan.limits.state_slots * state_bytes] * 3
-    assert attention.cache_bytes == plan.replicas[0].cache_tokens * 4096
+    assert attention.cache_bytes == plan.replicas[0].cache_tokens * (4096 + 4)
 
 
 def test_a_running_model_keeps_its_pools_and_gives_up_only_kv_cache():

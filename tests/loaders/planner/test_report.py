@@ -41,9 +41,8 @@ def test_pools_and_further_axes_are_drawn_and_exported():
     (shard,) = served["replicas"][0]["shards"]
     assert (shard["kv_heads"], shard["linear_heads"], shard["experts"]) == ([0, 4], None, None)
     assert shard["window_bytes"] == served["window_tokens"] * 800 * 1024
-    assert shard["cache_bytes"] - shard["window_bytes"] == served["replicas"][0]["cache_tokens"] * (
-        80 * 1024 + 4
-    )
+    token_bytes = 80 * 1024 + 4  # with the token's id
+    assert shard["cache_bytes"] - shard["window_bytes"] == served["replicas"][0]["cache_tokens"] * token_bytes
 
 
 def test_problems_are_drawn_and_exported():
@@ -65,6 +64,6 @@ def test_json_has_the_documented_fields():
     assert [shard["layers"] for shard in replica["shards"]] == [[0, 16], [16, 32]]
     for device, shard in zip(exported["devices"], replica["shards"], strict=True):
         assert (device["index"], device["name"]) == (shard["device"], "A10G")
-        assert shard["cache_bytes"] == 2 * GIB + 4 * 8192
+        assert shard["cache_bytes"] == 2 * GIB + (4 * 8192 if shard["layers"][1] == 32 else 0)
         planned_bytes = shard["weights_bytes"] + shard["cache_bytes"] + shard["overhead_bytes"]
         assert planned_bytes == device["planned_bytes"] < device["budget_bytes"]

@@ -110,7 +110,8 @@ def test_a_shard_takes_the_bytes_that_were_planned(tmp_path, model_type):
             cache = MtpModel(model).allocate_cache(limits, 20)
             parts += [*cache.layers[0], cache.hidden[: limits.state_slots]]  # The other rows are overhead.
         held = {part.data_ptr(): part.nbytes for part in parts if isinstance(part, torch.Tensor)}
-        assert sum(held.values()) == cache_bytes(model.spec, shard, "float32", limits, 20)
+        token_ids = 4 * 20 * 16 * spec.is_leader(shard)  # The engine holds these.
+        assert sum(held.values()) + token_ids == cache_bytes(model.spec, shard, "float32", limits, 20)
 
 
 @pytest.mark.parametrize(

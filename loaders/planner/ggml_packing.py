@@ -17,7 +17,21 @@ class Plane(NamedTuple):
     first_bit: int
     bits: int  # a power of two, so that no number crosses a word
     columns: int  # that share a number
-    words: int  # of 32 bits, in a row
+    length: int  # the numbers in a row
+
+    @property
+    def run_words(self) -> int:
+        """The 32-bit words that a kernel loads together."""
+        return 4 if self.columns == 1 else 1
+
+    @property
+    def run_units(self) -> int:
+        """The units that share those words."""
+        return self.columns * self.run_words // self.bits
+
+    @property
+    def words(self) -> int:
+        return math.ceil(self.length * self.bits / (32 * self.run_words)) * self.run_words
 
 
 class GgmlPacking(NamedTuple):
@@ -58,11 +72,10 @@ class GgmlPacking(NamedTuple):
         )
         planes = []
         for field, (field_bits, max_bits, columns) in enumerate(fields):
-            first_bit, run_words = 0, 4 if columns == 1 else 1
+            first_bit = 0
             while first_bit < field_bits:
                 bits = min(max_bits, 1 << (field_bits - first_bit).bit_length() - 1)
-                runs = math.ceil(math.ceil(self.columns / columns) * bits / (32 * run_words))
-                planes.append(Plane(field, first_bit, bits, columns, runs * run_words))
+                planes.append(Plane(field, first_bit, bits, columns, math.ceil(self.columns / columns)))
                 first_bit += bits
         return tuple(planes)
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import triton
@@ -9,11 +10,15 @@ import triton.language as tl
 from torch import Tensor
 
 from backends.kernels.linear import dequantize_and_matmul
-from backends.kernels.triton import routing
-from backends.kernels.triton.dequantize import wait_for_wgmma
-from backends.kernels.triton.ggml_decode import load_tile, operands, row_dots
-from backends.kernels.triton.hardware import next_power_of_two, pdl_wait, prefetch
+from backends.kernels.triton.elementwise import gated_activation
+from backends.kernels.triton.ggml_decode import operands
+from backends.kernels.triton.ggml_dots import load_tile, prefetch_rows, row_dots, tile_dots
+from backends.kernels.triton.hardware import pdl_wait
 from backends.quantization.ggml import GgmlMatrix
+from loaders.models.ffn import Activation
+from loaders.models.ggml_types import GGML_TYPES
+from loaders.models.quantization_config import weight_kinds
+from loaders.models.spec import ModelSpec
 from loaders.planner.ggml_packing import UNIT_COLUMNS
 from loaders.planner.matrix_memory import (
     CUBLAS_DEQUANT_ELEMENTS,
@@ -22,50 +27,88 @@ from loaders.planner.matrix_memory import (
     max_splits,
 )
 
+_TOKEN_TILES = (16, 32, 64)
+
 
 @triton.jit
+def _tile_rows(tile, width, BLOCK_N: tl.constexpr, RUN: tl.constexpr, ACTIVATION: tl.constexpr):
+    """Returns a tile's columns of the output, and its rows of the matrix.
+
+    With an activation, runs of gate rows and up rows take turns, so that one thread gets both products.
+    """
+    COLUMNS: tl.constexpr = BLOCK_N if ACTIVATION is None else BLOCK_N // 2
+    lanes = tl.arange(0, BLOCK_N)
+    if ACTIVATION is None:
+        row_ids = tl.minimum(tile * COLUMNS + lanes, width - 1)
+    else:
+        row_ids = tl.minimum(tile * COLUMNS + lanes // (2 * RUN) * RUN + lanes % RUN, width - 1)
+        row_ids += lanes // RUN % 2 * width
+    return tile * COLUMNS + tl.arange(0, COLUMNS), row_ids
+
+
+@triton.jit
+def _finish(products, bias, row_ids, RUN: tl.constexpr, ACTIVATION: tl.constexpr):
+    """`products` is [rows, tokens]."""
+    if bias is not None:
+        products += tl.load(bias + row_ids).to(tl.float32)[:, None]
+    if ACTIVATION is not None:
+        ROWS: tl.constexpr = products.shape[0] // 2
+        runs = tl.reshape(products, (ROWS // RUN, 2, RUN, products.shape[1]))
+        gate, up = tl.split(tl.permute(runs, (0, 2, 3, 1)))
+        products = tl.reshape(gated_activation(gate, up, ACTIVATION), (ROWS, products.shape[1]))
+    return products
+
+
+@triton.jit(do_not_specialize=["width"])
 def ggml_gemv(
-    inputs, matrix, bias, output, rows, LAYOUT: tl.constexpr, BLOCK_N: tl.constexpr, THREADS: tl.constexpr
-):
-    first_row = tl.program_id(0) * BLOCK_N
-    row_ids, num_rows = first_row + tl.arange(0, BLOCK_N), tl.minimum(BLOCK_N, rows - first_row)
-    for index in tl.static_range(len(LAYOUT.planes)):
-        prefetch(
-            matrix[index] + first_row * LAYOUT.planes[index].words, 4 * num_rows * LAYOUT.planes[index].words
+    inputs, matrix, bias, output, width, LAYOUT: tl.constexpr, ACTIVATION: tl.constexpr,
+    BLOCK_N: tl.constexpr, THREADS: tl.constexpr,
+):  # fmt: skip
+    columns, row_ids = _tile_rows(tl.program_id(0), width, BLOCK_N, 1, ACTIVATION)
+    first_row = tl.program_id(0) * columns.shape[0]
+    for half in tl.static_range(BLOCK_N // columns.shape[0]):
+        prefetch_rows(
+            matrix, half * width + first_row, tl.minimum(columns.shape[0], width - first_row), LAYOUT
         )
     pdl_wait()
-    total = row_dots(inputs, matrix, tl.minimum(row_ids, rows - 1), LAYOUT, THREADS)
-    if bias is not None:
-        total += tl.load(bias + row_ids, row_ids < rows).to(tl.float32)
-    tl.store(output + row_ids, total, row_ids < rows)
+    products = row_dots(inputs, matrix, row_ids, LAYOUT, THREADS)[:, None]
+    columns = columns[:, None]
+    tl.store(output + columns, _finish(products, bias, row_ids, 1, ACTIVATION), columns < width)
 
 
 @triton.jit(do_not_specialize=["num_tokens", "split_steps"])
 def ggml_gemm(
-    inputs, matrix, bias, output, output_stride, num_tokens, rows, split_steps, LAYOUT: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    inputs, matrix, bias, output, output_stride, num_tokens, width, split_steps, LAYOUT: tl.constexpr,
+    ACTIVATION: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """One program per tile of tokens, tile of the matrix's rows and split of K."""
-    tokens = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[None, :]
-    row_ids = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
-    clamped_rows, first = tl.minimum(row_ids, rows - 1), tl.program_id(2) * split_steps
+    RUN: tl.constexpr = 8  # A thread's accumulators are in rows that lie 8 apart.
+    tokens, split = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M), tl.program_id(2)
+    columns, row_ids = _tile_rows(tl.program_id(1), width, BLOCK_N, RUN, ACTIVATION)
+    first = split * split_steps
+    last = tl.minimum(first + split_steps, (LAYOUT.columns + BLOCK_K - 1) // BLOCK_K)
     pdl_wait()
-    acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    for step in range(first, tl.minimum(first + split_steps, (LAYOUT.columns + BLOCK_K - 1) // BLOCK_K)):
-        weights = load_tile(matrix, clamped_rows, step, BLOCK_K, inputs.dtype.element_ty, LAYOUT)
-        columns = step * BLOCK_K + tl.arange(0, BLOCK_K)[:, None]
-        mask = (tokens < num_tokens) & ((columns < LAYOUT.columns) | (LAYOUT.columns % BLOCK_K == 0))
-        acc = tl.dot(
-            weights,
-            tl.load(inputs + tokens * LAYOUT.columns + columns, mask, 0.0),
-            acc,
-            input_precision="ieee",
+    input_rows, is_valid = inputs + tokens * LAYOUT.columns, tokens < num_tokens
+    products = tile_dots(input_rows, is_valid, matrix, row_ids, first, last, LAYOUT, BLOCK_K)
+    targets = output + ((tokens * tl.num_programs(2) + split) * output_stride)[None, :] + columns[:, None]
+    mask = is_valid[None, :] & (columns[:, None] < width)
+    tl.store(targets, _finish(products, bias, row_ids, RUN, ACTIVATION), mask)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def ggml_sum_splits(parts, bias, output, output_stride, width, splits, BLOCK: tl.constexpr):
+    token, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = (
+        tl.zeros((BLOCK,), tl.float32)
+        if bias is None
+        else tl.load(bias + columns, columns < width).to(tl.float32)
+    )
+    pdl_wait()
+    for split in tl.static_range(8):
+        total += tl.load(
+            parts + (token * splits + split) * width + columns, (columns < width) & (split < splits), 0.0
         )
-        wait_for_wgmma()
-    if bias is not None:
-        acc += tl.load(bias + clamped_rows).to(tl.float32)[:, None]
-    offsets = (tokens * tl.num_programs(2) + tl.program_id(2)) * output_stride + row_ids[:, None]
-    tl.store(output + offsets, acc, (tokens < num_tokens) & (row_ids[:, None] < rows))
+    tl.store(output + token * output_stride + columns, total, columns < width)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -83,6 +126,19 @@ def ggml_dequantize(
     tl.store(output + row_ids[:, None] * LAYOUT.columns + columns, weights, mask)
 
 
+def ggml_token_counts(spec: ModelSpec) -> tuple[int, ...]:
+    """Returns step sizes that compile every variant of these kernels that a step can need."""
+    return (1, *_TOKEN_TILES, MAX_FUSED_ROWS + 1) if weight_kinds(spec) & GGML_TYPES.keys() else ()
+
+
+class _Tiles(NamedTuple):
+    tokens: int
+    rows: int
+    columns: int
+    warps: int
+    stages: int
+
+
 @dataclass(frozen=True)
 class GgmlLinearOps:
     num_sms: int
@@ -91,47 +147,68 @@ class GgmlLinearOps:
 
     def linear_into(self, inputs: Tensor, matrix: GgmlMatrix, bias: Tensor | None, output: Tensor) -> None:
         """`output` may be some columns of a wider tensor."""
-        if len(inputs) == 1:
-            self._gemv(inputs, matrix, bias, output)
-        elif len(inputs) <= MAX_FUSED_ROWS:
-            self._gemm(inputs, matrix, bias, output)
-        else:
-            dequantize_and_matmul(inputs, matrix, output, dequantize, CUBLAS_DEQUANT_ELEMENTS)
-            if bias is not None:
-                output += bias
+        if len(inputs) <= MAX_FUSED_ROWS:
+            self._multiply(inputs, matrix, bias, None, output)
+            return
+        dequantize_and_matmul(inputs, matrix, output, dequantize, CUBLAS_DEQUANT_ELEMENTS)
+        if bias is not None:
+            output += bias
 
-    def _gemv(self, inputs: Tensor, matrix: GgmlMatrix, bias: Tensor | None, output: Tensor) -> None:
-        (rows, columns), threads = matrix.shape, 128
-        units = columns // UNIT_COLUMNS
-        while threads > 32 and -units % threads > units // 6:  # too many would idle
-            threads //= 2
-        tensors, layout = operands(matrix)
-        ggml_gemv[(math.ceil(rows / 8),)](
-            inputs, tensors, bias, output, rows, layout, 8, threads,
-            num_warps=threads // 32, num_stages=1, launch_pdl=self.hopper,
-        )  # fmt: skip
+    def fuses_activation(self, num_tokens: int, gate_up: GgmlMatrix) -> bool:
+        """The activation needs whole sums, so it is fused only if K would not be split."""
+        if not 1 < num_tokens <= MAX_FUSED_ROWS:
+            return num_tokens == 1
+        return self._splits(self._tiles(num_tokens, 2), gate_up) == 1
 
-    def _gemm(self, inputs: Tensor, matrix: GgmlMatrix, bias: Tensor | None, output: Tensor) -> None:
-        """A small batch leaves most SMs idle, so K is split. The split depends only on the tile size."""
-        num_tokens, (rows, columns) = len(inputs), matrix.shape
-        block_m, block_n, block_k = min(64, max(16, next_power_of_two(num_tokens))), 64, 128
-        row_tiles, steps = math.ceil(rows / block_n), math.ceil(columns / block_k)
-        max_tokens = block_m if block_m < 64 else MAX_FUSED_ROWS
-        splits = min(
-            max_splits(columns), 4 * self.num_sms // row_tiles, SPLIT_K_ELEMENTS // (max_tokens * rows)
-        )
-        splits = max(1, splits)
+    def gated(self, inputs: Tensor, gate_up: GgmlMatrix, activation: Activation) -> Tensor:
+        output = inputs.new_empty(len(inputs), gate_up.shape[0] // 2)
+        self._multiply(inputs.contiguous(), gate_up, None, activation, output)
+        return output
+
+    def _multiply(
+        self,
+        inputs: Tensor,
+        matrix: GgmlMatrix,
+        bias: Tensor | None,
+        activation: Activation | None,
+        output: Tensor,
+    ) -> None:
+        (num_tokens, width), (rows, columns), (tensors, layout) = output.shape, matrix.shape, operands(matrix)
+        if num_tokens == 1:
+            block_rows, threads = self._gemv_tiles(rows, columns // UNIT_COLUMNS)
+            ggml_gemv[(math.ceil(rows / block_rows),)](
+                inputs, tensors, bias, output, width, layout, activation, block_rows, threads,
+                num_warps=threads // 32, num_stages=1, launch_pdl=self.hopper,
+            )  # fmt: skip
+            return
+        tiles = self._tiles(num_tokens, inputs.element_size())
+        splits = 1 if activation else self._splits(tiles, matrix)
         parts = output if splits == 1 else inputs.new_empty((num_tokens * splits, rows), dtype=torch.float32)
-        tensors, layout = operands(matrix)
-        ggml_gemm[(math.ceil(num_tokens / block_m), row_tiles, splits)](
-            inputs, tensors, bias if splits == 1 else None, parts, parts.stride(0), num_tokens, rows,
-            math.ceil(steps / splits), layout, block_m, block_n, block_k,
-            num_warps=4, num_stages=2 if inputs.element_size() == 4 else 3, launch_pdl=self.hopper,
+        ggml_gemm[(math.ceil(num_tokens / tiles.tokens), math.ceil(rows / tiles.rows), splits)](
+            inputs, tensors, bias if splits == 1 else None, parts, parts.stride(0), num_tokens, width,
+            math.ceil(columns / (tiles.columns * splits)), layout, activation, *tiles[:3],
+            num_warps=tiles.warps, num_stages=tiles.stages, launch_pdl=self.hopper,
         )  # fmt: skip
         if splits > 1:
-            routing.sum_partials[(num_tokens, math.ceil(rows / 1024))](
-                parts, bias, output, output.stride(0), rows, splits, 1024
+            ggml_sum_splits[(num_tokens, math.ceil(rows / 512))](
+                parts, bias, output, output.stride(0), rows, splits, 512, launch_pdl=self.hopper
             )
+
+    def _gemv_tiles(self, rows: int, units: int) -> tuple[int, int]:
+        threads = 128
+        while threads > 32 and -units % threads > units // 6:  # too many would idle
+            threads //= 2
+        return 8, threads
+
+    def _tiles(self, num_tokens: int, itemsize: int) -> _Tiles:
+        tokens = next((size for size in _TOKEN_TILES if num_tokens <= size), _TOKEN_TILES[-1])
+        return _Tiles(tokens, 32, 128, 4, 2) if itemsize == 4 else _Tiles(tokens, 64, 128, 4, 3)
+
+    def _splits(self, tiles: _Tiles, matrix: GgmlMatrix) -> int:
+        """A small batch leaves most SMs idle, so K is split. The split depends only on the tile size."""
+        (rows, columns), max_tokens = matrix.shape, tiles.tokens if tiles.tokens < 64 else MAX_FUSED_ROWS
+        to_fill = 4 * self.num_sms // math.ceil(rows / tiles.rows)
+        return max(1, min(max_splits(columns), to_fill, SPLIT_K_ELEMENTS // (max_tokens * rows)))
 
 
 def dequantize(matrix: GgmlMatrix, dtype: torch.dtype, chosen_rows: Tensor | None = None) -> Tensor:

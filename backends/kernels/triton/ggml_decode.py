@@ -1,163 +1,188 @@
 """Decodes GGUF's block types for the kernels. `GgmlPacking` describes the layout, and `GgmlType` the formula.
 
-Every type is first decoded to the same form: words of four unsigned bytes, and a scale and an offset for each
+Every type is decoded to the same form: words of four unsigned bytes, and a scale and an offset for each
 group, so that a weight is `byte * scale - offset`. Tensors are [rows, units of 32 columns, 4 words], and a
 unit has two halves of 16 columns.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
 
 from backends.quantization.ggml import GgmlMatrix
 from loaders.models.ggml_types import GgmlType
 from loaders.planner.ggml_packing import UNIT_COLUMNS, Plane
 
-_UNIT = tl.constexpr(UNIT_COLUMNS)
+UNIT = tl.constexpr(UNIT_COLUMNS)
 _EACH_BYTE = tl.constexpr(0x01010101)
 
 
-class GgmlLayout(NamedTuple):
+@dataclass(frozen=True)
+class GgmlLayout:
     """The constants that a kernel is compiled for."""
 
-    kind: str
     columns: int
-    type: GgmlType
+    ggml_type: GgmlType
     planes: tuple[Plane, ...]
-    table_words: tuple[int, ...]  # the values of the type's table, four to a word
-    small_values: bool  # All are below 128.
-    flags: str = ""
+
+    @property
+    def table_words(self) -> tuple[int, ...]:
+        """The values of the type's table, four to a word."""
+        values = [number + self.ggml_type.zero for number in self.ggml_type.table]
+        return tuple(int.from_bytes(values[at : at + 4], "little", signed=True) for at in range(0, 16, 4))
 
 
 def operands(matrix: GgmlMatrix) -> tuple[tuple[Tensor, ...], GgmlLayout]:
     """Returns the planes, followed by the grid if there is one. All have the dimension of stacked experts."""
-    packing, own, tensors = matrix.packing, matrix.packing.type, matrix.planes
-    values = [number + own.zero for number in own.table]
-    words = tuple(
-        int.from_bytes(values[at : at + 4], "little", signed=True) for at in range(0, len(values), 4)
-    )
+    packing, tensors = matrix.packing, matrix.planes
     if matrix.grid is not None:
         pairs = matrix.grid.view(tensors[0].dtype)
         tensors += (pairs.expand(*matrix.shape[:-2], *pairs.shape),)
-    return tensors, GgmlLayout("ggml", packing.columns, own, packing.planes, words, own.zero < 128)
+    return tensors, GgmlLayout(packing.columns, packing.type, packing.planes)
 
 
 @triton.jit
-def _select_bytes(low, high, selector):
+def select_bytes(low, high, selector):
     """Each of the selector's four lowest nibbles picks one of the eight bytes."""
-    return tl.inline_asm_elementwise(
-        "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, selector], tl.int32, True, 1
-    )
-
-
-@triton.jit
-def _load_words(words, row_ids, first, UNITS: tl.constexpr, PLANE: tl.constexpr, BY_THREAD: tl.constexpr):
-    """Returns the words that hold each unit's numbers, shifted so that the first number has the lowest bits.
-
-    Where units share a word, threads that each have a unit load it again. A tile loads it once.
-    """
-    RUN: tl.constexpr = 4 if PLANE.columns == 1 else 1
-    RUNS: tl.constexpr = PLANE.words // RUN
-    SHARED_BY: tl.constexpr = PLANE.columns * RUN // PLANE.bits
-    units = tl.arange(0, UNITS)[None, :, None]
-    if BY_THREAD:
-        runs = tl.minimum((first + units) // SHARED_BY, RUNS - 1)
+    low, high, selector = tl.cast(low, tl.int32), tl.cast(high, tl.int32), tl.cast(selector, tl.int32)
+    if cuda_capability_geq(8):
+        result = tl.inline_asm_elementwise(
+            "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, selector], tl.int32, True, 1
+        )
     else:
-        LOADED: tl.constexpr = (UNITS + SHARED_BY - 1) // SHARED_BY
-        runs = first // UNITS * LOADED if SHARED_BY <= UNITS else first // SHARED_BY
-        runs += tl.arange(0, LOADED)[None, :, None]
-        if RUNS % LOADED:
-            runs = tl.minimum(runs, RUNS - 1)
-    loaded = tl.load(
-        words + row_ids[:, None, None] * PLANE.words + runs * RUN + tl.arange(0, RUN)[None, None, :]
-    )
-    if loaded.shape[1] < UNITS:
-        ROWS: tl.constexpr = loaded.shape[0]
-        repeated = tl.broadcast_to(loaded[:, :, None, :], (ROWS, LOADED, UNITS // LOADED, RUN))
-        loaded = tl.reshape(repeated, (ROWS, UNITS, RUN))
-    place = (units + first if SHARED_BY > UNITS else units) & SHARED_BY - 1
-    if RUN == 4:
-        shift = place * (2 * PLANE.bits)
-    elif PLANE.columns > _UNIT:
-        shift = place // (PLANE.columns // _UNIT) * PLANE.bits
-    else:
-        shift = place * (32 // SHARED_BY)
-    return loaded >> shift
+        result = 0
+        for byte in tl.static_range(4):
+            nibble = selector >> 4 * byte
+            result |= (tl.where(nibble & 4 == 0, low, high) >> 8 * (nibble & 3) & 255) << 8 * byte
+    return result
 
 
 @triton.jit
 def load_units(matrix, row_ids, first, UNITS: tl.constexpr, LAYOUT: tl.constexpr, BY_THREAD: tl.constexpr):
-    """Returns each plane's words for some units. `first` is a multiple of UNITS.
+    """Returns each plane's words for some units, shifted so that a unit's first number has the lowest bits.
 
-    Units beyond the end of the row decode to finite numbers.
+    `first` is a multiple of UNITS. Units beyond the end of the row decode to finite numbers.
     """
+    load: tl.constexpr = _load_by_thread if BY_THREAD else _load_for_dot
     planes = ()
     for index in tl.static_range(len(LAYOUT.planes)):
-        planes += (_load_words(matrix[index], row_ids, first, UNITS, LAYOUT.planes[index], BY_THREAD),)
+        planes += (load(matrix[index], row_ids, first, UNITS, LAYOUT, index),)
     return planes
 
 
 @triton.jit
-def _field(planes, FIELD: tl.constexpr, INDEX: tl.constexpr, LAYOUT: tl.constexpr):
-    """Returns one of a unit's numbers, from all the field's planes. Interleaved planes give four at once."""
-    number = 0
-    for index in tl.static_range(len(LAYOUT.planes)):
-        if LAYOUT.planes[index].field == FIELD:
-            number |= _plane_bits(planes[index], INDEX, LAYOUT.planes[index])
-    return number
+def _first_bit(unit, PLANE: tl.constexpr):
+    """Returns where a unit's numbers begin, with units counted from the first that their word holds."""
+    return unit * 2 * PLANE.bits if PLANE.columns == 1 else unit * UNIT // PLANE.columns * PLANE.bits
 
 
 @triton.jit
-def _plane_bits(words, INDEX: tl.constexpr, PLANE: tl.constexpr):
-    if PLANE.bits < 32:
-        MASK: tl.constexpr = ((1 << PLANE.bits) - 1) * (_EACH_BYTE if PLANE.columns == 1 else 1)
-        words = (words >> INDEX * PLANE.bits & MASK) << PLANE.first_bit
+def _load_by_thread(words, row_ids, first, UNITS: tl.constexpr, LAYOUT: tl.constexpr, INDEX: tl.constexpr):
+    """Rows and units are loaded as one flat list, which hands all planes of a unit to the same thread."""
+    PLANE: tl.constexpr = LAYOUT.planes[INDEX]
+    ROWS: tl.constexpr = row_ids.shape[0]
+    RUN: tl.constexpr = PLANE.run_words
+    units = first + tl.arange(0, UNITS)[None, :]
+    runs = tl.minimum(units // PLANE.run_units, PLANE.words // RUN - 1)
+    runs = tl.max_contiguous(tl.reshape(row_ids[:, None] * (PLANE.words // RUN) + runs, (ROWS * UNITS,)), 1)
+    loaded = tl.load(words + runs[:, None] * 4 + tl.arange(0, 4)[None, :] if RUN == 4 else words + runs)
+    shifts = _first_bit(units & PLANE.run_units - 1, PLANE)
+    return tl.reshape(loaded, (ROWS, UNITS, RUN)) >> shifts[:, :, None]
+
+
+@triton.jit
+def _load_for_dot(words, row_ids, first, UNITS: tl.constexpr, LAYOUT: tl.constexpr, INDEX: tl.constexpr):
+    """Loads each word once, and repeats it for the units that share it. There are at least four units.
+
+    Triton decodes in the tensor cores' layout only if nothing but loads and constants feed the weights. So
+    shifts are constants here, and masks choose the half of a word.
+    """
+    PLANE: tl.constexpr = LAYOUT.planes[INDEX]
+    RUNS: tl.constexpr = (UNITS + PLANE.run_units - 1) // PLANE.run_units
+    WORDS: tl.constexpr = RUNS * PLANE.run_words
+    start = first // UNITS * WORDS if PLANE.run_units <= UNITS else first // PLANE.run_units
+    offsets = start + tl.arange(0, WORDS)[None, :]
+    addresses = words + row_ids[:, None] * PLANE.words + offsets
+    if PLANE.run_units > UNITS and PLANE.bits < 32:
+        is_low = first % PLANE.run_units < PLANE.run_units // 2
+        loaded = tl.load(addresses, is_low, 0) | tl.load(addresses, not is_low, 0) >> 16
+    else:
+        loaded = tl.load(addresses, (offsets < PLANE.words) | (tl.constexpr(PLANE.words) % WORDS == 0), 0)
+    return _repeat_words(tl.reshape(loaded, (row_ids.shape[0], RUNS, PLANE.run_words)), UNITS, PLANE)
+
+
+@triton.jit
+def _repeat_words(words, UNITS: tl.constexpr, PLANE: tl.constexpr):
+    RUNS: tl.constexpr = words.shape[1]
+    if RUNS < UNITS:
+        halves = tl.permute(tl.join(words, words >> _first_bit(UNITS // RUNS // 2, PLANE)), (0, 1, 3, 2))
+        words = _repeat_words(tl.reshape(halves, (words.shape[0], 2 * RUNS, words.shape[2])), UNITS, PLANE)
     return words
 
 
 @triton.jit
-def _look_up(nibbles, TABLE: tl.constexpr):
-    """Returns the values of the four lowest nibbles. An instruction picks from 8 bytes, so there are two."""
-    within = nibbles & 0x7777
-    low = _select_bytes(tl.full((1,), TABLE[0], tl.int32), tl.full((1,), TABLE[1], tl.int32), within)
-    high = _select_bytes(tl.full((1,), TABLE[2], tl.int32), tl.full((1,), TABLE[3], tl.int32), within)
-    return _select_bytes(low, high, nibbles >> 1 & 0x4444 | 0x3210)
+def _field(planes, FIELD: tl.constexpr, NUMBER: tl.constexpr, LAYOUT: tl.constexpr):
+    """Returns one of a unit's numbers, from all the field's planes. Interleaved planes give four at once."""
+    number = 0
+    for index in tl.static_range(len(LAYOUT.planes)):
+        if LAYOUT.planes[index].field == FIELD:
+            number |= _plane_bits(planes, NUMBER, LAYOUT, index)
+    return number
 
 
 @triton.jit
-def _grid_pair(grid, code, TYPE: tl.constexpr):
-    """Returns the signs of 8 columns, and the magnitudes of each word's two columns, in bytes 0 and 2."""
-    word = tl.arange(0, 4)[None, None, :]
-    if TYPE.code_bits == TYPE.sign_bits + TYPE.index_bits:
-        offsets = (code >> TYPE.sign_bits) * 4 + word
-    else:
-        offsets = (
-            code >> TYPE.sign_bits + word // 2 * TYPE.index_bits & (1 << TYPE.index_bits) - 1
-        ) * 2 + word % 2
-    signs = code & (1 << TYPE.sign_bits) - 1
-    if TYPE.sign_bits == 7:  # Bit n of the constant is the parity of n.
-        signs |= (0x6996 >> ((signs ^ signs >> 4) & 15) & 1) << 7
-    return signs, tl.load(grid + offsets)
+def _plane_bits(planes, NUMBER: tl.constexpr, LAYOUT: tl.constexpr, INDEX: tl.constexpr):
+    PLANE: tl.constexpr = LAYOUT.planes[INDEX]
+    bits = planes[INDEX]
+    if PLANE.bits < 32:
+        MASK: tl.constexpr = ((1 << PLANE.bits) - 1) * (_EACH_BYTE if PLANE.columns == 1 else 1)
+        bits = (bits >> NUMBER * PLANE.bits & MASK) << PLANE.first_bit
+    return bits
 
 
 @triton.jit
 def decode_bytes(matrix, planes, HALF: tl.constexpr, LAYOUT: tl.constexpr):
-    TYPE: tl.constexpr = LAYOUT.type
-    if TYPE.index_bits:
+    if LAYOUT.ggml_type.index_bits:
         grid = matrix[len(LAYOUT.planes)]
-        first_signs, first = _grid_pair(grid, _field(planes, 0, 2 * HALF, LAYOUT), TYPE)
-        second_signs, second = _grid_pair(grid, _field(planes, 0, 2 * HALF + 1, LAYOUT), TYPE)
+        first_signs, first = _grid_point(grid, _field(planes, 0, 2 * HALF, LAYOUT), LAYOUT)
+        second_signs, second = _grid_point(grid, _field(planes, 0, 2 * HALF + 1, LAYOUT), LAYOUT)
         signs = (first_signs | second_signs << 8) >> 2 * tl.arange(0, 4)[None, None, :] & 0x0303
         magnitudes, is_negative = first | second << 8, (signs * 0x8001 & _EACH_BYTE) * 255
-        values = TYPE.zero * _EACH_BYTE + magnitudes - 2 * (magnitudes & is_negative)
-    elif len(LAYOUT.table_words):
-        low, high = _look_up(planes[0], LAYOUT.table_words), _look_up(planes[0] >> 16, LAYOUT.table_words)
-        values = _select_bytes(low, high, tl.full((1,), 0x6420 + 0x1111 * HALF, tl.int32))
+        values = LAYOUT.ggml_type.zero * _EACH_BYTE + magnitudes - 2 * (magnitudes & is_negative)
+    elif len(LAYOUT.ggml_type.table):
+        low, high = _look_up(planes[0], LAYOUT), _look_up(planes[0] >> 16, LAYOUT)
+        values = select_bytes(low, high, 0x6420 + 0x1111 * HALF)
     else:
         values = _field(planes, 0, HALF, LAYOUT)
     return values
+
+
+@triton.jit
+def _look_up(nibbles, LAYOUT: tl.constexpr):
+    """Returns the values of the four lowest nibbles. An instruction picks from only half of the table."""
+    low = select_bytes(LAYOUT.table_words[0], LAYOUT.table_words[1], nibbles & 0x7777)
+    high = select_bytes(LAYOUT.table_words[2], LAYOUT.table_words[3], nibbles & 0x7777)
+    return select_bytes(low, high, nibbles >> 1 & 0x4444 | 0x3210)
+
+
+@triton.jit
+def _grid_point(grid, code, LAYOUT: tl.constexpr):
+    """Returns the signs of 8 columns, and the magnitudes of each word's two columns, in bytes 0 and 2."""
+    TYPE: tl.constexpr = LAYOUT.ggml_type
+    indices = tl.reshape(code >> TYPE.sign_bits, (code.numel, 1))
+    if TYPE.point_columns == 8:
+        magnitudes = tl.load(grid + indices * 4 + tl.arange(0, 4)[None, :])
+    else:
+        first = tl.load(grid + (indices & (1 << TYPE.index_bits) - 1) * 2 + tl.arange(0, 2)[None, :])
+        second = tl.load(grid + (indices >> TYPE.index_bits) * 2 + tl.arange(0, 2)[None, :])
+        magnitudes = tl.permute(tl.join(first, second), (0, 2, 1))
+    signs = code & (1 << TYPE.sign_bits) - 1
+    if TYPE.sign_bits == 7:  # Bit n of the constant is the parity of n.
+        signs |= (0x6996 >> ((signs ^ signs >> 4) & 15) & 1) << 7
+    return signs, tl.reshape(magnitudes, (code.shape[0], code.shape[1], 4))
 
 
 @triton.jit
@@ -166,166 +191,22 @@ def _float16_bits(bits):
 
 
 @triton.jit
-def decode_scale(planes, HALF: tl.constexpr, LAYOUT: tl.constexpr):
-    """Returns the scale and the offset, as float32 [rows, units, 1]."""
-    TYPE: tl.constexpr = LAYOUT.type
+def decode_scale(
+    planes, HALF: tl.constexpr, LAYOUT: tl.constexpr, FACTOR: tl.constexpr, OFFSET_FACTOR: tl.constexpr
+):
+    """Returns the scale and the offset, each times a power of two, as float32 [rows, units, 1]."""
+    TYPE: tl.constexpr = LAYOUT.ggml_type
     scales, factors = _field(planes, 1, HALF * 16 // TYPE.group_columns, LAYOUT), _field(planes, 2, 0, LAYOUT)
     if TYPE.exponent_scale:
-        scale = (scales << 23).to(tl.float32, bitcast=True) * 0.5
+        scale = (scales << 23).to(tl.float32, bitcast=True) * (0.5 * FACTOR)
     else:
-        scale = _float16_bits(factors) * TYPE.scale_step
+        scale = _float16_bits(factors) * (TYPE.scale_step * FACTOR)
         if TYPE.scale_bits:
             scale *= (scales & (1 << TYPE.scale_bits) - 1).to(tl.float32) - TYPE.scale_zero
     if TYPE.has_min:
-        offset = _float16_bits(factors >> 16)
+        offset = _float16_bits(factors >> 16) * OFFSET_FACTOR
         if TYPE.scale_bits:
             offset *= (scales >> TYPE.scale_bits).to(tl.float32)
     else:
-        offset = scale * TYPE.zero
+        offset = scale * (TYPE.zero * OFFSET_FACTOR / FACTOR)
     return scale, offset
-
-
-@triton.jit
-def _byte_as_float(values, BYTE: tl.constexpr):
-    """A masked byte is a subnormal float32, so this needs no conversion instruction. The result is exact."""
-    SHIFT: tl.constexpr = 8 * (BYTE == 3)
-    BIT: tl.constexpr = 8 * BYTE - SHIFT
-    return (values >> SHIFT & 255 << BIT).to(tl.float32, bitcast=True) * 2.0 ** (127 - BIT)
-
-
-@triton.jit
-def _as_pair(low, high, DTYPE: tl.constexpr):
-    """Rounds two float32 numbers into the halves of a word."""
-    ASM: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if DTYPE.is_bf16() else "cvt.rn.f16x2.f32 $0, $2, $1;"
-    return tl.inline_asm_elementwise(ASM, "=r,r,r", [low, high], tl.int32, True, 1)
-
-
-@triton.jit
-def _fma_pairs(a, b, c, DTYPE: tl.constexpr):
-    ASM: tl.constexpr = "fma.rn.bf16x2 $0, $1, $2, $3;" if DTYPE.is_bf16() else "fma.rn.f16x2 $0, $1, $2, $3;"
-    return tl.inline_asm_elementwise(ASM, "=r,r,r,r", [a, b, c], tl.int32, True, 1)
-
-
-@triton.jit
-def _word(VALUE: tl.constexpr):
-    return tl.full((1,), VALUE - (VALUE >> 31 << 32), tl.int32)
-
-
-@triton.jit
-def _two_weights(values, scale, offset, PAIR: tl.constexpr, DTYPE: tl.constexpr, LAYOUT: tl.constexpr):
-    """Returns the weights of bytes PAIR and PAIR + 2, along a new last dimension."""
-    if DTYPE.is_fp32() or LAYOUT.flags == "f32":
-        scale *= 2.0**22
-        first = (_byte_as_float(values, PAIR) * scale - offset).to(DTYPE)
-        second = (_byte_as_float(values, PAIR + 2) * scale - offset).to(DTYPE)
-    else:
-        # In the mantissa of the float 128 (bfloat16) or 1024 (float16), a byte is added to it exactly.
-        MAGIC: tl.constexpr = 0x43004300 if DTYPE.is_bf16() else 0x64006400
-        ONE: tl.constexpr = 0x3F803F80 if DTYPE.is_bf16() else 0x3C003C00
-        MINUS: tl.constexpr = 0x80008000
-        if DTYPE.is_fp16() or LAYOUT.small_values:
-            biased = _select_bytes(values, _word(MAGIC), _word(0x5250 + 0x0101 * PAIR))
-            minus_zero = _word(MINUS | MAGIC + LAYOUT.type.zero * 0x10001)
-        else:  # The eighth bit does not fit, so it decides between subtracting 128 and 256.
-            biased = values >> 8 * PAIR & 0x007F007F | MAGIC
-            minus_zero = values >> 8 * PAIR & 0x00800080 ^ _word(MINUS | MAGIC | 0x00800080)
-        steps = _fma_pairs(biased, _word(ONE), minus_zero, DTYPE)
-        addend = _as_pair(-offset, -offset, DTYPE) if LAYOUT.type.has_min else _word(MINUS)
-        pairs = _fma_pairs(steps, _as_pair(scale, scale, DTYPE), addend, DTYPE)
-        first = pairs.to(tl.int16).to(DTYPE, bitcast=True)
-        second = (pairs >> 16).to(tl.int16).to(DTYPE, bitcast=True)
-    return tl.join(first, second)
-
-
-@triton.jit
-def _half_weights(matrix, planes, HALF: tl.constexpr, DTYPE: tl.constexpr, LAYOUT: tl.constexpr):
-    values, (scale, offset) = decode_bytes(matrix, planes, HALF, LAYOUT), decode_scale(planes, HALF, LAYOUT)
-    return tl.join(
-        _two_weights(values, scale, offset, 0, DTYPE, LAYOUT),
-        _two_weights(values, scale, offset, 1, DTYPE, LAYOUT),
-    )
-
-
-@triton.jit
-def load_tile(
-    matrix, row_ids, step, BLOCK_K: tl.constexpr, DTYPE: tl.constexpr, LAYOUT: tl.constexpr,
-    BY_THREAD: tl.constexpr = False,
-):  # fmt: skip
-    """Returns the weights of the BLOCK_K columns from `step * BLOCK_K` on."""
-    UNITS: tl.constexpr = BLOCK_K // _UNIT
-    planes = load_units(matrix, row_ids, step * UNITS, UNITS, LAYOUT, BY_THREAD)
-    halves = tl.join(
-        _half_weights(matrix, planes, 0, DTYPE, LAYOUT), _half_weights(matrix, planes, 1, DTYPE, LAYOUT)
-    )
-    # The dimensions are row, unit, w, e, p and half.
-    return tl.reshape(tl.permute(halves, (0, 1, 5, 4, 2, 3)), (row_ids.shape[0], BLOCK_K))
-
-
-@triton.jit
-def _dot_pairs(pairs, values, acc, BYTES: tl.constexpr):
-    """Adds the products of two int16 numbers with the low or the high two bytes."""
-    ASM: tl.constexpr = (
-        "dp2a.lo.s32.u32 $0, $1, $2, $3;" if BYTES == "low" else "dp2a.hi.s32.u32 $0, $1, $2, $3;"
-    )
-    return tl.inline_asm_elementwise(ASM, "=r,r,r,r", [pairs, values, acc], tl.int32, True, 1)
-
-
-@triton.jit
-def _int16_pairs(low, high, inverse_step):
-    """Adding 1.5 * 2**23 rounds a float to an integer, and leaves that in its lowest bits."""
-    low, high = low * inverse_step + 12582912.0, high * inverse_step + 12582912.0
-    return _select_bytes(low.to(tl.int32, bitcast=True), high.to(tl.int32, bitcast=True), _word(0x5410))
-
-
-@triton.jit
-def unit_dots(inputs, matrix, planes, first, LAYOUT: tl.constexpr):
-    """Returns float32 [rows, units, 1]: each unit's weights times its inputs. A thread has a unit.
-
-    16-bit inputs are scaled to int16, which keeps 15 bits of the unit's largest. An instruction then
-    multiplies two weights.
-    """
-    UNITS: tl.constexpr = planes[0].shape[1]
-    units = first + tl.arange(0, UNITS)[None, :, None]
-    in_row = (units < LAYOUT.columns // _UNIT) | (LAYOUT.columns % (UNITS * _UNIT) == 0)
-    quarters, largest = (), 1e-30
-    for quarter in tl.static_range(4):
-        eight = tl.load(inputs + units * _UNIT + 8 * quarter + tl.arange(0, 8)[None, None, :], in_row, 0.0)
-        even, odd = tl.split(tl.reshape(eight.to(tl.float32), (1, UNITS, 4, 2)))
-        quarters += ((even, odd),)
-        largest = tl.maximum(largest, tl.maximum(even.abs(), odd.abs()))
-    IN_FLOATS: tl.constexpr = inputs.dtype.element_ty == tl.float32 or LAYOUT.flags == "f32"
-    step = tl.max(largest, 2, keep_dims=True) * (1 / 32766)
-    inverse_step = 1 / step
-    HALVES: tl.constexpr = LAYOUT.type.group_columns // 16
-    total = 0.0
-    for group in tl.static_range(0, 2, HALVES):
-        dots, input_sums = tl.zeros((1, 1, 1), tl.float32 if IN_FLOATS else tl.int32), 0.0
-        for half in tl.static_range(group, group + HALVES):
-            values = decode_bytes(matrix, planes, half, LAYOUT)
-            for parity in tl.static_range(2):
-                low, high = quarters[2 * half][parity], quarters[2 * half + 1][parity]
-                input_sums += low + high
-                if IN_FLOATS:
-                    dots += (
-                        _byte_as_float(values, 2 * parity) * low
-                        + _byte_as_float(values, 2 * parity + 1) * high
-                    )
-                else:
-                    dots = _dot_pairs(
-                        _int16_pairs(low, high, inverse_step), values, dots, "high" if parity else "low"
-                    )
-        scale, offset = decode_scale(planes, group, LAYOUT)
-        dots = tl.sum(dots, 2, keep_dims=True).to(tl.float32) * (2.0**22 if IN_FLOATS else step)
-        total += dots * scale - tl.sum(input_sums, 2, keep_dims=True) * offset
-    return total
-
-
-@triton.jit
-def row_dots(inputs, matrix, row_ids, LAYOUT: tl.constexpr, THREADS: tl.constexpr):
-    """Returns the products of one row of inputs with these rows, in float32. THREADS share each row."""
-    acc = tl.zeros((row_ids.shape[0], THREADS, 1), tl.float32)
-    for first in range(0, LAYOUT.columns // _UNIT, THREADS):
-        acc += unit_dots(
-            inputs, matrix, load_units(matrix, row_ids, first, THREADS, LAYOUT, True), first, LAYOUT
-        )
-    return tl.sum(tl.sum(acc, 2), 1)

@@ -5,6 +5,7 @@ No launcher synchronizes with the GPU or takes a shape from its data, so CUDA gr
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from backends.kernels.fp8 import is_fp8_operand, multiplies_in_fp8
@@ -12,7 +13,9 @@ from backends.kernels.interface import Experts, LinearInput, SharedExpert
 from backends.kernels.triton.dense import DenseLinearOps
 from backends.kernels.triton.experts import ExpertOps, expert_token_counts
 from backends.kernels.triton.fp8 import Fp8LinearOps, fp8_token_counts
+from backends.kernels.triton.ggml import GgmlLinearOps, dequantize, ggml_token_counts
 from backends.kernels.triton.packed import WARM_UP_TOKEN_COUNTS, PackedLinearOps
+from backends.quantization.ggml import GgmlMatrix
 from backends.quantization.packed import Matrix, PackedMatrix, sections
 from loaders.models.ffn import Activation
 from loaders.models.spec import ModelSpec
@@ -22,7 +25,7 @@ def warm_up_token_counts(spec: ModelSpec, max_tokens: int) -> list[int]:
     """Returns step sizes that compile every kernel variant needed by a step of up to `max_tokens`."""
     is_quantized = spec.formats or any(layer.formats for layer in spec.layers)
     counts = {*(WARM_UP_TOKEN_COUNTS if is_quantized else ()), *expert_token_counts(spec, max_tokens)}
-    counts.update(fp8_token_counts(spec))
+    counts.update(fp8_token_counts(spec), ggml_token_counts(spec))
     return sorted({min(num_tokens, max_tokens) for num_tokens in counts})
 
 
@@ -49,6 +52,13 @@ class TritonLinearOps:
     def _fp8(self) -> Fp8LinearOps:
         return Fp8LinearOps(self.num_sms, self.shared_memory_bytes, self.hopper)
 
+    @property
+    def _ggml(self) -> GgmlLinearOps:
+        return GgmlLinearOps(self.num_sms, self.shared_memory_bytes, self.hopper)
+
+    def embedding(self, row_ids: Tensor, table: GgmlMatrix, dtype: torch.dtype) -> Tensor:
+        return dequantize(table, dtype, row_ids)
+
     def quantizes_inputs(self, num_tokens: int, matrix: Matrix) -> bool:
         return self.fp8_activations and multiplies_in_fp8(num_tokens, matrix)
 
@@ -57,6 +67,8 @@ class TritonLinearOps:
             return self._fp8.fuses_activation(num_tokens, gate_up)
         if isinstance(gate_up, PackedMatrix):
             return self._packed.fuses_activation(num_tokens, gate_up)
+        if isinstance(gate_up, GgmlMatrix):
+            return self._ggml.fuses_activation(num_tokens, gate_up)
         return isinstance(gate_up, Tensor) and self._dense.fuses_activation(num_tokens, gate_up)
 
     def gated(self, inputs: LinearInput, gate_up: Matrix, activation: Activation) -> Tensor:
@@ -65,6 +77,8 @@ class TritonLinearOps:
         assert isinstance(inputs, Tensor)
         if isinstance(gate_up, PackedMatrix):
             return self._packed.gated(inputs, gate_up, activation)
+        if isinstance(gate_up, GgmlMatrix):
+            return self._ggml.gated(inputs, gate_up, activation)
         assert isinstance(gate_up, Tensor)
         return self._dense.gated(inputs, gate_up, activation)
 
@@ -81,6 +95,8 @@ class TritonLinearOps:
             target, section_bias = output[:, rows], None if bias is None else bias[rows]
             if isinstance(section, Tensor):
                 self._dense.linear_into(inputs, section, section_bias, target)
+            elif isinstance(section, GgmlMatrix):
+                self._ggml.linear_into(inputs, section, section_bias, target)
             elif self.fp8_activations and is_fp8_operand(section):
                 self._fp8.linear_into(inputs, section, section_bias, target)
             else:

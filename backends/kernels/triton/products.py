@@ -9,9 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from backends.kernels.triton import dequantize
+from backends.kernels.triton import dequantize, ggml_decode, ggml_dots
 from backends.kernels.triton.hardware import prefetch
-from backends.quantization.packed import PackedMatrix
+from backends.quantization.ggml import GgmlMatrix
+from backends.quantization.packed import Section
 
 
 @dataclass(frozen=True)
@@ -21,12 +22,19 @@ class Layout:
     columns: int  # of the inputs
     width: int  # of the matrix, with its padding
     groups: int = 0
-    format: dequantize.Format | None = None  # None if the weights are not quantized
+    format: dequantize.Format | ggml_decode.GgmlLayout | None = None  # None if the weights are not quantized
+
+    @property
+    def is_ggml(self) -> bool:
+        return isinstance(self.format, ggml_decode.GgmlLayout)
 
 
-def operands(section: Tensor | PackedMatrix) -> tuple[tuple[Tensor, ...], Layout]:
+def operands(section: Section) -> tuple[tuple[Tensor, ...], Layout]:
     if isinstance(section, Tensor):
         return (section,), Layout(section.shape[-1], section.shape[-1])
+    if isinstance(section, GgmlMatrix):
+        planes, layout = ggml_decode.operands(section)
+        return planes, Layout(layout.columns, layout.columns, format=layout)
     packing = section.packing
     columns = packing.width if packing.orders else packing.columns
     tensors = section.words, section.scales, section.plane_groups if packing.uneven else section.scales
@@ -39,6 +47,8 @@ def prefetch_rows(matrix, first_row, num_rows, LAYOUT: tl.constexpr):
     if FORMAT is None:
         ROW_BYTES: tl.constexpr = LAYOUT.width * matrix[0].dtype.element_ty.primitive_bitwidth // 8
         prefetch(matrix[0] + first_row * LAYOUT.width, num_rows * ROW_BYTES)
+    elif LAYOUT.is_ggml:
+        ggml_dots.prefetch_rows(matrix, first_row, num_rows, FORMAT)
     else:
         dequantize.prefetch_rows(
             matrix[0], matrix[1], first_row, num_rows, LAYOUT.width, LAYOUT.groups, FORMAT
@@ -51,6 +61,8 @@ def row_dots(inputs, matrix, row_ids, LAYOUT: tl.constexpr, THREADS: tl.constexp
     FORMAT: tl.constexpr = LAYOUT.format
     if FORMAT is None:
         dots = _dense_dots(inputs, matrix[0], row_ids, LAYOUT.columns, 8 * THREADS)
+    elif LAYOUT.is_ggml:
+        dots = ggml_dots.row_dots(inputs, matrix, row_ids, FORMAT, THREADS)
     else:
         dots = dequantize.row_dots(
             inputs, *matrix, row_ids, LAYOUT.columns, LAYOUT.width, LAYOUT.groups, FORMAT, THREADS
@@ -78,6 +90,17 @@ def tile_dots(input_rows, is_valid, matrix, row_ids, LAYOUT: tl.constexpr, BLOCK
     The weights are the left operand, because tensor cores take that one from registers, where it is
     dequantized. The right operand's width can also follow the number of inputs more closely.
     """
+    FORMAT: tl.constexpr = LAYOUT.format
+    if LAYOUT.is_ggml:
+        steps = (LAYOUT.columns + BLOCK_K - 1) // BLOCK_K
+        dots = ggml_dots.tile_dots(input_rows, is_valid, matrix, row_ids, 0, steps, FORMAT, BLOCK_K)
+    else:
+        dots = _tile_dots(input_rows, is_valid, matrix, row_ids, LAYOUT, BLOCK_K)
+    return dots
+
+
+@triton.jit
+def _tile_dots(input_rows, is_valid, matrix, row_ids, LAYOUT: tl.constexpr, BLOCK_K: tl.constexpr):
     FORMAT: tl.constexpr = LAYOUT.format
     rows = row_ids[:, None]
     acc = tl.zeros((row_ids.shape[0], input_rows.shape[0]), tl.float32)

@@ -1,0 +1,67 @@
+"""Compiles the kernels for GGUF's block types for each supported GPU, on a machine with no GPU."""
+
+import pytest
+import torch
+
+from backends.kernels.triton import ggml
+from backends.kernels.triton.linear import TritonLinearOps
+from backends.quantization.ggml import GgmlMatrix
+from loaders.models.ffn import MLP
+from loaders.models.mixers import Attention
+from loaders.models.shard import Span
+from loaders.models.spec import LayerSpec, ModelSpec
+from loaders.models.weight_format import ggml_format
+from loaders.planner.ggml_packing import GgmlPacking
+from tests.support.compiling import (
+    SHARED_MEMORY_BYTES,
+    assert_all_fit,
+    compile_only,
+    kernel_names,
+    spilled_bytes,
+)
+
+
+def multiply(capability, kind, dtype, counts):
+    ops = TritonLinearOps(80, SHARED_MEMORY_BYTES[capability], hopper=capability >= 90)
+    matrix = GgmlMatrix.empty(GgmlPacking.of(kind, Span(0, 1024)), 1, 64, torch.device("cpu"))[0]
+    for count in counts:
+        ops.linear(torch.empty(count, 1024, dtype=dtype), matrix)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("capability", "kind", "dtype"),
+    [
+        (80, "IQ4_XS", torch.bfloat16),
+        (86, "IQ3_XXS", torch.bfloat16),
+        (89, "Q8_0", torch.float16),
+        (120, "Q6_K", torch.bfloat16),
+    ],
+    ids=str,
+)
+def test_every_kernel_compiles_and_fits(monkeypatch, capability, kind, dtype):
+    compiled = compile_only(monkeypatch, capability)
+    multiply(capability, kind, dtype, (1, 256, 257))
+    assert {kernel.__name__ for kernel, _ in compiled} == kernel_names(ggml)
+    assert_all_fit(compiled, capability)
+    assert all(spilled_bytes(binary) <= 256 for _, binary in compiled)
+
+
+@pytest.mark.slow
+def test_no_batch_size_compiles_a_kernel_after_warm_up(monkeypatch):
+    compiled, formats = compile_only(monkeypatch, 90), (("self_attn.o_proj", ggml_format("Q4_K")),)
+    spec = ModelSpec(
+        "llama", (LayerSpec(Attention(8, 8, 128, 1.0), MLP(1024), formats=formats),), 1024, 32, 64
+    )
+    multiply(90, "Q4_K", torch.bfloat16, ggml.ggml_token_counts(spec))
+    warm = {binary.hash for _, binary in compiled}
+    multiply(90, "Q4_K", torch.bfloat16, range(1, 300))
+    assert {binary.hash for _, binary in compiled} == warm
+    assert_all_fit(compiled, 90)
+    # Decoded weights go to the tensor cores in registers.
+    loops = [
+        binary.asm["ptx"].partition("wgmma.mma_async")[0]
+        for kernel, binary in compiled
+        if kernel is ggml.ggml_gemm
+    ]
+    assert loops and not any("st.shared" in loop or "stmatrix" in loop for loop in loops)

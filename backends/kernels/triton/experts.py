@@ -14,7 +14,7 @@ from backends.kernels.interface import Experts, SharedExpert
 from backends.kernels.triton import expert_kernels, routing
 from backends.kernels.triton.hardware import LARGE_SHARED_MEMORY_BYTES, next_power_of_two
 from backends.kernels.triton.products import Layout, operands
-from backends.quantization.packed import Matrix, PackedMatrix, sections
+from backends.quantization.packed import Matrix, PackedMatrix, Section, sections
 from loaders.models.ffn import Activation, MoE
 from loaders.models.spec import ModelSpec
 from loaders.planner.matrix_memory import MAX_TILE_ROWS, TILE_COLUMNS
@@ -170,11 +170,11 @@ def _tile_sizes(tokens: int, top_k: int, num_experts: int, dense: bool) -> tuple
     return (next((size for size in (16, 32, 64) if 3 * pairs <= 2 * size * num_experts), MAX_TILE_ROWS),)
 
 
-def _is_permuted(section: Tensor | PackedMatrix) -> bool:
+def _is_permuted(section: Section) -> bool:
     return isinstance(section, PackedMatrix) and bool(section.packing.orders)
 
 
-def _permute_inputs(inputs: Tensor, section: Tensor | PackedMatrix, routed: _Routing) -> Tensor:
+def _permute_inputs(inputs: Tensor, section: Section, routed: _Routing) -> Tensor:
     if not _is_permuted(section):
         return inputs
     assert isinstance(section, PackedMatrix) and routed.topk_ids is not None

@@ -2,6 +2,7 @@
 
     python scripts/random_model.py Llama-3.1-8B models/random-8b
     python scripts/random_model.py Mixtral-8x7B models/random-mixtral --quantized gptq
+    python scripts/random_model.py Llama-3.1-8B models/random-gguf --quantized Q4_K_M
 
 Such a model takes the time and memory of the real one and needs no download. Its text is nonsense.
 """
@@ -25,6 +26,7 @@ if not __package__:  # run as a file, so the checkout is not on the path
 from loaders.checkpoint.config_file import parse_model_spec
 from loaders.models.spec import LM_HEAD, ModelSpec
 from loaders.models.weights import Linear
+from scripts.random_gguf import GGUF_QUANTIZATIONS, write_gguf
 from scripts.random_weights import GROUP_SIZE, RandomModelError, write_weights
 
 SHAPES_FOLDER = Path(__file__).resolve().parent.parent / "examples" / "shapes"
@@ -76,8 +78,10 @@ def make_random_model(
 ) -> Path:
     """Fill `folder`, which is new or empty. A seed gives the same weights on the same kind of device."""
     config = _complete_config(shape if isinstance(shape, Mapping) else read_shape(shape), layers, dtype)
+    if dtype and quantized in GGUF_QUANTIZATIONS:
+        raise RandomModelError("a GGUF file of block types has no dtype; leave it out")
     spec = _parse(config)
-    if quantized:
+    if quantized and quantized not in GGUF_QUANTIZATIONS:
         config["quantization_config"] = _quantization_config(quantized, spec)
         spec = _parse(config)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -87,11 +91,15 @@ def make_random_model(
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".random-model-") as scratch:
         draft = Path(scratch) / "model"
         draft.mkdir()
-        _write_json(draft / "config.json", config)
-        _write_tokenizer(_text_config(config), spec.family.end_tokens, draft)
-        prefix = "model.language_model." if "text_config" in config else "model."
-        index = write_weights(spec, prefix, draft, seed, shard_bytes)
-        _write_json(draft / "model.safetensors.index.json", index)
+        if quantized and quantized in GGUF_QUANTIZATIONS:
+            _write_tokenizer(_text_config(config), spec.family.end_tokens, Path(scratch))
+            write_gguf(spec, quantized, Path(scratch), draft / f"model-{quantized}.gguf", seed)
+        else:
+            _write_json(draft / "config.json", config)
+            _write_tokenizer(_text_config(config), spec.family.end_tokens, draft)
+            prefix = "model.language_model." if "text_config" in config else "model."
+            index = write_weights(spec, prefix, draft, seed, shard_bytes)
+            _write_json(draft / "model.safetensors.index.json", index)
         draft.replace(folder)
     return folder
 
@@ -140,7 +148,8 @@ def _parse(config: dict[str, Any]) -> ModelSpec:
 def _quantization_config(method: str, spec: ModelSpec) -> dict[str, Any]:
     """Like most published checkpoints, it leaves the small, sensitive matrices as floats."""
     if method not in QUANTIZATIONS:
-        raise RandomModelError(f"quantized is {method!r}; this script writes {', '.join(QUANTIZATIONS)}")
+        known = ", ".join((*QUANTIZATIONS, *GGUF_QUANTIZATIONS))
+        raise RandomModelError(f"quantized is {method!r}; this script writes {known}")
     shard = spec.full_shard
     groups = [spec.outer_weights(shard), *(layer.weights(spec.hidden_size, shard) for layer in spec.layers)]
     linears = (weight for weights in groups for weight in weights.values() if isinstance(weight, Linear))
@@ -210,7 +219,11 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="where to write; new or empty")
     parser.add_argument("--layers", type=int, help="number of layers (default: the shape's)")
     parser.add_argument("--dtype", choices=DTYPES, help="type of the weights (default: the shape's)")
-    parser.add_argument("--quantized", choices=QUANTIZATIONS, help="write 4-bit weights in this format")
+    parser.add_argument(
+        "--quantized",
+        choices=(*QUANTIZATIONS, *GGUF_QUANTIZATIONS),
+        help="write 4-bit safetensors in this format, or one GGUF file of this type",
+    )
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     try:

@@ -64,7 +64,7 @@ class RandomTensor:
         return count // 2 + count // GROUP_SIZE * 5 // 2 + 4 * self.shape[1] * (self.packed_as == "gptq")
 
 
-def _list_tensors(spec: ModelSpec, prefix: str) -> list[RandomTensor]:
+def list_tensors(spec: ModelSpec, prefix: str) -> list[RandomTensor]:
     def is_after_the_layers(item: tuple[str, TensorSpec]) -> bool:
         return item[1].role in ("norm", "lm_head") or item[1].role.startswith(MTP)
 
@@ -180,7 +180,7 @@ def write_weights(spec: ModelSpec, prefix: str, folder: Path, seed: int, shard_b
     """Returns the index of the shards. `prefix` begins the names of the decoder's tensors."""
     dtype: torch.dtype = getattr(torch, spec.checkpoint_dtype)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    tensors = _list_tensors(spec, prefix)
+    tensors = list_tensors(spec, prefix)
     seeds = torch.randint(2**31, (len(tensors),), generator=torch.Generator().manual_seed(seed)).tolist()
     seed_of = dict(zip(tensors, seeds, strict=True))
 

@@ -2,8 +2,9 @@
 
     python -m scripts.time_cpu
 
-Both run the `single` workload in float32. They take turns, since a machine's speed drifts. Trust only
-rounds in which other programs left the cores alone: transformers suffers far more from them than gpuloom.
+Both run the `single` workload: gpuloom with its default settings, and transformers in float32 and in
+bfloat16. They take turns, since a machine's speed drifts. Trust only rounds in which other programs left the
+cores alone: transformers suffers far more from them than gpuloom.
 """
 
 import asyncio
@@ -58,8 +59,11 @@ def others_cpu_s() -> float:
     return float(machine.user + machine.nice + machine.system - own_s)
 
 
-def comparison(ours: float, theirs: float) -> str:
-    return f"gpuloom {ours:.1f} tokens/s, transformers {theirs:.1f}: {ours / theirs:.2f} times"
+def comparison(ours: float, float32: float, bfloat16: float) -> str:
+    return (
+        f"gpuloom {ours:.1f} tokens/s, transformers {float32:.1f} in float32 and {bfloat16:.1f} in bfloat16: "
+        f"{ours / max(float32, bfloat16):.2f} times the faster"
+    )
 
 
 def main() -> None:
@@ -67,12 +71,14 @@ def main() -> None:
         ModelSettings(model_name="HuggingFaceTB/SmolLM2-135M-Instruct"), download="everything"
     )
     config, no_gpu = {"model": {"model_name": folder}}, {"CUDA_VISIBLE_DEVICES": ""}
-    model, rounds = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), []
+    dtypes, rounds = (torch.float32, torch.bfloat16), []
+    models = [AutoModelForCausalLM.from_pretrained(folder, dtype=dtype) for dtype in dtypes]
+    print(f"{torch.cpu.get_capabilities()['cpu_name']}, {torch.get_num_threads()} threads")
     with tempfile.TemporaryDirectory() as scratch, running_daemon(Path(scratch), config, environment=no_gpu):
         target = find_server(Path(scratch) / "config.yml", None, None)
         for number in range(1, ROUNDS + 1):
             started_s, others_before_s = time.monotonic(), others_cpu_s()
-            rounds.append((gpuloom_tokens_per_s(target), transformers_tokens_per_s(model)))
+            rounds.append((gpuloom_tokens_per_s(target), *map(transformers_tokens_per_s, models)))
             cores = (others_cpu_s() - others_before_s) / (time.monotonic() - started_s)
             print(f"{number}: {comparison(*rounds[-1])}; other programs took {cores:.2f} cores", flush=True)
     print(f"medians: {comparison(*map(statistics.median, zip(*rounds, strict=True)))}")

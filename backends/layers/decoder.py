@@ -79,7 +79,6 @@ class Weights:
     norm: Norm | None  # on the last stage
     lm_head: Matrix | None  # on the last stage
     mtp: MtpHead | None  # on the last stage
-    matrices: list[Matrix]  # all that a step multiplies by, in that order
 
 
 class Transformer:

@@ -26,7 +26,7 @@ class Embedding:
         local_ids = token_ids - self.first_token
         clamped_ids = local_ids.clamp(0, self.table.shape[0] - 1)  # no id may trip a device-side assertion
         if isinstance(self.table, Tensor):
-            hidden = embedding(clamped_ids, self.table)
+            hidden = embedding(clamped_ids, self.table).to(self.dtype)
         else:
             hidden = ops.embedding(clamped_ids, self.table, self.dtype)
         if tp_group.size > 1:

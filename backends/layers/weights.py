@@ -61,7 +61,7 @@ class WeightLoader:
         self._hadamards: dict[int, Tensor] = {}
 
     def load_shard(self) -> Weights:
-        spec, shard, layers, matrices = self._spec, self._shard, [], list[Matrix]()
+        spec, shard, layers = self._spec, self._shard, []
         outer = self._load(spec.outer_weights(shard), spec.formats, "", self._matrices)
         for index in range(shard.layers.start, shard.layers.stop):
             layer, loader = spec.layers[index], self._layer_loader(index)
@@ -69,12 +69,9 @@ class WeightLoader:
                 layer.weights(spec.hidden_size, shard), layer.formats, layer_prefix(index), loader
             )
             layers.append(self._layer(layer, loaded))
-            matrices += loaded.matrices.values()
         lm_head = None
         if shard.layers.stop == spec.num_layers:
-            matrices.append(
-                lm_head := outer.matrices["embed_tokens" if spec.tie_word_embeddings else "lm_head"]
-            )
+            lm_head = outer.matrices["embed_tokens" if spec.tie_word_embeddings else "lm_head"]
         scale = spec.hidden_size**0.5 if spec.family.scaled_embeddings else 1.0
         return Weights(
             dtype=self._matrices.dtype,
@@ -85,7 +82,6 @@ class WeightLoader:
             norm=outer.norms.get("norm"),
             lm_head=lm_head,
             mtp=self._mtp(spec.mtp, outer) if spec.mtp and lm_head is not None else None,
-            matrices=matrices,
         )
 
     def load_loras(self, adapters: tuple[LoraAdapter, ...]) -> LoraStack | None:
@@ -110,7 +106,8 @@ class WeightLoader:
         formats = (weight_format for _, weight_format in self._spec.layers[index].formats)
         if not any(each.kind == "int4" and each.stored_as == "floats" for each in formats):
             return self._matrices
-        return replace(self._matrices, reader=equalize_layer(self._matrices.reader, self._spec, index))
+        reader = equalize_layer(self._matrices.reader, self._spec, index)
+        return replace(self._matrices, reader=reader, keeps_stored_dtype=False)
 
     def _load(self, stated: weights.Weights, formats: Formats, prefix: str, loader: MatrixLoader) -> _Loaded:
         loaded, kind = _Loaded(), self._spec.family.norm

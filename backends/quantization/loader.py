@@ -22,6 +22,7 @@ from loaders.planner.matrix_memory import Packing, choose_packing, segments
 
 _CHUNK_ELEMENTS = 2**25  # bounds how much of a file is mapped or converted at once
 _PACKED_CHUNK_ELEMENTS = 2**23  # unpacking and quantizing need about 16 bytes per element
+_16_BIT_DTYPES = {frozenset(["BF16"]): torch.bfloat16, frozenset(["F16"]): torch.float16}
 
 
 @dataclass(frozen=True)
@@ -30,11 +31,14 @@ class MatrixLoader:
 
     reader: CheckpointReader
     dtype: torch.dtype
-    on_bytes: Callable[[int], None]  # reports progress; the calls add up to the result's size
+    on_bytes: Callable[[int], None]  # reports progress; the calls add up to the planned size
+    keeps_stored_dtype: bool = False  # whether the products can take 16-bit matrices in a float32 model
 
     def linear(self, linear: Linear, formats: Formats, prefix: str) -> Matrix:
         """The result has a leading dimension for the held experts if the matrix has `routing`."""
-        stacks = tuple(self._segment(*segment, prefix) for segment in segments(linear, formats))
+        runs = segments(linear, formats)
+        loader = self if len(runs) == 1 else replace(self, keeps_stored_dtype=False)
+        stacks = tuple(loader._segment(*segment, prefix) for segment in runs)
         stack = stacks[0] if len(stacks) == 1 else MixedMatrix(stacks)
         return stack if linear.routing else stack[0]
 
@@ -74,7 +78,8 @@ class MatrixLoader:
 
     def _dense(self, linear: Linear, prefix: str) -> Tensor:
         columns = linear.columns
-        matrices = self._empty(linear.num_matrices, linear.num_rows, columns.size)
+        shape = linear.num_matrices, linear.num_rows, columns.size
+        matrices = torch.empty(shape, dtype=self._dense_dtype(linear, prefix), device=self.reader.device)
         if not matrices.numel():
             return matrices
         for matrix, expert in zip(matrices, _held_experts(linear), strict=True):
@@ -85,8 +90,17 @@ class MatrixLoader:
                     assert isinstance(chunk, Tensor)
                     matrix[filled : filled + rows.size].copy_(chunk)
                     filled += rows.size
-                    self.on_bytes(chunk.numel() * matrices.element_size())
+                    self.on_bytes(chunk.numel() * self.dtype.itemsize)
         return matrices
+
+    def _dense_dtype(self, linear: Linear, prefix: str) -> torch.dtype:
+        if not self.keeps_stored_dtype:
+            return self.dtype
+        names = (
+            _weight_name(prefix, part, expert) for part in linear.parts for expert in _held_experts(linear)
+        )
+        stored = frozenset(self.reader.checkpoint[name].values.dtype for name in names)
+        return _16_BIT_DTYPES.get(stored, self.dtype)
 
     def _ggml(self, linear: Linear, weight_format: WeightFormat, prefix: str) -> GgmlMatrix:
         packing = GgmlPacking.of(weight_format.kind, linear.columns)

@@ -85,6 +85,10 @@ def own_uuid(device: Device) -> str | None:
 
 
 def choose_kernels(device: Device) -> tuple[Kernels, LinearOps]:
+    if device.kind == "cpu":
+        from backends.kernels.cpu_linear import CpuLinearOps  # A GPU's worker need not wait for Numba.
+
+        return ReferenceKernels(), CpuLinearOps()
     if not device.runs_triton:
         return ReferenceKernels(), ReferenceLinearOps()
     try:

@@ -11,7 +11,6 @@ from backends.distributed.groups import GroupCoordinator, ProcessGroups, init_pr
 from backends.engine.model_runner import ModelRunner, cuda_graph_sizes
 from backends.engine.warmup import compile_kernels, profile_run, require_finite_logits
 from backends.kernels.interface import Kernels, LinearOps
-from backends.kernels.linear import ReferenceLinearOps, tune_blocked_linear
 from backends.layers.decoder import Transformer
 from backends.layers.mtp import MtpModel
 from backends.layers.weights import WeightLoader
@@ -50,20 +49,19 @@ class ShardLoader:
         self._release_scratch()
 
         heartbeat.enter(WorkerPhase.WEIGHT_READING)
-        checkpoint = CheckpointReader(load.checkpoint, device)
-        self._loader = loader = WeightLoader(
-            load.spec, plan.shard, MatrixLoader(checkpoint, dtype, heartbeat.advance)
+        keeps_stored_dtype = plan.device.kind == "cpu" and dtype == torch.float32
+        matrices = MatrixLoader(
+            CheckpointReader(load.checkpoint, device), dtype, heartbeat.advance, keeps_stored_dtype
         )
+        self._loader = loader = WeightLoader(load.spec, plan.shard, matrices)
         weights = loader.load_shard()
-        if plan.device.kind == "cpu":
-            linear_ops = ReferenceLinearOps(tune_blocked_linear(weights.matrices))
         stage = replica.tp_groups[load.rank // replica.tp_size]
         stage_shards = [replica.shards[rank].shard for rank in stage]
         self._model = Transformer(
             load.spec, stage_shards, weights, kernels, linear_ops, self._groups.tp, heartbeat.tick
         )
         self._model.loras = loader.load_loras(load.spec.loras)
-        self._draft = self._load_draft(kernels, linear_ops)
+        self._draft = self._load_draft(kernels, linear_ops, matrices)
         # A CUDA graph cannot capture a collective through the host, or the reference kernels' Python loops.
         collectives_on_host = transport is not None and transport.through_host and replica.tp_size > 1
         uses_graphs = all(shard.device.runs_triton for shard in replica.shards) and not collectives_on_host
@@ -125,18 +123,19 @@ class ShardLoader:
     def _blocks_within(self, free_bytes: int, max_blocks: int) -> int:
         return bisect_right(range(1, max_blocks + 1), free_bytes, key=self._cache_bytes)
 
-    def _load_draft(self, kernels: Kernels, linear_ops: LinearOps) -> Transformer | None:
+    def _load_draft(
+        self, kernels: Kernels, linear_ops: LinearOps, matrices: MatrixLoader
+    ) -> Transformer | None:
         load, model = self._load, self._model
         if model.weights.mtp:
-            checkpoint = CheckpointReader(load.checkpoint, model.device)
-            matrices = MatrixLoader(checkpoint, model.dtype, lambda _: self._heartbeat.tick())
+            matrices = replace(matrices, on_bytes=lambda _: self._heartbeat.tick())
             return MtpModel.load(model, matrices, self._plan.device.runs_triton)
         spec, speculation = load.spec.draft, load.speculation
         if not (spec and speculation and load.rank == load.replica.leader_rank):
             return None
         assert speculation.draft_checkpoint
         checkpoint = CheckpointReader(speculation.draft_checkpoint, model.device)
-        shard, matrices = spec.full_shard, MatrixLoader(checkpoint, model.dtype, self._heartbeat.advance)
+        shard, matrices = spec.full_shard, replace(matrices, reader=checkpoint)
         weights = WeightLoader(spec, shard, matrices).load_shard()
         group = GroupCoordinator()  # The draft model is not sharded.
         return Transformer(spec, [shard], weights, kernels, linear_ops, group, self._heartbeat.tick)

@@ -25,7 +25,15 @@ from loaders.process.child import Child, start_child
 # This variable names the folder that has a server's socket for each entry point.
 FOLDER_VARIABLE = "FORK_SERVER_FOLDER"
 PRELOADED = {
-    "backends.worker.main": ["torch", "torch.distributed", "llguidance", "tokenizers", "pydantic", "jinja2"],
+    "backends.worker.main": [
+        "torch",
+        "torch.distributed",
+        "llguidance",
+        "tokenizers",
+        "pydantic",
+        "jinja2",
+        "numba",
+    ],
     "backends.worker.embedding_main": ["sentence_transformers"],
 }
 # Libraries read these as they are imported, so the server needs what a worker is given.

@@ -1,45 +1,59 @@
-"""The CPU's blocked product against float64, and the choice between it and plain `linear`."""
+"""The CPU's products against float64, and the matrices that a CPU holds in 16 bits."""
 
 import pytest
 import torch
 
-from backends.kernels import linear
-from backends.kernels.linear import ReferenceLinearOps
+from backends.kernels.cpu_linear import CpuLinearOps
+from backends.layers.weights import WeightLoader
+from backends.quantization.checkpoint import CheckpointReader
+from backends.quantization.loader import MatrixLoader
+from loaders.checkpoint import find_checkpoint
+from loaders.checkpoint.config_file import read_model_spec
+from scripts.random_model import make_random_model
 
 
-@pytest.mark.parametrize("blocked", [range(1, 33), ()], ids=["blocked", "plain"])
-@pytest.mark.parametrize("num_tokens", [0, 1, 2, 5, 32, 33])
-@pytest.mark.parametrize("shape", [(960, 576), (1001, 40), (6, 64), (1, 8), (0, 8), (8, 0)], ids=str)
-def test_any_shape_gives_the_product(blocked, num_tokens, shape):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("num_tokens", [0, 1, 5, 32, 33])
+@pytest.mark.parametrize("shape", [(1001, 577), (4100, 1030), (6, 64), (0, 8), (8, 0)], ids=str)
+def test_any_shape_gives_the_product(dtype, num_tokens, shape):
     torch.manual_seed(0)
-    matrix, bias, inputs = (
-        torch.randn(shape),
-        torch.randn(shape[0]),
-        torch.randn(num_tokens, shape[1] + 3)[:, 3:],
-    )
-    result = ReferenceLinearOps(frozenset(blocked)).linear(inputs, matrix, bias)
-    expected = inputs.double() @ matrix.double().T + bias
+    matrix, bias = torch.randn(shape).to(dtype), torch.randn(shape[0])
+    inputs = torch.randn(num_tokens, shape[1] + 3)[:, 3:]
+    result = CpuLinearOps().linear(inputs, matrix, bias)
     assert result.is_contiguous()
-    torch.testing.assert_close(result, expected.float(), atol=2e-4, rtol=0)
+    torch.testing.assert_close(
+        result, (inputs.double() @ matrix.double().T + bias).float(), atol=3e-4, rtol=0
+    )
 
 
-@pytest.mark.parametrize(
-    ("blocked_s", "chosen"),
-    [(lambda tokens: 1, range(1, 33)), (lambda tokens: 4, ()), (lambda tokens: tokens, [1])],
-    ids=["always faster", "twice as slow", "faster for one token"],
-)
-def test_the_faster_product_is_chosen_for_each_token_count(monkeypatch, blocked_s, chosen):
-    clock_s = [0]
-
-    def taking(duration_s):
-        return lambda inputs, matrix: clock_s.append(clock_s[-1] + duration_s(len(inputs)))
-
-    monkeypatch.setattr(linear.time, "perf_counter", lambda: clock_s[-1])
-    monkeypatch.setattr(linear, "blocked_linear", taking(blocked_s))
-    monkeypatch.setattr(linear, "linear", taking(lambda tokens: 2))
-    matrices = [torch.ones(64, 32), torch.ones(4, 16, 8)]
-    assert linear.tune_blocked_linear(matrices) == frozenset(chosen)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_every_16_bit_value_is_widened_exactly(dtype):
+    matrix = torch.zeros(2**16, 64, dtype=dtype)
+    matrix[:, 3] = torch.arange(2**16).to(torch.uint16).view(dtype)
+    result = CpuLinearOps().linear(torch.ones(1, 64), matrix)
+    torch.testing.assert_close(result[0], matrix[:, 3].float(), atol=0, rtol=0, equal_nan=True)
 
 
-def test_only_float32_is_multiplied_in_blocks():
-    assert not linear.tune_blocked_linear([torch.ones(64, 32, dtype=torch.bfloat16)])
+def test_the_number_of_threads_stays_as_torch_chose_it():
+    threads = torch.get_num_threads()
+    CpuLinearOps().linear(torch.ones(1, 512), torch.ones(512, 512))
+    assert torch.get_num_threads() == threads
+
+
+@pytest.mark.parametrize("stored", ["bfloat16", "float16", "float32"])
+def test_matrices_keep_the_type_of_their_files_whatever_the_config_says(tmp_path, stored):
+    folder = make_random_model("tiny", tmp_path / "model", dtype=stored)
+    config = folder / "config.json"
+    config.write_text(config.read_text().replace(f'"{stored}"', '"bfloat16"'))
+    spec = read_model_spec(folder)
+    reader = CheckpointReader(find_checkpoint(folder, spec), torch.device("cpu"))
+    progress = {True: [], False: []}
+    kept, widened = (
+        WeightLoader(
+            spec, spec.full_shard, MatrixLoader(reader, torch.float32, sizes.append, keeps)
+        ).load_shard()
+        for keeps, sizes in progress.items()
+    )
+    ours, theirs = kept.layers[0].ffn.gate_up_proj, widened.layers[0].ffn.gate_up_proj
+    assert ours.dtype == getattr(torch, stored) and torch.equal(ours.float(), theirs)
+    assert progress[True] == progress[False]

@@ -23,7 +23,7 @@ class RotaryEmbedding:
             return pad(frequencies / rope.position_divisor, padding).to(device)
 
         exponents = torch.arange(0, rotary_dim, 2).float() / rotary_dim
-        inv_freq = 1.0 / rope.rope_theta**exponents
+        inv_freq = 1.0 / rope.rope_theta**exponents / torch.tensor(rope.freq_factors or (1.0,))
         self._exponents = pad(exponents, padding).to(device)
         self._inv_freq = on_device(_scale_frequencies(rope, inv_freq, rotary_dim))
         self._long_inv_freq = on_device(inv_freq / torch.tensor(rope.long_factor or (1.0,)))

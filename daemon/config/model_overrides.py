@@ -25,7 +25,7 @@ from daemon.config.schema import MODEL_PARTS, Config
 from daemon.config.sources import Entry, FileReader, Section, Source, report_ignored_keys
 from daemon.config.tree import parse_tree, read_config_text
 from daemon.config.validation import absolute_path, validate
-from loaders.files.folder_names import safe_relative_path
+from loaders.files.folder_names import is_local_model, safe_relative_path
 from loaders.files.text import MAX_FILE_BYTES
 from loaders.settings.model import SERVER_WIDE_KEYS, ModelSettings
 from loaders.sources.hub import describe_models
@@ -186,8 +186,7 @@ def _folder_model(config: Config, key: str, written: str) -> ModelSettings:
     if name is None:
         remedy = "name a folder inside model_dir, with no leading / and no `..`, or a model of the config"
         raise _error(key, remedy, written)
-    # Unlike Path's method, this answers False for a name that is too long or may not be read.
-    if not os.path.isdir(model_dir / name):  # noqa: PTH112
+    if not is_local_model(model_dir / name):
         raise _error(key, f"there is no such folder. {describe_models(model_dir)}", written)
     return without_per_model_keys(config.model).model_copy(
         update={"model_name": name, "id": None, "aliases": ()}

@@ -15,7 +15,7 @@ from daemon.config.problems import ConfigError, Origin, Problem, Problems
 from daemon.config.schema import MODEL_PARTS
 from daemon.config.sources import Entry, ListedModel, Section
 from daemon.config.validation import absolute_path, check_names, check_placement, validate
-from loaders.files.folder_names import safe_relative_path
+from loaders.files.folder_names import is_loadable, is_local_model, safe_relative_path
 from loaders.files.yaml_file import MAX_EXPANDED_SIZE
 from loaders.settings.model import ModelSettings
 from loaders.settings.values import is_word, read_switch
@@ -87,8 +87,7 @@ def find_outside_names(
 
     def check(key: str, origin: Origin, name: object, folder_key: str) -> None:
         inside = safe_relative_path(str(name))
-        # Unlike Path's method, this answers False for a name that is too long or may not be read.
-        if inside is None or not os.path.isdir(value_of(base, folder_key) / inside):  # noqa: PTH112
+        if inside is None or not is_local_model(value_of(base, folder_key) / inside):
             remedy = f"name a folder that is inside {folder_key}, with no leading / and no `..`"
             outside.setdefault(key, Problem(origin, remedy, name))
 
@@ -248,8 +247,7 @@ def _is_local_folder(name: str, model_dir: Path, working_folder: Path) -> bool:
     """True if a name typed in a shell is a path from the working directory, as tab completion writes it."""
     if name.split("/")[0] in (".", ".."):
         return True
-    # Unlike Path's methods, these answer False for a name that is too long or may not be read.
-    return os.path.isfile(working_folder / name / "config.json") and not os.path.isdir(model_dir / name)  # noqa: PTH112, PTH113
+    return is_loadable(working_folder / name) and not is_local_model(model_dir / name)
 
 
 def _build(written: Section, folder: Path, problems: Problems) -> _Model:

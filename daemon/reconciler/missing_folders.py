@@ -7,6 +7,7 @@ from daemon.reconciler.desired_state import DesiredState
 from daemon.reconciler.target import TargetState
 from loaders.checkpoint import find_checkpoint
 from loaders.checkpoint.config_file import read_model_spec
+from loaders.checkpoint.gguf_file import is_gguf, open_gguf
 from loaders.errors import GpuloomError, ModelFolderError
 from loaders.files.model_folder import read_json_object
 from loaders.settings.model import ModelSettings
@@ -49,7 +50,10 @@ def _ids(desired: DesiredState) -> set[str]:
 def _find_missing(settings: ModelSettings, with_weights: bool) -> str | None:
     try:
         folder, spec = locate_model(settings, download="config"), None
-        read_json_object(folder / "config.json")
+        if is_gguf(folder):
+            open_gguf(folder)
+        else:
+            read_json_object(folder / "config.json")
         if with_weights and not missing_hub_ids(settings):
             with suppress(GpuloomError):  # It is an encoder, or has a fault that waiting will not mend.
                 spec = read_model_spec(folder)

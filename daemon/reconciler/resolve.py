@@ -17,8 +17,10 @@ from daemon.reconciler.desired_state import DesiredState
 from daemon.reconciler.optional_parts import optional_parts, prepare_without_some
 from loaders.checkpoint import Checkpoint, find_checkpoint
 from loaders.checkpoint.config_file import read_model_spec
+from loaders.checkpoint.gguf_file import is_gguf, open_gguf
 from loaders.checkpoint.lora_folder import read_loras
 from loaders.errors import GpuloomError
+from loaders.files.gguf_names import resolve_links
 from loaders.models.quantization_config import SIDE_FILES
 from loaders.planner.request import AnyModel
 from loaders.settings.model import EMBEDDING_KEY, ModelSettings, Task
@@ -27,6 +29,7 @@ from loaders.sources.fingerprint import Fingerprint, take_fingerprint
 from loaders.sources.hub import TOKENIZER_FILES, locate_draft, locate_model
 from loaders.sources.resolved import ResolvedModel
 from loaders.tokenization.draft_vocabulary import check_same_vocabulary
+from loaders.tokenization.gguf_vocabulary import GgufVocabulary
 from loaders.tokenization.model_text import load_model_text, load_tokenizer
 from loaders.tokenization.tokenizer_config import read_tokenizer_config
 
@@ -57,10 +60,16 @@ def resolve_any(
 
 def resolve_model(settings: ModelSettings, download: Literal["everything", "config"]) -> ResolvedModel:
     """Links are followed here once, so that repointing one later changes nothing until a reload."""
-    folder = locate_model(settings, download=download).resolve()
-    settings, warnings = apply_tabby_config(settings, folder)
+    return resolve_located(settings, locate_model(settings, download=download), download)
+
+
+def resolve_located(
+    settings: ModelSettings, found: Path, download: Literal["everything", "config"]
+) -> ResolvedModel:
+    folder = resolve_links(found)
+    settings, warnings = apply_tabby_config(settings, found.parent if is_gguf(folder) else folder)
     drafting = settings.draft_model
-    draft_folder = locate_draft(drafting, download=download).resolve() if drafting.uses_model else None
+    draft_folder = resolve_links(locate_draft(drafting, download=download)) if drafting.uses_model else None
     # Downloads come first, so that no time passes between reading the configs and taking the fingerprints.
     spec = read_model_spec(folder, with_mtp=drafting.draft_mode == "mtp")
     if drafting.draft_mode == "mtp" and not spec.mtp:
@@ -68,6 +77,8 @@ def resolve_model(settings: ModelSettings, download: Literal["everything", "conf
         warnings = (*warnings, f"{warning} Set draft_mode: ngram, or name a draft model.")
     adapters = read_loras(settings.lora, spec)
     draft = read_model_spec(draft_folder) if draft_folder else None
+    for path in filter(is_gguf, filter(None, (folder, draft_folder))):
+        GgufVocabulary(open_gguf(path))
     return ResolvedModel(settings, replace(spec, loras=adapters, draft=draft), folder, draft_folder, warnings)
 
 
@@ -127,6 +138,8 @@ def _same_tokenizer_file(folder: Path, other: Path) -> bool:
 
 
 def _fingerprint(folder: Path, checkpoint: Checkpoint) -> Fingerprint:
+    if is_gguf(folder):
+        return take_fingerprint(folder, [part.path for part in open_gguf(folder).parts])
     return take_fingerprint(
         folder, {*TOKENIZER_FILES, *SIDE_FILES, *(tensor.values.path for tensor in checkpoint.values())}
     )

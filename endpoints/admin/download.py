@@ -23,11 +23,13 @@ logger = logging.getLogger(__name__)
 router = APIRouter()
 
 _MAX_PATTERNS = 256
-_REPO_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+_REPO_ID = re.compile(
+    r"(?P<id>(\w[\w.-]{0,95}/)?\w[\w.-]{0,95})(:(?P<quantization>\w[\w.-]{0,150}))?", re.ASCII
+)
 
 
 class DownloadBody(Body):
-    repo_id: str = Field(description="Such as `owner/name`.")
+    repo_id: str = Field(description="Such as `owner/name`, or `owner/name:Q4_K_M` for one GGUF model.")
     repo_type: Literal["model", "lora"] = "model"
     folder_name: str = Field(default="", description="Unset: the repository's name.")
     revision: str = Field(default="", max_length=256)
@@ -78,7 +80,7 @@ async def _download(
 
 def parse_download(body: DownloadBody) -> DownloadRequest:
     repo_id, token = body.repo_id.strip(), body.token.strip()
-    if not _REPO_ID.fullmatch(repo_id):
+    if not (match := _REPO_ID.fullmatch(repo_id)):
         raise ApiError(
             f"repo_id is {quoted(repo_id)}. Write it as owner/name, not as a URL.", param="repo_id"
         )
@@ -88,7 +90,9 @@ def parse_download(body: DownloadBody) -> DownloadRequest:
     include, exclude = (
         tuple(filter(None, map(str.strip, patterns))) for patterns in (body.include, body.exclude)
     )
-    return DownloadRequest(repo_id, body.revision.strip() or None, token or None, include, exclude)
+    return DownloadRequest(
+        match["id"], body.revision.strip() or None, token or None, include, exclude, match["quantization"]
+    )
 
 
 def _choose_target(body: DownloadBody, control: DaemonControl) -> Path:

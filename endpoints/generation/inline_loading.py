@@ -14,7 +14,7 @@ from endpoints.generation.control import DaemonControl
 from endpoints.http.auth import is_admin, unauthorized
 from endpoints.http.errors import quoted
 from endpoints.http.origins import is_untrusted_origin
-from loaders.files.folder_names import is_model_folder, safe_relative_path
+from loaders.files.folder_names import is_loadable, safe_relative_path
 from loaders.sources.encoder import is_encoder_folder
 
 
@@ -104,7 +104,7 @@ async def _is_loadable(name: str, registry: ModelRegistry, control: DaemonContro
         # The folder is served under another id, which only helps if the server accepts any model name.
         return registry.admission.serves_any_name
     folder = control.defaults.model_dir / name
-    if safe_relative_path(name) != name or not await asyncio.to_thread(is_model_folder, folder):
+    if safe_relative_path(name) != name or not await asyncio.to_thread(is_loadable, folder):
         return False
     if await asyncio.to_thread(is_encoder_folder, folder):
         raise WrongTaskError(f"{quoted(name)} is an embedding model or a reranker, and cannot generate.")

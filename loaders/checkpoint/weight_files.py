@@ -100,8 +100,6 @@ def read_floats(tensor: TensorInfo) -> NDArray[np.float32]:
 def refuse_unsupported_folder(folder: Path) -> None:
     """Detects the formats that config.json does not declare. This is quick enough for a plan."""
     names = [path.name for path in folder.glob("*")]
-    # GGUF repositories keep each large variant in a folder of its own.
-    refuse_gguf(folder, (*names, *(path.name for path in folder.glob("*/*.gguf"))))
     if "params.json" in names and "config.json" not in names:
         raise native_format_error(folder)
     if converted := min(folder.glob("output*.safetensors"), default=None):  # ExLlamaV2's file names
@@ -111,12 +109,6 @@ def refuse_unsupported_folder(folder: Path) -> None:
             return  # A load reports a damaged file.
         if error := unsupported_tensors_error(folder, tensors):
             raise error
-
-
-def refuse_gguf(source: object, file_names: Iterable[str]) -> None:
-    suffixes = {Path(name).suffix.lower() for name in file_names}
-    if ".gguf" in suffixes and suffixes.isdisjoint((".safetensors", ".bin")):
-        raise _unsupported_error(source, "GGUF")
 
 
 def native_format_error(source: object) -> ModelFolderError:

@@ -3,6 +3,8 @@
 import os
 from pathlib import Path, PurePosixPath
 
+from loaders.files.gguf_names import find_model, gguf_models, holds_only_gguf, list_files, split_quantization
+
 _MAX_NAME_CHARACTERS = 1024
 _MAX_LISTED_NAMES = 20
 
@@ -15,19 +17,41 @@ def safe_relative_path(name: str) -> str | None:
     return None if path.is_absolute() or not path.parts or ".." in path.parts else str(path)
 
 
+def is_local_model(path: Path) -> bool:
+    """Whether `path` is a folder or a file, or is FOLDER:QUANT of a folder."""
+    # Unlike Path's methods, these return False for a name that is too long or cannot be accessed.
+    return os.path.exists(path) or os.path.isdir(split_quantization(str(path))[0])  # noqa: PTH110, PTH112
+
+
 def is_model_folder(path: Path) -> bool:
     # Unlike Path.is_file, this returns False for a name that is too long or cannot be accessed.
     return os.path.isfile(path / "config.json")  # noqa: PTH113
 
 
+def is_loadable(path: Path) -> bool:
+    """Whether the names of its files show that `path` is one model, in a folder or as GGUF."""
+    if is_model_folder(path) or (path.suffix.lower() == ".gguf" and os.path.isfile(path)):  # noqa: PTH113
+        return True
+    folder, quantization = (str(path), None) if os.path.lexists(path) else split_quantization(str(path))
+    return find_model(gguf_models(list_files(Path(folder))), quantization) is not None
+
+
 def list_model_folders(model_dir: Path) -> list[str]:
-    """Skips hidden folders, because a download stays in one until it is complete."""
+    """Includes GGUF models. Skips hidden folders, because a download stays in one until it is complete."""
     try:
         folders = list(model_dir.iterdir())
     except OSError:
         return []
     visible = (path for path in folders if not path.name.startswith(".") and path.name.isprintable())
-    return sorted(folder.name for folder in visible if is_model_folder(folder))
+    names = list(gguf_models(path.name for path in folders if not os.path.isdir(path)).values())  # noqa: PTH112
+    for folder in visible:
+        files = list_files(folder)
+        labels = gguf_models(files) if holds_only_gguf(files) else {}
+        if len(labels) > 1:
+            names += [f"{folder.name}:{label}" for label in labels]
+        elif labels or is_model_folder(folder):
+            names.append(folder.name)
+    return sorted(filter(str.isprintable, names))
 
 
 def abbreviate(names: list[str]) -> str:

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import msgspec
 
 ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional")
+_NOT_IN_CONFIGS: dict[str, Any] = {"freq_factors": (), "position_divisor": 1, "alpha": 1}
 
 Count = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 Positive = Annotated[float, msgspec.Meta(gt=0, lt=1e30)]
@@ -28,6 +29,7 @@ class Rope(msgspec.Struct, frozen=True):
     short_factor: tuple[Positive, ...] = ()  # longrope only, like the next
     long_factor: tuple[Positive, ...] = ()
     llama_4_scaling_beta: float = 0.0  # Queries grow with the log of the original contexts before them.
+    freq_factors: tuple[float, ...] = ()  # A GGUF file may give a divisor for each frequency.
     position_divisor: Positive = 1.0  # the rope_scale setting, which applies on top of any rope_type
     alpha: Positive = 1.0  # the rope_alpha setting, likewise
 
@@ -47,7 +49,7 @@ class Rope(msgspec.Struct, frozen=True):
 
 def check_rope_keys(given: Mapping[str, Any]) -> None:
     """Validates the rope_scaling setting, where an unknown key is a typo. Raises ValueError."""
-    known = [key for key in Rope.__struct_fields__ if key not in ("position_divisor", "alpha")]
+    known = [key for key in Rope.__struct_fields__ if key not in _NOT_IN_CONFIGS]
     if unknown := sorted(given.keys() - {"type", *known}):
         raise ValueError(f"{unknown[0]} is not one of its keys: {', '.join(known)}")
     if _rope_type(given) == "default" and given.keys() - {"type", "rope_type", "rope_theta"}:
@@ -74,7 +76,7 @@ def read_rope(given: Mapping[str, Any], max_positions: int, head_dim: int) -> Ro
     if kind == "dynamic":
         values["original_max_position_embeddings"] = max_positions
     values.setdefault("original_max_position_embeddings", max_positions)
-    rope = msgspec.convert(values | {"rope_type": kind, "position_divisor": 1, "alpha": 1}, Rope)
+    rope = msgspec.convert(values | {"rope_type": kind} | _NOT_IN_CONFIGS, Rope)
     if "factor" not in values and kind in ("yarn", "longrope"):
         rope = msgspec.structs.replace(rope, factor=max_positions / rope.original_max_position_embeddings)
     elif "factor" not in values and kind not in ("default", "proportional"):

@@ -36,6 +36,7 @@ class DownloadRequest(msgspec.Struct, frozen=True):
     token: str | None = None
     include: tuple[str, ...] = ()  # Glob patterns. With none, every file is included.
     exclude: tuple[str, ...] = ()
+    quantization: str | None = None  # Only the files of this GGUF model are included.
 
 
 class DownloadJob(msgspec.Struct, frozen=True, tag=True):

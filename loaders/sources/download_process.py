@@ -1,19 +1,21 @@
 """The child process that runs the Hugging Face hub client for one download."""
 
 import contextlib
+import glob
 import os
 import shutil
 import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from huggingface_hub import list_repo_tree, snapshot_download
-from huggingface_hub.hf_api import RepoFile
+from huggingface_hub import snapshot_download
 from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
+from msgspec.structs import replace
 
 from loaders.checkpoint.config_file import read_model_spec
-from loaders.checkpoint.weight_files import refuse_gguf
+from loaders.checkpoint.gguf_config import read_gguf_spec
 from loaders.errors import ModelFolderError
+from loaders.files.gguf_names import gguf_models, holds_only_gguf
 from loaders.process.channel import frame, read_messages
 from loaders.process.child import parent_connection
 from loaders.sources.download import (
@@ -25,8 +27,10 @@ from loaders.sources.download import (
     Unservable,
 )
 from loaders.sources.encoder import is_encoder_folder
+from loaders.sources.gguf_hub import choose_files, read_headers
 from loaders.sources.hub import explain_hub_error, require_tokenizer
 from loaders.sources.repository import Repository
+from loaders.tokenization.gguf_vocabulary import GgufVocabulary
 
 
 def main() -> int:
@@ -35,13 +39,27 @@ def main() -> int:
     job: DownloadJob = next(messages)
     staging = Path(os.fsdecode(job.staging))
     threading.Thread(target=_follow_parent, args=(messages, may_proceed, staging), daemon=True).start()
-    if job.checks_model and (reason := _why_unservable(job.request, staging / "config")):
+    try:
+        request = _with_quantization(job.request)
+    except Exception as error:  # The hub client passes on the errors of whichever HTTP library it uses.
+        connection.sendall(frame(DownloadFailed(explain_hub_error(error, job.request.token))))
+        return 1
+    if job.checks_model and (reason := _why_unservable(request, staging / "config")):
         connection.sendall(frame(Unservable(reason)))
         may_proceed.wait()
-    threading.Thread(target=_write_total, args=(job.request, staging / TOTAL_BYTES_FILE), daemon=True).start()
-    if reason := _download(job.request, staging / "files"):
+    threading.Thread(target=_write_total, args=(request, staging / TOTAL_BYTES_FILE), daemon=True).start()
+    if reason := _download(request, staging / "files"):
         connection.sendall(frame(DownloadFailed(reason)))
     return 1 if reason else 0
+
+
+def _with_quantization(request: DownloadRequest) -> DownloadRequest:
+    if request.quantization is None:
+        return request
+    names = choose_files(
+        Repository.listed(request.repo_id, request.revision, request.token), request.quantization
+    )
+    return replace(request, include=(*map(glob.escape, names), *request.include))
 
 
 def _why_unservable(request: DownloadRequest, scratch: Path) -> str | None:
@@ -50,7 +68,11 @@ def _why_unservable(request: DownloadRequest, scratch: Path) -> str | None:
     if not repository.files or "modules.json" in repository.files:  # That file marks an embedding model.
         return None
     try:
-        refuse_gguf(repository.id, _chosen(request, repository.files))
+        if holds_only_gguf(chosen := list(_chosen(request, repository.files))):
+            if first := next(iter(gguf_models(chosen).values()), None):
+                read_gguf_spec(model := read_headers(repository, first))
+                GgufVocabulary(model)
+            return None
         repository.refuse_by_file_names()
         if "config.json" not in repository.files:
             is_lora = "adapter_config.json" in repository.files
@@ -103,8 +125,7 @@ def _follow_parent(messages: Iterator[object], may_proceed: threading.Event, sta
 def _write_total(request: DownloadRequest, path: Path) -> None:
     """Only the progress bar needs the total. Errors are ignored, because the download reports them too."""
     with contextlib.suppress(Exception):
-        tree = list_repo_tree(request.repo_id, recursive=True, revision=request.revision, token=request.token)
-        sizes = {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
+        sizes = Repository(request.repo_id, (), request.revision, request.token).sizes
         path.write_text(str(sum(sizes[name] for name in _chosen(request, sizes))))
 
 

@@ -1,4 +1,4 @@
-"""Finds a model's folder: under `model_dir`, or else in the Hugging Face hub's cache."""
+"""Finds a model's folder or GGUF file: under `model_dir`, or else in the Hugging Face hub's cache."""
 
 import os
 import re
@@ -6,12 +6,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from loaders.checkpoint.weight_files import WEIGHT_FILES, refuse_gguf, shard_names
+from loaders.checkpoint.gguf_file import is_gguf
+from loaders.checkpoint.weight_files import WEIGHT_FILES, shard_names
 from loaders.errors import ModelFolderError
 from loaders.files.folder_names import abbreviate, list_model_folders
+from loaders.files.gguf_names import (
+    choose_model,
+    gguf_models,
+    holds_only_gguf,
+    list_files,
+    split_quantization,
+)
 from loaders.files.model_folder import read_text
 from loaders.models.quantization_config import SIDE_FILES
 from loaders.settings.model import DraftSettings, EmbeddingSettings, ModelSettings
+from loaders.sources.gguf_hub import cached_gguf, download_gguf, fetch_summaries, fetch_summary
 from loaders.sources.repository import Repository
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -29,7 +38,7 @@ _MAX_MESSAGE_CHARACTERS = 500
 
 
 def locate_model(settings: ModelSettings, *, download: Literal["everything", "config"]) -> Path:
-    """Returns the folder of `settings.model_name`. A hub id is downloaded unless it is already cached."""
+    """Returns a folder or a GGUF file. A hub id is downloaded unless it is already cached."""
     return _locate(settings.model_dir, settings.model_name, "model", download)
 
 
@@ -38,54 +47,90 @@ def locate_draft(settings: DraftSettings, *, download: Literal["everything", "co
 
 
 def locate_embedder(settings: EmbeddingSettings, *, download: Literal["everything", "config"]) -> Path:
-    return _locate(settings.embedding_model_dir, settings.embedding_model_name, "embedding_model", download)
+    arguments = settings.embedding_model_dir, settings.embedding_model_name, "embedding_model"
+    if is_gguf(folder := _locate(*arguments, "config")):
+        raise ModelFolderError(
+            f"{settings.embedding_model_name} is a GGUF model, from which gpuloom reads no embedding model "
+            "or reranker. Name its Hugging Face repository."
+        )
+    return folder if download == "config" else _locate(*arguments, download)
+
+
+def locate_quantizations(settings: ModelSettings) -> dict[str, Path | ModelFolderError]:
+    """Returns the GGUF models, by label, of a folder or hub id that has several and no other weights."""
+    name = settings.model_name or ""
+    if os.path.isdir(folder := settings.model_dir / name):  # noqa: PTH112 - never raises
+        files = list_files(folder := _resolve_snapshot(folder, "model"))
+        return {label: folder / file for label, file in _several_models(files).items()}
+    if not _is_missing_hub_id(settings.model_dir, name) or split_quantization(name)[1]:
+        return {}
+    if not _several_models((repository := Repository.listed(name)).files):
+        return {}
+    return {
+        label: found if isinstance(found, Path) else _hub_error(f"{name}:{label}", found)
+        for label, found in fetch_summaries(repository)
+    }
+
+
+def _several_models(file_names: Sequence[str]) -> dict[str, str]:
+    models = gguf_models(file_names)
+    return models if len(models) > 1 and holds_only_gguf(file_names) else {}
+
+
+def _hub_error(name: str, error: Exception) -> ModelFolderError:
+    if isinstance(error, ModelFolderError):
+        return error
+    return ModelFolderError(f"{name} could not be downloaded: {explain_hub_error(error)}")
 
 
 def missing_hub_ids(settings: ModelSettings) -> list[str]:
     """Returns the hub ids in `settings` of which this machine has no complete copy."""
     draft, parts = settings.draft_model, [(settings.model_dir, settings.model_name)]
     parts += [(draft.draft_model_dir, draft.draft_model_name)] if draft.uses_model else []
-    return [
-        name
-        for folder, name in parts
-        if name and _HUB_ID.fullmatch(name) and not os.path.lexists(folder / name) and not _is_cached(name)
-    ]
+    return [name for folder, name in parts if name and _is_missing_hub_id(folder, name)]
 
 
-def _is_cached(hub_id: str) -> bool:
-    try:
-        return _cached_snapshot(hub_id, "everything") is not None
-    except ValueError:  # The hub client refuses some names, which a download reports.
+def _is_missing_hub_id(model_dir: Path, name: str) -> bool:
+    source, quantization = split_quantization(name)
+    if not _HUB_ID.fullmatch(source) or any(os.path.lexists(model_dir / own) for own in (name, source)):
         return False
+    try:
+        return _find_cached(source, quantization, "everything") is None
+    except ValueError:  # The hub client refuses some names, which a download reports.
+        return True
 
 
 def _locate(model_dir: Path, name: str | None, key: str, download: str) -> Path:
     """`key` is the prefix of the two settings that errors name, such as draft_model."""
     if not name:
         raise ModelFolderError(f"{key}_name is not set. {describe_models(model_dir, key)}")
-    folder = model_dir / name
+    source, quantization = (name, None) if os.path.lexists(model_dir / name) else split_quantization(name)
+    folder = model_dir / source
     if folder.is_dir():
-        return _resolve_snapshot(folder, key)
-    if folder.exists() or not _HUB_ID.fullmatch(name):  # a repository's name may end in .gguf too
-        refuse_gguf(name, [name])
+        files = list_files(folder := _resolve_snapshot(folder, key))
+        is_gguf_folder = quantization or holds_only_gguf(files)
+        return folder / choose_model(source, files, quantization) if is_gguf_folder else folder
     if folder.is_symlink() and not folder.exists():
         raise ModelFolderError(f"{folder} is a link to {folder.readlink()}, which does not exist.")
+    if is_gguf(folder) and not quantization:
+        return folder
     if folder.exists():
-        raise ModelFolderError(f"{folder} is a file. {key}_name must name the folder that holds config.json.")
-    if not _HUB_ID.fullmatch(name):
+        raise ModelFolderError(f"{key}_name is {name}, but {folder} is not a folder.")
+    if not _HUB_ID.fullmatch(source):
         example = _EMBEDDING_EXAMPLE if key == "embedding_model" else _EXAMPLE
+        kind = "file" if name.lower().endswith(".gguf") else "folder"
         raise ModelFolderError(
-            f"There is no model folder {folder}. {describe_models(model_dir, key)} "
-            f"Set {key}_name to a folder there, or to a hub id such as {example}."
+            f"There is no model {kind} {model_dir / name}. {describe_models(model_dir, key)} "
+            f"Set {key}_name to a {kind} there, or to a hub id such as {example}."
         )
     try:
-        return _cached_snapshot(name, download) or _download_snapshot(name, key, download)
+        return _find_cached(source, quantization, download) or _download(source, quantization, key, download)
     except ModelFolderError:
         raise
     except Exception as error:  # the hub client passes on the errors of whichever HTTP library it uses
         raise ModelFolderError(
-            f"There is no model folder {folder}, and {name} could not be downloaded: "
-            f"{explain_hub_error(error)} {describe_models(model_dir, key)}"
+            f"There is no model folder {folder}, and {_hub_error(name, error)} "
+            f"{describe_models(model_dir, key)}"
         ) from error
 
 
@@ -105,24 +150,29 @@ def _resolve_snapshot(folder: Path, key: str) -> Path:
     return next(iter(snapshots.values()))
 
 
-def _cached_snapshot(hub_id: str, download: str) -> Path | None:
+def _find_cached(hub_id: str, quantization: str | None, download: str) -> Path | None:
     """A complete copy is used as it is, so that a restart needs no network and never changes the weights."""
     from huggingface_hub import try_to_load_from_cache
 
+    if (file := cached_gguf(hub_id, quantization)) or quantization:
+        return file
     config = try_to_load_from_cache(hub_id, "config.json")
     if not isinstance(config, str):
         return None
     folder = Path(config).parent
     has_tokenizer = any((folder / name).is_file() for name in (*TOKENIZER_FILES, *ENCODER_VOCABULARIES))
-    present = [path.name for path in folder.iterdir()]
+    if holds_only_gguf(present := list_files(folder)):
+        return None  # Such a repository's config.json does not describe its weights.
     has_weights = any(_has_files(folder, names) for names in _weight_candidates(folder, present))
     return folder if download == "config" or (has_tokenizer and has_weights) else None
 
 
-def _download_snapshot(hub_id: str, key: str, download: str) -> Path:
+def _download(hub_id: str, quantization: str | None, key: str, download: str) -> Path:
     from huggingface_hub import snapshot_download
 
     repository = Repository.listed(hub_id)
+    if quantization or holds_only_gguf(repository.files):
+        return (fetch_summary if download == "config" else download_gguf)(repository, quantization)
     repository.refuse_by_file_names()
     folder = repository.fetch_config()
     if download == "config":

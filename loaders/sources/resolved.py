@@ -13,7 +13,7 @@ class ResolvedModel(msgspec.Struct, frozen=True):
 
     settings: ModelSettings  # with the folder's own tabby_config.yml applied
     spec: ModelSpec  # with its LoRA adapters and draft model, but before the settings' overrides
-    folder: Path
+    folder: Path  # or a GGUF file, like the next
     draft_folder: Path | None = None
     warnings: tuple[str, ...] = ()
 

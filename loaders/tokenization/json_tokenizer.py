@@ -26,6 +26,10 @@ def load_json_tokenizer(path: Path, config: TokenizerConfig) -> Tokenizer:
     # Some files keep these settings from training, which would truncate or pad every prompt.
     backend.no_truncation()
     backend.no_padding()
+    return wrap_backend(backend, config)
+
+
+def wrap_backend(backend: Any, config: TokenizerConfig) -> Tokenizer:
     for token_id, token in sorted(config.added_tokens.items()):
         if backend.id_to_token(token_id) is None:
             backend.add_tokens([tokenizers.AddedToken(**token.model_dump())])

@@ -10,12 +10,15 @@ from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
+from loaders.checkpoint.gguf_file import is_gguf, open_gguf
 from loaders.errors import ModelFolderError
 from loaders.files.model_folder import read_optional_json
 from loaders.models.spec import Family, OutputFormat
 from loaders.settings.model import ModelSettings
 from loaders.tokenization.chat_template import ChatTemplate, render_sample_tool_call
 from loaders.tokenization.control_tokens import ControlTokens
+from loaders.tokenization.gguf_tokenizer import load_gguf_tokenizer
+from loaders.tokenization.gguf_vocabulary import GgufVocabulary
 from loaders.tokenization.infilling import Infilling, find_infilling
 from loaders.tokenization.json_tokenizer import load_json_tokenizer
 from loaders.tokenization.role_rules import RoleRules
@@ -30,6 +33,9 @@ logger = logging.getLogger(__name__)
 # One counts as EOS if the chat template writes it and the tokenizer has it as a single token.
 _END_OF_TURN_TOKENS = ("<end_of_turn>", "<|end|>", "<|eot_id|>", "<|im_end|>", "<|END_OF_TURN_TOKEN|>")
 _HARMONY_END_TOKENS = ("<|return|>", "<|call|>")
+# A GGUF file names at most three end tokens, where generation_config.json had a list.
+_GGUF_END_TOKENS = (*_END_OF_TURN_TOKENS, "<|endoftext|>", "<|end_of_text|>", "<|eom_id|>", "<eos>")
+_GGUF_SAMPLING_KEYS = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
 _NO_FAMILY = Family()
 
 
@@ -90,7 +96,7 @@ def load_model_text(
     }
     template = choose_template(folder, config, settings.prompt_template, templates_dir)
     tool_template = choose_tool_template(folder, config, template)
-    eos_ids = _read_eos_ids(folder) | _tokenizer_eos_ids(tokenizer, template)
+    eos_ids = _read_eos_ids(folder, tokenizer) | _tokenizer_eos_ids(tokenizer, template)
     eos_ids |= _token_ids(tokenizer, *family.end_tokens)
     output_format = "harmony" if settings.tool_format == "harmony" else family.output_format
     if output_format == "harmony":
@@ -130,6 +136,8 @@ def _warn_of_reasoning_tags(settings: ModelSettings) -> None:
 
 
 def load_tokenizer(folder: Path, config: TokenizerConfig) -> Tokenizer:
+    if is_gguf(folder):
+        return load_gguf_tokenizer(GgufVocabulary(open_gguf(folder)), config)
     if os.path.lexists(path := folder / "tokenizer.json"):
         return load_json_tokenizer(path, config)
     if os.path.lexists(path := folder / "tokenizer.model"):
@@ -141,8 +149,12 @@ def load_tokenizer(folder: Path, config: TokenizerConfig) -> Tokenizer:
 
 
 def _read_sampling_defaults(folder: Path) -> SamplingDefaults:
-    path = folder / "generation_config.json"
-    values = read_optional_json(path)
+    if is_gguf(folder):
+        path, stored = folder, open_gguf(folder).read_keys("general.sampling.", dict[str, Any])
+        keys = {name: _GGUF_SAMPLING_KEYS.get(name, name) for name in SamplingDefaults.model_fields}
+        values = {name: stored[key] for name, key in keys.items() if key in stored}
+    else:
+        values = read_optional_json(path := folder / "generation_config.json")
     if values.get("do_sample") is False:
         values["temperature"] = 0.0
     try:
@@ -153,8 +165,11 @@ def _read_sampling_defaults(folder: Path) -> SamplingDefaults:
         raise ModelFolderError(f"{path}: {key} is {value!r}. {problem['msg']}.") from error
 
 
-def _read_eos_ids(folder: Path) -> frozenset[int]:
+def _read_eos_ids(folder: Path, tokenizer: Tokenizer) -> frozenset[int]:
     """Collects `eos_token_id` from config.json and generation_config.json. Each may be an id or a list."""
+    if is_gguf(folder):
+        by_name = _token_ids(tokenizer, *_GGUF_END_TOKENS) & tokenizer.added_tokens.keys()
+        return frozenset(GgufVocabulary(open_gguf(folder)).end_ids | by_name)
     ids: set[int] = set()
     for path in (folder / "config.json", folder / "generation_config.json"):
         value = read_optional_json(path).get("eos_token_id")

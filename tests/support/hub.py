@@ -55,7 +55,7 @@ _MLX = {"group_size": 64, "bits": 4}  # mlx-lm writes this under two keys.
 # The repositories that gpuloom cannot serve, each with words that its refusal has.
 UNSERVABLE = {
     "owner/unknown": (model_files(model_type="mamba"), "cannot run model_type 'mamba'"),
-    "owner/only-gguf": ({"README.md": b"", "Q4_K_M/model.gguf": b"weights"}, "GGUF"),
+    "owner/only-gguf": ({"README.md": b"", "Q4_K_M/model.gguf": b"GGUF"}, "model.gguf is cut short"),
     "owner/exl2": (model_files(quantization_config={"quant_method": "exl2"}), "EXL2"),
     "owner/old-exl2": (
         {"config.json": content_of("config.json"), "output.safetensors": _exl2_file()},
@@ -117,7 +117,12 @@ class Hub(BaseHTTPRequestHandler):
             return
         if self.command == "GET" and "Range" not in self.headers:
             self.server.fetched.append(name)
-        self.answer(200, files[name])
+        first, _, last = self.headers.get("Range", "").removeprefix("bytes=").partition("-")
+        if last and self.server.serves_ranges:
+            self.server.range_bytes += len(content := files[name][int(first) : int(last) + 1])
+            self.answer(206, content)
+        else:
+            self.answer(200, files[name])
 
     def drip(self):
         """Sends a byte now and then, for as long as the client stays."""
@@ -150,6 +155,7 @@ def running_hub():
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.requests = 0
         server.fetched = []  # the files that were asked for in full
+        server.serves_ranges, server.range_bytes = True, 0
         server.credentials = set()
         server.dripping = threading.Event()
         threading.Thread(target=server.serve_forever, daemon=True).start()

@@ -97,7 +97,8 @@ def plan(
         str | None,
         typer.Option(
             metavar="NAME_OR_HUB_ID",
-            help="Plan this model instead of the config's. Of a hub id, only the config is fetched.",
+            help="Plan this model instead of the config's. Of a hub id, only the config is fetched. "
+            "Of a repository or folder with several GGUF quantizations, all are compared.",
         ),
     ] = None,
     quantization: QuantizationOption = None,
@@ -107,6 +108,7 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the drawing.")] = False,
 ) -> None:
     """Show the models' placement, and exit with 1 if they do not fit. Their config.json is enough."""
+    from daemon.cli.commands.quantizations import draw_quantizations, plan_quantizations, quantizations_json
     from daemon.config.load import load_config
     from daemon.reconciler.resolve import resolve_config
     from loaders.devices.description import describe_machine
@@ -134,6 +136,13 @@ def plan(
     if gpus is not None and hardware.virtual_gpus:
         print_stderr("note: --gpus takes the place of hardware.virtual_gpus")
     devices = read_inventory(hardware) if gpus is None else describe_machine(gpus)
+    if model and (options := plan_quantizations(loaded.config, devices)):
+        print(
+            json.dumps(quantizations_json(options), indent=2)
+            if as_json
+            else draw_quantizations(model, options)
+        )
+        raise typer.Exit(0 if any(option.plan for option in options) else 1)
     models, encoders, warnings = resolve_config(loaded)
     for warning in warnings:
         print_stderr(f"warning: {warning}")
@@ -193,7 +202,7 @@ class RepoType(enum.StrEnum):
 
 
 def download(
-    repo_id: Annotated[str, typer.Argument(metavar="REPO", help="Such as owner/name.")],
+    repo_id: Annotated[str, typer.Argument(metavar="REPO", help="Such as owner/name, or owner/name:Q4_K_M.")],
     config: ConfigOption = None,
     repo_type: Annotated[RepoType, typer.Option(help="Into model_dir, or lora_dir.")] = RepoType.MODEL,
     folder_name: Annotated[str, typer.Option(help="Default: the repository's name.")] = "",
@@ -219,7 +228,7 @@ def download(
             repo_id=repo_id, revision=revision, token=token, include=include or [], exclude=exclude or []
         )
     )
-    if (name := safe_relative_path(folder_name.strip() or request.repo_id.rpartition("/")[2])) is None:
+    if (name := safe_relative_path(folder_name.strip() or repo_id.rpartition("/")[2])) is None:
         raise DownloadError(
             f"--folder-name is {folder_name!r}. Give a plain name, with no leading / and no `..`."
         )

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
+from loaders.models.mixers import GatedDeltaNet
 from loaders.models.quantization_config import weight_kinds
 from loaders.models.shard import Shard, Span
 from loaders.models.spec import ModelSpec
@@ -189,11 +190,14 @@ def _shard_json(
 def _spans(spec: ModelSpec, shard: Shard) -> dict[str, Span | None]:
     """A span is None if the model has nothing of the kind."""
     by_name = {axis.name: shard.span(axis) for axis in spec.axes}
+    mixers = (layer.mixer for layer in spec.layers)
     return {
         "layers": shard.layers,
         "heads": spec.attention.heads(shard),
         "kv_heads": spec.attention.kv_heads(shard),
-        "linear_heads": by_name.get("linear_heads"),
+        "linear_heads": next(
+            (own.key_heads(shard) for own in mixers if isinstance(own, GatedDeltaNet)), None
+        ),
         "experts": by_name.get("experts"),
         "mlp_channels": shard.span(main_ffn_axis(spec)),
     }

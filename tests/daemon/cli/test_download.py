@@ -65,7 +65,10 @@ def test_a_failure_says_why_and_leaves_nothing(tmp_path, environment, arguments,
     ("arguments", "warning"),
     [
         (["owner/unknown"], "cannot serve owner/unknown. config.json: gpuloom cannot run model_type 'mamba'"),
-        (["owner/both", "--include=*.gguf"], "cannot serve owner/both. owner/both holds GGUF weights"),
+        (
+            ["owner/both", "--include=*.gguf"],
+            "cannot serve owner/both. owner/both/model.gguf is a file, but not",
+        ),
         (["owner/both"], None),
         (["owner/embedder"], None),
         (["owner/reranker"], None),

@@ -32,21 +32,21 @@ class HeldHub:
         self.is_open = threading.Event()
         self.waiting, self.failing = [], set()
         self._model_dir, self._complete = model_dir, set()
-        monkeypatch.setattr("loaders.sources.hub._cached_snapshot", self._cached)
-        monkeypatch.setattr("loaders.sources.hub._download_snapshot", self._download)
+        monkeypatch.setattr("loaders.sources.hub._find_cached", self._cached)
+        monkeypatch.setattr("loaders.sources.hub._download", self._download)
 
-    def _cached(self, hub_id, download):
+    def _cached(self, hub_id, quantization, download):
         is_cached = download == "config" or hub_id in self._complete
         return self._model_dir / hub_id.partition("/")[2] if is_cached else None
 
-    def _download(self, hub_id, key, download):
+    def _download(self, hub_id, quantization, key, download):
         self.waiting.append(hub_id)
         self.is_open.wait()
         self.waiting.remove(hub_id)
         if hub_id in self.failing:
             raise OSError("the connection was lost")
         self._complete.add(hub_id)
-        return self._cached(hub_id, download)
+        return self._cached(hub_id, quantization, download)
 
 
 class Rig:

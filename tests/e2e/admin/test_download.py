@@ -43,7 +43,7 @@ def test_the_chosen_files_arrive_under_the_final_name(daemon, admin, home, hub):
 def test_a_model_that_cannot_be_served_arrives_with_a_warning(daemon, admin, home):
     reply = admin.post("/v1/download", json={"repo_id": "owner/only-gguf"}).json()
     (warning,) = reply["warnings"]
-    assert "holds GGUF weights" in warning and warning in daemon.log()
+    assert "model.gguf is cut short" in warning and warning in daemon.log()
     assert (home / "models/only-gguf/Q4_K_M/model.gguf").is_file()
     shutil.rmtree(home / "models/only-gguf")
 

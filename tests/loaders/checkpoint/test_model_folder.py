@@ -188,7 +188,7 @@ def test_formats_that_config_json_does_not_declare(tiny_folder, tmp_path, file, 
 
 
 @pytest.mark.parametrize("model_name", ["gguf", "gguf/m.Q4_K_M.gguf", "exl2"])
-def test_plan_refuses_unsupported_formats(tiny_folder, tmp_path, model_name):
+def test_plan_refuses_unreadable_weights(tiny_folder, tmp_path, model_name):
     (tmp_path / "gguf").mkdir()
     (tmp_path / "gguf/m.Q4_K_M.gguf").write_bytes(b"GGUF")
     exl2 = copy_with(tiny_folder, tmp_path / "exl2", None)
@@ -197,7 +197,8 @@ def test_plan_refuses_unsupported_formats(tiny_folder, tmp_path, model_name):
     command = [*GPULOOM, "plan", "--gpus", "24"]
     result = subprocess.run(command, cwd=tmp_path, env=checkout_environment(), capture_output=True, text=True)
     assert result.returncode == 1
-    assert f"holds {model_name[:4].upper()} weights" in " ".join(result.stderr.split())
+    reason = "holds EXL2 weights" if model_name == "exl2" else "m.Q4_K_M.gguf is cut short"
+    assert reason in " ".join(result.stderr.split())
 
 
 @pytest.mark.parametrize("has_config", [False, True])

@@ -97,7 +97,7 @@ def test_pickled_weights_are_taken_when_there_are_no_others(locate):
 def test_a_hub_id_that_cannot_be_served_says_why(locate):
     assert "the hub has no such repository" in locate("owner/missing")
     assert "no complete set of weights" in locate("owner/broken")
-    assert "owner/gguf holds GGUF weights" in locate("owner/gguf", "config")
+    assert "owner/gguf/model.gguf is a file, but not a GGUF file" in locate("owner/gguf", "config")
 
 
 def test_a_quantizers_own_files_are_fetched(locate, hub, monkeypatch):

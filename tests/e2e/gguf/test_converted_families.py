@@ -1,0 +1,180 @@
+"""A random model of each family, converted by llama.cpp's converter, against transformers on its folder."""
+
+import json
+import random
+import shutil
+
+import pytest
+import torch
+from sentencepiece import SentencePieceTrainer
+from tokenizers import Tokenizer, decoders, models
+
+from backends.quantization.checkpoint import CheckpointReader
+from loaders.checkpoint import find_checkpoint
+from loaders.checkpoint.config_file import read_model_spec
+from loaders.checkpoint.lora_folder import read_loras
+from loaders.models import families
+from loaders.settings.model import LoraSettings
+from tests.support import llama_cpp
+from tests.support.adapters import save_adapter
+from tests.support.daemon import running_daemon
+from tests.support.engine import load, scored
+from tests.support.families import FAMILIES, save_model
+from tests.support.live import load as load_in_daemon
+from tests.support.mtp import MtpOracle
+from tests.support.oracle import Oracle
+from tests.support.serving import greedy, model_status, virtual_cpus
+
+pytestmark = pytest.mark.slow
+
+PROMPT = random.Random(0).choices(range(3, 1024), k=150)
+_FACTORS = [1 + index / 2 for index in range(6)]
+_LLAMA_3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 64}
+# These set aside what a GGUF file cannot say, and what llama.cpp would therefore compute differently too.
+_CHANGES = {
+    "llama": {"rope_parameters": _LLAMA_3 | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}},
+    "mistral": {"sliding_window": None},
+    "qwen2": {"use_sliding_window": False},
+    "qwen3_moe": {"norm_topk_prob": True},
+    "qwen3_next": {"mlp_only_layers": []},
+    "gemma2": {"query_pre_attn_scalar": 32},
+    "gemma3_text": {"query_pre_attn_scalar": 32, "sliding_window_pattern": 6, "num_hidden_layers": 7},
+    "ministral3": {
+        "rope_parameters": FAMILIES["ministral3"]["rope_parameters"] | {"mscale": 1.0, "mscale_all_dim": 0.5}
+    },
+    "phi3": {
+        "original_max_position_embeddings": 64,
+        "rope_parameters": {"rope_type": "longrope", "short_factor": _FACTORS, "long_factor": _FACTORS[::-1]},
+    },
+}
+# As in the published Qwen3.5, a block of 256 columns of out_proj spans two heads.
+_WIDE_DELTA_NET = {
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "linear_num_key_heads": 6,
+    "linear_num_value_heads": 18,
+    "linear_value_head_dim": 128,
+}
+# A case is a family, more changes to its config, and the converter's flags.
+CASES = {name: (name, {}, []) for name in FAMILIES} | {
+    "joined-qkv": ("llama", {}, ["--fuse-qkv"]),
+    "joined-experts": ("qwen3_5_moe_text", {}, ["--fuse-gate-up-exps"]),
+    "wide": ("qwen3_5_text", _WIDE_DELTA_NET, []),
+}
+
+
+def _save_tokenizer(folder, model_type, tiny_folder):
+    """The converter wants a certain kind of tokenizer for each family."""
+    config = {"bos_token": "<s>", "eos_token": "</s>", "tokenizer_class": "PreTrainedTokenizerFast"}
+    if model_type.startswith("gemma4"):
+        tokens = ["<unk>", "<s>", "</s>", "a", "b", "ab", *(f"word{index}" for index in range(1018))]
+        vocabulary = {token: index for index, token in enumerate(tokens)}
+        tokenizer = Tokenizer(models.BPE(vocabulary, [("a", "b")], byte_fallback=True))
+        tokenizer.decoder = decoders.Sequence([decoders.ByteFallback()])
+        tokenizer.save(str(folder / "tokenizer.json"))
+    elif model_type in ("mistral", "gemma2", "gemma3_text", "phi3"):
+        with (folder / "tokenizer.model").open("wb") as file:
+            options = {"model_type": "bpe", "vocab_size": 300, "byte_fallback": True, "minloglevel": 2}
+            SentencePieceTrainer.train(sentence_iterator=iter([__doc__]), model_writer=file, **options)
+    else:
+        for path in tiny_folder.glob("tokenizer*"):
+            shutil.copy(path, folder)
+        return
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory, tiny_folder):
+    """Holds the folder NAME and the file NAME.gguf of each case."""
+    root, jobs = tmp_path_factory.mktemp("converted"), []
+    llama_cpp.source_folder()
+    for name, (model_type, changes, flags) in CASES.items():
+        changes = FAMILIES[model_type] | _CHANGES.get(model_type, {}) | changes
+        if model_type.startswith("qwen"):  # transformers adds Qwen's end token to the tokenizer.
+            changes["vocab_size"] = 1056
+        _save_tokenizer(folder := save_model(root / name, model_type, **changes), model_type, tiny_folder)
+        if name == "qwen3_5_text":
+            MtpOracle(folder)
+        elif "linear_key_head_dim" in changes:
+            flags = [*flags, "--no-mtp"]
+        elif model_type == "gemma4_unified_text":  # The converter knows only the multimodal class.
+            config = json.loads((folder / "config.json").read_text())
+            config["architectures"] = ["Gemma4UnifiedForConditionalGeneration"]
+            (folder / "config.json").write_text(json.dumps(config))
+        jobs.append((folder, root / f"{name}.gguf", "--outtype=f32", *flags))
+    llama_cpp.convert(*jobs, pre_tokenizer="gpt-2")
+    return root
+
+
+def test_every_family_is_converted():
+    assert CASES.keys() >= families.FAMILIES.keys()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_logprobs_equal_those_of_the_folder(converted, name):
+    tokens, logprobs = scored(load(converted / f"{name}.gguf")[0], PROMPT, 4, chunk_size=37)
+    assert logprobs == pytest.approx(Oracle(converted / name).chosen_logprobs(tokens), abs=1e-3)
+
+
+def test_the_mtp_head_has_the_weights_of_the_folder(converted):
+    def read_head(path):
+        reader = CheckpointReader(find_checkpoint(path, read_model_spec(path, True)), torch.device("cpu"))
+        return {name: reader.read(name) for name in reader.checkpoint if name.startswith("mtp.")}
+
+    expected = read_head(converted / "qwen3_5_text")
+    assert "mtp.fc.weight" in expected
+    shifted = {name: weight + ("norm" in name) for name, weight in expected.items()}
+    torch.testing.assert_close(read_head(converted / "qwen3_5_text.gguf"), shifted)
+    assert read_model_spec(converted / "wide.gguf", with_mtp=True).mtp is None
+
+
+@pytest.fixture(scope="module")
+def quantized(converted):
+    """The wide DeltaNet in K-quants, and the same values as floats, as llama.cpp unpacks them."""
+    packed = llama_cpp.quantize(converted / "wide.gguf", converted / "wide-packed.gguf", "Q4_K_M")
+    floats = llama_cpp.quantize(packed, converted / "wide-floats.gguf", "F32", "--allow-requantize")
+    return packed, floats
+
+
+@pytest.fixture(scope="module")
+def daemon(converted):
+    config = {"hardware": virtual_cpus(2, 1, link_route="host"), "model": {"model_dir": converted}}
+    with running_daemon(converted / "daemon", config) as daemon:
+        yield daemon
+
+
+def test_blocks_that_span_two_heads_stay_packed_on_a_tensor_split(daemon, quantized):
+    packed, floats = quantized
+    assert dict(read_model_spec(packed).layers[0].formats)["linear_attn.out_proj"].group_size == 256
+    assert load_in_daemon(daemon, packed.name, gpu_strategy="tensor", dtype="float32") is None
+    shards = model_status(daemon)["plan"]["replicas"][0]["shards"]
+    assert [shard["linear_heads"] for shard in shards] == [[0, 4], [4, 6]]
+    answer = greedy(daemon, PROMPT, 4, echo=True, logprobs=0)
+    expected = scored(load(floats)[0], PROMPT, 4)[1]
+    assert answer["logprobs"]["token_logprobs"][1:] == pytest.approx(expected, abs=2e-3)
+
+
+@pytest.mark.parametrize("name", ["joined-qkv", "qwen3_next"])
+def test_reordered_rows_on_a_tensor_split(daemon, converted, name):
+    assert load_in_daemon(daemon, f"{name}.gguf", gpu_strategy="tensor", dtype="float32") is None
+    answer = greedy(daemon, PROMPT, 1, echo=True, logprobs=0)
+    expected = Oracle(converted / name).chosen_logprobs(PROMPT)
+    assert answer["logprobs"]["token_logprobs"][1:-1] == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("name", ["llama", "wide"])
+def test_an_adapter_of_the_folder_applies_to_the_file(converted, quantized, tmp_path, name):
+    save_adapter(converted / name, tmp_path / "adapter", seed=0)
+    settings = LoraSettings(lora_dir=tmp_path, loras=[{"name": "adapter"}])
+
+    def logprobs(path):
+        adapters = read_loras(settings, read_model_spec(path))
+        return scored(load(path, adapters=adapters)[0], PROMPT, 1, adapters=adapters)[1][:-1]
+
+    first, second = quantized if name == "wide" else (converted / "llama.gguf", converted / "llama")
+    assert logprobs(first) == pytest.approx(logprobs(second), abs=2e-3)
+    assert logprobs(first) != pytest.approx(scored(load(first)[0], PROMPT, 1)[1][:-1], abs=0.1)

@@ -50,7 +50,7 @@ def _add_shape(writer: gguf.GGUFWriter, spec: ModelSpec) -> None:
     writer.add_key_length(spec.attention.head_dim)
     writer.add_value_length(spec.attention.head_dim)
     writer.add_layer_norm_rms_eps(spec.norm_eps)
-    writer.add_rope_freq_base(spec.rope.theta)
+    writer.add_rope_freq_base(spec.rope.rope_theta)
 
 
 def _add_tokenizer(writer: gguf.GGUFWriter, folder: Path) -> None:

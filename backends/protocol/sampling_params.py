@@ -7,6 +7,7 @@ from functools import cached_property
 import msgspec
 
 MAX_DRY_MATCH = 50  # tokens; a longer repeat counts as this long
+_GREEDY_BELOW = 1e-5  # a lower temperature counts as 0
 
 
 class SamplingParams(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
@@ -54,6 +55,10 @@ class SamplingParams(msgspec.Struct, frozen=True, omit_defaults=True, dict=True)
         shown = (name for name in self.__struct_fields__ if name != "xtc_spared")
         changed = (name for name in shown if getattr(self, name) != getattr(defaults, name))
         return f"SamplingParams({', '.join(f'{name}={getattr(self, name)!r}' for name in changed)})"
+
+    @cached_property
+    def is_greedy(self) -> bool:
+        return self.temperature < _GREEDY_BELOW
 
     @cached_property
     def has_penalties(self) -> bool:

@@ -8,7 +8,6 @@ import struct
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -21,7 +20,6 @@ from backends.structured_output.constraint import ConstraintError
 from backends.structured_output.token_mask import TokenLists, TokenMask
 
 NO_TOKEN = -1  # sampled from a row whose logits are not finite
-GREEDY_BELOW = 1e-5  # a lower temperature counts as 0
 
 
 @dataclass(slots=True)
@@ -36,12 +34,13 @@ class SamplingMetadata:
         requests = [chunk.sequence.request for chunk in step.sampling_chunks]
         scales = [request.guidance.scale for request in requests if request.guidance]
         metadata = cls([request.top_logprobs for request in requests], [], scales, [])
-        offsets = accumulate((chunk.stop - chunk.start for chunk in step.chunks), initial=0)
-        for chunk, offset in zip(step.chunks, offsets, strict=False):
+        end = 0
+        for chunk in step.chunks:
+            end += chunk.stop - chunk.start
             if not (scored := chunk.scored):
                 continue
             if chunk.sequence.request.pooling:
-                shift = offset - chunk.start
+                shift = end - chunk.stop
                 metadata.pooled_spans.append(slice(shift + scored.start, shift + scored.stop))
             else:
                 metadata.prompt_targets += chunk.sequence.tokens[scored.start + 1 : scored.stop + 1]
@@ -71,7 +70,10 @@ class SampleRow:
 
     @property
     def needs_warpers(self) -> bool:
-        return self.params.temperature >= GREEDY_BELOW and (self.params.needs_warpers or self.applies_xtc)
+        params = self.params
+        return not params.is_greedy and (
+            params.needs_warpers or (params.xtc_probability > 0 and self.applies_xtc)
+        )
 
     @property
     def applies_xtc(self) -> bool:

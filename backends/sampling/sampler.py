@@ -1,6 +1,7 @@
 """Samples tokens and computes logprobs on the device. Nothing here waits for the device."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 import numpy
 import torch
@@ -10,7 +11,7 @@ from backends.kernels.batch import upload
 from backends.kernels.sampling import HUGE, PagedTokens, SamplingKernels
 from backends.layers.decoder import Transformer
 from backends.sampling.logits_processors import apply_logits_processors
-from backends.sampling.metadata import GREEDY_BELOW, NO_TOKEN, SamplerOutput, SampleRow, SamplingMetadata
+from backends.sampling.metadata import NO_TOKEN, SamplerOutput, SampleRow, SamplingMetadata
 from backends.sampling.warpers import apply_warpers
 from loaders.planner.memory import SAMPLER_CHUNK_ELEMENTS
 
@@ -110,10 +111,12 @@ def sample_tokens(
         tokens = _process_and_sample(logits, slow, context, kernels)
     else:
         width = logits.shape[1]
-        settings = [
-            _greedy_row(width) if i in slow else _kernel_row(row, width) for i, row in enumerate(rows)
-        ]
-        tokens = _run_kernel(logits, tokens, settings, kernels)
+        plain = {
+            i: _kernel_row(row, width)
+            for i, row in enumerate(rows)
+            if not (row.params.is_greedy or i in slow)
+        }
+        tokens = _run_kernel(logits, tokens, plain, kernels)
         if slow:
             indices = upload(numpy.array(list(slow)), logits.device)
             tokens.index_copy_(0, indices, _process_and_sample(logits, slow, context, kernels))
@@ -128,30 +131,30 @@ def _process_and_sample(
     if warped:
         apply_warpers(logits, warped, xtc_rows=[index for index in warped if rows[index].applies_xtc])
     width = logits.shape[1]
-    settings = [
-        (1, width, 1, 0, row.uniform()) if index in warped else _kernel_row(row, width)
+    settings = {
+        index: (1, width, 1, 0, row.uniform()) if index in warped else _kernel_row(row, width)
         for index, row in enumerate(rows)
-    ]
+        if not row.params.is_greedy
+    }
     return _run_kernel(logits, logits.argmax(dim=1), settings, kernels)
 
 
 def _run_kernel(
-    logits: Tensor, argmax: Tensor, settings: Sequence[KernelRow], kernels: SamplingKernels
+    logits: Tensor, argmax: Tensor, by_row: dict[int, KernelRow], kernels: SamplingKernels
 ) -> Tensor:
-    if not any(row[0] for row in settings):  # All rows are greedy.
+    """The rows that have no settings are greedy."""
+    if not by_row:
         return argmax
-    return kernels.sample(logits, argmax, upload(numpy.array(settings, numpy.float32), logits.device))
+    greedy = (0, logits.shape[1], 1, 0, 0)
+    settings = chain.from_iterable(by_row.get(row, greedy) for row in range(len(logits)))
+    return kernels.sample(
+        logits, argmax, upload(numpy.fromiter(settings, numpy.float32), logits.device).view(-1, 5)
+    )
 
 
 def _kernel_row(row: SampleRow, width: int) -> KernelRow:
     params = row.params
-    if params.temperature < GREEDY_BELOW:
-        return _greedy_row(width)
     temperature, min_p = min(params.temperature, HUGE), params.min_p
     if params.temperature_last and min_p:
         min_p **= 1 / temperature  # The kernel applies the temperature first. This keeps the same tokens.
     return temperature, min(params.top_k or width, width), params.top_p, min_p, row.uniform()
-
-
-def _greedy_row(width: int) -> KernelRow:
-    return 0, width, 1, 0, 0

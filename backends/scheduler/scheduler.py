@@ -128,10 +128,14 @@ class Scheduler:
         self._decodes, self._prefills, self._chunks, self._has_preempted = {}, {}, [], False
         self._select_running()
         self.limited_by = "cache" if self._has_preempted else None
-        num_decodes = sum(len(sequence.branches) for sequence in self._decodes.values())
+        num_decodes = len(self._decodes) + sum(1 for each in self._decodes.values() if each.negative)
         self._admit(self._continue_prefills(self.limits.prefill_tokens(num_decodes)))
-        decoding = (branch for sequence in self._decodes.values() for branch in sequence.branches)
-        chunks = [self._schedule_chunk(branch, 1) for branch in decoding] + self._chunks
+        chunks = []
+        for sequence in self._decodes.values():
+            chunks.append(self._schedule_chunk(sequence, 1))
+            if sequence.negative:
+                chunks.append(self._schedule_chunk(sequence.negative, 1))
+        chunks += self._chunks
         if not chunks:
             # The victim may have been all of this microbatch, and then other sequences can take its place.
             return self.schedule() if self._has_preempted else None
@@ -230,11 +234,12 @@ class Scheduler:
         for index, sequence in enumerate(list(self.running.values())):
             if sequence.id not in self.running:
                 continue
-            if not _is_decoding(sequence):
+            length = sequence.length
+            if length - sequence.num_computed != 1 or (sequence.negative and not _is_decoding(sequence)):
                 if (left := _prefill_left(sequence)) and (index or self._allocate_next_token(sequence)):
                     self._prefills[sequence] = left
                 continue
-            if sequence.length == sequence.max_length or len(self._decodes) == microbatch_size:
+            if length == sequence.max_length or len(self._decodes) == microbatch_size:
                 continue
             if sequence.num_pending and self._pp_size > 1:
                 continue
@@ -299,7 +304,8 @@ class Scheduler:
         if unscored:
             scored = range(unscored.start, min(stop, unscored.stop))
             sequence.unscored = unscored[len(scored) :]
-        self.kv_cache.cache_full_blocks(sequence)
+        if stop // self.kv_cache.block_tokens > sequence.num_cached_blocks:
+            self.kv_cache.cache_full_blocks(sequence)
         prev_sample_index = sequence.pending_index if sequence.num_pending else -1
         return Chunk(sequence, start, stop, stop == sequence.length, prev_sample_index, scored)
 
@@ -308,6 +314,8 @@ class Scheduler:
 
     def _allocate_next_token(self, sequence: Sequence) -> bool:
         """Preempts sequences until the next token has a slot. Returns False if it preempted this one."""
+        if sequence.num_computed % self.kv_cache.block_tokens and not sequence.negative:
+            return True  # Its last block has room, in every pool.
         for branch in sequence.branches:
             length = branch.num_computed + 1
             while self.kv_cache.extend(branch, length) < length:

@@ -160,7 +160,11 @@ class Step:
 
     @classmethod
     def of(cls, chunks: list[Chunk]) -> "Step":
-        decodes = [chunk for chunk in chunks if chunk.stop - chunk.start == 1]
-        decodes.sort(key=lambda chunk: not (chunk.sequence.negative or chunk.sequence.is_negative))
-        chunks = decodes + [chunk for chunk in chunks if chunk.stop - chunk.start > 1]
-        return cls(chunks, len(decodes), [chunk for chunk in chunks if chunk.samples])
+        guided, decodes, prefills = list[Chunk](), list[Chunk](), list[Chunk]()
+        for chunk in chunks:
+            if chunk.stop - chunk.start > 1:
+                prefills.append(chunk)
+            else:
+                (guided if chunk.sequence.negative or chunk.sequence.is_negative else decodes).append(chunk)
+        chunks = guided + decodes + prefills
+        return cls(chunks, len(guided) + len(decodes), [chunk for chunk in chunks if chunk.samples])

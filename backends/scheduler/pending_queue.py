@@ -14,7 +14,7 @@ from backends.structured_output.constraint import (
     Constraint,
     ConstraintError,
     IsolatedConstraint,
-    as_constraint_error,
+    call_isolated,
 )
 from backends.structured_output.text_constraint import CompiledConstraint, ConstraintFactory
 from loaders.models.lora import LoraAdapter
@@ -107,8 +107,7 @@ class PendingQueue:
         return _Compilation(future)
 
     def _compile(self, request: Request) -> CompiledConstraint:
-        with as_constraint_error():
-            return self._factory.result().compile(request)
+        return call_isolated(lambda: self._factory.result().compile(request))
 
     def _abort(self, sequence_ids: list[int], reason: str) -> list[SequenceFailure]:
         for sequence_id in sequence_ids:

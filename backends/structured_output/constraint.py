@@ -1,12 +1,14 @@
 """The interface between the engine and a sequence's constraint."""
 
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol, TypeVar, TypeVarTuple
 
 from backends.structured_output.token_mask import TokenMask
 from loaders.errors import GpuloomError
+
+Args = TypeVarTuple("Args")
+Result = TypeVar("Result")
 
 
 class ConstraintError(Exception):
@@ -39,22 +41,19 @@ class IsolatedConstraint:
     """Turns any failure of a constraint into ConstraintError, which ends one request and not the worker."""
 
     def __init__(self, create: Callable[[], Constraint]) -> None:
-        with as_constraint_error():
-            self._constraint = create()
+        self._constraint = call_isolated(create)
 
     def token_mask(self, output: Sequence[int]) -> TokenMask | None:
-        with as_constraint_error():
-            return self._constraint.token_mask(output)
+        return call_isolated(self._constraint.token_mask, output)
 
     def review(self, output: Sequence[int], finished: bool) -> Review:
-        with as_constraint_error():
-            return self._constraint.review(output, finished)
+        return call_isolated(self._constraint.review, output, finished)
 
 
-@contextmanager
-def as_constraint_error() -> Iterator[None]:
+def call_isolated(function: Callable[[*Args], Result], *args: *Args) -> Result:
+    """Raises ConstraintError for any failure."""
     try:
-        yield
+        return function(*args)
     except (ConstraintError, KeyboardInterrupt, SystemExit):
         raise
     except GpuloomError as error:

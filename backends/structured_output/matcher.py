@@ -1,12 +1,11 @@
 """Matches an answer against its grammar token by token, with llguidance."""
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from llguidance import LLMatcher, LLParserLimits
 
-from backends.structured_output.constraint import ConstraintError
+from backends.structured_output.constraint import ConstraintError, Result
 from backends.structured_output.token_mask import TokenMask, mask_bytes
 from backends.structured_output.vocabulary import Vocabulary
 
@@ -23,14 +22,14 @@ class TimeBudget:
     def __init__(self) -> None:
         self._left_s = _MAX_BUDGET_S
 
-    @contextmanager
-    def spending(self, refill_s: float = 0.0) -> Iterator[None]:
+    def spend(self, work: Callable[[], Result], refill_s: float = 0.0) -> Result:
         if self._left_s < 0:
             raise ConstraintError("The answer's format takes too long to follow. Make it simpler.")
         started_s = time.thread_time()
-        yield
+        result = work()
         spent_s = time.thread_time() - started_s
         self._left_s = min(_MAX_BUDGET_S, self._left_s + refill_s - spent_s)
+        return result
 
 
 def compile_grammar(vocabulary: Vocabulary, grammar: str) -> LLMatcher:
@@ -69,8 +68,7 @@ class GrammarMatcher:
         """Returns False, and changes nothing, if the grammar does not allow the token."""
         if token_id in self._stop_ids:
             return self._parser.is_accepting() or self._ends_grammar(token_id)
-        with self._budget.spending():
-            is_consumed = self._parser.try_consume_tokens([token_id]) == 1
+        is_consumed = self._budget.spend(lambda: self._parser.try_consume_tokens([token_id])) == 1
         _raise_if_failed(self._parser)
         if is_consumed:
             self._consumed.append(token_id)
@@ -85,20 +83,19 @@ class GrammarMatcher:
             del self._consumed[kept_tokens:]
             if not self._parser.rollback(dropped):  # Some Lark options do not support rollback.
                 self._parser = self._initial.deep_copy()
-                with self._budget.spending():
-                    self._parser.consume_tokens(self._consumed)
+                self._budget.spend(lambda: self._parser.consume_tokens(self._consumed))
             _raise_if_failed(self._parser)
 
     def token_mask(self) -> TokenMask:
         """Changes single bits in Python, since numpy would hand the GIL to another thread at each call."""
-        with self._budget.spending(refill_s=_BUDGET_PER_MASK_S):
-            parsed = TokenMask(self._parser.compute_bitmask())
+        parsed = TokenMask(self._budget.spend(self._parser.compute_bitmask, refill_s=_BUDGET_PER_MASK_S))
         _raise_if_failed(self._parser)
         vocabulary, bits = self._vocabulary, bytearray(parsed.bits)
-        _set_bit(bits, vocabulary.end_id, False)
+        if is_complete := vocabulary.end_id in parsed:
+            _set_bit(bits, vocabulary.end_id, False)
         for stop_id in self._stop_ids:
-            may_stop = vocabulary.end_id in parsed or (stop_id in parsed and self._ends_grammar(stop_id))
-            _set_bit(bits, stop_id, may_stop)
+            if is_complete or stop_id in parsed:
+                _set_bit(bits, stop_id, is_complete or self._ends_grammar(stop_id))
         del bits[mask_bytes(vocabulary.size) :]
         mask = TokenMask(bytes(bits))
         if mask.is_empty:  # llguidance allows only the canonical tokens of forced text, which may be stops.

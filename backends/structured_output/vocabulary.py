@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from functools import lru_cache
 from itertools import accumulate
 
 import numpy
@@ -12,6 +13,7 @@ from backends.structured_output.token_mask import TokenMask
 from loaders.tokenization.tokenizer import Tokenizer
 
 _MARKER = b"\xff"  # never occurs in UTF-8, so llguidance marks special tokens with it
+_CACHED_TEXTS = 256
 
 
 class Vocabulary:
@@ -79,7 +81,8 @@ class _TokenizerAdapter:
         self.tokens = [b"" if piece.startswith(_MARKER) else piece for piece in vocabulary.pieces]
         self.tokens.append(b"<|end of grammar|>")
         self.special_token_ids = [*vocabulary.special_ids, vocabulary.end_id]
-        self._vocabulary = vocabulary
+        # llguidance encodes forced text, such as an object's keys, again for each mask, and with the GIL.
+        self._encode = lru_cache(_CACHED_TEXTS)(vocabulary.encode_exact)
 
     def __call__(self, text: bytes) -> list[int]:
-        return self._vocabulary.encode_exact(text)
+        return self._encode(text)

@@ -29,11 +29,12 @@ def is_model_folder(path: Path) -> bool:
 
 
 def is_loadable(path: Path) -> bool:
-    """Whether the names of its files show that `path` is one model, in a folder or as GGUF."""
+    """Whether the names of its files show that `path` is a model, in a folder or as GGUF."""
     if is_model_folder(path) or (path.suffix.lower() == ".gguf" and os.path.isfile(path)):  # noqa: PTH113
         return True
     folder, quantization = (str(path), None) if os.path.lexists(path) else split_quantization(str(path))
-    return find_model(gguf_models(list_files(Path(folder))), quantization) is not None
+    models = gguf_models(list_files(Path(folder)))
+    return bool(find_model(models, quantization) if quantization else models)
 
 
 def list_model_folders(model_dir: Path) -> list[str]:

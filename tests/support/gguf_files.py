@@ -52,8 +52,12 @@ def write_gguf(path, kind="F32", metadata=None, tensors=None, num_tokens=300, te
     for name, tensor in (stored | (tensors or {})).items():
         if tensor is not None:
             writer.add_tensor(name, tensor[0], raw_dtype=tensor[1])
+    finish(writer)
+    return writer.format_shard_names(path)[0]
+
+
+def finish(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return writer.format_shard_names(path)[0]

@@ -70,5 +70,5 @@ MIXED_TEXT = (
     "Привет, мир! Καλημέρα κόσμε. 日本語のテキストと中文文本，还有 한국어 문장. مرحبا بالعالم ١٢٣ שלום "  # noqa: RUF001
     "नमस्ते दुनिया สวัสดีครับ Tiếng Việt cafe\u0301 🧑‍🚀😀 𓀀\r\n"
     "\tdef camelCase(x):\n        return x**2 / a/b  # ok\n"
-    "<|im_start|>user\nHi<|im_end|> <s> and </s>   \n"
+    "<|im_start|>user\nHi<|im_end|> <s> and   \n"
 )

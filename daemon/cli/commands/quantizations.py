@@ -28,7 +28,7 @@ class QuantizationPlan(NamedTuple):
 
 def plan_quantizations(config: Config, devices: Sequence[Device]) -> list[QuantizationPlan]:
     """Returns nothing unless the config's one model has several quantizations. The smallest comes first."""
-    (settings,) = config.served_models
+    settings = config.model
     if not (located := locate_quantizations(settings)):
         return []
     embedder = config.embeddings.as_model()

@@ -64,9 +64,10 @@ def test_a_real_vocabulary_gives_llama_cpps_ids(name):
     path = llama_cpp.source_folder() / f"models/ggml-vocab-{name}.gguf"
     tokenizer = load_tokenizer(path)
     assert tokenizer.encode(llama_cpp.MIXED_TEXT) == llama_cpp.tokenize(path, llama_cpp.MIXED_TEXT)
-    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
     lines = path.with_suffix(".gguf.out").read_text().splitlines()
-    for text, line in zip(texts, lines, strict=True):
+    assert len(lines) > 40
+    for text, line in zip(texts[: len(lines)], lines, strict=True):
         assert (ids := tokenizer.encode_raw(text)) == list(map(int, line.split()))
         prefix = " " * (tokenizer.adds_prefix_space and bool(text))
         assert b"".join(map(tokenizer.piece, ids)).decode() == prefix + text

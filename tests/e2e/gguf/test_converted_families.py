@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 
+import gguf
 import pytest
 import torch
 from sentencepiece import SentencePieceTrainer
@@ -20,6 +21,7 @@ from tests.support.adapters import save_adapter
 from tests.support.daemon import running_daemon
 from tests.support.engine import load, scored
 from tests.support.families import FAMILIES, save_model
+from tests.support.gguf_files import finish
 from tests.support.live import load as load_in_daemon
 from tests.support.mtp import MtpOracle
 from tests.support.oracle import Oracle
@@ -118,6 +120,33 @@ def test_every_family_is_converted():
 def test_logprobs_equal_those_of_the_folder(converted, name):
     tokens, logprobs = scored(load(converted / f"{name}.gguf")[0], PROMPT, 4, chunk_size=37)
     assert logprobs == pytest.approx(Oracle(converted / name).chosen_logprobs(tokens), abs=1e-3)
+
+
+def test_an_early_file_of_qwen3_next_has_the_folders_joined_projection(converted, tmp_path):
+    folder, reader = converted / "qwen3_next", gguf.GGUFReader(converted / "qwen3_next.gguf")
+    writer, oracle = gguf.GGUFWriter(tmp_path / "early.gguf", "qwen3next"), Oracle(folder)
+    for key, field in reader.fields.items():
+        if key.startswith("qwen3next."):
+            writer.add_key_value(key, field.contents(), *field.types)
+    for tensor in reader.tensors:
+        if tensor.name.endswith(".attn_qkv.weight"):
+            mixer = oracle.model.model.layers[int(tensor.name.split(".")[1])].linear_attn
+            writer.add_tensor(
+                tensor.name.replace("attn_qkv", "ssm_in"), mixer.in_proj_qkvz.weight.detach().numpy()
+            )
+        elif not tensor.name.endswith(".attn_gate.weight"):
+            writer.add_tensor(tensor.name, tensor.data)
+    finish(writer)
+    tokens, logprobs = scored(load(tmp_path / "early.gguf")[0], PROMPT, 1)
+    assert logprobs == pytest.approx(oracle.chosen_logprobs(tokens), abs=1e-3)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_5_moe_text"])
+def test_a_file_of_floats_is_quantized_while_loading_as_its_folder_is(converted, name):
+    file, folder = (
+        load(path, quantization="int4")[0] for path in (converted / f"{name}.gguf", converted / name)
+    )
+    assert scored(file, PROMPT, 1)[1] == pytest.approx(scored(folder, PROMPT, 1)[1], abs=1e-3)
 
 
 def test_the_mtp_head_has_the_weights_of_the_folder(converted):

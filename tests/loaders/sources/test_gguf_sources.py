@@ -16,6 +16,8 @@ from tests.support.commands import call_command, run_and_list_imports, run_comma
 from tests.support.daemon import running_daemon
 from tests.support.gguf_files import write_gguf
 from tests.support.hub import REPOSITORIES, content_of, hub_environment, running_hub, weights_fetched
+from tests.support.live import load
+from tests.support.serving import model_status
 
 SPLIT_SET = [f"F32/m-F32-0000{number}-of-00002.gguf" for number in (1, 2)]
 
@@ -147,6 +149,19 @@ def test_download_fetches_one_quantization(tmp_path, hub):
     )
     assert "warning" not in result.stderr and sorted(hub.fetched) == SPLIT_SET
     assert list_model_folders(tmp_path / "models") == ["several:f32"]
+
+
+@pytest.mark.slow
+def test_a_client_loads_a_listed_file_that_drafts_with_another(tmp_path, repository):
+    write_gguf(tmp_path / "models/loose.gguf", "Q8_0", num_tokens=20_000)
+    (tmp_path / "models/several").symlink_to(repository)
+    with running_daemon(tmp_path, {"model": {"max_seq_len": 64}}) as daemon:
+        listed = {model["id"] for model in daemon.request("/v1/models")["data"]}
+        assert listed >= {"loose.gguf", "several:Q4_0"}
+        assert load(daemon, "loose.gguf", draft_model={"draft_model_name": "several:Q4_0"}) is None
+        body = {"prompt": "ab", "max_tokens": 8, "ignore_eos": True}
+        assert daemon.request("/v1/completions", body)["usage"]["completion_tokens"] == 8
+        assert model_status(daemon)["plan"]["draft"]["quantization"] == "Q4_0"
 
 
 @pytest.mark.slow

@@ -114,15 +114,20 @@ class DenseLinearOps:
         return fills_tiles and -tiles % self.num_sms < tiles / 5
 
     def gated(self, inputs: Tensor, gate_up: Tensor, activation: Activation) -> Tensor:
+        output = inputs.new_empty(len(inputs), len(gate_up) // 2)
+        self.gated_into(inputs, gate_up, activation, output)
+        return output
+
+    def gated_into(self, inputs: Tensor, gate_up: Tensor, activation: Activation, output: Tensor) -> None:
+        """`output` may be some columns of a wider tensor."""
         (num_tokens, columns), intermediate = inputs.shape, len(gate_up) // 2
-        output, describe = inputs.new_empty(num_tokens, intermediate), TensorDescriptor.from_tensor
+        describe = TensorDescriptor.from_tensor
         gated_gemm[(min(self.num_sms, _gated_tiles(num_tokens, intermediate)),)](
             describe(inputs, [_GATED_M, _GATED_K]),
             describe(gate_up.view(2, intermediate, columns), [2, _GATED_N, _GATED_K]),
             describe(output, [_GATED_M, _GATED_N]), num_tokens, intermediate, columns,
             activation, num_warps=8, num_stages=4, launch_pdl=True,
         )  # fmt: skip
-        return output
 
 
 def _gated_tiles(num_tokens: int, intermediate: int) -> int:

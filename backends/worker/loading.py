@@ -1,5 +1,6 @@
 """Loads a worker's shard, measures its memory, and builds a model runner that has passed a warm-up."""
 
+import dataclasses
 import gc
 from bisect import bisect_right
 from typing import get_args
@@ -128,14 +129,14 @@ class ShardLoader:
     ) -> Transformer | None:
         load, model = self._load, self._model
         if model.weights.mtp:
-            matrices = replace(matrices, on_bytes=lambda _: self._heartbeat.tick())
+            matrices = dataclasses.replace(matrices, on_bytes=lambda _: self._heartbeat.tick())
             return MtpModel.load(model, matrices, self._plan.device.runs_triton)
         spec, speculation = load.spec.draft, load.speculation
         if not (spec and speculation and load.rank == load.replica.leader_rank):
             return None
         assert speculation.draft_checkpoint
         checkpoint = CheckpointReader(speculation.draft_checkpoint, model.device)
-        shard, matrices = spec.full_shard, replace(matrices, reader=checkpoint)
+        shard, matrices = spec.full_shard, dataclasses.replace(matrices, reader=checkpoint)
         weights = WeightLoader(spec, shard, matrices).load_shard()
         group = GroupCoordinator()  # The draft model is not sharded.
         return Transformer(spec, [shard], weights, kernels, linear_ops, group, self._heartbeat.tick)

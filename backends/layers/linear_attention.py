@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from backends.kernels.interface import DeltaNetParams, LinearInput, LinearOps, RecurrentCache
@@ -30,5 +31,5 @@ class GatedDeltaNet:
     def project_output(self, mixed: Tensor, ops: LinearOps, lora: LayerLora) -> Tensor:
         inputs = mixed
         if self.swapped_heads:
-            inputs = mixed.unflatten(1, (-1, *self.swapped_heads)).transpose(2, 3).flatten(1)
+            inputs = torch.unflatten(mixed, 1, (-1, *self.swapped_heads)).transpose(2, 3).flatten(1)
         return lora.add("out_proj", mixed, ops.linear(inputs, self.out_proj))

@@ -17,6 +17,7 @@ REFERENCE_DEQUANT_ELEMENTS = 2**22  # weights that the reference kernel dequanti
 CUBLAS_DEQUANT_ELEMENTS = 2**25  # weights that are dequantized for cuBLAS at one time
 MAX_FUSED_ROWS = 256  # with more inputs, dequantizing once is cheaper than doing so for each tile
 SPLIT_K_ELEMENTS = 2**22  # partial sums of a split-K matmul
+MAX_SPLITS = 8
 MAX_TILE_ROWS = 128  # input rows in a kernel's tile
 
 _REFERENCE_BYTES_PER_WEIGHT = 10  # two integer copies, the float32 value, its scale and its zero point
@@ -25,9 +26,12 @@ _REFERENCE_BYTES_PER_WEIGHT = 10  # two integer copies, the float32 value, its s
 class Packing(NamedTuple):
     """A row is packed as tiles of 128 quantized values in 32-bit words, with a scale for each group.
 
-    The values at the same bits of a tile's words form a plane of 16 or 32 adjacent columns. A kernel extracts
-    a plane with one mask, so a plane must not span two groups. Where the checkpoint's groups do not line up
-    with planes, the columns are permuted and padded, and the inputs are permuted to match.
+    Integers come in chunks of 16 words, which hold 4 stripes of 32 columns in int4, or 2 in int8. The halves
+    of word j hold columns 2j and 2j + 1 of each stripe, so one mask extracts a pair for a tensor core.
+
+    A plane is the 16 adjacent columns in int4, or 32 otherwise, that always share a scale. Where the
+    checkpoint's groups do not line up with planes, the columns are permuted and padded, and the inputs are
+    permuted to match.
 
     FP8 rows are plain e4m3 bytes in column order, which FP8 tensor cores read as they are.
 
@@ -70,7 +74,7 @@ class Packing(NamedTuple):
 
 def max_splits(width: int) -> int:
     """The largest split-K factor. A loop over fewer than four tiles ends before its loads overlap."""
-    return min(8, width // (4 * TILE_COLUMNS))
+    return min(MAX_SPLITS, width // (4 * TILE_COLUMNS))
 
 
 def choose_packing(
@@ -149,6 +153,8 @@ def matmul_scratch_bytes(
                 size = inputs * width * itemsize if packing.orders else 0  # the permuted inputs
             if not (linear.routing and runs_triton):
                 size += _workspace_bytes(width, segment.num_rows, inputs, itemsize, runs_triton)
+            if runs_triton and weight_format.kind == "fp8" and not linear.routing:
+                size += inputs * (width + 4)  # the quantized inputs and their scales
             most = max(most, size)
         return most
 

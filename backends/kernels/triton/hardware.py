@@ -31,8 +31,13 @@ def pdl_wait():
 @triton.jit
 def prefetch(start, size_bytes):
     """Prefetches the start of this range into L2."""
+    offsets = tl.minimum(tl.arange(0, _PREFETCHED_LINES) * _LINE_BYTES, size_bytes - 1)
+    prefetch_lines(start.to(tl.int64) + offsets)
+
+
+@triton.jit
+def prefetch_lines(addresses):
     if cuda_capability_geq(9):
-        addresses = start.to(tl.int64) + tl.minimum(
-            tl.arange(0, _PREFETCHED_LINES) * _LINE_BYTES, size_bytes - 1
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1];", "=r,l", [addresses.to(tl.int64)], tl.int32, False, 1
         )
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [addresses], tl.int32, False, 1)

@@ -12,9 +12,10 @@ from backends.kernels.triton.dequantize import (
 )
 from backends.kernels.triton.hardware import pdl_wait
 from backends.kernels.triton.routing import local_expert
-from loaders.planner.matrix_memory import TILE_COLUMNS
+from loaders.planner.matrix_memory import MAX_SPLITS, TILE_COLUMNS
 
 _TILE = tl.constexpr(TILE_COLUMNS)
+_MAX_SPLITS = tl.constexpr(MAX_SPLITS)
 
 
 @triton.jit
@@ -146,6 +147,19 @@ def gemm(
         acc += tl.load(bias + clamped_rows).to(tl.float32)
     offsets = (output_ids.to(tl.int64) * tl.num_programs(1) + tl.program_id(1)) * output_stride
     tl.store(output + offsets[None, :] + row_ids[:, None], acc, is_valid[None, :] & (row_ids[:, None] < rows))
+
+
+@triton.jit(do_not_specialize=["splits"])
+def sum_splits(parts, bias, output, output_stride, width, splits, BLOCK: tl.constexpr):
+    """Reduces [tokens, splits, width] to [tokens, width], in a fixed order so that results are repeatable."""
+    token = tl.program_id(0).to(tl.int64)
+    offsets = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    mask = offsets < width
+    total = tl.zeros((BLOCK,), tl.float32) if bias is None else tl.load(bias + offsets, mask).to(tl.float32)
+    pdl_wait()
+    for split in tl.static_range(_MAX_SPLITS):
+        total += tl.load(parts + (token * splits + split) * width + offsets, mask & (split < splits), 0.0)
+    tl.store(output + token * output_stride + offsets, total, mask)
 
 
 @triton.jit(do_not_specialize=["rows", "groups"], do_not_specialize_on_alignment=["scales"])

@@ -81,8 +81,8 @@ class PackedLinearOps:
             tile_inputs, tile_rows, TILE_COLUMNS, num_warps=warps, num_stages=stages,
         )  # fmt: skip
         if splits > 1:
-            routing.sum_partials[(num_tokens, math.ceil(rows / _BLOCK))](
-                parts, bias, output, output.stride(0), rows, splits, _BLOCK
+            matmul.sum_splits[(num_tokens, math.ceil(rows / _BLOCK))](
+                parts, bias, output, output.stride(0), rows, splits, _BLOCK, launch_pdl=self.hopper
             )
 
     def _tiles(self, inputs: int, like: Tensor) -> tuple[int, int, int]:

@@ -48,7 +48,7 @@ EXPERT_SHAPES = {
     "gpt-oss-20b": (32, 4, 2880, 2880),
     "Qwen3.6-35B-A3B": (256, 8, 2048, 512),
 }
-TOKEN_COUNTS = (1, 16, 256, 2048)
+TOKEN_COUNTS = (1, 4, 16, 256, 2048)
 ROTATED_BYTES = 256 * 2**20
 
 Calls = list[Callable[[], Tensor]]

@@ -2,8 +2,9 @@
 
 Codes become floats without a conversion instruction. The lowest bits of a float count in units of its
 smallest subnormal, so a code that is masked in place is already a number, a tiny one, and arithmetic on
-subnormals runs at full speed. Likewise, e4m3 bits shifted to float32's bit positions read as their value
-times 2**-120. `fp4.py` decodes MXFP4 and NVFP4.
+subnormals runs at full speed. Likewise, e4m3 bits shifted to a wider float's bit positions read as their
+value times a power of two. For tensor cores this is done to two 16-bit floats at once, and for a GEMV to one
+float32. `fp4.py` decodes MXFP4 and NVFP4.
 """
 
 import math
@@ -22,9 +23,8 @@ _TILE = tl.constexpr(TILE_COLUMNS)
 _ZERO_MASK = tl.constexpr(packed.ZERO_MASK)
 _SCALE_MASK = tl.constexpr(~packed.ZERO_MASK)
 
-
-# `pair_steps` returns steps of this size, which is the largest that one multiplication gets from float16's
-# subnormals. It also keeps a scale, once it is divided by this, clear of those subnormals.
+# `pair_steps` returns multiples of STEP. One multiplication gets no more from float16's subnormals, and a
+# small scale, once divided by STEP, keeps its precision in float16.
 _STEP_EXPONENT = tl.constexpr(-9)
 STEP = tl.constexpr(2.0**_STEP_EXPONENT.value)
 
@@ -78,25 +78,33 @@ def scale_and_zero(words, FORMAT: tl.constexpr):
 
 
 @triton.jit
-def pair_steps(words, zero, PLANE: tl.constexpr, DTYPE: tl.constexpr, FORMAT: tl.constexpr):
-    """Returns (code - zero) * STEP, exactly, for the pair of codes that each word has of one plane."""
+def pair_steps(words, zero, STRIPE: tl.constexpr, DTYPE: tl.constexpr, FORMAT: tl.constexpr):
+    """Returns (code - zero) * STEP, exactly, for the pair of codes that each word has of one stripe.
+
+    FP8 has no zero point, and its STRIPE says which half of the word holds the pair.
+    """
     # This power of two turns DTYPE's smallest subnormal into STEP.
     EXPONENT: tl.constexpr = _STEP_EXPONENT + (133 if DTYPE.is_bf16() else 24)
     if FORMAT.kind == "fp8":
         # The exponent and mantissa move to their places. The smallest e4m3 number is 2**-9.
         SHIFT: tl.constexpr = 4 if DTYPE.is_bf16() else 7
-        bits = pairs.spread_bytes(words, PLANE) << SHIFT & (0x7F007F << SHIFT) + pairs.SIGNS
+        bits = pairs.spread_bytes(words, STRIPE) << SHIFT & (0x7F007F << SHIFT) + pairs.SIGNS
         steps = pairs.multiply(bits, pairs.power_of_two(EXPONENT - SHIFT - 9, DTYPE), DTYPE)
     else:
         BITS: tl.constexpr = 32 // FORMAT.codes_per_word
-        OFFSET: tl.constexpr = BITS * PLANE % 8  # A subnormal bfloat16 has room for one byte.
-        codes = words >> BITS * PLANE - OFFSET & ((1 << BITS) - 1 << OFFSET) * 0x10001
+        OFFSET: tl.constexpr = BITS * STRIPE % 8  # A subnormal bfloat16 has room for one byte.
+        codes = words >> BITS * STRIPE - OFFSET & ((1 << BITS) - 1 << OFFSET) * 0x10001
         if FORMAT.has_zeros:
             offset = pairs.multiply(zero * 0x10001, pairs.power_of_two(EXPONENT, DTYPE) + pairs.SIGNS, DTYPE)
         else:
             offset = pairs.power_of_two(BITS - 1 + _STEP_EXPONENT, DTYPE) + pairs.SIGNS
         steps = pairs.fma(codes, pairs.power_of_two(EXPONENT - OFFSET, DTYPE), offset, DTYPE)
     return steps
+
+
+@triton.jit
+def scale_pairs(steps, scale, DTYPE: tl.constexpr):
+    return pairs.multiply(steps, pairs.both_halves(scale * (1 / STEP), DTYPE), DTYPE)
 
 
 @triton.jit
@@ -114,20 +122,23 @@ def _by_half(first, second):
 
 
 @triton.jit
-def _load_plane(
-    tile_words, row_scales, plane_groups, start, groups, PLANE: tl.constexpr, DTYPE: tl.constexpr,
+def _load_stripe(
+    tile_words, row_scales, plane_groups, start, groups, STRIPE: tl.constexpr, DTYPE: tl.constexpr,
     FORMAT: tl.constexpr,
 ):  # fmt: skip
-    """Returns 32 columns of a tile. The compiler merges the loads that several planes repeat."""
+    """Returns 32 columns of a tile. The compiler merges the loads that several stripes repeat.
+
+    Triton dequantizes in the tensor cores' layout only if every operand here is a load or a constant.
+    """
     ROWS: tl.constexpr = tile_words.shape[0]
-    PLANES: tl.constexpr = FORMAT.codes_per_word // 2
-    INDEX: tl.constexpr = 0 if FORMAT.kind == "fp8" else PLANE % PLANES
+    STRIPES: tl.constexpr = FORMAT.codes_per_word // 2
+    INDEX: tl.constexpr = 0 if FORMAT.kind == "fp8" else STRIPE % STRIPES
     offsets = tl.arange(0, 16)[None, :]
     if FORMAT.kind == "fp8":
-        words = tl.load(tile_words.to(tl.pointer_type(tl.int16)) + 16 * PLANE + offsets).to(tl.int32)
+        words = tl.load(tile_words.to(tl.pointer_type(tl.int16)) + 16 * STRIPE + offsets).to(tl.int32)
     else:
-        words = tl.load(tile_words + PLANE // PLANES * 16 + offsets)
-    columns = start + 32 * PLANE // FORMAT.scale_columns * FORMAT.scale_columns
+        words = tl.load(tile_words + STRIPE // STRIPES * 16 + offsets)
+    columns = start + 32 * STRIPE // FORMAT.scale_columns * FORMAT.scale_columns
     scale_words = load_scale_words(row_scales, plane_groups, columns, groups, FORMAT)
     if FORMAT.scale_columns == 16:
         second = load_scale_words(row_scales, plane_groups, columns + 16, groups, FORMAT)
@@ -135,10 +146,10 @@ def _load_plane(
     scale, zero = scale_and_zero(scale_words, FORMAT)
     PAIR: tl.constexpr = tl.float16 if DTYPE.is_fp32() else DTYPE
     steps = pair_steps(words, zero, INDEX, PAIR, FORMAT)
-    if FORMAT.group_size and DTYPE == PAIR:
-        steps = pairs.multiply(steps, pairs.both_halves(scale * (1 / STEP), PAIR), PAIR)
+    if FORMAT.group_size and not DTYPE.is_fp32():
+        steps = scale_pairs(steps, scale, PAIR)
     values = pairs.unpair(steps, PAIR).to(DTYPE)
-    if FORMAT.group_size and DTYPE != PAIR:
+    if FORMAT.group_size and DTYPE.is_fp32():
         values *= scale[:, :, None] * (1 / STEP)
     return tl.reshape(values, (ROWS, 32))
 
@@ -156,12 +167,12 @@ def load_tile(
     else:
         tile_words = words + (row_ids * (width // _TILE) + start // _TILE) * (_TILE // FORMAT.codes_per_word)
         row_scales = scales + row_ids * groups * FORMAT.scale_words
-        planes = ()
-        for plane in tl.static_range(4):
-            planes += (
-                _load_plane(tile_words, row_scales, plane_groups, start, groups, plane, DTYPE, FORMAT),
+        stripes = ()
+        for stripe in tl.static_range(4):
+            stripes += (
+                _load_stripe(tile_words, row_scales, plane_groups, start, groups, stripe, DTYPE, FORMAT),
             )
-        weights = _concatenate(_concatenate(planes[0], planes[1]), _concatenate(planes[2], planes[3]))
+        weights = _concatenate(_concatenate(stripes[0], stripes[1]), _concatenate(stripes[2], stripes[3]))
     return weights
 
 
@@ -206,25 +217,25 @@ def row_dots(
     if FORMAT.is_fp4:
         total = fp4.dots(inputs, words, scales, row_ids, COLUMNS, WIDTH, FORMAT.group_size, THREADS)
     else:
-        total = _plane_dots(
+        total = _code_dots(
             inputs, words, scales, plane_groups, row_ids, COLUMNS, WIDTH, GROUPS, FORMAT, THREADS
         )
     return total
 
 
 @triton.jit
-def _plane_dots(
+def _code_dots(
     inputs, words, scales, plane_groups, row_ids, COLUMNS: tl.constexpr, WIDTH: tl.constexpr,
     GROUPS: tl.constexpr, FORMAT: tl.constexpr, THREADS: tl.constexpr,
 ):  # fmt: skip
     """Multiplies one input row by integers or FP8, at one mask and one multiply-add per weight.
 
-    A thread takes 4 words from each row, which hold 8 adjacent columns of each plane. It sums codes times
-    inputs over the planes that share a scale, and only then applies the zero point and scale.
+    A thread takes 4 words from each row, which hold 8 adjacent columns of each stripe. It sums codes times
+    inputs over the stripes that share a scale, and only then applies the zero point and scale.
     """
-    PLANES: tl.constexpr = FORMAT.codes_per_word // 2
+    STRIPES: tl.constexpr = FORMAT.codes_per_word // 2
     IS_FP8: tl.constexpr = FORMAT.kind == "fp8"
-    PLANES_PER_SCALE: tl.constexpr = PLANES if IS_FP8 else min(PLANES, max(1, FORMAT.scale_columns // 32))
+    STRIPES_PER_SCALE: tl.constexpr = STRIPES if IS_FP8 else min(STRIPES, max(1, FORMAT.scale_columns // 32))
     ROW_WORDS: tl.constexpr = WIDTH // FORMAT.codes_per_word
     ROWS: tl.constexpr = row_ids.shape[0]
     # Scales are loaded as a flat list, which hands each to the thread that has its words.
@@ -237,27 +248,27 @@ def _plane_dots(
         offsets = step * 4 * THREADS + tl.arange(0, 4 * THREADS)[None, :]
         mask = (offsets < ROW_WORDS) | (ROW_WORDS % (4 * THREADS) == 0)
         codes = _deinterleave_four(tl.load(words + row_ids[:, None] * ROW_WORDS + offsets, mask, 0))
-        start = step * THREADS * 8 * PLANES
-        for first in tl.static_range(0, PLANES, PLANES_PER_SCALE):
-            columns = tl.minimum(start + plane_column(flat_threads, first, FORMAT), WIDTH - 1)
+        start = step * THREADS * 8 * STRIPES
+        for first in tl.static_range(0, STRIPES, STRIPES_PER_SCALE):
+            columns = tl.minimum(start + stripe_column(flat_threads, first, FORMAT), WIDTH - 1)
             scale, zero = scale_and_zero(
                 load_scale_words(row_scales, plane_groups, columns, GROUPS, FORMAT), FORMAT
             )
             dots, input_sums = tl.zeros((ROWS, THREADS), tl.float32), tl.zeros((1, THREADS), tl.float32)
-            for plane in tl.static_range(first, first + PLANES_PER_SCALE):
-                column_ids = start + plane_column(lanes // 8, plane, FORMAT) + lanes % 8
+            for stripe in tl.static_range(first, first + STRIPES_PER_SCALE):
+                column_ids = start + stripe_column(lanes // 8, stripe, FORMAT) + lanes % 8
                 column_ids = tl.max_contiguous(tl.multiple_of(column_ids, (1, 8)), (1, 8))
-                is_input = (column_ids < COLUMNS) | (COLUMNS % (8 * PLANES * THREADS) == 0)
+                is_input = (column_ids < COLUMNS) | (COLUMNS % (8 * STRIPES * THREADS) == 0)
                 values = tl.load(inputs + column_ids, is_input, 0.0).to(tl.float32)
                 even, odd = tl.split(tl.reshape(values, (1, 4 * THREADS, 2)))
                 by_half = _deinterleave_four(even), _deinterleave_four(odd)
                 for column in tl.static_range(8):
                     value = by_half[column % 2][column // 2]
                     if IS_FP8:
-                        subnormal, factor = _extract_code(codes[2 * plane + column // 4], column % 4, FORMAT)
+                        subnormal, factor = _extract_code(codes[2 * stripe + column // 4], column % 4, FORMAT)
                     else:
                         subnormal, factor = _extract_code(
-                            codes[column // 2], column % 2 * PLANES + plane, FORMAT
+                            codes[column // 2], column % 2 * STRIPES + stripe, FORMAT
                         )
                     dots += subnormal * (value * factor)
                     input_sums += value
@@ -271,12 +282,12 @@ def _plane_dots(
 
 
 @triton.jit
-def plane_column(threads, PLANE: tl.constexpr, FORMAT: tl.constexpr):
-    """Threads take 4 words each along a row. Returns the first of each one's 8 columns in a plane."""
+def stripe_column(threads, STRIPE: tl.constexpr, FORMAT: tl.constexpr):
+    """Threads take 4 words each along a row. Returns the first of each one's 8 columns in a stripe."""
     if FORMAT.kind == "fp8":
-        column = 16 * threads + 8 * PLANE
+        column = 16 * threads + 8 * STRIPE
     else:
-        column = threads // 4 * (16 * FORMAT.codes_per_word) + 32 * PLANE + threads % 4 * 8
+        column = threads // 4 * (16 * FORMAT.codes_per_word) + 32 * STRIPE + threads % 4 * 8
     return column
 
 

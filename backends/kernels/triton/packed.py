@@ -2,14 +2,15 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from backends.kernels.linear import dequantize_and_matmul
 from backends.kernels.triton import matmul, routing
-from backends.kernels.triton.dequantize import format_of
 from backends.kernels.triton.hardware import LARGE_SHARED_MEMORY_BYTES
+from backends.kernels.triton.products import operands
 from backends.quantization.packed import PackedMatrix
 from loaders.models.ffn import Activation
 from loaders.planner.matrix_memory import (
@@ -20,9 +21,17 @@ from loaders.planner.matrix_memory import (
     TILE_COLUMNS,
 )
 
-_INPUT_TILES = (16, 32, 64, MAX_TILE_ROWS)
+_TOKEN_TILES = (16, 32, 64, MAX_TILE_ROWS)
 _BLOCK = 1024
-WARM_UP_TOKEN_COUNTS = (1, *_INPUT_TILES, MAX_FUSED_ROWS + 1)
+WARM_UP_TOKEN_COUNTS = (1, 2, *_TOKEN_TILES, MAX_FUSED_ROWS + 1)
+
+
+class _Tiles(NamedTuple):
+    tokens: int
+    rows: int
+    warps: int
+    stages: int
+    splits: int
 
 
 @dataclass(frozen=True)
@@ -32,10 +41,18 @@ class PackedLinearOps:
     hopper: bool
 
     def fuses_activation(self, num_tokens: int, gate_up: PackedMatrix) -> bool:
-        return False
+        """A fused product cannot split K across launches, and FP4's GEMV has no fused form."""
+        if len(gate_up.sections) > 1:
+            return False
+        if num_tokens > MAX_FUSED_ROWS:
+            return False
+        return num_tokens > 1 and self._tiles(num_tokens, gate_up, itemsize=2).splits == 1
 
     def gated(self, inputs: Tensor, gate_up: PackedMatrix, activation: Activation) -> Tensor:
-        raise NotImplementedError
+        inputs = _permute_inputs(inputs.contiguous(), gate_up)
+        output = inputs.new_empty(len(inputs), gate_up.shape[0] // 2)
+        self._gemm(inputs, gate_up, None, output, activation)
+        return output
 
     def linear_into(self, inputs: Tensor, matrix: PackedMatrix, bias: Tensor | None, output: Tensor) -> None:
         """`matrix` is one section. `output` may be some columns of a wider tensor."""
@@ -43,54 +60,59 @@ class PackedLinearOps:
         if len(inputs) == 1:
             self._gemv(inputs, matrix, bias, output)
         elif len(inputs) <= MAX_FUSED_ROWS:
-            self._gemm(inputs, matrix, bias, output)
+            self._gemm(inputs, matrix, bias, output, None)
         else:
             dequantize_and_matmul(inputs, matrix, output, _dequantize, CUBLAS_DEQUANT_ELEMENTS)
             if bias is not None:
                 output += bias
 
     def _gemv(self, inputs: Tensor, matrix: PackedMatrix, bias: Tensor | None, output: Tensor) -> None:
-        packing, rows, warps = matrix.packing, output.shape[1], 4
-        row_words, warp_words = packing.width // packing.planes, 32 * 4
+        (rows, row_words), (tensors, layout) = matrix.words.shape, operands(matrix)
+        warps, warp_words, block_rows = 4, 32 * 4, 8
         while warps > 1 and -row_words % (warps * warp_words) > row_words // 6:  # too many would idle
             warps //= 2
-        matmul.gemv[(math.ceil(rows / 8), 1)](
-            inputs, *_tensors(matrix), None, bias, output, 0, 0, 0, 0, output.stride(0), 0, 1, rows,
-            inputs.shape[1], packing.width, packing.groups.size, format_of(packing), 1, 8, warps * warp_words,
+        matmul.gemv[(math.ceil(rows / block_rows),)](
+            inputs, tensors, bias, output, rows, layout, block_rows, 32 * warps,
             num_warps=warps, num_stages=1, launch_pdl=self.hopper,
         )  # fmt: skip
 
-    def _gemm(self, inputs: Tensor, matrix: PackedMatrix, bias: Tensor | None, output: Tensor) -> None:
-        """A small batch leaves most SMs idle, so K is split. The split depends only on the tile size."""
-        packing, (num_tokens, rows) = matrix.packing, output.shape
-        tile_inputs = next((size for size in _INPUT_TILES if num_tokens <= size), MAX_TILE_ROWS)
-        tile_rows, warps, stages = self._tiles(tile_inputs, inputs)
-        target_programs, max_inputs = 4 * self.num_sms, tile_inputs
-        if tile_inputs == MAX_TILE_ROWS:  # one such program fills an SM
-            target_programs, max_inputs = self.num_sms, MAX_FUSED_ROWS
-        row_tiles = math.ceil(rows / tile_rows)
-        splits = min(
-            packing.max_splits, target_programs // row_tiles, SPLIT_K_ELEMENTS // (max_inputs * rows)
-        )
-        splits = max(1, splits)
+    def _gemm(
+        self, inputs: Tensor, matrix: PackedMatrix, bias: Tensor | None, output: Tensor,
+        activation: Activation | None,
+    ) -> None:  # fmt: skip
+        (num_tokens, rows), (tensors, layout) = output.shape, operands(matrix)
+        tiles = self._tiles(num_tokens, matrix, inputs.element_size())
+        splits = 1 if activation else tiles.splits
         parts = output if splits == 1 else inputs.new_empty((num_tokens * splits, rows), dtype=torch.float32)
-        matmul.gemm[(math.ceil(num_tokens / tile_inputs) * row_tiles, splits)](
-            inputs, *_tensors(matrix), None, None, bias if splits == 1 else None, parts, 0, 0, 0, 0,
-            parts.stride(0), num_tokens, rows, inputs.shape[1], packing.width, packing.groups.size, 1,
-            math.ceil(packing.width / (splits * TILE_COLUMNS)) * TILE_COLUMNS, format_of(packing),
-            tile_inputs, tile_rows, TILE_COLUMNS, num_warps=warps, num_stages=stages,
+        matmul.gemm[(math.ceil(num_tokens / tiles.tokens) * math.ceil(matrix.shape[0] / tiles.rows), splits)](
+            inputs, tensors, bias if splits == 1 else None, parts, parts.stride(0), num_tokens, rows,
+            layout.columns, layout.width, layout.groups, math.ceil(layout.width / (splits * TILE_COLUMNS)),
+            layout.format, activation, tiles.tokens, tiles.rows,
+            num_warps=tiles.warps, num_stages=tiles.stages, launch_pdl=self.hopper,
         )  # fmt: skip
         if splits > 1:
             matmul.sum_splits[(num_tokens, math.ceil(rows / _BLOCK))](
                 parts, bias, output, output.stride(0), rows, splits, _BLOCK, launch_pdl=self.hopper
             )
 
-    def _tiles(self, inputs: int, like: Tensor) -> tuple[int, int, int]:
-        if like.element_size() == 4:  # tensor cores do not multiply float32 exactly
-            return 32, 4 if inputs <= 32 else 8, 2
-        if inputs <= 64:
-            return 64, 4, 4 if inputs < 64 else 3
-        return 128, 8, 3 if self.shared_memory_bytes >= LARGE_SHARED_MEMORY_BYTES else 2
+    def _tiles(self, num_tokens: int, matrix: PackedMatrix, itemsize: int) -> _Tiles:
+        """A small batch leaves most SMs idle, so K is split. The split depends only on the tile size."""
+        tokens = next((size for size in _TOKEN_TILES if num_tokens <= size), MAX_TILE_ROWS)
+        if itemsize == 4:  # tensor cores do not multiply float32 exactly
+            rows, warps, stages = 32, 4 if tokens <= 32 else 8, 2
+        elif tokens <= 64:
+            rows, warps, stages = 64, 4, 4 if tokens < 64 else 3
+        else:
+            rows, warps, stages = 128, 8, 3 if self.shared_memory_bytes >= LARGE_SHARED_MEMORY_BYTES else 2
+        programs, max_tokens = 4 * self.num_sms, tokens
+        if tokens == MAX_TILE_ROWS:  # one such program fills an SM
+            programs, max_tokens = self.num_sms, MAX_FUSED_ROWS
+        splits = min(
+            matrix.packing.max_splits,
+            programs // math.ceil(matrix.shape[0] / rows),
+            SPLIT_K_ELEMENTS // (max_tokens * matrix.shape[0]),
+        )
+        return _Tiles(tokens, rows, warps, stages, max(1, splits))
 
 
 def _permute_inputs(inputs: Tensor, matrix: PackedMatrix) -> Tensor:
@@ -105,13 +127,13 @@ def _permute_inputs(inputs: Tensor, matrix: PackedMatrix) -> Tensor:
 
 
 def _dequantize(matrix: PackedMatrix, dtype: torch.dtype) -> Tensor:
-    packing, rows, block_rows = matrix.packing, matrix.shape[0], 64
-    output = matrix.words.new_empty((rows, packing.width), dtype=dtype)
-    matmul.dequantize[(math.ceil(packing.width / TILE_COLUMNS), math.ceil(rows / block_rows))](
-        *_tensors(matrix), output, rows, packing.width, packing.groups.size, format_of(packing), block_rows
-    )
+    output = matrix.words.new_empty((matrix.shape[0], matrix.packing.width), dtype=dtype)
+    _dequantize_into(matrix, output)
     return output
 
 
-def _tensors(matrix: PackedMatrix) -> tuple[Tensor, Tensor, Tensor | None]:
-    return matrix.words, matrix.scales, matrix.plane_groups if matrix.packing.uneven else None
+def _dequantize_into(matrix: PackedMatrix, output: Tensor) -> None:
+    (tensors, layout), rows, block_rows = operands(matrix), len(output), 64
+    matmul.dequantize[(math.ceil(layout.width / TILE_COLUMNS), math.ceil(rows / block_rows))](
+        *tensors, output, rows, layout.width, layout.groups, layout.format, block_rows
+    )

@@ -48,7 +48,8 @@ def test_every_kernel_compiles(monkeypatch, capability):
     for rows in (1, 16, 300):
         ops.linear(torch.empty(rows, 1024, dtype=torch.bfloat16), matrix)
     ops.linear(torch.empty(1, 5120, dtype=torch.bfloat16), torch.empty(8, 5120, dtype=torch.bfloat16))
-    ops.linear(gate_up[:300], empty("nvfp4", torch.bfloat16, 1, 64, 1024)[0])
+    for rows in (1, 300):
+        ops.linear(gate_up[:rows], empty("nvfp4", torch.bfloat16, 1, 64, 1024)[0])
     expected = kernel_names(dense, matmul) | {"permute_columns"}
     assert {kernel.__name__ for kernel, _ in compiled} == expected - (set() if fused else {"gated_gemm"})
     assert_all_fit(compiled, capability)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from backends.kernels.linear import dequantize_and_matmul
-from backends.kernels.triton import matmul, routing
-from backends.kernels.triton.hardware import LARGE_SHARED_MEMORY_BYTES
+from backends.kernels.triton import matmul, routing, skinny
+from backends.kernels.triton.hardware import LARGE_SHARED_MEMORY_BYTES, next_power_of_two
 from backends.kernels.triton.products import operands
 from backends.quantization.packed import PackedMatrix
 from loaders.models.ffn import Activation
@@ -46,18 +46,25 @@ class PackedLinearOps:
             return False
         if num_tokens > MAX_FUSED_ROWS:
             return False
+        if num_tokens <= skinny.MMA_TOKENS and not gate_up.packing.is_fp4:
+            return True
         return num_tokens > 1 and self._tiles(num_tokens, gate_up, itemsize=2).splits == 1
 
     def gated(self, inputs: Tensor, gate_up: PackedMatrix, activation: Activation) -> Tensor:
         inputs = _permute_inputs(inputs.contiguous(), gate_up)
         output = inputs.new_empty(len(inputs), gate_up.shape[0] // 2)
-        self._gemm(inputs, gate_up, None, output, activation)
+        if _is_skinny(inputs, gate_up):
+            self._skinny(inputs, gate_up, None, output, activation)
+        else:
+            self._gemm(inputs, gate_up, None, output, activation)
         return output
 
     def linear_into(self, inputs: Tensor, matrix: PackedMatrix, bias: Tensor | None, output: Tensor) -> None:
         """`matrix` is one section. `output` may be some columns of a wider tensor."""
         inputs = _permute_inputs(inputs, matrix)
-        if len(inputs) == 1:
+        if _is_skinny(inputs, matrix):
+            self._skinny(inputs, matrix, bias, output, None)
+        elif len(inputs) == 1:
             self._gemv(inputs, matrix, bias, output)
         elif len(inputs) <= MAX_FUSED_ROWS:
             self._gemm(inputs, matrix, bias, output, None)
@@ -65,6 +72,18 @@ class PackedLinearOps:
             dequantize_and_matmul(inputs, matrix, output, _dequantize, CUBLAS_DEQUANT_ELEMENTS)
             if bias is not None:
                 output += bias
+
+    def _skinny(
+        self, inputs: Tensor, matrix: PackedMatrix, bias: Tensor | None, output: Tensor,
+        activation: Activation | None,
+    ) -> None:  # fmt: skip
+        tensors, layout = operands(matrix)
+        rows = matrix.shape[0]
+        warps = min(8, next_power_of_two(matrix.words.shape[1] // skinny.CHUNK_WORDS))
+        skinny.skinny_gemm[(math.ceil(rows / skinny.ROWS),)](
+            inputs, tensors, bias, output, len(inputs), rows, output.stride(0), layout, activation, warps,
+            num_warps=warps, num_stages=1, launch_pdl=self.hopper,
+        )  # fmt: skip
 
     def _gemv(self, inputs: Tensor, matrix: PackedMatrix, bias: Tensor | None, output: Tensor) -> None:
         (rows, row_words), (tensors, layout) = matrix.words.shape, operands(matrix)
@@ -113,6 +132,13 @@ class PackedLinearOps:
             SPLIT_K_ELEMENTS // (max_tokens * matrix.shape[0]),
         )
         return _Tiles(tokens, rows, warps, stages, max(1, splits))
+
+
+def _is_skinny(inputs: Tensor, matrix: PackedMatrix) -> bool:
+    """That kernel loads the inputs in pairs."""
+    num_tokens, columns = inputs.shape
+    has_pairs = inputs.element_size() == 2 and columns % 2 == 0
+    return num_tokens <= skinny.MMA_TOKENS and has_pairs and not matrix.packing.is_fp4
 
 
 def _permute_inputs(inputs: Tensor, matrix: PackedMatrix) -> Tensor:

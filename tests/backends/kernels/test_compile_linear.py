@@ -1,5 +1,7 @@
 """Compiles the matrix products for each supported GPU, as their launcher would, on a machine with no GPU."""
 
+import re
+
 import pytest
 import torch
 
@@ -50,7 +52,7 @@ def test_every_kernel_compiles(monkeypatch, capability):
     ops.linear(torch.empty(1, 5120, dtype=torch.bfloat16), torch.empty(8, 5120, dtype=torch.bfloat16))
     for rows in (1, 300):
         ops.linear(gate_up[:rows], empty("nvfp4", torch.bfloat16, 1, 64, 1024)[0])
-    expected = kernel_names(dense, matmul) | {"permute_columns"}
+    expected = kernel_names(dense, matmul) | {"permute_columns", "skinny_gemm"}
     assert {kernel.__name__ for kernel, _ in compiled} == expected - (set() if fused else {"gated_gemm"})
     assert_all_fit(compiled, capability)
     assert_subnormals_are_kept(compiled)
@@ -58,7 +60,7 @@ def test_every_kernel_compiles(monkeypatch, capability):
 
 def assert_subnormals_are_kept(compiled):
     for kernel, binary in compiled:
-        if kernel.__name__ in ("gemv", "gemm", "dequantize"):
+        if kernel.__name__ in ("gemv", "skinny_gemm", "gemm", "dequantize"):
             assert ".ftz" not in binary.asm["ptx"], "codes are subnormal numbers"
 
 
@@ -69,6 +71,33 @@ def test_wgmma_is_awaited_before_its_registers_are_overwritten(monkeypatch, name
     TritonLinearOps(1, SHARED_MEMORY_BYTES[90]).linear(torch.empty(16, 1024, dtype=torch.bfloat16), matrix)
     _, last_dot, rest = compiled[0][1].asm["ptx"].rpartition("wgmma.mma_async")
     assert last_dot and "wgmma.wait_group.sync.aligned 0" in rest.partition("bra")[0]
+
+
+@pytest.mark.parametrize("capability", [90, pytest.param(86, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "int4",
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in ("int4 by 32, no zeros", "int4 by 64, act-order", "int8", "fp8 by 128")
+        ),
+    ],
+)
+def test_weights_stay_in_their_threads_registers(monkeypatch, capability, name):
+    """The skinny kernel is only right if Triton gives element i of a flat tensor to thread i."""
+    compiled = compile_only(monkeypatch, capability)
+    for rows in (4, 16):
+        run_layer(linear_ops(capability), name, torch.bfloat16, rows)
+    binaries = {kernel.__name__: binary.asm for kernel, binary in compiled}
+    ir = binaries["skinny_gemm"]["ttgir"]
+    (layout,) = set(re.findall(r"mma\.sync.*? : tensor<\d+xi32, (.*?)>, tensor", ir))
+    assert f"{layout} = #ttg.blocked<{{sizePerThread = [1], threadsPerWarp = [32]," in ir
+    # The GEMM is slow if Triton moves the dequantized weights to other threads through shared memory.
+    loop = next(
+        block for block in binaries["gemm"]["ptx"].split("$L__BB") if "mma" in block and "x2" in block
+    )
+    assert not re.search(r"st\.shared|stmatrix|shfl", loop)
 
 
 @pytest.mark.slow

@@ -9,10 +9,12 @@ from torch import Tensor
 
 from backends.kernels.linear import dequantize_and_matmul
 from backends.kernels.triton import matmul, routing, skinny
+from backends.kernels.triton.dense import DenseLinearOps
 from backends.kernels.triton.hardware import LARGE_SHARED_MEMORY_BYTES, next_power_of_two
 from backends.kernels.triton.products import operands
 from backends.quantization.packed import PackedMatrix
 from loaders.models.ffn import Activation
+from loaders.models.shard import Span
 from loaders.planner.matrix_memory import (
     CUBLAS_DEQUANT_ELEMENTS,
     MAX_FUSED_ROWS,
@@ -23,6 +25,7 @@ from loaders.planner.matrix_memory import (
 
 _TOKEN_TILES = (16, 32, 64, MAX_TILE_ROWS)
 _BLOCK = 1024
+_WAVE_ROWS = 1024  # with 2,048 tokens, the dense gated GEMM has about one tile of these for each SM
 WARM_UP_TOKEN_COUNTS = (1, 2, *_TOKEN_TILES, MAX_FUSED_ROWS + 1)
 
 
@@ -40,12 +43,16 @@ class PackedLinearOps:
     shared_memory_bytes: int
     hopper: bool
 
+    @property
+    def _dense(self) -> DenseLinearOps:
+        return DenseLinearOps(self.num_sms, self.shared_memory_bytes, self.hopper)
+
     def fuses_activation(self, num_tokens: int, gate_up: PackedMatrix) -> bool:
         """A fused product cannot split K across launches, and FP4's GEMV has no fused form."""
         if len(gate_up.sections) > 1:
             return False
         if num_tokens > MAX_FUSED_ROWS:
-            return False
+            return self._fuses_dense(num_tokens, gate_up)
         if num_tokens <= skinny.MMA_TOKENS and not gate_up.packing.is_fp4:
             return True
         return num_tokens > 1 and self._tiles(num_tokens, gate_up, itemsize=2).splits == 1
@@ -55,6 +62,8 @@ class PackedLinearOps:
         output = inputs.new_empty(len(inputs), gate_up.shape[0] // 2)
         if _is_skinny(inputs, gate_up):
             self._skinny(inputs, gate_up, None, output, activation)
+        elif len(inputs) > MAX_FUSED_ROWS and inputs.element_size() == 2:
+            self._dense_gated(inputs, gate_up, output, activation)
         else:
             self._gemm(inputs, gate_up, None, output, activation)
         return output
@@ -72,6 +81,25 @@ class PackedLinearOps:
             dequantize_and_matmul(inputs, matrix, output, _dequantize, CUBLAS_DEQUANT_ELEMENTS)
             if bias is not None:
                 output += bias
+
+    def _fuses_dense(self, num_tokens: int, gate_up: PackedMatrix) -> bool:
+        packing, chunk_rows = gate_up.packing, _gated_chunk_rows(gate_up)
+        is_aligned = gate_up.shape[0] % 16 == 0 and (packing.orders or packing.columns == packing.width)
+        chunk = torch.empty(2 * chunk_rows, packing.width, dtype=torch.bfloat16, device="meta")
+        return bool(chunk_rows and is_aligned) and self._dense.fuses_activation(num_tokens, chunk)
+
+    def _dense_gated(
+        self, inputs: Tensor, gate_up: PackedMatrix, output: Tensor, activation: Activation
+    ) -> None:
+        """Dequantizes a chunk of the gate's rows at a time, with the same rows of the up projection."""
+        intermediate, step = output.shape[1], _gated_chunk_rows(gate_up)
+        for start in range(0, intermediate, step):
+            rows = min(step, intermediate - start)
+            chunk = inputs.new_empty(2, rows, inputs.shape[1])
+            for half, first in zip(chunk, (start, intermediate + start), strict=True):
+                _dequantize_into(gate_up.part(Span(first, first + rows)), half)
+            self._dense.gated_into(inputs, chunk.flatten(0, 1), activation, output[:, start : start + rows])
+            del chunk, half
 
     def _skinny(
         self, inputs: Tensor, matrix: PackedMatrix, bias: Tensor | None, output: Tensor,
@@ -150,6 +178,11 @@ def _permute_inputs(inputs: Tensor, matrix: PackedMatrix) -> Tensor:
         inputs, matrix.orders, None, output, 0, 0, 1, 1, inputs.shape[1], width, _BLOCK
     )
     return output
+
+
+def _gated_chunk_rows(gate_up: PackedMatrix) -> int:
+    rows = CUBLAS_DEQUANT_ELEMENTS // (2 * gate_up.packing.width)
+    return min(rows - rows % _WAVE_ROWS, gate_up.shape[0] // 2)
 
 
 def _dequantize(matrix: PackedMatrix, dtype: torch.dtype) -> Tensor:

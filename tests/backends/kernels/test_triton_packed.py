@@ -106,3 +106,16 @@ class TestPackedProducts:
         for name, fuses in (("int4", True), ("int4 by 64, act-order", False)):
             gate_up = MatrixCase(FORMATS[name], [8, 8], 256, device=device).read(DTYPES[0])[0]
             assert ops.fuses_activation(4, gate_up) == fuses
+
+    def test_a_prefill_fuses_the_activation_chunk_by_chunk(self, monkeypatch, ops, device):
+        """The 200 rows of each half take two whole chunks and a part of one."""
+        from backends.kernels.triton import packed
+
+        if ON_GPU and not ops.hopper:
+            pytest.skip("needs Hopper's TMA")
+        monkeypatch.setattr(packed, "CUBLAS_DEQUANT_ELEMENTS", 2 * 80 * 128)
+        monkeypatch.setattr(packed, "_WAVE_ROWS", 16)
+        gate_up = MatrixCase(FORMATS["int4"], [200, 200], 128, device=device).read(DTYPES[0])[0]
+        inputs = torch.randn(260, 128).to(device, DTYPES[0])
+        expected = REFERENCE.gated(inputs.float(), gate_up, "silu")
+        assert_close(ops.gated(inputs, gate_up, "silu"), expected, roundings=2)

@@ -28,7 +28,7 @@ from backends.quantization.loader import MatrixLoader
 from backends.scheduler.scheduler import Scheduler
 from backends.scheduler.sequence import Sequence
 from backends.structured_output.grammars import json_expression
-from backends.structured_output.text_constraint import CompiledConstraint, ConstraintFactory
+from backends.structured_output.text_constraint import ConstraintFactory
 from backends.worker.device import choose_kernels, open_device
 from daemon.cli.bench.workloads import Workload, choose_workloads
 from daemon.config.load import load_config
@@ -70,57 +70,61 @@ def load_runner(
     return runner
 
 
-def new_request(workload: Workload, prompt: list[int]) -> Request:
-    schema = workload.json_schema
+def new_request(workload: Workload, prompt: list[int], number: int = 0) -> Request:
+    schema, sampling = workload.json_schema, SamplingParams(seed=number, **workload.sampling)
     constraint = ConstraintSpec(f"start: {json_expression(schema)}") if schema else None
-    return Request(prompt, workload.output_tokens, SamplingParams(**workload.sampling), constraint=constraint)
+    return Request(prompt, workload.output_tokens, sampling, constraint=constraint, group_id=number)
 
 
 def run(
-    new_engine: Callable[[], Engine], workload: Workload, grammar: CompiledConstraint | None = None
+    new_engine: Callable[[], Engine], workload: Workload, constraints: ConstraintFactory | None = None
 ) -> None:
     """Each turn starts when all the requests of the last have ended."""
     engine = new_engine()
     for prompts in zip(*workload.fresh_prompts(), strict=True):
         for number, prompt in enumerate(prompts):
-            constraint = grammar.create(workload.output_tokens) if grammar else None
-            engine.scheduler.add(Sequence(number, new_request(workload, prompt), constraint=constraint))
+            request, constraint = new_request(workload, prompt, number), None
+            if constraints and request.constraint:
+                constraint = constraints.compile(request).create(request.max_tokens)
+            engine.scheduler.add(Sequence(number, request, constraint=constraint))
         while engine.busy:
             engine.advance()
 
 
 def busy_fraction(
-    new_engine: Callable[[], Engine], workload: Workload, grammar: CompiledConstraint | None
+    new_engine: Callable[[], Engine], workload: Workload, constraints: ConstraintFactory | None
 ) -> float:
     """Uses CUDA events around each step, since the profiler itself stalls the host in a long run."""
     marks: list[torch.cuda.Event] = []
-    execute = Engine._execute
 
     def mark() -> None:
         marks.append(torch.cuda.Event(enable_timing=True))  # type: ignore[no-untyped-call]
         marks[-1].record()
 
-    def marked_execute(*arguments: Any) -> Any:
-        mark()
-        output = execute(*arguments)
-        mark()
-        return output
+    def marked(method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            mark()
+            result = method(*arguments)
+            mark()
+            return result
 
-    with mock.patch.object(Engine, "_execute", marked_execute):
-        run(new_engine, workload, grammar)
+        return call
+
+    with mock.patch.multiple(Engine, _forward=marked(Engine._forward), _sample=marked(Engine._sample)):
+        run(new_engine, workload, constraints)
     torch.cuda.synchronize()
     steps = zip(marks[::2], marks[1::2], strict=True)
     return float(sum(start.elapsed_time(end) for start, end in steps) / marks[0].elapsed_time(marks[-1]))
 
 
 def report(
-    new_engine: Callable[[], Engine], workload: Workload, grammar: CompiledConstraint | None = None
+    new_engine: Callable[[], Engine], workload: Workload, constraints: ConstraintFactory | None = None
 ) -> None:
-    run(new_engine, replace(workload, output_tokens=min(2, workload.output_tokens)), grammar)
-    fraction = busy_fraction(new_engine, workload, grammar)
+    run(new_engine, replace(workload, output_tokens=min(2, workload.output_tokens)), constraints)
+    fraction = busy_fraction(new_engine, workload, constraints)
     print(f"{workload.name}: the GPU was in a step {fraction:.1%} of the time")
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-        run(new_engine, workload, grammar)
+        run(new_engine, workload, constraints)
     events = [
         event for event in profiler.profiler.kineto_results.events() if event.device_type().name == "CUDA"
     ]
@@ -168,8 +172,7 @@ def main() -> None:
 
     gc.freeze()  # as a worker does
     for workload in workloads:
-        request = new_request(workload, [0])
-        report(new_engine, workload, constraints.compile(request) if request.constraint else None)
+        report(new_engine, workload, constraints)
 
 
 if __name__ == "__main__":

@@ -38,7 +38,8 @@ class TokenMask:
 
     def ids(self) -> list[int]:
         bits = numpy.unpackbits(self._words.view(numpy.uint8), bitorder="little")
-        return numpy.flatnonzero(bits).tolist()
+        token_ids: list[int] = numpy.flatnonzero(bits).tolist()
+        return token_ids
 
     def __contains__(self, token_id: int) -> bool:
         return bool(self.bits[token_id // 8] >> token_id % 8 & 1)

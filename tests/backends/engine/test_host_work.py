@@ -1,6 +1,7 @@
 """The engine's thread computes no masks, waits for no slow ones, and does nothing for each old token."""
 
 import threading
+from itertools import count
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +11,7 @@ from backends.engine import mask_executor
 from backends.kernels import batch
 from backends.protocol.requests import Request
 from backends.protocol.sampling_params import SamplingParams
+from backends.sampling.sampler import Sampler
 from backends.scheduler.sequence import Sequence
 from backends.structured_output.constraint import Review
 from loaders.planner.plan import EngineLimits
@@ -115,6 +117,23 @@ def test_a_mask_that_is_shorter_than_a_step_is_overlapped_although_it_is_slow(en
     add(engine, 0, 30, on_mask)
     add(engine, 1, 30)
     assert len(run(engine)) == 60 and engine.scheduler.counters.steps == 30
+
+
+def test_running_out_of_memory_while_sampling_behind_a_mask_fails_one_request(engine, monkeypatch):
+    sample, calls = Sampler.sample, count()
+
+    def fail_once(*arguments):
+        if next(calls) == 3:
+            raise torch.OutOfMemoryError
+        sample(*arguments)
+
+    monkeypatch.setattr(Sampler, "sample", fail_once)
+    positions = []
+    add(engine, 0, 8, positions.append)
+    add(engine, 1, 8)
+    outputs = run(engine)
+    assert [len(tokens_of(outputs, number)) for number in range(2)] == [8, 3]
+    assert positions == list(range(8))
 
 
 def test_penalties_upload_no_more_for_a_longer_context(model, monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from backends.kernels.sampling import ReferenceSampling
-from backends.kernels.triton import logits_processors, sampling_launch
+from backends.kernels.triton import logits_processors, sampling, sampling_launch
 from backends.kernels.triton.sampling_launch import TritonSampling
 from backends.sampling.logits_processors import apply_logits_processors
 from backends.structured_output.token_mask import TokenMask
@@ -73,14 +73,18 @@ class TestKernels:
         torch.testing.assert_close(found, process(ReferenceSampling(), logits, rows), rtol=1e-4, atol=1e-4)
 
     @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-    def test_top_k_and_top_p_when_the_best_tokens_share_a_lane(self, device, dtype):
-        """A lane keeps two candidates, so a third good token in it calls for the full search."""
-        width, good = 3 * 8192, [5, 9, 5 + 8192, 5 + 2 * 8192]
-        logits = torch.full((width,), -20.0)
-        logits[good] = torch.tensor([3.0, 2.9, 2.8, 2.7])
-        for top_k, top_p, num_kept in [(3, 1, 3), (4, 1, 4), (width, 0.4, 2), (width, 0.9, 4), (4, 0.76, 3)]:
-            # The greatest uniform number picks the last token that passes.
-            params = torch.tensor([[1, top_k, top_p, 0, 0.999]], device=device)
-            greedy_ids = torch.tensor(good[:1], device=device)
-            token = TritonSampling().sample(logits[None].to(device, dtype), greedy_ids, params)
-            assert int(token) == good[num_kept - 1]
+    def test_top_k_and_top_p_whether_or_not_the_best_tokens_share_a_lane(self, device, dtype):
+        """A lane keeps two candidates. With so few lanes, many rows need the full search."""
+        width, lanes = 120, 32
+        filters = [(top_k, top_p) for top_k in (1, 5, 20, 100, width) for top_p in (0.3, 0.97, 1)]
+        # The second uniform number picks the last token that passes.
+        rows = [(1, *each, 0, uniform) for each in filters for uniform in (0.4, 0.9999)]
+        params = torch.tensor(rows, device=device)
+        logits = (2 * torch.randn(len(rows), width, generator=torch.Generator().manual_seed(0))).round(
+            decimals=1
+        )
+        logits[::4, 3:] = -torch.inf
+        logits = logits.to(device, dtype)
+        greedy_ids, tokens = logits.argmax(1), torch.empty(len(rows), dtype=torch.int64, device=device)
+        sampling.sample[(len(rows),)](logits, greedy_ids, params, tokens, width, lanes, 4, num_warps=1)
+        assert tokens.tolist() == ReferenceSampling().sample(logits, greedy_ids, params).tolist()

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from loaders.checkpoint.gguf_file import ROPE_TENSORS, GgufModel
 from loaders.checkpoint.gguf_header import block_size
 from loaders.errors import ModelFolderError
-from loaders.models.mixers import Attention, GatedDeltaNet
+from loaders.models.mixers import Attention, GatedDeltaNet, Mixer
 from loaders.models.quantization_config import StoredMatrix, with_formats
 from loaders.models.spec import EMBEDDING, LM_HEAD, LayerSpec, ModelSpec
 from loaders.models.tensor_info import Checkpoint, IndexView, StoredTensor, TensorInfo
@@ -111,18 +111,16 @@ class GgufTensors:
     def checkpoint(self) -> Checkpoint:
         needed = model_tensors(self._spec)
         names = {name: self._translate(name) for name in needed}
-        rows = {names[name]: expected.shape[0] for name, expected in needed.items()}
-        checkpoint = {
-            name: self._view(name, names[name], expected, rows) for name, expected in needed.items()
-        }
-        used = {tensor.values.name for tensor in checkpoint.values()}
+        by_translated = {names[name]: expected for name, expected in needed.items()}
+        views = {name: self._view(name, by_translated) for name in by_translated}
+        used = {view.values.name for view in views.values()}
         for name in self._model.tensors:
             if name not in used and not self._is_harmless(name):
                 raise ModelFolderError(
                     f"{self._model.name} holds {name!r:.200}, which gpuloom's {self._architecture} does not "
                     "use, so it would compute a different model. Use a file from llama.cpp's converter."
                 )
-        return checkpoint
+        return {name: _select_expert(name, views[translated]) for name, translated in names.items()}
 
     def _translate(self, name: str) -> str:
         """Returns the name that the converter gives a tensor if it joins it with no other."""
@@ -149,42 +147,36 @@ class GgufTensors:
             f"{self._model.name} lacks the tensor {name}. Use a file from a current llama.cpp's converter."
         )
 
-    def _view(
-        self, name: str, translated: str, expected: TensorSpec, rows: Mapping[str, int]
-    ) -> StoredTensor:
-        holder, shape, match = self._holder(translated), expected.shape, _NAME.fullmatch(name)
-        members = [translated]
-        if holder != translated:
-            members = [holder.replace(_module(holder), member) for member in _JOINED[_module(holder)]]
-        sizes = [rows.get(member, 0) for member in members]
-        stored_shape = (sum(sizes), *shape[1:])
-        if match and match["expert"]:
-            assert self._spec.moe
-            stored_shape = (self._spec.moe.num_experts, *stored_shape)
+    def _view(self, name: str, needed: Mapping[str, TensorSpec]) -> StoredTensor:
+        """Takes translated names. The values of experts are left stacked."""
+        expected, holder, members = needed[name], self._holder(name), [name]
+        if holder != name:
+            members = [name.replace(_module(name), member) for member in _JOINED[_module(holder)]]
+        sizes = [needed[member].shape[0] if member in needed else 0 for member in members]
+        is_stacked = _module(name).endswith("_exps") and not name.endswith(".scale")
+        experts = (self._spec.moe.num_experts,) if self._spec.moe and is_stacked else ()
+        stored_shape = (*experts, sum(sizes), *expected.shape[1:])
         values, weight_format = self._stored(holder, stored_shape, is_matrix=expected.linear is not None)
-        if match and match["expert"]:
-            values = values.select(int(match["expert"]))
-        mixer = self._spec.layers[expected.layer].mixer if expected.layer is not None else None
-        index, row_order, column_order = members.index(translated), (), ()
-        if isinstance(mixer, GatedDeltaNet) and len(members) > 1 and _module(holder) == "ssm_ba":
-            group = shape[0] // mixer.num_key_heads
-            row_order = (IndexView(index * group, (mixer.num_key_heads, group), (2 * group, 1)),)
-        else:
-            values = values.sliced(0, sum(sizes[:index]), sum(sizes[: index + 1]))
+        is_unpacked = weight_format is not None and expected.weight_format is None
+        view = StoredTensor(expected.shape, values, weight_format, dequantized=is_unpacked)
+
+        mixer = None if expected.layer is None else self._spec.layers[expected.layer].mixer
+        start, rows = sum(sizes[: members.index(name)]), expected.shape[0]
+        if isinstance(mixer, GatedDeltaNet) and holder != name and _module(holder) == "ssm_ba":
+            keys, group = mixer.num_key_heads, rows // mixer.num_key_heads
+            return replace(view, row_order=(IndexView(start // keys, (keys, group), (2 * group, 1)),))
+        values = values.sliced(len(experts), start, start + rows)
+        return self._in_models_order(replace(view, values=values), _module(name), mixer)
+
+    def _in_models_order(self, view: StoredTensor, module: str, mixer: Mixer | None) -> StoredTensor:
         if isinstance(mixer, Attention) and self._architecture in _PERMUTED_ROPE:
-            row_order = _rope_order(mixer, _module(translated), shape[0])
+            view = replace(view, row_order=_rope_order(mixer, module, view.shape[0]))
         elif isinstance(mixer, GatedDeltaNet) and self._architecture in _TILED_VALUE_HEADS:
-            row_order = _value_head_order(mixer, _module(translated), shape[0])
-            column_order = _output_order(mixer, values.shape[1]) if _module(holder) == "ssm_out" else ()
-        return StoredTensor(
-            shape,
-            values,
-            weight_format,
-            dequantized=weight_format is not None and expected.weight_format is None,
-            row_order=row_order,
-            column_order=column_order,
-            negated_exp=_module(holder) == "ssm_a",
-        )
+            columns = _output_order(mixer, view.values.shape[1]) if module == "ssm_out" else ()
+            view = replace(
+                view, row_order=_value_head_order(mixer, module, view.shape[0]), column_order=columns
+            )
+        return replace(view, negated_exp=module == "ssm_a")
 
     def _stored(
         self, name: str, shape: tuple[int, ...], is_matrix: bool
@@ -239,6 +231,13 @@ class GgufTensors:
 def _module(stored_name: str) -> str:
     match = _STORED_LAYER.fullmatch(stored_name)
     return (match[2] if match else stored_name).partition(".")[0]
+
+
+def _select_expert(name: str, view: StoredTensor) -> StoredTensor:
+    match = _NAME.fullmatch(name)
+    return (
+        replace(view, values=view.values.select(int(match["expert"]))) if match and match["expert"] else view
+    )
 
 
 def _rope_order(mixer: Attention, module: str, rows: int) -> tuple[IndexView, ...]:

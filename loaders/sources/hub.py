@@ -62,7 +62,7 @@ def locate_quantizations(settings: ModelSettings) -> dict[str, Path | ModelFolde
     if os.path.isdir(folder := settings.model_dir / name):  # noqa: PTH112 - never raises
         files = list_files(folder := _resolve_snapshot(folder, "model"))
         return {label: folder / file for label, file in _several_models(files).items()}
-    if not _is_missing_hub_id(settings.model_dir, name) or split_quantization(name)[1]:
+    if not _is_missing_hub_id(settings.model_dir, name, "config") or split_quantization(name)[1]:
         return {}
     if not _several_models((repository := Repository.listed(name)).files):
         return {}
@@ -87,15 +87,15 @@ def missing_hub_ids(settings: ModelSettings) -> list[str]:
     """Returns the hub ids in `settings` of which this machine has no complete copy."""
     draft, parts = settings.draft_model, [(settings.model_dir, settings.model_name)]
     parts += [(draft.draft_model_dir, draft.draft_model_name)] if draft.uses_model else []
-    return [name for folder, name in parts if name and _is_missing_hub_id(folder, name)]
+    return [name for folder, name in parts if name and _is_missing_hub_id(folder, name, "everything")]
 
 
-def _is_missing_hub_id(model_dir: Path, name: str) -> bool:
+def _is_missing_hub_id(model_dir: Path, name: str, download: str) -> bool:
     source, quantization = split_quantization(name)
     if not _HUB_ID.fullmatch(source) or any(os.path.lexists(model_dir / own) for own in (name, source)):
         return False
     try:
-        return _find_cached(source, quantization, "everything") is None
+        return _find_cached(source, quantization, download) is None
     except ValueError:  # The hub client refuses some names, which a download reports.
         return True
 

@@ -46,7 +46,7 @@ def _metaspace_backend(vocabulary: GgufVocabulary, config: TokenizerConfig) -> t
     """As in llama.cpp, the text after an added token gets the prefix space too."""
     unknown = config.named_tokens.get("unk_token")
     model = models.BPE(vocabulary.ids, vocabulary.merges(), unk_token=unknown, byte_fallback=True)
-    encoding = [normalizers.Replace(" ", _SPACE)]
+    encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
     decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if config.add_prefix_space:
         encoding.append(normalizers.Prepend(_SPACE))

@@ -45,7 +45,7 @@ def wrap_backend(backend: Any, config: TokenizerConfig) -> Tokenizer:
     @functools.cache
     def literal_backend() -> tokenizers.Tokenizer:
         # The flag is state of the tokenizer, which threads share, so it is set on a lazily made copy.
-        clone = copy.deepcopy(backend)
+        clone: tokenizers.Tokenizer = copy.deepcopy(backend)
         clone.encode_special_tokens = True
         return clone
 

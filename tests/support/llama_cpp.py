@@ -23,23 +23,23 @@ for arguments in jobs:
 """
 
 
-def find(name):
+def find(name: str) -> Path:
     if not (path := shutil.which(name)):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs llama.cpp's {name} on PATH")
     return Path(path)
 
 
-def source_folder():
+def source_folder() -> Path:
     return find("convert_hf_to_gguf.py").resolve().parent
 
 
-def run(*command):
+def run(*command: object) -> str:
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
     assert done.returncode == 0, done.stderr[-1000:]
     return done.stdout + done.stderr
 
 
-def convert(*jobs, pre_tokenizer=""):
+def convert(*jobs: tuple[object, ...], pre_tokenizer: str = "") -> None:
     """Each job is a folder, the file to write, and the converter's flags.
 
     The converter recognizes only published tokenizers, so a made-up one needs `pre_tokenizer`.
@@ -55,12 +55,12 @@ def convert(*jobs, pre_tokenizer=""):
     )
 
 
-def quantize(source, target, quantization, *flags):
+def quantize(source: Path, target: Path, quantization: str, *flags: str) -> Path:
     run(find("llama-quantize"), *flags, source, target, quantization)
     return target
 
 
-def tokenize(model, text):
+def tokenize(model: Path, text: str) -> list[int]:
     command = [find("llama-tokenize"), "--model", model, "--ids", "--stdin", "--no-escape", "--log-disable"]
     return json.loads(subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout)
 

@@ -161,12 +161,24 @@ def test_the_mtp_head_has_the_weights_of_the_folder(converted):
     assert read_model_spec(converted / "wide.gguf", with_mtp=True).mtp is None
 
 
+def quantize(path, quantization):
+    """Returns a packed file, and one with the same values as floats, as llama.cpp unpacks them."""
+    packed = llama_cpp.quantize(path, path.with_suffix(".packed.gguf"), quantization)
+    return packed, llama_cpp.quantize(packed, path.with_suffix(".floats.gguf"), "F32", "--allow-requantize")
+
+
+@pytest.mark.parametrize(
+    ("name", "quantization"), [("joined-experts", "Q4_0"), ("gemma4_text", "Q8_0"), ("mixtral", "MXFP4_MOE")]
+)
+def test_stacked_experts_stay_packed(converted, name, quantization):
+    packed, floats = (load(path)[0] for path in quantize(converted / f"{name}.gguf", quantization))
+    assert any("experts" in module for module, _ in packed.spec.layers[0].formats)
+    assert scored(packed, PROMPT, 1)[1] == pytest.approx(scored(floats, PROMPT, 1)[1], abs=2e-3)
+
+
 @pytest.fixture(scope="module")
 def quantized(converted):
-    """The wide DeltaNet in K-quants, and the same values as floats, as llama.cpp unpacks them."""
-    packed = llama_cpp.quantize(converted / "wide.gguf", converted / "wide-packed.gguf", "Q4_K_M")
-    floats = llama_cpp.quantize(packed, converted / "wide-floats.gguf", "F32", "--allow-requantize")
-    return packed, floats
+    return quantize(converted / "wide.gguf", "Q4_K_M")
 
 
 @pytest.fixture(scope="module")

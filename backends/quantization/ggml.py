@@ -1,6 +1,7 @@
 """A matrix of one of GGUF's block types on a device. `GgmlPacking` describes its layout."""
 
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -72,11 +73,16 @@ def _pack_plane(plane: Plane, numbers: Tensor) -> Tensor:
     numbers = numbers >> plane.first_bit & (1 << plane.bits) - 1
     if plane.bits == 16:
         return numbers.to(torch.int16).view(torch.int32)
-    if plane.columns == 1:  # The dimensions are row, run of four words, bits of a byte, p, w and e.
-        numbers = numbers.view(rows, -1, 8 // plane.bits, 2, 4, 2).permute(0, 1, 4, 5, 3, 2)
-    by_byte = numbers.to(torch.uint8).reshape(rows, -1, 8 // plane.bits)
-    shifts = torch.arange(0, 8, plane.bits, dtype=torch.uint8, device=numbers.device)
-    return (by_byte << shifts).sum(2, dtype=torch.uint8).view(torch.int32)
+    if plane.columns > 1:
+        return _join_bytes(numbers.to(torch.uint8), plane.bits, 1).view(torch.int32)
+    in_order = _join_bytes(numbers, plane.bits, 16)
+    return in_order.view(rows, -1, 2, 8).transpose(2, 3).flatten(1).view(torch.int32)
+
+
+def _join_bytes(numbers: Tensor, bits: int, run: int) -> Tensor:
+    """Undoes `split_bytes`."""
+    by_shift = numbers.view(len(numbers), -1, 8 // bits, run).unbind(2)
+    return reduce(torch.bitwise_or, (own << index * bits for index, own in enumerate(by_shift))).flatten(1)
 
 
 def _unpack_plane(plane: Plane, words: Tensor) -> Tensor:
@@ -86,5 +92,5 @@ def _unpack_plane(plane: Plane, words: Tensor) -> Tensor:
     data = words.view(torch.uint8)
     if plane.columns > 1:
         return split_bytes(data, plane.bits).int()
-    in_order = data.unflatten(1, (-1, 8, 2)).transpose(2, 3).flatten(1)
+    in_order = data.view(len(data), -1, 8, 2).transpose(2, 3).flatten(1)
     return split_bytes(in_order, plane.bits, 16)

@@ -76,7 +76,7 @@ def _grid_values(own: GgmlType, codes: Tensor, grid: Tensor) -> Tensor:
 
 def split_bytes(data: Tensor, bits: int, run: int = 1) -> Tensor:
     """Splits bytes into numbers. Each `run` of bytes gives its lowest bits first, and then its next."""
-    runs = data.unflatten(1, (-1, run))
+    runs = data.view(len(data), -1, run)
     return torch.stack([runs >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], 2).flatten(1)
 
 
@@ -86,11 +86,11 @@ def _bit_fields(words: Tensor, bits: int, count: int) -> Tensor:
 
 def _integers(data: Tensor, size: int) -> Tensor:
     """Reads each `size` bytes as a little-endian int32."""
-    return torch.nn.functional.pad(data.unflatten(1, (-1, size)), (0, 4 - size)).view(torch.int32)[..., 0]
+    return torch.nn.functional.pad(data.view(len(data), -1, size), (0, 4 - size)).view(torch.int32)[..., 0]
 
 
 def _q8_0(blocks: Tensor) -> Fields:
-    d, codes = blocks.split([2, 32], 1)
+    d, codes = blocks.split_with_sizes([2, 32], 1)
     return Fields(codes ^ 128, None, _integers(d, 2))
 
 
@@ -104,18 +104,18 @@ def _q4_or_q5(blocks: Tensor, factor_bytes: int) -> Fields:
 
 
 def _q2_k(blocks: Tensor) -> Fields:
-    scales, codes, factors = blocks.split([16, 64, 4], 1)
+    scales, codes, factors = blocks.split_with_sizes([16, 64, 4], 1)
     return Fields(split_bytes(codes, 2, 32), scales, _integers(factors, 4))
 
 
 def _q3_k(blocks: Tensor) -> Fields:
-    high, low, low_scales, high_scales, d = blocks.split([32, 64, 8, 4, 2], 1)
+    high, low, low_scales, high_scales, d = blocks.split_with_sizes([32, 64, 8, 4, 2], 1)
     scales = split_bytes(low_scales, 4, 8) | split_bytes(high_scales, 2, 4) << 4
     return Fields(split_bytes(low, 2, 32) | split_bytes(high, 1, 32) << 2, scales, _integers(d, 2))
 
 
 def _q4_k_or_q5_k(blocks: Tensor) -> Fields:
-    factors, first_scales, first_mins, last = blocks[:, :16].split(4, 1)
+    factors, first_scales, first_mins, last = blocks[:, :16].chunk(4, 1)
     # The first four groups have six bits of a byte. The last four have a nibble, and the two spare bits.
     scales = torch.cat([first_scales & 63, last & 15 | first_scales >> 6 << 4], 1)
     mins = torch.cat([first_mins & 63, last >> 4 | first_mins >> 6 << 4], 1)
@@ -125,28 +125,28 @@ def _q4_k_or_q5_k(blocks: Tensor) -> Fields:
 
 
 def _q6_k(blocks: Tensor) -> Fields:
-    low, high, scales, d = blocks.split([128, 64, 16, 2], 1)
+    low, high, scales, d = blocks.split_with_sizes([128, 64, 16, 2], 1)
     return Fields(split_bytes(low, 4, 64) | split_bytes(high, 2, 32) << 4, scales ^ 128, _integers(d, 2))
 
 
 def _iq4_xs(blocks: Tensor) -> Fields:
-    d, high_scales, low_scales, codes = blocks.split([2, 2, 4, 128], 1)
+    d, high_scales, low_scales, codes = blocks.split_with_sizes([2, 2, 4, 128], 1)
     scales = split_bytes(low_scales, 4) | split_bytes(high_scales, 2) << 4
     return Fields(split_bytes(codes, 4, 16), scales, _integers(d, 2))
 
 
 def _mxfp4(blocks: Tensor) -> Fields:
-    exponents, codes = blocks.split([1, 16], 1)
+    exponents, codes = blocks.split_with_sizes([1, 16], 1)
     return Fields(split_bytes(codes, 4, 16), exponents, None)
 
 
 def _iq2_xxs(blocks: Tensor) -> Fields:
-    indices, words = blocks[:, 2:].unflatten(1, (-1, 2, 4)).unbind(2)
+    indices, words = blocks[:, 2:].view(-1, 8, 2, 4).unbind(2)
     return _xxs_fields(indices.flatten(1).int(), words.flatten(1), blocks[:, :2])
 
 
 def _iq3_xxs(blocks: Tensor) -> Fields:
-    d, indices, words = blocks.split([2, 64, 32], 1)
+    d, indices, words = blocks.split_with_sizes([2, 64, 32], 1)
     return _xxs_fields(_integers(indices, 2), words, d)
 
 
@@ -157,19 +157,19 @@ def _xxs_fields(indices: Tensor, word_bytes: Tensor, d: Tensor) -> Fields:
 
 
 def _iq2_xs(blocks: Tensor) -> Fields:
-    d, code_bytes, scales = blocks.split([2, 64, 8], 1)
+    d, code_bytes, scales = blocks.split_with_sizes([2, 64, 8], 1)
     codes = _integers(code_bytes, 2)
     return Fields(codes >> 9 | (codes & 511) << 7, split_bytes(scales, 4), _integers(d, 2))
 
 
 def _iq2_s(blocks: Tensor) -> Fields:
-    d, low, signs, high, scales = blocks.split([2, 32, 32, 8, 8], 1)
+    d, low, signs, high, scales = blocks.split_with_sizes([2, 32, 32, 8, 8], 1)
     indices = low | split_bytes(high, 2).int() << 8
     return Fields(signs | indices << 8, split_bytes(scales, 4), _integers(d, 2))
 
 
 def _iq3_s(blocks: Tensor) -> Fields:
-    d, low, high, signs, scales = blocks.split([2, 64, 8, 32, 4], 1)
+    d, low, high, signs, scales = blocks.split_with_sizes([2, 64, 8, 32, 4], 1)
     indices = low | split_bytes(high, 1).int() << 8
     return Fields(
         signs | indices[:, 0::2] << 8 | indices[:, 1::2] << 17, split_bytes(scales, 4), _integers(d, 2)

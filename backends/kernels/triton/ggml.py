@@ -1,7 +1,7 @@
 """Matrix products and lookups for GGUF's block types, and their launcher."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -11,9 +11,10 @@ from torch import Tensor
 
 from backends.kernels.linear import dequantize_and_matmul
 from backends.kernels.triton.elementwise import gated_activation
-from backends.kernels.triton.ggml_decode import operands
-from backends.kernels.triton.ggml_dots import load_tile, prefetch_rows, row_dots, tile_dots
+from backends.kernels.triton.ggml_decode import GgmlLayout, operands
+from backends.kernels.triton.ggml_dots import load_tile, row_dots, tile_dots
 from backends.kernels.triton.hardware import pdl_wait
+from backends.kernels.triton.matmul import sum_splits
 from backends.quantization.ggml import GgmlMatrix
 from loaders.models.ffn import Activation
 from loaders.models.ggml_types import GGML_TYPES
@@ -28,6 +29,7 @@ from loaders.planner.matrix_memory import (
 )
 
 _TOKEN_TILES = (16, 32, 64)
+_PIECE_COLUMNS = 512  # No plane of such a row has padding.
 
 
 @triton.jit
@@ -65,65 +67,51 @@ def ggml_gemv(
     BLOCK_N: tl.constexpr, THREADS: tl.constexpr,
 ):  # fmt: skip
     columns, row_ids = _tile_rows(tl.program_id(0), width, BLOCK_N, 1, ACTIVATION)
-    first_row = tl.program_id(0) * columns.shape[0]
-    for half in tl.static_range(BLOCK_N // columns.shape[0]):
-        prefetch_rows(
-            matrix, half * width + first_row, tl.minimum(columns.shape[0], width - first_row), LAYOUT
-        )
-    pdl_wait()
-    products = row_dots(inputs, matrix, row_ids, LAYOUT, THREADS)[:, None]
+    products = row_dots(inputs, matrix, row_ids, LAYOUT, THREADS, WAITS=True)[:, None]
     columns = columns[:, None]
     tl.store(output + columns, _finish(products, bias, row_ids, 1, ACTIVATION), columns < width)
 
 
-@triton.jit(do_not_specialize=["num_tokens", "split_steps"])
+@triton.jit(do_not_specialize=["num_tokens", "pieces", "split_steps"])
 def ggml_gemm(
-    inputs, matrix, bias, output, output_stride, num_tokens, width, split_steps, LAYOUT: tl.constexpr,
-    ACTIVATION: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    inputs, matrix, bias, output, output_stride, num_tokens, width, pieces, split_steps,
+    LAYOUT: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """One program per tile of tokens, tile of the matrix's rows and split of K."""
     RUN: tl.constexpr = 8  # A thread's accumulators are in rows that lie 8 apart.
     tokens, split = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M), tl.program_id(2)
     columns, row_ids = _tile_rows(tl.program_id(1), width, BLOCK_N, RUN, ACTIVATION)
     first = split * split_steps
-    last = tl.minimum(first + split_steps, (LAYOUT.columns + BLOCK_K - 1) // BLOCK_K)
+    last = tl.minimum(first + split_steps, tl.cdiv(pieces * LAYOUT.columns, BLOCK_K))
     pdl_wait()
-    input_rows, is_valid = inputs + tokens * LAYOUT.columns, tokens < num_tokens
-    products = tile_dots(input_rows, is_valid, matrix, row_ids, first, last, LAYOUT, BLOCK_K)
+    input_rows, is_valid = inputs + tokens * pieces * LAYOUT.columns, tokens < num_tokens
+    products = tile_dots(input_rows, is_valid, matrix, row_ids * pieces, first, last, LAYOUT, BLOCK_K)
     targets = output + ((tokens * tl.num_programs(2) + split) * output_stride)[None, :] + columns[:, None]
     mask = is_valid[None, :] & (columns[:, None] < width)
     tl.store(targets, _finish(products, bias, row_ids, RUN, ACTIVATION), mask)
 
 
-@triton.jit(do_not_specialize=["splits"])
-def ggml_sum_splits(parts, bias, output, output_stride, width, splits, BLOCK: tl.constexpr):
-    token, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    total = (
-        tl.zeros((BLOCK,), tl.float32)
-        if bias is None
-        else tl.load(bias + columns, columns < width).to(tl.float32)
-    )
-    pdl_wait()
-    for split in tl.static_range(8):
-        total += tl.load(
-            parts + (token * splits + split) * width + columns, (columns < width) & (split < splits), 0.0
-        )
-    tl.store(output + token * output_stride + columns, total, columns < width)
-
-
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "pieces"])
 def ggml_dequantize(
-    matrix, chosen_rows, output, rows, LAYOUT: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr
+    matrix,
+    chosen_rows,
+    output,
+    rows,
+    pieces,
+    LAYOUT: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ):
     """Writes the first rows of the matrix, or those that `chosen_rows` lists."""
     row_ids = (tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)).to(tl.int64)
     sources = tl.minimum(row_ids, rows - 1)
     if chosen_rows is not None:
         sources = tl.load(chosen_rows + sources).to(tl.int64)
-    weights = load_tile(matrix, sources, tl.program_id(1), BLOCK_K, tl.float32, LAYOUT, True)
+    weights = load_tile(matrix, sources * pieces, tl.program_id(1), BLOCK_K, tl.float32, LAYOUT, True)
     columns = tl.program_id(1) * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
-    mask = (row_ids[:, None] < rows) & (columns < LAYOUT.columns)
-    tl.store(output + row_ids[:, None] * LAYOUT.columns + columns, weights, mask)
+    mask = (row_ids[:, None] < rows) & (columns < pieces * LAYOUT.columns)
+    tl.store(output + row_ids[:, None] * pieces * LAYOUT.columns + columns, weights, mask)
 
 
 def ggml_token_counts(spec: ModelSpec) -> tuple[int, ...]:
@@ -173,24 +161,25 @@ class GgmlLinearOps:
         activation: Activation | None,
         output: Tensor,
     ) -> None:
-        (num_tokens, width), (rows, columns), (tensors, layout) = output.shape, matrix.shape, operands(matrix)
+        (num_tokens, width), (rows, columns) = output.shape, matrix.shape
         if num_tokens == 1:
+            tensors, layout = operands(matrix)
             block_rows, threads = self._gemv_tiles(rows, columns // UNIT_COLUMNS)
             ggml_gemv[(math.ceil(rows / block_rows),)](
                 inputs, tensors, bias, output, width, layout, activation, block_rows, threads,
                 num_warps=threads // 32, num_stages=1, launch_pdl=self.hopper,
             )  # fmt: skip
             return
-        tiles = self._tiles(num_tokens, inputs.element_size())
+        tiles, (tensors, layout) = self._tiles(num_tokens, inputs.element_size()), _in_pieces(matrix)
         splits = 1 if activation else self._splits(tiles, matrix)
         parts = output if splits == 1 else inputs.new_empty((num_tokens * splits, rows), dtype=torch.float32)
         ggml_gemm[(math.ceil(num_tokens / tiles.tokens), math.ceil(rows / tiles.rows), splits)](
             inputs, tensors, bias if splits == 1 else None, parts, parts.stride(0), num_tokens, width,
-            math.ceil(columns / (tiles.columns * splits)), layout, activation, *tiles[:3],
-            num_warps=tiles.warps, num_stages=tiles.stages, launch_pdl=self.hopper,
+            columns // layout.columns, math.ceil(columns / (tiles.columns * splits)), layout, activation,
+            *tiles[:3], num_warps=tiles.warps, num_stages=tiles.stages, launch_pdl=self.hopper,
         )  # fmt: skip
         if splits > 1:
-            ggml_sum_splits[(num_tokens, math.ceil(rows / 512))](
+            sum_splits[(num_tokens, math.ceil(rows / 512))](
                 parts, bias, output, output.stride(0), rows, splits, 512, launch_pdl=self.hopper
             )
 
@@ -202,7 +191,11 @@ class GgmlLinearOps:
 
     def _tiles(self, num_tokens: int, itemsize: int) -> _Tiles:
         tokens = next((size for size in _TOKEN_TILES if num_tokens <= size), _TOKEN_TILES[-1])
-        return _Tiles(tokens, 32, 128, 4, 2) if itemsize == 4 else _Tiles(tokens, 64, 128, 4, 3)
+        return (
+            _Tiles(tokens, 32, 128, 4, 2)
+            if itemsize == 4
+            else _Tiles(tokens, 64, 128, 4, 4 if tokens < 64 else 3)
+        )
 
     def _splits(self, tiles: _Tiles, matrix: GgmlMatrix) -> int:
         """A small batch leaves most SMs idle, so K is split. The split depends only on the tile size."""
@@ -211,10 +204,17 @@ class GgmlLinearOps:
         return max(1, min(max_splits(columns), to_fill, SPLIT_K_ELEMENTS // (max_tokens * rows)))
 
 
+def _in_pieces(matrix: GgmlMatrix) -> tuple[tuple[Tensor, ...], GgmlLayout]:
+    """A row of several whole pieces is laid out like as many rows of one, so one kernel serves all widths."""
+    if matrix.shape[1] % _PIECE_COLUMNS == 0:
+        matrix = replace(matrix, packing=matrix.packing._replace(columns=_PIECE_COLUMNS))
+    return operands(matrix)
+
+
 def dequantize(matrix: GgmlMatrix, dtype: torch.dtype, chosen_rows: Tensor | None = None) -> Tensor:
     rows, columns = matrix.shape[0] if chosen_rows is None else len(chosen_rows), matrix.shape[1]
-    output, (tensors, layout) = matrix.planes[0].new_empty((rows, columns), dtype=dtype), operands(matrix)
-    ggml_dequantize[(math.ceil(rows / 4), math.ceil(columns / 1024))](
-        tensors, chosen_rows, output, rows, layout, 4, 1024
+    output, (tensors, layout) = matrix.planes[0].new_empty((rows, columns), dtype=dtype), _in_pieces(matrix)
+    ggml_dequantize[(math.ceil(rows / 8), math.ceil(columns / _PIECE_COLUMNS))](
+        tensors, chosen_rows, output, rows, columns // layout.columns, layout, 8, _PIECE_COLUMNS
     )
     return output

@@ -67,7 +67,7 @@ def load_units(matrix, row_ids, first, UNITS: tl.constexpr, LAYOUT: tl.constexpr
     `first` is a multiple of UNITS. Units beyond the end of the row decode to finite numbers.
     """
     load: tl.constexpr = _load_by_thread if BY_THREAD else _load_for_dot
-    planes = ()
+    planes = ()  # type: tuple[tl.tensor, ...]
     for index in tl.static_range(len(LAYOUT.planes)):
         planes += (load(matrix[index], row_ids, first, UNITS, LAYOUT, index),)
     return planes
@@ -86,7 +86,9 @@ def _load_by_thread(words, row_ids, first, UNITS: tl.constexpr, LAYOUT: tl.const
     ROWS: tl.constexpr = row_ids.shape[0]
     RUN: tl.constexpr = PLANE.run_words
     units = first + tl.arange(0, UNITS)[None, :]
-    runs = tl.minimum(units // PLANE.run_units, PLANE.words // RUN - 1)
+    runs = units // PLANE.run_units
+    if tl.constexpr(LAYOUT.columns) % (UNITS * UNIT):
+        runs = tl.minimum(runs, PLANE.words // RUN - 1)
     runs = tl.max_contiguous(tl.reshape(row_ids[:, None] * (PLANE.words // RUN) + runs, (ROWS * UNITS,)), 1)
     loaded = tl.load(words + runs[:, None] * 4 + tl.arange(0, 4)[None, :] if RUN == 4 else words + runs)
     shifts = _first_bit(units & PLANE.run_units - 1, PLANE)

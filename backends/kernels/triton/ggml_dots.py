@@ -7,7 +7,7 @@ from triton.language.target_info import cuda_capability_geq
 from backends.kernels.triton import pairs
 from backends.kernels.triton.dequantize import wait_for_wgmma
 from backends.kernels.triton.ggml_decode import UNIT, decode_bytes, decode_scale, load_units, select_bytes
-from backends.kernels.triton.hardware import prefetch
+from backends.kernels.triton.hardware import pdl_wait, prefetch
 
 
 @triton.jit
@@ -18,17 +18,28 @@ def prefetch_rows(matrix, first_row, num_rows, LAYOUT: tl.constexpr):
 
 
 @triton.jit
-def row_dots(inputs, matrix, row_ids, LAYOUT: tl.constexpr, THREADS: tl.constexpr):
-    """Returns the products of one row of inputs with these rows, in float32. THREADS share each row."""
+def row_dots(
+    inputs, matrix, row_ids, LAYOUT: tl.constexpr, THREADS: tl.constexpr, WAITS: tl.constexpr = False
+):
+    """Returns the products of one row of inputs with these rows, in float32. THREADS share each row.
+
+    Each step's weights are loaded a step early. With WAITS, the first are loaded before `pdl_wait`.
+    """
+    LAST: tl.constexpr = (LAYOUT.columns // UNIT - 1) // THREADS * THREADS
+    planes = load_units(matrix, row_ids, 0, THREADS, LAYOUT, True)
+    if WAITS:
+        pdl_wait()
     acc = tl.zeros((row_ids.shape[0], THREADS, 1), tl.float32)
-    for first in range(0, LAYOUT.columns // UNIT, THREADS):
-        planes = load_units(matrix, row_ids, first, THREADS, LAYOUT, True)
-        acc = add_unit_dots(acc, inputs, matrix, planes, first, LAYOUT)
+    for first in range(0, LAST, THREADS):
+        following = load_units(matrix, row_ids, first + THREADS, THREADS, LAYOUT, True)
+        acc = _add_unit_dots(acc, inputs, matrix, planes, first, LAYOUT)
+        planes = following
+    acc = _add_unit_dots(acc, inputs, matrix, planes, LAST, LAYOUT)
     return tl.sum(tl.sum(acc, 2), 1)
 
 
 @triton.jit
-def add_unit_dots(acc, inputs, matrix, planes, first, LAYOUT: tl.constexpr):
+def _add_unit_dots(acc, inputs, matrix, planes, first, LAYOUT: tl.constexpr):
     """Adds each unit's weights times its inputs to `acc`, which is [rows, units, 1]. A thread has a unit.
 
     16-bit inputs are scaled so that the unit's largest fills an int16. One instruction then multiplies two
@@ -40,7 +51,8 @@ def add_unit_dots(acc, inputs, matrix, planes, first, LAYOUT: tl.constexpr):
     HALVES: tl.constexpr = LAYOUT.ggml_type.group_columns // 16
     units = first + tl.arange(0, UNITS)[:, None]
     in_row = (units < ROW_UNITS) | (ROW_UNITS % UNITS == 0)
-    quarters, largest = (), 1e-30
+    quarters = ()  # type: tuple[tuple[tl.tensor, ...], ...]
+    largest = 1e-30
     for quarter in tl.static_range(4):
         eight = tl.load(inputs + units * UNIT + 8 * quarter + tl.arange(0, 8)[None, :], in_row, 0.0)
         even, odd = tl.split(tl.reshape(eight.to(tl.float32), (1, UNITS, 4, 2)))
@@ -134,7 +146,7 @@ def _weights(matrix, planes, HALF: tl.constexpr, DTYPE: tl.constexpr, LAYOUT: tl
         scale, offset = decode_scale(planes, HALF, LAYOUT, 2.0**101, -(2.0**-32))
     else:
         scale, offset = decode_scale(planes, HALF, LAYOUT, 1.0, -1.0)
-    weights = ()
+    weights = ()  # type: tuple[tl.tensor, ...]
     for pair in tl.static_range(2):
         if DTYPE.is_fp32():
             weights += (

@@ -32,9 +32,8 @@ def multiply(capability, kind, dtype, counts):
 @pytest.mark.parametrize(
     ("capability", "kind", "dtype"),
     [
-        (80, "IQ4_XS", torch.bfloat16),
-        (86, "IQ3_XXS", torch.bfloat16),
-        (89, "Q8_0", torch.float16),
+        (80, "Q4_0", torch.float16),
+        (86, "IQ2_S", torch.bfloat16),
         (120, "Q6_K", torch.bfloat16),
     ],
     ids=str,
@@ -42,7 +41,7 @@ def multiply(capability, kind, dtype, counts):
 def test_every_kernel_compiles_and_fits(monkeypatch, capability, kind, dtype):
     compiled = compile_only(monkeypatch, capability)
     multiply(capability, kind, dtype, (1, 256, 257))
-    assert {kernel.__name__ for kernel, _ in compiled} == kernel_names(ggml)
+    assert {kernel.__name__ for kernel, _ in compiled} == kernel_names(ggml) | {"sum_splits"}
     assert_all_fit(compiled, capability)
     assert all(spilled_bytes(binary) <= 256 for _, binary in compiled)
 
@@ -58,10 +57,8 @@ def test_no_batch_size_compiles_a_kernel_after_warm_up(monkeypatch):
     multiply(90, "Q4_K", torch.bfloat16, range(1, 300))
     assert {binary.hash for _, binary in compiled} == warm
     assert_all_fit(compiled, 90)
+    products = [binary.asm["ptx"] for kernel, binary in compiled if kernel is ggml.ggml_gemm]
+    assert products and not any(".ftz" in ptx for ptx in products), "codes are subnormal numbers"
     # Decoded weights go to the tensor cores in registers.
-    loops = [
-        binary.asm["ptx"].partition("wgmma.mma_async")[0]
-        for kernel, binary in compiled
-        if kernel is ggml.ggml_gemm
-    ]
-    assert loops and not any("st.shared" in loop or "stmatrix" in loop for loop in loops)
+    before_the_dot = {ptx.partition("wgmma.mma_async")[0] for ptx in products}
+    assert not any("st.shared" in ptx or "stmatrix" in ptx for ptx in before_the_dot)

@@ -5,6 +5,7 @@ import random
 import gguf
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from backends.kernels.linear import ReferenceLinearOps
 from backends.quantization.checkpoint import CheckpointReader
@@ -16,7 +17,11 @@ from loaders.models.tensor_info import FileVersion, StoredTensor, TensorInfo
 from loaders.models.weight_format import ggml_format
 from loaders.models.weights import Linear, Part, Routing
 from loaders.planner.matrix_memory import linear_bytes
+from loaders.planner.memory import Footprint
 from scripts.random_gguf import random_blocks
+from scripts.random_model import RandomModelError, make_random_model, read_shape
+from tests.support.engine import load as load_model
+from tests.support.engine import scored
 from tests.support.ggml_cases import oracle
 
 REFERENCE = ReferenceLinearOps()
@@ -89,3 +94,30 @@ def test_a_matrix_takes_at_most_5_percent_more_than_in_the_file(kind):
         if columns % own.block_columns == 0:
             size = linear_bytes(Linear.of(columns, Part.whole("m", 4096)), (("m", ggml_format(kind)),), 2)
             assert 1 <= size / (4096 * columns // own.block_columns * own.block_bytes) <= 1.05
+
+
+@pytest.mark.parametrize(("quantized", "tied"), [("Q4_K_M", False), ("IQ3_S", True)])
+def test_a_model_stays_the_size_of_its_file_and_equals_transformers(tmp_path, quantized, tied):
+    shape = read_shape("tiny") | {"hidden_size": 512, "intermediate_size": 1024, "tie_word_embeddings": tied}
+    (path,) = make_random_model(shape, tmp_path, quantized=quantized).iterdir()
+    model, loaded_bytes = load_model(path)
+    assert isinstance(model.weights.embed_tokens.table, GgmlMatrix) and isinstance(
+        model.weights.lm_head, GgmlMatrix
+    )
+    assert loaded_bytes == Footprint(model.spec, "float32").weights_bytes(model.shard)
+    assert loaded_bytes <= 1.05 * path.stat().st_size
+    tokens, logprobs = scored(model, list(range(3, 40)), 2)
+    logits = AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=path.name)(
+        torch.tensor([tokens])
+    ).logits
+    expected = logits[0, :-1].log_softmax(1)[range(len(tokens) - 1), tokens[1:]]
+    assert logprobs == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"), [({}, "needs a multiple of 256"), ({"model_type": "qwen3"}, "only for Llama")]
+)
+def test_a_shape_that_cannot_be_a_random_gguf_file_is_refused(tmp_path, changes, message):
+    with pytest.raises(RandomModelError, match=message):
+        make_random_model(read_shape("tiny") | changes, tmp_path / "model", quantized="Q4_K_M")
+    assert not list(tmp_path.iterdir())

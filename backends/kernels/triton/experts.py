@@ -12,7 +12,11 @@ from torch import Tensor
 
 from backends.kernels.interface import Experts, SharedExpert
 from backends.kernels.triton import expert_kernels, routing
-from backends.kernels.triton.hardware import LARGE_SHARED_MEMORY_BYTES, next_power_of_two
+from backends.kernels.triton.hardware import (
+    LARGE_SHARED_MEMORY_BYTES,
+    LARGEST_SHARED_MEMORY_BYTES,
+    next_power_of_two,
+)
 from backends.kernels.triton.products import Layout, operands
 from backends.quantization.packed import Matrix, PackedMatrix, Section, sections
 from loaders.models.ffn import Activation, MoE
@@ -23,23 +27,31 @@ _BLOCK = 1024  # elements for one program of the kernels around the products
 
 
 class _Tiles(NamedTuple):
-    rows: int
-    columns: int
+    rows: int  # of the matrix, with the gate's and the up projection's together
     warps: int
-    stages: int
+    columns: int = 0
+    stages: int = 1
 
 
 class _Routing(NamedTuple):
+    """The GEMV needs only the logits, so the rest is computed only where a kernel reads it."""
+
     logits: Tensor
-    expert_scales: Tensor | None
-    sizes: routing.RouterSizes
-    first_expert: int
-    num_held: int
-    topk_ids: Tensor | None = None
-    topk_weights: Tensor | None = None
-    tile_sizes: tuple[int, ...] = ()  # none if each pair gets its own GEMV
-    sorted_pairs: Tensor | None = None
-    tiles: Tensor | None = None
+    experts: Experts
+    topk_ids: Tensor | None = None  # [pairs]
+    topk_weights: Tensor | None = None  # [pairs]
+    tile_sizes: tuple[int, ...] = ()
+    sorted_pairs: Tensor | None = None  # [tiles, the last of `tile_sizes`]
+    tiles: Tensor | None = None  # [tiles, 2]
+
+    @property
+    def sizes(self) -> routing.RouterSizes:
+        return routing.router_sizes(self.logits.shape[1], self.experts.top_k, self.experts.renormalize)
+
+    @property
+    def held(self) -> tuple[int, int]:
+        """The shard's first expert, and how many it holds."""
+        return self.experts.weights.first_expert, self.experts.weights.down.shape[0]
 
 
 def expert_token_counts(spec: ModelSpec, max_tokens: int) -> set[int]:
@@ -55,57 +67,45 @@ def expert_token_counts(spec: ModelSpec, max_tokens: int) -> set[int]:
 @dataclass(frozen=True)
 class ExpertOps:
     num_sms: int
-    shared_memory_bytes: int  # the limit for one thread block
-    hopper: bool = False  # or later, which brings TMA and programmatic dependent launch
-    inline = True
-    early = True
-    prefetch = True
-    summed = True
+    shared_memory_bytes: int
+    hopper: bool
 
     def moe(self, inputs: Tensor, logits: Tensor, experts: Experts, shared: SharedExpert | None) -> Tensor:
         weights, inputs, (num_tokens, hidden) = experts.weights, inputs.contiguous(), inputs.shape
-        results, topk_ids, top_k, num_held = inputs, None, 0, weights.down.shape[0]
+        routed, results, top_k = _Routing(logits.contiguous(), experts), inputs, 0
         if num_tokens and math.prod(weights.down.shape):
-            routed, top_k = self._route(logits.contiguous(), experts), experts.top_k
+            routed, top_k = self._route(routed), experts.top_k
             results = self._project(inputs, weights.gate_up, weights.gate_up_bias, routed, experts.activation)
             results = self._project(results, weights.down, weights.down_bias, routed, None)
-            if routed.tile_sizes and num_held < weights.num_experts:
-                topk_ids = routed.topk_ids
-            if not self.summed:
-                return results.view(num_tokens, -1, hidden)
         output = torch.empty_like(inputs)
         expert_kernels.sum_pairs[(num_tokens, math.ceil(hidden / _BLOCK))](
-            results, topk_ids, inputs, *(shared or (None, None)), output, weights.first_expert, num_held,
-            hidden, next_power_of_two(hidden), top_k, _BLOCK, launch_pdl=self.hopper,
+            results, routed.topk_ids, routed.topk_weights, inputs, *(shared or (None, None)), output,
+            *routed.held, hidden, next_power_of_two(hidden), top_k, _BLOCK, launch_pdl=self.hopper,
         )  # fmt: skip
         return output
 
-    def _route(self, logits: Tensor, experts: Experts) -> _Routing:
-        weights, top_k, (num_tokens, num_experts) = experts.weights, experts.top_k, logits.shape
-        num_held = weights.down.shape[0]
-        sizes = routing.router_sizes(num_experts, top_k, experts.renormalize)
-        routed = _Routing(logits, experts.expert_scales, sizes, weights.first_expert, num_held)
-        tile_sizes = _tile_sizes(num_tokens, top_k, num_experts, isinstance(weights.gate_up, Tensor))
-        stacks = weights.gate_up, weights.down
-        permutes = any(_is_permuted(section) for stack in stacks for _, section in sections(stack))
-        if not tile_sizes and not permutes and self.inline:
+    def _route(self, routed: _Routing) -> _Routing:
+        logits, experts, sizes = routed.logits, routed.experts, routed.sizes
+        stacks = experts.weights.gate_up, experts.weights.down
+        tile_sizes = _tile_sizes(len(logits), sizes.top_k, sizes.num_experts, isinstance(stacks[0], Tensor))
+        if not tile_sizes and not any(_is_permuted(part) for stack in stacks for _, part in sections(stack)):
             return routed
-        topk_ids = logits.new_empty(num_tokens * top_k, dtype=torch.int32)
+        topk_ids = logits.new_empty(len(logits) * sizes.top_k, dtype=torch.int32)
         topk_weights = torch.empty_like(topk_ids, dtype=torch.float32)
-        routing.route[(num_tokens,)](
+        routing.route[(len(logits),)](
             logits, experts.expert_scales, topk_ids, topk_weights, sizes, num_warps=1, launch_pdl=self.hopper
         )
-        routed = routed._replace(topk_ids=topk_ids, topk_weights=topk_weights)
         if not tile_sizes:
-            return routed
-        tiles = topk_ids.new_empty(len(topk_ids) // tile_sizes[-1] + num_held, 2)
-        sorted_pairs = topk_ids.new_empty(len(tiles) * tile_sizes[-1])
-        block = 128 if tile_sizes[-1] <= 32 else 1024
+            return routed._replace(topk_ids=topk_ids)
+        (first_expert, num_held), tile_size = routed.held, tile_sizes[-1]
+        tiles = topk_ids.new_empty(len(topk_ids) // tile_size + num_held, 2)
+        sorted_pairs = topk_ids.new_empty(len(tiles), tile_size)
+        block, warps = (128, 4) if tile_size <= 32 else (_BLOCK, 16)
         routing.sort_pairs[(num_held,)](
-            topk_ids, sorted_pairs, tiles, num_tokens, weights.first_expert, tile_sizes[-1], sizes, block,
-            num_warps=max(4, block // 64), launch_pdl=self.hopper,
+            topk_ids, sorted_pairs, tiles, len(logits), first_expert, tile_size, sizes, block,
+            num_warps=warps, launch_pdl=self.hopper,
         )  # fmt: skip
-        return routed._replace(tile_sizes=tile_sizes, sorted_pairs=sorted_pairs, tiles=tiles)
+        return _Routing(logits, experts, topk_ids, topk_weights, tile_sizes, sorted_pairs, tiles)
 
     def _project(
         self,
@@ -118,44 +118,55 @@ class ExpertOps:
         """Returns a row for each pair. `inputs` has a row for each token or for each pair."""
         parts, width = list(sections(stack)), stack.shape[1] // (2 if activation else 1)
         stages = ["down"] if not activation else ["gate_up"] if len(parts) == 1 else ["gate", "up"]
-        output = inputs.new_empty(len(routed.logits) * routed.sizes.top_k, width)
+        output = inputs.new_empty(len(routed.logits) * routed.experts.top_k, width)
         for stage, (rows, section) in zip(stages, parts, strict=True):
             permuted, (tensors, layout) = _permute_inputs(inputs, section, routed), operands(section)
             biases = (None, 0) if bias is None else (bias[:, rows], bias.stride(0))
             arguments = permuted, tensors, tuple(tensor.stride(0) for tensor in tensors), *biases, output
             constants = width, stage, activation, layout, len(output) // len(permuted)
-            num_rows = rows.stop - rows.start
+            tiles = self._tiles(layout, routed.tile_sizes, inputs.element_size())
+            block = tiles.rows // 2 if stage == "gate_up" else tiles.rows
+            options = {"num_warps": tiles.warps, "num_stages": tiles.stages, "launch_pdl": self.hopper}
             if routed.tiles is None:
-                block_rows, warps = self._gemv_tiles(layout, stage)
-                expert_kernels.expert_gemv[(math.ceil(num_rows / block_rows), len(output))](
-                    *arguments, routed.logits, routed.expert_scales, routed.topk_ids, routed.topk_weights,
-                    routed.first_expert, routed.num_held, *constants, routed.sizes, block_rows, warps,
-                    self.early, self.prefetch, num_warps=warps, num_stages=1, launch_pdl=self.hopper,
+                expert_kernels.expert_gemv[(math.ceil(width / block), len(output))](
+                    *arguments, routed.logits, routed.experts.expert_scales, *routed.held, *constants,
+                    routed.sizes, block, tiles.warps, **options,
                 )  # fmt: skip
             else:
-                tiles = self._gemm_tiles(layout, stage, routed.tile_sizes[-1], inputs.element_size())
-                expert_kernels.grouped_gemm[(math.ceil(num_rows / tiles.rows), len(routed.tiles))](
-                    *arguments, routed.sorted_pairs, routed.tiles, routed.topk_weights, *constants,
-                    routed.tile_sizes, tiles.rows, tiles.columns, self.early,
-                    num_warps=tiles.warps, num_stages=tiles.stages, launch_pdl=self.hopper,
+                expert_kernels.grouped_gemm[(math.ceil(width / block) * len(routed.tiles),)](
+                    *arguments, routed.sorted_pairs, routed.tiles, len(routed.tiles), *constants,
+                    routed.tile_sizes, block, tiles.columns, **options,
                 )  # fmt: skip
             del permuted, arguments
         return output
 
-    def _gemv_tiles(self, layout: Layout, stage: str) -> tuple[int, int]:
-        return (2 if layout.format is None else 8), min(4, max(1, next_power_of_two(layout.width) // 1024))
-
-    def _gemm_tiles(self, layout: Layout, stage: str, pairs: int, itemsize: int) -> _Tiles:
-        large_smem, dense = self.shared_memory_bytes >= LARGE_SHARED_MEMORY_BYTES, layout.format is None
+    def _tiles(self, layout: Layout, tile_sizes: tuple[int, ...], itemsize: int) -> _Tiles:
+        if not tile_sizes:
+            return _gemv_tiles(layout)
+        pairs, dense = tile_sizes[-1], layout.format is None
+        large_smem = self.shared_memory_bytes >= LARGE_SHARED_MEMORY_BYTES
         if itemsize == 4:  # tensor cores do not multiply float32 exactly
-            return _Tiles(32, 32 if dense else TILE_COLUMNS, 4 if pairs <= 32 else 8, 2)
+            return _Tiles(32, 4 if pairs <= 32 else 8, 32 if dense else TILE_COLUMNS, 2)
         if pairs < 64:
-            return _Tiles(64, TILE_COLUMNS, 4, 3 if dense and not large_smem else 4)
+            return _Tiles(64, 4, TILE_COLUMNS, 3 if dense and not large_smem else 4)
+        if dense and pairs > 64 and self.shared_memory_bytes >= LARGEST_SHARED_MEMORY_BYTES:
+            return _Tiles(256, 8, 64, 4)
         if dense:
-            return _Tiles(128, 64, pairs // 16, 4 if large_smem else 3)
+            return _Tiles(128, pairs // 16, 64, 4 if large_smem else 3)
         if pairs == 64:
-            return _Tiles(64, TILE_COLUMNS, 4, 3)
-        return _Tiles(128, TILE_COLUMNS, 8, 3 if large_smem else 2)
+            return _Tiles(64, 4, TILE_COLUMNS, 3)
+        return _Tiles(128, 8, TILE_COLUMNS, 3 if large_smem else 2)
+
+
+def _gemv_tiles(layout: Layout) -> _Tiles:
+    """A short row stays within one warp, whose sum is cheap."""
+    if layout.format is None:
+        warps = min(4, max(1, next_power_of_two(layout.width) // 1024))
+        return _Tiles(4 if warps == 1 else 2, warps)
+    warps, warp_columns = 4, 32 * 32
+    while warps > 1 and -layout.width % (warps * warp_columns) > layout.width // 6:  # too many would idle
+        warps //= 2
+    return _Tiles(8, warps)
 
 
 def _tile_sizes(tokens: int, top_k: int, num_experts: int, dense: bool) -> tuple[int, ...]:
@@ -167,7 +178,9 @@ def _tile_sizes(tokens: int, top_k: int, num_experts: int, dense: bool) -> tuple
     pairs = tokens * top_k
     if tokens == 1 or (8 if dense else 2) * pairs <= num_experts:
         return ()
-    return (next((size for size in (16, 32, 64) if 3 * pairs <= 2 * size * num_experts), MAX_TILE_ROWS),)
+    return next(
+        ((size,) for size in (16, 32, 64) if 3 * pairs <= 2 * size * num_experts), (32, MAX_TILE_ROWS)
+    )
 
 
 def _is_permuted(section: Section) -> bool:
@@ -181,7 +194,7 @@ def _permute_inputs(inputs: Tensor, section: Section, routed: _Routing) -> Tenso
     orders, width = section.orders, section.packing.width
     output = inputs.new_empty(len(routed.topk_ids), width)
     routing.permute_columns[(len(output), math.ceil(width / _BLOCK))](
-        inputs, orders, routed.topk_ids, output, orders.stride(0), routed.first_expert, routed.num_held,
+        inputs, orders, routed.topk_ids, output, orders.stride(0), *routed.held,
         len(output) // len(inputs), inputs.shape[1], width, _BLOCK,
     )  # fmt: skip
     return output

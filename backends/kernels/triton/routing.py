@@ -91,8 +91,10 @@ def choose_experts(logits, ranks, ROUTER: tl.constexpr):
     `ranks` is [warps, any]. Each warp works through all logits by itself, because a reduction within a warp
     needs neither shared memory nor a barrier.
     """
+    tl.static_assert(ROUTER.num_experts <= _INDEX_MASK + 1, "a layer may have at most 8,192 experts")
     experts = tl.arange(0, ROUTER.padded_experts)[None, :] + tl.zeros((ranks.shape[0], 1), tl.int32)
     is_expert = (experts < ROUTER.num_experts) | (ROUTER.num_experts == ROUTER.padded_experts)
+    # The load bypasses L1, because on Hopper a kernel may make it before its `pdl_wait`.
     values = tl.load(logits + experts, is_expert, float("-inf"), cache_modifier=".cg")
     keys = _ranking_keys(values, experts)
     LOWEST: tl.constexpr = keys.dtype.get_int_min_value()

@@ -109,12 +109,12 @@ def sections(matrix: Matrix) -> Iterator[tuple[slice, Section]]:
 def pack_codes(packing: Packing, codes: Tensor) -> Tensor:
     """Packs uint8 [rows, width] into words."""
     if packing.is_fp4:
-        by_word = (codes[:, 0::2] | codes[:, 1::2] << 4).view(len(codes), -1, 4, 8).transpose(2, 3)
+        by_word = codes.view(len(codes), -1, 4, 16).transpose(2, 3)
     elif packing.kind == "fp8":
         by_word = codes
     else:
         by_word = codes.view(len(codes), -1, packing.planes // 2, 32).transpose(2, 3)
-    if packing.kind == "int4":
+    if packing.planes == 8:
         by_word = by_word[..., 0::2] | by_word[..., 1::2] << 4
     return by_word.contiguous().view(len(codes), -1).view(torch.int32)
 
@@ -184,9 +184,9 @@ def dequantize_packed(matrix: PackedMatrix, dtype: torch.dtype) -> Tensor:
 def _dequantize_fp4(matrix: PackedMatrix) -> Tensor:
     packing, rows, words = matrix.packing, len(matrix.words), matrix.scales[..., 0]
     e2m1 = torch.tensor(E2M1_VALUES, device=words.device)
-    byte_values = torch.cartesian_prod(e2m1, e2m1).flip(1)  # The low bits hold the first column.
-    codes = matrix.words.view(torch.uint8).view(rows, -1, 8, 4).transpose(2, 3)
-    values = byte_values.index_select(0, codes.flatten().int()).view(rows, -1, packing.group_size)
+    codes = matrix.words.view(torch.uint8).view(rows, -1, 16, 2).transpose(2, 3)
+    codes = torch.stack([codes & 15, codes >> 4], dim=3).flatten().int()
+    values = e2m1.index_select(0, codes).view(rows, -1, packing.group_size)
     group_bytes = words.view(torch.uint8)[:, : values.shape[1]]
     if packing.kind == "mxfp4":
         scales = (group_bytes.int() << 23).view(torch.float32).mul_(2.0**-126)

@@ -35,9 +35,8 @@ class Packing(NamedTuple):
 
     FP8 rows are plain e4m3 bytes in column order, which FP8 tensor cores read as they are.
 
-    FP4 rows are blocks of 64 values in 8 words instead. Byte i of word j holds columns 16i + 2j and the next,
-    so a plane has 16 columns here too. A row has a byte for each group's scale, padded to whole words, and
-    then one float32 scale for the whole row.
+    FP4 rows are blocks of 8 words, laid out like a chunk of int4 but with planes for stripes. A row has a
+    byte for each group's scale, padded to whole words, and then one float32 scale for the whole row.
     """
 
     kind: WeightKind

@@ -1,18 +1,20 @@
-"""Decodes MXFP4 and NVFP4 weights for the kernels in `matmul.py`. `Packing` describes the layout.
+"""Decodes MXFP4 and NVFP4 weights for `dequantize.py`. `Packing` describes the layout.
 
-It needs only shifts, masks and float32 arithmetic, so it is the same on every GPU. A code is read as its
-value times 2**-126, and a group's scale as its value times 2**126, so that their product is exact.
+It needs only integer and float arithmetic, so it is the same on every GPU. A code is read as its value times
+2**-126, and a group's scale as its value times 2**126, so that their product is exact.
 """
 
 import triton
 import triton.language as tl
 
+from backends.kernels.triton import pairs
 from backends.kernels.triton.hardware import prefetch
 from loaders.planner.matrix_memory import FP4_BLOCK_COLUMNS, TILE_COLUMNS
 
 _BLOCK = tl.constexpr(FP4_BLOCK_COLUMNS)
 _BLOCK_WORDS = tl.constexpr(FP4_BLOCK_COLUMNS // 8)
 _TILE = tl.constexpr(TILE_COLUMNS)
+_CODE_BITS = tl.constexpr(0x81C0)  # of a bfloat16: the sign, two of the exponent, and one of the mantissa
 
 
 @triton.jit
@@ -57,10 +59,34 @@ def prefetch_rows(words, scales, first_row, num_rows, WIDTH: tl.constexpr, GROUP
 
 
 @triton.jit
+def _spread_codes(words, PLANE: tl.constexpr):
+    """Moves a plane's two codes to _CODE_BITS in the two halves of each word, and leaves junk in other bits.
+
+    One multiplication makes two shifted copies, of which one supplies the sign and the other the rest.
+    """
+    OFFSET: tl.constexpr = PLANE % 2 * 4
+    codes = words.to(tl.uint32, bitcast=True) >> PLANE // 2 * 8 & 0x000F000F << OFFSET
+    return codes * ((1 << 12) + (1 << 6) >> OFFSET)
+
+
+@triton.jit
+def _plane_floats(words, PLANE: tl.constexpr):
+    """Returns a plane's even and odd columns in float32."""
+    spread = _spread_codes(words, PLANE)
+    even, odd = spread << 16 & _CODE_BITS << 16, spread & _CODE_BITS << 16
+    return even.to(tl.float32, bitcast=True), odd.to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def _plane_weights(blocks, scale_bytes, PLANE: tl.constexpr, GROUP_SIZE: tl.constexpr, DTYPE: tl.constexpr):
     scale = _plane_scale(scale_bytes, PLANE, GROUP_SIZE)
-    even, odd = extract_float(blocks, 2 * PLANE, 2, 1), extract_float(blocks, 2 * PLANE + 1, 2, 1)
-    return tl.join((even * scale).to(DTYPE), (odd * scale).to(DTYPE))
+    if DTYPE.is_bf16():  # which holds the scale exactly, and so multiplies two codes at once
+        codes, bits = _spread_codes(blocks, PLANE) & _CODE_BITS * 0x10001, scale.to(tl.uint32, bitcast=True)
+        weights = pairs.unpair(pairs.multiply(codes, bits | bits >> 16, DTYPE), DTYPE)
+    else:
+        even, odd = _plane_floats(blocks, PLANE)
+        weights = tl.join(even * scale, odd * scale).to(DTYPE)
+    return weights
 
 
 @triton.jit
@@ -94,7 +120,7 @@ def load_tile(words, scales, row_ids, start, width, GROUP_SIZE: tl.constexpr, DT
         _plane_weights(blocks, scale_bytes, 1, GROUP_SIZE, DTYPE),
         _plane_weights(blocks, scale_bytes, 3, GROUP_SIZE, DTYPE),
     )
-    # The dimensions are row, block, word, half of a byte, and the two bits of the plane.
+    # The dimensions are row, block, word, half of a word, and the two bits of the plane.
     return tl.reshape(tl.permute(tl.join(even_planes, odd_planes), (0, 1, 4, 5, 2, 3)), (ROWS, _TILE))
 
 
@@ -104,7 +130,7 @@ def _deinterleave(values):
 
 
 @triton.jit
-def _deinterleave_four(values):
+def deinterleave_four(values):
     even, odd = _deinterleave(values)
     first, third = _deinterleave(even)
     second, fourth = _deinterleave(odd)
@@ -135,7 +161,7 @@ def dots(
     for start in range(0, ROW_WORDS, 4 * THREADS):
         offsets = start + tl.arange(0, 4 * THREADS)[None, :]
         mask = (offsets < ROW_WORDS) | (ROW_WORDS % (4 * THREADS) == 0)
-        codes = _deinterleave_four(tl.load(words + row_ids[:, None] * ROW_WORDS + offsets, mask, 0))
+        codes = deinterleave_four(tl.load(words + row_ids[:, None] * ROW_WORDS + offsets, mask, 0))
         blocks = tl.minimum((start + flat % THREADS * 4) // _BLOCK_WORDS, WIDTH // _BLOCK - 1)
         scale_bytes = tl.load(group_scales + blocks // PLANES_PER_SCALE) >> blocks % PLANES_PER_SCALE * 16
         scale_bytes = tl.reshape(scale_bytes, (BLOCK_N, THREADS))
@@ -146,9 +172,10 @@ def dots(
                 values = tl.load(inputs + columns, (columns < COLUMNS) | (COLUMNS % (32 * THREADS) == 0), 0.0)
                 # The power of two keeps the products within float32's range, and rounds nothing.
                 even, odd = _deinterleave(values.to(tl.float32) * 2.0**62)
-                even_inputs, odd_inputs = _deinterleave_four(even), _deinterleave_four(odd)
+                even_inputs, odd_inputs = deinterleave_four(even), deinterleave_four(odd)
                 for word in tl.static_range(4):
-                    dots += extract_float(codes[word], 2 * plane, 2, 1) * even_inputs[word]
-                    dots += extract_float(codes[word], 2 * plane + 1, 2, 1) * odd_inputs[word]
+                    even_codes, odd_codes = _plane_floats(codes[word], plane)
+                    dots += even_codes * even_inputs[word]
+                    dots += odd_codes * odd_inputs[word]
             acc += dots * _plane_scale(scale_bytes, first, GROUP_SIZE)
     return tl.sum(acc, 1) * 2.0**-62 * load_row_scales(scales, row_ids, WIDTH, GROUP_SIZE)

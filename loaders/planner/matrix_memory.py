@@ -137,7 +137,7 @@ def matmul_scratch_bytes(
     """The most that the matmuls of `weights` hold at once, beyond their inputs and outputs.
 
     For a mixture of experts, this includes all activations between the experts' input and their summed
-    output. It does not include the router's logits, or its choices.
+    output. It does not include the router's logits.
     """
 
     def scratch(linear: Linear, inputs: int) -> int:
@@ -167,14 +167,13 @@ def matmul_scratch_bytes(
     top_k, hidden = down.routing.top_k, down.num_rows
     inputs = tokens * top_k if runs_triton else tokens
     intermediate_bytes, result_bytes = inputs * down.columns.size * itemsize, inputs * hidden * itemsize
-    moe_bytes = max(
-        2 * intermediate_bytes + scratch(gate_up, inputs),
-        3 * intermediate_bytes,
-        intermediate_bytes + scratch(down, inputs) + result_bytes,
-    )
-    if runs_triton:
-        moe_bytes += 8 * (inputs + down.num_matrices * MAX_TILE_ROWS)  # the sorted token-expert pairs
-    else:  # one expert's inputs and token indices, and its weighted outputs and their sum in float32
+    moe_bytes = intermediate_bytes + scratch(down, inputs) + result_bytes
+    if runs_triton:  # The gate and up product applies the activation, and stores only its result.
+        moe_bytes = max(moe_bytes, intermediate_bytes + scratch(gate_up, inputs))
+        moe_bytes += 16 * inputs + 8 * down.num_matrices * MAX_TILE_ROWS  # the choices, and their sorted list
+    else:
+        moe_bytes = max(moe_bytes, 2 * intermediate_bytes + scratch(gate_up, inputs), 3 * intermediate_bytes)
+        # It also holds one expert's inputs and token indices, and in float32 its results and their sum.
         moe_bytes += result_bytes + tokens * (8 * hidden + top_k + 32)
     return max(plain_bytes, moe_bytes)
 

@@ -57,20 +57,6 @@ def permute_columns(
 
 
 @triton.jit
-def sum_partials(parts, bias, output, output_stride, width, PARTS: tl.constexpr, BLOCK: tl.constexpr):
-    """Reduces [rows, PARTS, width] to [rows, width], in a fixed order so that results are repeatable."""
-    row = tl.program_id(0).to(tl.int64)
-    offsets = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    mask = offsets < width
-    total = tl.zeros((BLOCK,), tl.float32)
-    for part in tl.static_range(PARTS):
-        total += tl.load(parts + (row * PARTS + part) * width + offsets, mask, 0.0)
-    if bias is not None:
-        total += tl.load(bias + offsets, mask, 0.0).to(tl.float32)
-    tl.store(output + row * output_stride + offsets, total, mask)
-
-
-@triton.jit
 def _ranking_keys(values, experts):
     """Returns distinct integers that sort like the logits, and put the first of equal ones on top.
 

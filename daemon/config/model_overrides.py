@@ -186,7 +186,7 @@ def _folder_model(config: Config, key: str, written: str) -> ModelSettings:
     if name is None:
         remedy = "name a folder inside model_dir, with no leading / and no `..`, or a model of the config"
         raise _error(key, remedy, written)
-    if not is_local_model(model_dir / name):
+    if not is_local_model(model_dir, name):
         raise _error(key, f"there is no such folder. {describe_models(model_dir)}", written)
     return without_per_model_keys(config.model).model_copy(
         update={"model_name": name, "id": None, "aliases": ()}

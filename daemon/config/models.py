@@ -87,7 +87,7 @@ def find_outside_names(
 
     def check(key: str, origin: Origin, name: object, folder_key: str) -> None:
         inside = safe_relative_path(str(name))
-        if inside is None or not is_local_model(value_of(base, folder_key) / inside):
+        if inside is None or not is_local_model(value_of(base, folder_key), inside):
             remedy = f"name a folder that is inside {folder_key}, with no leading / and no `..`"
             outside.setdefault(key, Problem(origin, remedy, name))
 
@@ -247,7 +247,7 @@ def _is_local_folder(name: str, model_dir: Path, working_folder: Path) -> bool:
     """True if a name typed in a shell is a path from the working directory, as tab completion writes it."""
     if name.split("/")[0] in (".", ".."):
         return True
-    return is_loadable(working_folder / name) and not is_local_model(model_dir / name)
+    return is_loadable(working_folder, name) and not is_local_model(model_dir, name)
 
 
 def _build(written: Section, folder: Path, problems: Problems) -> _Model:

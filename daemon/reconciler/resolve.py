@@ -78,7 +78,7 @@ def resolve_located(
     adapters = read_loras(settings.lora, spec)
     draft = read_model_spec(draft_folder) if draft_folder else None
     for path in filter(is_gguf, filter(None, (folder, draft_folder))):
-        GgufVocabulary(open_gguf(path))
+        GgufVocabulary(open_gguf(path))  # This refuses an unknown tokenizer before any download.
     return ResolvedModel(settings, replace(spec, loras=adapters, draft=draft), folder, draft_folder, warnings)
 
 

@@ -103,10 +103,10 @@ async def _is_loadable(name: str, registry: ModelRegistry, control: DaemonContro
     if _entries_of(name, registry):
         # The folder is served under another id, which only helps if the server accepts any model name.
         return registry.admission.serves_any_name
-    folder = control.defaults.model_dir / name
-    if safe_relative_path(name) != name or not await asyncio.to_thread(is_loadable, folder):
+    model_dir = control.defaults.model_dir
+    if safe_relative_path(name) != name or not await asyncio.to_thread(is_loadable, model_dir, name):
         return False
-    if await asyncio.to_thread(is_encoder_folder, folder):
+    if await asyncio.to_thread(is_encoder_folder, model_dir / name):
         raise WrongTaskError(f"{quoted(name)} is an embedding model or a reranker, and cannot generate.")
     return True
 

@@ -14,13 +14,14 @@ def safe_relative_path(name: str) -> str | None:
     if len(name) > _MAX_NAME_CHARACTERS or not name.isprintable():
         return None
     path = PurePosixPath(name.strip())
-    return None if path.is_absolute() or not path.parts or ".." in path.parts else str(path)
+    parts = (*path.parts, *PurePosixPath(split_quantization(str(path))[0]).parts)
+    return None if path.is_absolute() or not path.parts or ".." in parts else str(path)
 
 
-def is_local_model(path: Path) -> bool:
-    """Whether `path` is a folder or a file, or is FOLDER:QUANT of a folder."""
+def is_local_model(model_dir: Path, name: str) -> bool:
+    """Whether `name` is a folder or a file there, or is FOLDER:QUANT of a folder there."""
     # Unlike Path's methods, these return False for a name that is too long or cannot be accessed.
-    return os.path.exists(path) or os.path.isdir(split_quantization(str(path))[0])  # noqa: PTH110, PTH112
+    return os.path.exists(model_dir / name) or os.path.isdir(model_dir / split_quantization(name)[0])  # noqa: PTH110, PTH112
 
 
 def is_model_folder(path: Path) -> bool:
@@ -28,12 +29,13 @@ def is_model_folder(path: Path) -> bool:
     return os.path.isfile(path / "config.json")  # noqa: PTH113
 
 
-def is_loadable(path: Path) -> bool:
-    """Whether the names of its files show that `path` is a model, in a folder or as GGUF."""
+def is_loadable(model_dir: Path, name: str) -> bool:
+    """Whether the names of its files show that `name` is a model there, in a folder or as GGUF."""
+    path = model_dir / name
     if is_model_folder(path) or (path.suffix.lower() == ".gguf" and os.path.isfile(path)):  # noqa: PTH113
         return True
-    folder, quantization = (str(path), None) if os.path.lexists(path) else split_quantization(str(path))
-    models = gguf_models(list_files(Path(folder)))
+    folder, quantization = (name, None) if os.path.lexists(path) else split_quantization(name)
+    models = gguf_models(list_files(model_dir / folder))
     return bool(find_model(models, quantization) if quantization else models)
 
 

@@ -39,6 +39,7 @@ _CHANGES = {
     "qwen2": {"use_sliding_window": False},
     "qwen3_moe": {"norm_topk_prob": True},
     "qwen3_next": {"mlp_only_layers": []},
+    "gemma4_text": {"moe_intermediate_size": 64, "hidden_size_per_layer_input": 32},  # whole blocks
     "gemma2": {"query_pre_attn_scalar": 32},
     "gemma3_text": {"query_pre_attn_scalar": 32, "sliding_window_pattern": 6, "num_hidden_layers": 7},
     "ministral3": {
@@ -64,7 +65,11 @@ _WIDE_DELTA_NET = {
 # A case is a family, more changes to its config, and the converter's flags.
 CASES = {name: (name, {}, []) for name in FAMILIES} | {
     "joined-qkv": ("llama", {}, ["--fuse-qkv"]),
-    "joined-experts": ("qwen3_5_moe_text", {}, ["--fuse-gate-up-exps"]),
+    "joined-experts": (
+        "qwen3_5_moe_text",
+        {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 96, "linear_value_head_dim": 32},
+        ["--fuse-gate-up-exps"],
+    ),
     "wide": ("qwen3_5_text", _WIDE_DELTA_NET, []),
 }
 

@@ -8,7 +8,7 @@ from daemon.config.load import load_config
 from daemon.reconciler.desired_state import DesiredState
 from daemon.reconciler.resolve import read_model_files, resolve_model
 from loaders.errors import ModelFolderError
-from loaders.files.folder_names import list_model_folders
+from loaders.files.folder_names import list_model_folders, safe_relative_path
 from loaders.files.gguf_names import gguf_models
 from loaders.settings.model import EmbeddingSettings, ModelSettings
 from loaders.sources.hub import locate_embedder, locate_model
@@ -88,6 +88,12 @@ def test_a_file_a_folder_and_one_quantization_of_a_folder(tmp_path, repository):
         locate_embedder(EmbeddingSettings(embedding_model_name=str(tmp_path / "one")), download="config")
 
 
+@pytest.mark.parametrize("name", ["..:Q8_0", "..:other/m", "m/..:Q8_0"])
+def test_a_clients_quantization_cannot_be_one_of_the_folder_above(name):
+    assert safe_relative_path(name) is None
+    assert safe_relative_path(name.replace("..", "m")) == name.replace("..", "m")
+
+
 def test_the_fingerprint_covers_every_part_and_a_tabby_config_beside_them_applies(tmp_path):
     first = write_gguf(tmp_path / "m/m.gguf", tensors_per_part=12)
     (first.parent / "tabby_config.yml").write_text("model: {max_seq_len: 512}")
@@ -155,13 +161,14 @@ def test_download_fetches_one_quantization(tmp_path, hub):
 def test_a_client_loads_a_listed_file_that_drafts_with_another(tmp_path, repository):
     write_gguf(tmp_path / "models/loose.gguf", "Q8_0", num_tokens=20_000)
     (tmp_path / "models/several").symlink_to(repository)
-    with running_daemon(tmp_path, {"model": {"max_seq_len": 64}}) as daemon:
+    with running_daemon(tmp_path, {"model": {"max_seq_len": 64, "inline_model_loading": True}}) as daemon:
         listed = {model["id"] for model in daemon.request("/v1/models")["data"]}
         assert listed >= {"loose.gguf", "several:Q4_0"}
         assert load(daemon, "loose.gguf", draft_model={"draft_model_name": "several:Q4_0"}) is None
         body = {"prompt": "ab", "max_tokens": 8, "ignore_eos": True}
         assert daemon.request("/v1/completions", body)["usage"]["completion_tokens"] == 8
         assert model_status(daemon)["plan"]["draft"]["quantization"] == "Q4_0"
+        assert daemon.request("/v1/completions", body | {"model": "several:Q8_0"})["model"] == "several:Q8_0"
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple, Protocol
 
 import torch
@@ -119,7 +119,7 @@ class Engine:
                 return self._abort_on_oom(step, error)
         if self._in_flight:
             return self._collect()
-        wait_for_a_mask(self.scheduler.running.values())
+        wait_for_a_mask(chain(self.scheduler.running.values(), self.scheduler.waiting.values()))
         self._counted_until_s = None
         return StepReport([], [], self.scheduler.stats)
 

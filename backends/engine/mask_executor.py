@@ -5,12 +5,13 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from itertools import chain
 
 from backends.scheduler.sequence import Sequence, Step
 from backends.structured_output.constraint import ConstraintError
 from loaders.process.fair_executor import FairExecutor
 
-_MAX_THREADS = 4  # llguidance releases the GIL, but more threads than this mostly wait for it.
+_MAX_THREADS = 4  # llguidance releases the GIL, but about a quarter of a mask's time needs it.
 _NEWEST_WEIGHT = 1 / 8  # in a sequence's average mask time
 _POLL_S = 0.002  # how long an engine that has only masks to wait for leaves new commands unread
 
@@ -29,26 +30,26 @@ class MaskExecutor:
 
     def start(self, step: Step) -> None:
         """Starts the masks that the step's sampling sequences lack for their next tokens."""
-        urgent: defaultdict[int, list[Sequence]] = defaultdict(list)  # by thread
-        slow: defaultdict[int, list[Sequence]] = defaultdict(list)  # by request
+        urgent: defaultdict[int, list[Sequence]] = defaultdict(list)  # Both are by request.
+        slow: defaultdict[int, list[Sequence]] = defaultdict(list)
         for chunk in step.sampling_chunks:
             sequence = chunk.sequence
             if sequence.constraint and not sequence.mask_job and not sequence.finished:
-                if sequence.has_slow_masks and not sequence.num_pending:
-                    slow[sequence.request.group_id].append(sequence)
-                else:
-                    urgent[sequence.request.group_id % self._num_threads].append(sequence)
-        for sequences in urgent.values():
+                queue = slow if sequence.has_slow_masks and not sequence.num_pending else urgent
+                queue[sequence.request.group_id].append(sequence)
+        groups = list(urgent.values())
+        for thread in range(min(self._num_threads, len(groups))):
+            sequences = list(chain.from_iterable(groups[thread :: self._num_threads]))
             _assign(self._threads.submit(_compute_masks, sequences), sequences)
         for sequences in slow.values():
-            _assign(
-                self._background.submit(sequences[0].request.caller, _compute_masks, sequences), sequences
-            )
+            caller = sequences[0].request.caller
+            _assign(self._background.submit(caller, _compute_masks, sequences), sequences)
 
 
 def wait_for_a_mask(sequences: Iterable[Sequence]) -> None:
-    """Returns once one of these sequences has its mask, or after a moment."""
-    wait({sequence.mask_job for sequence in sequences if sequence.mask_job}, _POLL_S, FIRST_COMPLETED)
+    """Returns once one of these sequences gets its mask, or after a moment."""
+    jobs = {job for sequence in sequences if (job := sequence.mask_job) and not job.done()}
+    wait(jobs, _POLL_S, FIRST_COMPLETED)
 
 
 def _assign(job: Future[None], sequences: list[Sequence]) -> None:

@@ -24,7 +24,7 @@ KernelRow = tuple[float, float, float, float, float]  # temperature, top-k, top-
 
 
 class Sampler:
-    """Builds the output of one step. Call `pool`, then `sample` for each slice of logits, then `finish`."""
+    """Builds the output of one step. Call `sample` for each slice of logits, and then `finish`."""
 
     def __init__(self, model: Transformer, metadata: SamplingMetadata, context: PagedTokens) -> None:
         self.output = SamplerOutput(metadata.top_logprobs)

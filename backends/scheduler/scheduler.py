@@ -247,7 +247,7 @@ class Scheduler:
                 # The batch would wait for the mask, so the sequence skips steps until that is ready.
                 if sequence.num_pending and sequence.mask_s <= masks_left_s:
                     masks_left_s -= sequence.mask_s
-                elif sequence.num_pending or (sequence.mask_job and not sequence.mask_job.done()):
+                elif sequence.num_pending or sequence.awaits_slow_mask:
                     continue
             if self._rope and any(each.rope_length != self._rope_length(each) for each in sequence.branches):
                 self._preempt(sequence)  # Its cached keys were rotated with other frequencies.
@@ -358,7 +358,7 @@ class Scheduler:
         return self._queue.victim_for(sequence, self.pool.num_available * self.kv_cache.block_tokens)
 
     def _is_ready(self, sequence: Sequence, max_prefill: int | None) -> bool:
-        if sequence.num_pending:
+        if sequence.num_pending or sequence.awaits_slow_mask:
             return False
         for branch in sequence.branches:
             if (rope_length := self._rope_length(branch)) != branch.rope_length:

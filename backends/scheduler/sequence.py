@@ -102,6 +102,10 @@ class Sequence:
     def has_slow_masks(self) -> bool:
         return self.mask_s > _SLOW_MASK_S
 
+    @property
+    def awaits_slow_mask(self) -> bool:
+        return self.has_slow_masks and self.mask_job is not None and not self.mask_job.done()
+
     def hash_blocks(self, num_blocks: int, block_tokens: int) -> list[BlockKey]:
         """Extends `block_keys` to at least this many, and returns it.
 

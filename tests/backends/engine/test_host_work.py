@@ -110,6 +110,33 @@ def test_no_stream_waits_for_slow_masks(engine, clock):
     assert [tokens_of(outputs, number) for number in range(22)] == [tokens_of(outputs, 20)] * 22
 
 
+def test_no_stream_waits_for_the_slow_mask_that_follows_a_rollback(engine, clock):
+    released, rolled_back = threading.Event(), []
+
+    class RollsBackOnce(AllowsAll):
+        def review(self, output, finished):
+            if len(output) == 4 and not rolled_back:
+                rolled_back.append(True)
+                return Review(3, 3)
+            return super().review(output, finished)
+
+    def slow_mask(position):
+        clock.spent_s = getattr(clock, "spent_s", 0.0) + 0.05
+        assert not rolled_back or released.wait(30)
+
+    add(engine, 0, 390)
+    request = Request([3, 4], 6, GREEDY, group_id=1)
+    engine.scheduler.add(Sequence(1, request, constraint=RollsBackOnce(slow_mask)))
+    try:
+        outputs = run(engine, lambda outputs: rolled_back)
+        outputs += run(engine, lambda outputs: len(outputs) >= 10)
+        assert len(tokens_of(outputs, 1)) == 3
+    finally:
+        released.set()
+    engine.scheduler.finish(0)
+    assert len(tokens_of(outputs + run(engine), 1)) == 6
+
+
 def test_a_mask_that_is_shorter_than_a_step_is_overlapped_although_it_is_slow(engine, clock):
     def on_mask(position):
         clock.spent_s = getattr(clock, "spent_s", 0.0) + 0.002

@@ -247,7 +247,7 @@ def _code_dots(
     for step in range(tl.cdiv(ROW_WORDS, 4 * THREADS)):
         offsets = step * 4 * THREADS + tl.arange(0, 4 * THREADS)[None, :]
         mask = (offsets < ROW_WORDS) | (ROW_WORDS % (4 * THREADS) == 0)
-        codes = _deinterleave_four(tl.load(words + row_ids[:, None] * ROW_WORDS + offsets, mask, 0))
+        codes = fp4.deinterleave_four(tl.load(words + row_ids[:, None] * ROW_WORDS + offsets, mask, 0))
         start = step * THREADS * 8 * STRIPES
         for first in tl.static_range(0, STRIPES, STRIPES_PER_SCALE):
             columns = tl.minimum(start + stripe_column(flat_threads, first, FORMAT), WIDTH - 1)
@@ -261,7 +261,7 @@ def _code_dots(
                 is_input = (column_ids < COLUMNS) | (COLUMNS % (8 * STRIPES * THREADS) == 0)
                 values = tl.load(inputs + column_ids, is_input, 0.0).to(tl.float32)
                 even, odd = tl.split(tl.reshape(values, (1, 4 * THREADS, 2)))
-                by_half = _deinterleave_four(even), _deinterleave_four(odd)
+                by_half = fp4.deinterleave_four(even), fp4.deinterleave_four(odd)
                 for column in tl.static_range(8):
                     value = by_half[column % 2][column // 2]
                     if IS_FP8:
@@ -303,11 +303,3 @@ def _extract_code(words, INDEX: tl.constexpr, FORMAT: tl.constexpr):
         subnormal = (words >> SHIFT & (1 << BITS) - 1 << OFFSET).to(tl.float32, bitcast=True)
         factor = 2.0 ** (149 - 64 - OFFSET)
     return subnormal, factor
-
-
-@triton.jit
-def _deinterleave_four(values):
-    even, odd = tl.split(tl.reshape(values, (values.shape[0], values.shape[1] // 4, 2, 2)))
-    first, third = tl.split(even)
-    second, fourth = tl.split(odd)
-    return first, second, third, fourth

@@ -78,12 +78,12 @@ def ggml_gemm(
     LAYOUT: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    """One program per tile of tokens, tile of the matrix's rows and split of K."""
+    """One program per tile of tokens, tile of the matrix's rows and split of K. See `_in_pieces`."""
     RUN: tl.constexpr = 8  # A thread's accumulators are in rows that lie 8 apart.
     tokens, split = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M), tl.program_id(2)
     columns, row_ids = _tile_rows(tl.program_id(1), width, BLOCK_N, RUN, ACTIVATION)
-    first = split * split_steps
-    last = tl.minimum(first + split_steps, tl.cdiv(pieces * LAYOUT.columns, BLOCK_K))
+    first = split * split_steps * BLOCK_K
+    last = tl.minimum(first + split_steps * BLOCK_K, pieces * LAYOUT.columns)
     pdl_wait()
     input_rows, is_valid = inputs + tokens * pieces * LAYOUT.columns, tokens < num_tokens
     products = tile_dots(input_rows, is_valid, matrix, row_ids * pieces, first, last, LAYOUT, BLOCK_K)
@@ -94,15 +94,9 @@ def ggml_gemm(
 
 @triton.jit(do_not_specialize=["rows", "pieces"])
 def ggml_dequantize(
-    matrix,
-    chosen_rows,
-    output,
-    rows,
-    pieces,
-    LAYOUT: tl.constexpr,
-    BLOCK_N: tl.constexpr,
+    matrix, chosen_rows, output, rows, pieces, LAYOUT: tl.constexpr, BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-):
+):  # fmt: skip
     """Writes the first rows of the matrix, or those that `chosen_rows` lists."""
     row_ids = (tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)).to(tl.int64)
     sources = tl.minimum(row_ids, rows - 1)

@@ -106,15 +106,20 @@ def _add_two_products(acc, int16_pairs, values, HALF: tl.constexpr):
 def tile_dots(
     input_rows, is_valid, matrix, row_ids, first, last, LAYOUT: tl.constexpr, BLOCK_K: tl.constexpr
 ):
-    """Returns float32 [rows, inputs], summed over the steps of BLOCK_K columns from `first` up to `last`."""
+    """Returns float32 [rows, inputs], summed over the columns from `first` up to `last`.
+
+    `first` is a multiple of BLOCK_K, and so is `last` unless it is the end of the row.
+    """
     DTYPE: tl.constexpr = input_rows.dtype.element_ty
-    # A thread that looks up a point of a grid gets the magnitudes of 8 adjacent columns.
+    # A point of a grid gives one thread 8 adjacent columns, so these weights pass through shared memory.
+    # The largest tiles fit it only with half as many columns.
     BY_THREAD: tl.constexpr = LAYOUT.ggml_type.index_bits > 0
+    STEP: tl.constexpr = BLOCK_K // 2 if BY_THREAD and input_rows.shape[0] > 64 else BLOCK_K
     acc = tl.zeros((row_ids.shape[0], input_rows.shape[0]), tl.float32)
-    for step in range(first, last):
-        weights = load_tile(matrix, row_ids, step, BLOCK_K, DTYPE, LAYOUT, BY_THREAD)
-        columns = step * BLOCK_K + tl.arange(0, BLOCK_K)[:, None]
-        in_row = (columns < LAYOUT.columns) | (LAYOUT.columns % BLOCK_K == 0)
+    for step in range(first // STEP, (last + STEP - 1) // STEP):
+        weights = load_tile(matrix, row_ids, step, STEP, DTYPE, LAYOUT, BY_THREAD)
+        columns = step * STEP + tl.arange(0, STEP)[:, None]
+        in_row = (columns < LAYOUT.columns) | (LAYOUT.columns % STEP == 0)
         inputs = tl.load(input_rows[None, :] + columns, is_valid[None, :] & in_row, 0.0)
         acc = tl.dot(weights, inputs, acc, input_precision="ieee")
         wait_for_wgmma()

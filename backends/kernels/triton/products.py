@@ -92,8 +92,7 @@ def tile_dots(input_rows, is_valid, matrix, row_ids, LAYOUT: tl.constexpr, BLOCK
     """
     FORMAT: tl.constexpr = LAYOUT.format
     if LAYOUT.is_ggml:
-        steps = (LAYOUT.columns + BLOCK_K - 1) // BLOCK_K
-        dots = ggml_dots.tile_dots(input_rows, is_valid, matrix, row_ids, 0, steps, FORMAT, BLOCK_K)
+        dots = ggml_dots.tile_dots(input_rows, is_valid, matrix, row_ids, 0, LAYOUT.columns, FORMAT, BLOCK_K)
     else:
         dots = _tile_dots(input_rows, is_valid, matrix, row_ids, LAYOUT, BLOCK_K)
     return dots

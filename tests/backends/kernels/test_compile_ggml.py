@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from backends.kernels.interface import Experts, ExpertWeights
 from backends.kernels.triton import ggml
 from backends.kernels.triton.linear import TritonLinearOps
 from backends.quantization.ggml import GgmlMatrix
@@ -33,7 +34,7 @@ def multiply(capability, kind, dtype, counts):
     ("capability", "kind", "dtype"),
     [
         (80, "Q4_0", torch.float16),
-        (86, "IQ2_S", torch.bfloat16),
+        (86, "IQ4_XS", torch.bfloat16),
         (120, "Q6_K", torch.bfloat16),
     ],
     ids=str,
@@ -62,3 +63,15 @@ def test_no_batch_size_compiles_a_kernel_after_warm_up(monkeypatch):
     # Decoded weights go to the tensor cores in registers.
     before_the_dot = {ptx.partition("wgmma.mma_async")[0] for ptx in products}
     assert not any("st.shared" in ptx or "stmatrix" in ptx for ptx in before_the_dot)
+
+
+@pytest.mark.slow
+def test_the_largest_tile_of_experts_fits_a_consumer_gpu(monkeypatch):
+    """A grid type needs the most shared memory."""
+    compiled, packing = compile_only(monkeypatch, 86), GgmlPacking.of("IQ3_S", Span(0, 512))
+    inputs = torch.empty(300, 512, dtype=torch.bfloat16)
+    gate_up, down = inputs.new_empty(2, 1024, 512), GgmlMatrix.empty(packing, 2, 512, torch.device("cpu"))
+    experts = Experts(ExpertWeights(gate_up, down, 2), "silu", 2, True)
+    TritonLinearOps(80, SHARED_MEMORY_BYTES[86]).moe(inputs, inputs[:, :2], experts)
+    assert "grouped_gemm" in {kernel.__name__ for kernel, _ in compiled}
+    assert_all_fit(compiled, 86)

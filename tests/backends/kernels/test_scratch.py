@@ -1,14 +1,19 @@
 """The planner's bound on the scratch memory of matrix products, against what they allocate."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 from backends.kernels.interface import Experts, ExpertWeights
 from backends.kernels.linear import ReferenceLinearOps
+from backends.quantization.ggml import GgmlMatrix
 from backends.quantization.packed import PackedMatrix
 from loaders.models.ffn import MLP, MoE
 from loaders.models.shard import Shard, Span
+from loaders.models.weight_format import ggml_format
+from loaders.planner.ggml_packing import GgmlPacking
 from loaders.planner.matrix_memory import choose_packing, matmul_scratch_bytes
 from tests.support.matrix_cases import STORED_FORMATS
 
@@ -26,6 +31,9 @@ def peak_bytes(work):
 def matrices(weight_format, count, rows, columns):
     if weight_format is None:
         return torch.zeros(count, rows, columns)
+    if weight_format.stored_as == "ggml":
+        stack = GgmlMatrix.empty(GgmlPacking.of(weight_format.kind, Span(0, columns)), count, rows, "cpu")
+        return replace(stack, planes=tuple(words.zero_() for words in stack.planes))
     stack = PackedMatrix.empty(
         choose_packing(Span(0, columns), columns, weight_format, 4), count, rows, "cpu"
     )
@@ -36,10 +44,13 @@ def matrices(weight_format, count, rows, columns):
 
 @pytest.mark.parametrize("runs_triton", [False, True], ids=["reference", "triton"])
 @pytest.mark.parametrize("ffn", [MLP(INTERMEDIATE), MoE(8, 2, INTERMEDIATE)], ids=["one MLP", "experts"])
-@pytest.mark.parametrize("name", ["dense", "int4", "int4 by 64, act-order", "int8 by 16", "fp8", "nvfp4"])
+@pytest.mark.parametrize(
+    "name",
+    ["dense", "int4", "int4 by 64, act-order", "int8 by 16", "fp8", "nvfp4", "IQ4_XS", "IQ2_S", "Q2_K"],
+)
 @pytest.mark.parametrize("tokens", [16, 300])
 def test_the_bound_holds_and_is_tight(monkeypatch, runs_triton, ffn, name, tokens):
-    ops, weight_format = ReferenceLinearOps(), STORED_FORMATS.get(name)
+    ops, weight_format = ReferenceLinearOps(), STORED_FORMATS.get(name) or ggml_format(name)
     if runs_triton:
         import triton
 

@@ -21,9 +21,9 @@ REFERENCE = ReferenceLinearOps()
 
 
 @pytest.mark.skipif(ON_GPU, reason="the kernels run on the GPU")
-@pytest.mark.parametrize("selected", ["Q6_K", pytest.param("not Q6_K", marks=pytest.mark.slow)])
-def test_in_the_interpreter(selected):
-    run_interpreted("-k", selected, f"{__file__}::TestKernels")
+@pytest.mark.slow
+def test_in_the_interpreter():
+    run_interpreted(f"{__file__}::TestKernels")
 
 
 def random_inputs(count, columns, dtype=HALF):
@@ -77,7 +77,7 @@ class TestKernels:
 
     @pytest.mark.parametrize(
         ("count", "gate_up_kinds", "down_kind"),
-        [(1, ("MXFP4",), "IQ3_XXS"), (9, ("Q5_0", "Q4_0"), "IQ2_S"), (9, ("IQ4_NL",), "Q4_K")],
+        [(1, ("MXFP4",), "IQ3_XXS"), (70, ("Q5_0", "Q4_0"), "IQ2_S"), (9, ("IQ4_NL",), "Q4_K")],
     )
     def test_experts(self, count, gate_up_kinds, down_kind):
         rows = 64 // len(gate_up_kinds)

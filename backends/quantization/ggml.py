@@ -44,25 +44,22 @@ class GgmlMatrix:
 
     def fill(self, fields: Fields) -> None:
         for plane, words in zip(self.packing.planes, self.planes, strict=True):
-            numbers = fields[plane.field]
-            assert numbers is not None
-            if plane.field == 2:
+            numbers = getattr(fields, plane.field)
+            if plane.field == "factors":
                 numbers = numbers[:, :: plane.columns // self.packing.type.group_columns]
             words.copy_(_pack_plane(plane, numbers))
 
 
 def dequantize_ggml(matrix: GgmlMatrix, dtype: torch.dtype) -> Tensor:
     packing = matrix.packing
-    fields: dict[int, Tensor] = {}
+    fields: dict[str, Tensor] = {}
     for plane, words in zip(packing.planes, matrix.planes, strict=True):
         numbers = _unpack_plane(plane, words)
-        if plane.field == 2:
+        if plane.field == "factors":
             numbers = numbers.repeat_interleave(plane.columns // packing.type.group_columns, 1)
         numbers = numbers[:, : packing.columns // min(plane.columns, packing.type.group_columns)]
         fields[plane.field] = fields[plane.field] | numbers << plane.first_bit if plane.first_bit else numbers
-    return dequantize_fields(packing.type, Fields(fields[0], fields.get(1), fields.get(2)), matrix.grid).to(
-        dtype
-    )
+    return dequantize_fields(packing.type, Fields(**fields), matrix.grid).to(dtype)
 
 
 def _pack_plane(plane: Plane, numbers: Tensor) -> Tensor:

@@ -15,8 +15,8 @@ class Fields(NamedTuple):
     """The numbers of `GgmlType`'s formula. Each is [rows, count], and None if the type lacks it."""
 
     codes: Tensor  # uint8, or int32 in a grid type
-    scales: Tensor | None  # with the min above the scale's bits
-    factors: Tensor | None  # the bits of `d`, with those of `dmin` above them, repeated for each group
+    scales: Tensor | None = None  # with the min above the scale's bits
+    factors: Tensor | None = None  # the bits of `d`, with those of `dmin` above them, repeated for each group
 
 
 def unpack_blocks(kind: str, blocks: Tensor, columns: Span) -> Fields:

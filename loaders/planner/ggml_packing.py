@@ -13,7 +13,7 @@ GRID_COLUMNS = 8  # columns that one code of a grid type stands for
 class Plane(NamedTuple):
     """Some bits of all the numbers in one field of a row."""
 
-    field: int  # 0 for the codes, 1 for the scales with their mins, 2 for `d` with `dmin`
+    field: str  # "codes", "scales" with their mins, or "factors", which are `d` with `dmin`
     first_bit: int
     bits: int  # a power of two, so that no number crosses a word
     columns: int  # that share a number
@@ -65,13 +65,13 @@ class GgmlPacking(NamedTuple):
     @property
     def planes(self) -> tuple[Plane, ...]:
         own, copies = self.type, 1 + self.type.has_min
-        fields = (  # Each has its bits, the most of them in one plane, and the columns that share a number.
-            (own.code_bits, 8, GRID_COLUMNS) if own.index_bits else (own.code_bits, 4, 1),
-            (own.scale_bits * copies, 16, own.group_columns),
-            (0 if own.exponent_scale else 16 * copies, 32, self.block_columns),
-        )
+        fields = {  # Each has its bits, the most of them in one plane, and the columns that share a number.
+            "codes": (own.code_bits, 8, GRID_COLUMNS) if own.index_bits else (own.code_bits, 4, 1),
+            "scales": (own.scale_bits * copies, 16, own.group_columns),
+            "factors": (0 if own.exponent_scale else 16 * copies, 32, self.block_columns),
+        }
         planes = []
-        for field, (field_bits, max_bits, columns) in enumerate(fields):
+        for field, (field_bits, max_bits, columns) in fields.items():
             first_bit = 0
             while first_bit < field_bits:
                 bits = min(max_bits, 1 << (field_bits - first_bit).bit_length() - 1)

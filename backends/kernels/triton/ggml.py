@@ -29,6 +29,7 @@ from loaders.planner.matrix_memory import (
 )
 
 _TOKEN_TILES = (16, 32, 64)
+_SUMMED_COLUMNS = 512  # by one program of `sum_splits`
 _PIECE_COLUMNS = 512  # No plane of such a row has padding.
 
 
@@ -158,7 +159,7 @@ class GgmlLinearOps:
         (num_tokens, width), (rows, columns) = output.shape, matrix.shape
         if num_tokens == 1:
             tensors, layout = operands(matrix)
-            block_rows, threads = self._gemv_tiles(rows, columns // UNIT_COLUMNS)
+            block_rows, threads = self._gemv_tiles(columns // UNIT_COLUMNS)
             ggml_gemv[(math.ceil(rows / block_rows),)](
                 inputs, tensors, bias, output, width, layout, activation, block_rows, threads,
                 num_warps=threads // 32, num_stages=1, launch_pdl=self.hopper,
@@ -173,11 +174,12 @@ class GgmlLinearOps:
             *tiles[:3], num_warps=tiles.warps, num_stages=tiles.stages, launch_pdl=self.hopper,
         )  # fmt: skip
         if splits > 1:
-            sum_splits[(num_tokens, math.ceil(rows / 512))](
-                parts, bias, output, output.stride(0), rows, splits, 512, launch_pdl=self.hopper
+            sum_splits[(num_tokens, math.ceil(rows / _SUMMED_COLUMNS))](
+                parts, bias, output, output.stride(0), rows, splits, _SUMMED_COLUMNS, launch_pdl=self.hopper
             )
 
-    def _gemv_tiles(self, rows: int, units: int) -> tuple[int, int]:
+    def _gemv_tiles(self, units: int) -> tuple[int, int]:
+        """Returns the rows of one program, and its threads."""
         threads = 128
         while threads > 32 and -units % threads > units // 6:  # too many would idle
             threads //= 2
@@ -185,11 +187,9 @@ class GgmlLinearOps:
 
     def _tiles(self, num_tokens: int, itemsize: int) -> _Tiles:
         tokens = next((size for size in _TOKEN_TILES if num_tokens <= size), _TOKEN_TILES[-1])
-        return (
-            _Tiles(tokens, 32, 128, 4, 2)
-            if itemsize == 4
-            else _Tiles(tokens, 64, 128, 4, 4 if tokens < 64 else 3)
-        )
+        if itemsize == 4:  # Tensor cores do not multiply float32 exactly.
+            return _Tiles(tokens, 32, 128, 4, 2)
+        return _Tiles(tokens, 64, 128, 4, 4 if tokens < 64 else 3)
 
     def _splits(self, tiles: _Tiles, matrix: GgmlMatrix) -> int:
         """A small batch leaves most SMs idle, so K is split. The split depends only on the tile size."""

@@ -149,8 +149,8 @@ def _plane_bits(planes, NUMBER: tl.constexpr, LAYOUT: tl.constexpr, INDEX: tl.co
 def decode_bytes(matrix, planes, HALF: tl.constexpr, LAYOUT: tl.constexpr):
     if LAYOUT.ggml_type.index_bits:
         grid = matrix[len(LAYOUT.planes)]
-        first_signs, first = _grid_point(grid, _field(planes, 0, 2 * HALF, LAYOUT), LAYOUT)
-        second_signs, second = _grid_point(grid, _field(planes, 0, 2 * HALF + 1, LAYOUT), LAYOUT)
+        first_signs, first = _grid_point(grid, _field(planes, "codes", 2 * HALF, LAYOUT), LAYOUT)
+        second_signs, second = _grid_point(grid, _field(planes, "codes", 2 * HALF + 1, LAYOUT), LAYOUT)
         signs = (first_signs | second_signs << 8) >> 2 * tl.arange(0, 4)[None, None, :] & 0x0303
         magnitudes, is_negative = first | second << 8, (signs * 0x8001 & _EACH_BYTE) * 255
         values = LAYOUT.ggml_type.zero * _EACH_BYTE + magnitudes - 2 * (magnitudes & is_negative)
@@ -158,7 +158,7 @@ def decode_bytes(matrix, planes, HALF: tl.constexpr, LAYOUT: tl.constexpr):
         low, high = _look_up(planes[0], LAYOUT), _look_up(planes[0] >> 16, LAYOUT)
         values = select_bytes(low, high, 0x6420 + 0x1111 * HALF)
     else:
-        values = _field(planes, 0, HALF, LAYOUT)
+        values = _field(planes, "codes", HALF, LAYOUT)
     return values
 
 
@@ -198,7 +198,8 @@ def decode_scale(
 ):
     """Returns the scale and the offset, each times a power of two, as float32 [rows, units, 1]."""
     TYPE: tl.constexpr = LAYOUT.ggml_type
-    scales, factors = _field(planes, 1, HALF * 16 // TYPE.group_columns, LAYOUT), _field(planes, 2, 0, LAYOUT)
+    scales = _field(planes, "scales", HALF * 16 // TYPE.group_columns, LAYOUT)
+    factors = _field(planes, "factors", 0, LAYOUT)
     if TYPE.exponent_scale:
         scale = (scales << 23).to(tl.float32, bitcast=True) * (0.5 * FACTOR)
     else:

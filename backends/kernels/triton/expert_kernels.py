@@ -33,7 +33,7 @@ def _wait_for_logits():
 def _matrix_of(expert, stack, strides):
     matrix = ()
     for index in tl.static_range(len(stack)):
-        matrix += (stack[index] + expert.to(tl.int64) * strides[index],)
+        matrix += (stack[index] + expert.to(tl.int64) * strides[index],)  # type: ignore[assignment]
     return matrix
 
 

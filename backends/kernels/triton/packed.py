@@ -48,14 +48,14 @@ class PackedLinearOps:
         return DenseLinearOps(self.num_sms, self.shared_memory_bytes, self.hopper)
 
     def fuses_activation(self, num_tokens: int, gate_up: PackedMatrix) -> bool:
-        """A fused product cannot split K across launches, and FP4's GEMV has no fused form."""
-        if len(gate_up.sections) > 1:
+        """A fused product cannot split K across launches, and the GEMV has no fused form."""
+        if len(gate_up.sections) > 1 or num_tokens == 1:
             return False
         if num_tokens > MAX_FUSED_ROWS:
             return self._fuses_dense(num_tokens, gate_up)
         if num_tokens <= skinny.MMA_TOKENS and not gate_up.packing.is_fp4:
             return True
-        return num_tokens > 1 and self._tiles(num_tokens, gate_up, itemsize=2).splits == 1
+        return self._tiles(num_tokens, gate_up, itemsize=2).splits == 1
 
     def gated(self, inputs: Tensor, gate_up: PackedMatrix, activation: Activation) -> Tensor:
         inputs = _permute_inputs(inputs.contiguous(), gate_up)
@@ -166,7 +166,7 @@ def _is_skinny(inputs: Tensor, matrix: PackedMatrix) -> bool:
     """That kernel loads the inputs in pairs."""
     num_tokens, columns = inputs.shape
     has_pairs = inputs.element_size() == 2 and columns % 2 == 0
-    return num_tokens <= skinny.MMA_TOKENS and has_pairs and not matrix.packing.is_fp4
+    return 1 < num_tokens <= skinny.MMA_TOKENS and has_pairs and not matrix.packing.is_fp4
 
 
 def _permute_inputs(inputs: Tensor, matrix: PackedMatrix) -> Tensor:

@@ -55,7 +55,9 @@ class ReferenceLinearOps:
     def embedding(self, row_ids: Tensor, table: GgmlMatrix, dtype: torch.dtype) -> Tensor:
         output = row_ids.new_empty((len(row_ids), table.shape[1]), dtype=dtype)
         max_rows = max(1, REFERENCE_DEQUANT_ELEMENTS // table.shape[1])
-        for chunk_ids, target in zip(row_ids.split(max_rows), output.split(max_rows), strict=True):
+        for chunk_ids, target in zip(
+            torch.split(row_ids, max_rows), torch.split(output, max_rows), strict=True
+        ):
             target.copy_(dequantize_ggml(table[chunk_ids], dtype))
         return output
 

@@ -48,7 +48,8 @@ model:
   # The folder that holds model folders.
   # model_dir: models
 
-  # A folder in `model_dir`, an absolute path, or a Hugging Face id to download.
+  # A folder or GGUF file in `model_dir`, an absolute path, or a Hugging Face id to download.
+  # `REPO:Q4_K_M` is one GGUF quantization.
   model_name: HuggingFaceTB/SmolLM2-360M-Instruct
 
   # The name that clients use. Unset: the last part of `model_name`.

@@ -159,7 +159,8 @@ class ModelSettings(Settings):
     model_dir: Location = Field(default=Path("models"), description="The folder that holds model folders.")
     model_name: Text | None = Field(
         default=None,
-        description="A folder in `model_dir`, an absolute path, or a Hugging Face id to download.",
+        description="A folder or GGUF file in `model_dir`, an absolute path, or a Hugging Face id to "
+        "download. `REPO:Q4_K_M` is one GGUF quantization.",
     )
     id: Text | None = Field(
         default=None, description="The name that clients use. Unset: the last part of `model_name`."

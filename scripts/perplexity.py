@@ -3,8 +3,9 @@
     python scripts/perplexity.py [HuggingFaceTB/SmolLM2-360M-Instruct]
 
 Our modes are measured through a running daemon. The reference is compressed-tensors' asymmetric round to
-nearest, inside transformers. The exit status is 1 if an 8-bit mode loses over 2%, or a 4-bit one loses more
-than the reference.
+nearest, inside transformers. FP8 activations are simulated on the CPU, beside FP8 weights alone. The exit
+status is 1 if they add over 1%, if an 8-bit mode loses over 2%, or if a 4-bit one loses more than the
+reference.
 """
 
 import argparse
@@ -27,10 +28,17 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 if not __package__:
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
+from backends.kernels.fp8 import SimulatedFp8LinearOps
+from backends.kernels.interface import LinearOps
+from backends.kernels.linear import ReferenceLinearOps
+from backends.protocol.requests import Request
+from backends.scheduler.sequence import Sequence as EngineSequence
+from loaders.planner.plan import EngineLimits, blocks_for
 from loaders.settings.model import ModelSettings
 from loaders.settings.overrides import INT4_GROUP_SIZE
 from loaders.sources.hub import locate_model
 from tests.support.daemon import running_daemon
+from tests.support.engine import GREEDY, load, new_engine
 
 WINDOW_TOKENS = 1024
 TOPICS = (
@@ -43,9 +51,10 @@ TOPICS = (
     "assignment",
     "calls",
 )
-MODES = {
+MODES: dict[str, dict[str, object]] = {
     "16-bit": {},
-    **{f"{kind} weights": {"quantization": kind} for kind in ("fp8", "int8", "int4")},
+    "fp8 weights": {"quantization": "fp8", "fp8_activations": False},
+    **{f"{kind} weights": {"quantization": kind} for kind in ("int8", "int4")},
     **{f"{mode} cache": {"cache_mode": mode} for mode in ("FP8", "Q8", "Q4")},
 }
 
@@ -54,7 +63,7 @@ def perplexity(logprobs: Sequence[float]) -> float:
     return math.exp(-sum(logprobs) / len(logprobs))
 
 
-def served_logprobs(folder: Path, settings: dict[str, str], windows: Iterable[list[int]]) -> list[float]:
+def served_logprobs(folder: Path, settings: dict[str, object], windows: Iterable[list[int]]) -> list[float]:
     config = {"model": {"model_name": folder, "max_seq_len": WINDOW_TOKENS, "replicas": 1, **settings}}
     logprobs = []
     with tempfile.TemporaryDirectory() as scratch, running_daemon(Path(scratch), config) as daemon:
@@ -62,6 +71,21 @@ def served_logprobs(folder: Path, settings: dict[str, str], windows: Iterable[li
             body = {"prompt": window, "max_tokens": 0, "echo": True, "logprobs": 0}
             (choice,) = daemon.request("/v1/completions", body, timeout_s=1800)["choices"]
             logprobs += choice["logprobs"]["token_logprobs"][1:]
+    return logprobs
+
+
+@torch.inference_mode()
+def simulated_fp8_logprobs(folder: Path, ops: LinearOps, windows: Iterable[list[int]]) -> list[float]:
+    """Runs the model with FP8 weights in this process, on the CPU."""
+    model, logprobs, length = load(folder, quantization="fp8")[0], [], WINDOW_TOKENS + 1
+    model.ops = ops
+    engine = new_engine(model, EngineLimits(length, 1, WINDOW_TOKENS), blocks_for(length) + 1, [])
+    for number, window in enumerate(windows):
+        request = Request(window, 1, GREEDY, top_logprobs=0, score_prompt=True)
+        engine.scheduler.add(EngineSequence(number, request, 0))
+        while engine.busy:
+            for output in engine.advance().outputs:
+                logprobs += [row.chosen for row in output.prompt_logprobs or () if row]
     return logprobs
 
 
@@ -129,6 +153,12 @@ def main() -> None:
             line += f"   reference {allowed:8.3f} {allowed / results['16-bit'] - 1:+8.2%}"
         print(line, flush=True)
         too_lossy += [mode] * (ours > allowed)
+    alone, both = (
+        perplexity(simulated_fp8_logprobs(folder, ops, windows))
+        for ops in (ReferenceLinearOps(), SimulatedFp8LinearOps())
+    )
+    print(f"fp8 activations {both:6.3f} {both / alone - 1:+8.2%}   beside fp8 weights alone at {alone:.3f}")
+    too_lossy += ["fp8 activations"] * (both > 1.01 * alone)
     if too_lossy:
         sys.exit(f"error: too much is lost by {', '.join(too_lossy)}")
 

@@ -9,16 +9,18 @@ from backends.kernels.interface import LinearInput
 from backends.kernels.linear import ReferenceLinearOps
 from backends.kernels.reference import quantize_activations
 from backends.quantization.packed import Matrix, MixedMatrix, PackedMatrix, dequantize_packed
+from loaders.planner.matrix_memory import TILE_COLUMNS
 
 
 def is_fp8_operand(matrix: Matrix) -> TypeGuard[PackedMatrix]:
     """Whether FP8 tensor cores can read the matrix as it is stored."""
     if not isinstance(matrix, PackedMatrix):
         return False
-    return matrix.packing.kind == "fp8" and not matrix.packing.group_size
+    packing = matrix.packing
+    return packing.kind == "fp8" and packing.group_size in (0, TILE_COLUMNS) and not packing.orders
 
 
-def multiplies_in_fp8(num_tokens: int, matrix: Matrix) -> TypeGuard[PackedMatrix]:
+def multiplies_in_fp8(num_tokens: int, matrix: Matrix) -> bool:
     """One token's product takes as long as reading the weights, so quantizing it would only add error."""
     return num_tokens > 1 and is_fp8_operand(matrix)
 
@@ -35,6 +37,7 @@ class SimulatedFp8LinearOps(ReferenceLinearOps):
             return output if bias is None else output.add_(bias)
         if not multiplies_in_fp8(len(inputs), matrix):
             return super().linear(inputs, matrix, bias)
+        assert isinstance(matrix, PackedMatrix)
         if isinstance(inputs, Tensor):
             inputs = quantize_activations(inputs)
         rounded = inputs.codes.float().mul_(inputs.scales[:, None])

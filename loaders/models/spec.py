@@ -111,7 +111,7 @@ class ModelSpec(msgspec.Struct, frozen=True, dict=True):
     formats: Formats = ()  # of the outer weights
 
     cache_format: CacheFormat = "FP16"
-    fp8_activations: bool = True  # FP8 weights take FP8 inputs on a GPU that can multiply those
+    fp8_activations: bool = False  # FP8 weights take FP8 inputs on a GPU that can multiply those
     loras: tuple[LoraAdapter, ...] = ()
     draft: "ModelSpec | None" = None  # Each replica's leader holds all of it, and it shares the block tables.
 

@@ -78,12 +78,12 @@ def act_and_mul(gate_up, output, INTERMEDIATE: tl.constexpr, BLOCK: tl.constexpr
 
 @triton.jit
 def quantize_fp8(
-    inputs, codes, scales, inputs_stride,
+    inputs, codes, scales,
     COLUMNS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ACTIVATION: tl.constexpr,
 ):  # fmt: skip
     """One program per token. With an ACTIVATION, this quantizes what `act_and_mul` makes of the inputs."""
     columns = tl.arange(0, BLOCK)
-    inputs += tl.program_id(0).to(tl.int64) * inputs_stride + columns
+    inputs += tl.program_id(0).to(tl.int64) * (COLUMNS if ACTIVATION is None else 2 * COLUMNS) + columns
     pdl_wait()
     row = tl.load(inputs, columns < COLUMNS, 0.0)
     if ACTIVATION is not None:

@@ -1,34 +1,111 @@
-"""Products of FP8 weights on FP8 tensor cores. The scales of tokens and of rows are applied at the end."""
+"""Products with FP8 weights, for GPUs from Ada on.
+
+A row of weights has one scale, or if GROUPED one for every 128 columns.
+"""
 
 import triton
 import triton.language as tl
 
 from backends.kernels.triton.elementwise import gated_activation
-from backends.kernels.triton.hardware import pdl_wait
+from backends.kernels.triton.hardware import pdl_wait, prefetch_lines
+from loaders.planner.matrix_memory import TILE_COLUMNS
+
+_TILE = tl.constexpr(TILE_COLUMNS)
+_BAND_TILES = tl.constexpr(8)
+_PREFETCHED_TILES = tl.constexpr(4)
 
 
-@triton.jit(do_not_specialize=["num_tokens"])
-def fp8_gemm(
-    inputs, input_scales, weights, weight_scales, bias, output, output_stride, num_tokens, rows, width,
-    ACTIVATION: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+@triton.jit
+def _matrix_rows(in_tile, rows, OUTPUTS: tl.constexpr):
+    """The first OUTPUTS rows of a tile are gate rows if it has more. Outputs past the last one repeat it."""
+    outputs = tl.minimum(tl.program_id(0) * OUTPUTS + in_tile % OUTPUTS, rows - 1)
+    return (outputs + in_tile // OUTPUTS * rows).to(tl.int64)
+
+
+@triton.jit
+def fp8_gemv(
+    inputs, weights, weight_scales, bias, output, rows, COLUMNS: tl.constexpr, WIDTH: tl.constexpr,
+    GROUPED: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    """One program per tile. With an ACTIVATION, half of a tile's rows are gates, and `rows` counts those."""
-    OUTPUT_N: tl.constexpr = BLOCK_N if ACTIVATION is None else BLOCK_N // 2
-    m_tiles = tl.cdiv(num_tokens, BLOCK_M)
-    tokens = (tl.program_id(0) % m_tiles * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[:, None]
-    first, in_tile = tl.program_id(0) // m_tiles * OUTPUT_N, tl.arange(0, BLOCK_N)[None, :]
-    row_ids = (tl.minimum(first + in_tile % OUTPUT_N, rows - 1) + in_tile // OUTPUT_N * rows).to(tl.int64)
-    pdl_wait()
-    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for k in range(0, width, BLOCK_K):
-        columns = k + tl.arange(0, BLOCK_K)
-        tile = tl.load(inputs + tokens * width + columns[None, :], tokens < num_tokens, 0.0)
-        acc = tl.dot(tile, tl.load(weights + row_ids * width + columns[:, None]), acc)
-    acc *= tl.load(input_scales + tokens, tokens < num_tokens, 0.0) * tl.load(weight_scales + row_ids)
+    """Multiplies one unquantized token. One program per tile of rows.
+
+    With an ACTIVATION, the matrix has `rows` gate rows and then as many up rows.
+    """
+    OUTPUTS: tl.constexpr = BLOCK_N if ACTIVATION is None else BLOCK_N // 2
+    # A thread loads runs of 8 weights, as it does inputs, so the two meet without shared memory.
+    RUNS: tl.constexpr = BLOCK_K // 8
+    offsets = tl.max_contiguous(tl.arange(0, BLOCK_K), 8)[None, :]
+    row_ids = _matrix_rows(tl.arange(0, BLOCK_N), rows, OUTPUTS)
+    if not GROUPED:
+        row_scales = tl.load(weight_scales + row_ids)
+    acc = tl.zeros((BLOCK_N, RUNS), tl.float32)
+    for start in tl.static_range(0, WIDTH, BLOCK_K):
+        columns = start + offsets
+        mask = (columns < WIDTH) | (start + BLOCK_K <= WIDTH)
+        codes = tl.load(
+            weights + row_ids[:, None] * WIDTH + columns, mask, 0.0, eviction_policy="evict_first"
+        )
+        if GROUPED:  # Scales are loaded as a flat list, which hands each to the thread that has its weights.
+            runs = tl.arange(0, BLOCK_N * RUNS)
+            groups = tl.minimum(start + runs % RUNS * 8, WIDTH - 1) // _TILE
+            scales = tl.load(
+                weight_scales + _matrix_rows(runs // RUNS, rows, OUTPUTS) * (WIDTH // _TILE) + groups
+            )
+        if start == 0:
+            pdl_wait()
+        values = tl.load(inputs + columns, (columns < COLUMNS) | (start + BLOCK_K <= COLUMNS), 0.0)
+        dots = tl.sum(tl.reshape(codes.to(tl.float32) * values.to(tl.float32), (BLOCK_N, RUNS, 8)), 2)
+        acc += dots * tl.reshape(scales, (BLOCK_N, RUNS)) if GROUPED else dots
+    total = tl.sum(acc, 1)
+    if not GROUPED:
+        total *= row_scales
     if bias is not None:
-        acc += tl.load(bias + row_ids).to(tl.float32)
+        total += tl.load(bias + row_ids).to(tl.float32)
     if ACTIVATION is not None:
-        gate, up = tl.split(tl.permute(tl.reshape(acc, (BLOCK_M, 2, OUTPUT_N)), (0, 2, 1)))
-        acc = gated_activation(gate, up, ACTIVATION)
-    output_ids = first + tl.arange(0, OUTPUT_N)[None, :]
-    tl.store(output + tokens * output_stride + output_ids, acc, (tokens < num_tokens) & (output_ids < rows))
+        gate, up = tl.split(tl.reshape(total, (2, OUTPUTS)).T)
+        total = gated_activation(gate, up, ACTIVATION)
+    output_ids = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
+    tl.store(output + output_ids, total, output_ids < rows)
+
+
+@triton.jit(do_not_specialize=["num_tokens", "k_tiles"])
+def fp8_gemm(
+    inputs, input_scales, weights, weight_scales, bias, output, output_stride, num_tokens, rows, k_tiles,
+    GROUPED: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+):  # fmt: skip
+    """One program per tile of tokens, tile of rows and split of K.
+
+    The weights are the left operand, because that of Hopper's tensor cores has at least 64 rows.
+    """
+    # Tiles go band by band, so that concurrent programs share weights, and few enough tokens to stay in L2.
+    band_programs = _BAND_TILES * tl.cdiv(rows, BLOCK_N)
+    band_start, in_band = tl.program_id(0) // band_programs * _BAND_TILES, tl.program_id(0) % band_programs
+    band_tiles = tl.minimum(tl.cdiv(num_tokens, BLOCK_M) - band_start, _BAND_TILES)
+    tokens = ((band_start + in_band % band_tiles) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[None, :]
+    row_ids = (in_band // band_tiles * BLOCK_N + tl.arange(0, BLOCK_N)).to(tl.int64)[:, None]
+    clamped_rows, is_token = tl.minimum(row_ids, rows - 1), tokens < num_tokens
+    split, splits = tl.program_id(1), tl.num_programs(1)
+    first, end = k_tiles * split // splits, k_tiles * (split + 1) // splits
+
+    early_tiles = tl.minimum(first + tl.arange(0, _PREFETCHED_TILES), end - 1)[None, :]
+    prefetch_lines(weights + (clamped_rows * k_tiles + early_tiles) * _TILE)
+    if not GROUPED:
+        row_scales = tl.load(weight_scales + clamped_rows)
+    pdl_wait()
+    token_scales = tl.load(input_scales + tokens, is_token, 0.0)
+    weights += clamped_rows * k_tiles * _TILE + tl.arange(0, _TILE)[None, :]
+    inputs += tokens * k_tiles * _TILE + tl.arange(0, _TILE)[:, None]
+    acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    for tile in range(first, end):
+        weight_tile = tl.load(weights + tile * _TILE)
+        input_tile = tl.load(inputs + tile * _TILE, is_token, 0.0)
+        if GROUPED:
+            acc += tl.dot(weight_tile, input_tile) * tl.load(weight_scales + clamped_rows * k_tiles + tile)
+        else:
+            acc = tl.dot(weight_tile, input_tile, acc)
+    if not GROUPED:
+        acc *= row_scales
+    acc *= token_scales
+    if bias is not None:
+        acc += tl.load(bias + clamped_rows).to(tl.float32)
+    tl.store(output + (tokens * splits + split) * output_stride + row_ids, acc, is_token & (row_ids < rows))

@@ -90,4 +90,5 @@ class EngineStats(msgspec.Struct, frozen=True, array_like=True):
     reused_tokens: int = 0  # prefix cache hits
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    host_reused_tokens: int = 0  # the part of the prefix cache hits that came back from host memory
     counters: StepCounters = msgspec.field(default_factory=StepCounters)

@@ -52,12 +52,37 @@ class EngineLimits(msgspec.Struct, frozen=True):
         return max(self.max_batch_size + self.prefill_tokens(self.max_batch_size), self.max_verify_tokens)
 
 
+class Offload(msgspec.Struct, frozen=True):
+    """The weights that a shard keeps in host memory."""
+
+    layers: tuple[int, ...] = ()  # The matrices of these layers' routed experts are all on the host.
+    # One cache on the device serves those layers. A slot holds the largest of their experts, and there are
+    # enough for a whole layer. With enough for two, prefill overlaps its copies with compute.
+    expert_slots: int = 0
+    tables: tuple[str, ...] = ()  # the roles of the look-up tables, among the outer weights
+
+
+class HostCache(msgspec.Struct, frozen=True):
+    """The room in host memory for what a replica's pools evict. Every shard holds its part of each unit."""
+
+    blocks: int = 0  # of the full pool, each with all that the shard caches for its tokens
+    window_blocks: int = 0  # 0 unless the sliding-window layers have their own pool
+    state_slots: int = 0
+
+
 class ShardPlan(msgspec.Struct, frozen=True):
     device: Device
     shard: Shard
-    weights_bytes: int
+    weights_bytes: int  # on the device, including its cache of offloaded experts
     cache_bytes: int
     overhead_bytes: int
+    offload: Offload = Offload()
+    host_weights_bytes: int = 0
+    host_cache_bytes: int = 0
+
+    @property
+    def host_bytes(self) -> int:
+        return self.host_weights_bytes + self.host_cache_bytes
 
     @property
     def planned_bytes(self) -> int:
@@ -74,6 +99,7 @@ class ReplicaPlan(msgspec.Struct, frozen=True):
     shards: tuple[ShardPlan, ...]
     tp_size: int
     cache_tokens: int  # a multiple of BLOCK_TOKENS, and at least max_seq_len
+    host_cache: HostCache = HostCache()  # fixed while the replica runs
 
     @property
     def pp_size(self) -> int:

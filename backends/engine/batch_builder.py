@@ -1,5 +1,6 @@
 """Builds a step's model inputs on the host: token ids, positions, block tables and slots."""
 
+import struct
 from array import array
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -26,56 +27,42 @@ def pack_step(step: Step, graph_sizes: Sequence[int]) -> PackedStep:
     The logits will have a row for each sampling chunk, and then one for each position with a prompt logprob.
     """
     inputs = _empty_inputs()
-    token_ids, sources, positions = inputs.token_ids, inputs.prev_sample_indices, inputs.positions
-    slots, logits_indices, starts = inputs.slot_mapping, inputs.logits_indices, inputs.query_start_loc
-    lengths, table_starts, tables = inputs.seq_lens, inputs.block_table_starts, inputs.block_tables
-    scored_indices, wants_hidden, previous, table_start = array("i"), False, None, 0
+    _add_block_tables(inputs, step.chunks)
+    _add_decodes(inputs, step.chunks[: step.num_decodes])
     snapshots: list[tuple[int, int]] = []
+    for chunk in step.chunks[step.num_decodes :]:
+        offset = len(inputs.token_ids) - chunk.start
+        snapshots += [(offset + position, slot) for position, slot in chunk.snapshots]
+        _add_prefill(inputs, chunk)
+    starts, logits_indices, scored_indices = [], [], list[int]()
+    wants_hidden, end = False, 0
     for chunk in step.chunks:
-        sequence, start, stop = chunk.sequence, chunk.start, chunk.stop
-        block_table, offset = sequence.block_table, len(token_ids)
+        sequence, offset = chunk.sequence, end
         starts.append(offset)
-        lengths.append(stop)
-        if sequence is not previous:  # Adjacent chunks of one sequence share a block table.
-            previous, table_start = sequence, len(tables)
-        table_starts.append(table_start)
-        tables.extend(block_table[len(tables) - table_start : blocks_for(stop)])
-        if stop - start == 1:
-            if chunk.draft_tokens:
-                token_ids.append(chunk.draft_tokens[-1])
-            else:
-                token_ids.append(sequence.tokens[start] if chunk.prev_sample_index < 0 else 0)
-            sources.append(chunk.prev_sample_index)
-            positions.append(start)
-            slots.append(block_table[start // BLOCK_TOKENS] * BLOCK_TOKENS + start % BLOCK_TOKENS)
-        else:
-            token_ids.extend(sequence.tokens[start:stop])
-            sources.extend(array("i", [-1]) * (stop - start))
-            positions.frombytes(numpy.arange(start, stop, dtype=numpy.int32).tobytes())
-            slots.frombytes(_slot_mapping(block_table, start, stop))
-            snapshots += [(offset + position - start, slot) for position, slot in chunk.snapshots]
+        end += chunk.stop - chunk.start
         if sequence.rope_length:
-            _fill(inputs.rope_lengths, offset, stop - start, sequence.rope_length)
+            _fill(inputs.rope_lengths, offset, end - offset, sequence.rope_length)
         if sequence.lora_id:
-            _fill(inputs.lora_ids, offset, stop - start, sequence.lora_id)
+            _fill(inputs.lora_ids, offset, end - offset, sequence.lora_id)
         if chunk.samples:
-            logits_indices.append(len(token_ids) - 1)
+            logits_indices.append(end - 1)
         if chunk.scored and sequence.request.pooling:
             wants_hidden = True
         elif chunk.scored:
-            scored_indices.extend(offset + position - start for position in chunk.scored)
-    logits_indices.extend(scored_indices)
+            scored_indices += [offset + position - chunk.start for position in chunk.scored]
+    _extend(inputs.query_start_loc, starts)
+    _extend(inputs.logits_indices, logits_indices + scored_indices)
     if step.has_window:
         _add_window_tables(inputs, step.chunks)
-    inputs.state_sources.fromlist([chunk.state_source for chunk in step.chunks])
-    inputs.state_targets.fromlist([chunk.state_target for chunk in step.chunks])
+    _extend(inputs.state_sources, [chunk.state_source for chunk in step.chunks])
+    _extend(inputs.state_targets, [chunk.state_target for chunk in step.chunks])
 
     num_decodes = step.num_decodes
     if num_decodes == len(step.chunks) and graph_sizes and num_decodes <= graph_sizes[-1]:
         num_decodes = graph_sizes[bisect_left(graph_sizes, num_decodes)]
         for _ in range(num_decodes - step.num_decodes):
             _append_dummy_sequence(inputs, num_tokens=1, seq_len=0)
-    starts.append(len(token_ids))
+    inputs.query_start_loc.append(len(inputs.token_ids))
     return pack_inputs(inputs, num_decodes, wants_hidden, tuple(sorted(snapshots)))
 
 
@@ -90,6 +77,45 @@ def dummy_batch(num_decodes: int, prefill_tokens: int = 0, seq_len: int = 0) -> 
     inputs.logits_indices.extend(range(len(inputs.token_ids)))
     inputs.block_tables.extend([0] * blocks_for(max(inputs.seq_lens)))
     return pack_inputs(inputs, num_decodes)
+
+
+def _add_block_tables(inputs: "StepInputs[array[int]]", chunks: list[Chunk]) -> None:
+    tables, table_starts, previous, table_start = inputs.block_tables, [], None, 0
+    for chunk in chunks:
+        if chunk.sequence is not previous:  # Adjacent chunks of one sequence share a block table.
+            previous, table_start = chunk.sequence, len(tables)
+        table_starts.append(table_start)
+        tables += chunk.sequence.block_table[len(tables) - table_start : -(-chunk.stop // BLOCK_TOKENS)]
+    _extend(inputs.block_table_starts, table_starts)
+    _extend(inputs.seq_lens, [chunk.stop for chunk in chunks])
+
+
+def _add_decodes(inputs: "StepInputs[array[int]]", chunks: list[Chunk]) -> None:
+    token_ids, slots = [], []
+    for chunk in chunks:
+        sequence, position = chunk.sequence, chunk.start
+        if chunk.draft_tokens:
+            token_ids.append(chunk.draft_tokens[-1])
+        else:
+            token_ids.append(sequence.tokens[position] if chunk.prev_sample_index < 0 else 0)
+        slots.append(sequence.block_table[position // BLOCK_TOKENS] * BLOCK_TOKENS + position % BLOCK_TOKENS)
+    _extend(inputs.token_ids, token_ids)
+    _extend(inputs.slot_mapping, slots)
+    _extend(inputs.prev_sample_indices, [chunk.prev_sample_index for chunk in chunks])
+    _extend(inputs.positions, [chunk.start for chunk in chunks])
+
+
+def _add_prefill(inputs: "StepInputs[array[int]]", chunk: Chunk) -> None:
+    sequence, start, stop = chunk.sequence, chunk.start, chunk.stop
+    inputs.token_ids.extend(sequence.tokens[start:stop])
+    inputs.prev_sample_indices.extend(array("i", [-1]) * (stop - start))
+    inputs.positions.frombytes(numpy.arange(start, stop, dtype=numpy.int32).tobytes())
+    inputs.slot_mapping.frombytes(_slot_mapping(sequence.block_table, start, stop))
+
+
+def _extend(column: "array[int]", values: list[int]) -> None:
+    """`struct` converts integers several times as fast as `array` does."""
+    column.frombytes(struct.pack(f"{len(values)}i", *values))
 
 
 def _add_window_tables(inputs: "StepInputs[array[int]]", chunks: list[Chunk]) -> None:

@@ -31,13 +31,17 @@ class StepCounters(msgspec.Struct, array_like=True):
 
 
 class ShardTimes(msgspec.Struct, frozen=True, array_like=True):
-    """One worker's times. They mean nothing with NCCL, whose calls only enqueue work."""
+    """One worker's times, which mean nothing with NCCL since its calls only enqueue work, and its counts."""
 
     running_s: float = 0.0  # inside steps, including the next three
     reducing_s: float = 0.0  # in tensor-parallel collectives
     receiving_s: float = 0.0
     sending_s: float = 0.0
     clock_s: float = 0.0  # when a heartbeat carried these times
+    # An offloaded expert counts once for each step that needs it, however many tokens that step gives it.
+    expert_hits: int = 0
+    expert_misses: int = 0
+    fetched_bytes: int = 0  # copied from host memory for those misses
 
     @property
     def computing_s(self) -> float:

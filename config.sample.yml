@@ -93,6 +93,10 @@ model:
   # Quantize the layers' weights while loading: `fp8`, `int8` or `int4`.
   # quantization: none
 
+  # Quantize the inputs of FP8 weights too, and multiply in FP8. `false` keeps them in `dtype`.
+  # Unset: on if the GPU has FP8 arithmetic.
+  # fp8_activations: false
+
   # The KV cache's format: `FP16` (unquantized, in `dtype`), `FP8`, `Q8` or `Q4`. `Q6` and key and
   # value bits such as `8,4` round up.
   # cache_mode: FP16

@@ -7,6 +7,7 @@ from backends.protocol.counters import ShardTimes, StepCounters
 from loaders.devices.cards import identify_card
 from loaders.devices.device import TYPICAL_MEMORY_BYTES_PER_S, Device
 from loaders.models.shard import Shard
+from loaders.models.spec import ModelSpec
 from loaders.planner.cost import ShardWork, StepLoad, stage_times, step_work
 from loaders.planner.memory import Footprint
 from loaders.planner.plan import ModelPlan, ReplicaPlan
@@ -29,10 +30,12 @@ def peak_bytes_per_s(device: Device) -> float | None:
     return None if device.kind == "cpu" or device.virtual or is_assumed else device.memory_bytes_per_s
 
 
-def peak_flops_per_s(device: Device) -> float | None:
+def peak_flops_per_s(device: Device, spec: ModelSpec) -> float | None:
     # A slice of a card has the whole card's name, and is recognized by its unknown bandwidth.
     card = identify_card(device.name) if peak_bytes_per_s(device) else None
-    return card.tflops * 1e12 if card and card.tflops else None
+    if not (card and card.tflops):
+        return None
+    return card.tflops * (2e12 if spec.fp8_activations and device.generation.has_fp8 else 1e12)
 
 
 def measure_parallel_times(

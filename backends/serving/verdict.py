@@ -138,7 +138,7 @@ def _replica_config(model: ServedModel, replica: EngineReplica) -> ReplicaConfig
         stage_devices=tuple(device.index for device in devices[:: plan.tp_size]),
         transport=transport.name if transport else None,
         peak_bytes_per_s=_sum_if_known([estimates.peak_bytes_per_s(device) for device in devices]),
-        peak_flops_per_s=_sum_if_known([estimates.peak_flops_per_s(device) for device in devices]),
+        peak_flops_per_s=_sum_if_known([estimates.peak_flops_per_s(own, model.plan.spec) for own in devices]),
     )
 
 

@@ -84,7 +84,7 @@ def own_uuid(device: Device) -> str | None:
     return f"{kind}-{torch.cuda.get_device_properties(0).uuid}"
 
 
-def choose_kernels(device: Device) -> tuple[Kernels, LinearOps]:
+def choose_kernels(device: Device, fp8_activations: bool = True) -> tuple[Kernels, LinearOps]:
     if device.kind == "cpu":
         from backends.kernels.cpu_linear import CpuLinearOps  # A GPU's worker need not wait for Numba.
 

@@ -41,7 +41,7 @@ class ShardLoader:
         dtype = getattr(torch, load.dtype)
 
         device = open_device(plan.device)
-        kernels, linear_ops = choose_kernels(plan.device)
+        kernels, linear_ops = choose_kernels(plan.device, load.spec.fp8_activations)
         heartbeat.uuid = own_uuid(plan.device)
         heartbeat.read_memory_bytes = memory_reader(plan.device)
 

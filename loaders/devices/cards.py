@@ -12,16 +12,18 @@ class Generation(NamedTuple):
     context_mib: int  # the CUDA context with cuBLAS, which grows with the threads that a chip can hold
     nvlink_gb_per_s: float  # for one link in one direction
     has_bfloat16: bool = True  # asynchronous copies and FlashAttention came with it
+    has_fp8: bool = True  # tensor cores that multiply FP8, at twice the 16-bit rate
     has_hopper_features: bool = False  # TMA and programmatic dependent launch
     nccl_channels: int = 24  # the most rings that NCCL runs over NVLink
     nvls_channels: int = 0  # for multicast through an NVSwitch
 
 
 GENERATIONS = (
-    Generation((0, 0), 512, 25, has_bfloat16=False),  # Turing and older
-    Generation((8, 0), 784, 25),  # Ampere: A100 and A30
-    Generation((8, 6), 512, 14.0625),  # the smaller Ampere chips, whose NVLink is a bridge between two cards
-    Generation((8, 7), 512, 25),  # Orin and Ada
+    Generation((0, 0), 512, 25, has_bfloat16=False, has_fp8=False),  # Turing and older
+    Generation((8, 0), 784, 25, has_fp8=False),  # Ampere: A100 and A30
+    Generation((8, 6), 512, 14.0625, has_fp8=False),  # smaller Ampere chips, whose NVLink joins two cards
+    Generation((8, 7), 512, 25, has_fp8=False),  # Orin
+    Generation((8, 9), 512, 25),  # Ada
     Generation((9, 0), 784, 25, has_hopper_features=True, nvls_channels=16),  # Hopper
     Generation((10, 0), 784, 50, has_hopper_features=True, nccl_channels=32, nvls_channels=24),  # Blackwell
 )

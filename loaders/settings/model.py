@@ -207,6 +207,11 @@ class ModelSettings(Settings):
     quantization: Annotated[Quantization, AnyCase] = Field(
         default="none", description="Quantize the layers' weights while loading: `fp8`, `int8` or `int4`."
     )
+    fp8_activations: Annotated[Switch | None, OrAuto] = Field(
+        default=None,
+        description="Quantize the inputs of FP8 weights too, and multiply in FP8. `false` keeps them in "
+        "`dtype`. Unset: on if the GPU has FP8 arithmetic.",
+    )
     cache_mode: CacheMode = Field(
         default="FP16",
         description="The KV cache's format: `FP16` (unquantized, in `dtype`), `FP8`, `Q8` or `Q4`. `Q6` "

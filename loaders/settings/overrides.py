@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from itertools import chain
 
 import msgspec
 from msgspec.structs import replace
@@ -12,9 +13,11 @@ from loaders.models.quantization_config import quantized_on_load, weight_kinds
 from loaders.models.rope import read_rope
 from loaders.models.spec import CacheFormat, ModelSpec
 from loaders.models.weight_format import WeightFormat
+from loaders.models.weights import ANY_EXPERT
 from loaders.settings.model import ModelSettings
 
 INT4_GROUP_SIZE = 128
+_FP8_BLOCK_COLUMNS = 128
 
 _CACHE_FORMATS: dict[str, CacheFormat] = {"FP16": "FP16", "FP8": "FP8", "Q8": "Q8", "Q4": "Q4"}
 _DRAFT_KEYS = re.compile("(?=rope_scale|rope_alpha|cache_mode)")  # A draft's keys are these with a prefix.
@@ -34,7 +37,7 @@ def apply_overrides(spec: ModelSpec, settings: ModelSettings) -> tuple[ModelSpec
         notes.append("The checkpoint has a different lm_head despite tie_word_embeddings, and it is used.")
     if not spec.has_lm_head:
         notes.append("The checkpoint has no lm_head, so the model serves embeddings and cannot generate.")
-    for override in (_with_rope, _with_experts, _with_weight_format, _with_cache_format):
+    for override in (_with_rope, _with_experts, _with_weight_format, _with_activations, _with_cache_format):
         spec = override(spec, settings, notes.append)
     if spec.draft:
         if not spec.draft.has_lm_head:
@@ -115,6 +118,24 @@ def _with_weight_format(spec: ModelSpec, settings: ModelSettings, note: _Note) -
         return spec
     grouped = kind == "int4"
     return quantized_on_load(spec, WeightFormat(kind, INT4_GROUP_SIZE * grouped, has_zeros=grouped))
+
+
+def _with_activations(spec: ModelSpec, settings: ModelSettings, note: _Note) -> ModelSpec:
+    applies = any(_has_fp8_operands(model) for model in (spec, spec.draft) if model)
+    if settings.fp8_activations and not applies:
+        note(
+            "fp8_activations has no effect, as this model has no FP8 weights that take them: those outside "
+            f"its experts, with a scale for each tensor, row or {_FP8_BLOCK_COLUMNS} columns."
+        )
+    return replace(spec, fp8_activations=applies and settings.fp8_activations is not False)
+
+
+def _has_fp8_operands(spec: ModelSpec) -> bool:
+    formats = chain(spec.formats, *(layer.formats for layer in set(spec.layers)))
+    return any(
+        own.kind == "fp8" and own.group_size in (0, _FP8_BLOCK_COLUMNS) and ANY_EXPERT not in module
+        for module, own in formats
+    )
 
 
 def _with_cache_format(spec: ModelSpec, settings: ModelSettings, note: _Note) -> ModelSpec:

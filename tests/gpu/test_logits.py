@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from backends.kernels.fp8 import SimulatedFp8LinearOps
 from loaders.checkpoint.config_file import read_model_spec
 from loaders.settings.model import ModelSettings
 from loaders.tokenization.model_text import load_model_text
@@ -114,6 +115,8 @@ def test_quantized_modes_lose_no_more_than_on_a_cpu(
     config["model"] |= (settings := {"quantization": quantization, "cache_mode": cache_mode})
     sequences, ours, decoded = serve_and_score(folder, config, SMALL_PROMPTS, tmp_path)
     reference, _ = load(folder, dtype="bfloat16", **settings)
+    if torch.cuda.get_device_capability() >= (8, 9):
+        reference.ops = SimulatedFp8LinearOps()
     theirs = torch.tensor([value for tokens in sequences for value in scored(reference, tokens, 1)[1][:-1]])
     assert_as_near(
         f"{model_type} {settings}", ours, theirs, chosen_logprobs(folder, torch.float32, sequences), decoded

@@ -150,3 +150,6 @@ def _kernel_notes(placement: Placement) -> Iterator[str]:
             "The fast kernels and CUDA graphs need Ampere or later, so the model runs slower PyTorch code "
             f"on {format_devices(old)}."
         )
+    lacking = [device.index for device in devices if not device.generation.has_fp8]
+    if lacking and placement.demand.settings.fp8_activations:
+        yield f"fp8_activations has no effect on {format_devices(lacking)}: it needs Ada, Hopper or later."

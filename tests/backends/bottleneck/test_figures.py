@@ -116,10 +116,19 @@ def test_peaks_are_given_only_where_known():
         "NVIDIA A10-4Q",
         "GRID A100-10C",
     ]
-    peaks = [peak_flops_per_s(replace(h100, name=name)) for name in names]
+    spec = model("8B").spec
+    peaks = [peak_flops_per_s(replace(h100, name=name), spec) for name in names]
     assert peaks == [989e12, 756e12, 835e12, 312e12, None, None, 165e12, None, None, None, None]
     for device in (replace(h100, virtual=True), *describe_machine("24"), *cpus(1, virtual=False)):
-        assert (peak_bytes_per_s(device), peak_flops_per_s(device)) == (None, None)
+        assert (peak_bytes_per_s(device), peak_flops_per_s(device, spec)) == (None, None)
+
+
+@pytest.mark.parametrize(
+    ("card", "setting", "tflops"), [("H100", None, 1978), ("H100", False, 989), ("A100", None, 312)]
+)
+def test_fp8_arithmetic_doubles_the_peak(card, setting, tflops):
+    plan = placed(card, model("8B", quantization="fp8", fp8_activations=setting))
+    assert peak_flops_per_s(plan.replicas[0].shards[0].device, plan.spec) == tflops * 1e12
 
 
 def test_nccl_is_estimated_from_the_links():

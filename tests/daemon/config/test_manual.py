@@ -27,7 +27,7 @@ def test_the_sample_loads_as_it_is(load):
 
 @pytest.mark.parametrize("section", SECTIONS)
 def test_the_sample_shows_every_key_with_its_default_and_description(load, section):
-    uncommented = re.sub(r"(?m)^  # (?=[a-z_]+: |- \{)", "  ", SAMPLE)
+    uncommented = re.sub(r"(?m)^  # (?=[a-z0-9_]+: |- \{)", "  ", SAMPLE)
     assert len(load(uncommented).config.served_models) == 2
     shown = yaml.safe_load(uncommented)[section]
     fields = {key: SECTIONS[section].model_fields[key] for key in keys_of(section)}

@@ -62,6 +62,21 @@ def test_a_card_without_the_fast_kernels_is_noted(card, is_old):
     assert any("fast kernels and CUDA graphs need Ampere" in note for note in notes) == is_old
 
 
+@pytest.mark.parametrize(
+    ("card", "settings", "reason"),
+    [
+        ("4090", {"quantization": "fp8", "fp8_activations": True}, None),
+        ("3090", {"quantization": "fp8"}, None),
+        ("3090", {"quantization": "fp8", "fp8_activations": False}, None),
+        ("3090", {"quantization": "fp8", "fp8_activations": True}, "needs Ada"),
+        ("4090", {"quantization": "int8", "fp8_activations": True}, "no FP8 weights"),
+    ],
+)
+def test_fp8_activations_that_cannot_apply_are_noted(card, settings, reason):
+    notes = [note for note in placed(card, model("3B", **settings)).notes if "fp8_activations" in note]
+    assert [reason in note for note in notes] == ([True] if reason else [])
+
+
 def test_eight_v100s_are_two_nvlink_groups():
     assert [card.nvlink_group for card in describe_machine("6xV100,T4,2xV100")] == [0] * 4 + [
         4,

@@ -67,8 +67,12 @@ class ModelRunner:
     @property
     def times(self) -> ShardTimes:
         groups = self._groups.tp, self._groups.prev_stage, self._groups.next_stage
-        blocked_s = [group.stopwatch.total_s if group else 0.0 for group in groups]
-        return ShardTimes(self.running_s, *blocked_s)
+        reducing_s, receiving_s, sending_s = (group.stopwatch.total_s if group else 0.0 for group in groups)
+        times = ShardTimes(self.running_s, reducing_s, receiving_s, sending_s)
+        if not (cache := self.model.weights.expert_cache):
+            return times
+        hits, misses, fetched_bytes = cache.totals
+        return replace(times, expert_hits=hits, expert_misses=misses, fetched_bytes=fetched_bytes)
 
     def capture_graphs(self, warm_up: bool) -> None:
         """`warm_up` first runs each size eagerly, since a capture cannot load kernels or connect to peers."""

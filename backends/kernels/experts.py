@@ -31,14 +31,15 @@ def reference_moe(
         return linear(rows, stack[index], None if biases is None else biases[index])
 
     weights, (topk_weights, topk_ids) = experts.weights, route(logits, experts)
-    first, num_held = weights.first_expert, weights.down.shape[0]
+    first, num_held = weights.first_expert, weights.num_held
     counts = topk_ids.flatten().bincount()[first : first + num_held]
+    slots = weights.cache.fetch(topk_ids).tolist() if weights.cache and len(inputs) else range(num_held)
     output = torch.zeros_like(inputs, dtype=torch.float32)
     for index in counts.nonzero()[:, 0].tolist():
         tokens, ranks = torch.where(topk_ids == first + index)
-        result = project(inputs[tokens], weights.gate_up, weights.gate_up_bias, index)
+        result = project(inputs[tokens], weights.gate_up, weights.gate_up_bias, slots[index])
         result = ReferenceKernels().act_and_mul(result, experts.activation)
-        result = project(result, weights.down, weights.down_bias, index)
+        result = project(result, weights.down, weights.down_bias, slots[index])
         output.index_add_(0, tokens, result.float().mul_(topk_weights[tokens, ranks, None]))
         del result
     if shared:

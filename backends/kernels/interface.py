@@ -75,6 +75,19 @@ class RecurrentCache(NamedTuple):
     state: Tensor  # float32 [slot, value head, key_dim, value_dim]
 
 
+class ExpertSlots(Protocol):
+    """The device's cache for a layer whose experts are in host memory."""
+
+    @property
+    def num_held(self) -> int: ...
+
+    def fetch(self, topk_ids: Tensor) -> Tensor:
+        """Brings in the experts that [tokens, top_k] names, and returns the slot of each held expert."""
+
+    def release(self) -> None:
+        """Must follow the products that read the slots."""
+
+
 class ExpertWeights(NamedTuple):
     """The experts that a shard holds. Their indices in the model begin at `first_expert`."""
 
@@ -84,6 +97,11 @@ class ExpertWeights(NamedTuple):
     first_expert: int = 0
     gate_up_bias: Tensor | None = None  # [experts, 2 * intermediate]
     down_bias: Tensor | None = None  # [experts, hidden]
+    cache: ExpertSlots | None = None  # With a cache, the first dimension of the stacks is its slots.
+
+    @property
+    def num_held(self) -> int:
+        return self.cache.num_held if self.cache else self.down.shape[0]
 
 
 class Experts(NamedTuple):

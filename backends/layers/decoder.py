@@ -18,6 +18,7 @@ from backends.layers.embedding import Embedding, PerLayerGate, PerLayerInputs
 from backends.layers.linear_attention import GatedDeltaNet
 from backends.layers.lora import LayerLora, LoraStack
 from backends.layers.mlp import MLP, MoE, ParallelMoE
+from backends.layers.offload import ExpertCache
 from backends.quantization.packed import Matrix
 from loaders.models.shard import Shard
 from loaders.models.spec import ModelSpec
@@ -79,6 +80,7 @@ class Weights:
     norm: Norm | None  # on the last stage
     lm_head: Matrix | None  # on the last stage
     mtp: MtpHead | None  # on the last stage
+    expert_cache: ExpertCache | None
 
 
 class Transformer:

@@ -10,6 +10,7 @@ from backends.distributed.groups import GroupCoordinator
 from backends.kernels.interface import LinearOps, Norm
 from backends.layers.context import ForwardContext
 from backends.layers.lora import LayerLora
+from backends.layers.offload import HostTable
 from backends.quantization.ggml import GgmlMatrix
 from backends.quantization.packed import Matrix
 from loaders.models.ffn import Activation
@@ -17,7 +18,7 @@ from loaders.models.ffn import Activation
 
 @dataclass(frozen=True)
 class Embedding:
-    table: Tensor | GgmlMatrix  # the shard's rows
+    table: Tensor | GgmlMatrix | HostTable  # the shard's rows
     dtype: torch.dtype
     first_token: int
     scale: float
@@ -25,10 +26,13 @@ class Embedding:
     def forward(self, token_ids: Tensor, ops: LinearOps, tp_group: GroupCoordinator) -> Tensor:
         local_ids = token_ids - self.first_token
         clamped_ids = local_ids.clamp(0, self.table.shape[0] - 1)  # no id may trip a device-side assertion
-        if isinstance(self.table, Tensor):
-            hidden = embedding(clamped_ids, self.table).to(self.dtype)
+        table, row_ids = self.table, clamped_ids
+        if isinstance(table, HostTable):
+            table, row_ids = table.rows(row_ids), torch.arange(len(row_ids), device=row_ids.device)
+        if isinstance(table, Tensor):
+            hidden = embedding(row_ids, table).to(self.dtype)
         else:
-            hidden = ops.embedding(clamped_ids, self.table, self.dtype)
+            hidden = ops.embedding(row_ids, table, self.dtype)
         if tp_group.size > 1:
             hidden.masked_fill_((clamped_ids != local_ids)[:, None], 0)
         if self.scale != 1:

@@ -54,7 +54,11 @@ class RoutedExperts:
     ) -> Tensor:
         experts = Experts(self.weights, self.activation, self.top_k, self.renormalize, self.expert_scales)
         logits = context.ops.linear(router_input, self.router, self.router_bias)
-        return context.ops.moe(hidden, logits, experts, shared)
+        try:
+            return context.ops.moe(hidden, logits, experts, shared)
+        finally:  # The engine goes on after a step that ran out of memory.
+            if self.weights.cache:
+                self.weights.cache.release()
 
 
 @dataclass(frozen=True)

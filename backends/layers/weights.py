@@ -1,7 +1,8 @@
 """Builds a shard's layers and LoRA adapters from the weights that its `ModelSpec` states."""
 
+import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -9,12 +10,14 @@ import torch
 from torch import Tensor
 
 from backends.kernels.interface import AttentionParams, DeltaNetParams, ExpertWeights, Norm
+from backends.kernels.offload import OffloadOps, choose_offload_ops
 from backends.layers.attention import Attention, hadamard_matrix
 from backends.layers.decoder import DecoderLayer, MtpHead, Weights
 from backends.layers.embedding import Embedding, PerLayerGate, PerLayerInputs
 from backends.layers.linear_attention import GatedDeltaNet
 from backends.layers.lora import LoraStack, stack_loras
 from backends.layers.mlp import MLP, MoE, ParallelMoE, RoutedExperts
+from backends.layers.offload import ExpertCache, HostExperts, HostTable
 from backends.layers.rope import RotaryEmbedding
 from backends.protocol.lora_ids import lora_id_table
 from backends.quantization.ggml import GgmlMatrix
@@ -24,10 +27,13 @@ from backends.quantization.quantize import EqualizedLayer, equalize_layer
 from loaders.models import ffn, mixers, weights
 from loaders.models.lora import LoraAdapter
 from loaders.models.rope import Rope
-from loaders.models.shard import Shard
+from loaders.models.shard import Shard, Span
 from loaders.models.spec import MTP, LayerSpec, ModelSpec
 from loaders.models.tensors import layer_prefix
 from loaders.models.weight_format import Formats
+from loaders.planner.plan import Offload
+
+_TABLE_CHUNK_ROWS = 4096
 
 T = TypeVar("T")
 
@@ -40,6 +46,7 @@ class _Loaded:
     biases: dict[str, Tensor | None] = field(default_factory=dict)
     vectors: dict[str, Tensor] = field(default_factory=dict)
     norms: dict[str, Norm] = field(default_factory=dict)
+    cached_experts: ExpertWeights | None = None  # They replace the experts' matrices and biases.
 
     def under(self, prefix: str) -> "_Loaded":
         def select(by_role: dict[str, T]) -> dict[str, T]:
@@ -60,15 +67,18 @@ class WeightLoader:
         self._rotaries: dict[tuple[Rope, int], RotaryEmbedding] = {}
         self._hadamards: dict[int, Tensor] = {}
 
-    def load_shard(self) -> Weights:
-        spec, shard, layers = self._spec, self._shard, []
-        outer = self._load(spec.outer_weights(shard), spec.formats, "", self._matrices)
-        for index in range(shard.layers.start, shard.layers.stop):
-            layer, loader = spec.layers[index], self._layer_loader(index)
-            loaded = self._load(
-                layer.weights(spec.hidden_size, shard), layer.formats, layer_prefix(index), loader
-            )
-            layers.append(self._layer(layer, loaded))
+    def load_shard(self, offload: Offload | None = None, runs_triton: bool = False) -> Weights:
+        spec, shard, offload, ops = (
+            self._spec,
+            self._shard,
+            offload or Offload(),
+            choose_offload_ops(runs_triton),
+        )
+        stated = spec.outer_weights(shard)
+        host_tables = {role: self._host_table(stated.pop(role), ops) for role in offload.tables}
+        outer = self._load(stated, spec.formats, "", self._matrices)
+        tables: dict[str, Matrix | HostTable] = {**outer.matrices, **host_tables}
+        layers, expert_cache = self._load_layers(offload, ops)
         lm_head = None
         if shard.layers.stop == spec.num_layers:
             lm_head = outer.matrices["embed_tokens" if spec.tie_word_embeddings else "lm_head"]
@@ -76,12 +86,13 @@ class WeightLoader:
         return Weights(
             dtype=self._matrices.dtype,
             device=self._device,
-            embed_tokens=self._embedding(outer.matrices.get("embed_tokens"), scale),
-            per_layer_inputs=self._per_layer_inputs(outer),
+            embed_tokens=self._embedding(tables.get("embed_tokens"), scale),
+            per_layer_inputs=self._per_layer_inputs(tables.get("per_layer_table"), outer),
             layers=layers,
             norm=outer.norms.get("norm"),
             lm_head=lm_head,
             mtp=self._mtp(spec.mtp, outer) if spec.mtp and lm_head is not None else None,
+            expert_cache=expert_cache,
         )
 
     def load_loras(self, adapters: tuple[LoraAdapter, ...]) -> LoraStack | None:
@@ -100,6 +111,51 @@ class WeightLoader:
             }
             layers.append({role: lora for role, lora in stacked.items() if lora})
         return LoraStack(layers, ~torch.tensor(lora_id_table(adapters), device=self._device))
+
+    def _load_layers(
+        self, offload: Offload, ops: OffloadOps
+    ) -> tuple[list[DecoderLayer], ExpertCache | None]:
+        """Offloaded experts pass through the device a layer at a time, in the room of their future cache."""
+        spec, shard, loaded, hosted = self._spec, self._shard, {}, {}
+        for index in range(shard.layers.start, shard.layers.stop):
+            layer, loader = spec.layers[index], self._layer_loader(index)
+            loaded[index] = own = self._load(
+                layer.weights(spec.hidden_size, shard), layer.formats, layer_prefix(index), loader
+            )
+            if index in offload.layers and math.prod(own.matrices["experts_down"].shape):
+                assert isinstance(layer.ffn, ffn.MoE)
+                hosted[index] = HostExperts.copy_of(self._take_experts(layer.ffn, own), self._device)
+        cache = None
+        if hosted:
+            cache = ExpertCache(list(hosted.values()), offload.expert_slots, self._device, ops)
+            for position, index in enumerate(hosted):
+                loaded[index].cached_experts = cache.weights(position)
+        return [self._layer(spec.layers[index], own) for index, own in loaded.items()], cache
+
+    def _host_table(self, table: weights.Linear | weights.Vector, ops: OffloadOps) -> HostTable:
+        assert isinstance(table, weights.Linear)
+        (part,), vocab = table.parts, self._shard.vocab
+
+        def chunks() -> Iterator[Tensor | GgmlMatrix]:
+            for start in range(vocab.start, vocab.stop, _TABLE_CHUNK_ROWS):
+                rows = part._replace(rows=(Span(start, min(start + _TABLE_CHUNK_ROWS, vocab.stop)),))
+                chunk = self._matrices.linear(table._replace(parts=(rows,)), self._spec.formats, "")
+                assert isinstance(chunk, Tensor | GgmlMatrix)
+                yield chunk
+
+        return HostTable.copy_of(chunks(), vocab.size, self._device, ops)
+
+    def _take_experts(self, moe: ffn.MoE, loaded: _Loaded) -> ExpertWeights:
+        """Removes them from `loaded`, so that the result holds their only references."""
+        matrices, biases = loaded.matrices, loaded.biases
+        return ExpertWeights(
+            matrices.pop("experts_gate_up"),
+            matrices.pop("experts_down"),
+            moe.num_experts,
+            moe.held_experts(self._shard).start,
+            biases.pop("experts_gate_up"),
+            biases.pop("experts_down"),
+        )
 
     def _layer_loader(self, index: int) -> MatrixLoader:
         """A layer that is quantized to 4 bits while loading is read through `EqualizedLayer`."""
@@ -125,15 +181,15 @@ class WeightLoader:
                 loaded.vectors[role] = loader.vector(weight, prefix)
         return loaded
 
-    def _embedding(self, table: Matrix | None, scale: float) -> Embedding | None:
+    def _embedding(self, table: Matrix | HostTable | None, scale: float) -> Embedding | None:
         if table is None:
             return None
-        assert isinstance(table, Tensor | GgmlMatrix)
+        assert isinstance(table, Tensor | GgmlMatrix | HostTable)
         return Embedding(table, self._matrices.dtype, self._shard.vocab.start, scale)
 
-    def _per_layer_inputs(self, outer: _Loaded) -> PerLayerInputs | None:
+    def _per_layer_inputs(self, table: Matrix | HostTable | None, outer: _Loaded) -> PerLayerInputs | None:
         per_layer = self._spec.layers[0].per_layer_embedding
-        embedding = per_layer and self._embedding(outer.matrices["per_layer_table"], per_layer.size**0.5)
+        embedding = per_layer and self._embedding(table, per_layer.size**0.5)
         if not embedding:
             return None
         return PerLayerInputs(
@@ -216,14 +272,7 @@ class WeightLoader:
             top_k=moe.top_k,
             renormalize=moe.renormalize,
             expert_scales=loaded.vectors.get("expert_scales"),
-            weights=ExpertWeights(
-                matrices["experts_gate_up"],
-                matrices["experts_down"],
-                moe.num_experts,
-                moe.held_experts(self._shard).start,
-                biases["experts_gate_up"],
-                biases["experts_down"],
-            ),
+            weights=loaded.cached_experts or self._take_experts(moe, loaded),
             activation=moe.activation,
         )
         if not moe.shared:

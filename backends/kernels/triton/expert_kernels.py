@@ -16,7 +16,7 @@ from triton.language.target_info import cuda_capability_geq
 from backends.kernels.triton.elementwise import gated_activation
 from backends.kernels.triton.hardware import pdl_wait
 from backends.kernels.triton.products import prefetch_rows, row_dots, tile_dots
-from backends.kernels.triton.routing import choose_experts, local_expert
+from backends.kernels.triton.routing import choose_experts, local_expert, stack_index
 
 _BAND_TILES = tl.constexpr(8)
 
@@ -33,7 +33,7 @@ def _wait_for_logits():
 def _matrix_of(expert, stack, strides):
     matrix = ()
     for index in tl.static_range(len(stack)):
-        matrix += (stack[index] + expert.to(tl.int64) * strides[index],)  # type: ignore[assignment]
+        matrix += (stack[index] + expert * strides[index],)  # type: ignore[assignment]
     return matrix
 
 
@@ -67,9 +67,9 @@ def _store_results(products, targets, mask, STAGE: tl.constexpr, ACTIVATION: tl.
     tl.store(targets, results, mask)
 
 
-@triton.jit(do_not_specialize=["first_expert", "num_held"])
+@triton.jit(do_not_specialize=["first_expert", "num_held"], do_not_specialize_on_alignment=["slots"])
 def expert_gemv(
-    inputs, stack, strides, bias, bias_stride, output, logits, expert_scales, first_expert, num_held,
+    inputs, stack, strides, bias, bias_stride, output, logits, expert_scales, slots, first_expert, num_held,
     WIDTH: tl.constexpr, STAGE: tl.constexpr, ACTIVATION: tl.constexpr, LAYOUT: tl.constexpr,
     FAN_OUT: tl.constexpr, ROUTER: tl.constexpr, BLOCK_N: tl.constexpr, WARPS: tl.constexpr,
 ):  # fmt: skip
@@ -93,6 +93,7 @@ def expert_gemv(
         tl.store(targets, 0.0, columns < WIDTH)
         return
 
+    expert = stack_index(expert, slots).to(tl.int64)
     matrix, num_rows = _matrix_of(expert, stack, strides), tl.minimum(BLOCK_N, WIDTH - first)
     if STAGE == "down" or LAYOUT.format is not None:  # Decoding would delay the loads that follow it.
         prefetch_rows(matrix, first, num_rows, LAYOUT)
@@ -129,7 +130,7 @@ def grouped_gemm(
     band_tiles = tl.minimum(num_tiles - band_start, _BAND_TILES)
     tile, first = band_start + in_band % band_tiles, in_band // band_tiles * BLOCK_N
     pdl_wait()
-    expert, count = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)
+    expert, count = tl.load(tiles + 2 * tile).to(tl.int64), tl.load(tiles + 2 * tile + 1)
     matrix = _matrix_of(expert, stack, strides)
     if bias is not None:
         bias += expert * bias_stride

@@ -33,7 +33,7 @@ class _Tiles(NamedTuple):
     stages: int = 1
 
 
-class _Routing(NamedTuple):
+class Routing(NamedTuple):
     """The GEMV needs only the logits, so the rest is computed only where a kernel reads it."""
 
     logits: Tensor
@@ -43,6 +43,7 @@ class _Routing(NamedTuple):
     tile_sizes: tuple[int, ...] = ()
     sorted_pairs: Tensor | None = None  # [tiles, the last of `tile_sizes`]
     tiles: Tensor | None = None  # [tiles, 2]
+    slots: Tensor | None = None  # [held experts], if they are offloaded
 
     @property
     def sizes(self) -> routing.RouterSizes:
@@ -51,7 +52,7 @@ class _Routing(NamedTuple):
     @property
     def held(self) -> tuple[int, int]:
         """The shard's first expert, and how many it holds."""
-        return self.experts.weights.first_expert, self.experts.weights.down.shape[0]
+        return self.experts.weights.first_expert, self.experts.weights.num_held
 
 
 def expert_token_counts(spec: ModelSpec, max_tokens: int) -> set[int]:
@@ -72,9 +73,9 @@ class ExpertOps:
 
     def moe(self, inputs: Tensor, logits: Tensor, experts: Experts, shared: SharedExpert | None) -> Tensor:
         weights, inputs, (num_tokens, hidden) = experts.weights, inputs.contiguous(), inputs.shape
-        routed, results, top_k = _Routing(logits.contiguous(), experts), inputs, 0
+        routed, results, top_k = Routing(logits.contiguous(), experts), inputs, 0
         if num_tokens and math.prod(weights.down.shape):
-            routed, top_k = self._route(routed), experts.top_k
+            routed, top_k = self.route(routed), experts.top_k
             results = self._project(inputs, weights.gate_up, weights.gate_up_bias, routed, experts.activation)
             results = self._project(results, weights.down, weights.down_bias, routed, None)
         output = torch.empty_like(inputs)
@@ -84,35 +85,42 @@ class ExpertOps:
         )  # fmt: skip
         return output
 
-    def _route(self, routed: _Routing) -> _Routing:
-        logits, experts, sizes = routed.logits, routed.experts, routed.sizes
+    def route(self, routed: Routing) -> Routing:
+        logits, experts, sizes, cache = (
+            routed.logits,
+            routed.experts,
+            routed.sizes,
+            routed.experts.weights.cache,
+        )
         stacks = experts.weights.gate_up, experts.weights.down
         tile_sizes = _tile_sizes(len(logits), sizes.top_k, sizes.num_experts, isinstance(stacks[0], Tensor))
-        if not tile_sizes and not any(_is_permuted(part) for stack in stacks for _, part in sections(stack)):
+        permutes = any(_is_permuted(section) for stack in stacks for _, section in sections(stack))
+        if not (tile_sizes or permutes or cache):
             return routed
         topk_ids = logits.new_empty(len(logits) * sizes.top_k, dtype=torch.int32)
         topk_weights = torch.empty_like(topk_ids, dtype=torch.float32)
         routing.route[(len(logits),)](
             logits, experts.expert_scales, topk_ids, topk_weights, sizes, num_warps=1, launch_pdl=self.hopper
         )
+        slots = cache.fetch(topk_ids.view(len(logits), -1)) if cache else None
         if not tile_sizes:
-            return routed._replace(topk_ids=topk_ids)
+            return routed._replace(topk_ids=topk_ids, slots=slots)
         (first_expert, num_held), tile_size = routed.held, tile_sizes[-1]
         tiles = topk_ids.new_empty(len(topk_ids) // tile_size + num_held, 2)
         sorted_pairs = topk_ids.new_empty(len(tiles), tile_size)
         block, warps = (128, 4) if tile_size <= 32 else (_BLOCK, 16)
         routing.sort_pairs[(num_held,)](
-            topk_ids, sorted_pairs, tiles, len(logits), first_expert, tile_size, sizes, block,
+            topk_ids, sorted_pairs, tiles, len(logits), first_expert, tile_size, sizes, block, slots,
             num_warps=warps, launch_pdl=self.hopper,
         )  # fmt: skip
-        return _Routing(logits, experts, topk_ids, topk_weights, tile_sizes, sorted_pairs, tiles)
+        return Routing(logits, experts, topk_ids, topk_weights, tile_sizes, sorted_pairs, tiles, slots)
 
     def _project(
         self,
         inputs: Tensor,
         stack: Matrix,
         bias: Tensor | None,
-        routed: _Routing,
+        routed: Routing,
         activation: Activation | None,
     ) -> Tensor:
         """Returns a row for each pair. `inputs` has a row for each token or for each pair."""
@@ -129,8 +137,8 @@ class ExpertOps:
             options = {"num_warps": tiles.warps, "num_stages": tiles.stages, "launch_pdl": self.hopper}
             if routed.tiles is None:
                 expert_kernels.expert_gemv[(math.ceil(width / block), len(output))](
-                    *arguments, routed.logits, routed.experts.expert_scales, *routed.held, *constants,
-                    routed.sizes, block, tiles.warps, **options,
+                    *arguments, routed.logits, routed.experts.expert_scales, routed.slots, *routed.held,
+                    *constants, routed.sizes, block, tiles.warps, **options,
                 )  # fmt: skip
             else:
                 expert_kernels.grouped_gemm[(math.ceil(width / block) * len(routed.tiles),)](
@@ -187,7 +195,7 @@ def _is_permuted(section: Section) -> bool:
     return isinstance(section, PackedMatrix) and bool(section.packing.orders)
 
 
-def _permute_inputs(inputs: Tensor, section: Section, routed: _Routing) -> Tensor:
+def _permute_inputs(inputs: Tensor, section: Section, routed: Routing) -> Tensor:
     if not _is_permuted(section):
         return inputs
     assert isinstance(section, PackedMatrix) and routed.topk_ids is not None
@@ -195,6 +203,6 @@ def _permute_inputs(inputs: Tensor, section: Section, routed: _Routing) -> Tenso
     output = inputs.new_empty(len(routed.topk_ids), width)
     routing.permute_columns[(len(output), math.ceil(width / _BLOCK))](
         inputs, orders, routed.topk_ids, output, orders.stride(0), *routed.held,
-        len(output) // len(inputs), inputs.shape[1], width, _BLOCK,
+        len(output) // len(inputs), inputs.shape[1], width, _BLOCK, routed.slots,
     )  # fmt: skip
     return output

@@ -38,10 +38,20 @@ def local_expert(expert_ids, first_expert, num_held):
     return tl.where((indices >= 0) & (indices < num_held), indices, num_held)
 
 
-@triton.jit(do_not_specialize=["first_expert", "num_held", "fan_out", "columns"])
+@triton.jit
+def stack_index(expert, slots):
+    """Returns where the stacks have one of the shard's experts. With offloading, that is its cache slot."""
+    # The load bypasses L1, because on Hopper a kernel may make it before its `pdl_wait`.
+    return expert if slots is None else tl.load(slots + expert, cache_modifier=".cg")
+
+
+@triton.jit(
+    do_not_specialize=["first_expert", "num_held", "fan_out", "columns"],
+    do_not_specialize_on_alignment=["slots"],
+)
 def permute_columns(
     inputs, orders, topk_ids, output, orders_stride, first_expert, num_held, fan_out, columns, width,
-    BLOCK: tl.constexpr,
+    BLOCK: tl.constexpr, slots=None,
 ):  # fmt: skip
     """Puts input columns in the matrix's packed order. With `topk_ids`, each pair uses its expert's order."""
     output_id = tl.program_id(0).to(tl.int64)
@@ -50,7 +60,7 @@ def permute_columns(
         expert = local_expert(tl.load(topk_ids + output_id), first_expert, num_held)
         if expert == num_held:
             return
-        orders += expert * orders_stride
+        orders += stack_index(expert, slots).to(tl.int64) * orders_stride
     sources = tl.load(orders + offsets, offsets < width, -1)
     values = tl.load(inputs + output_id // fan_out * columns + sources, sources >= 0, 0.0)
     tl.store(output + output_id * width + offsets, values, offsets < width)
@@ -121,16 +131,18 @@ def route(logits, expert_scales, topk_ids, topk_weights, ROUTER: tl.constexpr):
     tl.store(topk_weights + token * ROUTER.top_k + ranks, weights, ranks < ROUTER.top_k)
 
 
-@triton.jit(do_not_specialize=["num_tokens", "first_expert", "tile_size"])
+@triton.jit(
+    do_not_specialize=["num_tokens", "first_expert", "tile_size"], do_not_specialize_on_alignment=["slots"]
+)
 def sort_pairs(
     topk_ids, sorted_pairs, tiles, num_tokens, first_expert, tile_size, ROUTER: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCK: tl.constexpr, slots=None,
 ):  # fmt: skip
     """Lists each expert's pairs in tiles of its own. One program per expert of the shard.
 
     There are num_pairs // tile_size + num_held tiles. An expert's first tile is its index plus the number of
     tiles that all earlier pairs fill. That is always enough, and each program can compute it alone. A row of
-    `tiles` is the tile's expert and its number of pairs, which may be 0.
+    `tiles` is the expert's `stack_index` and the tile's number of pairs, which may be 0.
     """
     expert, lanes = tl.program_id(0), tl.arange(0, BLOCK)
     num_pairs, ranks = num_tokens * ROUTER.top_k, tl.arange(0, ROUTER.padded_top_k)[None, :]
@@ -157,7 +169,7 @@ def sort_pairs(
     for start in range(first_tile, end_tile, BLOCK):
         tile_ids = start + lanes
         sizes = tl.minimum(tl.maximum(found - (tile_ids - first_tile) * tile_size, 0), tile_size)
-        tl.store(tiles + 2 * tile_ids, expert, tile_ids < end_tile)
+        tl.store(tiles + 2 * tile_ids, stack_index(expert, slots), tile_ids < end_tile)
         tl.store(tiles + 2 * tile_ids + 1, sizes, tile_ids < end_tile)
 
 

@@ -12,6 +12,7 @@ import dataclasses
 import torch
 from msgspec.structs import replace
 from torch import Tensor
+from torch.nn.functional import embedding, pad
 
 from backends.kernels.batch import Batch
 from backends.kernels.interface import KVCache
@@ -22,7 +23,7 @@ from backends.layers.lora import LayerLora
 from backends.quantization.loader import MatrixLoader
 from backends.quantization.packed import Matrix
 from loaders.models.shard import Span
-from loaders.planner.draft_lm_head import draft_lm_head
+from loaders.planner.draft_lm_head import DRAFT_CANDIDATES, draft_lm_head
 from loaders.planner.plan import EngineLimits
 
 
@@ -37,17 +38,18 @@ class MtpCache(ShardCache):
 class MtpModel(Transformer):
     """A model of one layer, sharded like the last pipeline stage.
 
-    It shares that stage's embedding, and its LM head unless it is given a cheaper one.
+    It shares that stage's embedding and LM head. With a cheaper copy of the head, it computes only the logits
+    of the candidates that the copy finds, and gives all others minus infinity.
     """
 
-    def __init__(self, model: Transformer, lm_head: Matrix | None = None) -> None:
+    def __init__(self, model: Transformer, draft_lm_head: Matrix | None = None) -> None:
         spec, head = model.spec, model.weights.mtp
         assert spec.mtp and head
         self._head = head
+        self.draft_lm_head = draft_lm_head
+        self._residues = torch.arange(min(DRAFT_CANDIDATES, model.shard.vocab.size), device=model.device)
         shards = [replace(shard, layers=Span(0, 1)) for shard in model.stage_shards]
         weights = dataclasses.replace(model.weights, layers=[head.layer], norm=head.norm, mtp=None)
-        if lm_head is not None:
-            weights = dataclasses.replace(weights, lm_head=lm_head)
         spec = replace(spec, layers=(spec.mtp,), mtp=None)
         super().__init__(spec, shards, weights, model.kernels, model.ops, model.tp_group, lambda: None)
 
@@ -91,6 +93,19 @@ class MtpModel(Transformer):
         hidden.copy_(self._combine(hidden, cache.hidden[batch.device.state_sources]))
         super().forward(hidden, batch, cache)
         cache.hidden[cache.state_slots : cache.state_slots + len(hidden)] = self.final_norm(hidden)
+
+    def _shard_logits(self, normed: Tensor) -> Tensor:
+        """A candidate is the best of the ids with one residue. Unlike `topk`, that takes one reduction."""
+        if self.draft_lm_head is None or not (count := len(self._residues)):
+            return super()._shard_logits(normed)
+        assert isinstance(self.weights.lm_head, Tensor)
+        logits = padded = self.ops.linear(normed, self.draft_lm_head)
+        if padding := -logits.shape[1] % count:
+            padded = pad(logits, (0, padding), value=-torch.inf)
+        candidates = self._residues.add(padded.view(len(logits), -1, count).argmax(1), alpha=count)
+        del padded
+        exact = torch.bmm(embedding(candidates, self.weights.lm_head), normed[:, :, None])
+        return logits.fill_(-torch.inf).scatter_(1, candidates, exact[:, :, 0])
 
     def _combine(self, embeddings: Tensor, previous_hidden: Tensor) -> Tensor:
         normalize, head = self.kernels.add_and_norm, self._head

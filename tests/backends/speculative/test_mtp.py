@@ -11,8 +11,7 @@ from backends.quantization.checkpoint import CheckpointReader
 from backends.quantization.loader import MatrixLoader
 from backends.speculative.proposers import MtpProposer
 from loaders.checkpoint import find_checkpoint
-from loaders.planner.draft_lm_head import draft_lm_head
-from loaders.planner.matrix_memory import linear_bytes
+from loaders.planner.draft_lm_head import draft_lm_head, draft_lm_head_bytes
 from tests.support.engine import GREEDY, generate, load
 from tests.support.families import FAMILIES, save_model
 from tests.support.mtp import MtpOracle
@@ -78,7 +77,7 @@ def test_draft_logits_equal_the_definition_and_answers_do_not_change(tmp_path, p
 
 @pytest.mark.parametrize("tied", [False, True])
 def test_on_a_gpu_the_head_drafts_with_a_4_bit_lm_head_of_the_planned_size(tmp_path, tied):
-    changes = {"hidden_size": 128, "tie_word_embeddings": tied}
+    changes = {"hidden_size": 128, "tie_word_embeddings": tied, "vocab_size": 1024 + tied}
     MtpOracle(folder := save_model(tmp_path, "qwen3_5_text", **FAMILIES["qwen3_5_text"] | changes))
     model = load(folder, with_mtp=True)[0]
     reader = CheckpointReader(find_checkpoint(folder, model.spec), model.device)
@@ -86,10 +85,13 @@ def test_on_a_gpu_the_head_drafts_with_a_4_bit_lm_head_of_the_planned_size(tmp_p
         MtpModel.load(model, MatrixLoader(reader, model.dtype, lambda _: None), runs_triton)
         for runs_triton in (False, True)
     )
-    assert exact.weights.lm_head is model.weights.lm_head
-    planned_bytes = linear_bytes(*draft_lm_head(model.spec, model.shard, runs_triton=True), 4)
-    assert rounded.weights.lm_head.nbytes == planned_bytes < model.weights.lm_head.nbytes / 6
+    assert exact.draft_lm_head is None
+    _, planned_bytes = draft_lm_head_bytes(*draft_lm_head(model.spec, model.shard, runs_triton=True), 1, 4)
+    assert rounded.draft_lm_head.nbytes == planned_bytes < model.weights.lm_head.nbytes / 6
 
-    hidden = torch.randn(8, 128, generator=torch.Generator().manual_seed(0))
-    expected = exact.compute_logits(hidden)
-    assert (rounded.compute_logits(hidden) - expected).norm() < 0.15 * expected.norm()
+    hidden = torch.randn(200, 128, generator=torch.Generator().manual_seed(0))
+    expected, logits = exact.compute_logits(hidden), rounded.compute_logits(hidden)
+    torch.testing.assert_close(logits[logits.isfinite()], expected[logits.isfinite()], atol=1e-4, rtol=0)
+    by_copy_alone = model.ops.linear(rounded.final_norm(hidden), rounded.draft_lm_head)
+    wrong, wrong_alone = ((each.argmax(1) != expected.argmax(1)).sum() for each in (logits, by_copy_alone))
+    assert wrong < wrong_alone / 5

@@ -122,12 +122,22 @@ class ExpertCache:
         )
         self._holds_two_layers = num_slots >= 2 * max(counts)
         self._stream = torch.cuda.Stream() if device.type == "cuda" else None  # type: ignore[no-untyped-call]
+        self._is_serving = False
         self._prefetched: int | None = None  # the layer that the last fetch went on to
 
     @property
     def totals(self) -> list[int]:
         """The hits, misses and fetched bytes so far. Reading them does not wait for the device."""
         return self._state.totals.tolist()
+
+    def finish_warm_up(self) -> None:
+        """Forgets the first warm-up's counts. A later one's stay, because the totals must never fall."""
+        if not self._is_serving:
+            if self._stream is not None:
+                torch.cuda.synchronize()
+            self._state.totals.zero_()
+            self._state.scores.zero_()
+            self._is_serving = True
 
     def weights(self, index: int) -> ExpertWeights:
         """Returns a layer's stacks as views of the slots."""

@@ -55,7 +55,7 @@ class ShardLoader:
             CheckpointReader(load.checkpoint, device), dtype, heartbeat.advance, keeps_stored_dtype
         )
         self._loader = loader = WeightLoader(load.spec, plan.shard, matrices)
-        weights = loader.load_shard()
+        weights = loader.load_shard(plan.offload, plan.device.runs_triton)
         stage = replica.tp_groups[load.rank // replica.tp_size]
         stage_shards = [replica.shards[rank].shard for rank in stage]
         self._model = Transformer(
@@ -112,6 +112,8 @@ class ShardLoader:
         require_finite_logits(runner, self._load.limits)
         if runner.draft and self._load.spec.draft:
             require_finite_logits(runner.draft, self._load.limits, "the draft model's")
+        if expert_cache := self._model.weights.expert_cache:
+            expert_cache.finish_warm_up()
         self._limit_allocator(self._non_cache_bytes + self._cache_bytes(command.num_blocks))
         # A garbage collection over all of torch's objects would pause every stream for tens of milliseconds.
         gc.freeze()

@@ -135,6 +135,13 @@ class TestTheCache:
         answers(model, [[5]], count=1)
         assert model.weights.expert_cache.totals == [needed, needed, needed * self.EXPERT_BYTES]
 
+    def test_only_the_first_warm_up_is_forgotten(self, with_slots):
+        model = with_slots(self.LAYERS * self.EXPERTS)
+        for expected_hits in (0, self.LAYERS * self.TOP_K):
+            answers(model, [[5]], count=1)
+            model.weights.expert_cache.finish_warm_up()
+            assert model.weights.expert_cache.totals == [expected_hits, 0, 0]
+
     @pytest.mark.parametrize("slots", [EXPERTS, 2 * EXPERTS])
     def test_a_large_chunk_reads_each_expert_at_most_once(self, with_slots, slots):
         model = with_slots(slots)

@@ -12,7 +12,7 @@ from loaders.models.shard import Axis, Shard, Span
 from loaders.models.spec import CacheFormat, LayerSpec, ModelSpec
 from loaders.models.weight_format import Formats
 from loaders.models.weights import Linear, Vector, Weights
-from loaders.planner.draft_lm_head import draft_lm_head
+from loaders.planner.draft_lm_head import draft_lm_head, draft_lm_head_bytes
 from loaders.planner.matrix_memory import linear_bytes, matmul_scratch_bytes
 from loaders.planner.plan import BLOCK_TOKENS, Dtype, EngineLimits, blocks_for
 from loaders.settings.hardware import LinkRoute
@@ -220,11 +220,8 @@ class Footprint:
             transient += 3 * limits.max_step_tokens * hidden_bytes
             persistent = 2 * persistent + (8 * limits.max_decode_tokens + 1) * hidden_bytes
         if stated := draft_lm_head(self.spec, shard, runs_triton):
-            lm_head, formats = stated
-            persistent += linear_bytes(lm_head, formats, self.itemsize)
-            logits += matmul_scratch_bytes(
-                {"lm_head": lm_head}, formats, limits.max_verify_tokens, self.itemsize, runs_triton
-            )
+            drafting, copy = draft_lm_head_bytes(*stated, limits.max_verify_tokens, self.itemsize)
+            logits, persistent = max(logits, drafting), persistent + copy
         return max(transient, logits), persistent
 
     def _count_layer_scratch_bytes(

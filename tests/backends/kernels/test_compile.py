@@ -100,7 +100,7 @@ def test_every_kernel_compiles_and_fits(monkeypatch, capability):
         hidden.new_empty(1, 48, 128), batch_of(1).device.slot_mapping, empty_cache(quantized)
     )
     run_layer(kernels, Layer(32, 8, 128))
-    unused = set() if capability in (90, 100) else {"gather"}
+    unused = {"quantize_fp8"} | (set() if capability in (90, 100) else {"gather"})  # FP8 has its own test.
     expected = kernel_names(attention, elementwise, rope_and_cache, sampling) - unused
     assert {kernel.__name__ for kernel, _ in compiled} == expected
     assert_all_fit(compiled, capability)

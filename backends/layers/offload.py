@@ -34,9 +34,9 @@ def _map_stacks(value: T, convert: Callable[[Tensor], Tensor]) -> T:
         changes = {name: _map_stacks(getattr(value, name), convert) for name in fields}
         result = dataclasses.replace(value, **changes)
     elif isinstance(value, ExpertWeights):
-        result = ExpertWeights(*(_map_stacks(item, convert) for item in value))
+        result = ExpertWeights._make(_map_stacks(tuple(value), convert))
     elif type(value) is tuple:
-        result = tuple(_map_stacks(item, convert) for item in value)
+        result = tuple(_map_stacks(item, convert) for item in result)
     return result  # type: ignore[no-any-return]
 
 

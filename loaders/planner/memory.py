@@ -20,7 +20,7 @@ from loaders.settings.hardware import LinkRoute
 LOGITS_CHUNK_TOKENS = 256  # tokens whose logits exist at one time
 SAMPLER_CHUNK_ELEMENTS = 2**22  # logits that the sampler upcasts, sorts and sums at one time
 REFERENCE_SCORE_ELEMENTS = 2**22  # attention scores that the reference kernel holds at one time
-GATHERED_PER_QUERY = 4  # KV elements that Hopper's prefill may gather from their blocks, per query element
+GATHERED_PER_QUERY = 8  # KV elements that Hopper's prefill may gather from their blocks, per query element
 MAX_GRAPH_TOKENS = 512  # larger decode steps keep the GPU busy without a CUDA graph
 ALLOCATOR_SLACK_BYTES = 160 * MIB  # torch maps GPU memory in 20 MiB pages, in several pools
 

@@ -43,7 +43,7 @@ def test_every_variant_of_hoppers_prefill_is_met_even_with_one_short_context(tmp
     shape = {"head_dim": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
     model = load(save_model(tmp_path, vocab_size=64, **shape), dtype="bfloat16")[0]
     model.kernels = Kernels()
-    limits = EngineLimits(max_seq_len=3400, max_batch_size=1, chunk_size=2048)
+    limits = EngineLimits(max_seq_len=6800, max_batch_size=1, chunk_size=2048)
     runner = ModelRunner(model, ProcessGroups(), limits, 1, [])
     compile_kernels(runner, limits)
     require_finite_logits(runner, limits)

@@ -64,7 +64,9 @@ def load_runner(
     stored = CheckpointReader(find_checkpoint(folder, spec), open_device(card))
     shard = spec.full_shard
     weights = WeightLoader(spec, shard, MatrixLoader(stored, torch.bfloat16, lambda _: None)).load_shard()
-    model = Transformer(spec, [shard], weights, *choose_kernels(card), GroupCoordinator(), lambda: None)
+    model = Transformer(
+        spec, [shard], weights, *choose_kernels(card, spec.fp8_activations), GroupCoordinator(), lambda: None
+    )
     runner = ModelRunner(model, ProcessGroups(), limits, num_blocks, cuda_graph_sizes(limits.max_batch_size))
     runner.capture_graphs(warm_up=True)
     return runner

@@ -84,7 +84,7 @@ def own_uuid(device: Device) -> str | None:
     return f"{kind}-{torch.cuda.get_device_properties(0).uuid}"
 
 
-def choose_kernels(device: Device, fp8_activations: bool = True) -> tuple[Kernels, LinearOps]:
+def choose_kernels(device: Device, fp8_activations: bool = False) -> tuple[Kernels, LinearOps]:
     if device.kind == "cpu":
         from backends.kernels.cpu_linear import CpuLinearOps  # A GPU's worker need not wait for Numba.
 
@@ -108,7 +108,7 @@ def choose_kernels(device: Device, fp8_activations: bool = True) -> tuple[Kernel
         properties["max_shared_mem"],
         device.generation.has_hopper_features,
     )
-    return TritonKernels(*chip), TritonLinearOps(*chip)
+    return TritonKernels(*chip), TritonLinearOps(*chip, fp8_activations and device.generation.has_fp8)
 
 
 def memory_reader(device: Device) -> Callable[[], int | None]:

@@ -7,6 +7,7 @@ from backends.bottleneck.window import WINDOW_S, Advice, ReplicaConfig, Window
 # Up to about these batch sizes, decoding is memory-bound, so a further request adds little time.
 _SATURATING_BATCH_ON_GPU, _SATURATING_BATCH_ON_CPU = 128, 16
 _EFFICIENT_CHUNK_TOKENS = 2048
+_OFFLOAD_CHUNK_TOKENS = 8192
 _CACHE_STEP_TOKENS = 256
 _CACHE_HEADROOM = 1.1
 _SMALLER_CACHE_MODES = {"FP16": "FP8", "FP8": "Q4", "Q8": "Q4"}
@@ -80,6 +81,17 @@ def for_links(config: ReplicaConfig) -> Advice:
         return _advise(text, gpu_strategy="layers", tensor_parallel_size="auto")
     text = f"Set {{}}, which takes the fewest devices{ending}"
     return _advise(text, gpu_strategy="compact", pipeline_parallel_size="auto")
+
+
+def for_host_link(window: Window, device: int) -> Advice:
+    config = window.config
+    if window.prefill_fraction >= 0.5 and config.chunk_size < _OFFLOAD_CHUNK_TOKENS:
+        text = "Set {}, since each chunk of a prompt fetches the experts again."
+        return _advise(text, chunk_size=_OFFLOAD_CHUNK_TOKENS)
+    return Advice(
+        "Make room for more experts on the devices: lower `max_seq_len`, use a smaller quantization, or add "
+        f"a device. Also check that device {device} is in a PCIe slot with all its lanes."
+    )
 
 
 def for_uneven_stage(config: ReplicaConfig, device: int) -> Advice:

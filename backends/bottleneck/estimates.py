@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from backends.bottleneck.window import HostLink
 from backends.protocol.counters import ShardTimes, StepCounters
 from loaders.devices.cards import identify_card
 from loaders.devices.device import TYPICAL_MEMORY_BYTES_PER_S, Device
@@ -55,6 +56,23 @@ def measure_parallel_times(
         links_s.append(link_s)
         stages_s.append(max(times[rank].computing_s * scales[rank] for rank in ranks))
     return ParallelTimes(max(links_s), tuple(stages_s))
+
+
+def busiest_host_link(
+    replica: ReplicaPlan, times: Sequence[ShardTimes], busy_fraction: float
+) -> HostLink | None:
+    """`busy_fraction` is the part of the workers' time in which the engine ran steps."""
+    links = [
+        HostLink(
+            shard.device.index,
+            own.fetched_bytes / (own.clock_s * busy_fraction),
+            shard.device.host_link_bytes_per_s,
+            own.expert_hits / (own.expert_hits + own.expert_misses),
+        )
+        for shard, own in zip(replica.shards, times, strict=False)
+        if own.expert_misses > 0 and own.clock_s > 0
+    ]
+    return max(links, key=lambda link: link.fraction, default=None)
 
 
 def estimate_parallel_times(plan: ModelPlan, replica: ReplicaPlan, counters: StepCounters) -> ParallelTimes:

@@ -20,7 +20,7 @@ _THROTTLE_PHRASES = {"power": "its power cap", "thermal": "heat", "hardware": "a
 
 def judge(window: Window) -> Verdict:
     load_rules = _no_evidence, _api, _idle, _throttled, _cache_full, _batch_full
-    step_rules = _link, _uneven_stage, _host, _prefill, _few_requests
+    step_rules = _host_link, _link, _uneven_stage, _host, _prefill, _few_requests
     verdicts = (rule(window) for rule in (*load_rules, *step_rules))
     return next(filter(None, verdicts), None) or _hardware_limit(window)
 
@@ -98,6 +98,18 @@ def _batch_full(window: Window) -> Verdict | None:
         "cache in use."
     )
     return Verdict("max_batch_size", evidence, advice.for_full_batch(window))
+
+
+def _host_link(window: Window) -> Verdict | None:
+    link = window.host_link
+    if link is None or link.fraction < _LINK_FRACTION:
+        return None
+    evidence = (
+        f"Device {link.device} fetched {link.bytes_per_s / 1e9:,.1f} GB/s of experts from host memory "
+        f"{_period(window)}, an estimated {link.fraction:.0%} of what its link carries. Its expert cache had "
+        f"a hit rate of {link.hit_rate:.0%}, with {_requests(window.running)} at once."
+    )
+    return Verdict("host_link", evidence, advice.for_host_link(window, link.device))
 
 
 def _link(window: Window) -> Verdict | None:

@@ -15,6 +15,7 @@ Cause = Literal[
     "prefill",
     "host",
     "link",
+    "host_link",
     "uneven_stage",
     "throttled",
     "hardware_limit",
@@ -30,6 +31,17 @@ class Verdict(NamedTuple):
     cause: Cause | Literal["none"]  # "none" while there is too little load to judge
     evidence: str
     advice: Advice
+
+
+class HostLink(NamedTuple):
+    device: int
+    bytes_per_s: float  # while the engine was busy
+    peak_bytes_per_s: float
+    hit_rate: float  # of its expert cache
+
+    @property
+    def fraction(self) -> float:
+        return min(self.bytes_per_s / self.peak_bytes_per_s, 1.0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +79,7 @@ class Window:
     link_fraction: float = 0.0
     stage_fractions: tuple[float, ...] = ()  # how long each pipeline stage computed
     is_estimated: bool = False  # link_fraction and stage_fractions come from the cost model
+    host_link: HostLink | None = None  # of the device that spent the longest fetching offloaded experts
     api_fraction: float = 0.0  # the API process's use of one core, over the whole window
 
     running: float = 0.0

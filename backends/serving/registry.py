@@ -25,7 +25,7 @@ from backends.serving.replica import Replica
 from backends.serving.totals import ModelTotals
 from loaders.devices.readings import CardReading
 from loaders.errors import GpuloomError
-from loaders.planner.plan import DevicePlan
+from loaders.planner.plan import DevicePlan, HostPlan
 from loaders.settings.model import EMBEDDING_KEY, TASK_NOUNS, ModelSettings, Task
 
 _MAX_REMOVED_MODELS = 16  # their totals are kept for a last scrape, and in case they return
@@ -42,6 +42,7 @@ class ModelRegistry:
         self.started = False
         self.knows_tasks = True  # False at start-up, until the models' config files have been read
         self.devices: tuple[DevicePlan, ...] = ()  # of the newest plan
+        self.host = HostPlan()
         self.cards: dict[int, CardReading] = {}  # by device index, about a second old
         self.totals: dict[str, ModelTotals] = {}  # by model id, removed models first
         self._load_on_demand = load_on_demand

@@ -98,8 +98,8 @@ class Replica(ABC, Generic[LaunchSpecT]):
             if worker.heartbeat.phase == WorkerPhase.WEIGHT_READING:
                 read_bytes += worker.heartbeat.done
             elif worker.heartbeat.phase > WorkerPhase.WEIGHT_READING:
-                read_bytes += shard.weights_bytes
-        return read_bytes / sum(shard.weights_bytes for shard in self.plan.shards)
+                read_bytes += shard.loaded_bytes
+        return read_bytes / sum(shard.loaded_bytes for shard in self.plan.shards)
 
     async def start(self) -> None:
         """Only `stop` ends the start, so that another caller can take over the wait from a cancelled one.

@@ -62,11 +62,12 @@ def _build_window(
         return Window(config=config, seconds=seconds, requests=replica.load)
 
     transport, times = replica.launch.transport, estimates.ParallelTimes(0.0, ())
+    by_rank = list(map(since, first.times, last.times))
     is_estimated = transport is not None and transport.backend == "nccl"
     if is_estimated:
         times = estimates.estimate_parallel_times(model.plan, plan, counters)
     elif transport and len(first.times) == len(last.times) == len(plan.shards):
-        times = estimates.measure_parallel_times(plan, list(map(since, first.times, last.times)), seconds)
+        times = estimates.measure_parallel_times(plan, by_rank, seconds)
     by_shard = [estimates.estimate_work(model.plan, shard.shard, counters) for shard in plan.shards]
     cache_bytes = sum(shard.cache_bytes for shard in by_shard)
     read_bytes = sum(shard.total_bytes for shard in by_shard)
@@ -85,6 +86,7 @@ def _build_window(
         link_fraction=fraction(times.link_s),
         stage_fractions=tuple(map(fraction, times.stages_s)),
         is_estimated=is_estimated,
+        host_link=estimates.busiest_host_link(plan, by_rank, min(counters.busy_s / seconds, 1.0)),
         api_fraction=(last.api_s - first.api_s) / seconds,
         running=counters.running_request_s / counters.busy_s,
         waiting=counters.waiting_request_s / counters.busy_s,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from daemon.config.schema import SECTIONS, keys_of
-from loaders.settings.values import is_word, read_switch, read_whole_number
+from loaders.settings.values import is_word, read_switch
 
 Reader = Callable[[object], object]
 
@@ -45,7 +45,6 @@ IGNORED_KEYS: Mapping[str, IgnoredKey] = {
     "model.output_chunking": _switch("KV cache blocks are allocated as the output grows", True),
     "model.disable_output_chunking": _switch("KV cache blocks are allocated as the output grows"),
     "model.tensor_parallel_backend": IgnoredKey("the transport is automatic", _one_of("native", "nccl")),
-    "model.cpu_moe_offload_layers": IgnoredKey("no layer is offloaded", read_whole_number, (0,)),
     "model.vision": _switch("images are not read"),
     "model.reasoning_suppress_header": IgnoredKey(_NO_HEADER),
     "model.harmony": _switch("channels are parsed for gpt-oss, and wherever tool_format is harmony"),
@@ -56,8 +55,6 @@ IGNORED_KEYS: Mapping[str, IgnoredKey] = {
     "draft_model.draft_gpu_split": IgnoredKey(
         "the whole draft model runs on each replica's last pipeline stage", honoured=([], "auto")
     ),
-    "memory.sysmem_recurrent_cache": IgnoredKey("no cache is kept in host memory", read_whole_number, (0,)),
-    "memory.sysmem_kv_cache": IgnoredKey("no cache is kept in host memory", read_whole_number, (0,)),
     "memory.cuda_malloc_async": _switch(_OWN_ALLOCATOR),
     "developer.unsafe_launch": _switch("no start-up check is skipped"),
     "developer.uvloop": IgnoredKey("the event loop is not a setting", read_switch),
@@ -86,6 +83,7 @@ SECTION_ALIASES: Mapping[str, str] = {
     "model.draft": "draft_model",
     "model.draft_model": "draft_model",
     "model.lora": "lora",
+    "model.memory": "memory",
 }
 # These TabbyAPI booleans duplicate another key of `model`, and are folded into that key.
 SHORTHANDS = ("tensor_parallel", "gpu_split_auto", "force_enable_thinking")
@@ -113,6 +111,8 @@ _FOREIGN_NAMES: Mapping[str, str] = {
     "data_parallel_size": "replicas",
     "chat_template": "prompt_template",
     "tool_call_parser": "tool_format",
+    "cpu_offload_gb": "expert_offload",
+    "n_cpu_moe": "cpu_moe_offload_layers",
     "device": "gpus",
     "devices": "gpus",
 }
@@ -145,6 +145,8 @@ def advice_for_unknown(section: str | None, key: str) -> str:
     word = key.lower().replace("-", "_")
     if word in ("api_key", "api_keys", "admin_key"):
         return "keys do not go in the config; put them in api_tokens.yml"
+    if word == "swap_space":
+        return "unknown key; memory.sysmem_kv_cache keeps evicted KV cache in host memory, and is in MiB"
     if word in ("log_level", "level"):
         return "unknown key; the variable GPULOOM_LOG_LEVEL sets the log level"
     sections = (*KNOWN_SECTIONS, "models")

@@ -77,6 +77,16 @@ def _count_up_to(maximum: int | None) -> Reader:
     return read
 
 
+def _read_amount(value: object, _: Warn) -> object:
+    try:
+        amount = read_whole_number(value)
+    except ValueError:
+        return value
+    if amount < 0:
+        raise ValueError("write 0 or more")
+    return value
+
+
 def _read_rope_factor(value: object, _: Warn) -> object:
     try:
         factor = read_number(value, {}, "a number")
@@ -134,6 +144,7 @@ LENIENT_KEYS: Mapping[str, Reader] = {
     "network.reasoning_start_token": _or_ignored(read_marker),
     "network.reasoning_end_token": _or_ignored(read_marker),
     "model.use_as_default": _or_ignored(_read_key_names),
+    "model.cpu_moe_offload_layers": _read_amount,
     "model.tool_format": _read_tool_format,
     "model.reasoning_start_token": _or_ignored(read_marker),
     "model.reasoning_end_token": _or_ignored(read_marker),
@@ -146,6 +157,8 @@ LENIENT_KEYS: Mapping[str, Reader] = {
     "draft_model.ngram_match_min": _count_up_to(None),
     "lora.lora_dir": _or_ignored(read_text),
     "lora.loras": _read_adapters,
+    "memory.sysmem_kv_cache": _read_amount,
+    "memory.sysmem_recurrent_cache": _read_amount,
     "embeddings.embedding_model_dir": _or_ignored(read_text),
     "embeddings.embedding_model_name": _or_ignored(_read_name),
 }

@@ -21,7 +21,7 @@ from daemon.config.models import (
     without_per_model_keys,
 )
 from daemon.config.problems import ConfigError, Origin, Problem, Problems
-from daemon.config.schema import MODEL_PARTS, Config
+from daemon.config.schema import MODEL_PARTS, Config, keys_of
 from daemon.config.sources import Entry, FileReader, Section, Source, report_ignored_keys
 from daemon.config.tree import parse_tree, read_config_text
 from daemon.config.validation import absolute_path, validate
@@ -33,7 +33,15 @@ from loaders.sources.hub import describe_models
 TABBY_CONFIG_FILE = "tabby_config.yml"
 
 # A folder cannot set these keys: they are needed before it is read, and it may come from anyone.
-_FIXED_KEYS = (*NAME_KEYS, "model_dir", *FOLDER_KEYS, "load", "idle_unload_s", *SERVER_WIDE_KEYS)
+_FIXED_KEYS = (
+    *NAME_KEYS,
+    "model_dir",
+    *FOLDER_KEYS,
+    "load",
+    "idle_unload_s",
+    *SERVER_WIDE_KEYS,
+    *keys_of("memory"),
+)
 _SETTING_OF_SHORTHAND = {"tensor_parallel": "gpu_strategy", "force_enable_thinking": "template_vars_force"}
 
 

@@ -1,7 +1,7 @@
 """Resolves `model:` and `models:` into the settings of each served model.
 
-`draft_model` and `lora` are separate sections in the file, but nested parts of `ModelSettings`. The functions
-here work on one flat set of keys that covers all three.
+`draft_model`, `lora` and `memory` are separate sections in the file, but nested parts of `ModelSettings`. The
+functions here work on one flat set of keys that covers all four.
 """
 
 import os

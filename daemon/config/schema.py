@@ -10,7 +10,13 @@ from pydantic import Field, field_validator
 
 from loaders.settings.hardware import HardwareSettings
 from loaders.settings.limits import LimitSettings
-from loaders.settings.model import DraftSettings, EmbeddingSettings, LoraSettings, ModelSettings
+from loaders.settings.model import (
+    DraftSettings,
+    EmbeddingSettings,
+    LoraSettings,
+    MemorySettings,
+    ModelSettings,
+)
 from loaders.settings.values import Location, Names, Seconds, Settings, Switch, Text, WholeNumber, is_word
 
 _ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?/?")
@@ -133,7 +139,11 @@ class Config(Settings):
 
 
 # These sections of the file are nested in a model's settings. Key names are unique across them and `model`.
-MODEL_PARTS: Mapping[str, type[Settings]] = {"draft_model": DraftSettings, "lora": LoraSettings}
+MODEL_PARTS: Mapping[str, type[Settings]] = {
+    "draft_model": DraftSettings,
+    "lora": LoraSettings,
+    "memory": MemorySettings,
+}
 
 SECTIONS: Mapping[str, type[Settings]] = {
     "network": NetworkSettings,

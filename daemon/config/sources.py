@@ -69,7 +69,7 @@ class Source:
                     problems.warn(entry.origin, f"ignored, as {kept.origin.key} takes its place")
 
     def model_keys(self) -> Section:
-        """Returns the keys of `model`, `draft_model` and `lora` as one flat section."""
+        """Returns the keys of `model` and of its parts as one flat section."""
         return {key: entry for name in ("model", *MODEL_PARTS) for key, entry in self.section(name).items()}
 
     def section(self, name: str) -> Section:

@@ -10,10 +10,9 @@ from dataclasses import dataclass
 from typing import Self
 
 from backends.serving.launch_spec import AnyLaunchSpec
-from daemon.reconciler.devices import bytes_by_device
 from daemon.reconciler.diff import same_replicas
 from daemon.reconciler.target import TargetState
-from loaders.planner.plan import ReplicaPlan, device_identity
+from loaders.planner.plan import ReplicaPlan, bytes_by_device, device_identity
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,7 @@ class Claim:
             keys |= {
                 key
                 for key, replicas in other.replicas.items()
-                if any(replica.device_indices & crowded for replica in replicas)
+                if any(replica.memory_indices & crowded for replica in replicas)
             }
             # A rollback of either change must not find its names or its devices gone.
             shares_alias = self.keys.isdisjoint(other.keys) and self.names & other.names

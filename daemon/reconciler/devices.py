@@ -1,8 +1,7 @@
-"""Accounts for device memory, and keeps the readings of the cards fresh."""
+"""Accounts for device and host memory, and keeps the readings of the cards fresh."""
 
 import asyncio
 import logging
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Any
@@ -12,8 +11,9 @@ from anyio import to_thread
 from backends.serving.registry import ModelRegistry
 from backends.serving.replica import Replica
 from loaders.devices.device import Device
+from loaders.devices.host_memory import HostMemory, read_host_memory
 from loaders.devices.readings import take_readings
-from loaders.planner.plan import Plan, ReplicaPlan
+from loaders.planner.plan import Plan, ReplicaPlan, bytes_by_device
 
 _INTERVAL_S = 1.0
 _STALE_AFTER_S = 3.0
@@ -26,7 +26,8 @@ class MemoryAccounting:
 
     def __init__(self, registry: ModelRegistry) -> None:
         self._registry = registry
-        self._last_free_bytes: dict[str | None, int] = {}  # by card UUID; None is the host
+        self._last_free_bytes: dict[str | None, int] = {}  # by card UUID; None is the CPU
+        self._last_host: HostMemory | None = None
 
     def fits(self, new: Iterable[ReplicaPlan], plan: Plan, replaced: Collection[Replica[Any]] = ()) -> bool:
         """Whether `new` could start now within the plan's budgets, beside all that runs except `replaced`."""
@@ -60,12 +61,23 @@ class MemoryAccounting:
 
         return free_bytes
 
+    def host_reader(self) -> Callable[[], HostMemory]:
+        """The reader counts what our replicas keep in host memory as free. Any thread may call it."""
+        replicas = self._registry.all_replicas()
+        is_changing = any(replica.is_memory_changing and replica.plan.host_bytes for replica in replicas)
+        held_bytes = sum(
+            (worker.heartbeat.memory_bytes or 0) if shard.device.is_host else shard.host_bytes
+            for replica in replicas
+            for worker, shard in zip(replica.group.workers, replica.plan.shards, strict=False)
+        )
 
-def bytes_by_device(replicas: Iterable[ReplicaPlan]) -> Counter[int]:
-    totals: Counter[int] = Counter()
-    for replica in replicas:
-        totals.update({shard.device.index: shard.planned_bytes for shard in replica.shards})
-    return totals
+        def read() -> HostMemory:
+            if self._last_host is None or not is_changing:
+                total_bytes, free_bytes = read_host_memory()
+                self._last_host = HostMemory(total_bytes, min(free_bytes + held_bytes, total_bytes))
+            return self._last_host
+
+        return read
 
 
 async def watch_cards(registry: ModelRegistry) -> None:

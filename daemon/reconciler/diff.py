@@ -108,7 +108,7 @@ def restarts_workers(running: AnyLaunchSpec, planned: ModelPlan | EncoderPlan) -
 
 
 def _placement(plan: ReplicaPlan) -> object:
-    return [(device_identity(shard.device), shard.shard) for shard in plan.shards]
+    return [(device_identity(own.device), own.shard, own.offload) for own in plan.shards], plan.host_cache
 
 
 def _can_become(replica: Replica[Any], plan: ReplicaPlan) -> bool:

@@ -82,7 +82,9 @@ class Preparer:
 
     async def observe(self, desired: DesiredState, current: TargetState) -> ObservedState:
         hardware, free_bytes = desired.loaded.config.hardware, self._memory.free_bytes_reader()
+        read_host = self._memory.host_reader()
         devices = await _in_thread(partial(read_inventory, hardware, free_bytes=free_bytes))
+        host = await _in_thread(read_host)
         entries = sorted(
             self._registry.listed_entries(), key=lambda entry: (entry.is_busy, entry.last_used_s)
         )
@@ -95,7 +97,7 @@ class Preparer:
             and desired.models[name].load == "on_demand"
             and desired.admin_loads.get(name) == current.desired.admin_loads.get(name)
         ]
-        return ObservedState(current, devices, evictable)
+        return ObservedState(current, devices, host, evictable)
 
     async def _prepare(
         self, change: Change, current: TargetState, before_download: Callable[[], None]

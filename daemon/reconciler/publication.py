@@ -24,7 +24,7 @@ def publish(target: TargetState, claimed: Collection[str], registry: ModelRegist
         models = {entry.key: entry.settings for entry in in_order} | models
         models |= {entry.key: entry.settings for entry in leaving}
     registry.set_models(models, tasks)
-    registry.devices = _with_idle_budgets(target)
+    registry.devices, registry.host = _with_idle_budgets(target), target.plan.host
     for key, entry in registry.all_entries().items():
         entry.loaded_by_call = desired.is_loaded_by_call(key)
         if key in claimed:

@@ -298,7 +298,7 @@ class Reconciler:
         warnings = [own for own in target.desired.warnings if own not in (*known, *self.settings.warnings)]
         for key, launch_spec in target.language_models.items():
             if key in claim.keys and key not in self.current.launch_specs:
-                warnings += launch_spec.model.warnings
+                warnings += (*launch_spec.model.warnings, *launch_spec.plan.warnings)
         for warning in warnings:
             log.warning("%s", warning)
 

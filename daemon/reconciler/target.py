@@ -15,15 +15,24 @@ from msgspec.structs import replace
 from backends.errors import RefusedChangeError
 from backends.serving.launch_spec import AnyLaunchSpec, EncoderLaunchSpec, LaunchSpec, ModelFiles
 from daemon.reconciler.desired_state import DesiredState, check_names
-from daemon.reconciler.devices import bytes_by_device
 from daemon.reconciler.diff import keeps_placement
 from daemon.reconciler.resolve import read_model_files, read_task, resolve_any
 from loaders.checkpoint.lora_folder import require_finite_values
 from loaders.checkpoint.weight_files import list_tensors, weight_file_sets
 from loaders.devices.device import Device
+from loaders.devices.host_memory import HostMemory
 from loaders.errors import GpuloomError
 from loaders.planner.explain.report import draw_plan
-from loaders.planner.plan import DevicePlan, EncoderPlan, ModelPlan, Plan, device_identity
+from loaders.planner.plan import (
+    NO_OFFLOAD,
+    DevicePlan,
+    EncoderPlan,
+    HostPlan,
+    ModelPlan,
+    Plan,
+    bytes_by_device,
+    device_identity,
+)
 from loaders.planner.planner import fits, make_plan
 from loaders.planner.request import AnyModel, PlanRequest
 from loaders.settings.model import Task
@@ -58,13 +67,15 @@ class TargetState:
             replace(own, budget_bytes=max(own.budget_bytes, budgets.get(device_identity(own.device), 0)))
             for own in earlier.plan.devices or self.plan.devices
         ]
+        host = max(self.plan.host, earlier.plan.host, key=lambda own: own.budget_bytes if own.memory else -1)
         desired = self.desired.reverted(earlier.desired, keys, with_file)
-        return TargetState(desired, launch_specs, _plan_of(launch_specs, devices))
+        return TargetState(desired, launch_specs, _plan_of(launch_specs, devices, host))
 
 
 class ObservedState(NamedTuple):
     current: TargetState
     devices: Sequence[Device]  # with the memory of our own workers counted as free
+    host: HostMemory  # likewise
     evictable: Sequence[str]  # the on-demand models that run, least recently used first
 
 
@@ -168,7 +179,9 @@ def target_without_devices(
         is_split_further = len(second.replicas[0].shards) > len(first.replicas[0].shards)
         if is_split_further or second.limits.max_seq_len < first.limits.max_seq_len:
             return None
-    plan = _plan_of(other.launch_specs, target.plan.devices)  # with the devices' real budgets
+    plan = _plan_of(
+        other.launch_specs, target.plan.devices, target.plan.host
+    )  # with the devices' real budgets
     return TargetState(other.desired, other.launch_specs, plan)
 
 
@@ -215,7 +228,9 @@ def plan_change(desired: DesiredState, wanted: Mapping[str, AnyModel], observed:
     # Only a start-up model that is placed anew can still leave room for the deferred ones.
     anew = (model for name, model in models.items() if name not in placements or name in new_adapters)
     deferred = _read_deferred(desired) if any(model.settings.load == "startup" for model in anew) else ()
-    base = PlanRequest((), observed.devices, link_route=hardware.link_route, deferred=deferred)
+    base = PlanRequest(
+        (), observed.devices, link_route=hardware.link_route, host=observed.host, deferred=deferred
+    )
     for kept, kept_encoders in ((placements, encoders), (fixed, encoders), (fixed, {})):
         movable = {name: plan for name, plan in placements.items() if name not in (*kept, *new_adapters)}
         request = replace(base, current=kept, movable=movable, current_encoders=kept_encoders)
@@ -237,7 +252,13 @@ def check_deferred_models(target: TargetState, names: Collection[str], observed:
     configured = [spec.model for key, spec in target.launch_specs.items() if key not in desired.admin_loads]
     resident = [model for model in configured if model.settings.load == "startup"]
     encoders = {plan.spec.key: plan for plan in target.plan.encoders}
-    base = PlanRequest((), observed.devices, link_route=config.hardware.link_route, current_encoders=encoders)
+    base = PlanRequest(
+        (),
+        observed.devices,
+        link_route=config.hardware.link_route,
+        host=observed.host,
+        current_encoders=encoders,
+    )
     for name in sorted(desired.deferred.intersection(names)):
         request = base.with_models([*resident, resolve_any(name, desired.all_models[name], config, "config")])
         # Only a save that adds or edits this model answers for the contexts that the others already have.
@@ -256,13 +277,16 @@ def _read_deferred(desired: DesiredState) -> list[AnyModel]:
     return models
 
 
-def _plan_of(launch_specs: Mapping[str, AnyLaunchSpec], devices: Sequence[DevicePlan]) -> Plan:
+def _plan_of(
+    launch_specs: Mapping[str, AnyLaunchSpec], devices: Sequence[DevicePlan], host: HostPlan
+) -> Plan:
     plans = [launch_spec.plan for launch_spec in launch_specs.values()]
     planned_bytes = bytes_by_device(replica for plan in plans for replica in plan.replicas)
     return Plan(
         tuple(replace(own, planned_bytes=planned_bytes[own.device.index]) for own in devices),
         tuple(plan for plan in plans if isinstance(plan, ModelPlan)),
         encoders=tuple(plan for plan in plans if isinstance(plan, EncoderPlan)),
+        host=host,
     )
 
 
@@ -276,10 +300,11 @@ def _require_fit(plan: Plan, outcome: str = "nothing was loaded") -> None:
 
 
 def _limits_fill_memory(model: ResolvedModel, plan: ModelPlan) -> bool:
-    """Whether the planner fitted the pools, or an unset max_seq_len, to what memory allowed."""
+    """Whether the planner fitted the pools, an offload or an unset max_seq_len, to what memory allowed."""
     limits, is_unset = plan.limits, not (model.settings.max_seq_len or model.settings.cache_size)
     has_pools = bool(limits.window_tokens or limits.state_slots)
-    return has_pools or (is_unset and limits.max_seq_len < plan.spec.max_position_embeddings)
+    offloads = any(shard.offload != NO_OFFLOAD for replica in plan.replicas for shard in replica.shards)
+    return has_pools or offloads or (is_unset and limits.max_seq_len < plan.spec.max_position_embeddings)
 
 
 def _spare_bytes(plan: Plan) -> dict[int, int]:

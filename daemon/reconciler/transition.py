@@ -205,8 +205,10 @@ class Transition:
         return startable
 
     def _in_the_way(self, new: _NewReplica) -> list[_Replica]:
+        """Replicas make room on the host one at a time, so that the others go on serving."""
         sharing = [old for old in self._to_stop if new.plan.device_indices & old.plan.device_indices]
-        return self._on_redefined_devices() or sharing
+        on_host = [old for old in self._to_stop if new.plan.memory_indices & old.plan.memory_indices]
+        return self._on_redefined_devices() or sharing or on_host[:1]
 
     def _on_redefined_devices(self) -> list[_Replica]:
         """The old replicas on devices that the target no longer has, and that may overlap any that it has."""

@@ -15,7 +15,7 @@ from backends.serving.totals import ModelTotals
 from backends.serving.verdict import judge_entry
 from loaders.devices.readings import CardReading
 from loaders.planner.explain.report import encoder_plan_json, model_plan_json
-from loaders.planner.plan import BLOCK_TOKENS, HOST_INDEX
+from loaders.planner.plan import BLOCK_TOKENS, HOST_INDEX, bytes_by_device
 
 
 def describe_model(entry: ModelEntry, cards: Mapping[int, CardReading]) -> dict[str, Any]:
@@ -73,6 +73,8 @@ def _describe_totals(totals: ModelTotals) -> dict[str, float]:
 
 def _describe_replica(replica: EngineReplica) -> dict[str, Any]:
     launch, stats = replica.launch, replica.stats
+    hits = sum(worker.heartbeat.times.expert_hits for worker in replica.group.workers)
+    misses = sum(worker.heartbeat.times.expert_misses for worker in replica.group.workers)
     return {
         "serving": replica.is_serving,
         "restarts": replica.restarts,
@@ -87,6 +89,10 @@ def _describe_replica(replica: EngineReplica) -> dict[str, Any]:
         "served": replica.served_sequences,
         "preemptions": stats.preemptions,
         "reused_tokens": stats.reused_tokens,
+        "host_reused_tokens": stats.host_reused_tokens,
+        "expert_hits": hits,
+        "expert_misses": misses,
+        "expert_hit_rate": hits / (hits + misses) if hits + misses else None,
     }
 
 
@@ -100,6 +106,7 @@ def _describe_workers(replica: EngineReplica) -> list[dict[str, Any]]:
             "stage": str(worker.heartbeat.phase),
             "uuid": worker.heartbeat.uuid,
             "planned_bytes": replica.plan.shards[rank].planned_bytes,
+            "host_bytes": replica.plan.shards[rank].host_bytes,
             "measured_overhead_bytes": overheads.get(rank),
             "memory_bytes": worker.heartbeat.memory_bytes,
             "peak_memory_bytes": worker.heartbeat.peak_memory_bytes,
@@ -135,6 +142,17 @@ def _describe_encoder(replica: EncoderReplica) -> dict[str, Any]:
         "planned_bytes": shard.planned_bytes,
         "memory_bytes": worker and worker.heartbeat.memory_bytes,
         "peak_memory_bytes": worker and worker.heartbeat.peak_memory_bytes,
+    }
+
+
+def describe_host(registry: ModelRegistry) -> dict[str, Any] | None:
+    """The budget is as of the newest plan, and the planned bytes are for the workers that exist now."""
+    if (memory := registry.host.memory) is None:
+        return None
+    return {
+        "total_bytes": memory.total_bytes,
+        "budget_bytes": registry.host.budget_bytes,
+        "planned_bytes": bytes_by_device(replica.plan for replica in registry.all_replicas())[HOST_INDEX],
     }
 
 

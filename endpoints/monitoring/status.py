@@ -9,7 +9,12 @@ from fastapi.responses import JSONResponse
 from endpoints.generation.access import unknown_model_warnings
 from endpoints.generation.context import app_context
 from endpoints.http.auth import require_admin_key
-from endpoints.monitoring.descriptions import describe_devices, describe_embedding, describe_model
+from endpoints.monitoring.descriptions import (
+    describe_devices,
+    describe_embedding,
+    describe_host,
+    describe_model,
+)
 from loaders.version import VERSION
 
 router = APIRouter()
@@ -51,6 +56,7 @@ async def status(request: Request) -> JSONResponse:
             "embedding": registry.embedding and describe_embedding(registry.embedding),
             "failed_loads": [{"id": name, "error": error} for name, error in control.failed_loads.items()],
             "devices": [asdict(device) for device in describe_devices(registry)],
+            "host": describe_host(registry),
             "usage": {name: asdict(usage) for name, usage in context.callers.usage.items()},
         }
     )

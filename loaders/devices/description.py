@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from loaders.devices.cards import CARDS, Card
 from loaders.devices.device import GIB, MIB, Device, DeviceError, pcie_bytes_per_s
+from loaders.devices.host_memory import HostMemory
 
 _MAX_DEVICES = 64
 _MAX_GIB = 1024  # a larger number is a card's name, such as 3090
@@ -30,6 +31,15 @@ def describe_machine(description: str) -> tuple[Device, ...]:
         for _ in range(count):
             devices.append(_device(match[2], devices))
     return tuple(devices)
+
+
+def describe_host(size: str) -> HostMemory:
+    """The machine is taken to be idle."""
+    amount = _GIBIBYTES.fullmatch(size.strip())
+    if not (amount and float(amount[1])):
+        raise DeviceError(f"--host-ram is {size!r}. Write the machine's RAM in GiB, such as 64.")
+    total_bytes = int(float(amount[1]) * GIB)
+    return HostMemory(total_bytes, total_bytes)
 
 
 def _device(word: str, earlier: Sequence[Device]) -> Device:

@@ -59,6 +59,16 @@ class Device(msgspec.Struct, frozen=True, kw_only=True):
         return self.compute_capability in _INTEGRATED_CAPABILITIES
 
     @property
+    def is_host(self) -> bool:
+        """Whether it is the real CPU. A virtual GPU on the CPU is planned as a card would be."""
+        return self.kind == "cpu" and not self.virtual
+
+    @property
+    def host_link_bytes_per_s(self) -> float:
+        """Pinned memory crosses the bus once, at about 80% of the wire rate."""
+        return self.memory_bytes_per_s if self.kind == "cpu" else 0.8 * 2 * self.link_bytes_per_s
+
+    @property
     def label(self) -> str:
         return f"device {self.index} ({self.name})"
 

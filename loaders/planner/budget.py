@@ -1,17 +1,21 @@
 """Which devices a model may use, and how many bytes of each."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
 
 from loaders.devices.device import GIB, MIB, Device, DeviceError
+from loaders.devices.host_memory import HostMemory
 from loaders.planner.plan import HOST_INDEX, EncoderPlan
 from loaders.settings.model import ModelSettings
 from loaders.sources.encoder import EncoderSpec
 
 _DEFAULT_RESERVE_BYTES = 96 * MIB
-# On a machine with GPUs, the planner is not told how much memory the host has.
+_HOST_RESERVE_FRACTION = 1 / 16  # for the system, the API process and the page cache
+_WORKER_HOST_BYTES = 3 * GIB // 2  # an allowance for torch and CUDA's libraries in a GPU's worker
+# An encoder that runs beside GPUs counts against the host's budget, but is never refused for it.
 _HOST = Device(index=HOST_INDEX, kind="cpu", name="CPU", total_bytes=0, free_bytes=0)
 
 
@@ -37,6 +41,11 @@ class Reservation(NamedTuple):
     def bytes_on(self, device: Device) -> int:
         return sum(plan.planned_bytes for plan in self.plans if plan.device.index == device.index)
 
+    @property
+    def host_bytes(self) -> int:
+        """The encoders that run on the real CPU, whether or not that is one of the plan's devices."""
+        return sum(plan.planned_bytes for plan in self.plans if plan.device.is_host)
+
 
 NO_RESERVATION = Reservation()
 
@@ -61,6 +70,22 @@ def encoder_budgets(settings: ModelSettings, devices: Sequence[Device]) -> list[
         own for own in named_devices(settings, devices) if own in gpus and not excluding_key(settings, own)
     ]
     return [DeviceBudget(device, _budget_bytes(settings, device)) for device in allowed]
+
+
+def host_budget_bytes(host: HostMemory | None, devices: Sequence[Device]) -> float:
+    """What all models together may keep in host memory, without making the machine swap."""
+    if host is None:
+        return math.inf
+    return max(0, host.free_bytes - int(_HOST_RESERVE_FRACTION * host.total_bytes) - _workers_bytes(devices))
+
+
+def required_host_bytes(planned_bytes: int, devices: Sequence[Device]) -> int:
+    """The RAM of an idle machine whose budget is `planned_bytes`, in whole GiB."""
+    return math.ceil((planned_bytes + _workers_bytes(devices)) / (1 - _HOST_RESERVE_FRACTION) / GIB) * GIB
+
+
+def _workers_bytes(devices: Sequence[Device]) -> int:
+    return _WORKER_HOST_BYTES * sum(device.kind == "cuda" for device in devices)
 
 
 def usable_bytes(device: Device, autosplit_reserve: Sequence[float] = ()) -> int:

@@ -2,7 +2,8 @@
 
 A step reads the weights and the caches of every running request once, at the memory bandwidth. Of the
 experts, it reads only those that its tokens are routed to. Tensor parallelism adds all-reduces to each
-layer, and pipeline parallelism one transfer between stages.
+layer, and pipeline parallelism one transfer between stages. An offloaded expert that the device has not
+cached first crosses the link from the host.
 """
 
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ from loaders.models.weights import Linear, Weights
 from loaders.planner.memory import Footprint, layer_cache_cost, total_bytes
 from loaders.planner.pools import TYPICAL_REQUEST_TOKENS
 from loaders.planner.request import Demand
-from loaders.planner.sharding import Candidate
+from loaders.planner.sharding import Candidate, ShardEstimate
 
 _TOKENS_PER_OUTPUT_TOKEN = 4  # three prompt tokens are prefilled for each token that is generated
 _DELTA_RULE_FLOPS = 7  # for each element of a state: its decay, and three products that each multiply and add
@@ -137,7 +138,25 @@ def _typical_times_s(demand: Demand, candidate: Candidate, requests: float, toke
     context = _request_tokens(demand)
     load = StepLoad(tokens, requests, requests * context, tokens * context)
     ranks = [(estimate.budget.device, estimate.shard) for estimate in candidate.estimates]
-    return [sum(stage) for stage in stage_times(demand.footprint, ranks, candidate.tp_size, load)]
+    times = stage_times(demand.footprint, ranks, candidate.tp_size, load)
+    return [
+        sum(time) + max(_fetch_s(demand, estimate, tokens) for estimate in stage)
+        for time, stage in zip(times, candidate.stages, strict=True)
+    ]
+
+
+def _fetch_s(demand: Demand, estimate: ShardEstimate, tokens: float) -> float:
+    """Assumes that all experts are equally likely. Real routing has favorites, so it misses less often."""
+    moe, offload = demand.spec.moe, estimate.offload
+    if not (moe and offload.layers):
+        return 0.0
+    sizer = demand.offload_sizer(estimate.shard)
+    uncached_bytes = (1 - sizer.cached_fraction(offload)) * sizer.experts_bytes(offload)
+    # A search rates its candidates before their spare memory has gone to the expert cache.
+    if offload.expert_slots == sizer.layer_experts:
+        uncached_bytes -= max(0, estimate.spare_bytes - estimate.cache_bytes(demand.required_cache_tokens))
+    needed = 1 - (1 - moe.top_k / moe.num_experts) ** tokens
+    return needed * max(0, uncached_bytes) / estimate.budget.device.host_link_bytes_per_s
 
 
 def _token_flops(weights: Weights) -> float:

@@ -1,7 +1,7 @@
 """Spreads minimal placements over the devices that they leave unused: first for context, then for speed.
 
 Placements expand only once every model has one, so that one model's second replica never displaces another's
-first. A model with a current placement keeps it.
+first. A model keeps a current placement, and one that offloads.
 """
 
 from bisect import bisect_left
@@ -21,7 +21,11 @@ _MIN_CONTEXT_ON_IDLE_CARD = LONG_CONTEXT_TOKENS // 2
 def expand(minimal: Sequence[Placement]) -> list[Placement]:
     """An explicit strategy may use every allowed device. Models on `auto` divide up the unused devices."""
     placements = list(minimal)
-    movable = {index: demand for index, (demand, _) in enumerate(minimal) if not demand.current}
+    movable = {
+        index: demand
+        for index, (demand, _) in enumerate(minimal)
+        if not (demand.current or demand.offload_bounds)
+    }
     automatic = [index for index, demand in movable.items() if demand.settings.gpu_strategy == "auto"]
     for index, demand in movable.items():
         space = search_space(demand.settings)

@@ -1,11 +1,13 @@
 """Places several models on one machine.
 
 The encoders' memory is reserved first. Then each language model gets a minimal placement, the
-smallest that its settings allow. A model with a current placement keeps it.
+smallest that its settings allow. A model with a current placement keeps it. A model that offloads weights to
+host memory takes what the others leave of its devices.
 """
 
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from loaders.planner.budget import (
@@ -18,9 +20,18 @@ from loaders.planner.budget import (
 )
 from loaders.planner.encoder_memory import encoder_bytes
 from loaders.planner.plan import HOST_INDEX, EncoderPlan, device_identity
-from loaders.planner.request import Demand, PlanRequest, derive_demands
-from loaders.planner.search import Replicas, Search, devices_of, search_space
-from loaders.planner.sharding import ShardEstimate, estimate_current
+from loaders.planner.request import (
+    CONTEXT_STEP_TOKENS,
+    LONG_CONTEXT_TOKENS,
+    Demand,
+    PlanRequest,
+    derive_demands,
+)
+from loaders.planner.search import Replicas, Search, devices_of, first_search_space
+from loaders.planner.sharding import Candidate, ShardEstimate, estimate_current, reestimate
+
+# The share of the offloaded experts that the device caches. A larger one takes more layers to the host.
+_CACHED_FRACTIONS = tuple(percent / 100 for percent in range(50, -1, -2))
 
 
 class Placement(NamedTuple):
@@ -40,11 +51,20 @@ class Placement(NamedTuple):
         tokens = self.demand.required_cache_tokens
         return Counter({own.device_index: own.with_cache(tokens).planned_bytes for own in self.estimates})
 
+    def required_host_bytes(self) -> int:
+        """Includes a running model's host caches, and all that a model takes of the real CPU."""
+        required = self.required_bytes()
+        total = sum(required[own.device_index] for own in self.estimates if own.budget.device.is_host)
+        if current := self.demand.current:
+            return total + sum(replica.host_bytes for replica in current.replicas)
+        return total + sum(own.host_weights_bytes for own in self.estimates)
+
 
 class PlacementFailure(NamedTuple):
     model_index: int
     demand: Demand
     budgets: list[DeviceBudget]  # what the models before it had left
+    host_bytes: int = 0  # what all models would take of the host, if it is the host that is short
 
 
 def can_place(request: PlanRequest) -> bool:
@@ -65,11 +85,14 @@ def reserve_encoders(request: PlanRequest) -> Reservation:
 
 
 def place_minimal(demands: Sequence[Demand]) -> list[Placement] | PlacementFailure:
-    """This decides whether the models fit. If they do not, it drops MTP heads, and then lowers limits."""
-    outcome = _place_in_any_order(demands)
-    for reduce in (Demand.without_mtp, Demand.with_min_limits):
-        if isinstance(outcome, PlacementFailure) and (reduced := list(map(reduce, demands))) != list(demands):
-            demands, outcome = reduced, _place_in_any_order(reduced)
+    """This decides whether the models fit. They may do so by going without cpu_moe_offload_layers."""
+    outcome = _place_first_that_fits(demands)
+    if isinstance(outcome, PlacementFailure):
+        resident = [own if own.current else own.with_offload(0, as_needed=False) for own in demands]
+        if any(own.offload_bounds and not own.current for own in demands) and not isinstance(
+            retry := _place_first_that_fits(resident), PlacementFailure
+        ):
+            return retry
     return outcome
 
 
@@ -146,6 +169,111 @@ def _reserve(request: PlanRequest, taken_bytes: Mapping[int, int]) -> Reservatio
     return Reservation(in_order, frozenset(new_devices), tuple(shortages))
 
 
+def _place_first_that_fits(demands: Sequence[Demand]) -> list[Placement] | PlacementFailure:
+    for attempt in _attempts(list(demands)):
+        outcome = _place_in_any_order(attempt)
+        if not isinstance(outcome, PlacementFailure):
+            outcome = _settle_offloads(outcome)
+        if not isinstance(outcome, PlacementFailure):
+            break
+    return outcome
+
+
+def _attempts(demands: list[Demand]) -> Iterator[list[Demand]]:
+    """Lets one model after another offload, the largest first. Then MTP heads, limits and host caches go.
+
+    A model with expert_offload stays resident only if that leaves it a long context.
+    """
+    optional = [
+        index
+        for index, own in enumerate(demands)
+        if own.may_offload and not (own.current or own.offload_bounds)
+    ]
+    optional.sort(key=lambda index: demands[index].weights_bytes)
+    while True:
+        yield [
+            own.with_context(LONG_CONTEXT_TOKENS) if index in optional else own
+            for index, own in enumerate(demands)
+        ]
+        if not optional:
+            break
+        largest = optional.pop()
+        demands[largest] = demands[largest].with_offload(0, as_needed=True)
+    for reduce in (Demand.without_mtp, Demand.with_min_limits, Demand.without_host_cache):
+        if (reduced := list(map(reduce, demands))) != demands:
+            yield (demands := reduced)
+
+
+def _settle_offloads(placements: list[Placement]) -> list[Placement] | PlacementFailure:
+    """So far, the models offload all that they may. They now get their contexts, and then expert caches."""
+    new = [index for index, (own, _) in enumerate(placements) if own.offload_bounds and not own.current]
+    if not new:
+        return placements
+    new.sort(
+        key=lambda index: placements[index].demand.footprint.weights_bytes(
+            placements[index].demand.spec.full_shard
+        )
+    )
+    host_budget = placements[0].demand.host_budget_bytes
+
+    def settled(tokens: int, cached_fraction: float) -> list[Placement] | None:
+        longer = list(placements)
+        for index in new:
+            demand = placements[index].demand.with_offload_limits(tokens)
+            longer[index] = Placement(
+                demand, tuple(reestimate(demand, own) for own in longer[index].replicas)
+            )
+        return _fill_devices(longer, new, cached_fraction)
+
+    def host_bytes(result: Sequence[Placement]) -> int:
+        return sum(map(Placement.required_host_bytes, result))
+
+    def fits(result: list[Placement] | None) -> bool:
+        if result is None:
+            return False
+        return host_bytes(result) <= host_budget or not any(
+            own.host_weights_bytes for index in new for own in result[index].estimates
+        )
+
+    if not fits(least := settled(0, 0)):
+        demand = placements[new[-1]].demand
+        return PlacementFailure(new[-1], demand, list(demand.budgets), host_bytes(least or placements))
+    contexts = range(0, LONG_CONTEXT_TOKENS + 1, CONTEXT_STEP_TOKENS)
+    tokens = contexts[bisect_left(contexts, True, lo=1, key=lambda own: not fits(settled(own, 0))) - 1]
+    results = (settled(tokens, fraction) for fraction in _CACHED_FRACTIONS)
+    return next(result for result in results if result and fits(result))
+
+
+def _fill_devices(
+    placements: list[Placement], indices: Sequence[int], cached_fraction: float
+) -> list[Placement] | None:
+    """The models at `indices` divide what each device has left. Returns None if one has too little."""
+    placements, capacities = list(placements), capacity_bytes([demand for demand, _ in placements])
+    sharers = Counter(device for index in indices for device in placements[index].device_indices)
+    for index in indices:
+        demand, replicas = placements[index]
+        taken, own_bytes = required_bytes(placements), placements[index].required_bytes()
+        spare_bytes = {
+            device: min(
+                (capacities[device] - taken[device]) // sharers[device], budget.bytes - own_bytes[device]
+            )
+            for budget in demand.budgets
+            if (device := budget.device.index) in own_bytes
+        }
+        if min(spare_bytes.values()) < 0:
+            return None
+        filled = []
+        for candidate in replicas:
+            estimates = [
+                own.filled(demand, spare_bytes[own.device_index], cached_fraction)
+                for own in candidate.estimates
+            ]
+            filled.append(Candidate.of(estimates, candidate.tp_size))
+        placements[index] = Placement(demand, tuple(filled))
+        sharers.subtract(spare_bytes.keys())
+    return placements
+
+
 def _place_in_any_order(demands: Sequence[Demand]) -> list[Placement] | PlacementFailure:
     """Models with few allowed devices go first, then large ones. One that fails is retried at the front."""
     priorities = [(len(demand.budgets), -demand.weights_bytes) for demand in demands]
@@ -180,7 +308,7 @@ def _place_in_order(demands: Sequence[Demand], order: Sequence[int]) -> list[Pla
         if index in placed:
             continue
         demand = demands[index]
-        space = search_space(demand.settings).minimal()
+        space = first_search_space(demand)
         budgets = remaining_budgets(demand.budgets, capacities, taken)
         if (replicas := Search(demand, budgets, space).best()) is None:
             return PlacementFailure(index, demand, budgets)

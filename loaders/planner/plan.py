@@ -1,17 +1,21 @@
 """The planner's result: which shard of which model goes on which device, and the bytes it takes there."""
 
 import math
+from collections import Counter
+from collections.abc import Iterable
 from typing import Literal
 
 import msgspec
 
-from loaders.devices.device import Device
+from loaders.devices.device import MIB, Device
+from loaders.devices.host_memory import HostMemory
 from loaders.models.shard import Shard
 from loaders.models.spec import ModelSpec
 from loaders.sources.encoder import EncoderSpec
 
 BLOCK_TOKENS = 16  # tokens in a block of the KV cache
-HOST_INDEX = -1  # the device index of the host, on a machine whose planned devices are GPUs
+HOST_INDEX = -1  # stands for the host's memory where bytes are counted by device index
+HOST_COPY_STAGING_BYTES = 32 * MIB  # on each device, for copies to and from a host cache
 _MAX_VERIFY_TOKENS = 128  # up to about here a step is memory-bound, so further tokens add little time
 
 Dtype = Literal["bfloat16", "float16", "float32"]
@@ -62,6 +66,9 @@ class Offload(msgspec.Struct, frozen=True):
     tables: tuple[str, ...] = ()  # the roles of the look-up tables, among the outer weights
 
 
+NO_OFFLOAD = Offload()
+
+
 class HostCache(msgspec.Struct, frozen=True):
     """The room in host memory for what a replica's pools evict. Every shard holds its part of each unit."""
 
@@ -70,15 +77,24 @@ class HostCache(msgspec.Struct, frozen=True):
     state_slots: int = 0
 
 
+NO_HOST_CACHE = HostCache()
+
+
 class ShardPlan(msgspec.Struct, frozen=True):
     device: Device
     shard: Shard
     weights_bytes: int  # on the device, including its cache of offloaded experts
     cache_bytes: int
     overhead_bytes: int
-    offload: Offload = Offload()
+    offload: Offload = NO_OFFLOAD
     host_weights_bytes: int = 0
     host_cache_bytes: int = 0
+    expert_cache_bytes: int = 0
+
+    @property
+    def loaded_bytes(self) -> int:
+        """The weights that its worker loads, wherever it keeps them."""
+        return self.weights_bytes - self.expert_cache_bytes + self.host_weights_bytes
 
     @property
     def host_bytes(self) -> int:
@@ -99,7 +115,7 @@ class ReplicaPlan(msgspec.Struct, frozen=True):
     shards: tuple[ShardPlan, ...]
     tp_size: int
     cache_tokens: int  # a multiple of BLOCK_TOKENS, and at least max_seq_len
-    host_cache: HostCache = HostCache()  # fixed while the replica runs
+    host_cache: HostCache = NO_HOST_CACHE  # fixed while the replica runs
 
     @property
     def pp_size(self) -> int:
@@ -116,6 +132,15 @@ class ReplicaPlan(msgspec.Struct, frozen=True):
         return {shard.device.index for shard in self.shards}
 
     @property
+    def host_bytes(self) -> int:
+        return sum(shard.host_bytes for shard in self.shards)
+
+    @property
+    def memory_indices(self) -> set[int]:
+        """Its devices, and the host if it keeps weights or caches there."""
+        return self.device_indices | {HOST_INDEX} if self.host_bytes else self.device_indices
+
+    @property
     def leader_rank(self) -> int:
         """The leader schedules and samples. It is the first rank of the last stage, which has the logits."""
         return len(self.shards) - self.tp_size
@@ -130,6 +155,7 @@ class ModelPlan(msgspec.Struct, frozen=True):
     reason: str
     replicas: tuple[ReplicaPlan, ...]
     notes: tuple[str, ...] = ()  # what the operator should know, such as a lowered max_seq_len
+    warnings: tuple[str, ...] = ()  # those notes that name a key which the model is served without
     # The next plan reads these two, to give the model back what it gave up for others.
     neighbours: frozenset[str] = frozenset()  # the keys of the other models on its devices
     moved_from: "ModelPlan | None" = None
@@ -142,6 +168,13 @@ class DevicePlan(msgspec.Struct, frozen=True):
     device: Device
     budget_bytes: int
     planned_bytes: int
+
+
+class HostPlan(msgspec.Struct, frozen=True):
+    """The host's memory, which holds offloaded weights, host caches, and encoders that run beside GPUs."""
+
+    memory: HostMemory | None = None  # None for another machine, which is assumed to have enough
+    budget_bytes: float = math.inf
 
 
 class EncoderPlan(msgspec.Struct, frozen=True):
@@ -168,6 +201,7 @@ class Plan(msgspec.Struct, frozen=True):
     models: tuple[ModelPlan, ...]
     problems: tuple[str, ...] = ()  # what is short and by how much, followed by the changes that would fit
     encoders: tuple[EncoderPlan, ...] = ()
+    host: HostPlan = HostPlan()
 
     @property
     def fits(self) -> bool:
@@ -179,10 +213,13 @@ class Plan(msgspec.Struct, frozen=True):
         plans: list[ModelPlan | EncoderPlan] = [*self.models, *self.encoders]
         return [replica for plan in plans for replica in plan.replicas]
 
+    @property
+    def host_bytes(self) -> int:
+        return bytes_by_device(self.replicas)[HOST_INDEX]
+
     def budget_bytes(self, device_index: int) -> float:
-        """The host's memory is not planned on a machine with GPUs, so its budget is infinite."""
         budgets = {entry.device.index: entry.budget_bytes for entry in self.devices}
-        return math.inf if device_index == HOST_INDEX else budgets[device_index]
+        return self.host.budget_bytes if device_index == HOST_INDEX else budgets[device_index]
 
     def has_device(self, device: Device) -> bool:
         """Returns False for a device of an earlier plan that has since been removed or redefined."""
@@ -193,6 +230,15 @@ class Plan(msgspec.Struct, frozen=True):
 def device_identity(device: Device) -> tuple[object, ...]:
     """Devices of two plans are the same if these fields are. Free memory varies between readings."""
     return device.index, device.kind, device.uuid, device.virtual, device.total_bytes
+
+
+def bytes_by_device(replicas: Iterable[ReplicaPlan]) -> Counter[int]:
+    """What the replicas keep in host memory counts under HOST_INDEX."""
+    totals: Counter[int] = Counter()
+    for replica in replicas:
+        totals += Counter({shard.device.index: shard.planned_bytes for shard in replica.shards})
+        totals += Counter({HOST_INDEX: replica.host_bytes})
+    return totals
 
 
 def blocks_for(tokens: int) -> int:

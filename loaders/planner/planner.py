@@ -5,14 +5,16 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from loaders.devices.device import Device
-from loaders.planner.budget import Reservation
+from loaders.planner.budget import Reservation, host_budget_bytes
 from loaders.planner.cache_sizing import size_caches
+from loaders.planner.explain.host import describe_host_cache, unused_key_warnings
 from loaders.planner.explain.notes import model_notes
 from loaders.planner.explain.reasons import explain_placement, name_strategy
 from loaders.planner.explain.remedies import describe_longer_context, describe_remedy, find_remedies
 from loaders.planner.explain.shortage import describe_encoder_shortage, describe_shortage
+from loaders.planner.host_cache import add_host_caches
 from loaders.planner.placement import Placement, can_place, capacity_bytes
-from loaders.planner.plan import DevicePlan, ModelPlan, Plan, ReplicaPlan
+from loaders.planner.plan import DevicePlan, HostPlan, ModelPlan, Plan, ReplicaPlan
 from loaders.planner.request import AnyModel, Demand, PlanRequest, choose_dtype
 from loaders.planner.solve import Solution, move_back, solve
 
@@ -35,6 +37,7 @@ def make_plan(request: PlanRequest) -> Plan:
         _model_plan(placement, replicas, request, solution, earlier.get(placement.demand.model.id))
         for placement, replicas in zip(placements, size_caches(placements, anew), strict=True)
     )
+    models = _with_host_caches(models, [placement.demand for placement in placements])
 
     problems = [describe_encoder_shortage(shortage, request.devices) for shortage in reservation.shortages]
     problems += [describe_shortage(failures[index], request) for index in sorted(failures)]
@@ -47,7 +50,8 @@ def make_plan(request: PlanRequest) -> Plan:
         _device_plan(device, capacities.get(device.index, 0), demands, models, reservation)
         for device in request.devices
     )
-    return Plan(devices, models, tuple(problems), reservation.plans)
+    host = HostPlan(request.host, host_budget_bytes(request.host, request.devices))
+    return Plan(devices, models, tuple(problems), reservation.plans, host)
 
 
 def fits(request: PlanRequest) -> bool:
@@ -63,6 +67,14 @@ def plan_turns(request: PlanRequest) -> list[Plan]:
     if len(on_demand) < 2 or fits(request) or not fits(request.with_models(resident)):
         return [make_plan(request)]
     return [make_plan(request.with_models([*resident, model])) for model in on_demand]
+
+
+def _with_host_caches(models: Sequence[ModelPlan], demands: Sequence[Demand]) -> tuple[ModelPlan, ...]:
+    def explained(model: ModelPlan, demand: Demand) -> ModelPlan:
+        warnings = tuple(unused_key_warnings(model, demand))
+        return replace(model, notes=(*model.notes, *describe_host_cache(model), *warnings), warnings=warnings)
+
+    return tuple(map(explained, add_host_caches(models, demands), demands))
 
 
 def _adds_nothing(request: PlanRequest) -> bool:

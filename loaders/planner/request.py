@@ -6,13 +6,29 @@ from functools import cached_property
 import msgspec
 from msgspec.structs import replace
 
-from loaders.devices.device import Device
+from loaders.devices.device import MIB, Device
+from loaders.devices.host_memory import HostMemory
 from loaders.errors import GpuloomError
 from loaders.models.shard import Axis, Shard
 from loaders.models.spec import ModelSpec
-from loaders.planner.budget import NO_RESERVATION, DeviceBudget, Reservation, device_budgets
+from loaders.planner.budget import (
+    NO_RESERVATION,
+    DeviceBudget,
+    Reservation,
+    device_budgets,
+    host_budget_bytes,
+)
 from loaders.planner.memory import CacheCost, Footprint
-from loaders.planner.plan import Dtype, EncoderPlan, EngineLimits, ModelPlan, round_up_to_blocks
+from loaders.planner.offload import OffloadBounds, OffloadSizer, lookup_tables, moe_layers
+from loaders.planner.plan import (
+    NO_HOST_CACHE,
+    NO_OFFLOAD,
+    Dtype,
+    EncoderPlan,
+    EngineLimits,
+    ModelPlan,
+    round_up_to_blocks,
+)
 from loaders.planner.pools import CPU_CACHE_BYTES, TYPICAL_REQUEST_TOKENS, PoolSizer, full_length_sequences
 from loaders.settings.hardware import LinkRoute
 from loaders.settings.model import ModelSettings
@@ -23,6 +39,7 @@ from loaders.sources.resolved import ResolvedModel
 CONTEXT_STEP_TOKENS = 256  # an unset max_seq_len is lowered in steps of this size, and never below one step
 USEFUL_TOKENS = 8192  # a smaller context or KV cache is a last resort
 LONG_CONTEXT_TOKENS = 65536  # Up to here, a longer context is worth more than replicas or a larger batch.
+_OFFLOAD_SEQUENCES = 8  # The pools grow to this many sequences before memory goes to the expert cache.
 
 AnyModel = ResolvedModel | EncoderSpec
 
@@ -32,6 +49,7 @@ class PlanRequest(msgspec.Struct, frozen=True):
     devices: Sequence[Device]
     encoders: Sequence[EncoderSpec] = ()
     link_route: LinkRoute = "auto"
+    host: HostMemory | None = None  # With None, the host is assumed to have enough memory.
     # The running models that keep their placement, by id. Only their KV caches and LoRA adapters may change.
     current: Mapping[str, ModelPlan] = {}
     current_encoders: Mapping[str, EncoderPlan] = {}  # those that keep their device, by key
@@ -76,7 +94,10 @@ class Demand(msgspec.Struct, frozen=True, dict=True):
     max_context_beside_deferred: int  # the same, or less if that leaves room for on-demand models
     max_cache_tokens: int  # for each replica
     sequences: float  # what the window pool and the state slots are sized for
+    host_budget_bytes: float  # for all language models together
+    has_host_cache: bool  # Its devices need memory for the copies.
     load_tokens: int = 0  # the KV cache that is set aside for those sequences
+    offload_bounds: OffloadBounds | None = None  # None while all weights are to stay on the devices
 
     @property
     def settings(self) -> ModelSettings:
@@ -95,6 +116,18 @@ class Demand(msgspec.Struct, frozen=True, dict=True):
         settings = self.settings
         tokens = round_up_to_blocks(settings.cache_size or self.context_tokens) * _min_sequences(settings)
         return max(tokens, min(self.load_tokens, self.usable_cache_tokens))
+
+    @property
+    def has_own_memory(self) -> bool:
+        """Nothing is gained by moving bytes to the host from a GPU that uses the host's memory."""
+        return not any(budget.device.is_integrated for budget in self.budgets)
+
+    @property
+    def may_offload(self) -> bool:
+        """Whether expert_offload is set, and has anything to work on."""
+        if not (self.settings.expert_offload and self.has_own_memory):
+            return False
+        return bool(self.spec.moe or lookup_tables(self.spec, self.spec.full_shard))
 
     @property
     def leaves_room(self) -> bool:
@@ -132,6 +165,8 @@ class Demand(msgspec.Struct, frozen=True, dict=True):
     @cached_property
     def ample_cache_tokens(self) -> int:
         """Beyond this size, more KV cache is not worth making the shards unequal."""
+        if self.offload_bounds:
+            return self.required_cache_tokens
         busy_tokens = 2 * TYPICAL_REQUEST_TOKENS * self.settings.batch_limit
         longest_tokens = self.max_context_tokens * _min_sequences(self.settings)
         tokens = max(self.required_cache_tokens, longest_tokens, busy_tokens, self.pools.max_load_tokens)
@@ -152,8 +187,13 @@ class Demand(msgspec.Struct, frozen=True, dict=True):
 
     @cached_property
     def weights_bytes(self) -> int:
-        """The weights of one replica, including its LoRA adapters and its draft model."""
-        return self.shard_weights_bytes(self.spec.full_shard) + self.footprint.draft_weights_bytes
+        """The least that one replica's weights take of its devices, with LoRA adapters and a draft model."""
+        shard = self.spec.full_shard
+        weights_bytes = self.shard_weights_bytes(shard) + self.footprint.draft_weights_bytes
+        if self.offload_bounds:
+            sizer = self.offload_sizer(shard)
+            weights_bytes -= sizer.saved_bytes(sizer.largest(self.offload_bounds))
+        return weights_bytes
 
     @cached_property
     def cache_cost(self) -> CacheCost:
@@ -172,9 +212,14 @@ class Demand(msgspec.Struct, frozen=True, dict=True):
         """Includes the shard's part of the LoRA adapters, but not the draft model."""
         return self.footprint.weights_bytes(shard) + self.footprint.lora_bytes(shard)
 
+    def offload_sizer(self, shard: Shard) -> OffloadSizer:
+        return OffloadSizer(self.footprint, shard)
+
     def with_context(self, tokens: int) -> "Demand":
         """Raises max_seq_len as far as allowed. Beyond a useful context, it brings a useful batch along."""
         tokens = min(tokens, self.max_context_beside_deferred)
+        if self.offload_bounds:
+            tokens = min(tokens, LONG_CONTEXT_TOKENS)
         if self.is_running or tokens <= self.context_tokens:
             return self
         longer = replace(self, context_tokens=tokens)
@@ -196,6 +241,21 @@ class Demand(msgspec.Struct, frozen=True, dict=True):
         shortest = min(CONTEXT_STEP_TOKENS, self.max_context_tokens)
         context = self.context_tokens if self.settings.max_seq_len or self.is_running else shortest
         return replace(self, context_tokens=context, sequences=0)
+
+    def with_offload(self, layers: int, as_needed: bool) -> "Demand":
+        """Offloads the experts of the first `layers`. `as_needed` allows the others and the tables too."""
+        candidates = moe_layers(self.spec) if self.has_own_memory else ()
+        required = candidates[:layers]
+        bounds = OffloadBounds(required, candidates if as_needed else required, as_needed)
+        return replace(self, offload_bounds=bounds if required or as_needed else None)
+
+    def with_offload_limits(self, tokens: int) -> "Demand":
+        """The limits that come before the expert cache, which then leaves them no memory to grow."""
+        longer = self.with_context(tokens)
+        return longer.with_sequences(_OFFLOAD_SEQUENCES) if tokens > USEFUL_TOKENS else longer
+
+    def without_host_cache(self) -> "Demand":
+        return self if self.current else replace(self, has_host_cache=False)
 
     def without_mtp(self) -> "Demand":
         if self.current or not self.spec.mtp:
@@ -240,7 +300,7 @@ def derive_demand(
         beside_deferred = running.limits.max_seq_len
     context = max_context if settings.max_seq_len else min(beside_deferred, USEFUL_TOKENS)
     pools = PoolSizer.of(spec, settings, cache_cost, max_context, max_cache, on_host)
-    return Demand(
+    demand = Demand(
         model=model,
         spec=spec,
         override_notes=override_notes,
@@ -258,7 +318,16 @@ def derive_demand(
         max_context_beside_deferred=beside_deferred,
         max_cache_tokens=max_cache,
         sequences=pools.useful_sequences,
+        host_budget_bytes=host_budget_bytes(request.host, request.devices) - reservation.host_bytes,
+        has_host_cache=any(own.host_cache != NO_HOST_CACHE for own in current.replicas)
+        if current
+        else any(host_cache_bytes(settings, spec)),
     )
+    if current:
+        offloads = any(shard.offload != NO_OFFLOAD for own in current.replicas for shard in own.shards)
+        return demand.with_offload(0, as_needed=True) if offloads else demand
+    layers = settings.cpu_moe_offload_layers
+    return demand.with_offload(layers, demand.may_offload) if layers and spec.moe else demand
 
 
 def choose_dtype(settings: ModelSettings, spec: ModelSpec, devices: Sequence[Device]) -> Dtype:
@@ -273,8 +342,14 @@ def choose_dtype(settings: ModelSettings, spec: ModelSpec, devices: Sequence[Dev
     return "bfloat16"
 
 
+def host_cache_bytes(settings: ModelSettings, spec: ModelSpec) -> tuple[int, int]:
+    """The host memory that the settings ask for: for KV cache blocks, and for recurrent states."""
+    memory = settings.memory
+    return memory.sysmem_kv_cache * MIB, memory.sysmem_recurrent_cache * MIB if spec.is_recurrent else 0
+
+
 def runs_on_host(budgets: Sequence[DeviceBudget]) -> bool:
-    return any(budget.device.kind == "cpu" and not budget.device.virtual for budget in budgets)
+    return any(budget.device.is_host for budget in budgets)
 
 
 def _min_sequences(settings: ModelSettings) -> int:

@@ -56,6 +56,16 @@ def search_space(settings: ModelSettings) -> SearchSpace:
             return SearchSpace(replicas or (None if pp else 1), tp or 1, pp, "most_devices")
 
 
+def first_search_space(demand: Demand) -> SearchSpace:
+    """A placement starts out minimal. One that offloads is final, and uses the memory of every device."""
+    space = search_space(demand.settings)
+    if not demand.offload_bounds:
+        return space.minimal()
+    if space.goal == "speed":
+        return space._replace(num_replicas=space.num_replicas or 1, goal="most_devices")
+    return space
+
+
 def devices_of(replicas: Replicas) -> list[int]:
     return [index for candidate in replicas for index in candidate.device_indices]
 

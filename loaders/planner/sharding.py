@@ -10,7 +10,15 @@ from loaders.models.shard import Axis, Shard, Span
 from loaders.planner.apportion import apportion, partition, split_aligned, split_span
 from loaders.planner.budget import DeviceBudget
 from loaders.planner.memory import CacheCost
-from loaders.planner.plan import BLOCK_TOKENS, EngineLimits, ReplicaPlan, ShardPlan
+from loaders.planner.plan import (
+    BLOCK_TOKENS,
+    HOST_COPY_STAGING_BYTES,
+    NO_OFFLOAD,
+    EngineLimits,
+    Offload,
+    ReplicaPlan,
+    ShardPlan,
+)
 from loaders.planner.request import CONTEXT_STEP_TOKENS, Demand
 
 _MIN_REBALANCE_GAIN = 1.03  # equal cards keep equal shards unless unequal ones hold this much more KV cache
@@ -31,6 +39,9 @@ class ShardEstimate(msgspec.Struct, frozen=True):
     weights_bytes: int
     overhead_bytes: int
     cache: CacheCost
+    offload: Offload = NO_OFFLOAD
+    host_weights_bytes: int = 0
+    expert_cache_bytes: int = 0
 
     @property
     def device_index(self) -> int:
@@ -47,8 +58,35 @@ class ShardEstimate(msgspec.Struct, frozen=True):
         return max(0, self.cache_bytes(cache_tokens) - self.spare_bytes)
 
     def with_cache(self, tokens: int) -> ShardPlan:
-        cache_bytes = self.cache_bytes(tokens)
-        return ShardPlan(self.budget.device, self.shard, self.weights_bytes, cache_bytes, self.overhead_bytes)
+        return ShardPlan(
+            self.budget.device,
+            self.shard,
+            self.weights_bytes,
+            self.cache_bytes(tokens),
+            self.overhead_bytes,
+            self.offload,
+            self.host_weights_bytes,
+            expert_cache_bytes=self.expert_cache_bytes,
+        )
+
+    def with_offload(self, demand: Demand, offload: Offload) -> "ShardEstimate":
+        if offload == self.offload:
+            return self
+        sizer = demand.offload_sizer(self.shard)
+        weights_bytes = self.weights_bytes + sizer.saved_bytes(self.offload) - sizer.saved_bytes(offload)
+        return replace(
+            self,
+            weights_bytes=weights_bytes,
+            offload=offload,
+            host_weights_bytes=sizer.host_bytes(offload),
+            expert_cache_bytes=sizer.expert_cache_bytes(offload),
+        )
+
+    def filled(self, demand: Demand, spare_bytes: int, cached_fraction: float) -> "ShardEstimate":
+        """Brings `spare_bytes` of the weights back to the device, for a shard that offloads all it may."""
+        assert demand.offload_bounds
+        offload = demand.offload_sizer(self.shard).within(demand.offload_bounds, spare_bytes, cached_fraction)
+        return self.with_offload(demand, offload)
 
 
 class Candidate(msgspec.Struct, frozen=True):
@@ -90,14 +128,19 @@ def shard_replica(demand: Demand, budgets: Sequence[DeviceBudget], tp_size: int)
 def reestimate(demand: Demand, candidate: Candidate) -> Candidate:
     """Estimates the same shards again, under the demand's limits."""
     tp_size = candidate.tp_size
-    estimates = [_estimate(demand, old.budget, old.shard, tp_size) for old in candidate.estimates]
+    estimates = [
+        _estimate(demand, old.budget, old.shard, tp_size, old.offload) for old in candidate.estimates
+    ]
     return Candidate.of(estimates, tp_size)
 
 
 def estimate_current(demand: Demand, replica: ReplicaPlan) -> Candidate:
     """Estimates the shards of a running replica, which stay on their devices."""
     budgets, tp_size = {budget.device.index: budget for budget in demand.budgets}, replica.tp_size
-    estimates = [_estimate(demand, budgets[old.device.index], old.shard, tp_size) for old in replica.shards]
+    estimates = [
+        _estimate(demand, budgets[old.device.index], old.shard, tp_size, old.offload)
+        for old in replica.shards
+    ]
     return Candidate.of(estimates, tp_size)
 
 
@@ -107,12 +150,21 @@ def min_overhead_bytes(demand: Demand, budget: DeviceBudget) -> int:
     return demand.footprint.overhead_bytes(shard, demand.limits, budget.device, 1, demand.link_route)
 
 
-def _estimate(demand: Demand, budget: DeviceBudget, shard: Shard, tp_size: int) -> ShardEstimate:
+def _estimate(
+    demand: Demand, budget: DeviceBudget, shard: Shard, tp_size: int, offload: Offload | None = None
+) -> ShardEstimate:
+    """Without a given `offload`, the shard offloads all that the demand allows."""
     footprint, limits = demand.footprint, demand.limits
     draft_bytes = footprint.draft_weights_bytes if demand.spec.is_leader(shard) else 0
     weights_bytes = demand.shard_weights_bytes(shard) + draft_bytes
     overhead = footprint.overhead_bytes(shard, limits, budget.device, tp_size, demand.link_route)
-    return ShardEstimate(budget, shard, limits, weights_bytes, overhead, footprint.cache_cost(shard))
+    overhead += HOST_COPY_STAGING_BYTES if demand.has_host_cache else 0
+    estimate = ShardEstimate(budget, shard, limits, weights_bytes, overhead, footprint.cache_cost(shard))
+    if not demand.offload_bounds:
+        return estimate
+    return estimate.with_offload(
+        demand, offload or demand.offload_sizer(shard).largest(demand.offload_bounds)
+    )
 
 
 def _cache_tokens(estimates: Sequence[ShardEstimate], limits: EngineLimits | None = None) -> int:
@@ -132,7 +184,7 @@ def _expected_cache_tokens(demand: Demand, fitting_tokens: int) -> int:
 
 def _with_expected_pools(demand: Demand, budgets: Sequence[DeviceBudget]) -> Demand:
     """The pools grow after the model is placed, so shards are balanced for about the size they will reach."""
-    if not demand.pools.has_pools:
+    if demand.offload_bounds or not demand.pools.has_pools:
         return demand
 
     def cache_bytes(load_tokens: int) -> int:

@@ -77,6 +77,9 @@ def _has_room(request: PlanRequest) -> bool:
     demands = derive_demands(request, reserve_encoders(request))
     if isinstance(placements := place_minimal(demands), PlacementFailure):
         return False
+    host_bytes = sum(replica.host_bytes for plan in request.current.values() for replica in plan.replicas)
+    if host_bytes and host_bytes > demands[0].host_budget_bytes:
+        return False
     capacities = capacity_bytes(demands)
     return all(taken <= capacities[device] for device, taken in required_bytes(placements).items())
 

@@ -31,6 +31,7 @@ from loaders.settings.values import (
     Text,
     TokenBudget,
     TokenLimit,
+    WholeNumber,
 )
 
 GpuStrategy = Literal["auto", "replicas", "tensor", "layers", "compact"]
@@ -134,6 +135,17 @@ class LoraSettings(Settings):
     )
 
 
+class MemorySettings(Settings):
+    sysmem_kv_cache: WholeNumber = Field(
+        default=0, ge=0, description="MiB of host memory, for each model, that keep evicted KV cache blocks."
+    )
+    sysmem_recurrent_cache: WholeNumber = Field(
+        default=0,
+        ge=0,
+        description="MiB of host memory, for each model, that keep evicted snapshots of recurrent states.",
+    )
+
+
 class EmbeddingSettings(Settings):
     embedding_model_dir: Location = Field(
         default=Path("models"), description="The folder that holds embedding models."
@@ -198,6 +210,14 @@ class ModelSettings(Settings):
     )
     optimize_for: Annotated[Objective, AnyCase] = Field(
         default="throughput", description="The goal of `gpu_strategy: auto`: `throughput` or `latency`."
+    )
+
+    expert_offload: Switch = Field(
+        default=False,
+        description="If the model does not fit its devices, keep experts and look-up tables in host memory.",
+    )
+    cpu_moe_offload_layers: WholeNumber = Field(
+        default=0, ge=0, description="Keep the experts of this many layers in host memory, from the first."
     )
 
     dtype: DtypeSetting = Field(
@@ -304,6 +324,7 @@ class ModelSettings(Settings):
 
     draft_model: DraftSettings = DraftSettings()
     lora: LoraSettings = LoraSettings()
+    memory: MemorySettings = MemorySettings()
 
     load: Annotated[LoadTime, AnyCase] = Field(
         default="startup", description="When to load: at `startup`, or `on_demand` at its first request."

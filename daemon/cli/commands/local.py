@@ -105,13 +105,20 @@ def plan(
     max_seq_len: MaxSeqLenOption = None,
     cache_mode: CacheModeOption = None,
     gpus: GpusOption = None,
+    host_ram: Annotated[
+        str | None,
+        typer.Option(
+            metavar="GIB", help="The machine's RAM. With --gpus, the default is as much as it needs."
+        ),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the drawing.")] = False,
 ) -> None:
     """Show the models' placement, and exit with 1 if they do not fit. Their config.json is enough."""
     from daemon.cli.commands.quantizations import draw_quantizations, plan_quantizations, quantizations_json
     from daemon.config.load import load_config
     from daemon.reconciler.resolve import resolve_config
-    from loaders.devices.description import describe_machine
+    from loaders.devices.description import describe_host, describe_machine
+    from loaders.devices.host_memory import read_host_memory
     from loaders.devices.inventory import read_inventory
     from loaders.planner.explain.report import draw_turns, turns_json
     from loaders.planner.planner import plan_turns
@@ -136,7 +143,14 @@ def plan(
     if gpus is not None and hardware.virtual_gpus:
         print_stderr("note: --gpus takes the place of hardware.virtual_gpus")
     devices = read_inventory(hardware) if gpus is None else describe_machine(gpus)
-    if model and (options := plan_quantizations(loaded.config, devices)):
+    host = read_host_memory() if gpus is None else None
+    machine = PlanRequest(
+        (),
+        devices,
+        link_route=hardware.link_route,
+        host=host if host_ram is None else describe_host(host_ram),
+    )
+    if model and (options := plan_quantizations(loaded.config, machine)):
         print(
             json.dumps(quantizations_json(options), indent=2)
             if as_json
@@ -146,7 +160,9 @@ def plan(
     models, encoders, warnings = resolve_config(loaded)
     for warning in warnings:
         print_stderr(f"warning: {warning}")
-    plans = plan_turns(PlanRequest(models, devices, encoders, hardware.link_route))
+    plans = plan_turns(machine.with_models([*models, *encoders]))
+    for warning in dict.fromkeys(own for plan in plans for placed in plan.models for own in placed.warnings):
+        print_stderr(f"warning: {warning}")
     print(json.dumps(turns_json(plans), indent=2) if as_json else draw_turns(plans))
     if not all(plan.fits for plan in plans):
         raise typer.Exit(1)

@@ -8,7 +8,6 @@ from daemon.cli.console.terminal import escape_controls, one_line
 from daemon.config.schema import Config
 from daemon.reconciler.resolve import resolve_any, resolve_located
 from loaders.checkpoint.gguf_file import open_gguf
-from loaders.devices.device import Device
 from loaders.errors import GpuloomError
 from loaders.planner.explain.phrases import format_bytes, format_devices
 from loaders.planner.explain.report import model_plan_json
@@ -26,7 +25,7 @@ class QuantizationPlan(NamedTuple):
     error: str | None = None
 
 
-def plan_quantizations(config: Config, devices: Sequence[Device]) -> list[QuantizationPlan]:
+def plan_quantizations(config: Config, machine: PlanRequest) -> list[QuantizationPlan]:
     """Returns nothing unless the config's one model has several quantizations. The smallest comes first."""
     settings = config.model
     if not (located := locate_quantizations(settings)):
@@ -39,8 +38,7 @@ def plan_quantizations(config: Config, devices: Sequence[Device]) -> list[Quanti
             return QuantizationPlan(label, error=str(found))
         try:
             file_bytes = sum(part.version.size_bytes for part in open_gguf(found).parts)
-            request = PlanRequest((), devices, link_route=config.hardware.link_route)
-            request = request.with_models([resolve_located(settings, found, "config"), *encoders])
+            request = machine.with_models([resolve_located(settings, found, "config"), *encoders])
             return QuantizationPlan(
                 label, file_bytes, make_plan(request).models[0] if fits(request) else None
             )

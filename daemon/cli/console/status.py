@@ -30,6 +30,9 @@ class Replica(msgspec.Struct):
     restarts: int
     route: str | None
     link_findings: list[str]
+    host_reused_tokens: int = 0
+    expert_hits: int = 0
+    expert_misses: int = 0
 
 
 class Totals(msgspec.Struct):
@@ -79,6 +82,11 @@ class DeviceStatus(msgspec.Struct):
     utilization: float | None
 
 
+class HostStatus(msgspec.Struct):
+    total_bytes: int
+    planned_bytes: int
+
+
 class ConfigState(msgspec.Struct):
     error: str | None
     restart_needed: list[str] = []
@@ -96,6 +104,7 @@ class Status(msgspec.Struct):
     models: list[Model]
     embedding: Model | None = None
     devices: list[DeviceStatus] = []
+    host: HostStatus | None = None
     version: str | None = None
     failed_loads: list[FailedLoad] = []
     usage: dict[str, Usage] = {}
@@ -114,7 +123,7 @@ def format_status(status: Status, earlier: Status | None, elapsed_s: float) -> s
         *(list(_format_model(model, totals.get(model.id), elapsed_s)) for model in status.all_models),
         [] if status.all_models else ["No model is configured or loaded."],
         *(list(_format_failed_load(load)) for load in status.failed_loads),
-        [_format_device(device) for device in status.devices],
+        [*map(_format_device, status.devices), *_format_host(status.host)],
         [_format_usage(name, usage) for name, usage in status.usage.items()],
     ]
     return "\n\n".join("\n".join(map(one_line, lines)) for lines in sections if lines)
@@ -152,6 +161,11 @@ def _format_model(model: Model, earlier: Totals | None, elapsed_s: float) -> Ite
         if capacity := sum(replica.cache_tokens for replica in replicas):
             used = sum(replica.used_cache_tokens for replica in replicas)
             rows.append(("KV cache", f"{used:,} of {capacity:,} tokens in use"))
+        if reused := sum(replica.host_reused_tokens for replica in replicas):
+            rows.append(("host cache", f"{format_count(reused, 'token')} came back from host memory"))
+        hits = sum(replica.expert_hits for replica in replicas)
+        if lookups := hits + sum(replica.expert_misses for replica in replicas):
+            rows.append(("experts", f"{hits / lookups:.0%} hit rate in the expert cache"))
         if restarts := sum(replica.restarts for replica in replicas):
             rows.append(("restarts", f"{restarts:,}"))
         if routes := sorted({replica.route for replica in replicas if replica.route}):
@@ -196,6 +210,11 @@ def _format_speed(now: Totals, earlier: Totals | None, elapsed_s: float) -> Iter
 def _format_usage(name: str, usage: Usage) -> str:
     tokens = f"{usage.prompt_tokens:,} prompt and {usage.completion_tokens:,} completion tokens"
     return f"key {name}: {format_count(usage.requests, 'request')}, {tokens}"
+
+
+def _format_host(host: HostStatus | None) -> Iterator[str]:
+    if host and host.planned_bytes:
+        yield f"host memory: {format_bytes(host.planned_bytes)} planned of {format_bytes(host.total_bytes)}"
 
 
 def _format_device(device: DeviceStatus) -> str:

@@ -12,6 +12,7 @@ from daemon.reconciler.desired_state import DesiredState, check_names
 from daemon.reconciler.resolve import read_model_files, resolve_any
 from loaders.checkpoint.lora_folder import require_finite_values
 from loaders.devices.device import Device
+from loaders.devices.host_memory import read_host_memory
 from loaders.errors import GpuloomError, ModelFolderError
 from loaders.planner.planner import plan_turns
 from loaders.planner.request import AnyModel, PlanRequest
@@ -90,7 +91,9 @@ def _check_plan(
 ) -> Iterator[Finding | PlannedDevices]:
     try:
         check_names({model.key: model.settings for model in resolved if model.key != EMBEDDING_KEY})
-        request = PlanRequest((), devices, link_route=loaded.config.hardware.link_route)
+        request = PlanRequest(
+            (), devices, link_route=loaded.config.hardware.link_route, host=read_host_memory()
+        )
         plans = plan_turns(request.with_models(resolved))
     except GpuloomError as error:
         yield from_error("plan", str(error), "Change the setting that is named here.")
@@ -101,6 +104,8 @@ def _check_plan(
         return
     models = [model for plan in plans for model in plan.models]
     reasons = dict.fromkeys(one_line(f"{model.id}: {model.reason}") for model in models)
+    for warning in dict.fromkeys(warning for model in models for warning in model.warnings):
+        yield Finding("plan", "warning", one_line(warning), "Change that key, or remove it.")
     yield Finding("plan", "ok", "\n".join(["It fits.", *reasons]))
     replicas = [replica.device_indices for model in models for replica in model.replicas]
     yield PlannedDevices(

@@ -48,7 +48,7 @@ export function loadPanel(api, messages, colourOf) {
       if (previewed !== request) return; // The form changed while planning.
       Object.assign(request, { plan, plannedAtMs: performance.now() });
       setMarkedText(byId("plan-change"), settings ? describeChange(body.model_name, settings) : "");
-      showDevices(plan.devices, partsOf(plan));
+      showDevices(plan.devices, plan.host, partsOf(plan));
       byId("plan-text").replaceChildren(...describePlan(plan));
       setText(byId("load-start"), settings ? "Apply" : "Load");
       byId("load-start").disabled = !plan.fits;
@@ -149,6 +149,7 @@ function partsOf({ models, embedding }) {
         id,
         device: shard.device,
         planned: shard.weights_bytes + shard.cache_bytes + shard.overhead_bytes,
+        onHost: shard.host_bytes,
       })),
   );
   return embedding ? [...parts, { id: embedding.id, device: embedding.device, planned: embedding.planned_bytes }] : parts;

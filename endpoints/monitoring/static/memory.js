@@ -1,11 +1,13 @@
-// Memory bars for each device, coloured by model. They show the running daemon or a plan.
+// Memory bars for each device and for the host, coloured by model. They show the running daemon or a plan.
 
 import { byId, element, keyedList, setText } from "./dom.js";
 import { percent, size, sum } from "./figures.js";
 
+const HOST = "host";
+
 export function memoryPanel(colourOf) {
   const show = deviceList(byId("cards"), colourOf, { observed: true });
-  return ({ devices, models, embedding }) => {
+  return ({ devices, host, models, embedding }) => {
     const owners = embedding ? [...models, embedding] : models;
     const parts = owners.flatMap(({ id, workers }) =>
       workers.map((worker) => ({
@@ -13,17 +15,26 @@ export function memoryPanel(colourOf) {
         device: worker.device,
         planned: worker.planned_bytes,
         observed: worker.memory_bytes,
+        onHost: worker.host_bytes,
       })),
     );
-    show(devices, parts);
+    show(devices, host, parts);
   };
 }
 
-/** Returns a function that draws devices and their parts, each `{id, device, planned, observed}` in bytes. */
+/**
+ * Returns a function that draws the devices, and the host if a model keeps anything there. Each part is
+ * `{id, device, planned, observed, onHost}`, in bytes. A part whose device is null is wholly on the host.
+ */
 export function deviceList(list, colourOf, { observed }) {
-  const show = keyedList(list, (device) => device.index, () => deviceRow(observed));
-  return (devices, parts) =>
-    show(devices.map((device) => ({ ...device, usages: usagesOf(device, parts, colourOf) })));
+  const show = keyedList(list, (device) => device.index, (key) => deviceRow(observed && key !== HOST));
+  return (devices, host, parts) => {
+    const onHost = parts
+      .map(({ id, device, planned, onHost: bytes }) => ({ id, device: HOST, planned: device === null ? planned : bytes }))
+      .filter((part) => part.planned);
+    const rows = host && onHost.length > 0 ? [...devices, { ...host, index: HOST }] : devices;
+    show(rows.map((row) => ({ ...row, usages: usagesOf(row, [...parts, ...onHost], colourOf) })));
+  };
 }
 
 /** Returns a usage for each model on the device, and one for any other memory that the driver reports. */
@@ -44,7 +55,7 @@ function deviceRow(withObserved) {
   const showLegend = keyedList(legend, (usage) => usage.key, legendEntry);
 
   function update(device) {
-    setText(name, `${device.index} · ${device.name}`);
+    setText(name, device.index === HOST ? "Host memory" : `${device.index} · ${device.name}`);
     const busy = device.utilization == null ? "" : `${percent(device.utilization)} busy · `;
     setText(facts, `${busy}budget ${size(device.budget_bytes)} of ${size(device.total_bytes)}`);
     // A plan that does not fit, or a worker on a virtual device, can be larger than the device.

@@ -12,6 +12,7 @@ const TITLES = {
   prefill: "Prefill-bound",
   host: "Host-bound",
   link: "Link-bound",
+  host_link: "Bound by the link to the host",
   uneven_stage: "Unbalanced pipeline stage",
   throttled: "Throttled",
   hardware_limit: "At the hardware's limit",
@@ -112,12 +113,14 @@ function verdictView(id, actions) {
 function describe({ task, aliases, replicas, held_requests: held, max_seq_len: context }, state) {
   const total = (field) => sum(replicas, (replica) => replica[field]);
   const serving = replicas.filter((replica) => replica.serving).length;
+  const expertLookups = total("expert_hits") + total("expert_misses");
   const facts = [
     TASKS[task],
     state === "on demand" && "Its next request loads it",
     replicas.length > 0 && `${count(total("running"))} running`,
     (replicas.length > 0 || held > 0) && `${count(total("waiting") + held)} waiting`,
     total("cache_tokens") > 0 && `cache ${percent(total("used_cache_tokens") / total("cache_tokens"))} used`,
+    expertLookups > 0 && `expert cache hit rate ${percent(total("expert_hits") / expertLookups)}`,
     context && `context ${count(context)}`,
     replicas.length > 1 && `${serving} of ${replicas.length} replicas serving`,
     total("restarts") > 0 && `restarts: ${total("restarts")}`,

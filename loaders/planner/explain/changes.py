@@ -74,7 +74,7 @@ def _with_settings(model: ResolvedModel, **values: object) -> ResolvedModel:
 def _describe_edit(values: Mapping[str, object]) -> str:
     removed = [key for key, value in values.items() if value in (None, ())]
     written = [
-        f"{key}: {list(value) if isinstance(value, tuple) else value}"
+        f"{key}: {list(value) if isinstance(value, tuple) else 'true' if value is True else value}"
         for key, value in values.items()
         if key not in removed
     ]
@@ -146,6 +146,16 @@ def load_again(remedy: Remedy, scope: Set[int]) -> Remedy:
         index: model for index, model in models.items() if model.id in {*request.current, *request.movable}
     }
     return _replace_models(remedy, "unload the model and load it again", running)
+
+
+def offload(remedy: Remedy, scope: Set[int]) -> Remedy:
+    """A token embedding alone is too small to be worth suggesting."""
+
+    def values_for(model: ResolvedModel) -> dict[str, bool]:
+        gains = model.spec.moe or model.spec.layers[0].per_layer_embedding
+        return {"expert_offload": True} if gains else {}
+
+    return _edit_settings(remedy, scope, values_for)
 
 
 def _unload_first(remedy: Remedy, scope: Set[int]) -> Remedy:
@@ -265,7 +275,9 @@ def add_devices(remedy: Remedy, count: int) -> Remedy:
 
 
 _quantize_cache = partial(_quantize, "cache_mode", bytes_of=lambda demand: demand.cache_cost.token_bytes)
-_quantize_weights = partial(_quantize, "quantization", bytes_of=lambda demand: demand.weights_bytes)
+_quantize_weights = partial(
+    _quantize, "quantization", bytes_of=lambda demand: demand.footprint.weights_bytes(demand.spec.full_shard)
+)
 
 _LIFT_LIMITS: tuple[Change, ...] = (
     set_keys(gpu_strategy="auto", **dict.fromkeys(DEGREE_KEYS)),

@@ -6,10 +6,11 @@ from msgspec.structs import replace
 
 from loaders.devices.device import Device
 from loaders.planner.budget import excluding_key, named_devices
+from loaders.planner.explain.host import describe_offload
 from loaders.planner.explain.phrases import format_bytes, format_count, format_devices
 from loaders.planner.placement import Placement
 from loaders.planner.plan import BLOCK_TOKENS, round_up_to_blocks
-from loaders.planner.request import Demand, runs_on_host
+from loaders.planner.request import LONG_CONTEXT_TOKENS, Demand, runs_on_host
 from loaders.planner.sharding import reestimate
 from loaders.settings.model import DEFAULT_BATCH_SIZE, DEFAULT_CHUNK_SIZE, ModelSettings
 
@@ -21,6 +22,7 @@ def model_notes(placement: Placement, devices: Sequence[Device], longer_context:
     if runs_on_host(demand.budgets):
         yield "No GPU is visible, so the model runs on the CPU."
     yield from demand.override_notes
+    yield from describe_offload(placement)
     yield from _length_notes(demand)
     if longer_context:
         yield longer_context
@@ -69,6 +71,8 @@ def _length_notes(demand: Demand) -> Iterator[str]:
     lowered = f"max_seq_len is lowered from {origin} to {context:,}"
     if demand.leaves_room:
         yield f"{lowered}, which is what fits beside the models that load on demand."
+    elif demand.offload_bounds and context == LONG_CONTEXT_TOKENS:
+        yield f"{lowered}, to leave memory for the weights. Set it for more."
     elif context < demand.max_context_tokens:
         yield f"{lowered}, which is what fits{' beside a batch' if demand.pools.has_pools else ''}."
     elif cache_size:

@@ -84,6 +84,9 @@ def _why_chosen(placement: Placement, is_shared: bool) -> str:
         is_followed = name_strategy(placement) == settings.gpu_strategy
         return "as the config asks" if is_followed else f"although gpu_strategy is {settings.gpu_strategy}"
 
+    if demand.offload_bounds:
+        return "since each device that it uses adds memory for weights, and a link to the host"
+
     beside, over_links = " beside the other models" if is_shared else "", _name_links(placement)
     context = min(settings.max_seq_len or LONG_CONTEXT_TOKENS, demand.max_context_beside_deferred)
     is_split = len(devices_of(replicas)) > len(replicas)

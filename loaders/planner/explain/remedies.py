@@ -18,11 +18,13 @@ from loaders.planner.explain.changes import (
     Remedy,
     add_devices,
     load_again,
+    offload,
     set_contexts,
     set_keys,
     shorten,
 )
-from loaders.planner.explain.phrases import format_count, format_list
+from loaders.planner.explain.host import describe_speed
+from loaders.planner.explain.phrases import format_bytes, format_count, format_list
 from loaders.planner.placement import Placement
 from loaders.planner.request import (
     CONTEXT_STEP_TOKENS,
@@ -39,7 +41,7 @@ _WORTHWHILE_GAIN = 1.5  # A change that lengthens the context this much is prefe
 
 
 def find_remedies(request: PlanRequest, failed: Set[int]) -> list[Remedy]:
-    """Lists lossless changes, then more devices, then lossy changes, then leaving out the `failed` models.
+    """Lists lossless changes, more devices, offloading, lossy changes, and leaving out the `failed` models.
 
     Changes are combined only if none is enough alone, and touch other models only if they must.
     """
@@ -71,7 +73,7 @@ def find_remedies(request: PlanRequest, failed: Set[int]) -> list[Remedy]:
         remedies.append(add_devices(start, count))
     elif not remedies and (count := _devices_to_add(_apply(lossless, start, all_models))):
         remedies = combine(lossless, add_devices(start, count))  # The settings kept models off new devices.
-    remedies += lossy
+    remedies += [*try_singly([offload]), *lossy]
 
     if failed and failed != all_models:
         names = format_list(request.models[index].id for index in sorted(failed))
@@ -83,13 +85,18 @@ def find_remedies(request: PlanRequest, failed: Set[int]) -> list[Remedy]:
 def describe_remedy(remedy: Remedy) -> str:
     """Gives the context of every model that would be loaded. The running ones keep theirs."""
     sentence, placements = f"It fits if you {format_list(remedy.steps)}.", solve(remedy.request).placements
-    loaded = [demand for demand, _ in placements if not demand.is_running]
+    loaded = [placement for placement in placements if not placement.demand.is_running]
     if not loaded:
         return sentence
-    if len(placements) == 1:
-        return f"{sentence} That gives a context of {loaded[0].context_tokens:,} tokens."
-    contexts = format_list(f"{demand.context_tokens:,} tokens for {demand.model.id}" for demand in loaded)
-    return f"{sentence} That gives a context of {contexts}."
+
+    def outcome(placement: Placement) -> str:
+        text = f"{placement.demand.context_tokens:,} tokens"
+        text += f" for {placement.demand.model.id}" if len(placements) > 1 else ""
+        if host_bytes := sum(own.host_weights_bytes for own in placement.estimates):
+            text += f", with {format_bytes(host_bytes)} in host memory and {describe_speed(placement)}"
+        return text
+
+    return f"{sentence} That gives a context of {format_list(map(outcome, loaded))}."
 
 
 def describe_longer_context(request: PlanRequest, solution: Solution, demand: Demand) -> str | None:
@@ -99,6 +106,8 @@ def describe_longer_context(request: PlanRequest, solution: Solution, demand: De
     """
     name, context = demand.model.id, demand.context_tokens
     wanted = demand.settings.max_seq_len or demand.spec.max_position_embeddings
+    if demand.offload_bounds:
+        wanted = min(wanted, LONG_CONTEXT_TOKENS)
     is_limited_by_host = runs_on_host(demand.budgets) and context == demand.max_context_tokens
     if not solution.fits or context >= wanted or is_limited_by_host or demand.leaves_room:
         return None

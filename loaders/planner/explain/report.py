@@ -5,13 +5,16 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
+from loaders.devices.device import GIB
 from loaders.models.mixers import GatedDeltaNet
 from loaders.models.quantization_config import weight_kinds
 from loaders.models.shard import Shard, Span
 from loaders.models.spec import ModelSpec
+from loaders.planner.budget import required_host_bytes
 from loaders.planner.explain.phrases import format_bytes, format_count, format_devices, format_list
 from loaders.planner.memory import CacheCost, Footprint
 from loaders.planner.plan import (
+    BLOCK_TOKENS,
     HOST_INDEX,
     DevicePlan,
     EncoderPlan,
@@ -59,6 +62,7 @@ def plan_json(plan: Plan) -> dict[str, Any]:
     return {
         "fits": plan.fits,
         "devices": [_device_json(device) for device in plan.devices],
+        "host": _host_json(plan),
         "models": [*map(model_plan_json, plan.models), *map(encoder_plan_json, encoders.values())],
         "problems": list(plan.problems),
         "embedding": _encoder_summary(embedding) if embedding else None,
@@ -106,6 +110,8 @@ def model_plan_json(model: ModelPlan) -> dict[str, Any]:
         "replicas": [
             {
                 "cache_tokens": replica.cache_tokens,
+                "host_cache_tokens": replica.host_cache.blocks * BLOCK_TOKENS,
+                "host_state_slots": replica.host_cache.state_slots,
                 "tensor_parallel_size": replica.tp_size,
                 "pipeline_parallel_size": replica.pp_size,
                 "shards": [_shard_json(model, footprint, replica, shard) for shard in replica.shards],
@@ -119,6 +125,7 @@ def encoder_plan_json(plan: EncoderPlan) -> dict[str, Any]:
     """It has those fields of a language model's plan that apply to an encoder."""
     summary, ((shard,),) = _encoder_summary(plan), (replica.shards for replica in plan.replicas)
     sizes = {"weights_bytes": shard.weights_bytes, "cache_bytes": 0, "overhead_bytes": shard.overhead_bytes}
+    sizes["host_bytes"] = 0
     degrees = {"tensor_parallel_size": 1, "pipeline_parallel_size": 1}
     return summary | {
         "strategy": "single",
@@ -171,6 +178,21 @@ def _device_json(plan: DevicePlan) -> dict[str, Any]:
     }
 
 
+def _host_json(plan: Plan) -> dict[str, Any]:
+    memory = plan.host.memory
+    return {
+        "total_bytes": memory and memory.total_bytes,
+        "free_bytes": memory and memory.free_bytes,
+        "budget_bytes": memory and plan.host.budget_bytes,
+        "planned_bytes": plan.host_bytes,
+        "required_bytes": _required_host_bytes(plan),
+    }
+
+
+def _required_host_bytes(plan: Plan) -> int:
+    return required_host_bytes(plan.host_bytes, [entry.device for entry in plan.devices])
+
+
 def _shard_json(
     model: ModelPlan, footprint: Footprint, replica: ReplicaPlan, plan: ShardPlan
 ) -> dict[str, Any]:
@@ -184,6 +206,11 @@ def _shard_json(
         "window_bytes": window_bytes,
         "state_bytes": state_bytes,
         "overhead_bytes": plan.overhead_bytes,
+        "host_bytes": plan.host_bytes,
+        "host_cache_bytes": plan.host_cache_bytes,
+        "offloaded_layers": list(plan.offload.layers),
+        "expert_slots": plan.offload.expert_slots,
+        "expert_cache_bytes": plan.expert_cache_bytes,
     }
 
 
@@ -234,8 +261,30 @@ def _draw_devices(plan: Plan) -> list[str]:
         bar = _draw_bar([*amounts, device.total_bytes - device.free_bytes])
         sizes = map(format_bytes, [*amounts, device_plan.budget_bytes])
         rows.append([f"{device.index} {device.name}", bar, *sizes])
+    if plan.host_bytes:
+        rows.append(_host_row(plan, all_shards))
     lines = _draw_table(rows, left_columns=2)
-    return [*lines, " " * lines[-1].rfind("[") + _LEGEND]
+    lines.append(" " * lines[-1].rfind("[") + _LEGEND)
+    if plan.host_bytes and plan.host.memory is None:
+        enough = f"{_required_host_bytes(plan) // GIB:,} GiB"
+        lines.append(
+            f"This assumes that the machine has {enough} of RAM or more. Give its size with --host-ram."
+        )
+    return lines
+
+
+def _host_row(plan: Plan, shards: Sequence[ShardPlan]) -> list[str]:
+    """A host of unknown size is drawn as the smallest that is enough."""
+    encoders = [shard for shard in shards if shard.device.index == HOST_INDEX]
+    total_bytes, free_bytes = plan.host.memory or (_required_host_bytes(plan),) * 2
+    amounts = [
+        sum(shard.host_weights_bytes for shard in shards) + sum(shard.weights_bytes for shard in encoders),
+        sum(shard.host_cache_bytes for shard in shards),
+        sum(shard.overhead_bytes for shard in encoders),
+        max(0, free_bytes - plan.host_bytes),
+    ]
+    budget = format_bytes(int(plan.host.budget_bytes)) if plan.host.memory else "assumed"
+    return ["Host", _draw_bar([*amounts, total_bytes - free_bytes]), *map(format_bytes, amounts), budget]
 
 
 def _draw_bar(amounts: Sequence[int]) -> str:

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from loaders.devices.device import GIB, Device
-from loaders.planner.budget import EncoderShortage, gpus_as_count
+from loaders.planner.budget import EncoderShortage, gpus_as_count, required_host_bytes
 from loaders.planner.encoder_memory import encoder_bytes
 from loaders.planner.explain.notes import budget_notes
 from loaders.planner.explain.phrases import format_bytes, format_count, format_devices, format_list
 from loaders.planner.explain.reasons import describe_replicas, fixed_degrees
 from loaders.planner.placement import Placement, PlacementFailure
 from loaders.planner.request import Demand, PlanRequest
-from loaders.planner.search import Search, search_space
+from loaders.planner.search import Search, first_search_space, search_space
 from loaders.planner.sharding import estimate_current
 from loaders.settings.model import EMBEDDING_KEY
 from loaders.sources.encoder import EncoderSpec
@@ -20,8 +20,10 @@ from loaders.sources.encoder import EncoderSpec
 
 def describe_shortage(failure: PlacementFailure, request: PlanRequest) -> str:
     demand, settings, devices = failure.demand, failure.demand.settings, request.devices
-    search = Search(demand, failure.budgets, search_space(settings).minimal())
-    if demand.current:
+    search = Search(demand, failure.budgets, first_search_space(demand))
+    if failure.host_bytes:
+        sentences = [_describe_host_shortage(failure, request)]
+    elif demand.current:
         sentences = [_describe_running_shortage(failure), *_describe_other_users(failure)]
     elif replicas := search.nearest_miss():
         sentences = [
@@ -73,6 +75,21 @@ def free_bytes_when_idle(device: Device) -> int:
     """This is a cautious estimate: the driver keeps some of every card, and the OS some of the host."""
     kept_bytes = min(device.total_bytes // 16, GIB) if device.kind == "cuda" else device.total_bytes // 8
     return max(device.free_bytes, device.total_bytes - kept_bytes)
+
+
+def _describe_host_shortage(failure: PlacementFailure, request: PlanRequest) -> str:
+    assert request.host
+    encoders_bytes = failure.demand.reservation.host_bytes
+    needed, budget = (
+        failure.host_bytes + encoders_bytes,
+        int(failure.demand.host_budget_bytes) + encoders_bytes,
+    )
+    return (
+        f"{failure.demand.model.id} is {format_bytes(needed - budget)} short of host memory, so the machine "
+        f"would swap. With its offloaded weights, the plan takes {format_bytes(needed)} there, against a "
+        f"budget of {format_bytes(budget)}. The host has {format_bytes(request.host.free_bytes)} free, and "
+        f"{required_host_bytes(needed, request.devices) // GIB:,} GiB would be enough on an idle machine."
+    )
 
 
 def _describe_running_shortage(failure: PlacementFailure) -> str:

@@ -87,6 +87,12 @@ model:
   # The goal of `gpu_strategy: auto`: `throughput` or `latency`.
   # optimize_for: throughput
 
+  # If the model does not fit its devices, keep experts and look-up tables in host memory.
+  # expert_offload: false
+
+  # Keep the experts of this many layers in host memory, from the first.
+  # cpu_moe_offload_layers: 0
+
   # The dtype of weights and KV cache: `auto`, `bfloat16`, `float16` or `float32`.
   # dtype: auto
 
@@ -228,6 +234,13 @@ lora:
   # PEFT LoRA adapters: each a folder's name, or a `name` with a `scaling` (1) and `active` (true),
   # which applies it to requests that name no adapter.
   # loras: [{name: pirate, scaling: 0.8}, {name: sql, active: false}]
+
+memory:
+  # MiB of host memory, for each model, that keep evicted KV cache blocks.
+  # sysmem_kv_cache: 0
+
+  # MiB of host memory, for each model, that keep evicted snapshots of recurrent states.
+  # sysmem_recurrent_cache: 0
 
 embeddings:
   # The folder that holds embedding models.

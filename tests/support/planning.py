@@ -15,7 +15,7 @@ from loaders.models.tensor_info import FileVersion, TensorInfo
 from loaders.models.tensors import layer_prefix, model_tensors
 from loaders.models.weights import Linear
 from loaders.planner import memory
-from loaders.planner.plan import BLOCK_TOKENS, min_window_tokens
+from loaders.planner.plan import BLOCK_TOKENS, HOST_COPY_STAGING_BYTES, NO_HOST_CACHE, min_window_tokens
 from loaders.planner.planner import fits, make_plan
 from loaders.planner.request import PlanRequest
 from loaders.settings.model import EMBEDDING_KEY, ModelSettings
@@ -289,11 +289,19 @@ def _check_bytes(shard, replica, plan, settings):
     if (draft := plan.spec.draft) and shard is replica.shards[replica.leader_rank]:
         held.append((draft, draft.full_shard, plan.dtype))
     own_bytes = sum(memory.weights_bytes(*arguments) for arguments in held)
-    assert shard.weights_bytes == own_bytes + _adapter_bytes(*described)
+    assert shard.loaded_bytes == own_bytes + _adapter_bytes(*described)
+    if layers := shard.offload.layers:
+        experts = plan.spec.moe.held_experts(shard.shard).size
+        assert experts <= shard.offload.expert_slots <= len(layers) * experts
+        assert shard.shard.layers.start <= min(layers) <= max(layers) < shard.shard.layers.stop
     num_blocks = replica.cache_tokens // BLOCK_TOKENS
     assert shard.cache_bytes == memory.cache_bytes(*described, plan.limits, num_blocks)
     footprint = memory.Footprint(plan.spec, plan.dtype)
-    assert shard.overhead_bytes == footprint.overhead_bytes(shard.shard, plan.limits, device, replica.tp_size)
+    overhead_bytes = footprint.overhead_bytes(shard.shard, plan.limits, device, replica.tp_size)
+    assert (
+        shard.overhead_bytes
+        == overhead_bytes + (replica.host_cache != NO_HOST_CACHE) * HOST_COPY_STAGING_BYTES
+    )
     assert settings.gpus is None or device.index in settings.gpus or isinstance(settings.gpus[0], str)
     if settings.gpu_split:
         assert shard.planned_bytes <= settings.gpu_split[device.index] * GIB

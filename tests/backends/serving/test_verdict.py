@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from backends.protocol.counters import StepCounters
+from backends.protocol.counters import ShardTimes, StepCounters
 from backends.protocol.requests import EngineStats
 from backends.protocol.transport import NCCL_DIRECT
 from backends.serving.history import Snapshot
@@ -94,3 +94,20 @@ def test_a_throttled_replica_decides_the_verdict_while_it_serves():
     assert judge_model(served, cards).cause == "hardware_limit"
     served.replicas[0].is_serving = False
     assert judge_model(served, cards) is None
+
+
+@pytest.mark.parametrize(("gb_per_s", "cause"), [(20, "host_link"), (2, "too_few_requests")])
+def test_a_busy_host_link_is_named(gb_per_s, cause):
+    served = decoding("2x3090", 1, 0.05, "oss-120B", expert_offload=True)
+    snapshots = served.replicas[0].history.snapshots(True)
+    quiet = ShardTimes(clock_s=5, expert_hits=99, expert_misses=1, fetched_bytes=10**6)
+    busy = ShardTimes(clock_s=5, expert_hits=300, expert_misses=700, fetched_bytes=5 * gb_per_s * 10**9)
+    snapshots[:] = (
+        snapshots[0]._replace(times=(ShardTimes(),) * 2),
+        snapshots[1]._replace(times=(quiet, busy)),
+    )
+    verdict = judge_model(served, {})
+    assert verdict.cause == cause
+    if cause == "host_link":
+        assert "Device 1 fetched 20.0 GB/s" in verdict.evidence
+        assert "estimated 79%" in verdict.evidence and "hit rate of 30%" in verdict.evidence

@@ -38,7 +38,7 @@ def cached(name, gib, **settings):
     return {"model_name": name, "cache_size": 256, "memory": {"sysmem_kv_cache": gib * 1024}, **settings}
 
 
-@pytest.mark.parametrize(("total_gib", "peak_gib", "serving"), [(32, 14, 2), (12, 11, 1)])
+@pytest.mark.parametrize(("total_gib", "peak_gib", "serving"), [(32, 14, 2), (10, 7, 1)])
 def test_a_swap_waits_for_host_memory_one_replica_at_a_time(host_rig, total_gib, peak_gib, serving):
     rig, held = host_rig(total_gib, [cached("a", 8, replicas=2)])
 

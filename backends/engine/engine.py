@@ -3,14 +3,14 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import NamedTuple, Protocol
 
-import torch
 from torch import OutOfMemoryError, Tensor
 
 from backends.engine.batch_builder import pack_step
+from backends.engine.host_copier import HostCopier
 from backends.engine.mask_executor import MaskExecutor, wait_for_a_mask
 from backends.engine.model_runner import ModelRunner
 from backends.engine.output_processor import count_step, update_from_output
@@ -18,11 +18,11 @@ from backends.engine.pending_drafts import PendingDrafts
 from backends.kernels.sampling import PagedTokens
 from backends.protocol.messages import SequenceFailure, StepReport
 from backends.protocol.packed_step import PackedStep
+from backends.protocol.transfers import Transfer, TransferDone
 from backends.sampling.metadata import SamplerOutput, SamplingMetadata, build_sample_rows
 from backends.sampling.sampler import Sampler
 from backends.scheduler.scheduler import Scheduler
 from backends.scheduler.sequence import Step
-from loaders.planner.plan import BLOCK_TOKENS
 
 _OUT_OF_MEMORY = (
     "The device ran out of memory for this request. If another program took some, leave it room with "
@@ -57,6 +57,7 @@ class _InFlightStep:
     drafts: PendingDrafts | None = None
     forward: _QueuedForward | None = None
     output: SamplerOutput | None = None  # set once the leader has queued its own part
+    transfers: list[Transfer] = field(default_factory=list)  # to start once its forward pass is queued
 
 
 class Engine:
@@ -74,10 +75,11 @@ class Engine:
         self,
         scheduler: Scheduler,
         runner: ModelRunner,
-        send_to_followers: Callable[[PackedStep], None],
+        send_to_followers: Callable[[PackedStep | Transfer | TransferDone], None],
         pp_size: int,
         overlap: bool,
         speculator: SpeculativeDecoder | None = None,
+        copier: HostCopier | None = None,
     ) -> None:
         self.scheduler = scheduler
         self._runner = runner
@@ -87,16 +89,15 @@ class Engine:
         self._speculator = speculator
         self._in_flight: deque[_InFlightStep] = deque()
         self._masks = MaskExecutor()
-        # Penalties read each position's token here. Padding writes to the spare block at the end.
-        num_slots = (scheduler.pool.num_blocks + 1) * BLOCK_TOKENS
-        self._token_ids = torch.zeros(num_slots, dtype=torch.int32, device=runner.model.device)
+        self._copier = copier
         self._last_output: SamplerOutput | None = None
         self._last_collected_s = 0.0
         self._counted_until_s: float | None = None  # None after idle time, which belongs to no step
 
     @property
     def busy(self) -> bool:
-        return bool(self._in_flight or self.scheduler.running or self.scheduler.waiting)
+        scheduler, host = self.scheduler, self.scheduler.kv_cache.host
+        return bool(self._in_flight or scheduler.running or scheduler.waiting or (host and host.busy))
 
     def advance(self) -> StepReport:
         """Launches as many steps as may be in flight, and then waits for the oldest."""
@@ -105,6 +106,10 @@ class Engine:
                 self._sample(newest)
             except (RuntimeError, MemoryError) as error:
                 return self._abort_on_oom(newest.step, error)
+        while self._copier and self._copier.has_finished_one:
+            self._copier.finish()
+            self._send_to_followers(TransferDone())
+            self.scheduler.kv_cache.finish_transfer()
         while len(self._in_flight) < self._max_in_flight:
             start_s = time.perf_counter()
             speculator = self._speculator if self._speculator and self._speculator.should_draft() else None
@@ -117,8 +122,12 @@ class Engine:
                 self._launch(step, speculator, start_s)
             except (RuntimeError, MemoryError) as error:
                 return self._abort_on_oom(step, error)
+        if self._copier:
+            self._start_transfers(self._copier)
         if self._in_flight:
             return self._collect()
+        if self._copier:
+            self._copier.wait_for_one()
         wait_for_a_mask(chain(self.scheduler.running.values(), self.scheduler.waiting.values()))
         self._counted_until_s = None
         return StepReport([], [], self.scheduler.stats)
@@ -149,10 +158,22 @@ class Engine:
             if not any(chunk.sequence.constraint and chunk.prev_sample_index >= 0 for chunk in step.chunks):
                 self._sample(current)
 
+    def _start_transfers(self, copier: HostCopier) -> None:
+        assert self.scheduler.kv_cache.host
+        for transfer in self.scheduler.kv_cache.host.take_transfers():
+            self._send_to_followers(transfer)
+            if self._in_flight and not ((newest := self._in_flight[-1]).forward or newest.output):
+                newest.transfers.append(transfer)
+            else:
+                copier.start(transfer)
+
     def _execute(self, current: _InFlightStep) -> SamplerOutput:
         """Queues whatever the leader has not yet queued of this step."""
         if not (current.output or current.forward):
             self._forward(current)
+            for transfer in current.transfers:
+                assert self._copier
+                self._copier.start(transfer)
         return current.output or self._sample(current)
 
     def _forward(self, current: _InFlightStep) -> None:
@@ -162,8 +183,8 @@ class Engine:
         source = current.drafts or self._last_output
         batch = runner.prepare_inputs(current.packed, source.device_tokens if source else None)
         hidden, inputs = runner.forward(batch), batch.device
-        self._token_ids[inputs.slot_mapping] = inputs.token_ids
-        context = PagedTokens(self._token_ids, inputs.block_tables)
+        runner.token_ids[inputs.slot_mapping] = inputs.token_ids
+        context = PagedTokens(runner.token_ids, inputs.block_tables)
         sampler = Sampler(runner.model, SamplingMetadata.for_step(current.step), context)
         sampler.pool_hidden_states(hidden)
         logits = _prefetch_first(runner.compute_logits(batch, hidden))
@@ -221,6 +242,8 @@ class Engine:
             raise error
         victim = max(step.chunks, key=lambda chunk: (chunk.stop - chunk.start, chunk.sequence.id)).sequence
         self._in_flight.clear()
+        if self._copier:
+            self._copier.abandon()
         self._counted_until_s = None
         self.scheduler.finish(victim.id)
         self.scheduler.reset(self.scheduler.pool.num_blocks)

@@ -5,6 +5,7 @@ All workers of a replica run the same steps in the same order.
 
 import time
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 
 import numpy
 import torch
@@ -14,12 +15,14 @@ from torch import Tensor
 from backends.distributed.groups import ProcessGroups
 from backends.engine.batch_builder import dummy_batch, max_packed_size
 from backends.kernels.batch import Batch, pinned_copy
+from backends.layers.cache import PoolTensors
 from backends.layers.decoder import Transformer
 from backends.layers.mtp import MtpModel
 from backends.protocol.counters import ShardTimes
 from backends.protocol.packed_step import PackedStep
+from backends.protocol.transfers import PoolKind
 from loaders.planner.memory import GATHERED_PER_QUERY, LOGITS_CHUNK_TOKENS, MAX_GRAPH_TOKENS
-from loaders.planner.plan import EngineLimits
+from loaders.planner.plan import BLOCK_TOKENS, EngineLimits
 
 
 def cuda_graph_sizes(max_tokens: int) -> list[int]:
@@ -58,6 +61,7 @@ class ModelRunner:
         self.is_synchronous = model.device.type == "cpu" or (groups.prev_stage or groups.tp).through_host
         self.running_s = 0.0
         self._groups = groups
+        self._num_blocks = num_blocks
         self._cache = model.allocate_cache(limits, num_blocks)
         input_size = max_packed_size(limits, dummy_seq_len=min_paged_context(model, limits.max_step_tokens))
         self._input = torch.zeros(input_size, dtype=torch.int32, device=model.device)
@@ -73,6 +77,17 @@ class ModelRunner:
             return times
         hits, misses, fetched_bytes = cache.totals
         return replace(times, expert_hits=hits, expert_misses=misses, fetched_bytes=fetched_bytes)
+
+    @cached_property
+    def token_ids(self) -> Tensor:
+        """The token at each slot of the full pool, for the leader's penalties. Padding has the last block."""
+        return torch.zeros((self._num_blocks + 1) * BLOCK_TOKENS, dtype=torch.int32, device=self.model.device)
+
+    def pool_tensors(self, is_leader: bool) -> PoolTensors:
+        """Returns what this rank keeps for each block and slot. A draft model refills its own cache."""
+        mtp = self.draft._cache.pools if self.draft and isinstance(self.draft.model, MtpModel) else []
+        token_ids = [(PoolKind.FULL, self.token_ids.view(1, -1, BLOCK_TOKENS))] if is_leader else []
+        return [*self._cache.pools, *mtp, *token_ids]
 
     def capture_graphs(self, warm_up: bool) -> None:
         """`warm_up` first runs each size eagerly, since a capture cannot load kernels or connect to peers."""

@@ -4,20 +4,24 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from backends.kernels.interface import KVCache, RecurrentCache
+from backends.protocol.transfers import PoolKind
 from loaders.models.mixers import Attention, KVCacheSpec, StateSpec
 from loaders.models.shard import Shard
 from loaders.models.spec import CacheFormat, ModelSpec
 from loaders.planner.plan import BLOCK_TOKENS, EngineLimits
 
 LayerCache = KVCache | RecurrentCache
+PoolTensors = list[tuple[PoolKind, Tensor]]  # Each is [layers, blocks or slots, ...], and contiguous.
 
 
 @dataclass(frozen=True)
 class ShardCache:
     layers: list[LayerCache]
     has_window_pool: bool  # If not, sliding-window layers use the blocks of the full pool.
+    pools: PoolTensors  # the memory behind `layers`
 
 
 def allocate_cache(
@@ -36,18 +40,30 @@ def allocate_cache(
             groups[needs].append(index)
 
     caches: dict[int, LayerCache] = {}
+    pools: PoolTensors = []
     for needs, indices in groups.items():
         group: list[KVCache] | list[RecurrentCache]
         if isinstance(needs, StateSpec):
-            group = _allocate_states(needs, len(indices), limits.state_slots, dtype, device)
+            conv, state = _allocate_states(needs, len(indices), limits.state_slots, dtype, device)
+            group = list(map(RecurrentCache, conv, state))
+            pools += [(PoolKind.STATE, conv), (PoolKind.STATE, state)]
         else:
-            pool_blocks = (needs.sliding_window and limits.window_blocks(num_blocks)) or num_blocks
-            group = _allocate_blocks(needs, len(indices), pool_blocks, spec.cache_format, dtype, device)
+            window_blocks = needs.sliding_window and limits.window_blocks(num_blocks)
+            tensors = _allocate_blocks(
+                needs, len(indices), window_blocks or num_blocks, spec.cache_format, dtype, device
+            )
+            group = [
+                KVCache(spec.cache_format, *(half for tensor in tensors for half in tensor[layer]))
+                for layer in range(len(indices))
+            ]
+            pools += [
+                (PoolKind.WINDOW if window_blocks else PoolKind.FULL, each.flatten(0, 1)) for each in tensors
+            ]
         caches.update(zip(indices, group, strict=True))
     for index, mixer in mixers.items():
         if isinstance(mixer, Attention) and mixer.kv_source_layer is not None:
             caches[index] = caches[mixer.kv_source_layer]
-    return ShardCache([caches[index] for index in mixers], limits.window_tokens > 0)
+    return ShardCache([caches[index] for index in mixers], limits.window_tokens > 0, pools)
 
 
 def _allocate_blocks(
@@ -57,8 +73,8 @@ def _allocate_blocks(
     cache_format: CacheFormat,
     dtype: torch.dtype,
     device: torch.device,
-) -> list[KVCache]:
-    """Only block 0 is initialized, because dummy batches read it."""
+) -> list[Tensor]:
+    """Returns keys and values, and any scales. Only block 0 is initialized, because dummy batches read it."""
     shape = (num_layers, 2, num_blocks, needs.num_kv_heads, BLOCK_TOKENS)
     quantized = cache_format != "FP16"
     width = needs.head_dim // (2 if cache_format == "Q4" else 1)
@@ -67,15 +83,12 @@ def _allocate_blocks(
         tensors.append(torch.empty(shape, dtype=torch.float32, device=device))
     for tensor in tensors:
         tensor[:, :, 0] = 0
-    return [
-        KVCache(cache_format, *(half for tensor in tensors for half in tensor[layer]))
-        for layer in range(num_layers)
-    ]
+    return tensors
 
 
 def _allocate_states(
     needs: StateSpec, num_layers: int, num_slots: int, dtype: torch.dtype, device: torch.device
-) -> list[RecurrentCache]:
+) -> tuple[Tensor, Tensor]:
     conv = torch.empty(num_layers, num_slots, *needs.conv_shape, dtype=dtype, device=device)
     state = torch.empty(num_layers, num_slots, *needs.state_shape, dtype=torch.float32, device=device)
-    return list(map(RecurrentCache, conv, state))
+    return conv, state

@@ -20,6 +20,7 @@ from backends.layers.attention import Attention
 from backends.layers.cache import ShardCache
 from backends.layers.decoder import Transformer
 from backends.layers.lora import LayerLora
+from backends.protocol.transfers import PoolKind
 from backends.quantization.loader import MatrixLoader
 from backends.quantization.packed import Matrix
 from loaders.models.shard import Span
@@ -61,7 +62,9 @@ class MtpModel(Transformer):
     def allocate_cache(self, limits: EngineLimits, num_blocks: int) -> MtpCache:
         rows = limits.state_slots + limits.max_decode_tokens + 1
         hidden = torch.zeros(rows, self.spec.hidden_size, dtype=self.dtype, device=self.device)
-        return MtpCache(super().allocate_cache(limits, num_blocks).layers, False, hidden, limits.state_slots)
+        cache = super().allocate_cache(limits, num_blocks)
+        pools = [*cache.pools, (PoolKind.STATE, hidden[None, : limits.state_slots])]
+        return MtpCache(cache.layers, False, pools, hidden, limits.state_slots)
 
     def fill_cache(self, model_hidden: Tensor, batch: Batch, cache: ShardCache) -> None:
         """Follows a step of the model, whose normalized hidden states are given. It needs no attention."""

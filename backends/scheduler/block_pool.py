@@ -104,6 +104,13 @@ class BlockPool:
             self._free.append(copy)
         self._prefix_cache[key], self._keys[block], self._priorities[block] = block, key, priority
 
+    def uncache(self, key: BlockKey) -> None:
+        if (block := self._prefix_cache.pop(key, None)) is not None:
+            del self._keys[block]
+            if not self.ref_counts[block]:
+                del self._evictable[self._priorities[block]][block]
+                self._free.append(block)
+
     def promote(self, key: BlockKey, priority: Priority) -> None:
         """Gives a cached block at least this priority, and counts that as a use."""
         if (block := self.lookup(key)) is not None:

@@ -5,15 +5,19 @@ Sliding-window layers and recurrent layers add a group each. All three use the s
 """
 
 from collections.abc import Iterable
-from itertools import product
+from itertools import product, takewhile
 from typing import NamedTuple
 
+from backends.protocol.transfers import PoolKind
 from backends.scheduler.block_pool import BlockKey, BlockPool, Priority
 from backends.scheduler.hit_points import MIN_SAVED_BLOCKS, find_hit_points, prompt_point
+from backends.scheduler.host_tier import HostTier, Keys, TieredPool
 from backends.scheduler.sequence import Sequence
 from backends.scheduler.state_cache import StateCache
 from backends.scheduler.window_cache import WindowCache
-from loaders.planner.plan import EngineLimits
+from loaders.planner.plan import EngineLimits, HostCache
+
+_BACKGROUND_CHUNKS = 4  # A background transfer lasts a few steps, each of which may evict a chunk.
 
 
 class _Lookup(NamedTuple):
@@ -30,15 +34,37 @@ class KVCacheManager:
     hopeful, so it is enough to refuse the sequence. It is forgotten when another may have improved the hit.
     """
 
-    def __init__(self, limits: EngineLimits, num_blocks: int, block_tokens: int, sliding_window: int) -> None:
-        self.pool = BlockPool(num_blocks)
+    def __init__(
+        self,
+        limits: EngineLimits,
+        num_blocks: int,
+        block_tokens: int,
+        sliding_window: int,
+        host_cache: HostCache,
+    ) -> None:
+        tiered: dict[PoolKind, TieredPool] = {}
+
+        def new_pool(kind: PoolKind, size: int, host_size: int) -> BlockPool:
+            if host_cache == HostCache():
+                return BlockPool(size)
+            return tiered.setdefault(kind, TieredPool(size, host_size))
+
+        self.pool = new_pool(PoolKind.FULL, num_blocks, host_cache.blocks)
         self.block_tokens = block_tokens
         self.window: WindowCache | None = None
+        self.states: StateCache | None = None
         if limits.window_tokens:
             window_blocks = min(num_blocks, self.blocks_needed(limits.window_tokens))
-            self.window = WindowCache(window_blocks, block_tokens, sliding_window, limits.chunk_size)
-        self.states = StateCache(limits.state_slots, block_tokens) if limits.state_slots else None
-        self._groups = [group for group in (self.window, self.states) if group]
+            pool = new_pool(PoolKind.WINDOW, window_blocks, host_cache.window_blocks)
+            self.window = WindowCache(pool, block_tokens, sliding_window, limits.chunk_size)
+        if limits.state_slots:
+            pool = new_pool(PoolKind.STATE, limits.state_slots, host_cache.state_slots)
+            self.states = StateCache(pool, block_tokens)
+        groups = {PoolKind.WINDOW: self.window, PoolKind.STATE: self.states}
+        self._groups_by_kind = {kind: group for kind, group in groups.items() if group}
+        self._groups = list(self._groups_by_kind.values())
+        background_blocks = _BACKGROUND_CHUNKS * self.blocks_needed(limits.chunk_size)
+        self.host = HostTier(tiered, background_blocks) if tiered else None
         self._turn_ends: dict[int, BlockKey] = {}  # the full blocks that end a freed prompt or reply
         self._lookups: dict[Sequence, _Lookup] = {}
 
@@ -80,11 +106,17 @@ class KVCacheManager:
         return bool(known and exceeds(known)) or exceeds(self._look_up(sequence)[0])
 
     def allocate(self, sequence: Sequence, num_running: int) -> bool:
-        """Admits a sequence to every group or to none. It gets full blocks for all of its known tokens."""
+        """Admits a sequence to every group or to none. It gets full blocks for all of its known tokens.
+
+        If there is room, it may instead start a transfer, and is admitted by a call after that is done.
+        """
         if (known := self._lookups.get(sequence)) and not self._has_room(known, num_running):
             return False
         lookup, cached = self._look_up(sequence)
         if not self._has_room(lookup, num_running):
+            return False
+        if self.host and sequence.device_hit is None and self._prepare_admission(self.host, lookup):
+            sequence.device_hit = lookup.hits[sequence] * self.block_tokens
             return False
 
         self._lookups.clear()  # The blocks that this sequence reuses now cost the others nothing.
@@ -104,6 +136,11 @@ class KVCacheManager:
         for group in self._groups:
             group.admit(hits)
         return True
+
+    def finish_transfer(self) -> None:
+        assert self.host
+        self.host.finish_transfer()
+        self._lookups.clear()
 
     def extend(self, sequence: Sequence, num_tokens: int) -> int:
         """Grows the block tables toward `num_tokens` positions. Returns how many of those fit."""
@@ -164,6 +201,35 @@ class KVCacheManager:
             self._lookups[sequence] = lookup
         return lookup, cached
 
+    def _prepare_admission(self, host: HostTier, lookup: _Lookup) -> bool:
+        hit = self._keys_at({each: self._hit_with_host(host, each, hit) for each, hit in lookup.hits.items()})
+        if not all(host.pools[kind].can_restore(keys) for kind, keys in hit.items()):
+            hit = self._keys_at(lookup.hits)
+        return host.prepare_admission(sum(self.blocks_needed(each.length) for each in lookup.hits), hit)
+
+    def _hit_with_host(self, host: HostTier, sequence: Sequence, device_hit: int) -> int:
+        """Returns the longest hit that both tiers give together, if its gain is worth a wait."""
+        keys = list(takewhile(host.pools[PoolKind.FULL].holds, self._reusable_keys(sequence)))
+        groups = self._groups_by_kind.items()
+        for edge in range(len(keys), device_hit + MIN_SAVED_BLOCKS - 1, -1):
+            if all(
+                host.pools[kind].holds(key) for kind, group in groups for key in group.keys_at(keys, edge)
+            ):
+                return edge
+        return device_hit
+
+    def _keys_at(self, hits: dict[Sequence, int]) -> Keys:
+        """Returns the keys that these hits need of each pool. Two branches may have some in common."""
+        keys = {PoolKind.FULL: [key for each, hit in hits.items() for key in each.block_keys[:hit]]}
+        for kind, group in self._groups_by_kind.items():
+            keys[kind] = [key for each, hit in hits.items() for key in group.keys_at(each.block_keys, hit)]
+        return {kind: dict.fromkeys(own) for kind, own in keys.items()}
+
+    def _save_resume_point(self, sequence: Sequence, edge: int) -> None:
+        if self.host:
+            for kind, group in self._groups_by_kind.items():
+                self.host.save_soon(kind, reversed(group.keys_at(sequence.block_keys, edge)))
+
     def _has_room(self, lookup: _Lookup, num_running: int) -> bool:
         watermark = min(num_running, self.pool.num_blocks // 100)  # for the running sequences to grow into
         return lookup.num_needed + watermark <= self.pool.num_available and all(
@@ -182,9 +248,12 @@ class KVCacheManager:
         }
 
     def _cached_blocks(self, sequence: Sequence) -> list[int]:
+        return self.pool.lookup_run(self._reusable_keys(sequence))
+
+    def _reusable_keys(self, sequence: Sequence) -> list[BlockKey]:
         # A position whose logits or hidden state are needed must be computed even if it is cached.
         limit = (sequence.unscored.start if sequence.unscored else sequence.length - 1) // self.block_tokens
-        return self.pool.lookup_run(sequence.hash_blocks(limit, self.block_tokens)[:limit])
+        return sequence.hash_blocks(limit, self.block_tokens)[:limit]
 
     def _longest_hit(self, sequence: Sequence, limit: int, may_wait: bool = False) -> int:
         """Returns the longest prefix, of at most `limit` blocks, that every group can serve."""
@@ -212,6 +281,7 @@ class KVCacheManager:
             if after < edge <= last:
                 for group in self._groups:
                     group.promote(sequence, edge, priority)
+                self._save_resume_point(sequence, edge)
 
     def _free_groups(self, sequence: Sequence) -> None:
         keys = sequence.block_keys[: sequence.num_cached_blocks]
@@ -225,6 +295,8 @@ class KVCacheManager:
         for group in self._groups:
             group.free(sequence)
         self._promote_hit_points(sequence, 0, len(keys))  # The wait for the next turn begins only now.
+        if sequence.finished or not sequence.may_roll_back:  # A rollback is admitted again at once.
+            self._save_resume_point(sequence, len(keys))
 
 
 def _share_block(first: Sequence, second: Sequence, index: int) -> bool:

@@ -5,6 +5,7 @@ order, so a block that is reallocated, or cached before it is written, is also a
 Within a step there is no such order, so a sequence that has a chunk in it is never preempted.
 """
 
+from functools import partial
 from typing import Literal
 
 from msgspec.structs import replace
@@ -17,7 +18,7 @@ from backends.scheduler.fair_queue import FairQueue
 from backends.scheduler.kv_cache_manager import KVCacheManager
 from backends.scheduler.sequence import Chunk, Sequence, Step, may_roll_back
 from loaders.models.rope import Rope
-from loaders.planner.plan import BLOCK_TOKENS, EngineLimits
+from loaders.planner.plan import BLOCK_TOKENS, EngineLimits, HostCache
 
 # A step's slow token masks may take this long together, which is about as long as a short forward pass.
 _SLOW_MASKS_PER_STEP_S = 0.004
@@ -42,6 +43,7 @@ class Scheduler:
         block_tokens: int = BLOCK_TOKENS,
         rope: Rope | None = None,
         sliding_window: int = 0,
+        host_cache: HostCache | None = None,
     ) -> None:
         self.limits = limits
         self._queue = FairQueue()
@@ -50,8 +52,14 @@ class Scheduler:
         # The engine updates these. They are kept here because a cache resize replaces the engine.
         self.counters = StepCounters()
         self._projected_blocks = self._projected_window_blocks = 0
-        self.kv_cache = KVCacheManager(limits, num_blocks, block_tokens, sliding_window)
-        self._sliding_window = sliding_window
+        self._new_kv_cache = partial(
+            KVCacheManager,
+            limits,
+            block_tokens=block_tokens,
+            sliding_window=sliding_window,
+            host_cache=host_cache or HostCache(),
+        )
+        self.kv_cache = self._new_kv_cache(num_blocks)
         self._pp_size = pp_size
         self._rope = rope if rope and rope.depends_on_length else None
         # The step that is being scheduled. Its decodes get chunks last, so until then they can be preempted.
@@ -60,6 +68,7 @@ class Scheduler:
         self._chunks: list[Chunk] = []
         self._has_preempted = False
         self._preemptions = self._reused_tokens = self._drafted_tokens = self._accepted_tokens = 0
+        self._host_reused_tokens = 0
 
     @property
     def pool(self) -> BlockPool:
@@ -84,6 +93,7 @@ class Scheduler:
             reused_tokens=self._reused_tokens,
             drafted_tokens=self._drafted_tokens,
             accepted_tokens=self._accepted_tokens,
+            host_reused_tokens=self._host_reused_tokens,
             counters=replace(self.counters),
         )
 
@@ -109,16 +119,14 @@ class Scheduler:
             self.kv_cache.free(sequence)
 
     def reset(self, num_blocks: int) -> None:
-        """Starts with an empty KV cache and no steps in flight. Sequences keep their tokens."""
+        """Starts with empty caches, and no steps or transfers in flight. Sequences keep their tokens."""
         for sequence in reversed(list(self.running.values())):
             self._preempt(sequence)
         for sequence in self.waiting.values():
             for branch in sequence.branches:
                 branch.num_pending = branch.num_stale = 0
             sequence.unscored = sequence.scored[sequence.num_scores_collected :]
-        self.kv_cache = KVCacheManager(
-            self.limits, num_blocks, self.kv_cache.block_tokens, self._sliding_window
-        )
+        self.kv_cache = self._new_kv_cache(num_blocks)
 
     def schedule(self) -> Step | None:
         """Schedules decodes, then the prefills under way, then waiting sequences while the budget lasts."""
@@ -341,18 +349,27 @@ class Scheduler:
 
         Another may enter only as a short prompt beside long prefills, or if it has a right to preempt.
         """
+        if self._awaits_transfer:
+            return None
         for position, sequence in enumerate(self._queue.candidates()):
             # A sequence that took the room of a preempted one would be the next to be preempted.
             has_turn = (position == 0 or max_prefill is not None) and not self._has_preempted
             if not (has_turn or self._victim_for(sequence)) or not self._is_ready(sequence, max_prefill):
                 continue
             while not self._allocate(sequence):
+                if self._awaits_transfer:
+                    return None
                 if not (victim := self._victim_for(sequence)) or self._has_chunk(victim):
                     break
                 self._make_room(victim)
             else:
                 return sequence
         return None
+
+    @property
+    def _awaits_transfer(self) -> bool:
+        """The room for a sequence whose blocks are being copied is kept by admitting no other."""
+        return self.kv_cache.host is not None and self.kv_cache.host.delays_admission
 
     def _victim_for(self, sequence: Sequence) -> Sequence | None:
         return self._queue.victim_for(sequence, self.pool.num_available * self.kv_cache.block_tokens)
@@ -374,11 +391,15 @@ class Scheduler:
             self.limited_by = "batch"
             return False
         if not self.kv_cache.allocate(sequence, len(self.running)):
-            self.limited_by = "cache"
+            if not self._awaits_transfer:
+                self.limited_by = "cache"
             return False
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.num_computed
             self._reused_tokens += sequence.num_computed
+            if sequence.device_hit is not None:
+                self._host_reused_tokens += max(0, sequence.num_computed - sequence.device_hit)
+        sequence.device_hit = None
         self._queue.start(sequence)
         return True
 

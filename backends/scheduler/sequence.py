@@ -82,6 +82,7 @@ class Sequence:
         self.hit_points: dict[int, Priority] = {}  # block edges where a later request is likely to resume
         self.rope_length = 0  # the length that sets the RoPE frequencies, if they depend on one
         self.cached_tokens: int | None = None  # the length of the prefix cache hit at first admission
+        self.device_hit: int | None = None  # its hit in tokens before it waited for the host tier, if it has
         self.max_drafts: int | None = None  # set only if the draft length is dynamic
 
         # Scored positions yield prompt logprobs or are pooled. `unscored` are those not yet scheduled.

@@ -15,8 +15,8 @@ _ADMISSION_SLOTS = 2  # beside a sequence's own: for the snapshots that its firs
 class StateCache:
     """A sequence gets its own slot on admission. All others are optional, so none causes a preemption."""
 
-    def __init__(self, num_slots: int, block_tokens: int) -> None:
-        self.pool = BlockPool(num_slots)
+    def __init__(self, pool: BlockPool, block_tokens: int) -> None:
+        self.pool = pool
         self.unwritten: set[int] = set()  # snapshots that this step saves, and that only later steps may read
         self._block_tokens = block_tokens
         self._is_short = False  # whether a sequence could not be admitted to this step
@@ -28,6 +28,10 @@ class StateCache:
             if slot is not None and (may_wait or slot not in self.unwritten):
                 return edge
         return 0
+
+    def keys_at(self, keys: list[BlockKey], edge: int) -> list[BlockKey]:
+        """Returns the key of the snapshot that a hit of this length needs."""
+        return keys[max(0, edge - 1) : edge]
 
     def can_admit(self, hits: dict[Sequence, int], num_running: int) -> bool:
         self._is_short = self.pool.num_available < len(hits) + _ADMISSION_SLOTS

@@ -11,9 +11,9 @@ class WindowCache:
     recycles its own blocks and leaves those of other conversations alone.
     """
 
-    def __init__(self, num_blocks: int, block_tokens: int, sliding_window: int, chunk_size: int) -> None:
+    def __init__(self, pool: BlockPool, block_tokens: int, sliding_window: int, chunk_size: int) -> None:
         assert sliding_window > 0
-        self.pool = BlockPool(num_blocks)
+        self.pool = pool
         self._block_tokens = block_tokens
         self._lookback = -(-(sliding_window - 1) // block_tokens)  # blocks that a block's first token reads
         self._prefill_blocks = chunk_size // 2 // block_tokens
@@ -26,6 +26,10 @@ class WindowCache:
         while (found := len(self._lookup(keys, limit))) < len(window := self._window(limit)):
             limit = window[found]  # Every edge between the missing block and `limit` needs it too.
         return limit
+
+    def keys_at(self, keys: list[BlockKey], edge: int) -> list[BlockKey]:
+        """Returns the keys of the blocks that a hit of this length needs."""
+        return keys[self._window(edge).start : edge]
 
     def can_admit(self, hits: dict[Sequence, int], num_running: int) -> bool:
         """Asks for room for half a chunk too, or prefills would crawl and then be preempted."""

@@ -2,13 +2,16 @@
 
 import socket
 import traceback
+from functools import cache
 from pathlib import Path
 
 import torch
 
 from backends.engine.engine import Engine, is_out_of_memory
+from backends.engine.host_copier import HostCopier
 from backends.engine.model_runner import ModelRunner
 from backends.errors import WorkerError
+from backends.kernels.host_memory import host_buffer
 from backends.protocol.messages import (
     AllocateCache,
     Cancel,
@@ -23,15 +26,17 @@ from backends.protocol.messages import (
     WorkerPhase,
 )
 from backends.protocol.packed_step import PackedStep
+from backends.protocol.transfers import Transfer, TransferDone
 from backends.scheduler.pending_queue import PendingQueue
 from backends.scheduler.scheduler import Scheduler
 from backends.speculative.proposers import DraftModelProposer, MtpProposer, NgramProposer, Proposer
 from backends.speculative.speculator import Speculator
 from backends.worker.loading import ShardLoader
 from backends.worker.process import HeartbeatSender
+from loaders.planner.plan import HostCache
 from loaders.process.channel import ThreadChannel, frame
 
-_FollowerCommand = PackedStep | DraftStep | AllocateCache
+_FollowerCommand = PackedStep | DraftStep | Transfer | TransferDone | AllocateCache
 
 
 @torch.inference_mode()
@@ -55,13 +60,18 @@ def _load_and_serve(load: LoadShard, channel: ThreadChannel[Command], heartbeat:
     channel.send(loader.profile_memory())
     command = channel.inbox.get()
     assert isinstance(command, AllocateCache)
+    allocate_host = cache(host_buffer)  # Pinning is slow, so the buffer outlives a resize of the KV cache.
     while True:
-        runner = loader.create_runner(command)
+        runner, copier = loader.create_runner(command), None
+        if (sizes := load.replica.host_cache) != HostCache():
+            copier = HostCopier(runner.pool_tensors(is_leader), sizes, runner.model.device, allocate_host)
         heartbeat.times = runner.times
         heartbeat.enter(WorkerPhase.SERVING)
         channel.send(Ready(num_cuda_graphs=len(runner.graph_sizes)))
-        command = role.serve(runner, command.num_blocks)
-        del runner  # The next KV cache may not fit beside this one.
+        command = role.serve(runner, copier, command.num_blocks)
+        if copier:
+            copier.abandon()
+        del runner, copier  # The next KV cache may not fit beside this one.
 
 
 class _Leader:
@@ -72,7 +82,12 @@ class _Leader:
         self._heartbeat = heartbeat
         self._pp_size = load.replica.pp_size
         self._scheduler = Scheduler(
-            load.limits, 0, self._pp_size, rope=load.spec.rope, sliding_window=load.spec.sliding_window
+            load.limits,
+            0,
+            self._pp_size,
+            rope=load.spec.rope,
+            sliding_window=load.spec.sliding_window,
+            host_cache=load.replica.host_cache,
         )
         self._followers = [socket.socket(fileno=descriptor) for descriptor in load.step_sockets]
         self._speculation = load.speculation
@@ -81,14 +96,16 @@ class _Leader:
             self._scheduler, Path(load.folder), load.spec.vocab_size, lambda: channel.inbox.put(Wakeup())
         )
 
-    def serve(self, runner: ModelRunner, num_blocks: int) -> AllocateCache:
+    def serve(self, runner: ModelRunner, copier: HostCopier | None, num_blocks: int) -> AllocateCache:
         """Serves until the KV cache must be reallocated. Sequences survive that, as after a preemption."""
         self._scheduler.reset(num_blocks)
         self._report(self._pending.abort_oversized())
         # A CPU computes in the calling thread, so there is nothing to overlap with.
         overlap = runner.model.device.type == "cuda"
         speculator = self._new_speculator(runner)
-        engine = Engine(self._scheduler, runner, self._send_to_followers, self._pp_size, overlap, speculator)
+        engine = Engine(
+            self._scheduler, runner, self._send_to_followers, self._pp_size, overlap, speculator, copier
+        )
         command = None
         while command is None:
             self._report(self._pending.submit_ready(self._loras))
@@ -149,8 +166,15 @@ class _Follower:
             socket.socket(fileno=descriptor), _FollowerCommand, on_close=lambda: None
         )
 
-    def serve(self, runner: ModelRunner, num_blocks: int) -> AllocateCache:
+    def serve(self, runner: ModelRunner, copier: HostCopier | None, num_blocks: int) -> AllocateCache:
         while not isinstance(command := self._steps.inbox.get(), AllocateCache):
+            if isinstance(command, Transfer | TransferDone):
+                assert copier
+                if isinstance(command, Transfer):
+                    copier.start(command)
+                else:
+                    copier.finish()
+                continue
             if isinstance(command, PackedStep):
                 runner.run(command)
             elif runner.draft:

@@ -8,7 +8,9 @@ from msgspec.structs import replace
 
 from backends.distributed.groups import GroupCoordinator, ProcessGroups
 from backends.engine.engine import Engine
+from backends.engine.host_copier import HostCopier
 from backends.engine.model_runner import ModelRunner
+from backends.kernels.host_memory import host_buffer
 from backends.kernels.linear import ReferenceLinearOps
 from backends.kernels.reference import ReferenceKernels
 from backends.layers.decoder import Transformer
@@ -27,7 +29,7 @@ from loaders.checkpoint import find_checkpoint
 from loaders.checkpoint.config_file import read_model_spec
 from loaders.models.lora import LoraAdapter
 from loaders.models.shard import Shard
-from loaders.planner.plan import EngineLimits, min_window_tokens
+from loaders.planner.plan import EngineLimits, HostCache, min_window_tokens
 from loaders.settings.model import ModelSettings
 from loaders.settings.overrides import apply_overrides
 
@@ -79,6 +81,7 @@ def new_engine(
     overlap: bool = False,
     dynamic_draft: bool = False,
     spare_slots: int = 24,
+    host_cache: HostCache | None = None,
 ) -> Engine:
     """With `draft`, it drafts whether or not that pays. Of several stages, the one shard is the last."""
     spec, draft_limits, draft_runner = model.spec, limits, None
@@ -89,7 +92,9 @@ def new_engine(
         window_tokens=window_tokens * bool(spec.sliding_window),
         state_slots=state_slots * spec.is_recurrent,
     )
-    scheduler = Scheduler(limits, num_blocks, stages, rope=spec.rope, sliding_window=spec.sliding_window)
+    scheduler = Scheduler(
+        limits, num_blocks, stages, rope=spec.rope, sliding_window=spec.sliding_window, host_cache=host_cache
+    )
     proposer: Proposer = NgramProposer(1 if dynamic_draft else 2)
     if draft == "mtp":
         draft_runner = ModelRunner(MtpModel(model), ProcessGroups(), limits, num_blocks, graph_sizes)
@@ -99,7 +104,8 @@ def new_engine(
         proposer = DraftModelProposer(draft_runner, scheduler, spec.vocab_size)
     speculator = Speculator(scheduler, proposer, dynamic_draft, AlwaysDraft) if draft else None
     runner = ModelRunner(model, ProcessGroups(), limits, num_blocks, graph_sizes, draft_runner)
-    return Engine(scheduler, runner, lambda step: None, stages, overlap, speculator)
+    copier = host_cache and HostCopier(runner.pool_tensors(True), host_cache, model.device, host_buffer)
+    return Engine(scheduler, runner, lambda step: None, stages, overlap, speculator, copier)
 
 
 @torch.inference_mode()

@@ -1,6 +1,5 @@
 """Builds a shard's layers and LoRA adapters from the weights that its `ModelSpec` states."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -122,7 +121,7 @@ class WeightLoader:
             loaded[index] = own = self._load(
                 layer.weights(spec.hidden_size, shard), layer.formats, layer_prefix(index), loader
             )
-            if index in offload.layers and math.prod(own.matrices["experts_down"].shape):
+            if index in offload.layers and 0 not in own.matrices["experts_down"].shape:
                 assert isinstance(layer.ffn, ffn.MoE)
                 hosted[index] = HostExperts.copy_of(self._take_experts(layer.ffn, own), self._device)
         cache = None

@@ -39,8 +39,6 @@ def _from_float16(bits: Any) -> Any:
 def _kernel(to_float32: Callable[[Any], Any]) -> Callable[..., None]:
     widen = numba.njit(inline="always")(to_float32)
 
-    # Reassociation lets the sum be vectorized. Unlike full fast math, it keeps NaN and infinity.
-    @numba.njit(parallel=True, nogil=True, fastmath={"reassoc", "contract"})
     def product(inputs: Any, matrix: Any, output: Any) -> None:
         for row in numba.prange(matrix.shape[0]):
             for token in range(inputs.shape[0]):
@@ -49,7 +47,11 @@ def _kernel(to_float32: Callable[[Any], Any]) -> Callable[..., None]:
                     total += widen(matrix[row, column]) * inputs[token, column]
                 output[token, row] = total
 
-    return product
+    # Reassociation lets the sum be vectorized. Unlike full fast math, it keeps NaN and infinity.
+    kernel: Callable[..., None] = numba.njit(
+        product, parallel=True, nogil=True, fastmath={"reassoc", "contract"}
+    )
+    return kernel
 
 
 # For each type of matrix, the type as which numpy sees it, and the kernel, which compiles on first use.
@@ -89,6 +91,8 @@ def _few_tokens_product(inputs: Tensor, matrix: Tensor) -> Tensor:
 def _widened_product(inputs: Tensor, matrix: Tensor) -> Tensor:
     output = inputs.new_empty(inputs.shape[0], matrix.shape[0])
     max_rows = max(1, _WIDENED_ELEMENTS // max(1, matrix.shape[1]))
-    for chunk, target in zip(matrix.split(max_rows), output.split(max_rows, dim=1), strict=True):
+    for chunk, target in zip(
+        torch.split(matrix, max_rows), torch.split(output, max_rows, dim=1), strict=True
+    ):
         torch.mm(inputs, chunk.float().T, out=target)
     return output

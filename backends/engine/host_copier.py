@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from itertools import groupby
 from typing import NamedTuple
 
@@ -47,18 +48,20 @@ class HostCopier:
         words = [host_blocks[kind] * part[0].numel() for kind, part in parts]
         buffer = allocate_host(sum(words) * _WORD.itemsize, device)
         self._mirrors: dict[PoolKind, list[_Mirror]] = {kind: [] for kind in PoolKind}
-        for (kind, part), host in zip(parts, buffer.split([n * _WORD.itemsize for n in words]), strict=True):
+        for (kind, part), host in zip(
+            parts, torch.split(buffer, [n * _WORD.itemsize for n in words]), strict=True
+        ):
             if len(host):
                 self._mirrors[kind].append(_Mirror(part, host.view(_WORD).view(-1, *part.shape[1:])))
 
     @property
     def has_finished_one(self) -> bool:
-        return bool(self._ends) and (self._ends[0] is None or self._ends[0].query())
+        return bool(self._ends) and (self._ends[0] is None or self._ends[0].query())  # type: ignore[no-untyped-call]
 
     def start(self, transfer: Transfer) -> None:
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
+        with torch.cuda.stream(self._stream) if self._stream else nullcontext():
             for kind, blocks in transfer.saves.items():
                 for mirror, indices, staged, runs in self._pieces(kind, blocks):
                     torch.index_select(mirror.device, 0, indices, out=staged)

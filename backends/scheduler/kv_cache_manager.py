@@ -15,7 +15,7 @@ from backends.scheduler.host_tier import HostTier, Keys, TieredPool
 from backends.scheduler.sequence import Sequence
 from backends.scheduler.state_cache import StateCache
 from backends.scheduler.window_cache import WindowCache
-from loaders.planner.plan import EngineLimits, HostCache
+from loaders.planner.plan import NO_HOST_CACHE, EngineLimits, HostCache
 
 _BACKGROUND_CHUNKS = 4  # A background transfer lasts a few steps, each of which may evict a chunk.
 
@@ -45,7 +45,7 @@ class KVCacheManager:
         tiered: dict[PoolKind, TieredPool] = {}
 
         def new_pool(kind: PoolKind, size: int, host_size: int) -> BlockPool:
-            if host_cache == HostCache():
+            if host_cache == NO_HOST_CACHE:
                 return BlockPool(size)
             return tiered.setdefault(kind, TieredPool(size, host_size))
 

@@ -18,7 +18,7 @@ from backends.scheduler.fair_queue import FairQueue
 from backends.scheduler.kv_cache_manager import KVCacheManager
 from backends.scheduler.sequence import Chunk, Sequence, Step, may_roll_back
 from loaders.models.rope import Rope
-from loaders.planner.plan import BLOCK_TOKENS, EngineLimits, HostCache
+from loaders.planner.plan import BLOCK_TOKENS, NO_HOST_CACHE, EngineLimits, HostCache
 
 # A step's slow token masks may take this long together, which is about as long as a short forward pass.
 _SLOW_MASKS_PER_STEP_S = 0.004
@@ -43,7 +43,7 @@ class Scheduler:
         block_tokens: int = BLOCK_TOKENS,
         rope: Rope | None = None,
         sliding_window: int = 0,
-        host_cache: HostCache | None = None,
+        host_cache: HostCache = NO_HOST_CACHE,
     ) -> None:
         self.limits = limits
         self._queue = FairQueue()
@@ -57,7 +57,7 @@ class Scheduler:
             limits,
             block_tokens=block_tokens,
             sliding_window=sliding_window,
-            host_cache=host_cache or HostCache(),
+            host_cache=host_cache,
         )
         self.kv_cache = self._new_kv_cache(num_blocks)
         self._pp_size = pp_size

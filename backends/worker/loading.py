@@ -22,7 +22,7 @@ from backends.worker.device import choose_kernels, memory_reader, open_device, o
 from backends.worker.process import HeartbeatSender
 from loaders.devices.device import MIB
 from loaders.planner.memory import cache_bytes, outside_torch_bytes
-from loaders.planner.plan import BLOCK_TOKENS, HOST_COPY_STAGING_BYTES, EngineLimits, HostCache
+from loaders.planner.plan import BLOCK_TOKENS, HOST_COPY_STAGING_BYTES, NO_HOST_CACHE, EngineLimits
 from loaders.settings.hardware import LinkRoute
 
 _LATE_KERNELS_BYTES = 32 * MIB  # cuBLAS loads more kernels as it sees new sizes.
@@ -90,7 +90,7 @@ class ShardLoader:
             profile_run(runner, limits, 0 if plan.device.runs_triton else limits.max_seq_len)
         peak_bytes = torch.cuda.max_memory_reserved() + self._outside_torch_bytes() + _MAPPING_BYTES
         peak_bytes -= cache_bytes(self._load.spec, plan.shard, self._load.dtype, least, 1)
-        if self._load.replica.host_cache != HostCache():  # Its copier is made after the KV cache.
+        if self._load.replica.host_cache != NO_HOST_CACHE:  # Its copier is made after the KV cache.
             peak_bytes += HOST_COPY_STAGING_BYTES
         del profiled, draft, runner
         self._release_scratch()

@@ -33,7 +33,7 @@ from backends.speculative.proposers import DraftModelProposer, MtpProposer, Ngra
 from backends.speculative.speculator import Speculator
 from backends.worker.loading import ShardLoader
 from backends.worker.process import HeartbeatSender
-from loaders.planner.plan import HostCache
+from loaders.planner.plan import NO_HOST_CACHE
 from loaders.process.channel import ThreadChannel, frame
 
 _FollowerCommand = PackedStep | DraftStep | Transfer | TransferDone | AllocateCache
@@ -63,7 +63,7 @@ def _load_and_serve(load: LoadShard, channel: ThreadChannel[Command], heartbeat:
     allocate_host = cache(host_buffer)  # Pinning is slow, so the buffer outlives a resize of the KV cache.
     while True:
         runner, copier = loader.create_runner(command), None
-        if (sizes := load.replica.host_cache) != HostCache():
+        if (sizes := load.replica.host_cache) != NO_HOST_CACHE:
             copier = HostCopier(runner.pool_tensors(is_leader), sizes, runner.model.device, allocate_host)
         heartbeat.times = runner.times
         heartbeat.enter(WorkerPhase.SERVING)

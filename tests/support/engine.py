@@ -29,7 +29,7 @@ from loaders.checkpoint import find_checkpoint
 from loaders.checkpoint.config_file import read_model_spec
 from loaders.models.lora import LoraAdapter
 from loaders.models.shard import Shard
-from loaders.planner.plan import EngineLimits, HostCache, min_window_tokens
+from loaders.planner.plan import NO_HOST_CACHE, EngineLimits, HostCache, min_window_tokens
 from loaders.settings.model import ModelSettings
 from loaders.settings.overrides import apply_overrides
 
@@ -81,7 +81,7 @@ def new_engine(
     overlap: bool = False,
     dynamic_draft: bool = False,
     spare_slots: int = 24,
-    host_cache: HostCache | None = None,
+    host_cache: HostCache = NO_HOST_CACHE,
 ) -> Engine:
     """With `draft`, it drafts whether or not that pays. Of several stages, the one shard is the last."""
     spec, draft_limits, draft_runner = model.spec, limits, None
@@ -104,7 +104,9 @@ def new_engine(
         proposer = DraftModelProposer(draft_runner, scheduler, spec.vocab_size)
     speculator = Speculator(scheduler, proposer, dynamic_draft, AlwaysDraft) if draft else None
     runner = ModelRunner(model, ProcessGroups(), limits, num_blocks, graph_sizes, draft_runner)
-    copier = host_cache and HostCopier(runner.pool_tensors(True), host_cache, model.device, host_buffer)
+    copier = None
+    if host_cache != NO_HOST_CACHE:
+        copier = HostCopier(runner.pool_tensors(True), host_cache, model.device, host_buffer)
     return Engine(scheduler, runner, lambda step: None, stages, overlap, speculator, copier)
 
 

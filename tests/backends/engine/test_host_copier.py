@@ -9,7 +9,9 @@ from backends.engine import host_copier
 from backends.protocol.requests import Request
 from backends.protocol.sampling_params import SamplingParams
 from backends.scheduler.sequence import Sequence
-from loaders.planner.plan import EngineLimits, HostCache
+from loaders.planner.memory import Footprint
+from loaders.planner.plan import BLOCK_TOKENS, EngineLimits, HostCache
+from tests.support import engine as support
 from tests.support.engine import load, new_engine
 from tests.support.families import FAMILIES, save_model
 from tests.support.mtp import MtpOracle
@@ -49,8 +51,13 @@ def test_tokens_and_logprobs_equal_those_of_a_cache_that_evicts_nothing(tmp_path
         MtpOracle(folder)
     model = load(folder, **settings)[0]
     monkeypatch.setattr(host_copier, "HOST_COPY_STAGING_BYTES", 16384)  # so that transfers go in pieces
+    pinned, host_buffer = [], support.host_buffer
+    monkeypatch.setattr(support, "host_buffer", lambda *args: pinned.append(args[0]) or host_buffer(*args))
     expected, resident = converse(model, 100, stages=stages, spare_slots=60)
     found, stats = converse(model, 16, stages=stages, spare_slots=5, host_cache=HostCache(60, 40, 30))
     assert found == pytest.approx(expected, abs=1e-3)
     assert stats.host_reused_tokens >= 5 * 64 and not resident.host_reused_tokens
     assert stats.used_blocks == 0
+    cost = Footprint(model.spec, "float32").cache_cost(model.shard)
+    token_bytes = 60 * (cost.full_token_bytes + cost.token_id_bytes) + 40 * cost.window_token_bytes
+    assert pinned == [BLOCK_TOKENS * token_bytes + 30 * cost.slot_bytes]

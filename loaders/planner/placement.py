@@ -46,6 +46,10 @@ class Placement(NamedTuple):
     def device_indices(self) -> set[int]:
         return set(devices_of(self.replicas))
 
+    @property
+    def host_weights_bytes(self) -> int:
+        return sum(estimate.host_weights_bytes for estimate in self.estimates)
+
     def required_bytes(self) -> Counter[int]:
         """The weights, the overhead and the smallest caches, by device index."""
         tokens = self.demand.required_cache_tokens
@@ -57,7 +61,7 @@ class Placement(NamedTuple):
         total = sum(required[own.device_index] for own in self.estimates if own.budget.device.is_host)
         if current := self.demand.current:
             return total + sum(replica.host_bytes for replica in current.replicas)
-        return total + sum(own.host_weights_bytes for own in self.estimates)
+        return total + self.host_weights_bytes
 
 
 class PlacementFailure(NamedTuple):
@@ -87,13 +91,12 @@ def reserve_encoders(request: PlanRequest) -> Reservation:
 def place_minimal(demands: Sequence[Demand]) -> list[Placement] | PlacementFailure:
     """This decides whether the models fit. They may do so by going without cpu_moe_offload_layers."""
     outcome = _place_first_that_fits(demands)
-    if isinstance(outcome, PlacementFailure):
-        resident = [own if own.current else own.with_offload(0, as_needed=False) for own in demands]
-        if any(own.offload_bounds and not own.current for own in demands) and not isinstance(
-            retry := _place_first_that_fits(resident), PlacementFailure
-        ):
-            return retry
-    return outcome
+    has_fixed_layers = any(own.offload_bounds and not own.current for own in demands)
+    if not (has_fixed_layers and isinstance(outcome, PlacementFailure)):
+        return outcome
+    resident = [own if own.current else own.with_offload(0, as_needed=False) for own in demands]
+    retry = _place_first_that_fits(resident)
+    return outcome if isinstance(retry, PlacementFailure) else retry
 
 
 def capacity_bytes(demands: Sequence[Demand]) -> dict[int, int]:
@@ -209,20 +212,16 @@ def _settle_offloads(placements: list[Placement]) -> list[Placement] | Placement
     new = [index for index, (own, _) in enumerate(placements) if own.offload_bounds and not own.current]
     if not new:
         return placements
-    new.sort(
-        key=lambda index: placements[index].demand.footprint.weights_bytes(
-            placements[index].demand.spec.full_shard
-        )
-    )
+    # A small model goes first, since it may not need all of its share of a device.
+    new.sort(key=lambda index: placements[index].host_weights_bytes)
     host_budget = placements[0].demand.host_budget_bytes
 
     def settled(tokens: int, cached_fraction: float) -> list[Placement] | None:
         longer = list(placements)
         for index in new:
             demand = placements[index].demand.with_offload_limits(tokens)
-            longer[index] = Placement(
-                demand, tuple(reestimate(demand, own) for own in longer[index].replicas)
-            )
+            replicas = tuple(reestimate(demand, own) for own in placements[index].replicas)
+            longer[index] = Placement(demand, replicas)
         return _fill_devices(longer, new, cached_fraction)
 
     def host_bytes(result: Sequence[Placement]) -> int:
@@ -231,9 +230,8 @@ def _settle_offloads(placements: list[Placement]) -> list[Placement] | Placement
     def fits(result: list[Placement] | None) -> bool:
         if result is None:
             return False
-        return host_bytes(result) <= host_budget or not any(
-            own.host_weights_bytes for index in new for own in result[index].estimates
-        )
+        offloads = any(result[index].host_weights_bytes for index in new)
+        return not offloads or host_bytes(result) <= host_budget
 
     if not fits(least := settled(0, 0)):
         demand = placements[new[-1]].demand

@@ -92,7 +92,7 @@ def describe_remedy(remedy: Remedy) -> str:
     def outcome(placement: Placement) -> str:
         text = f"{placement.demand.context_tokens:,} tokens"
         text += f" for {placement.demand.model.id}" if len(placements) > 1 else ""
-        if host_bytes := sum(own.host_weights_bytes for own in placement.estimates):
+        if host_bytes := placement.host_weights_bytes:
             text += f", with {format_bytes(host_bytes)} in host memory and {describe_speed(placement)}"
         return text
 

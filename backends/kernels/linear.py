@@ -11,6 +11,7 @@ from torch.nn.functional import linear
 from backends.kernels.experts import reference_moe
 from backends.kernels.interface import Experts, LinearInput, SharedExpert
 from backends.kernels.reference import ReferenceKernels
+from backends.quantization.exl3 import Exl3Matrix, exl3_matmul
 from backends.quantization.ggml import GgmlMatrix, dequantize_ggml
 from backends.quantization.packed import Matrix, PackedMatrix, dequantize_packed, sections
 from loaders.models.ffn import Activation
@@ -40,6 +41,8 @@ class ReferenceLinearOps:
         for rows, section in sections(matrix):
             if isinstance(section, Tensor):
                 torch.mm(inputs, section.T, out=output[:, rows])
+            elif isinstance(section, Exl3Matrix):
+                exl3_matmul(inputs, section, output[:, rows])
             elif isinstance(section, GgmlMatrix):
                 dequantize_and_matmul(
                     inputs, section, output[:, rows], dequantize_ggml, REFERENCE_DEQUANT_ELEMENTS

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from backends.quantization.exl3 import pack_trellis, reconstruct, unpack_scales
 from backends.quantization.ggml_blocks import Fields, dequantize_fields, load_grid, unpack_blocks
 from backends.quantization.packed import E2M1_VALUES
 from loaders.checkpoint import Checkpoint
@@ -16,7 +17,7 @@ from loaders.files.model_folder import unreadable_error
 from loaders.models.ggml_types import GGML_TYPES
 from loaders.models.shard import Span
 from loaders.models.tensor_info import DTYPES, FileVersion, IndexView, StoredTensor, TensorInfo
-from loaders.models.weight_format import WeightFormat
+from loaders.models.weight_format import EXL3_BLOCK, EXL3_TILE, WeightFormat
 
 
 @dataclass(frozen=True)
@@ -62,8 +63,24 @@ class CheckpointReader:
             fields = self.read_fields(name, rows, blocks.times(size))
             values = dequantize_fields(GGML_TYPES[kind], fields, load_grid(kind, self.device))
             return values[:, within.start : within.stop]
+        if tensor.weight_format.stored_as == "exl3":
+            row_blocks, own_rows = _enclosing_units(rows, EXL3_BLOCK)
+            blocks, within = _enclosing_units(columns, EXL3_BLOCK)
+            values = reconstruct(*self.read_trellis(name, row_blocks, blocks), tensor.weight_format.codebook)
+            return values[own_rows.start : own_rows.stop, within.start : within.stop]
         weight = _read_quantized(tensor, rows, columns, self.device)
         return dequantize(weight, tensor.weight_format) if tensor.dequantized else weight
+
+    def read_trellis(self, name: str, rows: Span, columns: Span) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the words, input scales and output scales of an EXL3 matrix. The ranges count blocks."""
+        tensor, tiles = self.checkpoint[name], EXL3_BLOCK // EXL3_TILE
+        assert tensor.scales and tensor.input_scales
+        trellis = _slice(_slice(tensor.values, 0, columns.times(tiles)), 1, rows.times(tiles))
+        input_scales, output_scales = (
+            unpack_scales(read_tensor(info, self.device))[EXL3_BLOCK * span.start : EXL3_BLOCK * span.stop]
+            for info, span in ((tensor.input_scales, columns), (tensor.scales, rows))
+        )
+        return pack_trellis(read_tensor(trellis, self.device)), input_scales, output_scales
 
     def read_fields(self, name: str, rows: Span, columns: Span) -> Fields:
         """Reads a range of a GGUF file's quantized matrix. `columns` may cut a block, but not a group."""

@@ -9,14 +9,16 @@ import torch
 from torch import Tensor
 
 from backends.quantization.checkpoint import CheckpointReader, QuantizedWeight
+from backends.quantization.exl3 import Exl3Matrix
 from backends.quantization.ggml import GgmlMatrix
 from backends.quantization.packed import Matrix, MixedMatrix, PackedMatrix, Section, pack_codes, pack_scales
 from backends.quantization.quantize import Quantizer
 from loaders.errors import ModelFolderError
 from loaders.models.shard import Span
 from loaders.models.tensors import module_name
-from loaders.models.weight_format import Formats, WeightFormat
+from loaders.models.weight_format import EXL3_BLOCK, Formats, WeightFormat
 from loaders.models.weights import Linear, Part, Vector
+from loaders.planner.exl3_packing import Exl3Packing, enclosing_blocks
 from loaders.planner.ggml_packing import GgmlPacking
 from loaders.planner.matrix_memory import Packing, choose_packing, segments
 
@@ -73,7 +75,7 @@ class MatrixLoader:
     def _segment(self, linear: Linear, weight_format: WeightFormat | None, prefix: str) -> Section:
         if weight_format is None:
             return self._dense(linear, prefix)
-        load = self._ggml if weight_format.stored_as == "ggml" else self._packed
+        load = {"ggml": self._ggml, "exl3": self._exl3}.get(weight_format.stored_as, self._packed)
         return load(linear, weight_format, prefix)
 
     def _dense(self, linear: Linear, prefix: str) -> Tensor:
@@ -114,6 +116,20 @@ class MatrixLoader:
                     filled += rows.size
                     self.on_bytes(rows.size * packing.row_bytes)
         self.on_bytes(packing.grid_bytes)
+        return matrices
+
+    def _exl3(self, linear: Linear, weight_format: WeightFormat, prefix: str) -> Exl3Matrix:
+        packing, columns = Exl3Packing.of(linear, weight_format), enclosing_blocks(linear.columns)
+        matrices = Exl3Matrix.empty(packing, linear.num_matrices, self.reader.device)
+        max_blocks = max(1, _CHUNK_ELEMENTS // (EXL3_BLOCK * packing.width))
+        for position, expert in enumerate(_held_experts(linear)):
+            for run, stored, held in packing.chunks(max_blocks):
+                name = f"{module_name(prefix, packing.modules[run.module], expert)}.weight"
+                words, input_scales, output_scales = self.reader.read_trellis(name, stored, columns)
+                matrices[position].input_scales[run.module] = input_scales
+                for target, source in zip(matrices[position].part(held), (words, output_scales), strict=True):
+                    target.copy_(source)
+            self.on_bytes(packing.nbytes)
         return matrices
 
     def _packed(self, linear: Linear, weight_format: WeightFormat, prefix: str) -> PackedMatrix:

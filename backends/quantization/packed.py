@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from backends.quantization.exl3 import Exl3Matrix
 from backends.quantization.ggml import GgmlMatrix
 from loaders.models.shard import Span
 from loaders.planner.matrix_memory import Packing
@@ -69,7 +70,7 @@ class PackedMatrix:
         )
 
 
-Section = Tensor | PackedMatrix | GgmlMatrix
+Section = Tensor | PackedMatrix | GgmlMatrix | Exl3Matrix
 
 
 @dataclass(frozen=True)

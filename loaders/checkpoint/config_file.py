@@ -17,8 +17,15 @@ from loaders.checkpoint.weight_files import read_floats, refuse_unsupported_fold
 from loaders.errors import ModelFolderError
 from loaders.files.model_folder import read_json_object
 from loaders.models.families import spec_from_config
-from loaders.models.quantization_config import read_quantization_config, with_formats, with_side_file
-from loaders.models.spec import EMBEDDING, LM_HEAD, MTP, ModelSpec
+from loaders.models.ffn import MLP
+from loaders.models.mixers import Attention
+from loaders.models.quantization_config import (
+    QuantizationConfig,
+    read_quantization_config,
+    with_formats,
+    with_side_file,
+)
+from loaders.models.spec import EMBEDDING, LM_HEAD, MTP, LayerSpec, ModelSpec
 from loaders.models.tensor_info import FLOAT_DTYPES, TensorInfo
 from loaders.models.tensors import name_variants
 
@@ -32,7 +39,7 @@ def read_model_spec(folder: Path, with_mtp: bool = False) -> ModelSpec:
     refuse_unsupported_folder(folder)
     try:
         content = with_side_file(read_json_object(path), folder)
-        spec, config = spec_from_config(content, with_mtp), read_quantization_config(content)
+        spec, config = _spec_and_quantization(content, with_mtp)
     except msgspec.ValidationError as error:
         raise ModelFolderError(f"{path}: {error}. Download the file again.") from None
     except ValueError as error:
@@ -49,8 +56,22 @@ def read_model_spec(folder: Path, with_mtp: bool = False) -> ModelSpec:
 
 
 def parse_model_spec(content: dict[str, Any], with_mtp: bool = False) -> ModelSpec:
-    spec, config = spec_from_config(content, with_mtp), read_quantization_config(content)
+    spec, config = _spec_and_quantization(content, with_mtp)
     return with_formats(spec, partial(config.declared_format, spec)) if config else spec
+
+
+def _spec_and_quantization(
+    content: dict[str, Any], with_mtp: bool
+) -> tuple[ModelSpec, QuantizationConfig | None]:
+    spec, config = spec_from_config(content, with_mtp), read_quantization_config(content)
+    return spec.map_layers(_with_separate_projections) if config and config.is_exl3 else spec, config
+
+
+def _with_separate_projections(layer: LayerSpec) -> LayerSpec:
+    """ExLlamaV3 splits the qkv_proj and gate_up_proj of Phi-3."""
+    mixer = replace(layer.mixer, fused_on_disk=False) if isinstance(layer.mixer, Attention) else layer.mixer
+    ffn = replace(layer.ffn, fused_on_disk=False) if isinstance(layer.ffn, MLP) else layer.ffn
+    return replace(layer, mixer=mixer, ffn=ffn)
 
 
 def _with_stored_head(index: TensorIndex, spec: ModelSpec, class_names: object) -> ModelSpec:
@@ -59,7 +80,10 @@ def _with_stored_head(index: TensorIndex, spec: ModelSpec, class_names: object) 
     if head and head.dtype in FLOAT_DTYPES and head.shape != (spec.vocab_size, spec.hidden_size):
         return spec  # A tied model can do without such a leftover, and an untied one reports it.
     if spec.tie_word_embeddings and embedding and head and not _are_equal(embedding, head):
-        return replace(spec, tie_word_embeddings=False, untied_by_checkpoint=True)
+        # ExLlamaV3 always adds a quantized copy of a tied head, so that is no contradiction to report.
+        return replace(
+            spec, tie_word_embeddings=False, untied_by_checkpoint=not head.name.endswith(".trellis")
+        )
     # A causal LM's last shard often holds only the head, so a missing head may just be a missing file.
     is_base_model = isinstance(class_names, list) and any(str(name).endswith("Model") for name in class_names)
     is_bare = is_base_model or not f".{index.prefix}".endswith(".model.")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from loaders.checkpoint.exl3 import without_padding
 from loaders.checkpoint.gguf_file import is_gguf, open_gguf
 from loaders.checkpoint.gguf_tensors import GgufTensors
 from loaders.checkpoint.quantized import find_quantized, find_quantized_as_any, read_folder_quantization
@@ -49,7 +50,7 @@ def find_checkpoint(folder: Path, spec: ModelSpec) -> Checkpoint:
         if expected.linear:
             checkpoint[name] = _find_matrix(index, config, stored, expected)
         else:
-            checkpoint[name] = _find_floats(index, f"{stored}.{kind}", expected.shape)
+            checkpoint[name] = _find_floats(index, config, f"{stored}.{kind}", expected.shape)
         bias = index.get(f"{stored}.bias") if kind == "weight" and f"{module}.bias" not in needed else None
         # Old GPTQ files have a bias of zeros for every matrix. Any other value would change the output.
         if bias and read_floats(check_tensor(bias, FLOAT_DTYPES, expected.shape[:1])).any():
@@ -97,8 +98,13 @@ def _would_change_a_layer(spec: ModelSpec, name: str) -> bool:
     return not (_HARMLESS.search(name) or is_unread_kv_weight(spec.layers[int(layer[1])], name))
 
 
-def _find_floats(index: TensorIndex, name: str, shape: tuple[int, ...]) -> StoredTensor:
-    return StoredTensor(shape, check_tensor(index.require(name), FLOAT_DTYPES, shape))
+def _find_floats(
+    index: TensorIndex, config: QuantizationConfig | None, name: str, shape: tuple[int, ...]
+) -> StoredTensor:
+    tensor = index.require(name)
+    if config and config.is_exl3:
+        tensor = without_padding(tensor, shape)
+    return StoredTensor(shape, check_tensor(tensor, FLOAT_DTYPES, shape))
 
 
 def _find_matrix(
@@ -125,4 +131,4 @@ def _find_matrix(
                 f"{index.folder}: {module} is quantized, but config.json has no quantization_config and "
                 f"there is no {' or '.join(SIDE_FILES)}. Download the model's JSON files."
             )
-    return _find_floats(index, f"{module}.weight", shape)
+    return _find_floats(index, config, f"{module}.weight", shape)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from loaders.checkpoint.exl3 import CODEBOOK_NAMES, find_exl3
 from loaders.checkpoint.tensor_index import SCALES_NAMES, VALUES_NAMES, TensorIndex, check_tensor
 from loaders.errors import ModelFolderError
 from loaders.files.model_folder import read_json_object
@@ -41,7 +42,8 @@ def stored_format(
     for expert in range(matrix.linear.num_matrices):
         module = index.stored_module(matrix.module(expert))
         values, scales = index.peek(module, VALUES_NAMES), index.peek(module, SCALES_NAMES)
-        examples[values and (values.dtype, values.shape), scales and scales.shape] = module
+        codebooks = tuple(name for name in CODEBOOK_NAMES if index.peek(module, [name]))
+        examples[values and (values.dtype, values.shape), scales and scales.shape, codebooks] = module
 
     def format_of(module: str) -> WeightFormat | None:
         plain = index.peek(module, ["weight"])
@@ -78,6 +80,8 @@ def find_quantized(
 ) -> StoredTensor:
     if weight_format.stored_as == "nibbles":
         return _find_fp4(index, module, shape, weight_format)
+    if weight_format.stored_as == "exl3":
+        return find_exl3(index, module, shape, weight_format)
     rows, columns = shape
     per_word = 32 // weight_format.bits
     row_words, column_words = ceil(rows / per_word), ceil(columns / per_word)

@@ -13,15 +13,16 @@ from loaders.models.spec import EMBEDDING, LM_HEAD, MTP, ModelSpec
 from loaders.models.tensor_info import TensorInfo
 from loaders.models.tensors import name_variants
 
-VALUES_NAMES = ("qweight", "weight_packed", "weight")
-SCALES_NAMES = ("scales", "weight_scale", "weight_scale_inv")
+VALUES_NAMES = ("qweight", "weight_packed", "weight", "trellis")
+SCALES_NAMES = ("scales", "weight_scale", "weight_scale_inv", "svh", "sv")
 # The encoders of images and sound, their projectors, and the head for multi-token prediction.
 OUTSIDE_THE_DECODER = re.compile(
     r"(?:^|\.)(?:visual|(?:vision|audio)_\w+|embed_(?:vision|audio)|multi_modal_projector|mtp)\."
 )
 # Every decoder layer has one of these matrices, while LoRA files do not.
 _DECODER_LAYER = re.compile(
-    r"(.*\.|)layers\.[0-9]+\.(?:self_attn\.o_proj|linear_attn\.out_proj)\.(?:weight|qweight|weight_packed)"
+    r"(.*\.|)layers\.[0-9]+\.(?:self_attn\.o_proj|linear_attn\.out_proj)\."
+    r"(?:weight|qweight|weight_packed|trellis)"
 )
 
 

@@ -20,7 +20,7 @@ from loaders.models.weight_format import DOWNLOAD_ADVICE
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference; each may be sharded
 _NOT_THE_MODEL = ("training_args", "optimizer", "scheduler", "adapter_model")  # a trainer's other .bin files
-_FORMATS_BY_SUFFIX = {".q_invperm": "EXL2", ".trellis": "EXL3", ".W_q": "HQQ", ".biases": "MLX"}
+_FORMATS_BY_SUFFIX = {".q_invperm": "EXL2", ".W_q": "HQQ", ".biases": "MLX"}
 _FORMATS_BY_SUFFIX |= {".weight.absmax": "bitsandbytes", ".SCB": "bitsandbytes"}
 
 

@@ -50,6 +50,10 @@ class QuantizationConfig(NamedTuple):
     exclusions: list[Rule]
     named_experts: list[int]  # a few of the experts that the settings single out
 
+    @property
+    def is_exl3(self) -> bool:
+        return any(scheme.weight_format and scheme.weight_format.kind == "exl3" for scheme in self.schemes)
+
     def declared_format(self, spec: ModelSpec, matrix: StoredMatrix) -> WeightFormat | None:
         """Experts that differ are held as floats. Matching all of them against every rule would be slow."""
         experts = {0, *(expert for expert in self.named_experts if expert < matrix.linear.num_matrices)}

@@ -1,5 +1,6 @@
 """Reads each quantizer's settings as schemes, which give modules their formats, and as exclusions."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -12,7 +13,7 @@ from msgspec.structs import replace
 from loaders.models.module_patterns import Rule, containing, listed, matching, unlisted, wildcards
 from loaders.models.rope import Count
 from loaders.models.spec import LM_HEAD, MTP
-from loaders.models.weight_format import DOWNLOAD_ADVICE, Layout, WeightFormat, WeightKind
+from loaders.models.weight_format import DOWNLOAD_ADVICE, EXL3_BLOCK, Layout, WeightFormat, WeightKind
 
 _OLD_KEYS = {"w_bit": "bits", "wbits": "bits", "q_group_size": "group_size", "groupsize": "group_size"}
 _INTEGER_KINDS: Mapping[float, WeightKind] = {4: "int4", 8: "int8"}
@@ -50,7 +51,7 @@ def read_schemes(settings: _Settings) -> _Result:
     if method not in _QUANTIZERS:
         if not method and settings.keys() & {"load_in_4bit", "load_in_8bit"}:
             method = "bitsandbytes"
-        name = method.upper() if method in ("exl2", "exl3", "gguf") else method
+        name = method.upper() if method in ("exl2", "gguf") else method
         _refuse(name or "a format with no quant_method, such as MLX's")
     schemes, exclusions = _QUANTIZERS[method](settings)
     excluded = {"awq": containing, "modelopt": wildcards}.get(method, listed)
@@ -302,10 +303,29 @@ def _group_format(group: _Group, weights: _Weights, stored_as: str) -> WeightFor
     return WeightFormat(kind, size, layout, has_zeros=not weights.symmetric, act_order=act_order and size > 0)
 
 
+class _Exl3(msgspec.Struct):
+    bits: Annotated[float, msgspec.Meta(gt=0, le=16)] = 4  # the mean over the layers' matrices
+    head_bits: Annotated[float, msgspec.Meta(gt=0, le=16)] = 6
+
+
+def _read_exl3(settings: _Settings) -> _Result:
+    """These formats serve a plan until the tensors give the real ones, so they round the bits up."""
+    config = convert(settings, _Exl3)
+
+    def of_bits(bits: float) -> WeightFormat:
+        return WeightFormat("exl3", EXL3_BLOCK, "exl3", trellis_bits=min(8, math.ceil(bits)))
+
+    head = Scheme(listed([LM_HEAD]), of_bits(config.head_bits) if config.head_bits <= 8 else None)
+    return [head, Scheme(matching(""), of_bits(config.bits))], [
+        listed(["in_proj_a", "in_proj_b", "in_proj_ba"])
+    ]
+
+
 _QUANTIZERS: Mapping[str, Callable[[_Settings], _Result]] = {
     "auto-round": _read_auto_round,
     "awq": partial(_with_dynamic, _awq_format),
     "compressed-tensors": _read_compressed_tensors,
+    "exl3": _read_exl3,
     "fbgemm-fp8": partial(_with_dynamic, _fp8_format),
     "fp8": partial(_with_dynamic, _fp8_format),
     "gptq": partial(_with_dynamic, _gptq_format),

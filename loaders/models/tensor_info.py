@@ -91,7 +91,8 @@ class StoredTensor(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """A float tensor or a quantized matrix. In every format, axis 0 of each part is the output dimension.
 
     I32 parts are packed: zeros and AWQ's values along the rows, and other values along the columns.
-    U8 values are packed along the columns. A GGUF file's blocks are U8 [rows, bytes of a row].
+    U8 values are packed along the columns. A GGUF file's blocks are U8 [rows, bytes of a row]. EXL3's
+    trellis is the exception: it is [tiles of columns, tiles of rows, words of a tile].
     """
 
     shape: tuple[int, ...]
@@ -106,6 +107,7 @@ class StoredTensor(msgspec.Struct, frozen=True, array_like=True, gc=False):
     row_order: tuple[IndexView, ...] = ()
     column_order: tuple[IndexView, ...] = ()
     negated_exp: bool = False  # The file holds -exp(x) for each value x.
+    input_scales: TensorInfo | None = None  # EXL3's [columns]. Its `scales` are [rows].
 
 
 Checkpoint = dict[str, StoredTensor]  # keyed by the names from `model_tensors`

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from loaders.models.shard import Span
 from loaders.models.weight_format import Formats, WeightFormat, WeightKind
 from loaders.models.weights import Linear, Weights
+from loaders.planner.exl3_packing import Exl3Packing
 from loaders.planner.ggml_packing import GgmlPacking, can_pack
 
 TILE_COLUMNS = 128
@@ -110,7 +111,13 @@ def segments(linear: Linear, formats: Formats) -> list[tuple[Linear, WeightForma
         module: own for module, own in formats if own.stored_as != "ggml" or can_pack(linear.columns)
     }
     runs = groupby((part for part in linear.parts if part.num_rows), lambda part: by_module.get(part.module))
-    return [(linear._replace(parts=tuple(parts)), weight_format) for weight_format, parts in runs]
+    result = []
+    for weight_format, parts in runs:
+        # The experts' kernels take one input for a matrix, and EXL3 rotates it differently for each module.
+        is_apart = linear.routing and weight_format and weight_format.stored_as == "exl3"
+        groups = [(part,) for part in parts] if is_apart else [tuple(parts)]
+        result += [(linear._replace(parts=group), weight_format) for group in groups]
+    return result
 
 
 def linear_bytes(linear: Linear, formats: Formats, itemsize: int) -> int:
@@ -119,6 +126,9 @@ def linear_bytes(linear: Linear, formats: Formats, itemsize: int) -> int:
     for segment, weight_format in segments(linear, formats):
         if weight_format is None:
             size += segment.num_rows * segment.columns.size * itemsize
+            continue
+        if weight_format.stored_as == "exl3":
+            size += Exl3Packing.of(segment, weight_format).nbytes
             continue
         if weight_format.stored_as == "ggml":
             blocks = GgmlPacking.of(weight_format.kind, segment.columns)
@@ -144,6 +154,9 @@ def matmul_scratch_bytes(
         most = 0
         for segment, weight_format in segments(linear, formats):
             if weight_format is None:
+                continue
+            if weight_format.stored_as == "exl3":
+                most = max(most, _exl3_scratch_bytes(segment, weight_format, inputs, itemsize, runs_triton))
                 continue
             size, width = 0, segment.columns.size
             if weight_format.stored_as != "ggml":
@@ -182,6 +195,19 @@ def _segment_packing(segment: Linear, weight_format: WeightFormat, itemsize: int
     return choose_packing(
         segment.columns, segment.stored_columns, weight_format, itemsize, len(segment.parts)
     )
+
+
+def _exl3_scratch_bytes(
+    segment: Linear, weight_format: WeightFormat, inputs: int, itemsize: int, runs_triton: bool
+) -> int:
+    packing = Exl3Packing.of(segment, weight_format)
+    if not runs_triton:
+        return packing.reference_scratch_bytes(inputs)
+    products = inputs * packing.height * itemsize
+    if not segment.routing:
+        partial_sums = min(inputs, MAX_FUSED_ROWS) * packing.height * max_splits(packing.width)
+        products = max(products, 4 * min(SPLIT_K_ELEMENTS, partial_sums))
+    return inputs * len(packing.modules) * packing.width * itemsize + products
 
 
 def _workspace_bytes(width: int, rows: int, inputs: int, itemsize: int, runs_triton: bool) -> int:

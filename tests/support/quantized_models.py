@@ -3,6 +3,7 @@
 import random
 
 from tests.support import families
+from tests.support.exl3 import exl3_folders
 from tests.support.oracle import Oracle
 from tests.support.packers import FORMATS, GPT_OSS, modelopt, quantize_folder, read_tensors
 
@@ -28,6 +29,8 @@ CASES = [
     ("qwen3_next", "fp8-blocks"),
     ("gpt_oss", "mxfp4"),
     ("qwen3_5_moe_text", "modelopt-mixed"),
+    ("gpt_oss", "exl3"),
+    ("qwen3_5_moe_text", "exl3"),
 ]
 
 
@@ -42,6 +45,8 @@ def quantized_folders(parent, tokenizer_folder, model_type, format_name):
     source = families.save_model(
         parent / "source", model_type, tokenizer_folder, **SIZES | FAMILIES[model_type]
     )
+    if format_name == "exl3":
+        return exl3_folders(source, parent)
     if format_name == "mxfp4":
         return quantize_folder(source, parent, GPT_OSS, lambda module: False)
     if format_name == "modelopt-mixed":

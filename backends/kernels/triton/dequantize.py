@@ -12,10 +12,9 @@ from dataclasses import dataclass
 
 import triton
 import triton.language as tl
-from triton.language.target_info import cuda_capability_geq
 
 from backends.kernels.triton import fp4, pairs
-from backends.kernels.triton.hardware import prefetch
+from backends.kernels.triton.hardware import prefetch, uses_wgmma
 from backends.quantization import packed
 from loaders.planner.matrix_memory import TILE_COLUMNS, Packing
 
@@ -193,7 +192,7 @@ def wait_for_wgmma():
 
     See https://github.com/triton-lang/triton/issues/9433.
     """
-    if cuda_capability_geq(9) and not cuda_capability_geq(10):
+    if uses_wgmma():
         tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, False, 1)
 
 

@@ -12,12 +12,14 @@ from torch import Tensor
 
 from backends.kernels.interface import Experts, SharedExpert
 from backends.kernels.triton import expert_kernels, routing
+from backends.kernels.triton.exl3 import Exl3LinearOps, PairTiles
 from backends.kernels.triton.hardware import (
     LARGE_SHARED_MEMORY_BYTES,
     LARGEST_SHARED_MEMORY_BYTES,
     next_power_of_two,
 )
 from backends.kernels.triton.products import Layout, operands
+from backends.quantization.exl3 import Exl3Matrix
 from backends.quantization.packed import Matrix, PackedMatrix, Section, sections
 from loaders.models.ffn import Activation, MoE
 from loaders.models.spec import ModelSpec
@@ -94,8 +96,10 @@ class ExpertOps:
         )
         stacks = experts.weights.gate_up, experts.weights.down
         tile_sizes = _tile_sizes(len(logits), sizes.top_k, sizes.num_experts, isinstance(stacks[0], Tensor))
-        permutes = any(_is_permuted(section) for stack in stacks for _, section in sections(stack))
-        if not (tile_sizes or permutes or cache):
+        all_sections = [section for stack in stacks for _, section in sections(stack)]
+        if any(isinstance(section, Exl3Matrix) for section in all_sections):
+            tile_sizes = tile_sizes or (16,)  # It has no GEMV.
+        if not (tile_sizes or cache or any(map(_is_permuted, all_sections))):
             return routed
         topk_ids = logits.new_empty(len(logits) * sizes.top_k, dtype=torch.int32)
         topk_weights = torch.empty_like(topk_ids, dtype=torch.float32)
@@ -128,6 +132,13 @@ class ExpertOps:
         stages = ["down"] if not activation else ["gate_up"] if len(parts) == 1 else ["gate", "up"]
         output = inputs.new_empty(len(routed.logits) * routed.experts.top_k, width)
         for stage, (rows, section) in zip(stages, parts, strict=True):
+            if isinstance(section, Exl3Matrix):
+                assert routed.sorted_pairs is not None and routed.tiles is not None
+                Exl3LinearOps(self.num_sms, self.shared_memory_bytes, self.hopper).linear_into(
+                    inputs, section, None if bias is None else bias[:, rows], output,
+                    PairTiles(routed.sorted_pairs, routed.tiles), activation if stage == "up" else None,
+                )  # fmt: skip
+                continue
             permuted, (tensors, layout) = _permute_inputs(inputs, section, routed), operands(section)
             biases = (None, 0) if bias is None else (bias[:, rows], bias.stride(0))
             arguments = permuted, tensors, tuple(tensor.stride(0) for tensor in tensors), *biases, output

@@ -15,6 +15,12 @@ def next_power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
 
 
+@triton.constexpr_function
+def uses_wgmma():
+    """Only Hopper has these asynchronous tensor core instructions."""
+    return cuda_capability_geq(9) and not cuda_capability_geq(10)
+
+
 @triton.jit
 def pdl_wait():
     """Waits for the previous kernel, and lets the next one start (programmatic dependent launch).

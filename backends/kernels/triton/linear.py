@@ -11,10 +11,12 @@ from torch import Tensor
 from backends.kernels.fp8 import is_fp8_operand, multiplies_in_fp8
 from backends.kernels.interface import Experts, LinearInput, SharedExpert
 from backends.kernels.triton.dense import DenseLinearOps
+from backends.kernels.triton.exl3 import Exl3LinearOps
 from backends.kernels.triton.experts import ExpertOps, expert_token_counts
 from backends.kernels.triton.fp8 import Fp8LinearOps, fp8_token_counts
 from backends.kernels.triton.ggml import GgmlLinearOps, dequantize, ggml_token_counts
 from backends.kernels.triton.packed import WARM_UP_TOKEN_COUNTS, PackedLinearOps
+from backends.quantization.exl3 import Exl3Matrix
 from backends.quantization.ggml import GgmlMatrix
 from backends.quantization.packed import Matrix, PackedMatrix, sections
 from loaders.models.ffn import Activation
@@ -56,6 +58,10 @@ class TritonLinearOps:
     def _ggml(self) -> GgmlLinearOps:
         return GgmlLinearOps(self.num_sms, self.shared_memory_bytes, self.hopper)
 
+    @property
+    def _exl3(self) -> Exl3LinearOps:
+        return Exl3LinearOps(self.num_sms, self.shared_memory_bytes, self.hopper)
+
     def embedding(self, row_ids: Tensor, table: GgmlMatrix, dtype: torch.dtype) -> Tensor:
         return dequantize(table, dtype, row_ids)
 
@@ -95,6 +101,8 @@ class TritonLinearOps:
             target, section_bias = output[:, rows], None if bias is None else bias[rows]
             if isinstance(section, Tensor):
                 self._dense.linear_into(inputs, section, section_bias, target)
+            elif isinstance(section, Exl3Matrix):
+                self._exl3.linear_into(inputs, section, section_bias, target)
             elif isinstance(section, GgmlMatrix):
                 self._ggml.linear_into(inputs, section, section_bias, target)
             elif self.fp8_activations and is_fp8_operand(section):

@@ -21,6 +21,7 @@ from loaders.planner.matrix_memory import (
     MAX_TILE_ROWS,
     SPLIT_K_ELEMENTS,
     TILE_COLUMNS,
+    max_splits,
 )
 
 _TOKEN_TILES = (16, 32, 64, MAX_TILE_ROWS)
@@ -29,7 +30,7 @@ _WAVE_ROWS = 1024  # with 2,048 tokens, the dense gated GEMM has about one tile 
 WARM_UP_TOKEN_COUNTS = (1, 2, *_TOKEN_TILES, MAX_FUSED_ROWS + 1)
 
 
-class _Tiles(NamedTuple):
+class GemmTiles(NamedTuple):
     tokens: int
     rows: int
     warps: int
@@ -142,24 +143,31 @@ class PackedLinearOps:
                 parts, bias, output, output.stride(0), rows, splits, _BLOCK, launch_pdl=self.hopper
             )
 
-    def _tiles(self, num_tokens: int, matrix: PackedMatrix, itemsize: int) -> _Tiles:
-        """A small batch leaves most SMs idle, so K is split. The split depends only on the tile size."""
-        tokens = next((size for size in _TOKEN_TILES if num_tokens <= size), MAX_TILE_ROWS)
-        if itemsize == 4:  # tensor cores do not multiply float32 exactly
-            rows, warps, stages = 32, 4 if tokens <= 32 else 8, 2
-        elif tokens <= 64:
-            rows, warps, stages = 64, 4, 4 if tokens < 64 else 3
-        else:
-            rows, warps, stages = 128, 8, 3 if self.shared_memory_bytes >= LARGE_SHARED_MEMORY_BYTES else 2
-        programs, max_tokens = 4 * self.num_sms, tokens
-        if tokens == MAX_TILE_ROWS:  # one such program fills an SM
-            programs, max_tokens = self.num_sms, MAX_FUSED_ROWS
-        splits = min(
-            matrix.packing.max_splits,
-            programs // math.ceil(matrix.shape[0] / rows),
-            SPLIT_K_ELEMENTS // (max_tokens * matrix.shape[0]),
-        )
-        return _Tiles(tokens, rows, warps, stages, max(1, splits))
+    def _tiles(self, num_tokens: int, matrix: PackedMatrix, itemsize: int) -> GemmTiles:
+        sizes = num_tokens, matrix.shape[0], matrix.packing.width, itemsize
+        return gemm_tiles(*sizes, self.num_sms, self.shared_memory_bytes)
+
+
+def gemm_tiles(
+    num_tokens: int, height: int, width: int, itemsize: int, num_sms: int, shared_memory_bytes: int
+) -> GemmTiles:
+    """A small batch leaves most SMs idle, so K is split. The split depends only on the tile size."""
+    tokens = next((size for size in _TOKEN_TILES if num_tokens <= size), MAX_TILE_ROWS)
+    if itemsize == 4:  # tensor cores do not multiply float32 exactly
+        rows, warps, stages = 32, 4 if tokens <= 32 else 8, 2
+    elif tokens <= 64:
+        rows, warps, stages = 64, 4, 4 if tokens < 64 else 3
+    else:
+        rows, warps, stages = 128, 8, 3 if shared_memory_bytes >= LARGE_SHARED_MEMORY_BYTES else 2
+    programs, max_tokens = 4 * num_sms, tokens
+    if tokens == MAX_TILE_ROWS:  # one such program fills an SM
+        programs, max_tokens = num_sms, MAX_FUSED_ROWS
+    splits = min(
+        max_splits(width),
+        programs // math.ceil(height / rows),
+        SPLIT_K_ELEMENTS // (max_tokens * height),
+    )
+    return GemmTiles(tokens, rows, warps, stages, max(1, splits))
 
 
 def _is_skinny(inputs: Tensor, matrix: PackedMatrix) -> bool:

@@ -59,6 +59,19 @@ def spread_bytes(words, HALF: tl.constexpr):
 
 
 @triton.jit
+def transpose(first, second):
+    """Returns the pair of the two low halves, and that of the two high halves."""
+    if cuda_capability_geq(8):
+        result = tl.inline_asm_elementwise(
+            "{ .reg .b16 a, b, c, d; mov.b32 {a, b}, $2; mov.b32 {c, d}, $3; mov.b32 $0, {a, c}; "
+            "mov.b32 $1, {b, d}; }", "=r,=r,r,r", [first, second], (tl.int32, tl.int32), True, 1,
+        )  # fmt: skip
+    else:
+        result = first & 0xFFFF | second << 16, first >> 16 & 0xFFFF | second >> 16 << 16
+    return result
+
+
+@triton.jit
 def mma(a, b, c, DTYPE: tl.constexpr):
     """Returns `a @ b + c` for each warp, where `a` is 16 x 16, `b` is 16 x 8, and `c` is in float32.
 

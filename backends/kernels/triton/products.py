@@ -12,7 +12,7 @@ from torch import Tensor
 from backends.kernels.triton import dequantize, ggml_decode, ggml_dots
 from backends.kernels.triton.hardware import prefetch
 from backends.quantization.ggml import GgmlMatrix
-from backends.quantization.packed import Section
+from backends.quantization.packed import PackedMatrix, Section
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ def operands(section: Section) -> tuple[tuple[Tensor, ...], Layout]:
     if isinstance(section, GgmlMatrix):
         planes, layout = ggml_decode.operands(section)
         return planes, Layout(layout.columns, layout.columns, format=layout)
+    assert isinstance(section, PackedMatrix)
     packing = section.packing
     columns = packing.width if packing.orders else packing.columns
     tensors = section.words, section.scales, section.plane_groups if packing.uneven else section.scales

@@ -175,7 +175,7 @@ def test_bin_files_are_checked_among_unrelated_files_and_without_torch(folder):
 
 @pytest.mark.parametrize(
     ("file", "mark", "name"),
-    [("output.safetensors", "q_invperm", "EXL2"), ("model.safetensors", "trellis", "EXL3")],
+    [("output.safetensors", "q_invperm", "EXL2"), ("model.safetensors", "W_q", "HQQ")],
 )
 def test_formats_that_config_json_does_not_declare(tiny_folder, tmp_path, file, mark, name):
     folder = copy_with(tiny_folder, tmp_path / "model", None)

@@ -219,7 +219,6 @@ def test_quantizing_while_loading_spares_the_sensitive_matrices():
     ("stated", "name"),
     [
         ({"quant_method": "exl2", "bits": 4.65}, "EXL2"),
-        ({"quant_method": "exl3"}, "EXL3"),
         ({"load_in_4bit": True}, "bitsandbytes"),
         ({"quant_method": "quark"}, "quark"),
         (modelopt("W4A8_AWQ"), "ModelOpt's W4A8_AWQ"),

@@ -112,17 +112,10 @@ def _prefetch_step(tensor, row_ids, step, ROW_WORDS: tl.constexpr):
 
 
 @triton.jit
-def thread_tokens(WARPS: tl.constexpr):
-    """Returns which of 8 tokens each thread loads."""
-    return tl.arange(0, 32 * WARPS) // 4 % 8
-
-
-@triton.jit
-def dots(input_rows, matrix, first, second, rows, LAYOUT: tl.constexpr, WAIT: tl.constexpr):
+def _dots(input_rows, matrix, first, second, rows, LAYOUT: tl.constexpr):
     """Returns two float32 [8, 16]: the products of 8 tokens with 16 rows from `first` and 16 from `second`.
 
-    `input_rows` points to the inputs of `thread_tokens`. With WAIT, this calls `pdl_wait` once it has asked
-    for the first weights.
+    `input_rows` points to each thread's token. This calls `pdl_wait` once it has asked for the first weights.
     """
     FORMAT: tl.constexpr = LAYOUT.format
     DTYPE: tl.constexpr = input_rows.dtype.element_ty
@@ -142,8 +135,7 @@ def dots(input_rows, matrix, first, second, rows, LAYOUT: tl.constexpr, WAIT: tl
         _prefetch_step(matrix[1], prefetched, part, SCALE_WORDS)
     for ahead in tl.static_range(1, _PREFETCHED_STEPS + 1):
         _prefetch_step(matrix[0], prefetched, ahead, ROW_WORDS)
-    if WAIT:
-        pdl_wait()
+    pdl_wait()
 
     zeros = tl.zeros((THREADS,), tl.float32)
     acc, next_acc = (zeros, zeros, zeros, zeros), (zeros, zeros, zeros, zeros)
@@ -176,8 +168,8 @@ def skinny_gemm(
     """One program per 32 rows. With an ACTIVATION, half are the gate's and half the up projection's."""
     first = tl.program_id(0) * (_HALF_ROWS if ACTIVATION is not None else 2 * _HALF_ROWS)
     second = first + (rows // 2 if ACTIVATION is not None else _HALF_ROWS)
-    input_rows = inputs + tl.minimum(thread_tokens(WARPS), num_tokens - 1) * LAYOUT.columns
-    halves = dots(input_rows, matrix, first, second, rows, LAYOUT, True)
+    input_rows = inputs + tl.minimum(tl.arange(0, 32 * WARPS) // 4 % 8, num_tokens - 1) * LAYOUT.columns
+    halves = _dots(input_rows, matrix, first, second, rows, LAYOUT)
     tokens, row_ids = tl.arange(0, 8)[:, None], first + tl.arange(0, _HALF_ROWS)[None, :]
     output += tokens * output_stride
     if ACTIVATION is not None:

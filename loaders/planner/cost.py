@@ -155,7 +155,7 @@ def _fetch_s(demand: Demand, estimate: ShardEstimate, tokens: float) -> float:
     # A search rates its candidates before their spare memory has gone to the expert cache.
     if offload.expert_slots == sizer.layer_experts:
         uncached_bytes -= max(0, estimate.spare_bytes - estimate.cache_bytes(demand.required_cache_tokens))
-    needed = 1 - (1 - moe.top_k / moe.num_experts) ** tokens
+    needed: float = 1 - (1 - moe.top_k / moe.num_experts) ** tokens
     return needed * max(0, uncached_bytes) / estimate.budget.device.host_link_bytes_per_s
 
 

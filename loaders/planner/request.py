@@ -218,7 +218,7 @@ class Demand(msgspec.Struct, frozen=True, dict=True):
     def with_context(self, tokens: int) -> "Demand":
         """Raises max_seq_len as far as allowed. Beyond a useful context, it brings a useful batch along."""
         tokens = min(tokens, self.max_context_beside_deferred)
-        if self.offload_bounds:
+        if self.offload_bounds and self.may_offload:  # Beside a fixed count of layers, memory may be left.
             tokens = min(tokens, LONG_CONTEXT_TOKENS)
         if self.is_running or tokens <= self.context_tokens:
             return self

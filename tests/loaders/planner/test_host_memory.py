@@ -97,6 +97,11 @@ def test_a_count_of_layers_is_followed(count, layers):
     assert (shard.offload.layers, shard.offload.tables) == (tuple(range(layers)), ())
 
 
+def test_a_count_of_layers_costs_no_context_if_the_model_fits_without_it():
+    plan = plan_with_ram("24", 64, model("oss-20B", cpu_moe_offload_layers=4))
+    assert plan.models[0].limits.max_seq_len == 131072
+
+
 @pytest.mark.parametrize(
     ("shape", "settings", "cause"),
     [

@@ -27,7 +27,7 @@ from loaders.checkpoint.config_file import parse_model_spec
 from loaders.models.spec import LM_HEAD, ModelSpec
 from loaders.models.weights import Linear
 from scripts.random_gguf import GGUF_QUANTIZATIONS, write_gguf
-from scripts.random_weights import GROUP_SIZE, RandomModelError, write_weights
+from scripts.random_weights import EXL3_BITS, GROUP_SIZE, RandomModelError, write_weights
 
 SHAPES_FOLDER = Path(__file__).resolve().parent.parent / "examples" / "shapes"
 DTYPES = ("bfloat16", "float16", "float32")
@@ -40,6 +40,7 @@ QUANTIZATIONS: Mapping[str, Mapping[str, Any]] = {
         "zero_point": True,
         "version": "gemm",
     },
+    "exl3": {"quant_method": "exl3", "bits": EXL3_BITS, "head_bits": 16, "codebook": "mul1"},
 }
 SIZE_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
 DEFAULT_TOKEN_IDS = {"bos_token_id": 1, "eos_token_id": 2}

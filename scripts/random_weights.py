@@ -15,8 +15,10 @@ from safetensors.torch import save_file
 from loaders.models.mixers import Attention
 from loaders.models.spec import MTP, ModelSpec
 from loaders.models.tensors import TensorSpec, model_tensors
+from loaders.models.weight_format import EXL3_BLOCK, EXL3_TILE
 
 GROUP_SIZE = 128
+EXL3_BITS = 4
 
 _LOGIT_DEVIATION = 2.0
 # Sharp attention makes the output depend on positions; a damped output keeps deep stacks from
@@ -53,12 +55,15 @@ class RandomTensor:
     shape: tuple[int, ...]
     deviation: float
     mean: float = 0.0
-    packed_as: str | None = None  # gptq, awq or mxfp4
+    packed_as: str | None = None  # gptq, awq, mxfp4 or exl3
 
     def size_bytes(self, dtype: torch.dtype) -> int:
         count = prod(self.shape)
         if not self.packed_as:
             return count * dtype.itemsize
+        if self.packed_as == "exl3":
+            rows, columns = (size + -size % EXL3_BLOCK for size in self.shape)
+            return rows * columns * EXL3_BITS // 8 + 2 * (rows + columns) + 4
         if self.packed_as == "mxfp4":
             return count // 2 + count // _MXFP4_GROUP_SIZE
         return count // 2 + count // GROUP_SIZE * 5 // 2 + 4 * self.shape[1] * (self.packed_as == "gptq")
@@ -118,7 +123,7 @@ def _stack_experts(
     """The gate's and the up projection's rows are alike, so their order in a stack does not matter."""
     for tensor in tensors:
         match = _EXPERT.fullmatch(tensor.name)
-        if not match or tensor.packed_as in ("gptq", "awq"):
+        if not match or tensor.packed_as in ("gptq", "awq", "exl3"):
             yield tensor
             continue
         experts, index, projection, kind = match.groups()
@@ -135,7 +140,8 @@ def _generate(
     tensor: RandomTensor, dtype: torch.dtype, generator: torch.Generator
 ) -> dict[str, torch.Tensor]:
     if tensor.packed_as:
-        return (_generate_mxfp4 if tensor.packed_as == "mxfp4" else _generate_int4)(tensor, generator)
+        generate = {"mxfp4": _generate_mxfp4, "exl3": _generate_exl3}.get(tensor.packed_as, _generate_int4)
+        return generate(tensor, generator)
     values = torch.empty(tensor.shape, dtype=dtype, device=generator.device)
     return {tensor.name: values.normal_(tensor.mean, tensor.deviation, generator=generator).cpu()}
 
@@ -157,6 +163,21 @@ def _generate_int4(tensor: RandomTensor, generator: torch.Generator) -> dict[str
     }
     if is_gptq:
         parts["g_idx"] = torch.arange(columns, dtype=torch.int32) // GROUP_SIZE
+    return {tensor.name.removesuffix("weight") + part: values for part, values in parts.items()}
+
+
+def _generate_exl3(tensor: RandomTensor, generator: torch.Generator) -> dict[str, torch.Tensor]:
+    """Any bits are a valid trellis, and the mul1 codebook gives them a deviation of about 1."""
+    (rows, columns), device = (size + -size % EXL3_BLOCK for size in tensor.shape), generator.device
+    shape = columns // EXL3_TILE, rows // EXL3_TILE, EXL3_TILE * EXL3_BITS
+    trellis = torch.randint(-(2**15), 2**15, shape, dtype=torch.int16, device=device, generator=generator)
+    signs = torch.randn(columns + rows, device=device, generator=generator).sign().half().cpu()
+    parts = {
+        "trellis": trellis.cpu(),
+        "suh": signs[:columns] * tensor.deviation,
+        "svh": signs[columns:].clone(),
+        "mul1": torch.tensor(0, dtype=torch.int32),
+    }
     return {tensor.name.removesuffix("weight") + part: values for part, values in parts.items()}
 
 

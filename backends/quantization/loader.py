@@ -75,7 +75,9 @@ class MatrixLoader:
     def _segment(self, linear: Linear, weight_format: WeightFormat | None, prefix: str) -> Section:
         if weight_format is None:
             return self._dense(linear, prefix)
-        load = {"ggml": self._ggml, "exl3": self._exl3}.get(weight_format.stored_as, self._packed)
+        if weight_format.stored_as == "exl3":
+            return self._exl3(linear, weight_format, prefix)
+        load = self._ggml if weight_format.stored_as == "ggml" else self._packed
         return load(linear, weight_format, prefix)
 
     def _dense(self, linear: Linear, prefix: str) -> Tensor:

@@ -166,12 +166,11 @@ def load_tile(
     else:
         tile_words = words + (row_ids * (width // _TILE) + start // _TILE) * (_TILE // FORMAT.codes_per_word)
         row_scales = scales + row_ids * groups * FORMAT.scale_words
-        stripes = ()
-        for stripe in tl.static_range(4):
-            stripes += (
-                _load_stripe(tile_words, row_scales, plane_groups, start, groups, stripe, DTYPE, FORMAT),
-            )
-        weights = _concatenate(_concatenate(stripes[0], stripes[1]), _concatenate(stripes[2], stripes[3]))
+        first = _load_stripe(tile_words, row_scales, plane_groups, start, groups, 0, DTYPE, FORMAT)
+        second = _load_stripe(tile_words, row_scales, plane_groups, start, groups, 1, DTYPE, FORMAT)
+        third = _load_stripe(tile_words, row_scales, plane_groups, start, groups, 2, DTYPE, FORMAT)
+        fourth = _load_stripe(tile_words, row_scales, plane_groups, start, groups, 3, DTYPE, FORMAT)
+        weights = _concatenate(_concatenate(first, second), _concatenate(third, fourth))
     return weights
 
 

@@ -39,7 +39,7 @@ def _load_chunk(matrix, row_ids, quads, LAYOUT: tl.constexpr):
             scale_words = dequantize.load_scale_words(
                 row_scales, plane_groups, columns, LAYOUT.groups, FORMAT
             )
-        by_stripe += (scale_words,)
+        by_stripe += (scale_words,)  # type: ignore[assignment]
     return codes, by_stripe
 
 
@@ -47,7 +47,7 @@ def _load_chunk(matrix, row_ids, quads, LAYOUT: tl.constexpr):
 def _load_chunks(matrix, row_ids, quads, LAYOUT: tl.constexpr):
     chunks = ()
     for index in tl.static_range(len(row_ids)):
-        chunks += (_load_chunk(matrix, row_ids[index], quads, LAYOUT),)
+        chunks += (_load_chunk(matrix, row_ids[index], quads, LAYOUT),)  # type: ignore[assignment]
     return chunks
 
 
@@ -59,7 +59,8 @@ def _load_inputs(input_rows, quads, LAYOUT: tl.constexpr):
     for stripe in tl.static_range(FORMAT.codes_per_word // 2):
         first = tl.multiple_of(dequantize.stripe_column(quads, stripe, FORMAT) // 2, 4)
         offsets = first[:, None] + tl.arange(0, 4)[None, :]
-        stripes += (pairs.split_four(tl.load(rows + offsets, offsets < LAYOUT.columns // 2, 0)),)
+        values = tl.load(rows + offsets, offsets < LAYOUT.columns // 2, 0)
+        stripes += (pairs.split_four(values),)  # type: ignore[assignment]
     return stripes
 
 
@@ -76,7 +77,9 @@ def _stripe_pairs(
             steps = dequantize.pair_steps(words[2 * STRIPE + index // 2], zero, index % 2, DTYPE, FORMAT)
         else:
             steps = dequantize.pair_steps(words[index], zero, STRIPE, DTYPE, FORMAT)
-        result += (dequantize.scale_pairs(steps, scale, DTYPE) if SCALED else steps,)
+        if SCALED:
+            steps = dequantize.scale_pairs(steps, scale, DTYPE)
+        result += (steps,)  # type: ignore[assignment]
     return result
 
 
@@ -126,7 +129,7 @@ def _dots(input_rows, matrix, first, second, rows, LAYOUT: tl.constexpr):
     threads, row_ids = tl.arange(0, THREADS), ()
     for index in tl.static_range(4):
         start = (second if index % 2 else first) + index // 2 * 8
-        row_ids += (tl.minimum(start + threads // 4 % 8, rows - 1),)
+        row_ids += (tl.minimum(start + threads // 4 % 8, rows - 1),)  # type: ignore[assignment]
     quads = threads // 32 * 4 + threads % 4
     chunks = _load_chunks(matrix, row_ids, quads, LAYOUT)
     prefetched = threads // WARPS

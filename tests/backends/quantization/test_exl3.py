@@ -14,6 +14,7 @@ from loaders.errors import ModelFolderError
 from loaders.models.shard import Span
 from loaders.models.weights import Linear, Part
 from loaders.planner.matrix_memory import linear_bytes
+from scripts.random_model import make_random_model, read_shape
 from tests.support import families
 from tests.support.engine import load, scored
 from tests.support.exl3 import CODEBOOKS, CONFIG, exl3_folders, load_random, random_module, vectors
@@ -94,6 +95,13 @@ def test_logprobs_equal_transformers(tmp_path, tiny_folder, model_type):
     packed, floats = exl3_folders(source, tmp_path)
     tokens, logprobs = scored(load(packed)[0], PROMPT, 3)
     assert logprobs == pytest.approx(Oracle(floats).chosen_logprobs(tokens), abs=1e-3)
+
+
+def test_the_benchmarks_random_model_keeps_the_variance_of_its_inputs(tmp_path):
+    reader = open_folder(make_random_model(read_shape("tiny"), tmp_path / "model", quantized="exl3"))
+    values = reader.read(f"{DOWN}.weight")
+    assert reader.checkpoint[f"{DOWN}.weight"].weight_format.trellis_bits == 4
+    assert values.var().item() * values.shape[1] == pytest.approx(1, rel=0.1)
 
 
 def test_a_tied_model_uses_its_quantized_head_without_a_warning(folders, tmp_path):

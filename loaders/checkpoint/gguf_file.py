@@ -61,7 +61,9 @@ class GgufModel(msgspec.Struct, frozen=True, dict=True):
         try:
             return msgspec.convert(own, kind)
         except msgspec.ValidationError as error:
-            raise ModelFolderError(f"{self.name}, under {prefix!r}: {error}. Convert it again.") from None
+            raise ModelFolderError(
+                f"{self.name}, under {prefix!r}: {error!s:.300}. Convert it again."
+            ) from None
 
     def read_array(self, key: str, item_type: type[T]) -> list[T]:
         """A missing array is empty."""

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
 
 from loaders.errors import ModelFolderError
+from loaders.files.model_folder import TRAINER_FILES
 
 _PART = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE)
 _QUANTIZATION = re.compile(
@@ -49,7 +50,8 @@ def gguf_models(file_names: Iterable[str]) -> dict[str, str]:
 
 def holds_only_gguf(file_names: Iterable[str]) -> bool:
     """Beside safetensors or pickled weights, a GGUF file is used only if it is asked for."""
-    suffixes = {PurePosixPath(name).suffix.lower() for name in file_names}
+    paths = map(PurePosixPath, file_names)
+    suffixes = {path.suffix.lower() for path in paths if not path.name.startswith(TRAINER_FILES)}
     return ".gguf" in suffixes and suffixes.isdisjoint((".safetensors", ".bin"))
 
 

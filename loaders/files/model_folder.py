@@ -10,6 +10,8 @@ from typing import Any, BinaryIO
 from loaders.errors import ModelFolderError
 from loaders.files.text import decode_text
 
+# A trainer's other .bin and .safetensors files begin with these.
+TRAINER_FILES = ("training_args", "optimizer", "scheduler", "adapter_model")
 _LFS_POINTER_START = b"version https://git-lfs"
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from loaders.checkpoint.gguf_file import is_gguf
+from loaders.checkpoint.gguf_file import SUMMARY_SUFFIX, is_gguf
 from loaders.checkpoint.weight_files import WEIGHT_FILES, shard_names
 from loaders.errors import ModelFolderError
 from loaders.files.folder_names import abbreviate, list_model_folders
@@ -17,7 +17,7 @@ from loaders.files.gguf_names import (
     list_files,
     split_quantization,
 )
-from loaders.files.model_folder import read_text
+from loaders.files.model_folder import open_model_file, read_text
 from loaders.models.quantization_config import SIDE_FILES
 from loaders.settings.model import DraftSettings, EmbeddingSettings, ModelSettings
 from loaders.sources.gguf_hub import cached_gguf, download_gguf, fetch_summaries, fetch_summary
@@ -108,11 +108,16 @@ def _locate(model_dir: Path, name: str | None, key: str, download: str) -> Path:
     folder = model_dir / source
     if folder.is_dir():
         files = list_files(folder := _resolve_snapshot(folder, key))
-        is_gguf_folder = quantization or holds_only_gguf(files)
-        return folder / choose_model(source, files, quantization) if is_gguf_folder else folder
+        if not (quantization or holds_only_gguf(files)):
+            return folder
+        file = folder / choose_model(source, files, quantization)
+        # It may be missing or a broken link, and would then be taken for a folder.
+        with open_model_file(file, "Download it again."):
+            return file
     if folder.is_symlink() and not folder.exists():
         raise ModelFolderError(f"{folder} is a link to {folder.readlink()}, which does not exist.")
-    if is_gguf(folder) and not quantization:
+    # A summary is unchecked and names other files by path, so only those that `fetch_summary` wrote are read.
+    if is_gguf(folder) and not quantization and folder.suffix != SUMMARY_SUFFIX:
         return folder
     if folder.exists():
         raise ModelFolderError(f"{key}_name is {name}, but {folder} is not a folder.")

@@ -142,6 +142,13 @@ def test_what_gpuloom_would_compute_wrongly_is_refused_by_name(tmp_path, changes
         load_all(write_gguf(tmp_path / "odd.gguf", **changes))
 
 
+def test_an_error_quotes_only_the_start_of_a_long_value(tmp_path):
+    path = write_gguf(tmp_path / "m.gguf", metadata={"llama.rope.scaling.type": "\x1b" + "x" * 5000})
+    with pytest.raises(ModelFolderError) as refusal:
+        read_model_spec(path)
+    assert len(str(refusal.value)) < 1000 and str(refusal.value).isprintable()
+
+
 def test_a_split_set_needs_all_of_its_own_parts(tmp_path):
     first = write_gguf(tmp_path / "m.gguf", tensors_per_part=8)
     _, second, third = sorted(tmp_path.iterdir())

@@ -2,11 +2,13 @@
 
 import json
 
+import msgspec
 import pytest
 
 from daemon.config.load import load_config
 from daemon.reconciler.desired_state import DesiredState
 from daemon.reconciler.resolve import read_model_files, resolve_model
+from loaders.checkpoint.gguf_file import SUMMARY_SUFFIX, open_gguf
 from loaders.errors import ModelFolderError
 from loaders.files.folder_names import list_model_folders, safe_relative_path
 from loaders.files.gguf_names import gguf_models
@@ -86,6 +88,34 @@ def test_a_file_a_folder_and_one_quantization_of_a_folder(tmp_path, repository):
     assert all(map(locate, list_model_folders(tmp_path)))
     with pytest.raises(ModelFolderError, match="is a GGUF model"):
         locate_embedder(EmbeddingSettings(embedding_model_name=str(tmp_path / "one")), download="config")
+
+
+def resolve_in(model_dir, name):
+    return resolve_model(ModelSettings(model_dir=model_dir, model_name=name), "config")
+
+
+@pytest.mark.parametrize("other", ["training_args.bin", "adapter_model.safetensors"])
+def test_a_trainers_files_do_not_hide_the_gguf_file_beside_them(tmp_path, other):
+    file = write_gguf(tmp_path / "tuned/m.gguf")
+    file.with_name(other).touch()
+    assert resolve_in(tmp_path, "tuned").folder == file and list_model_folders(tmp_path) == ["tuned"]
+
+
+def test_a_folder_whose_first_file_is_missing_names_it(tmp_path):
+    (first := write_gguf(tmp_path / "m/m.gguf", tensors_per_part=12)).unlink()
+    with pytest.raises(ModelFolderError, match=f"{first.name}: No such file"):
+        resolve_in(tmp_path, "m")
+    first.symlink_to("../blobs/0123")
+    with pytest.raises(ModelFolderError, match=f"{first.name} is a link to .* does not exist"):
+        resolve_in(tmp_path, "m")
+
+
+def test_a_summary_in_model_dir_cannot_stand_for_a_file_outside_it(tmp_path):
+    outside = open_gguf(write_gguf(tmp_path / "outside.gguf"))
+    (model_dir := tmp_path / "models").mkdir()
+    (model_dir / f"m{SUMMARY_SUFFIX}").write_bytes(msgspec.msgpack.encode(outside))
+    with pytest.raises(ModelFolderError, match="is not a folder"):
+        resolve_in(model_dir, f"m{SUMMARY_SUFFIX}")
 
 
 @pytest.mark.parametrize("name", ["..:Q8_0", "..:other/m", "m/..:Q8_0"])

@@ -14,12 +14,11 @@ from safetensors import SafetensorError, safe_open
 
 from loaders.checkpoint.pickled import list_pickled_tensors
 from loaders.errors import ModelFolderError
-from loaders.files.model_folder import open_model_file, read_json_object
+from loaders.files.model_folder import TRAINER_FILES, open_model_file, read_json_object
 from loaders.models.tensor_info import FileVersion, TensorInfo
 from loaders.models.weight_format import DOWNLOAD_ADVICE
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference; each may be sharded
-_NOT_THE_MODEL = ("training_args", "optimizer", "scheduler", "adapter_model")  # a trainer's other .bin files
 _FORMATS_BY_SUFFIX = {".q_invperm": "EXL2", ".W_q": "HQQ", ".biases": "MLX"}
 _FORMATS_BY_SUFFIX |= {".weight.absmax": "bitsandbytes", ".SCB": "bitsandbytes"}
 
@@ -38,7 +37,7 @@ def weight_file_sets(folder: Path) -> Iterator[list[Path]]:
         if os.path.lexists(folder / f"{name}.index.json"):
             yield [folder / shard for shard in shard_names(folder, name)]
         others = sorted(folder.glob(f"*{Path(name).suffix}"))
-        if others := [path for path in others if not path.name.startswith((".", *_NOT_THE_MODEL))]:
+        if others := [path for path in others if not path.name.startswith((".", *TRAINER_FILES))]:
             yield others
 
 

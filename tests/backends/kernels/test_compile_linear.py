@@ -16,7 +16,7 @@ from loaders.planner.matrix_memory import choose_packing
 from tests.support.compiling import SHARED_MEMORY_BYTES, assert_all_fit, compile_only, kernel_names
 from tests.support.matrix_cases import STORED_FORMATS
 
-ALL_TOKEN_COUNTS = (1, 16, 32, 64, 256, 300)
+ALL_TOKEN_COUNTS = (1, 4, 16, 32, 64, 256, 300)
 
 
 def linear_ops(capability):
@@ -47,7 +47,7 @@ def test_every_kernel_compiles(monkeypatch, capability):
         ops.gated(gate_up[:256], gate_up, "silu")
     assert fused == (capability in (90, 100))
     matrix = empty("int8 by 128, act-order", torch.bfloat16, 1, 64, 1024)[0]
-    for rows in (1, 16, 300):
+    for rows in (4, 16, 300):
         ops.linear(torch.empty(rows, 1024, dtype=torch.bfloat16), matrix)
     ops.linear(torch.empty(1, 5120, dtype=torch.bfloat16), torch.empty(8, 5120, dtype=torch.bfloat16))
     for rows in (1, 300):

@@ -3,21 +3,18 @@
 import pytest
 import torch
 
-from backends.kernels.linear import ReferenceLinearOps
 from loaders.models.shard import Span
+from tests.backends.kernels.test_triton_linear import ON_GPU, REFERENCE, assert_close
 from tests.support.interpreter import INTERPRETED, run_interpreted
 from tests.support.matrix_cases import STORED_FORMATS, MatrixCase, stored_format
 
-ON_GPU = torch.cuda.is_available()
 DTYPES = [torch.bfloat16, torch.float16] if ON_GPU else [torch.float16]  # the interpreter has no bfloat16
-TOLERANCES = {torch.bfloat16: 8e-3, torch.float16: 1e-3, torch.float32: 1e-5}
 FORMATS = STORED_FORMATS | {
     "int4 by 16": stored_format("int4", 16, has_zeros=True),
     "int4 by row": stored_format("int4", 0, has_zeros=True),
     "int8 by 64": stored_format("int8", 64, has_zeros=True),
     "fp8 by 32": stored_format("fp8", 32),
 }
-REFERENCE = ReferenceLinearOps()
 
 
 @pytest.mark.parametrize(
@@ -28,12 +25,6 @@ def test_in_the_interpreter(selected):
 
 
 test_in_the_interpreter.__test__ = not ON_GPU
-
-
-def assert_close(result, expected, roundings=1):
-    errors = (result.float() - expected).norm(dim=1) / expected.norm(dim=1)
-    assert result.shape == expected.shape
-    assert (errors <= roundings * TOLERANCES[result.dtype]).all(), (len(result), errors.max())
 
 
 class TestPackedProducts:

@@ -1,7 +1,8 @@
 """Time the products of a layer of Llama-3.1-8B, and of three models' experts, on the first visible GPU.
 
 Run it as `python -m scripts.time_matrices`. Each figure is from replays of a graph whose weights are far
-larger than the L2 cache. "dense" is bfloat16.
+larger than the L2 cache. "dense" is bfloat16. From Ada on, "fp8" includes quantizing the inputs, except for
+experts.
 """
 
 import argparse
@@ -103,8 +104,10 @@ def workloads(case: Case, ops: TritonLinearOps, device: str) -> Iterator[tuple[C
 
 def _linear_ops() -> TritonLinearOps:
     gpu = triton.runtime.driver.active.utils.get_device_properties(0)
-    hopper = generation_of(torch.cuda.get_device_capability()).has_hopper_features
-    return TritonLinearOps(gpu["multiprocessor_count"], gpu["max_shared_mem"], hopper)
+    generation = generation_of(torch.cuda.get_device_capability())
+    return TritonLinearOps(
+        gpu["multiprocessor_count"], gpu["max_shared_mem"], generation.has_hopper_features, generation.has_fp8
+    )
 
 
 def _compile(case: Case) -> None:

@@ -235,7 +235,7 @@ def parse_options() -> argparse.Namespace:
     add("model", help="a name in examples/shapes, a config.json, or a folder with weights to use as it is")
     add("--layers", type=int, help="layers of the random model (default: the shape's)")
     add("--dtype", help="type of the random model's weights (default: the shape's)")
-    add("--quantized", help="write the random model's weights in 4 bits: gptq or awq")
+    add("--quantized", help="the random model's weight format, as for scripts/random_model.py")
     add("--workload", action="append", default=[], help="as for gpuloom bench (default: its first five)")
     add("--runs", type=int, default=3, help="timed runs of each workload (default: 3)")
     add_set_option(parser)

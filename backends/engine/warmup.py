@@ -38,7 +38,9 @@ def compile_kernels(runner: ModelRunner, limits: EngineLimits) -> None:
     # Those sizes depend on the shard and its GPU, but a collective needs the same step on every shard.
     sizes = runner.agree_on_sizes(largest.values(), max_tokens)
     for size in sorted({*warm_up_token_counts(model.spec, max_tokens), *sizes}):
-        runner.run(dummy_batch(0, size) if size > 1 else dummy_batch(1))
+        runner.run(step := dummy_batch(0, size) if size > 1 else dummy_batch(1))
+        if model.loras:  # Adapters need products that are not fused with their neighbors.
+            runner.run(replace(step, has_lora=True))
     size = min(limits.chunk_size, max_context)
     gathered = dummy_batch(0, size, min(min_paged_context(model, size) * 15 // 16, max_context))
     # No real context may be this long, but a smaller prefill needs the same kernel at a shorter one.

@@ -65,7 +65,8 @@ class ShardLoader:
         self._draft = self._load_draft(kernels, linear_ops, matrices)
         # A CUDA graph cannot capture a collective through the host, or the reference kernels' Python loops.
         collectives_on_host = transport is not None and transport.through_host and replica.tp_size > 1
-        uses_graphs = all(shard.device.runs_triton for shard in replica.shards) and not collectives_on_host
+        self._all_run_triton = all(shard.device.runs_triton for shard in replica.shards)
+        uses_graphs = self._all_run_triton and not collectives_on_host
         self._graph_sizes = cuda_graph_sizes(load.limits.max_decode_tokens) if uses_graphs else []
 
     def profile_memory(self) -> ProfileResult:
@@ -80,7 +81,7 @@ class ShardLoader:
         torch.cuda.reset_peak_memory_stats()
         least = replace(limits, state_slots=min(1, limits.state_slots))
         profiled = self._new_runner(least, num_blocks=1, warm_up=True)
-        if all(shard.device.runs_triton for shard in self._load.replica.shards):
+        if self._all_run_triton:
             compile_kernels(profiled, limits)
         draft = profiled.draft if self._load.spec.draft else None  # An MTP head is warmed up with its model.
         if draft and plan.device.runs_triton:
@@ -111,6 +112,8 @@ class ShardLoader:
         runner = self._new_runner(
             self._load.limits, command.num_blocks, warm_up=command.lora_update is not None
         )
+        if command.lora_update and self._all_run_triton:
+            compile_kernels(runner, self._load.limits)
         require_finite_logits(runner, self._load.limits)
         if runner.draft and self._load.spec.draft:
             require_finite_logits(runner.draft, self._load.limits, "the draft model's")

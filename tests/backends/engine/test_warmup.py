@@ -13,13 +13,19 @@ from backends.distributed.groups import ProcessGroups
 from backends.engine.batch_builder import dummy_batch
 from backends.engine.model_runner import ModelRunner
 from backends.engine.warmup import compile_kernels, require_finite_logits
+from backends.kernels.linear import ReferenceLinearOps
 from backends.kernels.reference import ReferenceKernels
 from backends.kernels.triton import attention
 from backends.kernels.triton.hardware import LARGEST_SHARED_MEMORY_BYTES
 from backends.kernels.triton.launch import TritonKernels
+from backends.kernels.triton.packed import WARM_UP_TOKEN_COUNTS
 from backends.protocol.requests import Request
 from backends.sampling import sampler
+from loaders.checkpoint.config_file import read_model_spec
+from loaders.checkpoint.lora_folder import read_lora
 from loaders.planner.plan import EngineLimits
+from loaders.settings.model import LoraChoice
+from tests.support.adapters import save_adapter
 from tests.support.engine import generate, load, new_engine
 from tests.support.families import FAMILIES, save_model
 from tests.support.mtp import MtpOracle
@@ -71,6 +77,31 @@ def test_an_mtp_head_without_graphs_meets_its_own_attention_kernel(tmp_path):
     model.kernels = Kernels()
     compile_kernels(new_engine(model, limits, 1, [], "mtp")._runner, limits)
     assert {1, limits.max_verify_tokens} <= batch_sizes
+
+
+@torch.inference_mode()
+def test_the_unfused_products_of_a_lora_step_are_met_at_every_tile_size(tmp_path):
+    unfused = set()
+
+    class FusingOps(ReferenceLinearOps):
+        def fuses_activation(self, num_tokens, gate_up):
+            return True
+
+        def gated(self, *arguments):
+            return ReferenceLinearOps().gated(*arguments)
+
+        def linear(self, inputs, matrix, bias=None):
+            if matrix is model.weights.layers[0].ffn.gate_up_proj:
+                unfused.add(len(inputs))
+            return super().linear(inputs, matrix, bias)
+
+    folder = save_model(tmp_path / "model", num_hidden_layers=1)
+    saved = save_adapter(folder, tmp_path / "adapter", 0)
+    adapter = read_lora(saved, LoraChoice(name="adapter"), read_model_spec(folder))
+    model, limits = load(folder, adapters=(adapter,), quantization="int8")[0], EngineLimits(400, 1, 300)
+    model.ops = FusingOps()
+    compile_kernels(ModelRunner(model, ProcessGroups(), limits, 1, []), limits)
+    assert unfused >= set(WARM_UP_TOKEN_COUNTS)
 
 
 class ThreadPair:

@@ -1,7 +1,7 @@
 """The transports over which a replica's workers can communicate."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, get_args
 
 import msgspec
 from msgspec.structs import replace
@@ -20,6 +20,11 @@ class Transport(msgspec.Struct, frozen=True):
     through_host: bool = False
     is_direct: bool = False  # it may copy straight between devices, so the link probe must pass first
     environment: dict[str, str] = {}
+
+    @property
+    def link_route(self) -> LinkRoute:
+        """The setting that leads to this transport. The direct ones are tried only under `auto`."""
+        return next((route for route in get_args(LinkRoute) if route == self.name), "auto")
 
 
 DIRECT_TRANSFER_HINT = (

@@ -3,7 +3,6 @@
 import dataclasses
 import gc
 from bisect import bisect_right
-from typing import get_args
 
 import torch
 from msgspec.structs import replace
@@ -183,8 +182,7 @@ class ShardLoader:
         charged_bytes = self._heartbeat.read_memory_bytes()
         if charged_bytes is None:
             plan, load = self._plan, self._load
-            transport = load.transport and load.transport.name
-            route: LinkRoute = next((own for own in get_args(LinkRoute) if own == transport), "auto")
+            route: LinkRoute = load.transport.link_route if load.transport else "auto"
             return outside_torch_bytes(load.spec, plan.shard, plan.device, load.replica.tp_size, route)
         return charged_bytes - torch.cuda.memory_reserved() + _LATE_KERNELS_BYTES
 

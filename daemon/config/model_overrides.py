@@ -25,7 +25,9 @@ from daemon.config.schema import MODEL_PARTS, Config, keys_of
 from daemon.config.sources import Entry, FileReader, Section, Source, report_ignored_keys
 from daemon.config.tree import parse_tree, read_config_text
 from daemon.config.validation import absolute_path, validate
+from loaders.checkpoint.gguf_file import is_gguf
 from loaders.files.folder_names import is_local_model, safe_relative_path
+from loaders.files.gguf_names import split_quantization
 from loaders.files.text import MAX_FILE_BYTES
 from loaders.settings.model import SERVER_WIDE_KEYS, ModelSettings
 from loaders.sources.hub import describe_models
@@ -43,6 +45,16 @@ _FIXED_KEYS = (
     *keys_of("memory"),
 )
 _SETTING_OF_SHORTHAND = {"tensor_parallel": "gpu_strategy", "force_enable_thinking": "template_vars_force"}
+
+
+def tabby_config_folder(settings: ModelSettings, gguf_file: Path | None = None) -> Path:
+    """Returns the folder that `model_name` names, unless a tabby_config.yml lies beside the GGUF file."""
+    if gguf_file and os.path.lexists(gguf_file.with_name(TABBY_CONFIG_FILE)):
+        return gguf_file.parent
+    named = settings.model_dir / str(settings.model_name)
+    if not os.path.lexists(named):
+        named = settings.model_dir / split_quantization(str(settings.model_name))[0]
+    return named.parent if is_gguf(named) else named
 
 
 def apply_tabby_config(settings: ModelSettings, folder: Path) -> tuple[ModelSettings, tuple[str, ...]]:
@@ -127,7 +139,7 @@ def resolve_load_request(
 def _tabby_config_warnings(settings: ModelSettings) -> tuple[str, ...]:
     """tabby_config.yml is applied later, but the reply should already warn about what it will override."""
     try:
-        return apply_tabby_config(settings, settings.model_dir / str(settings.model_name))[1]
+        return apply_tabby_config(settings, tabby_config_folder(settings))[1]
     except ConfigError:
         return ()  # The load itself reports the error.
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from backends.serving.launch_spec import ModelFiles
 from daemon.config.load import LoadedConfig
-from daemon.config.model_overrides import apply_tabby_config
+from daemon.config.model_overrides import apply_tabby_config, tabby_config_folder
 from daemon.config.schema import Config
 from daemon.config.task_keys import settings_for_task
 from daemon.reconciler.desired_state import DesiredState
@@ -67,7 +67,9 @@ def resolve_located(
     settings: ModelSettings, found: Path, download: Literal["everything", "config"]
 ) -> ResolvedModel:
     folder = resolve_links(found)
-    settings, warnings = apply_tabby_config(settings, found.parent if is_gguf(folder) else folder)
+    settings, warnings = apply_tabby_config(
+        settings, tabby_config_folder(settings, found) if is_gguf(folder) else folder
+    )
     drafting = settings.draft_model
     draft_folder = resolve_links(locate_draft(drafting, download=download)) if drafting.uses_model else None
     # Downloads come first, so that no time passes between reading the configs and taking the fingerprints.

@@ -17,7 +17,7 @@ from loaders.files.gguf_names import (
     list_files,
     split_quantization,
 )
-from loaders.files.model_folder import open_model_file, read_text
+from loaders.files.model_folder import open_model_file, read_text, unreadable_error
 from loaders.models.quantization_config import SIDE_FILES
 from loaders.settings.model import DraftSettings, EmbeddingSettings, ModelSettings
 from loaders.sources.gguf_hub import cached_gguf, download_gguf, fetch_summaries, fetch_summary
@@ -106,7 +106,11 @@ def _locate(model_dir: Path, name: str | None, key: str, download: str) -> Path:
         raise ModelFolderError(f"{key}_name is not set. {describe_models(model_dir, key)}")
     source, quantization = (name, None) if os.path.lexists(model_dir / name) else split_quantization(name)
     folder = model_dir / source
-    if folder.is_dir():
+    try:
+        is_folder = folder.is_dir()
+    except OSError as error:
+        raise unreadable_error(folder, error, f"Check {key}_name.") from None
+    if is_folder:
         files = list_files(folder := _resolve_snapshot(folder, key))
         if not (quantization or holds_only_gguf(files)):
             return folder

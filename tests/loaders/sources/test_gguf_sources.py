@@ -1,11 +1,14 @@
 """Finds GGUF models in folders, and in a small hub on loopback."""
 
 import json
+import os
+from pathlib import Path
 
 import msgspec
 import pytest
 
 from daemon.config.load import load_config
+from daemon.config.model_overrides import resolve_load_request
 from daemon.reconciler.desired_state import DesiredState
 from daemon.reconciler.resolve import read_model_files, resolve_model
 from loaders.checkpoint.gguf_file import SUMMARY_SUFFIX, open_gguf
@@ -110,6 +113,11 @@ def test_a_folder_whose_first_file_is_missing_names_it(tmp_path):
         resolve_in(tmp_path, "m")
 
 
+def test_a_name_too_long_for_the_file_system_is_refused_with_that_reason(tmp_path):
+    with pytest.raises(ModelFolderError, match="File name too long"):
+        resolve_in(tmp_path, "a" * 300)
+
+
 def test_a_summary_in_model_dir_cannot_stand_for_a_file_outside_it(tmp_path):
     outside = open_gguf(write_gguf(tmp_path / "outside.gguf"))
     (model_dir := tmp_path / "models").mkdir()
@@ -122,6 +130,20 @@ def test_a_summary_in_model_dir_cannot_stand_for_a_file_outside_it(tmp_path):
 def test_a_clients_quantization_cannot_be_one_of_the_folder_above(name):
     assert safe_relative_path(name) is None
     assert safe_relative_path(name.replace("..", "m")) == name.replace("..", "m")
+
+
+@pytest.mark.parametrize(
+    ("file", "name"),
+    [("m/Q8_0/m-Q8_0.gguf", "m:Q8_0"), ("m/m-Q8_0.gguf", "m"), ("m/m-Q8_0.gguf", "m/m-Q8_0.gguf")],
+)
+def test_a_tabby_config_applies_and_a_load_request_hears_its_warnings(tmp_path, file, name):
+    (tmp_path / file).parent.mkdir(parents=True)
+    write_gguf(tmp_path / file)
+    (tmp_path / "m/tabby_config.yml").write_text("model: {max_seq_len: 512}")
+    loaded = load_config(Path(os.devnull), {"model.model_dir": str(tmp_path)})
+    settings, [warning] = resolve_load_request(loaded, {"model_name": name, "max_seq_len": 256})
+    assert "overrides the max_seq_len" in warning
+    assert resolve_model(settings, "config").settings.max_seq_len == 512
 
 
 def test_the_fingerprint_covers_every_part_and_a_tabby_config_beside_them_applies(tmp_path):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy
 
+from backends.engine.decode_groups import group_decodes
 from backends.protocol.packed_step import NO_SLOT, PackedStep, StepInputs, input_slices, pack_inputs
 from backends.scheduler.sequence import Chunk, Step
 from loaders.planner.plan import BLOCK_TOKENS, EngineLimits, blocks_for
@@ -56,6 +57,7 @@ def pack_step(step: Step, graph_sizes: Sequence[int]) -> PackedStep:
         _add_window_tables(inputs, step.chunks)
     _extend(inputs.state_sources, [chunk.state_source for chunk in step.chunks])
     _extend(inputs.state_targets, [chunk.state_target for chunk in step.chunks])
+    _extend(inputs.decode_groups, group_decodes(step.chunks[: step.num_decodes]))
 
     num_decodes = step.num_decodes
     if num_decodes == len(step.chunks) and graph_sizes and num_decodes <= graph_sizes[-1]:

@@ -36,7 +36,23 @@ class StepInputs(NamedTuple, Generic[T]):
     # that, no slot that one sequence writes is read or written by another in the same step.
     state_sources: T
     state_targets: T
+    decode_groups: T  # per sequence: the fields of a `GroupMember`
     block_tables: T
+
+
+class GroupMember(NamedTuple):
+    """A row of the list of decodes, in which those that read the same keys are adjacent.
+
+    Attention reads a group's keys once. A decode may be in two groups: with the decodes that share a prefix
+    with it, and, for the keys after that, with its own sequence's draft tokens. Zeros mean no sharing.
+    """
+
+    offset: int  # the decode's index in the step, minus this row's index
+    prefix_len: int  # in tokens
+    prefix_before: int  # how many of the rows before this one share the prefix
+    prefix_after: int
+    sequence_before: int  # how many of the rows before this one belong to the same sequence
+    sequence_after: int
 
 
 class PackedStep(msgspec.Struct, frozen=True, tag=True):
@@ -58,7 +74,7 @@ class PackedStep(msgspec.Struct, frozen=True, tag=True):
 def input_slices(num_tokens: int, num_seqs: int) -> StepInputs[slice]:
     """Offsets depend only on these two sizes, so a CUDA graph finds each input where it was at capture."""
     slices, start = [], 0
-    for size in (*[num_tokens] * 8, num_seqs + 1, *[num_seqs] * 5):
+    for size in (*[num_tokens] * 8, num_seqs + 1, *[num_seqs] * 5, len(GroupMember._fields) * num_seqs):
         slices.append(slice(start, start + size))
         start += -(-size // _ALIGNMENT) * _ALIGNMENT
     slices.append(slice(start, None))

@@ -12,6 +12,7 @@ from loaders.models.shard import Axis, Shard, Span
 from loaders.models.spec import CacheFormat, LayerSpec, ModelSpec
 from loaders.models.weight_format import Formats
 from loaders.models.weights import Linear, Vector, Weights
+from loaders.planner.attention_memory import AttentionLoad
 from loaders.planner.draft_lm_head import draft_lm_head, draft_lm_head_bytes
 from loaders.planner.matrix_memory import linear_bytes, matmul_scratch_bytes
 from loaders.planner.plan import BLOCK_TOKENS, Dtype, EngineLimits, blocks_for
@@ -199,13 +200,15 @@ class Footprint:
     ) -> tuple[int, int]:
         """Returns the transient bytes of a step, and the bytes that persist between steps."""
         layers, runs_triton = shard.layers, device.runs_triton
-        is_hopper = device.generation.has_hopper_features
         width = 3 * self._lora_rank(layers)
         if per_layer := self.spec.layers[0].per_layer_embedding:  # All layers' inputs are computed at once.
             width += (2 * layers.size + 4) * per_layer.size
 
         def step_bytes(tokens: int) -> int:
-            layer_bytes = self._layer_scratch_bytes(shard.splits, tokens, runs_triton, is_hopper)
+            load = AttentionLoad.of(limits, tokens)
+            layer_bytes = self._layer_scratch_bytes(
+                shard.splits, tokens, runs_triton, device.generation.has_hopper_features, load
+            )
             return layer_bytes + tokens * width * self.itemsize
 
         reference = 0 if runs_triton else self._reference_scratch_bytes(shard, limits)
@@ -225,7 +228,7 @@ class Footprint:
         return max(transient, logits), persistent
 
     def _count_layer_scratch_bytes(
-        self, splits: _Splits, tokens: int, runs_triton: bool, is_hopper: bool
+        self, splits: _Splits, tokens: int, runs_triton: bool, is_hopper: bool, load: AttentionLoad
     ) -> int:
         hidden, itemsize, largest = self.spec.hidden_size, self.itemsize, 0
         shard = Shard(Span(0, 0), Span(0, 0), splits)
@@ -238,6 +241,9 @@ class Footprint:
                     mixer *= 2  # before and after the rotation that a quantized KV cache applies
                 elif is_hopper and layer.mixer.head_dim <= 256 and not layer.mixer.sliding_window:
                     mixer += GATHERED_PER_QUERY * queries
+                if runs_triton:
+                    kernel_bytes = load.scratch_bytes(layer.mixer.heads(shard).size, layer.mixer.head_dim)
+                    mixer += -(-kernel_bytes // (tokens * itemsize))
             else:
                 kernel_bytes = delta_net_scratch_bytes(layer.mixer, shard, tokens, itemsize, runs_triton)
                 mixer = _linear(weights, "in_proj").num_rows + -(-kernel_bytes // (tokens * itemsize))

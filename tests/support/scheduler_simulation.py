@@ -8,8 +8,8 @@ from array import array
 from collections import Counter, deque
 from itertools import chain
 
-from backends.engine import batch_builder
-from backends.protocol.packed_step import NO_SLOT, StepInputs, input_slices
+from backends.engine import batch_builder, decode_groups
+from backends.protocol.packed_step import NO_SLOT, GroupMember, StepInputs, input_slices
 from backends.scheduler.scheduler import Scheduler
 from backends.scheduler.sequence import Sequence
 from loaders.planner import plan
@@ -87,12 +87,26 @@ class Device:
                     inputs.block_tables, inputs.window_table_starts[row], first, chunk.stop
                 )
                 assert found == wanted[first:], "a sequence read another's window"
+        self._read_shared_keys(packed.num_decodes, inputs, contexts)
         if self.states:
             self._run_recurrent(step, inputs, dict(packed.snapshots), contexts)
         rows, tokens = len(step.chunks), starts[len(step.chunks)]
         padding = inputs.slot_mapping[tokens:] + inputs.window_slot_mapping[tokens:]
         assert {*padding, *inputs.state_sources[rows:], *inputs.state_targets[rows:]} <= {NO_SLOT}
         return [context[-1] for context in contexts]
+
+    def _read_shared_keys(self, num_decodes, inputs, contexts):
+        """A group reads its keys through the block table of any one member."""
+        size, tables = len(GroupMember._fields), inputs.block_table_starts
+        members = [GroupMember(*inputs.decode_groups[size * row :][:size]) for row in range(num_decodes)]
+        order = [row + member.offset for row, member in enumerate(members)]
+        assert sorted(order) == list(range(num_decodes))
+        for row, member in enumerate(members):
+            assert tables[order[row - member.sequence_before]] == tables[order[row]]
+            if member.prefix_len:
+                table = tables[order[row - member.prefix_before]]
+                found = self.full.read(inputs.block_tables, table, 0, member.prefix_len)
+                assert found == contexts[order[row]][:-1][: member.prefix_len], "a prefix was not shared"
 
     def _run_recurrent(self, step, inputs, snapshots, contexts):
         """Rows run in any order, except that a draft token follows the row before it."""
@@ -134,14 +148,16 @@ class Device:
 
     def _pack(self, step):
         """Small blocks reach in a few tokens the cases that real ones reach in hundreds."""
-        real = plan.BLOCK_TOKENS
+        real, min_shared = plan.BLOCK_TOKENS, decode_groups.MIN_SHARED_BLOCKS
         try:
-            plan.BLOCK_TOKENS = batch_builder.BLOCK_TOKENS = self.block_tokens
+            plan.BLOCK_TOKENS = batch_builder.BLOCK_TOKENS = decode_groups.BLOCK_TOKENS = self.block_tokens
+            decode_groups.MIN_SHARED_BLOCKS = 1
             packed = batch_builder.pack_step(step, GRAPH_SIZES if self.limits.max_batch_size >= 4 else ())
             data = array("i", packed.data).tolist()
             assert step.has_drafts or len(data) <= batch_builder.max_packed_size(self.limits)
         finally:
-            plan.BLOCK_TOKENS = batch_builder.BLOCK_TOKENS = real
+            plan.BLOCK_TOKENS = batch_builder.BLOCK_TOKENS = decode_groups.BLOCK_TOKENS = real
+            decode_groups.MIN_SHARED_BLOCKS = min_shared
         return packed, StepInputs(*(data[part] for part in input_slices(packed.num_tokens, packed.num_seqs)))
 
 

@@ -5,6 +5,10 @@
 In the format "gathered", keys and values are tensor descriptors of what `gather` wrote, and `block_table` is
 the sequence's first row there.
 
+A tile's rows are pairs of a token and a query head of one KV head, so they share every key that is loaded.
+To occupy all SMs, the keys may be split among programs. Each then writes a partial result and its
+log-sum-exp, as [partial, head, head_dim] and [partial, head], and `merge_partials` combines a token's.
+
 A block that lies wholly before the first query's window may belong to another sequence by now, and has no
 entry in the block table. No kernel reads either.
 """
@@ -12,9 +16,10 @@ entry in the block table. No kernel reads either.
 import triton
 import triton.language as tl
 
+from backends.kernels.triton.attention_plan import load_item, load_members
 from backends.kernels.triton.hardware import pdl_wait
 
-_LOG2_E = tl.constexpr(1.4426950408889634)
+LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
@@ -56,7 +61,7 @@ def _accumulate(
     """
     CODE_SCALE: tl.constexpr = 256.0 if FORMAT == "FP8" else 1.0
     SCALED: tl.constexpr = FORMAT != "FP16" and FORMAT != "gathered"
-    qk_scale = (SOFT_CAP if SOFT_CAP > 0 else scale) * _LOG2_E  # applied last, where it costs no instruction
+    qk_scale = (SOFT_CAP if SOFT_CAP > 0 else scale) * LOG2_E  # applied last, where it costs no instruction
     keys, values, key_scales, value_scales = cache
     acc, row_max, row_sum = state
     key_dims = tl.arange(0, PADDED_DIM)[None, :]
@@ -100,76 +105,80 @@ def _accumulate(
 
 @triton.jit
 def _initial_state(sinks, heads, has_sink, ROWS: tl.constexpr, DIMS: tl.constexpr):
-    """A sink starts the softmax as if it were a key whose value is zero. `heads` is a scalar or [ROWS]."""
+    """A sink starts the softmax as if it were a key whose value is zero."""
     # A finite initial maximum avoids inf - inf for a query that has seen no key yet.
     row_max, row_sum = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
     if sinks is not None:
-        row_max = tl.maximum(row_max, tl.load(sinks + heads, has_sink, float("-inf")) * _LOG2_E)
+        row_max = tl.maximum(row_max, tl.load(sinks + heads, has_sink, float("-inf")) * LOG2_E)
         row_sum += 1  # Without a sink, the first key's maximum scales this down to 0.
     return tl.zeros([ROWS, DIMS], tl.float32), row_max, row_sum
 
 
 @triton.jit
-def decode(
-    queries, query_stride, cache, seq_lens, block_table_starts, block_tables, output, lse, scale, sinks,
+def _store(state, output, partials, lse, heads, first_dim, is_final, is_partial, HEAD_DIM: tl.constexpr):
+    """`heads` has each row's index among the heads of `output`, and among those of `partials`."""
+    acc, row_max, row_sum = state
+    row_sum = tl.maximum(row_sum, 1.0)  # The maximum adds 1 to the sum, so only a row without keys changes.
+    acc /= row_sum[:, None]
+    dims = first_dim + tl.arange(0, acc.shape[1])[None, :]
+    tl.store(output + heads[0][:, None] * HEAD_DIM + dims, acc, is_final[:, None] & (dims < HEAD_DIM))
+    tl.store(partials + heads[1][:, None] * HEAD_DIM + dims, acc, is_partial[:, None] & (dims < HEAD_DIM))
+    tl.store(lse + heads[1], row_max + tl.log2(row_sum), is_partial)
+
+
+@triton.jit
+def _decode_tile(
+    queries, query_stride, cache, item, members, block_tables, output, partials, lse, scale, sinks,
     NUM_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_TOKENS: tl.constexpr,
-    TILE_HEADS: tl.constexpr, TILE_TOKENS: tl.constexpr, PADDED_DIM: tl.constexpr, FORMAT: tl.constexpr,
-    SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr, FIRST_POSITION: tl.constexpr, SPLIT: tl.constexpr,
+    TILE_ROWS: tl.constexpr, TILE_TOKENS: tl.constexpr, PADDED_DIM: tl.constexpr, FORMAT: tl.constexpr,
+    SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr,
 ):  # fmt: skip
-    """Split-KV decoding: one program per KV head, sequence and split of the context.
-
-    Query heads that share a KV head are processed together, so each key is read once. `output` is [sequences,
-    heads, splits, head_dim]. With SPLIT, `merge_splits` combines the splits.
-    """
     QUERIES_PER_KV: tl.constexpr = NUM_HEADS // NUM_KV_HEADS
-    pdl_wait()
-    kv_head, seq, split, num_splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    seq_len = tl.load(seq_lens + seq)
-    first_visible = tl.maximum(seq_len - WINDOW, FIRST_POSITION) if WINDOW else FIRST_POSITION
-    split_tokens = tl.cdiv(seq_len - first_visible, num_splits * TILE_TOKENS) * TILE_TOKENS
-    start = first_visible + split * split_tokens
-    stop = tl.minimum(seq_len, start + split_tokens)
-
-    lanes = tl.arange(0, TILE_HEADS)
-    heads = kv_head * QUERIES_PER_KV + lanes
-    dims = tl.arange(0, PADDED_DIM)[None, :]
-    mask = (lanes < QUERIES_PER_KV)[:, None] & (dims < HEAD_DIM)
-    query = tl.load(queries + seq.to(tl.int64) * query_stride + heads[:, None] * HEAD_DIM + dims, mask, 0.0)
-    has_sink = (lanes < QUERIES_PER_KV) & (split == 0)  # The merge must count it only once.
-
-    acc, row_max, row_sum = _accumulate(
-        _initial_state(sinks, heads, has_sink, TILE_HEADS, PADDED_DIM), query, stop - 1,
-        cache, kv_head, 0, block_tables + tl.load(block_table_starts + seq), start, stop, scale,
-        NUM_KV_HEADS, HEAD_DIM, BLOCK_TOKENS, TILE_TOKENS, PADDED_DIM, FORMAT, SOFT_CAP, 0, True,
-    )  # fmt: skip
-
-    row_sum = tl.maximum(row_sum, 1.0)  # the maximum adds 1 to the sum, so only an empty split changes
-    offsets = (seq.to(tl.int64) * NUM_HEADS + heads) * num_splits + split
-    tl.store(output + offsets[:, None] * HEAD_DIM + dims, acc / row_sum[:, None], mask)
-    if SPLIT:
-        tl.store(lse + offsets, row_max + tl.log2(row_sum), lanes < QUERIES_PER_KV)
-
-
-@triton.jit(do_not_specialize=["num_splits"])
-def merge_splits(
-    split_output, lse, output, num_splits,
-    HEAD_DIM: tl.constexpr, MAX_SPLITS: tl.constexpr, TILE_DIMS: tl.constexpr,
-):  # fmt: skip
-    """Combines the splits of one sequence, head and tile of dimensions, weighted by their log-sum-exp."""
-    pdl_wait()
-    head = tl.program_id(0).to(tl.int64)
-    split = tl.arange(0, MAX_SPLITS)
-    dims = tl.arange(0, TILE_DIMS)
-    if HEAD_DIM > TILE_DIMS:
-        dims += tl.program_id(1) * TILE_DIMS
-    split_lse = tl.load(lse + head * num_splits + split, split < num_splits, float("-inf"))
-    probs = tl.exp2(split_lse - tl.max(split_lse))
-    mask = (split < num_splits)[:, None] & (dims < HEAD_DIM)[None, :]
-    results = tl.load(
-        split_output + (head * num_splits + split)[:, None] * HEAD_DIM + dims[None, :], mask, 0.0
+    first_member, num_members, table_start, start, stop, split = item
+    kv_head, rows = tl.program_id(0) % NUM_KV_HEADS, tl.arange(0, TILE_ROWS)
+    is_query = rows < num_members * QUERIES_PER_KV
+    seq, seq_len, first_partial, num_partials = load_members(
+        members, first_member + rows // QUERIES_PER_KV, is_query
     )
-    merged = tl.sum(results * probs[:, None], 0) / tl.sum(probs)
-    tl.store(output + head * HEAD_DIM + dims, merged, dims < HEAD_DIM)
+    heads = kv_head * QUERIES_PER_KV + rows % QUERIES_PER_KV
+    dims = tl.arange(0, PADDED_DIM)[None, :]
+    sources = seq.to(tl.int64) * query_stride + heads * HEAD_DIM
+    query = tl.load(queries + sources[:, None] + dims, is_query[:, None] & (dims < HEAD_DIM), 0.0)
+    # With a window there is no shared prefix, so a split ends with a whole tile or after its last query.
+    last_visible = (seq_len if WINDOW else tl.minimum(seq_len, stop)) - 1
+    state = _accumulate(
+        _initial_state(sinks, heads, split == 0, TILE_ROWS, PADDED_DIM), query, last_visible[:, None],
+        cache, kv_head, 0, block_tables + table_start, start, stop, scale,
+        NUM_KV_HEADS, HEAD_DIM, BLOCK_TOKENS, TILE_TOKENS, PADDED_DIM, FORMAT, SOFT_CAP, WINDOW, True,
+    )  # fmt: skip
+    targets = seq * NUM_HEADS + heads, (first_partial + split) * NUM_HEADS + heads
+    _store(state, output, partials, lse, targets, 0, num_partials == 1, num_partials > 1, HEAD_DIM)
+
+
+@triton.jit
+def decode(
+    queries, query_stride, cache, items, members, block_tables, output, partials, lse, scale, sinks,
+    NUM_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_TOKENS: tl.constexpr,
+    FEW_ROWS: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_TOKENS: tl.constexpr, PADDED_DIM: tl.constexpr,
+    FORMAT: tl.constexpr, SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr,
+):  # fmt: skip
+    """One program per KV head and work item (see `attention_plan.py`). Most items need only FEW_ROWS."""
+    pdl_wait()
+    item = load_item(items, tl.program_id(0) // NUM_KV_HEADS)
+    if item[1] == 0:
+        return
+    if FEW_ROWS == TILE_ROWS or item[1] * (NUM_HEADS // NUM_KV_HEADS) <= FEW_ROWS:
+        _decode_tile(
+            queries, query_stride, cache, item, members, block_tables, output, partials, lse, scale, sinks,
+            NUM_HEADS, NUM_KV_HEADS, HEAD_DIM, BLOCK_TOKENS, FEW_ROWS, TILE_TOKENS, PADDED_DIM, FORMAT,
+            SOFT_CAP, WINDOW,
+        )  # fmt: skip
+    else:
+        _decode_tile(
+            queries, query_stride, cache, item, members, block_tables, output, partials, lse, scale, sinks,
+            NUM_HEADS, NUM_KV_HEADS, HEAD_DIM, BLOCK_TOKENS, TILE_ROWS, TILE_TOKENS, PADDED_DIM, FORMAT,
+            SOFT_CAP, WINDOW,
+        )  # fmt: skip
 
 
 @triton.jit
@@ -265,3 +274,38 @@ def prefill(
     output_dims = first_dim + tl.arange(0, TILE_DIMS)[None, :]
     output += (rows * NUM_HEADS + head) * HEAD_DIM + output_dims
     tl.store(output, acc / row_sum[:, None], is_query & (output_dims < HEAD_DIM))
+
+
+@triton.jit(do_not_specialize=["first_token", "num_splits"])
+def merge_partials(
+    partials, lse, members, output, first_token, num_splits,
+    NUM_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, TILE_SPLITS: tl.constexpr, TILE_HEADS: tl.constexpr,
+    TILE_DIMS: tl.constexpr,
+):  # fmt: skip
+    """Averages the partial results of one token, tile of heads and tile of dimensions, by their log-sum-exp.
+
+    Decodes are described by `members`. Without it, each token from `first_token` on has `num_splits` results.
+    """
+    pdl_wait()
+    if members is None:
+        token, first, count = first_token + tl.program_id(0), tl.program_id(0) * num_splits, num_splits
+    else:
+        token, _, first, count = load_members(members, tl.program_id(0), True)
+    if count == 1:
+        return
+    heads = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None, None]
+    dims = tl.program_id(2) * TILE_DIMS + tl.arange(0, TILE_DIMS)[None, None, :]
+    exists = (heads < NUM_HEADS) & (dims < HEAD_DIM)
+    acc = tl.zeros([TILE_HEADS, 1, TILE_DIMS], tl.float32)
+    top, total = tl.full([TILE_HEADS, 1, 1], -1e30, tl.float32), tl.zeros([TILE_HEADS, 1, 1], tl.float32)
+    for start in range(0, count, TILE_SPLITS):
+        splits = start + tl.arange(0, TILE_SPLITS)[None, :, None]
+        sources = (first + splits) * NUM_HEADS + heads
+        logits = tl.load(lse + sources, (splits < count) & (heads < NUM_HEADS), float("-inf"))
+        results = tl.load(partials + sources * HEAD_DIM + dims, (splits < count) & exists, 0.0)
+        new_top = tl.maximum(top, tl.max(logits, 1, keep_dims=True))
+        weights, alpha = tl.exp2(logits - new_top), tl.exp2(top - new_top)
+        acc = acc * alpha + tl.sum(results * weights, 1, keep_dims=True)
+        top, total = new_top, total * alpha + tl.sum(weights, 1, keep_dims=True)
+    output += (token.to(tl.int64) * NUM_HEADS + heads) * HEAD_DIM + dims
+    tl.store(output, acc / tl.maximum(total, 1.0), exists)

@@ -9,21 +9,48 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from backends.kernels.batch import Batch
 from backends.kernels.interface import AttentionParams, KVCache
-from backends.kernels.triton import attention
+from backends.kernels.triton import attention, attention_plan
 from backends.kernels.triton.attention_tiles import (
     GATHERED_TILES,
-    decode_splits,
     decode_tiles,
     max_splits,
     padded,
     prefill_tiles,
 )
 from backends.kernels.triton.hardware import LARGEST_SHARED_MEMORY_BYTES
+from loaders.planner.attention_memory import MAX_SPLITS, max_partials
 from loaders.planner.memory import GATHERED_PER_QUERY
 from loaders.planner.plan import BLOCK_TOKENS, blocks_for
 
-_MIN_GATHER_TOKENS = 256
+_PROGRAMS_PER_SM = 2  # enough loads in flight to keep the memory bus busy
 _MERGE_TILE_ELEMENTS = 4096
+_MIN_GATHER_TOKENS = 256
+_FEW_SPLITS = 4  # that a merge loads at once when there are many tokens
+
+
+@dataclass(frozen=True)
+class _DecodePlanner:
+    """Layers whose planners are equal share one plan."""
+
+    target_items: int
+    max_splits: int
+    tile_members: int
+    tile_tokens: int
+    window: int
+    first_position: int
+
+    def __call__(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        inputs, num_decodes = batch.device, batch.step.num_decodes
+        # A decode begins at most two tiles, one for its prefix and one for the rest.
+        max_items = self.target_items + 2 * num_decodes
+        items = inputs.seq_lens.new_empty(max_items, attention_plan.ITEM_FIELDS.value)
+        members = inputs.seq_lens.new_empty(num_decodes, attention_plan.MEMBER_FIELDS.value)
+        attention_plan.plan_decodes[(1,)](
+            inputs.decode_groups, inputs.seq_lens, inputs.block_table_starts, items, members, num_decodes,
+            max_items, self.target_items, self.max_splits, self.tile_members, self.tile_tokens, self.window,
+            self.first_position,
+        )  # fmt: skip
+        return items, members
 
 
 @dataclass(frozen=True)
@@ -43,28 +70,30 @@ class PagedAttention:
     def _decode(
         self, queries: Tensor, cache: KVCache, batch: Batch, params: AttentionParams, output: Tensor
     ) -> None:
-        num_seqs, num_kv_heads = batch.step.num_decodes, cache.keys.shape[1]
+        num_decodes, num_kv_heads = batch.step.num_decodes, cache.keys.shape[1]
         _, num_heads, head_dim = queries.shape
-        num_splits = decode_splits(num_seqs * num_kv_heads, head_dim, params.sliding_window, self.num_sms)
-        split_output, lse = output, None
-        if num_splits > 1:
-            split_output = queries.new_empty((num_seqs, num_heads, num_splits, head_dim), dtype=torch.float32)
-            lse = split_output.new_empty(num_seqs, num_heads, num_splits)
-        inputs, tiles = batch.device, decode_tiles(queries, cache, num_splits > 1)
-        attention.decode[(num_kv_heads, num_seqs, num_splits)](
-            queries, queries.stride(0), _pointers(cache), inputs.seq_lens, inputs.block_table_starts,
-            inputs.block_tables, split_output, lse, params.scale, params.sinks,
-            num_heads, num_kv_heads, head_dim, BLOCK_TOKENS, tiles.queries, tiles.tokens, padded(head_dim),
-            cache.format, params.soft_cap, params.sliding_window, params.first_position, num_splits > 1,
+        queries_per_kv, is_small_batch = num_heads // num_kv_heads, num_decodes * num_kv_heads <= self.num_sms
+        tiles = decode_tiles(queries, cache, is_small_batch)
+        tile_members = tiles.rows // queries_per_kv
+        target_items = min(
+            _PROGRAMS_PER_SM * self.num_sms // num_kv_heads, max_partials(num_heads, head_dim) // tile_members
+        )
+        planner = _DecodePlanner(
+            max(1, target_items), max_splits(head_dim), tile_members, tiles.tokens, params.sliding_window,
+            params.first_position,
+        )  # fmt: skip
+        items, members = batch.derive(planner)
+        splits = min(planner.target_items * min(num_decodes, tile_members), 2 * MAX_SPLITS * num_decodes)
+        partials, lse = _new_partials(queries, 2 * num_decodes + splits)
+        attention.decode[(len(items) * num_kv_heads,)](
+            queries, queries.stride(0), _pointers(cache), items, members, batch.device.block_tables, output,
+            partials, lse, params.scale, params.sinks, num_heads, num_kv_heads, head_dim, BLOCK_TOKENS,
+            padded(queries_per_kv), tiles.rows, tiles.tokens, padded(head_dim), cache.format,
+            params.soft_cap, params.sliding_window,
             num_warps=tiles.warps, num_stages=tiles.stages, launch_pdl=self.hopper,
         )  # fmt: skip
-        if num_splits > 1:
-            tile_splits = max_splits(head_dim)
-            tile_dims = min(padded(head_dim), _MERGE_TILE_ELEMENTS // tile_splits)
-            attention.merge_splits[(num_seqs * num_heads, math.ceil(head_dim / tile_dims))](
-                split_output, lse, output, num_splits, head_dim, tile_splits, tile_dims,
-                launch_pdl=self.hopper,
-            )  # fmt: skip
+        tile_splits = planner.max_splits if is_small_batch else _FEW_SPLITS
+        self._merge(partials, lse, members, output, range(num_decodes), 0, tile_splits)
 
     def _prefill(
         self, queries: Tensor, cache: KVCache, batch: Batch, params: AttentionParams, output: Tensor
@@ -76,12 +105,12 @@ class PagedAttention:
             tiles = GATHERED_TILES[head_dim]
         else:
             tiles = prefill_tiles(queries, cache, step.max_prefill_len, self.shared_memory_bytes)
-        query_tiles = math.ceil(step.max_prefill_len / tiles.queries)
+        query_tiles = math.ceil(step.max_prefill_len / tiles.rows)
         attention.prefill[(num_heads * tiles.dim_splits, query_tiles, step.num_seqs - step.num_decodes)](
             queries, queries.stride(0), _pointers(cache), *(gathered or [None, None]), inputs.query_start_loc,
             inputs.seq_lens, inputs.block_table_starts, inputs.block_tables, output, step.num_decodes,
             params.scale, params.sinks, num_heads, cache.keys.shape[1], head_dim, BLOCK_TOKENS,
-            tiles.queries, tiles.tokens, padded(head_dim), tiles.dim_splits,
+            tiles.rows, tiles.tokens, padded(head_dim), tiles.dim_splits,
             "gathered" if gathered else cache.format, params.soft_cap, params.sliding_window,
             num_warps=tiles.warps, num_stages=tiles.stages, launch_pdl=self.hopper,
         )  # fmt: skip
@@ -106,6 +135,30 @@ class PagedAttention:
             step.num_decodes, num_kv_heads, head_dim, BLOCK_TOKENS, tile, launch_pdl=True,
         )  # fmt: skip
         return [TensorDescriptor.from_tensor(half, [tile, head_dim]) for half in halves]
+
+    def _merge(
+        self,
+        partials: Tensor,
+        lse: Tensor,
+        members: Tensor | None,
+        output: Tensor,
+        tokens: range,
+        num_splits: int,
+        tile_splits: int,
+    ) -> None:
+        _, num_heads, head_dim = output.shape
+        tile_dims = min(padded(head_dim), _MERGE_TILE_ELEMENTS // tile_splits)
+        tile_heads = _MERGE_TILE_ELEMENTS // (tile_splits * tile_dims)
+        grid = len(tokens), math.ceil(num_heads / tile_heads), math.ceil(head_dim / tile_dims)
+        attention.merge_partials[grid](
+            partials, lse, members, output, tokens.start, num_splits, num_heads, head_dim, tile_splits,
+            tile_heads, tile_dims, launch_pdl=self.hopper,
+        )  # fmt: skip
+
+
+def _new_partials(queries: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    partials = queries.new_empty((count, *queries.shape[1:]), dtype=torch.float32)
+    return partials, partials.new_empty(partials.shape[:2])
 
 
 def _pointers(cache: KVCache) -> tuple[Tensor | None, ...]:

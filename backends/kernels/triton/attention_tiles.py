@@ -1,6 +1,5 @@
 """Tile sizes for the attention kernels, which must fit in a GPU's registers and shared memory."""
 
-import math
 from typing import NamedTuple
 
 from torch import Tensor
@@ -11,15 +10,14 @@ from backends.kernels.triton.hardware import (
     LARGEST_SHARED_MEMORY_BYTES,
     next_power_of_two,
 )
+from loaders.planner.attention_memory import MAX_SPLITS
 
 _LONG_PREFILL_TOKENS = 768
-_PROGRAMS_PER_SM = 2  # enough loads in flight to keep the memory bus busy
-_MIN_SPLIT_ELEMENTS = 8192  # of one head's keys; a smaller split saves less time than its merge costs
 _MIN_DOT_SIZE = 16
 
 
 class Tiles(NamedTuple):
-    queries: int  # tokens in a prefill, and heads in a decode
+    rows: int  # pairs of a token and a query head
     tokens: int  # of keys and values
     warps: int
     stages: int
@@ -37,28 +35,22 @@ def padded(size: int) -> int:
 
 def max_splits(head_dim: int) -> int:
     """Models with wide heads have few of them, so they need more splits to occupy every SM."""
-    return 32 if head_dim <= 128 else 64
+    return MAX_SPLITS // 2 if head_dim <= 128 else MAX_SPLITS
 
 
-def decode_splits(num_contexts: int, head_dim: int, sliding_window: int, num_sms: int) -> int:
-    """A small batch leaves most SMs idle, so each context (of one sequence and KV head) is split.
-
-    The number of splits must not depend on the sequence lengths, because a CUDA graph replays it for any.
-    """
-    splits = min(max_splits(head_dim), max(1, _PROGRAMS_PER_SM * num_sms // num_contexts))
-    return (
-        min(splits, math.ceil(sliding_window * head_dim / _MIN_SPLIT_ELEMENTS)) if sliding_window else splits
-    )
-
-
-def decode_tiles(queries: Tensor, cache: KVCache, is_split: bool) -> Tiles:
-    tile_heads, head_bytes = padded(queries.shape[1] // cache.keys.shape[1]), _head_bytes(queries)
-    if queries.element_size() == 4 and queries.shape[2] > 128:
-        return _WIDE_FLOAT32_TILES._replace(queries=tile_heads)
-    if not is_split:
-        return Tiles(tile_heads, _tile_tokens(16384, head_bytes), 4, 3)
+def decode_tiles(queries: Tensor, cache: KVCache, is_small_batch: bool) -> Tiles:
+    head_rows, head_bytes = padded(queries.shape[1] // cache.keys.shape[1]), _head_bytes(queries)
+    if queries.element_size() == 4:  # There are no registers to spare for more rows.
+        tiles = (
+            _WIDE_FLOAT32_TILES if queries.shape[2] > 128 else Tiles(0, _tile_tokens(8192, head_bytes), 4, 5)
+        )
+        return tiles._replace(rows=head_rows)
+    # Converting a quantized cache takes registers too.
+    rows = max(head_rows, _tile_tokens(16384 if cache.format == "FP16" else 8192, head_bytes))
+    if not is_small_batch:
+        return Tiles(rows, _tile_tokens(16384, head_bytes), 4, 3)
     # There are few programs, so each needs more loads in flight.
-    return Tiles(tile_heads, _tile_tokens(8192 if queries.shape[2] <= 128 else 16384, head_bytes), 4, 5)
+    return Tiles(rows, _tile_tokens(8192 if queries.shape[2] <= 128 else 16384, head_bytes), 4, 5)
 
 
 def prefill_tiles(queries: Tensor, cache: KVCache, max_prefill_len: int, shared_memory_bytes: int) -> Tiles:

@@ -15,7 +15,7 @@ from backends.engine.model_runner import ModelRunner
 from backends.engine.warmup import compile_kernels, require_finite_logits
 from backends.kernels.linear import ReferenceLinearOps
 from backends.kernels.reference import ReferenceKernels
-from backends.kernels.triton import attention
+from backends.kernels.triton import attention, attention_plan
 from backends.kernels.triton.hardware import LARGEST_SHARED_MEMORY_BYTES
 from backends.kernels.triton.launch import TritonKernels
 from backends.kernels.triton.packed import WARM_UP_TOKEN_COUNTS
@@ -43,8 +43,9 @@ def test_every_variant_of_hoppers_prefill_is_met_even_with_one_short_context(tmp
             kernels = TritonKernels(132, LARGEST_SHARED_MEMORY_BYTES, hopper=True)
             return kernels.paged_attention(*arguments).zero_()
 
-    for name in ("gather", "decode", "merge_splits"):
+    for name in ("gather", "decode", "merge_partials"):
         monkeypatch.setattr(attention, name, defaultdict(lambda: lambda *_, **__: None))
+    monkeypatch.setattr(attention_plan, "plan_decodes", attention.decode)
     monkeypatch.setattr(attention, "prefill", defaultdict(lambda: record))
     shape = {"head_dim": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
     model = load(save_model(tmp_path, vocab_size=64, **shape), dtype="bfloat16")[0]

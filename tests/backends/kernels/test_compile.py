@@ -8,7 +8,13 @@ import torch
 from backends.engine.batch_builder import dummy_batch
 from backends.kernels.batch import Batch
 from backends.kernels.interface import AttentionParams, KVCache, Norm, RopeTable
-from backends.kernels.triton import attention, elementwise, rope_and_cache, sampling
+from backends.kernels.triton import (
+    attention,
+    attention_plan,
+    elementwise,
+    rope_and_cache,
+    sampling,
+)
 from backends.kernels.triton.launch import TritonKernels
 from tests.support.compiling import (
     SHARED_MEMORY_BYTES,
@@ -39,8 +45,8 @@ QK_NORM, LAYER_NORM = Norm(FLOATS, 1e-5), Norm(FLOATS, 1e-5, centered=True)
 CAPPED_WINDOW = AttentionParams(0.1, 4096, 50.0)
 GEMMA_4 = Layer(32, 4, 512, norm=QK_NORM._replace(includes_values=True))
 
-# Each layer with the capabilities where it comes closest to a limit. 8.6, 8.9 and 12.0 get the same tiles,
-# and so do 9.0 and 10.0. Float32 gets the same tiles everywhere, and Q4 needs more room than FP8 and Q8.
+# Each layer with the capabilities where it comes closest to a limit. 8.6, 8.9 and 12.0 get the same tiles.
+# Float32 gets the same tiles everywhere, and Q4 needs more room than FP8 and Q8.
 LAYERS = {
     "Qwen3.5": (Layer(24, 4, 256, norm=QK_NORM, rotary_dim=64), [86, 90]),
     "Gemma 4": (GEMMA_4, [80, 86, 90, 100, 120]),
@@ -71,7 +77,7 @@ def empty_cache(layer):
 
 
 def run_layer(kernels, layer):
-    """The steps have split and whole decodes, and short, gathered and long prefills."""
+    """The steps have small and large batches of decodes, and short, long and split prefills."""
     cache = empty_cache(layer)
     rope = RopeTable(FLOATS, layer.rotary_dim or layer.head_dim, layer.interleaved, layer.query_scales)
     for batch in (batch_of(1, 4), batch_of(70, 800), batch_of(0, 800, 60000)):
@@ -100,8 +106,10 @@ def test_every_kernel_compiles_and_fits(monkeypatch, capability):
         hidden.new_empty(1, 48, 128), batch_of(1).device.slot_mapping, empty_cache(quantized)
     )
     run_layer(kernels, Layer(32, 8, 128))
+    modules = attention, attention_plan, elementwise, rope_and_cache, sampling
+    helpers = {"load_item", "load_members"}
     unused = {"quantize_fp8"} | (set() if capability in (90, 100) else {"gather"})  # FP8 has its own test.
-    expected = kernel_names(attention, elementwise, rope_and_cache, sampling) - unused
+    expected = kernel_names(*modules) - helpers - unused
     assert {kernel.__name__ for kernel, _ in compiled} == expected
     assert_all_fit(compiled, capability)
     assert_all_fit_in_registers(compiled)
@@ -119,7 +127,7 @@ def test_the_other_options_compile(monkeypatch, dtype):
     kernels.sample(hidden, torch.empty(1, dtype=torch.int64), torch.empty(1, 5))
     kernels.rope_and_cache(queries, GEMMA_4.norm, RopeTable(FLOATS, 64), batch.device.slot_mapping, None)
     kernels.paged_attention(queries, empty_cache(layer), batch, AttentionParams(0.1, 0, 0.0, FLOATS, 1))
-    assert len(compiled) == 8
+    assert len(compiled) == 9
     assert_all_fit(compiled, 90)
 
 

@@ -26,7 +26,13 @@ SEQUENCES = {
     "prompt": [(LONG, LONG)],
     "mixed": [(1, 70), (2, 2), (130, 163), (5, 69)],
     "late chunks": [(1, 300), (1, 0), (40, 311), (2, 130)],
-}
+    "drafts": [(1, 126, 4), (1, 9), (1, 1, 2), (1, 60, 40), (1, 0)],
+    "shared prefixes": [
+        (1, 300, 0, "a"), (1, 40), (1, 273, 2, "b"), (1, 290, 35, "a"), (1, 330, 0, "b"),
+        (1, 0), (3, 280, 0, "a"),
+    ],
+    "short chunks of long prompts": [(1, 20), (3, 1100), (2, 2), (9, 70)],
+}  # fmt: skip
 # Multiprocessors and shared memory. Only the launches of attention depend on them.
 GPUS = {"large": (132, 227 * 1024), "small": (1, 99 * 1024)}
 SLOT_MAPPING = [47, -1, 0, 16, 21]
@@ -210,17 +216,37 @@ class TestKernels:
         for num_sms in (1, 12):  # without and with split contexts
             assert_attention_matches(replace(kernels, num_sms=num_sms), inputs, params)
 
-    @pytest.mark.parametrize("head_dim", [64, 128, 256] if ON_GPU else [64])
-    def test_attention_over_gathered_contexts(self, device, dtype, head_dim):
-        """Contexts end inside a block and inside a tile, and what follows them in the cache is NaN."""
-        from backends.kernels.triton.launch import TritonKernels
+    @pytest.mark.parametrize(
+        ("case", "mode", "window", "first_position", "num_sms"),
+        [
+            ("drafts", "FP16", 0, 0, 12),
+            ("drafts", "FP16", 20, 0, 1),
+            ("shared prefixes", "FP16", 0, 0, 12),
+            ("shared prefixes", "Q8", 0, 0, 1),
+            ("shared prefixes", "FP16", 70, 0, 12),
+            ("drafts", "FP16", 0, 1, 12),
+            ("short chunks of long prompts", "FP16", 0, 0, 40),
+            ("short chunks of long prompts", "Q8", 1050, 0, 40),
+        ],
+    )
+    def test_attention_over_shared_or_split_keys(
+        self, kernels, device, dtype, case, mode, window, first_position, num_sms
+    ):
+        """The groups are larger than a tile, and a sink must count once however the keys are divided."""
+        shape = (24, 4, 128) if ON_GPU else (3, 1, 32)
+        inputs = attention_case(SEQUENCES[case], *shape, dtype, device, mode, window, first_position)
+        sinks = None if first_position else torch.linspace(-3, 9, shape[0], device=device)
+        params = AttentionParams(0.15, window, 0.0, sinks, first_position)
+        assert_attention_matches(replace(kernels, num_sms=num_sms), inputs, params)
 
-        if ON_GPU and torch.cuda.get_device_capability() < (9, 0):
-            pytest.skip("needs Hopper's TMA")
-        sequences = [(1, 70), (2, 17), (LONG + 57, LONG + 130), (5, 64)]
-        queries, cache, batch = attention_case(sequences, 6, 2, head_dim, dtype, device)
-        kernels, params = TritonKernels(3, 227 * 1024, hopper=True), AttentionParams(0.1)
-        assert_attention_matches(kernels, (queries, cache, batch), params)
+    @pytest.mark.skipif(not ON_GPU, reason="Gluon has no interpreter")
+    @pytest.mark.parametrize("head_dim", [64, 128, 256])
+    @pytest.mark.parametrize(("window", "cap"), [(0, 0.0), (5, 0.0), (300, 5.0)])
+    def test_prefills_that_end_anywhere_in_a_block(self, kernels, device, dtype, head_dim, window, cap):
+        """TMA loads whole blocks, and what follows a context in the cache is NaN."""
+        sequences = [(1, 70), (LONG + 57, LONG + 130), *((2 + end, 240 + end) for end in range(18))]
+        inputs = attention_case(sequences, 6, 2, head_dim, dtype, device, "FP16", window)
+        assert_attention_matches(kernels, inputs, AttentionParams(0.1, window, cap))
 
     @pytest.mark.parametrize("width", [128256, 1000] if ON_GPU else [9000, 30])
     def test_sample(self, kernels, device, dtype, width):

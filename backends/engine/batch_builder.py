@@ -13,13 +13,13 @@ from backends.scheduler.sequence import Chunk, Step
 from loaders.planner.plan import BLOCK_TOKENS, EngineLimits, blocks_for
 
 
-def max_packed_size(limits: EngineLimits, dummy_seq_len: int = 0) -> int:
-    """Returns the most integers in a step within these limits, or in a dummy batch with this context."""
+def max_packed_size(limits: EngineLimits) -> int:
+    """Returns the most integers in a step within these limits."""
     # Guidance may exceed the limits by one token and one block table, and a warm-up by one block.
     tables_start = input_slices(limits.max_step_tokens + 1, limits.max_step_tokens + 1).block_tables.start
     table_size = blocks_for(limits.max_seq_len)
     tables_size = max(2, limits.max_batch_size) * (table_size + limits.window_blocks(table_size)) + 1
-    return int(tables_start) + max(tables_size, blocks_for(dummy_seq_len))
+    return int(tables_start) + tables_size
 
 
 def pack_step(step: Step, graph_sizes: Sequence[int]) -> PackedStep:

@@ -21,7 +21,7 @@ from backends.layers.mtp import MtpModel
 from backends.protocol.counters import ShardTimes
 from backends.protocol.packed_step import PackedStep
 from backends.protocol.transfers import PoolKind
-from loaders.planner.memory import GATHERED_PER_QUERY, LOGITS_CHUNK_TOKENS, MAX_GRAPH_TOKENS
+from loaders.planner.memory import LOGITS_CHUNK_TOKENS, MAX_GRAPH_TOKENS
 from loaders.planner.plan import BLOCK_TOKENS, EngineLimits
 
 
@@ -30,14 +30,6 @@ def cuda_graph_sizes(max_tokens: int) -> list[int]:
     largest = min(max_tokens, MAX_GRAPH_TOKENS)
     sizes = [1, 2, 4, 8, 16, 24, 32, 48, *range(64, 256, 32), *range(256, MAX_GRAPH_TOKENS, 64)]
     return [*(size for size in sizes if size < largest), largest]
-
-
-def min_paged_context(model: Transformer, num_tokens: int) -> int:
-    """Returns the context length from which a prefill reads KV blocks in place instead of gathering them."""
-    attention, shard = model.spec.attention, model.shard
-    return (
-        GATHERED_PER_QUERY * num_tokens * attention.heads(shard).size // (2 * attention.kv_heads(shard).size)
-    )
 
 
 class ModelRunner:
@@ -63,8 +55,7 @@ class ModelRunner:
         self._groups = groups
         self._num_blocks = num_blocks
         self._cache = model.allocate_cache(limits, num_blocks)
-        input_size = max_packed_size(limits, dummy_seq_len=min_paged_context(model, limits.max_step_tokens))
-        self._input = torch.zeros(input_size, dtype=torch.int32, device=model.device)
+        self._input = torch.zeros(max_packed_size(limits), dtype=torch.int32, device=model.device)
         self._graph_hidden = self._new_hidden(max(graph_sizes, default=0)).zero_()
         self._graphs: dict[tuple[int, bool], torch.cuda.CUDAGraph] = {}  # by batch size and use of LoRA
 

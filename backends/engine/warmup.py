@@ -4,7 +4,7 @@ import torch
 from msgspec.structs import replace
 
 from backends.engine.batch_builder import dummy_batch
-from backends.engine.model_runner import ModelRunner, cuda_graph_sizes, min_paged_context
+from backends.engine.model_runner import ModelRunner, cuda_graph_sizes
 from backends.errors import WorkerError
 from backends.kernels.sampling import PagedTokens
 from backends.protocol.packed_step import PackedStep
@@ -41,12 +41,8 @@ def compile_kernels(runner: ModelRunner, limits: EngineLimits) -> None:
         runner.run(step := dummy_batch(0, size) if size > 1 else dummy_batch(1))
         if model.loras:  # Adapters need products that are not fused with their neighbors.
             runner.run(replace(step, has_lora=True))
-    size = min(limits.chunk_size, max_context)
-    gathered = dummy_batch(0, size, min(min_paged_context(model, size) * 15 // 16, max_context))
-    # No real context may be this long, but a smaller prefill needs the same kernel at a shorter one.
-    paged = dummy_batch(0, max_tokens, min_paged_context(model, max_tokens))
-    for step in (gathered, paged):
-        runner.run(replace(step, num_logits=1))
+    if max_tokens > 1:  # A short chunk behind a long context is split, and a further kernel merges the parts.
+        runner.run(dummy_batch(0, 2, limits.max_seq_len))
     if model.weights.mtp and runner.draft:  # An MTP head's only steps of its own are decodes.
         for size in cuda_graph_sizes(limits.max_verify_tokens):
             runner.draft.run(dummy_batch(size))

@@ -21,7 +21,6 @@ from loaders.settings.hardware import LinkRoute
 LOGITS_CHUNK_TOKENS = 256  # tokens whose logits exist at one time
 SAMPLER_CHUNK_ELEMENTS = 2**22  # logits that the sampler upcasts, sorts and sums at one time
 REFERENCE_SCORE_ELEMENTS = 2**22  # attention scores that the reference kernel holds at one time
-GATHERED_PER_QUERY = 8  # KV elements that Hopper's prefill may gather from their blocks, per query element
 MAX_GRAPH_TOKENS = 512  # larger decode steps keep the GPU busy without a CUDA graph
 ALLOCATOR_SLACK_BYTES = 160 * MIB  # torch maps GPU memory in 20 MiB pages, in several pools
 
@@ -206,9 +205,7 @@ class Footprint:
 
         def step_bytes(tokens: int) -> int:
             load = AttentionLoad.of(limits, tokens)
-            layer_bytes = self._layer_scratch_bytes(
-                shard.splits, tokens, runs_triton, device.generation.has_hopper_features, load
-            )
+            layer_bytes = self._layer_scratch_bytes(shard.splits, tokens, runs_triton, load)
             return layer_bytes + tokens * width * self.itemsize
 
         reference = 0 if runs_triton else self._reference_scratch_bytes(shard, limits)
@@ -228,7 +225,7 @@ class Footprint:
         return max(transient, logits), persistent
 
     def _count_layer_scratch_bytes(
-        self, splits: _Splits, tokens: int, runs_triton: bool, is_hopper: bool, load: AttentionLoad
+        self, splits: _Splits, tokens: int, runs_triton: bool, load: AttentionLoad
     ) -> int:
         hidden, itemsize, largest = self.spec.hidden_size, self.itemsize, 0
         shard = Shard(Span(0, 0), Span(0, 0), splits)
@@ -239,8 +236,6 @@ class Footprint:
                 mixer = _linear(weights, "qkv_proj").num_rows + queries
                 if self.spec.cache_format != "FP16":
                     mixer *= 2  # before and after the rotation that a quantized KV cache applies
-                elif is_hopper and layer.mixer.head_dim <= 256 and not layer.mixer.sliding_window:
-                    mixer += GATHERED_PER_QUERY * queries
                 if runs_triton:
                     kernel_bytes = load.scratch_bytes(layer.mixer.heads(shard).size, layer.mixer.head_dim)
                     mixer += -(-kernel_bytes // (tokens * itemsize))

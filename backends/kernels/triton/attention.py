@@ -2,8 +2,6 @@
 
 `queries` is a view into a wider projection, so its tokens are `query_stride` elements apart.
 `cache` is a tuple of keys, values and their scales; an unquantized cache passes placeholders for the scales.
-In the format "gathered", keys and values are tensor descriptors of what `gather` wrote, and `block_table` is
-the sequence's first row there.
 
 A tile's rows are pairs of a token and a query head of one KV head, so they share every key that is loaded.
 To occupy all SMs, the keys may be split among programs. Each then writes a partial result and its
@@ -60,7 +58,7 @@ def _accumulate(
     products use the raw codes. The accumulator holds the values' dimensions from `first_dim` on.
     """
     CODE_SCALE: tl.constexpr = 256.0 if FORMAT == "FP8" else 1.0
-    SCALED: tl.constexpr = FORMAT != "FP16" and FORMAT != "gathered"
+    SCALED: tl.constexpr = FORMAT != "FP16"
     qk_scale = (SOFT_CAP if SOFT_CAP > 0 else scale) * LOG2_E  # applied last, where it costs no instruction
     keys, values, key_scales, value_scales = cache
     acc, row_max, row_sum = state
@@ -68,20 +66,16 @@ def _accumulate(
     value_dims = first_dim + tl.arange(0, acc.shape[1])[None, :]
     for tile_start in range(start, stop, TILE_TOKENS):
         tokens = tile_start + tl.arange(0, TILE_TOKENS)
-        if FORMAT == "gathered":
-            key = keys.load([block_table + tile_start, kv_head * HEAD_DIM])
-            value = values.load([block_table + tile_start, kv_head * HEAD_DIM + first_dim])
+        key_mask, value_mask = key_dims < HEAD_DIM, value_dims < HEAD_DIM
+        if MASKED:
+            block = tl.load(block_table + tokens // BLOCK_TOKENS, tokens < stop, 0)
+            exists = (tokens < stop)[:, None]
+            key_mask, value_mask = key_mask & exists, value_mask & exists
         else:
-            key_mask, value_mask = key_dims < HEAD_DIM, value_dims < HEAD_DIM
-            if MASKED:
-                block = tl.load(block_table + tokens // BLOCK_TOKENS, tokens < stop, 0)
-                exists = (tokens < stop)[:, None]
-                key_mask, value_mask = key_mask & exists, value_mask & exists
-            else:
-                block = tl.load(block_table + tokens // BLOCK_TOKENS)
-            offsets = _cache_offsets(block, kv_head, tokens, NUM_KV_HEADS, BLOCK_TOKENS)
-            key = _load_codes(keys, offsets, key_dims, key_mask, query, HEAD_DIM, FORMAT)
-            value = _load_codes(values, offsets, value_dims, value_mask, query, HEAD_DIM, FORMAT)
+            block = tl.load(block_table + tokens // BLOCK_TOKENS)
+        offsets = _cache_offsets(block, kv_head, tokens, NUM_KV_HEADS, BLOCK_TOKENS)
+        key = _load_codes(keys, offsets, key_dims, key_mask, query, HEAD_DIM, FORMAT)
+        value = _load_codes(values, offsets, value_dims, value_mask, query, HEAD_DIM, FORMAT)
 
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
         if SCALED:
@@ -182,98 +176,77 @@ def decode(
 
 
 @triton.jit
-def _gathered_start(
-    block_table_starts, seq, first_seq, BLOCK_TOKENS: tl.constexpr, TILE_TOKENS: tl.constexpr
-):
-    """Returns a sequence's first row in the gathered buffer, where each has a spare tile for padding.
-
-    The prefills' block tables must follow one another without gaps.
-    """
-    blocks_before = tl.load(block_table_starts + seq) - tl.load(block_table_starts + first_seq)
-    return blocks_before * BLOCK_TOKENS + (seq - first_seq) * TILE_TOKENS
-
-
-@triton.jit(do_not_specialize=["first_seq"])
-def gather(
-    cache, gathered, seq_lens, block_table_starts, block_tables, first_seq,
-    NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_TOKENS: tl.constexpr,
-    TILE_TOKENS: tl.constexpr,
+def prefill_keys(
+    first_row, query_len, seq_len, split, num_splits, QUERIES_PER_KV: tl.constexpr, TILE_ROWS: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr, TILE_TOKENS: tl.constexpr, WINDOW: tl.constexpr,
 ):  # fmt: skip
-    """Copies contexts from their blocks to [token, KV head, head_dim], padded with zeros to a whole tile.
-
-    There is one program per tile of tokens, KV head and sequence.
-    """
-    pdl_wait()
-    kv_head, seq = tl.program_id(1), first_seq + tl.program_id(2)
-    seq_len = tl.load(seq_lens + seq)
-    if tl.program_id(0) * TILE_TOKENS >= seq_len:
-        return
-    tokens = tl.program_id(0) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)[:, None]
-    dims = tl.arange(0, HEAD_DIM)[None, :]
-    block = tl.load(
-        block_tables + tl.load(block_table_starts + seq) + tokens // BLOCK_TOKENS, tokens < seq_len, 0
-    )
-    sources = _cache_offsets(block, kv_head, tokens, NUM_KV_HEADS, BLOCK_TOKENS) * HEAD_DIM + dims
-    rows = _gathered_start(block_table_starts, seq, first_seq, BLOCK_TOKENS, TILE_TOKENS) + tokens
-    targets = (rows.to(tl.int64) * NUM_KV_HEADS + kv_head) * HEAD_DIM + dims
-    for half in tl.static_range(2):
-        tl.store(gathered[half] + targets, tl.load(cache[half] + sources, tokens < seq_len, 0.0))
+    """Returns the range of keys for a tile of rows and a split. All splits but the last are whole tiles."""
+    cached, start = seq_len - query_len, 0
+    if WINDOW:
+        first_visible = tl.maximum(cached + first_row // QUERIES_PER_KV + 1 - WINDOW, 0)
+        start = first_visible // BLOCK_TOKENS * BLOCK_TOKENS
+    stop = tl.minimum(seq_len, cached + (first_row + TILE_ROWS - 1) // QUERIES_PER_KV + 1)
+    split_tokens = ((stop - start - 1) // (num_splits * TILE_TOKENS) + 1) * TILE_TOKENS
+    start += split * split_tokens
+    return start, tl.minimum(stop, start + split_tokens)
 
 
-@triton.jit(do_not_specialize=["first_seq"])
+@triton.jit(do_not_specialize=["first_seq", "num_splits"])
 def prefill(
-    queries, query_stride, paged_cache, gathered_keys, gathered_values, query_start_loc, seq_lens,
-    block_table_starts, block_tables, output, first_seq, scale, sinks,
+    queries, query_stride, cache, query_start_loc, seq_lens, block_table_starts, block_tables,
+    output, partials, lse, first_seq, num_splits, scale, sinks,
     NUM_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_TOKENS: tl.constexpr,
-    TILE_QUERIES: tl.constexpr, TILE_TOKENS: tl.constexpr, PADDED_DIM: tl.constexpr, DIM_SPLITS: tl.constexpr,
+    TILE_ROWS: tl.constexpr, TILE_TOKENS: tl.constexpr, PADDED_DIM: tl.constexpr, DIM_SPLITS: tl.constexpr,
     FORMAT: tl.constexpr, SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr,
 ):  # fmt: skip
-    """One program per head, tile of queries and sequence. Triton cannot pass descriptors in a tuple.
+    """One program per KV head and split, tile of rows, and sequence.
 
-    DIM_SPLITS programs share a head's outputs if they exceed the registers, and each computes all scores.
+    DIM_SPLITS programs share a tile's outputs if they exceed the registers, and each computes all scores.
     """
+    QUERIES_PER_KV: tl.constexpr = NUM_HEADS // NUM_KV_HEADS
     TILE_DIMS: tl.constexpr = PADDED_DIM // DIM_SPLITS
     pdl_wait()
-    head, seq = tl.program_id(0) // DIM_SPLITS, first_seq + tl.program_id(2)
+    program, seq = tl.program_id(0) // DIM_SPLITS, first_seq + tl.program_id(2)
+    kv_head, split = program % NUM_KV_HEADS, program // NUM_KV_HEADS
     first_dim = tl.program_id(0) % DIM_SPLITS * TILE_DIMS if DIM_SPLITS > 1 else 0
     query_start = tl.load(query_start_loc + seq)
     query_len = tl.load(query_start_loc + seq + 1) - query_start
     # The last queries see the most keys, so they start first and the short programs fill the gaps.
-    tile_start = (tl.num_programs(1) - 1 - tl.program_id(1)) * TILE_QUERIES
-    if tile_start >= query_len:
+    first_row = (tl.num_programs(1) - 1 - tl.program_id(1)) * TILE_ROWS
+    if first_row >= query_len * QUERIES_PER_KV:
         return
-    seq_len = tl.load(seq_lens + seq)
-    tile_position = seq_len - query_len + tile_start
+    seq_len, block_table = tl.load(seq_lens + seq), block_tables + tl.load(block_table_starts + seq)
 
-    lanes = tl.arange(0, TILE_QUERIES)[:, None]
-    rows = (query_start + tile_start + lanes).to(tl.int64)
-    dims = tl.arange(0, PADDED_DIM)[None, :]
-    is_query = tile_start + lanes < query_len
-    query = tl.load(queries + rows * query_stride + head * HEAD_DIM + dims, is_query & (dims < HEAD_DIM), 0.0)
+    rows = first_row + tl.arange(0, TILE_ROWS)
+    tokens, heads = rows // QUERIES_PER_KV, kv_head * QUERIES_PER_KV + rows % QUERIES_PER_KV
+    is_query, dims = tokens < query_len, tl.arange(0, PADDED_DIM)[None, :]
+    sources = (query_start + tokens).to(tl.int64) * query_stride + heads * HEAD_DIM
+    query = tl.load(queries + sources[:, None] + dims, is_query[:, None] & (dims < HEAD_DIM), 0.0)
 
-    kv_head = head // (NUM_HEADS // NUM_KV_HEADS)
-    if FORMAT == "gathered":
-        cache = (gathered_keys, gathered_values, paged_cache[2], paged_cache[3])
-        block_table = _gathered_start(block_table_starts, seq, first_seq, BLOCK_TOKENS, TILE_TOKENS)
-    else:
-        cache, block_table = paged_cache, block_tables + tl.load(block_table_starts + seq)
-    state = _initial_state(sinks, head, True, TILE_QUERIES, TILE_DIMS)
-    if WINDOW:
-        masked_from = tl.maximum(tile_position + 1 - WINDOW, 0) // BLOCK_TOKENS * BLOCK_TOKENS
-    else:
-        masked_from = tile_position // TILE_TOKENS * TILE_TOKENS
+    start, stop = prefill_keys(
+        first_row, query_len, seq_len, split, num_splits,
+        QUERIES_PER_KV, TILE_ROWS, BLOCK_TOKENS, TILE_TOKENS, WINDOW,
+    )  # fmt: skip
+    state, cached = _initial_state(sinks, heads, split == 0, TILE_ROWS, TILE_DIMS), seq_len - query_len
+    if not WINDOW:
+        masked_from = tl.minimum(cached + first_row // QUERIES_PER_KV, stop) // TILE_TOKENS * TILE_TOKENS
         state = _accumulate(
-            state, query, 0, cache, kv_head, first_dim, block_table, 0, masked_from, scale,
+            state, query, 0, cache, kv_head, first_dim, block_table, start, masked_from, scale,
             NUM_KV_HEADS, HEAD_DIM, BLOCK_TOKENS, TILE_TOKENS, PADDED_DIM, FORMAT, SOFT_CAP, 0, False,
         )  # fmt: skip
-    stop = tl.minimum(seq_len, tile_position + TILE_QUERIES)
-    acc, _, row_sum = _accumulate(
-        state, query, tile_position + lanes, cache, kv_head, first_dim, block_table, masked_from, stop,
-        scale, NUM_KV_HEADS, HEAD_DIM, BLOCK_TOKENS, TILE_TOKENS, PADDED_DIM, FORMAT, SOFT_CAP, WINDOW, True,
+        start = tl.maximum(start, masked_from)
+    state = _accumulate(
+        state, query, (cached + tokens)[:, None], cache, kv_head, first_dim, block_table, start, stop, scale,
+        NUM_KV_HEADS, HEAD_DIM, BLOCK_TOKENS, TILE_TOKENS, PADDED_DIM, FORMAT, SOFT_CAP, WINDOW, True,
     )  # fmt: skip
-    output_dims = first_dim + tl.arange(0, TILE_DIMS)[None, :]
-    output += (rows * NUM_HEADS + head) * HEAD_DIM + output_dims
-    tl.store(output, acc / row_sum[:, None], is_query & (output_dims < HEAD_DIM))
+    tokens += query_start
+    partial = (tokens - first_seq) * num_splits + split  # Each earlier sequence is a decode of one token.
+    targets = tokens.to(tl.int64) * NUM_HEADS + heads, partial * NUM_HEADS + heads
+    no_rows = tl.zeros([TILE_ROWS], tl.int1)
+    if num_splits == 1:
+        _store(state, output, partials, lse, targets, first_dim, is_query, no_rows, HEAD_DIM)
+    else:
+        _store(state, output, partials, lse, targets, first_dim, no_rows, is_query, HEAD_DIM)
 
 
 @triton.jit(do_not_specialize=["first_token", "num_splits"])

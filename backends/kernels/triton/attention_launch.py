@@ -4,27 +4,30 @@ import math
 from dataclasses import dataclass
 
 import torch
+import triton
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
+from triton.experimental.gluon.language import NVMMASharedLayout
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from backends.kernels.batch import Batch
 from backends.kernels.interface import AttentionParams, KVCache
-from backends.kernels.triton import attention, attention_plan
+from backends.kernels.triton import attention, attention_hopper, attention_plan
 from backends.kernels.triton.attention_tiles import (
-    GATHERED_TILES,
+    TMA_TILES,
     decode_tiles,
     max_splits,
     padded,
+    prefill_splits,
     prefill_tiles,
 )
-from backends.kernels.triton.hardware import LARGEST_SHARED_MEMORY_BYTES
 from loaders.planner.attention_memory import MAX_SPLITS, max_partials
-from loaders.planner.memory import GATHERED_PER_QUERY
-from loaders.planner.plan import BLOCK_TOKENS, blocks_for
+from loaders.planner.plan import BLOCK_TOKENS
 
 _PROGRAMS_PER_SM = 2  # enough loads in flight to keep the memory bus busy
 _MERGE_TILE_ELEMENTS = 4096
-_MIN_GATHER_TOKENS = 256
+_BOX_SHAPE = [1, BLOCK_TOKENS, attention_hopper.BOX_DIMS.value]
+_BOX_LAYOUT = NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=3)
+_TMA_REGISTERS = 168  # for each thread of three warpgroups, before the loading warp gives up its share
 _FEW_SPLITS = 4  # that a merge loads at once when there are many tokens
 
 
@@ -100,41 +103,48 @@ class PagedAttention:
     ) -> None:
         assert not params.first_position
         step, inputs, (_, num_heads, head_dim) = batch.step, batch.device, queries.shape
-        gathered = self._gather(queries, cache, batch) if self.hopper and not params.sliding_window else []
-        if gathered:
-            tiles = GATHERED_TILES[head_dim]
+        num_kv_heads = cache.keys.shape[1]
+        uses_tma = self._supports_tma(queries, cache)
+        if uses_tma:
+            tiles = TMA_TILES[head_dim]
         else:
             tiles = prefill_tiles(queries, cache, step.max_prefill_len, self.shared_memory_bytes)
-        query_tiles = math.ceil(step.max_prefill_len / tiles.rows)
-        attention.prefill[(num_heads * tiles.dim_splits, query_tiles, step.num_seqs - step.num_decodes)](
-            queries, queries.stride(0), _pointers(cache), *(gathered or [None, None]), inputs.query_start_loc,
-            inputs.seq_lens, inputs.block_table_starts, inputs.block_tables, output, step.num_decodes,
-            params.scale, params.sinks, num_heads, cache.keys.shape[1], head_dim, BLOCK_TOKENS,
-            tiles.rows, tiles.tokens, padded(head_dim), tiles.dim_splits,
-            "gathered" if gathered else cache.format, params.soft_cap, params.sliding_window,
-            num_warps=tiles.warps, num_stages=tiles.stages, launch_pdl=self.hopper,
+        tokens, tile_queries = range(step.num_decodes, step.num_tokens), tiles.rows * num_kv_heads / num_heads
+        context_len = int(batch.host.seq_lens[step.num_decodes :].max())
+        num_splits = prefill_splits(
+            num_kv_heads * tiles.dim_splits * math.ceil(len(tokens) / tile_queries),
+            min(context_len, params.sliding_window or context_len),
+            min(max_splits(head_dim), max_partials(num_heads, head_dim) // len(tokens)),
+            self.num_sms,
+        )
+        row_tiles = math.ceil(step.max_prefill_len * (num_heads // num_kv_heads) / tiles.rows)
+        partials, lse = _new_partials(queries, len(tokens) * num_splits if num_splits > 1 else 1)
+        grid = num_kv_heads * tiles.dim_splits * num_splits, row_tiles, step.num_seqs - step.num_decodes
+        arguments = (
+            inputs.query_start_loc, inputs.seq_lens, inputs.block_table_starts, inputs.block_tables, output,
+            partials, lse, step.num_decodes, num_splits, params.scale, params.sinks, num_heads, num_kv_heads,
+            head_dim,
         )  # fmt: skip
+        if uses_tma:
+            attention_hopper.prefill_with_tma[grid](
+                queries, queries.stride(0), _descriptor(cache.keys), _descriptor(cache.values), *arguments,
+                tiles.tokens, tiles.dim_splits, tiles.stages, params.soft_cap, params.sliding_window,
+                num_warps=tiles.warps, maxnreg=_TMA_REGISTERS, launch_pdl=True,
+            )  # fmt: skip
+        else:
+            attention.prefill[grid](
+                queries, queries.stride(0), _pointers(cache), *arguments, BLOCK_TOKENS, tiles.rows,
+                tiles.tokens, padded(head_dim), tiles.dim_splits, cache.format, params.soft_cap,
+                params.sliding_window, num_warps=tiles.warps, num_stages=tiles.stages,
+                launch_pdl=self.hopper,
+            )  # fmt: skip
+        if num_splits > 1:
+            self._merge(partials, lse, None, output, tokens, num_splits, _FEW_SPLITS)
 
-    def _gather(self, queries: Tensor, cache: KVCache, batch: Batch) -> list[TensorDescriptor]:
-        """Copies the prefills' keys and values into contiguous buffers, if that is faster.
-
-        Hopper's TMA then feeds attention a quarter faster than loads through the block table can.
-        """
-        step, (_, num_kv_heads, _, head_dim) = batch.step, cache.keys.shape
-        is_supported = cache.format == "FP16" and queries.element_size() == 2 and head_dim in GATHERED_TILES
-        has_memory = self.shared_memory_bytes >= LARGEST_SHARED_MEMORY_BYTES
-        if not (is_supported and has_memory and step.max_prefill_len >= _MIN_GATHER_TOKENS):
-            return []
-        seq_lens, tile = batch.host.seq_lens[step.num_decodes :].tolist(), GATHERED_TILES[head_dim].tokens
-        tokens = sum(blocks_for(length) * BLOCK_TOKENS + tile for length in seq_lens)
-        if 2 * tokens * num_kv_heads * head_dim > GATHERED_PER_QUERY * queries.numel():
-            return []
-        halves, inputs = tuple(queries.new_empty(2, tokens, num_kv_heads * head_dim)), batch.device
-        attention.gather[(math.ceil(max(seq_lens) / tile), num_kv_heads, len(seq_lens))](
-            cache[1:3], halves, inputs.seq_lens, inputs.block_table_starts, inputs.block_tables,
-            step.num_decodes, num_kv_heads, head_dim, BLOCK_TOKENS, tile, launch_pdl=True,
-        )  # fmt: skip
-        return [TensorDescriptor.from_tensor(half, [tile, head_dim]) for half in halves]
+    def _supports_tma(self, queries: Tensor, cache: KVCache) -> bool:
+        fits = cache.format == "FP16" and queries.element_size() == 2 and queries.shape[2] in TMA_TILES
+        # Later generations have TMA too, but not Hopper's warpgroup products.
+        return fits and self.hopper and triton.runtime.driver.active.get_current_target().arch == 90
 
     def _merge(
         self,
@@ -159,6 +169,10 @@ class PagedAttention:
 def _new_partials(queries: Tensor, count: int) -> tuple[Tensor, Tensor]:
     partials = queries.new_empty((count, *queries.shape[1:]), dtype=torch.float32)
     return partials, partials.new_empty(partials.shape[:2])
+
+
+def _descriptor(blocks: Tensor) -> TensorDescriptor:
+    return TensorDescriptor.from_tensor(blocks.flatten(0, 1), _BOX_SHAPE, _BOX_LAYOUT)
 
 
 def _pointers(cache: KVCache) -> tuple[Tensor | None, ...]:

@@ -1,5 +1,7 @@
 """Tile sizes for the attention kernels, which must fit in a GPU's registers and shared memory."""
 
+import math
+from functools import lru_cache
 from typing import NamedTuple
 
 from torch import Tensor
@@ -10,7 +12,7 @@ from backends.kernels.triton.hardware import (
     LARGEST_SHARED_MEMORY_BYTES,
     next_power_of_two,
 )
-from loaders.planner.attention_memory import MAX_SPLITS
+from loaders.planner.attention_memory import MAX_SPLITS, MIN_PREFILL_SPLIT_TOKENS
 
 _LONG_PREFILL_TOKENS = 768
 _MIN_DOT_SIZE = 16
@@ -24,8 +26,13 @@ class Tiles(NamedTuple):
     dim_splits: int = 1
 
 
-# By head_dim. Up to 128, two programs fit on an SM. Heads of 512 would spill registers.
-GATHERED_TILES = {64: Tiles(128, 64, 4, 2), 128: Tiles(128, 64, 4, 2), 256: Tiles(128, 64, 8, 2)}
+# By head_dim, for `prefill_with_tma`.
+TMA_TILES = {
+    64: Tiles(128, 128, 4, 3),
+    128: Tiles(128, 128, 4, 3),
+    256: Tiles(128, 64, 4, 2),
+    512: Tiles(128, 32, 4, 2, dim_splits=2),
+}
 _WIDE_FLOAT32_TILES = Tiles(_MIN_DOT_SIZE, _MIN_DOT_SIZE, 8, 1)  # They leave no room to load ahead.
 
 
@@ -71,6 +78,17 @@ def prefill_tiles(queries: Tensor, cache: KVCache, max_prefill_len: int, shared_
     if padded_dim == 512 and cache.format == "FP16":
         size = 32  # With a quantized cache, this would spill registers.
     return Tiles(size, size, 4, stages)
+
+
+@lru_cache
+def prefill_splits(num_programs: int, context_len: int, at_most: int, num_sms: int) -> int:
+    """A short chunk behind a long context leaves most SMs idle, unless its keys are split among programs."""
+
+    def duration(splits: int) -> float:
+        waves = math.ceil(num_programs * splits / num_sms)
+        return waves * (context_len / splits + MIN_PREFILL_SPLIT_TOKENS)
+
+    return min(range(1, max(1, min(at_most, context_len // MIN_PREFILL_SPLIT_TOKENS)) + 1), key=duration)
 
 
 def _head_bytes(queries: Tensor) -> int:

@@ -1,6 +1,5 @@
 """Triton compiles a kernel again for other constants or alignments, which would stall every stream."""
 
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from copy import copy
 from threading import Barrier
@@ -8,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import triton
 
 from backends.distributed.groups import ProcessGroups
 from backends.engine.batch_builder import dummy_batch
@@ -15,8 +15,6 @@ from backends.engine.model_runner import ModelRunner
 from backends.engine.warmup import compile_kernels, require_finite_logits
 from backends.kernels.linear import ReferenceLinearOps
 from backends.kernels.reference import ReferenceKernels
-from backends.kernels.triton import attention, attention_plan
-from backends.kernels.triton.hardware import LARGEST_SHARED_MEMORY_BYTES
 from backends.kernels.triton.launch import TritonKernels
 from backends.kernels.triton.packed import WARM_UP_TOKEN_COUNTS
 from backends.protocol.requests import Request
@@ -26,27 +24,31 @@ from loaders.checkpoint.lora_folder import read_lora
 from loaders.planner.plan import EngineLimits
 from loaders.settings.model import LoraChoice
 from tests.support.adapters import save_adapter
+from tests.support.compiling import SHARED_MEMORY_BYTES, compile_only
 from tests.support.engine import generate, load, new_engine
 from tests.support.families import FAMILIES, save_model
 from tests.support.mtp import MtpOracle
 
 
 @torch.inference_mode()
-def test_every_variant_of_hoppers_prefill_is_met_even_with_one_short_context(tmp_path, monkeypatch):
+@pytest.mark.parametrize("capability", [80, 90])
+def test_every_variant_of_attention_is_met(tmp_path, monkeypatch, capability):
     variants = set()
 
-    def record(*arguments, **options):
-        variants.add((*arguments[-6:], *options.values()))
+    def record(kernel, *arguments, grid, warmup, **options):
+        constants = [
+            value if parameter.is_constexpr else value is None
+            for parameter, value in zip(kernel.params, arguments, strict=True)
+        ]
+        variants.add((kernel.__name__, *constants, *options.values()))
 
     class Kernels(ReferenceKernels):
         def paged_attention(self, *arguments):
-            kernels = TritonKernels(132, LARGEST_SHARED_MEMORY_BYTES, hopper=True)
+            kernels = TritonKernels(132, SHARED_MEMORY_BYTES[capability], hopper=capability == 90)
             return kernels.paged_attention(*arguments).zero_()
 
-    for name in ("gather", "decode", "merge_partials"):
-        monkeypatch.setattr(attention, name, defaultdict(lambda: lambda *_, **__: None))
-    monkeypatch.setattr(attention_plan, "plan_decodes", attention.decode)
-    monkeypatch.setattr(attention, "prefill", defaultdict(lambda: record))
+    compile_only(monkeypatch, capability)
+    monkeypatch.setattr(triton.JITFunction, "run", record)
     shape = {"head_dim": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
     model = load(save_model(tmp_path, vocab_size=64, **shape), dtype="bfloat16")[0]
     model.kernels = Kernels()
@@ -57,10 +59,10 @@ def test_every_variant_of_hoppers_prefill_is_met_even_with_one_short_context(tmp
     warmed = variants.copy()
 
     variants.clear()
-    for num_tokens in (2, 255, 256, 767, 768, 2048):
+    for num_tokens in (2, 767, 768, 2048):
         for context_length in (num_tokens, limits.max_seq_len):
             runner.run(dummy_batch(0, num_tokens, context_length))
-    assert len(variants) == 3 and variants <= warmed
+    assert len(variants) == (2 if capability == 90 else 3) and variants <= warmed
 
 
 @torch.inference_mode()

@@ -15,7 +15,7 @@ PLAN_BYTES = 2**15  # The allocator's slack covers the work items.
 
 
 @pytest.mark.parametrize("layer", [Layer(32, 8, 128), Layer(3, 1, 256), Layer(32, 4, 512)], ids=str)
-@pytest.mark.parametrize(("max_seq_len", "max_batch_size"), [(512, 1), (512, 256)])
+@pytest.mark.parametrize(("max_seq_len", "max_batch_size"), [(512, 1), (512, 256), (100_000, 4)])
 def test_the_bound_holds_and_is_tight(monkeypatch, layer, max_seq_len, max_batch_size):
     monkeypatch.setattr(triton.JITFunction, "run", lambda *_, **__: None)  # a kernel allocates nothing
     limits, kernels = EngineLimits(max_seq_len, max_batch_size, 512), TritonKernels(170, 99 * 1024)

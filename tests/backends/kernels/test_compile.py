@@ -10,6 +10,7 @@ from backends.kernels.batch import Batch
 from backends.kernels.interface import AttentionParams, KVCache, Norm, RopeTable
 from backends.kernels.triton import (
     attention,
+    attention_hopper,
     attention_plan,
     elementwise,
     rope_and_cache,
@@ -80,7 +81,7 @@ def run_layer(kernels, layer):
     """The steps have small and large batches of decodes, and short, long and split prefills."""
     cache = empty_cache(layer)
     rope = RopeTable(FLOATS, layer.rotary_dim or layer.head_dim, layer.interleaved, layer.query_scales)
-    for batch in (batch_of(1, 4), batch_of(70, 800), batch_of(0, 800, 60000)):
+    for batch in (batch_of(1, 4), batch_of(70, 800), batch_of(0, 2, 60000)):
         shape = batch.step.num_tokens, layer.heads + 2 * layer.kv_heads, layer.head_dim
         qkv = torch.empty(shape, dtype=layer.dtype)
         kernels.rope_and_cache(qkv, layer.norm, rope, batch.device.slot_mapping, cache)
@@ -106,9 +107,9 @@ def test_every_kernel_compiles_and_fits(monkeypatch, capability):
         hidden.new_empty(1, 48, 128), batch_of(1).device.slot_mapping, empty_cache(quantized)
     )
     run_layer(kernels, Layer(32, 8, 128))
-    modules = attention, attention_plan, elementwise, rope_and_cache, sampling
-    helpers = {"load_item", "load_members"}
-    unused = {"quantize_fp8"} | (set() if capability in (90, 100) else {"gather"})  # FP8 has its own test.
+    modules = attention, attention_hopper, attention_plan, elementwise, rope_and_cache, sampling
+    helpers = {"load_item", "load_members", "prefill_keys"}
+    unused = {"quantize_fp8", "prefill" if capability == 90 else "prefill_with_tma"}  # FP8 has its own test.
     expected = kernel_names(*modules) - helpers - unused
     assert {kernel.__name__ for kernel, _ in compiled} == expected
     assert_all_fit(compiled, capability)

@@ -13,8 +13,8 @@ from itertools import takewhile
 from pathlib import Path
 
 DOCS_FOLDER = Path(__file__).resolve().parent.parent / "docs"
-SERVER_COLOURS = {"gpuloom": "#2f81f7", "mini-sglang": "#c9822b"}
-HEADER = ["Workload", *SERVER_COLOURS, "Limit"]
+OWN_COLOUR, PEER_COLOUR = "#2f81f7", "#c9822b"
+HEADER = ["Workload", "gpuloom", "PEER", "Limit"]
 # An image cannot see the page behind it. This grey has a contrast above 4 with both white and near-black.
 INK = "#777777"
 WIDTH_PX, BARS_LEFT_PX, BARS_WIDTH_PX = 860, 200, 520
@@ -42,10 +42,13 @@ class Row:
 def read_table(page: str) -> list[Row]:
     """An empty cell or a dash means no figure. A row with no limit has no bars."""
     lines = iter(page.splitlines())
-    if not any(_cells(line)[: len(HEADER)] == HEADER for line in lines):
+    header = next(
+        (cells for cells in map(_cells, lines) if [*cells[:2], "PEER", *cells[3:4]] == HEADER), None
+    )
+    if not header:
         raise ChartError(f"no table's header starts with | {' | '.join(HEADER)} |")
     next(lines, None)  # Skip the rule under the header.
-    rows = [_read_row(line) for line in takewhile(lambda line: "|" in line, lines)]
+    rows = [_read_row(line, header[1:3]) for line in takewhile(lambda line: "|" in line, lines)]
     if not any(row.bars for row in rows):
         raise ChartError("the table has no row with both a figure and a limit")
     return rows
@@ -55,7 +58,7 @@ def _cells(line: str) -> list[str]:
     return [cell.strip() for cell in re.sub(r"[`*]", "", line).strip().removeprefix("|").split("|")]
 
 
-def _read_row(line: str) -> Row:
+def _read_row(line: str, servers: Sequence[str]) -> Row:
     cells = _cells(line)
     if len(cells) < len(HEADER):
         raise ChartError(f"the row {line!r} has fewer than {len(HEADER)} cells")
@@ -64,7 +67,7 @@ def _read_row(line: str) -> Row:
     lower_is_better = re.search(r"\bms\b", workload)
     bars = [
         Bar(server, figure, limit_value / value if lower_is_better else value / limit_value)
-        for server, figure in zip(SERVER_COLOURS, figures, strict=True)
+        for server, figure in zip(servers, figures, strict=True)
         if limit_value and (value := _number(figure, workload))
     ]
     return Row(workload, limit, bars)
@@ -91,7 +94,7 @@ def draw(rows: Sequence[Row]) -> str:
         _text(limit_x, 24, "Limit", anchor="middle"),
         f'<path d="M{limit_x:.1f} 32V{height_px - 8}" stroke="{INK}" stroke-dasharray="4 3"/>',
     ]
-    for number, server in enumerate(SERVER_COLOURS):
+    for number, server in enumerate(dict.fromkeys(bar.server for row in rows for bar in row.bars)):
         x = BARS_LEFT_PX + 110 * number
         parts += [_box(x, 12, 14, 14, server), _text(x + 20, 24, server)]
     for number, row in enumerate(rows):
@@ -108,7 +111,8 @@ def draw(rows: Sequence[Row]) -> str:
 
 
 def _box(x: float, y: float, width: float, height: float, server: str) -> str:
-    return f'<rect x="{x}" y="{y}" width="{width:.1f}" height="{height}" fill="{SERVER_COLOURS[server]}"/>'
+    colour = OWN_COLOUR if server == "gpuloom" else PEER_COLOUR
+    return f'<rect x="{x}" y="{y}" width="{width:.1f}" height="{height}" fill="{colour}"/>'
 
 
 def _text(x: float, y: float, text: str, anchor: str = "start") -> str:

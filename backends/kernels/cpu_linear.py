@@ -1,6 +1,6 @@
 """Matrix products on a CPU, in float32, for matrices that may be held in 16 bits.
 
-Decoding is bound by reading the weights, so keeping a checkpoint's 16 bits doubles its speed, and widening
+Decoding is bound by reading the weights, so keeping a checkpoint's 16 bits halves its work, and widening
 them in registers changes no result. torch has no such product, and for a few float32 tokens its BLAS uses
 one thread on AMD's processors. Numba compiles this one for the processor at hand.
 """

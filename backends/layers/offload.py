@@ -14,6 +14,7 @@ from backends.kernels.host_memory import host_buffer
 from backends.kernels.interface import ExpertWeights
 from backends.kernels.offload import CachedLayer, CacheState, OffloadOps
 from backends.quantization.ggml import GgmlMatrix
+from loaders.planner.matrix_memory import round_up
 
 _TENSOR_ALIGNMENT = 16  # bytes, for the kernels' widest loads
 _EXPERT_ALIGNMENT = 128  # bytes, for whole requests on the link
@@ -51,13 +52,9 @@ def _stacks(value: object) -> list[Tensor]:
     return found
 
 
-def _round_up(size_bytes: int, unit: int) -> int:
-    return -(-size_bytes // unit) * unit
-
-
 def _offsets(weights: ExpertWeights) -> list[int]:
     """Returns where each tensor of an expert begins in that expert's row of bytes, and where they end."""
-    sizes = (_round_up(stack[0].nbytes, _TENSOR_ALIGNMENT) for stack in _stacks(weights))
+    sizes = (round_up(stack[0].nbytes, _TENSOR_ALIGNMENT) for stack in _stacks(weights))
     return list(accumulate(sizes, initial=0))
 
 
@@ -83,7 +80,7 @@ class HostExperts:
 
     @classmethod
     def copy_of(cls, weights: ExpertWeights, device: torch.device) -> "HostExperts":
-        row_bytes = _round_up(_offsets(weights)[-1], _EXPERT_ALIGNMENT)
+        row_bytes = round_up(_offsets(weights)[-1], _EXPERT_ALIGNMENT)
         rows = host_buffer(weights.num_held * row_bytes, device).view(weights.num_held, row_bytes)
         views = _views(weights, rows)
         for target, source in zip(_stacks(views), _stacks(weights), strict=True):

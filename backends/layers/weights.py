@@ -67,12 +67,8 @@ class WeightLoader:
         self._hadamards: dict[int, Tensor] = {}
 
     def load_shard(self, offload: Offload | None = None, runs_triton: bool = False) -> Weights:
-        spec, shard, offload, ops = (
-            self._spec,
-            self._shard,
-            offload or Offload(),
-            choose_offload_ops(runs_triton),
-        )
+        spec, shard = self._spec, self._shard
+        offload, ops = offload or Offload(), choose_offload_ops(runs_triton)
         stated = spec.outer_weights(shard)
         host_tables = {role: self._host_table(stated.pop(role), ops) for role in offload.tables}
         outer = self._load(stated, spec.formats, "", self._matrices)

@@ -26,9 +26,8 @@ class TieredPool(BlockPool):
         super().__init__(num_blocks)
         self.host = BlockPool(host_blocks)
         self.saving: dict[int, tuple[BlockKey, Transfer]] = {}  # by device block, until its transfer is done
-        self._unsaved: OrderedDict[int, None] = (
-            OrderedDict()
-        )  # the evictable blocks not yet offered to `save`
+        # These blocks are evictable, and `next_to_evict` has not yet handed them out to be saved.
+        self._unsaved: OrderedDict[int, None] = OrderedDict()
 
     @property
     def num_clean(self) -> int:

@@ -179,9 +179,8 @@ def target_without_devices(
         is_split_further = len(second.replicas[0].shards) > len(first.replicas[0].shards)
         if is_split_further or second.limits.max_seq_len < first.limits.max_seq_len:
             return None
-    plan = _plan_of(
-        other.launch_specs, target.plan.devices, target.plan.host
-    )  # with the devices' real budgets
+    # The plan keeps the devices' real budgets.
+    plan = _plan_of(other.launch_specs, target.plan.devices, target.plan.host)
     return TargetState(other.desired, other.launch_specs, plan)
 
 

@@ -95,10 +95,10 @@ def choose_packing(
         width, orders = columns.stop - groups.start * size, int(columns.start % size > 0)
     if size and kind not in FP4_GROUP_SIZES:
         plane_columns = 16 if kind == "int4" else 32
-        uneven_width = _round_up(columns.size + groups.size * (plane_columns - 1), TILE_COLUMNS)
+        uneven_width = round_up(columns.size + groups.size * (plane_columns - 1), TILE_COLUMNS)
         if size % plane_columns or uneven_width < width:
             width, orders, uneven = uneven_width, orders or 1, True
-    width = _round_up(width, FP4_BLOCK_COLUMNS if kind in FP4_GROUP_SIZES else TILE_COLUMNS)
+    width = round_up(width, FP4_BLOCK_COLUMNS if kind in FP4_GROUP_SIZES else TILE_COLUMNS)
     scale_words = 2 if has_zeros and itemsize == 4 else 1
     return Packing(kind, columns.size, width, size, groups, has_zeros, scale_words, orders, uneven)
 
@@ -220,5 +220,5 @@ def _workspace_bytes(width: int, rows: int, inputs: int, itemsize: int, runs_tri
     return max(partial_sums, chunk(CUBLAS_DEQUANT_ELEMENTS) * itemsize if inputs > MAX_FUSED_ROWS else 0)
 
 
-def _round_up(columns: int, unit: int) -> int:
-    return -(-columns // unit) * unit
+def round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit

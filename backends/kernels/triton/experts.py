@@ -16,6 +16,7 @@ from backends.kernels.triton.exl3 import Exl3LinearOps, PairTiles
 from backends.kernels.triton.hardware import (
     LARGE_SHARED_MEMORY_BYTES,
     LARGEST_SHARED_MEMORY_BYTES,
+    gemv_warps,
     next_power_of_two,
 )
 from backends.kernels.triton.products import Layout, operands
@@ -88,12 +89,8 @@ class ExpertOps:
         return output
 
     def route(self, routed: Routing) -> Routing:
-        logits, experts, sizes, cache = (
-            routed.logits,
-            routed.experts,
-            routed.sizes,
-            routed.experts.weights.cache,
-        )
+        logits, experts, sizes = routed.logits, routed.experts, routed.sizes
+        cache = experts.weights.cache
         stacks = experts.weights.gate_up, experts.weights.down
         tile_sizes = _tile_sizes(len(logits), sizes.top_k, sizes.num_experts, isinstance(stacks[0], Tensor))
         all_sections = [section for stack in stacks for _, section in sections(stack)]
@@ -182,10 +179,7 @@ def _gemv_tiles(layout: Layout) -> _Tiles:
     if layout.format is None:
         warps = min(4, max(1, next_power_of_two(layout.width) // 1024))
         return _Tiles(4 if warps == 1 else 2, warps)
-    warps, warp_columns = 4, 32 * 32
-    while warps > 1 and -layout.width % (warps * warp_columns) > layout.width // 6:  # too many would idle
-        warps //= 2
-    return _Tiles(8, warps)
+    return _Tiles(8, gemv_warps(layout.width, 32 * 32))
 
 
 def _tile_sizes(tokens: int, top_k: int, num_experts: int, dense: bool) -> tuple[int, ...]:

@@ -18,7 +18,7 @@ from loaders.planner.matrix_memory import SPLIT_K_ELEMENTS, TILE_COLUMNS
 _GEMV_ROWS, _GEMV_COLUMNS = 4, 4096
 _MAX_SPLITS = 4
 _SUM_BLOCK = 1024
-_MIN_LIBRARY_TOKENS = 65  # from here on, each program of ours would read more inputs than weights
+_MIN_SCALED_MM_TOKENS = 65  # from here on, each program of ours would read more inputs than weights
 
 
 class _Tiles(NamedTuple):
@@ -79,7 +79,7 @@ class Fp8LinearOps:
         return output
 
     def linear(self, inputs: LinearInput, matrix: PackedMatrix, bias: Tensor | None) -> Tensor:
-        if self._suits_library(inputs, matrix):
+        if self._uses_scaled_mm(inputs, matrix):
             quantized, (weights, scales) = self._quantized(inputs), _operands(matrix)
             return torch._scaled_mm(
                 quantized.codes, weights.T, quantized.scales[:, None], scales.view(1, -1), bias,
@@ -98,13 +98,13 @@ class Fp8LinearOps:
         elif len(inputs):
             self._gemm(self._quantized(inputs), matrix, bias, output)
 
-    def _suits_library(self, inputs: LinearInput, matrix: PackedMatrix) -> bool:
+    def _uses_scaled_mm(self, inputs: LinearInput, matrix: PackedMatrix) -> bool:
         """Every release of torch supports row scales on data center GPUs, but not on the others."""
         has_row_scales = not matrix.packing.group_size and matrix.shape[0] % 16 == 0
         is_supported = (
             self.shared_memory_bytes >= LARGEST_SHARED_MEMORY_BYTES and inputs.dtype == torch.bfloat16
         )
-        return is_supported and has_row_scales and len(inputs) >= _MIN_LIBRARY_TOKENS
+        return is_supported and has_row_scales and len(inputs) >= _MIN_SCALED_MM_TOKENS
 
     def _quantized(self, inputs: LinearInput) -> Fp8Activations:
         return quantize_rows(inputs, None, self.hopper) if isinstance(inputs, Tensor) else inputs

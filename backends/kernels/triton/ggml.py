@@ -13,7 +13,7 @@ from backends.kernels.linear import dequantize_and_matmul
 from backends.kernels.triton.elementwise import gated_activation
 from backends.kernels.triton.ggml_decode import GgmlLayout, operands
 from backends.kernels.triton.ggml_dots import load_tile, row_dots, tile_dots
-from backends.kernels.triton.hardware import pdl_wait
+from backends.kernels.triton.hardware import gemv_warps, pdl_wait
 from backends.kernels.triton.matmul import sum_splits
 from backends.quantization.ggml import GgmlMatrix
 from loaders.models.ffn import Activation
@@ -159,7 +159,7 @@ class GgmlLinearOps:
         (num_tokens, width), (rows, columns) = output.shape, matrix.shape
         if num_tokens == 1:
             tensors, layout = operands(matrix)
-            block_rows, threads = self._gemv_tiles(columns // UNIT_COLUMNS)
+            block_rows, threads = 8, 32 * gemv_warps(columns // UNIT_COLUMNS, 32)
             ggml_gemv[(math.ceil(rows / block_rows),)](
                 inputs, tensors, bias, output, width, layout, activation, block_rows, threads,
                 num_warps=threads // 32, num_stages=1, launch_pdl=self.hopper,
@@ -177,13 +177,6 @@ class GgmlLinearOps:
             sum_splits[(num_tokens, math.ceil(rows / _SUMMED_COLUMNS))](
                 parts, bias, output, output.stride(0), rows, splits, _SUMMED_COLUMNS, launch_pdl=self.hopper
             )
-
-    def _gemv_tiles(self, units: int) -> tuple[int, int]:
-        """Returns the rows of one program, and its threads."""
-        threads = 128
-        while threads > 32 and -units % threads > units // 6:  # too many would idle
-            threads //= 2
-        return 8, threads
 
     def _tiles(self, num_tokens: int, itemsize: int) -> _Tiles:
         tokens = next((size for size in _TOKEN_TILES if num_tokens <= size), _TOKEN_TILES[-1])

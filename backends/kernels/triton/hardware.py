@@ -15,6 +15,17 @@ def next_power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
 
 
+def gemv_warps(row_size: int, pass_size: int) -> int:
+    """Returns the most warps, up to 4, that can share a row with few idle lanes in their last pass.
+
+    `pass_size` is how much of the row one warp takes in a pass, in the same unit as `row_size`.
+    """
+    warps = 4
+    while warps > 1 and -row_size % (warps * pass_size) > row_size // 6:
+        warps //= 2
+    return warps
+
+
 @triton.constexpr_function
 def uses_wgmma():
     """Only Hopper has these asynchronous tensor core instructions."""

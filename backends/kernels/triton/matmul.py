@@ -46,9 +46,8 @@ def gemm(
     token_tiles = tl.cdiv(num_tokens, BLOCK_M)
     tokens = tl.program_id(0) % token_tiles * BLOCK_M + tl.arange(0, BLOCK_M)[None, :]
     first_row, offsets = tl.program_id(0) // token_tiles * OUTPUTS, tl.arange(0, BLOCK_N)[:, None]
-    if (
-        ACTIVATION is not None
-    ):  # A thread's accumulators are 8 rows apart, so it gets a gate with its up projection.
+    if ACTIVATION is not None:
+        # A thread's accumulators are 8 rows apart, so it gets a gate with its up projection.
         row_ids = tl.minimum(first_row + offsets // 16 * 8 + offsets % 8, rows - 1) + offsets // 8 % 2 * rows
     else:
         row_ids = tl.minimum(first_row + offsets, rows - 1)

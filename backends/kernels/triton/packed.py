@@ -10,7 +10,7 @@ from torch import Tensor
 from backends.kernels.linear import dequantize_and_matmul
 from backends.kernels.triton import matmul, routing, skinny
 from backends.kernels.triton.dense import DenseLinearOps
-from backends.kernels.triton.hardware import LARGE_SHARED_MEMORY_BYTES, next_power_of_two
+from backends.kernels.triton.hardware import LARGE_SHARED_MEMORY_BYTES, gemv_warps, next_power_of_two
 from backends.kernels.triton.products import operands
 from backends.quantization.packed import PackedMatrix
 from loaders.models.ffn import Activation
@@ -116,9 +116,7 @@ class PackedLinearOps:
 
     def _gemv(self, inputs: Tensor, matrix: PackedMatrix, bias: Tensor | None, output: Tensor) -> None:
         (rows, row_words), (tensors, layout) = matrix.words.shape, operands(matrix)
-        warps, warp_words, block_rows = 4, 32 * 4, 8
-        while warps > 1 and -row_words % (warps * warp_words) > row_words // 6:  # too many would idle
-            warps //= 2
+        warps, block_rows = gemv_warps(row_words, 32 * 4), 8
         matmul.gemv[(math.ceil(rows / block_rows),)](
             inputs, tensors, bias, output, rows, layout, block_rows, 32 * warps,
             num_warps=warps, num_stages=1, launch_pdl=self.hopper,

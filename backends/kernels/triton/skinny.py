@@ -1,4 +1,4 @@
-"""The product of a few tokens with integer or FP8 weights, which costs about as much as that of one token.
+"""The product of 2 to 8 tokens with integer or FP8 weights, in one launch.
 
 A program takes 32 rows of the matrix, and its warps divide K among them, so no second launch sums their
 results. The weights go from global memory to registers to tensor cores, with no shared memory or barrier on

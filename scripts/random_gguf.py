@@ -12,6 +12,7 @@ from backends.quantization.ggml_blocks import dequantize_fields, load_grid, unpa
 from loaders.models.ggml_types import GGML_TYPES
 from loaders.models.shard import Span
 from loaders.models.spec import ModelSpec
+from loaders.planner.request import main_ffn_axis
 from scripts.random_weights import RandomModelError, RandomTensor, list_tensors
 
 GGUF_QUANTIZATIONS = ("Q4_K_M", *GGML_TYPES)
@@ -44,7 +45,7 @@ def _add_shape(writer: gguf.GGUFWriter, spec: ModelSpec) -> None:
     writer.add_block_count(spec.num_layers)
     writer.add_context_length(spec.max_position_embeddings)
     writer.add_embedding_length(spec.hidden_size)
-    writer.add_feed_forward_length(spec.layers[0].ffn.intermediate_size)
+    writer.add_feed_forward_length(main_ffn_axis(spec).size)
     writer.add_head_count(spec.attention.num_heads)
     writer.add_head_count_kv(spec.attention.num_kv_heads)
     writer.add_key_length(spec.attention.head_dim)

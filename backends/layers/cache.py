@@ -19,7 +19,7 @@ PoolTensors = list[tuple[PoolKind, Tensor]]  # Each is [layers, blocks or slots,
 
 @dataclass(frozen=True)
 class ShardCache:
-    layers: list[LayerCache]
+    layers: list[LayerCache | None]  # None for a layer without a mixer
     has_window_pool: bool  # If not, sliding-window layers use the blocks of the full pool.
     pools: PoolTensors  # the memory behind `layers`
 
@@ -36,7 +36,7 @@ def allocate_cache(
     mixers = {index: spec.layers[index].mixer for index in range(shard.layers.start, shard.layers.stop)}
     groups: defaultdict[KVCacheSpec | StateSpec, list[int]] = defaultdict(list)
     for index, mixer in mixers.items():
-        if needs := mixer.cache(shard):
+        if needs := mixer and mixer.cache(shard):
             groups[needs].append(index)
 
     caches: dict[int, LayerCache] = {}
@@ -63,7 +63,7 @@ def allocate_cache(
     for index, mixer in mixers.items():
         if isinstance(mixer, Attention) and mixer.kv_source_layer is not None:
             caches[index] = caches[mixer.kv_source_layer]
-    return ShardCache([caches[index] for index in mixers], limits.window_tokens > 0, pools)
+    return ShardCache([caches.get(index) for index in mixers], limits.window_tokens > 0, pools)
 
 
 def _allocate_blocks(

@@ -27,19 +27,23 @@ from loaders.planner.plan import EngineLimits
 
 @dataclass(frozen=True, kw_only=True)
 class DecoderLayer:
-    pre_mixer_norm: Norm
-    mixer: Attention | GatedDeltaNet
+    pre_mixer_norm: Norm | None
+    mixer: Attention | GatedDeltaNet | None
     post_mixer_norm: Norm | None
-    pre_ffn_norm: Norm | None  # None if the FFN runs in parallel with the mixer, on the same input
-    ffn: MLP | MoE | ParallelMoE
+    pre_ffn_norm: Norm | None  # An FFN without it runs in parallel with the mixer, on the same input.
+    ffn: MLP | MoE | ParallelMoE | None
     post_ffn_norm: Norm | None
     per_layer_gate: PerLayerGate | None
     output_scalar: Tensor | None
 
     @cached_property
+    def is_parallel(self) -> bool:
+        return self.ffn is not None and self.pre_ffn_norm is None
+
+    @cached_property
     def mixer_input_proj(self) -> Matrix | None:
         """The matrix that reads the output of `pre_mixer_norm`, or None if the FFN reads that too."""
-        if not self.pre_ffn_norm:
+        if not self.mixer or self.is_parallel:
             return None
         return self.mixer.qkv_proj if isinstance(self.mixer, Attention) else self.mixer.in_proj
 
@@ -56,7 +60,7 @@ class DecoderLayer:
         assert isinstance(normed, Tensor)
         if isinstance(self.ffn, MoE):
             return context.all_reduce(self.ffn.forward(normed, context, lora), self.post_ffn_norm)
-        assert self.post_ffn_norm
+        assert self.ffn and self.post_ffn_norm
         output = self.ffn.forward(normed, residual, context, lora)
         return context.kernels.add_and_norm(output, None, self.post_ffn_norm)
 
@@ -105,6 +109,7 @@ class Transformer:
         self.tp_group = tp_group
         self._on_layer = on_layer
         self._vocab_sizes = [shard.vocab.size for shard in stage_shards]
+        self._last_mixer = next((layer.mixer for layer in reversed(weights.layers) if layer.mixer), None)
         mixers = (layer.mixer for layer in weights.layers)
         self._rotaries = list(dict.fromkeys(mixer.rotary for mixer in mixers if isinstance(mixer, Attention)))
 
@@ -130,23 +135,28 @@ class Transformer:
         for layer, layer_cache, lora, layer_input in zip(
             layers, cache.layers, loras, layer_inputs, strict=False
         ):
-            normed = self._add_and_norm(residual, update, layer.pre_mixer_norm, layer.mixer_input_proj, lora)
-            mixed = layer.mixer.forward(normed, layer_cache, context, lora)
-            if kept is not None and layer is layers[-1]:
-                if not len(kept):
-                    return
-                residual, mixed = residual[kept], mixed[kept]
-                normed = normed[kept] if isinstance(normed, Tensor) else normed
-                layer_input = None if layer_input is None else layer_input[kept]
-            update = layer.mixer.project_output(mixed, self.ops, lora)
-            del mixed
-            if layer.pre_ffn_norm:
+            if mixer := layer.mixer:
+                assert layer.pre_mixer_norm and layer_cache
+                normed = self._add_and_norm(
+                    residual, update, layer.pre_mixer_norm, layer.mixer_input_proj, lora
+                )
+                mixed = mixer.forward(normed, layer_cache, context, lora)
+                if kept is not None and mixer is self._last_mixer:
+                    if not len(kept):
+                        return
+                    residual, mixed = residual[kept], mixed[kept]
+                    normed = normed[kept] if isinstance(normed, Tensor) else normed
+                    layer_input = None if layer_input is None else layer_input[kept]
+                update = mixer.project_output(mixed, self.ops, lora)
+                del mixed
+                if layer.is_parallel:
+                    assert isinstance(normed, Tensor) and isinstance(layer.ffn, MLP | MoE)
+                    update += layer.ffn.forward(normed, context, lora)
                 update = context.all_reduce(update, layer.post_mixer_norm)
+            if layer.pre_ffn_norm:
                 normed = self._add_and_norm(residual, update, layer.pre_ffn_norm, layer.ffn_input_proj, lora)
                 update = layer.feed_forward(normed, residual, context, lora)
-            else:
-                assert isinstance(normed, Tensor) and not isinstance(layer.ffn, ParallelMoE)
-                update = context.all_reduce(update.add_(layer.ffn.forward(normed, context, lora)))
+            assert update is not None
             if layer.per_layer_gate and layer_input is not None:
                 update = layer.per_layer_gate.forward(residual.add_(update), layer_input, context, lora)
             if layer.output_scalar is not None:
@@ -173,7 +183,8 @@ class Transformer:
 
     @cached_property
     def _gate_up_kinds(self) -> list[Matrix]:
-        mlps = (layer.ffn if isinstance(layer.ffn, MLP) else layer.ffn.mlp for layer in self.weights.layers)
+        ffns = (layer.ffn for layer in self.weights.layers if layer.ffn)
+        mlps = (ffn if isinstance(ffn, MLP) else ffn.mlp for ffn in ffns)
         matrices = (mlp.gate_up_proj for mlp in mlps if mlp)
         return list({(type(matrix), tuple(matrix.shape)): matrix for matrix in matrices}.values())
 
@@ -202,6 +213,7 @@ class Transformer:
         needs_all = step.wants_hidden_states or step.has_lora or self.weights.mtp
         if (
             is_last_stage
+            and self._last_mixer
             and step.max_prefill_len
             and not needs_all
             and 2 * step.num_logits <= step.num_tokens

@@ -73,6 +73,7 @@ class MtpModel(Transformer):
             isinstance(cache, MtpCache)
             and isinstance(kv_cache, KVCache)
             and isinstance(layer.mixer, Attention)
+            and layer.pre_mixer_norm
         )
         sources, targets, starts = inputs.state_sources, inputs.state_targets, inputs.query_start_loc
         previous = model_hidden.roll(1, dims=0)

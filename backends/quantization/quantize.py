@@ -123,15 +123,14 @@ def equalize_layer(reader: CheckpointReader, spec: ModelSpec, layer: int) -> Equ
             gate_rows = factors.new_ones(up_part.rows[0].start)
             equalized.row_factors[name_of(up_part, expert)] = torch.cat([gate_rows, 1 / factors])
 
-    mixer_parts = linears["qkv_proj" if isinstance(layer_spec.mixer, Attention) else "in_proj"].parts
-    values = _values_part(layer_spec.mixer, mixer_parts)
-    if layer_spec.norm_layout != "parallel":
-        fold_into_norm("pre_mixer_norm", values, mixer_parts)
-        # Experts share their input, but each has different small columns. Gemma 4's have a norm of their own.
-        if isinstance(ffn, MLP | ParallelMoE):
-            fold_into_norm("pre_ffn_norm", linears["gate_up_proj"].parts[1], linears["gate_up_proj"].parts)
-    elif isinstance(ffn, MLP):
-        fold_into_norm("pre_mixer_norm", values, mixer_parts + linears["gate_up_proj"].parts)
+    is_parallel = layer_spec.norm_layout == "parallel"
+    if (mixer := layer_spec.mixer) and (not is_parallel or isinstance(ffn, MLP)):
+        parts = linears["qkv_proj" if isinstance(mixer, Attention) else "in_proj"].parts
+        ffn_parts = linears["gate_up_proj"].parts if is_parallel else ()
+        fold_into_norm("pre_mixer_norm", _values_part(mixer, parts), parts + ffn_parts)
+    # Experts share their input, but each has different small columns. Gemma 4's have a norm of their own.
+    if not is_parallel and isinstance(ffn, MLP | ParallelMoE):
+        fold_into_norm("pre_ffn_norm", linears["gate_up_proj"].parts[-1], linears["gate_up_proj"].parts)
 
     # A factor passes through the activation only where that is linear in up_proj's weights.
     mlp = ffn.shared if isinstance(ffn, MoE) else ffn

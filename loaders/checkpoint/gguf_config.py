@@ -16,7 +16,7 @@ from loaders.errors import ModelFolderError
 from loaders.models.families import spec_from_config
 from loaders.models.families.llama import FULL, SLIDING, SmallCount, Window
 from loaders.models.families.qwen3_5 import LINEAR
-from loaders.models.mixers import Attention
+from loaders.models.mixers import Attention, GatedDeltaNet
 from loaders.models.rope import Count, Positive
 from loaders.models.spec import LayerSpec, ModelSpec
 
@@ -159,7 +159,9 @@ def _as_stored(model: GgufModel, layer: LayerSpec) -> LayerSpec:
     if isinstance(layer.mixer, Attention):
         qkv_bias, o_proj_bias = has("attn_q.bias") or has("attn_qkv.bias"), has("attn_output.bias")
         return replace(layer, mixer=replace(layer.mixer, qkv_bias=qkv_bias, o_proj_bias=o_proj_bias))
-    return replace(layer, mixer=replace(layer.mixer, fused_on_disk=has("ssm_in.weight")))
+    if isinstance(layer.mixer, GatedDeltaNet):
+        return replace(layer, mixer=replace(layer.mixer, fused_on_disk=has("ssm_in.weight")))
+    return layer
 
 
 def _with_freq_factors(spec: ModelSpec, factors: tuple[float, ...]) -> ModelSpec:

@@ -72,17 +72,27 @@ class PerLayerEmbedding(msgspec.Struct, frozen=True):
 
 
 class LayerSpec(msgspec.Struct, frozen=True, cache_hash=True):
-    mixer: Mixer
-    ffn: FFN
+    """A layer has a mixer, an FFN, or both."""
+
+    mixer: Mixer | None
+    ffn: FFN | None
     norm_layout: NormLayout = "sequential"
     per_layer_embedding: PerLayerEmbedding | None = None
     output_scalar: bool = False  # a stored number multiplies the residual stream after the layer
     formats: Formats = ()
 
+    @property
+    def sublayers(self) -> tuple[Mixer | FFN, ...]:
+        return tuple(filter(None, (self.mixer, self.ffn)))
+
     def weights(self, hidden_size: int, shard: Shard) -> Weights:
-        modules = _NORM_MODULES[self.norm_layout]
-        weights: Weights = {role: Vector.norm(module, hidden_size) for role, module in modules.items()}
-        weights |= self.mixer.weights(hidden_size, shard) | self.ffn.weights(hidden_size, shard)
+        weights: Weights = {
+            role: Vector.norm(module, hidden_size)
+            for role, module in _NORM_MODULES[self.norm_layout].items()
+            if (self.ffn if role.endswith("_ffn_norm") else self.mixer)
+        }
+        for sublayer in self.sublayers:
+            weights |= sublayer.weights(hidden_size, shard)
         if self.per_layer_embedding:
             weights |= self.per_layer_embedding.weights(hidden_size)
         if self.output_scalar:
@@ -138,7 +148,7 @@ class ModelSpec(msgspec.Struct, frozen=True, dict=True):
     @cached_property
     def axes(self) -> tuple[Axis, ...]:
         layers = filter(None, (*self.layers, self.mtp))
-        sublayers = (sublayer for layer in layers for sublayer in (layer.mixer, layer.ffn))
+        sublayers = (sublayer for layer in layers for sublayer in layer.sublayers)
         return tuple(dict.fromkeys(axis for sublayer in sublayers for axis in sublayer.axes))
 
     @cached_property

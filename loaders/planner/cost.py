@@ -14,7 +14,7 @@ from loaders.devices.device import NVLINK_LATENCY_S, Device
 from loaders.models.ffn import ParallelMoE
 from loaders.models.mixers import Attention, KVCacheSpec, Mixer
 from loaders.models.shard import Shard
-from loaders.models.spec import MTP, ModelSpec
+from loaders.models.spec import MTP, LayerSpec
 from loaders.models.weights import Linear, Weights
 from loaders.planner.memory import Footprint, layer_cache_cost, total_bytes
 from loaders.planner.pools import TYPICAL_REQUEST_TOKENS
@@ -62,7 +62,8 @@ def step_work(footprint: Footprint, shard: Shard, load: StepLoad) -> ShardWork:
         cost = footprint.layer_costs(shard)[layer]
         weight_bytes = cost.weights_bytes - unread * cost.experts_bytes
         parts.append(ShardWork(weight_bytes, flops=load.tokens * _token_flops(cost.weights)).times(count))
-        parts.append(_mixer_work(footprint, layer.mixer, shard, load).times(count))
+        if layer.mixer:
+            parts.append(_mixer_work(footprint, layer.mixer, shard, load).times(count))
 
     def outer_work(weights: Weights, tokens: float) -> ShardWork:
         weight_bytes = total_bytes(weights.values(), spec.formats, footprint.itemsize)
@@ -86,7 +87,8 @@ def stage_times(
     times = []
     for start in range(0, len(ranks), tp_size):
         devices, shards = zip(*ranks[start : start + tp_size], strict=True)
-        ring_hops = _all_reduces_per_layer(footprint.spec) * shards[0].layers.size * 2 * (tp_size - 1)
+        layers = footprint.layer_counts(shards[0].layers).items()
+        ring_hops = sum(count * _all_reduces(layer) for layer, count in layers) * 2 * (tp_size - 1)
         link_s = ring_hops * _transfer_s(devices, hidden_bytes / tp_size)
         if start:
             link_s += _transfer_s((ranks[start - tp_size][0], devices[0]), hidden_bytes)
@@ -191,8 +193,8 @@ def _mixer_work(footprint: Footprint, mixer: Mixer, shard: Shard, load: StepLoad
     )
 
 
-def _all_reduces_per_layer(spec: ModelSpec) -> int:
-    return 3 if isinstance(spec.moe, ParallelMoE) else 2
+def _all_reduces(layer: LayerSpec) -> int:
+    return len(layer.sublayers) + isinstance(layer.ffn, ParallelMoE)
 
 
 def _transfer_s(devices: Sequence[Device], num_bytes: float) -> float:

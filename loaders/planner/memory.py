@@ -183,11 +183,12 @@ class Footprint:
         for layer in self.kinds:
             weights = layer.weights(spec.hidden_size, shard)
             experts = [own for own in weights.values() if isinstance(own, Linear) and own.routing]
+            needs = layer.mixer.cache(shard) if layer.mixer else None
             costs[layer] = LayerCost(
                 weights,
                 total_bytes(weights.values(), layer.formats, itemsize),
                 total_bytes(experts, layer.formats, itemsize),
-                layer_cache_cost(layer.mixer.cache(shard), spec.cache_format, itemsize),
+                layer_cache_cost(needs, spec.cache_format, itemsize),
             )
         return costs
 
@@ -230,7 +231,7 @@ class Footprint:
         hidden, itemsize, largest = self.spec.hidden_size, self.itemsize, 0
         shard = Shard(Span(0, 0), Span(0, 0), splits)
         for layer, cost in self.layer_costs(shard).items():
-            weights = cost.weights
+            weights, mixer = cost.weights, 0
             if isinstance(layer.mixer, Attention):
                 queries = _linear(weights, "o_proj").columns.size
                 mixer = _linear(weights, "qkv_proj").num_rows + queries
@@ -239,7 +240,7 @@ class Footprint:
                 if runs_triton:
                     kernel_bytes = load.scratch_bytes(layer.mixer.heads(shard).size, layer.mixer.head_dim)
                     mixer += -(-kernel_bytes // (tokens * itemsize))
-            else:
+            elif layer.mixer:
                 kernel_bytes = delta_net_scratch_bytes(layer.mixer, shard, tokens, itemsize, runs_triton)
                 mixer = _linear(weights, "in_proj").num_rows + -(-kernel_bytes // (tokens * itemsize))
             # With LoRA adapters an MLP runs unfused, so it holds gate, up and their product at once.
@@ -257,7 +258,8 @@ class Footprint:
         for layer in self.kinds:
             if isinstance(layer.mixer, Attention):
                 kv_width = max(kv_width, layer.mixer.kv_heads(shard).size * layer.mixer.head_dim)
-            width = max(width, *(shard.span(axis).size for axis in layer.ffn.axes if axis.name != "experts"))
+            if layer.ffn:
+                width = max(width, *(shard.span(own).size for own in layer.ffn.axes if own.name != "experts"))
         attention = 4 * limits.max_seq_len * kv_width + 3 * REFERENCE_SCORE_ELEMENTS
         return _FLOAT32_BYTES * max(attention, limits.max_step_tokens * width)
 

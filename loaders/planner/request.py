@@ -358,5 +358,5 @@ def _min_sequences(settings: ModelSettings) -> int:
 
 
 def main_ffn_axis(spec: ModelSpec) -> Axis:
-    """The channels of an expert, or of the first layer's MLP if there are no experts."""
-    return spec.moe.axes[1] if spec.moe else spec.layers[0].ffn.axes[0]
+    """The channels of an expert, or of the first MLP if there are no experts."""
+    return spec.moe.axes[1] if spec.moe else next(layer.ffn.axes[0] for layer in spec.layers if layer.ffn)

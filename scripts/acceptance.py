@@ -12,6 +12,7 @@ from backends.protocol.requests import Request
 from backends.protocol.sampling_params import SamplingParams
 from loaders.settings.model import ModelSettings
 from loaders.sources.hub import locate_model
+from loaders.sources.model_source import open_source
 from loaders.tokenization.model_text import load_model_text
 from tests.support.engine import generate, load
 
@@ -33,7 +34,7 @@ def main() -> None:
         )
         for size in ("360M", "135M")
     )
-    text, model = load_model_text(large, ModelSettings(), large), load(large)[0]
+    text, model = load_model_text(open_source(large), ModelSettings(), large), load(large)[0]
     assert text.template
     chats = [
         text.template.render([{"role": "user", "content": question}], {"add_generation_prompt": True})

@@ -11,13 +11,13 @@ from backends.protocol.counters import StepCounters
 from daemon.cli.bench.workloads import Workload
 from daemon.config.load import LoadedConfig
 from daemon.reconciler.resolve import resolve_config
-from loaders.checkpoint.config_file import read_model_spec
 from loaders.devices.inventory import read_inventory
 from loaders.errors import GpuloomError
 from loaders.planner.explain.report import draw_plan
 from loaders.planner.plan import ModelPlan, Plan
 from loaders.planner.planner import make_plan
 from loaders.planner.request import PlanRequest
+from loaders.sources.model_source import open_source
 
 MAX_BATCH_SIZE = 256
 MIN_SEQ_LEN = 8192
@@ -50,7 +50,7 @@ def model_settings(folder: Path, workloads: Sequence[Workload]) -> dict[str, obj
     return {
         "model_name": str(folder),
         "max_seq_len": max(MIN_SEQ_LEN, 1 << (longest - 1).bit_length()),
-        **({} if read_model_spec(folder).is_recurrent else {"max_batch_size": MAX_BATCH_SIZE}),
+        **({} if open_source(folder).read_spec().is_recurrent else {"max_batch_size": MAX_BATCH_SIZE}),
     }
 
 

@@ -32,13 +32,12 @@ from backends.structured_output.text_constraint import ConstraintFactory
 from backends.worker.device import choose_kernels, open_device
 from daemon.cli.bench.workloads import Workload, choose_workloads
 from daemon.config.load import load_config
-from loaders.checkpoint import find_checkpoint
-from loaders.checkpoint.config_file import read_model_spec
 from loaders.devices.inventory import read_inventory
 from loaders.models.spec import ModelSpec
 from loaders.planner.plan import EngineLimits, blocks_for
 from loaders.settings.hardware import HardwareSettings
 from loaders.settings.model import ModelSettings
+from loaders.sources.model_source import open_source
 from scripts.planning import add_set_option, model_settings, plan_config
 
 LIMITS = EngineLimits(max_seq_len=8192, max_batch_size=256, chunk_size=ModelSettings().chunk_size)
@@ -59,9 +58,9 @@ def plan_engine(
 def load_runner(
     folder: Path, limits: EngineLimits = LIMITS, num_blocks: int = CACHE_BLOCKS, spec: ModelSpec | None = None
 ) -> ModelRunner:
-    card, spec = read_inventory(HardwareSettings())[0], spec or read_model_spec(folder)
+    card, spec = read_inventory(HardwareSettings())[0], spec or open_source(folder).read_spec()
     torch.backends.cuda.preferred_blas_library("cublaslt")  # as a worker's environment does
-    stored = CheckpointReader(find_checkpoint(folder, spec), open_device(card))
+    stored = CheckpointReader(open_source(folder).find_checkpoint(spec), open_device(card))
     shard = spec.full_shard
     weights = WeightLoader(spec, shard, MatrixLoader(stored, torch.bfloat16, lambda _: None)).load_shard()
     model = Transformer(

@@ -38,10 +38,9 @@ from backends.speculative.proposers import (
 )
 from backends.speculative.speculator import Speculator
 from daemon.cli.bench.workloads import PROMPT_IDS
-from loaders.checkpoint import find_checkpoint
-from loaders.checkpoint.config_file import read_model_spec
 from loaders.models.spec import ModelSpec
 from loaders.planner.plan import EngineLimits, blocks_for
+from loaders.sources.model_source import open_source
 from scripts.profile_steps import load_runner
 from tests.support.engine import AlwaysDraft
 
@@ -75,7 +74,7 @@ def load(folder: Path, spec: ModelSpec, draft_tokens: int) -> ModelRunner:
 
 
 def draft_model_proposers(plain: ModelRunner, draft_folder: Path) -> Proposers:
-    draft = load(draft_folder, read_model_spec(draft_folder), DRAFT_TOKENS)
+    draft = load(draft_folder, open_source(draft_folder).read_spec(), DRAFT_TOKENS)
     vocab_size = plain.model.spec.vocab_size
     return {
         "n-grams": (plain, lambda scheduler: AlwaysMatching(2)),
@@ -86,7 +85,7 @@ def draft_model_proposers(plain: ModelRunner, draft_folder: Path) -> Proposers:
 def mtp_proposers(plain: ModelRunner, folder: Path) -> Proposers:
     """The model gets a second runner, because a plain step does not fill the head's KV cache."""
     model, limits = plain.model, plain.limits
-    stored = CheckpointReader(find_checkpoint(folder, model.spec), model.device)
+    stored = CheckpointReader(open_source(folder).find_checkpoint(model.spec), model.device)
     head = MtpModel.load(model, MatrixLoader(stored, model.dtype, lambda _: None), runs_triton=True)
     sizes = cuda_graph_sizes(limits.max_batch_size)
     draft = ModelRunner(head, ProcessGroups(), limits, CACHE_BLOCKS, sizes)
@@ -133,7 +132,7 @@ def main() -> None:
     parser.add_argument("draft_folder", type=Path, nargs="?")
     options = parser.parse_args()
     folder, draft_folder = options.folder, options.draft_folder
-    spec = read_model_spec(folder, with_mtp=not draft_folder)
+    spec = open_source(folder).read_spec(with_mtp=not draft_folder)
     if not (draft_folder or spec.mtp):
         parser.error(f"{folder} has no MTP head, so give a draft model's folder too")
     draft_tokens = DRAFT_TOKENS if draft_folder else MTP_TOKENS

@@ -11,8 +11,7 @@ from backends.structured_output.matcher import AnswerMatcher, GrammarMatcher, Ti
 from backends.structured_output.reasoning import Phase, ReasoningState, ReasoningTracker
 from backends.structured_output.token_mask import TokenMask
 from backends.structured_output.vocabulary import Vocabulary
-from loaders.tokenization.model_text import load_tokenizer
-from loaders.tokenization.tokenizer_config import read_tokenizer_config
+from loaders.sources.model_source import open_source
 
 _GAP_TOKENS = 2  # line breaks that are allowed between the reasoning and the answer
 
@@ -171,7 +170,8 @@ class ConstraintFactory:
     """Construction and `compile` both block for a while. Threads may share a factory."""
 
     def __init__(self, folder: Path, vocab_size: int) -> None:
-        self._vocabulary = Vocabulary(load_tokenizer(folder, read_tokenizer_config(folder)), vocab_size)
+        source = open_source(folder)
+        self._vocabulary = Vocabulary(source.load_tokenizer(source.read_tokenizer_config()), vocab_size)
 
     def compile(self, request: Request) -> CompiledConstraint:
         spec = request.constraint or ConstraintSpec()

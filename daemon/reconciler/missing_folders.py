@@ -5,13 +5,10 @@ from contextlib import suppress
 
 from daemon.reconciler.desired_state import DesiredState
 from daemon.reconciler.target import TargetState
-from loaders.checkpoint import find_checkpoint
-from loaders.checkpoint.config_file import read_model_spec
-from loaders.checkpoint.gguf_file import is_gguf, open_gguf
 from loaders.errors import GpuloomError, ModelFolderError
-from loaders.files.model_folder import read_json_object
 from loaders.settings.model import ModelSettings
 from loaders.sources.hub import locate_model, missing_hub_ids
+from loaders.sources.model_source import open_source
 
 log = logging.getLogger(__name__)
 
@@ -49,16 +46,13 @@ def _ids(desired: DesiredState) -> set[str]:
 
 def _find_missing(settings: ModelSettings, with_weights: bool) -> str | None:
     try:
-        folder, spec = locate_model(settings, download="config"), None
-        if is_gguf(folder):
-            open_gguf(folder)
-        else:
-            read_json_object(folder / "config.json")
+        source, spec = open_source(locate_model(settings, download="config")), None
+        source.check_readable()
         if with_weights and not missing_hub_ids(settings):
             with suppress(GpuloomError):  # It is an encoder, or has a fault that waiting will not mend.
-                spec = read_model_spec(folder)
+                spec = source.read_spec()
         if spec:
-            find_checkpoint(folder, spec)
+            source.find_checkpoint(spec)
     except ModelFolderError as error:
         return str(error)
     return None

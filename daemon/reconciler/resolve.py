@@ -15,23 +15,17 @@ from daemon.config.schema import Config
 from daemon.config.task_keys import settings_for_task
 from daemon.reconciler.desired_state import DesiredState
 from daemon.reconciler.optional_parts import optional_parts, prepare_without_some
-from loaders.checkpoint import Checkpoint, find_checkpoint
-from loaders.checkpoint.config_file import read_model_spec
-from loaders.checkpoint.gguf_file import is_gguf, open_gguf
 from loaders.checkpoint.lora_folder import read_loras
 from loaders.errors import GpuloomError
 from loaders.files.gguf_names import resolve_links
-from loaders.models.quantization_config import SIDE_FILES
 from loaders.planner.request import AnyModel
 from loaders.settings.model import EMBEDDING_KEY, ModelSettings, Task
 from loaders.sources.encoder import EncoderSpec, is_encoder, read_encoder_spec
-from loaders.sources.fingerprint import Fingerprint, take_fingerprint
-from loaders.sources.hub import TOKENIZER_FILES, locate_draft, locate_model
+from loaders.sources.hub import locate_draft, locate_model
+from loaders.sources.model_source import open_source
 from loaders.sources.resolved import ResolvedModel
 from loaders.tokenization.draft_vocabulary import check_same_vocabulary
-from loaders.tokenization.gguf_vocabulary import GgufVocabulary
-from loaders.tokenization.model_text import load_model_text, load_tokenizer
-from loaders.tokenization.tokenizer_config import read_tokenizer_config
+from loaders.tokenization.model_text import load_model_text
 
 
 class ResolvedConfig(NamedTuple):
@@ -68,19 +62,17 @@ def resolve_located(
 ) -> ResolvedModel:
     folder = resolve_links(found)
     settings, warnings = apply_tabby_config(
-        settings, tabby_config_folder(settings, found) if is_gguf(folder) else folder
+        settings, folder if folder.is_dir() else tabby_config_folder(settings, found)
     )
     drafting = settings.draft_model
     draft_folder = resolve_links(locate_draft(drafting, download=download)) if drafting.uses_model else None
     # Downloads come first, so that no time passes between reading the configs and taking the fingerprints.
-    spec = read_model_spec(folder, with_mtp=drafting.draft_mode == "mtp")
+    spec = open_source(folder).read_spec(with_mtp=drafting.draft_mode == "mtp")
     if drafting.draft_mode == "mtp" and not spec.mtp:
         warning = f"Serving {settings.served_id} without draft_mode: mtp, as it has no MTP head."
         warnings = (*warnings, f"{warning} Set draft_mode: ngram, or name a draft model.")
     adapters = read_loras(settings.lora, spec)
-    draft = read_model_spec(draft_folder) if draft_folder else None
-    for path in filter(is_gguf, filter(None, (folder, draft_folder))):
-        GgufVocabulary(open_gguf(path))  # This refuses an unknown tokenizer before any download.
+    draft = open_source(draft_folder).read_spec() if draft_folder else None
     return ResolvedModel(settings, replace(spec, loras=adapters, draft=draft), folder, draft_folder, warnings)
 
 
@@ -88,13 +80,14 @@ def read_model_files(
     model: ResolvedModel, desired: DesiredState, earlier: ModelFiles | None = None
 ) -> ModelFiles:
     """`earlier` is what the running version read. Its tokenizer is reused if nothing of it has changed."""
-    folder, draft_folder, settings = model.folder, model.draft_folder, model.settings
-    checkpoint = find_checkpoint(folder, model.spec)
-    fingerprints, draft_checkpoint = [_fingerprint(folder, checkpoint)], None
-    if draft_folder and model.spec.draft:
-        draft_checkpoint = find_checkpoint(draft_folder, model.spec.draft)
-        fingerprints.append(_fingerprint(draft_folder, draft_checkpoint))
-    config = read_tokenizer_config(folder).model_copy(update={"chat_template": {}})
+    source, settings = open_source(model.folder), model.settings
+    draft = open_source(model.draft_folder) if model.draft_folder else None
+    checkpoint = source.find_checkpoint(model.spec)
+    fingerprints, draft_checkpoint = [source.fingerprint(checkpoint)], None
+    if draft and model.spec.draft:
+        draft_checkpoint = draft.find_checkpoint(model.spec.draft)
+        fingerprints.append(draft.fingerprint(draft_checkpoint))
+    config = source.read_tokenizer_config().model_copy(update={"chat_template": {}})
     # Reading a tokenizer holds the GIL for a good part of a second, which pauses every stream.
     if earlier and (earlier.fingerprints[0], earlier.tokenizer_config) != (fingerprints[0], config):
         earlier = None
@@ -102,13 +95,12 @@ def read_model_files(
         settings = settings.model_copy(update={"prompt_template": switched_to})
     templates = desired.loaded.folder / "templates"
     tokenizer = earlier.text.tokenizer if earlier else None
-    text = load_model_text(folder, settings, templates, tokenizer, family=model.spec.family)
+    text = load_model_text(source, settings, templates, tokenizer, family=model.spec.family)
     if model.id in desired.templates and switched_to is None:
         text = dataclasses.replace(text, template=None)
     was_compared = earlier and list(earlier.fingerprints) == fingerprints
-    if draft_folder and not was_compared and not _same_tokenizer_file(folder, draft_folder):
-        draft_tokenizer = load_tokenizer(draft_folder, read_tokenizer_config(draft_folder))
-        check_same_vocabulary(text.tokenizer, draft_tokenizer, draft_folder)
+    if draft and not was_compared and not _same_tokenizer_file(source.path, draft.path):
+        check_same_vocabulary(text.tokenizer, draft.load_tokenizer(draft.read_tokenizer_config()), draft.path)
     return ModelFiles(tuple(fingerprints), checkpoint, text, config, draft_checkpoint)
 
 
@@ -137,11 +129,3 @@ def resolve_config(loaded: LoadedConfig) -> ResolvedConfig:
 def _same_tokenizer_file(folder: Path, other: Path) -> bool:
     same, _, _ = filecmp.cmpfiles(folder, other, ["tokenizer.json"], shallow=False)
     return bool(same)
-
-
-def _fingerprint(folder: Path, checkpoint: Checkpoint) -> Fingerprint:
-    if is_gguf(folder):
-        return take_fingerprint(folder, [part.path for part in open_gguf(folder).parts])
-    return take_fingerprint(
-        folder, {*TOKENIZER_FILES, *SIDE_FILES, *(tensor.values.path for tensor in checkpoint.values())}
-    )

@@ -1,4 +1,4 @@
-"""Reads a `ModelSpec` from a GGUF file, or from a folder's config.json as its weights correct it."""
+"""Reads a `ModelSpec` from a folder's config.json, as its weights correct it."""
 
 from functools import lru_cache, partial
 from pathlib import Path
@@ -9,8 +9,6 @@ import numpy as np
 from msgspec.structs import replace
 
 from loaders.checkpoint.finder import index_weights
-from loaders.checkpoint.gguf_config import read_gguf_spec
-from loaders.checkpoint.gguf_file import is_gguf, open_gguf
 from loaders.checkpoint.quantized import stored_format
 from loaders.checkpoint.tensor_index import VALUES_NAMES, TensorIndex
 from loaders.checkpoint.weight_files import read_floats, refuse_unsupported_folder
@@ -33,8 +31,6 @@ _ROWS_PER_READ = 256
 
 
 def read_model_spec(folder: Path, with_mtp: bool = False) -> ModelSpec:
-    if is_gguf(folder):
-        return read_gguf_spec(open_gguf(folder), with_mtp)
     path = folder / "config.json"
     refuse_unsupported_folder(folder)
     try:

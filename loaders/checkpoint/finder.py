@@ -6,8 +6,6 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from loaders.checkpoint.exl3 import without_padding
-from loaders.checkpoint.gguf_file import is_gguf, open_gguf
-from loaders.checkpoint.gguf_tensors import GgufTensors
 from loaders.checkpoint.quantized import find_quantized, find_quantized_as_any, read_folder_quantization
 from loaders.checkpoint.tensor_index import SCALES_NAMES, VALUES_NAMES, TensorIndex, check_tensor
 from loaders.checkpoint.weight_files import (
@@ -40,8 +38,6 @@ _KEYS_AND_VALUES = re.compile(r"\.self_attn\.[kv]_(proj|norm)\.")
 
 def find_checkpoint(folder: Path, spec: ModelSpec) -> Checkpoint:
     """Reads only headers and unused biases. Tensors outside the served layers are ignored."""
-    if is_gguf(folder):
-        return GgufTensors(open_gguf(folder), spec).checkpoint()
     needed, index, config = model_tensors(spec), index_weights(folder, spec), read_folder_quantization(folder)
     checkpoint: Checkpoint = {}
     for name, expected in needed.items():

@@ -6,10 +6,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field, NonNegativeInt, ValidationError
 
-from loaders.checkpoint.gguf_file import is_gguf, open_gguf
 from loaders.errors import ModelFolderError
 from loaders.files.model_folder import read_optional_json
-from loaders.tokenization.gguf_vocabulary import GgufVocabulary
 
 _TOKEN_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 
@@ -54,8 +52,6 @@ class TokenizerConfig(BaseModel, frozen=True):
 
 
 def read_tokenizer_config(folder: Path) -> TokenizerConfig:
-    if is_gguf(folder):
-        return TokenizerConfig.model_validate(GgufVocabulary(open_gguf(folder)).tokenizer_config())
     values: dict[str, Any] = {}
     for name in ("special_tokens_map.json", "tokenizer_config.json", "chat_template.json"):
         values |= read_optional_json(folder / name)

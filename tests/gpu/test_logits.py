@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from backends.kernels.fp8 import SimulatedFp8LinearOps
-from loaders.checkpoint.config_file import read_model_spec
 from loaders.settings.model import ModelSettings
+from loaders.sources.model_source import open_source
 from loaders.tokenization.model_text import load_model_text
 from tests.support.daemon import running_daemon
 from tests.support.engine import load, scored
@@ -16,7 +16,7 @@ from tests.support.serving import model_status
 
 
 def token_ids_by_name(folder, vocab_size):
-    tokenizer = load_model_text(folder, ModelSettings(), folder).tokenizer
+    tokenizer = load_model_text(open_source(folder), ModelSettings(), folder).tokenizer
     names = {}
     for token_id in range(vocab_size):
         piece = tokenizer.piece(token_id)
@@ -39,7 +39,7 @@ def serve_and_score(folder, config, prompts, scratch):
         answers = scored_answers(daemon, prompts, 40)
         graphs = model_status(daemon)["replicas"][0]["cuda_graphs"]
         assert graphs > 0 or torch.cuda.get_device_capability() < (8, 0)
-    ids = token_ids_by_name(folder, read_model_spec(folder).vocab_size)
+    ids = token_ids_by_name(folder, open_source(folder).read_spec().vocab_size)
     sequences = [[ids[name] for name in answer["tokens"]] for answer in answers]
     assert [tokens[: len(prompt)] for tokens, prompt in zip(sequences, prompts, strict=True)] == prompts
     ours = torch.tensor([value for answer in answers for value in answer["token_logprobs"][1:]])

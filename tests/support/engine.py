@@ -25,13 +25,12 @@ from backends.scheduler.scheduler import Scheduler
 from backends.scheduler.sequence import Sequence
 from backends.speculative.proposers import DraftModelProposer, MtpProposer, NgramProposer, Proposer
 from backends.speculative.speculator import BackoffPolicy, Speculator
-from loaders.checkpoint import find_checkpoint
-from loaders.checkpoint.config_file import read_model_spec
 from loaders.models.lora import LoraAdapter
 from loaders.models.shard import Shard
 from loaders.planner.plan import NO_HOST_CACHE, EngineLimits, HostCache, min_window_tokens
 from loaders.settings.model import ModelSettings
 from loaders.settings.overrides import apply_overrides
+from loaders.sources.model_source import open_source
 
 GREEDY = SamplingParams(temperature=0)
 
@@ -51,11 +50,11 @@ def load(
     **settings: Any,
 ) -> tuple[Transformer, int]:
     """Returns the model, and the bytes that it reported reading."""
-    as_stored = read_model_spec(folder, with_mtp)
+    as_stored = open_source(folder).read_spec(with_mtp)
     spec, _ = apply_overrides(as_stored, ModelSettings(**settings))
     shard = shard or spec.full_shard
     read_bytes: list[int] = []
-    stored = CheckpointReader(find_checkpoint(folder, as_stored), torch.device("cpu"))
+    stored = CheckpointReader(open_source(folder).find_checkpoint(as_stored), torch.device("cpu"))
     reader = WeightLoader(spec, shard, MatrixLoader(stored, getattr(torch, dtype), read_bytes.append))
     model = Transformer(
         spec,

@@ -28,6 +28,7 @@ from loaders.planner.planner import make_plan
 from loaders.planner.request import PlanRequest
 from loaders.settings.hardware import HardwareSettings
 from loaders.settings.model import ModelSettings
+from loaders.sources.model_source import open_source
 from loaders.sources.resolved import ResolvedModel
 from loaders.tokenization.model_text import load_model_text
 from loaders.tokenization.tokenizer_config import read_tokenizer_config
@@ -81,7 +82,7 @@ class SampleModel:
         rng = np.random.default_rng(0)
         weights = {name: _random_weight(name, tensor, rng) for name, tensor in model_tensors(spec).items()}
         save_file(weights, folder / "model.safetensors")
-        text = load_model_text(folder, _SETTINGS, folder)
+        text = load_model_text(open_source(folder), _SETTINGS, folder)
         self._files = ModelFiles((), find_checkpoint(folder, spec), text, read_tokenizer_config(folder))
         prompts = (rng.integers(spec.vocab_size, size=length).tolist() for length in _PROMPT_LENGTHS)
         greedy = SamplingParams(temperature=0)

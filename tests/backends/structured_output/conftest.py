@@ -8,6 +8,7 @@ from backends.protocol.requests import ConstraintSpec, Request
 from backends.structured_output.text_constraint import ConstraintFactory
 from backends.structured_output.token_mask import TokenMask, mask_bytes
 from loaders.settings.model import ModelSettings
+from loaders.sources.model_source import open_source
 from loaders.tokenization.detokenizer import Detokenizer
 from loaders.tokenization.model_text import load_model_text
 
@@ -20,7 +21,7 @@ class FakeEngine:
     def __init__(self, folder, vocab_size):
         self.factory = ConstraintFactory(folder, vocab_size)
         self.size = vocab_size
-        self.tokenizer = load_model_text(folder, ModelSettings(), folder).tokenizer
+        self.tokenizer = load_model_text(open_source(folder), ModelSettings(), folder).tokenizer
 
     def ids(self, *texts):
         return [

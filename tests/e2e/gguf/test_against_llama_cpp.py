@@ -4,6 +4,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from loaders.settings.model import ModelSettings
+from loaders.sources.model_source import open_source
 from loaders.tokenization.model_text import load_model_text
 from scripts.compare_gguf import SETTINGS, compare
 from tests.support import llama_cpp
@@ -53,7 +54,7 @@ def test_it_chats_with_its_own_template_and_end_token(daemon, smol_folder):
 
 
 def load_tokenizer(path):
-    return load_model_text(path, ModelSettings(model_name="m"), path.parent).tokenizer
+    return load_model_text(open_source(path), ModelSettings(model_name="m"), path.parent).tokenizer
 
 
 @pytest.mark.parametrize(

@@ -11,11 +11,10 @@ from sentencepiece import SentencePieceTrainer
 from tokenizers import Tokenizer, decoders, models
 
 from backends.quantization.checkpoint import CheckpointReader
-from loaders.checkpoint import find_checkpoint
-from loaders.checkpoint.config_file import read_model_spec
 from loaders.checkpoint.lora_folder import read_loras
 from loaders.models import families
 from loaders.settings.model import LoraSettings
+from loaders.sources.model_source import open_source
 from tests.support import llama_cpp
 from tests.support.adapters import save_adapter
 from tests.support.daemon import running_daemon
@@ -156,14 +155,15 @@ def test_a_file_of_floats_is_quantized_while_loading_as_its_folder_is(converted,
 
 def test_the_mtp_head_has_the_weights_of_the_folder(converted):
     def read_head(path):
-        reader = CheckpointReader(find_checkpoint(path, read_model_spec(path, True)), torch.device("cpu"))
+        source = open_source(path)
+        reader = CheckpointReader(source.find_checkpoint(source.read_spec(True)), torch.device("cpu"))
         return {name: reader.read(name) for name in reader.checkpoint if name.startswith("mtp.")}
 
     expected = read_head(converted / "qwen3_5_text")
     assert "mtp.fc.weight" in expected
     shifted = {name: weight + ("norm" in name) for name, weight in expected.items()}
     torch.testing.assert_close(read_head(converted / "qwen3_5_text.gguf"), shifted)
-    assert read_model_spec(converted / "wide.gguf", with_mtp=True).mtp is None
+    assert open_source(converted / "wide.gguf").read_spec(with_mtp=True).mtp is None
 
 
 def quantize(path, quantization):
@@ -195,7 +195,7 @@ def daemon(converted):
 
 def test_blocks_that_span_two_heads_stay_packed_on_a_tensor_split(daemon, quantized):
     packed, floats = quantized
-    assert dict(read_model_spec(packed).layers[0].formats)["linear_attn.out_proj"].group_size == 256
+    assert dict(open_source(packed).read_spec().layers[0].formats)["linear_attn.out_proj"].group_size == 256
     assert load_in_daemon(daemon, packed.name, gpu_strategy="tensor", dtype="float32") is None
     shards = model_status(daemon)["plan"]["replicas"][0]["shards"]
     assert [shard["linear_heads"] for shard in shards] == [[0, 4], [4, 6]]
@@ -218,7 +218,7 @@ def test_an_adapter_of_the_folder_applies_to_the_file(converted, quantized, tmp_
     settings = LoraSettings(lora_dir=tmp_path, loras=[{"name": "adapter"}])
 
     def logprobs(path):
-        adapters = read_loras(settings, read_model_spec(path))
+        adapters = read_loras(settings, open_source(path).read_spec())
         return scored(load(path, adapters=adapters)[0], PROMPT, 1, adapters=adapters)[1][:-1]
 
     first, second = quantized if name == "wide" else (converted / "llama.gguf", converted / "llama")

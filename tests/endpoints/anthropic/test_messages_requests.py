@@ -15,6 +15,7 @@ from endpoints.http.body import validate
 from endpoints.http.errors import ApiError
 from loaders.settings.limits import LimitSettings
 from loaders.settings.model import ModelSettings
+from loaders.sources.model_source import open_source
 from loaders.tokenization.model_text import load_model_text
 from tests.support.reciting import make_reciting_model, reply
 
@@ -52,7 +53,7 @@ def turns(*messages, **fields):
 def model(tmp_path_factory):
     folder = make_reciting_model(tmp_path_factory.mktemp("reciter"), {"any": ["It is never run."]})
     settings = ModelSettings(model_name="m", reasoning=True)
-    loaded = load_model_text(folder, settings, folder)
+    loaded = load_model_text(open_source(folder), settings, folder)
     sizes = {"vocab_size": len(loaded.tokenizer.pieces), "max_seq_len": 8192}
     plan = SimpleNamespace(spec=SimpleNamespace(loras=()))
     return SimpleNamespace(id="m", plan=plan, text=loaded, settings=settings, **sizes)

@@ -14,6 +14,7 @@ from endpoints.openai.encoders import ChatEncoder
 from loaders.models.families import FAMILIES
 from loaders.settings.limits import LimitSettings
 from loaders.settings.model import ModelSettings
+from loaders.sources.model_source import open_source
 from loaders.tokenization.model_text import load_model_text
 from tests.support.tool_models import make_tool_model
 
@@ -25,7 +26,7 @@ def tool_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tokenizer(tool_folder):
-    return load_model_text(tool_folder, ModelSettings(model_name="m"), tool_folder).tokenizer
+    return load_model_text(open_source(tool_folder), ModelSettings(model_name="m"), tool_folder).tokenizer
 
 
 @pytest.fixture(scope="session")
@@ -37,7 +38,7 @@ def prepare(tool_folder, tokenizer):
         chosen = ModelSettings(model_name="m", prompt_template=template, **settings or {})
         known = tokenizer if folder == tool_folder else None
         text = load_model_text(
-            folder, chosen, tool_folder.parent / "templates", known, FAMILIES[family].family
+            open_source(folder), chosen, tool_folder.parent / "templates", known, FAMILIES[family].family
         )
         sizes = {"vocab_size": len(text.tokenizer.pieces), "max_seq_len": 8192}
         plan = SimpleNamespace(spec=SimpleNamespace(loras=()))

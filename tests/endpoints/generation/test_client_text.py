@@ -12,6 +12,7 @@ from endpoints.http.body import validate
 from endpoints.http.errors import ApiError
 from loaders.settings.limits import LimitSettings
 from loaders.settings.model import ModelSettings
+from loaders.sources.model_source import open_source
 from loaders.tokenization.model_text import load_model_text
 from tests.support.tool_models import TEMPLATES
 
@@ -71,7 +72,7 @@ def complete(tool_folder, tmp_path):
         (folder / "tokenizer_config.json").write_text(json.dumps(config | {"added_tokens_decoder": added}))
         settings = ModelSettings(model_name="m")
         text, plan = (
-            load_model_text(folder, settings, tmp_path),
+            load_model_text(open_source(folder), settings, tmp_path),
             SimpleNamespace(spec=SimpleNamespace(loras=())),
         )
         sizes = {"vocab_size": len(text.tokenizer.pieces), "max_seq_len": 512}

@@ -10,6 +10,7 @@ from endpoints.http.body import validate
 from endpoints.http.errors import ApiError
 from loaders.settings.limits import LimitSettings
 from loaders.settings.model import ModelSettings
+from loaders.sources.model_source import open_source
 from loaders.tokenization import chat_template
 from loaders.tokenization.chat_template import ChatTemplate, ChatTemplateError, PromptTooLongError
 from loaders.tokenization.model_text import load_model_text
@@ -21,7 +22,7 @@ HI = {"role": "user", "content": "Hi"}
 @pytest.fixture(scope="module")
 def model(tool_folder):
     settings = ModelSettings(model_name="m", prompt_template="hermes")
-    text = load_model_text(tool_folder, settings, tool_folder.parent / "templates")
+    text = load_model_text(open_source(tool_folder), settings, tool_folder.parent / "templates")
     sizes = {"vocab_size": len(text.tokenizer.pieces), "max_seq_len": CONTEXT}
     plan = SimpleNamespace(spec=SimpleNamespace(loras=()))
     return SimpleNamespace(id="m", plan=plan, text=text, settings=settings, **sizes)

@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 from endpoints.openai.pooling import pooling_requests, read_pooling_config
 from loaders.settings.limits import LimitSettings
 from loaders.settings.model import ModelSettings
+from loaders.sources.model_source import open_source
 from loaders.tokenization.model_text import load_model_text
 
 
@@ -30,7 +31,7 @@ def test_eos_is_appended_once_if_either_tokenizer_file_asks_for_it(
         tokenizer["post_processor"]["special_tokens"][eos] = {"id": eos, "ids": [eos_id], "tokens": [eos]}
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
 
-    text = load_model_text(folder, ModelSettings(model_name="m"), folder)
+    text = load_model_text(open_source(folder), ModelSettings(model_name="m"), folder)
     sizes = {"max_seq_len": 64, "vocab_size": reference.get_vocab_size()}
     model = SimpleNamespace(id="m", folder=folder, text=text, **sizes)
     [request] = pooling_requests(["Hello"], model, read_pooling_config(model), LimitSettings())

@@ -7,12 +7,11 @@ import gguf
 import numpy as np
 import pytest
 
-from loaders.checkpoint import find_checkpoint
-from loaders.checkpoint.config_file import read_model_spec
 from loaders.checkpoint.gguf_file import open_gguf
 from loaders.checkpoint.gguf_header import parse_header
 from loaders.errors import GpuloomError, ModelFolderError
 from loaders.settings.model import ModelSettings
+from loaders.sources.model_source import open_source
 from loaders.tokenization.model_text import load_model_text
 from tests.support.gguf_files import CHAT_TEMPLATE, HIDDEN, write_gguf
 
@@ -20,8 +19,8 @@ TYPES = gguf.GGMLQuantizationType
 
 
 def load_all(path, **settings):
-    find_checkpoint(path, read_model_spec(path))
-    return load_model_text(path, ModelSettings(model_name="m", **settings), path.parent)
+    open_source(path).find_checkpoint(open_source(path).read_spec())
+    return load_model_text(open_source(path), ModelSettings(model_name="m", **settings), path.parent)
 
 
 def test_the_header_reads_as_in_the_gguf_package(tmp_path):
@@ -60,7 +59,7 @@ def test_a_file_that_is_cut_anywhere_is_refused_by_name(tmp_path):
     for size in (*range(0, 200, 7), *range(200, len(content), 1999), len(content) - 1):
         (path := tmp_path / f"cut-{size}.gguf").write_bytes(content[:size])
         with pytest.raises(ModelFolderError, match=rf"cut-{size}\.gguf is cut short: it has {size:,} bytes"):
-            read_model_spec(path)
+            open_source(path).read_spec()
 
 
 @pytest.mark.parametrize(
@@ -88,7 +87,7 @@ def test_an_absurd_header_is_refused_by_name(tmp_path, after, skipped, value, re
     content[start : start + len(value)] = value
     (path := tmp_path / "absurd.gguf").write_bytes(content)
     with pytest.raises(ModelFolderError, match=rf"absurd\.gguf.*{reason}"):
-        read_model_spec(path)
+        open_source(path).read_spec()
 
 
 def test_a_damaged_header_loads_or_is_refused_but_never_crashes(tmp_path):
@@ -145,25 +144,25 @@ def test_what_gpuloom_would_compute_wrongly_is_refused_by_name(tmp_path, changes
 def test_an_error_quotes_only_the_start_of_a_long_value(tmp_path):
     path = write_gguf(tmp_path / "m.gguf", metadata={"llama.rope.scaling.type": "\x1b" + "x" * 5000})
     with pytest.raises(ModelFolderError) as refusal:
-        read_model_spec(path)
+        open_source(path).read_spec()
     assert len(str(refusal.value)) < 1000 and str(refusal.value).isprintable()
 
 
 def test_a_split_set_needs_all_of_its_own_parts(tmp_path):
     first = write_gguf(tmp_path / "m.gguf", tensors_per_part=8)
     _, second, third = sorted(tmp_path.iterdir())
-    checkpoint = find_checkpoint(third, read_model_spec(second))
+    checkpoint = open_source(third).find_checkpoint(open_source(second).read_spec())
     assert {tensor.values.path for tensor in checkpoint.values()} == set(map(str, (first, second, third)))
 
     (alone := tmp_path / "renamed.gguf").write_bytes(first.read_bytes())
     with pytest.raises(ModelFolderError, match=r"renamed\.gguf says .* Keep all parts in one folder"):
-        read_model_spec(alone)
+        open_source(alone).read_spec()
     third.write_bytes(second.read_bytes())
     with pytest.raises(ModelFolderError, match=r"m-00003-of-00003\.gguf says"):
-        read_model_spec(first)
+        open_source(first).read_spec()
     second.unlink()
     with pytest.raises(ModelFolderError, match=r"m-00002-of-00003\.gguf.*download all of them"):
-        read_model_spec(first)
+        open_source(first).read_spec()
 
 
 def test_a_known_vocabulary_is_not_read_again_unless_it_differs(tmp_path):

@@ -16,6 +16,7 @@ from loaders.models.quantization_config import quantized_on_load, weight_kinds
 from loaders.models.weight_format import WeightFormat
 from loaders.settings.model import ModelSettings
 from loaders.settings.overrides import apply_overrides
+from loaders.sources.model_source import open_source
 from loaders.tokenization.draft_vocabulary import check_same_vocabulary
 from loaders.tokenization.model_text import load_model_text
 from tests.support.planning import EXAMPLES
@@ -99,7 +100,7 @@ def test_a_drafts_files_are_checked_before_a_load(tiny_folder, tmp_path):
 
 
 def test_only_ordinary_tokens_must_agree(tiny_folder):
-    tokenizer = load_model_text(tiny_folder, ModelSettings(), tiny_folder).tokenizer
+    tokenizer = load_model_text(open_source(tiny_folder), ModelSettings(), tiny_folder).tokenizer
     pieces, special_id = list(tokenizer.pieces), min(tokenizer.special_ids)
 
     def check(target, draft):

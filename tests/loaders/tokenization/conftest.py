@@ -5,13 +5,16 @@ from importlib.metadata import distribution
 import pytest
 
 from loaders.settings.model import ModelSettings
+from loaders.sources.model_source import open_source
 from loaders.tokenization.model_text import load_model_text
 
 
 @pytest.fixture(scope="session")
 def load():
     def load(folder, **settings):
-        return load_model_text(folder, ModelSettings(model_name="m", **settings), folder / "templates")
+        return load_model_text(
+            open_source(folder), ModelSettings(model_name="m", **settings), folder / "templates"
+        )
 
     return load
 

@@ -166,9 +166,10 @@ def test_neither_torch_nor_transformers_is_imported(smol_folder):
     script = (
         "import sys, pathlib, endpoints.app, loaders.sources.hub\n"
         "from loaders.settings.model import ModelSettings\n"
+        "from loaders.sources.model_source import open_source\n"
         "from loaders.tokenization.model_text import load_model_text\n"
         "folder = pathlib.Path(sys.argv[1])\n"
-        "load_model_text(folder, ModelSettings(model_name='m'), folder).tokenizer.encode('Hi')\n"
+        "load_model_text(open_source(folder), ModelSettings(model_name='m'), folder).tokenizer.encode('Hi')\n"
         "print({'torch', 'transformers'} & set(sys.modules))"
     )
     command = [sys.executable, "-c", script, smol_folder]

@@ -20,7 +20,7 @@ COPY loaders /usr/src/gpuloom/loaders
 COPY backends /usr/src/gpuloom/backends
 COPY endpoints /usr/src/gpuloom/endpoints
 COPY daemon /usr/src/gpuloom/daemon
-RUN /opt/gpuloom/bin/pip install '/usr/src/gpuloom[embeddings]'
+RUN /opt/gpuloom/bin/pip install '/usr/src/gpuloom[embeddings,vision]'
 
 # GKE has no Container Toolkit. It mounts the driver under /usr/local/nvidia.
 ENV PATH=/opt/gpuloom/bin:$PATH:/usr/local/nvidia/bin \

@@ -31,6 +31,12 @@ network:
   # Let API keys reuse each other's cached prefixes. One key can then tell what another has sent.
   # share_prefix_cache: false
 
+  # Download images that a request names by an http or https URL. `data:` URLs always work.
+  # fetch_image_urls: false
+
+  # Private addresses or ranges, such as `10.1.0.0/16`, that images may be downloaded from.
+  # allowed_image_networks: [10.1.0.0/16]
+
 logging:
   # Log each prompt.
   # log_prompt: false
@@ -271,7 +277,7 @@ sampling:
   # override_preset: safe_defaults
 
 limits:
-  # MiB in a request's body.
+  # MiB in a request's body, and again in the images fetched for it.
   # max_body_mib: 32
 
   # Levels of nesting in a JSON body.
@@ -285,6 +291,12 @@ limits:
 
   # Messages in a chat.
   # max_messages: 8192
+
+  # Images in a chat, over all its messages.
+  # max_images: 500
+
+  # Millions of pixels in an image, before it is scaled to suit the model.
+  # max_image_megapixels: 128
 
   # The largest `n`.
   # max_choices: 128
@@ -321,6 +333,9 @@ limits:
 
   # Seconds that a client may leave a reply unread before it is cut off.
   # send_timeout_s: 60
+
+  # Seconds in which all the image URLs of a request must be downloaded.
+  # image_fetch_timeout_s: 30
 
   # Requests that may queue for one model, beyond those running. Further ones get 429, unless their key has
   # less than an equal share of the queue.

@@ -129,8 +129,8 @@ def install(environment: Path, *, dev: bool, torch_only: bool, embeddings: bool 
     _run([*pip, *torch_arguments(build)], no_torch)
     record_file.write_text(json.dumps(asdict(replace(new, fingerprint=""))))
     if not torch_only:
-        extras = ",".join(name for name, wanted in (("dev", dev), ("embeddings", embeddings)) if wanted)
-        project = f"{CHECKOUT}[{extras}]" if extras else str(CHECKOUT)
+        extras = [name for name, wanted in (("dev", dev), ("embeddings", embeddings)) if wanted]
+        project = f"{CHECKOUT}[{','.join([*extras, 'vision'])}]"
         _run([*pip, f"torch=={TORCH_VERSION}", "--editable", project], "pip could not install gpuloom")
         record_file.write_text(json.dumps(asdict(new)))
 

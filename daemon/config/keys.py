@@ -39,7 +39,9 @@ _NO_SEQLOG = "logs go to the console only"
 _OWN_ALLOCATOR = "torch's own allocator is used"
 
 IGNORED_KEYS: Mapping[str, IgnoredKey] = {
-    "network.disable_fetch_requests": _switch("no URL in a request is ever fetched", True),
+    "network.disable_fetch_requests": _switch(
+        "only network.fetch_image_urls lets a request's URLs be fetched", True
+    ),
     "network.reasoning_suppress_header": IgnoredKey(_NO_HEADER),
     "model.backend": IgnoredKey("gpuloom's own engine runs the model"),
     "model.output_chunking": _switch("KV cache blocks are allocated as the output grows", True),

@@ -54,6 +54,14 @@ class NetworkSettings(Settings):
         description="Let API keys reuse each other's cached prefixes. One key can then tell what another "
         "has sent.",
     )
+    fetch_image_urls: Switch = Field(
+        default=False,
+        description="Download images that a request names by an http or https URL. `data:` URLs always work.",
+    )
+    allowed_image_networks: Names = Field(
+        default=(),
+        description="Private addresses or ranges, such as `10.1.0.0/16`, that images may be downloaded from.",
+    )
 
     @field_validator("api_servers", mode="before")
     @classmethod
@@ -77,6 +85,14 @@ class NetworkSettings(Settings):
     @classmethod
     def _normalize_origins(cls, origins: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(origin if origin == "*" else _read_origin(origin) for origin in origins)
+
+    @field_validator("allowed_image_networks")
+    @classmethod
+    def _are_networks(cls, networks: tuple[str, ...]) -> tuple[str, ...]:
+        try:
+            return tuple(str(ipaddress.ip_network(network)) for network in networks)
+        except ValueError:
+            raise ValueError("write each as an IP address, or a range such as 10.1.0.0/16") from None
 
 
 def _read_origin(text: str) -> str:

@@ -139,5 +139,7 @@ def http_options(config: Config) -> HttpOptions:
         sse_ping_interval_s=config.network.sse_ping_interval,
         host=config.network.host,
         allowed_origins=config.network.allowed_origins,
+        fetches_image_urls=config.network.fetch_image_urls,
+        allowed_image_networks=config.network.allowed_image_networks,
         limits=config.limits,
     )

@@ -13,6 +13,7 @@ import sys
 import termios
 import threading
 import tty
+import warnings
 from contextlib import suppress
 from typing import TextIO
 
@@ -40,6 +41,8 @@ def start_logging() -> None:
     # Libraries log each request that they make at INFO, so only our own packages go below WARNING.
     for package in ("daemon", "endpoints", "backends", "loaders"):
         logging.getLogger(package).setLevel(level)
+    # Pillow warns of odd images, so any client could fill the log.
+    warnings.filterwarnings("ignore", module=r"PIL\.")
 
 
 class Relay:

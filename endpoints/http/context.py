@@ -23,6 +23,8 @@ class HttpOptions:
     sse_ping_interval_s: float = 15.0  # 0 disables pings.
     host: str = "127.0.0.1"
     allowed_origins: tuple[str, ...] = ()  # Each is written as browsers send it, or is "*".
+    fetches_image_urls: bool = False
+    allowed_image_networks: tuple[str, ...] = ()
     limits: LimitSettings = field(default_factory=LimitSettings)
 
 

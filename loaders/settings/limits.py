@@ -6,7 +6,9 @@ from loaders.settings.values import Count, Mebibytes, Seconds, Settings
 
 
 class LimitSettings(Settings):
-    max_body_mib: Mebibytes = Field(default=32.0, gt=0, description="MiB in a request's body.")
+    max_body_mib: Mebibytes = Field(
+        default=32.0, gt=0, description="MiB in a request's body, and again in the images fetched for it."
+    )
     # Decoders and templates recurse, and Python allows about a thousand frames.
     max_json_depth: Count = Field(default=64, le=256, description="Levels of nesting in a JSON body.")
     max_json_values: Count = Field(
@@ -17,6 +19,13 @@ class LimitSettings(Settings):
         description="Levels of nesting in `response_format`, `json_schema`, `tools` or `functions`.",
     )
     max_messages: Count = Field(default=8192, description="Messages in a chat.")
+    max_images: Count = Field(default=500, description="Images in a chat, over all its messages.")
+    # Pillow opens nothing larger than 178 megapixels.
+    max_image_megapixels: Count = Field(
+        default=128,
+        le=178,
+        description="Millions of pixels in an image, before it is scaled to suit the model.",
+    )
     max_choices: Count = Field(default=128, description="The largest `n`.")
     max_sequences: Count = Field(default=2048, description="The largest `n` times the number of prompts.")
     max_request_tokens: Count = Field(
@@ -51,6 +60,9 @@ class LimitSettings(Settings):
     )
     send_timeout_s: Seconds = Field(
         default=60.0, gt=0, description="Seconds that a client may leave a reply unread before it is cut off."
+    )
+    image_fetch_timeout_s: Seconds = Field(
+        default=30.0, gt=0, description="Seconds in which all the image URLs of a request must be downloaded."
     )
     max_queued_requests: Count = Field(
         default=2048,

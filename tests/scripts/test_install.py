@@ -74,15 +74,15 @@ class TestSetUp:
     def test_a_second_run_does_nothing(self):
         assert "pip install torch==2.13.0\n" in self.run()
         assert self.run() == ""
-        assert "[dev]" in self.run(dev=True)
+        assert "[dev,vision]" in self.run(dev=True)
         assert self.run() == ""
 
     def test_the_embeddings_extra_outlasts_an_emptied_environment(self):
-        assert "[embeddings]" not in self.run()
-        assert "[embeddings]" in self.run(embeddings=True)
+        assert "[vision]" in self.run()
+        assert "[embeddings,vision]" in self.run(embeddings=True)
         assert self.run() == ""
         self.set_driver("550.54.15")
-        assert "[dev,embeddings]" in self.run(dev=True)
+        assert "[dev,embeddings,vision]" in self.run(dev=True)
 
     def test_an_older_driver_brings_cuda_12_in_an_emptied_environment(self):
         self.run()

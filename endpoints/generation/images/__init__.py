@@ -1,0 +1,1 @@
+"""Reads the images of a chat, and places them in its prompt."""

@@ -5,6 +5,7 @@ from typing import Literal
 import msgspec
 
 from backends.protocol.counters import StepCounters
+from backends.protocol.images import ImageSpan
 from backends.protocol.sampling_params import SamplingParams
 
 FinishReason = Literal["stop", "length"]
@@ -56,6 +57,7 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True):
     guidance: Guidance | None = None
     lora_name: str | None = None  # a LoRA adapter's name, or NO_LORA; None applies all active ones
     pooling: Pooling | None = None  # report the prompt's last hidden states; needs `max_tokens` of 0
+    images: tuple[ImageSpan, ...] = ()  # in the order of the prompt; needs a model with `vision`
     # `ServedModel.generate` sets the rest. Sequences take turns by caller, and then by group.
     caller: str = ""  # stands for an API key, and never contains one
     group_id: int = 0  # the same for all the sequences of one HTTP request

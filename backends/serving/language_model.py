@@ -25,6 +25,7 @@ from backends.serving.load_balancer import LoadBalancer
 from backends.serving.model import ModelVersion
 from backends.serving.replica import Replica, ReplicaOwner, ReplicaState
 from backends.serving.totals import ModelTotals
+from loaders.models.vision import Vision
 from loaders.planner.plan import ModelPlan
 from loaders.settings.model import ModelSettings
 from loaders.tokenization.model_text import ModelText
@@ -163,6 +164,10 @@ class ServedModel(ModelVersion[LaunchSpec, EngineReplica]):
     @property
     def text(self) -> ModelText:
         return self.launch_spec.files.text
+
+    @property
+    def vision(self) -> Vision | None:
+        return self.plan.spec.vision
 
     @property
     def adapter_names(self) -> list[str]:

@@ -13,6 +13,7 @@ from loaders.models.lora import LoraAdapter
 from loaders.models.mixers import Attention, GatedDeltaNet, Mixer
 from loaders.models.rope import Rope
 from loaders.models.shard import Axis, Shard, Span
+from loaders.models.vision import Vision
 from loaders.models.weight_format import Formats
 from loaders.models.weights import Linear, Part, Vector, Weights, with_prefix
 
@@ -118,6 +119,7 @@ class ModelSpec(msgspec.Struct, frozen=True, dict=True):
     sliding_rope: Rope | None = None  # set if the sliding layers have their own RoPE
     # The layer of the multi-token prediction head, if that drafts. `outer_weights` includes it.
     mtp: LayerSpec | None = None
+    vision: Vision | None = None  # set if it reads images
     formats: Formats = ()  # of the outer weights
 
     cache_format: CacheFormat = "FP16"

@@ -34,6 +34,7 @@ _VECTORS = {
     "output_scalar": (0.03, 1.0),
     "expert_scales": (0.1, 1.0),
     "output_norm": (0.1, 1.0),
+    "correction_bias": (0.02, 0.0),
 }
 # These families were published with one tensor for all the experts of a layer.
 _STACKS_EXPERTS = ("gemma4_text", "gpt_oss", "qwen3_5_moe_text")

@@ -5,19 +5,32 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from backends.kernels.interface import Experts, SharedExpert
+from backends.kernels.interface import MIN_SCORE_SUM, Experts, SharedExpert
 from backends.kernels.reference import ReferenceKernels
 from backends.quantization.packed import Matrix
 
 
 def route(logits: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
     """Returns `topk_weights` and `topk_ids`, both [tokens, top_k]."""
-    topk_weights, topk_ids = logits.softmax(1, torch.float32).topk(experts.top_k)
+    scoring, logits = experts.scoring, logits.float()
+    if scoring.soft_cap:
+        logits = (logits / scoring.soft_cap).tanh_().mul_(scoring.soft_cap)
+    scores = logits.softmax(1) if scoring.function == "softmax" else logits.sigmoid()
+    del logits
+    corrected = scores if experts.correction_bias is None else scores + experts.correction_bias
+    if scoring.is_grouped:
+        groups = corrected.unflatten(1, (scoring.num_groups, -1))
+        dropped = groups.topk(2).values.sum(2).argsort(descending=True, stable=True)[:, scoring.top_groups :]
+        corrected = groups.scatter(1, dropped[..., None].expand(-1, -1, groups.shape[2]), -torch.inf).flatten(
+            1
+        )
+    topk_ids = corrected.topk(experts.top_k).indices
+    topk_weights = scores.gather(1, topk_ids)
     if experts.renormalize:
-        topk_weights /= topk_weights.sum(1, keepdim=True)
+        topk_weights /= topk_weights.sum(1, keepdim=True) + MIN_SCORE_SUM
     if experts.expert_scales is not None:
         topk_weights *= experts.expert_scales[topk_ids]
-    return topk_weights, topk_ids
+    return topk_weights.mul_(scoring.scaling_factor), topk_ids
 
 
 def reference_moe(
@@ -42,6 +55,8 @@ def reference_moe(
         result = project(result, weights.down, weights.down_bias, slots[index])
         output.index_add_(0, tokens, result.float().mul_(topk_weights[tokens, ranks, None]))
         del result
-    if shared:
+    if shared and shared.gate is not None:
         output.addcmul_(shared.output, linear(inputs, shared.gate, None).float().sigmoid_())
+    elif shared:
+        output += shared.output
     return output.to(inputs.dtype)

@@ -13,12 +13,13 @@ from backends.kernels.batch import Batch
 from backends.kernels.sampling import SamplingKernels
 from backends.quantization.ggml import GgmlMatrix
 from backends.quantization.packed import Matrix
-from loaders.models.ffn import Activation
+from loaders.models.ffn import Activation, Scoring
 from loaders.models.spec import CacheFormat
 
 Q4_STEP_PER_RMS = 0.36  # close to the best width of 16 equal steps for normally distributed values
 FP8_MAX = 448.0
 FP8_MIN_AMAX = 1e-30  # gives a row of zeros a scale that can be inverted
+MIN_SCORE_SUM = 1e-20  # is added to the sum of a token's top-k weights, since every sigmoid may underflow
 
 
 class Norm(NamedTuple):
@@ -105,18 +106,20 @@ class ExpertWeights(NamedTuple):
 
 
 class Experts(NamedTuple):
-    """A token takes the `top_k` largest values of the softmax of its logits as its experts' weights."""
+    """A token takes the `top_k` experts with the largest scores, which are also their weights."""
 
     weights: ExpertWeights
     activation: Activation
     top_k: int
     renormalize: bool  # the top-k weights are scaled to sum to 1
     expert_scales: Tensor | None = None  # float32 [experts]; they multiply the top-k weights last
+    scoring: Scoring = Scoring()
+    correction_bias: Tensor | None = None  # float32 [experts]; it changes the choice, but not the weights
 
 
 class SharedExpert(NamedTuple):
     output: Tensor  # [tokens, hidden]
-    gate: Tensor  # [1, hidden]; the output's weight is the sigmoid of its product with the inputs
+    gate: Tensor | None  # [1, hidden]; the output's weight is the sigmoid of its product with the inputs
 
 
 @dataclass(frozen=True)

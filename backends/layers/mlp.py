@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
-from backends.kernels.interface import Experts, ExpertWeights, LinearInput, Norm, SharedExpert
+from backends.kernels.interface import Experts, LinearInput, Norm, SharedExpert
 from backends.layers.context import ForwardContext
 from backends.layers.lora import LayerLora
 from backends.quantization.packed import Matrix
@@ -39,11 +39,7 @@ class RoutedExperts:
 
     router: Matrix  # [experts, hidden]
     router_bias: Tensor | None
-    top_k: int
-    renormalize: bool
-    expert_scales: Tensor | None
-    weights: ExpertWeights
-    activation: Activation
+    experts: Experts
 
     def forward(
         self,
@@ -52,26 +48,22 @@ class RoutedExperts:
         context: ForwardContext,
         shared: SharedExpert | None = None,
     ) -> Tensor:
-        experts = Experts(self.weights, self.activation, self.top_k, self.renormalize, self.expert_scales)
         logits = context.ops.linear(router_input, self.router, self.router_bias)
         try:
-            return context.ops.moe(hidden, logits, experts, shared)
+            return context.ops.moe(hidden, logits, self.experts, shared)
         finally:  # The engine goes on after a step that ran out of memory.
-            if self.weights.cache:
-                self.weights.cache.release()
+            if cache := self.experts.weights.cache:
+                cache.release()
 
 
 @dataclass(frozen=True)
 class MoE:
     experts: RoutedExperts
     mlp: MLP | None = None  # the shared expert
-    mlp_gate: Matrix | None = None  # [1, hidden]
+    mlp_gate: Tensor | None = None  # [1, hidden]
 
     def forward(self, hidden: Tensor, context: ForwardContext, lora: LayerLora) -> Tensor:
-        shared = None
-        if self.mlp:
-            assert isinstance(self.mlp_gate, Tensor)
-            shared = SharedExpert(self.mlp.forward(hidden, context, lora), self.mlp_gate)
+        shared = SharedExpert(self.mlp.forward(hidden, context, lora), self.mlp_gate) if self.mlp else None
         return self.experts.forward(hidden, hidden, context, shared)
 
 

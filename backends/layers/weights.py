@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from backends.kernels.interface import AttentionParams, DeltaNetParams, ExpertWeights, Norm
+from backends.kernels.interface import AttentionParams, DeltaNetParams, Experts, ExpertWeights, Norm
 from backends.kernels.offload import OffloadOps, choose_offload_ops
 from backends.layers.attention import Attention, hadamard_matrix
 from backends.layers.decoder import DecoderLayer, MtpHead, Weights
@@ -264,16 +264,22 @@ class WeightLoader:
         experts = RoutedExperts(
             router=matrices["router"],
             router_bias=biases["router"],
-            top_k=moe.top_k,
-            renormalize=moe.renormalize,
-            expert_scales=loaded.vectors.get("expert_scales"),
-            weights=loaded.cached_experts or self._take_experts(moe, loaded),
-            activation=moe.activation,
+            experts=Experts(
+                weights=loaded.cached_experts or self._take_experts(moe, loaded),
+                activation=moe.activation,
+                top_k=moe.top_k,
+                renormalize=moe.renormalize,
+                expert_scales=loaded.vectors.get("expert_scales"),
+                scoring=moe.scoring,
+                correction_bias=loaded.vectors.get("correction_bias"),
+            ),
         )
         if not moe.shared:
             return MoE(experts)
         if not isinstance(moe, ffn.ParallelMoE):
-            return MoE(experts, _mlp(moe.shared, loaded), matrices["shared_gate"])
+            gate = matrices.get("shared_gate")
+            assert isinstance(gate, Tensor | None)
+            return MoE(experts, _mlp(moe.shared, loaded), gate)
         return ParallelMoE(
             experts=experts,
             mlp=_mlp(moe.shared, loaded),

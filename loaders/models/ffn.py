@@ -31,6 +31,21 @@ class MLP(msgspec.Struct, frozen=True, tag=True):
         return {"gate_up_proj": Linear.of(hidden_size, *parts), "down_proj": Linear((down,), channels, size)}
 
 
+class Scoring(msgspec.Struct, frozen=True):
+    """How a router's logits become scores. A token takes the best experts, weighted by their scores."""
+
+    function: Literal["softmax", "sigmoid"] = "softmax"
+    # Experts form equal groups, and only the `top_groups` whose best two experts add up to most take part.
+    num_groups: int = 1
+    top_groups: int = 1
+    scaling_factor: float = 1.0  # multiplies the top-k weights after they are renormalized
+    soft_cap: float = 0.0  # of the logits; 0 turns it off
+
+    @property
+    def is_grouped(self) -> bool:
+        return self.top_groups < self.num_groups
+
+
 class MoE(msgspec.Struct, frozen=True, tag=True):
     """Tensor parallelism splits the experts by index or by channel, and leaves the other axis whole."""
 
@@ -40,7 +55,11 @@ class MoE(msgspec.Struct, frozen=True, tag=True):
     activation: Activation = "silu"
     renormalize: bool = True  # the top-k weights are scaled to sum to 1
     bias: bool = False  # on the router and the experts
-    shared: MLP | None = None  # an expert for every token, weighted by a sigmoid gate
+    scoring: Scoring = Scoring()
+    # The name of a vector that is added to the scores to choose the experts, but not to weight them.
+    correction_bias: str | None = None
+    shared: MLP | None = None  # an expert for every token
+    shared_gate: bool = False  # a sigmoid gate weights the shared expert
     module: str = "mlp.experts"
     router_module: str = "mlp.gate"
     projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
@@ -48,6 +67,14 @@ class MoE(msgspec.Struct, frozen=True, tag=True):
     def __post_init__(self) -> None:
         if self.top_k > self.num_experts:
             raise ValueError(f"num_experts_per_tok is {self.top_k}, of only {self.num_experts} experts")
+        groups, top_groups = self.scoring.num_groups, self.scoring.top_groups
+        if top_groups > groups:
+            raise ValueError(f"topk_group is {top_groups}, but n_group is only {groups}")
+        group_size, rest = divmod(self.num_experts, groups)
+        if self.scoring.is_grouped and (rest or group_size < 2):
+            raise ValueError(f"{self.num_experts} experts do not form {groups} equal groups of 2 or more")
+        if self.scoring.is_grouped and self.top_k > top_groups * group_size:
+            raise ValueError(f"{top_groups} groups of {group_size} have fewer than {self.top_k} experts")
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -70,13 +97,15 @@ class MoE(msgspec.Struct, frozen=True, tag=True):
             "experts_gate_up": gate_up._replace(routing=routing),
             "experts_down": Linear((Part.whole(down, hidden_size),), channels, size, self.bias, routing),
         }
+        if self.correction_bias:
+            weights["correction_bias"] = Vector.whole(self.correction_bias, self.num_experts)
         if self.shared:
             weights |= self.shared.weights(hidden_size, shard) | self._combining_weights(hidden_size)
         return weights
 
     def _combining_weights(self, hidden_size: int) -> Weights:
         gate = Part.whole("mlp.shared_expert_gate", 1)
-        return {"shared_gate": Linear.of(hidden_size, gate, stays_packed=False)}
+        return {"shared_gate": Linear.of(hidden_size, gate, stays_packed=False)} if self.shared_gate else {}
 
 
 class ParallelMoE(MoE, frozen=True):

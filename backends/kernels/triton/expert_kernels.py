@@ -69,7 +69,8 @@ def _store_results(products, targets, mask, STAGE: tl.constexpr, ACTIVATION: tl.
 
 @triton.jit(do_not_specialize=["first_expert", "num_held"], do_not_specialize_on_alignment=["slots"])
 def expert_gemv(
-    inputs, stack, strides, bias, bias_stride, output, logits, expert_scales, slots, first_expert, num_held,
+    inputs, stack, strides, bias, bias_stride, output, logits, correction_bias, expert_scales, slots,
+    first_expert, num_held,
     WIDTH: tl.constexpr, STAGE: tl.constexpr, ACTIVATION: tl.constexpr, LAYOUT: tl.constexpr,
     FAN_OUT: tl.constexpr, ROUTER: tl.constexpr, BLOCK_N: tl.constexpr, WARPS: tl.constexpr,
 ):  # fmt: skip
@@ -85,7 +86,8 @@ def expert_gemv(
     if STAGE != "down":
         _wait_for_logits()
     ranks = tl.full((WARPS, 1), pair % ROUTER.top_k, tl.int32)
-    expert_ids, weights = choose_experts(logits + pair // ROUTER.top_k * ROUTER.num_experts, ranks, ROUTER)
+    logits += pair // ROUTER.top_k * ROUTER.num_experts
+    expert_ids, weights = choose_experts(logits, correction_bias, ranks, ROUTER)
     expert_id, weight = tl.max(expert_ids), tl.max(weights)  # Every warp has found the same.
     expert = local_expert(expert_id, first_expert, num_held)
     if expert == num_held:
@@ -183,7 +185,9 @@ def sum_pairs(
         total += weight * tl.load(results + pair * WIDTH + columns, mask, 0.0).to(tl.float32)
     if shared_output is not None:
         shared = tl.load(shared_output + token * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
-        row = tl.arange(0, PADDED_WIDTH)
-        gate = tl.load(shared_gate + row, row < WIDTH, 0.0).to(tl.float32)
-        total += shared * tl.sigmoid(tl.sum(gate * tl.load(inputs + token * WIDTH + row, row < WIDTH, 0.0)))
+        if shared_gate is not None:
+            row = tl.arange(0, PADDED_WIDTH)
+            gate = tl.load(shared_gate + row, row < WIDTH, 0.0).to(tl.float32)
+            shared *= tl.sigmoid(tl.sum(gate * tl.load(inputs + token * WIDTH + row, row < WIDTH, 0.0)))
+        total += shared
     tl.store(output + token * WIDTH + columns, total, columns < WIDTH)

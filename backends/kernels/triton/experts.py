@@ -49,8 +49,12 @@ class Routing(NamedTuple):
     slots: Tensor | None = None  # [held experts], if they are offloaded
 
     @property
-    def sizes(self) -> routing.RouterSizes:
-        return routing.router_sizes(self.logits.shape[1], self.experts.top_k, self.experts.renormalize)
+    def router(self) -> routing.RouterConstants:
+        return routing.router_constants(self.logits.shape[1], self.experts)
+
+    @property
+    def router_tensors(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        return self.logits, self.experts.correction_bias, self.experts.expert_scales
 
     @property
     def held(self) -> tuple[int, int]:
@@ -89,19 +93,19 @@ class ExpertOps:
         return output
 
     def route(self, routed: Routing) -> Routing:
-        logits, experts, sizes = routed.logits, routed.experts, routed.sizes
+        logits, experts, router = routed.logits, routed.experts, routed.router
         cache = experts.weights.cache
         stacks = experts.weights.gate_up, experts.weights.down
-        tile_sizes = _tile_sizes(len(logits), sizes.top_k, sizes.num_experts, isinstance(stacks[0], Tensor))
+        tile_sizes = _tile_sizes(len(logits), router.top_k, router.num_experts, isinstance(stacks[0], Tensor))
         all_sections = [section for stack in stacks for _, section in sections(stack)]
         if any(isinstance(section, Exl3Matrix) for section in all_sections):
             tile_sizes = tile_sizes or (16,)  # It has no GEMV.
         if not (tile_sizes or cache or any(map(_is_permuted, all_sections))):
             return routed
-        topk_ids = logits.new_empty(len(logits) * sizes.top_k, dtype=torch.int32)
+        topk_ids = logits.new_empty(len(logits) * router.top_k, dtype=torch.int32)
         topk_weights = torch.empty_like(topk_ids, dtype=torch.float32)
         routing.route[(len(logits),)](
-            logits, experts.expert_scales, topk_ids, topk_weights, sizes, num_warps=1, launch_pdl=self.hopper
+            *routed.router_tensors, topk_ids, topk_weights, router, num_warps=1, launch_pdl=self.hopper
         )
         slots = cache.fetch(topk_ids.view(len(logits), -1)) if cache else None
         if not tile_sizes:
@@ -111,7 +115,7 @@ class ExpertOps:
         sorted_pairs = topk_ids.new_empty(len(tiles), tile_size)
         block, warps = (128, 4) if tile_size <= 32 else (_BLOCK, 16)
         routing.sort_pairs[(num_held,)](
-            topk_ids, sorted_pairs, tiles, len(logits), first_expert, tile_size, sizes, block, slots,
+            topk_ids, sorted_pairs, tiles, len(logits), first_expert, tile_size, router, block, slots,
             num_warps=warps, launch_pdl=self.hopper,
         )  # fmt: skip
         return Routing(logits, experts, topk_ids, topk_weights, tile_sizes, sorted_pairs, tiles, slots)
@@ -145,8 +149,8 @@ class ExpertOps:
             options = {"num_warps": tiles.warps, "num_stages": tiles.stages, "launch_pdl": self.hopper}
             if routed.tiles is None:
                 expert_kernels.expert_gemv[(math.ceil(width / block), len(output))](
-                    *arguments, routed.logits, routed.experts.expert_scales, routed.slots, *routed.held,
-                    *constants, routed.sizes, block, tiles.warps, **options,
+                    *arguments, *routed.router_tensors, routed.slots, *routed.held,
+                    *constants, routed.router, block, tiles.warps, **options,
                 )  # fmt: skip
             else:
                 expert_kernels.grouped_gemm[(math.ceil(width / block) * len(routed.tiles),)](

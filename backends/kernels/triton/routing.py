@@ -9,25 +9,48 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
+from backends.kernels.interface import MIN_SCORE_SUM, Experts
 from backends.kernels.triton.hardware import next_power_of_two, pdl_wait
 
 _INDEX_MASK = tl.constexpr(2**13 - 1)
+_LOWEST_KEY = tl.constexpr(-(2**31))
+_MIN_SCORE_SUM = tl.constexpr(MIN_SCORE_SUM)
 
 
 @dataclass(frozen=True)
-class RouterSizes:
-    """The constants that a kernel is compiled for. The padded sizes are powers of two."""
+class RouterConstants:
+    """What a kernel is compiled for. The padded sizes are powers of two."""
 
     num_experts: int
-    padded_experts: int
     top_k: int
     padded_top_k: int
+    num_groups: int
+    padded_groups: int
+    top_groups: int
+    group_size: int
+    padded_group_size: int
+    sigmoid: bool
+    soft_cap: float
     renormalize: bool
+    scaling_factor: float
 
 
-def router_sizes(num_experts: int, top_k: int, renormalize: bool) -> RouterSizes:
-    return RouterSizes(
-        num_experts, next_power_of_two(num_experts), top_k, next_power_of_two(top_k), renormalize
+def router_constants(num_experts: int, experts: Experts) -> RouterConstants:
+    scoring = experts.scoring
+    num_groups = scoring.num_groups if scoring.is_grouped else 1
+    return RouterConstants(
+        num_experts=num_experts,
+        top_k=experts.top_k,
+        padded_top_k=next_power_of_two(experts.top_k),
+        num_groups=num_groups,
+        padded_groups=next_power_of_two(num_groups),
+        top_groups=scoring.top_groups,
+        group_size=num_experts // num_groups,
+        padded_group_size=next_power_of_two(num_experts // num_groups),
+        sigmoid=scoring.function == "sigmoid",
+        soft_cap=scoring.soft_cap,
+        renormalize=experts.renormalize,
+        scaling_factor=scoring.scaling_factor,
     )
 
 
@@ -67,64 +90,137 @@ def permute_columns(
 
 
 @triton.jit
-def _ranking_keys(values, experts):
-    """Returns distinct integers that sort like the logits, and put the first of equal ones on top.
-
-    Unlike floats, they also give distinct experts for a row with NaN. A 16-bit float leaves the lowest 13
-    bits of a float32 free for the expert's index.
-    """
-    bits = values.to(tl.float32).to(tl.int32, bitcast=True)
-    keys = bits ^ (bits >> 31 & 0x7FFFFFFF)
-    if values.dtype == tl.float32:
-        keys = keys.to(tl.int64) << 13
-    return keys & ~_INDEX_MASK | _INDEX_MASK - experts
-
-
-@triton.jit
-def choose_experts(logits, ranks, ROUTER: tl.constexpr):
-    """Returns the experts with these ranks among one token's logits, and their weights.
+def choose_experts(logits, correction_bias, ranks, ROUTER: tl.constexpr):
+    """Returns the experts with these ranks among one token's scores, and their weights.
 
     `ranks` is [warps, any]. Each warp works through all logits by itself, because a reduction within a warp
     needs neither shared memory nor a barrier.
     """
     tl.static_assert(ROUTER.num_experts <= _INDEX_MASK + 1, "a layer may have at most 8,192 experts")
-    experts = tl.arange(0, ROUTER.padded_experts)[None, :] + tl.zeros((ranks.shape[0], 1), tl.int32)
-    is_expert = (experts < ROUTER.num_experts) | (ROUTER.num_experts == ROUTER.padded_experts)
+    SIZE: tl.constexpr = ROUTER.padded_group_size
+    experts = tl.arange(0, ROUTER.padded_groups * SIZE)[None, :] + tl.zeros((ranks.shape[0], 1), tl.int32)
+    is_expert = (experts % SIZE < ROUTER.group_size) | (ROUTER.group_size == SIZE)
+    if ROUTER.num_groups > 1 and ROUTER.group_size < SIZE:
+        experts = experts // SIZE * ROUTER.group_size + experts % SIZE
+    if ROUTER.num_groups < ROUTER.padded_groups:
+        is_expert &= experts < ROUTER.num_experts
     # The load bypasses L1, because on Hopper a kernel may make it before its `pdl_wait`.
     values = tl.load(logits + experts, is_expert, float("-inf"), cache_modifier=".cg")
-    keys = _ranking_keys(values, experts)
-    LOWEST: tl.constexpr = keys.dtype.get_int_min_value()
-    remaining = tl.where(is_expert, keys, LOWEST)
-    chosen = tl.zeros(ranks.shape, keys.dtype)
+    IS_PLAIN: tl.constexpr = not ROUTER.sigmoid and ROUTER.soft_cap == 0 and ROUTER.num_groups == 1
+    if IS_PLAIN and correction_bias is None and values.dtype != tl.float32:
+        chosen, weights = _choose_by_logits(values, experts, is_expert, ranks, ROUTER)
+    else:
+        chosen, weights = _choose_by_scores(values, correction_bias, experts, is_expert, ranks, ROUTER)
+    return chosen, weights * ROUTER.scaling_factor
+
+
+@triton.jit
+def _sortable(bits):
+    """Maps a float32's bits to an integer that sorts like it, and back. Such integers also order NaN."""
+    return bits ^ (bits >> 31 & 0x7FFFFFFF)
+
+
+@triton.jit
+def _choose_by_logits(values, experts, is_expert, ranks, ROUTER: tl.constexpr):
+    """Takes one reduction for each rank, since a softmax sorts like its logits.
+
+    A 16-bit logit leaves the lowest 13 bits of a float32 free for the expert's index, which makes the keys
+    distinct and puts the first of equal logits on top.
+    """
+    values = values.to(tl.float32)
+    keys = _sortable(values.to(tl.int32, bitcast=True)) & ~_INDEX_MASK | _INDEX_MASK - experts
+    remaining = tl.where(is_expert, keys, _LOWEST_KEY)
+    chosen = tl.zeros(ranks.shape, tl.int32)
     TOP_K: tl.constexpr = ROUTER.top_k
     for rank in tl.static_range(TOP_K):
         key = tl.max(remaining, 1, keep_dims=True)
         if rank == 0:
             largest = _logits_of(key)
         chosen = tl.where(ranks == rank, key, chosen)
-        remaining = tl.where(remaining == key, LOWEST, remaining)
-    exponentials = tl.exp(values.to(tl.float32) - largest)
+        remaining = tl.where(remaining == key, _LOWEST_KEY, remaining)
+    exponentials = tl.exp(values - largest)
     if ROUTER.renormalize:
-        exponentials = tl.where(remaining == LOWEST, exponentials, 0.0)
+        exponentials = tl.where(remaining == _LOWEST_KEY, exponentials, 0.0)
     weights = tl.exp(_logits_of(chosen) - largest) / tl.sum(exponentials, 1, keep_dims=True)
-    return (~chosen & _INDEX_MASK).to(tl.int32), weights
+    return ~chosen & _INDEX_MASK, weights
 
 
 @triton.jit
 def _logits_of(keys):
-    bits = (keys >> 13).to(tl.int32) if keys.dtype == tl.int64 else keys
-    bits ^= bits >> 31 & 0x7FFFFFFF
-    if keys.dtype == tl.int32:
-        bits &= ~_INDEX_MASK
-    return bits.to(tl.float32, bitcast=True)
+    return (_sortable(keys) & ~_INDEX_MASK).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def route(logits, expert_scales, topk_ids, topk_weights, ROUTER: tl.constexpr):
+def _choose_by_scores(values, correction_bias, experts, is_expert, ranks, ROUTER: tl.constexpr):
+    """Takes two reductions for each rank, since a float32 score leaves no bits for the expert's index."""
+    values = values.to(tl.float32)
+    if ROUTER.soft_cap != 0:
+        capped = ROUTER.soft_cap * (2 * tl.sigmoid(2 / ROUTER.soft_cap * values) - 1)
+        values = tl.where(is_expert, capped, values)
+    if ROUTER.sigmoid:
+        scores = tl.sigmoid(values)
+    else:
+        scores = tl.exp(values - tl.max(values, 1, keep_dims=True))
+        scores /= tl.sum(scores, 1, keep_dims=True)
+    corrected = scores
+    if correction_bias is not None:
+        corrected += tl.load(correction_bias + experts, is_expert, 0.0)
+    if ROUTER.num_groups > 1:
+        is_expert &= _in_top_groups(tl.where(is_expert, corrected, float("-inf")), ROUTER)
+    remaining = _ranking_keys(corrected, is_expert)
+    chosen = tl.zeros(ranks.shape, tl.int32)
+    TOP_K: tl.constexpr = ROUTER.top_k
+    for rank in tl.static_range(TOP_K):
+        expert, remaining = _take_largest(remaining, experts)
+        chosen = tl.where(ranks == rank, expert, chosen)
+    weights = tl.gather(scores, _places_of(chosen, ROUTER), 1)
+    if ROUTER.renormalize:
+        total = tl.sum(tl.where(is_expert & (remaining == _LOWEST_KEY), scores, 0.0), 1, keep_dims=True)
+        weights /= total + _MIN_SCORE_SUM
+    return chosen, weights
+
+
+@triton.jit
+def _places_of(experts, ROUTER: tl.constexpr):
+    """Returns where these experts are among the padded groups."""
+    return experts // ROUTER.group_size * ROUTER.padded_group_size + experts % ROUTER.group_size
+
+
+@triton.jit
+def _ranking_keys(scores, is_valid):
+    keys = tl.maximum(_sortable(scores.to(tl.int32, bitcast=True)), _LOWEST_KEY + 1)
+    return tl.where(is_valid, keys, _LOWEST_KEY)
+
+
+@triton.jit
+def _take_largest(keys, ids):
+    """Returns the first id with the largest key along axis 1, and the keys without that one."""
+    is_largest = keys == tl.max(keys, 1, keep_dims=True)
+    first = tl.min(tl.where(is_largest, ids, _INDEX_MASK), 1, keep_dims=True)
+    return first, tl.where(ids == first, _LOWEST_KEY, keys)
+
+
+@triton.jit
+def _in_top_groups(scores, ROUTER: tl.constexpr):
+    """Returns whether each of the [warps, padded groups * padded group size] scores is in a top group."""
+    groups = tl.reshape(scores, (scores.shape[0], ROUTER.padded_groups, ROUTER.padded_group_size))
+    best = tl.max(groups, 2, keep_dims=True)
+    others = tl.max(tl.where(groups == best, float("-inf"), groups), 2, keep_dims=True)
+    second = tl.where(tl.sum((groups == best).to(tl.int32), 2, keep_dims=True) > 1, best, others)
+    ids = tl.arange(0, ROUTER.padded_groups)[None, :, None]
+    remaining = _ranking_keys(best + second, ids < ROUTER.num_groups)
+    TOP_GROUPS: tl.constexpr = ROUTER.top_groups
+    for _ in tl.static_range(TOP_GROUPS):
+        remaining = _take_largest(remaining, ids)[1]
+    return tl.reshape(tl.broadcast_to(remaining == _LOWEST_KEY, groups.shape), scores.shape)
+
+
+@triton.jit
+def route(logits, correction_bias, expert_scales, topk_ids, topk_weights, ROUTER: tl.constexpr):
     """One program of one warp per token."""
     token, ranks = tl.program_id(0), tl.arange(0, ROUTER.padded_top_k)[None, :]
     pdl_wait()
-    experts, weights = choose_experts(logits + token * ROUTER.num_experts, ranks, ROUTER)
+    experts, weights = choose_experts(logits + token * ROUTER.num_experts, correction_bias, ranks, ROUTER)
     if expert_scales is not None:
         weights *= tl.load(expert_scales + experts, ranks < ROUTER.top_k)
     tl.store(topk_ids + token * ROUTER.top_k + ranks, experts, ranks < ROUTER.top_k)

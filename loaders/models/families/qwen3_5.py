@@ -73,7 +73,8 @@ class Qwen35MoeConfig(Qwen35Config, kw_only=True):
 
     def ffn(self, index: int) -> FFN:
         shared = MLP(self.shared_expert_intermediate_size, module="mlp.shared_expert")
-        return MoE(self.num_experts, self.num_experts_per_tok, self.moe_intermediate_size, shared=shared)
+        sizes = self.num_experts, self.num_experts_per_tok, self.moe_intermediate_size
+        return MoE(*sizes, shared=shared, shared_gate=True)
 
 
 class Qwen3NextConfig(Qwen35MoeConfig, kw_only=True):

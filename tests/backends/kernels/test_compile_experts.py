@@ -1,12 +1,14 @@
 """Compiles the experts' kernels for each supported GPU, as their launcher would, on a machine with no GPU."""
 
+from itertools import product
+
 import pytest
 import torch
 
 from backends.kernels.interface import Experts, ExpertWeights, SharedExpert
 from backends.kernels.triton import expert_kernels
 from backends.kernels.triton.linear import warm_up_token_counts
-from loaders.models.ffn import MoE
+from loaders.models.ffn import MoE, Scoring
 from loaders.models.mixers import Attention
 from loaders.models.spec import LayerSpec, ModelSpec
 from tests.backends.kernels.test_compile_linear import empty, linear_ops
@@ -15,10 +17,10 @@ from tests.support.compiling import SHARED_MEMORY_BYTES, assert_all_fit, compile
 ALL_TOKEN_COUNTS = (1, 16, 32, 64, 256)
 
 
-def run_experts(ops, name, dtype, tokens, count=4):
+def run_experts(ops, name, dtype, tokens, count=4, **routing):
     inputs, biases = torch.empty(tokens, 1024, dtype=dtype), torch.empty(count, 2048, dtype=dtype)
     stacks = (empty(name, dtype, count, rows, 1024) for rows in (2048, 1024))
-    experts = Experts(ExpertWeights(*stacks, count, 0, biases, biases[:, :1024]), "silu", 2, True)
+    experts = Experts(ExpertWeights(*stacks, count, 0, biases, biases[:, :1024]), "silu", 2, True, **routing)
     ops.moe(inputs, torch.empty(tokens, count, dtype=dtype), experts, SharedExpert(inputs, inputs[:1]))
 
 
@@ -28,8 +30,9 @@ def run_experts(ops, name, dtype, tokens, count=4):
 )
 def test_every_kernel_compiles(monkeypatch, capability):
     compiled = compile_only(monkeypatch, capability)
-    for tokens in (1, 16):
-        run_experts(linear_ops(capability), "mxfp4", torch.bfloat16, tokens)
+    sigmoid = {"scoring": Scoring("sigmoid", 2, 1, 2.5, 30.0), "correction_bias": torch.empty(4)}
+    for tokens, routing in product((1, 16), ({}, sigmoid)):
+        run_experts(linear_ops(capability), "mxfp4", torch.bfloat16, tokens, **routing)
     assert {kernel.__name__ for kernel, _ in compiled} == kernel_names(expert_kernels) | {
         "route",
         "sort_pairs",

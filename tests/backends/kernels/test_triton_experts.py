@@ -7,6 +7,7 @@ from backends.kernels.experts import route
 from backends.kernels.interface import Experts, ExpertWeights, SharedExpert
 from backends.kernels.triton import routing
 from backends.kernels.triton.linear import TritonLinearOps
+from loaders.models.ffn import Scoring
 from loaders.models.shard import Span
 from tests.backends.kernels.test_triton_linear import (
     FORMATS,
@@ -93,11 +94,11 @@ def poisoned(like, *shape, **options):
     return tensor.fill_(torch.nan if tensor.is_floating_point() else 10**6)
 
 
-def triton_route(logits, top_k, renormalize, expert_scales=None):
-    topk_ids = torch.empty(len(logits), top_k, dtype=torch.int32, device=logits.device)
-    topk_weights = topk_ids.float()
-    sizes = routing.router_sizes(logits.shape[1], top_k, renormalize)
-    routing.route[(len(logits),)](logits, expert_scales, topk_ids, topk_weights, sizes, num_warps=1)
+def triton_route(logits, experts):
+    topk_ids = torch.empty(len(logits), experts.top_k, dtype=torch.int32, device=logits.device)
+    topk_weights, router = topk_ids.float(), routing.router_constants(logits.shape[1], experts)
+    tensors = logits, experts.correction_bias, experts.expert_scales, topk_ids, topk_weights
+    routing.route[(len(logits),)](*tensors, router, num_warps=1)
     return topk_weights, topk_ids
 
 
@@ -114,27 +115,43 @@ class TestExperts:
 
     @pytest.mark.parametrize("dtype", [HALF, torch.float32], ids=str)
     @pytest.mark.parametrize(
-        ("count", "top_k", "renormalize", "scaled"),
-        [(3, 3, False, True), (32, 4, True, False), (60, 4, False, False), (512, 10, True, True)],
+        ("count", "top_k", "renormalize", "scaled", "scoring"),
+        [
+            (3, 3, False, True, Scoring()),
+            (32, 4, True, False, Scoring()),
+            (60, 4, False, False, Scoring()),
+            (512, 10, True, True, Scoring()),
+            (128, 4, True, False, Scoring("softmax", 4, 1, 1.5)),
+            (160, 8, False, False, Scoring("sigmoid", soft_cap=3.0)),
+            (256, 8, True, False, Scoring("sigmoid", 8, 4, 2.5)),
+            (60, 6, True, True, Scoring("sigmoid", 6, 2)),
+        ],
     )
-    def test_route(self, device, dtype, count, top_k, renormalize, scaled):
+    def test_route(self, device, dtype, count, top_k, renormalize, scaled, scoring):
         logits = distinct_logits(5, count, dtype, device)
         scales = torch.rand(count, device=device) if scaled else None
-        topk_weights, topk_ids = triton_route(logits, top_k, renormalize, scales)
-        expected_weights, expected_ids = route(logits, Experts(None, "silu", top_k, renormalize, scales))
+        bias = -torch.rand(count, device=device) / 4 if scoring.function == "sigmoid" else None
+        experts = Experts(None, "silu", top_k, renormalize, scales, scoring, bias)
+        topk_weights, topk_ids = triton_route(logits, experts)
+        expected_weights, expected_ids = route(logits, experts)
         assert topk_ids.tolist() == expected_ids.tolist()
         torch.testing.assert_close(topk_weights, expected_weights)
 
     @pytest.mark.filterwarnings("ignore::RuntimeWarning")
     @pytest.mark.parametrize("dtype", [HALF, torch.float32], ids=str)
     def test_ties_and_broken_logits_give_distinct_experts(self, device, dtype):
-        logits = torch.tensor([0, 0, torch.nan, -torch.nan, torch.inf, -torch.inf])[:, None].repeat(1, 5)
+        logits = torch.tensor([0, 0, torch.nan, -torch.nan, torch.inf, -torch.inf])[:, None].repeat(1, 9)
         logits[1, 3] = 1000  # The other probabilities underflow.
-        topk_weights, topk_ids = triton_route(logits.to(device, dtype), 3, True)
+        logits, experts = logits.to(device, dtype), Experts(None, "silu", 3, True)
+        topk_weights, topk_ids = triton_route(logits, experts)
         assert topk_ids[:2].tolist() == [[0, 1, 2], [3, 0, 1]]
-        assert all(len(set(ids) & set(range(5))) == 3 for ids in topk_ids.tolist())
         torch.testing.assert_close(topk_weights[:2].cpu(), torch.tensor([[1 / 3] * 3, [1, 0, 0]]))
         assert topk_weights[2:].isnan().all()
+        grouped_weights, grouped_ids = triton_route(
+            logits, experts._replace(scoring=Scoring("sigmoid", 3, 2))
+        )
+        assert grouped_ids[:2].tolist() == [[0, 1, 2], [3, 0, 1]] and not grouped_weights[-1].any()
+        assert all(len(set(ids) & set(range(9))) == 3 for ids in topk_ids.tolist() + grouped_ids.tolist())
 
     @pytest.mark.parametrize(
         ("tokens", "count", "held", "tile_size"),
@@ -151,8 +168,9 @@ class TestExperts:
             (torch.rand(tokens, count) * torch.arange(count)).topk(3).indices.flatten().int().to(device)
         )
         tiles = poisoned(topk_ids, len(topk_ids) // tile_size + held.size, 2)
-        pairs, sizes = poisoned(topk_ids, len(tiles), tile_size), routing.router_sizes(count, 3, True)
-        routing.sort_pairs[(held.size,)](topk_ids, pairs, tiles, tokens, held.start, tile_size, sizes, 128)
+        pairs = poisoned(topk_ids, len(tiles), tile_size)
+        router = routing.router_constants(count, Experts(None, "silu", 3, True))
+        routing.sort_pairs[(held.size,)](topk_ids, pairs, tiles, tokens, held.start, tile_size, router, 128)
         listed = torch.arange(tile_size, device=device) < tiles[:, 1:]
         sorted_ids, order = topk_ids.sort(stable=True)
         is_held = (sorted_ids >= held.start) & (sorted_ids < held.stop)
@@ -173,6 +191,19 @@ class TestExperts:
             inputs = torch.randn(tokens, hidden).to(device, dtype)
             shared = SharedExpert(torch.randn_like(inputs), gate) if divided else None
             operands = inputs, distinct_logits(tokens, count, dtype, device), experts, shared
+            assert_close(ops.moe(*operands), reference_moe(*operands), roundings=2)
+
+    @pytest.mark.parametrize("num_groups", [1, 2])
+    def test_sigmoid_routing_with_an_ungated_shared_expert(self, ops, device, num_groups):
+        count, _, hidden, *_, token_counts = SHAPES["many"]
+        experts = random_experts("dense", "many", HALF, device, divided=True)._replace(
+            scoring=Scoring("sigmoid", num_groups, 1, 2.5),
+            correction_bias=torch.rand(count, device=device) / 8,
+        )
+        for tokens in (1, token_counts[-1]):
+            inputs = torch.randn(tokens, hidden).to(device, HALF)
+            logits = distinct_logits(tokens, count, HALF, device)
+            operands = inputs, logits, experts, SharedExpert(torch.randn_like(inputs), None)
             assert_close(ops.moe(*operands), reference_moe(*operands), roundings=2)
 
     @pytest.mark.parametrize("tokens", [0, 2])

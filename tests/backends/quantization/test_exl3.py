@@ -141,7 +141,7 @@ def test_experts_with_different_codebooks_keep_their_values(tmp_path):
     model, _ = load(copy_with(source, tmp_path / "model", tensors, quantization_config=CONFIG))
     trellis, suh, svh = (tensors[f"{module}.{name}"] for name in ("trellis", "suh", "svh"))
     expected = reconstruct(pack_trellis(trellis), suh, svh, codebook)[:48, :96]
-    assert model.weights.layers[0].ffn.experts.weights.gate_up.segments[1][1].equal(expected)
+    assert model.weights.layers[0].ffn.experts.experts.weights.gate_up.segments[1][1].equal(expected)
 
 
 def test_a_plan_before_the_download_rounds_the_bits_up(folders, tmp_path):

@@ -19,7 +19,7 @@ def route(logits: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
     del logits
     corrected = scores if experts.correction_bias is None else scores + experts.correction_bias
     if scoring.is_grouped:
-        groups = corrected.unflatten(1, (scoring.num_groups, -1))
+        groups = torch.unflatten(corrected, 1, (scoring.num_groups, -1))
         dropped = groups.topk(2).values.sum(2).argsort(descending=True, stable=True)[:, scoring.top_groups :]
         corrected = groups.scatter(1, dropped[..., None].expand(-1, -1, groups.shape[2]), -torch.inf).flatten(
             1

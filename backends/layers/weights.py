@@ -25,7 +25,7 @@ from backends.quantization.packed import Matrix
 from backends.quantization.quantize import EqualizedLayer, equalize_layer
 from loaders.models import ffn, mixers, weights
 from loaders.models.lora import LoraAdapter
-from loaders.models.rope import Rope
+from loaders.models.rope import NO_ROPE, Rope
 from loaders.models.shard import Shard, Span
 from loaders.models.spec import MTP, LayerSpec, ModelSpec
 from loaders.models.tensors import layer_prefix
@@ -205,26 +205,33 @@ class WeightLoader:
         )
 
     def _layer(self, layer: LayerSpec, loaded: _Loaded) -> DecoderLayer:
-        mixer, norms, per_layer_gate = layer.mixer, loaded.norms, None
+        norms, per_layer_gate = loaded.norms, None
         if per_layer := layer.per_layer_embedding:
             gate, down = loaded.matrices["per_layer_gate"], loaded.matrices["per_layer_proj"]
             per_layer_gate = PerLayerGate(gate, down, norms["per_layer_norm"], per_layer.activation)
         return DecoderLayer(
-            pre_mixer_norm=norms["pre_mixer_norm"],
-            mixer=self._attention(mixer, loaded)
-            if isinstance(mixer, mixers.Attention)
-            else self._delta_net(mixer, loaded),
+            pre_mixer_norm=norms.get("pre_mixer_norm"),
+            mixer=self._mixer(layer.mixer, loaded) if layer.mixer else None,
             post_mixer_norm=norms.get("post_mixer_norm"),
             pre_ffn_norm=norms.get("pre_ffn_norm"),
-            ffn=_mlp(layer.ffn, loaded) if isinstance(layer.ffn, ffn.MLP) else self._moe(layer.ffn, loaded),
+            ffn=self._ffn(layer.ffn, loaded) if layer.ffn else None,
             post_ffn_norm=norms.get("post_ffn_norm"),
             per_layer_gate=per_layer_gate,
             output_scalar=loaded.vectors.get("output_scalar"),
         )
 
+    def _mixer(self, mixer: mixers.Mixer, loaded: _Loaded) -> Attention | GatedDeltaNet:
+        if isinstance(mixer, mixers.Attention):
+            return self._attention(mixer, loaded)
+        return self._delta_net(mixer, loaded)
+
+    def _ffn(self, stated: ffn.FFN, loaded: _Loaded) -> MLP | MoE | ParallelMoE:
+        return _mlp(stated, loaded) if isinstance(stated, ffn.MLP) else self._moe(stated, loaded)
+
     def _attention(self, attention: mixers.Attention, loaded: _Loaded) -> Attention:
         spec, head_dim, window = self._spec, attention.head_dim, attention.sliding_window
         rope = spec.sliding_rope if window and spec.sliding_rope else spec.rope
+        rope = rope if attention.uses_rope else NO_ROPE
         if (rope, head_dim) not in self._rotaries:
             self._rotaries[rope, head_dim] = RotaryEmbedding(
                 rope, head_dim, spec.family.interleaved_rope, self._device

@@ -30,6 +30,7 @@ class Attention(msgspec.Struct, frozen=True, tag=True):
     scale: float
     sliding_window: int = 0  # in tokens, the current one included; 0 attends to the whole context
     soft_cap: float = 0.0  # 0 turns it off
+    uses_rope: bool = True
     # Both kinds normalize each head separately. A shared weight is [head_dim], the other [heads, head_dim].
     qk_norm: Literal["shared", "per_head"] | None = None
     v_norm: bool = False  # an RMSNorm without a weight

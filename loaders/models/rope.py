@@ -47,6 +47,9 @@ class Rope(msgspec.Struct, frozen=True):
         return int(self.original_max_position_embeddings * self.factor) if self.rope_type == "yarn" else 0
 
 
+NO_ROPE = Rope("proportional", partial_rotary_factor=0.0)  # Every pair is rotated by an angle of 0.
+
+
 def check_rope_keys(given: Mapping[str, Any]) -> None:
     """Validates the rope_scaling setting, where an unknown key is a typo. Raises ValueError."""
     known = [key for key in Rope.__struct_fields__ if key not in _NOT_IN_CONFIGS]

@@ -1,6 +1,7 @@
 """Print, as JSON, how fast the first visible GPU (or the CPU) reads memory and multiplies in bfloat16.
 
-Cards of one model differ by several percent, so a benchmark's figures mean most beside these two.
+Cards of one model differ by several percent, so a benchmark's figures mean most beside these. For a GPU, it
+also prints the bandwidth of its link to the host.
 """
 
 import json
@@ -42,6 +43,13 @@ def matmul_flop_per_s(device: torch.device, size: int) -> float:
     return 2 * size**3 / _best_seconds(lambda: left @ right, device)
 
 
+def host_link_bytes_per_s(device: torch.device) -> float:
+    """Returns the bandwidth of the copy engine, from pinned memory to the GPU."""
+    on_host = torch.empty(256 << 20, dtype=torch.uint8, pin_memory=True)
+    on_device = torch.empty_like(on_host, device=device)
+    return on_host.nbytes / _best_seconds(lambda: on_device.copy_(on_host, non_blocking=True), device)
+
+
 def main() -> None:
     if torch.cuda.is_available():
         device, name, matrix_size = torch.device("cuda"), torch.cuda.get_device_name(), 8192
@@ -53,6 +61,7 @@ def main() -> None:
         "torch": torch.__version__,
         "read_bytes_per_s": read_bytes_per_s(device, buffer_bytes),
         "bfloat16_flop_per_s": matmul_flop_per_s(device, matrix_size),
+        "host_link_bytes_per_s": host_link_bytes_per_s(device) if device.type == "cuda" else None,
     }
     print(json.dumps(ceilings))
 

@@ -73,8 +73,8 @@ def _describe_totals(totals: ModelTotals) -> dict[str, float]:
 
 def _describe_replica(replica: EngineReplica) -> dict[str, Any]:
     launch, stats = replica.launch, replica.stats
-    hits = sum(worker.heartbeat.times.expert_hits for worker in replica.group.workers)
-    misses = sum(worker.heartbeat.times.expert_misses for worker in replica.group.workers)
+    shards = [worker.heartbeat.times for worker in replica.group.workers]
+    hits, misses = sum(shard.expert_hits for shard in shards), sum(shard.expert_misses for shard in shards)
     return {
         "serving": replica.is_serving,
         "restarts": replica.restarts,
@@ -93,6 +93,7 @@ def _describe_replica(replica: EngineReplica) -> dict[str, Any]:
         "expert_hits": hits,
         "expert_misses": misses,
         "expert_hit_rate": hits / (hits + misses) if hits + misses else None,
+        "expert_fetched_bytes": sum(shard.fetched_bytes for shard in shards),
     }
 
 

@@ -2,6 +2,9 @@
 
 A convolution kernel first writes `qkv`, [tokens, channels], in which queries and keys have unit length. It is
 a launch of its own because several value heads read one key head, whose convolution state changes in place.
+
+A decode's slots and states were written before the step began, so its kernels load them before `pdl_wait`,
+while the projection still runs.
 """
 
 import triton
@@ -78,9 +81,9 @@ def decode_conv(
     weights = ()  # type: tuple[tl.tensor, ...]
     for tap in tl.static_range(WIDTH):
         weights += (tl.load(weight + channels * WIDTH + tap, mask, 0.0),)
-    pdl_wait()
     source = tl.load(sources + first).to(tl.int64)
     if (tl.load(seq_lens + first) == 0) | _continues_chain(first, seq_lens, sources, targets):
+        pdl_wait()
         return
     history = ()  # type: tuple[tl.tensor, ...]
     for tap in tl.static_range(WIDTH - 1):
@@ -88,6 +91,7 @@ def decode_conv(
         history += (tl.load(saved, mask & (source >= 0), 0.0).to(tl.float32),)
     stop = _chain_stop(first, seq_lens, sources, targets)
     tl.debug_barrier()  # A target may be the source, so every thread must have read it.
+    pdl_wait()
     for index in range(first, stop):
         row, target = tl.cast(index, tl.int64), tl.load(targets + index).to(tl.int64)
         current = tl.load(projected + row * STRIDE + channels, mask, 0.0).to(tl.float32)
@@ -120,10 +124,10 @@ def decode_delta_rule(
     key_start, value_start = head // (VALUE_HEADS // KEY_HEADS) * KEY_DIM, head * VALUE_DIM
     weight = tl.load(norm_weight + value_dims, value_mask, 0.0)
     head_a_log, head_dt_bias = tl.load(a_log + head), tl.load(dt_bias + head)
-    pdl_wait()
     source, is_padding = tl.load(sources + first).to(tl.int64), tl.load(seq_lens + first) == 0
     output += value_start
     if is_padding | _continues_chain(first, seq_lens, sources, targets):
+        pdl_wait()
         tl.store(output + first.to(tl.int64) * VALUES + value_dims, 0.0, value_mask & is_padding)
         return
     # With a flat index, the offsets become constants in the instructions, and take no registers.
@@ -132,8 +136,9 @@ def decode_delta_rule(
     mask = (flat < KEY_DIM * PADDED_VALUE) & (flat % PADDED_VALUE < VALUE_DIM)
     states += value_start * KEY_DIM
     state = tl.load(states + source * (KEY_DIM * VALUES) + offsets, mask & (source >= 0), 0.0)
-    state = state.reshape(PADDED_KEY, PADDED_VALUE)
-    for index in range(first, _chain_stop(first, seq_lens, sources, targets)):
+    state, stop = state.reshape(PADDED_KEY, PADDED_VALUE), _chain_stop(first, seq_lens, sources, targets)
+    pdl_wait()
+    for index in range(first, stop):
         row, target = tl.cast(index, tl.int64), tl.load(targets + index).to(tl.int64)
         qkv_row, gates = qkv + row * CHANNELS, projected + row * STRIDE + CHANNELS
         key = tl.load(qkv_row + KEYS + key_start + key_dims, key_mask, 0.0).to(tl.float32)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from backends.distributed.groups import GroupCoordinator
 from backends.kernels.batch import Batch
-from backends.kernels.interface import Kernels, LinearInput, LinearOps, Norm
+from backends.kernels.interface import Kernels, LinearOps, Norm
 from backends.layers.attention import Attention
 from backends.layers.cache import ShardCache, allocate_cache
 from backends.layers.context import ForwardContext
@@ -19,6 +19,7 @@ from backends.layers.linear_attention import GatedDeltaNet
 from backends.layers.lora import LayerLora, LoraStack
 from backends.layers.mlp import MLP, MoE, ParallelMoE
 from backends.layers.offload import ExpertCache
+from backends.layers.residual import ResidualStream
 from backends.quantization.packed import Matrix
 from loaders.models.shard import Shard
 from loaders.models.spec import ModelSpec
@@ -52,16 +53,16 @@ class DecoderLayer:
         """The matrix that reads the output of `pre_ffn_norm`, or None if several do."""
         return self.ffn.gate_up_proj if isinstance(self.ffn, MLP) else None
 
-    def feed_forward(
-        self, normed: LinearInput, residual: Tensor, context: ForwardContext, lora: LayerLora
-    ) -> Tensor:
+    def feed_forward(self, stream: ResidualStream, context: ForwardContext, lora: LayerLora) -> Tensor:
+        assert self.pre_ffn_norm
+        normed = stream.read(self.pre_ffn_norm, self.ffn_input_proj, lora)
         if isinstance(self.ffn, MLP):
             return context.all_reduce(self.ffn.forward(normed, context, lora), self.post_ffn_norm)
         assert isinstance(normed, Tensor)
         if isinstance(self.ffn, MoE):
             return context.all_reduce(self.ffn.forward(normed, context, lora), self.post_ffn_norm)
         assert self.ffn and self.post_ffn_norm
-        output = self.ffn.forward(normed, residual, context, lora)
+        output = self.ffn.forward(normed, stream.total(), context, lora)
         return context.kernels.add_and_norm(output, None, self.post_ffn_norm)
 
 
@@ -130,43 +131,37 @@ class Transformer:
         if self.loras and batch.step.has_lora:
             loras = self.loras.for_tokens(batch.device.lora_ids)
         layer_inputs = self._per_layer_inputs(hidden, context)
-        # Each sublayer's `update` is added to the residual by the next norm, which saves a pass over both.
-        residual, update, kept = hidden, None, self._tokens_to_finish(batch)
+        stream, kept = ResidualStream(hidden, self.kernels, self.ops), self._tokens_to_finish(batch)
         for layer, layer_cache, lora, layer_input in zip(
             layers, cache.layers, loras, layer_inputs, strict=False
         ):
             if mixer := layer.mixer:
                 assert layer.pre_mixer_norm and layer_cache
-                normed = self._add_and_norm(
-                    residual, update, layer.pre_mixer_norm, layer.mixer_input_proj, lora
-                )
+                normed = stream.read(layer.pre_mixer_norm, layer.mixer_input_proj, lora)
                 mixed = mixer.forward(normed, layer_cache, context, lora)
                 if kept is not None and mixer is self._last_mixer:
                     if not len(kept):
                         return
-                    residual, mixed = residual[kept], mixed[kept]
-                    normed = normed[kept] if isinstance(normed, Tensor) else normed
+                    stream.keep(kept)
+                    mixed, normed = mixed[kept], normed[kept] if isinstance(normed, Tensor) else normed
                     layer_input = None if layer_input is None else layer_input[kept]
                 update = mixer.project_output(mixed, self.ops, lora)
                 del mixed
                 if layer.is_parallel:
                     assert isinstance(normed, Tensor) and isinstance(layer.ffn, MLP | MoE)
                     update += layer.ffn.forward(normed, context, lora)
-                update = context.all_reduce(update, layer.post_mixer_norm)
+                stream.add(context.all_reduce(update, layer.post_mixer_norm))
+                del normed, update
             if layer.pre_ffn_norm:
-                normed = self._add_and_norm(residual, update, layer.pre_ffn_norm, layer.ffn_input_proj, lora)
-                update = layer.feed_forward(normed, residual, context, lora)
-            assert update is not None
+                stream.add(layer.feed_forward(stream, context, lora))
             if layer.per_layer_gate and layer_input is not None:
-                update = layer.per_layer_gate.forward(residual.add_(update), layer_input, context, lora)
+                stream.add(layer.per_layer_gate.forward(stream.total(), layer_input, context, lora))
             if layer.output_scalar is not None:
-                residual.add_(update).mul_(layer.output_scalar)
-                update = None
+                stream.total().mul_(layer.output_scalar)
             self._on_layer()
-        if update is not None:
-            residual += update
+        total = stream.total()
         if kept is not None:
-            hidden[kept] = residual
+            hidden[kept] = total
 
     def final_norm(self, hidden: Tensor) -> Tensor:
         assert self.weights.norm is not None
@@ -192,14 +187,6 @@ class Transformer:
         inputs, window_batch = batch.device, batch.windowed if cache.has_window_pool else batch
         ropes = {rotary: rotary.table(inputs.positions, inputs.rope_lengths) for rotary in self._rotaries}
         return ForwardContext(self.kernels, self.ops, self.tp_group, batch, window_batch, ropes)
-
-    def _add_and_norm(
-        self, residual: Tensor, update: Tensor | None, norm: Norm, reader: Matrix | None, lora: LayerLora
-    ) -> LinearInput:
-        """Quantizes the result too if an FP8 product alone reads it. LoRA adapters read it unquantized."""
-        if reader is not None and not lora.matrices and self.ops.quantizes_inputs(len(residual), reader):
-            return self.kernels.add_and_norm_fp8(residual, update, norm)
-        return self.kernels.add_and_norm(residual, update, norm)
 
     def _per_layer_inputs(self, hidden: Tensor, context: ForwardContext) -> Iterable[Tensor | None]:
         if self.weights.per_layer_inputs is None:

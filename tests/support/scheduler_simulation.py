@@ -185,6 +185,11 @@ class Simulation:
         return bool(self.in_flight or self.scheduler.running or self.scheduler.waiting)
 
     def advance(self):
+        self.launch_steps()
+        assert self.in_flight or not self.busy, "there is work, but nothing was scheduled"
+        self.collect_step()
+
+    def launch_steps(self):
         while (
             len(self.in_flight) < self.depth
             and not self.awaits_drafts
@@ -193,7 +198,8 @@ class Simulation:
             step = self.add_drafts(step)
             self.in_flight.append((step, *self.execute(step)))
             self.check_ref_counts()
-        assert self.in_flight or not self.busy, "there is work, but nothing was scheduled"
+
+    def collect_step(self):
         if self.in_flight:
             step, sampled, wrong_rows = self.in_flight.popleft()
             for chunk in step.chunks:

@@ -51,20 +51,10 @@ class HostSimulation(Simulation):
             self.transfers.popleft()
             self.num_copied -= 1
             self.scheduler.kv_cache.finish_transfer()
-        while (
-            len(self.in_flight) < self.depth
-            and not self.awaits_drafts
-            and (step := self.scheduler.schedule())
-        ):
-            step = self.add_drafts(step)
-            self.in_flight.append((step, *self.execute(step)))
+        self.launch_steps()
         self.transfers += self.tier.take_transfers()
         assert self.in_flight or self.transfers or not self.busy, "there is work, but nothing was scheduled"
-        if self.in_flight:
-            depth, self.depth = self.depth, 0
-            super().advance()  # This only collects the oldest step.
-            self.depth = depth
-        self.check_ref_counts()
+        self.collect_step()
 
     def copy_next(self):
         transfer, device = self.transfers[self.num_copied], self.device

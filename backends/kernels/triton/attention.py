@@ -45,18 +45,21 @@ def _load_codes(cache, offsets, dims, mask, like, HEAD_DIM: tl.constexpr, FORMAT
 
 
 @triton.jit
-def _accumulate(
+def accumulate(
     state, query, last_visible, cache, kv_head, first_dim, block_table, start, stop, scale,
     NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_TOKENS: tl.constexpr,
     TILE_TOKENS: tl.constexpr, PADDED_DIM: tl.constexpr, FORMAT: tl.constexpr, SOFT_CAP: tl.constexpr,
-    WINDOW: tl.constexpr, MASKED: tl.constexpr,
+    WINDOW: tl.constexpr, MASKED: tl.constexpr, latent_query=None, LATENT_DIM: tl.constexpr = 0,
 ):  # fmt: skip
     """Adds tokens `start` to `stop` of one KV head to the online softmax in `state`.
 
     Unless MASKED, the range must be whole tiles that every query may see. Slots past `stop` are never loaded,
     because they may hold NaN. A token's scales are applied to its score and its probability, so the dot
     products use the raw codes. The accumulator holds the values' dimensions from `first_dim` on.
+
+    In MLA the values are latents of LATENT_DIM, whose products with `latent_query` add to the scores.
     """
+    VALUE_DIM: tl.constexpr = LATENT_DIM if LATENT_DIM else HEAD_DIM
     CODE_SCALE: tl.constexpr = 256.0 if FORMAT == "FP8" else 1.0
     SCALED: tl.constexpr = FORMAT != "FP16"
     qk_scale = (SOFT_CAP if SOFT_CAP > 0 else scale) * LOG2_E  # applied last, where it costs no instruction
@@ -66,7 +69,7 @@ def _accumulate(
     value_dims = first_dim + tl.arange(0, acc.shape[1])[None, :]
     for tile_start in range(start, stop, TILE_TOKENS):
         tokens = tile_start + tl.arange(0, TILE_TOKENS)
-        key_mask, value_mask = key_dims < HEAD_DIM, value_dims < HEAD_DIM
+        key_mask, value_mask = key_dims < HEAD_DIM, value_dims < VALUE_DIM
         if MASKED:
             block = tl.load(block_table + tokens // BLOCK_TOKENS, tokens < stop, 0)
             exists = (tokens < stop)[:, None]
@@ -75,11 +78,16 @@ def _accumulate(
             block = tl.load(block_table + tokens // BLOCK_TOKENS)
         offsets = _cache_offsets(block, kv_head, tokens, NUM_KV_HEADS, BLOCK_TOKENS)
         key = _load_codes(keys, offsets, key_dims, key_mask, query, HEAD_DIM, FORMAT)
-        value = _load_codes(values, offsets, value_dims, value_mask, query, HEAD_DIM, FORMAT)
+        value = _load_codes(values, offsets, value_dims, value_mask, query, VALUE_DIM, FORMAT)
 
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
         if SCALED:
             scores *= (tl.load(key_scales + offsets, tokens < stop, 0.0) * CODE_SCALE)[None, :]
+        if LATENT_DIM:
+            latent_scores = tl.dot(latent_query, tl.trans(value), input_precision="ieee")
+            if SCALED:
+                latent_scores *= (tl.load(value_scales + offsets, tokens < stop, 0.0) * CODE_SCALE)[None, :]
+            scores += latent_scores
         if SOFT_CAP > 0:  # tanh(x) is 2 * sigmoid(2x) - 1
             scores = 2 * tl.sigmoid(scores * (2 * scale / SOFT_CAP)) - 1
         if MASKED:
@@ -98,7 +106,7 @@ def _accumulate(
 
 
 @triton.jit
-def _initial_state(sinks, heads, has_sink, ROWS: tl.constexpr, DIMS: tl.constexpr):
+def initial_state(sinks, heads, has_sink, ROWS: tl.constexpr, DIMS: tl.constexpr):
     """A sink starts the softmax as if it were a key whose value is zero."""
     # A finite initial maximum avoids inf - inf for a query that has seen no key yet.
     row_max, row_sum = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
@@ -109,7 +117,9 @@ def _initial_state(sinks, heads, has_sink, ROWS: tl.constexpr, DIMS: tl.constexp
 
 
 @triton.jit
-def _store(state, output, partials, lse, heads, first_dim, is_final, is_partial, HEAD_DIM: tl.constexpr):
+def store_results(
+    state, output, partials, lse, heads, first_dim, is_final, is_partial, HEAD_DIM: tl.constexpr
+):
     """`heads` has each row's index among the heads of `output`, and among those of `partials`."""
     acc, row_max, row_sum = state
     row_sum = tl.maximum(row_sum, 1.0)  # The maximum adds 1 to the sum, so only a row without keys changes.
@@ -140,13 +150,13 @@ def _decode_tile(
     query = tl.load(queries + sources[:, None] + dims, is_query[:, None] & (dims < HEAD_DIM), 0.0)
     # With a window there is no shared prefix, so a split ends with a whole tile or after its last query.
     last_visible = (seq_len if WINDOW else tl.minimum(seq_len, stop)) - 1
-    state = _accumulate(
-        _initial_state(sinks, heads, split == 0, TILE_ROWS, PADDED_DIM), query, last_visible[:, None],
+    state = accumulate(
+        initial_state(sinks, heads, split == 0, TILE_ROWS, PADDED_DIM), query, last_visible[:, None],
         cache, kv_head, 0, block_tables + table_start, start, stop, scale,
         NUM_KV_HEADS, HEAD_DIM, BLOCK_TOKENS, TILE_TOKENS, PADDED_DIM, FORMAT, SOFT_CAP, WINDOW, True,
     )  # fmt: skip
     targets = seq * NUM_HEADS + heads, (first_partial + split) * NUM_HEADS + heads
-    _store(state, output, partials, lse, targets, 0, num_partials == 1, num_partials > 1, HEAD_DIM)
+    store_results(state, output, partials, lse, targets, 0, num_partials == 1, num_partials > 1, HEAD_DIM)
 
 
 @triton.jit
@@ -227,15 +237,15 @@ def prefill(
         first_row, query_len, seq_len, split, num_splits,
         QUERIES_PER_KV, TILE_ROWS, BLOCK_TOKENS, TILE_TOKENS, WINDOW,
     )  # fmt: skip
-    state, cached = _initial_state(sinks, heads, split == 0, TILE_ROWS, TILE_DIMS), seq_len - query_len
+    state, cached = initial_state(sinks, heads, split == 0, TILE_ROWS, TILE_DIMS), seq_len - query_len
     if not WINDOW:
         masked_from = tl.minimum(cached + first_row // QUERIES_PER_KV, stop) // TILE_TOKENS * TILE_TOKENS
-        state = _accumulate(
+        state = accumulate(
             state, query, 0, cache, kv_head, first_dim, block_table, start, masked_from, scale,
             NUM_KV_HEADS, HEAD_DIM, BLOCK_TOKENS, TILE_TOKENS, PADDED_DIM, FORMAT, SOFT_CAP, 0, False,
         )  # fmt: skip
         start = tl.maximum(start, masked_from)
-    state = _accumulate(
+    state = accumulate(
         state, query, (cached + tokens)[:, None], cache, kv_head, first_dim, block_table, start, stop, scale,
         NUM_KV_HEADS, HEAD_DIM, BLOCK_TOKENS, TILE_TOKENS, PADDED_DIM, FORMAT, SOFT_CAP, WINDOW, True,
     )  # fmt: skip
@@ -244,9 +254,9 @@ def prefill(
     targets = tokens.to(tl.int64) * NUM_HEADS + heads, partial * NUM_HEADS + heads
     no_rows = tl.zeros([TILE_ROWS], tl.int1)
     if num_splits == 1:
-        _store(state, output, partials, lse, targets, first_dim, is_query, no_rows, HEAD_DIM)
+        store_results(state, output, partials, lse, targets, first_dim, is_query, no_rows, HEAD_DIM)
     else:
-        _store(state, output, partials, lse, targets, first_dim, no_rows, is_query, HEAD_DIM)
+        store_results(state, output, partials, lse, targets, first_dim, no_rows, is_query, HEAD_DIM)
 
 
 @triton.jit(do_not_specialize=["first_token", "num_splits"])

@@ -181,7 +181,7 @@ def _attend(
         cached + last_row // QUERIES_PER_KV, seq_len,
     )  # fmt: skip
     row_max = gl.full([_WARPGROUP_ROWS], -1e30, gl.float32, lanes.type.layout)
-    row_sum = gl.full([_WARPGROUP_ROWS], 1.0, gl.float32, lanes.type.layout)  # see `_initial_state`
+    row_sum = gl.full([_WARPGROUP_ROWS], 1.0, gl.float32, lanes.type.layout)  # see `initial_state`
     if HAS_SINKS:
         sink = gl.load(sinks + kv_head * QUERIES_PER_KV + lanes % QUERIES_PER_KV)
         row_max = gl.where(split == 0, gl.maximum(row_max, sink * LOG2_E), row_max)

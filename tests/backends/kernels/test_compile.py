@@ -108,7 +108,7 @@ def test_every_kernel_compiles_and_fits(monkeypatch, capability):
     )
     run_layer(kernels, Layer(32, 8, 128))
     modules = attention, attention_hopper, attention_plan, elementwise, rope_and_cache, sampling
-    helpers = {"load_item", "load_members", "prefill_keys"}
+    helpers = {"accumulate", "initial_state", "load_item", "load_members", "prefill_keys", "store_results"}
     unused = {"quantize_fp8", "prefill" if capability == 90 else "prefill_with_tma"}  # FP8 has its own test.
     expected = kernel_names(*modules) - helpers - unused
     assert {kernel.__name__ for kernel, _ in compiled} == expected

@@ -8,10 +8,10 @@ import triton.language as tl
 
 from backends.kernels.triton.elementwise import gated_activation
 from backends.kernels.triton.hardware import pdl_wait, prefetch_lines
+from backends.kernels.triton.tile_order import banded_tile
 from loaders.planner.matrix_memory import TILE_COLUMNS
 
 _TILE = tl.constexpr(TILE_COLUMNS)
-_BAND_TILES = tl.constexpr(8)
 _PREFETCHED_TILES = tl.constexpr(4)
 
 
@@ -77,12 +77,9 @@ def fp8_gemm(
 
     The weights are the left operand, because that of Hopper's tensor cores has at least 64 rows.
     """
-    # Tiles go band by band, so that concurrent programs share weights, and few enough tokens to stay in L2.
-    band_programs = _BAND_TILES * tl.cdiv(rows, BLOCK_N)
-    band_start, in_band = tl.program_id(0) // band_programs * _BAND_TILES, tl.program_id(0) % band_programs
-    band_tiles = tl.minimum(tl.cdiv(num_tokens, BLOCK_M) - band_start, _BAND_TILES)
-    tokens = ((band_start + in_band % band_tiles) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[None, :]
-    row_ids = (in_band // band_tiles * BLOCK_N + tl.arange(0, BLOCK_N)).to(tl.int64)[:, None]
+    token_tile, row_tile = banded_tile(tl.cdiv(num_tokens, BLOCK_M), tl.cdiv(rows, BLOCK_N))
+    tokens = (token_tile * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[None, :]
+    row_ids = (row_tile * BLOCK_N + tl.arange(0, BLOCK_N)).to(tl.int64)[:, None]
     clamped_rows, is_token = tl.minimum(row_ids, rows - 1), tokens < num_tokens
     split, splits = tl.program_id(1), tl.num_programs(1)
     first, end = k_tiles * split // splits, k_tiles * (split + 1) // splits

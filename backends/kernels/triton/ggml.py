@@ -10,11 +10,11 @@ import triton.language as tl
 from torch import Tensor
 
 from backends.kernels.linear import dequantize_and_matmul
-from backends.kernels.triton.elementwise import gated_activation
 from backends.kernels.triton.ggml_decode import GgmlLayout, operands
 from backends.kernels.triton.ggml_dots import load_tile, row_dots, tile_dots
 from backends.kernels.triton.hardware import gemv_warps, pdl_wait
 from backends.kernels.triton.matmul import sum_splits
+from backends.kernels.triton.tile_order import MMA_RUN, activate, tile_rows
 from backends.quantization.ggml import GgmlMatrix
 from loaders.models.ffn import Activation
 from loaders.models.ggml_types import GGML_TYPES
@@ -34,32 +34,11 @@ _PIECE_COLUMNS = 512  # No plane of such a row has padding.
 
 
 @triton.jit
-def _tile_rows(tile, width, BLOCK_N: tl.constexpr, RUN: tl.constexpr, ACTIVATION: tl.constexpr):
-    """Returns a tile's columns of the output, and its rows of the matrix.
-
-    With an activation, runs of gate rows and up rows take turns, so that one thread gets both products.
-    """
-    COLUMNS: tl.constexpr = BLOCK_N if ACTIVATION is None else BLOCK_N // 2
-    lanes = tl.arange(0, BLOCK_N)
-    if ACTIVATION is None:
-        row_ids = tl.minimum(tile * COLUMNS + lanes, width - 1)
-    else:
-        row_ids = tl.minimum(tile * COLUMNS + lanes // (2 * RUN) * RUN + lanes % RUN, width - 1)
-        row_ids += lanes // RUN % 2 * width
-    return tile * COLUMNS + tl.arange(0, COLUMNS), row_ids
-
-
-@triton.jit
 def _finish(products, bias, row_ids, RUN: tl.constexpr, ACTIVATION: tl.constexpr):
     """`products` is [rows, tokens]."""
     if bias is not None:
         products += tl.load(bias + row_ids).to(tl.float32)[:, None]
-    if ACTIVATION is not None:
-        ROWS: tl.constexpr = products.shape[0] // 2
-        runs = tl.reshape(products, (ROWS // RUN, 2, RUN, products.shape[1]))
-        gate, up = tl.split(tl.permute(runs, (0, 2, 3, 1)))
-        products = tl.reshape(gated_activation(gate, up, ACTIVATION), (ROWS, products.shape[1]))
-    return products
+    return activate(products, RUN, ACTIVATION)
 
 
 @triton.jit(do_not_specialize=["width"])
@@ -67,9 +46,10 @@ def ggml_gemv(
     inputs, matrix, bias, output, width, LAYOUT: tl.constexpr, ACTIVATION: tl.constexpr,
     BLOCK_N: tl.constexpr, THREADS: tl.constexpr,
 ):  # fmt: skip
-    columns, row_ids = _tile_rows(tl.program_id(0), width, BLOCK_N, 1, ACTIVATION)
+    OUTPUTS: tl.constexpr = BLOCK_N if ACTIVATION is None else BLOCK_N // 2
+    row_ids = tile_rows(tl.program_id(0) * OUTPUTS, width, OUTPUTS, 1, ACTIVATION)
     products = row_dots(inputs, matrix, row_ids, LAYOUT, THREADS, WAITS=True)[:, None]
-    columns = columns[:, None]
+    columns = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
     tl.store(output + columns, _finish(products, bias, row_ids, 1, ACTIVATION), columns < width)
 
 
@@ -80,9 +60,10 @@ def ggml_gemm(
     BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """One program per tile of tokens, tile of the matrix's rows and split of K. See `_in_pieces`."""
-    RUN: tl.constexpr = 8  # A thread's accumulators are in rows that lie 8 apart.
+    OUTPUTS: tl.constexpr = BLOCK_N if ACTIVATION is None else BLOCK_N // 2
     tokens, split = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M), tl.program_id(2)
-    columns, row_ids = _tile_rows(tl.program_id(1), width, BLOCK_N, RUN, ACTIVATION)
+    columns = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
+    row_ids = tile_rows(tl.program_id(1) * OUTPUTS, width, OUTPUTS, MMA_RUN, ACTIVATION)
     first = split * split_steps * BLOCK_K
     last = tl.minimum(first + split_steps * BLOCK_K, pieces * LAYOUT.columns)
     pdl_wait()
@@ -90,7 +71,7 @@ def ggml_gemm(
     products = tile_dots(input_rows, is_valid, matrix, row_ids * pieces, first, last, LAYOUT, BLOCK_K)
     targets = output + ((tokens * tl.num_programs(2) + split) * output_stride)[None, :] + columns[:, None]
     mask = is_valid[None, :] & (columns[:, None] < width)
-    tl.store(targets, _finish(products, bias, row_ids, RUN, ACTIVATION), mask)
+    tl.store(targets, _finish(products, bias, row_ids, MMA_RUN, ACTIVATION), mask)
 
 
 @triton.jit(do_not_specialize=["rows", "pieces"])

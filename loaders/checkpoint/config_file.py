@@ -82,7 +82,7 @@ def _with_stored_head(index: TensorIndex, spec: ModelSpec, class_names: object) 
         )
     # A causal LM's last shard often holds only the head, so a missing head may just be a missing file.
     is_base_model = isinstance(class_names, list) and any(str(name).endswith("Model") for name in class_names)
-    is_bare = is_base_model or not f".{index.prefix}".endswith(".model.")
+    is_bare = is_base_model or not f".{index.prefix}".endswith((".model.", ".backbone."))
     if is_bare and embedding and not (head or spec.tie_word_embeddings or index.errors):
         return replace(spec, tie_word_embeddings=True, has_lm_head=False)
     return spec

@@ -42,7 +42,7 @@ def find_checkpoint(folder: Path, spec: ModelSpec) -> Checkpoint:
     checkpoint: Checkpoint = {}
     for name, expected in needed.items():
         module, _, kind = name.rpartition(".")
-        stored = index.stored_module(module)
+        stored = index.stored_module(module, kind)
         if expected.linear:
             checkpoint[name] = _find_matrix(index, config, stored, expected)
         else:

@@ -8,20 +8,20 @@ from msgspec.structs import replace
 from loaders.models.spec import ModelSpec
 from loaders.models.tensor_info import DTYPES, FLOAT_DTYPES, TensorInfo
 
-_STACKED = re.compile(r"(?P<experts>.*\.experts)\.(?P<projection>gate_up|down)_proj(?P<suffix>[._]\w+|)")
+_STACKED = re.compile(r"(?P<experts>.*\.experts)\.(?P<projection>gate_up|up|down)_proj(?P<suffix>[._]\w+|)")
 # A suffix that is not listed here follows `weight`, as in `_scale_inv` and `_packed`.
 _PARTS = {"_bias": "bias", "_blocks": "weight", "_scales": "weight_scale"}
 
 
 def split_experts(tensors: Mapping[str, TensorInfo], spec: ModelSpec) -> Iterator[tuple[str, TensorInfo]]:
-    """Replaces each `experts.gate_up_proj` and `experts.down_proj`, and their scales and biases, by views.
+    """Replaces each stack, such as `experts.gate_up_proj`, and its scales and biases, by views.
 
     transformers 5 stores an expert's matrix as [outputs, inputs], with the gate's rows before the up rows.
     gpt-oss alternates those rows, and its float matrices are [inputs, outputs].
     """
     interleaved = spec.family.interleaved_experts
     for name, tensor in tensors.items():
-        match = _STACKED.fullmatch(name) if ".experts.gate_up" in name or ".experts.down" in name else None
+        match = _STACKED.fullmatch(name)
         if not (match and spec.moe and tensor.shape and tensor.dtype in DTYPES):
             yield name, tensor
             continue
@@ -35,8 +35,8 @@ def split_experts(tensors: Mapping[str, TensorInfo], spec: ModelSpec) -> Iterato
                 view = replace(view, shape=(rows, groups * group_bytes), strides=(view.strides[0], 1))
             elif interleaved and not suffix and view.dtype in FLOAT_DTYPES:
                 view = view.transposed()
-            if match["projection"] == "down":
-                yield f"{module}.down_proj.{part}", view
+            if match["projection"] != "gate_up":
+                yield f"{module}.{match['projection']}_proj.{part}", view
             else:
                 gate, up = _halves(view, interleaved)
                 yield f"{module}.gate_proj.{part}", gate

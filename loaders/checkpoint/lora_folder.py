@@ -18,7 +18,7 @@ from loaders.files.folder_names import abbreviate, safe_relative_path
 from loaders.models.lora import MAX_LORAS, MAX_TOTAL_RANK, LoraAdapter, LoraPair
 from loaders.models.spec import LayerSpec, ModelSpec
 from loaders.models.tensor_info import FLOAT_DTYPES, TensorInfo
-from loaders.models.tensors import layer_prefix
+from loaders.models.tensors import layer_prefix, name_variants
 from loaders.models.weights import Linear
 from loaders.settings.model import LoraChoice, LoraSettings
 
@@ -28,10 +28,11 @@ _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")  # in peft's 
 _MAX_SCALE = 65504.0  # float16's largest number
 _LORA_TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
 # The path to the decoder depends on the class that was trained.
-_LAYER_MODULE = re.compile(r"(?:(?:model|language_model)\.){0,3}layers\.(0|[1-9][0-9]{0,5})\.(.+)")
+_LAYER_MODULE = re.compile(r"(?:(?:model|language_model|backbone)\.){0,3}layers\.(0|[1-9][0-9]{0,5})\.(.+)")
 _UNSUPPORTED = (
     ("lora_magnitude_vector", "DoRA"),
     ("embed_tokens", "changes to the embedding (embed_tokens)"),
+    (".embeddings.", "changes to the embedding (embeddings)"),
     ("lm_head", "changes to the output head (lm_head)"),
     (".bias", "biases"),
     ("experts.", "LoRA on experts"),
@@ -108,7 +109,7 @@ def read_lora(folder: Path, choice: LoraChoice, spec: ModelSpec) -> LoraAdapter:
 
 
 def _find_modules(path: Path, tensors: Mapping[str, TensorInfo], spec: ModelSpec) -> dict[str, _Module]:
-    shapes = [_adaptable_shapes(spec, layer) for layer in spec.layers]
+    adaptable = [_adaptable_matrices(spec, layer) for layer in spec.layers]
     modules: dict[str, _Module] = {}
     for name, tensor in tensors.items():
         if OUTSIDE_THE_DECODER.search(name):
@@ -119,22 +120,26 @@ def _find_modules(path: Path, tensors: Mapping[str, TensorInfo], spec: ModelSpec
             raise _unsupported_error(path, name, is_lora=lora is not None)
         if is_unread_kv_weight(spec.layers[layer], name):
             continue
-        if where[2] not in shapes[layer]:
+        if where[2] not in adaptable[layer]:
             raise _unsupported_error(path, name, is_lora=True)
-        target = f"{layer_prefix(layer)}{where[2]}.weight"
-        module = modules.setdefault(lora[1], _Module(layer, target, shapes[layer][where[2]], {}))
+        target, shape = adaptable[layer][where[2]]
+        module = modules.setdefault(
+            lora[1], _Module(layer, f"{layer_prefix(layer)}{target}.weight", shape, {})
+        )
         if module.matrices.setdefault(lora[2], tensor) is not tensor:
             raise ModelFolderError(f"{path} adapts one matrix under two names. Save the adapter again.")
     return modules
 
 
-def _adaptable_shapes(spec: ModelSpec, layer: LayerSpec) -> dict[str, tuple[int, int]]:
-    """Maps module names within a layer to shapes. Experts and their routers cannot be adapted."""
+def _adaptable_matrices(spec: ModelSpec, layer: LayerSpec) -> dict[str, tuple[str, tuple[int, int]]]:
+    """Maps each name within a layer to its module and shape. Experts and their routers cannot be adapted."""
+    prefix = layer_prefix(0)
     return {
-        part.module: (part.stored_rows, linear.stored_columns)
+        name.removeprefix(prefix): (part.module, (part.stored_rows, linear.stored_columns))
         for linear in layer.weights(spec.hidden_size, spec.full_shard).values()
         if isinstance(linear, Linear) and linear.stays_packed and not linear.routing
         for part in linear.parts
+        for name in name_variants(spec, prefix + part.module)
     }
 
 

@@ -19,9 +19,9 @@ SCALES_NAMES = ("scales", "weight_scale", "weight_scale_inv", "svh", "sv")
 OUTSIDE_THE_DECODER = re.compile(
     r"(?:^|\.)(?:visual|(?:vision|audio)_\w+|embed_(?:vision|audio)|multi_modal_projector|mtp)\."
 )
-# Every decoder layer has one of these matrices, while LoRA files do not.
+# Every decoder has one of these matrices, while LoRA files do not.
 _DECODER_LAYER = re.compile(
-    r"(.*\.|)layers\.[0-9]+\.(?:self_attn\.o_proj|linear_attn\.out_proj)\."
+    r"(.*\.|)layers\.[0-9]+\.(?:self_attn\.o_proj|linear_attn\.out_proj|mixer\.o_proj)\."
     r"(?:weight|qweight|weight_packed|trellis)"
 )
 
@@ -45,7 +45,7 @@ class TensorIndex:
                 if self.tensors.setdefault(name, tensor) is not tensor:
                     self._duplicates[name] = path
         # The path to the decoder depends on the class that saved it. A bare decoder has none.
-        matches = (_DECODER_LAYER.fullmatch(name) for name in self.tensors if "_attn.o" in name)
+        matches = (_DECODER_LAYER.fullmatch(name) for name in self.tensors if ".o" in name)
         prefixes = {match[1] for match in matches if match and not OUTSIDE_THE_DECODER.search(match[1])}
         self.prefix = prefixes.pop() if len(prefixes) == 1 else "model."
         if self.prefix != "model." or isinstance(spec.moe, ParallelMoE):
@@ -62,14 +62,14 @@ class TensorIndex:
             return name
         return f"model.{name.removeprefix(self.prefix)}"
 
-    def stored_module(self, module: str) -> str:
-        """Returns the name under which the index has a module of `model_tensors`."""
+    def stored_module(self, module: str, part: str = "bias") -> str:
+        """Returns the name under which the index has a module of `model_tensors`, by its matrix or `part`."""
         names = name_variants(self.spec, module)
         if module == EMBEDDING and self.spec.tie_word_embeddings:  # A tied table has either name.
             names += name_variants(self.spec, LM_HEAD)
         if len(names) == 1:
             return module
-        return next((name for name in names if self.peek(name, (*VALUES_NAMES, "bias"))), module)
+        return next((name for name in names if self.peek(name, (*VALUES_NAMES, part))), module)
 
     def peek(self, module: str, parts: Iterable[str]) -> TensorInfo | None:
         """Returns the first of these parts that the module has. It neither checks it nor marks it as used."""

@@ -49,6 +49,8 @@ class Family(msgspec.Struct, frozen=True):
     # A tensor that stacks the experts alternates gate and up rows, and holds floats as [inputs, outputs].
     interleaved_experts: bool = False
     multimodal_type: str | None = None  # the model_type that has this language model as its text_config
+    # Regular expressions and their replacements, which in turn change a standard name into the stored ones.
+    renames: tuple[tuple[str, str], ...] = ()
     output_format: OutputFormat | None = None  # how the family marks its reasoning and tool calls
     end_tokens: tuple[str, ...] = ()  # They end a reply, even if the folder's JSON files leave them out.
 

@@ -1,5 +1,6 @@
 """Lists a model's tensors by their names in an unquantized checkpoint."""
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -58,6 +59,9 @@ def _tensors(
 def name_variants(spec: ModelSpec, name: str) -> list[str]:
     """Returns `name`, followed by the other names that checkpoints use for the same tensor or module."""
     names = [name]
+    for pattern, replacement in spec.family.renames:
+        if (renamed := re.sub(pattern, replacement, names[-1])) != names[-1]:
+            names.append(renamed)
     if f".{_MIXTRAL_MOE}." in name:
         names.append(name.replace(_MIXTRAL_MOE, _UNIFORM_NAMES[_MIXTRAL_MOE]))
         names.append(".".join(_UNIFORM_NAMES.get(part, part) for part in name.split(".")))

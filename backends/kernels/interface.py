@@ -92,7 +92,7 @@ class ExpertSlots(Protocol):
 class ExpertWeights(NamedTuple):
     """The experts that a shard holds. Their indices in the model begin at `first_expert`."""
 
-    gate_up: Matrix  # [experts, 2 * intermediate, hidden]
+    gate_up: Matrix  # [experts, 2 * intermediate, hidden], or the up projections alone if there is no gate
     down: Matrix  # [experts, hidden, intermediate]
     num_experts: int  # in the model
     first_expert: int = 0
@@ -179,7 +179,7 @@ class Kernels(SamplingKernels, Protocol):
         """
 
     def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
-        """Returns activation(first half of each row) * second half."""
+        """Returns activation(first half of each row) * second half, or without a gate activation(row)."""
 
     def act_and_mul_fp8(self, gate_up: Tensor, activation: Activation) -> Fp8Activations:
         """Fuses `act_and_mul` with the quantization of its result."""

@@ -103,6 +103,8 @@ class ReferenceKernels(ReferenceSampling):
         return delta_net.gated_delta_net(projected, params, cache, batch)
 
     def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        if activation == "relu2":
+            return gate_up.relu().square_()
         gate, up = gate_up.chunk(2, dim=1)
         if activation == "clamped_swiglu":
             gate = gate.clamp(max=7)

@@ -1,4 +1,4 @@
-"""The feed-forward part of a layer: a gated MLP, or a mixture of experts (MoE)."""
+"""The feed-forward part of a layer: an MLP, or a mixture of experts (MoE)."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -9,19 +9,20 @@ from backends.kernels.interface import Experts, LinearInput, Norm, SharedExpert
 from backends.layers.context import ForwardContext
 from backends.layers.lora import LayerLora
 from backends.quantization.packed import Matrix
-from loaders.models.ffn import Activation
+from loaders.models.ffn import Activation, is_gated
 
 
 @dataclass(frozen=True)
 class MLP:
-    gate_up_proj: Matrix  # [2 * intermediate, hidden]
+    gate_up_proj: Matrix  # [2 * intermediate, hidden], or the up projection alone if there is no gate
     down_proj: Matrix  # [hidden, intermediate]
     activation: Activation
 
     def forward(self, hidden: LinearInput, context: ForwardContext, lora: LayerLora) -> Tensor:
         ops, kernels = context.ops, context.kernels
         gated: LinearInput
-        if "gate_up_proj" not in lora.matrices and ops.fuses_activation(len(hidden), self.gate_up_proj):
+        may_fuse = is_gated(self.activation) and "gate_up_proj" not in lora.matrices
+        if may_fuse and ops.fuses_activation(len(hidden), self.gate_up_proj):
             gated = ops.gated(hidden, self.gate_up_proj, self.activation)
         else:
             gate_up = lora.add("gate_up_proj", hidden, ops.linear(hidden, self.gate_up_proj))
@@ -65,6 +66,21 @@ class MoE:
     def forward(self, hidden: Tensor, context: ForwardContext, lora: LayerLora) -> Tensor:
         shared = SharedExpert(self.mlp.forward(hidden, context, lora), self.mlp_gate) if self.mlp else None
         return self.experts.forward(hidden, hidden, context, shared)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentMoE(MoE):
+    """The routed experts work in a narrower space than the router and the shared expert."""
+
+    to_latent: Matrix
+    from_latent: Matrix
+
+    def forward(self, hidden: Tensor, context: ForwardContext, lora: LayerLora) -> Tensor:
+        latent = lora.add("to_latent", hidden, context.ops.linear(hidden, self.to_latent))
+        latent = self.experts.forward(latent, hidden, context)
+        output = lora.add("from_latent", latent, context.ops.linear(latent, self.from_latent))
+        del latent
+        return output.add_(self.mlp.forward(hidden, context, lora)) if self.mlp else output
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,7 +15,7 @@ from backends.layers.decoder import DecoderLayer, MtpHead, Weights
 from backends.layers.embedding import Embedding, PerLayerGate, PerLayerInputs
 from backends.layers.linear_attention import GatedDeltaNet
 from backends.layers.lora import LoraStack, stack_loras
-from backends.layers.mlp import MLP, MoE, ParallelMoE, RoutedExperts
+from backends.layers.mlp import MLP, LatentMoE, MoE, ParallelMoE, RoutedExperts
 from backends.layers.offload import ExpertCache, HostExperts, HostTable
 from backends.layers.rope import RotaryEmbedding
 from backends.protocol.lora_ids import lora_id_table
@@ -281,15 +281,18 @@ class WeightLoader:
                 correction_bias=loaded.vectors.get("correction_bias"),
             ),
         )
-        if not moe.shared:
-            return MoE(experts)
-        if not isinstance(moe, ffn.ParallelMoE):
+        shared = _mlp(moe.shared, loaded) if moe.shared else None
+        if moe.latent_size:
+            return LatentMoE(
+                experts, shared, to_latent=matrices["to_latent"], from_latent=matrices["from_latent"]
+            )
+        if not (shared and isinstance(moe, ffn.ParallelMoE)):
             gate = matrices.get("shared_gate")
             assert isinstance(gate, Tensor | None)
-            return MoE(experts, _mlp(moe.shared, loaded), gate)
+            return MoE(experts, shared, gate)
         return ParallelMoE(
             experts=experts,
-            mlp=_mlp(moe.shared, loaded),
+            mlp=shared,
             router_norm=Norm(
                 loaded.vectors["router_scale"] * self._spec.hidden_size**-0.5, self._spec.norm_eps
             ),

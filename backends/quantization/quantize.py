@@ -7,7 +7,7 @@ from torch import Tensor
 
 from backends.quantization.checkpoint import CheckpointReader, QuantizedWeight
 from backends.quantization.packed import MIDPOINTS, ZERO_MASK
-from loaders.models.ffn import MLP, MoE, ParallelMoE
+from loaders.models.ffn import MLP, Activation, MoE, ParallelMoE
 from loaders.models.mixers import Attention, Mixer
 from loaders.models.shard import Span
 from loaders.models.spec import ModelSpec
@@ -114,14 +114,15 @@ def equalize_layer(reader: CheckpointReader, spec: ModelSpec, layer: int) -> Equ
         equalized.norm_divisors[norm] = factors = _column_factors(reader, name_of(reference), reference.rows)
         equalized.column_factors.update((name_of(part), factors) for part in parts)
 
-    def fold_into_up_proj(gate_up: Linear, down: Linear) -> None:
-        (_, up_part), (down_part,) = gate_up.parts, down.parts
+    def fold_into_up_proj(gate_up: Linear, down: Linear, activation: Activation) -> None:
+        (*_, up_part), (down_part,) = gate_up.parts, down.parts
+        power = -0.5 if activation == "relu2" else -1
         for expert in range(down.num_matrices):
             factors = _column_factors(reader, name_of(down_part, expert), down_part.rows)
             equalized.column_factors[name_of(down_part, expert)] = factors
             # Some checkpoints store gate_proj's rows before up_proj's, in one tensor.
             gate_rows = factors.new_ones(up_part.rows[0].start)
-            equalized.row_factors[name_of(up_part, expert)] = torch.cat([gate_rows, 1 / factors])
+            equalized.row_factors[name_of(up_part, expert)] = torch.cat([gate_rows, factors**power])
 
     is_parallel = layer_spec.norm_layout == "parallel"
     if (mixer := layer_spec.mixer) and (not is_parallel or isinstance(ffn, MLP)):
@@ -132,12 +133,12 @@ def equalize_layer(reader: CheckpointReader, spec: ModelSpec, layer: int) -> Equ
     if not is_parallel and isinstance(ffn, MLP | ParallelMoE):
         fold_into_norm("pre_ffn_norm", linears["gate_up_proj"].parts[-1], linears["gate_up_proj"].parts)
 
-    # A factor passes through the activation only where that is linear in up_proj's weights.
+    # A factor passes through the activation only where that is linear or quadratic in up_proj's weights.
     mlp = ffn.shared if isinstance(ffn, MoE) else ffn
     if mlp and mlp.activation != "clamped_swiglu":
-        fold_into_up_proj(linears["gate_up_proj"], linears["down_proj"])
+        fold_into_up_proj(linears["gate_up_proj"], linears["down_proj"], mlp.activation)
     if isinstance(ffn, MoE) and not ffn.bias and ffn.activation != "clamped_swiglu":
-        fold_into_up_proj(linears["experts_gate_up"], linears["experts_down"])
+        fold_into_up_proj(linears["experts_gate_up"], linears["experts_down"], ffn.activation)
     return equalized
 
 

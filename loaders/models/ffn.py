@@ -1,4 +1,4 @@
-"""The feed-forward sublayers: a gated MLP, and mixtures of experts (MoE). Each states its weights."""
+"""The feed-forward sublayers: an MLP, and mixtures of experts (MoE). Each states its weights."""
 
 from typing import Literal
 
@@ -8,7 +8,16 @@ from loaders.models.shard import Axis, Shard, Span
 from loaders.models.weights import ANY_EXPERT, Linear, Part, Routing, Vector, Weights
 
 # `clamped_swiglu` is gpt-oss's: g * sigmoid(1.702 * g) * (u + 1), with g clamped to 7 and u to -7 and 7.
-Activation = Literal["silu", "gelu_tanh", "clamped_swiglu"]
+Activation = Literal["silu", "gelu_tanh", "clamped_swiglu", "relu2"]
+
+
+def is_gated(activation: Activation) -> bool:
+    """An MLP with `relu2` has no gate projection, so its `gate_up_proj` is the up projection alone."""
+    return activation != "relu2"
+
+
+def activated_width(gate_up_width: int, activation: Activation | None) -> int:
+    return gate_up_width // 2 if activation and is_gated(activation) else gate_up_width
 
 
 class MLP(msgspec.Struct, frozen=True, tag=True):
@@ -23,7 +32,8 @@ class MLP(msgspec.Struct, frozen=True, tag=True):
 
     def weights(self, hidden_size: int, shard: Shard) -> Weights:
         size, channels = self.intermediate_size, shard.span(*self.axes)
-        parts = [Part(f"{self.module}.{name}", size, (channels,)) for name in ("gate_proj", "up_proj")]
+        names = ("gate_proj", "up_proj") if is_gated(self.activation) else ("up_proj",)
+        parts = [Part(f"{self.module}.{name}", size, (channels,)) for name in names]
         if self.fused_on_disk:
             halves = channels, channels.shifted(size)
             parts = [Part(f"{self.module}.gate_up_proj", 2 * size, (rows,)) for rows in halves]
@@ -60,6 +70,7 @@ class MoE(msgspec.Struct, frozen=True, tag=True):
     correction_bias: str | None = None
     shared: MLP | None = None  # an expert for every token
     shared_gate: bool = False  # a sigmoid gate weights the shared expert
+    latent_size: int = 0  # If set, the routed experts work in this width, between two projections.
     module: str = "mlp.experts"
     router_module: str = "mlp.gate"
     projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
@@ -89,14 +100,16 @@ class MoE(msgspec.Struct, frozen=True, tag=True):
         gate, up, down = (f"{self.module}.{ANY_EXPERT}.{name}" for name in self.projections)
         size, routing = self.intermediate_size, Routing(held, self.num_experts, self.top_k)
         router = Part.whole(self.router_module, self.num_experts)
-        gate_up = Linear.of(
-            hidden_size, *(Part(name, size, (channels,)) for name in (gate, up)), bias=self.bias
-        )
+        width, names = self.latent_size or hidden_size, (gate, up) if is_gated(self.activation) else (up,)
+        gate_up = Linear.of(width, *(Part(name, size, (channels,)) for name in names), bias=self.bias)
         weights: Weights = {
             "router": Linear.of(hidden_size, router, bias=self.bias, stays_packed=False),
             "experts_gate_up": gate_up._replace(routing=routing),
-            "experts_down": Linear((Part.whole(down, hidden_size),), channels, size, self.bias, routing),
+            "experts_down": Linear((Part.whole(down, width),), channels, size, self.bias, routing),
         }
+        if self.latent_size:  # Every shard holds both whole, which saves an all-reduce.
+            weights["to_latent"] = Linear.of(hidden_size, Part.whole("mlp.fc1_latent_proj", width))
+            weights["from_latent"] = Linear.of(width, Part.whole("mlp.fc2_latent_proj", hidden_size))
         if self.correction_bias:
             weights["correction_bias"] = Vector.whole(self.correction_bias, self.num_experts)
         if self.shared:

@@ -65,15 +65,32 @@ def gated_activation(gate, up, ACTIVATION: tl.constexpr):
 
 
 @triton.jit
+def relu2(up):
+    up = tl.maximum(up, 0.0, tl.PropagateNan.ALL)
+    return up * up
+
+
+@triton.jit
+def _activated_row(gate_up, columns, INTERMEDIATE: tl.constexpr, ACTIVATION: tl.constexpr):
+    """Loads these columns of the program's token, and applies the activation."""
+    token, mask = tl.program_id(0).to(tl.int64), columns < INTERMEDIATE
+    if ACTIVATION == "relu2":
+        row = relu2(tl.load(gate_up + token * INTERMEDIATE + columns, mask, 0.0).to(tl.float32))
+    else:
+        gate = tl.load(gate_up + token * 2 * INTERMEDIATE + columns, mask, 0.0).to(tl.float32)
+        up = tl.load(gate_up + (token * 2 + 1) * INTERMEDIATE + columns, mask, 0.0).to(tl.float32)
+        row = gated_activation(gate, up, ACTIVATION)
+    return row.to(gate_up.dtype.element_ty)
+
+
+@triton.jit
 def act_and_mul(gate_up, output, INTERMEDIATE: tl.constexpr, BLOCK: tl.constexpr, ACTIVATION: tl.constexpr):
     """One program per token and tile of columns."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    mask = columns < INTERMEDIATE
     pdl_wait()
-    gate = tl.load(gate_up + row * 2 * INTERMEDIATE + columns, mask, 0.0).to(tl.float32)
-    up = tl.load(gate_up + (row * 2 + 1) * INTERMEDIATE + columns, mask, 0.0).to(tl.float32)
-    tl.store(output + row * INTERMEDIATE + columns, gated_activation(gate, up, ACTIVATION), mask)
+    activated = _activated_row(gate_up, columns, INTERMEDIATE, ACTIVATION)
+    tl.store(output + row * INTERMEDIATE + columns, activated, columns < INTERMEDIATE)
 
 
 @triton.jit
@@ -83,12 +100,11 @@ def quantize_fp8(
 ):  # fmt: skip
     """One program per token. With an ACTIVATION, this quantizes what `act_and_mul` makes of the inputs."""
     columns = tl.arange(0, BLOCK)
-    inputs += tl.program_id(0).to(tl.int64) * (COLUMNS if ACTIVATION is None else 2 * COLUMNS) + columns
     pdl_wait()
-    row = tl.load(inputs, columns < COLUMNS, 0.0)
-    if ACTIVATION is not None:
-        up = tl.load(inputs + COLUMNS, columns < COLUMNS, 0.0)
-        row = gated_activation(row.to(tl.float32), up.to(tl.float32), ACTIVATION).to(row.dtype)
+    if ACTIVATION is None:
+        row = tl.load(inputs + tl.program_id(0).to(tl.int64) * COLUMNS + columns, columns < COLUMNS, 0.0)
+    else:
+        row = _activated_row(inputs, columns, COLUMNS, ACTIVATION)
     _store_fp8(codes, scales, row, WIDTH)
 
 

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from backends.kernels.triton.elementwise import gated_activation
+from backends.kernels.triton.elementwise import gated_activation, relu2
 from backends.kernels.triton.exl3_decode import input_positions, tile_dots, trellis_of
 from backends.kernels.triton.hardware import pdl_wait
 from backends.kernels.triton.packed import gemm_tiles
@@ -116,7 +116,7 @@ def rotate_outputs(
 ):  # fmt: skip
     """Sums up to SPLITS splits of K, and stores the rows that the matrix has.
 
-    With an ACTIVATION, this is the up projection, and the output already has the gate's results.
+    With an ACTIVATION, this is the up projection, and the output already has the results of any gate.
     """
     block_ids = tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
     offsets, is_held = block_ids * _BLOCK + tl.arange(0, _BLOCK)[None, :], block_ids * _BLOCK < height
@@ -139,7 +139,9 @@ def rotate_outputs(
         if bias is not None:
             values += tl.load(bias + expert * bias_stride + columns, is_output, 0.0)
         targets = output + row * output_stride + columns
-        if ACTIVATION is not None:
+        if ACTIVATION == "relu2":
+            values = relu2(values)
+        elif ACTIVATION is not None:
             values = gated_activation(tl.load(targets, is_output, 0.0).to(tl.float32), values, ACTIVATION)
         tl.store(targets, values, is_output)
 
@@ -164,7 +166,7 @@ class Exl3LinearOps:
         """`output` may be some columns of a wider tensor.
 
         With `pairs`, the matrix and bias are stacked, and the output has a row for each pair. With an
-        `activation`, the matrix is an up projection, and the output already holds the gate's results.
+        `activation`, the matrix is an up projection, and the output already holds the results of any gate.
         """
         packing, rows, modules = matrix.packing, len(output), len(matrix.packing.modules)
         height, width = packing.height, packing.width

@@ -5,6 +5,7 @@ says which projection a kernel computes:
 
 - "gate_up": the gate and the up projection, in one matrix. It stores activation(gate) * up.
 - "gate" and "up": the same in two launches, where the two differ in format or in their order of columns.
+  Experts without a gate have only "up".
 - "down": the down projection.
 """
 
@@ -13,7 +14,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 
-from backends.kernels.triton.elementwise import gated_activation
+from backends.kernels.triton.elementwise import gated_activation, relu2
 from backends.kernels.triton.hardware import pdl_wait
 from backends.kernels.triton.products import prefetch_rows, row_dots, tile_dots
 from backends.kernels.triton.routing import choose_experts, local_expert, stack_index
@@ -60,6 +61,8 @@ def _store_results(products, targets, mask, STAGE: tl.constexpr, ACTIVATION: tl.
         runs = tl.reshape(products, (products.shape[0] // (2 * RUN), 2, RUN, products.shape[1]))
         gate, up = tl.split(tl.permute(runs, (0, 2, 3, 1)))
         results = tl.reshape(gated_activation(gate, up, ACTIVATION), targets.shape)
+    elif ACTIVATION == "relu2":
+        results = relu2(products)
     elif STAGE == "up":
         results = gated_activation(tl.load(targets, mask, 0.0).to(tl.float32), products, ACTIVATION)
     else:

@@ -22,7 +22,7 @@ from backends.kernels.triton.hardware import (
 from backends.kernels.triton.products import Layout, operands
 from backends.quantization.exl3 import Exl3Matrix
 from backends.quantization.packed import Matrix, PackedMatrix, Section, sections
-from loaders.models.ffn import Activation, MoE
+from loaders.models.ffn import Activation, MoE, activated_width, is_gated
 from loaders.models.spec import ModelSpec
 from loaders.planner.matrix_memory import MAX_TILE_ROWS, TILE_COLUMNS
 
@@ -129,10 +129,9 @@ class ExpertOps:
         activation: Activation | None,
     ) -> Tensor:
         """Returns a row for each pair. `inputs` has a row for each token or for each pair."""
-        parts, width = list(sections(stack)), stack.shape[1] // (2 if activation else 1)
-        stages = ["down"] if not activation else ["gate_up"] if len(parts) == 1 else ["gate", "up"]
+        parts, width = list(sections(stack)), activated_width(stack.shape[1], activation)
         output = inputs.new_empty(len(routed.logits) * routed.experts.top_k, width)
-        for stage, (rows, section) in zip(stages, parts, strict=True):
+        for stage, (rows, section) in zip(_stages(activation, len(parts)), parts, strict=True):
             if isinstance(section, Exl3Matrix):
                 assert routed.sorted_pairs is not None and routed.tiles is not None
                 Exl3LinearOps(self.num_sms, self.shared_memory_bytes, self.hopper).linear_into(
@@ -176,6 +175,14 @@ class ExpertOps:
         if pairs == 64:
             return _Tiles(64, 4, TILE_COLUMNS, 3)
         return _Tiles(128, 8, TILE_COLUMNS, 3 if large_smem else 2)
+
+
+def _stages(activation: Activation | None, num_sections: int) -> list[str]:
+    if not activation:
+        return ["down"]
+    if not is_gated(activation):
+        return ["up"]
+    return ["gate_up"] if num_sections == 1 else ["gate", "up"]
 
 
 def _gemv_tiles(layout: Layout) -> _Tiles:

@@ -11,7 +11,7 @@ from backends.kernels.interface import Fp8Activations, LinearInput
 from backends.kernels.triton import elementwise, fp8_kernels, matmul
 from backends.kernels.triton.hardware import LARGEST_SHARED_MEMORY_BYTES, next_power_of_two
 from backends.quantization.packed import PackedMatrix
-from loaders.models.ffn import Activation
+from loaders.models.ffn import Activation, activated_width
 from loaders.models.spec import ModelSpec
 from loaders.planner.matrix_memory import SPLIT_K_ELEMENTS, TILE_COLUMNS
 
@@ -50,8 +50,8 @@ def empty_activations(like: Tensor, columns: int) -> Fp8Activations:
 
 
 def quantize_rows(inputs: Tensor, activation: Activation | None, hopper: bool) -> Fp8Activations:
-    """With an activation, the inputs are gate and up projections, and their product is quantized."""
-    columns = inputs.shape[1] // (2 if activation else 1)
+    """With an activation, this quantizes what `act_and_mul` makes of the inputs."""
+    columns = activated_width(inputs.shape[1], activation)
     output = empty_activations(inputs, columns)
     block = next_power_of_two(width := output.codes.shape[1])
     elementwise.quantize_fp8[(len(inputs),)](

@@ -24,7 +24,7 @@ from backends.kernels.triton.attention_launch import PagedAttention
 from backends.kernels.triton.fp8 import empty_activations, quantize_rows
 from backends.kernels.triton.hardware import next_power_of_two
 from backends.kernels.triton.sampling_launch import TritonSampling
-from loaders.models.ffn import Activation
+from loaders.models.ffn import Activation, activated_width
 from loaders.planner.plan import BLOCK_TOKENS
 
 _TILE_COLUMNS = 1024
@@ -94,7 +94,7 @@ class TritonKernels(TritonSampling):
         return delta_net.gated_delta_net(projected, params, cache, batch, hopper=self.hopper)
 
     def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
-        num_tokens, intermediate = gate_up.shape[0], gate_up.shape[1] // 2
+        num_tokens, intermediate = gate_up.shape[0], activated_width(gate_up.shape[1], activation)
         output = gate_up.new_empty(num_tokens, intermediate)
         elementwise.act_and_mul[(num_tokens, math.ceil(intermediate / _TILE_COLUMNS))](
             gate_up, output, intermediate, _TILE_COLUMNS, activation, launch_pdl=self.hopper

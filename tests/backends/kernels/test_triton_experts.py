@@ -7,7 +7,7 @@ from backends.kernels.experts import route
 from backends.kernels.interface import Experts, ExpertWeights, SharedExpert
 from backends.kernels.triton import routing
 from backends.kernels.triton.linear import TritonLinearOps
-from loaders.models.ffn import Scoring
+from loaders.models.ffn import Scoring, is_gated
 from loaders.models.shard import Span
 from tests.backends.kernels.test_triton_linear import (
     FORMATS,
@@ -27,6 +27,7 @@ SHAPES = {
     "shard": (3, 3, 136, 300, Span(110, 241), [1, 20]),
     "gpt-oss": (32, 4, 2880, 2880, Span(0, 2880), [1, 4, 30, 1100]),
     "narrow": (512, 10, 256, 704, Span(0, 704), [1, 6, 25, 300, 2304]),
+    "no gate": (16, 6, 2688, 1856, Span(0, 1856), [1, 4, 300]),
 }
 if not ON_GPU:
     SHAPES = {
@@ -35,6 +36,7 @@ if not ON_GPU:
         "shard": (3, 3, 40, 300, Span(110, 141), [1, 7]),
         "gpt-oss": (4, 2, 64, 32, Span(0, 32), [1, 5]),
         "narrow": (32, 2, 32, 16, Span(0, 16), [2, 9]),
+        "no gate": (4, 2, 64, 48, Span(0, 48), [1, 5]),
     }
 WHOLE_CASES = [
     ("dense", "few", HALF),
@@ -45,6 +47,7 @@ WHOLE_CASES = [
     ("int8", "shard", torch.float32),
     ("fp8 by 128", "many", HALF),
     ("nvfp4", "many", HALF),
+    ("nvfp4", "no gate", HALF),
 ]
 # These have biases and a shared expert, and the shard holds neither the first expert nor the last.
 DIVIDED_CASES = [
@@ -68,13 +71,15 @@ test_in_the_interpreter.__test__ = not ON_GPU
 def random_experts(name, shape, dtype, device, divided=False):
     count, top_k, hidden, stored_intermediate, intermediate, _ = SHAPES[shape]
     held, weight_format = Span(1, count - 1) if divided else Span(0, count), FORMATS[name]
-    gate_up = MatrixCase(weight_format, [intermediate.size] * 2, hidden, count, device)
+    activation = {"gpt-oss": "clamped_swiglu", "no gate": "relu2"}.get(shape, "silu")
+    gate_up = MatrixCase(
+        weight_format, [intermediate.size] * (1 + is_gated(activation)), hidden, count, device
+    )
     down_format = weight_format[:1] if isinstance(weight_format, list) else weight_format
     down = MatrixCase(down_format, [hidden], stored_intermediate, count, device)
     stacks = gate_up.read(dtype, held=held), down.read(dtype, intermediate, held)
     biases = [torch.randn(stack.shape[:2]).to(device, dtype) for stack in stacks if divided]
     scales = 1 + torch.rand(count, device=device) if divided else None
-    activation = "clamped_swiglu" if shape == "gpt-oss" else "silu"
     return Experts(ExpertWeights(*stacks, count, held.start, *biases), activation, top_k, divided, scales)
 
 

@@ -90,7 +90,8 @@ class TestKernels:
         assert_close(hidden, expected_hidden)
 
     @pytest.mark.parametrize(
-        ("channels", "activation"), [(1537, "gelu_tanh"), (14336, "silu"), (2880, "clamped_swiglu")]
+        ("channels", "activation"),
+        [(1537, "gelu_tanh"), (14336, "silu"), (2880, "clamped_swiglu"), (1856, "relu2")],
     )
     def test_act_and_mul(self, kernels, device, dtype, channels, activation):
         gate_up = (5 * torch.randn(3, 2 * channels)).to(device, dtype)

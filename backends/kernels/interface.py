@@ -69,6 +69,17 @@ class DeltaNetParams(NamedTuple):
     norm: Norm  # [value_dim]
 
 
+class Mamba2Params(NamedTuple):
+    """All are float32. The convolution's channels are C, B and x."""
+
+    conv_weight: Tensor  # [channels, width]; the last tap multiplies the current token
+    conv_bias: Tensor | None  # [channels]
+    a_log: Tensor  # [heads]
+    dt_bias: Tensor  # [heads]
+    skip: Tensor  # [heads]: D, the weight with which x is added to the result
+    norm: Norm  # [groups, a group's heads * head_dim]
+
+
 class RecurrentCache(NamedTuple):
     """One layer's recurrent states. A slot that was never written may hold NaN."""
 
@@ -176,6 +187,13 @@ class Kernels(SamplingKernels, Protocol):
 
         A row of `projected` holds the queries, keys, values, output gates (z), write strengths (b) and decays
         (a). Returns [tokens, value heads * value_dim]. Padding gets zeros.
+        """
+
+    def mamba2(self, projected: Tensor, params: Mamba2Params, cache: RecurrentCache, batch: Batch) -> Tensor:
+        """Runs the convolution, the state space model and the gated norm, and saves the step's states.
+
+        A row of `projected` holds C, B, x, the output gates (z) and the time steps (dt). Returns [tokens,
+        heads * head_dim]. Padding gets zeros.
         """
 
     def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:

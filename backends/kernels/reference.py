@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, pad, scaled_dot_product_attention, silu
 
-from backends.kernels import cpu, delta_net
+from backends.kernels import cpu, delta_net, mamba2
 from backends.kernels.batch import Batch
 from backends.kernels.interface import (
     FP8_MAX,
@@ -14,6 +14,7 @@ from backends.kernels.interface import (
     DeltaNetParams,
     Fp8Activations,
     KVCache,
+    Mamba2Params,
     Norm,
     RecurrentCache,
     RopeTable,
@@ -101,6 +102,9 @@ class ReferenceKernels(ReferenceSampling):
         self, projected: Tensor, params: DeltaNetParams, cache: RecurrentCache, batch: Batch
     ) -> Tensor:
         return delta_net.gated_delta_net(projected, params, cache, batch)
+
+    def mamba2(self, projected: Tensor, params: Mamba2Params, cache: RecurrentCache, batch: Batch) -> Tensor:
+        return mamba2.mamba2(projected, params, cache, batch)
 
     def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
         if activation == "relu2":

@@ -1,45 +1,18 @@
 """The kernels of Gated DeltaNet. `backends/kernels/delta_net.py` states the rule that they compute.
 
-A convolution kernel first writes `qkv`, [tokens, channels], in which queries and keys have unit length. It is
-a launch of its own because several value heads read one key head, whose convolution state changes in place.
-
-A decode's slots and states were written before the step began, so its kernels load them before `pdl_wait`,
-while the projection still runs.
+They read `qkv`, [tokens, channels], from the convolution in `recurrent_kernels.py`.
 """
 
 import triton
 import triton.language as tl
 
-from backends.kernels.delta_net import L2_NORM_EPSILON
 from backends.kernels.triton.hardware import pdl_wait
-
-_L2_NORM_EPSILON = tl.constexpr(L2_NORM_EPSILON)
-
-
-@triton.jit
-def _head_channels(
-    head, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, PADDED_DIM: tl.constexpr
-):
-    """`head` counts the query heads, then the key heads, then the value heads."""
-    dims = tl.arange(0, PADDED_DIM)
-    first = head * KEY_DIM + tl.maximum(head - 2 * KEY_HEADS, 0) * (VALUE_DIM - KEY_DIM)
-    return first + dims, dims < tl.where(head < 2 * KEY_HEADS, KEY_DIM, VALUE_DIM)
-
-
-@triton.jit
-def _activate(convolved, normalizes):
-    activated = convolved * tl.sigmoid(convolved)
-    sum_squares = tl.sum(activated * activated, 1, keep_dims=True)
-    return activated * tl.where(normalizes, tl.rsqrt(sum_squares + _L2_NORM_EPSILON), 1.0)
+from backends.kernels.triton.recurrent_kernels import chain_stop, continues_chain, softplus, table_row
 
 
 @triton.jit
 def _beta_and_log_decay(b, a, a_log, dt_bias):
-    step = a.to(tl.float32) + dt_bias
-    # Softplus needs log(1 + x). For a small x, the series keeps the digits that 1 + x would round away.
-    x = tl.exp(-tl.abs(step))
-    softplus = tl.maximum(step, 0.0) + tl.where(x < 0.01, x * (1 - x * (0.5 - x / 3)), tl.log(1 + x))
-    return tl.sigmoid(b.to(tl.float32)), -tl.exp(a_log) * softplus
+    return tl.sigmoid(b.to(tl.float32)), -tl.exp(a_log) * softplus(a.to(tl.float32) + dt_bias)
 
 
 @triton.jit
@@ -48,61 +21,6 @@ def _gated_norm(results, gate, weight, epsilon, KEY_DIM: tl.constexpr, VALUE_DIM
     results, gate = results * KEY_DIM**-0.5, gate.to(tl.float32)
     mean_square = tl.sum(results * results, 1, keep_dims=True) / VALUE_DIM
     return results * tl.rsqrt(mean_square + epsilon) * weight * gate * tl.sigmoid(gate)
-
-
-@triton.jit
-def _continues_chain(row, seq_lens, sources, targets):
-    """Whether this decode starts from the state that the one before it leaves. Decodes are grid axis 1."""
-    inside = (row > 0) & (row < tl.num_programs(1))
-    source, previous = tl.load(sources + row, inside, -1), tl.load(targets + row - 1, inside, -1)
-    are_real = (tl.load(seq_lens + row, inside, 0) > 0) & (tl.load(seq_lens + row - 1, inside, 0) > 0)
-    return are_real & (source >= 0) & (source == previous)
-
-
-@triton.jit
-def _chain_stop(first, seq_lens, sources, targets):
-    stop = first + 1
-    while _continues_chain(stop, seq_lens, sources, targets):
-        stop += 1
-    return stop
-
-
-@triton.jit
-def decode_conv(
-    projected, weight, conv_states, qkv, seq_lens, sources, targets,
-    STRIDE: tl.constexpr, KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, KEY_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr, PADDED_DIM: tl.constexpr,
-):  # fmt: skip
-    """One program per query, key or value head, and decode. The first program of a chain runs all of it."""
-    CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + VALUE_HEADS * VALUE_DIM
-    head, first = tl.program_id(0), tl.program_id(1)
-    channels, mask = _head_channels(head, KEY_HEADS, KEY_DIM, VALUE_DIM, PADDED_DIM)
-    channels, mask = channels[None, :], mask[None, :]
-    weights = ()  # type: tuple[tl.tensor, ...]
-    for tap in tl.static_range(WIDTH):
-        weights += (tl.load(weight + channels * WIDTH + tap, mask, 0.0),)
-    source = tl.load(sources + first).to(tl.int64)
-    if (tl.load(seq_lens + first) == 0) | _continues_chain(first, seq_lens, sources, targets):
-        pdl_wait()
-        return
-    history = ()  # type: tuple[tl.tensor, ...]
-    for tap in tl.static_range(WIDTH - 1):
-        saved = conv_states + (source * (WIDTH - 1) + tap) * CHANNELS + channels
-        history += (tl.load(saved, mask & (source >= 0), 0.0).to(tl.float32),)
-    stop = _chain_stop(first, seq_lens, sources, targets)
-    tl.debug_barrier()  # A target may be the source, so every thread must have read it.
-    pdl_wait()
-    for index in range(first, stop):
-        row, target = tl.cast(index, tl.int64), tl.load(targets + index).to(tl.int64)
-        current = tl.load(projected + row * STRIDE + channels, mask, 0.0).to(tl.float32)
-        convolved = current * weights[WIDTH - 1]
-        for tap in tl.static_range(WIDTH - 1):
-            convolved += history[tap] * weights[tap]
-        tl.store(qkv + row * CHANNELS + channels, _activate(convolved, head < 2 * KEY_HEADS), mask)
-        history = (history + (current,))[1:]  # noqa: RUF005 (Triton cannot unpack into a tuple)
-        for tap in tl.static_range(WIDTH - 1):
-            saved = conv_states + (target * (WIDTH - 1) + tap) * CHANNELS + channels
-            tl.store(saved, history[tap], mask & (target >= 0))
 
 
 @triton.jit
@@ -126,7 +44,7 @@ def decode_delta_rule(
     head_a_log, head_dt_bias = tl.load(a_log + head), tl.load(dt_bias + head)
     source, is_padding = tl.load(sources + first).to(tl.int64), tl.load(seq_lens + first) == 0
     output += value_start
-    if is_padding | _continues_chain(first, seq_lens, sources, targets):
+    if is_padding | continues_chain(first, seq_lens, sources, targets):
         pdl_wait()
         tl.store(output + first.to(tl.int64) * VALUES + value_dims, 0.0, value_mask & is_padding)
         return
@@ -136,7 +54,7 @@ def decode_delta_rule(
     mask = (flat < KEY_DIM * PADDED_VALUE) & (flat % PADDED_VALUE < VALUE_DIM)
     states += value_start * KEY_DIM
     state = tl.load(states + source * (KEY_DIM * VALUES) + offsets, mask & (source >= 0), 0.0)
-    state, stop = state.reshape(PADDED_KEY, PADDED_VALUE), _chain_stop(first, seq_lens, sources, targets)
+    state, stop = state.reshape(PADDED_KEY, PADDED_VALUE), chain_stop(first, seq_lens, sources, targets)
     pdl_wait()
     for index in range(first, stop):
         row, target = tl.cast(index, tl.int64), tl.load(targets + index).to(tl.int64)
@@ -155,73 +73,6 @@ def decode_delta_rule(
         result = tl.sum(query.to(tl.float32) * state, 0, keep_dims=True)
         normed = _gated_norm(result, gate, weight, epsilon, KEY_DIM, VALUE_DIM)
         tl.store(output + row * VALUES + value_dims, normed, value_mask)
-
-
-@triton.jit
-def _table_row(table, index):
-    row = table + 4 * index
-    return tl.load(row), tl.load(row + 1), tl.load(row + 2), tl.load(row + 3)
-
-
-@triton.jit
-def _conv_inputs(
-    projected, conv_states, tokens, channels, mask, seq_start, source,
-    STRIDE: tl.constexpr, CHANNELS: tl.constexpr, WIDTH: tl.constexpr,
-):  # fmt: skip
-    """Tokens before `seq_start` belong to an earlier step, and come from the source slot."""
-    in_step = tokens >= seq_start
-    current = tl.load(projected + tokens.to(tl.int64) * STRIDE + channels, mask & in_step, 0.0)
-    saved = conv_states + ((source.to(tl.int64) + 1) * (WIDTH - 1) + tokens - seq_start) * CHANNELS
-    earlier = tl.load(saved + channels, mask & ~in_step & (source >= 0), 0.0)
-    return tl.where(in_step, current, earlier.to(current.dtype))
-
-
-@triton.jit
-def prefill_conv(
-    projected, weight, conv_states, qkv, tiles,
-    STRIDE: tl.constexpr, KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, KEY_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr, PADDED_DIM: tl.constexpr, TILE_TOKENS: tl.constexpr,
-):  # fmt: skip
-    """One program per tile, and query, key or value head."""
-    CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + VALUE_HEADS * VALUE_DIM
-    pdl_wait()
-    start, stop, seq_start, source = _table_row(tiles, tl.program_id(0))
-    head, tokens = tl.program_id(1), start + tl.arange(0, TILE_TOKENS)[:, None]
-    channels, channel_mask = _head_channels(head, KEY_HEADS, KEY_DIM, VALUE_DIM, PADDED_DIM)
-    mask = (tokens < stop) & channel_mask[None, :]
-    convolved = tl.zeros([TILE_TOKENS, PADDED_DIM], tl.float32)
-    for tap in tl.static_range(WIDTH):
-        inputs = _conv_inputs(
-            projected, conv_states, tokens - (WIDTH - 1 - tap), channels[None, :], mask, seq_start, source,
-            STRIDE, CHANNELS, WIDTH,
-        )  # fmt: skip
-        convolved += (
-            inputs.to(tl.float32) * tl.load(weight + channels * WIDTH + tap, channel_mask, 0.0)[None, :]
-        )
-    activated = _activate(convolved, head < 2 * KEY_HEADS)
-    tl.store(qkv + tokens.to(tl.int64) * CHANNELS + channels[None, :], activated, mask)
-
-
-@triton.jit
-def save_conv_states(
-    projected, conv_states, prefills, segments,
-    STRIDE: tl.constexpr, CHANNELS: tl.constexpr, WIDTH: tl.constexpr, PADDED_HISTORY: tl.constexpr,
-    TILE_CHANNELS: tl.constexpr,
-):  # fmt: skip
-    """One program per prefill and tile of channels. It runs after `prefill_conv` has read the sources."""
-    pdl_wait()
-    seq_start, source, first_segment, stop_segment = _table_row(prefills, tl.program_id(0))
-    taps = tl.arange(0, PADDED_HISTORY)[:, None]
-    channels = tl.program_id(1) * TILE_CHANNELS + tl.arange(0, TILE_CHANNELS)[None, :]
-    for segment in range(first_segment, stop_segment):
-        _, stop, slot, _ = _table_row(segments, segment)
-        mask = (taps < WIDTH - 1) & (channels < CHANNELS) & (slot >= 0)
-        history = _conv_inputs(
-            projected, conv_states, stop - (WIDTH - 1) + taps, channels, mask, seq_start, source,
-            STRIDE, CHANNELS, WIDTH,
-        )  # fmt: skip
-        tl.debug_barrier()  # The last slot may be the source, so every thread must have read it.
-        tl.store(conv_states + (slot.to(tl.int64) * (WIDTH - 1) + taps) * CHANNELS + channels, history, mask)
 
 
 @triton.jit
@@ -260,7 +111,7 @@ def prepare_tiles(
     VALUES: tl.constexpr = VALUE_HEADS * VALUE_DIM
     CHANNELS: tl.constexpr = 2 * KEYS + VALUES
     pdl_wait()
-    start, stop, _, _ = _table_row(tiles, tl.program_id(0))
+    start, stop, _, _ = table_row(tiles, tl.program_id(0))
     head, lanes = tl.program_id(1), tl.arange(0, TILE_TOKENS)
     tokens, in_tile = (start + lanes).to(tl.int64), start + lanes < stop
     rows, columns = lanes[:, None], lanes[None, :]
@@ -308,7 +159,7 @@ def scan_tiles(
     CHANNELS: tl.constexpr = 2 * KEYS + VALUES
     DTYPE: tl.constexpr = qkv.dtype.element_ty
     pdl_wait()
-    _, source, first_segment, stop_segment = _table_row(prefills, tl.program_id(2))
+    _, source, first_segment, stop_segment = table_row(prefills, tl.program_id(2))
     head, first_dim = tl.program_id(1), tl.program_id(0) * TILE_VALUES
     key_start, value_start = head // (VALUE_HEADS // KEY_HEADS) * KEY_DIM, head * VALUE_DIM + first_dim
     lanes, key_dims = tl.arange(0, TILE_TOKENS), tl.arange(0, PADDED_KEY)[None, :]
@@ -320,7 +171,7 @@ def scan_tiles(
     key_offsets = lanes[:, None].to(tl.int64) * CHANNELS + key_dims
     matrix_offsets = lanes[:, None] * (VALUE_HEADS * 2 * TILE_TOKENS) + lanes[None, :]
     for segment in range(first_segment, stop_segment):
-        segment_start, stop, slot, _ = _table_row(segments, segment)
+        segment_start, stop, slot, _ = table_row(segments, segment)
         for start in tl.range(segment_start, stop, TILE_TOKENS, num_stages=STAGES):
             token, in_tile = tl.cast(start, tl.int64), lanes < stop - start
             key_mask, value_mask = (

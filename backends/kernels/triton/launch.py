@@ -15,11 +15,12 @@ from backends.kernels.interface import (
     DeltaNetParams,
     Fp8Activations,
     KVCache,
+    Mamba2Params,
     Norm,
     RecurrentCache,
     RopeTable,
 )
-from backends.kernels.triton import delta_net, elementwise, rope_and_cache
+from backends.kernels.triton import delta_net, elementwise, mamba2, rope_and_cache
 from backends.kernels.triton.attention_launch import PagedAttention
 from backends.kernels.triton.fp8 import empty_activations, quantize_rows
 from backends.kernels.triton.hardware import next_power_of_two
@@ -92,6 +93,9 @@ class TritonKernels(TritonSampling):
         self, projected: Tensor, params: DeltaNetParams, cache: RecurrentCache, batch: Batch
     ) -> Tensor:
         return delta_net.gated_delta_net(projected, params, cache, batch, hopper=self.hopper)
+
+    def mamba2(self, projected: Tensor, params: Mamba2Params, cache: RecurrentCache, batch: Batch) -> Tensor:
+        return mamba2.mamba2(projected, params, cache, batch, hopper=self.hopper)
 
     def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
         num_tokens, intermediate = gate_up.shape[0], activated_width(gate_up.shape[1], activation)

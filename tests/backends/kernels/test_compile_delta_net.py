@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from backends.kernels.triton import delta_net_kernels
+from backends.kernels.triton import delta_net_kernels, recurrent_kernels
 from backends.kernels.triton.delta_net import gated_delta_net
 from loaders.models.mixers import GatedDeltaNet
 from tests.support.compiling import (
@@ -47,7 +47,7 @@ def test_one_decode_and_one_prefill_compile_every_kernel(
     compiled = compile_only(monkeypatch, capability)
     for num_tokens in (1, 8):
         launch(mixer, dtype, [Seq(num_tokens, 0, 0)], capability)
-    assert {kernel.__name__ for kernel, _ in compiled} == kernel_names(delta_net_kernels)
+    assert {kernel.__name__ for kernel, _ in compiled} == kernel_names(delta_net_kernels, recurrent_kernels)
     assert_all_fit(compiled, capability)
     spilled = {kernel.__name__: spilled_bytes(binary) for kernel, binary in compiled}
     assert max(spilled.values()) <= max_spilled_bytes, spilled

@@ -1,0 +1,70 @@
+"""Chooses grids and tile sizes for Mamba2, and launches its kernels."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from backends.kernels.batch import Batch
+from backends.kernels.interface import Mamba2Params, RecurrentCache
+from backends.kernels.triton import mamba2_kernels as kernels
+from backends.kernels.triton.hardware import next_power_of_two
+from backends.kernels.triton.recurrent import MIN_DOT_SIZE, RecurrentLaunch, padded
+
+_TILE_HEADS = 16
+_TILE_VALUES = 32  # Only narrow tiles of the state give every SM some of one sequence.
+_TILE_KEY_BYTES = 16 * 1024  # Two stages of such keys and queries fit the 100 KB of consumer GPUs.
+_MAX_TILE_TOKENS = 64
+_NORM_ELEMENTS_PER_WARP = 512
+
+
+def mamba2(
+    projected: Tensor, params: Mamba2Params, cache: RecurrentCache, batch: Batch, *, hopper: bool
+) -> Tensor:
+    launch = _Launch(projected, cache, batch, params.conv_weight, params.conv_bias, hopper, params)
+    output = launch.run()
+    launch.gated_norm()
+    return output
+
+
+@dataclass
+class _Launch(RecurrentLaunch):
+    params: Mamba2Params
+
+    def decode(self) -> None:
+        params, shape, tile_values = self.params, self.shape, min(_TILE_VALUES, padded(self.shape.value_dim))
+        self.convolve_decodes()
+        tiles = shape.value_heads * math.ceil(shape.value_dim / tile_values)
+        kernels.decode_ssm[(tiles, self.batch.step.num_decodes)](
+            self.projected, self.qkv, params.a_log, params.dt_bias, params.skip, self.cache.state,
+            self.output, *self.slots, self.projected.stride(0), *shape, padded(shape.key_dim), tile_values,
+            num_warps=4, num_stages=1, launch_pdl=self.pdl,
+        )  # fmt: skip
+
+    def prefill(self) -> None:
+        params, shape, qkv, padded_key = self.params, self.shape, self.qkv, padded(self.shape.key_dim)
+        (num_tokens, channels), itemsize = qkv.shape, qkv.element_size()
+        tile_tokens = min(_MAX_TILE_TOKENS, _TILE_KEY_BYTES // (padded_key * itemsize))
+        prefills, segments, tiles = self.convolve_prefills(tile_tokens)
+        steps = qkv.new_empty((shape.value_heads, 2, num_tokens), dtype=torch.float32)
+        kernels.cumulate_decays[(len(tiles), math.ceil(shape.value_heads / _TILE_HEADS))](
+            self.projected, params.a_log, params.dt_bias, steps, tiles, num_tokens, self.projected.stride(0),
+            channels + self.output.shape[1], shape.value_heads, _TILE_HEADS, tile_tokens, launch_pdl=self.pdl,
+        )  # fmt: skip
+        tile_values = min(_TILE_VALUES, padded(shape.value_dim)) if itemsize == 2 else MIN_DOT_SIZE
+        kernels.scan_ssm[(math.ceil(shape.value_dim / tile_values), shape.value_heads, len(prefills))](
+            qkv, steps, params.skip, self.cache.state, self.output, prefills, segments, num_tokens,
+            *shape, padded_key, tile_values, tile_tokens, STAGES=2,
+            num_warps=4, num_stages=1, launch_pdl=self.pdl,
+        )  # fmt: skip
+
+    def gated_norm(self) -> None:
+        norm, step = self.params.norm, self.batch.step
+        num_groups, group_size = norm.weight.shape
+        size = next_power_of_two(group_size)
+        kernels.gated_group_norm[(len(self.output) * num_groups,)](
+            self.projected, norm.weight, self.output, self.batch.device.seq_lens, step.num_decodes,
+            norm.epsilon, self.projected.stride(0), self.qkv.shape[1], num_groups, group_size, size,
+            num_warps=min(16, max(1, size // _NORM_ELEMENTS_PER_WARP)), launch_pdl=self.pdl,
+        )  # fmt: skip

@@ -35,15 +35,15 @@ def compile_only(monkeypatch, capability):
 
 
 def kernel_names(*modules):
-    return {
-        name
+    """Leaves out the functions that kernels call."""
+    sources = {
+        name: value.src
         for module in modules
         for name, value in vars(module).items()
-        if isinstance(value, triton.JITFunction)
-        and value.__module__ == module.__name__
-        and name[0] != "_"
-        and name != "gated_activation"
+        if isinstance(value, triton.JITFunction) and value.__module__ == module.__name__
     }
+    called = {name for source in sources.values() for name in re.findall(r"(?<!def)[ (](\w+)\(", source)}
+    return {name for name in sources if name[0] != "_"} - called
 
 
 def assert_all_fit(compiled, capability):

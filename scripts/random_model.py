@@ -44,6 +44,7 @@ QUANTIZATIONS: Mapping[str, Mapping[str, Any]] = {
 }
 SIZE_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
 DEFAULT_TOKEN_IDS = {"bos_token_id": 1, "eos_token_id": 2}
+_MTP_KEYS = "mtp_num_hidden_layers", "num_nextn_predict_layers"
 BEGIN_TOKEN, END_TOKEN = "<|begin|>", "<|end|>"
 CHAT_TEMPLATE = (
     "{{ bos_token }}"
@@ -141,7 +142,7 @@ def _complete_config(shape: Mapping[str, Any], layers: int | None, dtype: str | 
 
 def _parse(config: dict[str, Any]) -> ModelSpec:
     try:
-        return parse_model_spec(config, with_mtp=bool(_text_config(config).get("mtp_num_hidden_layers")))
+        return parse_model_spec(config, with_mtp=any(map(_text_config(config).get, _MTP_KEYS)))
     except ValueError as error:
         raise RandomModelError(str(error)) from error
 

@@ -89,7 +89,7 @@ def _describe(name: str, tensor: TensorSpec, spec: ModelSpec) -> RandomTensor:
     if role in _VECTORS:
         return RandomTensor(name, tensor.shape, *_VECTORS[role])
     if not tensor.linear:  # A norm's weights are not all alike, which would hide a kernel that forgets them.
-        return RandomTensor(name, tensor.shape, 0.1 * gain, gain - (spec.family.norm == "rms_plus_one"))
+        return RandomTensor(name, tensor.shape, 0.1 * gain, gain - spec.family.norm_offset(role))
     (rows, columns), packed_as = tensor.shape, None
     if weight_format := tensor.weight_format:
         packed_as = "mxfp4" if weight_format.kind == "mxfp4" else weight_format.stored_as

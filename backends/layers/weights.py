@@ -161,7 +161,7 @@ class WeightLoader:
         return replace(self._matrices, reader=reader, keeps_stored_dtype=False)
 
     def _load(self, stated: weights.Weights, formats: Formats, prefix: str, loader: MatrixLoader) -> _Loaded:
-        loaded, kind = _Loaded(), self._spec.family.norm
+        loaded, spec, family = _Loaded(), self._spec, self._spec.family
         divisors: Mapping[str, Tensor] = (
             loader.reader.norm_divisors if isinstance(loader.reader, EqualizedLayer) else {}
         )
@@ -170,8 +170,9 @@ class WeightLoader:
                 loaded.matrices[role] = loader.linear(weight, formats, prefix)
                 loaded.biases[role] = loader.bias(weight, prefix)
             elif weight.is_norm:
-                scales = (loader.vector(weight, prefix) + (kind == "rms_plus_one")) / divisors.get(role, 1.0)
-                loaded.norms[role] = Norm(scales, self._spec.norm_eps, centered=kind == "layer")
+                scales = (loader.vector(weight, prefix) + family.norm_offset(role)) / divisors.get(role, 1.0)
+                epsilon = spec.post_norm_eps if role.startswith("post_") else None
+                loaded.norms[role] = Norm(scales, epsilon or spec.norm_eps, centered=family.norm == "layer")
             else:
                 loaded.vectors[role] = loader.vector(weight, prefix)
         return loaded

@@ -50,6 +50,11 @@ class Rope(msgspec.Struct, frozen=True):
 NO_ROPE = Rope("proportional", partial_rotary_factor=0.0)  # Every pair is rotated by an angle of 0.
 
 
+def rotary_share(rotary_dim: int, head_dim: int) -> float:
+    """Returns a partial_rotary_factor. Its product with the head size is rounded down, so it errs upwards."""
+    return min(1.0, rotary_dim / head_dim + 1e-9)
+
+
 def check_rope_keys(given: Mapping[str, Any]) -> None:
     """Validates the rope_scaling setting, where an unknown key is a typo. Raises ValueError."""
     known = [key for key in Rope.__struct_fields__ if key not in _NOT_IN_CONFIGS]

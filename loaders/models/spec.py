@@ -23,7 +23,7 @@ MTP = "mtp."  # the prefix of the MTP head's names and roles
 
 CacheFormat = Literal["FP16", "FP8", "Q8", "Q4"]  # FP16 means the model's dtype, whichever that is
 # `sandwich` also normalizes the outputs of the mixer and the FFN. `parallel` gives both the same input.
-NormLayout = Literal["sequential", "sandwich", "parallel"]
+NormLayout = Literal["sequential", "sandwich", "glm_sandwich", "parallel"]
 OutputFormat = Literal["qwen", "harmony", "gemma4", "mistral"]
 
 # Each norm's role is its position, because transformers' names for them differ between families.
@@ -36,6 +36,12 @@ _NORM_MODULES: Mapping[NormLayout, Mapping[str, str]] = {
         "pre_ffn_norm": "pre_feedforward_layernorm",
         "post_ffn_norm": "post_feedforward_layernorm",
     },
+    "glm_sandwich": {
+        "pre_mixer_norm": "input_layernorm",
+        "post_mixer_norm": "post_self_attn_layernorm",
+        "pre_ffn_norm": "post_attention_layernorm",
+        "post_ffn_norm": "post_mlp_layernorm",
+    },
 }
 
 
@@ -43,8 +49,10 @@ class Family(msgspec.Struct, frozen=True):
     """What a `model_type` implies and its config.json does not say. The defaults are Llama's."""
 
     norm: Literal["rms", "rms_plus_one", "layer"] = "rms"  # rms_plus_one multiplies by 1 + weight
+    plain_final_norm: bool = False  # The final norm multiplies by its weight, even with rms_plus_one.
     interleaved_rope: bool = False  # GPT-J style rather than NeoX style
     scaled_embeddings: bool = False  # multiplied by sqrt(hidden_size)
+    normalized_embeddings: bool = False  # by an RMSNorm without a weight
     overflows_float16: bool = False
     # A tensor that stacks the experts alternates gate and up rows, and holds floats as [inputs, outputs].
     interleaved_experts: bool = False
@@ -53,6 +61,10 @@ class Family(msgspec.Struct, frozen=True):
     renames: tuple[tuple[str, str], ...] = ()
     output_format: OutputFormat | None = None  # how the family marks its reasoning and tool calls
     end_tokens: tuple[str, ...] = ()  # They end a reply, even if the folder's JSON files leave them out.
+
+    def norm_offset(self, role: str) -> int:
+        """What is added to the stored weight of the norm with this role."""
+        return int(self.norm == "rms_plus_one" and not (self.plain_final_norm and role == "norm"))
 
 
 class PerLayerEmbedding(msgspec.Struct, frozen=True):
@@ -115,6 +127,7 @@ class ModelSpec(msgspec.Struct, frozen=True, dict=True):
     has_lm_head: bool = True  # A bare decoder only pools. It counts as tied, so that warm-up has logits.
     checkpoint_dtype: str = "bfloat16"
     norm_eps: float = 1e-5
+    post_norm_eps: float | None = None  # set if the norms of the sublayers' outputs have their own
     final_logit_softcapping: float = 0.0  # 0 turns it off
     logit_scale: float = 1.0
     rope: Rope = Rope()
@@ -172,7 +185,8 @@ class ModelSpec(msgspec.Struct, frozen=True, dict=True):
 
     @cached_property
     def is_recurrent(self) -> bool:
-        return any(isinstance(layer.mixer, GatedDeltaNet) for layer in self.layers)
+        """Whether a sequence has a state. An MTP head's is the model's last hidden state."""
+        return bool(self.mtp) or any(isinstance(layer.mixer, GatedDeltaNet) for layer in self.layers)
 
     @cached_property
     def max_pipeline_stages(self) -> int:

@@ -8,10 +8,6 @@ from loaders.models.spec import ModelSpec
 from loaders.models.weight_format import Formats, WeightFormat
 from loaders.models.weights import ANY_EXPERT, Linear, Vector, Weights
 
-# transformers 5 may save Mixtral's experts under the names that other families use.
-_MIXTRAL_MOE = "block_sparse_moe"
-_UNIFORM_NAMES = {_MIXTRAL_MOE: "mlp", "w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
-
 
 class TensorSpec(NamedTuple):
     shape: tuple[int, ...]
@@ -62,9 +58,6 @@ def name_variants(spec: ModelSpec, name: str) -> list[str]:
     for pattern, replacement in spec.family.renames:
         if (renamed := re.sub(pattern, replacement, names[-1])) != names[-1]:
             names.append(renamed)
-    if f".{_MIXTRAL_MOE}." in name:
-        names.append(name.replace(_MIXTRAL_MOE, _UNIFORM_NAMES[_MIXTRAL_MOE]))
-        names.append(".".join(_UNIFORM_NAMES.get(part, part) for part in name.split(".")))
     if spec.family.multimodal_type:
         names += [f"language_model.{name}", name.replace("model.", "model.language_model.", 1)]
     return names

@@ -1,4 +1,4 @@
-"""Qwen's MTP head in plain torch. transformers drops it, so this follows the definition in vLLM 0.26.
+"""The MTP head in plain torch. transformers drops it, so this follows the definition in vLLM 0.26.
 
 There, position i takes token i + 1 and the model's normalized hidden state at i. Each further draft takes the
 last draft and the head's own normalized output. The tensor names are those that vLLM's loader reads.
@@ -13,6 +13,21 @@ from torch import nn
 
 from tests.support.families import randomize
 from tests.support.oracle import Oracle
+
+_DEEPSEEK_NAMES = {
+    "layers.0.": "",
+    "fc.": "eh_proj.",
+    "pre_fc_norm_embedding.": "enorm.",
+    "pre_fc_norm_hidden.": "hnorm.",
+    "norm.": "shared_head.norm.",
+}
+
+
+def _stored_name(config, name):
+    if not hasattr(config, "first_k_dense_replace") and not hasattr(config, "kv_lora_rank"):
+        return f"mtp.{name}"
+    start = next(filter(name.startswith, _DEEPSEEK_NAMES))
+    return f"model.layers.{config.num_hidden_layers}.{_DEEPSEEK_NAMES[start]}{name.removeprefix(start)}"
 
 
 class MtpOracle(nn.Module):
@@ -30,7 +45,7 @@ class MtpOracle(nn.Module):
         randomize(self)
         self.models = [model]  # A list keeps it out of the state dict.
 
-        tensors = {f"mtp.{name}": tensor for name, tensor in self.state_dict().items()}
+        tensors = {_stored_name(model.config, name): tensor for name, tensor in self.state_dict().items()}
         if (single_file := folder / "model.safetensors").exists():
             save_file(load_file(single_file) | tensors, single_file)
             return
@@ -53,7 +68,8 @@ class MtpOracle(nn.Module):
             if hasattr(model.model.rotary_emb, "mrope_section"):
                 positions = positions.expand(3, 1, -1)
             mask = torch.full((1, 1, length, length), -torch.inf).triu(1)
-            output = self.layers[0](inputs, model.model.rotary_emb(inputs, positions), attention_mask=mask)
+            angles = model.model.rotary_emb(inputs, positions)
+            output = self.layers[0](inputs, position_embeddings=angles, attention_mask=mask)
             last = self.norm(output[:, -1:])
             hidden = torch.cat([hidden, last], dim=1)
             rows.append(model.lm_head(last)[0, 0])

@@ -1,8 +1,8 @@
-"""Command R, which uses LayerNorm and runs attention and the MLP in parallel."""
+"""Command R, which uses LayerNorm and runs attention and the MLP in parallel, and Command R7B and A."""
 
 from msgspec.structs import replace
 
-from loaders.models.families.llama import LlamaConfig
+from loaders.models.families.llama import SLIDING, LlamaConfig, Window
 from loaders.models.mixers import Attention
 from loaders.models.rope import Count, Positive
 from loaders.models.spec import Family, ModelSpec
@@ -24,3 +24,18 @@ class CohereConfig(LlamaConfig):
 
     def to_spec(self) -> ModelSpec:
         return replace(super().to_spec(), norm_eps=self.layer_norm_eps)
+
+
+class Cohere2Config(CohereConfig):
+    """Most layers have a sliding window, and only those have RoPE."""
+
+    rope_theta: Positive = 1e4
+    sliding_window: Window | None = 4096
+    sliding_window_pattern: Count = 4  # the last layer of each such period has full attention
+
+    def is_sliding(self, index: int) -> bool:
+        return self.has_layer_type(index, SLIDING, (index + 1) % self.sliding_window_pattern > 0)
+
+    def attention(self, index: int) -> Attention:
+        attention = super().attention(index)
+        return replace(attention, uses_rope=attention.sliding_window > 0, qk_norm=None)

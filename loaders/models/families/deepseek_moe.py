@@ -1,14 +1,21 @@
-"""DeepSeek-V3's mixture of experts, whose config keys GLM and others have adopted."""
+"""DeepSeek-V3's mixture of experts and MTP head, whose config keys GLM and others have adopted."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
-import msgspec
+from msgspec.structs import replace
 
-from loaders.models.families.llama import LlamaConfig, SmallCount
+from loaders.models.families.llama import LlamaConfig, SmallCount, SmallCountOrZero
 from loaders.models.ffn import FFN, MLP, MoE, Scoring
 from loaders.models.rope import Count, Positive
+from loaders.models.spec import LayerSpec, ModelSpec
 
-_SmallCountOrZero = Annotated[int, msgspec.Meta(ge=0, le=1024)]
+_MTP_MODULES = {
+    r"layers\.0": "",
+    "fc": ".eh_proj",
+    "pre_fc_norm_embedding": ".enorm",
+    "pre_fc_norm_hidden": ".hnorm",
+    "norm": ".shared_head.norm",
+}
 
 
 class DeepseekMoeConfig(LlamaConfig, kw_only=True):
@@ -16,13 +23,13 @@ class DeepseekMoeConfig(LlamaConfig, kw_only=True):
 
     moe_intermediate_size: Count = 2048
     n_routed_experts: SmallCount = 256
-    n_shared_experts: _SmallCountOrZero = 1
+    n_shared_experts: SmallCountOrZero = 1
     num_experts_per_tok: SmallCount = 8
     n_group: SmallCount = 8
     topk_group: SmallCount = 4
     norm_topk_prob: bool = True
     routed_scaling_factor: Positive = 2.5
-    first_k_dense_replace: _SmallCountOrZero = 3
+    first_k_dense_replace: SmallCountOrZero = 3
     # The next two are read only to refuse other values, which transformers would ignore.
     scoring_func: Literal["sigmoid"] = "sigmoid"
     topk_method: Literal["noaux_tc"] = "noaux_tc"
@@ -44,3 +51,12 @@ class DeepseekMoeConfig(LlamaConfig, kw_only=True):
             correction_bias="mlp.gate.e_score_correction_bias",
             shared=shared,
         )
+
+    def mtp_layer(self) -> LayerSpec | None:
+        return replace(self.layer(self.num_hidden_layers - 1), ffn=self.moe())
+
+    def to_spec(self) -> ModelSpec:
+        """The MTP head is stored as one more layer, beside copies of the embedding and of lm_head."""
+        spec, layer = super().to_spec(), f"model.layers.{self.num_hidden_layers}"
+        head = tuple((rf"^mtp\.{module}\b", layer + stored) for module, stored in _MTP_MODULES.items())
+        return replace(spec, family=replace(spec.family, renames=spec.family.renames + head))

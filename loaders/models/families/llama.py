@@ -1,6 +1,6 @@
 """Llama. Every other family subclasses its config and states only what differs."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -12,10 +12,13 @@ from loaders.models.spec import Family, LayerSpec, ModelSpec, NormLayout
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 SmallCount = Annotated[int, msgspec.Meta(gt=0, le=1024)]
+SmallCountOrZero = Annotated[int, msgspec.Meta(ge=0, le=1024)]
 Window = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 _ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu"}
 _ACTIVATIONS |= {"gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
+
+T = TypeVar("T")
 
 
 class LlamaConfig(msgspec.Struct, kw_only=True):
@@ -82,8 +85,8 @@ class LlamaConfig(msgspec.Struct, kw_only=True):
         return LayerSpec(self.attention(index), self.ffn(index), self.norm_layout)
 
     def attention(self, index: int) -> Attention:
-        num_heads = self.num_attention_heads
-        head_dim = self.head_dim or self.hidden_size // num_heads
+        num_heads = self.num_heads(index)
+        head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
         window = (self.use_sliding_window and self.sliding_window) or 0
         return Attention(
             num_heads,
@@ -102,6 +105,9 @@ class LlamaConfig(msgspec.Struct, kw_only=True):
         """Returns the layer of the multi-token prediction head that the family's checkpoints may have."""
         return None
 
+    def num_heads(self, index: int) -> int:
+        return self.num_attention_heads
+
     def is_sliding(self, index: int) -> bool:
         """Whether the layer uses `sliding_window`. It is only asked if there is a window."""
         return False
@@ -118,6 +124,13 @@ class LlamaConfig(msgspec.Struct, kw_only=True):
         if types is not None and (len(types) < count or not set(types) <= {FULL, layer_type}):
             raise ValueError(f"layer_types must have {FULL} or {layer_type} for each of {count} layers")
         return default if types is None else types[index] == layer_type
+
+    def of_layer(self, index: int, key: str, default: T) -> T:
+        """Returns the layer's entry in the list `key`, or `default` if that key is not set."""
+        values: list[T] | None = getattr(self, key)
+        if values is not None and len(values) < self.num_hidden_layers:
+            raise ValueError(f"{key} must have an entry for each of {self.num_hidden_layers} layers")
+        return default if values is None else values[index]
 
     def rope_parameters_of(self, layer_type: str) -> dict[str, Any]:
         given = self.rope_parameters or {}

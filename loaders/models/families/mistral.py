@@ -39,6 +39,16 @@ class Ministral3Config(Mistral3Config):
 
 
 class MixtralConfig(MistralConfig):
+    # transformers 5 may save the experts under the names that other families use.
+    family = Family(
+        renames=(
+            (r"\.block_sparse_moe\b", ".mlp"),
+            (r"\.w1\b", ".gate_proj"),
+            (r"\.w3\b", ".up_proj"),
+            (r"\.w2\b", ".down_proj"),
+        )
+    )
+
     sliding_window: Window | None = None
     rope_theta: Positive = 1e6
     rms_norm_eps: Positive = 1e-5

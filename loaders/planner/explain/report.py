@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
+from msgspec.structs import replace
+
 from loaders.devices.device import GIB
 from loaders.models.mixers import GatedDeltaNet
 from loaders.models.quantization_config import weight_kinds
@@ -333,8 +335,10 @@ def _describe_pools(model: ModelPlan, footprint: Footprint) -> Iterator[str]:
             f"{format_bytes(window_bytes)} of a replica's cache."
         )
     if state_bytes:
+        has_recurrent_layers = replace(model.spec, mtp=None).is_recurrent
         yield (
-            f"Recurrent layers keep {limits.state_slots:,} states, for "
+            f"{'Recurrent layers keep' if has_recurrent_layers else 'The MTP head keeps'} "
+            f"{limits.state_slots:,} states, for "
             f"{format_count(limits.max_batch_size, 'sequence')} and for snapshots"
             f"{' and draft tokens' if limits.draft_tokens else ''}, in {format_bytes(state_bytes)} of a "
             "replica's cache."

@@ -29,18 +29,22 @@ _OUTER_MODULES = {
     "model.per_layer_model_projection": "per_layer_model_proj",
     "model.per_layer_projection_norm": "per_layer_proj_norm",
 }
+_MLP_SUFFIXES = {"mlp": "", "mlp.shared_expert": "_shexp", "mlp.shared_experts": "_shexp", "experts": "_exps"}
 # These are relative to a layer. The MTP head is stored as one more layer.
 _LAYER_MODULES = {
     "input_layernorm": "attn_norm",
     "post_attention_layernorm": "post_attention_norm",
     "pre_feedforward_layernorm": "ffn_norm",
     "post_feedforward_layernorm": "post_ffw_norm",
+    "post_self_attn_layernorm": "post_attention_norm",
+    "post_mlp_layernorm": "post_ffw_norm",
     "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
     "post_feedforward_layernorm_1": "post_ffw_norm_1",
     "post_feedforward_layernorm_2": "post_ffw_norm_2",
     **{f"self_attn.{name}_proj": f"attn_{name}" for name in ("q", "k", "v", "qkv")},
     **{f"self_attn.{name}_norm": f"attn_{name}_norm" for name in "qk"},
     "self_attn.o_proj": "attn_output",
+    **dict.fromkeys(("self_attn.gate_proj", "self_attn.g_proj"), "attn_gate"),
     "linear_attn.in_proj_qkv": "attn_qkv",
     "linear_attn.in_proj_z": "attn_gate",
     "linear_attn.in_proj_b": "ssm_beta",
@@ -53,7 +57,7 @@ _LAYER_MODULES = {
     "mlp.gate_up_proj": "ffn_up",
     **{
         f"{module}.{name}_proj": f"ffn_{name}{suffix}"
-        for module, suffix in (("mlp", ""), ("mlp.shared_expert", "_shexp"), ("experts", "_exps"))
+        for module, suffix in _MLP_SUFFIXES.items()
         for name in ("gate", "up", "down")
     },
     "experts.w1": "ffn_gate_exps",
@@ -90,7 +94,7 @@ _NAME = re.compile(
     r"(?:(?:\w+\.)?experts\.(?P<expert>[0-9]+)\.)?(?P<rest>.+)"
 )
 _STORED_LAYER = re.compile(r"blk\.([0-9]{1,9})\.(.*)")
-_PERMUTED_ROPE = ("llama", "mistral3")
+_PERMUTED_ROPE = ("llama", "mistral3", "muse-glimmer", "smollm3")
 _TILED_VALUE_HEADS = ("qwen35", "qwen35moe")
 
 
@@ -130,10 +134,13 @@ class GgufTensors:
         if rest in _LAYER_TENSORS:
             return prefix + _LAYER_TENSORS[rest]
         module, _, kind = rest.rpartition(".")
-        module = _LAYER_MODULES[f"experts.{module}" if match["expert"] else module]
-        if module == "post_attention_norm" and f"{prefix}{module}.weight" not in self._model.tensors:
-            module = "ffn_norm" if self._spec.layers[0].norm_layout == "sequential" else module
-        return f"{prefix}{module}.{kind}"
+        if kind == "e_score_correction_bias":
+            return f"{prefix}exp_probs_b.bias"
+        # Where this norm comes before the FFN, its name depends on the architecture.
+        if module == "post_attention_layernorm" and self._spec.layers[0].norm_layout != "sandwich":
+            names = f"{prefix}ffn_norm.{kind}", f"{prefix}post_attention_norm.{kind}"
+            return next(filter(self._model.tensors.__contains__, names), names[0])
+        return f"{prefix}{_LAYER_MODULES[f'experts.{module}' if match['expert'] else module]}.{kind}"
 
     def _holder(self, name: str) -> str:
         """Returns the stored tensor that has the rows of a translated name."""

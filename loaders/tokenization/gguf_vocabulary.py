@@ -47,11 +47,13 @@ _SPLITTINGS: Mapping[str, Splitting] = {
     name: splitting
     for names, splitting in {
         ("llama-bpe", "llama3", "llama-v3", "falcon3"): Splitting((_LLAMA3,), True, adds_bos=True),
-        ("dbrx", "smaug-bpe"): Splitting((_LLAMA3,)),
+        ("dbrx", "smaug-bpe", "chatglm-bpe"): Splitting((_LLAMA3,)),
+        ("glm4",): Splitting((_LLAMA3,), True),
+        ("laguna",): Splitting((r"[^\n]+|\n+", _QWEN2)),
         ("qwen2", "deepseek-r1-qwen"): Splitting((_QWEN2,)),
         ("qwen35",): Splitting((_QWEN35,)),
         ("tekken", "pixtral"): Splitting((_TEKKEN,), True, adds_bos=True),
-        ("gpt-4o",): Splitting((_GPT4O,)),
+        ("gpt-4o", "llama4", "minimax-m2"): Splitting((_GPT4O,)),
         ("smollm", "command-r", "starcoder", "refact"): Splitting((r"\p{N}", _GPT2)),
         ("gpt-2",): Splitting((_GPT2,)),
         ("deepseek-coder",): Splitting(_DEEPSEEK_CODER),

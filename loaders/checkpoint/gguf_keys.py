@@ -1,0 +1,85 @@
+"""The metadata of a GGUF file that describes its model. The defaults are those of llama.cpp."""
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import field
+
+from loaders.models.families.llama import SmallCount, Window
+from loaders.models.rope import Count, Positive
+
+
+class GgufKeys(msgspec.Struct, kw_only=True):
+    """The metadata under the architecture's name. A list has a value for each layer."""
+
+    block_count: SmallCount
+    context_length: Count
+    embedding_length: Count
+    feed_forward_length: Window | list[Count] = 0
+    nextn_predict_layers: Window = 0
+    pooling_type: int = 0
+    logit_scale: Positive = 1.0
+    attn_logit_softcapping: float = 50.0
+    final_logit_softcapping: float | None = None
+    embedding_length_per_layer_input: Window = 0
+    full_attention_interval: Count = 4
+    expert_count: Window = 0
+    expert_used_count: Window = 0
+    expert_feed_forward_length: Window = 0
+    expert_shared_feed_forward_length: Window = 0
+    expert_shared_count: Window = 0
+    expert_group_count: Window = 0
+    expert_group_used_count: Window = 0
+    expert_weights_scale: float = 0.0
+    expert_weights_norm: bool = False
+    leading_dense_block_count: Window = 0
+
+    head_count: SmallCount | Annotated[list[SmallCount], msgspec.Meta(min_length=1)] = field(
+        name="attention.head_count"
+    )
+    head_count_kv: SmallCount | list[SmallCount] | None = field(name="attention.head_count_kv", default=None)
+    key_length: Count | None = field(name="attention.key_length", default=None)
+    key_length_swa: Count | None = field(name="attention.key_length_swa", default=None)
+    rms_epsilon: Positive | None = field(name="attention.layer_norm_rms_epsilon", default=None)
+    layer_norm_epsilon: Positive | None = field(name="attention.layer_norm_epsilon", default=None)
+    causal: bool = field(name="attention.causal", default=True)
+    sliding_window: Window | None = field(name="attention.sliding_window", default=None)
+    sliding_pattern: Count | list[bool] | None = field(name="attention.sliding_window_pattern", default=None)
+    shared_kv_layers: Window = field(name="attention.shared_kv_layers", default=0)
+    recurrent_layers: list[bool] | None = field(name="attention.recurrent_layers", default=None)
+    temperature_scale: float = field(name="attention.temperature_scale", default=0.0)
+
+    rotary_dim: Count | None = field(name="rope.dimension_count", default=None)
+    rotary_dim_swa: Count | None = field(name="rope.dimension_count_swa", default=None)
+    rope_sections: list[int] = field(name="rope.dimension_sections", default=[])
+    freq_base: Positive | None = field(name="rope.freq_base", default=None)
+    freq_base_swa: Positive = field(name="rope.freq_base_swa", default=1e4)
+    scale_linear: float = field(name="rope.scale_linear", default=0.0)  # the old name of the factor
+    scaling: Literal["none", "linear", "yarn", "longrope"] = field(name="rope.scaling.type", default="linear")
+    factor: float = field(name="rope.scaling.factor", default=0.0)
+    original_context: Count | None = field(name="rope.scaling.original_context_length", default=None)
+    attn_factor: Positive = field(name="rope.scaling.attn_factor", default=1.0)
+    yarn_attn_factor: Positive | None = field(name="rope.scaling.yarn_attn_factor", default=None)
+    yarn_beta_fast: Positive | None = field(name="rope.scaling.yarn_beta_fast", default=None)
+    yarn_beta_slow: Positive | None = field(name="rope.scaling.yarn_beta_slow", default=None)
+    yarn_log_multiplier: float = field(name="rope.scaling.yarn_log_multiplier", default=0.0)
+    yarn_truncate: bool | None = field(name="rope.scaling.yarn_truncate", default=None)
+
+    conv_kernel: Window = field(name="ssm.conv_kernel", default=0)
+    state_size: Window = field(name="ssm.state_size", default=0)
+    group_count: Window = field(name="ssm.group_count", default=0)
+    time_step_rank: Count = field(name="ssm.time_step_rank", default=1)
+    inner_size: Window = field(name="ssm.inner_size", default=0)
+
+    @property
+    def num_layers(self) -> int:
+        return self.block_count - self.nextn_predict_layers
+
+    @property
+    def num_heads(self) -> int:
+        """The first layer's, if the layers differ."""
+        return self.head_count[0] if isinstance(self.head_count, list) else self.head_count
+
+    @property
+    def head_dim(self) -> int:
+        return self.key_length or max(1, self.embedding_length // self.num_heads)

@@ -8,7 +8,14 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from backends.kernels.interface import AttentionParams, DeltaNetParams, Experts, ExpertWeights, Norm
+from backends.kernels.interface import (
+    AttentionParams,
+    DeltaNetParams,
+    Experts,
+    ExpertWeights,
+    Mamba2Params,
+    Norm,
+)
 from backends.kernels.offload import OffloadOps, choose_offload_ops
 from backends.layers.attention import Attention, hadamard_matrix
 from backends.layers.decoder import DecoderLayer, MtpHead, Weights
@@ -224,6 +231,8 @@ class WeightLoader:
     def _mixer(self, mixer: mixers.Mixer, loaded: _Loaded) -> Attention | GatedDeltaNet:
         if isinstance(mixer, mixers.Attention):
             return self._attention(mixer, loaded)
+        if isinstance(mixer, mixers.Mamba2):
+            return self._mamba2(mixer, loaded)
         return self._delta_net(mixer, loaded)
 
     def _ffn(self, stated: ffn.FFN, loaded: _Loaded) -> MLP | MoE | ParallelMoE:
@@ -266,6 +275,18 @@ class WeightLoader:
         return GatedDeltaNet(
             loaded.matrices["in_proj"], loaded.matrices["out_proj"], params, delta_net.swapped_heads
         )
+
+    def _mamba2(self, mamba: mixers.Mamba2, loaded: _Loaded) -> GatedDeltaNet:
+        vectors, group_size = loaded.vectors, mamba.num_value_heads // mamba.num_key_heads * mamba.value_dim
+        params = Mamba2Params(
+            conv_weight=vectors["conv_weight"].view(-1, mamba.conv_width),
+            conv_bias=vectors.get("conv_bias"),
+            a_log=vectors["a_log"],
+            dt_bias=vectors["dt_bias"],
+            skip=vectors["skip"],
+            norm=Norm(vectors["output_norm"].view(-1, group_size), self._spec.norm_eps),
+        )
+        return GatedDeltaNet(loaded.matrices["in_proj"], loaded.matrices["out_proj"], params)
 
     def _moe(self, moe: ffn.MoE, loaded: _Loaded) -> MoE | ParallelMoE:
         matrices, biases, norms = loaded.matrices, loaded.biases, loaded.norms

@@ -106,18 +106,14 @@ class Attention(msgspec.Struct, frozen=True, tag=True):
         return Slice(name, (self.head_dim,), (Span(0, self.head_dim),) * heads.size)
 
 
-class GatedDeltaNet(msgspec.Struct, frozen=True, tag=True):
-    """Linear attention: a short causal convolution, and then the gated delta rule on a recurrent state."""
+class LinearAttention(msgspec.Struct, frozen=True, tag=True):
+    """A short causal convolution of queries, keys and values, and then a rule on a recurrent state."""
 
     num_key_heads: int
     num_value_heads: int
     key_dim: int
     value_dim: int
     conv_width: int
-    fused_on_disk: bool = False  # the checkpoint has in_proj_qkvz and in_proj_ba, ordered by key head
-    # A GGUF file orders out_proj's columns by value head and then by key head, and a quantized block may
-    # span several key heads. That many key heads then keep the file's order, and stay in one shard.
-    key_heads_per_block: int = 1
 
     def __post_init__(self) -> None:
         if self.num_value_heads % self.num_key_heads:
@@ -131,6 +127,49 @@ class GatedDeltaNet(msgspec.Struct, frozen=True, tag=True):
 
     @property
     def axes(self) -> tuple[Axis]:
+        return (Axis("linear_heads", self.num_key_heads),)
+
+    def key_heads(self, shard: Shard) -> Span:
+        (axis,) = self.axes
+        return shard.span(axis).times(self.num_key_heads // axis.size)
+
+    def value_heads(self, shard: Shard) -> Span:
+        return self.key_heads(shard).times(self.num_value_heads // self.num_key_heads)
+
+    def cache(self, shard: Shard) -> StateSpec:
+        heads = self.value_heads(shard).size
+        channels = 2 * self.key_heads(shard).size * self.key_dim + heads * self.value_dim
+        return StateSpec((self.conv_width - 1, channels), (heads, self.key_dim, self.value_dim))
+
+    @property
+    def _conv_channels(self) -> int:
+        return 2 * self.num_key_heads * self.key_dim + self.num_value_heads * self.value_dim
+
+    def _recurrent_weights(
+        self, module: str, conv_rows: tuple[Span, ...], hidden_size: int, shard: Shard
+    ) -> Weights:
+        """`conv_rows` are the stored channels of the shard's queries, keys and values."""
+        heads, count = self.value_heads(shard), self.num_value_heads
+        output, conv_shape = (
+            Part.whole(f"{module}.out_proj", hidden_size),
+            (self._conv_channels, 1, self.conv_width),
+        )
+        return {
+            "out_proj": Linear((output,), heads.times(self.value_dim), count * self.value_dim),
+            "conv_weight": Vector((Slice(f"{module}.conv1d.weight", conv_shape, conv_rows),)),
+            "a_log": Vector((Slice(f"{module}.A_log", (count,), (heads,)),)),
+            "dt_bias": Vector((Slice(f"{module}.dt_bias", (count,), (heads,)),)),
+        }
+
+
+class GatedDeltaNet(LinearAttention, frozen=True):
+    fused_on_disk: bool = False  # the checkpoint has in_proj_qkvz and in_proj_ba, ordered by key head
+    # A GGUF file orders out_proj's columns by value head and then by key head, and a quantized block may
+    # span several key heads. That many key heads then keep the file's order, and stay in one shard.
+    key_heads_per_block: int = 1
+
+    @property
+    def axes(self) -> tuple[Axis]:
         return (Axis("linear_heads", self.num_key_heads // self.key_heads_per_block),)
 
     @property
@@ -139,33 +178,13 @@ class GatedDeltaNet(msgspec.Struct, frozen=True, tag=True):
         shape = self.key_heads_per_block, self.num_value_heads // self.num_key_heads, self.value_dim
         return shape if self.key_heads_per_block > 1 else None
 
-    def key_heads(self, shard: Shard) -> Span:
-        return shard.span(*self.axes).times(self.key_heads_per_block)
-
-    def value_heads(self, shard: Shard) -> Span:
-        return self.key_heads(shard).times(self.num_value_heads // self.num_key_heads)
-
-    def cache(self, shard: Shard) -> StateSpec:
-        channels = sum(rows.size for rows in self._conv_rows(shard))
-        state_shape = self.value_heads(shard).size, self.key_dim, self.value_dim
-        return StateSpec((self.conv_width - 1, channels), state_shape)
-
     def weights(self, hidden_size: int, shard: Shard) -> Weights:
-        heads, output = self.value_heads(shard), Part.whole("linear_attn.out_proj", hidden_size)
-        conv_shape = (self._conv_channels, 1, self.conv_width)
         return {
             "in_proj": Linear.of(hidden_size, *self._input_parts(shard)),
-            "out_proj": Linear((output,), heads.times(self.value_dim), self.num_value_heads * self.value_dim),
-            "conv_weight": Vector((Slice("linear_attn.conv1d.weight", conv_shape, self._conv_rows(shard)),)),
-            "a_log": Vector((Slice("linear_attn.A_log", (self.num_value_heads,), (heads,)),)),
-            "dt_bias": Vector((Slice("linear_attn.dt_bias", (self.num_value_heads,), (heads,)),)),
+            **self._recurrent_weights("linear_attn", self._conv_rows(shard), hidden_size, shard),
             # Unlike the family's other norms, this one stores its weight as it is used.
             "output_norm": Vector.whole("linear_attn.norm.weight", self.value_dim),
         }
-
-    @property
-    def _conv_channels(self) -> int:
-        return 2 * self.num_key_heads * self.key_dim + self.num_value_heads * self.value_dim
 
     def _conv_rows(self, shard: Shard) -> tuple[Span, Span, Span]:
         keys, key_size = self.key_heads(shard).times(self.key_dim), self.num_key_heads * self.key_dim
@@ -192,7 +211,30 @@ class GatedDeltaNet(msgspec.Struct, frozen=True, tag=True):
         return [*large, *(part._replace(sensitive=True) for part in small)]
 
 
-Mixer = Attention | GatedDeltaNet
+class Mamba2(LinearAttention, frozen=True):
+    """Groups are the key heads, and the state size is `key_dim`. C is the query, B the key, x the value."""
+
+    conv_bias: bool = True
+
+    def weights(self, hidden_size: int, shard: Shard) -> Weights:
+        """in_proj stores the gates (z), the convolution's channels (x, B, C) and the time steps (dt)."""
+        heads, count, channels = self.value_heads(shard), self.num_value_heads, self._conv_channels
+        inner_size, values = count * self.value_dim, heads.times(self.value_dim)
+        keys = self.key_heads(shard).times(self.key_dim).shifted(inner_size)
+        conv_rows = keys.shifted(self.num_key_heads * self.key_dim), keys, values
+        rows = *(span.shifted(inner_size) for span in conv_rows), values, heads.shifted(inner_size + channels)
+        weights: Weights = {
+            "in_proj": Linear.of(hidden_size, Part("mamba.in_proj", inner_size + channels + count, rows)),
+            **self._recurrent_weights("mamba", conv_rows, hidden_size, shard),
+            "skip": Vector((Slice("mamba.D", (count,), (heads,)),)),
+            "output_norm": Vector((Slice("mamba.norm.weight", (inner_size,), (values,)),)),
+        }
+        if self.conv_bias:
+            weights["conv_bias"] = Vector((Slice("mamba.conv1d.bias", (channels,), conv_rows),))
+        return weights
+
+
+Mixer = Attention | GatedDeltaNet | Mamba2
 
 
 def _deinterleave(module: str, sizes: tuple[int, ...], heads: Span, num_heads: int) -> list[Part]:

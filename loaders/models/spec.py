@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from loaders.models.ffn import FFN, Activation, MoE
 from loaders.models.lora import LoraAdapter
-from loaders.models.mixers import Attention, GatedDeltaNet, Mixer
+from loaders.models.mixers import Attention, LinearAttention, Mixer
 from loaders.models.rope import Rope
 from loaders.models.shard import Axis, Shard, Span
 from loaders.models.vision import Vision
@@ -186,7 +186,7 @@ class ModelSpec(msgspec.Struct, frozen=True, dict=True):
     @cached_property
     def is_recurrent(self) -> bool:
         """Whether a sequence has a state. An MTP head's is the model's last hidden state."""
-        return bool(self.mtp) or any(isinstance(layer.mixer, GatedDeltaNet) for layer in self.layers)
+        return bool(self.mtp) or any(isinstance(layer.mixer, LinearAttention) for layer in self.layers)
 
     @cached_property
     def max_pipeline_stages(self) -> int:

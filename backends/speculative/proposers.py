@@ -1,9 +1,9 @@
 """The sources of draft tokens: n-gram lookup in the sequence, a small draft model, and an MTP head."""
 
 from abc import ABC, abstractmethod
-from array import array
 from collections.abc import Callable
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from backends.protocol.packed_step import NO_SLOT, PackedStep
 from backends.scheduler.block_pool import BlockPool
 from backends.scheduler.scheduler import Scheduler
 from backends.scheduler.sequence import Chunk, Sequence, Step
+from backends.speculative.ngram_index import NgramIndex
 from loaders.planner.plan import BLOCK_TOKENS
 
 Wanted = list[tuple[Chunk, int]]  # scheduled decodes, and how many draft tokens may follow each
@@ -43,29 +44,25 @@ class NgramProposer(Proposer):
 
     def __init__(self, min_match: int) -> None:
         self._match_sizes = (4 * min_match, 2 * min_match, min_match)
+        self._indexes: WeakKeyDictionary[Sequence, NgramIndex] = WeakKeyDictionary()
 
     def can_propose(self, sequence: Sequence) -> bool:
-        return _end_of_last_match(sequence.tokens, self._match_sizes[-1]) is not None
+        return self._end_of_match(sequence) is not None
 
     def propose(self, wanted: Wanted) -> Proposal:
         drafts = {}
         for chunk, count in wanted:
             sequence = chunk.sequence
-            matches = (_end_of_last_match(sequence.tokens, size) for size in self._match_sizes)
-            if start := next(filter(None, matches), None):
+            if start := self._end_of_match(sequence):
                 following = sequence.tokens[start : start + count].tolist()
                 drafts[sequence.id] = (following * count)[:count]  # A match near the end means a loop.
         return Proposal(drafts, bool(drafts))
 
-
-def _end_of_last_match(tokens: "array[int]", size: int) -> int | None:
-    data, width = tokens.tobytes(), tokens.itemsize
-    suffix, stop = data[-size * width :], len(data) - width
-    while (found := data.rfind(suffix, 0, stop)) >= 0:
-        if found % width == 0:
-            return found // width + size
-        stop = found + len(suffix) - 1
-    return None
+    def _end_of_match(self, sequence: Sequence) -> int | None:
+        """Only a sequence with a constraint is ever truncated, and such a one gets no drafts."""
+        if sequence not in self._indexes:
+            self._indexes[sequence] = NgramIndex(self._match_sizes)
+        return self._indexes[sequence].end_of_match(sequence.tokens)
 
 
 class _Round(NamedTuple):

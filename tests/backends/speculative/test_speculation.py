@@ -15,6 +15,7 @@ from transformers import AutoTokenizer
 from backends.protocol.requests import Guidance, Request
 from backends.protocol.sampling_params import SamplingParams
 from backends.scheduler.sequence import Chunk, Sequence
+from backends.speculative.ngram_index import NgramIndex
 from backends.speculative.proposers import NgramProposer
 from tests.support.engine import GREEDY, generate, load
 from tests.support.families import FAMILIES, save_model
@@ -122,6 +123,25 @@ def test_ngrams(tokens, expected):
         == expected
     )
     assert sequence.tokens == array("i", tokens)
+
+
+@pytest.mark.parametrize(("sizes", "vocab_size"), [((8, 4, 2), 3), ((8, 4, 2), 40), ((4, 2, 1), 150_000)])
+def test_the_ngram_index_agrees_with_a_search_as_a_sequence_grows(sizes, vocab_size):
+    generator, index, tokens, outcomes = random.Random(0), NgramIndex(sizes), array("i", [0]), Counter()
+    while len(tokens) < 1500:
+        start = generator.randrange(len(tokens) + 1)
+        tokens += tokens[start : start + generator.randrange(10)]
+        found = index.end_of_match(tokens)
+        matches = [
+            end
+            for size in sizes
+            for end in range(len(tokens) - 1, size - 1, -1)
+            if tokens[end - size : end] == tokens[-size:]
+        ]
+        assert found is None or found in matches
+        outcomes[found == next(iter(matches), None)] += 1
+        tokens.append(generator.randrange(vocab_size))
+    assert outcomes[False] < outcomes[True] / 10  # A collision may hide the best match.
 
 
 def chances_of_three_tokens(oracle, prompt, temperature):

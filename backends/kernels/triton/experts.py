@@ -19,9 +19,10 @@ from backends.kernels.triton.hardware import (
     gemv_warps,
     next_power_of_two,
 )
+from backends.kernels.triton.input_order import is_permuted, permute_inputs
 from backends.kernels.triton.products import Layout, operands
 from backends.quantization.exl3 import Exl3Matrix
-from backends.quantization.packed import Matrix, PackedMatrix, Section, sections
+from backends.quantization.packed import Matrix, sections
 from loaders.models.ffn import Activation, MoE, activated_width, is_gated
 from loaders.models.spec import ModelSpec
 from loaders.planner.matrix_memory import MAX_TILE_ROWS, TILE_COLUMNS
@@ -100,7 +101,7 @@ class ExpertOps:
         all_sections = [section for stack in stacks for _, section in sections(stack)]
         if any(isinstance(section, Exl3Matrix) for section in all_sections):
             tile_sizes = tile_sizes or (16,)  # It has no GEMV.
-        if not (tile_sizes or cache or any(map(_is_permuted, all_sections))):
+        if not (tile_sizes or cache or any(map(is_permuted, all_sections))):
             return routed
         topk_ids = logits.new_empty(len(logits) * router.top_k, dtype=torch.int32)
         topk_weights = torch.empty_like(topk_ids, dtype=torch.float32)
@@ -139,7 +140,8 @@ class ExpertOps:
                     PairTiles(routed.sorted_pairs, routed.tiles), activation if stage == "up" else None,
                 )  # fmt: skip
                 continue
-            permuted, (tensors, layout) = _permute_inputs(inputs, section, routed), operands(section)
+            permuted = permute_inputs(inputs, section, routed.topk_ids, routed.held, routed.slots)
+            tensors, layout = operands(section)
             biases = (None, 0) if bias is None else (bias[:, rows], bias.stride(0))
             arguments = permuted, tensors, tuple(tensor.stride(0) for tensor in tensors), *biases, output
             constants = width, stage, activation, layout, len(output) // len(permuted)
@@ -205,20 +207,3 @@ def _tile_sizes(tokens: int, top_k: int, num_experts: int, dense: bool) -> tuple
     return next(
         ((size,) for size in (16, 32, 64) if 3 * pairs <= 2 * size * num_experts), (32, MAX_TILE_ROWS)
     )
-
-
-def _is_permuted(section: Section) -> bool:
-    return isinstance(section, PackedMatrix) and bool(section.packing.orders)
-
-
-def _permute_inputs(inputs: Tensor, section: Section, routed: Routing) -> Tensor:
-    if not _is_permuted(section):
-        return inputs
-    assert isinstance(section, PackedMatrix) and routed.topk_ids is not None
-    orders, width = section.orders, section.packing.width
-    output = inputs.new_empty(len(routed.topk_ids), width)
-    routing.permute_columns[(len(output), math.ceil(width / _BLOCK))](
-        inputs, orders, routed.topk_ids, output, orders.stride(0), *routed.held,
-        len(output) // len(inputs), inputs.shape[1], width, _BLOCK, routed.slots,
-    )  # fmt: skip
-    return output

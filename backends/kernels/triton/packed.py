@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from backends.kernels.linear import dequantize_and_matmul
-from backends.kernels.triton import matmul, routing, skinny
+from backends.kernels.triton import matmul, skinny
 from backends.kernels.triton.dense import DenseLinearOps
 from backends.kernels.triton.hardware import LARGE_SHARED_MEMORY_BYTES, gemv_warps, next_power_of_two
+from backends.kernels.triton.input_order import permute_inputs
 from backends.kernels.triton.products import operands
 from backends.quantization.packed import PackedMatrix
 from loaders.models.ffn import Activation
@@ -59,7 +60,7 @@ class PackedLinearOps:
         return self._tiles(num_tokens, gate_up, itemsize=2).splits == 1
 
     def gated(self, inputs: Tensor, gate_up: PackedMatrix, activation: Activation) -> Tensor:
-        inputs = _permute_inputs(inputs.contiguous(), gate_up)
+        inputs = permute_inputs(inputs.contiguous(), gate_up)
         output = inputs.new_empty(len(inputs), gate_up.shape[0] // 2)
         if _is_skinny(inputs, gate_up):
             self._skinny(inputs, gate_up, None, output, activation)
@@ -71,7 +72,7 @@ class PackedLinearOps:
 
     def linear_into(self, inputs: Tensor, matrix: PackedMatrix, bias: Tensor | None, output: Tensor) -> None:
         """`matrix` is one section. `output` may be some columns of a wider tensor."""
-        inputs = _permute_inputs(inputs, matrix)
+        inputs = permute_inputs(inputs, matrix)
         if _is_skinny(inputs, matrix):
             self._skinny(inputs, matrix, bias, output, None)
         elif len(inputs) == 1:
@@ -173,17 +174,6 @@ def _is_skinny(inputs: Tensor, matrix: PackedMatrix) -> bool:
     num_tokens, columns = inputs.shape
     has_pairs = inputs.element_size() == 2 and columns % 2 == 0
     return 1 < num_tokens <= skinny.MMA_TOKENS and has_pairs and not matrix.packing.is_fp4
-
-
-def _permute_inputs(inputs: Tensor, matrix: PackedMatrix) -> Tensor:
-    if not matrix.packing.orders:
-        return inputs
-    width = matrix.packing.width
-    output = inputs.new_empty(len(inputs), width)
-    routing.permute_columns[(len(output), math.ceil(width / _BLOCK))](
-        inputs, matrix.orders, None, output, 0, 0, 1, 1, inputs.shape[1], width, _BLOCK
-    )
-    return output
 
 
 def _gated_chunk_rows(gate_up: PackedMatrix) -> int:

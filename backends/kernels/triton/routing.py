@@ -1,4 +1,4 @@
-"""The kernels before the experts' products: choosing experts, sorting by expert, and permuting inputs.
+"""The kernels before the experts' products: choosing experts, and sorting by expert.
 
 A pair is a token with one of its experts, numbered by its index in the flat `topk_ids`. Any logits give valid
 and distinct experts, which makes the padding tokens of a CUDA graph safe.
@@ -66,27 +66,6 @@ def stack_index(expert, slots):
     """Returns where the stacks have one of the shard's experts. With offloading, that is its cache slot."""
     # The load bypasses L1, because on Hopper a kernel may make it before its `pdl_wait`.
     return expert if slots is None else tl.load(slots + expert, cache_modifier=".cg")
-
-
-@triton.jit(
-    do_not_specialize=["first_expert", "num_held", "fan_out", "columns"],
-    do_not_specialize_on_alignment=["slots"],
-)
-def permute_columns(
-    inputs, orders, topk_ids, output, orders_stride, first_expert, num_held, fan_out, columns, width,
-    BLOCK: tl.constexpr, slots=None,
-):  # fmt: skip
-    """Puts input columns in the matrix's packed order. With `topk_ids`, each pair uses its expert's order."""
-    output_id = tl.program_id(0).to(tl.int64)
-    offsets = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    if topk_ids is not None:
-        expert = local_expert(tl.load(topk_ids + output_id), first_expert, num_held)
-        if expert == num_held:
-            return
-        orders += stack_index(expert, slots).to(tl.int64) * orders_stride
-    sources = tl.load(orders + offsets, offsets < width, -1)
-    values = tl.load(inputs + output_id // fan_out * columns + sources, sources >= 0, 0.0)
-    tl.store(output + output_id * width + offsets, values, offsets < width)
 
 
 @triton.jit

@@ -108,7 +108,7 @@ def test_a_damaged_header_loads_or_is_refused_but_never_crashes(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"metadata": {"general.architecture": "mamba"}}, "architecture 'mamba'.*it runs: command-r"),
+        ({"metadata": {"general.architecture": "mamba"}}, "architecture 'mamba'.*it runs: .*command-r"),
         ({"metadata": {"general.architecture": "clip"}}, "is an image encoder"),
         ({"metadata": {"general.architecture": "gptoss"}}, "Ollama's own converter"),
         ({"metadata": {"llama.rope.local.freq_base": 1e4}}, "Ollama's own converter"),

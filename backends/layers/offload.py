@@ -222,8 +222,8 @@ class HostTable:
         """Returns a table of these rows, on the device."""
 
         def gather(source: Tensor) -> Tensor:
-            target = row_ids.new_empty((len(row_ids), source.shape[1]), dtype=source.dtype)
-            self.ops.copy_rows(source, row_ids, target)
-            return target
+            target = row_ids.new_empty((len(row_ids), source[0].nbytes), dtype=torch.uint8)
+            self.ops.copy_rows(source.view(torch.uint8), row_ids, target)  # Before Ada, Triton has no FP8.
+            return target.view(source.dtype)
 
         return _map_stacks(self.table, gather)

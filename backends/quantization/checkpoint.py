@@ -1,6 +1,7 @@
 """Reads slices of a checkpoint's tensors, and unpacks every quantization format to one common form."""
 
 import mmap
+from collections.abc import Iterator
 from dataclasses import dataclass
 from math import ceil
 from pathlib import Path
@@ -121,8 +122,17 @@ def read_tensor(info: TensorInfo, device: torch.device) -> Tensor:
     return _map_tensor(info).to(device, copy=True).contiguous()
 
 
+def _row_pieces(tensor: StoredTensor, rows: Span) -> Iterator[TensorInfo]:
+    for piece in tensor.pieces:
+        if (start := max(rows.start, 0)) < (stop := min(rows.stop, piece.shape[0])):
+            yield piece.sliced(0, start, stop)
+        rows = rows.shifted(-piece.shape[0])
+
+
 def read_values(tensor: StoredTensor, rows: Span, columns: Span, device: torch.device) -> Tensor:
     """Reads a range of `tensor.values` in the model's order. `columns` counts its stored elements."""
+    if tensor.pieces:
+        return torch.cat([read_tensor(_slice(own, 1, columns), device) for own in _row_pieces(tensor, rows)])
     info = tensor.values if tensor.column_order else _slice(tensor.values, 1, columns)
     if tensor.row_order:
         values = _reorder(_map_tensor(info), 0, tensor.row_order, rows).to(device)

@@ -1,6 +1,6 @@
 """Streams weights from the checkpoint into their final device memory, a chunk of rows at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, pairwise
@@ -89,7 +89,7 @@ class MatrixLoader:
         for matrix, expert in zip(matrices, _held_experts(linear), strict=True):
             filled = 0
             for part in linear.parts:
-                for rows in _chunks(part, _CHUNK_ELEMENTS // columns.size):
+                for rows in part.chunks(_CHUNK_ELEMENTS // columns.size):
                     chunk = self.reader.read_slice(_weight_name(prefix, part, expert), rows, columns)
                     assert isinstance(chunk, Tensor)
                     matrix[filled : filled + rows.size].copy_(chunk)
@@ -112,7 +112,7 @@ class MatrixLoader:
         for position, expert in enumerate(_held_experts(linear)):
             filled = 0
             for part in linear.parts:
-                for rows in _chunks(part, _PACKED_CHUNK_ELEMENTS // linear.stored_columns):
+                for rows in part.chunks(_PACKED_CHUNK_ELEMENTS // linear.stored_columns):
                     fields = self.reader.read_fields(_weight_name(prefix, part, expert), rows, linear.columns)
                     matrices[position].part(Span(filled, filled + rows.size)).fill(fields)
                     filled += rows.size
@@ -149,7 +149,7 @@ class MatrixLoader:
                 if weight_format.stored_as == "floats":
                     read = Quantizer(self.reader, name, columns, packing).quantize_rows
                 filled, order = starts[index], min(index, packing.orders - 1)
-                for rows in _chunks(part, _PACKED_CHUNK_ELEMENTS // stored_columns):
+                for rows in part.chunks(_PACKED_CHUNK_ELEMENTS // stored_columns):
                     codes = read(rows)
                     if packing.orders and filled == starts[index]:
                         matrix.orders[order], matrix.plane_groups[order] = _sort_columns_by_group(
@@ -188,12 +188,6 @@ def _held_experts(linear: Linear) -> range:
 
 def _weight_name(prefix: str, part: Part, expert: int) -> str:
     return f"{module_name(prefix, part.module, expert)}.weight"
-
-
-def _chunks(part: Part, max_rows: int) -> Iterator[Span]:
-    for rows in part.rows:
-        for start in range(rows.start, rows.stop, max(1, max_rows)):
-            yield Span(start, min(start + max(1, max_rows), rows.stop))
 
 
 def _sort_columns_by_group(name: str, chunk: QuantizedWeight, packing: Packing) -> tuple[Tensor, Tensor]:

@@ -111,6 +111,8 @@ def equalize_layer(reader: CheckpointReader, spec: ModelSpec, layer: int) -> Equ
 
     def fold_into_norm(norm: str, reference: Part, parts: tuple[Part, ...]) -> None:
         """`parts` must be all that read the norm's output."""
+        if layer_spec.lanes:  # Their gates read it too.
+            return
         equalized.norm_divisors[norm] = factors = _column_factors(reader, name_of(reference), reference.rows)
         equalized.column_factors.update((name_of(part), factors) for part in parts)
 

@@ -9,6 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from loaders.checkpoint.finder import index_weights
+from loaders.checkpoint.ngram_table import with_stored_tables
 from loaders.checkpoint.quantized import stored_format
 from loaders.checkpoint.tensor_index import VALUES_NAMES, TensorIndex
 from loaders.checkpoint.weight_files import read_floats, refuse_unsupported_folder
@@ -45,7 +46,7 @@ def read_model_spec(folder: Path, with_mtp: bool = False) -> ModelSpec:
     except ModelFolderError:
         # A plan needs no weights, and a load reports what is wrong with them.
         return with_formats(spec, partial(config.declared_format, spec)) if config else spec
-    spec = _with_stored_head(index, spec, content.get("architectures"))
+    spec = with_stored_tables(index, _with_stored_head(index, spec, content.get("architectures")))
     if spec.mtp and not (index.errors or _find_values(index, f"{MTP}fc")):
         spec = replace(spec, mtp=None)  # transformers drops the head, so most fine-tunes lack it.
     return with_formats(spec, partial(stored_format, index, config)) if config else spec

@@ -6,6 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from loaders.checkpoint.exl3 import without_padding
+from loaders.checkpoint.ngram_table import check_hash_constants, find_table
 from loaders.checkpoint.quantized import find_quantized, find_quantized_as_any, read_folder_quantization
 from loaders.checkpoint.tensor_index import SCALES_NAMES, VALUES_NAMES, TensorIndex, check_tensor
 from loaders.checkpoint.weight_files import (
@@ -43,7 +44,9 @@ def find_checkpoint(folder: Path, spec: ModelSpec) -> Checkpoint:
     for name, expected in needed.items():
         module, _, kind = name.rpartition(".")
         stored = index.stored_module(module, kind)
-        if expected.linear:
+        if expected.linear and expected.linear.on_host:
+            checkpoint[name] = find_table(index, stored, expected.shape, expected.linear.fp8_rows)
+        elif expected.linear:
             checkpoint[name] = _find_matrix(index, config, stored, expected)
         else:
             checkpoint[name] = _find_floats(index, config, f"{stored}.{kind}", expected.shape)
@@ -54,6 +57,7 @@ def find_checkpoint(folder: Path, spec: ModelSpec) -> Checkpoint:
                 f"{bias.path}: {bias.name} is not zero, but the model in config.json has no such bias. "
                 "Check its model_type and attention_bias."
             )
+    check_hash_constants(index)
     for name, tensor in index.tensors.items():
         if tensor.name not in index.fetched and _would_change_a_layer(spec, name):
             raise ModelFolderError(

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from math import prod
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, Literal
 
 import msgspec
 import numpy as np
@@ -84,16 +84,20 @@ def _list_safetensors(path: Path, file: BinaryIO, version: FileVersion) -> dict[
 
 
 def read_floats(tensor: TensorInfo) -> NDArray[np.float32]:
+    if tensor.dtype == "BF16":  # numpy has no bfloat16, which is the upper half of a float32
+        return (read_array(tensor, "u").astype(np.uint32) << 16).view(np.float32)
+    return read_array(tensor, "f").astype(np.float32)
+
+
+def read_array(tensor: TensorInfo, kind: Literal["f", "i", "u"]) -> NDArray[Any]:
+    """Reads the elements as this kind of numpy's, whatever their dtype."""
     with open_model_file(Path(tensor.path), "Load it again.") as file:
         file.seek(tensor.offset_bytes)
         content = file.read(tensor.extent_bytes)
     if len(content) < tensor.extent_bytes:
         raise ModelFolderError(f"{tensor.path} is being written. Load it again once it is complete.")
     strides = [tensor.element_bytes * stride for stride in tensor.strides]
-    if tensor.dtype == "BF16":  # numpy has no bfloat16, which is the upper half of a float32
-        halves = np.ndarray(tensor.shape, "<u2", content, strides=strides)
-        return (halves.astype(np.uint32) << 16).view(np.float32)
-    return np.ndarray(tensor.shape, f"<f{tensor.element_bytes}", content, strides=strides).astype(np.float32)
+    return np.ndarray(tensor.shape, f"<{kind}{tensor.element_bytes}", content, strides=strides)
 
 
 def refuse_unsupported_folder(folder: Path) -> None:

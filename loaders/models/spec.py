@@ -11,6 +11,8 @@ from msgspec.structs import replace
 from loaders.models.ffn import FFN, Activation, MoE
 from loaders.models.lora import LoraAdapter
 from loaders.models.mixers import Attention, LinearAttention, Mixer
+from loaders.models.ngram_embedding import NgramEmbedding, ngram_table_role
+from loaders.models.residual_lanes import ResidualLanes
 from loaders.models.rope import Rope
 from loaders.models.shard import Axis, Shard, Span
 from loaders.models.vision import Vision
@@ -94,6 +96,8 @@ class LayerSpec(msgspec.Struct, frozen=True, cache_hash=True):
     norm_layout: NormLayout = "sequential"
     per_layer_embedding: PerLayerEmbedding | None = None
     output_scalar: bool = False  # a stored number multiplies the residual stream after the layer
+    lanes: ResidualLanes | None = None  # Their gates take the place of the norms. All layers have the same.
+    ngram: NgramEmbedding | None = None  # It adds to the lanes before the mixer.
     formats: Formats = ()
 
     @property
@@ -101,11 +105,9 @@ class LayerSpec(msgspec.Struct, frozen=True, cache_hash=True):
         return tuple(filter(None, (self.mixer, self.ffn)))
 
     def weights(self, hidden_size: int, shard: Shard) -> Weights:
-        weights: Weights = {
-            role: Vector.norm(module, hidden_size)
-            for role, module in _NORM_MODULES[self.norm_layout].items()
-            if (self.ffn if role.endswith("_ffn_norm") else self.mixer)
-        }
+        weights = self.lanes.layer_weights(hidden_size) if self.lanes else self._norm_weights(hidden_size)
+        if self.ngram:
+            weights |= self.ngram.weights(hidden_size)
         for sublayer in self.sublayers:
             weights |= sublayer.weights(hidden_size, shard)
         if self.per_layer_embedding:
@@ -113,6 +115,19 @@ class LayerSpec(msgspec.Struct, frozen=True, cache_hash=True):
         if self.output_scalar:
             weights["output_scalar"] = Vector.whole("layer_scalar", 1)
         return weights
+
+    def final_norm_weights(self, prefix: str, hidden_size: int) -> Weights:
+        """The norm that reads the residual stream if this is the last layer."""
+        if self.lanes:
+            return self.lanes.final_weights(prefix, hidden_size)
+        return {"norm": Vector.norm(f"{prefix}norm", hidden_size)}
+
+    def _norm_weights(self, hidden_size: int) -> Weights:
+        return {
+            role: Vector.norm(module, hidden_size)
+            for role, module in _NORM_MODULES[self.norm_layout].items()
+            if (self.ffn if role.endswith("_ffn_norm") else self.mixer)
+        }
 
 
 class ModelSpec(msgspec.Struct, frozen=True, dict=True):
@@ -145,6 +160,12 @@ class ModelSpec(msgspec.Struct, frozen=True, dict=True):
     @property
     def num_layers(self) -> int:
         return len(self.layers)
+
+    @property
+    def residual_size(self) -> int:
+        """The width of the residual stream, which is what one pipeline stage sends to the next."""
+        lanes = self.layers[0].lanes
+        return self.hidden_size * (lanes.count if lanes else 1)
 
     @property
     def full_shard(self) -> Shard:
@@ -213,8 +234,11 @@ class ModelSpec(msgspec.Struct, frozen=True, dict=True):
             weights["per_layer_table"] = Linear((rows,), own, width, is_table=True)
             weights["per_layer_model_proj"] = Linear.of(hidden, projection, stays_packed=False)
             weights["per_layer_model_norm"] = Vector.norm("model.per_layer_projection_norm", per_layer.size)
+        for index in range(layers.start, layers.stop):
+            if ngram := self.layers[index].ngram:
+                weights[ngram_table_role(index)] = ngram.table(index, shard.vocab, self.vocab_size)
         if is_last:
-            weights["norm"] = Vector.norm("model.norm", hidden)
+            weights |= self.layers[-1].final_norm_weights("model.", hidden)
             if not self.tie_word_embeddings:
                 head = Part(LM_HEAD, self.vocab_size, (shard.vocab,), sensitive=True)
                 weights["lm_head"] = Linear.of(hidden, head)

@@ -101,13 +101,14 @@ class StoredTensor(msgspec.Struct, frozen=True, array_like=True, gc=False):
     scales: TensorInfo | None = None  # [blocks of rows, groups]
     zeros: TensorInfo | None = None
     g_idx: TensorInfo | None = None
-    global_scale: TensorInfo | None = None  # NVFP4's one scale for the whole matrix
+    global_scale: TensorInfo | None = None  # NVFP4's or an FP8 table's one scale for the whole matrix
     dequantized: bool = False  # quantized on disk, but converted to floats at load
     # If the file has another order, these views, flattened and joined, give the indices into `values`.
     row_order: tuple[IndexView, ...] = ()
     column_order: tuple[IndexView, ...] = ()
     negated_exp: bool = False  # The file holds -exp(x) for each value x.
     input_scales: TensorInfo | None = None  # EXL3's [columns]. Its `scales` are [rows].
+    pieces: tuple[TensorInfo, ...] = ()  # An n-gram table's rows are in these. `values` is the first.
 
 
 Checkpoint = dict[str, StoredTensor]  # keyed by the names from `model_tensors`

@@ -4,6 +4,7 @@ The checkpoint check, the loader, LoRA, the planner and the bottleneck verdict a
 Names are relative to the layer.
 """
 
+from collections.abc import Iterator
 from math import prod
 from typing import NamedTuple
 
@@ -28,6 +29,11 @@ class Part(NamedTuple):
     def num_rows(self) -> int:
         return sum(span.size for span in self.rows)
 
+    def chunks(self, max_rows: int) -> Iterator[Span]:
+        for rows in self.rows:
+            for start in range(rows.start, rows.stop, max(1, max_rows)):
+                yield Span(start, min(start + max(1, max_rows), rows.stop))
+
 
 class Routing(NamedTuple):
     held: Span  # the shard's experts
@@ -45,6 +51,8 @@ class Linear(NamedTuple):
     routing: Routing | None = None  # set if there is one such matrix for each expert
     stays_packed: bool = True  # If not, a matrix that is stored quantized is converted to floats at load.
     is_table: bool = False  # Tokens look up its rows, which only GGUF's formats allow while it is packed.
+    on_host: bool = False  # a table that is too large for any device, and so is always in host memory
+    fp8_rows: bool = False  # such a table is stored and held as FP8, with one scale
 
     @classmethod
     def of(cls, columns: int, *parts: Part, bias: bool = False, stays_packed: bool = True) -> "Linear":
@@ -94,6 +102,10 @@ class Vector(NamedTuple):
 
 # A weight's key is its role, which is the name that the forward pass and LoRA know it by.
 Weights = dict[str, Linear | Vector]
+
+
+def host_tables(weights: Weights) -> dict[str, Linear]:
+    return {role: own for role, own in weights.items() if isinstance(own, Linear) and own.on_host}
 
 
 def with_prefix(weights: Weights, role_prefix: str, name_prefix: str) -> Weights:

@@ -95,10 +95,12 @@ def moe_layers(spec: ModelSpec) -> tuple[int, ...]:
 
 
 def lookup_tables(spec: ModelSpec, shard: Shard) -> list[str]:
-    """The roles of the tables that a step only looks up. A tied embedding is also the LM head."""
+    """The roles of the device's tables that a step only looks up. A tied embedding is also the LM head."""
     is_lm_head = spec.tie_word_embeddings and shard.layers.stop == spec.num_layers
     return [
         role
         for role, weight in spec.outer_weights(shard).items()
-        if isinstance(weight, Linear) and weight.is_table and not (is_lm_head and role == "embed_tokens")
+        if isinstance(weight, Linear)
+        and weight.is_table
+        and not (weight.on_host or (is_lm_head and role == "embed_tokens"))
     ]

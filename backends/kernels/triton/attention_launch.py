@@ -96,7 +96,7 @@ class PagedAttention:
             num_warps=tiles.warps, num_stages=tiles.stages, launch_pdl=self.hopper,
         )  # fmt: skip
         tile_splits = planner.max_splits if is_small_batch else _FEW_SPLITS
-        self._merge(partials, lse, members, output, range(num_decodes), 0, tile_splits)
+        self.merge(partials, lse, members, output, range(num_decodes), 0, tile_splits)
 
     def _prefill(
         self, queries: Tensor, cache: KVCache, batch: Batch, params: AttentionParams, output: Tensor
@@ -139,14 +139,14 @@ class PagedAttention:
                 launch_pdl=self.hopper,
             )  # fmt: skip
         if num_splits > 1:
-            self._merge(partials, lse, None, output, tokens, num_splits, _FEW_SPLITS)
+            self.merge(partials, lse, None, output, tokens, num_splits, _FEW_SPLITS)
 
     def _supports_tma(self, queries: Tensor, cache: KVCache) -> bool:
         fits = cache.format == "FP16" and queries.element_size() == 2 and queries.shape[2] in TMA_TILES
         # Later generations have TMA too, but not Hopper's warpgroup products.
         return fits and self.hopper and triton.runtime.driver.active.get_current_target().arch == 90
 
-    def _merge(
+    def merge(
         self,
         partials: Tensor,
         lse: Tensor,

@@ -118,8 +118,13 @@ class TritonOffloadOps:
         target_ids: Tensor | None = None,
         count: Tensor | None = None,
     ) -> None:
-        copy_rows[(_COPY_PROGRAMS,)](
+        # Short rows take more and smaller programs, which have as many bytes in flight.
+        block_bytes = min(_COPY_BLOCK_BYTES, next_power_of_two(source[0].nbytes))
+        programs = min(
+            _COPY_PROGRAMS * _COPY_BLOCK_BYTES // block_bytes, max(_COPY_PROGRAMS, len(source_ids))
+        )
+        copy_rows[(programs,)](
             source, source_ids, target, target_ids, count, source.stride(0), target.stride(0),
-            len(source_ids), source.shape[1], _COPY_BLOCK_BYTES // source.element_size(),
-            num_warps=_COPY_WARPS, num_stages=1,
+            len(source_ids), source.shape[1], block_bytes // source.element_size(),
+            num_warps=max(1, _COPY_WARPS * block_bytes // _COPY_BLOCK_BYTES), num_stages=1,
         )  # fmt: skip

@@ -1,0 +1,45 @@
+"""Qwen4's gated residual, a kind of hyper-connection: the residual stream has several lanes.
+
+Each lane begins as the token's embedding. A sublayer reads a gated mean of the normalized lanes, in place of
+a norm, and its output is added to every lane with a weight of that lane's own.
+"""
+
+from math import lcm
+
+import msgspec
+
+from loaders.models.shard import Span
+from loaders.models.weights import Linear, Part, Vector, Weights
+
+_ROW_ALIGNMENT = 8  # The fast matrix products need outputs that are a multiple of 16 bytes wide.
+
+
+class ResidualLanes(msgspec.Struct, frozen=True):
+    """Every shard of a stage holds all lanes and their weights, so they add no all-reduce."""
+
+    count: int
+    rank: int  # of the two matrices that compute the gates
+
+    def layer_weights(self, hidden_size: int) -> Weights:
+        mixer = self._weights("pre_mixer_norm", "attn_hyper_connection", hidden_size, injects=True)
+        return mixer | self._weights("pre_ffn_norm", "mlp_hyper_connection", hidden_size, injects=True)
+
+    def final_weights(self, prefix: str, hidden_size: int) -> Weights:
+        return self._weights("norm", f"{prefix}hyper_connection_mixer", hidden_size, injects=False)
+
+    def scratch_width(self, hidden_size: int) -> int:
+        """The activations of a token: the lanes, their normalized copy, and the tokens that need logits."""
+        return 5 * self.count * hidden_size // 2 + 2 * self.rank
+
+    def _weights(self, role: str, module: str, hidden_size: int, injects: bool) -> Weights:
+        """The rows that weigh the output follow those of the first matrix, and repeat as padding."""
+        width, parts = self.count * hidden_size, [Part.whole(f"{module}.input_mix_weight_down", self.rank)]
+        if injects:
+            copies = lcm(self.count, _ROW_ALIGNMENT) // self.count
+            parts.append(Part(f"{module}.block_inject_weight", self.count, (Span(0, self.count),) * copies))
+        up = Part.whole(f"{module}.input_mix_weight_up", width)
+        return {
+            role: Vector.norm(f"{module}.hc_norm", width),
+            f"{role}_down": Linear.of(width, *parts, stays_packed=False),
+            f"{role}_up": Linear.of(self.rank, up, stays_packed=False),
+        }

@@ -6,9 +6,18 @@ from bisect import bisect_left
 from collections.abc import Sequence
 
 import numpy
+from msgspec.structs import replace
 
 from backends.engine.decode_groups import group_decodes
-from backends.protocol.packed_step import NO_SLOT, PackedStep, StepInputs, input_slices, pack_inputs
+from backends.protocol.packed_step import (
+    NO_SLOT,
+    ImageToken,
+    PackedStep,
+    StepImages,
+    StepInputs,
+    input_slices,
+    pack_inputs,
+)
 from backends.scheduler.sequence import Chunk, Step
 from loaders.planner.plan import BLOCK_TOKENS, EngineLimits, blocks_for
 
@@ -36,7 +45,7 @@ def pack_step(step: Step, graph_sizes: Sequence[int]) -> PackedStep:
         snapshots += [(offset + position, slot) for position, slot in chunk.snapshots]
         _add_prefill(inputs, chunk)
     starts, logits_indices, scored_indices = [], [], list[int]()
-    wants_hidden, end = False, 0
+    wants_hidden, end, has_images = False, 0, False
     for chunk in step.chunks:
         sequence, offset = chunk.sequence, end
         starts.append(offset)
@@ -45,6 +54,9 @@ def pack_step(step: Step, graph_sizes: Sequence[int]) -> PackedStep:
             _fill(inputs.rope_lengths, offset, end - offset, sequence.rope_length)
         if sequence.lora_id:
             _fill(inputs.lora_ids, offset, end - offset, sequence.lora_id)
+        if sequence.images:
+            inputs.positions[offset:end] = array("i", sequence.images.rope_positions(chunk.start, chunk.stop))
+            has_images |= bool(chunk.images)
         if chunk.samples:
             logits_indices.append(end - 1)
         if chunk.scored and sequence.request.pooling:
@@ -65,7 +77,8 @@ def pack_step(step: Step, graph_sizes: Sequence[int]) -> PackedStep:
         for _ in range(num_decodes - step.num_decodes):
             _append_dummy_sequence(inputs, num_tokens=1, seq_len=0)
     inputs.query_start_loc.append(len(inputs.token_ids))
-    return pack_inputs(inputs, num_decodes, wants_hidden, tuple(sorted(snapshots)))
+    packed = pack_inputs(inputs, num_decodes, wants_hidden, tuple(sorted(snapshots)))
+    return replace(packed, images=_pack_images(step.chunks, starts)) if has_images else packed
 
 
 def dummy_batch(num_decodes: int, prefill_tokens: int = 0, seq_len: int = 0) -> PackedStep:
@@ -79,6 +92,23 @@ def dummy_batch(num_decodes: int, prefill_tokens: int = 0, seq_len: int = 0) -> 
     inputs.logits_indices.extend(range(len(inputs.token_ids)))
     inputs.block_tables.extend([0] * blocks_for(max(inputs.seq_lens)))
     return pack_inputs(inputs, num_decodes)
+
+
+def with_dummy_images(step: PackedStep, token_bytes: int) -> PackedStep:
+    """Makes each token of a warm-up step an image of its own."""
+    tokens = numpy.zeros((step.num_tokens, len(ImageToken._fields)), numpy.int32)
+    tokens[:, 0] = range(step.num_tokens)
+    return replace(step, images=StepImages(tokens.tobytes(), bytes(step.num_tokens * token_bytes)))
+
+
+def _pack_images(chunks: list[Chunk], starts: list[int]) -> StepImages:
+    tokens = (
+        image.tokens + numpy.array(ImageToken(start - chunk.start, 0, 0, 0), numpy.int32)
+        for chunk, start in zip(chunks, starts, strict=True)
+        for image in chunk.images
+    )
+    embeddings = (image.embeddings for chunk in chunks for image in chunk.images)
+    return StepImages(b"".join(part.tobytes() for part in tokens), b"".join(embeddings))
 
 
 def _add_block_tables(inputs: "StepInputs[array[int]]", chunks: list[Chunk]) -> None:

@@ -92,6 +92,7 @@ class Engine:
         self._copier = copier
         self._last_output: SamplerOutput | None = None
         self._last_collected_s = 0.0
+        self.awaits_images = False  # whether the last `advance` found that only the image encoder has work
         self._counted_until_s: float | None = None  # None after idle time, which belongs to no step
 
     @property
@@ -101,6 +102,7 @@ class Engine:
 
     def advance(self) -> StepReport:
         """Launches as many steps as may be in flight, and then waits for the oldest."""
+        self.awaits_images = False
         if self._in_flight and (newest := self._in_flight[-1]).forward:
             try:
                 self._sample(newest)
@@ -129,6 +131,9 @@ class Engine:
         if self._copier:
             self._copier.wait_for_one()
         wait_for_a_mask(chain(self.scheduler.running.values(), self.scheduler.waiting.values()))
+        running, host = self.scheduler.running.values(), self.scheduler.kv_cache.host
+        if running and not (host and host.busy):
+            self.awaits_images = all(sequence.awaits_image for sequence in running)
         self._counted_until_s = None
         return StepReport([], [], self.scheduler.stats)
 

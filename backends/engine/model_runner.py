@@ -113,7 +113,8 @@ class ModelRunner:
     def forward(self, batch: Batch) -> Tensor:
         """Runs this pipeline stage's layers, and returns the hidden states."""
         size, has_lora = batch.step.num_tokens, batch.step.has_lora and self.model.loras is not None
-        graph = self._graphs.get((size, has_lora)) if batch.step.num_decodes == size else None
+        fits_graph = batch.step.num_decodes == size and not batch.step.images
+        graph = self._graphs.get((size, has_lora)) if fits_graph else None
         hidden = self._new_hidden(size) if graph is None else self._graph_hidden[:size]
         if self._groups.prev_stage:
             self._groups.prev_stage.broadcast(hidden)
@@ -166,7 +167,7 @@ class ModelRunner:
 
     def _run_model(self, batch: Batch, hidden: Tensor) -> None:
         if not self._groups.prev_stage:
-            hidden.copy_(self.model.embed(batch.device.token_ids))
+            hidden.copy_(self.model.embed_inputs(batch))
         self.model.forward(hidden, batch, self._cache)
         if self.draft and isinstance(self.draft.model, MtpModel):
             self.draft.model.fill_cache(self.model.final_norm(hidden), batch, self.draft._cache)

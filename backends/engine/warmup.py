@@ -3,7 +3,7 @@
 import torch
 from msgspec.structs import replace
 
-from backends.engine.batch_builder import dummy_batch
+from backends.engine.batch_builder import dummy_batch, with_dummy_images
 from backends.engine.model_runner import ModelRunner, cuda_graph_sizes
 from backends.errors import WorkerError
 from backends.kernels.sampling import PagedTokens
@@ -12,6 +12,7 @@ from backends.protocol.sampling_params import SamplingParams, worst_case_params
 from backends.sampling.metadata import NO_TOKEN, SampleRow, SamplingMetadata
 from backends.sampling.sampler import Sampler
 from loaders.planner.plan import BLOCK_TOKENS, EngineLimits
+from loaders.planner.vision_memory import embedding_width
 
 _MAX_TOP_LOGPROBS = 20
 
@@ -20,7 +21,7 @@ def profile_run(runner: ModelRunner, limits: EngineLimits, seq_len: int) -> None
     """Runs the step that needs the most memory: a full batch, every sampler, and prompt logprobs."""
     num_decodes = limits.max_batch_size - 1
     prefill_tokens = min(limits.max_step_tokens - num_decodes, limits.max_batch_size * limits.max_seq_len)
-    step = dummy_batch(num_decodes, prefill_tokens, seq_len)
+    step = _with_images(runner, dummy_batch(num_decodes, prefill_tokens, seq_len))
     _run_and_sample(runner, step, worst_case_params(), limits.max_batch_size)
     # Guidance hands the logits processors float32, for which Triton compiles another kernel.
     _run_and_sample(runner, dummy_batch(2), worst_case_params(), 2, guidance_scales=(2.0,))
@@ -43,6 +44,9 @@ def compile_kernels(runner: ModelRunner, limits: EngineLimits) -> None:
             runner.run(replace(step, has_lora=True))
     if max_tokens > 1:  # A short chunk behind a long context is split, and a further kernel merges the parts.
         runner.run(dummy_batch(0, 2, limits.max_seq_len))
+    if model.spec.vision:  # Attention both ways has its own kernels, for short and for long chunks.
+        for step in (dummy_batch(0, 2, limits.max_seq_len), dummy_batch(0, max_tokens)):
+            runner.run(_with_images(runner, step))
     if model.weights.mtp and runner.draft:  # An MTP head's only steps of its own are decodes.
         for size in cuda_graph_sizes(limits.max_verify_tokens):
             runner.draft.run(dummy_batch(size))
@@ -56,6 +60,11 @@ def require_finite_logits(runner: ModelRunner, limits: EngineLimits, whose: str 
                 f"{whose} first forward pass gave logits that are not finite. The weights are damaged, or "
                 "they overflow this dtype: download them again, or set `dtype: bfloat16`"
             )
+
+
+def _with_images(runner: ModelRunner, step: PackedStep) -> PackedStep:
+    token_bytes = embedding_width(runner.model.spec) * runner.model.dtype.itemsize
+    return with_dummy_images(step, token_bytes) if token_bytes else step
 
 
 def _run_and_sample(

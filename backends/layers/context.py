@@ -9,6 +9,7 @@ from backends.distributed.groups import GroupCoordinator
 from backends.kernels.batch import Batch
 from backends.kernels.interface import Kernels, LinearOps, Norm, RopeTable
 from backends.layers.rope import RotaryEmbedding
+from backends.layers.vision import ImageInputs
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +20,7 @@ class ForwardContext:
     batch: Batch
     window_batch: Batch  # what the sliding-window layers see, which differs if they have their own pool
     ropes: Mapping[RotaryEmbedding, RopeTable]
+    images: ImageInputs | None = None
 
     def all_reduce(self, partial_sum: Tensor, norm: Norm | None = None) -> Tensor:
         """Sums the shards' outputs, and then normalizes the sum if `norm` is given."""

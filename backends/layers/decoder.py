@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import repeat
+from itertools import count, repeat
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from backends.layers.lora import LayerLora, LoraStack
 from backends.layers.mlp import MLP, MoE, ParallelMoE
 from backends.layers.offload import ExpertCache
 from backends.layers.residual import ResidualStream
+from backends.layers.vision import ImageInputs, ImageUploader
 from backends.quantization.packed import Matrix
 from loaders.models.shard import Shard
 from loaders.models.spec import ModelSpec
@@ -121,6 +122,10 @@ class Transformer:
         assert self.weights.embed_tokens is not None
         return self.weights.embed_tokens.forward(token_ids, self.ops, self.tp_group)
 
+    def embed_inputs(self, batch: Batch) -> Tensor:
+        embeddings = self.embed(batch.device.token_ids)
+        return images.embed(embeddings) if (images := self._images(batch)) else embeddings
+
     def forward(self, hidden: Tensor, batch: Batch, cache: ShardCache) -> None:
         """Runs this stage's layers on the residual stream `hidden`, [tokens, hidden_size], in place.
 
@@ -132,8 +137,8 @@ class Transformer:
             loras = self.loras.for_tokens(batch.device.lora_ids)
         layer_inputs = self._per_layer_inputs(hidden, context)
         stream, kept = ResidualStream(hidden, self.kernels, self.ops), self._tokens_to_finish(batch)
-        for layer, layer_cache, lora, layer_input in zip(
-            layers, cache.layers, loras, layer_inputs, strict=False
+        for index, layer, layer_cache, lora, layer_input in zip(
+            count(self.shard.layers.start), layers, cache.layers, loras, layer_inputs, strict=False
         ):
             if mixer := layer.mixer:
                 assert layer.pre_mixer_norm and layer_cache
@@ -158,6 +163,10 @@ class Transformer:
                 stream.add(layer.per_layer_gate.forward(stream.total(), layer_input, context, lora))
             if layer.output_scalar is not None:
                 stream.total().mul_(layer.output_scalar)
+            if context.images and index < min(
+                context.images.vision.deepstack_layers, self.spec.num_layers - 1
+            ):
+                context.images.add_deepstack(stream.total(), index)
             self._on_layer()
         total = stream.total()
         if kept is not None:
@@ -185,13 +194,20 @@ class Transformer:
 
     def context(self, batch: Batch, cache: ShardCache) -> ForwardContext:
         inputs, window_batch = batch.device, batch.windowed if cache.has_window_pool else batch
-        ropes = {rotary: rotary.table(inputs.positions, inputs.rope_lengths) for rotary in self._rotaries}
-        return ForwardContext(self.kernels, self.ops, self.tp_group, batch, window_batch, ropes)
+        images = self._images(batch)
+        positions = inputs.positions, inputs.rope_lengths, images.rope_offsets if images else None
+        ropes = {rotary: rotary.table(*positions) for rotary in self._rotaries}
+        return ForwardContext(self.kernels, self.ops, self.tp_group, batch, window_batch, ropes, images)
+
+    def _images(self, batch: Batch) -> ImageInputs | None:
+        if not (batch.step.images and self.spec.vision):
+            return None
+        return batch.derive(ImageUploader(self.spec.vision, self.dtype))
 
     def _per_layer_inputs(self, hidden: Tensor, context: ForwardContext) -> Iterable[Tensor | None]:
         if self.weights.per_layer_inputs is None:
             return repeat(None)
-        embeddings = self.embed(context.batch.device.token_ids) if self.shard.layers.start else hidden
+        embeddings = self.embed_inputs(context.batch) if self.shard.layers.start else hidden
         return self.weights.per_layer_inputs.forward(embeddings, context).unbind(1)
 
     def _tokens_to_finish(self, batch: Batch) -> Tensor | None:

@@ -55,6 +55,8 @@ class PerLayerInputs:
         inputs = context.kernels.add_and_norm(projected.view(-1, size), None, self.norm)
         del projected
         token_ids = context.batch.device.token_ids
+        if context.images:
+            token_ids = context.images.per_layer_token_ids(token_ids)
         inputs += self.embedding.forward(token_ids, context.ops, context.tp_group).view(-1, size)
         return inputs.mul_(2**-0.5).view(num_tokens, -1, size)
 

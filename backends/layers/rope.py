@@ -30,8 +30,11 @@ class RotaryEmbedding:
         mscales = pad(torch.full_like(inv_freq, _attention_factor(rope)), padding, value=1.0).repeat(2)
         self._mscales = mscales.to(device) if _attention_factor(rope) != 1 else None
 
-    def table(self, positions: Tensor, min_lengths: Tensor) -> RopeTable:
-        """Dynamic and longrope scaling depend on the sequence's length, which is at least `min_lengths`."""
+    def table(self, positions: Tensor, min_lengths: Tensor, offsets: Tensor | None = None) -> RopeTable:
+        """Dynamic and longrope scaling depend on the sequence's length, which is at least `min_lengths`.
+
+        M-RoPE adds `offsets`, [tokens, frequencies], to the positions.
+        """
         rope, frequencies, rotary_dim = self._rope, self._inv_freq, self._rotary_dim
         if rope.depends_on_length:
             seq_lens = torch.maximum(min_lengths, positions + 1)
@@ -41,7 +44,10 @@ class RotaryEmbedding:
             else:
                 growth = rope.factor * (ratio.clamp(min=1) - 1) + 1
                 frequencies = frequencies / growth ** (self._exponents * rotary_dim / (rotary_dim - 2))
-        angles = positions[:, None] * frequencies
+        coordinates = positions[:, None]
+        if offsets is not None:
+            coordinates = coordinates + pad(offsets, (0, frequencies.shape[-1] - offsets.shape[1]))
+        angles = coordinates * frequencies
         table = torch.cat([angles.cos(), angles.sin()], dim=1)
         table = table if self._mscales is None else table * self._mscales
         query_scales = None

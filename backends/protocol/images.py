@@ -43,6 +43,8 @@ def locate_images(
     counts = [vision.num_tokens(image.size) for image in images]
     if len(positions) != sum(counts):
         raise ValueError(f"the prompt has {len(positions)} image tokens, but its images need {sum(counts)}")
+    if positions and positions[-1] == len(prompt) - 1:
+        raise ValueError("the prompt ends with an image token, and text must follow an image")
     spans, first = [], 0
     for image, count in zip(images, counts, strict=True):
         spans.append(ImageSpan(positions[first], positions[first + count - 1] + 1, image))

@@ -8,11 +8,14 @@ Every worker also sends a Heartbeat all the time, and WorkerFailed if it cannot 
 """
 
 import enum
+from collections.abc import Callable
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from backends.protocol.counters import ShardTimes
+from backends.protocol.images import Image
 from backends.protocol.packed_step import PackedStep
 from backends.protocol.requests import EngineStats, Output, Request
 from backends.protocol.transport import Transport
@@ -94,13 +97,42 @@ class DraftStep(msgspec.Struct, frozen=True, tag=True):
 class Submit(msgspec.Struct, frozen=True, tag=True):
     requests: list[tuple[int, Request]]  # each with its sequence id
 
+    @classmethod
+    def pack(cls, requests: list[tuple[int, Request]]) -> "Submit":
+        """An image's pixels are sent once, however many sequences have it."""
+        sent: set[bytes] = set()
+
+        def once(image: Image) -> Image:
+            is_first = image.content_hash not in sent
+            sent.add(image.content_hash)
+            return image if is_first else replace(image, pixels=b"")
+
+        return cls(_map_images(requests, once))
+
+    def unpack(self) -> list[tuple[int, Request]]:
+        first: dict[bytes, Image] = {}
+        return _map_images(self.requests, lambda image: first.setdefault(image.content_hash, image))
+
+
+def _map_images(
+    requests: list[tuple[int, Request]], change: Callable[[Image], Image]
+) -> list[tuple[int, Request]]:
+    def changed(request: Request) -> Request:
+        return replace(
+            request, images=tuple(replace(span, image=change(span.image)) for span in request.images)
+        )
+
+    return [
+        (sequence_id, changed(request) if request.images else request) for sequence_id, request in requests
+    ]
+
 
 class Cancel(msgspec.Struct, frozen=True, tag=True):
     sequence_id: int
 
 
 class Wakeup(msgspec.Struct, frozen=True, tag=True):
-    """A worker's own thread sends this to its loop, when it has compiled a request's constraint."""
+    """A worker's own thread sends this to its loop, when it has compiled a constraint or encoded an image."""
 
 
 class LoadEncoder(msgspec.Struct, frozen=True, tag=True):

@@ -18,7 +18,7 @@ class StepInputs(NamedTuple, Generic[T]):
 
     token_ids: T  # per token
     prev_sample_indices: T  # per token: the previous step's sample that supplies its id, or -1
-    positions: T  # per token
+    positions: T  # per token, for RoPE; with M-RoPE they fall behind its place in the sequence
     rope_lengths: T  # per token: a lower bound on its sequence's length, for RoPE that depends on the length
     lora_ids: T  # per token; see lora_ids.py
     slot_mapping: T  # per token: block * BLOCK_TOKENS + offset, or NO_SLOT for padding
@@ -55,6 +55,18 @@ class GroupMember(NamedTuple):
     sequence_after: int
 
 
+class ImageToken(NamedTuple, Generic[T]):
+    token_index: T  # in the step
+    row: T  # in its image
+    column: T
+    following: T  # how many of its image's positions come after it
+
+
+class StepImages(msgspec.Struct, frozen=True):
+    tokens: bytes  # int32: the fields of an `ImageToken` for each
+    embeddings: bytes  # in the model's dtype: for each, its embedding and then its deepstack outputs
+
+
 class PackedStep(msgspec.Struct, frozen=True, tag=True):
     num_tokens: int
     num_seqs: int
@@ -68,6 +80,7 @@ class PackedStep(msgspec.Struct, frozen=True, tag=True):
     # Recurrent states to save inside prefills: the index of the first token after the state, and its slot.
     # They ascend, and none is at a sequence's first token.
     snapshots: tuple[tuple[int, int], ...] = ()
+    images: StepImages | None = None  # Such a step runs without a CUDA graph.
 
 
 @lru_cache

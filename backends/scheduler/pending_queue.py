@@ -90,6 +90,14 @@ class PendingQueue:
         waiting, fits = self._scheduler.waiting.values(), self._scheduler.fits
         return self._abort([sequence.id for sequence in waiting if not fits(sequence.request)], _TOO_LARGE)
 
+    def abort_unencodable(self) -> list[SequenceFailure]:
+        """Fails the sequences for whose images the encoder raised an error."""
+        failures = []
+        for sequence in [each for each in self._scheduler.running.values() if each.images]:
+            if sequence.images and (error := sequence.images.error):
+                failures += self._abort([sequence.id], f"An image could not be encoded: {error!s:.400}")
+        return failures
+
     def abort_all(self, reason: str) -> list[SequenceFailure]:
         return self._abort([*self._scheduler.running, *self._scheduler.waiting, *self._pending], reason)
 

@@ -15,6 +15,7 @@ from backends.protocol.packed_step import NO_SLOT
 from backends.protocol.requests import EngineStats, FinishReason, Request
 from backends.scheduler.block_pool import BlockPool
 from backends.scheduler.fair_queue import FairQueue
+from backends.scheduler.images import EncoderCache, PromptImages
 from backends.scheduler.kv_cache_manager import KVCacheManager
 from backends.scheduler.sequence import Chunk, Sequence, Step, may_roll_back
 from loaders.models.rope import Rope
@@ -33,6 +34,7 @@ class Scheduler:
 
     A prefill that empties the sliding-window pool is cut short, and stalls until blocks are freed. The oldest
     sequence never stalls, because it claims a block for its next token first, and preempts others for that.
+    A prefill also stops at an image that is still being encoded, and leaves the budget to the others.
     """
 
     def __init__(
@@ -44,7 +46,9 @@ class Scheduler:
         rope: Rope | None = None,
         sliding_window: int = 0,
         host_cache: HostCache = NO_HOST_CACHE,
+        encoder_cache: EncoderCache | None = None,
     ) -> None:
+        self._encoder_cache = encoder_cache
         self.limits = limits
         self._queue = FairQueue()
         self.running, self.waiting = self._queue.running, self._queue.waiting
@@ -107,6 +111,9 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         assert self.fits(sequence.request)
+        if sequence.request.images:
+            assert self._encoder_cache
+            sequence.images = PromptImages(sequence.request, self._encoder_cache)
         self._queue.add(sequence)
         self._project(sequence, 1)
 
@@ -116,7 +123,7 @@ class Scheduler:
             self._queue.remove(sequence)
             sequence.finished = True
             self._project(sequence, -1)
-            self.kv_cache.free(sequence)
+            self._free(sequence)
 
     def reset(self, num_blocks: int) -> None:
         """Starts with empty caches, and no steps or transfers in flight. Sequences keep their tokens."""
@@ -244,7 +251,8 @@ class Scheduler:
                 continue
             length = sequence.length
             if length - sequence.num_computed != 1 or (sequence.negative and not _is_decoding(sequence)):
-                if (left := _prefill_left(sequence)) and (index or self._allocate_next_token(sequence)):
+                left = 0 if sequence.awaits_image else _prefill_left(sequence)
+                if left and (index or self._allocate_next_token(sequence)):
                     self._prefills[sequence] = left
                 continue
             if length == sequence.max_length or len(self._decodes) == microbatch_size:
@@ -295,15 +303,23 @@ class Scheduler:
             wanted = min(budget, branch.length - start - bool(sequence.negative))
             if wanted <= 0:
                 continue
-            num_tokens = self.kv_cache.extend(branch, start + wanted) - start
-            if num_tokens < wanted:
-                self.limited_by = "cache"
-            if num_tokens:
+            if num_tokens := self._allocate_chunk(branch, start + wanted) - start:
                 self._chunks.append(self._schedule_chunk(branch, num_tokens))
                 budget -= num_tokens
                 if self.kv_cache.states:
                     self.kv_cache.states.assign(self._chunks[-1])
         return budget
+
+    def _allocate_chunk(self, sequence: Sequence, stop: int) -> int:
+        """Claims blocks for a prefill up to `stop`, and returns where the chunk ends.
+
+        It goes past `stop` to finish an image that cannot be divided. `max_step_tokens` has room for one.
+        """
+        if images := sequence.images:
+            stop = images.indivisible_at(images.ready_until(stop)).stop
+        if (claimed := self.kv_cache.extend(sequence, stop)) < stop:
+            self.limited_by = "cache"
+        return max(sequence.num_computed, images.indivisible_at(claimed).start if images else claimed)
 
     def _schedule_chunk(self, sequence: Sequence, num_tokens: int) -> Chunk:
         start = sequence.num_computed
@@ -315,17 +331,22 @@ class Scheduler:
         if stop // self.kv_cache.block_tokens > sequence.num_cached_blocks:
             self.kv_cache.cache_full_blocks(sequence)
         prev_sample_index = sequence.pending_index if sequence.num_pending else -1
-        return Chunk(sequence, start, stop, stop == sequence.length, prev_sample_index, scored)
+        chunk = Chunk(sequence, start, stop, stop == sequence.length, prev_sample_index, scored)
+        if sequence.images:
+            chunk.images = sequence.images.take(start, stop)
+        return chunk
 
     def _has_chunk(self, sequence: Sequence) -> bool:
         return any(chunk.sequence.id == sequence.id for chunk in self._chunks)
 
     def _allocate_next_token(self, sequence: Sequence) -> bool:
         """Preempts sequences until the next token has a slot. Returns False if it preempted this one."""
-        if sequence.num_computed % self.kv_cache.block_tokens and not sequence.negative:
+        if sequence.num_computed % self.kv_cache.block_tokens and not (sequence.negative or sequence.images):
             return True  # Its last block has room, in every pool.
         for branch in sequence.branches:
             length = branch.num_computed + 1
+            if branch.images:
+                length = branch.images.indivisible_at(length).stop
             while self.kv_cache.extend(branch, length) < length:
                 self._make_room(victim := self._queue.choose_victim())
                 if victim is sequence:
@@ -339,10 +360,15 @@ class Scheduler:
 
     def _preempt(self, sequence: Sequence) -> None:
         """Frees a running sequence's blocks, and puts it back in the queue."""
-        self.kv_cache.free(sequence)
+        self._free(sequence)
         self._decodes.pop(sequence.id, None)
         self._prefills.pop(sequence, None)
         self._queue.requeue(sequence)
+
+    def _free(self, sequence: Sequence) -> None:
+        self.kv_cache.free(sequence)
+        if sequence.images:
+            sequence.images.free()
 
     def _admit_one(self, max_prefill: int | None) -> Sequence | None:
         """Free room is kept for the sequence whose turn it is, so that a large one is not passed for ever.
@@ -377,6 +403,9 @@ class Scheduler:
     def _is_ready(self, sequence: Sequence, max_prefill: int | None) -> bool:
         if sequence.num_pending or sequence.awaits_slow_mask:
             return False
+        earlier = (other.images for other in self.running.values() if other.images)
+        if sequence.images and any(images.precedes(sequence.request) for images in earlier):
+            return False
         for branch in sequence.branches:
             if (rope_length := self._rope_length(branch)) != branch.rope_length:
                 branch.rope_length = rope_length
@@ -400,6 +429,8 @@ class Scheduler:
             if sequence.device_hit is not None:
                 self._host_reused_tokens += max(0, sequence.num_computed - sequence.device_hit)
         sequence.device_hit = None
+        if sequence.images:
+            sequence.images.start(sequence.num_computed)
         self._queue.start(sequence)
         return True
 
@@ -416,8 +447,9 @@ class Scheduler:
         """Returns what a request needs at its longest, of the full pool and of the sliding-window pool."""
         prompts = [request.prompt, *([request.guidance.negative_prompt] if request.guidance else [])]
         lengths, window = [len(prompt) + request.max_tokens for prompt in prompts], self.kv_cache.window
+        rolls_back, at_once = may_roll_back(request), self.limits.image_tokens if request.images else 0
         in_window = (
-            [window.blocks_needed(length, may_roll_back(request)) for length in lengths] if window else []
+            [window.blocks_needed(length, rolls_back, at_once) for length in lengths] if window else []
         )
         return sum(map(self.kv_cache.blocks_needed, lengths)), sum(in_window)
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from backends.protocol.packed_step import NO_SLOT
 from backends.protocol.requests import FinishReason, Logprobs, Output, Request
 from backends.scheduler.block_pool import BlockKey, Priority
+from backends.scheduler.images import ImageSlice, PromptImages
 from backends.structured_output.constraint import Constraint, ConstraintError
 from backends.structured_output.token_mask import TokenLists, TokenMask
 
@@ -53,6 +54,7 @@ class Sequence:
 
         self.tokens = array("i", request.prompt)  # the prompt, and the output that has reached the host
         self.prompt_length = len(request.prompt)
+        self.images: PromptImages | None = None  # set by the scheduler, if the prompt has any
         # A prefill samples a token even if max_tokens is 0. That token is not reported.
         self.max_length = self.prompt_length + max(request.max_tokens, 1)
         self.num_pending = 0  # tokens that steps in flight are sampling
@@ -100,6 +102,11 @@ class Sequence:
         return (self, self.negative) if self.negative else (self,)
 
     @property
+    def awaits_image(self) -> bool:
+        """Whether its next token belongs to an image that is still being encoded."""
+        return self.images is not None and self.images.is_waiting_at(self.num_computed)
+
+    @property
     def has_slow_masks(self) -> bool:
         return self.mask_s > _SLOW_MASK_S
 
@@ -117,8 +124,14 @@ class Sequence:
         # Every pool uses these keys, so the namespace in the root keeps callers apart in all of them.
         root = struct.pack("<qq", self.lora_id, self.rope_length) + self.request.cache_namespace
         key = keys[-1] if keys else root
-        for start in range(len(keys) * block_tokens, num_blocks * block_tokens, block_tokens):
-            key = sha256(key + self.tokens[start : start + block_tokens].tobytes()).digest()
+        # All images of one size have the same tokens, so the block in which one begins takes its hash too.
+        image_hashes: dict[int, bytes] = {}
+        for span in self.request.images:
+            index = span.start // block_tokens
+            image_hashes[index] = image_hashes.get(index, b"") + span.image.content_hash
+        for index in range(len(keys), num_blocks):
+            tokens = self.tokens[index * block_tokens : (index + 1) * block_tokens].tobytes()
+            key = sha256(key + tokens + image_hashes.get(index, b"")).digest()
             keys.append(key)
         return keys
 
@@ -153,6 +166,7 @@ class Chunk:
     state_source: int = NO_SLOT  # holds the recurrent state before it
     state_target: int = NO_SLOT  # gets the state after it
     snapshots: tuple[tuple[int, int], ...] = ()  # a position inside it, and a slot for the state before that
+    images: tuple[ImageSlice, ...] = ()
 
 
 @dataclass(slots=True)

@@ -18,9 +18,13 @@ class WindowCache:
         self._lookback = -(-(sliding_window - 1) // block_tokens)  # blocks that a block's first token reads
         self._prefill_blocks = chunk_size // 2 // block_tokens
 
-    def blocks_needed(self, num_tokens: int, may_roll_back: bool) -> int:
-        """Returns the most blocks that a sequence holds while it advances token by token to this length."""
-        return min(-(-num_tokens // self._block_tokens), self._lookback + 1 + may_roll_back)
+    def blocks_needed(self, num_tokens: int, may_roll_back: bool, image_tokens: int) -> int:
+        """Returns the most blocks that a sequence holds while it advances to this length.
+
+        It goes token by token, except that it takes `image_tokens` at once.
+        """
+        image_blocks = -(-image_tokens // self._block_tokens)
+        return min(-(-num_tokens // self._block_tokens), self._lookback + 1 + may_roll_back + image_blocks)
 
     def longest_hit(self, keys: list[BlockKey], limit: int) -> int:
         while (found := len(self._lookup(keys, limit))) < len(window := self._window(limit)):

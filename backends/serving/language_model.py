@@ -66,7 +66,7 @@ class EngineReplica(Replica[LaunchSpec]):
             handle.generation.track(handle.index, partial(self._cancel, sequence_id))
             requests.append((sequence_id, request))
         self.served_sequences += len(requests)
-        self._send_to_leader(Submit(requests))
+        self._send_to_leader(Submit.pack(requests))
 
     def take_retries(self) -> list[RequestHandle]:
         """Hands over the sequences that had produced no output when the workers went down."""
@@ -222,7 +222,8 @@ class ServedModel(ModelVersion[LaunchSpec, EngineReplica]):
             loads = {index: replica.load for index, replica in candidates.items()}
             batches = defaultdict(list)
             for handle in handles:
-                chosen = self._balancer.choose(handle.request.prompt, loads, handle.request.cache_namespace)
+                request = handle.request
+                chosen = self._balancer.choose(request.prompt, loads, request.cache_namespace, request.images)
                 loads[chosen] += 1
                 batches[chosen].append(handle)
             for chosen, batch in batches.items():

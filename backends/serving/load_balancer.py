@@ -3,6 +3,8 @@
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 
+from backends.protocol.images import ImageSpan
+
 _HASHED_TOKENS = 64
 # One more running sequence on a replica is taken to cost as much as the prefill of this many tokens.
 _TOKENS_PER_SEQUENCE = 256
@@ -19,11 +21,17 @@ class LoadBalancer:
         self._last_chosen = [0] * len(cache_tokens)
         self._max_batch_size = max_batch_size
 
-    def choose(self, prompt: Sequence[int], loads: Mapping[int, int], cache_namespace: bytes = b"") -> int:
+    def choose(
+        self,
+        prompt: Sequence[int],
+        loads: Mapping[int, int],
+        cache_namespace: bytes = b"",
+        images: Sequence[ImageSpan] = (),
+    ) -> int:
         """`loads` gives the number of sequences on each replica that may be chosen."""
         if len(self._prefixes) == 1:
             return 0
-        prefixes = _prefix_hashes(prompt, cache_namespace)
+        prefixes = _prefix_hashes(prompt, cache_namespace, images)
 
         def cost(replica: int) -> tuple[bool, int, int]:
             cached_tokens = _HASHED_TOKENS * sum(prefix in self._prefixes[replica] for prefix in prefixes)
@@ -42,7 +50,10 @@ class LoadBalancer:
         return chosen
 
 
-def _prefix_hashes(prompt: Sequence[int], cache_namespace: bytes) -> list[int]:
+def _prefix_hashes(prompt: Sequence[int], cache_namespace: bytes, images: Sequence[ImageSpan]) -> list[int]:
+    prompt = list(prompt)
+    for span in images:  # All images of one size have the same tokens.
+        prompt[span.start] = hash(span.image.content_hash)
     hashes, last = [], hash(cache_namespace)
     for stop in range(_HASHED_TOKENS, len(prompt) + 1, _HASHED_TOKENS):
         last = hash((last, *prompt[stop - _HASHED_TOKENS : stop]))

@@ -3,6 +3,8 @@
 import dataclasses
 import gc
 from bisect import bisect_right
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from msgspec.structs import replace
@@ -23,6 +25,9 @@ from loaders.devices.device import MIB
 from loaders.planner.memory import cache_bytes, outside_torch_bytes
 from loaders.planner.plan import BLOCK_TOKENS, HOST_COPY_STAGING_BYTES, NO_HOST_CACHE, EngineLimits
 from loaders.settings.hardware import LinkRoute
+
+if TYPE_CHECKING:
+    from backends.worker.image_encoder import ImageEncoder
 
 _LATE_KERNELS_BYTES = 32 * MIB  # cuBLAS loads more kernels as it sees new sizes.
 _MAPPING_BYTES = 40 * MIB  # Memory is mapped in segments, so the KV cache takes a little more than its size.
@@ -62,6 +67,7 @@ class ShardLoader:
         )
         self._model.loras = loader.load_loras(load.spec.loras)
         self._draft = self._load_draft(kernels, linear_ops, matrices)
+        self.image_encoder = self._load_image_encoder()
         # A CUDA graph cannot capture a collective through the host, or the reference kernels' Python loops.
         collectives_on_host = transport is not None and transport.through_host and replica.tp_size > 1
         self._all_run_triton = all(shard.device.runs_triton for shard in replica.shards)
@@ -88,7 +94,8 @@ class ShardLoader:
         for runner in filter(None, (profiled, draft)):
             # Only the reference kernels need more memory for a longer context.
             profile_run(runner, limits, 0 if plan.device.runs_triton else limits.max_seq_len)
-        peak_bytes = torch.cuda.max_memory_reserved() + self._outside_torch_bytes() + _MAPPING_BYTES
+        peak_bytes = torch.cuda.max_memory_reserved() + self._profile_image_encoder()
+        peak_bytes += self._outside_torch_bytes() + _MAPPING_BYTES
         peak_bytes -= cache_bytes(self._load.spec, plan.shard, self._load.dtype, least, 1)
         if self._load.replica.host_cache != NO_HOST_CACHE:  # Its copier is made after the KV cache.
             peak_bytes += HOST_COPY_STAGING_BYTES
@@ -146,6 +153,26 @@ class ShardLoader:
         weights = WeightLoader(spec, shard, matrices).load_shard()
         group = GroupCoordinator()  # The draft model is not sharded.
         return Transformer(spec, [shard], weights, kernels, linear_ops, group, self._heartbeat.tick)
+
+    def _load_image_encoder(self) -> "ImageEncoder | None":
+        load, model = self._load, self._model
+        if not (load.spec.vision and load.rank == load.replica.leader_rank):
+            return None
+        from backends.worker.image_encoder import ImageEncoder  # Nothing else needs transformers.
+
+        return ImageEncoder(
+            load.spec.vision, Path(load.folder), load.checkpoint, model.dtype, model.device, self._heartbeat
+        )
+
+    def _profile_image_encoder(self) -> int:
+        """Returns the scratch of the largest image, which may be needed at the same time as a step's."""
+        if not self.image_encoder:
+            return 0
+        self._release_scratch()
+        torch.cuda.reset_peak_memory_stats()
+        before_bytes = torch.cuda.memory_reserved()
+        self.image_encoder.encode_largest()
+        return torch.cuda.max_memory_reserved() - before_bytes
 
     def _replace_loras(self, update: LoraUpdate) -> None:
         before, self._plan = self._plan, update.replica.shards[self._load.rank]

@@ -4,6 +4,7 @@ import socket
 import traceback
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -27,6 +28,7 @@ from backends.protocol.messages import (
 )
 from backends.protocol.packed_step import PackedStep
 from backends.protocol.transfers import Transfer, TransferDone
+from backends.scheduler.images import EncoderCache
 from backends.scheduler.pending_queue import PendingQueue
 from backends.scheduler.scheduler import Scheduler
 from backends.speculative.proposers import DraftModelProposer, MtpProposer, NgramProposer, Proposer
@@ -35,6 +37,9 @@ from backends.worker.loading import ShardLoader
 from backends.worker.process import HeartbeatSender
 from loaders.planner.plan import NO_HOST_CACHE
 from loaders.process.channel import ThreadChannel, frame
+
+if TYPE_CHECKING:
+    from backends.worker.image_encoder import ImageEncoder
 
 _FollowerCommand = PackedStep | DraftStep | Transfer | TransferDone | AllocateCache
 
@@ -55,8 +60,10 @@ def load_and_serve(load: LoadShard, channel: ThreadChannel[Command], heartbeat: 
 
 def _load_and_serve(load: LoadShard, channel: ThreadChannel[Command], heartbeat: HeartbeatSender) -> None:
     is_leader = load.rank == load.replica.leader_rank
-    role = _Leader(load, channel, heartbeat) if is_leader else _Follower(load, heartbeat)
     loader = ShardLoader(load, heartbeat)
+    role = (
+        _Leader(load, channel, heartbeat, loader.image_encoder) if is_leader else _Follower(load, heartbeat)
+    )
     channel.send(loader.profile_memory())
     command = channel.inbox.get()
     assert isinstance(command, AllocateCache)
@@ -77,7 +84,16 @@ def _load_and_serve(load: LoadShard, channel: ThreadChannel[Command], heartbeat:
 class _Leader:
     """The first rank of the last pipeline stage. It schedules, samples, and talks to the API process."""
 
-    def __init__(self, load: LoadShard, channel: ThreadChannel[Command], heartbeat: HeartbeatSender) -> None:
+    def __init__(
+        self,
+        load: LoadShard,
+        channel: ThreadChannel[Command],
+        heartbeat: HeartbeatSender,
+        image_encoder: "ImageEncoder | None",
+    ) -> None:
+        def wake_up(*_: object) -> None:
+            channel.inbox.put(Wakeup())
+
         self._channel = channel
         self._heartbeat = heartbeat
         self._pp_size = load.replica.pp_size
@@ -88,13 +104,12 @@ class _Leader:
             rope=load.spec.rope,
             sliding_window=load.spec.sliding_window,
             host_cache=load.replica.host_cache,
+            encoder_cache=image_encoder and EncoderCache(image_encoder.vision, image_encoder.submit, wake_up),
         )
         self._followers = [socket.socket(fileno=descriptor) for descriptor in load.step_sockets]
         self._speculation = load.speculation
         self._loras = load.spec.loras
-        self._pending = PendingQueue(
-            self._scheduler, Path(load.folder), load.spec.vocab_size, lambda: channel.inbox.put(Wakeup())
-        )
+        self._pending = PendingQueue(self._scheduler, Path(load.folder), load.spec.vocab_size, wake_up)
 
     def serve(self, runner: ModelRunner, copier: HostCopier | None, num_blocks: int) -> AllocateCache:
         """Serves until the KV cache must be reallocated. Sequences survive that, as after a preemption."""
@@ -109,11 +124,12 @@ class _Leader:
         command = None
         while command is None:
             self._report(self._pending.submit_ready(self._loras))
+            self._report(self._pending.abort_unencodable())
             runs_a_step = engine.busy
             self._channel.send(engine.advance())
             self._heartbeat.advance(runs_a_step)
             self._heartbeat.times = runner.times
-            command = self._handle_commands(must_wait=not engine.busy)
+            command = self._handle_commands(must_wait=not engine.busy or engine.awaits_images)
         for report in engine.drain():
             self._channel.send(report)
         if command.lora_update:
@@ -126,8 +142,8 @@ class _Leader:
         while must_wait or not self._channel.inbox.empty():
             must_wait = False
             match self._channel.inbox.get():
-                case Submit(requests):
-                    for sequence_id, request in requests:
+                case Submit() as submit:
+                    for sequence_id, request in submit.unpack():
                         self._pending.add(sequence_id, request)
                 case Cancel(sequence_id):
                     self._pending.cancel(sequence_id)

@@ -47,7 +47,6 @@ IGNORED_KEYS: Mapping[str, IgnoredKey] = {
     "model.output_chunking": _switch("KV cache blocks are allocated as the output grows", True),
     "model.disable_output_chunking": _switch("KV cache blocks are allocated as the output grows"),
     "model.tensor_parallel_backend": IgnoredKey("the transport is automatic", _one_of("native", "nccl")),
-    "model.vision": _switch("images are not read"),
     "model.reasoning_suppress_header": IgnoredKey(_NO_HEADER),
     "model.harmony": _switch("channels are parsed for gpt-oss, and wherever tool_format is harmony"),
     "model.muse_glimmer": _switch("channels are not parsed"),

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import filecmp
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -16,8 +17,10 @@ from daemon.config.task_keys import settings_for_task
 from daemon.reconciler.desired_state import DesiredState
 from daemon.reconciler.optional_parts import optional_parts, prepare_without_some
 from loaders.checkpoint.lora_folder import read_loras
-from loaders.errors import GpuloomError
+from loaders.errors import GpuloomError, ModelFolderError
 from loaders.files.gguf_names import resolve_links
+from loaders.models.spec import ModelSpec
+from loaders.models.vision import Vision
 from loaders.planner.request import AnyModel
 from loaders.settings.model import EMBEDDING_KEY, ModelSettings, Task
 from loaders.sources.encoder import EncoderSpec, is_encoder, read_encoder_spec
@@ -71,9 +74,24 @@ def resolve_located(
     if drafting.draft_mode == "mtp" and not spec.mtp:
         warning = f"Serving {settings.served_id} without draft_mode: mtp, as it has no MTP head."
         warnings = (*warnings, f"{warning} Set draft_mode: ngram, or name a draft model.")
+    if settings.vision:
+        try:
+            spec = replace(spec, vision=_read_vision(folder, spec, settings))
+        except ModelFolderError as error:
+            warnings = (*warnings, f"Serving {settings.served_id} without vision: {error}.")
     adapters = read_loras(settings.lora, spec)
     draft = open_source(draft_folder).read_spec() if draft_folder else None
     return ResolvedModel(settings, replace(spec, loras=adapters, draft=draft), folder, draft_folder, warnings)
+
+
+def _read_vision(folder: Path, spec: ModelSpec, settings: ModelSettings) -> Vision:
+    vision = open_source(folder).read_vision(spec)
+    if not (find_spec("transformers") and find_spec("PIL")):
+        raise ModelFolderError(
+            "it needs transformers and Pillow, which are gpuloom's `vision` extra. In a clone, run "
+            "`python3 scripts/install.py`, or give pip `CLONE[vision]`"
+        )
+    return vision.with_max_tokens(settings.max_image_tokens)
 
 
 def read_model_files(

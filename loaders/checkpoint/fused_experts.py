@@ -33,7 +33,9 @@ def split_experts(tensors: Mapping[str, TensorInfo], spec: ModelSpec) -> Iterato
             if suffix == "_blocks" and len(view.shape) == 3 and view.strides[1:] == (view.shape[2], 1):
                 rows, groups, group_bytes = view.shape  # MXFP4 has a dimension for the bytes of a group.
                 view = replace(view, shape=(rows, groups * group_bytes), strides=(view.strides[0], 1))
-            elif interleaved and not suffix and view.dtype in FLOAT_DTYPES:
+            elif (
+                not suffix and view.dtype in FLOAT_DTYPES and _is_transposed(view, match["projection"], spec)
+            ):
                 view = view.transposed()
             if match["projection"] != "gate_up":
                 yield f"{module}.{match['projection']}_proj.{part}", view
@@ -41,6 +43,13 @@ def split_experts(tensors: Mapping[str, TensorInfo], spec: ModelSpec) -> Iterato
                 gate, up = _halves(view, interleaved)
                 yield f"{module}.gate_proj.{part}", gate
                 yield f"{module}.up_proj.{part}", up
+
+
+def _is_transposed(view: TensorInfo, projection: str, spec: ModelSpec) -> bool:
+    """Qwen3-VL was published with [inputs, outputs] too. As in transformers, only the shape tells."""
+    hidden_axis = 0 if projection == "down" else -1
+    has_wrong_shape = len(view.shape) == 2 and view.shape[hidden_axis] != spec.hidden_size
+    return spec.family.interleaved_experts or (has_wrong_shape and spec.hidden_size in view.shape)
 
 
 def _halves(view: TensorInfo, interleaved: bool) -> tuple[TensorInfo, TensorInfo]:

@@ -16,6 +16,7 @@ from loaders.planner.attention_memory import AttentionLoad
 from loaders.planner.draft_lm_head import draft_lm_head, draft_lm_head_bytes
 from loaders.planner.matrix_memory import linear_bytes, matmul_scratch_bytes
 from loaders.planner.plan import BLOCK_TOKENS, Dtype, EngineLimits, blocks_for
+from loaders.planner.vision_memory import embedding_width, encoder_scratch_bytes, encoder_weights_bytes
 from loaders.settings.hardware import LinkRoute
 
 LOGITS_CHUNK_TOKENS = 256  # tokens whose logits exist at one time
@@ -122,6 +123,7 @@ class Footprint:
             self.draft_weights_bytes = self.draft.weights_bytes(spec.draft.full_shard)
             # The draft model uses the block tables of the full layers, even for its own sliding layers.
             self.draft_token_bytes = self.draft.cache_cost(spec.draft.full_shard).token_bytes
+        self.leader_weights_bytes = self.draft_weights_bytes + encoder_weights_bytes(spec, self.itemsize)
 
     def layer_costs(self, shard: Shard) -> Mapping[LayerSpec, LayerCost]:
         """Covers every kind of layer in the model, whether or not the shard has one."""
@@ -146,6 +148,8 @@ class Footprint:
         if spec.draft and self.draft and spec.is_leader(shard):  # The two never run at once.
             for_draft = self.draft._scratch_bytes(spec.draft.full_shard, limits, device, False)
             transient, persistent = max(transient, for_draft[0]), persistent + for_draft[1]
+        if spec.is_leader(shard):
+            persistent += encoder_scratch_bytes(spec, self.itemsize, device)
         if device.kind == "cpu":
             return transient + persistent
         outside = outside_torch_bytes(spec, shard, device, tp_size, link_route)
@@ -200,7 +204,7 @@ class Footprint:
     ) -> tuple[int, int]:
         """Returns the transient bytes of a step, and the bytes that persist between steps."""
         layers, runs_triton = shard.layers, device.runs_triton
-        width = 3 * self._lora_rank(layers)
+        width = 3 * self._lora_rank(layers) + embedding_width(self.spec)
         if per_layer := self.spec.layers[0].per_layer_embedding:  # All layers' inputs are computed at once.
             width += (2 * layers.size + 4) * per_layer.size
 

@@ -202,7 +202,12 @@ def _attempts(demands: list[Demand]) -> Iterator[list[Demand]]:
             break
         largest = optional.pop()
         demands[largest] = demands[largest].with_offload(0, as_needed=True)
-    for reduce in (Demand.without_mtp, Demand.with_min_limits, Demand.without_host_cache):
+    for reduce in (
+        Demand.without_mtp,
+        Demand.without_vision,
+        Demand.with_min_limits,
+        Demand.without_host_cache,
+    ):
         if (reduced := list(map(reduce, demands))) != demands:
             yield (demands := reduced)
 

@@ -33,6 +33,7 @@ class EngineLimits(msgspec.Struct, frozen=True):
     # With 0 they keep the whole context, in the blocks of the other layers.
     window_tokens: int = 0
     state_slots: int = 0  # recurrent states, for running sequences, their draft tokens, and snapshots
+    image_tokens: int = 0  # of the largest image, if a prefill may exceed its budget to keep one in one chunk
 
     def window_blocks(self, num_blocks: int) -> int:
         return min(num_blocks, blocks_for(self.window_tokens))
@@ -53,7 +54,8 @@ class EngineLimits(msgspec.Struct, frozen=True):
 
     @property
     def max_step_tokens(self) -> int:
-        return max(self.max_batch_size + self.prefill_tokens(self.max_batch_size), self.max_verify_tokens)
+        prefill_tokens = self.prefill_tokens(self.max_batch_size) + self.image_tokens
+        return max(self.max_batch_size + prefill_tokens, self.max_verify_tokens)
 
 
 class Offload(msgspec.Struct, frozen=True):

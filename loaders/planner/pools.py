@@ -40,6 +40,7 @@ class PoolSizer(msgspec.Struct, frozen=True):
     sequence_tokens: int  # the KV cache that each running sequence comes with
     sequence_bytes: int  # its window and its state
     max_sequences: int
+    image_tokens: int  # as in `EngineLimits`
 
     @classmethod
     def of(
@@ -61,7 +62,8 @@ class PoolSizer(msgspec.Struct, frozen=True):
             modest = CPU_CACHE_BYTES // (_SNAPSHOTS_PER_CONVERSATION * cost.slot_bytes)
             max_sequences = min(max_sequences, max(modest, _USEFUL_RECURRENT_SEQUENCES))
         tokens = min(tokens, max_context_tokens)
-        return cls(settings, window, spec.is_recurrent, tokens, sequence_bytes, max_sequences)
+        image_tokens = spec.vision.max_tokens if spec.vision and spec.vision.bidirectional else 0
+        return cls(settings, window, spec.is_recurrent, tokens, sequence_bytes, max_sequences, image_tokens)
 
     @property
     def has_pools(self) -> bool:
@@ -94,7 +96,9 @@ class PoolSizer(msgspec.Struct, frozen=True):
             if follows_memory
             else self.settings.batch_limit
         )
-        limits = EngineLimits(context_tokens, batch, settings.chunk_size, draft_tokens)
+        limits = EngineLimits(
+            context_tokens, batch, settings.chunk_size, draft_tokens, image_tokens=self.image_tokens
+        )
         if self.is_recurrent:
             limits = replace(limits, state_slots=max(2, batch) + self._spare_slots(limits, int(sequences)))
         if window := self.sliding_window:

@@ -189,7 +189,7 @@ class Demand(msgspec.Struct, frozen=True, dict=True):
     def weights_bytes(self) -> int:
         """The least that one replica's weights take of its devices, with LoRA adapters and a draft model."""
         shard = self.spec.full_shard
-        weights_bytes = self.shard_weights_bytes(shard) + self.footprint.draft_weights_bytes
+        weights_bytes = self.shard_weights_bytes(shard) + self.footprint.leader_weights_bytes
         if self.offload_bounds:
             sizer = self.offload_sizer(shard)
             weights_bytes -= sizer.saved_bytes(sizer.largest(self.offload_bounds))
@@ -257,6 +257,12 @@ class Demand(msgspec.Struct, frozen=True, dict=True):
     def without_host_cache(self) -> "Demand":
         return self if self.current else replace(self, has_host_cache=False)
 
+    def without_vision(self) -> "Demand":
+        if self.current or not self.spec.vision:
+            return self
+        spec, pools = replace(self.spec, vision=None), replace(self.pools, image_tokens=0)
+        return replace(self, spec=spec, footprint=Footprint(spec, self.dtype), pools=pools)
+
     def without_mtp(self) -> "Demand":
         if self.current or not self.spec.mtp:
             return self
@@ -281,6 +287,8 @@ def derive_demand(
         )
     if current and spec.mtp and not current.spec.mtp:
         spec = replace(spec, mtp=None)
+    if current and not current.spec.vision:
+        spec = replace(spec, vision=None)
     budgets = device_budgets(settings, request.devices)
     dtype, on_host = choose_dtype(settings, spec, [own.device for own in budgets]), runs_on_host(budgets)
     footprint = request.footprint(spec, dtype)

@@ -155,8 +155,8 @@ def _estimate(
 ) -> ShardEstimate:
     """Without a given `offload`, the shard offloads all that the demand allows."""
     footprint, limits = demand.footprint, demand.limits
-    draft_bytes = footprint.draft_weights_bytes if demand.spec.is_leader(shard) else 0
-    weights_bytes = demand.shard_weights_bytes(shard) + draft_bytes
+    leader_bytes = footprint.leader_weights_bytes if demand.spec.is_leader(shard) else 0
+    weights_bytes = demand.shard_weights_bytes(shard) + leader_bytes
     overhead = footprint.overhead_bytes(shard, limits, budget.device, tp_size, demand.link_route)
     overhead += HOST_COPY_STAGING_BYTES if demand.has_host_cache else 0
     estimate = ShardEstimate(budget, shard, limits, weights_bytes, overhead, footprint.cache_cost(shard))
@@ -220,7 +220,7 @@ def _split_layers(demand: Demand, stages: Sequence[Sequence[DeviceBudget]]) -> l
         for stage, offset in zip(stages, offsets, strict=True)
     ]
     cache_bytes = sum(own.spare_bytes for stage in bare for own in stage)
-    cache_bytes -= demand.weights_bytes - demand.footprint.draft_weights_bytes
+    cache_bytes -= demand.weights_bytes - demand.footprint.leader_weights_bytes
     tokens = _expected_cache_tokens(demand, demand.cache_cost.tokens_within(demand.limits, cache_bytes))
     # The last stage holds the KV cache for drafting, however few layers it has.
     spare_bytes = [sum(own.spare_bytes - own.cache_bytes(tokens) for own in stage) for stage in bare]
@@ -286,7 +286,7 @@ def _rebalance(demand: Demand, stage: Sequence[ShardEstimate], by_index: bool) -
     net_bytes = [estimate.budget.bytes - estimate.overhead_bytes for estimate in stage]
     tokens = _expected_cache_tokens(demand, _pooled_tokens(demand, stage))
     if demand.spec.is_leader(stage[0].shard):
-        net_bytes[0] -= footprint.draft_weights_bytes + tokens * footprint.draft_token_bytes
+        net_bytes[0] -= footprint.leader_weights_bytes + tokens * footprint.draft_token_bytes
 
     mixers = [
         Shard(

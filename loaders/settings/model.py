@@ -252,6 +252,13 @@ class ModelSettings(Settings):
     )
     chunk_size: Count = Field(default=DEFAULT_CHUNK_SIZE, description="Tokens per step in chunked prefill.")
 
+    vision: Switch = Field(
+        default=False, description="Load the model's image encoder, so that it reads images."
+    )
+    max_image_tokens: Count = Field(
+        default=4096, description="The most tokens that one image may take. A larger image is scaled down."
+    )
+
     rope_scaling: dict[str, Any] = Field(
         default={}, description="Replaces the `rope_scaling` of the model's config.json, with the same keys."
     )

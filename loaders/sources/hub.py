@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from loaders.checkpoint.gguf_file import SUMMARY_SUFFIX, is_gguf
+from loaders.checkpoint.vision import PREPROCESSOR_FILES
 from loaders.checkpoint.weight_files import WEIGHT_FILES, shard_names
 from loaders.errors import ModelFolderError
 from loaders.files.folder_names import abbreviate, list_model_folders
@@ -28,7 +29,7 @@ _CUSTOM_WEIGHT_FILE = re.compile(r"(?!adapter_|consolidated|.*\d-of-\d)[\w.-]+\.
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")
 ENCODER_VOCABULARIES = ("vocab.txt", "spiece.model", "sentencepiece.bpe.model")  # of older embedding models
 _METADATA_FILES = (
-    *("config.json", "generation_config.json", "1_Pooling/config.json", *SIDE_FILES),
+    *("config.json", "generation_config.json", "1_Pooling/config.json", *SIDE_FILES, *PREPROCESSOR_FILES),
     *(*TOKENIZER_FILES, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
     *(f"{name}.index.json" for name in WEIGHT_FILES),

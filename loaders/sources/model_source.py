@@ -10,10 +10,12 @@ from loaders.checkpoint.config_file import read_model_spec
 from loaders.checkpoint.gguf_config import read_gguf_spec
 from loaders.checkpoint.gguf_file import is_gguf, open_gguf
 from loaders.checkpoint.gguf_tensors import GgufTensors
+from loaders.checkpoint.vision import find_encoder_tensors, read_vision
 from loaders.errors import ModelFolderError
 from loaders.files.model_folder import read_json_object, read_optional_json
 from loaders.models.quantization_config import SIDE_FILES
 from loaders.models.spec import ModelSpec
+from loaders.models.vision import Vision
 from loaders.sources.fingerprint import Fingerprint, take_fingerprint
 from loaders.sources.hub import TOKENIZER_FILES
 from loaders.tokenization.gguf_tokenizer import load_gguf_tokenizer
@@ -36,6 +38,9 @@ class ModelSource(TextSource, Protocol):
     def read_spec(self, with_mtp: bool = False) -> ModelSpec:
         """Needs no weights, and refuses what it can before they are downloaded."""
 
+    def read_vision(self, spec: ModelSpec) -> Vision:
+        """Raises ModelFolderError, with the reason as a clause, if the model cannot be given images."""
+
     def find_checkpoint(self, spec: ModelSpec) -> Checkpoint: ...
 
     def fingerprint(self, checkpoint: Checkpoint) -> Fingerprint:
@@ -56,8 +61,11 @@ class FolderSource:
     def read_spec(self, with_mtp: bool = False) -> ModelSpec:
         return read_model_spec(self.path, with_mtp)
 
+    def read_vision(self, spec: ModelSpec) -> Vision:
+        return read_vision(self.path, spec)
+
     def find_checkpoint(self, spec: ModelSpec) -> Checkpoint:
-        return find_checkpoint(self.path, spec)
+        return find_checkpoint(self.path, spec) | find_encoder_tensors(self.path, spec)
 
     def fingerprint(self, checkpoint: Checkpoint) -> Fingerprint:
         weight_files = (tensor.values.path for tensor in checkpoint.values())
@@ -107,6 +115,11 @@ class GgufSource:
         spec = read_gguf_spec(open_gguf(self.path), with_mtp)
         self._vocabulary()  # This refuses an unknown tokenizer.
         return spec
+
+    def read_vision(self, spec: ModelSpec) -> Vision:
+        raise ModelFolderError(
+            "gpuloom cannot read a GGUF model's mmproj file. Serve the model's safetensors to read images"
+        )
 
     def find_checkpoint(self, spec: ModelSpec) -> Checkpoint:
         return GgufTensors(open_gguf(self.path), spec).checkpoint()

@@ -21,6 +21,7 @@ from backends.protocol.requests import EngineStats, Output, Request
 from backends.protocol.sampling_params import SamplingParams
 from backends.quantization.checkpoint import CheckpointReader
 from backends.quantization.loader import MatrixLoader
+from backends.scheduler.images import EncoderCache
 from backends.scheduler.scheduler import Scheduler
 from backends.scheduler.sequence import Sequence
 from backends.speculative.proposers import DraftModelProposer, MtpProposer, NgramProposer, Proposer
@@ -81,6 +82,7 @@ def new_engine(
     dynamic_draft: bool = False,
     spare_slots: int = 24,
     host_cache: HostCache = NO_HOST_CACHE,
+    encoder_cache: EncoderCache | None = None,
 ) -> Engine:
     """With `draft`, it drafts whether or not that pays. Of several stages, the one shard is the last."""
     spec, draft_limits, draft_runner = model.spec, limits, None
@@ -92,7 +94,13 @@ def new_engine(
         state_slots=state_slots * spec.is_recurrent,
     )
     scheduler = Scheduler(
-        limits, num_blocks, stages, rope=spec.rope, sliding_window=spec.sliding_window, host_cache=host_cache
+        limits,
+        num_blocks,
+        stages,
+        rope=spec.rope,
+        sliding_window=spec.sliding_window,
+        host_cache=host_cache,
+        encoder_cache=encoder_cache,
     )
     proposer: Proposer = NgramProposer(1 if dynamic_draft else 2)
     if draft == "mtp":

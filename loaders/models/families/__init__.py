@@ -11,7 +11,18 @@ from typing import Any, get_args
 import msgspec
 from msgspec.structs import fields, replace
 
-from loaders.models.families import cohere, gemma, gemma4, gpt_oss, llama, mistral, phi3, qwen, qwen3_5
+from loaders.models.families import (
+    cohere,
+    gemma,
+    gemma4,
+    gpt_oss,
+    llama,
+    mistral,
+    phi3,
+    qwen,
+    qwen3_5,
+    qwen_vl,
+)
 from loaders.models.spec import ModelSpec
 
 FAMILIES: Mapping[str, type[llama.LlamaConfig]] = {
@@ -27,17 +38,21 @@ FAMILIES: Mapping[str, type[llama.LlamaConfig]] = {
     "mixtral": mistral.MixtralConfig,
     "phi3": phi3.Phi3Config,
     "qwen2": qwen.Qwen2Config,
+    "qwen2_5_vl_text": qwen_vl.Qwen25VlConfig,
     "qwen3": qwen.Qwen3Config,
     "qwen3_5_moe_text": qwen3_5.Qwen35MoeConfig,
     "qwen3_5_text": qwen3_5.Qwen35Config,
     "qwen3_moe": qwen.Qwen3MoeConfig,
     "qwen3_next": qwen3_5.Qwen3NextConfig,
+    "qwen3_vl_moe_text": qwen_vl.Qwen3VlMoeConfig,
+    "qwen3_vl_text": qwen_vl.Qwen3VlConfig,
 }
 # The families that each multimodal model_type may have as its text_config. The first is the default.
 _TEXT_FAMILIES: Mapping[str, Mapping[str, type[llama.LlamaConfig]]] = {
     **{
         outer: {name: config} for name, config in FAMILIES.items() if (outer := config.family.multimodal_type)
     },
+    "idefics3": {"llama": llama.LlamaConfig},
     "mistral3": {"mistral": mistral.Mistral3Config, "ministral3": mistral.Ministral3Config},
 }
 
@@ -58,7 +73,9 @@ def spec_from_config(content: dict[str, Any], with_mtp: bool = False) -> ModelSp
 
 
 def _text_config(content: dict[str, Any]) -> dict[str, Any]:
-    text, outer_type = msgspec.convert(content.get("text_config"), dict[str, Any]), content["model_type"]
+    # Qwen2.5-VL was published with its language model's keys at the top.
+    own = content if content["model_type"] == "qwen2_5_vl" else None
+    text, outer_type = msgspec.convert(content.get("text_config", own), dict[str, Any]), content["model_type"]
     text_types, text_type = list(_TEXT_FAMILIES[outer_type]), text.get("model_type")
     if text_type not in text_types:
         if len(text_types) > 1 and text_type is not None:

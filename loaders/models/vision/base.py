@@ -6,10 +6,12 @@ import msgspec
 
 from loaders.models.rope import Count
 
-LANCZOS, BILINEAR, BICUBIC = 1, 2, 3  # Pillow's filters, as preprocessor_config.json numbers them
-_LOW_DETAIL_TOKENS = 256
+Resample = Literal[0, 1, 2, 3, 4, 5]  # Pillow's filters, as preprocessor_config.json numbers them
+LANCZOS: Resample = 1
+BILINEAR: Resample = 2
+BICUBIC: Resample = 3
 
-Resample = Literal[0, 1, 2, 3, 4, 5]
+_LOW_DETAIL_TOKENS = 256
 
 
 class Size(NamedTuple):
@@ -50,7 +52,9 @@ class VisionSpec(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     """
 
     placeholder: ClassVar[str]  # what the chat template writes for an image
-    image_processor: ClassVar[str]  # the class in transformers
+    image_processor: ClassVar[str]  # the class, under transformers.models
+    has_dense_mask: ClassVar[bool] = False  # The tower builds a mask for every pair of patches.
+    keeps_hidden_states: ClassVar[bool] = False  # It keeps the output of every layer.
 
     image_token_id: int
     resample: Resample
@@ -59,6 +63,9 @@ class VisionSpec(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     # Whether the tokens of one image also attend to those after them, and in which layers.
     bidirectional: Literal["all", "sliding"] | None = None
     deepstack_layers: int = 0  # The encoder has a further output to add after each of the first layers.
+    # With M-RoPE, which of a token's coordinates each frequency encodes: 0 for time, 1 its row, 2 its column.
+    mrope_axes: tuple[int, ...] = ()
+    per_layer_token_id: int = 0  # stands for an image token in a table of per-layer embeddings
 
     tower: TowerShape
     num_parameters: int  # of the tower and its projector

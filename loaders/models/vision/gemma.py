@@ -28,7 +28,7 @@ class Gemma3Vision(VisionSpec, frozen=True, kw_only=True):
     """Like transformers' processor by default, this makes no crops ("pan and scan")."""
 
     placeholder = "<start_of_image>"
-    image_processor = "Gemma3ImageProcessorPil"
+    image_processor = "gemma3.image_processing_pil_gemma3.Gemma3ImageProcessorPil"
 
     @classmethod
     def read(cls, config: dict[str, Any], preprocessor: dict[str, Any], text_size: int) -> Self:
@@ -64,6 +64,7 @@ class _Gemma4Tower(TowerConfig, frozen=True, kw_only=True):
 
 class _Gemma4Text(msgspec.Struct):
     use_bidirectional_attention: str | bool | None = None
+    pad_token_id: int | None = 0
 
 
 class _Gemma4Config(msgspec.Struct):
@@ -79,7 +80,8 @@ class _Gemma4Preprocessor(msgspec.Struct):
 
 class Gemma4Vision(VisionSpec, frozen=True, kw_only=True):
     placeholder = "<|image|>"
-    image_processor = "Gemma4ImageProcessorPil"
+    image_processor = "gemma4.image_processing_pil_gemma4.Gemma4ImageProcessorPil"
+    has_dense_mask = True
 
     padded_tokens: int  # The processor pads every image to this many.
 
@@ -96,6 +98,7 @@ class Gemma4Vision(VisionSpec, frozen=True, kw_only=True):
             max_tokens=images.max_soft_tokens,
             padded_tokens=images.max_soft_tokens,
             bidirectional="sliding" if model.text_config.use_bidirectional_attention else None,
+            per_layer_token_id=model.text_config.pad_token_id or 0,
             tower=tower.shape,
             num_parameters=tower.layer_parameters(gated_mlp=True) + (rows + text_size) * tower.hidden_size,
         )

@@ -39,7 +39,7 @@ class _Preprocessor(msgspec.Struct):
 
 class Idefics3Vision(VisionSpec, frozen=True, kw_only=True):
     placeholder = "<image>"
-    image_processor = "Idefics3ImageProcessorPil"
+    image_processor = "idefics3.image_processing_pil_idefics3.Idefics3ImageProcessorPil"
 
     tile_side: int
     longest_side: int

@@ -8,6 +8,7 @@ import msgspec
 
 from loaders.models.rope import Count
 from loaders.models.vision.base import LANCZOS, Resample, Size, TowerConfig, VisionSpec
+from loaders.models.vision.qwen import QwenVision
 
 
 class _Tower(TowerConfig, frozen=True, kw_only=True):
@@ -32,7 +33,7 @@ class _Preprocessor(msgspec.Struct):
 
 class MuseGlimmerVision(VisionSpec, frozen=True, kw_only=True):
     placeholder = "<|patch|>"
-    image_processor = "Qwen2VLImageProcessorPil"  # Its own needs torchvision.
+    image_processor = QwenVision.image_processor  # Its own needs torchvision.
 
     @classmethod
     def read(cls, config: dict[str, Any], preprocessor: dict[str, Any], text_size: int) -> Self:

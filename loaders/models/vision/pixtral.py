@@ -30,7 +30,8 @@ class _Preprocessor(msgspec.Struct):
 
 class PixtralVision(VisionSpec, frozen=True, kw_only=True):
     placeholder = "[IMG]"
-    image_processor = "PixtralImageProcessorPil"
+    image_processor = "pixtral.image_processing_pil_pixtral.PixtralImageProcessorPil"
+    has_dense_mask = keeps_hidden_states = True
 
     longest_side: int
 

@@ -1,12 +1,15 @@
 """The vision of Qwen2.5-VL, and of Qwen3-VL and its successors. An image keeps its size, within bounds."""
 
 import math
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import msgspec
 
 from loaders.models.rope import Count
 from loaders.models.vision.base import BICUBIC, Resample, Size, TowerConfig, VisionSpec
+
+_MROPE_SECTIONS = {"qwen2_5_vl": (16, 24, 24), "qwen3_vl": (24, 20, 20)}
+_Section = Annotated[int, msgspec.Meta(ge=0, le=256)]
 
 
 class _Tower(TowerConfig, frozen=True, kw_only=True):
@@ -18,10 +21,36 @@ class _Tower(TowerConfig, frozen=True, kw_only=True):
     deepstack_visual_indexes: tuple[int, ...] = ()
 
 
-class _Config(msgspec.Struct):
+class _Rope(msgspec.Struct):
+    mrope_section: tuple[_Section, _Section, _Section] | None = None
+
+
+class _TextConfig(msgspec.Struct, kw_only=True):
+    rope_scaling: _Rope | None = None
+    rope_parameters: _Rope | None = None
+
+
+class _Config(_TextConfig, kw_only=True):
+    """Qwen2.5-VL was published without a text_config, and has those keys at the top."""
+
     model_type: str
     vision_config: _Tower
+    text_config: _TextConfig | None = None
     image_token_id: int = 151655
+
+    @property
+    def mrope_axes(self) -> tuple[int, ...]:
+        """Qwen2.5-VL gives each coordinate a run of frequencies, and its successors interleave them."""
+        text = self.text_config or self
+        rope = text.rope_scaling or text.rope_parameters or _Rope()
+        sections = rope.mrope_section or _MROPE_SECTIONS.get(
+            self.model_type.removesuffix("_moe"), (11, 11, 10)
+        )
+        if self.model_type == "qwen2_5_vl":
+            return tuple(axis for axis, count in enumerate(sections) for _ in range(count))
+        return tuple(
+            axis if turn < sections[axis] else 0 for turn in range(max(sections)) for axis in range(3)
+        )
 
 
 class _Bounds(msgspec.Struct):
@@ -40,7 +69,7 @@ class _Preprocessor(msgspec.Struct):
 
 class QwenVision(VisionSpec, frozen=True, kw_only=True):
     placeholder = "<|image_pad|>"
-    image_processor = "Qwen2VLImageProcessorPil"
+    image_processor = "qwen2_vl.image_processing_pil_qwen2_vl.Qwen2VLImageProcessorPil"
 
     min_pixels: int
 
@@ -60,6 +89,7 @@ class QwenVision(VisionSpec, frozen=True, kw_only=True):
             token_side=side,
             max_tokens=max(1, (images.max_pixels or bounds.longest_edge) // side**2),
             min_pixels=images.min_pixels or bounds.shortest_edge,
+            mrope_axes=model.mrope_axes,
             deepstack_layers=num_mergers - 1,
             tower=tower.shape,
             num_parameters=tower.layer_parameters(gated_mlp=model.model_type == "qwen2_5_vl")

@@ -96,10 +96,10 @@ def test_an_old_clients_empty_form_changes_nothing(loaded):
 
 
 def test_fields_without_effect_are_named(resolve):
-    _, warnings = resolve(vision=True, max_seq_length=8, draft={"draft_gpu_split": [4]}, **{"a\nb": 1})
+    _, warnings = resolve(low_mem=True, max_seq_length=8, draft={"draft_gpu_split": [4]}, **{"a\nb": 1})
     text = "\n".join(warnings)
     assert len(text.splitlines()) == 4
-    assert "vision: this TabbyAPI key is ignored" in text
+    assert "low_mem: this TabbyAPI key is ignored" in text
     assert "draft.draft_gpu_split: this TabbyAPI key is ignored" in text
     assert "did you mean max_seq_len?" in text
 

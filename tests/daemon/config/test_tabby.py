@@ -64,15 +64,15 @@ def test_values_that_ask_for_what_we_do_need_no_warning(load):
 def test_an_ignored_key_gets_one_warning_however_often_it_is_set(load):
     loaded = load("""
         developer: {seqlog: true}
-        model: {vision: true, gpu_split_auto: false}
+        model: {harmony: true, gpu_split_auto: false}
         models:
-          - {model_name: a, vision: true, low_mem: true}
+          - {model_name: a, harmony: true, low_mem: true}
           - {model_name: b, low_mem: true}
     """)
     assert sorted(_warned_keys(loaded)) == [
         "developer.seqlog",
         "model.gpu_split_auto",
-        "model.vision",
+        "model.harmony",
         "models[0].low_mem",
     ]
 
@@ -93,7 +93,7 @@ def test_use_as_default_may_name_keys_that_are_inherited_anyway(load):
 
 
 def test_an_ignored_key_still_needs_a_valid_value(errors):
-    assert "vision is maybe: write true or false" in errors("model: {vision: maybe}")[0]
+    assert "harmony is maybe: write true or false" in errors("model: {harmony: maybe}")[0]
 
 
 def test_no_key_is_both_real_and_ignored():

@@ -3,6 +3,7 @@
     python scripts/random_model.py Llama-3.1-8B models/random-8b
     python scripts/random_model.py Mixtral-8x7B models/random-mixtral --quantized gptq
     python scripts/random_model.py Llama-3.1-8B models/random-gguf --quantized Q4_K_M
+    python scripts/random_model.py Qwen3.8-27B-vision models/random-vision --vision
 
 Such a model takes the time and memory of the real one and needs no download. Its text is nonsense.
 """
@@ -25,9 +26,11 @@ if not __package__:  # run as a file, so the checkout is not on the path
 
 from loaders.checkpoint.config_file import parse_model_spec
 from loaders.models.spec import LM_HEAD, ModelSpec
+from loaders.models.vision import Vision
 from loaders.models.weights import Linear
 from scripts.random_gguf import GGUF_QUANTIZATIONS, write_gguf
-from scripts.random_weights import EXL3_BITS, GROUP_SIZE, RandomModelError, write_weights
+from scripts.random_vision import describe_vision, list_encoder_tensors, special_tokens
+from scripts.random_weights import EXL3_BITS, GROUP_SIZE, RandomModelError, list_tensors, write_weights
 
 SHAPES_FOLDER = Path(__file__).resolve().parent.parent / "examples" / "shapes"
 DTYPES = ("bfloat16", "float16", "float32")
@@ -50,6 +53,11 @@ CHAT_TEMPLATE = (
     "{{ bos_token }}"
     "{% for message in messages %}{{ message['role'] }}: {{ message['content'] }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+_PARTS_TEMPLATE = (
+    "{% if message['content'] is string %}{{ message['content'] }}{% else %}"
+    "{% for part in message['content'] %}{{ 'IMAGE' if part['type'] == 'image' else part['text'] }}"
+    "{% endfor %}{% endif %}"
 )
 
 
@@ -75,6 +83,7 @@ def make_random_model(
     layers: int | None = None,
     dtype: str | None = None,
     quantized: str | None = None,
+    with_vision: bool = False,
     seed: int = 0,
     shard_bytes: int = 2 << 30,
 ) -> Path:
@@ -82,7 +91,10 @@ def make_random_model(
     config = _complete_config(shape if isinstance(shape, Mapping) else read_shape(shape), layers, dtype)
     if dtype and quantized in GGUF_QUANTIZATIONS:
         raise RandomModelError("a GGUF file of block types has no dtype; leave it out")
+    if with_vision and quantized in GGUF_QUANTIZATIONS:
+        raise RandomModelError("a GGUF file has no image encoder; leave out --vision")
     spec = _parse(config)
+    vision, preprocessor = describe_vision(config, spec.hidden_size) if with_vision else (None, {})
     if quantized and quantized not in GGUF_QUANTIZATIONS:
         config["quantization_config"] = _quantization_config(quantized, spec)
         spec = _parse(config)
@@ -98,16 +110,19 @@ def make_random_model(
             write_gguf(spec, quantized, Path(scratch), draft / f"model-{quantized}.gguf", seed)
         else:
             _write_json(draft / "config.json", config)
-            _write_tokenizer(_text_config(config), spec.family.end_tokens, draft)
+            _write_tokenizer(_text_config(config), spec.family.end_tokens, draft, vision)
             prefix = "model.language_model." if "text_config" in config else "model."
-            index = write_weights(spec, prefix, draft, seed, shard_bytes)
+            tensors = list_tensors(spec, prefix)
+            if vision:
+                _write_json(draft / "preprocessor_config.json", preprocessor)
+                tensors += list_encoder_tensors(config)
+            index = write_weights(tensors, spec.checkpoint_dtype, draft, seed, shard_bytes)
             _write_json(draft / "model.safetensors.index.json", index)
         draft.replace(folder)
     return folder
 
 
 def _text_config(config: dict[str, Any]) -> dict[str, Any]:
-    """Of a model with vision, only the language model is written."""
     text: dict[str, Any] = config.get("text_config", config)
     return text
 
@@ -159,21 +174,30 @@ def _quantization_config(method: str, spec: ModelSpec) -> dict[str, Any]:
     return {**QUANTIZATIONS[method], **({"modules_to_not_convert": sorted(floats)} if floats else {})}
 
 
-def _write_tokenizer(config: Mapping[str, Any], end_tokens: Sequence[str], folder: Path) -> None:
+def _write_tokenizer(
+    config: Mapping[str, Any], end_tokens: Sequence[str], folder: Path, vision: Vision | None = None
+) -> None:
     """The 256 bytes, then the words " a", " b", ... " aa", ... with the special tokens at the shape's ids.
 
     The family's first end token has the shape's first `eos_token_id`, and its others have the last free ids.
     """
     size, begin_id, end_ids = config["vocab_size"], config["bos_token_id"], config["eos_token_id"]
     end_ids = end_ids if isinstance(end_ids, list) else [end_ids]
-    end_token, *other_end_tokens = end_tokens or [END_TOKEN]
+    end_token, *other_tokens = end_tokens or [END_TOKEN]
     special = {
         begin_id: BEGIN_TOKEN,
         **{end_id: f"<|end_{end_id}|>" for end_id in end_ids},
         end_ids[0]: end_token,
     }
+    template = CHAT_TEMPLATE
+    if vision:
+        special[vision.image_token_id], around_images = special_tokens(vision)
+        other_tokens += around_images
+        template = template.replace("{{ message['content'] }}", _PARTS_TEMPLATE).replace(
+            "IMAGE", vision.placeholder
+        )
     free_ids = (token_id for token_id in reversed(range(size)) if token_id not in special)
-    special |= dict(zip(free_ids, other_end_tokens, strict=False))
+    special |= dict(zip(free_ids, other_tokens, strict=False))
     if not all(isinstance(token_id, int) and 0 <= token_id < size for token_id in special):
         raise RandomModelError(f"bos_token_id and eos_token_id must be ids below vocab_size {size}")
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
@@ -203,7 +227,7 @@ def _write_tokenizer(config: Mapping[str, Any], end_tokens: Sequence[str], folde
             "tokenizer_class": "PreTrainedTokenizerFast",
             "bos_token": begin_token,
             "eos_token": end_token,
-            "chat_template": CHAT_TEMPLATE,
+            "chat_template": template,
         },
     )
     _write_json(folder / "generation_config.json", {key: config[key] for key in DEFAULT_TOKEN_IDS})
@@ -226,6 +250,7 @@ def main() -> None:
         choices=(*QUANTIZATIONS, *GGUF_QUANTIZATIONS),
         help="write 4-bit safetensors in this format, or one GGUF file of this type",
     )
+    parser.add_argument("--vision", action="store_true", help="write the shape's image encoder too")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     try:
@@ -235,6 +260,7 @@ def main() -> None:
             layers=options.layers,
             dtype=options.dtype,
             quantized=options.quantized,
+            with_vision=options.vision,
             seed=options.seed,
         )
     except (RandomModelError, OSError) as error:

@@ -46,8 +46,9 @@ def list_encoder_tensors(config: dict[str, Any]) -> list[RandomTensor]:
     from transformers import AutoConfig, AutoModelForImageTextToText
 
     unquantized = {key: value for key, value in config.items() if key != "quantization_config"}
+    model_config = AutoConfig.for_model(**unquantized)
     with torch.device("meta"):
-        model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(**unquantized))
+        model = AutoModelForImageTextToText.from_config(model_config)  # type: ignore[no-untyped-call]
     shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
     return [_describe(name, shape) for name, shape in shapes.items() if IN_THE_ENCODER.search(name)]
 

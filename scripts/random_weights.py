@@ -71,6 +71,8 @@ class RandomTensor:
 
 
 def list_tensors(spec: ModelSpec, prefix: str) -> list[RandomTensor]:
+    """`prefix` begins the names of the decoder's tensors."""
+
     def is_after_the_layers(item: tuple[str, TensorSpec]) -> bool:
         return item[1].role in ("norm", "lm_head") or item[1].role.startswith(MTP)
 
@@ -198,11 +200,12 @@ def _generate_mxfp4(tensor: RandomTensor, generator: torch.Generator) -> dict[st
     return {f"{tensor.name}_blocks": blocks, f"{tensor.name}_scales": scales.cpu()}
 
 
-def write_weights(spec: ModelSpec, prefix: str, folder: Path, seed: int, shard_bytes: int) -> dict[str, Any]:
-    """Returns the index of the shards. `prefix` begins the names of the decoder's tensors."""
-    dtype: torch.dtype = getattr(torch, spec.checkpoint_dtype)
+def write_weights(
+    tensors: list[RandomTensor], dtype_name: str, folder: Path, seed: int, shard_bytes: int
+) -> dict[str, Any]:
+    """Returns the index of the shards."""
+    dtype: torch.dtype = getattr(torch, dtype_name)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    tensors = list_tensors(spec, prefix)
     seeds = torch.randint(2**31, (len(tensors),), generator=torch.Generator().manual_seed(seed)).tolist()
     seed_of = dict(zip(tensors, seeds, strict=True))
 

@@ -86,7 +86,7 @@ class MtpModel(Transformer):
             cache.hidden[slot] = model_hidden[token - 1]
         del model_hidden
 
-        hidden = self._combine(self.embed(inputs.token_ids), previous)
+        hidden = self._combine(self.embed_inputs(batch), previous)
         normed = self.kernels.add_and_norm(hidden, None, layer.pre_mixer_norm)
         del hidden, previous
         layer.mixer.project_and_cache(normed, kv_cache, self.context(batch, cache), LayerLora())

@@ -1,5 +1,6 @@
 """Runs transformers' image processor and vision tower. Only a leader with `vision` imports this module."""
 
+import logging
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from importlib import import_module
@@ -18,7 +19,8 @@ from backends.scheduler.images import Embeddings
 from backends.worker.process import HeartbeatSender
 from loaders.checkpoint import Checkpoint
 from loaders.checkpoint.vision import VISION, read_preprocessor_config
-from loaders.models.vision import MuseGlimmerVision, Vision
+from loaders.models.vision import Vision
+from loaders.models.vision.muse_glimmer import MuseGlimmerVision
 from loaders.process.fair_executor import FairExecutor
 
 _PROCESSOR_THREADS = 2
@@ -37,8 +39,8 @@ class ImageEncoder:
         device: torch.device,
         heartbeat: HeartbeatSender,
     ) -> None:
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
+        transformers.logging.set_verbosity(logging.ERROR)
+        transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
         # cuDNN would load hundreds of MiB of kernels, and compile a plan for each new size of image.
         torch.backends.cudnn.enabled = False
         torch.backends.cuda.enable_cudnn_sdp(False)
@@ -49,7 +51,7 @@ class ImageEncoder:
         for layers in self._model.modules():
             for layer in layers if isinstance(layers, nn.ModuleList) else ():
                 layer.register_forward_hook(lambda *_: heartbeat.tick())
-        self._stream = torch.cuda.Stream() if device.type == "cuda" else None
+        self._stream = torch.cuda.Stream() if device.type == "cuda" else None  # type: ignore[no-untyped-call]
         self._processor_threads = FairExecutor("image processor", _PROCESSOR_THREADS, _PROCESSOR_THREADS)
         self._tower_thread = ThreadPoolExecutor(1, "vision tower")
 
@@ -122,7 +124,7 @@ def _load_model(
         if name.startswith(VISION):
             tensors[name.removeprefix(VISION)] = values = read_tensor(tensor.values, torch.device("cpu"))
             on_bytes(values.numel() * dtype.itemsize)
-    model_class = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+    model_class: Any = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
     model, report = model_class.from_pretrained(
         None, config=config, state_dict=tensors, dtype=dtype, output_loading_info=True
     )

@@ -89,7 +89,7 @@ class _Leader:
         load: LoadShard,
         channel: ThreadChannel[Command],
         heartbeat: HeartbeatSender,
-        image_encoder: "ImageEncoder | None",
+        encoder: "ImageEncoder | None",
     ) -> None:
         def wake_up(*_: object) -> None:
             channel.inbox.put(Wakeup())
@@ -104,7 +104,7 @@ class _Leader:
             rope=load.spec.rope,
             sliding_window=load.spec.sliding_window,
             host_cache=load.replica.host_cache,
-            encoder_cache=image_encoder and EncoderCache(image_encoder.vision, image_encoder.submit, wake_up),
+            encoder_cache=EncoderCache(encoder.vision, encoder.submit, wake_up) if encoder else None,
         )
         self._followers = [socket.socket(fileno=descriptor) for descriptor in load.step_sockets]
         self._speculation = load.speculation

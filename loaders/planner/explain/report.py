@@ -27,6 +27,7 @@ from loaders.planner.plan import (
 )
 from loaders.planner.pools import full_length_sequences
 from loaders.planner.request import main_ffn_axis
+from loaders.planner.vision_memory import encoder_scratch_bytes, encoder_weights_bytes
 from loaders.settings.model import EMBEDDING_KEY, TASK_NOUNS
 
 _BAR_CELLS = 40
@@ -359,6 +360,16 @@ def _describe_draft_and_adapters(model: ModelPlan, footprint: Footprint) -> Iter
         yield f"The model's own MTP head {proposes}."
     elif model.limits.draft_tokens:
         yield f"N-gram lookup {proposes}."
+    if vision := model.spec.vision:
+        weights_bytes = encoder_weights_bytes(model.spec, footprint.itemsize)
+        scratch_bytes = encoder_scratch_bytes(
+            model.spec, footprint.itemsize, model.replicas[0].shards[0].device
+        )
+        yield (
+            f"The image encoder takes {format_bytes(weights_bytes)} of the weights on "
+            f"{format_devices(_leader_devices(model))}, and {format_bytes(scratch_bytes)} of the overhead "
+            f"for images of up to {vision.max_tokens:,} tokens."
+        )
     if adapters := model.spec.loras:
         names = format_list(adapter.name for adapter in adapters)
         subject = f"The adapters {names} take" if len(adapters) > 1 else f"The adapter {names} takes"

@@ -14,6 +14,7 @@ from backends.kernels.sampling import SamplingKernels
 from backends.quantization.ggml import GgmlMatrix
 from backends.quantization.packed import Matrix
 from loaders.models.ffn import Activation, Scoring
+from loaders.models.mixers import GateFunction
 from loaders.models.spec import CacheFormat
 
 Q4_STEP_PER_RMS = 0.36  # close to the best width of 16 equal steps for normally distributed values
@@ -27,6 +28,8 @@ class Norm(NamedTuple):
     epsilon: float
     centered: bool = False  # LayerNorm rather than RMSNorm
     includes_values: bool = False  # QK-norm also normalizes the value heads, without a weight
+    # Float32 [tokens, 2]. QK-norm takes these for the queries and the keys, in place of each head's own.
+    mean_squares: Tensor | None = None
 
 
 class RopeTable(NamedTuple):
@@ -177,8 +180,11 @@ class Kernels(SamplingKernels, Protocol):
     ) -> Tensor:
         """Causal attention over each sequence's blocks. Padding gets zeros."""
 
-    def sigmoid_gate(self, values: Tensor, gate: Tensor) -> Tensor:
-        """Multiplies `values` by sigmoid(`gate`) in place. `gate` has their shape, or is [tokens, 1]."""
+    def weighted_squares(self, qkv: Tensor, head_weights: Tensor) -> Tensor:
+        """Returns each head's sum of squares times the float32 [heads, 2] matrix, as float32 [tokens, 2]."""
+
+    def gate_output(self, values: Tensor, gates: Tensor, function: GateFunction) -> Tensor:
+        """Multiplies `values` by the function of `gates` in place. A gate may cover a run of columns."""
 
     def gated_delta_net(
         self, projected: Tensor, params: DeltaNetParams, cache: RecurrentCache, batch: Batch

@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, pad, scaled_dot_product_attention, silu
+from torch.nn.functional import gelu, pad, scaled_dot_product_attention, silu, softplus
 
 from backends.kernels import cpu, delta_net, mamba2
 from backends.kernels.batch import Batch
@@ -21,6 +21,7 @@ from backends.kernels.interface import (
 )
 from backends.kernels.sampling import ReferenceSampling
 from loaders.models.ffn import Activation
+from loaders.models.mixers import GateFunction
 from loaders.models.spec import CacheFormat
 from loaders.planner.matrix_memory import TILE_COLUMNS
 from loaders.planner.memory import REFERENCE_SCORE_ELEMENTS
@@ -41,13 +42,17 @@ class ReferenceKernels(ReferenceSampling):
     def rope_and_cache(
         self, qkv: Tensor, norm: Norm | None, rope: RopeTable, slot_mapping: Tensor, cache: KVCache | None
     ) -> None:
-        if cpu.applies(qkv):
+        if cpu.applies(qkv) and not (norm and norm.mean_squares is not None):
             cpu.rope_and_cache(qkv, norm, rope, slot_mapping, cache)
             return
         num_kv_heads, pairs = cache.keys.shape[1] if cache else 0, rope.rotary_dim // 2
         num_heads = qkv.shape[1] - 2 * num_kv_heads
         query_key, values = qkv[:, : num_heads + num_kv_heads], qkv[:, num_heads + num_kv_heads :]
-        if norm:
+        if norm and norm.mean_squares is not None:
+            is_key = torch.arange(query_key.shape[1], device=qkv.device) >= num_heads
+            inv_rms = torch.rsqrt(norm.mean_squares + norm.epsilon)[:, is_key.long(), None]
+            query_key.copy_(query_key * inv_rms * norm.weight)
+        elif norm:
             query_key.copy_(_normalize(query_key, norm))
             if norm.includes_values:
                 values.mul_(torch.rsqrt(values.float().square().mean(-1, keepdim=True) + norm.epsilon))
@@ -95,8 +100,13 @@ class ReferenceKernels(ReferenceSampling):
                 output[chunk] = _attend(queries[chunk], keys[:, visible], values[:, visible], params)
         return output
 
-    def sigmoid_gate(self, values: Tensor, gate: Tensor) -> Tensor:
-        return values.mul_(gate.sigmoid())
+    def weighted_squares(self, qkv: Tensor, head_weights: Tensor) -> Tensor:
+        return qkv.float().square().sum(2) @ head_weights
+
+    def gate_output(self, values: Tensor, gates: Tensor, function: GateFunction) -> Tensor:
+        factors = gates.sigmoid() if function == "sigmoid" else softplus(gates)
+        torch.unflatten(values, 1, (gates.shape[1], -1)).mul_(factors[..., None])
+        return values
 
     def gated_delta_net(
         self, projected: Tensor, params: DeltaNetParams, cache: RecurrentCache, batch: Batch

@@ -11,6 +11,9 @@ from backends.layers.context import ForwardContext
 from backends.layers.lora import LayerLora
 from backends.layers.rope import RotaryEmbedding
 from backends.quantization.packed import Matrix
+from loaders.models import mixers
+from loaders.models.mixers import GateFunction
+from loaders.models.shard import Shard
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,11 +21,14 @@ class Attention:
     qkv_proj: Matrix  # the query, key and value heads, and then the output gates if there are any
     qkv_bias: Tensor | None
     qk_norm: Norm | None
+    # Set if QK-norm spans all heads: the weight of each head's squares in the queries' and the keys' mean.
+    qk_norm_shares: Tensor | None
     o_proj: Matrix  # [hidden, num_heads * head_dim]
     o_bias: Tensor | None
     num_heads: int  # in this shard
     head_dim: int
-    has_output_gate: bool
+    output_gate: GateFunction | None
+    num_gates: int  # in this shard
     writes_cache: bool  # If not, the layer has only queries, and its cache is an earlier layer's.
     rotary: RotaryEmbedding
     params: AttentionParams
@@ -38,24 +44,27 @@ class Attention:
         output = context.kernels.paged_attention(queries, cache, batch, self.params)
         if self.hadamard is not None:
             output = output @ self.hadamard.T
-        if gates is None:
+        if not self.output_gate:
             return output.flatten(1)
-        return context.kernels.sigmoid_gate(output.flatten(1), gates)
+        return context.kernels.gate_output(output.flatten(1), gates, self.output_gate)
 
     def project_and_cache(
         self, hidden: LinearInput, cache: KVCache, context: ForwardContext, lora: LayerLora
-    ) -> tuple[Tensor, Tensor | None]:
+    ) -> tuple[Tensor, Tensor]:
         """Writes the tokens' keys and values to the cache. Returns their queries and output gates."""
-        kernels, gates = context.kernels, None
+        kernels, norm = context.kernels, self.qk_norm
         slot_mapping = (
             context.window_batch if self.params.sliding_window else context.batch
         ).device.slot_mapping
         qkv = context.ops.linear(hidden, self.qkv_proj, self.qkv_bias)
-        qkv = lora.add("qkv_proj", hidden, qkv).view(len(hidden), -1, self.head_dim)
-        if self.has_output_gate:
-            qkv, gates = qkv[:, : -self.num_heads], qkv[:, -self.num_heads :].flatten(1)
+        qkv, gates = lora.add("qkv_proj", hidden, qkv).tensor_split([qkv.shape[1] - self.num_gates], dim=1)
+        qkv = qkv.view(len(hidden), -1, self.head_dim)
+        if norm and self.qk_norm_shares is not None:
+            norm = norm._replace(
+                mean_squares=context.all_reduce(kernels.weighted_squares(qkv, self.qk_norm_shares))
+            )
         rope = context.ropes[self.rotary]
-        kernels.rope_and_cache(qkv, self.qk_norm, rope, slot_mapping, cache if self.writes_cache else None)
+        kernels.rope_and_cache(qkv, norm, rope, slot_mapping, cache if self.writes_cache else None)
         if self.hadamard is not None:
             qkv = qkv @ self.hadamard
             if self.writes_cache:
@@ -64,6 +73,15 @@ class Attention:
 
     def project_output(self, mixed: Tensor, ops: LinearOps, lora: LayerLora) -> Tensor:
         return lora.add("o_proj", mixed, ops.linear(mixed, self.o_proj, self.o_bias))
+
+
+def qk_norm_shares(attention: mixers.Attention, shard: Shard) -> Tensor:
+    """Returns [the heads of `qkv`, 2]. The shards that hold the same KV head divide its share."""
+    heads, kv_heads = attention.heads(shard).size, attention.kv_heads(shard).size
+    shares = torch.zeros(heads + 2 * kv_heads, 2)
+    shares[:heads, 0] = 1
+    shares[heads : heads + kv_heads, 1] = heads / kv_heads
+    return shares / (attention.num_heads * attention.head_dim)
 
 
 def hadamard_matrix(head_dim: int) -> Tensor:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import TypeVar
 
 import torch
@@ -17,7 +18,7 @@ from backends.kernels.interface import (
     Norm,
 )
 from backends.kernels.offload import OffloadOps, choose_offload_ops
-from backends.layers.attention import Attention, hadamard_matrix
+from backends.layers.attention import Attention, hadamard_matrix, qk_norm_shares
 from backends.layers.decoder import DecoderLayer, MtpHead, Weights
 from backends.layers.embedding import Embedding, PerLayerGate, PerLayerInputs
 from backends.layers.linear_attention import GatedDeltaNet
@@ -72,6 +73,7 @@ class WeightLoader:
         # Layers with equal arguments share these, so that a step computes each RoPE table once.
         self._rotaries: dict[tuple[Rope, int], RotaryEmbedding] = {}
         self._hadamards: dict[int, Tensor] = {}
+        self._unweighted_norm = cache(lambda size: Norm(torch.ones(size, device=self._device), spec.norm_eps))
 
     def load_shard(self, offload: Offload | None = None, runs_triton: bool = False) -> Weights:
         spec, shard = self._spec, self._shard
@@ -248,7 +250,13 @@ class WeightLoader:
             )
         if spec.cache_format != "FP16" and head_dim not in self._hadamards:
             self._hadamards[head_dim] = hadamard_matrix(head_dim).to(self._device, self._matrices.dtype)
-        if qk_norm := loaded.norms.get("qk_norm"):
+        num_heads, gate = attention.heads(self._shard).size, attention.output_gate
+        qk_norm, shares = loaded.norms.get("qk_norm"), None
+        if attention.qk_norm == "unweighted":
+            qk_norm = self._unweighted_norm((num_heads + attention.kv_heads(self._shard).size) * head_dim)
+        elif attention.qk_norm == "all_heads":
+            shares = qk_norm_shares(attention, self._shard).to(self._device)
+        if qk_norm:
             qk_norm = qk_norm._replace(
                 weight=qk_norm.weight.view(-1, head_dim), includes_values=attention.v_norm
             )
@@ -256,11 +264,13 @@ class WeightLoader:
             qkv_proj=loaded.matrices["qkv_proj"],
             qkv_bias=loaded.biases["qkv_proj"],
             qk_norm=qk_norm,
+            qk_norm_shares=shares,
             o_proj=loaded.matrices["o_proj"],
             o_bias=loaded.biases["o_proj"],
-            num_heads=attention.heads(self._shard).size,
+            num_heads=num_heads,
             head_dim=head_dim,
-            has_output_gate=attention.output_gate,
+            output_gate=gate.function if gate else None,
+            num_gates=num_heads * attention.gates_per_head,
             writes_cache=attention.kv_source_layer is None,
             rotary=self._rotaries[rope, head_dim],
             params=AttentionParams(attention.scale, window, attention.soft_cap, loaded.vectors.get("sinks")),

@@ -86,7 +86,10 @@ def _as_stored(model: GgufModel, layer: LayerSpec) -> LayerSpec:
 
     if isinstance(layer.mixer, Attention):
         qkv_bias, o_proj_bias = has("attn_q.bias") or has("attn_qkv.bias"), has("attn_output.bias")
-        return replace(layer, mixer=replace(layer.mixer, qkv_bias=qkv_bias, o_proj_bias=o_proj_bias))
+        mixer = replace(layer.mixer, qkv_bias=qkv_bias, o_proj_bias=o_proj_bias)
+        if mixer.qk_norm == "unweighted":  # The converter gives it weights.
+            mixer = replace(mixer, qk_norm="shared")
+        return replace(layer, mixer=mixer)
     if isinstance(layer.mixer, GatedDeltaNet):
         return replace(layer, mixer=replace(layer.mixer, fused_on_disk=has("ssm_in.weight")))
     return layer

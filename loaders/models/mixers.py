@@ -23,6 +23,17 @@ class StateSpec(NamedTuple):
     state_shape: tuple[int, int, int]  # float32
 
 
+GateFunction = Literal["sigmoid", "softplus"]
+
+
+class OutputGate(msgspec.Struct, frozen=True):
+    """A function of a projection of the layer's input, which multiplies the heads' outputs."""
+
+    module: str | None = None  # If None, q_proj has each head's gates after its queries.
+    function: GateFunction = "sigmoid"
+    per_head: bool = False  # A head has one gate, and not one for each channel.
+
+
 class Attention(msgspec.Struct, frozen=True, tag=True):
     num_heads: int
     num_kv_heads: int
@@ -31,13 +42,14 @@ class Attention(msgspec.Struct, frozen=True, tag=True):
     sliding_window: int = 0  # in tokens, the current one included; 0 attends to the whole context
     soft_cap: float = 0.0  # 0 turns it off
     uses_rope: bool = True
-    # Both kinds normalize each head separately. A shared weight is [head_dim], the other [heads, head_dim].
-    qk_norm: Literal["shared", "per_head"] | None = None
+    # A `shared` weight is [head_dim], and `per_head` is [heads, head_dim]. Each head is normalized by itself,
+    # except with `all_heads`, where all queries form one vector and all keys another.
+    qk_norm: Literal["unweighted", "shared", "per_head", "all_heads"] | None = None
     v_norm: bool = False  # an RMSNorm without a weight
     qkv_bias: bool = False
     o_proj_bias: bool = False
     sinks: bool = False  # Each head has a learned logit that takes part in the softmax and has no value.
-    output_gate: bool = False  # q_proj also gives each head a sigmoid gate for its output.
+    output_gate: OutputGate | None = None
     keys_are_values: bool = False  # There is no v_proj, so k_proj's rows are held twice.
     kv_source_layer: int | None = None  # set if the layer has only queries, and reads that layer's cache
     fused_on_disk: bool = False  # the checkpoint has one qkv_proj
@@ -53,6 +65,10 @@ class Attention(msgspec.Struct, frozen=True, tag=True):
     @property
     def axes(self) -> tuple[Axis]:
         return (Axis("heads", self.num_heads, self.num_heads // self.num_kv_heads),)
+
+    @property
+    def gates_per_head(self) -> int:
+        return 0 if not self.output_gate else 1 if self.output_gate.per_head else self.head_dim
 
     def heads(self, shard: Shard) -> Span:
         return shard.span(*self.axes)
@@ -73,7 +89,7 @@ class Attention(msgspec.Struct, frozen=True, tag=True):
             "qkv_proj": Linear.of(hidden_size, *self._qkv_parts(shard), bias=self.qkv_bias),
             "o_proj": Linear((output,), heads.times(self.head_dim), width, self.o_proj_bias),
         }
-        if self.qk_norm:
+        if self.qk_norm not in (None, "unweighted"):
             slices = [self._head_norm("q_norm", self.num_heads, heads)]
             if self.kv_source_layer is None:
                 slices.append(self._head_norm("k_norm", self.num_kv_heads, self.kv_heads(shard)))
@@ -94,15 +110,22 @@ class Attention(msgspec.Struct, frozen=True, tag=True):
         kv_parts = [
             Part(module, kv_size, (kv_rows,)) for module in kv_modules if self.kv_source_layer is None
         ]
-        if not self.output_gate:
-            return [Part("self_attn.q_proj", q_size, (q_rows,)), *kv_parts]
-        queries, gates = _deinterleave("self_attn.q_proj", (size, size), heads, self.num_heads)
+        queries, gate = Part("self_attn.q_proj", q_size, (q_rows,)), self.output_gate
+        if not gate:
+            return [queries, *kv_parts]
+        if gate.module:
+            width = self.gates_per_head
+            gates = Part(gate.module, self.num_heads * width, (heads.times(width),), sensitive=gate.per_head)
+        else:
+            queries, gates = _deinterleave(queries.module, (size, size), heads, self.num_heads)
         return [queries, *kv_parts, gates]
 
     def _head_norm(self, module: str, num_heads: int, heads: Span) -> Slice:
         name = f"self_attn.{module}.weight"
         if self.qk_norm == "per_head":
             return Slice(name, (num_heads, self.head_dim), (heads,))
+        if self.qk_norm == "all_heads":
+            return Slice(name, (num_heads * self.head_dim,), (heads.times(self.head_dim),))
         return Slice(name, (self.head_dim,), (Span(0, self.head_dim),) * heads.size)
 
 

@@ -109,21 +109,19 @@ def quantize_fp8(
 
 
 @triton.jit
-def sigmoid_gate(
-    values,
-    gate,
-    values_stride,
-    gate_stride,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    PER_TOKEN: tl.constexpr,
-):
-    """One program per token and tile of columns. With PER_TOKEN, one gate applies to the whole row."""
+def gate_output(
+    values, gates, values_stride, gates_stride,
+    WIDTH: tl.constexpr, RUN: tl.constexpr, BLOCK: tl.constexpr, FUNCTION: tl.constexpr,
+):  # fmt: skip
+    """One program per token and tile of columns. A gate applies to RUN columns."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     mask = columns < WIDTH
     values += row * values_stride + columns
-    gate += row * gate_stride
     pdl_wait()
-    logit = tl.load(gate) if PER_TOKEN else tl.load(gate + columns, mask, 0.0)
-    tl.store(values, tl.load(values, mask, 0.0).to(tl.float32) * tl.sigmoid(logit.to(tl.float32)), mask)
+    logits = tl.load(gates + row * gates_stride + columns // RUN, mask, 0.0).to(tl.float32)
+    if FUNCTION == "softplus":
+        factors = tl.maximum(logits, 0.0) + tl.log(1 + tl.exp(-tl.abs(logits)))
+    else:
+        factors = tl.sigmoid(logits)
+    tl.store(values, tl.load(values, mask, 0.0).to(tl.float32) * factors, mask)

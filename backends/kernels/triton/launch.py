@@ -26,6 +26,7 @@ from backends.kernels.triton.fp8 import empty_activations, quantize_rows
 from backends.kernels.triton.hardware import next_power_of_two
 from backends.kernels.triton.sampling_launch import TritonSampling
 from loaders.models.ffn import Activation, activated_width
+from loaders.models.mixers import GateFunction
 from loaders.planner.plan import BLOCK_TOKENS
 
 _TILE_COLUMNS = 1024
@@ -60,13 +61,13 @@ class TritonKernels(TritonSampling):
     def rope_and_cache(
         self, qkv: Tensor, norm: Norm | None, rope: RopeTable, slot_mapping: Tensor, cache: KVCache | None
     ) -> None:
-        weight, epsilon, centered, includes_values = norm or (None, 0.0, False, False)
+        weight, epsilon, centered, includes_values, mean_squares = norm or (None, 0.0, False, False, None)
         cache_format, keys, values = cache[:3] if cache else (None, None, None)
         sizes = _head_sizes(qkv, cache)
         rope_and_cache.rope_and_cache[(len(qkv), math.ceil(qkv.shape[1] / sizes.tile_heads))](
-            qkv, qkv.stride(0), weight, rope.cos_sin, rope.query_scales, slot_mapping, keys, values, epsilon,
-            *sizes, rope.rotary_dim // 2, rope.interleaved, norm is not None, centered, includes_values,
-            cache_format == "FP16", launch_pdl=self.hopper,
+            qkv, qkv.stride(0), weight, mean_squares, rope.cos_sin, rope.query_scales, slot_mapping, keys,
+            values, epsilon, *sizes, rope.rotary_dim // 2, rope.interleaved, norm is not None, centered,
+            includes_values, cache_format == "FP16", launch_pdl=self.hopper,
         )  # fmt: skip
 
     def quantize_and_cache(self, qkv: Tensor, slot_mapping: Tensor, cache: KVCache) -> None:
@@ -81,11 +82,19 @@ class TritonKernels(TritonSampling):
         attention = PagedAttention(self.num_sms, self.shared_memory_bytes, self.hopper)
         return attention.forward(queries, cache, batch, params)
 
-    def sigmoid_gate(self, values: Tensor, gate: Tensor) -> Tensor:
-        num_tokens, width = values.shape[0], math.prod(values.shape[1:])
-        elementwise.sigmoid_gate[(num_tokens, math.ceil(width / _TILE_COLUMNS))](
-            values, gate, values.stride(0), gate.stride(0), width, _TILE_COLUMNS, gate.shape != values.shape,
-            launch_pdl=self.hopper,
+    def weighted_squares(self, qkv: Tensor, head_weights: Tensor) -> Tensor:
+        output, sizes = head_weights.new_empty(len(qkv), 2), qkv.shape[1:]
+        rope_and_cache.weighted_squares[(len(qkv),)](
+            qkv, qkv.stride(0), head_weights, output, *sizes, *map(next_power_of_two, sizes),
+            num_warps=8, launch_pdl=self.hopper,
+        )  # fmt: skip
+        return output
+
+    def gate_output(self, values: Tensor, gates: Tensor, function: GateFunction) -> Tensor:
+        num_tokens, width = values.shape
+        elementwise.gate_output[(num_tokens, math.ceil(width / _TILE_COLUMNS))](
+            values, gates, values.stride(0), gates.stride(0), width, width // gates.shape[1], _TILE_COLUMNS,
+            function, launch_pdl=self.hopper,
         )  # fmt: skip
         return values
 

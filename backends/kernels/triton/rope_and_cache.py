@@ -21,8 +21,23 @@ def _head_sum(first, second):
 
 
 @triton.jit
+def weighted_squares(
+    qkv, token_stride, head_weights, output,
+    HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PADDED_HEADS: tl.constexpr, PADDED_DIM: tl.constexpr,
+):  # fmt: skip
+    """One program per token, which takes all of its heads."""
+    token, head = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_HEADS)[:, None]
+    dim, column = tl.arange(0, PADDED_DIM)[None, :], tl.arange(0, 2)
+    weights = tl.load(head_weights + 2 * head + column[None, :], head < HEADS, 0.0)
+    pdl_wait()
+    mask = (head < HEADS) & (dim < HEAD_DIM)
+    values = tl.load(qkv + token * token_stride + head * HEAD_DIM + dim, mask, 0.0).to(tl.float32)
+    tl.store(output + 2 * token + column, tl.sum(tl.sum(values * values, 1)[:, None] * weights, 0))
+
+
+@triton.jit
 def rope_and_cache(
-    qkv, token_stride, norm_weight, cos_sin, query_scales, slot_mapping, keys, values, epsilon,
+    qkv, token_stride, norm_weight, mean_squares, cos_sin, query_scales, slot_mapping, keys, values, epsilon,
     NUM_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_TOKENS: tl.constexpr,
     TILE_HEADS: tl.constexpr, PADDED_HALF: tl.constexpr, ROTARY_PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr, NORM: tl.constexpr, CENTERED: tl.constexpr, NORM_VALUES: tl.constexpr,
@@ -57,7 +72,10 @@ def rope_and_cache(
         if CENTERED:
             mean = _head_sum(first, second) / HEAD_DIM
             first, second = tl.where(mask, first - mean, 0.0), tl.where(mask, second - mean, 0.0)
-        inv_rms = tl.rsqrt(_head_sum(first * first, second * second) / HEAD_DIM + epsilon)
+        if mean_squares is None:
+            inv_rms = tl.rsqrt(_head_sum(first * first, second * second) / HEAD_DIM + epsilon)
+        else:
+            inv_rms = tl.rsqrt(tl.load(mean_squares + 2 * token + (head >= NUM_HEADS).to(tl.int32)) + epsilon)
         if NORM_VALUES:
             first_value, second_value = first * inv_rms, second * inv_rms
             tl.store(source + first_dim, first_value, is_value)

@@ -1,9 +1,9 @@
-"""Qwen2 has a QKV bias. Qwen3 has QK norm instead, and Qwen3-MoE adds experts."""
+"""Qwen2 has a QKV bias. Qwen3 has QK norm instead. Each has a version with experts."""
 
 from msgspec.structs import replace
 
 from loaders.models.families.llama import SLIDING, LlamaConfig, SmallCount, Window
-from loaders.models.ffn import FFN, MoE
+from loaders.models.ffn import FFN, MLP, MoE
 from loaders.models.mixers import Attention
 from loaders.models.rope import Count
 
@@ -30,9 +30,7 @@ class Qwen3Config(_QwenConfig):
         return replace(super().attention(index), qk_norm="shared")
 
 
-class Qwen3MoeConfig(Qwen3Config):
-    head_dim: Count | None = None
-    num_key_value_heads: SmallCount | None = 4
+class _QwenMoeConfig(_QwenConfig):
     moe_intermediate_size: Count = 768
     num_experts: SmallCount = 128
     num_local_experts: SmallCount | None = None  # transformers 5 saves num_experts under this name
@@ -41,11 +39,39 @@ class Qwen3MoeConfig(Qwen3Config):
     decoder_sparse_step: Count = 1
     mlp_only_layers: tuple[int, ...] = ()
 
+    def ffn(self, index: int) -> FFN:
+        is_dense = index in self.mlp_only_layers or (index + 1) % self.decoder_sparse_step
+        return super().ffn(index) if is_dense else self.moe()
+
+    def moe(self) -> MoE:
+        count, size = self.num_local_experts or self.num_experts, self.moe_intermediate_size
+        return MoE(count, self.num_experts_per_tok, size, self.activation, self.norm_topk_prob)
+
+
+class Qwen2MoeConfig(_QwenMoeConfig):
+    num_key_value_heads: SmallCount | None = 16
+    qkv_bias: bool = True
+    moe_intermediate_size: Count = 1408
+    shared_expert_intermediate_size: Count = 5632
+    num_experts: SmallCount = 60
+    num_experts_per_tok: SmallCount = 4
+
+    def is_sliding(self, index: int) -> bool:
+        return self.has_layer_type(index, SLIDING, index % 2 == 0 and index < self.max_window_layers)
+
+    def attention(self, index: int) -> Attention:
+        return replace(super().attention(index), qkv_bias=self.qkv_bias, o_proj_bias=False)
+
+    def moe(self) -> MoE:
+        shared = MLP(self.shared_expert_intermediate_size, self.activation, "mlp.shared_expert")
+        return replace(super().moe(), shared=shared, shared_gate=True)
+
+
+class Qwen3MoeConfig(_QwenMoeConfig):
+    num_key_value_heads: SmallCount | None = 4
+
     def is_sliding(self, index: int) -> bool:
         return True
 
-    def ffn(self, index: int) -> FFN:
-        if index in self.mlp_only_layers or (index + 1) % self.decoder_sparse_step:
-            return super().ffn(index)
-        count, size = self.num_local_experts or self.num_experts, self.moe_intermediate_size
-        return MoE(count, self.num_experts_per_tok, size, self.activation, self.norm_topk_prob)
+    def attention(self, index: int) -> Attention:
+        return replace(super().attention(index), qk_norm="shared")

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from loaders.models.families.llama import LlamaConfig, SmallCount
 from loaders.models.ffn import FFN, MLP, MoE
-from loaders.models.mixers import Attention, GatedDeltaNet
+from loaders.models.mixers import Attention, GatedDeltaNet, OutputGate
 from loaders.models.rope import Count
 from loaders.models.spec import Family, LayerSpec
 
@@ -58,7 +58,7 @@ class Qwen35Config(LlamaConfig, kw_only=True):
     def attention(self, index: int) -> Attention:
         if not self.attn_output_gate:
             raise ValueError("attn_output_gate: false is not supported")
-        return replace(super().attention(index), qk_norm="shared", output_gate=True)
+        return replace(super().attention(index), qk_norm="shared", output_gate=OutputGate())
 
 
 class Qwen35MoeConfig(Qwen35Config, kw_only=True):

@@ -101,7 +101,8 @@ def test_every_kernel_compiles_and_fits(monkeypatch, capability):
     hidden, quantized = torch.empty(2, 4096, dtype=torch.bfloat16), Layer(32, 8, 128, cache_format="Q8")
     kernels.add_and_norm(hidden, hidden, Norm(FLOATS, 1e-5))
     kernels.act_and_mul(hidden, "silu")
-    kernels.sigmoid_gate(hidden, hidden)
+    kernels.gate_output(hidden, hidden, "sigmoid")
+    kernels.weighted_squares(hidden.new_empty(2, 64, 128), FLOATS)
     kernels.sample(hidden.new_empty(2, 128256), torch.empty(2, dtype=torch.int64), torch.empty(2, 5))
     kernels.quantize_and_cache(
         hidden.new_empty(1, 48, 128), batch_of(1).device.slot_mapping, empty_cache(quantized)
@@ -124,7 +125,7 @@ def test_the_other_options_compile(monkeypatch, dtype):
     kernels.add_and_norm(hidden, None, LAYER_NORM)
     kernels.act_and_mul(hidden, "gelu_tanh")
     kernels.act_and_mul(hidden, "clamped_swiglu")
-    kernels.sigmoid_gate(hidden, hidden[:, :1])
+    kernels.gate_output(hidden, hidden[:, :2], "softplus")
     kernels.sample(hidden, torch.empty(1, dtype=torch.int64), torch.empty(1, 5))
     kernels.rope_and_cache(queries, GEMMA_4.norm, RopeTable(FLOATS, 64), batch.device.slot_mapping, None)
     kernels.paged_attention(queries, empty_cache(layer), batch, AttentionParams(0.1, 0, 0.0, FLOATS, 1))

@@ -100,13 +100,13 @@ class TestKernels:
         )
 
     @pytest.mark.parametrize(
-        ("shape", "gate_shape"), [((1300,), (1300,)), ((1300,), (1,)), ((6, 256), (6, 256))]
+        ("num_gates", "function"), [(1300, "sigmoid"), (1300, "softplus"), (13, "softplus")]
     )
-    def test_sigmoid_gate(self, kernels, device, dtype, shape, gate_shape):
-        values = torch.randn(3, *shape).to(device, dtype)
-        gate = (3 * torch.randn(3, 3, *gate_shape)).to(device, dtype)[:, 2]
-        expected = REFERENCE.sigmoid_gate(values.to(torch.float32, copy=True), gate.float())
-        assert kernels.sigmoid_gate(values, gate) is values
+    def test_gate_output(self, kernels, device, dtype, num_gates, function):
+        values = torch.randn(3, 1300).to(device, dtype)
+        gates = (3 * torch.randn(3, 3, num_gates)).to(device, dtype)[:, 2]
+        expected = REFERENCE.gate_output(values.to(torch.float32, copy=True), gates.float(), function)
+        assert kernels.gate_output(values, gates, function) is values
         assert_close(values, expected)
 
     @pytest.mark.parametrize(

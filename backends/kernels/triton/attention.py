@@ -49,7 +49,7 @@ def accumulate(
     state, query, last_visible, cache, kv_head, first_dim, block_table, start, stop, scale,
     NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_TOKENS: tl.constexpr,
     TILE_TOKENS: tl.constexpr, PADDED_DIM: tl.constexpr, FORMAT: tl.constexpr, SOFT_CAP: tl.constexpr,
-    WINDOW: tl.constexpr, MASKED: tl.constexpr, latent_query=None, LATENT_DIM: tl.constexpr = 0,
+    WINDOW: tl.constexpr, MASKED: tl.constexpr, latent_query=None, LATENT_DIM: tl.constexpr = 0, lookahead=0,
 ):  # fmt: skip
     """Adds tokens `start` to `stop` of one KV head to the online softmax in `state`.
 
@@ -91,7 +91,7 @@ def accumulate(
         if SOFT_CAP > 0:  # tanh(x) is 2 * sigmoid(2x) - 1
             scores = 2 * tl.sigmoid(scores * (2 * scale / SOFT_CAP)) - 1
         if MASKED:
-            scores = tl.where(tokens[None, :] <= last_visible, scores, float("-inf"))
+            scores = tl.where(tokens[None, :] <= last_visible + lookahead, scores, float("-inf"))
             if WINDOW:
                 scores = tl.where(tokens[None, :] > last_visible - WINDOW, scores, float("-inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1) * qk_scale)
@@ -188,14 +188,14 @@ def decode(
 @triton.jit
 def prefill_keys(
     first_row, query_len, seq_len, split, num_splits, QUERIES_PER_KV: tl.constexpr, TILE_ROWS: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr, TILE_TOKENS: tl.constexpr, WINDOW: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr, TILE_TOKENS: tl.constexpr, WINDOW: tl.constexpr, lookahead=0,
 ):  # fmt: skip
     """Returns the range of keys for a tile of rows and a split. All splits but the last are whole tiles."""
     cached, start = seq_len - query_len, 0
     if WINDOW:
         first_visible = tl.maximum(cached + first_row // QUERIES_PER_KV + 1 - WINDOW, 0)
         start = first_visible // BLOCK_TOKENS * BLOCK_TOKENS
-    stop = tl.minimum(seq_len, cached + (first_row + TILE_ROWS - 1) // QUERIES_PER_KV + 1)
+    stop = tl.minimum(seq_len, cached + (first_row + TILE_ROWS - 1) // QUERIES_PER_KV + 1 + lookahead)
     split_tokens = ((stop - start - 1) // (num_splits * TILE_TOKENS) + 1) * TILE_TOKENS
     start += split * split_tokens
     return start, tl.minimum(stop, start + split_tokens)
@@ -207,7 +207,7 @@ def prefill(
     output, partials, lse, first_seq, num_splits, scale, sinks,
     NUM_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr, TILE_TOKENS: tl.constexpr, PADDED_DIM: tl.constexpr, DIM_SPLITS: tl.constexpr,
-    FORMAT: tl.constexpr, SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr,
+    FORMAT: tl.constexpr, SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr, lookahead=None,
 ):  # fmt: skip
     """One program per KV head and split, tile of rows, and sequence.
 
@@ -233,9 +233,14 @@ def prefill(
     sources = (query_start + tokens).to(tl.int64) * query_stride + heads * HEAD_DIM
     query = tl.load(queries + sources[:, None] + dims, is_query[:, None] & (dims < HEAD_DIM), 0.0)
 
+    row_lookahead, tile_lookahead = 0, 0
+    if lookahead is not None:
+        row_lookahead = tl.load(lookahead + query_start + tokens, is_query, 0)[:, None]
+        last_token = tl.minimum((first_row + TILE_ROWS - 1) // QUERIES_PER_KV, query_len - 1)
+        tile_lookahead = tl.load(lookahead + query_start + last_token)
     start, stop = prefill_keys(
         first_row, query_len, seq_len, split, num_splits,
-        QUERIES_PER_KV, TILE_ROWS, BLOCK_TOKENS, TILE_TOKENS, WINDOW,
+        QUERIES_PER_KV, TILE_ROWS, BLOCK_TOKENS, TILE_TOKENS, WINDOW, tile_lookahead,
     )  # fmt: skip
     state, cached = initial_state(sinks, heads, split == 0, TILE_ROWS, TILE_DIMS), seq_len - query_len
     if not WINDOW:
@@ -248,6 +253,7 @@ def prefill(
     state = accumulate(
         state, query, (cached + tokens)[:, None], cache, kv_head, first_dim, block_table, start, stop, scale,
         NUM_KV_HEADS, HEAD_DIM, BLOCK_TOKENS, TILE_TOKENS, PADDED_DIM, FORMAT, SOFT_CAP, WINDOW, True,
+        lookahead=row_lookahead,
     )  # fmt: skip
     tokens += query_start
     partial = (tokens - first_seq) * num_splits + split  # Each earlier sequence is a decode of one token.

@@ -17,9 +17,8 @@ from backends.kernels.triton.recurrent import MIN_DOT_SIZE, RecurrentLaunch, pad
 _TILE_TOKENS = 32  # Longer tiles need more arithmetic and more scratch memory for each token.
 _TILE_HEADS = 16
 _KEY_BYTES_PER_WARP = 128  # More of a key would not fit in the registers of a prefill kernel.
-# Half of a decode's registers hold the state, and two programs of a 128 x 128 head fit on an SM.
-_DECODE_REGISTERS = 128
-_STATE_ELEMENTS_PER_WARP = 32 * _DECODE_REGISTERS // 2
+# A decode's program is one warp, whose sums need no barrier. This much of the state fits in its registers.
+_DECODE_STATE_ELEMENTS = 2048
 
 
 def gated_delta_net(
@@ -36,19 +35,19 @@ class _Launch(RecurrentLaunch):
 
     def decode(self) -> None:
         projected, params, shape = self.projected, self.params, self.shape
-        padded_key, padded_value = padded(shape.key_dim), padded(shape.value_dim)
+        padded_key = padded(shape.key_dim)
+        tile_values = min(padded(shape.value_dim), _DECODE_STATE_ELEMENTS // padded_key)
+        tiles = shape.value_heads * math.ceil(shape.value_dim / tile_values)
         self.convolve_decodes()
-        warps = min(16, max(1, padded_key * padded_value // _STATE_ELEMENTS_PER_WARP))
-        kernels.decode_delta_rule[(shape.value_heads, self.batch.step.num_decodes)](
-            projected, self.qkv, params.a_log, params.dt_bias, params.norm.weight, self.cache.state,
-            self.output, *self.slots, params.norm.epsilon, projected.stride(0), *shape,
-            padded_key, padded_value,
-            num_warps=warps, num_stages=1, maxnreg=_DECODE_REGISTERS, launch_pdl=self.pdl,
+        kernels.decode_delta_rule[(tiles, self.batch.step.num_decodes)](
+            projected, self.qkv, params.a_log, params.dt_bias, self.cache.state, self.output, *self.slots,
+            projected.stride(0), *shape, padded_key, tile_values,
+            num_warps=1, num_stages=1, launch_pdl=self.pdl,
         )  # fmt: skip
 
     def prefill(self) -> None:
         projected, params, shape, qkv = self.projected, self.params, self.shape, self.qkv
-        (num_tokens, channels), stride = qkv.shape, projected.stride(0)
+        num_tokens, stride = len(qkv), projected.stride(0)
         padded_key, padded_value = padded(shape.key_dim), padded(shape.value_dim)
         prefills, segments, tiles = self.convolve_prefills(_TILE_TOKENS)
 
@@ -69,8 +68,10 @@ class _Launch(RecurrentLaunch):
             *shape, padded_key, tile_values, _TILE_TOKENS, STAGES=3 if itemsize == 2 else 2,
             num_warps=warps, num_stages=1, launch_pdl=self.pdl,
         )  # fmt: skip
-        first_token = self.batch.step.num_decodes
-        kernels.gated_norm[(num_tokens - first_token, math.ceil(shape.value_heads / _TILE_HEADS))](
-            projected, params.norm.weight, self.output, first_token, params.norm.epsilon,
-            stride, channels, *shape[1:], padded_value, _TILE_HEADS, launch_pdl=self.pdl,
+
+    def gated_norm(self) -> None:
+        norm, shape = self.params.norm, self.shape
+        kernels.gated_norm[(len(self.output), math.ceil(shape.value_heads / _TILE_HEADS))](
+            self.projected, norm.weight, self.output, norm.epsilon, self.projected.stride(0),
+            self.qkv.shape[1], *shape[1:], padded(shape.value_dim), _TILE_HEADS, launch_pdl=self.pdl,
         )  # fmt: skip

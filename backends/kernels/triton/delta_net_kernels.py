@@ -16,63 +16,67 @@ def _beta_and_log_decay(b, a, a_log, dt_bias):
 
 
 @triton.jit
-def _gated_norm(results, gate, weight, epsilon, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr):
-    """The queries' scale is applied only here, which keeps small results within float16's normal range."""
-    results, gate = results * KEY_DIM**-0.5, gate.to(tl.float32)
-    mean_square = tl.sum(results * results, 1, keep_dims=True) / VALUE_DIM
-    return results * tl.rsqrt(mean_square + epsilon) * weight * gate * tl.sigmoid(gate)
+def _load_decode(pointers, masks, index, stop, STRIDE: tl.constexpr, CHANNELS: tl.constexpr):
+    """Returns a decode's query, key, value, b, a and target slot."""
+    query, key, value, b, a, targets = pointers
+    key_mask, value_mask = masks
+    row, exists = tl.cast(index, tl.int64), index < stop
+    return (
+        tl.load(query + row * CHANNELS, key_mask & exists, 0.0),
+        tl.load(key + row * CHANNELS, key_mask & exists, 0.0),
+        tl.load(value + row * CHANNELS, value_mask & exists, 0.0),
+        tl.load(b + row * STRIDE, exists),
+        tl.load(a + row * STRIDE, exists),
+        tl.load(targets + row, exists),
+    )
 
 
 @triton.jit
 def decode_delta_rule(
-    projected, qkv, a_log, dt_bias, norm_weight, states, output, seq_lens, sources, targets, epsilon,
+    projected, qkv, a_log, dt_bias, states, output, seq_lens, sources, targets,
     STRIDE: tl.constexpr, KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, KEY_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr, PADDED_KEY: tl.constexpr, PADDED_VALUE: tl.constexpr,
+    VALUE_DIM: tl.constexpr, PADDED_KEY: tl.constexpr, TILE_VALUES: tl.constexpr,
 ):  # fmt: skip
-    """The delta rule and the gated norm. One program per value head and decode.
+    """Writes the outputs before their norm. One program per tile of a head's values and decode.
 
-    The first program of a chain runs all of it, and keeps the state in registers.
+    The first program of a chain runs all of it. It keeps the state in registers, and loads each token's
+    inputs while it works on the token before.
     """
     KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
     VALUES: tl.constexpr = VALUE_HEADS * VALUE_DIM
     CHANNELS: tl.constexpr = 2 * KEYS + VALUES
-    head, first = tl.program_id(0), tl.program_id(1)
-    key_dims, value_dims = tl.arange(0, PADDED_KEY)[:, None], tl.arange(0, PADDED_VALUE)[None, :]
-    key_mask, value_mask = key_dims < KEY_DIM, value_dims < VALUE_DIM
-    key_start, value_start = head // (VALUE_HEADS // KEY_HEADS) * KEY_DIM, head * VALUE_DIM
-    weight = tl.load(norm_weight + value_dims, value_mask, 0.0)
+    TILES: tl.constexpr = (VALUE_DIM + TILE_VALUES - 1) // TILE_VALUES
+    head, first = tl.program_id(0) // TILES, tl.program_id(1)
+    first_dim = tl.program_id(0) % TILES * TILE_VALUES
+    key_dims, value_dims = tl.arange(0, PADDED_KEY)[:, None], first_dim + tl.arange(0, TILE_VALUES)[None, :]
+    masks = key_dims < KEY_DIM, (value_dims < VALUE_DIM) | (VALUE_DIM % TILE_VALUES == 0)
     head_a_log, head_dt_bias = tl.load(a_log + head), tl.load(dt_bias + head)
     source, is_padding = tl.load(sources + first).to(tl.int64), tl.load(seq_lens + first) == 0
-    output += value_start
-    if is_padding | continues_chain(first, seq_lens, sources, targets):
+    if continues_chain(first, seq_lens, sources, targets):
+        return  # Waiting would keep its registers from the kernels that follow.
+    output += head * VALUE_DIM + value_dims
+    if is_padding:
         pdl_wait()
-        tl.store(output + first.to(tl.int64) * VALUES + value_dims, 0.0, value_mask & is_padding)
+        tl.store(output + first.to(tl.int64) * VALUES, 0.0, masks[1])
         return
-    # With a flat index, the offsets become constants in the instructions, and take no registers.
-    flat = tl.arange(0, PADDED_KEY * PADDED_VALUE)
-    offsets = flat - flat // PADDED_VALUE * (PADDED_VALUE - VALUE_DIM)
-    mask = (flat < KEY_DIM * PADDED_VALUE) & (flat % PADDED_VALUE < VALUE_DIM)
-    states += value_start * KEY_DIM
-    state = tl.load(states + source * (KEY_DIM * VALUES) + offsets, mask & (source >= 0), 0.0)
-    state, stop = state.reshape(PADDED_KEY, PADDED_VALUE), chain_stop(first, seq_lens, sources, targets)
+    states += (head * KEY_DIM + key_dims) * VALUE_DIM + value_dims
+    mask = masks[0] & masks[1]
+    state = tl.load(states + source * (KEY_DIM * VALUES), mask & (source >= 0), 0.0)
+    stop = chain_stop(first, seq_lens, sources, targets)
+    queries = qkv + head // (VALUE_HEADS // KEY_HEADS) * KEY_DIM + key_dims
+    values, gates = qkv + 2 * KEYS + head * VALUE_DIM + value_dims, projected + CHANNELS + VALUES + head
+    pointers = queries, queries + KEYS, values, gates, gates + VALUE_HEADS, targets
     pdl_wait()
+    upcoming = _load_decode(pointers, masks, first, stop, STRIDE, CHANNELS)
     for index in range(first, stop):
-        row, target = tl.cast(index, tl.int64), tl.load(targets + index).to(tl.int64)
-        qkv_row, gates = qkv + row * CHANNELS, projected + row * STRIDE + CHANNELS
-        key = tl.load(qkv_row + KEYS + key_start + key_dims, key_mask, 0.0).to(tl.float32)
-        value = tl.load(qkv_row + 2 * KEYS + value_start + value_dims, value_mask, 0.0).to(tl.float32)
-        gate = tl.load(gates + value_start + value_dims, value_mask, 0.0)
-        b, a = tl.load(gates + VALUES + head), tl.load(gates + VALUES + VALUE_HEADS + head)
+        query, key, value, b, a, target = upcoming
+        upcoming = _load_decode(pointers, masks, index + 1, stop, STRIDE, CHANNELS)
         beta, log_decay = _beta_and_log_decay(b, a, head_a_log, head_dt_bias)
         state *= tl.exp(log_decay)
         state += key * (beta * (value - tl.sum(key * state, 0, keep_dims=True)))
-        query = tl.load(qkv_row + key_start + key_dims, key_mask, 0.0)  # only now, into the key's registers
-        tl.store(
-            states + target * (KEY_DIM * VALUES) + offsets, state.reshape(flat.shape), mask & (target >= 0)
-        )
-        result = tl.sum(query.to(tl.float32) * state, 0, keep_dims=True)
-        normed = _gated_norm(result, gate, weight, epsilon, KEY_DIM, VALUE_DIM)
-        tl.store(output + row * VALUES + value_dims, normed, value_mask)
+        tl.store(states + target.to(tl.int64) * (KEY_DIM * VALUES), state, mask & (target >= 0))
+        result = tl.sum(query * state, 0, keep_dims=True)
+        tl.store(output + tl.cast(index, tl.int64) * VALUES, result, masks[1])
 
 
 @triton.jit
@@ -202,20 +206,24 @@ def scan_tiles(
         tl.store(states + slot.to(tl.int64) * (KEY_DIM * VALUES) + offsets, state, mask & (slot >= 0))
 
 
-@triton.jit(do_not_specialize=["first_token"])
+@triton.jit
 def gated_norm(
-    projected, weight, output, first_token, epsilon,
+    projected, weight, output, epsilon,
     STRIDE: tl.constexpr, CHANNELS: tl.constexpr, VALUE_HEADS: tl.constexpr, KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr, PADDED_VALUE: tl.constexpr, TILE_HEADS: tl.constexpr,
 ):  # fmt: skip
-    """Normalizes the prefills' outputs in place. One program per token and tile of heads."""
-    token = (first_token + tl.program_id(0)).to(tl.int64)
+    """Normalizes the outputs in place. One program per token and tile of heads."""
+    token = tl.program_id(0).to(tl.int64)
     heads = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]
     dims = tl.arange(0, PADDED_VALUE)[None, :]
     columns, mask = heads * VALUE_DIM + dims, (heads < VALUE_HEADS) & (dims < VALUE_DIM)
     norm_weight = tl.load(weight + dims, dims < VALUE_DIM, 0.0)
     pdl_wait()
     output += token * (VALUE_HEADS * VALUE_DIM) + columns
-    results = tl.load(output, mask, 0.0).to(tl.float32)
-    gate = tl.load(projected + token * STRIDE + CHANNELS + columns, mask, 0.0)
-    tl.store(output, _gated_norm(results, gate, norm_weight, epsilon, KEY_DIM, VALUE_DIM), mask)
+    # The queries' scale is applied only here, which keeps small results within float16's normal range.
+    results = tl.load(output, mask, 0.0).to(tl.float32) * KEY_DIM**-0.5
+    gate = tl.load(projected + token * STRIDE + CHANNELS + columns, mask, 0.0).to(tl.float32)
+    scale = tl.rsqrt(tl.sum(results * results, 1, keep_dims=True) / VALUE_DIM + epsilon)
+    # The results of padding are zero, and stay so whatever its gate is.
+    normed = tl.where(results == 0, 0.0, results * scale * norm_weight * gate * tl.sigmoid(gate))
+    tl.store(output, normed, mask)

@@ -22,10 +22,7 @@ _NORM_ELEMENTS_PER_WARP = 512
 def mamba2(
     projected: Tensor, params: Mamba2Params, cache: RecurrentCache, batch: Batch, *, hopper: bool
 ) -> Tensor:
-    launch = _Launch(projected, cache, batch, params.conv_weight, params.conv_bias, hopper, params)
-    output = launch.run()
-    launch.gated_norm()
-    return output
+    return _Launch(projected, cache, batch, params.conv_weight, params.conv_bias, hopper, params).run()
 
 
 @dataclass

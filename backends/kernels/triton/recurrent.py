@@ -61,11 +61,15 @@ class RecurrentLaunch(ABC):
     @abstractmethod
     def prefill(self) -> None: ...
 
+    @abstractmethod
+    def gated_norm(self) -> None: ...
+
     def run(self) -> Tensor:
         if self.batch.step.num_decodes:
             self.decode()
         if self.batch.step.max_prefill_len:
             self.prefill()
+        self.gated_norm()
         return self.output
 
     def convolve_decodes(self) -> None:

@@ -54,6 +54,8 @@ class KVCache(NamedTuple):
 
     Before scaling, a code stands for its bits as an e4m3 number (FP8), `code - 128` (Q8) or `code - 7.5`
     (Q4). In Q4, byte i holds dimension i in its low bits, and dimension i + head_dim / 2 in its high bits.
+
+    MLA's cache has one KV head. Its keys are the RoPE keys, and its values are the latents, which are wider.
     """
 
     format: CacheFormat
@@ -179,6 +181,40 @@ class Kernels(SamplingKernels, Protocol):
         self, queries: Tensor, cache: KVCache, batch: Batch, params: AttentionParams
     ) -> Tensor:
         """Causal attention over each sequence's blocks. Padding gets zeros."""
+
+    def norm_and_cache_latent(
+        self,
+        projected: Tensor,
+        latent_norm: Norm,
+        query_norm: Norm | None,
+        rope: RopeTable,
+        slot_mapping: Tensor,
+        cache: KVCache,
+    ) -> Tensor:
+        """Takes MLA's latent, RoPE key and queries, and returns the queries, normalized if they have a norm.
+
+        The normalized latent and the rotated key go to the cache, or stay in place if that is quantized. Both
+        norms have one epsilon.
+        """
+
+    def quantize_and_cache_latent(
+        self, keys: Tensor, latents: Tensor, slot_mapping: Tensor, cache: KVCache
+    ) -> None:
+        """Writes MLA's RoPE keys and latents to a quantized cache."""
+
+    def latent_attention(
+        self,
+        rope_queries: Tensor,
+        latent_queries: Tensor,
+        cache: KVCache,
+        batch: Batch,
+        params: AttentionParams,
+    ) -> Tensor:
+        """MLA's attention for the decodes. Queries are [decodes, heads, size], with any first two strides.
+
+        A score is a query's product with the RoPE key plus the other's with the latent. Returns the weighted
+        latents, [decodes, heads, latent]. Padding gets zeros.
+        """
 
     def weighted_squares(self, qkv: Tensor, head_weights: Tensor) -> Tensor:
         """Returns each head's sum of squares times the float32 [heads, 2] matrix, as float32 [tokens, 2]."""

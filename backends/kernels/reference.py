@@ -1,5 +1,7 @@
 """The reference kernels in plain torch. They test the Triton kernels, and serve on CPUs and older GPUs."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn.functional import gelu, pad, scaled_dot_product_attention, silu, softplus
@@ -66,13 +68,13 @@ class ReferenceKernels(ReferenceSampling):
         if rope.query_scales is not None:
             qkv[:, :num_heads].mul_(rope.query_scales[:, None, None])
         if cache and cache.format == "FP16":
-            _store(qkv[:, num_heads:], slot_mapping, cache.keys, cache.values)
+            _store(qkv[:, num_heads:].chunk(2, dim=1), slot_mapping, cache.keys, cache.values)
 
     def quantize_and_cache(self, qkv: Tensor, slot_mapping: Tensor, cache: KVCache) -> None:
         assert cache.key_scales is not None and cache.value_scales is not None
         codes, scales = quantize_kv(qkv[:, -2 * cache.keys.shape[1] :].float(), cache.format)
-        _store(codes, slot_mapping, cache.keys, cache.values)
-        _store(scales, slot_mapping, cache.key_scales, cache.value_scales)
+        _store(codes.chunk(2, dim=1), slot_mapping, cache.keys, cache.values)
+        _store(scales.chunk(2, dim=1), slot_mapping, cache.key_scales, cache.value_scales)
 
     def paged_attention(
         self, queries: Tensor, cache: KVCache, batch: Batch, params: AttentionParams
@@ -90,14 +92,58 @@ class ReferenceKernels(ReferenceSampling):
                 continue
             skipped = first_key // BLOCK_TOKENS
             blocks = batch.device.block_tables[table + skipped : table + blocks_for(seq_len)]
-            keys = _gather(cache.keys, cache.key_scales, cache.format, blocks).to(queries.dtype)
-            values = _gather(cache.values, cache.value_scales, cache.format, blocks).to(queries.dtype)
+            keys, values = gather_kv(cache, blocks, queries.dtype)
             chunk_size = max(1, REFERENCE_SCORE_ELEMENTS // ((seq_len - first_key) * queries.shape[1]))
             for start in range(first, end, chunk_size):
                 chunk = slice(start, min(start + chunk_size, end))
                 bounds = cpu.first_visible(seq_len - (end - start), params), seq_len - (end - chunk.stop)
                 visible = slice(*(position - skipped * BLOCK_TOKENS for position in bounds))
                 output[chunk] = _attend(queries[chunk], keys[:, visible], values[:, visible], params)
+        return output
+
+    def norm_and_cache_latent(
+        self,
+        projected: Tensor,
+        latent_norm: Norm,
+        query_norm: Norm | None,
+        rope: RopeTable,
+        slot_mapping: Tensor,
+        cache: KVCache,
+    ) -> Tensor:
+        size = len(latent_norm.weight)
+        latents, keys, queries = projected.tensor_split((size, size + rope.rotary_dim), 1)
+        latents.copy_(_normalize(latents, latent_norm))
+        self.rope_and_cache(keys[:, None], None, rope._replace(query_scales=None), slot_mapping, None)
+        if cache.format == "FP16":
+            _store((keys[:, None], latents[:, None]), slot_mapping, cache.keys, cache.values)
+        return _normalize(queries, query_norm).to(queries.dtype) if query_norm else queries
+
+    def quantize_and_cache_latent(
+        self, keys: Tensor, latents: Tensor, slot_mapping: Tensor, cache: KVCache
+    ) -> None:
+        assert cache.key_scales is not None and cache.value_scales is not None
+        codes, scales = zip(
+            *(quantize_kv(each[:, None].float(), cache.format) for each in (keys, latents)), strict=True
+        )
+        _store(codes, slot_mapping, cache.keys, cache.values)
+        _store(scales, slot_mapping, cache.key_scales, cache.value_scales)
+
+    def latent_attention(
+        self,
+        rope_queries: Tensor,
+        latent_queries: Tensor,
+        cache: KVCache,
+        batch: Batch,
+        params: AttentionParams,
+    ) -> Tensor:
+        output, host = latent_queries.new_zeros(latent_queries.shape), batch.host
+        for seq, seq_len in enumerate(host.seq_lens[: len(output)].tolist()):
+            blocks = batch.device.block_tables[host.block_table_starts[seq] :][: blocks_for(seq_len)]
+            keys, latents = (
+                half[0, params.first_position : seq_len] for half in gather_kv(cache, blocks, output.dtype)
+            )
+            scores = (rope_queries[seq] @ keys.T).float() + latent_queries[seq] @ latents.T
+            output[seq] = scores.mul_(params.scale).softmax(1).to(output.dtype) @ latents
         return output
 
     def weighted_squares(self, qkv: Tensor, head_weights: Tensor) -> Tensor:
@@ -172,15 +218,19 @@ def _normalize(values: Tensor, norm: Norm) -> Tensor:
     return (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.epsilon)).mul_(norm.weight)
 
 
-def _store(kv: Tensor, slot_mapping: Tensor, keys: Tensor, values: Tensor) -> None:
+def _store(kv: Sequence[Tensor], slot_mapping: Tensor, keys: Tensor, values: Tensor) -> None:
     is_real = slot_mapping >= 0
     blocks, offsets = slot_mapping[is_real] // BLOCK_TOKENS, slot_mapping[is_real] % BLOCK_TOKENS
-    keys[blocks, :, offsets], values[blocks, :, offsets] = kv[is_real].chunk(2, dim=1)
+    keys[blocks, :, offsets], values[blocks, :, offsets] = (half[is_real] for half in kv)
+
+
+def gather_kv(cache: KVCache, blocks: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Returns the keys and values in these blocks, each as [KV head, token, head_dim]."""
+    keys = _gather(cache.keys, cache.key_scales, cache.format, blocks).to(dtype)
+    return keys, _gather(cache.values, cache.value_scales, cache.format, blocks).to(dtype)
 
 
 def _gather(cache: Tensor, scales: Tensor | None, cache_format: CacheFormat, blocks: Tensor) -> Tensor:
-    """Returns a sequence's keys or values as [KV head, token, head_dim]."""
-
     def select(tensor: Tensor) -> Tensor:
         # Select before transposing: on a CPU, selecting from a transposed view copies the whole cache.
         return tensor.index_select(0, blocks).transpose(0, 1).flatten(1, 2)

@@ -97,5 +97,5 @@ def _attention_factor(rope: Rope) -> float:
     if rope.rope_type == "longrope":
         return math.sqrt(1 + log_factor / math.log(max(rope.original_max_position_embeddings, 2)))
     if rope.mscale and rope.mscale_all_dim:
-        return (1 + 0.1 * rope.mscale * log_factor) / (1 + 0.1 * rope.mscale_all_dim * log_factor)
-    return 1 + 0.1 * log_factor
+        return rope.yarn_mscale(rope.mscale) / rope.yarn_mscale(rope.mscale_all_dim)
+    return rope.yarn_mscale()

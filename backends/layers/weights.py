@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from typing import TypeVar
 
 import torch
@@ -23,6 +23,7 @@ from backends.layers.decoder import DecoderLayer, MtpHead, Weights
 from backends.layers.embedding import Embedding, PerLayerGate, PerLayerInputs
 from backends.layers.linear_attention import GatedDeltaNet
 from backends.layers.lora import LoraStack, stack_loras
+from backends.layers.mla import MLA
 from backends.layers.mlp import MLP, LatentMoE, MoE, ParallelMoE, RoutedExperts
 from backends.layers.offload import ExpertCache, HostExperts, HostTable
 from backends.layers.rope import RotaryEmbedding
@@ -33,7 +34,7 @@ from backends.quantization.packed import Matrix
 from backends.quantization.quantize import EqualizedLayer, equalize_layer
 from loaders.models import ffn, mixers, weights
 from loaders.models.lora import LoraAdapter
-from loaders.models.rope import NO_ROPE, Rope
+from loaders.models.rope import NO_ROPE
 from loaders.models.shard import Shard, Span
 from loaders.models.spec import MTP, LayerSpec, ModelSpec
 from loaders.models.tensors import layer_prefix
@@ -71,9 +72,8 @@ class WeightLoader:
         self._matrices = matrices
         self._device = matrices.reader.device
         # Layers with equal arguments share these, so that a step computes each RoPE table once.
-        self._rotaries: dict[tuple[Rope, int], RotaryEmbedding] = {}
-        self._hadamards: dict[int, Tensor] = {}
-        self._unweighted_norm = cache(lambda size: Norm(torch.ones(size, device=self._device), spec.norm_eps))
+        self._rotary = cache(partial(RotaryEmbedding, device=self._device))
+        self._hadamard = cache(lambda size: hadamard_matrix(size).to(matrices.reader.device, matrices.dtype))
 
     def load_shard(self, offload: Offload | None = None, runs_triton: bool = False) -> Weights:
         spec, shard = self._spec, self._shard
@@ -204,7 +204,7 @@ class WeightLoader:
     def _mtp(self, layer_spec: LayerSpec, outer: _Loaded) -> MtpHead:
         loaded = outer.under(MTP)
         layer = self._layer(layer_spec, loaded)
-        assert isinstance(layer.mixer, Attention)
+        assert isinstance(layer.mixer, Attention | MLA)
         mixer = replace(layer.mixer, params=layer.mixer.params._replace(first_position=1))
         return MtpHead(
             embedding_norm=loaded.norms["embedding_norm"],
@@ -230,9 +230,11 @@ class WeightLoader:
             output_scalar=loaded.vectors.get("output_scalar"),
         )
 
-    def _mixer(self, mixer: mixers.Mixer, loaded: _Loaded) -> Attention | GatedDeltaNet:
+    def _mixer(self, mixer: mixers.Mixer, loaded: _Loaded) -> Attention | MLA | GatedDeltaNet:
         if isinstance(mixer, mixers.Attention):
             return self._attention(mixer, loaded)
+        if isinstance(mixer, mixers.MLA):
+            return self._mla(mixer, loaded)
         if isinstance(mixer, mixers.Mamba2):
             return self._mamba2(mixer, loaded)
         return self._delta_net(mixer, loaded)
@@ -244,12 +246,6 @@ class WeightLoader:
         spec, head_dim, window = self._spec, attention.head_dim, attention.sliding_window
         rope = spec.sliding_rope if window and spec.sliding_rope else spec.rope
         rope = rope if attention.uses_rope else NO_ROPE
-        if (rope, head_dim) not in self._rotaries:
-            self._rotaries[rope, head_dim] = RotaryEmbedding(
-                rope, head_dim, spec.family.interleaved_rope, self._device
-            )
-        if spec.cache_format != "FP16" and head_dim not in self._hadamards:
-            self._hadamards[head_dim] = hadamard_matrix(head_dim).to(self._device, self._matrices.dtype)
         num_heads, gate = attention.heads(self._shard).size, attention.output_gate
         qk_norm, shares = loaded.norms.get("qk_norm"), None
         if attention.qk_norm == "unweighted":
@@ -272,9 +268,32 @@ class WeightLoader:
             output_gate=gate.function if gate else None,
             num_gates=num_heads * attention.gates_per_head,
             writes_cache=attention.kv_source_layer is None,
-            rotary=self._rotaries[rope, head_dim],
+            rotary=self._rotary(rope, head_dim, spec.family.interleaved_rope),
             params=AttentionParams(attention.scale, window, attention.soft_cap, loaded.vectors.get("sinks")),
-            hadamard=self._hadamards.get(head_dim),
+            hadamard=None if spec.cache_format == "FP16" else self._hadamard(head_dim),
+        )
+
+    def _mla(self, mla: mixers.MLA, loaded: _Loaded) -> MLA:
+        rope, kv_b_proj, hadamards = self._spec.rope, loaded.matrices["kv_b_proj"], None
+        assert isinstance(kv_b_proj, Tensor)
+        if self._spec.cache_format != "FP16":
+            hadamards = self._hadamard(mla.rope_dim), self._hadamard(mla.kv_lora_rank)
+        norms = {role: norm._replace(epsilon=mla.norm_eps) for role, norm in loaded.norms.items()}
+        return MLA(
+            spec=mla,
+            in_proj=loaded.matrices["in_proj"],
+            in_bias=loaded.biases["in_proj"],
+            latent_norm=norms["latent_norm"],
+            query_norm=norms.get("query_norm"),
+            q_b_proj=loaded.matrices.get("q_b_proj"),
+            kv_b_proj=kv_b_proj.to(self._matrices.dtype).view(
+                -1, mla.nope_dim + mla.value_dim, mla.kv_lora_rank
+            ),
+            o_proj=loaded.matrices["o_proj"],
+            o_bias=loaded.biases["o_proj"],
+            rotary=self._rotary(rope, mla.head_dim, mla.interleaved_rope),
+            params=AttentionParams(rope.yarn_mscale(rope.mscale_all_dim) ** 2 * mla.head_dim**-0.5),
+            hadamards=hadamards,
         )
 
     def _delta_net(self, delta_net: mixers.GatedDeltaNet, loaded: _Loaded) -> GatedDeltaNet:

@@ -7,6 +7,7 @@ from math import ceil
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from backends.quantization.exl3 import pack_trellis, reconstruct, unpack_scales
@@ -46,6 +47,8 @@ class CheckpointReader:
     def read(self, name: str) -> Tensor:
         """Reads a whole, small tensor in its stored dtype, or as float32 if it is stored quantized."""
         tensor = self.checkpoint[name]
+        if tensor.transposed_keys:
+            return self._join_heads(tensor, tensor.transposed_keys)
         if tensor.weight_format is None:
             values = _reorder(read_tensor(tensor.values, self.device), 0, tensor.row_order)
             values = _reorder(values, 1, tensor.column_order)
@@ -56,6 +59,8 @@ class CheckpointReader:
     def read_slice(self, name: str, rows: Span, columns: Span) -> Tensor | QuantizedWeight:
         """Reads any range of a matrix, as floats unless the matrix stays quantized in a `PackedMatrix`."""
         tensor = self.checkpoint[name]
+        if tensor.transposed_keys:
+            return self.read(name)[rows.start : rows.stop, columns.start : columns.stop]
         if tensor.weight_format is None:
             return read_values(tensor, rows, columns, self.device)
         if tensor.weight_format.stored_as == "ggml":
@@ -91,6 +96,13 @@ class CheckpointReader:
         blocks, within = _enclosing_units(columns, own.block_columns)
         stored = read_values(tensor, rows, blocks.times(own.block_bytes), self.device)
         return unpack_blocks(tensor.weight_format.kind, stored, within)
+
+    def _join_heads(self, tensor: StoredTensor, keys: StoredTensor) -> Tensor:
+        heads, columns = keys.shape[0] // tensor.shape[1], tensor.shape[1]
+        values = replace(tensor, shape=(tensor.values.shape[0], columns), transposed_keys=None)
+        read = CheckpointReader({"keys": keys, "values": values}, self.device).read
+        halves = read("keys").view(heads, columns, -1).mT, read("values").view(heads, -1, columns)
+        return torch.cat(halves, 1).flatten(0, 1)
 
 
 def _map_tensor(info: TensorInfo) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from backends.quantization.checkpoint import CheckpointReader, QuantizedWeight
 from backends.quantization.packed import MIDPOINTS, ZERO_MASK
 from loaders.models.ffn import MLP, Activation, MoE, ParallelMoE
-from loaders.models.mixers import Attention, GatedDeltaNet, Mixer
+from loaders.models.mixers import MLA, Attention, GatedDeltaNet, Mixer
 from loaders.models.shard import Span
 from loaders.models.spec import ModelSpec
 from loaders.models.tensors import layer_prefix, module_name
@@ -148,6 +148,8 @@ def _values_part(mixer: Mixer, parts: tuple[Part, ...]) -> Part:
     """Returns the rows that give the values, or the queries in a layer that computes no values."""
     if isinstance(mixer, Attention):
         return parts[2] if mixer.kv_source_layer is None else parts[0]
+    if isinstance(mixer, MLA):
+        return parts[0]
     if isinstance(mixer, GatedDeltaNet) and mixer.fused_on_disk:
         return parts[2]
     return parts[0]._replace(rows=parts[0].rows[2:])

@@ -136,8 +136,8 @@ def _adaptable_matrices(spec: ModelSpec, layer: LayerSpec) -> dict[str, tuple[st
     prefix = layer_prefix(0)
     return {
         name.removeprefix(prefix): (part.module, (part.stored_rows, linear.stored_columns))
-        for linear in layer.weights(spec.hidden_size, spec.full_shard).values()
-        if isinstance(linear, Linear) and linear.stays_packed and not linear.routing
+        for role, linear in layer.weights(spec.hidden_size, spec.full_shard).items()
+        if isinstance(linear, Linear) and (linear.stays_packed or role == "kv_b_proj") and not linear.routing
         for part in linear.parts
         for name in name_variants(spec, prefix + part.module)
     }

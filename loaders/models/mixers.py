@@ -1,6 +1,7 @@
 """The sublayers that mix information between tokens. Each states its weights, its cache and its work."""
 
-from typing import Literal, NamedTuple
+from itertools import chain
+from typing import ClassVar, Literal, NamedTuple
 
 import msgspec
 
@@ -14,6 +15,11 @@ class KVCacheSpec(NamedTuple):
     num_kv_heads: int
     head_dim: int
     sliding_window: int
+    latent_dim: int = 0  # In MLA the value is a latent of this size, and the key is only the RoPE part.
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        return self.head_dim, self.latent_dim or self.head_dim
 
 
 class StateSpec(NamedTuple):
@@ -185,6 +191,85 @@ class LinearAttention(msgspec.Struct, frozen=True, tag=True):
         }
 
 
+class MLA(msgspec.Struct, frozen=True, tag=True):
+    """Multi-head latent attention: all heads' keys and values are projections of one cached latent.
+
+    Every shard of a tensor split computes and caches the latent, like a KV head that it shares with others.
+    """
+
+    num_heads: int
+    q_lora_rank: int  # 0 if the queries come straight from the hidden state
+    kv_lora_rank: int
+    nope_dim: int  # the channels of a query or a key that RoPE leaves alone
+    rope_dim: int
+    value_dim: int
+    interleaved_rope: bool = True
+    bias: bool = False
+
+    num_kv_heads: ClassVar[int] = 1
+    sliding_window: ClassVar[int] = 0
+    norm_eps: ClassVar[float] = 1e-6  # of the latents; transformers does not apply rms_norm_eps to them
+
+    def __post_init__(self) -> None:
+        sizes = self.kv_lora_rank, self.head_dim, self.value_dim
+        if any(size % 2 or size > 512 for size in sizes) or self.rope_dim > 128:
+            raise ValueError(
+                "kv_lora_rank and the sizes of a head must be even and at most 512, and qk_rope_head_dim at "
+                "most 128"
+            )
+        if self.bias and not self.q_lora_rank:
+            raise ValueError("attention_bias is supported only with a q_lora_rank")
+
+    @property
+    def head_dim(self) -> int:
+        return self.nope_dim + self.rope_dim
+
+    @property
+    def expanded_dim(self) -> int:
+        """A prefill pads its keys and values to this one size, for which the kernels have tiles."""
+        return 1 << (max(self.head_dim, self.value_dim) - 1).bit_length()
+
+    @property
+    def axes(self) -> tuple[Axis]:
+        return (Axis("heads", self.num_heads, self.num_heads),)
+
+    def heads(self, shard: Shard) -> Span:
+        return shard.span(*self.axes)
+
+    def kv_heads(self, shard: Shard) -> Span:
+        return Span(0, min(1, self.heads(shard).size))
+
+    def cache(self, shard: Shard) -> KVCacheSpec:
+        return KVCacheSpec(self.kv_heads(shard).size, self.rope_dim, 0, self.kv_lora_rank)
+
+    def weights(self, hidden_size: int, shard: Shard) -> Weights:
+        heads, rank, size = self.heads(shard), self.kv_lora_rank, self.nope_dim + self.value_dim
+        latent = Part.whole("self_attn.kv_a_proj_with_mqa", rank + self.rope_dim)
+        up = Part("self_attn.kv_b_proj", self.num_heads * size, (heads.times(size),))
+        output, width = Part.whole("self_attn.o_proj", hidden_size), self.num_heads * self.value_dim
+        weights: Weights = {
+            "latent_norm": Vector.norm("self_attn.kv_a_layernorm", rank),
+            # A decode multiplies by each head's part and by its transpose, which no packed format allows.
+            "kv_b_proj": Linear.of(rank, up, stays_packed=False),
+            "o_proj": Linear((output,), heads.times(self.value_dim), width, self.bias),
+        }
+        if not self.q_lora_rank:
+            return weights | {"in_proj": Linear.of(hidden_size, latent, self._queries("q_proj", heads))}
+        query_latent = Part.whole("self_attn.q_a_proj", self.q_lora_rank)
+        return weights | {
+            "in_proj": Linear.of(hidden_size, latent, query_latent, bias=self.bias),
+            "query_norm": Vector.norm("self_attn.q_a_layernorm", self.q_lora_rank),
+            "q_b_proj": Linear.of(self.q_lora_rank, self._queries("q_b_proj", heads)),
+        }
+
+    def _queries(self, module: str, heads: Span) -> Part:
+        """Moves each head's RoPE channels to its front, where partial RoPE has them."""
+        nope, rope = _deinterleave(
+            f"self_attn.{module}", (self.nope_dim, self.rope_dim), heads, self.num_heads
+        )
+        return rope._replace(rows=tuple(chain.from_iterable(zip(rope.rows, nope.rows, strict=True))))
+
+
 class GatedDeltaNet(LinearAttention, frozen=True):
     fused_on_disk: bool = False  # the checkpoint has in_proj_qkvz and in_proj_ba, ordered by key head
     # A GGUF file orders out_proj's columns by value head and then by key head, and a quantized block may
@@ -257,7 +342,8 @@ class Mamba2(LinearAttention, frozen=True):
         return weights
 
 
-Mixer = Attention | GatedDeltaNet | Mamba2
+AnyAttention = Attention | MLA
+Mixer = AnyAttention | GatedDeltaNet | Mamba2
 
 
 def _deinterleave(module: str, sizes: tuple[int, ...], heads: Span, num_heads: int) -> list[Part]:

@@ -1,5 +1,6 @@
 """Reads and validates the parameters of rotary position embedding (RoPE), named as in config.json."""
 
+import math
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -40,6 +41,10 @@ class Rope(msgspec.Struct, frozen=True):
     @property
     def depends_on_length(self) -> bool:
         return self.rope_type in ("dynamic", "longrope")
+
+    def yarn_mscale(self, weight: float = 1.0) -> float:
+        """A longer context flattens attention, which this factor on queries and keys makes up for."""
+        return 1.0 if self.rope_type == "default" else 1 + 0.1 * weight * math.log(max(self.factor, 1))
 
     @property
     def extended_context(self) -> int:

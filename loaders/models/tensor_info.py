@@ -108,6 +108,9 @@ class StoredTensor(msgspec.Struct, frozen=True, array_like=True, gc=False):
     column_order: tuple[IndexView, ...] = ()
     negated_exp: bool = False  # The file holds -exp(x) for each value x.
     input_scales: TensorInfo | None = None  # EXL3's [columns]. Its `scales` are [rows].
+    # A GGUF file splits MLA's kv_b_proj. `values` has the heads' value rows, and this their key rows, as
+    # [heads * columns, rows of a head].
+    transposed_keys: "StoredTensor | None" = None
     pieces: tuple[TensorInfo, ...] = ()  # An n-gram table's rows are in these. `values` is the first.
 
 

@@ -60,6 +60,13 @@ def decode_tiles(queries: Tensor, cache: KVCache, is_small_batch: bool) -> Tiles
     return Tiles(rows, _tile_tokens(8192 if queries.shape[2] <= 128 else 16384, head_bytes), 4, 5)
 
 
+def latent_tiles(latent_queries: Tensor, cache: KVCache, shared_memory_bytes: int) -> Tiles:
+    """MLA's rows are heads, and every warp holds all their queries in its registers."""
+    if latent_queries.element_size() == 4:
+        return _WIDE_FLOAT32_TILES
+    return Tiles(_MIN_DOT_SIZE, 32 if cache.format == "FP16" else _MIN_DOT_SIZE, 4, 5)
+
+
 def prefill_tiles(queries: Tensor, cache: KVCache, max_prefill_len: int, shared_memory_bytes: int) -> Tiles:
     padded_dim, head_bytes = padded(queries.shape[2]), _head_bytes(queries)
     if queries.element_size() == 4:

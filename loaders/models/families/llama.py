@@ -6,7 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from loaders.models.ffn import FFN, MLP, Activation
-from loaders.models.mixers import Attention
+from loaders.models.mixers import AnyAttention, Attention
 from loaders.models.rope import Count, Positive, Rope, read_rope
 from loaders.models.spec import Family, LayerSpec, ModelSpec, NormLayout
 
@@ -73,7 +73,7 @@ class LlamaConfig(msgspec.Struct, kw_only=True):
             norm_eps=self.rms_norm_eps,
             logit_scale=self.logit_scale,
         )
-        if not any(isinstance(layer.mixer, Attention) for layer in spec.layers):
+        if not any(isinstance(layer.mixer, AnyAttention) for layer in spec.layers):
             raise ValueError("layer_types has no attention layer")
         full = self.rope_parameters_of(FULL)
         theta = full.get("rope_theta", self.rope_theta)

@@ -177,10 +177,11 @@ class ProbeResult(msgspec.Struct, frozen=True, tag=True):
 
 
 class ProfileResult(msgspec.Struct, frozen=True, tag=True):
-    """The KV cache blocks that fit in the worker's plan, beside the overhead that it measured."""
+    """The KV cache blocks that fit in the worker's plan, beside the memory that it measured."""
 
     num_blocks: int
     overhead_bytes: int
+    weights_bytes: int | None = None  # None on a CPU
 
 
 class Ready(msgspec.Struct, frozen=True, tag=True):

@@ -44,6 +44,7 @@ class EngineLaunch:
         self.cache_tokens = 0
         self.num_cuda_graphs = 0
         self.measured_overhead_bytes: list[int] = []  # by rank
+        self.measured_weights_bytes: list[int | None] = []
         self._launch_spec = launch_spec
         self._plan = plan
         self._name = name
@@ -80,6 +81,7 @@ class EngineLaunch:
         await self._start_shards()
         profiles = await self._group.replies(ProfileResult)
         self.measured_overhead_bytes = [profile.overhead_bytes for profile in profiles]
+        self.measured_weights_bytes = [profile.weights_bytes for profile in profiles]
         num_blocks = self._choose_num_blocks(profiles)
         for worker in self._group.workers:
             worker.process.send(AllocateCache(num_blocks))

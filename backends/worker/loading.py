@@ -54,6 +54,7 @@ class ShardLoader:
         self._release_scratch()
 
         heartbeat.enter(WorkerPhase.WEIGHT_READING)
+        before_bytes = self._tensor_bytes()
         keeps_stored_dtype = plan.device.kind == "cpu" and dtype == torch.float32
         matrices = MatrixLoader(
             CheckpointReader(load.checkpoint, device), dtype, heartbeat.advance, keeps_stored_dtype
@@ -68,6 +69,7 @@ class ShardLoader:
         self._model.loras = loader.load_loras(load.spec.loras)
         self._draft = self._load_draft(kernels, linear_ops, matrices)
         self.image_encoder = self._load_image_encoder()
+        self._weights_bytes = self._tensor_bytes() - before_bytes
         # A CUDA graph cannot capture a collective through the host, or the reference kernels' Python loops.
         collectives_on_host = transport is not None and transport.through_host and replica.tp_size > 1
         self._all_run_triton = all(shard.device.runs_triton for shard in replica.shards)
@@ -107,7 +109,7 @@ class ShardLoader:
             self._blocks_within(free_bytes + self._load.spare_bytes, self._load.min_blocks),
         )
         self._non_cache_bytes = max(self._non_cache_bytes, peak_bytes)
-        return ProfileResult(num_blocks, peak_bytes - plan.weights_bytes)
+        return ProfileResult(num_blocks, peak_bytes - plan.weights_bytes, self._weights_bytes)
 
     def create_runner(self, command: AllocateCache) -> ModelRunner:
         """Allocates the KV cache. This may be called again once the previous runner has been freed."""
@@ -203,6 +205,10 @@ class ShardLoader:
         for each in filter(None, (runner, draft)):
             each.capture_graphs(warm_up)
         return runner
+
+    def _tensor_bytes(self) -> int:
+        """Returns the size of all tensors on a GPU, without the allocator's rounding."""
+        return int(torch.cuda.memory_stats().get("requested_bytes.all.current", 0))
 
     def _outside_torch_bytes(self) -> int:
         """Returns the memory of the CUDA context, graphs, NCCL and kernels, measured if NVML can tell."""

@@ -167,11 +167,12 @@ class ModelRunner:
 
     def _run_model(self, batch: Batch, hidden: Tensor) -> None:
         if not self._groups.prev_stage:
-            hidden.copy_(self.model.embed_inputs(batch))
+            lanes = hidden.view(len(hidden), -1, self.model.spec.hidden_size)  # Most models have one.
+            lanes.copy_(self.model.embed_inputs(batch)[:, None])
         self.model.forward(hidden, batch, self._cache)
         if self.draft and isinstance(self.draft.model, MtpModel):
             self.draft.model.fill_cache(self.model.final_norm(hidden), batch, self.draft._cache)
 
     def _new_hidden(self, num_tokens: int) -> Tensor:
         model = self.model
-        return torch.empty(num_tokens, model.spec.hidden_size, dtype=model.dtype, device=model.device)
+        return torch.empty(num_tokens, model.spec.residual_size, dtype=model.dtype, device=model.device)

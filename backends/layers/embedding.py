@@ -26,18 +26,21 @@ class Embedding:
     def forward(self, token_ids: Tensor, ops: LinearOps, tp_group: GroupCoordinator) -> Tensor:
         local_ids = token_ids - self.first_token
         clamped_ids = local_ids.clamp(0, self.table.shape[0] - 1)  # no id may trip a device-side assertion
-        table, row_ids = self.table, clamped_ids
-        if isinstance(table, HostTable):
-            table, row_ids = table.rows(row_ids), torch.arange(len(row_ids), device=row_ids.device)
-        if isinstance(table, Tensor):
-            hidden = embedding(row_ids, table).to(self.dtype)
-        else:
-            hidden = ops.embedding(row_ids, table, self.dtype)
+        hidden = self._rows(clamped_ids, ops)
         if tp_group.size > 1:
             hidden.masked_fill_((clamped_ids != local_ids)[:, None], 0)
         if self.scale != 1:
             hidden *= self.scale
         return tp_group.all_reduce(hidden)
+
+    def _rows(self, row_ids: Tensor, ops: LinearOps) -> Tensor:
+        if isinstance(self.table, Tensor):
+            return embedding(row_ids, self.table).to(self.dtype)
+        if isinstance(self.table, GgmlMatrix):
+            return ops.embedding(row_ids, self.table, self.dtype)
+        if isinstance(rows := self.table.rows(row_ids), Tensor):
+            return rows.to(self.dtype)
+        return ops.embedding(torch.arange(len(row_ids), device=row_ids.device), rows, self.dtype)
 
 
 @dataclass(frozen=True)

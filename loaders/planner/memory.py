@@ -11,7 +11,7 @@ from loaders.models.mixers import Attention, GatedDeltaNet, KVCacheSpec, StateSp
 from loaders.models.shard import Axis, Shard, Span
 from loaders.models.spec import CacheFormat, LayerSpec, ModelSpec
 from loaders.models.weight_format import Formats
-from loaders.models.weights import Linear, Vector, Weights
+from loaders.models.weights import Linear, Vector, Weights, host_tables
 from loaders.planner.attention_memory import AttentionLoad
 from loaders.planner.draft_lm_head import draft_lm_head, draft_lm_head_bytes
 from loaders.planner.matrix_memory import linear_bytes, matmul_scratch_bytes
@@ -112,6 +112,7 @@ class Footprint:
         self._lora_ranks = stacked_ranks(spec)
         self.layer_counts = cache(spec.layer_counts)
         self.weights_bytes = cache(self._count_weights_bytes)
+        self.host_table_bytes = cache(self._count_host_table_bytes)
         self.lora_bytes = cache(self._count_lora_bytes)
         self.cache_cost = cache(self._count_cache_cost)
         self._layer_costs = cache(self._count_layer_costs)
@@ -156,9 +157,14 @@ class Footprint:
         return transient + persistent + ALLOCATOR_SLACK_BYTES + outside
 
     def _count_weights_bytes(self, shard: Shard) -> int:
-        """Counts the model's own weights, without LoRA adapters or the draft model."""
+        """Counts the model's own weights, without host tables, LoRA adapters or the draft model."""
         outer = total_bytes(self.spec.outer_weights(shard).values(), self.spec.formats, self.itemsize)
-        return outer + sum(count * layer.weights_bytes for layer, count in self.layers(shard))
+        layers = sum(count * layer.weights_bytes for layer, count in self.layers(shard))
+        return outer + layers - self.host_table_bytes(shard)
+
+    def _count_host_table_bytes(self, shard: Shard) -> int:
+        tables = host_tables(self.spec.outer_weights(shard)).values()
+        return total_bytes(tables, self.spec.formats, self.itemsize)
 
     def _count_cache_cost(self, shard: Shard) -> CacheCost:
         """Includes the leader's token ids and draft model, and the MTP head on the last stage."""
@@ -187,12 +193,15 @@ class Footprint:
         for layer in self.kinds:
             weights = layer.weights(spec.hidden_size, shard)
             experts = [own for own in weights.values() if isinstance(own, Linear) and own.routing]
-            needs = layer.mixer.cache(shard) if layer.mixer else None
+            needs = (
+                layer.mixer and layer.mixer.cache(shard),
+                layer.ngram and layer.ngram.cache(spec.hidden_size),
+            )
             costs[layer] = LayerCost(
                 weights,
                 total_bytes(weights.values(), layer.formats, itemsize),
                 total_bytes(experts, layer.formats, itemsize),
-                layer_cache_cost(needs, spec.cache_format, itemsize),
+                CacheCost.total((layer_cache_cost(own, spec.cache_format, itemsize), 1) for own in needs),
             )
         return costs
 
@@ -253,12 +262,14 @@ class Footprint:
                 # The router has logits and a float32 softmax. Experts beside an MLP have their own inputs.
                 ffn += 3 * layer.ffn.num_experts + (2 * hidden if layer.ffn.shared else 0)
             matmuls = matmul_scratch_bytes(weights, layer.formats, tokens, itemsize, runs_triton)
-            largest = max(largest, tokens * (max(mixer, ffn) + 4 * hidden) * itemsize + matmuls)
+            ngram = layer.ngram.scratch_width(hidden) if layer.ngram else 0
+            stream = 4 * hidden + (layer.lanes.scratch_width(hidden) if layer.lanes else 0)
+            largest = max(largest, tokens * (max(mixer, ffn, ngram) + stream) * itemsize + matmuls)
         return largest
 
     def _reference_scratch_bytes(self, shard: Shard, limits: EngineLimits) -> int:
         """The reference kernels work in float32, and gather a sequence's keys and values from its blocks."""
-        kv_width, width = 0, 3 * self.spec.hidden_size
+        kv_width, width = 0, 3 * self.spec.residual_size
         for layer in self.kinds:
             if isinstance(layer.mixer, Attention):
                 kv_width = max(kv_width, layer.mixer.kv_heads(shard).size * layer.mixer.head_dim)
@@ -274,7 +285,7 @@ class Footprint:
         if shard.layers.stop < spec.num_layers:
             return 0
         tokens = min(LOGITS_CHUNK_TOKENS, limits.max_step_tokens)
-        logits, hidden = tokens * spec.vocab_size, 2 * limits.max_step_tokens * spec.hidden_size
+        logits, hidden = tokens * spec.vocab_size, 2 * limits.max_step_tokens * spec.residual_size
         copies = 2 if gathers_on_device else 1  # The all-gather's output exists beside the concatenation.
         per_element = _PENALTY_BYTES_PER_ELEMENT + (0 if runs_triton else _SORT_BYTES_PER_ELEMENT)
         sampler = min(logits, SAMPLER_CHUNK_ELEMENTS) * per_element if spec.is_leader(shard) else 0
@@ -292,7 +303,8 @@ def element_bytes(dtype: Dtype) -> int:
 
 def weights_bytes(spec: ModelSpec, shard: Shard, dtype: Dtype) -> int:
     """Counts the model's own weights, without LoRA adapters or the draft model."""
-    return Footprint(spec, dtype).weights_bytes(shard)
+    footprint = Footprint(spec, dtype)
+    return footprint.weights_bytes(shard) + footprint.host_table_bytes(shard)
 
 
 def cache_bytes(spec: ModelSpec, shard: Shard, dtype: Dtype, limits: EngineLimits, num_blocks: int) -> int:
@@ -377,7 +389,7 @@ def _mtp_layer(spec: ModelSpec, shard: Shard) -> LayerSpec | None:
 
 def total_bytes(weights: Iterable[Linear | Vector], formats: Formats, itemsize: int) -> int:
     return sum(
-        linear_bytes(weight, formats, itemsize)
+        linear_bytes(weight, formats, 1 if weight.fp8_rows else itemsize)
         if isinstance(weight, Linear)
         else weight.num_elements * _FLOAT32_BYTES
         for weight in weights

@@ -216,7 +216,7 @@ def _settle_offloads(placements: list[Placement]) -> list[Placement] | Placement
     """So far, the models offload all that they may. They now get their contexts, and then expert caches."""
     new = [index for index, (own, _) in enumerate(placements) if own.offload_bounds and not own.current]
     if not new:
-        return placements
+        return _check_host_tables(placements)
     # A small model goes first, since it may not need all of its share of a device.
     new.sort(key=lambda index: placements[index].host_weights_bytes)
     host_budget = placements[0].demand.host_budget_bytes
@@ -245,6 +245,15 @@ def _settle_offloads(placements: list[Placement]) -> list[Placement] | Placement
     tokens = contexts[bisect_left(contexts, True, lo=1, key=lambda own: not fits(settled(own, 0))) - 1]
     results = (settled(tokens, fraction) for fraction in _CACHED_FRACTIONS)
     return next(result for result in results if result and fits(result))
+
+
+def _check_host_tables(placements: list[Placement]) -> list[Placement] | PlacementFailure:
+    """A model that offloads nothing may still have tables that are always in host memory."""
+    new = [index for index, own in enumerate(placements) if not own.demand.current and own.host_weights_bytes]
+    host_bytes = sum(map(Placement.required_host_bytes, placements)) if new else 0
+    if new and host_bytes > (demand := placements[new[-1]].demand).host_budget_bytes:
+        return PlacementFailure(new[-1], demand, list(demand.budgets), host_bytes)
+    return placements
 
 
 def _fill_devices(

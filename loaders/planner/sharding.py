@@ -78,7 +78,7 @@ class ShardEstimate(msgspec.Struct, frozen=True):
             self,
             weights_bytes=weights_bytes,
             offload=offload,
-            host_weights_bytes=sizer.host_bytes(offload),
+            host_weights_bytes=sizer.host_bytes(offload) + demand.footprint.host_table_bytes(self.shard),
             expert_cache_bytes=sizer.expert_cache_bytes(offload),
         )
 
@@ -159,7 +159,15 @@ def _estimate(
     weights_bytes = demand.shard_weights_bytes(shard) + leader_bytes
     overhead = footprint.overhead_bytes(shard, limits, budget.device, tp_size, demand.link_route)
     overhead += HOST_COPY_STAGING_BYTES if demand.has_host_cache else 0
-    estimate = ShardEstimate(budget, shard, limits, weights_bytes, overhead, footprint.cache_cost(shard))
+    estimate = ShardEstimate(
+        budget,
+        shard,
+        limits,
+        weights_bytes,
+        overhead,
+        footprint.cache_cost(shard),
+        host_weights_bytes=footprint.host_table_bytes(shard),
+    )
     if not demand.offload_bounds:
         return estimate
     return estimate.with_offload(

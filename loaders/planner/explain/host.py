@@ -31,6 +31,8 @@ def describe_offload(placement: Placement) -> Iterator[str]:
     if tables := dict.fromkeys(role for _, offload in offloads for role in offload.tables):
         size = sum(sizer.host_bytes(offload) - sizer.experts_bytes(offload) for sizer, offload in offloads)
         yield f"Host memory holds {format_list(map(_TABLE_NAMES.get, tables))}, in {format_bytes(size)}."
+    if size := sum(demand.footprint.host_table_bytes(own.shard) for own in candidate.estimates):
+        yield f"Host memory holds the n-gram table, in {format_bytes(size)}."
 
 
 def describe_speed(placement: Placement) -> str:

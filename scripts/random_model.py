@@ -48,6 +48,7 @@ QUANTIZATIONS: Mapping[str, Mapping[str, Any]] = {
 SIZE_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
 DEFAULT_TOKEN_IDS = {"bos_token_id": 1, "eos_token_id": 2}
 _MTP_KEYS = "mtp_num_hidden_layers", "num_nextn_predict_layers"
+_LAYER_PATTERN_KEYS = "hybrid_override_pattern", "layers_block_type"  # Their length overrides the count.
 BEGIN_TOKEN, END_TOKEN = "<|begin|>", "<|end|>"
 CHAT_TEMPLATE = (
     "{{ bos_token }}"
@@ -137,6 +138,7 @@ def _complete_config(shape: Mapping[str, Any], layers: int | None, dtype: str | 
     config["torch_dtype"] = text["torch_dtype"] = dtype or next(filter(None, stated), "bfloat16")
     if layers is not None:
         text["num_hidden_layers"] = layers
+        text |= {key: text[key][:layers] for key in _LAYER_PATTERN_KEYS if text.get(key)}
 
     if config["torch_dtype"] not in DTYPES:
         raise RandomModelError(

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 
 from loaders.models.mixers import Attention
 from loaders.models.spec import MTP, ModelSpec
-from loaders.models.tensors import TensorSpec, model_tensors
+from loaders.models.tensors import TensorSpec, model_tensors, name_variants
 from loaders.models.weight_format import EXL3_BLOCK, EXL3_TILE
 
 GROUP_SIZE = 128
@@ -34,10 +34,12 @@ _VECTORS = {
     "output_scalar": (0.03, 1.0),
     "expert_scales": (0.1, 1.0),
     "output_norm": (0.1, 1.0),
+    "skip": (0.1, 1.0),
     "correction_bias": (0.02, 0.0),
 }
 # These families were published with one tensor for all the experts of a layer.
 _STACKS_EXPERTS = ("gemma4_text", "gpt_oss", "qwen3_5_moe_text")
+_RENAMES_TENSORS = ("nemotron_h",)  # These were published under the last of their names.
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.(weight|bias)")
 
 _EACH_CODE = 0x11111111  # the lowest bit of each 4-bit code of a word
@@ -80,6 +82,8 @@ def list_tensors(spec: ModelSpec, prefix: str) -> list[RandomTensor]:
     tensors: Iterable[RandomTensor] = (_describe(name, tensor, spec) for name, tensor in in_order_of_use)
     if spec.moe and spec.model_type in _STACKS_EXPERTS:
         tensors = _stack_experts(tensors, spec.moe.num_experts, spec.model_type == "gpt_oss")
+    if spec.model_type in _RENAMES_TENSORS:
+        return [replace(tensor, name=name_variants(spec, tensor.name)[-1]) for tensor in tensors]
     return [replace(tensor, name=re.sub(r"^model\.", prefix, tensor.name)) for tensor in tensors]
 
 

@@ -259,6 +259,35 @@ def _muse_glimmer(model: GgufModel, keys: GgufKeys) -> _Config:
     }
 
 
+def _nemotron_h(model: GgufModel, keys: GgufKeys) -> _Config:
+    """The tensors tell each layer's type. The lists in the metadata have 0 for the layers of other types."""
+    layers = [f"blk.{index}." for index in range(keys.num_layers)]
+
+    def find(name: str) -> list[str]:
+        return [layer for layer in layers if layer + name in model.tensors]
+
+    types = {"ssm_in": "mamba", "attn_output": "attention", "ffn_gate_inp": "moe"}
+    by_layer = {layer: kind for module, kind in types.items() for layer in find(f"{module}.weight")}
+    widths = [model.tensors[f"{layer}ffn_up.weight"][1].shape[0] for layer in find("ffn_up.weight")]
+    kv_heads, moe = keys.head_count_kv, _deepseek_moe(keys) if keys.expert_count else {}
+    return moe | {
+        "model_type": "nemotron_h",
+        "layers_block_type": [by_layer.get(layer, "mlp") for layer in layers],
+        "intermediate_size": max(widths, default=None),
+        "num_key_value_heads": max(kv_heads, default=0) if isinstance(kv_heads, list) else kv_heads,
+        "layer_norm_epsilon": keys.rms_epsilon or keys.layer_norm_epsilon,
+        "mamba_num_heads": keys.time_step_rank,
+        "mamba_head_dim": keys.inner_size // keys.time_step_rank,
+        "n_groups": keys.group_count,
+        "ssm_state_size": keys.state_size,
+        "conv_kernel": keys.conv_kernel,
+        "use_conv_bias": bool(find("ssm_conv1d.bias")),
+        "num_experts_per_tok": keys.expert_used_count or None,
+        "moe_shared_expert_intermediate_size": keys.expert_shared_feed_forward_length or None,
+        "moe_latent_size": keys.moe_latent_size or None,
+    }
+
+
 # Each value of general.architecture has a function that returns what its config.json adds to the common keys.
 ARCHITECTURES: Mapping[str, Callable[[GgufModel, GgufKeys], _Config]] = {
     "cohere2": _cohere2,
@@ -274,6 +303,8 @@ ARCHITECTURES: Mapping[str, Callable[[GgufModel, GgufKeys], _Config]] = {
     "minimax-m2": lambda model, keys: {"model_type": "minimax_m2", "num_local_experts": keys.expert_count},
     "mistral3": lambda model, keys: {"model_type": "ministral3"},
     "muse-glimmer": _muse_glimmer,
+    "nemotron_h": _nemotron_h,
+    "nemotron_h_moe": _nemotron_h,
     "phi3": lambda model, keys: {"model_type": "phi3", "sliding_window": keys.sliding_window},
     "qwen2": lambda model, keys: {"model_type": "qwen2"},
     "qwen2moe": _qwen2_moe,

@@ -15,7 +15,7 @@ class GgufKeys(msgspec.Struct, kw_only=True):
     block_count: SmallCount
     context_length: Count
     embedding_length: Count
-    feed_forward_length: Window | list[Count] = 0
+    feed_forward_length: Window | list[Window] = 0
     nextn_predict_layers: Window = 0
     pooling_type: int = 0
     logit_scale: Positive = 1.0
@@ -32,12 +32,13 @@ class GgufKeys(msgspec.Struct, kw_only=True):
     expert_group_used_count: Window = 0
     expert_weights_scale: float = 0.0
     expert_weights_norm: bool = False
+    moe_latent_size: Window = 0
     leading_dense_block_count: Window = 0
 
     head_count: SmallCount | Annotated[list[SmallCount], msgspec.Meta(min_length=1)] = field(
         name="attention.head_count"
     )
-    head_count_kv: SmallCount | list[SmallCount] | None = field(name="attention.head_count_kv", default=None)
+    head_count_kv: SmallCount | list[Window] | None = field(name="attention.head_count_kv", default=None)
     key_length: Count | None = field(name="attention.key_length", default=None)
     key_length_swa: Count | None = field(name="attention.key_length_swa", default=None)
     rms_epsilon: Positive | None = field(name="attention.layer_norm_rms_epsilon", default=None)

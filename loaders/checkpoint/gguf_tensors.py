@@ -51,9 +51,12 @@ _LAYER_MODULES = {
     "linear_attn.in_proj_a": "ssm_alpha",
     "linear_attn.in_proj_qkvz": "ssm_in",
     "linear_attn.in_proj_ba": "ssm_ba",
-    "linear_attn.conv1d": "ssm_conv1d",
-    "linear_attn.norm": "ssm_norm",
-    "linear_attn.out_proj": "ssm_out",
+    "mamba.in_proj": "ssm_in",
+    **dict.fromkeys(("linear_attn.conv1d", "mamba.conv1d"), "ssm_conv1d"),
+    **dict.fromkeys(("linear_attn.norm", "mamba.norm"), "ssm_norm"),
+    **dict.fromkeys(("linear_attn.out_proj", "mamba.out_proj"), "ssm_out"),
+    "mlp.fc1_latent_proj": "ffn_latent_down",
+    "mlp.fc2_latent_proj": "ffn_latent_up",
     "mlp.gate_up_proj": "ffn_up",
     **{
         f"{module}.{name}_proj": f"ffn_{name}{suffix}"
@@ -75,8 +78,9 @@ _LAYER_MODULES = {
 }
 _LAYER_TENSORS = {
     "self_attn.sinks": "attn_sinks.weight",
-    "linear_attn.A_log": "ssm_a",
-    "linear_attn.dt_bias": "ssm_dt.bias",
+    **dict.fromkeys(("linear_attn.A_log", "mamba.A_log"), "ssm_a"),
+    **dict.fromkeys(("linear_attn.dt_bias", "mamba.dt_bias"), "ssm_dt.bias"),
+    "mamba.D": "ssm_d",
     "router.scale": "ffn_gate_inp.scale",
     "router.per_expert_scale": "ffn_down_exps.scale",
     "layer_scalar": "layer_output_scale.weight",
@@ -94,7 +98,7 @@ _NAME = re.compile(
     r"(?:(?:\w+\.)?experts\.(?P<expert>[0-9]+)\.)?(?P<rest>.+)"
 )
 _STORED_LAYER = re.compile(r"blk\.([0-9]{1,9})\.(.*)")
-_PERMUTED_ROPE = ("llama", "mistral3", "muse-glimmer", "smollm3")
+_PERMUTED_ROPE = ("llama", "mistral3", "muse-glimmer", "nemotron_h", "nemotron_h_moe", "smollm3")
 _TILED_VALUE_HEADS = ("qwen35", "qwen35moe")
 
 
@@ -138,7 +142,9 @@ class GgufTensors:
             return f"{prefix}exp_probs_b.bias"
         # Where this norm comes before the FFN, its name depends on the architecture.
         if module == "post_attention_layernorm" and self._spec.layers[0].norm_layout != "sandwich":
-            names = f"{prefix}ffn_norm.{kind}", f"{prefix}post_attention_norm.{kind}"
+            has_mixer = not match["layer"] or self._spec.layers[int(match["layer"])].mixer
+            modules = ("ffn_norm", "post_attention_norm") if has_mixer else ("attn_norm",)
+            names = [f"{prefix}{own}.{kind}" for own in modules]
             return next(filter(self._model.tensors.__contains__, names), names[0])
         return f"{prefix}{_LAYER_MODULES[f'experts.{module}' if match['expert'] else module]}.{kind}"
 
@@ -190,8 +196,9 @@ class GgufTensors:
     ) -> tuple[TensorInfo, WeightFormat | None]:
         index, entry = self._model.tensors[name]
         path, version, _ = self._model.parts[index]
-        # GGUF drops dimensions of size 1.
-        if [size for size in entry.shape if size != 1] != [size for size in shape if size != 1]:
+        # GGUF drops dimensions of size 1, and gives Mamba2's norm a row for each group.
+        stored_shape = (prod(entry.shape),) if _module(name) == "ssm_norm" else entry.shape
+        if [size for size in stored_shape if size != 1] != [size for size in shape if size != 1]:
             raise ModelFolderError(
                 f"{path}: {name} is {list(entry.shape)}, but the metadata calls for {list(shape)}. "
                 "Download or convert it again."

@@ -1,4 +1,4 @@
-"""Inputs for the Gated DeltaNet kernels: a layer, a cache whose unwritten slots are NaN, and steps.
+"""Inputs for Gated DeltaNet and Mamba2: a layer, a cache whose unwritten slots are NaN, and steps.
 
 Random numbers are drawn on the CPU, so that a GPU gets the same inputs as the interpreter.
 """
@@ -10,11 +10,12 @@ import torch
 from msgspec.structs import astuple, replace
 
 from backends.kernels.batch import Batch
-from backends.kernels.interface import DeltaNetParams, Norm, RecurrentCache
+from backends.kernels.interface import DeltaNetParams, Mamba2Params, Norm, RecurrentCache
 from backends.protocol.packed_step import StepInputs, pack_inputs
-from loaders.models.mixers import GatedDeltaNet
+from loaders.models.mixers import GatedDeltaNet, LinearAttention, Mamba2
 
 QWEN_27B = GatedDeltaNet(16, 48, 128, 128, 4)
+NEMOTRON_30B = Mamba2(8, 64, 128, 64, 4)
 
 
 class Seq(NamedTuple):
@@ -30,7 +31,14 @@ PADDING = Seq(1, 0, 0, is_padding=True)  # Its slots must be ignored.
 
 def describe(value):
     """Returns a short name for a test's parameter."""
-    return "x".join(map(str, astuple(value)[:5])) if isinstance(value, GatedDeltaNet) else str(value)
+    if isinstance(value, LinearAttention):
+        return "x".join(map(str, (type(value).__name__, *astuple(value)[:5])))
+    return str(value)
+
+
+def run_layer(kernels, projected, params, cache, batch):
+    layer = kernels.mamba2 if isinstance(params, Mamba2Params) else kernels.gated_delta_net
+    return layer(projected, params, cache, batch)
 
 
 def conv_channels(mixer):
@@ -56,13 +64,16 @@ def make_batch(sequences, device="cpu"):
 
 def make_params(mixer, device="cpu"):
     """The first head remembers for hundreds of tokens, and the last for about one."""
-    heads = mixer.num_value_heads
-    return DeltaNetParams(
-        torch.randn(conv_channels(mixer), mixer.conv_width).to(device) / 2,
-        torch.linspace(-6, 0, heads, device=device),
-        torch.randn(heads).to(device) / 2,
-        Norm(1 + torch.randn(mixer.value_dim).to(device) / 4, 1e-6),
-    )
+    heads, channels = mixer.num_value_heads, conv_channels(mixer)
+    conv_weight = torch.randn(channels, mixer.conv_width).to(device) / 2
+    decay = torch.linspace(-6, 0, heads, device=device), torch.randn(heads).to(device) / 2
+    if isinstance(mixer, GatedDeltaNet):
+        return DeltaNetParams(
+            conv_weight, *decay, Norm(1 + torch.randn(mixer.value_dim).to(device) / 4, 1e-6)
+        )
+    conv_bias = torch.randn(channels).to(device) / 2 if mixer.conv_bias else None
+    norm = Norm(1 + torch.randn(heads * mixer.value_dim).view(mixer.num_key_heads, -1).to(device) / 4, 1e-5)
+    return Mamba2Params(conv_weight, conv_bias, *decay, torch.randn(heads).to(device), norm)
 
 
 def make_cache(mixer, num_slots, written=(), dtype=torch.float32, device="cpu"):
@@ -79,6 +90,8 @@ def make_cache(mixer, num_slots, written=(), dtype=torch.float32, device="cpu"):
 
 
 def make_projected(mixer, num_tokens, dtype=torch.float32, device="cpu", row_padding=0):
-    width = conv_channels(mixer) + mixer.num_value_heads * (mixer.value_dim + 2)
+    width = conv_channels(mixer) + mixer.num_value_heads * (
+        mixer.value_dim + 1 + isinstance(mixer, GatedDeltaNet)
+    )
     rows = torch.full((num_tokens, width + row_padding), torch.nan, dtype=dtype, device=device)
     return rows[:, :width].copy_(torch.randn(num_tokens, width))

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,9 +15,15 @@ from backends.kernels.triton.recurrent import MIN_DOT_SIZE, RecurrentLaunch, pad
 
 _TILE_HEADS = 16
 _TILE_VALUES = 32  # Only narrow tiles of the state give every SM some of one sequence.
-_TILE_KEY_BYTES = 16 * 1024  # Two stages of such keys and queries fit the 100 KB of consumer GPUs.
-_MAX_TILE_TOKENS = 64
+_DECODE_WARPS = 4
 _NORM_ELEMENTS_PER_WARP = 512
+
+
+class _ScanTiles(NamedTuple):
+    tokens: int
+    values: int
+    warps: int
+    stages: int
 
 
 def mamba2(
@@ -36,25 +43,30 @@ class _Launch(RecurrentLaunch):
         kernels.decode_ssm[(tiles, self.batch.step.num_decodes)](
             self.projected, self.qkv, params.a_log, params.dt_bias, params.skip, self.cache.state,
             self.output, *self.slots, self.projected.stride(0), *shape, padded(shape.key_dim), tile_values,
-            num_warps=4, num_stages=1, launch_pdl=self.pdl,
+            num_warps=_DECODE_WARPS, num_stages=1, launch_pdl=self.pdl,
         )  # fmt: skip
 
     def prefill(self) -> None:
-        params, shape, qkv, padded_key = self.params, self.shape, self.qkv, padded(self.shape.key_dim)
-        (num_tokens, channels), itemsize = qkv.shape, qkv.element_size()
-        tile_tokens = min(_MAX_TILE_TOKENS, _TILE_KEY_BYTES // (padded_key * itemsize))
-        prefills, segments, tiles = self.convolve_prefills(tile_tokens)
+        params, shape, qkv, tile = self.params, self.shape, self.qkv, self._scan_tiles()
+        num_tokens, channels = qkv.shape
+        prefills, segments, tiles = self.convolve_prefills(tile.tokens)
         steps = qkv.new_empty((shape.value_heads, 2, num_tokens), dtype=torch.float32)
         kernels.cumulate_decays[(len(tiles), math.ceil(shape.value_heads / _TILE_HEADS))](
             self.projected, params.a_log, params.dt_bias, steps, tiles, num_tokens, self.projected.stride(0),
-            channels + self.output.shape[1], shape.value_heads, _TILE_HEADS, tile_tokens, launch_pdl=self.pdl,
+            channels + self.output.shape[1], shape.value_heads, _TILE_HEADS, tile.tokens, launch_pdl=self.pdl,
         )  # fmt: skip
-        tile_values = min(_TILE_VALUES, padded(shape.value_dim)) if itemsize == 2 else MIN_DOT_SIZE
-        kernels.scan_ssm[(math.ceil(shape.value_dim / tile_values), shape.value_heads, len(prefills))](
+        kernels.scan_ssm[(math.ceil(shape.value_dim / tile.values), shape.value_heads, len(prefills))](
             qkv, steps, params.skip, self.cache.state, self.output, prefills, segments, num_tokens,
-            *shape, padded_key, tile_values, tile_tokens, STAGES=2,
-            num_warps=4, num_stages=1, launch_pdl=self.pdl,
+            *shape, padded(shape.key_dim), tile.values, tile.tokens, tile.stages,
+            num_warps=tile.warps, num_stages=1, launch_pdl=self.pdl,
         )  # fmt: skip
+
+    def _scan_tiles(self) -> _ScanTiles:
+        """Without Hopper's products from shared memory, a tile's queries and keys must fit in registers."""
+        if self.qkv.element_size() == 4:
+            return _ScanTiles(MIN_DOT_SIZE, MIN_DOT_SIZE, 4, 2)
+        values = min(_TILE_VALUES, padded(self.shape.value_dim))
+        return _ScanTiles(32, values, 4, 3)
 
     def gated_norm(self) -> None:
         norm, step = self.params.norm, self.batch.step

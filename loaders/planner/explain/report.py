@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from loaders.devices.device import GIB
-from loaders.models.mixers import GatedDeltaNet
+from loaders.models.mixers import LinearAttention
 from loaders.models.quantization_config import weight_kinds
 from loaders.models.shard import Shard, Span
 from loaders.models.spec import ModelSpec
@@ -226,7 +226,7 @@ def _spans(spec: ModelSpec, shard: Shard) -> dict[str, Span | None]:
         "heads": spec.attention.heads(shard),
         "kv_heads": spec.attention.kv_heads(shard),
         "linear_heads": next(
-            (own.key_heads(shard) for own in mixers if isinstance(own, GatedDeltaNet)), None
+            (own.key_heads(shard) for own in mixers if isinstance(own, LinearAttention)), None
         ),
         "experts": by_name.get("experts"),
         "mlp_channels": shard.span(main_ffn_axis(spec)),

@@ -1,11 +1,11 @@
-"""Compiles the Gated DeltaNet kernels, as their launcher would, on a machine with no GPU."""
+"""Compiles the kernels of Gated DeltaNet and Mamba2, as their launchers would, on a machine with no GPU."""
 
 import pytest
 import torch
 
-from backends.kernels.triton import delta_net_kernels, recurrent_kernels
-from backends.kernels.triton.delta_net import gated_delta_net
-from loaders.models.mixers import GatedDeltaNet
+from backends.kernels.triton import delta_net_kernels, mamba2_kernels, recurrent_kernels
+from backends.kernels.triton.launch import TritonKernels
+from loaders.models.mixers import GatedDeltaNet, Mamba2
 from tests.support.compiling import (
     SHARED_MEMORY_BYTES,
     assert_all_fit,
@@ -14,6 +14,7 @@ from tests.support.compiling import (
     spilled_bytes,
 )
 from tests.support.delta_net_cases import (
+    NEMOTRON_30B,
     QWEN_27B,
     Seq,
     describe,
@@ -21,23 +22,28 @@ from tests.support.delta_net_cases import (
     make_cache,
     make_params,
     make_projected,
+    run_layer,
 )
 
-LARGEST = GatedDeltaNet(1, 1, 256, 256, 8)
+LARGEST = GatedDeltaNet(1, 1, 256, 256, 8), Mamba2(1, 16, 128, 256, 8)
 # For a larger stack than this, CUDA takes more memory for every thread, which no plan counts.
 RESERVED_STACK_BYTES = 1024
 # The capability, layer and dtype, and the most bytes that a thread may spill.
 CASES = [
     *((capability, QWEN_27B, torch.bfloat16, 192) for capability in SHARED_MEMORY_BYTES),
-    pytest.param(86, LARGEST, torch.float16, RESERVED_STACK_BYTES, marks=pytest.mark.slow),
-    pytest.param(86, LARGEST, torch.float32, RESERVED_STACK_BYTES, marks=pytest.mark.slow),
+    *((capability, NEMOTRON_30B, torch.bfloat16, 192) for capability in SHARED_MEMORY_BYTES),
+    *(
+        pytest.param(86, mixer, dtype, RESERVED_STACK_BYTES, marks=pytest.mark.slow)
+        for mixer in LARGEST
+        for dtype in (torch.float16, torch.float32)
+    ),
 ]
 
 
 def launch(mixer, dtype, sequences, capability):
     batch, cache = make_batch(sequences), make_cache(mixer, 1, dtype=dtype)
     projected = make_projected(mixer, batch.step.num_tokens, dtype)
-    gated_delta_net(projected, make_params(mixer), cache, batch, hopper=capability >= 90)
+    run_layer(TritonKernels(1, 0, capability >= 90), projected, make_params(mixer), cache, batch)
 
 
 @pytest.mark.parametrize(("capability", "mixer", "dtype", "max_spilled_bytes"), CASES, ids=describe)
@@ -47,7 +53,8 @@ def test_one_decode_and_one_prefill_compile_every_kernel(
     compiled = compile_only(monkeypatch, capability)
     for num_tokens in (1, 8):
         launch(mixer, dtype, [Seq(num_tokens, 0, 0)], capability)
-    assert {kernel.__name__ for kernel, _ in compiled} == kernel_names(delta_net_kernels, recurrent_kernels)
+    own = mamba2_kernels if isinstance(mixer, Mamba2) else delta_net_kernels
+    assert {kernel.__name__ for kernel, _ in compiled} == kernel_names(own, recurrent_kernels)
     assert_all_fit(compiled, capability)
     spilled = {kernel.__name__: spilled_bytes(binary) for kernel, binary in compiled}
     assert max(spilled.values()) <= max_spilled_bytes, spilled

@@ -1,15 +1,16 @@
-"""The Gated DeltaNet kernels against their float32 reference, on the GPU or else in Triton's interpreter."""
+"""Gated DeltaNet and Mamba2 against their float32 references, on the GPU or in Triton's interpreter."""
 
 from functools import partial
 
 import pytest
 import torch
 
-from backends.kernels import delta_net as reference
 from backends.kernels.interface import RecurrentCache
+from backends.kernels.reference import ReferenceKernels
 from backends.protocol.packed_step import NO_SLOT
-from loaders.models.mixers import GatedDeltaNet
+from loaders.models.mixers import GatedDeltaNet, Mamba2
 from tests.support.delta_net_cases import (
+    NEMOTRON_30B,
     PADDING,
     QWEN_27B,
     Seq,
@@ -18,6 +19,7 @@ from tests.support.delta_net_cases import (
     make_cache,
     make_params,
     make_projected,
+    run_layer,
 )
 from tests.support.interpreter import INTERPRETED, run_interpreted
 
@@ -26,11 +28,14 @@ TOLERANCES = {torch.bfloat16: 2.5e-2, torch.float16: 4e-3, torch.float32: 3e-5}
 SMALL, ODD = GatedDeltaNet(2, 4, 16, 16, 4), GatedDeltaNet(1, 3, 20, 42, 6)
 # The layer, the dtype, and the elements between two rows of the projection.
 CASES = [(SMALL, torch.float32, 0), (ODD, torch.float16, 3)]
+CASES += [(Mamba2(2, 4, 16, 16, 4), torch.float32, 0), (Mamba2(1, 2, 20, 42, 6, False), torch.float16, 3)]
 if ON_GPU:
     CASES += [
         (QWEN_27B, torch.bfloat16, 0),
         (GatedDeltaNet(1, 2, 192, 256, 2), torch.float16, 4),
         (GatedDeltaNet(1, 2, 128, 32, 4), torch.float32, 0),
+        (NEMOTRON_30B, torch.bfloat16, 0),
+        (Mamba2(2, 4, 128, 80, 4), torch.float32, 0),
     ]
 NUM_SLOTS, WRITTEN = 20, range(6)
 DECODES = [
@@ -73,7 +78,7 @@ def check(run, projected, params, cache, batch, slack=1):
     tolerance = slack * TOLERANCES[projected.dtype]
     before = RecurrentCache(*(pool.to(torch.float32, copy=True) for pool in cache))
     expected = RecurrentCache(*(pool.clone() for pool in before))
-    expected_output = reference.gated_delta_net(projected.float(), params, expected, batch)
+    expected_output = run_layer(ReferenceKernels(), projected.float(), params, expected, batch)
     assert_close(run(projected, params, cache, batch), expected_output, tolerance)
     torch.testing.assert_close(cache.conv.float(), expected.conv, rtol=0, atol=0, equal_nan=True)
     kept = torch.isclose(expected.state, before.state, 0, 0, equal_nan=True).flatten(1).all(1)
@@ -83,10 +88,10 @@ def check(run, projected, params, cache, batch, slack=1):
 
 @pytest.fixture
 def run():
-    from backends.kernels.triton.delta_net import gated_delta_net
+    from backends.kernels.triton.launch import TritonKernels
 
     torch.manual_seed(0)
-    return partial(gated_delta_net, hopper=ON_GPU and torch.cuda.get_device_capability()[0] >= 9)
+    return partial(run_layer, TritonKernels(1, 0, ON_GPU and torch.cuda.get_device_capability()[0] >= 9))
 
 
 @pytest.mark.parametrize(("mixer", "dtype", "row_padding"), CASES, ids=describe)
@@ -105,9 +110,10 @@ class TestKernels:
         heads, projected = mixer.num_value_heads, make_projected(mixer, 70, dtype, device, row_padding)
         keys = slice(0, 2 * mixer.num_key_heads * mixer.key_dim)
         projected[:, keys] = projected[0, keys].clone()
-        projected[:, -2 * heads : -heads] = 20  # Each token overwrites what its key held.
+        if is_delta_net := isinstance(mixer, GatedDeltaNet):
+            projected[:, -2 * heads : -heads] = 20  # Each token overwrites what its key held.
         projected[:, -heads:] = -10
-        projected[[40, 45], -heads:] = 6e4
+        projected[[40, 45], -heads:] = 6e4 if is_delta_net else 200  # Mamba2's updates grow with this.
         batch = make_batch([Seq(70, 0, 0, ((39, 1),))], device)
         cache = make_cache(mixer, 2, [0], dtype, device)
         # A tile's updates cancel here, but their rounding errors add up.
@@ -115,24 +121,25 @@ class TestKernels:
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("mixer", [QWEN_27B, NEMOTRON_30B], ids=describe)
 class TestAtFullSize:
     __test__ = ON_GPU
 
-    def test_a_long_prompt_beside_many_decodes(self, run, device):
+    def test_a_long_prompt_beside_many_decodes(self, run, device, mixer):
         sequences = [*(Seq(1, slot, slot) for slot in range(128)), Seq(3000, 128, 128, ((1777, 129),))]
-        cache = make_cache(QWEN_27B, 130, range(129), torch.bfloat16, device)
-        projected = make_projected(QWEN_27B, 3128, torch.bfloat16, device)
-        check(run, projected, make_params(QWEN_27B, device), cache, make_batch(sequences, device))
+        cache = make_cache(mixer, 130, range(129), torch.bfloat16, device)
+        projected = make_projected(mixer, 3128, torch.bfloat16, device)
+        check(run, projected, make_params(mixer, device), cache, make_batch(sequences, device))
 
-    def test_slots_past_two_to_the_31_elements(self, run, device):
-        far = 2**31 // (48 * 128 * 128) + 1
+    def test_slots_past_two_to_the_31_elements(self, run, device, mixer):
+        far = 2**31 // (mixer.num_value_heads * mixer.key_dim * mixer.value_dim) + 1
         if torch.cuda.mem_get_info()[0] < 10 * 2**30:
             pytest.skip("needs 10 GiB of free GPU memory")
         params, projected = (
-            make_params(QWEN_27B, device),
-            make_projected(QWEN_27B, 41, torch.bfloat16, device),
+            make_params(mixer, device),
+            make_projected(mixer, 41, torch.bfloat16, device),
         )
-        cache = make_cache(QWEN_27B, far + 2, [0, 1], torch.bfloat16, device)
+        cache = make_cache(mixer, far + 2, [0, 1], torch.bfloat16, device)
         for pool in cache:
             pool[far:] = pool[:2]
         outputs = [
@@ -146,12 +153,12 @@ class TestAtFullSize:
         ]
         assert torch.equal(*outputs) and all(torch.equal(pool[far:], pool[:2]) for pool in cache)
 
-    def test_a_cuda_graph_follows_the_slots_of_each_replay(self, run, device):
+    def test_a_cuda_graph_follows_the_slots_of_each_replay(self, run, device, mixer):
         params, projected = (
-            make_params(QWEN_27B, device),
-            make_projected(QWEN_27B, 13, torch.bfloat16, device),
+            make_params(mixer, device),
+            make_projected(mixer, 13, torch.bfloat16, device),
         )
-        cache = make_cache(QWEN_27B, NUM_SLOTS, WRITTEN, torch.bfloat16, device)
+        cache = make_cache(mixer, NUM_SLOTS, WRITTEN, torch.bfloat16, device)
         captured, graph = make_batch([PADDING] * 13, device), torch.cuda.CUDAGraph()
         run(projected, params, cache, captured)
         with torch.cuda.graph(graph):

@@ -46,4 +46,5 @@ class _DeltaRule(Recurrence):
         norm, key_dim = self.params.norm, self.cache.state.shape[2]
         results *= key_dim**-0.5
         results *= results.square().mean(2, keepdim=True).add_(norm.epsilon).rsqrt_()
-        return results.mul_(norm.weight).mul_(silu(gates, inplace=True))
+        gates = gates.sigmoid_() if self.params.sigmoid_gate else silu(gates, inplace=True)
+        return results.mul_(norm.weight).mul_(gates)

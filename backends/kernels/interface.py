@@ -14,6 +14,7 @@ from backends.kernels.sampling import SamplingKernels
 from backends.quantization.ggml import GgmlMatrix
 from backends.quantization.packed import Matrix
 from loaders.models.ffn import Activation, Scoring
+from loaders.models.indexer import Indexer
 from loaders.models.mixers import GateFunction
 from loaders.models.spec import CacheFormat
 
@@ -30,6 +31,13 @@ class Norm(NamedTuple):
     includes_values: bool = False  # QK-norm also normalizes the value heads, without a weight
     # Float32 [tokens, 2]. QK-norm takes these for the queries and the keys, in place of each head's own.
     mean_squares: Tensor | None = None
+
+
+class LaneUpdate(NamedTuple):
+    """A sublayer's output. Each residual lane gets it with the weight 2 * sigmoid(logit / lanes)."""
+
+    values: Tensor  # [tokens, hidden]
+    logits: Tensor  # [tokens, lanes]; it may be some columns of a wider tensor
 
 
 class RopeTable(NamedTuple):
@@ -65,6 +73,47 @@ class KVCache(NamedTuple):
     value_scales: Tensor | None = None
 
 
+class IndexedCache(NamedTuple):
+    """A sparse attention layer's keys and values, and what its indexer keeps of each group of tokens.
+
+    A group has a row with the plain key of each token but the last, and then its pooled key. A further row
+    has the RoPE cosines and sines of its first token. So any token can be computed again, as after a rejected
+    draft. A token's group is its slot divided by the size of a group.
+    """
+
+    kv: KVCache
+    groups: Tensor  # [group, tokens of a group + 1, the indexer's head_dim]
+    max_seq_len: int
+
+
+class Selection(NamedTuple):
+    """The keys that each token attends to, as a block table whose blocks are the indexer's groups."""
+
+    # int32 [tokens, groups]. An entry times `group_tokens` is the group's first row of KV head 0, among all
+    # the rows of `KVCache.keys`.
+    tables: Tensor
+    ranges: Tensor  # int32 [tokens, 2]: the start and stop of the keys in the token's table
+    group_tokens: int
+
+
+class NgramHash(NamedTuple):
+    """The tensors are int64. They hold the fields of the same names in the layer's statement."""
+
+    multipliers: Tensor
+    head_rows: Tensor
+    head_starts: Tensor
+    end_token: int
+
+
+class NgramParams(NamedTuple):
+    """The norms' weights are [lanes * hidden], and each lane is normalized by itself."""
+
+    key_norm: Norm
+    query_norm: Norm
+    conv_norm: Norm
+    conv_weight: Tensor  # float32 [lanes * hidden, width]; the last tap multiplies the current token
+
+
 class DeltaNetParams(NamedTuple):
     """All are float32. The convolution's channels are the queries, keys and values."""
 
@@ -72,6 +121,7 @@ class DeltaNetParams(NamedTuple):
     a_log: Tensor  # [value heads]
     dt_bias: Tensor  # [value heads]
     norm: Norm  # [value_dim]
+    sigmoid_gate: bool = False  # in place of SiLU, on the output
 
 
 class Mamba2Params(NamedTuple):
@@ -166,6 +216,23 @@ class Kernels(SamplingKernels, Protocol):
     def add_and_norm_fp8(self, hidden: Tensor, update: Tensor | None, norm: Norm) -> Fp8Activations:
         """Fuses `add_and_norm` with the quantization of its result."""
 
+    def add_and_norm_lanes(self, lanes: Tensor, update: LaneUpdate | None, norm: Norm) -> Tensor:
+        """`add_and_norm` for [tokens, lanes, hidden]. Each lane is normalized by itself."""
+
+    def mix_lanes(self, normed: Tensor, low_rank: Tensor, up: Tensor) -> Tensor:
+        """Returns the mean of the lanes, gated by sigmoid(silu(`low_rank` / lanes) @ `up`.T)."""
+
+    def hash_ngrams(self, params: NgramHash, history: Tensor, batch: Batch) -> Tensor:
+        """Returns each token's rows, int64 [tokens, heads]. Saves the last ids in `history`, [slot, ids]."""
+
+    def add_ngram_values(
+        self, lanes: Tensor, projected: Tensor, params: NgramParams, conv_states: Tensor, batch: Batch
+    ) -> None:
+        """Adds a gated value and its dilated convolution to each lane, and saves the step's states.
+
+        A row of `projected` holds a key for each lane, and then the value.
+        """
+
     def rope_and_cache(
         self, qkv: Tensor, norm: Norm | None, rope: RopeTable, slot_mapping: Tensor, cache: KVCache | None
     ) -> None:
@@ -237,6 +304,22 @@ class Kernels(SamplingKernels, Protocol):
         A row of `projected` holds C, B, x, the output gates (z) and the time steps (dt). Returns [tokens,
         heads * head_dim]. Padding gets zeros.
         """
+
+    def index_tokens(
+        self, projected: Tensor, norm: Norm, rope: RopeTable, slot_mapping: Tensor, groups: Tensor
+    ) -> Tensor:
+        """Caches the indexer's keys, and pools each group that they complete. Returns its rotated queries.
+
+        `projected` is [tokens, query heads + 1, head_dim].
+        """
+
+    def select_keys(
+        self, queries: Tensor, cache: IndexedCache, indexer: Indexer, first_position: int, batch: Batch
+    ) -> Selection:
+        """A group's score is the sum of its positive products with the indexer's queries."""
+
+    def sparse_attention(self, queries: Tensor, cache: KVCache, selection: Selection, scale: float) -> Tensor:
+        """Attention over each token's selection. A token without keys gets zeros."""
 
     def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
         """Returns activation(first half of each row) * second half, or without a gate activation(row)."""

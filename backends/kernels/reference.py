@@ -8,6 +8,7 @@ from torch.nn.functional import gelu, pad, scaled_dot_product_attention, silu, s
 
 from backends.kernels import cpu, delta_net, mamba2
 from backends.kernels.batch import Batch
+from backends.kernels.indexer import ReferenceIndexer
 from backends.kernels.interface import (
     FP8_MAX,
     FP8_MIN_AMAX,
@@ -20,7 +21,10 @@ from backends.kernels.interface import (
     Norm,
     RecurrentCache,
     RopeTable,
+    Selection,
 )
+from backends.kernels.ngrams import ReferenceNgrams
+from backends.kernels.residual_lanes import ReferenceLanes
 from backends.kernels.sampling import ReferenceSampling
 from loaders.models.ffn import Activation
 from loaders.models.mixers import GateFunction
@@ -30,7 +34,7 @@ from loaders.planner.memory import REFERENCE_SCORE_ELEMENTS
 from loaders.planner.plan import BLOCK_TOKENS, blocks_for
 
 
-class ReferenceKernels(ReferenceSampling):
+class ReferenceKernels(ReferenceSampling, ReferenceLanes, ReferenceNgrams, ReferenceIndexer):
     def add_and_norm(self, hidden: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         if cpu.applies(hidden):
             return cpu.add_and_norm(hidden, update, norm)
@@ -162,6 +166,19 @@ class ReferenceKernels(ReferenceSampling):
     def mamba2(self, projected: Tensor, params: Mamba2Params, cache: RecurrentCache, batch: Batch) -> Tensor:
         return mamba2.mamba2(projected, params, cache, batch)
 
+    def sparse_attention(self, queries: Tensor, cache: KVCache, selection: Selection, scale: float) -> Tensor:
+        output, (tables, ranges, size) = queries.new_zeros(queries.shape), selection
+        heads = torch.arange(cache.keys.shape[1], device=tables.device)[:, None]
+        positions = torch.arange(tables.shape[1] * size, device=tables.device)
+        for token, (start, stop) in enumerate(ranges.tolist()):
+            if start < stop:
+                own = positions[start:stop]
+                rows = tables[token, own // size] * size + own % size + heads * BLOCK_TOKENS
+                keys = _rows(cache.keys, cache.key_scales, cache.format, rows).to(queries.dtype)
+                values = _rows(cache.values, cache.value_scales, cache.format, rows).to(queries.dtype)
+                output[token] = _attend(queries[token, None], keys, values, AttentionParams(scale))[0]
+        return output
+
     def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
         if activation == "relu2":
             return gate_up.relu().square_()
@@ -236,6 +253,12 @@ def _gather(cache: Tensor, scales: Tensor | None, cache_format: CacheFormat, blo
         return tensor.index_select(0, blocks).transpose(0, 1).flatten(1, 2)
 
     return select(cache) if scales is None else dequantize_kv(select(cache), select(scales), cache_format)
+
+
+def _rows(cache: Tensor, scales: Tensor | None, cache_format: CacheFormat, rows: Tensor) -> Tensor:
+    """Returns keys or values by their indices among those of all blocks and KV heads."""
+    codes = cache.flatten(0, 2)[rows]
+    return codes if scales is None else dequantize_kv(codes, scales.flatten()[rows], cache_format)
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, params: AttentionParams) -> Tensor:

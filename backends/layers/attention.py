@@ -41,7 +41,12 @@ class Attention:
         assert isinstance(cache, KVCache)
         queries, gates = self.project_and_cache(hidden, cache, context, lora)
         batch = context.window_batch if self.params.sliding_window else context.batch
-        output = context.kernels.paged_attention(queries, cache, batch, self.params)
+        return self.finish(
+            context.kernels.paged_attention(queries, cache, batch, self.params), gates, context
+        )
+
+    def finish(self, output: Tensor, gates: Tensor | None, context: ForwardContext) -> Tensor:
+        """Undoes the rotation of a quantized cache, and applies the output gates."""
         if self.hadamard is not None:
             output = output @ self.hadamard.T
         if not self.output_gate:

@@ -1,19 +1,19 @@
 """Allocates what a shard's layers keep between steps: keys and values in blocks, and recurrent states."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from backends.kernels.interface import KVCache, RecurrentCache
+from backends.kernels.interface import IndexedCache, KVCache, RecurrentCache
 from backends.protocol.transfers import PoolKind
 from loaders.models.mixers import Attention, KVCacheSpec, StateSpec
 from loaders.models.shard import Shard
 from loaders.models.spec import CacheFormat, ModelSpec
 from loaders.planner.plan import BLOCK_TOKENS, EngineLimits
 
-LayerCache = KVCache | RecurrentCache
+LayerCache = KVCache | IndexedCache | RecurrentCache
 PoolTensors = list[tuple[PoolKind, Tensor]]  # Each is [layers, blocks or slots, ...], and contiguous.
 
 
@@ -21,7 +21,10 @@ PoolTensors = list[tuple[PoolKind, Tensor]]  # Each is [layers, blocks or slots,
 class ShardCache:
     layers: list[LayerCache | None]  # None for a layer without a mixer
     has_window_pool: bool  # If not, sliding-window layers use the blocks of the full pool.
-    pools: PoolTensors  # the memory behind `layers`
+    pools: PoolTensors  # the memory behind `layers` and `ngram_states`
+    ngram_states: dict[int, RecurrentCache] = field(
+        default_factory=dict, kw_only=True
+    )  # by the model's layer
 
 
 def allocate_cache(
@@ -41,12 +44,18 @@ def allocate_cache(
 
     caches: dict[int, LayerCache] = {}
     pools: PoolTensors = []
+
+    def allocate_states(needs: StateSpec, num_layers: int) -> list[RecurrentCache]:
+        shape = num_layers, limits.state_slots
+        conv = torch.empty(*shape, *needs.conv_shape, dtype=dtype, device=device)
+        state = torch.empty(*shape, *needs.state_shape, dtype=torch.float32, device=device)
+        pools.extend([(PoolKind.STATE, conv), (PoolKind.STATE, state)])
+        return list(map(RecurrentCache, conv, state))
+
     for needs, indices in groups.items():
-        group: list[KVCache] | list[RecurrentCache]
+        group: list[KVCache] | list[IndexedCache] | list[RecurrentCache]
         if isinstance(needs, StateSpec):
-            conv, state = _allocate_states(needs, len(indices), limits.state_slots, dtype, device)
-            group = list(map(RecurrentCache, conv, state))
-            pools += [(PoolKind.STATE, conv), (PoolKind.STATE, state)]
+            group = allocate_states(needs, len(indices))
         else:
             window_blocks = needs.sliding_window and limits.window_blocks(num_blocks)
             tensors = _allocate_blocks(
@@ -63,7 +72,13 @@ def allocate_cache(
     for index, mixer in mixers.items():
         if isinstance(mixer, Attention) and mixer.kv_source_layer is not None:
             caches[index] = caches[mixer.kv_source_layer]
-    return ShardCache([caches.get(index) for index in mixers], limits.window_tokens > 0, pools)
+    ngram_states = {
+        index: allocate_states(ngram.cache(spec.hidden_size), 1)[0]
+        for index in mixers
+        if (ngram := spec.layers[index].ngram)
+    }
+    layers = [caches.get(index) for index in mixers]
+    return ShardCache(layers, limits.window_tokens > 0, pools, ngram_states=ngram_states)
 
 
 def _allocate_blocks(
@@ -84,11 +99,3 @@ def _allocate_blocks(
     for tensor in tensors:
         tensor[:, :, 0] = 0
     return tensors
-
-
-def _allocate_states(
-    needs: StateSpec, num_layers: int, num_slots: int, dtype: torch.dtype, device: torch.device
-) -> tuple[Tensor, Tensor]:
-    conv = torch.empty(num_layers, num_slots, *needs.conv_shape, dtype=dtype, device=device)
-    state = torch.empty(num_layers, num_slots, *needs.state_shape, dtype=torch.float32, device=device)
-    return conv, state

@@ -18,8 +18,9 @@ from backends.layers.embedding import Embedding, PerLayerGate, PerLayerInputs
 from backends.layers.linear_attention import GatedDeltaNet
 from backends.layers.lora import LayerLora, LoraStack
 from backends.layers.mlp import MLP, MoE, ParallelMoE
+from backends.layers.ngram_embedding import NgramEmbedding
 from backends.layers.offload import ExpertCache
-from backends.layers.residual import ResidualStream
+from backends.layers.residual import LaneNorm, ResidualStream
 from backends.layers.vision import ImageInputs, ImageUploader
 from backends.quantization.packed import Matrix
 from loaders.models.shard import Shard
@@ -29,10 +30,11 @@ from loaders.planner.plan import EngineLimits
 
 @dataclass(frozen=True, kw_only=True)
 class DecoderLayer:
-    pre_mixer_norm: Norm | None
+    ngram: NgramEmbedding | None = None
+    pre_mixer_norm: Norm | LaneNorm | None
     mixer: Attention | GatedDeltaNet | None
     post_mixer_norm: Norm | None
-    pre_ffn_norm: Norm | None  # An FFN without it runs in parallel with the mixer, on the same input.
+    pre_ffn_norm: Norm | LaneNorm | None  # An FFN without it runs beside the mixer, on the same input.
     ffn: MLP | MoE | ParallelMoE | None
     post_ffn_norm: Norm | None
     per_layer_gate: PerLayerGate | None
@@ -56,7 +58,7 @@ class DecoderLayer:
 
     def feed_forward(self, stream: ResidualStream, context: ForwardContext, lora: LayerLora) -> Tensor:
         assert self.pre_ffn_norm
-        normed = stream.read(self.pre_ffn_norm, self.ffn_input_proj, lora)
+        normed = stream.read_for(self.pre_ffn_norm, self.ffn_input_proj, lora)
         if isinstance(self.ffn, MLP):
             return context.all_reduce(self.ffn.forward(normed, context, lora), self.post_ffn_norm)
         assert isinstance(normed, Tensor)
@@ -83,7 +85,7 @@ class Weights:
     embed_tokens: Embedding | None
     per_layer_inputs: PerLayerInputs | None
     layers: list[DecoderLayer]
-    norm: Norm | None  # on the last stage
+    norm: Norm | LaneNorm | None  # on the last stage
     lm_head: Matrix | None  # on the last stage
     mtp: MtpHead | None  # on the last stage
     expert_cache: ExpertCache | None
@@ -127,7 +129,7 @@ class Transformer:
         return images.embed(embeddings) if (images := self._images(batch)) else embeddings
 
     def forward(self, hidden: Tensor, batch: Batch, cache: ShardCache) -> None:
-        """Runs this stage's layers on the residual stream `hidden`, [tokens, hidden_size], in place.
+        """Runs this stage's layers on the residual stream `hidden`, [tokens, residual_size], in place.
 
         On the last stage, only the tokens whose logits are wanted are sure to be complete.
         """
@@ -140,9 +142,11 @@ class Transformer:
         for index, layer, layer_cache, lora, layer_input in zip(
             count(self.shard.layers.start), layers, cache.layers, loras, layer_inputs, strict=False
         ):
+            if layer.ngram:
+                layer.ngram.forward(stream.total(), cache.ngram_states[index], context)
             if mixer := layer.mixer:
                 assert layer.pre_mixer_norm and layer_cache
-                normed = stream.read(layer.pre_mixer_norm, layer.mixer_input_proj, lora)
+                normed = stream.read_for(layer.pre_mixer_norm, layer.mixer_input_proj, lora)
                 mixed = mixer.forward(normed, layer_cache, context, lora)
                 if kept is not None and mixer is self._last_mixer:
                     if not len(kept):
@@ -174,7 +178,7 @@ class Transformer:
 
     def final_norm(self, hidden: Tensor) -> Tensor:
         assert self.weights.norm is not None
-        return self.kernels.add_and_norm(hidden, None, self.weights.norm)
+        return ResidualStream(hidden, self.kernels, self.ops).read(self.weights.norm)
 
     def compute_logits(self, hidden: Tensor) -> Tensor | None:
         """Returns [tokens, vocab_size] on the first rank of the stage, and None on the others."""

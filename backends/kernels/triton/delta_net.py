@@ -73,5 +73,6 @@ class _Launch(RecurrentLaunch):
         norm, shape = self.params.norm, self.shape
         kernels.gated_norm[(len(self.output), math.ceil(shape.value_heads / _TILE_HEADS))](
             self.projected, norm.weight, self.output, norm.epsilon, self.projected.stride(0),
-            self.qkv.shape[1], *shape[1:], padded(shape.value_dim), _TILE_HEADS, launch_pdl=self.pdl,
+            self.qkv.shape[1], *shape[1:], padded(shape.value_dim), _TILE_HEADS, self.params.sigmoid_gate,
+            launch_pdl=self.pdl,
         )  # fmt: skip

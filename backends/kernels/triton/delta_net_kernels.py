@@ -210,7 +210,7 @@ def scan_tiles(
 def gated_norm(
     projected, weight, output, epsilon,
     STRIDE: tl.constexpr, CHANNELS: tl.constexpr, VALUE_HEADS: tl.constexpr, KEY_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr, PADDED_VALUE: tl.constexpr, TILE_HEADS: tl.constexpr,
+    VALUE_DIM: tl.constexpr, PADDED_VALUE: tl.constexpr, TILE_HEADS: tl.constexpr, SIGMOID_GATE: tl.constexpr,
 ):  # fmt: skip
     """Normalizes the outputs in place. One program per token and tile of heads."""
     token = tl.program_id(0).to(tl.int64)
@@ -224,6 +224,7 @@ def gated_norm(
     results = tl.load(output, mask, 0.0).to(tl.float32) * KEY_DIM**-0.5
     gate = tl.load(projected + token * STRIDE + CHANNELS + columns, mask, 0.0).to(tl.float32)
     scale = tl.rsqrt(tl.sum(results * results, 1, keep_dims=True) / VALUE_DIM + epsilon)
+    activated = tl.sigmoid(gate) if SIGMOID_GATE else gate * tl.sigmoid(gate)
     # The results of padding are zero, and stay so whatever its gate is.
-    normed = tl.where(results == 0, 0.0, results * scale * norm_weight * gate * tl.sigmoid(gate))
+    normed = tl.where(results == 0, 0.0, results * scale * norm_weight * activated)
     tl.store(output, normed, mask)

@@ -24,7 +24,11 @@ from backends.kernels.triton import delta_net, elementwise, mamba2, rope_and_cac
 from backends.kernels.triton.attention_launch import PagedAttention
 from backends.kernels.triton.fp8 import empty_activations, quantize_rows
 from backends.kernels.triton.hardware import next_power_of_two
+from backends.kernels.triton.indexer import TritonIndexer
+from backends.kernels.triton.ngrams import TritonNgrams
+from backends.kernels.triton.residual_lanes import TritonLanes
 from backends.kernels.triton.sampling_launch import TritonSampling
+from backends.kernels.triton.sparse_attention import TritonSparseAttention
 from loaders.models.ffn import Activation, activated_width
 from loaders.models.mixers import GateFunction
 from loaders.planner.plan import BLOCK_TOKENS
@@ -34,7 +38,7 @@ _TILE_HEADS = 16
 
 
 @dataclass(frozen=True)
-class TritonKernels(TritonSampling):
+class TritonKernels(TritonSampling, TritonLanes, TritonNgrams, TritonIndexer, TritonSparseAttention):
     num_sms: int
     shared_memory_bytes: int  # the limit for one thread block
     hopper: bool = False  # or later, which brings TMA and programmatic dependent launch

@@ -62,12 +62,10 @@ def allocate_cache(
                 needs, len(indices), window_blocks or num_blocks, spec.cache_format, dtype, device
             )
             group = [
-                KVCache(spec.cache_format, *(half for tensor in tensors for half in tensor[layer]))
+                KVCache(spec.cache_format, *(tensor[layer] for tensor in tensors))
                 for layer in range(len(indices))
             ]
-            pools += [
-                (PoolKind.WINDOW if window_blocks else PoolKind.FULL, each.flatten(0, 1)) for each in tensors
-            ]
+            pools += [(PoolKind.WINDOW if window_blocks else PoolKind.FULL, each) for each in tensors]
         caches.update(zip(indices, group, strict=True))
     for index, mixer in mixers.items():
         if isinstance(mixer, Attention) and mixer.kv_source_layer is not None:
@@ -90,12 +88,13 @@ def _allocate_blocks(
     device: torch.device,
 ) -> list[Tensor]:
     """Returns keys and values, and any scales. Only block 0 is initialized, because dummy batches read it."""
-    shape = (num_layers, 2, num_blocks, needs.num_kv_heads, BLOCK_TOKENS)
-    quantized = cache_format != "FP16"
-    width = needs.head_dim // (2 if cache_format == "Q4" else 1)
-    tensors = [torch.empty(*shape, width, dtype=torch.uint8 if quantized else dtype, device=device)]
-    if quantized:
-        tensors.append(torch.empty(shape, dtype=torch.float32, device=device))
+    shape = (num_layers, num_blocks, needs.num_kv_heads, BLOCK_TOKENS)
+    if cache_format == "FP16":
+        tensors = [torch.empty(*shape, width, dtype=dtype, device=device) for width in needs.widths]
+    else:
+        widths = (width // (2 if cache_format == "Q4" else 1) for width in needs.widths)
+        tensors = [torch.empty(*shape, width, dtype=torch.uint8, device=device) for width in widths]
+        tensors += torch.empty(2, *shape, dtype=torch.float32, device=device)
     for tensor in tensors:
-        tensor[:, :, 0] = 0
+        tensor[:, 0] = 0
     return tensors

@@ -17,6 +17,7 @@ from backends.layers.context import ForwardContext
 from backends.layers.embedding import Embedding, PerLayerGate, PerLayerInputs
 from backends.layers.linear_attention import GatedDeltaNet
 from backends.layers.lora import LayerLora, LoraStack
+from backends.layers.mla import MLA
 from backends.layers.mlp import MLP, MoE, ParallelMoE
 from backends.layers.ngram_embedding import NgramEmbedding
 from backends.layers.offload import ExpertCache
@@ -32,7 +33,7 @@ from loaders.planner.plan import EngineLimits
 class DecoderLayer:
     ngram: NgramEmbedding | None = None
     pre_mixer_norm: Norm | LaneNorm | None
-    mixer: Attention | GatedDeltaNet | None
+    mixer: Attention | MLA | GatedDeltaNet | None
     post_mixer_norm: Norm | None
     pre_ffn_norm: Norm | LaneNorm | None  # An FFN without it runs beside the mixer, on the same input.
     ffn: MLP | MoE | ParallelMoE | None
@@ -115,7 +116,9 @@ class Transformer:
         self._vocab_sizes = [shard.vocab.size for shard in stage_shards]
         self._last_mixer = next((layer.mixer for layer in reversed(weights.layers) if layer.mixer), None)
         mixers = (layer.mixer for layer in weights.layers)
-        self._rotaries = list(dict.fromkeys(mixer.rotary for mixer in mixers if isinstance(mixer, Attention)))
+        self._rotaries = list(
+            dict.fromkeys(mixer.rotary for mixer in mixers if isinstance(mixer, Attention | MLA))
+        )
 
     def allocate_cache(self, limits: EngineLimits, num_blocks: int) -> ShardCache:
         return allocate_cache(self.spec, self.shard, limits, num_blocks, self.dtype, self.device)

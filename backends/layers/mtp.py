@@ -20,6 +20,7 @@ from backends.layers.attention import Attention
 from backends.layers.cache import ShardCache
 from backends.layers.decoder import Transformer
 from backends.layers.lora import LayerLora
+from backends.layers.mla import MLA
 from backends.protocol.transfers import PoolKind
 from backends.quantization.loader import MatrixLoader
 from backends.quantization.packed import Matrix
@@ -72,7 +73,7 @@ class MtpModel(Transformer):
         assert (
             isinstance(cache, MtpCache)
             and isinstance(kv_cache, KVCache)
-            and isinstance(layer.mixer, Attention)
+            and isinstance(layer.mixer, Attention | MLA)
             and layer.pre_mixer_norm
         )
         sources, targets, starts = inputs.state_sources, inputs.state_targets, inputs.query_start_loc

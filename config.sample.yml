@@ -298,6 +298,9 @@ limits:
   # Millions of pixels in an image, before it is scaled to suit the model.
   # max_image_megapixels: 128
 
+  # MiB for the downloads and pixels of all unanswered requests. Further ones get 429.
+  # max_image_memory_mib: 4096
+
   # The largest `n`.
   # max_choices: 128
 

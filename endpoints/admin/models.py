@@ -116,7 +116,7 @@ async def describe_model(request: Request, model_name: ModelNameQuery = None) ->
         "chunk_size": model.plan.limits.chunk_size,
         "prompt_template": template.name if template else None,
         "prompt_template_content": template.source if template else None,
-        "use_vision": False,
+        "use_vision": model.vision is not None,
         "draft": draft_card,
     }
     return model_card(model.id, created) | {"parameters": parameters}

@@ -8,15 +8,18 @@ from pydantic import AliasChoices, Field, PlainValidator
 
 from backends.serving.language_model import ServedModel
 from endpoints.generation.context import app_context
+from endpoints.generation.images.loading import ImageLoader
+from endpoints.generation.images.placement import ChatImages
 from endpoints.generation.models import ModelSelector, use_model
 from endpoints.generation.parameters import ChatParameters, Message
-from endpoints.generation.prompts import render_chat
+from endpoints.generation.prompts import expand_images, render_chat
 from endpoints.generation.tokens import check_length, check_vocabulary
 from endpoints.generation.validation import check_limits, reject_unsupported
 from endpoints.http.auth import ANY_KEY, caller_of
 from endpoints.http.body import describe_body, parse_body, validate
 from endpoints.http.errors import ApiError
 from endpoints.http.responses import json_response
+from loaders.settings.limits import LimitSettings
 from loaders.tokenization.detokenizer import Detokenizer
 
 router = APIRouter(dependencies=ANY_KEY)
@@ -48,9 +51,13 @@ async def encode_tokens(request: Request) -> Response:
     body = await parse_body(request, EncodeBody)
     context, size_bytes = app_context(request), len(msgspec.json.encode([body.text, body.template_vars]))
     limits, caller = context.options.limits, caller_of(request).identity
-    await context.threads.run(size_bytes, check_limits, {"messages": body.text}, limits, caller=caller)
+    chat = await context.threads.run(size_bytes, _read_chat, body, limits, caller=caller)
     async with use_model(request, body.model_name) as model:
-        return await context.threads.run(size_bytes, _encode, body, model, caller=caller)
+        with ImageLoader(context, caller) as loader:
+            images = await loader.open(chat.messages, model, "text") if chat else None
+            return await context.threads.run(
+                size_bytes, _encode, body, chat, images, model, caller=caller, may_grow=bool(images)
+            )
 
 
 @router.post("/v1/token/decode", openapi_extra=describe_body(DecodeBody))
@@ -62,9 +69,21 @@ async def decode_tokens(request: Request) -> Response:
         return await context.threads.run(len(body.tokens), _decode, body, model, caller=caller)
 
 
-def _encode(body: EncodeBody, model: ServedModel) -> Response:
-    text, may_add_bos = (body.text, True) if isinstance(body.text, str) else _render(body, model)
+def _read_chat(body: EncodeBody, limits: LimitSettings) -> ChatParameters | None:
+    if isinstance(body.text, str):
+        return None
+    fields = {"messages": body.text, "template_vars": body.template_vars, "add_generation_prompt": False}
+    check_limits(fields, limits)
+    reject_unsupported(fields)
+    return validate(ChatParameters, fields)
+
+
+def _encode(
+    body: EncodeBody, chat: ChatParameters | None, images: ChatImages | None, model: ServedModel
+) -> Response:
+    text, may_add_bos = _render(chat, images, model) if chat else (str(body.text), True)
     check_length(len(text), "characters", model, "text")
+    text = expand_images(text, images, model, "text")
     add_bos, control_tokens = None if body.add_bos_token and may_add_bos else False, model.text.control_tokens
     if body.encode_special_tokens:
         ids = control_tokens.encode(text, add_bos=add_bos)
@@ -73,14 +92,12 @@ def _encode(body: EncodeBody, model: ServedModel) -> Response:
     return json_response({"tokens": ids, "length": len(ids)})
 
 
-def _render(body: EncodeBody, model: ServedModel) -> tuple[str, bool]:
+def _render(chat: ChatParameters, images: ChatImages | None, model: ServedModel) -> tuple[str, bool]:
     """Returns the rendered chat, and whether the template leaves BOS for the tokenizer to add."""
     if model.text.template is None:
         message = f"{model.id} has no chat template. Send text as a string, or set prompt_template."
         raise ApiError(message, param="text", code="no_chat_template")
-    fields = {"messages": body.text, "template_vars": body.template_vars, "add_generation_prompt": False}
-    reject_unsupported(fields)
-    text, template = render_chat(validate(ChatParameters, fields), model, None, "text")
+    text, template = render_chat(chat, model, None, images, "text")
     return text, not template.from_model
 
 

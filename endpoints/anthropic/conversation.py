@@ -1,7 +1,7 @@
 """Translates `system` and `messages` into the messages of a chat completion."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
@@ -9,6 +9,7 @@ from endpoints.anthropic.schemas import (
     Block,
     Compaction,
     Document,
+    Image,
     Message,
     MessagesBody,
     SearchResult,
@@ -19,6 +20,7 @@ from endpoints.anthropic.schemas import (
     ToolResult,
     ToolUse,
 )
+from endpoints.generation.images.content import ImageSource, Part, join_parts
 from endpoints.generation.opaque_reasoning import unpack_reasoning
 from endpoints.http.errors import ApiError, quoted
 
@@ -27,42 +29,95 @@ ChatMessage = dict[str, Any]
 # Claude Code opens its system prompt with this line. It varies, so it would spoil the prefix cache.
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 _REMINDER = "<system-reminder>"
-_UNREADABLE = "[{} omitted: you can read only text. If its content matters, tell the user so.]"
+_UNREADABLE = "[{} omitted: you cannot read it. If its content matters, tell the user so.]"
 _ROLE_OF_BLOCK = {"tool_use": "assistant", "tool_result": "user"}
 
 
-def translate_conversation(body: MessagesBody) -> Iterator[tuple[str, ChatMessage]]:
-    """Yields each chat message, with the path of what it came from."""
-    _check_blocks(body)
-    if system := _join(_BILLING_HEADER.sub("", _as_text(block)) for block in body.system):
-        yield "system", {"role": "system", "content": system}
-    # Consecutive messages of one role are one turn.
-    for role, run in groupby(_shown_messages(body.messages), lambda entry: entry[1].role):
-        turn = list(run)
-        blocks = [block for _, message in turn for block in message.content]
-        if role == "user":
-            translated = _user_messages(blocks)
-        elif role == "assistant":
-            translated = [_assistant_message(blocks)]
-        else:
-            text = _join(map(_as_text, blocks))
-            translated = [{"role": "system", "content": text}] if text else []
-        yield from ((f"messages[{turn[0][0]}]", message) for message in translated)
+class Conversation:
+    def __init__(self, body: MessagesBody) -> None:
+        self._body = body
+        self.image_paths: dict[ImageSource, str] = {}  # The block that each image first came from.
+
+    def translate(self) -> Iterator[tuple[str, ChatMessage]]:
+        """Yields each chat message, with the path of what it came from."""
+        _check_roles(self._body.messages)
+        parts = self._read_all(self._body.system, "system")
+        if system := "\n\n".join(filter(None, (_BILLING_HEADER.sub("", str(part)) for part in parts))):
+            yield "system", {"role": "system", "content": system}
+        # Consecutive messages of one role are one turn.
+        for role, run in groupby(_shown_messages(self._body.messages), lambda entry: entry[1].role):
+            turn = list(run)
+            if role == "assistant":
+                translated = [_assistant_message([block for _, message in turn for block in message.content])]
+            else:
+                translated = self._input_messages(role, turn)
+            yield from ((f"messages[{turn[0][0]}]", message) for message in translated)
+
+    def _input_messages(self, role: str, turn: list[tuple[int, Message]]) -> list[ChatMessage]:
+        """Reminders join the last result: a user message makes many templates drop all earlier reasoning."""
+        results: list[tuple[ToolResult, list[Part]]] = []
+        parts: list[Part] = []
+        for index, message in turn:
+            is_question = self._is_question(index)
+            for position, block in enumerate(message.content):
+                path = f"messages[{index}].content[{position}]"
+                if isinstance(block, ToolResult):
+                    results.append((block, self._read_all(block.content, f"{path}.content")))
+                else:
+                    parts += filter(None, self._read(block, path, is_question))
+        if results and all(isinstance(part, str) and part.lstrip().startswith(_REMINDER) for part in parts):
+            results[-1][1].extend(parts)
+            return [_tool_message(*result) for result in results]
+        own = [{"role": role, "content": join_parts(parts, "\n\n")}] if parts or role == "user" else []
+        return [*(_tool_message(*result) for result in results), *own]
+
+    def _is_question(self, index: int) -> bool:
+        """A question about what the model cannot read is refused. An agent would send it on every turn."""
+        message = self._body.messages[index]
+        is_last = message.role == "user" and index == len(self._body.messages) - 1
+        return is_last and not (
+            self._body.tools or any(isinstance(block, ToolResult) for block in message.content)
+        )
+
+    def _read_all(self, blocks: list[Block], path: str, is_question: bool = False) -> list[Part]:
+        read = (self._read(block, f"{path}[{index}]", is_question) for index, block in enumerate(blocks))
+        return [part for parts in read for part in parts if part]
+
+    def _read(self, block: Block, path: str, is_question: bool) -> list[Part]:
+        note = None if is_question else _UNREADABLE.format(block.type)
+        match block:
+            case Text():
+                return [block.text]
+            case Compaction():
+                return [block.content]
+            case Image(source=source) if source.type in ("base64", "url"):
+                image = ImageSource(
+                    source.url if source.type == "url" else f"data:;base64,{source.data}", note=note
+                )
+                self.image_paths.setdefault(image, path)
+                return [image]
+            case Document(source=source) if source.type in ("text", "content"):
+                inner = self._read_all(source.content, f"{path}.source.content", is_question)
+                return [block.title, block.context, source.data, *inner]
+            case SearchResult():
+                return [block.title, block.source, *self._read_all(block.content, f"{path}.content")]
+            case ToolReference():
+                return [f"The tool {block.tool_name} is available."]
+            case ToolChange():
+                return []
+        if note is None:
+            problem = f"{path} has type {quoted(block.type)}, but gpuloom reads only text and inline images."
+            raise ApiError(problem, param=path, code="unsupported_parameter")
+        return [note]
 
 
-def _check_blocks(body: MessagesBody) -> None:
-    """A question about an image is refused. An agent's is not, as it would send the image on every turn."""
-    for index, message in enumerate(body.messages):
-        is_question = message.role == "user" and index == len(body.messages) - 1 and not body.tools
-        is_question = is_question and not any(isinstance(block, ToolResult) for block in message.content)
+def _check_roles(messages: list[Message]) -> None:
+    for index, message in enumerate(messages):
         for position, block in enumerate(message.content):
-            param = f"messages[{index}].content[{position}]"
             if (role := _ROLE_OF_BLOCK.get(block.type, message.role)) != message.role:
+                param = f"messages[{index}].content[{position}]"
                 problem = f"{param} is a {block.type} block, which belongs in a message of the {role}."
                 raise ApiError(problem, param=param, code="invalid_value")
-            if is_question and _read(block) is None:
-                problem = f"{param} has type {quoted(block.type)}, but the model can read only text."
-                raise ApiError(problem, param=param, code="unsupported_parameter")
 
 
 def _shown_messages(messages: list[Message]) -> Iterator[tuple[int, Message]]:
@@ -72,20 +127,11 @@ def _shown_messages(messages: list[Message]) -> Iterator[tuple[int, Message]]:
             yield index, message
 
 
-def _user_messages(blocks: list[Block]) -> list[ChatMessage]:
-    """Reminders join the last result: a user message makes many templates drop all earlier reasoning."""
-    results = [_tool_message(block) for block in blocks if isinstance(block, ToolResult)]
-    texts = [_as_text(block) for block in blocks if not isinstance(block, ToolResult)]
-    if results and all(text.lstrip().startswith(_REMINDER) for text in texts if text):
-        results[-1]["content"] = _join([results[-1]["content"], *texts])
-        return results
-    return [*results, {"role": "user", "content": _join(texts)}]
-
-
-def _tool_message(result: ToolResult) -> ChatMessage:
+def _tool_message(result: ToolResult, parts: list[Part]) -> ChatMessage:
     """Chat templates have no flag for an error, so the text must say it."""
-    label = "Error: " if result.is_error or result.status == "failed" else ""
-    content = label + _join(map(_as_text, result.content))
+    content = join_parts(parts, "\n\n")
+    if result.is_error or result.status == "failed":
+        content = "Error: " + content if isinstance(content, str) else ("Error: ", *content)
     return {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
 
 
@@ -96,8 +142,10 @@ def _assistant_message(blocks: list[Block]) -> ChatMessage:
     """
     texts, reasoning, calls = [], [], []
     for block in blocks:
-        if isinstance(block, Text | Compaction):
-            texts.append(_as_text(block))
+        if isinstance(block, Text):
+            texts.append(block.text)
+        elif isinstance(block, Compaction):
+            texts.append(block.content)
         elif isinstance(block, Thinking):
             reasoning.append(_read_thinking(block))
         elif isinstance(block, ToolUse):
@@ -116,30 +164,3 @@ def _read_thinking(block: Thinking) -> str:
         return block.thinking or unpack_reasoning(block.signature)
     except ValueError:
         return ""
-
-
-def _as_text(block: Block) -> str:
-    text = _read(block)
-    return _UNREADABLE.format(block.type) if text is None else text
-
-
-def _read(block: Block) -> str | None:
-    """Returns None for a block that has no text, such as an image or a PDF."""
-    match block:
-        case Text():
-            return block.text
-        case Compaction():
-            return block.content
-        case Document(source=source) if source.type in ("text", "content"):
-            return _join([block.title, block.context, source.data, *map(_as_text, source.content)])
-        case SearchResult():
-            return _join([block.title, block.source, *map(_as_text, block.content)])
-        case ToolReference():
-            return f"The tool {block.tool_name} is available."
-        case ToolChange():
-            return ""
-    return None
-
-
-def _join(texts: Iterable[str]) -> str:
-    return "\n\n".join(filter(None, texts))

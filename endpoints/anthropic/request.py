@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from endpoints.anthropic.conversation import ChatMessage, translate_conversation
+from endpoints.anthropic.conversation import ChatMessage, Conversation
 from endpoints.anthropic.schemas import MessagesBody, ThinkingConfig, Tool, ToolChange, ToolChoice
+from endpoints.generation.images.content import images_in
 from endpoints.generation.request import GenerationRequest
 from endpoints.generation.validation import unsupported
 from endpoints.http.errors import ApiError, quoted
@@ -67,8 +68,11 @@ def _reasoning(thinking: ThinkingConfig | None) -> dict[str, Any]:
 def _message_fields(body: MessagesBody, names: dict[str, str]) -> dict[str, Any]:
     """The reply continues a last message of the assistant, unless it is empty or has called a tool."""
     messages: list[ChatMessage] = []
-    for path, message in translate_conversation(body):
-        names[f"messages[{len(messages)}]"] = path
+    conversation = Conversation(body)
+    for path, message in conversation.translate():
+        names[ours := f"messages[{len(messages)}]"] = path
+        for index, image in images_in(message["content"]):
+            names[f"{ours}.content[{index}]"] = conversation.image_paths[image]
         messages.append(message)
     if messages and messages[-1]["role"] == "assistant" and not messages[-1]["tool_calls"]:
         if messages[-1]["content"]:

@@ -44,10 +44,21 @@ class Text(Block):
 TextContent = Annotated[list[Block], _content_of({"text": Text})]
 
 
+class ImageData(Body):
+    type: str = Field(examples=["base64", "url"])
+    data: str = ""
+    url: str = ""
+
+
+class Image(Block):
+    type: Literal["image"]
+    source: ImageData
+
+
 class DocumentSource(Body):
     type: str
     data: str = ""
-    content: TextContent = Field(default=[])
+    content: Annotated[list[Block], _content_of({"text": Text, "image": Image})] = Field(default=[])
 
 
 class Document(Block):
@@ -71,6 +82,7 @@ class ToolReference(Block):
 
 _READABLE: Mapping[str, type[Block]] = {
     "text": Text,
+    "image": Image,
     "document": Document,
     "search_result": SearchResult,
     "tool_reference": ToolReference,

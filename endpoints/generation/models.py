@@ -9,6 +9,7 @@ from fastapi import Query, Request
 from pydantic import AliasChoices, Field
 
 from backends.errors import ModelUnavailableError, UnknownModelError
+from backends.serving.entry import ModelEntry
 from backends.serving.language_model import ServedModel
 from backends.serving.registry import ModelRegistry
 from endpoints.generation.access import ModelAccess
@@ -59,6 +60,11 @@ def resolve_model_id(registry: ModelRegistry, name: str | None) -> str:
         ids = ", ".join(entry.id for entry in matches)
         raise ApiError(f"Several models could be meant. Send one of {ids} as model_name.", param="model_name")
     return matches[0].id
+
+
+def reads_images(entry: ModelEntry) -> bool:
+    """Before a model is loaded, this is what its config asks for."""
+    return entry.model.vision is not None if entry.model else entry.settings.vision
 
 
 def model_card(name: str, created: float) -> dict[str, object]:

@@ -8,10 +8,11 @@ from typing import Annotated, Any, Literal, Self
 import msgspec
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, PlainValidator, model_validator
 
+from endpoints.generation.images.content import Content, ImagePart, TextPart, images_in, read_content
 from endpoints.generation.parsers.lenient_json import MAX_DEPTH
 from endpoints.generation.sampling import SamplerFields
 from endpoints.http.body import Body, EmptyIsUnset
-from endpoints.http.errors import ApiError, quoted
+from endpoints.http.errors import ApiError
 from endpoints.http.limits import check_json_size
 from loaders.settings.limits import LimitSettings
 
@@ -22,7 +23,6 @@ BUDGET_ALIASES = ("reasoning_budget_tokens", "reasoning_budget", "thinking_budge
 _NAME = re.compile(r"[\w.:/-]{1,128}")
 # Arguments are JSON inside a string, where the limits on a body do not see them.
 _ARGUMENT_LIMITS = LimitSettings.model_construct(max_json_depth=MAX_DEPTH)
-_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _REASONING_PARTS = ("thinking", "redacted_thinking", "reasoning")
 _REASONING_FIELDS = ("reasoning", "thinking", "reasoning_text", "reasoning_details")
 
@@ -205,21 +205,6 @@ def _read_logprobs(value: object) -> bool | int:
     raise ValueError("Input should be true, false, or a number of alternatives")
 
 
-def _join_text_parts(content: object) -> object:
-    if not isinstance(content, list):
-        return content
-    texts = []
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind not in _TEXT_PARTS:
-            raise ValueError(f"Only parts of type 'text' are supported, and one has type {quoted(kind)}")
-        key = "refusal" if kind == "refusal" else "text"
-        if not isinstance(text := part.get(key), str):
-            raise ValueError(f"A part of type {kind!r} needs a string as its `{key}`")
-        texts.append(text)
-    return "".join(texts)
-
-
 def _is_reasoning_part(part: object) -> bool:
     return isinstance(part, dict) and part.get("type") in _REASONING_PARTS
 
@@ -306,15 +291,11 @@ class CompletionParameters(GenerationParameters):
         return self.logprobs is not False
 
 
-class TextPart(Body):
-    type: Literal["text"]
-    text: str
-
-
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Annotated[
-        str | None, BeforeValidator(_join_text_parts, json_schema_input_type=str | list[TextPart] | None)
+        Content | None,
+        PlainValidator(read_content, json_schema_input_type=str | list[TextPart | ImagePart] | None),
     ] = None
     name: str | None = Field(default=None, validation_alias=AliasChoices("name", "tool_name"))
     reasoning_content: str | None = None
@@ -334,6 +315,12 @@ class Message(Body):
             fields = fields | {"content": list(filterfalse(_is_reasoning_part, parts))}
         reasoning = fields.get("reasoning_content") or next(filter(None, map(_reasoning_text, sources)), None)
         return fields | {"reasoning_content": reasoning} if reasoning else fields
+
+    @model_validator(mode="after")
+    def _refuse_images_in_replies(self) -> Self:
+        if self.role == "assistant" and any(images_in(self.content)):
+            raise ValueError("An assistant's message cannot hold images")
+        return self
 
 
 class Reasoning(Body):

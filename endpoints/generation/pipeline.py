@@ -3,7 +3,7 @@
 1. `_parse_request` reads the body, has the protocol translate it, applies the sampler preset, checks limits
    and validates.
 2. `load_inline` and `ModelAccess.use` check that the key may use the model, wait for it, and hold it.
-3. `_prepare_request` renders and tokenizes the prompts, and builds the engine's requests.
+3. `_prepare_request` renders and tokenizes the prompts, loads their images, and builds the engine's requests.
 4. `ModelAccess.submit` sends those, and `process_outputs` turns the engine's outputs into text and events.
 5. The protocol encodes these, whole or as a stream.
 """
@@ -23,6 +23,8 @@ from backends.serving.generation import Generation
 from backends.serving.language_model import ServedModel
 from endpoints.generation.access import ModelAccess
 from endpoints.generation.context import AppContext, app_context
+from endpoints.generation.images.loading import ImageLoader
+from endpoints.generation.images.placement import ChatImages
 from endpoints.generation.inline_loading import load_inline
 from endpoints.generation.outputs import Choice, ChoiceGroup
 from endpoints.generation.parameters import ChatParameters
@@ -48,6 +50,7 @@ from loaders.errors import GpuloomError
 logger = logging.getLogger(__name__)
 
 _OUTPUTS_PER_SLICE = 256
+_BYTES_PER_IMAGE_TOKEN = 8  # About the length of a placeholder.
 _BYTES_PER_LOGPROB = 8  # Encoding one logprob takes about as long as tokenizing this much text.
 
 _take = methodcaller("take")
@@ -86,12 +89,17 @@ async def respond_with_count(
 async def _count(
     request: Request, parsed: _ParsedRequest[ChatParameters], encode: Callable[[int], bytes]
 ) -> bytes:
-    threads, parameters, caller = app_context(request).threads, parsed.parameters, caller_of(request).identity
-    with _errors_with(parsed.names):
+    context, parameters, caller = app_context(request), parsed.parameters, caller_of(request).identity
+    with _errors_with(parsed.names), ImageLoader(context, caller) as loader:
         await load_inline(request, parameters.model)
         async with ModelAccess(request).use(parameters.model) as model:
-            count = await threads.run(parsed.body_bytes, count_chat_tokens, parameters, model, caller=caller)
-            return encode(count)
+            images = await loader.open(parameters.messages, model)
+            size_bytes = _prompt_bytes(parsed, images)
+            return encode(
+                await context.threads.run(
+                    size_bytes, count_chat_tokens, parameters, model, images, caller=caller
+                )
+            )
 
 
 async def _parse_request(request: Request, protocol: Protocol[Parameters]) -> _ParsedRequest[Parameters]:
@@ -160,7 +168,8 @@ async def _generate(
         with stream.opening_to_ping() if stream else nullcontext():
             await load_inline(request, name)
             model = await held.enter_async_context(access.use(name))
-        group = await _prepare_request(context, parsed, model, access.identity)
+        loader = held.enter_context(ImageLoader(context, access.identity))
+        group = await _prepare_request(context, parsed, model, loader, access.identity)
         group.start(model.totals, parsed.received_s)
         generation = held.enter_context(access.submit(model, group.requests, parsed.parameters.cache_salt))
         held.callback(_charge_tokens, access.record, group)
@@ -211,18 +220,35 @@ def _encoding_cost_bytes(choices: list[Choice]) -> int:
 
 
 async def _prepare_request(
-    context: AppContext, parsed: _ParsedRequest[Parameters], model: ServedModel, caller: str
+    context: AppContext,
+    parsed: _ParsedRequest[Parameters],
+    model: ServedModel,
+    loader: ImageLoader,
+    caller: str,
 ) -> ChoiceGroup:
     if not model.plan.spec.has_lm_head:
         message = f"{model.id} has no lm_head, so it cannot generate text. Use it with /v1/embeddings."
         raise ApiError(message, param="model", code="unsupported_feature")
     parameters = parsed.parameters
-    size_bytes = (parsed.body_bytes + len(parameters.negative_prompt or "")) * parameters.n
+    images = await loader.open(parameters.messages, model) if isinstance(parameters, ChatParameters) else None
+    size_bytes = (_prompt_bytes(parsed, images) + len(parameters.negative_prompt or "")) * parameters.n
     shared = (model, context.options.limits, context.grammar_checker.for_caller(caller))
     run, may_block = context.threads.run, may_check_grammar(parameters, model)
-    if isinstance(parameters, ChatParameters):
-        return await run(size_bytes, prepare_chat, parameters, *shared, caller=caller, may_block=may_block)
-    return await run(size_bytes, prepare_completion, parameters, *shared, caller=caller, may_block=may_block)
+    if not isinstance(parameters, ChatParameters):
+        return await run(
+            size_bytes, prepare_completion, parameters, *shared, caller=caller, may_block=may_block
+        )
+    group = await run(
+        size_bytes, prepare_chat, parameters, *shared, images, caller=caller, may_block=may_block
+    )
+    if images:
+        await loader.attach(images, group)
+    return group
+
+
+def _prompt_bytes(parsed: _ParsedRequest[Parameters], images: ChatImages | None) -> int:
+    """An image of a few bytes may take thousands of tokens."""
+    return parsed.body_bytes + (_BYTES_PER_IMAGE_TOKEN * images.num_tokens if images else 0)
 
 
 def _log_request(context: AppContext, group: ChoiceGroup, response_id: str) -> None:

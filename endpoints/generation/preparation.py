@@ -10,6 +10,7 @@ from backends.protocol.requests import NO_LORA, ConstraintSpec, Guidance, Reques
 from backends.serving.language_model import ServedModel
 from backends.structured_output.grammar_check import GrammarChecker
 from endpoints.generation.constraints import build_constraint
+from endpoints.generation.images.placement import ChatImages
 from endpoints.generation.outputs import Choice, ChoiceGroup, echo_prompt
 from endpoints.generation.parameters import (
     ChatParameters,
@@ -51,12 +52,16 @@ def prepare_completion(
 
 
 def prepare_chat(
-    parameters: ChatParameters, model: ServedModel, limits: LimitSettings, checker: GrammarChecker
+    parameters: ChatParameters,
+    model: ServedModel,
+    limits: LimitSettings,
+    checker: GrammarChecker,
+    images: ChatImages | None = None,
 ) -> ChoiceGroup:
     selection = select_tools(parameters)
     negative = _encode_negative_prompt(parameters, model)
     [prompt] = _collect_within_limit(
-        [chat_prompt(parameters, model, selection)], negative, parameters, limits, "messages"
+        [chat_prompt(parameters, model, selection, images)], negative, parameters, limits, "messages"
     )
 
     def set_up(tools: ToolSelection | None) -> tuple[ParserConfig | None, ConstraintSpec | None]:
@@ -74,8 +79,10 @@ def prepare_chat(
     return group
 
 
-def count_chat_tokens(parameters: ChatParameters, model: ServedModel) -> int:
-    return len(chat_prompt(parameters, model, select_tools(parameters), must_fit=False).ids)
+def count_chat_tokens(
+    parameters: ChatParameters, model: ServedModel, images: ChatImages | None = None
+) -> int:
+    return len(chat_prompt(parameters, model, select_tools(parameters), images, must_fit=False).ids)
 
 
 def _collect_within_limit(

@@ -7,6 +7,8 @@ from typing import Any
 from backends.serving.language_model import ServedModel
 from endpoints.generation.client_text import ClientText
 from endpoints.generation.history import arrange_roles, place_reasoning
+from endpoints.generation.images.content import Content, as_text
+from endpoints.generation.images.placement import ChatImages
 from endpoints.generation.parameters import ChatParameters, CompletionParameters, Message, ToolCall
 from endpoints.generation.parsers import harmony
 from endpoints.generation.parsers.registry import detect_tool_format
@@ -16,6 +18,7 @@ from endpoints.generation.tokens import (
     check_vocabulary,
     context_length_error,
     encode_within_context,
+    length_limit,
 )
 from endpoints.generation.tool_messages import inline_tool_messages, normalize_tool_messages
 from endpoints.generation.tools import ToolSelection
@@ -81,23 +84,40 @@ def _infilling_prompts(
 
 
 def chat_prompt(
-    parameters: ChatParameters, model: ServedModel, selection: ToolSelection | None, *, must_fit: bool = True
+    parameters: ChatParameters,
+    model: ServedModel,
+    selection: ToolSelection | None,
+    images: ChatImages | None,
+    *,
+    must_fit: bool = True,
 ) -> Prompt:
     """Without `must_fit`, the prompt may overflow the context, so that a client can learn by how much."""
-    text, template = render_chat(parameters, model, selection)
+    text, template = render_chat(parameters, model, selection, images)
     add_bos, control_tokens = False if template.from_model else None, model.text.control_tokens
     if must_fit:
-        ids = encode_within_context(text, model, add_bos, "messages")
+        ids = encode_within_context(expand_images(text, images, model), model, add_bos, "messages")
         _check_fit(ids, model, "messages", needs_output=True)
     else:
         check_length(len(text), "characters", model, "messages")
-        ids = control_tokens.encode(text, add_bos=add_bos)
+        ids = control_tokens.encode(expand_images(text, images, model), add_bos=add_bos)
     starts_new_text = not (parameters.continue_final_message or parameters.response_prefix)
     return Prompt(ids, control_tokens.unescape(text), starts_new_text, template.stop_strings)
 
 
+def expand_images(text: str, images: ChatImages | None, model: ServedModel, param: str = "messages") -> str:
+    if images is None:
+        return text
+    if images.num_tokens > length_limit(model):
+        raise context_length_error(images.num_tokens, model, param, is_exact=False)
+    return images.expand(text, param)
+
+
 def render_chat(
-    parameters: ChatParameters, model: ServedModel, selection: ToolSelection | None, param: str = "messages"
+    parameters: ChatParameters,
+    model: ServedModel,
+    selection: ToolSelection | None,
+    images: ChatImages | None,
+    param: str = "messages",
 ) -> tuple[str, ChatTemplate]:
     """Returns the prompt, with the client's text escaped, and the template that wrote it."""
     template = model.text.template
@@ -114,7 +134,11 @@ def render_chat(
             "continue_final_message needs add_generation_prompt to be false.", param="continue_final_message"
         )
     client_text = ClientText(model, param)
-    template, messages, tool_variables = _template_inputs(parameters, template, model, selection, client_text)
+    template, messages, tool_variables = _template_inputs(
+        parameters, template, model, selection, client_text, images.mark if images else as_text
+    )
+    if images:
+        messages = images.to_parts(messages, template, param)
     requested = client_text.escape_variables(requested_variables(parameters))
     variables = template_variables(requested, template, model.text, tool_variables)
     render = template.render_continuation if continues else template.render
@@ -136,6 +160,7 @@ def _template_inputs(
     model: ServedModel,
     selection: ToolSelection | None,
     client_text: ClientText,
+    to_text: Callable[[Content], str],
 ) -> tuple[ChatTemplate, list[dict[str, Any]], dict[str, Any]]:
     """Returns the template to use, the messages in the form that it takes, and its tool variables."""
     tool_format, is_native, tool_variables = None, False, {}
@@ -143,7 +168,7 @@ def _template_inputs(
         tool_format, is_native = detect_tool_format(model.text, model.settings.tool_format)
     if is_native:
         template = model.text.tool_template or template
-    messages = _plain_messages(parameters, template)
+    messages = _plain_messages(parameters, template, to_text)
     if tool_format:
         messages = normalize_tool_messages(messages, tool_format)
     # Escaping comes after the ids are hashed, and before gpuloom writes any markers of its own.
@@ -161,7 +186,9 @@ def _template_inputs(
     return template, place_reasoning(messages, model.text.output_format, template), tool_variables
 
 
-def _plain_messages(parameters: ChatParameters, template: ChatTemplate) -> list[dict[str, Any]]:
+def _plain_messages(
+    parameters: ChatParameters, template: ChatTemplate, to_text: Callable[[Content], str]
+) -> list[dict[str, Any]]:
     knows_developer = "'developer'" in template.source or '"developer"' in template.source
     messages = []
     for index, message in enumerate(parameters.messages):
@@ -174,7 +201,7 @@ def _plain_messages(parameters: ChatParameters, template: ChatTemplate) -> list[
             stated.pop("tool_calls", None)
             stated.pop("function_call", None)
             stated |= _template_tool_calls(message, index)
-        messages.append(stated | {"role": role, "content": message.content or ""})
+        messages.append(stated | {"role": role, "content": to_text(message.content or "")})
     return messages
 
 

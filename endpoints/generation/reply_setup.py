@@ -8,6 +8,7 @@ from backends.protocol.requests import ReasoningSpec
 from backends.serving.language_model import ServedModel
 from backends.structured_output.grammar_check import GrammarChecker
 from endpoints.generation.constraints import GrammarSource, client_format, format_as_lark
+from endpoints.generation.images.content import as_text
 from endpoints.generation.parameters import ChatParameters, GenerationParameters
 from endpoints.generation.parsers import gemma4, harmony
 from endpoints.generation.parsers.lark import Lark, nested
@@ -188,7 +189,7 @@ def _ends_in_reasoning(text: str, parameters: ChatParameters, start: str, end: s
     """Only a tag in the assistant's current turn counts, since a user's message may mention one."""
     begun = parameters.response_prefix
     if parameters.continue_final_message:
-        begun = (parameters.messages[-1].content or "") + begun
+        begun = as_text(parameters.messages[-1].content or "") + begun
     opened_at = text.rfind(start)
     if opened_at < 0 or end in (inside := text[opened_at + len(start) :].strip()):
         return False

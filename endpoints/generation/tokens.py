@@ -48,9 +48,12 @@ def context_length_error(tokens: int, model: ServedModel, param: str, *, is_exac
     )
 
 
+def length_limit(model: ServedModel) -> int:
+    return max(_MIN_LENGTH_LIMIT, _LIMIT_PER_CONTEXT_TOKEN * model.max_seq_len)
+
+
 def check_length(length: int, unit: str, model: ServedModel, param: str) -> None:
-    limit = max(_MIN_LENGTH_LIMIT, _LIMIT_PER_CONTEXT_TOKEN * model.max_seq_len)
-    if length > limit:
+    if length > (limit := length_limit(model)):
         raise ApiError(
             f"{param} has {length} {unit}, past the limit of {limit}. Send it in parts.", param=param
         )

@@ -13,6 +13,7 @@ from backends.serving.registry import ModelRegistry
 from backends.serving.replica import ReplicaState
 from backends.serving.totals import ModelTotals
 from backends.serving.verdict import judge_entry
+from endpoints.generation.models import reads_images
 from loaders.devices.readings import CardReading
 from loaders.planner.explain.report import encoder_plan_json, model_plan_json
 from loaders.planner.plan import BLOCK_TOKENS, HOST_INDEX, bytes_by_device
@@ -30,6 +31,7 @@ def describe_model(entry: ModelEntry, cards: Mapping[int, CardReading]) -> dict[
         "id": entry.id,
         "task": entry.task,
         "aliases": entry.aliases,
+        "vision": reads_images(entry),
         "state": entry.state,
         "restarting": _is_restarting(entry),
         "on_demand": entry.deferred,

@@ -7,9 +7,10 @@ from datetime import UTC, datetime
 
 from fastapi import APIRouter, Request
 
+from backends.serving.entry import ModelEntry
 from endpoints.generation.access import ModelAccess
 from endpoints.generation.context import app_context
-from endpoints.generation.models import model_card
+from endpoints.generation.models import model_card, reads_images
 from endpoints.http.auth import is_admin
 from loaders.files.folder_names import list_model_folders
 
@@ -44,14 +45,20 @@ async def retrieve_model(request: Request, name: str) -> dict[str, object]:
 
 
 def _card(request: Request, name: str, created: float) -> dict[str, object]:
-    """Clients have no common name for the context length, so it is given under each of theirs."""
-    card, tokens = model_card(name, created), _context_length(request, name)
-    if tokens:
+    """Clients have no common name for the context length or for vision, so they are given under several."""
+    card, entry = model_card(name, created), _find_entry(request, name)
+    # Before a model is loaded, its context length is known only if the config states it.
+    if tokens := entry and (entry.model or entry.settings).max_seq_len:
         card |= dict.fromkeys(_CONTEXT_LENGTH_NAMES, tokens)
+    if entry:
+        inputs = ["text", "image"] if reads_images(entry) else ["text"]
+        card["architecture"] = {"input_modalities": inputs, "output_modalities": ["text"]}
     if _is_for_anthropic(request):
         created_at = datetime.fromtimestamp(int(created), UTC).isoformat()
         card |= {"type": "model", "display_name": name, "created_at": created_at, "lifecycle": "active"}
         card |= {"max_input_tokens": tokens, "max_tokens": tokens}
+    elif entry:
+        card["capabilities"] = {"vision": reads_images(entry)}
     return card
 
 
@@ -59,12 +66,11 @@ def _is_for_anthropic(request: Request) -> bool:
     return "anthropic-version" in request.headers
 
 
-def _context_length(request: Request, name: str) -> int | None:
-    """Before a model is loaded, its context length is known only if the config states it."""
+def _find_entry(request: Request, name: str) -> ModelEntry | None:
     for entry in app_context(request).registry.entries():
         adapters = (prefix + adapter for adapter in entry.adapter_names for prefix in ("", f"{entry.id}:"))
         if name in (entry.id, *entry.aliases, *adapters):
-            return entry.model.max_seq_len if entry.model else entry.settings.max_seq_len
+            return entry
     return None
 
 

@@ -26,6 +26,11 @@ class LimitSettings(Settings):
         le=178,
         description="Millions of pixels in an image, before it is scaled to suit the model.",
     )
+    max_image_memory_mib: Mebibytes = Field(
+        default=4096.0,
+        gt=0,
+        description="MiB for the downloads and pixels of all unanswered requests. Further ones get 429.",
+    )
     max_choices: Count = Field(default=128, description="The largest `n`.")
     max_sequences: Count = Field(default=2048, description="The largest `n` times the number of prompts.")
     max_request_tokens: Count = Field(

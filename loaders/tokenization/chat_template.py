@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
+from functools import cached_property
 from typing import Any, NoReturn
 
 import jinja2
@@ -24,6 +25,7 @@ SAMPLE_ARGUMENTS = {"place": "Oslo"}
 _END_MARKER = "\ue000open end\ue000 "
 _MAX_CPU_S = 10  # Some templates look at every later message for each message.
 _PIECES_PER_CLOCK_READ = 64
+_SAMPLE_TEXT = "70400407"  # No filter of a template changes digits.
 _LIMIT_VARIABLE = "max characters"  # A template cannot spell this name.
 
 
@@ -59,6 +61,32 @@ class ChatTemplate:
         max_characters: int = MAX_CHARACTERS,
     ) -> str:
         """Stops at `max_characters`, since a template may repeat a variable for every message."""
+        if self._needs_parts:
+            messages = [{**message, "content": _as_parts(message["content"])} for message in messages]
+        return self._render(messages, variables, max_characters)
+
+    @cached_property
+    def image_text(self) -> str:
+        """What the template writes for an image in a user's message."""
+        text = _as_parts(_SAMPLE_TEXT)
+        return "".join(self._render_question([*text, {"type": "image"}, *text]).split(_SAMPLE_TEXT)[1:2])
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some templates of vision models write nothing for a content that is a string."""
+        takes_string = _SAMPLE_TEXT in self._render_question(_SAMPLE_TEXT)
+        return not takes_string and _SAMPLE_TEXT in self._render_question(_as_parts(_SAMPLE_TEXT))
+
+    def _render_question(self, content: object) -> str:
+        variables = {"bos_token": "", "eos_token": "", "add_generation_prompt": False}
+        try:
+            return self._render([{"role": "user", "content": content}], variables, MAX_CHARACTERS)
+        except ChatTemplateError:
+            return ""
+
+    def _render(
+        self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any], max_characters: int
+    ) -> str:
         context = {"tools": None, "documents": None, **variables, _LIMIT_VARIABLE: max_characters}
         try:
             return _join_within(self._template.generate(context, messages=messages), max_characters)
@@ -75,12 +103,17 @@ class ChatTemplate:
     ) -> str:
         """Renders up to the end of the last message's content, like `continue_final_message`."""
         *earlier, last = messages
-        marked = [*earlier, {**last, "content": last["content"] + _END_MARKER}]
-        text = self.render(marked, variables, max_characters)
+        content = last["content"]
+        marked = content + (_END_MARKER if isinstance(content, str) else _as_parts(_END_MARKER))
+        text = self.render([*earlier, {**last, "content": marked}], variables, max_characters)
         end = text.rfind(_END_MARKER.rstrip())
         if end < 0:
             raise ChatTemplateError(f"The chat template {self.name} leaves out the message to be continued.")
         return text[:end] if text.startswith(_END_MARKER, end) else text[:end].rstrip()
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 class _GenerationTag(jinja2.ext.Extension):

@@ -13,6 +13,7 @@ _MARKERS = {
     **dict.fromkeys(["<turn|>", "<|tool_response>", "[THINK]", "[/THINK]"], True),
     **dict.fromkeys(["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"], True),
     **dict.fromkeys(["<|end|>", "<|return|>", "<|call|>"], True),
+    **dict.fromkeys(["[IMG]", "[IMG_BREAK]", "[IMG_END]"], True),
 }
 
 _FRAME = """\

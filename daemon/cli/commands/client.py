@@ -5,12 +5,14 @@ import math
 import sys
 import time
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from daemon.cli.commands.options import ApiKeyOption, ConfigOption, UrlOption
 from daemon.cli.console.terminal import one_line, print_stderr, show
+from loaders.errors import GpuloomError
 
 _STATUS_INTERVAL_S = 1
 _STATUS_TIMEOUT_S = 20
@@ -117,22 +119,37 @@ def chat(
     model: Annotated[str | None, typer.Option(help="Default: the first that the server lists.")] = None,
     system: Annotated[str | None, typer.Option(help="A system message to begin with.")] = None,
     max_tokens: Annotated[int | None, typer.Option(min=1, help="The maximum tokens per answer.")] = None,
+    image: Annotated[
+        list[Path] | None, typer.Option(help="An image for the first message. Repeat it for more.")
+    ] = None,
 ) -> None:
     """Chat with a served model. Each line, typed or piped, is one message."""
     from daemon.cli.console.address import find_server
-    from daemon.cli.console.chat import Conversation, first_model, piped_questions, typed_questions
-    from daemon.cli.console.client import ServerError
+    from daemon.cli.console.chat import (
+        Conversation,
+        first_model,
+        piped_questions,
+        typed_image,
+        typed_questions,
+    )
 
     server = find_server(config, url, api_key)
     model = model or first_model(server)
     conversation = Conversation(server, model, system, max_tokens)
+    for path in image or ():
+        conversation.attach(path)
     is_typed = sys.stdin.isatty()
     if is_typed:
         show(f"Chatting with {one_line(model)}. Ctrl-C stops an answer, and Ctrl-D leaves.", sys.stderr)
+        show("`/image FILE` attaches an image to your next message.", sys.stderr)
     for question in filter(str.strip, typed_questions() if is_typed else piped_questions()):
         try:
-            conversation.ask(question)
-        except ServerError as error:
+            # Piped text may come from anywhere, so it cannot have a file read.
+            if is_typed and (file := typed_image(question)):
+                conversation.attach(file)
+            else:
+                conversation.ask(question)
+        except GpuloomError as error:
             if not is_typed:
                 raise
             show(f"error: {error}", sys.stderr)

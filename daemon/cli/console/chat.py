@@ -1,15 +1,20 @@
 """`gpuloom chat`: a conversation with a served model."""
 
 import asyncio
+import base64
+import os
+import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import aclosing, suppress
+from pathlib import Path
 
 import msgspec
 
 from daemon.cli.console.address import ServerAddress
 from daemon.cli.console.client import ModelList, ServerError, fetch, stream
 from daemon.cli.console.terminal import show
+from loaders.errors import GpuloomError
 
 _IDLE_TIMEOUT_S = 600  # The first request may have to wait for its model to load.
 
@@ -45,11 +50,24 @@ class Conversation:
         self._fields: dict[str, object] = {"model": _replace_surrogates(model), "stream": True}
         if max_tokens:
             self._fields["max_tokens"] = max_tokens
-        self._messages = [{"role": "system", "content": _replace_surrogates(system)}] if system else []
+        self._messages: list[object] = (
+            [{"role": "system", "content": _replace_surrogates(system)}] if system else []
+        )
+        self._images: list[object] = []
+
+    def attach(self, path: Path) -> None:
+        """The image goes with the next question. The server tells its format, and whether it is sound."""
+        try:
+            url = f"data:;base64,{base64.b64encode(path.read_bytes()).decode()}"
+        except OSError as error:
+            raise GpuloomError(f"{path} cannot be read: {error.strerror}.") from None
+        self._images.append({"type": "image_url", "image_url": {"url": url}})
 
     def ask(self, question: str) -> None:
         """Prints the answer as it streams. The history keeps an interrupted answer, but not a failed one."""
-        messages = [*self._messages, {"role": "user", "content": _replace_surrogates(question)}]
+        text, images, self._images = _replace_surrogates(question), self._images, []
+        content = [*images, {"type": "text", "text": text}] if images else text
+        messages = [*self._messages, {"role": "user", "content": content}]
         pieces: list[str] = []
         try:
             # On Ctrl-C, `run` cancels the request and then raises KeyboardInterrupt.
@@ -85,6 +103,16 @@ class Conversation:
                     show(pieces[-1], sys.stdout, end="")
                     finish_reason = choice.finish_reason or finish_reason
         return finish_reason
+
+
+def typed_image(line: str) -> Path | None:
+    """Reads `/image FILE`. A terminal quotes or escapes the name of a file that is dropped on it."""
+    command, _, name = line.strip().partition(" ")
+    if command != "/image":
+        return None
+    with suppress(ValueError):
+        [name] = shlex.split(name)
+    return Path(os.path.expanduser(name))  # noqa: PTH111 - Path's own raises for an unknown user
 
 
 def piped_questions() -> Iterator[str]:

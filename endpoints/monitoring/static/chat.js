@@ -1,5 +1,6 @@
 // A chat with one of the models. The history is kept only in this page.
 
+import { attachments, thumbnail } from "./attachments.js";
 import { byId, element, keyedList, setText } from "./dom.js";
 import { stateOf } from "./models.js";
 
@@ -12,6 +13,7 @@ const canAnswer = (model) => model.on_demand || ["ready", "restarting", "loading
 export function chatPanel(api, messages) {
   const [log, box, choice] = [byId("chat-log"), byId("chat-text"), byId("chat-model")];
   const showOptions = keyedList(choice, (option) => option.id, modelOption);
+  const attached = attachments((error) => messages.show(byId("chat-error"), error.message));
   let history = [];
   let isChosen = false;
   let running = null;
@@ -19,6 +21,7 @@ export function chatPanel(api, messages) {
   function showButtons() {
     choice.disabled = [...choice.options].every((option) => option.disabled);
     byId("chat-send").disabled = running !== null || (choice.selectedOptions[0]?.disabled ?? true);
+    byId("chat-attach").hidden = !choice.selectedOptions[0]?.hasAttribute("data-vision");
     byId("chat-clear").disabled = running !== null;
     byId("chat-stop").disabled = running === null;
     // A screen reader waits for the whole reply.
@@ -53,11 +56,14 @@ export function chatPanel(api, messages) {
     event.preventDefault();
     if (byId("chat-send").disabled) return;
     isChosen = true;
-    const question = { role: "user", content: box.value };
+    const [text, images] = [box.value, attached.take()];
+    const parts = images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+    const question = { role: "user", content: [...parts, { type: "text", text }] };
+    const thumbnails = element("div", "thumbnails", ...images.map(thumbnail));
     const body = { model: choice.value, messages: [...history, question], stream: true };
     const [reasoning, answer, ending] = [element("p", "quiet"), element("p", "answer"), element("p", "ending")];
     const turns = [
-      element("div", "turn", element("h3", "", "You"), element("p", "", question.content)),
+      element("div", "turn", element("h3", "", "You"), thumbnails, element("p", "", text)),
       element("div", "turn", element("h3", "", body.model), reasoning, answer, ending),
     ];
     log.append(...turns);
@@ -95,7 +101,8 @@ export function chatPanel(api, messages) {
     } else if (byId("chat-error").textContent) {
       // The request failed with no answer, so put the question back in the input box.
       for (const turn of turns) turn.remove();
-      box.value = [question.content, box.value].filter(Boolean).join("\n");
+      box.value = [text, box.value].filter(Boolean).join("\n");
+      attached.putBack(images);
     }
     if (document.activeElement === byId("chat-stop")) box.focus();
     running = null;
@@ -130,6 +137,7 @@ function modelOption(id) {
     const state = stateOf(model);
     setText(node, id === "" ? "No model is loaded" : state === "ready" ? id : `${id} (${state})`);
     node.disabled = !canAnswer(model);
+    node.toggleAttribute("data-vision", Boolean(model.vision));
   }
   return { node, update };
 }

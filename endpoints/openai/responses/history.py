@@ -7,6 +7,7 @@ all three give the same prompt, and the prefix cache holds from turn to turn.
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from endpoints.generation.images.content import Content, ImageSource, as_text, join_parts
 from endpoints.generation.opaque_reasoning import unpack_reasoning
 from endpoints.generation.validation import unsupported
 from endpoints.http.errors import ApiError, quoted
@@ -24,6 +25,7 @@ _HOSTED_ITEM_TYPES = (
 )
 _TEXT_PART_TYPES = ("input_text", "output_text", "reasoning_text", "summary_text", "text")
 _ASSISTANT_KINDS = ("assistant", "reasoning", "call")
+_NOTE = "[The tool's {} is left out, because you cannot read it.]"
 
 FindItem = Callable[[str], Entry | None]
 
@@ -36,7 +38,8 @@ def read_item(item: Item, path: str, find_item: FindItem) -> Entry | None:
                 raise missing(f"{path}.role")
             if item.content is None:
                 raise missing(f"{path}.content")
-            return Entry(item.role, _text_of(item.content, f"{path}.content"))
+            read = _text_of if item.role == "assistant" else _content_of
+            return Entry(item.role, read(item.content, f"{path}.content"))
         case "reasoning":
             return _read_reasoning(item, path, find_item)
         case "function_call" | "custom_tool_call":
@@ -47,8 +50,9 @@ def read_item(item: Item, path: str, find_item: FindItem) -> Entry | None:
         case "function_call_output" | "custom_tool_call_output":
             if item.output is None:
                 raise missing(f"{path}.output")
-            parts = [_with_note_for_media(part) for part in item.output]
-            return Entry("result", _text_of(parts, f"{path}.output"), call_id=item.call_id)
+            return Entry(
+                "result", _content_of(item.output, f"{path}.output", is_result=True), call_id=item.call_id
+            )
         case "item_reference":
             return _read_reference(item, path, find_item)
         case other if other not in _HOSTED_ITEM_TYPES:
@@ -81,24 +85,39 @@ def _read_reasoning(item: Item, path: str, find_item: FindItem) -> Entry | None:
     return Entry("reasoning", text) if text else None
 
 
-def _with_note_for_media(part: Part) -> Part:
-    """An agent cannot take a result out of its history, so refusing one would end its whole session."""
+def _content_of(parts: Sequence[Part], path: str, *, is_result: bool = False) -> Content:
+    return join_parts(
+        (_read_part(part, f"{path}[{index}]", is_result) for index, part in enumerate(parts)), "\n"
+    )
+
+
+def _read_part(part: Part, path: str, is_result: bool) -> str | ImageSource:
+    """An agent cannot take a result out of its history, so what cannot be read there becomes a note."""
     if part.type not in ("input_image", "input_file"):
-        return part
-    kind = part.type.removeprefix("input_")
-    return Part(type="input_text", text=f"[The tool's {kind} is left out, because you can read only text.]")
+        return _read_text(part, path)
+    note = _NOTE.format(part.type.removeprefix("input_")) if is_result else None
+    if part.image_url is not None:
+        return ImageSource(part.image_url, part.detail == "low", note)
+    if note:
+        return note
+    raise (
+        missing(f"{path}.image_url")
+        if part.type == "input_image"
+        else unsupported(f"{path}.type", part.type, "Send text or images.")
+    )
 
 
 def _text_of(parts: Sequence[Part], path: str) -> str:
-    texts = []
-    for index, part in enumerate(parts):
-        if part.type not in (*_TEXT_PART_TYPES, "refusal"):
-            raise unsupported(f"{path}[{index}].type", part.type, "Send text.")
-        name = "refusal" if part.type == "refusal" else "text"
-        if (text := getattr(part, name)) is None:
-            raise missing(f"{path}[{index}].{name}")
-        texts.append(text)
-    return "\n".join(texts)
+    return "\n".join(_read_text(part, f"{path}[{index}]") for index, part in enumerate(parts))
+
+
+def _read_text(part: Part, path: str) -> str:
+    if part.type not in (*_TEXT_PART_TYPES, "refusal"):
+        raise unsupported(f"{path}.type", part.type, "Send text.")
+    name, text = ("refusal", part.refusal) if part.type == "refusal" else ("text", part.text)
+    if text is None:
+        raise missing(f"{path}.{name}")
+    return text
 
 
 def to_messages(entries: Sequence[Entry]) -> dict[int, dict[str, Any]]:
@@ -124,17 +143,18 @@ def _is_same_reply(earlier: Entry, later: Entry) -> bool:
 def _to_message(turn: list[Entry]) -> dict[str, Any]:
     first = turn[0]
     if first.kind == "result":
-        return {"role": "tool", "content": first.text, "tool_call_id": first.call_id}
+        return {"role": "tool", "content": first.content, "tool_call_id": first.call_id}
     if first.kind not in _ASSISTANT_KINDS:
-        return {"role": first.kind, "content": first.text}
+        return {"role": first.kind, "content": first.content}
     calls = [
-        {"id": entry.call_id, "function": {"name": entry.name, "arguments": entry.text}}
+        {"id": entry.call_id, "function": {"name": entry.name, "arguments": entry.content}}
         for entry in turn
         if entry.kind == "call"
     ]
     return {
         "role": "assistant",
-        "content": "".join(entry.text for entry in turn if entry.kind == "assistant"),
-        "reasoning_content": "".join(entry.text for entry in turn if entry.kind == "reasoning") or None,
+        "content": "".join(as_text(entry.content) for entry in turn if entry.kind == "assistant"),
+        "reasoning_content": "".join(as_text(entry.content) for entry in turn if entry.kind == "reasoning")
+        or None,
         "tool_calls": calls or None,
     }

@@ -75,7 +75,10 @@ class Responses(EventProtocol):
         if not (messages := to_messages(entries)):
             raise missing("input")
         names = {"messages": "input", **self._tools.paths}
-        names |= {f"messages[{index}]": paths[first] for index, first in enumerate(messages)}
+        for index, first in enumerate(messages):
+            names[f"messages[{index}]"] = paths[first]
+            if entries[first].kind == "result":
+                names[f"messages[{index}].content"] = f"{paths[first]}.output"
         fields = extra_fields(body, ResponsesBody) | {"messages": list(messages.values())}
         for name, callers_name, value in (
             ("max_tokens", "max_output_tokens", given.max_output_tokens),

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
+from endpoints.generation.images.content import Detail
 from endpoints.generation.parameters import Reasoning
 from endpoints.http.body import Body, EmptyIsUnset
 from endpoints.http.errors import ApiError
@@ -38,6 +39,8 @@ class Part(Body):
     type: str = Field(examples=["input_text"])
     text: str | None = None
     refusal: str | None = None
+    image_url: str | None = None
+    detail: Detail = "auto"
 
 
 def _read_parts(value: object) -> object:

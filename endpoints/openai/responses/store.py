@@ -13,6 +13,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from endpoints.generation.images.content import Content
+
 # What Python needs for a node or a response, with its place in a dict, besides the text that it holds.
 _OVERHEAD_BYTES = 512
 
@@ -21,13 +23,18 @@ class Entry(Struct, frozen=True):
     """An item, reduced to what the prompt needs. The kind of a message is its role."""
 
     kind: Literal["system", "developer", "user", "assistant", "reasoning", "call", "result"]
-    text: str  # For a call, its arguments as JSON.
+    content: Content  # For a call, its arguments as JSON.
     name: str = ""
     call_id: str = ""
 
     @property
+    def strings(self) -> list[str]:
+        parts = [self.content] if isinstance(self.content, str) else self.content
+        return [*(part if isinstance(part, str) else part.url for part in parts), self.name, self.call_id]
+
+    @property
     def length(self) -> int:
-        return len(self.text) + len(self.name) + len(self.call_id)
+        return sum(map(len, self.strings))
 
 
 class ResponseJson(Struct, frozen=True):
@@ -60,7 +67,7 @@ class _Response:
 
 
 def _size_bytes(value: Entry | bytes) -> int:
-    texts = (value,) if isinstance(value, bytes) else (value.text, value.name, value.call_id)
+    texts = [value] if isinstance(value, bytes) else value.strings
     return _OVERHEAD_BYTES + sum(map(sys.getsizeof, texts))
 
 

@@ -12,7 +12,7 @@ import msgspec
 import pytest
 
 from daemon.cli.console.address import ServerAddress
-from daemon.cli.console.chat import Conversation
+from daemon.cli.console.chat import Conversation, typed_image
 from daemon.cli.console.client import ServerError, fetch
 from daemon.cli.console.status import ConfigState, Model, Replica, Status, Totals, Verdict, format_status
 from daemon.cli.console.terminal import escape_controls
@@ -56,6 +56,11 @@ def test_chat_remembers_stops_at_ctrl_c_and_prints_only_text(tmp_path):
     assert (chat.returncode, errors) == (0, "note: stopped\n")
     said = ["Be brief.", "go on for ever", "[red]a\x1b[2Jb\n", "and now?"]
     assert [message["content"] for message in server.histories[-1]] == said
+
+
+@pytest.mark.parametrize("name", ["a b.png", "'a b.png' ", r"a\ b.png"])
+def test_an_image_is_named_as_typed_or_as_a_terminal_pastes_it(name):
+    assert (str(typed_image(f"/image {name}")), typed_image(f"/images {name}")) == ("a b.png", None)
 
 
 def test_an_answer_starts_on_a_line_of_its_own_after_reasoning(monkeypatch, capsys):

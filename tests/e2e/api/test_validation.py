@@ -144,7 +144,7 @@ def user(content):
         (TEXT, {"thinking_budget": 100}, "thinking_budget"),
         (CHAT, user(None), "messages[0].content"),
         (CHAT, user(5), "messages[0].content"),
-        (CHAT, user([IMAGE]), "messages[0].content"),
+        (CHAT, user([IMAGE]), "messages[0].content[0]"),
         (CHAT, user([{"type": "text"}]), "messages[0].content"),
         (CHAT, user("\ud83d"), "messages[0].content"),
         (CHAT, user("word " * 600), "messages"),

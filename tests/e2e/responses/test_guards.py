@@ -38,7 +38,7 @@ def each_route(http, response_id, **options):
         ({"input": None}, "input"),
         ({"input": [USER, {"role": "user"}]}, "input[1].content"),
         ({"input": [{"role": "tool", "content": ""}]}, "input[0].role"),
-        ({"input": [{"role": "user", "content": [IMAGE]}]}, "input[0].content[0].type"),
+        ({"input": [{"role": "user", "content": [IMAGE]}]}, "input[0].content[0]"),
         ({"input": [USER, {"type": "compaction", "encrypted_content": "x"}]}, "input[1].type"),
         ({"input": [{"type": "reasoning", "encrypted_content": "gpuloom:é"}]}, "input[0].encrypted_content"),
         ({"tools": [HOSTED, FUNCTION | {"name": "a b"}]}, "tools[1].name"),

@@ -156,8 +156,9 @@ def test_what_cannot_be_read_becomes_a_note_unless_the_question_is_about_it(mode
         prompt(model, user(block), {"role": "assistant", "content": "A cat."}, HI),
     ):
         assert (f"[{block['type']} omitted" in rendered, "AAAA" in rendered) == (True, False)
-    with pytest.raises(ApiError, match=r"messages\[0\].content\[1\] has type"):
-        translate(user(text("What is this?"), block))
+    if block is not IMAGE:  # Whether a question may have an image depends on the model.
+        with pytest.raises(ApiError, match=r"messages\[0\].content\[1\] has type"):
+            translate(user(text("What is this?"), block))
 
 
 def test_the_tools_that_are_offered():

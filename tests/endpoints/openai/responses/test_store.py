@@ -27,7 +27,7 @@ def test_memory_is_linear_in_a_conversation_and_is_counted(resends):
     for turn in range(200):
         history = store.conversation(b"", str(turn - 1)) or []
         if resends:
-            history = [Entry(entry.kind, entry.text.encode().decode()) for entry in history]
+            history = [Entry(entry.kind, entry.content.encode().decode()) for entry in history]
         add(store, b"", str(turn), [*history, question(turn)])
         sizes.append(store.size_bytes)
     del history

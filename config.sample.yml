@@ -126,6 +126,12 @@ model:
   # Tokens per step in chunked prefill.
   # chunk_size: 2048
 
+  # Load the model's image encoder, so that it reads images.
+  # vision: false
+
+  # The most tokens that one image may take. A larger image is scaled down.
+  # max_image_tokens: 4096
+
   # Replaces the `rope_scaling` of the model's config.json, with the same keys.
   # rope_scaling: {rope_type: yarn, factor: 4}
 
@@ -153,12 +159,11 @@ model:
   # Read text such as `<|im_end|>` in chat messages as the control token. Off: it stays text.
   # parse_control_tokens: false
 
-  # The model's tool call format: `gemma4`, `harmony`, `hermes`, `llama3`, `mistral`, `mistral_old`,
-  # `qwen3_coder` or `generic`. Unset: detected from its chat template.
+  # The model's tool call format, such as `hermes`, `qwen3_coder`, `glm4_5` or `generic`.
+  # Unset: detected from its chat template.
   # tool_format: hermes
 
-  # Move reasoning into `reasoning_content`. Unset: on for Qwen3.5 to 3.8, Qwen3-Next, Gemma 4,
-  # gpt-oss and Ministral 3, and otherwise off.
+  # Move reasoning into `reasoning_content`. Unset: on for the families that reason.
   # reasoning: false
 
   # The text that opens reasoning. Unset: that of the model's family, or `<think>`.

@@ -49,7 +49,7 @@ IGNORED_KEYS: Mapping[str, IgnoredKey] = {
     "model.tensor_parallel_backend": IgnoredKey("the transport is automatic", _one_of("native", "nccl")),
     "model.reasoning_suppress_header": IgnoredKey(_NO_HEADER),
     "model.harmony": _switch("channels are parsed for gpt-oss, and wherever tool_format is harmony"),
-    "model.muse_glimmer": _switch("channels are not parsed"),
+    "model.muse_glimmer": _switch("channels are parsed for Muse Glimmer, and wherever tool_format names it"),
     "model.no_flash_attention": _switch("the attention kernel is chosen to suit the card"),
     "model.fasttensors": _switch("there is one loader, which streams weights"),
     "model.low_mem": _switch("there is one loader, which streams weights"),

@@ -1,15 +1,15 @@
 """Escapes the control tokens in every field of a request that reaches the prompt, so that text stays text."""
 
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from backends.serving.language_model import ServedModel
-from endpoints.generation.parsers import gemma4, harmony
-from endpoints.generation.parsers.registry import TOOL_FORMATS
+from endpoints.generation.parsers import cohere, glm4
+from endpoints.generation.parsers.registry import CHANNELS, REASONING_TAGS, TOOL_FORMATS
 from endpoints.generation.tokens import context_length_error
 from endpoints.generation.tool_messages import ChatMessage
 
-_REASONING_TAGS = ("<think>", "</think>", "[THINK]", "[/THINK]", *gemma4.REASONING_TAGS)
 _MIN_TOKEN_LIMIT = 2**16
 
 
@@ -46,10 +46,14 @@ class ClientText:
         }
 
     def escape_response_prefix(self, prefix: str) -> str:
-        """A prefix for gpt-oss may have a header of its own."""
-        header_tokens = self._control_tokens.within(harmony.MARKUP if prefix else ())
-        is_harmony = self._model.text.output_format == "harmony"
-        return str(self.escape(prefix, header_tokens if is_harmony else self._reply_markers))
+        """For a model with channels, a prefix may have a header of its own."""
+        channels = CHANNELS.get(self._model.text.output_format)
+        kept = (
+            self._control_tokens.within(channels.markup if prefix else ())
+            if channels
+            else self._reply_markers
+        )
+        return str(self.escape(prefix, kept))
 
     def escape_variables(self, variables: dict[str, Any]) -> dict[str, Any]:
         """Variables such as `eos_token` are meant as tokens."""
@@ -65,7 +69,12 @@ class ClientText:
         The model wrote them as tokens. None of them ends a turn or opens another.
         """
         settings = self._model.settings
-        markers = [*_REASONING_TAGS, settings.reasoning_start_token or "", settings.reasoning_end_token or ""]
+        markers = [
+            settings.reasoning_start_token or "",
+            settings.reasoning_end_token or "",
+            *cohere.ANSWER_TAGS,
+        ]
+        markers += chain.from_iterable(REASONING_TAGS.values())
         for tool_format in TOOL_FORMATS.values():
             markers += [*tool_format.openers, *tool_format.inner_markers]
-        return self._control_tokens.within(markers)
+        return self._control_tokens.within(markers) - {glm4.TURN}

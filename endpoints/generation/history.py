@@ -1,9 +1,13 @@
 """Puts the turns of a chat in an order that its template takes, and their reasoning where it looks for it."""
 
+from collections.abc import Mapping
+
 from endpoints.generation.tool_messages import ChatMessage
 from loaders.models.spec import OutputFormat
 from loaders.tokenization.chat_template import ChatTemplate
 from loaders.tokenization.role_rules import SYSTEM_ROLES, Position, RoleRules
+
+_REASONING_FIELDS: Mapping[OutputFormat | None, str] = {"harmony": "thinking", "cohere": "tool_plan"}
 
 
 def arrange_roles(messages: list[ChatMessage], rules: RoleRules) -> list[ChatMessage]:
@@ -72,10 +76,10 @@ def _join(turn: list[ChatMessage]) -> ChatMessage:
 def place_reasoning(
     messages: list[ChatMessage], output_format: OutputFormat | None, template: ChatTemplate
 ) -> list[ChatMessage]:
-    """Clients send `reasoning_content`, which Qwen's and Gemma's templates read under that name."""
-    if output_format == "harmony":
-        return [_with_thinking(_fold_preamble(message)) for message in messages]
-    if output_format == "gemma4":
+    """Clients send `reasoning_content`, which most templates read under that name."""
+    if field := _REASONING_FIELDS.get(output_format):
+        return [_with_reasoning_as(field, _fold_preamble(message)) for message in messages]
+    if output_format in ("gemma4", "muse_glimmer"):
         return [_fold_preamble(message) for message in messages]
     if output_format == "mistral" and "[THINK]" in template.source:
         return [_with_think_tags(message) for message in messages]
@@ -86,7 +90,7 @@ def _fold_preamble(message: ChatMessage) -> ChatMessage:
     """Makes the text that came with a call part of its reasoning.
 
     Harmony's template refuses a call that has both. Gemma's writes the text after the call's result, and
-    then closes the turn that the model has yet to continue.
+    then closes the turn that the model has yet to continue. Cohere's and Muse Glimmer's leave it out.
     """
     if "tool_calls" not in message:
         return message
@@ -94,9 +98,9 @@ def _fold_preamble(message: ChatMessage) -> ChatMessage:
     return message | {"content": "", "reasoning_content": "\n\n".join(filter(None, texts))}
 
 
-def _with_thinking(message: ChatMessage) -> ChatMessage:
+def _with_reasoning_as(field: str, message: ChatMessage) -> ChatMessage:
     reasoning = message.get("reasoning_content")
-    return message | {"thinking": reasoning} if reasoning else message
+    return message | {field: reasoning} if reasoning else message
 
 
 def _with_think_tags(message: ChatMessage) -> ChatMessage:

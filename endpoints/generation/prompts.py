@@ -10,8 +10,8 @@ from endpoints.generation.history import arrange_roles, place_reasoning
 from endpoints.generation.images.content import Content, as_text
 from endpoints.generation.images.placement import ChatImages
 from endpoints.generation.parameters import ChatParameters, CompletionParameters, Message, ToolCall
-from endpoints.generation.parsers import harmony
-from endpoints.generation.parsers.registry import detect_tool_format
+from endpoints.generation.parsers import glm4, harmony
+from endpoints.generation.parsers.registry import CHANNELS, detect_tool_format
 from endpoints.generation.template_variables import requested_variables, template_variables
 from endpoints.generation.tokens import (
     check_length,
@@ -20,7 +20,7 @@ from endpoints.generation.tokens import (
     encode_within_context,
     length_limit,
 )
-from endpoints.generation.tool_messages import inline_tool_messages, normalize_tool_messages
+from endpoints.generation.tool_messages import inline_calls, inline_tools, normalize_tool_messages
 from endpoints.generation.tools import ToolSelection
 from endpoints.http.errors import ApiError
 from loaders.tokenization.chat_template import (
@@ -149,8 +149,8 @@ def render_chat(
         raise context_length_error(model.max_seq_len, model, param, is_exact=False) from None
     except ChatTemplateError as error:
         raise ApiError(model.text.control_tokens.unescape(str(error)), param=param) from error
-    if model.text.output_format == "harmony":
-        text += harmony.header_for_prefix(text, parameters.response_prefix)
+    if channels := CHANNELS.get(model.text.output_format):
+        text += channels.header_for_prefix(text, parameters.response_prefix)
     return text + client_text.escape_response_prefix(parameters.response_prefix), template
 
 
@@ -163,10 +163,10 @@ def _template_inputs(
     to_text: Callable[[Content], str],
 ) -> tuple[ChatTemplate, list[dict[str, Any]], dict[str, Any]]:
     """Returns the template to use, the messages in the form that it takes, and its tool variables."""
-    tool_format, is_native, tool_variables = None, False, {}
+    tool_format, lists_tools, writes_calls, tool_variables = None, False, False, {}
     if selection or any(turn.tool_calls or turn.function_call for turn in parameters.messages):
-        tool_format, is_native = detect_tool_format(model.text, model.settings.tool_format)
-    if is_native:
+        tool_format, lists_tools, writes_calls = detect_tool_format(model.text, model.settings.tool_format)
+    if lists_tools or writes_calls:
         template = model.text.tool_template or template
     messages = _plain_messages(parameters, template, to_text)
     if tool_format:
@@ -175,14 +175,17 @@ def _template_inputs(
     messages = [client_text.escape_message(message) for message in messages]
     if tool_format:
         tools = client_text.escape(selection.describe()) if selection else []
-        if not is_native:
-            must_call = selection is not None and selection.must_call
-            messages = inline_tool_messages(messages, tools, tool_format, must_call=must_call)
+        if not writes_calls:
+            messages = inline_calls(messages, tool_format)
+        if selection and not lists_tools:
+            messages = inline_tools(messages, tools, tool_format, must_call=selection.must_call)
         elif tools and tool_format == harmony.HARMONY:
             tool_variables["tools"] = [harmony.with_text_defaults(tool) for tool in tools]
         elif tools or template is model.text.tool_template:
             tool_variables["tools"] = tools
     messages = arrange_roles(messages, model.text.role_rules[template])
+    if writes_calls and tool_format == glm4.GLM4_0414:
+        messages = [turn for message in messages for turn in glm4.as_turns(message)]
     return template, place_reasoning(messages, model.text.output_format, template), tool_variables
 
 

@@ -1,6 +1,5 @@
 """Decides how a chat reply is parsed, and which grammar and reasoning budget apply to it."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,10 +9,11 @@ from backends.structured_output.grammar_check import GrammarChecker
 from endpoints.generation.constraints import GrammarSource, client_format, format_as_lark
 from endpoints.generation.images.content import as_text
 from endpoints.generation.parameters import ChatParameters, GenerationParameters
-from endpoints.generation.parsers import gemma4, harmony
+from endpoints.generation.parsers import cohere
+from endpoints.generation.parsers.channels import Channels
 from endpoints.generation.parsers.lark import Lark, nested
 from endpoints.generation.parsers.output_parser import ParserConfig
-from endpoints.generation.parsers.registry import detect_tool_format
+from endpoints.generation.parsers.registry import CHANNELS, REASONING_TAGS, detect_tool_format
 from endpoints.generation.tokens import check_vocabulary
 from endpoints.generation.tools import (
     ToolSelection,
@@ -24,15 +24,6 @@ from endpoints.generation.tools import (
     restrict_to_grammar,
 )
 from endpoints.http.errors import ApiError
-from loaders.models.spec import OutputFormat
-
-_REASONING_TAGS: Mapping[OutputFormat | None, tuple[str, str]] = {
-    None: ("<think>", "</think>"),
-    "qwen": ("<think>", "</think>"),
-    "mistral": ("[THINK]", "[/THINK]"),
-    "gemma4": gemma4.REASONING_TAGS,
-    "harmony": harmony.REASONING_TAGS,
-}
 
 
 class ReplySetup(NamedTuple):
@@ -45,7 +36,7 @@ def may_check_grammar(parameters: GenerationParameters, model: ServedModel) -> b
     """Whether preparing a request can wait for a grammar checker. It is quick enough for the event loop."""
     if parameters.has_format or not isinstance(parameters, ChatParameters):
         return parameters.has_format
-    if model.text.output_format == "harmony" and _budget_tokens(parameters, model) is not None:
+    if model.text.output_format in CHANNELS and _budget_tokens(parameters, model) is not None:
         return True
     return may_enforce_tools(parameters)
 
@@ -67,11 +58,17 @@ def set_up_reply(
     )
     if selection:
         config = _with_tools(config, selection, model)
-    if output_format == "harmony":
-        return _set_up_harmony(config, parameters, model, selection, prompt_text, checker)
+    if channels := CHANNELS.get(output_format):
+        return _set_up_channels(channels, config, parameters, model, selection, prompt_text, checker)
+    grammar = _tool_grammar(config, parameters, model, selection, checker)
     if output_format == "gemma4" and reasoning:
         config = replace(config, markup=(reasoning.start,))
-    return ReplySetup(config, _tool_grammar(config, parameters, model, selection, checker), reasoning)
+    if output_format == "cohere" and (source := grammar or client_format(parameters)):
+        lark = Lark(model.text.tokenizer)
+        answer = lark.rule(nested(grammar.grammar) if grammar else format_as_lark(parameters, checker))
+        start, end = map(lark.marker, cohere.ANSWER_TAGS)
+        grammar = GrammarSource(source.param, lark.finish(f"{start}? {answer} {end}?"))
+    return ReplySetup(config, grammar, reasoning)
 
 
 def _with_tools(config: ParserConfig, selection: ToolSelection, model: ServedModel) -> ParserConfig:
@@ -105,7 +102,8 @@ def _tool_grammar(
     return GrammarSource(selection.param, grammar)
 
 
-def _set_up_harmony(
+def _set_up_channels(
+    channels: Channels,
     config: ParserConfig,
     parameters: ChatParameters,
     model: ServedModel,
@@ -113,9 +111,9 @@ def _set_up_harmony(
     prompt_text: str,
     checker: GrammarChecker,
 ) -> ReplySetup:
-    """A budget needs the grammar too, or the model could open another analysis message."""
-    opened = harmony.open_message(prompt_text)
-    config = replace(config, markup=harmony.MARKUP, prefilled=opened.text)
+    """A budget needs the grammar too, or the model could open another message of reasoning."""
+    opened = channels.open_message(prompt_text)
+    config = replace(config, markup=channels.markup, prefilled=opened.text)
     reasoning = None if opened.kind == "answer" else config.reasoning
     if not config.is_constrained and (reasoning is None or reasoning.budget_tokens is None):
         return ReplySetup(config, None, reasoning)
@@ -126,16 +124,18 @@ def _set_up_harmony(
         message = f"{param} cannot be enforced after a prefix that ends inside a header or a call."
         raise ApiError(message, param="response_prefix")
     lark, call = Lark(model.text.tokenizer), ""
-    if selection and config.tool_format == harmony.HARMONY:
-        call = build_call_rule(lark, selection, harmony.HARMONY)
+    if selection and config.tool_format == channels.tool_format:
+        call = build_call_rule(lark, selection, channels.call_rule)
         answer = None if selection.must_call else format_as_lark(parameters, checker)
     elif calls_in_text := _tool_grammar(config, parameters, model, selection, checker):
         answer = nested(calls_in_text.grammar)
     else:
         answer = format_as_lark(parameters, checker)
     if is_in_message := bool(opened.kind) and reasoning is None:
-        config = replace(config, prefilled=harmony.PREAMBLE if answer is None else harmony.ANSWER)
-    grammar = harmony.build_grammar(lark, call, answer, is_in_message=is_in_message)
+        config = replace(
+            config, prefilled=channels.preamble_header if answer is None else channels.answer_header
+        )
+    grammar = channels.build_grammar(lark, call, answer, is_in_message=is_in_message)
     return ReplySetup(replace(config, is_constrained=True), GrammarSource(param, grammar), reasoning)
 
 
@@ -156,10 +156,11 @@ def _reasoning_spec(parameters: ChatParameters, model: ServedModel, prompt_text:
             )
         return None
 
-    start, end = _REASONING_TAGS[model.text.output_format]
-    if model.text.output_format == "harmony":
-        is_open = harmony.open_message(prompt_text).kind == "reasoning"
+    if channels := CHANNELS.get(model.text.output_format):
+        start, end = channels.reasoning_tags
+        is_open = channels.open_message(prompt_text).kind == "reasoning"
     else:
+        start, end = REASONING_TAGS[model.text.output_format]
         start, end = settings.reasoning_start_token or start, settings.reasoning_end_token or end
         is_open = settings.start_in_reasoning == "always"
         if settings.start_in_reasoning == "auto":

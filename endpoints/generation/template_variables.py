@@ -12,7 +12,10 @@ _SCALES = {
     "reasoning_effort": ("none", "minimal", "low", "medium", "high", "xhigh", "max"),
     "verbosity": ("low", "medium", "high"),
 }
-_HARMONY_EFFORTS = ("low", "medium", "high")  # Its template writes any value, but the model knows only these.
+# The templates of these formats write any effort, but the models know only a few.
+_KNOWN_EFFORTS = dict.fromkeys(("harmony", "muse_glimmer"), ("low", "medium", "high"))
+# DeepSeek's and Muse Glimmer's templates have other names for these variables.
+_OTHER_NAMES = {"enable_thinking": "thinking", "reasoning_effort": "reasoning_strength"}
 
 
 def template_variables(
@@ -27,13 +30,16 @@ def template_variables(
         if name in fixed:
             continue
         values = _nearest_first(wanted, _SCALES[name])
-        if (name, text.output_format) == ("reasoning_effort", "harmony"):
-            values = [value for value in values if value in _HARMONY_EFFORTS]
+        if name == "reasoning_effort" and (known := _KNOWN_EFFORTS.get(text.output_format or "")):
+            values = [value for value in values if value in known]
         accepted = (value for value in values if _renders(template, sample_variables | {name: value}))
         if (value := next(accepted, None)) is not None:
             variables[name] = value
         elif not _renders(template, sample_variables):  # The sample is at fault, and not the hint.
             variables[name] = wanted
+    for name, other in _OTHER_NAMES.items():
+        if name in variables and name not in template.variables and other in template.variables:
+            variables.setdefault(other, variables[name])
     return variables
 
 

@@ -86,12 +86,10 @@ def _format_call_id(call_id: str, tool_format: ToolFormat) -> str:
     return hashlib.sha256(call_id.encode()).hexdigest()[:9]
 
 
-def inline_tool_messages(
-    messages: list[ChatMessage], tools: list[dict[str, Any]], tool_format: ToolFormat, *, must_call: bool
-) -> list[ChatMessage]:
-    """For a template without tool support: instructions, calls and results become ordinary messages.
+def inline_calls(messages: list[ChatMessage], tool_format: ToolFormat) -> list[ChatMessage]:
+    """For a template that cannot render them, calls and results become ordinary messages.
 
-    Many templates require user and assistant to alternate, and some reject a system message.
+    Many templates require user and assistant to alternate.
     """
     turns: list[ChatMessage] = []
     for role, group in groupby(messages, lambda turn: "user" if turn["role"] == "tool" else turn["role"]):
@@ -99,9 +97,13 @@ def inline_tool_messages(
         if any(message["role"] == "tool" or "tool_calls" in message for message in run):
             run = [{"role": role, "content": "\n".join(_as_text(message, tool_format) for message in run)}]
         turns += run
-    if not tools:
-        return turns
+    return turns
 
+
+def inline_tools(
+    turns: list[ChatMessage], tools: list[dict[str, Any]], tool_format: ToolFormat, *, must_call: bool
+) -> list[ChatMessage]:
+    """Describes the tools in the first message, since some templates take no system message."""
     instructions = _INSTRUCTIONS.format(
         tools="\n".join(write_json(tool["function"]) for tool in tools),
         example=tool_format.write("tool_name", {"argument_name": "value"}),

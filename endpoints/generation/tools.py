@@ -7,12 +7,11 @@ from typing import Any, TypeVar
 
 from backends.structured_output.json_schema import follow, keywords, loosen
 from endpoints.generation.parameters import Function, FunctionName, ToolChoice, ToolParameters
-from endpoints.generation.parsers.lark import ANY_TEXT, Lark, SchemaError, either
-from endpoints.generation.parsers.tool_format import Signature, Signatures, ToolFormat
+from endpoints.generation.parsers.lark import ANY_TEXT, Lark, SchemaError
+from endpoints.generation.parsers.tool_format import CallRule, Signature, Signatures, ToolFormat
 from endpoints.http.errors import ApiError, quoted
 from loaders.tokenization.tokenizer import Tokenizer
 
-_TEXT_BUT_NO_OBJECT = r"/\s*[^\s{](?s:.*)/"
 # Used for a tool that is neither strict nor forced, since its schema might not compile.
 _ANY_OBJECT = {"type": "object", "additionalProperties": True}
 # With any of these keywords, an object can have members that `properties` does not list.
@@ -167,8 +166,8 @@ def may_enforce_tools(parameters: ToolParameters) -> bool:
 
 def restrict_to_grammar(tool_format: ToolFormat, selection: ToolSelection, has_format: bool) -> ToolFormat:
     """Parses only the calls that the grammar allows. With a response format, a bare object is the answer."""
-    opens_bare = tool_format.opens_bare and (selection.must_call or not has_format)
-    return replace(tool_format, openers=tool_format.openers[:1], opens_bare=opens_bare)
+    bare_start = tool_format.bare_start if selection.must_call or not has_format else ""
+    return replace(tool_format, openers=tool_format.openers[:1], bare_start=bare_start)
 
 
 def build_tool_grammar(
@@ -176,29 +175,27 @@ def build_tool_grammar(
 ) -> str:
     """`tool_format` comes from `restrict_to_grammar`. `answer_rule` is the client's output format, if any."""
     lark = Lark(tokenizer)
-    rest = build_call_rule(lark, selection, tool_format)
+    rest = build_call_rule(lark, selection, tool_format.rule)
     opener = tool_format.openers[0]
-    calls = f"{lark.marker(opener)}{'?' if tool_format.opens_bare else ''} {rest}"
+    calls = f"{lark.marker(opener)}{'?' if tool_format.bare_start else ''} {rest}"
     if selection.must_call:
         return lark.finish(calls)
     if answer_rule:
         return lark.finish(f"{calls} | {lark.rule(answer_rule)}")
-    if tool_format.opens_bare:
-        return lark.finish(f"{calls} | {_TEXT_BUT_NO_OBJECT}")
-    openings = [lark.text_through(opener)]
-    if token := lark.token(opener):
-        openings.append(f"{ANY_TEXT}? {token}")
-    return lark.finish(f"{ANY_TEXT}? | {either(openings)} {rest}")
+    if tool_format.bare_start:
+        text = lark.terminal(rf"/\s*\S(?s:.*)/ & ~/\s*{tool_format.bare_start}(?s:.*)/")
+        return lark.finish(f"{calls} | {text}")
+    return lark.finish(f"{ANY_TEXT}? | {lark.text_through_marker(opener)} {rest}")
 
 
-def build_call_rule(lark: Lark, selection: ToolSelection, tool_format: ToolFormat) -> str:
-    """Returns the rule for the calls that may follow the format's opener."""
+def build_call_rule(lark: Lark, selection: ToolSelection, rule: CallRule) -> str:
+    """Returns the name of a format's `rule` for the tools that may be called."""
     try:
         schemas = {
             name: _strict_schema(name, schema) if is_enforced else _ANY_OBJECT
             for name, (schema, is_enforced) in selection.signatures.items()
         }
-        return lark.rule(tool_format.rule(lark, schemas, selection.allows_parallel_calls))
+        return lark.rule(rule(lark, schemas, selection.allows_parallel_calls))
     except SchemaError as error:
         message = f"{selection.param} cannot be enforced: {error}."
         raise ApiError(message, param=selection.param, code="invalid_value") from None

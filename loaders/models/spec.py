@@ -26,7 +26,7 @@ MTP = "mtp."  # the prefix of the MTP head's names and roles
 CacheFormat = Literal["FP16", "FP8", "Q8", "Q4"]  # FP16 means the model's dtype, whichever that is
 # `sandwich` also normalizes the outputs of the mixer and the FFN. `parallel` gives both the same input.
 NormLayout = Literal["sequential", "sandwich", "glm_sandwich", "parallel"]
-OutputFormat = Literal["qwen", "harmony", "gemma4", "mistral"]
+OutputFormat = Literal["think", "harmony", "gemma4", "mistral", "cohere", "muse_glimmer"]
 
 # Each norm's role is its position, because transformers' names for them differ between families.
 _NORM_MODULES: Mapping[NormLayout, Mapping[str, str]] = {

@@ -43,8 +43,9 @@ EncoderDevice = Literal["cpu", "auto", "cuda"]
 Task = Literal["generate", "embed", "rerank"]
 DtypeSetting = Literal["auto", "bfloat16", "float16", "float32"]
 ToolFormat = Literal[
-    "gemma4", "harmony", "hermes", "llama3", "mistral", "mistral_old", "qwen3_coder", "generic"
-]
+    "cohere2", "deepseek_v3", "deepseek_v3_1", "gemma4", "glm4_0414", "glm4_5", "harmony", "hermes", "llama3",
+    "minimax_m2", "mistral", "mistral_old", "muse_glimmer", "qwen3_coder", "generic",
+]  # fmt: skip
 
 # These keys apply to the whole server. They are under `model:` because TabbyAPI has them there.
 SERVER_WIDE_KEYS = ("inline_model_loading", "use_dummy_models", "dummy_model_names", "use_as_default")
@@ -69,6 +70,8 @@ TOOL_FORMAT_NAMES: Mapping[str, str] = {
     **dict.fromkeys(("qwen", "qwen2_5", "qwen3"), "hermes"),
     **dict.fromkeys(("qwen3_5", "step3_5", "step3_7"), "qwen3_coder"),
     **dict.fromkeys(("gpt_oss", "openai"), "harmony"),
+    **dict.fromkeys(("glm4_6", "glm4_7", "glm45", "glm47", "laguna", "poolside_v1"), "glm4_5"),
+    "deepseek_v31": "deepseek_v3_1",
     "gemma_4": "gemma4",
 }
 
@@ -294,13 +297,12 @@ class ModelSettings(Settings):
 
     tool_format: Annotated[ToolFormat | None, BeforeValidator(read_tool_format), OrAuto] = Field(
         default=None,
-        description="The model's tool call format: `gemma4`, `harmony`, `hermes`, `llama3`, `mistral`, "
-        "`mistral_old`, `qwen3_coder` or `generic`. Unset: detected from its chat template.",
+        description="The model's tool call format, such as `hermes`, `qwen3_coder`, `glm4_5` or `generic`. "
+        "Unset: detected from its chat template.",
     )
     reasoning: Annotated[Switch | None, OrAuto] = Field(
         default=None,
-        description="Move reasoning into `reasoning_content`. Unset: on for Qwen3.5 to 3.8, Qwen3-Next, "
-        "Gemma 4, gpt-oss and Ministral 3, and otherwise off.",
+        description="Move reasoning into `reasoning_content`. Unset: on for the families that reason.",
     )
     reasoning_start_token: Marker | None = Field(
         default=None,

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jinja2
 import jinja2.ext
@@ -61,6 +61,9 @@ class ChatTemplate:
         max_characters: int = MAX_CHARACTERS,
     ) -> str:
         """Stops at `max_characters`, since a template may repeat a variable for every message."""
+        messages = [
+            _with_arguments(message) if message.get("tool_calls") else message for message in messages
+        ]
         if self._needs_parts:
             messages = [{**message, "content": _as_parts(message["content"])} for message in messages]
         return self._render(messages, variables, max_characters)
@@ -110,6 +113,21 @@ class ChatTemplate:
         if end < 0:
             raise ChatTemplateError(f"The chat template {self.name} leaves out the message to be continued.")
         return text[:end] if text.startswith(_END_MARKER, end) else text[:end].rstrip()
+
+
+class _Arguments(dict[str, Any]):
+    """Most templates take a call's arguments as an object. DeepSeek's append them to a string, as JSON."""
+
+    def __radd__(self, text: str) -> str:
+        return text + json.dumps(self, ensure_ascii=False)
+
+
+def _with_arguments(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    calls = [
+        call | {"function": call["function"] | {"arguments": _Arguments(call["function"]["arguments"])}}
+        for call in message["tool_calls"]
+    ]
+    return {**message, "tool_calls": calls}
 
 
 def _as_parts(content: Any) -> Any:
@@ -180,8 +198,14 @@ def _declared_stop_strings(tree: nodes.Template) -> tuple[str, ...]:
     return ()
 
 
-def render_sample_tool_call(template: ChatTemplate, variables: Mapping[str, Any]) -> str:
-    """Renders one tool call to reveal the model's format. Returns "" if the template does not show it."""
+class ToolSample(NamedTuple):
+    """Reveals a model's tool-call format. A part is empty if the template does not name the tool in it."""
+
+    instructions: str = ""  # The prompt of a question with one tool.
+    call: str = ""  # The assistant's turn that calls it.
+
+
+def render_tool_sample(template: ChatTemplate, variables: Mapping[str, Any]) -> ToolSample:
     properties = {"place": {"type": "string", "description": "Where to look."}}
     parameters = {"type": "object", "properties": properties, "required": ["place"]}
     function = {"name": SAMPLE_NAME, "description": "Finds a sample.", "parameters": parameters}
@@ -189,14 +213,30 @@ def render_sample_tool_call(template: ChatTemplate, variables: Mapping[str, Any]
     called = {"name": SAMPLE_NAME, "arguments": SAMPLE_ARGUMENTS}
     question = {"role": "user", "content": "Hello"}
     call = {"id": "sample123", "type": "function", "function": called}
-    answer = {"role": "assistant", "content": "", "tool_calls": [call]}
-    try:
-        asked = template.render([question], variables | {"add_generation_prompt": True})
-        answered = template.render([question, answer], variables | {"add_generation_prompt": False})
-    except ChatTemplateError:
-        return ""
+
+    def render(*answer: Mapping[str, Any]) -> str:
+        try:
+            return template.render([question, *answer], variables | {"add_generation_prompt": not answer})
+        except ChatTemplateError:
+            return ""
+
+    asked = render()
+    answers = (
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {
+            "role": "assistant",
+            "content": json.dumps(SAMPLE_ARGUMENTS),
+            "metadata": SAMPLE_NAME,
+        },  # GLM-4's way
+    )
+    turns = (_last_turn(asked, render(answer)) for answer in answers if asked)
+    return ToolSample(
+        asked if SAMPLE_NAME in asked else "", next((turn for turn in turns if SAMPLE_NAME in turn), "")
+    )
+
+
+def _last_turn(asked: str, answered: str) -> str:
     shared = os.path.commonprefix([asked, answered])  # noqa: RUF071 - these are not paths
     if len(shared) < min(len(asked), len(answered)):  # `<think>` and `<tool_call>` diverge inside a marker
         shared = shared[: max(0, shared.rfind("<"), shared.rfind("["))]
-    turn = answered[len(shared) :]
-    return turn if SAMPLE_NAME in asked and SAMPLE_NAME in turn else ""
+    return answered[len(shared) :]

@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field, ValidationError
 from loaders.errors import ModelFolderError
 from loaders.models.spec import Family, OutputFormat
 from loaders.settings.model import ModelSettings
-from loaders.tokenization.chat_template import ChatTemplate, render_sample_tool_call
+from loaders.tokenization.chat_template import ChatTemplate, ToolSample, render_tool_sample
 from loaders.tokenization.control_tokens import ControlTokens
 from loaders.tokenization.infilling import Infilling, find_infilling
 from loaders.tokenization.role_rules import RoleRules
@@ -25,7 +25,11 @@ logger = logging.getLogger(__name__)
 # Gemma, Phi-3, Llama 3, Qwen and Command R end a turn with these, but many folders do not list them as EOS.
 # One counts as EOS if the chat template writes it and the tokenizer has it as a single token.
 END_OF_TURN_TOKENS = ("<end_of_turn>", "<|end|>", "<|eot_id|>", "<|im_end|>", "<|END_OF_TURN_TOKEN|>")
-_HARMONY_END_TOKENS = ("<|return|>", "<|call|>")
+# In a format with channels, the first token closes only one message, and the others end the reply.
+_CHANNEL_END_TOKENS: Mapping[OutputFormat | None, tuple[str, ...]] = {
+    "harmony": ("<|end|>", "<|return|>", "<|call|>"),
+    "muse_glimmer": ("<|eom|>", "<|eot|>"),
+}
 _NO_FAMILY = Family()
 
 
@@ -83,11 +87,10 @@ class ModelText:
         return find_infilling(self.tokenizer)
 
     @cached_property
-    def sample_tool_call(self) -> str:
-        """A tool call as the template renders it, or an empty string if it does not support tools."""
+    def tool_sample(self) -> ToolSample:
         template = self.tool_template or self.template
         variables = {**self.default_variables, **self.forced_variables}
-        return render_sample_tool_call(template, variables) if template else ""
+        return render_tool_sample(template, variables) if template else ToolSample()
 
     @cached_property
     def role_rules(self) -> Mapping[ChatTemplate, RoleRules]:
@@ -115,11 +118,13 @@ def load_model_text(
     tool_template = choose_tool_template(source.path, config, template)
     eos_ids = source.read_eos_ids(tokenizer) | _tokenizer_eos_ids(tokenizer, template)
     eos_ids |= token_ids(tokenizer, *family.end_tokens)
-    output_format = "harmony" if settings.tool_format == "harmony" else family.output_format
-    if output_format == "harmony":
-        if harmony_ids := token_ids(tokenizer, *_HARMONY_END_TOKENS):
-            # `<|end|>` closes only one message of a reply, such as its reasoning.
-            eos_ids = (eos_ids | harmony_ids) - token_ids(tokenizer, "<|end|>")
+    output_format = next(
+        (name for name in _CHANNEL_END_TOKENS if name == settings.tool_format), family.output_format
+    )
+    if output_format in _CHANNEL_END_TOKENS:
+        message_end, *reply_ends = _CHANNEL_END_TOKENS[output_format]
+        if reply_end_ids := token_ids(tokenizer, *reply_ends):
+            eos_ids = (eos_ids | reply_end_ids) - token_ids(tokenizer, message_end)
         _warn_of_reasoning_tags(settings)
     return ModelText(
         tokenizer=tokenizer,

@@ -11,12 +11,18 @@ from endpoints.generation.parsers.cursor import Cursor, Parse
 from endpoints.generation.parsers.gemma4_grammar import BARE_KEY, QUOTE, arguments_rule
 from endpoints.generation.parsers.lark import Lark, either, literal
 from endpoints.generation.parsers.lenient_json import Notation, read_arguments, write_json
-from endpoints.generation.parsers.tool_format import CallWriter, NotACallError, Schemas, ToolFormat, expect
+from endpoints.generation.parsers.tool_format import (
+    TOOL_NAME,
+    CallWriter,
+    NotACallError,
+    Schemas,
+    ToolFormat,
+    expect,
+)
 
 REASONING_TAGS = ("<|channel>thought", "<channel|>")
 
 _OPEN, _CALL, _CLOSE = "<|tool_call>", "call:", "<tool_call|>"
-_NAME = re.compile(r"[\w.:/-]*")
 _NOTATION = Notation(bare_key=re.compile(r'[^:,{}\[\]<"\n]*'), quotes=(QUOTE, '"', "'"))
 
 
@@ -24,7 +30,7 @@ def _read(cursor: Cursor, call: CallWriter) -> Parse[bool]:
     yield from expect(cursor, _OPEN)
     yield from expect(cursor, _CALL)
     yield from cursor.consume()
-    if not call.name_call((yield from cursor.consume(_NAME))):
+    if not call.name_call((yield from cursor.consume(TOOL_NAME))):
         raise NotACallError
     yield from read_arguments(cursor, call.write_arguments, _NOTATION)
     yield from cursor.consume()

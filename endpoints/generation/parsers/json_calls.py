@@ -14,8 +14,11 @@ from endpoints.generation.parsers.lenient_json import (
 )
 from endpoints.generation.parsers.tool_format import CallWriter, NotACallError, Schemas, expect
 
-_FIELDS = {"name": "name", "function": "name", "arguments": "arguments", "parameters": "arguments"}
-_IGNORED_FIELDS = ("type", "id")
+_FIELDS = {
+    **dict.fromkeys(("name", "function", "tool_name"), "name"),
+    **dict.fromkeys(("arguments", "parameters"), "arguments"),
+}
+_IGNORED_FIELDS = ("type", "id", "tool_call_id")
 _STRAY_BRACES = re.compile(r"[\s}]*")
 
 
@@ -45,6 +48,18 @@ def read_call_object(cursor: Cursor, call: CallWriter, closer: str = "") -> Pars
     if field == "arguments":
         yield from skip_stray_braces(cursor)
     return "arguments" in seen
+
+
+def read_listed_call(cursor: Cursor, call: CallWriter, opener: str) -> Parse[bool]:
+    """Reads the next call in the JSON array that follows `opener`. Returns whether the array has another."""
+    if (yield from cursor.accept(opener)):
+        yield from expect(cursor, "[")
+    yield from read_call_object(cursor, call)
+    yield from cursor.consume()
+    if cursor.is_exhausted or (yield from expect(cursor, ",", "]")) == "]":
+        return False
+    yield from cursor.consume()
+    return not (yield from cursor.accept("]"))
 
 
 def skip_stray_braces(cursor: Cursor) -> Parse[None]:

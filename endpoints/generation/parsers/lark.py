@@ -68,6 +68,11 @@ class Lark:
         """Returns a rule for any text up to and including the first `end`."""
         return self.rule(f"/(?s:.*)/ {literal(end)}", "[lazy]")
 
+    def text_through_marker(self, marker: str) -> str:
+        """Like `text_through`, where the marker may be spelled or be a token."""
+        spelled, token = self.text_through(marker), self.token(marker)
+        return either([spelled, f"{ANY_TEXT}? {token}"]) if token else spelled
+
     def text_without(self, marker: str, length: str = "+") -> str:
         """Returns a terminal for text that does not spell `marker`. `length` is a regex quantifier."""
         spelled = re.escape(marker).replace("/", r"\/")
@@ -80,6 +85,12 @@ class Lark:
     def marker(self, text: str) -> str:
         """Text in a grammar never matches a special token, so a marker that is a token is named by its id."""
         return self.token(text) or literal(text)
+
+    def marked_text(self, text: str, markers: Iterable[str]) -> str:
+        """Returns a rule's body for `text`, in which those of `markers` that are tokens are named by id."""
+        tokens = {marker: token for marker in markers if marker in text and (token := self.token(marker))}
+        pieces = re.split(f"({'|'.join(map(re.escape, tokens))})", text) if tokens else [text]
+        return " ".join(tokens.get(piece) or literal(piece) for piece in pieces if piece)
 
     def finish(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._definitions, ""])

@@ -29,4 +29,4 @@ def _rule(lark: Lark, schemas: Schemas, parallel: bool) -> str:
     return object_rule(lark, schemas, "parameters")
 
 
-LLAMA3 = ToolFormat((_OPEN,), (), _read, _write, _rule, opens_bare=True, one_call_per_turn=True)
+LLAMA3 = ToolFormat((_OPEN,), (), _read, _write, _rule, bare_start=r"\{", one_call_per_turn=True)

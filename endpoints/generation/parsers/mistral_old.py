@@ -3,23 +3,16 @@
 from typing import Any
 
 from endpoints.generation.parsers.cursor import Cursor, Parse
-from endpoints.generation.parsers.json_calls import object_rule, read_call_object
+from endpoints.generation.parsers.json_calls import object_rule, read_listed_call
 from endpoints.generation.parsers.lark import Lark
 from endpoints.generation.parsers.lenient_json import write_json
-from endpoints.generation.parsers.tool_format import CallWriter, Schemas, ToolFormat, expect
+from endpoints.generation.parsers.tool_format import CallWriter, Schemas, ToolFormat
 
 _OPEN = "[TOOL_CALLS]"
 
 
 def _read(cursor: Cursor, call: CallWriter) -> Parse[bool]:
-    if (yield from cursor.accept(_OPEN)):
-        yield from expect(cursor, "[")
-    yield from read_call_object(cursor, call)
-    yield from cursor.consume()
-    if cursor.is_exhausted or (yield from expect(cursor, ",", "]")) == "]":
-        return False
-    yield from cursor.consume()
-    return not (yield from cursor.accept("]"))
+    return read_listed_call(cursor, call, _OPEN)
 
 
 def _write(name: str, arguments: dict[str, Any]) -> str:

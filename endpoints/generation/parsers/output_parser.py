@@ -1,6 +1,6 @@
 """Splits a chat choice's streamed text into events of reasoning, tool calls and content."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from backends.protocol.requests import ReasoningSpec
@@ -61,39 +61,37 @@ class ToolCallParser:
 
     def _read(self) -> Parse[None]:
         cursor, tool_format = self._cursor, self._tool_format
-        may_be_bare = tool_format.opens_bare
+        may_be_bare = bool(tool_format.bare_start)
         while not cursor.is_exhausted:
-            found = False
             if may_be_bare:
                 yield from cursor.consume()
-                found = bool((yield from cursor.peek("{")))
-            found = found or cursor.advance_to(*tool_format.openers)
+            found = may_be_bare or cursor.advance_to(*tool_format.openers)
             self._release(cursor.take())
             if found:
                 self._flush()
-                while (yield from self._read_call()):
-                    pass
+                may_be_bare = (yield from self._read_calls()) and bool(tool_format.bare_start)
             elif not cursor.ended:
                 yield
-            may_be_bare = tool_format.opens_bare and found and self._follows_call
         self._release(cursor.take())
         if not self._follows_call:
             self._write("".join(self._spaces))
 
-    def _read_call(self) -> Parse[bool]:
-        """Returns whether another call follows with no opener."""
-        try:
-            has_next = yield from self._tool_format.read(self._cursor, self._reply)
-            self._reply.end_call()
-        except NotACallError:
-            self._reply.abandon_call()
-            self._release(self._cursor.take())
-            return False
-        self._spaces = ["\n" if self._has_text else ""]
-        self._follows_call = True
-        yield from self._cursor.consume()
-        self._cursor.take()
-        return has_next
+    def _read_calls(self) -> Parse[bool]:
+        """Reads a call, and those that follow it with no opener. Returns False if the last was none."""
+        has_next = True
+        while has_next:
+            try:
+                has_next = yield from self._tool_format.read(self._cursor, self._reply)
+                self._reply.end_call()
+            except NotACallError:
+                self._reply.abandon_call()
+                self._release(self._cursor.take())
+                return False
+            self._spaces = ["\n" if self._has_text else ""]
+            self._follows_call = True
+            yield from self._cursor.consume()
+            self._cursor.take()
+        return True
 
     def _release(self, text: str) -> None:
         if words := text.rstrip():
@@ -175,13 +173,14 @@ class OutputParser:
         cursor.take()
 
 
-class InterleavedParser(OutputParser):
-    """For a model that may reason again after some text or a call, or repeat its end tag.
+class TaggedContentParser(OutputParser):
+    """For a model that writes tags in its content: around its answer, or to reason again after some text.
 
-    Only the text outside calls is searched for the tags, so an argument may mention them.
+    `tags` maps each to whether reasoning follows it. Only the text outside calls is searched for them, so an
+    argument may mention one.
     """
 
-    def __init__(self, config: ParserConfig, tags: ReasoningSpec) -> None:
+    def __init__(self, config: ParserConfig, tags: Mapping[str, bool]) -> None:
         super().__init__(config)
         self._text = Cursor()
         self._splitter = self._split(tags)
@@ -194,15 +193,15 @@ class InterleavedParser(OutputParser):
         self._text.feed("", is_last=True)
         next(self._splitter)
 
-    def _split(self, tags: ReasoningSpec) -> Parse[None]:
+    def _split(self, tags: Mapping[str, bool]) -> Parse[None]:
         cursor, reply = self._text, self.reply
         while True:
-            found = cursor.advance_to(tags.start, tags.end)
+            found = cursor.advance_to(*tags)
             (reply.write_reasoning if reply.is_reasoning else reply.write_text)(cursor.take())
             if not found:
                 yield
                 continue
-            reply.is_reasoning = (yield from cursor.accept(tags.start, tags.end)) == tags.start
+            reply.is_reasoning = tags[(yield from cursor.accept(*tags))]
             if reply.is_reasoning:
                 yield from cursor.consume()
             cursor.take()

@@ -6,15 +6,18 @@ from typing import NamedTuple
 import msgspec
 
 from endpoints.generation.events import BlockMarker, collect_blocks
-from endpoints.generation.parsers.gemma4 import GEMMA4
-from endpoints.generation.parsers.harmony import HARMONY, HarmonyParser
+from endpoints.generation.parsers import cohere, gemma4, harmony, muse_glimmer
+from endpoints.generation.parsers.channels import Channels
+from endpoints.generation.parsers.deepseek import DEEPSEEK_V3, DEEPSEEK_V3_1
+from endpoints.generation.parsers.glm4 import GLM4_0414
 from endpoints.generation.parsers.hermes import HERMES
 from endpoints.generation.parsers.llama3 import LLAMA3
 from endpoints.generation.parsers.mistral import MISTRAL
 from endpoints.generation.parsers.mistral_old import MISTRAL_OLD
-from endpoints.generation.parsers.output_parser import InterleavedParser, OutputParser, ParserConfig
-from endpoints.generation.parsers.qwen3_coder import QWEN3_CODER
+from endpoints.generation.parsers.output_parser import OutputParser, ParserConfig, TaggedContentParser
+from endpoints.generation.parsers.tagged_formats import GLM4_5, MINIMAX_M2, MUSE_GLIMMER, QWEN3_CODER
 from endpoints.generation.parsers.tool_format import Signature, ToolFormat
+from loaders.models.spec import OutputFormat
 from loaders.tokenization.chat_template import SAMPLE_ARGUMENTS, SAMPLE_NAME
 from loaders.tokenization.model_text import ModelText
 
@@ -25,32 +28,59 @@ TOOL_FORMATS: Mapping[str, ToolFormat] = {
     "mistral": MISTRAL,
     "mistral_old": MISTRAL_OLD,
     "qwen3_coder": QWEN3_CODER,
-    "gemma4": GEMMA4,
+    "gemma4": gemma4.GEMMA4,
+    "glm4_5": GLM4_5,
+    "glm4_0414": GLM4_0414,
+    "minimax_m2": MINIMAX_M2,
+    "muse_glimmer": MUSE_GLIMMER,
+    "deepseek_v3": DEEPSEEK_V3,
+    "deepseek_v3_1": DEEPSEEK_V3_1,
+    "cohere2": cohere.COHERE2,
+}
+CHANNELS: Mapping[OutputFormat | None, Channels] = {
+    "harmony": harmony.CHANNELS,
+    "muse_glimmer": muse_glimmer.CHANNELS,
+}
+# Models with channels are left out, since no setting changes their tags.
+REASONING_TAGS: Mapping[OutputFormat | None, tuple[str, str]] = {
+    None: ("<think>", "</think>"),
+    "think": ("<think>", "</think>"),
+    "mistral": ("[THINK]", "[/THINK]"),
+    "gemma4": gemma4.REASONING_TAGS,
+    "cohere": cohere.REASONING_TAGS,
 }
 
 
 class DetectedFormat(NamedTuple):
+    """What the chat template leaves out is written into ordinary messages."""
+
     tool_format: ToolFormat
-    is_native: bool  # The chat template renders tools. If not, they are written as ordinary messages.
+    lists_tools: bool = False  # The template tells the model of its tools.
+    writes_calls: bool = False  # It renders earlier calls and their results.
 
 
 def detect_tool_format(text: ModelText, wanted: str | None) -> DetectedFormat:
     """Unless `wanted` names one, picks the format that can parse a call as the template renders it."""
-    known = {"harmony": HARMONY, **TOOL_FORMATS} if text.output_format == "harmony" else TOOL_FORMATS
-    if wanted is None:
-        for tool_format in known.values():
-            if _reads_sample(tool_format, text.sample_tool_call):
-                return DetectedFormat(tool_format, is_native=True)
-    elif wanted in known:
-        return DetectedFormat(known[wanted], is_native=bool(text.sample_tool_call))
-    return DetectedFormat(HERMES, is_native=False)
+    known = {"harmony": harmony.HARMONY, **TOOL_FORMATS} if text.output_format == "harmony" else TOOL_FORMATS
+    instructions, call = text.tool_sample
+    if wanted is not None and wanted not in known:
+        return DetectedFormat(HERMES)
+    if wanted and instructions and call:
+        return DetectedFormat(known[wanted], lists_tools=True, writes_calls=True)
+    for tool_format in [known[wanted]] if wanted else known.values():
+        if _reads_sample(tool_format, call):
+            return DetectedFormat(tool_format, lists_tools=bool(instructions), writes_calls=True)
+    tool_format = known[wanted] if wanted else HERMES
+    return DetectedFormat(tool_format, lists_tools=not call and tool_format.openers[0] in instructions)
 
 
 def create_parser(config: ParserConfig) -> OutputParser:
-    if config.output_format == "harmony":
-        return HarmonyParser(config)
+    if channels := CHANNELS.get(config.output_format):
+        return channels.create_parser(config)
+    if config.output_format == "cohere":
+        return TaggedContentParser(config, dict.fromkeys(cohere.ANSWER_TAGS, False))
     if config.output_format == "gemma4" and config.reasoning and not config.is_constrained:
-        return InterleavedParser(config, config.reasoning)
+        return TaggedContentParser(config, {config.reasoning.start: True, config.reasoning.end: False})
     return OutputParser(config)
 
 

@@ -1,5 +1,6 @@
 """The interface that each tool-call format implements."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -7,7 +8,10 @@ from typing import Any, NamedTuple, Protocol
 from endpoints.generation.parsers.cursor import Cursor, Parse
 from endpoints.generation.parsers.lark import Lark
 
+TOOL_NAME = re.compile(r"[\w.:/-]*")
+
 Schemas = Mapping[str, dict[str, Any]]  # Maps a tool's name to the schema of its arguments.
+CallRule = Callable[[Lark, Schemas, bool], str]  # True allows several calls.
 
 
 class Signature(NamedTuple):
@@ -39,9 +43,9 @@ class ToolFormat:
     # Reads one call from its opener on. True says that another call follows, with no opener of its own.
     read: Callable[[Cursor, CallWriter], Parse[bool]]
     write: Callable[[str, dict[str, Any]], str]  # Formats one call from its name and arguments.
-    rule: Callable[[Lark, Schemas, bool], str]  # The grammar after the opener. True allows several calls.
+    rule: CallRule  # The grammar after the opener.
     closer: str = ""  # The marker that ends a call, if there is one.
-    opens_bare: bool = False  # A response that starts with "{" may be a call, with no opener.
+    bare_start: str = ""  # A regex for the start of a response that may be a call, with no opener.
     one_call_per_turn: bool = False
     short_ids: bool = False  # Call ids must be nine letters or digits.
 

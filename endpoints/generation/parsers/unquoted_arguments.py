@@ -117,15 +117,16 @@ class UnquotedArguments:
 class UnquotedValue:
     """Writes one value as JSON: a string while it arrives, and anything else once it is whole.
 
-    A line break at either end belongs to the tags around the value.
+    `padding` is a line break if one at either end belongs to the tags around the value, and otherwise empty.
     """
 
-    def __init__(self, arguments: UnquotedArguments, key: str, write: Write) -> None:
+    def __init__(self, arguments: UnquotedArguments, key: str, write: Write, padding: str) -> None:
         self.has_own_lines = False
         self.is_at_line_start = False
         self._arguments = arguments
         self._key = key
         self._write = write
+        self._padding = padding
         self._types = arguments.types(key)
         self._parts: list[str] = []
         self._held = ""  # A last line break is part of the value only if more follows.
@@ -137,8 +138,8 @@ class UnquotedValue:
         self.is_at_line_start = text.endswith("\n")
         if not self._parts:
             self.has_own_lines = text.startswith("\n")
-            text = text.removeprefix("\n")
-        text, self._held = self._held + text.removesuffix("\n"), "\n" * text.endswith("\n")
+            text = text.removeprefix(self._padding)
+        text, self._held = self._held + text.removesuffix(self._padding), self._padding * text.endswith("\n")
         self._parts.append(text)
         if self._is_string:
             self._write(escape(text))

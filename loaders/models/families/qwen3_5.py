@@ -19,7 +19,7 @@ class Qwen35Config(LlamaConfig, kw_only=True):
     family = Family(
         norm="rms_plus_one",
         multimodal_type="qwen3_5",
-        output_format="qwen",
+        output_format="think",
         end_tokens=("<|im_end|>", "<|endoftext|>"),
     )
     fused_on_disk: ClassVar[bool] = False

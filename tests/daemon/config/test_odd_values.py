@@ -95,7 +95,7 @@ def test_lists_of_adapters(load, written, meant, warnings):
 
 
 def test_a_tool_format_that_is_unknown_is_detected_and_not_inherited(load):
-    loaded = load("model: {tool_format: Qwen2.5}\nmodels: [{model_name: a, tool_format: glm4_5}]")
+    loaded = load("model: {tool_format: Qwen2.5}\nmodels: [{model_name: a, tool_format: kimi_k2}]")
     assert (loaded.config.model.tool_format, loaded.config.models[0].tool_format) == ("hermes", None)
     (warning,) = loaded.warnings
     assert "models[0].tool_format: no such format, so it is detected" in warning

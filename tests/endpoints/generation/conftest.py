@@ -38,7 +38,11 @@ def prepare(tool_folder, tokenizer):
         chosen = ModelSettings(model_name="m", prompt_template=template, **settings or {})
         known = tokenizer if folder == tool_folder else None
         text = load_model_text(
-            open_source(folder), chosen, tool_folder.parent / "templates", known, FAMILIES[family].family
+            open_source(folder),
+            chosen,
+            tool_folder.parent / "templates",
+            known,
+            FAMILIES[family].family if isinstance(family, str) else family,
         )
         sizes = {"vocab_size": len(text.tokenizer.pieces), "max_seq_len": 8192}
         plan = SimpleNamespace(spec=SimpleNamespace(loras=()))

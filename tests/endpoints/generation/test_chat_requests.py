@@ -61,6 +61,7 @@ def test_the_follow_up_turn_renders_with_results_in_call_order(prepare, template
         text = prepare(template, messages=messages, **fields).prompt.text
         assert text.index("Oslo") < text.index("first") < text.index("second") < text.index("Done.")
         not_json = {"qwen3_coder": "<parameter=city>", "gemma4": '{city:<|"|>Oslo<|"|>}'}
+        not_json |= dict.fromkeys(("glm4_5", "minimax_m2", "muse_glimmer"), ">Oslo</")
         assert not_json.get(template, '{"city": "Oslo"}') in text
         assert ("You can use these tools" in text) == (template == "generic" and bool(fields))
     if template == "mistral":
@@ -72,6 +73,27 @@ def test_a_configured_format_is_described_in_the_prompt_if_the_template_lacks_to
     assert "[TOOL_CALLS]tool_name[ARGS]" in choice.prompt.text
     assert names(answer(choice, written("mistral"))) == ["f"]
     assert "tool f" not in prepare("hermes", {"tool_format": "generic"}, tools=TOOLS).prompt.text
+
+
+def test_only_what_a_template_lacks_is_written_into_the_messages(prepare, tool_folder):
+    sources = {
+        "no_list": TEMPLATES["deepseek_v3_1"].partition("\n")[2],  # As DeepSeek's.
+        "no_calls": "{{ tools | length }} in <tool_call> {{ tools }}" + TEMPLATES["generic"],  # As SmolLM3's.
+    }
+    for name, source in sources.items():
+        (tool_folder.parent / "templates" / f"{name}.jinja").write_text(source)
+    result = {"role": "tool", "tool_call_id": "1", "content": "ok"}
+    fields = {
+        "messages": [HI, {"role": "assistant", "tool_calls": [called("1", "f")]}, result],
+        "tools": TOOLS,
+    }
+
+    text = prepare("no_list", **fields).prompt.text
+    assert written("deepseek_v3_1", "tool_name", argument_name="value") in text
+    assert written("deepseek_v3_1", city="Oslo") in text.partition("tool:ok for 1")[0]
+    text = prepare("no_calls", **fields).prompt.text
+    assert text.startswith("2 in <tool_call>")
+    assert (written("hermes", city="Oslo") in text, "You can use these tools" in text) == (True, False)
 
 
 def test_a_models_tool_use_template_serves_only_requests_with_tools(prepare, tool_folder, tmp_path):

@@ -44,6 +44,8 @@ SOURCES = {
     ),
     "efforts": refuse_if("reasoning_effort | default('low') not in ('low', 'medium', 'xhigh')")
     + "{% set turns = messages + [] %}{{ reasoning_effort }}/{{ enable_thinking }}",
+    # As DeepSeek-V3.1's and Muse Glimmer's.
+    "other_names": "{{ reasoning_strength }}/{{ thinking }}",
 }  # fmt: skip
 CALL = '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'
 
@@ -134,3 +136,8 @@ def test_arguments_may_be_as_deep_as_those_of_a_parsed_call(render, depth, is_sh
 def test_a_hint_takes_the_nearest_value_that_the_template_accepts(render, fields, expected):
     assert render("efforts", **fields) == expected
     assert render("lenient", **fields) == render("lenient")
+
+
+def test_a_hint_reaches_a_template_that_has_another_name_for_it(render):
+    assert render("other_names", reasoning_effort="low", enable_thinking=True) == "low/True"
+    assert render("other_names", enable_thinking=True, template_vars={"thinking": False}) == "/False"

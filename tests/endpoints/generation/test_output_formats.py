@@ -8,11 +8,14 @@ import pytest
 
 from backends.protocol.requests import Logprobs, Output
 from endpoints.generation.parsers.gemma4 import GEMMA4
-from endpoints.generation.parsers.harmony import ANSWER, HARMONY, PREAMBLE, REASONING_TAGS
+from endpoints.generation.parsers.harmony import CHANNELS, HARMONY
 from endpoints.generation.parsers.registry import TOOL_FORMATS
 from endpoints.http.errors import ApiError
+from loaders.models.spec import Family
+from tests.support.tool_models import TEMPLATES
 
-ANALYSIS, NEXT = REASONING_TAGS[0], "<|end|><|start|>assistant"
+ANALYSIS, PREAMBLE, ANSWER = CHANNELS.reasoning_header, CHANNELS.preamble_header, CHANNELS.answer_header
+NEXT = "<|end|><|start|>assistant"
 # Each family's template, its text before and after the reasoning, and its header for an answer.
 FAMILIES = {
     "gpt_oss": ("harmony", ANALYSIS, NEXT, ANSWER),
@@ -20,7 +23,15 @@ FAMILIES = {
     "qwen3_5_text": ("qwen3_coder", "<think>\n", "</think>\n\n", ""),
     "qwen3_next": ("hermes", "<think>\n", "</think>\n\n", ""),
     "ministral3": ("mistral", "[THINK]", "[/THINK]", ""),
+    "muse_glimmer": (
+        "muse_glimmer",
+        " to=self<|message|>",
+        "<|eom|><|start|>assistant",
+        " to=user<|message|>",
+    ),
+    "cohere2": ("cohere2", "<|START_THINKING|>", "<|END_THINKING|>", "<|START_RESPONSE|>"),
 }
+PENDING = {"muse_glimmer": Family(output_format="muse_glimmer"), "cohere2": Family(output_format="cohere")}
 COUNT = {"properties": {"n": {"type": "integer", "minimum": 1, "maximum": 9}}, "required": ["n"]}
 TOOLS = [{"function": {"name": name, "parameters": COUNT}} for name in ("f", "fg")]
 HI = {"role": "user", "content": "Hi"}
@@ -29,7 +40,7 @@ HI = {"role": "user", "content": "Hi"}
 @pytest.fixture
 def chat(prepare):
     def chat(family, settings=None, **fields):
-        return prepare(FAMILIES[family][0], settings, family=family, **fields)
+        return prepare(FAMILIES[family][0], settings, family=PENDING.get(family, family), **fields)
 
     return chat
 
@@ -43,7 +54,8 @@ def said(family, text):
 
 
 def written(family, name="f", **arguments):
-    return TOOL_FORMATS.get(FAMILIES[family][0], HARMONY).write(name, arguments)
+    header = f" to={name}<|message|>" if family == "muse_glimmer" else ""
+    return header + TOOL_FORMATS.get(FAMILIES[family][0], HARMONY).write(name, arguments)
 
 
 def parts(reply):
@@ -77,6 +89,7 @@ def test_reasoning_and_calls_are_separated_with_no_setting(chat, answer, family)
     [
         ("gpt_oss", {}, "<|return|><|call|>", "<|end|>"),
         ("llama", {"tool_format": "harmony"}, "<|return|><|call|>", "<|end|>"),
+        ("llama", {"tool_format": "muse_glimmer"}, "<|eot|>", "<|eom|>"),
         ("gemma4_text", {}, "<turn|><|tool_response>", "<channel|><tool_call|>"),
         ("phi3", {}, "<|end|>", "<|call|><turn|>"),
     ],
@@ -190,6 +203,53 @@ def test_a_grammar_follows_a_prefilled_harmony_reply(chat, answer, admits):
         chat("gpt_oss", response_prefix="<|channel|>", regex_pattern="a")
 
 
+def test_glimmer_sends_each_call_as_a_message_to_its_tool(chat, admits, answer):
+    family, between = "muse_glimmer", FAMILIES["muse_glimmer"][2]
+    calls = written(family, n=1) + between + written(family, "fg", n=2)
+    text = thought(family) + said(family, "Wait.") + between + calls
+    assert parts(answer(chat(family, tools=TOOLS), text)) == (
+        "Hm.",
+        "Wait.",
+        [("f", {"n": 1}), ("fg", {"n": 2})],
+    )
+
+    choice = chat(family, tools=[{"function": tool["function"] | {"strict": True}} for tool in TOOLS])
+    misaddressed = written(family, n=1).replace("to=f", "to=fg")
+    for lead in ("", thought(family)):
+        for good in (calls, said(family, "Yes"), "<|message|>Yes"):
+            assert admits(choice, lead + good)
+        for bad in (
+            "Yes",
+            written(family, n=0),
+            misaddressed,
+            written(family, n=0).replace("to=f", "to=user"),
+        ):
+            assert not admits(choice, lead + bad)
+
+
+def test_a_prefilled_glimmer_reply_goes_on_in_its_message(prepare, tool_folder, answer, admits):
+    source = TEMPLATES["muse_glimmer"].replace("assistant:", "<|start|>assistant")
+    (tool_folder.parent / "templates" / "headers.jinja").write_text(source)
+    _, reasoning, between, header = FAMILIES["muse_glimmer"]
+    call = between + written("muse_glimmer", n=1)
+    for fields, shown, text, expected in (
+        ({"regex_pattern": "42"}, header, "42", (None, "42", [])),
+        ({"regex_pattern": "42"}, reasoning, f"m{between}{header}42", ("m", "42", [])),
+        ({"tools": TOOLS, "tool_choice": "required"}, header, call, (None, None, [("f", {"n": 1})])),
+    ):
+        prefix = shown.removeprefix(header) + "H"
+        choice = prepare("headers", {"tool_format": "muse_glimmer"}, response_prefix=prefix, **fields)
+        assert choice.prompt.text.endswith(f"<|start|>assistant{shown}H")
+        assert (admits(choice, text), parts(answer(choice, text))) == (True, expected)
+
+
+@pytest.mark.parametrize("fields", [{}, {"regex_pattern": "Yes"}, {"regex_pattern": "Yes", "tools": TOOLS}])
+def test_the_tags_around_coheres_answer_are_allowed_and_left_out(chat, answer, admits, fields):
+    choice, text = chat("cohere2", **fields), "<|START_RESPONSE|>Yes<|END_RESPONSE|>"
+    assert not fields or (admits(choice, text) and not admits(choice, text.replace("Yes", "No")))
+    assert parts(answer(choice, text)) == (None, "Yes", [])
+
+
 def test_gemmas_prompt_may_open_or_close_the_thought(chat, answer):
     for opening, expected in (("", ("a", "b")), ("<channel|>", (None, "ab"))):
         choice = chat("gemma4_text", template_vars={"opening": "<|channel>thought\n" + opening})
@@ -275,17 +335,19 @@ def test_harmonys_template_gets_all_of_a_conversation(chat):
     [
         ("gemma4_text", "", "Hm.\n\nWait.|"),
         ("qwen3_5_text", "", "Hm.|Wait."),
+        ("muse_glimmer", "", "Hm.\n\nWait.|"),
+        ("cohere2", "", "Hm.\n\nWait.Hm.\n\nWait.|"),
         ("ministral3", "{# [THINK] #}", "|[THINK]Hm.[/THINK]Wait."),
         ("ministral3", "", "Hm.|Wait."),
     ],
 )
 def test_earlier_reasoning_goes_where_the_template_reads_it(prepare, tool_folder, family, comment, shown):
-    source = comment + "{% set m = messages[-2] %}{{ m.reasoning_content }}|{{ m.content }}"
+    source = comment + "{% set m = messages[-2] %}{{ m.tool_plan }}{{ m.reasoning_content }}|{{ m.content }}"
     calls = "{{ tools }}{{ messages[-1].tool_calls }}"
     templates = tool_folder.parent / "templates"
     (templates / "fields.jinja").write_text(f"{calls}^{{% if messages[2] %}}{source}{{% endif %}}")
     settings = {"tool_format": FAMILIES[family][0]}
-    text = prepare("fields", settings, family=family, messages=exchange("f")).prompt.text
+    text = prepare("fields", settings, family=PENDING.get(family, family), messages=exchange("f")).prompt.text
     assert text.partition("^")[2] == shown
 
 

@@ -31,6 +31,15 @@ HARD = {"a": ' \\"}] </tool_call> [TOOL_CALLS] é😀\n\n{', "n": 10**30}
 F = '{"name": "f", "arguments": {"n": 1}}'
 ONE = [("f", {"n": 1})]
 BOTH = [("f", {"a": "x", "n": 1})]
+# A call is complete with this. In the other formats, it is with the last brace.
+LAST_NEEDED = {
+    "qwen3_coder": "</function>",
+    "glm4_5": "</tool_call>",
+    "minimax_m2": "</invoke>",
+    "muse_glimmer": "</atem:invoke>",
+    **dict.fromkeys(["deepseek_v3", "deepseek_v3_1"], "call\u2581end\uff5c>"),
+}
+INVOKE = '<invoke name="f">\n<parameter name="n">1</parameter>\n</invoke>\n'
 
 
 def events_of(text, config):
@@ -137,6 +146,32 @@ def test_a_format_parses_what_it_writes(name):
         ("gemma4", '<|tool_call>call:f{"a": "x", <|"|>n<|"|>:1}', "", BOTH),
         ("gemma4", "<|tool_call>call:f{n:1}" * 2, "", ONE * 2),
         (
+            "glm4_5",
+            "So\n<tool_call>f\n<arg_key>n</arg_key>\n<arg_value>1</arg_value>\n</tool_call>",
+            "So",
+            ONE,
+        ),
+        ("glm4_5", "<tool_call>f <arg_key>n</arg_key> <arg_value>1</arg_value> </tool_call>", "", ONE),
+        ("glm4_5", "<tool_call>f.g\n</tool_call>", "", [("f.g", {})]),
+        ("glm4_5", f"<tool_call>{F}</tool_call>", "", ONE),
+        (
+            "glm4_5",
+            "<tool_call>f<arg_key>a</arg_key><arg_value>\nEnd </arg_value> so\n</arg_value></tool_call>",
+            "",
+            [("f", {"a": "\nEnd </arg_value> so\n"})],
+        ),
+        ("minimax_m2", f"So\n<minimax:tool_call>\n{INVOKE * 2}</minimax:tool_call>", "So", ONE * 2),
+        ("minimax_m2", "<minimax:tool_call>" + INVOKE.replace('"', ""), "", ONE),
+        (
+            "minimax_m2",
+            f"<minimax:tool_call>{INVOKE.replace('</parameter>', '') * 2}</minimax:tool_call>",
+            "",
+            ONE * 2,
+        ),
+        ("glm4_0414", 'f \n{"n": 1}<|assistant|>f\n{"n": 1}', "", ONE * 2),
+        ("glm4_0414", 'f is called as f\n{"n": 1}', 'f is called as f\n{"n": 1}', []),
+        ("cohere2", f"<|START_ACTION|>[\n{F},\n{F}\n]<|END_ACTION|>", "", ONE * 2),
+        (
             "gemma4",
             '<|tool_call>call:f{a b:[None,true,-1e-07,[],{c:<|"|><|"|>}]}<tool_call|>',
             "",
@@ -176,11 +211,11 @@ def test_a_sloppy_call_that_could_be_misread_is_content(name, text):
 def test_text_that_is_not_a_call_is_returned_unchanged(name):
     write = TOOL_FORMATS[name].write
     whole = write("f", {"a": "text", "n": 1})
-    last_needed = whole.rindex("</function>") + 10 if name == "qwen3_coder" else whole.rindex("}")
-    broken = [whole[:end] for end in range(last_needed + 1)]
+    last_needed = LAST_NEEDED.get(name, "}")
+    broken = [whole[:end] for end in range(whole.rindex(last_needed) + len(last_needed))]
     others = [write("unknown", {}), '{"name": "f"}', " a < b [T {x} \n", '{"answer": {"name": "f"}}']
-    if name != "qwen3_coder":
-        others += [write("f", [1]), whole.replace("1", "NaN"), write("f", {"a": 0}).replace("0", "[" * 3000)]
+    if "}" in whole:
+        others += [write("f", [1]), whole.replace("1", "NaN"), write("f", {"a": 7}).replace("7", "[" * 3000)]
     for text in broken + others:
         assert calls_of(name, text) == (text, [])
 
@@ -250,9 +285,18 @@ def test_gemmas_thoughts_are_reasoning_wherever_they_stand(text, parts):
 
 
 HARMONY = ParserConfig(
-    ReasoningSpec(*harmony.REASONING_TAGS, False), harmony.HARMONY, SIGNATURES, True, output_format="harmony"
+    ReasoningSpec(*harmony.CHANNELS.reasoning_tags, False),
+    harmony.HARMONY,
+    SIGNATURES,
+    True,
+    output_format="harmony",
 )
-ANALYSIS, NEXT, ARGUMENTS = harmony.REASONING_TAGS[0], "<|end|><|start|>assistant", '<|message|>{"n": 1}'
+PREAMBLE, ANSWER = harmony.CHANNELS.preamble_header, harmony.CHANNELS.answer_header
+ANALYSIS, NEXT, ARGUMENTS = (
+    harmony.CHANNELS.reasoning_header,
+    "<|end|><|start|>assistant",
+    '<|message|>{"n": 1}',
+)
 
 
 @pytest.mark.parametrize(
@@ -269,18 +313,18 @@ ANALYSIS, NEXT, ARGUMENTS = harmony.REASONING_TAGS[0], "<|end|><|start|>assistan
 )
 def test_the_ways_that_harmony_addresses_a_call(header):
     assert parse(header + ARGUMENTS, HARMONY) == ("", "", ONE)
-    text = f"{ANALYSIS}Hm.{NEXT}{harmony.PREAMBLE}Wait.{NEXT}{header}{ARGUMENTS}<|call|>"
+    text = f"{ANALYSIS}Hm.{NEXT}{PREAMBLE}Wait.{NEXT}{header}{ARGUMENTS}<|call|>"
     assert parse(text, HARMONY) == ("Hm.", "Wait.", ONE)
 
 
 @pytest.mark.parametrize(
     ("text", "reasoning", "content"),
     [
-        (f"{ANALYSIS}A{NEXT}{ANALYSIS}B{NEXT}{harmony.ANSWER} C ", "A\n\nB", " C "),
-        (f"{harmony.PREAMBLE}A{NEXT}<|channel|>final <|constrain|>JSON<|message|>{{}}<|end|>", "", "A\n\n{}"),
-        (f"{ANALYSIS}A<|start|>assistant{harmony.ANSWER}B", "A", "B"),
+        (f"{ANALYSIS}A{NEXT}{ANALYSIS}B{NEXT}{ANSWER} C ", "A\n\nB", " C "),
+        (f"{PREAMBLE}A{NEXT}<|channel|>final <|constrain|>JSON<|message|>{{}}<|end|>", "", "A\n\n{}"),
+        (f"{ANALYSIS}A<|start|>assistant{ANSWER}B", "A", "B"),
         (f"{ANALYSIS}A{NEXT}<|channel|>fin", "A", ""),
-        (f"{harmony.ANSWER}<|end|> ends what `<|start|>` starts", "", "<|end|> ends what `<|start|>` starts"),
+        (f"{ANSWER}<|end|> ends what `<|start|>` starts", "", "<|end|> ends what `<|start|>` starts"),
         ("assistants need no header", "", "assistants need no header"),
         (f"<|channel|>commentary to=functions.h{ARGUMENTS}", "", 'to=functions.h {"n": 1}'),
         (f" to=functions.f<|channel|>commentary to=f.g{ARGUMENTS}", "", 'to=functions.f,f.g {"n": 1}'),
@@ -295,7 +339,18 @@ def test_harmonys_other_messages_are_reasoning_or_content(text, reasoning, conte
 
 def test_random_harmony_parses_the_same_in_any_chunking_and_loses_no_text():
     generator, calls = random.Random(0), []
-    pieces = [*harmony.MARKUP, ANALYSIS, NEXT, harmony.HARMONY.write("f", HARD), "f", " ", "§", '"', "{", "<"]
+    pieces = [
+        *harmony.CHANNELS.markup,
+        ANALYSIS,
+        NEXT,
+        harmony.HARMONY.write("f", HARD),
+        "f",
+        " ",
+        "§",
+        '"',
+        "{",
+        "<",
+    ]
     for _ in range(300):
         text = "".join(generator.choices(pieces, k=generator.randint(1, 9)))
         reasoning, content, found = parse(text, HARMONY)
@@ -350,7 +405,9 @@ def test_a_value_that_is_not_listed_is_typed_by_additional_properties():
 CONFIGS = {name: ParserConfig(TAGS, known, SIGNATURES, True) for name, known in TOOL_FORMATS.items()}
 CONFIGS["gemma4"] = replace(CONFIGS["gemma4"], output_format="gemma4")
 CONFIGS["harmony"] = HARMONY
-JSON_FORMATS = ["hermes", "llama3", "mistral", "mistral_old", "harmony"]
+JSON_FORMATS = [
+    name for name in CONFIGS if "{}" in CONFIGS[name].tool_format.write("f", {}) and name != "gemma4"
+]
 
 
 def with_arguments(name, arguments):

@@ -65,7 +65,7 @@ def test_a_strict_tool_is_constrained_and_text_stays_free(prepare, admits, name)
     choice = prepare(
         name, tools=[{"function": {"name": "note", "parameters": NOTE, "strict": True}}, {"function": loose}]
     )
-    lead = "" if name == "llama3" else "Wait. "
+    lead = "" if TOOL_FORMATS[name].bare_start else "Wait. "
     for good in ("Just <text> [T]", write("note", {"text": "a"}), lead + write("loose", {"any": 1})):
         assert admits(choice, good)
     assert not admits(choice, write("note", {"n": 1}))
@@ -78,7 +78,8 @@ def test_with_a_response_format_the_reply_is_a_call_or_in_that_format(prepare, a
         name, tools=TOOLS, response_format={"type": "json_schema", "json_schema": {"schema": NOTE}}
     )
     assert admits(choice, '{"text":"a"}')
-    assert admits(choice, "<|python_tag|>" * (name == "llama3") + TOOL_FORMATS[name].write("plan_b", {}))
+    opener = TOOL_FORMATS[name].openers[0]
+    assert admits(choice, opener + TOOL_FORMATS[name].write("plan_b", {}).removeprefix(opener))
     assert not admits(choice, "Hi")
 
 

@@ -18,8 +18,7 @@ from torch.nn.functional import silu
 from backends.kernels.batch import Batch
 from backends.kernels.interface import RecurrentCache
 from backends.protocol.packed_step import NO_SLOT
-
-_CHUNK_TOKENS = 64  # All temporaries are of one chunk, so they do not grow with the step.
+from loaders.planner.recurrent_memory import REFERENCE_CHUNK_TOKENS
 
 
 class Segment(NamedTuple):
@@ -88,8 +87,8 @@ class Recurrence(ABC):
         (_, num_heads, _, value_dim), host = self.cache.state.shape, batch.host
         output = projected.new_zeros(len(projected), num_heads * value_dim)
         num_decodes = batch.step.num_decodes
-        for start in range(0, num_decodes, _CHUNK_TOKENS):
-            rows = slice(start, min(start + _CHUNK_TOKENS, num_decodes))
+        for start in range(0, num_decodes, REFERENCE_CHUNK_TOKENS):
+            rows = slice(start, min(start + REFERENCE_CHUNK_TOKENS, num_decodes))
             columns = (
                 column[rows].tolist() for column in (host.seq_lens, host.state_sources, host.state_targets)
             )
@@ -137,8 +136,8 @@ class Recurrence(ABC):
             for pool in cache
         )
         for segment in prefill.segments:
-            for start in range(segment.start, segment.stop, _CHUNK_TOKENS):
-                tokens = slice(start, min(start + _CHUNK_TOKENS, segment.stop))
+            for start in range(segment.start, segment.stop, REFERENCE_CHUNK_TOKENS):
+                tokens = slice(start, min(start + REFERENCE_CHUNK_TOKENS, segment.stop))
                 chunk = projected[tokens]
                 conv = torch.cat([conv[-history:], chunk[:, :channels]])
                 inputs = self._convolve(conv.unfold(0, history + 1, 1).mT, chunk)

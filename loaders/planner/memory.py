@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from loaders.devices.device import MIB, Device
 from loaders.models.ffn import MoE
-from loaders.models.mixers import Attention, GatedDeltaNet, KVCacheSpec, StateSpec
+from loaders.models.mixers import Attention, KVCacheSpec, StateSpec
 from loaders.models.shard import Axis, Shard, Span
 from loaders.models.spec import CacheFormat, LayerSpec, ModelSpec
 from loaders.models.weight_format import Formats
@@ -16,6 +16,7 @@ from loaders.planner.attention_memory import AttentionLoad
 from loaders.planner.draft_lm_head import draft_lm_head, draft_lm_head_bytes
 from loaders.planner.matrix_memory import linear_bytes, matmul_scratch_bytes
 from loaders.planner.plan import BLOCK_TOKENS, Dtype, EngineLimits, blocks_for
+from loaders.planner.recurrent_memory import recurrent_scratch_bytes
 from loaders.planner.vision_memory import embedding_width, encoder_scratch_bytes, encoder_weights_bytes
 from loaders.settings.hardware import LinkRoute
 
@@ -37,7 +38,6 @@ _NCCL_CHANNELS_PER_NVLINK = 2
 _NVLS_CHANNEL_BYTES = 2 * MIB  # for each rank of the group
 _LORA_RANK_MULTIPLE = 8
 _LORA_ID_BYTES = 8  # each stacked rank records which adapter it belongs to
-_DELTA_NET_CHUNK_TOKENS = 64
 _UNLIMITED_TOKENS = 2**60
 
 # For each layer and each of its matrices, the ranks of all LoRA adapters added up. It is empty without any.
@@ -254,13 +254,14 @@ class Footprint:
                     kernel_bytes = load.scratch_bytes(layer.mixer.heads(shard).size, layer.mixer.head_dim)
                     mixer += -(-kernel_bytes // (tokens * itemsize))
             elif layer.mixer:
-                kernel_bytes = delta_net_scratch_bytes(layer.mixer, shard, tokens, itemsize, runs_triton)
+                kernel_bytes = recurrent_scratch_bytes(layer.mixer, shard, tokens, itemsize, runs_triton)
                 mixer = _linear(weights, "in_proj").num_rows + -(-kernel_bytes // (tokens * itemsize))
             # With LoRA adapters an MLP runs unfused, so it holds gate, up and their product at once.
             ffn = 3 * _linear(weights, "down_proj").columns.size if "down_proj" in weights else 0
             if isinstance(layer.ffn, MoE):
                 # The router has logits and a float32 softmax. Experts beside an MLP have their own inputs.
                 ffn += 3 * layer.ffn.num_experts + (2 * hidden if layer.ffn.shared else 0)
+                ffn += 2 * layer.ffn.latent_size
             matmuls = matmul_scratch_bytes(weights, layer.formats, tokens, itemsize, runs_triton)
             ngram = layer.ngram.scratch_width(hidden) if layer.ngram else 0
             stream = 4 * hidden + (layer.lanes.scratch_width(hidden) if layer.lanes else 0)
@@ -325,18 +326,6 @@ def layer_cache_cost(
         head_bytes = needs.head_dim // (2 if cache_format == "Q4" else 1) + _FLOAT32_BYTES
     token_bytes = 2 * needs.num_kv_heads * head_bytes
     return CacheCost(0, token_bytes) if needs.sliding_window else CacheCost(token_bytes)
-
-
-def delta_net_scratch_bytes(
-    mixer: GatedDeltaNet, shard: Shard, tokens: int, itemsize: int, runs_triton: bool
-) -> int:
-    """The most that `Kernels.gated_delta_net` holds at once, with its output and without its input."""
-    (_, channels), (heads, key_dim, value_dim) = mixer.cache(shard)
-    output_bytes, chunk = tokens * heads * value_dim * itemsize, _DELTA_NET_CHUNK_TOKENS
-    if runs_triton:  # the convolution's output, a triangular matrix for each chunk and head, and the gates
-        return output_bytes + tokens * (itemsize * (channels + chunk * heads) + 8 * heads + 48)
-    chunk_width = (mixer.conv_width + 2) * channels + heads * (2 * key_dim + 6 * value_dim + 4 * chunk)
-    return output_bytes + _FLOAT32_BYTES * (chunk * chunk_width + heads * key_dim * value_dim)
 
 
 def stacked_ranks(spec: ModelSpec) -> StackedRanks:

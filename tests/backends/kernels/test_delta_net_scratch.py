@@ -1,16 +1,22 @@
-"""The planner's bound on the scratch memory of Gated DeltaNet, against what it allocates."""
-
-from functools import partial
+"""The planner's bound on the scratch memory of Gated DeltaNet and Mamba2, against what they allocate."""
 
 import pytest
 import torch
 
-from backends.kernels.delta_net import gated_delta_net
-from loaders.models.mixers import GatedDeltaNet
+from backends.kernels.reference import ReferenceKernels
+from loaders.models.mixers import GatedDeltaNet, Mamba2
 from loaders.models.shard import Shard
-from loaders.planner.memory import delta_net_scratch_bytes
+from loaders.planner.recurrent_memory import recurrent_scratch_bytes
 from tests.backends.kernels.test_scratch import peak_bytes
-from tests.support.delta_net_cases import Seq, describe, make_batch, make_cache, make_params, make_projected
+from tests.support.delta_net_cases import (
+    Seq,
+    describe,
+    make_batch,
+    make_cache,
+    make_params,
+    make_projected,
+    run_layer,
+)
 
 STEPS = {
     "one prompt": [Seq(200, 0, 0, ((70, 1),))],
@@ -22,22 +28,26 @@ STEPS = {
 @pytest.mark.parametrize("runs_triton", [False, True], ids=["reference", "triton"])
 @pytest.mark.parametrize(
     ("mixer", "dtype"),
-    [(GatedDeltaNet(1, 3, 128, 128, 4), torch.bfloat16), (GatedDeltaNet(2, 2, 16, 48, 8), torch.float32)],
+    [
+        (GatedDeltaNet(1, 3, 128, 128, 4), torch.bfloat16),
+        (GatedDeltaNet(2, 2, 16, 48, 8), torch.float32),
+        (Mamba2(1, 8, 128, 64, 4), torch.bfloat16),
+    ],
     ids=describe,
 )
 @pytest.mark.parametrize("step", STEPS)
 def test_the_bound_holds_and_is_tight(monkeypatch, runs_triton, mixer, dtype, step):
-    run, batch = gated_delta_net, make_batch(STEPS[step])
+    kernels, batch = ReferenceKernels(), make_batch(STEPS[step])
     if runs_triton:
         import triton
 
-        from backends.kernels.triton import delta_net
+        from backends.kernels.triton.launch import TritonKernels
 
         monkeypatch.setattr(triton.JITFunction, "run", lambda *_, **__: None)  # a kernel allocates nothing
-        run = partial(delta_net.gated_delta_net, hopper=False)
+        kernels = TritonKernels(1, 0)
     tokens = batch.step.num_tokens
     inputs = make_projected(mixer, tokens, dtype), make_params(mixer), make_cache(mixer, 2, [0], dtype)
-    peak = peak_bytes(lambda: run(*inputs, batch))
+    peak = peak_bytes(lambda: run_layer(kernels, *inputs, batch))
     assert (
-        peak <= delta_net_scratch_bytes(mixer, Shard.empty(), tokens, dtype.itemsize, runs_triton) <= 3 * peak
+        peak <= recurrent_scratch_bytes(mixer, Shard.empty(), tokens, dtype.itemsize, runs_triton) <= 3 * peak
     )

@@ -5,6 +5,7 @@ from typing import ClassVar, Literal, NamedTuple
 
 import msgspec
 
+from loaders.models.indexer import Indexer
 from loaders.models.shard import Axis, Shard, Span
 from loaders.models.weights import Linear, Part, Slice, Vector, Weights
 
@@ -15,6 +16,7 @@ class KVCacheSpec(NamedTuple):
     num_kv_heads: int
     head_dim: int
     sliding_window: int
+    indexer: Indexer | None = None  # It caches more beside them.
     latent_dim: int = 0  # In MLA the value is a latent of this size, and the key is only the RoPE part.
 
     @property
@@ -59,6 +61,7 @@ class Attention(msgspec.Struct, frozen=True, tag=True):
     keys_are_values: bool = False  # There is no v_proj, so k_proj's rows are held twice.
     kv_source_layer: int | None = None  # set if the layer has only queries, and reads that layer's cache
     fused_on_disk: bool = False  # the checkpoint has one qkv_proj
+    indexer: Indexer | None = None  # set if it attends only to the keys that this chooses
 
     def __post_init__(self) -> None:
         if self.num_heads % self.num_kv_heads:
@@ -86,7 +89,7 @@ class Attention(msgspec.Struct, frozen=True, tag=True):
     def cache(self, shard: Shard) -> KVCacheSpec | None:
         if self.kv_source_layer is not None:
             return None
-        return KVCacheSpec(self.kv_heads(shard).size, self.head_dim, self.sliding_window)
+        return KVCacheSpec(self.kv_heads(shard).size, self.head_dim, self.sliding_window, self.indexer)
 
     def weights(self, hidden_size: int, shard: Shard) -> Weights:
         heads, output = self.heads(shard), Part.whole("self_attn.o_proj", hidden_size)
@@ -100,6 +103,8 @@ class Attention(msgspec.Struct, frozen=True, tag=True):
             if self.kv_source_layer is None:
                 slices.append(self._head_norm("k_norm", self.num_kv_heads, self.kv_heads(shard)))
             weights["qk_norm"] = Vector(tuple(slices), is_norm=True)
+        if self.indexer:
+            weights |= self.indexer.weights(hidden_size)
         if self.sinks:
             weights["sinks"] = Vector((Slice("self_attn.sinks", (self.num_heads,), (heads,)),))
         return weights
@@ -275,6 +280,7 @@ class GatedDeltaNet(LinearAttention, frozen=True):
     # A GGUF file orders out_proj's columns by value head and then by key head, and a quantized block may
     # span several key heads. That many key heads then keep the file's order, and stay in one shard.
     key_heads_per_block: int = 1
+    sigmoid_gate: bool = False  # in place of SiLU, on the output
 
     @property
     def axes(self) -> tuple[Axis]:

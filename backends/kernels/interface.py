@@ -55,6 +55,9 @@ class AttentionParams(NamedTuple):
     soft_cap: float = 0.0
     sinks: Tensor | None = None  # float32 [heads]: a logit that takes part in the softmax and has no value
     first_position: int = 0  # Earlier positions are not attended to. Only decodes support this.
+    # int32 [tokens]: how many later positions of its chunk a query sees too. The last one that it sees never
+    # decreases along the chunk, and its window still counts back from its own position.
+    lookahead: Tensor | None = None
 
 
 class KVCache(NamedTuple):

@@ -100,9 +100,12 @@ class ReferenceKernels(ReferenceSampling, ReferenceLanes, ReferenceNgrams, Refer
             chunk_size = max(1, REFERENCE_SCORE_ELEMENTS // ((seq_len - first_key) * queries.shape[1]))
             for start in range(first, end, chunk_size):
                 chunk = slice(start, min(start + chunk_size, end))
-                bounds = cpu.first_visible(seq_len - (end - start), params), seq_len - (end - chunk.stop)
+                lookahead = None if params.lookahead is None else params.lookahead[chunk]
+                stop = seq_len - (end - chunk.stop) + (0 if lookahead is None else int(lookahead[-1]))
+                bounds = cpu.first_visible(seq_len - (end - start), params), stop
                 visible = slice(*(position - skipped * BLOCK_TOKENS for position in bounds))
-                output[chunk] = _attend(queries[chunk], keys[:, visible], values[:, visible], params)
+                own_params = params._replace(lookahead=lookahead)
+                output[chunk] = _attend(queries[chunk], keys[:, visible], values[:, visible], own_params)
         return output
 
     def norm_and_cache_latent(
@@ -261,18 +264,27 @@ def _rows(cache: Tensor, scales: Tensor | None, cache_format: CacheFormat, rows:
     return codes if scales is None else dequantize_kv(codes, scales.flatten()[rows], cache_format)
 
 
+def _visible_keys(query_len: int, num_keys: int, params: AttentionParams, device: torch.device) -> Tensor:
+    keys = torch.arange(num_keys, device=device)
+    positions = last_visible = keys[num_keys - query_len :, None]
+    if params.lookahead is not None:
+        positions = positions - params.lookahead[-1]
+        last_visible = positions + params.lookahead[:, None]
+    mask = keys <= last_visible
+    return mask & (keys > positions - params.sliding_window) if params.sliding_window else mask
+
+
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, params: AttentionParams) -> Tensor:
-    """Causal attention for queries that are the last tokens of the context.
+    """Causal attention for queries that are the last tokens of the context, but for the last one's lookahead.
 
     The keys must begin inside the first query's window.
     """
     query_len, (num_kv_heads, seq_len, _) = queries.shape[0], keys.shape
     # Query heads that share a KV head are treated as more queries, so keys and values are never repeated.
     grouped = torch.unflatten(queries, 1, (num_kv_heads, -1)).permute(1, 2, 0, 3)
-    mask, window, cap = None, params.sliding_window, params.soft_cap
+    mask, cap = None, params.soft_cap
     if query_len > 1:
-        mask = torch.ones(query_len, seq_len, dtype=torch.bool, device=keys.device).tril(seq_len - query_len)
-        mask = (mask.triu(seq_len - query_len + 1 - window) if window else mask).repeat(grouped.shape[1], 1)
+        mask = _visible_keys(query_len, seq_len, params, keys.device).repeat(grouped.shape[1], 1)
     grouped = grouped.flatten(1, 2)
     if cap or params.sinks is not None:
         scores = (grouped @ keys.mT).float().mul_(params.scale)

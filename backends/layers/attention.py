@@ -41,9 +41,10 @@ class Attention:
         assert isinstance(cache, KVCache)
         queries, gates = self.project_and_cache(hidden, cache, context, lora)
         batch = context.window_batch if self.params.sliding_window else context.batch
-        return self.finish(
-            context.kernels.paged_attention(queries, cache, batch, self.params), gates, context
-        )
+        params = self.params
+        if context.images:
+            params = params._replace(lookahead=context.images.lookahead(bool(params.sliding_window)))
+        return self.finish(context.kernels.paged_attention(queries, cache, batch, params), gates, context)
 
     def finish(self, output: Tensor, gates: Tensor | None, context: ForwardContext) -> Tensor:
         """Undoes the rotation of a quantized cache, and applies the output gates."""

@@ -289,6 +289,8 @@ def _check_bytes(shard, replica, plan, settings):
     if (draft := plan.spec.draft) and shard is replica.shards[replica.leader_rank]:
         held.append((draft, draft.full_shard, plan.dtype))
     own_bytes = sum(memory.weights_bytes(*arguments) for arguments in held)
+    if plan.spec.vision and shard is replica.shards[replica.leader_rank]:
+        own_bytes += plan.spec.vision.num_parameters * memory.element_bytes(plan.dtype)
     assert shard.loaded_bytes == own_bytes + _adapter_bytes(*described)
     if layers := shard.offload.layers:
         experts = plan.spec.moe.held_experts(shard.shard).size

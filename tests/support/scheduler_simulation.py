@@ -162,13 +162,30 @@ class Device:
 
 
 class Simulation:
-    def __init__(self, limits, num_blocks, block_tokens=16, stages=1, depth=1, chance=None, sliding_window=0):
+    def __init__(
+        self,
+        limits,
+        num_blocks,
+        block_tokens=16,
+        stages=1,
+        depth=1,
+        chance=None,
+        sliding_window=0,
+        encoder_cache=None,
+    ):
         """With `chance`, it adds draft tokens, most of them right, and sometimes rolls an output back.
 
         A request with a constraint then also gets wrong tokens, which stand for banned strings.
         """
         self.chance = chance
-        self.scheduler = Scheduler(limits, num_blocks, stages, block_tokens, sliding_window=sliding_window)
+        self.scheduler = Scheduler(
+            limits,
+            num_blocks,
+            stages,
+            block_tokens,
+            sliding_window=sliding_window,
+            encoder_cache=encoder_cache,
+        )
         self.device = Device(limits, num_blocks, block_tokens, sliding_window)
         self.limits, self.stages, self.depth = limits, stages, depth
         self.in_flight, self.steps = deque(), []

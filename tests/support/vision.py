@@ -1,21 +1,29 @@
 """A small random model of each family with vision, drawn pictures, and transformers' answers about them."""
 
+import base64
 import copy
+import io
+import json
 import random
+from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from PIL import Image as Pillow
 from PIL import ImageDraw
+from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from backends.protocol.images import Image
 from loaders.checkpoint.vision import read_preprocessor_config
 from loaders.models.vision.base import Size
+from loaders.settings.model import ModelSettings
 from loaders.sources.model_source import open_source
+from loaders.tokenization.model_text import load_model_text
 from scripts.random_model import make_random_model
+from tests.support.daemon import Daemon
 from tests.support.families import FAMILIES, SIZES, randomize
 
 IMAGE_TOKEN_ID = 5
@@ -108,6 +116,61 @@ def resized(picture: Pillow.Image, vision) -> Image:
     return Image.of(size, picture.resize(size, vision.resample).tobytes())
 
 
+def image_processor(vision, config: dict[str, Any]):
+    module, _, name = vision.image_processor.rpartition(".")
+    return getattr(import_module(f"transformers.models.{module}"), name).from_dict(config)
+
+
+class Answer(NamedTuple):
+    prompt: list[int]
+    pictures: list[Pillow.Image]
+    output: list[int]
+    logprobs: list[float]
+
+
+def as_content(chat: list[str | Pillow.Image]) -> list[dict[str, Any]]:
+    def part(value):
+        if isinstance(value, str):
+            return {"type": "text", "text": value}
+        value.save(file := io.BytesIO(), "PNG")
+        url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+        return {"type": "image_url", "image_url": {"url": url}}
+
+    return list(map(part, chat))
+
+
+def score_chats(daemon: Daemon, folder: Path, chats: list[list[Any]], count: int) -> list[Answer]:
+    """Asks a random model for greedy tokens after each list of texts and pictures, all at once."""
+    vision, tokenizer = read_vision(folder), Tokenizer.from_file(str(folder / "tokenizer.json"))
+    ours = load_model_text(open_source(folder), ModelSettings(), folder).tokenizer
+    ids = {tuple(ours.piece(token_id)): token_id for token_id in range(tokenizer.get_vocab_size())}
+    end_token = json.loads((folder / "tokenizer_config.json").read_text())["eos_token"]
+
+    def ask(chat):
+        body = {"messages": [{"role": "user", "content": as_content(chat)}], "max_tokens": count}
+        body |= {"temperature": 0, "logprobs": True, "ignore_eos": True}
+        reply = daemon.request("/v1/chat/completions", body, timeout_s=500)
+        prompt = tokenizer.encode(f"user: {expanded(chat, vision)}{end_token}assistant:").ids
+        assert reply["usage"]["prompt_tokens"] == len(prompt)
+        rows = reply["choices"][0]["logprobs"]["content"]
+        output = [ids[tuple(row["bytes"])] for row in rows]
+        return Answer(prompt, pictures_of(chat), output, [row["logprob"] for row in rows])
+
+    with ThreadPoolExecutor(len(chats)) as pool:
+        return list(pool.map(ask, chats))
+
+
+def pictures_of(chat: list[Any]) -> list[Pillow.Image]:
+    return [part for part in chat if not isinstance(part, str)]
+
+
+def expanded(chat: list[Any], vision) -> str:
+    parts = (
+        part if isinstance(part, str) else vision.expansion(vision.resized(Size(*part.size))) for part in chat
+    )
+    return "".join(parts)
+
+
 class VisionOracle:
     """transformers resizes the pictures itself, and refuses a prompt with another number of image tokens."""
 
@@ -115,11 +178,9 @@ class VisionOracle:
         self.model = AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype).to(device).eval()
         vision = read_vision(folder)
         self._image_token_id = vision.image_token_id
-        module, _, name = vision.image_processor.rpartition(".")
-        processor_class = getattr(import_module(f"transformers.models.{module}"), name)
-        self._processor = processor_class.from_dict(read_preprocessor_config(folder))
+        self._processor = image_processor(vision, read_preprocessor_config(folder))
         # Mistral's processor passes this to the image processor.
-        self._options = {"patch_size": vision.token_side} if "Pixtral" in name else {}
+        self._options = {"patch_size": vision.token_side} if "Pixtral" in vision.image_processor else {}
 
     @torch.inference_mode()
     def logprobs(self, tokens: list[int], prompt_length: int, pictures: list[Pillow.Image]) -> torch.Tensor:
@@ -135,7 +196,14 @@ class VisionOracle:
         inputs = {name: values.to(self.model.device) for name, values in inputs.items()}
         return self.model(**inputs).logits[0].float().log_softmax(1).cpu()
 
-    def assert_greedy(self, prompt, pictures, output, logprobs, tolerance=1e-3) -> None:
-        rows = self.logprobs(prompt + output[:-1], len(prompt), pictures)[len(prompt) - 1 :]
-        assert rows.argmax(1).tolist() == output
-        torch.testing.assert_close(torch.tensor(logprobs), rows.amax(1), atol=tolerance, rtol=0)
+    def chosen_logprobs(self, answer: Answer) -> torch.Tensor:
+        return self._rows(answer)[range(len(answer.output)), answer.output]
+
+    def assert_greedy(self, answer: Answer) -> None:
+        rows = self._rows(answer)
+        assert rows.argmax(1).tolist() == answer.output
+        torch.testing.assert_close(torch.tensor(answer.logprobs), rows.amax(1), atol=1e-3, rtol=0)
+
+    def _rows(self, answer: Answer) -> torch.Tensor:
+        prompt, pictures, output, _ = answer
+        return self.logprobs(prompt + output[:-1], len(prompt), pictures)[len(prompt) - 1 :]

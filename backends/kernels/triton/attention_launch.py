@@ -104,7 +104,7 @@ class PagedAttention:
         assert not params.first_position
         step, inputs, (_, num_heads, head_dim) = batch.step, batch.device, queries.shape
         num_kv_heads = cache.keys.shape[1]
-        uses_tma = self._supports_tma(queries, cache)
+        uses_tma = self._supports_tma(queries, cache) and params.lookahead is None
         if uses_tma:
             tiles = TMA_TILES[head_dim]
         else:
@@ -135,8 +135,8 @@ class PagedAttention:
             attention.prefill[grid](
                 queries, queries.stride(0), _pointers(cache), *arguments, BLOCK_TOKENS, tiles.rows,
                 tiles.tokens, padded(head_dim), tiles.dim_splits, cache.format, params.soft_cap,
-                params.sliding_window, num_warps=tiles.warps, num_stages=tiles.stages,
-                launch_pdl=self.hopper,
+                params.sliding_window, lookahead=params.lookahead, num_warps=tiles.warps,
+                num_stages=tiles.stages, launch_pdl=self.hopper,
             )  # fmt: skip
         if num_splits > 1:
             self.merge(partials, lse, None, output, tokens, num_splits, _FEW_SPLITS)

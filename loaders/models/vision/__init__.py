@@ -12,6 +12,8 @@ from loaders.models.vision.qwen import QwenVision
 Vision = Gemma3Vision | Gemma4Vision | Idefics3Vision | MuseGlimmerVision | PixtralVision | QwenVision
 
 VISION_FAMILIES: Mapping[str, type[Vision]] = {
+    "gemma3": Gemma3Vision,
+    "gemma4": Gemma4Vision,
     "idefics3": Idefics3Vision,
     "mistral3": PixtralVision,
     "muse_glimmer": MuseGlimmerVision,

@@ -72,6 +72,7 @@ class QwenVision(VisionSpec, frozen=True, kw_only=True):
     image_processor = "qwen2_vl.image_processing_pil_qwen2_vl.Qwen2VLImageProcessorPil"
 
     min_pixels: int
+    max_pixels: int
 
     @classmethod
     def read(cls, config: dict[str, Any], preprocessor: dict[str, Any], text_size: int) -> Self:
@@ -81,13 +82,15 @@ class QwenVision(VisionSpec, frozen=True, kw_only=True):
             tower.patch_size * tower.spatial_merge_size,
             len(tower.deepstack_visual_indexes) + 1,
         )
+        max_pixels = images.max_pixels or bounds.longest_edge
         merged_size = tower.hidden_size * tower.spatial_merge_size**2
         embedding_rows = 3 * tower.temporal_patch_size * tower.patch_size**2 + tower.num_position_embeddings
         return cls(
             image_token_id=model.image_token_id,
             resample=images.resample,
             token_side=side,
-            max_tokens=max(1, (images.max_pixels or bounds.longest_edge) // side**2),
+            max_tokens=max(1, max_pixels // side**2),
+            max_pixels=max_pixels,
             min_pixels=images.min_pixels or bounds.shortest_edge,
             mrope_axes=model.mrope_axes,
             deepstack_layers=num_mergers - 1,
@@ -105,5 +108,6 @@ class QwenVision(VisionSpec, frozen=True, kw_only=True):
             columns, rows = math.ceil(width * growth / side), math.ceil(height * growth / side)
         if columns * rows <= max_tokens:
             return columns, rows
-        excess = math.sqrt(height * width / (max_tokens * side**2))
+        is_lowered = max_tokens < self.max_pixels // side**2
+        excess = math.sqrt(height * width / (max_tokens * side**2 if is_lowered else self.max_pixels))
         return math.floor(width / excess / side), math.floor(height / excess / side)

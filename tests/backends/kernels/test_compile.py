@@ -53,6 +53,10 @@ LAYERS = {
     "Gemma 4": (GEMMA_4, [80, 86, 90, 100, 120]),
     "Gemma 4 in Q4": (GEMMA_4._replace(cache_format="Q4"), [89, 90]),
     "Gemma 4 in float32": (GEMMA_4._replace(dtype=torch.float32), [86]),
+    "Gemma's images": (
+        Layer(32, 16, 256, params=AttentionParams(0.1, 1024, lookahead=FLOATS.int())),
+        [86, 90],
+    ),
     "gpt-oss": (Layer(64, 8, 64, params=AttentionParams(0.1, 128, sinks=FLOATS)), [90, 120]),
     "one KV head": (Layer(32, 1, 256, params=CAPPED_WINDOW, norm=LAYER_NORM, interleaved=True), [89]),
     "FP8": (Layer(13, 13, 128, torch.float16, "FP8", query_scales=FLOATS), [80, 90]),

@@ -240,6 +240,17 @@ class TestKernels:
         params = AttentionParams(0.15, window, 0.0, sinks, first_position)
         assert_attention_matches(replace(kernels, num_sms=num_sms), inputs, params)
 
+    @pytest.mark.parametrize(("mode", "window", "num_sms"), [("FP16", 0, 40), ("Q8", 24, 1)])
+    def test_attention_both_ways_inside_images(self, kernels, device, dtype, mode, window, num_sms):
+        """Images are longer than a tile and than the window, and lie at a chunk's start, middle and end."""
+        shape = (16, 8, 256) if ON_GPU else (2, 1, 32)
+        inputs = attention_case([(1, 70), (130, 1163), (9, 9)], *shape, dtype, device, mode, window)
+        lookahead = torch.zeros(140, dtype=torch.int32, device=device)
+        for start, stop in ((1, 6), (30, 110), (133, 140)):
+            lookahead[start:stop] = torch.arange(stop - start).flip(0)
+        params = AttentionParams(0.15, window, lookahead=lookahead)
+        assert_attention_matches(replace(kernels, num_sms=num_sms), inputs, params)
+
     @pytest.mark.skipif(not ON_GPU, reason="Gluon has no interpreter")
     @pytest.mark.parametrize("head_dim", [64, 128, 256])
     @pytest.mark.parametrize(("window", "cap"), [(0, 0.0), (5, 0.0), (300, 5.0)])

@@ -1,6 +1,8 @@
 from collections import Counter
 
+from backends.protocol.images import Image, ImageSpan
 from backends.serving.load_balancer import LoadBalancer
+from loaders.models.vision.base import Size
 
 
 def test_idle_replicas_take_turns_and_the_least_loaded_wins():
@@ -22,6 +24,14 @@ def test_a_prefix_draws_no_request_of_another_namespace():
     assert balancer.choose(history, {0: 0, 1: 0}, b"ann") == 0
     assert balancer.choose(history, {0: 1, 1: 0}, b"ann") == 0
     assert balancer.choose(history, {0: 1, 1: 0}, b"bo") == 1
+
+
+def test_a_prefix_draws_no_request_with_another_image():
+    balancer, prompt = LoadBalancer([4096] * 2, max_batch_size=8), [5] * 1000
+    red, blue = ([ImageSpan(3, 900, Image.of(Size(1, 1), rgb))] for rgb in (b"\xff\0\0", b"\0\0\xff"))
+    assert balancer.choose(prompt, {0: 0, 1: 0}, images=red) == 0
+    assert balancer.choose(prompt, {0: 1, 1: 0}, images=red) == 0
+    assert balancer.choose(prompt, {0: 1, 1: 0}, images=blue) == 1
 
 
 def test_a_prompt_that_everyone_shares_does_not_idle_the_other_replicas():

@@ -1,0 +1,142 @@
+"""Prompts with images in the engine, against transformers."""
+
+from concurrent.futures import wait
+from functools import cache
+from types import SimpleNamespace
+
+import pytest
+import torch
+from msgspec.structs import replace
+from tokenizers import Tokenizer
+
+from backends.protocol.images import locate_images
+from backends.protocol.requests import Request
+from backends.scheduler.images import EncoderCache
+from backends.scheduler.sequence import Sequence
+from backends.worker.image_encoder import ImageEncoder
+from loaders.planner.plan import EngineLimits
+from loaders.sources.model_source import open_source
+from scripts.random_model import make_random_model
+from tests.support.engine import GREEDY, load, new_engine
+from tests.support.vision import (
+    VISION_FAMILIES,
+    Answer,
+    VisionOracle,
+    draw,
+    expanded,
+    pictures_of,
+    read_vision,
+    resized,
+    save_vision_model,
+)
+
+WIDE, TALL, OTHER_WIDE = draw(0, 150, 90), draw(1, 70, 130), draw(2, 150, 90)
+WORDS = " a b c d e f g h i j k l m n o p q r s t"
+
+
+class VisionModel:
+    def __init__(self, folder, with_mtp=False):
+        self.folder, (self.model, _) = folder, load(folder, with_mtp=with_mtp)
+        self.vision, self.oracle = read_vision(folder), VisionOracle(folder)
+        self.model.spec = replace(self.model.spec, vision=self.vision)
+        checkpoint = open_source(folder).find_checkpoint(self.model.spec)
+        heartbeat = SimpleNamespace(advance=lambda _: None, tick=lambda: None)
+        self.encoder = ImageEncoder(
+            self.vision, folder, checkpoint, torch.float32, self.model.device, heartbeat
+        )
+        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+
+    def start(self, chunk_size=37, num_blocks=256, cache_bytes=2**20, **options):
+        def encode(caller, image):
+            self.encoded.append(image)
+            wait([job := self.encoder.submit(caller, image)])
+            return job
+
+        self.encoded, self.sequences = [], 0
+        image_tokens = self.vision.max_tokens if self.vision.bidirectional else 0
+        limits = EngineLimits(2048, 4, chunk_size, 3 * ("draft" in options), image_tokens=image_tokens)
+        encoder_cache = EncoderCache(self.vision, encode, lambda _: None, cache_bytes)
+        self.engine = new_engine(
+            self.model, limits, num_blocks, [1, 2, 4], encoder_cache=encoder_cache, **options
+        )
+        return self
+
+    @torch.inference_mode()
+    def check(self, *chats, count=6, **fields):
+        """Runs lists of texts and pictures at once. Returns how many tokens of each were cached."""
+        cases, outputs = {}, {}
+        for chat in chats:
+            pictures, prompt = pictures_of(chat), self.tokenizer.encode(expanded(chat, self.vision)).ids
+            images = [resized(picture, self.vision) for picture in pictures]
+            request = Request(prompt, count, GREEDY, top_logprobs=0, **fields)
+            self.sequences += 1
+            cases[self.sequences], outputs[self.sequences] = (prompt, pictures), []
+            spans = locate_images(prompt, images, self.vision)
+            self.engine.scheduler.add(Sequence(self.sequences, replace(request, images=spans)))
+        while self.engine.busy:
+            for output in self.engine.advance().outputs:
+                outputs[output.sequence_id].append(output)
+            for sequence in self.engine.scheduler.running.values():
+                if sequence.images and sequence.images.error:
+                    raise sequence.images.error
+        for number, own in outputs.items():
+            tokens, logprobs = [each.token_id for each in own], [each.logprobs.chosen for each in own]
+            self.oracle.assert_greedy(Answer(*cases[number], tokens, logprobs))
+        return [own[0].cached_tokens for own in outputs.values()]
+
+
+@pytest.fixture(scope="module")
+def model_of(tmp_path_factory):
+    return cache(lambda name: VisionModel(save_vision_model(tmp_path_factory.mktemp(name), name)))
+
+
+@pytest.mark.parametrize("family", VISION_FAMILIES)
+def test_images_that_straddle_chunks_beside_text(model_of, family):
+    model = model_of(family).start(overlap=True)
+    model.check([WORDS, WIDE, " u", TALL, " v w"], [WORDS * 2], [OTHER_WIDE, WORDS])
+    assert len(model.encoded) == 3
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_vl", "gemma3"])
+def test_only_the_same_image_shares_the_prefix_cache(model_of, family):
+    """Both pictures have the same size, so the prompts have the same tokens."""
+    model = model_of(family).start(cache_bytes=0)
+    text_tokens = len(model.tokenizer.encode(WORDS).ids)
+    image_end = text_tokens + model.vision.num_tokens(resized(WIDE, model.vision).size)
+    assert model.check([WORDS, WIDE, WORDS * 3]) == [0]
+    assert model.check([WORDS, OTHER_WIDE, WORDS * 3])[0] <= text_tokens
+    assert model.check([WORDS, WIDE, WORDS * 3])[0] >= image_end
+    assert len(model.encoded) == 2  # An image inside a hit is not encoded again.
+
+
+def test_the_encoder_cache_serves_an_image_after_other_text_but_not_another_caller(model_of):
+    model = model_of("qwen3_vl").start()
+    model.check([WIDE, " a"])
+    assert (model.check([" b", WIDE, " c", WIDE, " d"]), len(model.encoded)) == ([0], 1)
+    assert (model.check([WIDE, " a"], cache_namespace=b"bo"), len(model.encoded)) == ([0], 2)
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+def test_a_hit_may_end_inside_an_image(model_of, family):
+    model = model_of(family).start()
+    model.check([WIDE, " a"])
+    assert 0 < model.check([WIDE, " b"])[0] < model.vision.num_tokens(model.encoded[0].size)
+
+
+def test_chunks_of_one_token_and_preemption(model_of):
+    model = model_of("qwen3_vl").start(chunk_size=1, num_blocks=8)
+    model.check([WIDE, " a"], [TALL, " b"], count=30)
+    assert model.engine.scheduler.stats.preemptions
+
+
+@pytest.mark.parametrize("draft", ["ngram", "model", "mtp"])
+def test_with_drafts(model_of, tmp_path, draft):
+    if draft == "mtp":
+        config = VISION_FAMILIES["qwen3_5"] | {"model_type": "qwen3_5", "dtype": "float32"}
+        config["text_config"] = config["text_config"] | {"mtp_num_hidden_layers": 1}
+        model = VisionModel(make_random_model(config, tmp_path / "model", with_vision=True), with_mtp=True)
+    else:
+        model = model_of("qwen3_vl")
+    model.start(draft=load(model.folder)[0] if draft == "model" else draft, dynamic_draft=True)
+    model.check([WORDS, WIDE, WORDS], [TALL, " a"], count=24)
+    assert model.engine.scheduler.stats.drafted_tokens

@@ -1,0 +1,81 @@
+"""`vision: true` only warned in earlier releases, so a model that cannot have it is still served."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from daemon.reconciler.resolve import resolve_model
+from loaders.planner.explain.report import draw_plan
+from loaders.settings.model import ModelSettings
+from scripts.random_model import SHAPES_FOLDER, make_random_model
+from tests.support.planning import plan_on
+from tests.support.vision import save_vision_model
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    return save_vision_model(tmp_path_factory.mktemp("vision"), "qwen3_vl")
+
+
+def resolve(path, **settings):
+    return resolve_model(ModelSettings(model_name=str(path), **{"vision": True, **settings}), "config")
+
+
+def change_tower(change):
+    def apply(folder):
+        tensors = load_file(path := folder / "model.safetensors")
+        changed = {name: change(values) if "visual" in name else values for name, values in tensors.items()}
+        save_file({name: values for name, values in changed.items() if values is not None}, path)
+
+    return apply
+
+
+def write_preprocessor(content):
+    return lambda folder: (folder / "preprocessor_config.json").write_text(content)
+
+
+@pytest.mark.parametrize(
+    ("damage", "reason"),
+    [
+        (change_tower(lambda _: None), "lack its image encoder"),
+        (change_tower(lambda values: values.to(torch.float8_e4m3fn)), "its image encoder is quantized"),
+        (lambda folder: (folder / "preprocessor_config.json").unlink(), "has no preprocessor_config.json"),
+        (write_preprocessor('{"max_pixels": "many"}'), "max_pixels"),
+        (write_preprocessor('{"patch'), "preprocessor_config.json"),
+    ],
+)
+def test_a_folder_whose_encoder_cannot_run_gets_a_warning(saved, tmp_path, damage, reason):
+    damage(folder := shutil.copytree(saved, tmp_path / "m"))
+    model = resolve(folder)
+    (warning,) = model.warnings
+    assert not model.spec.vision and warning.startswith("Serving m without vision: ") and reason in warning
+
+
+def test_a_text_model_and_a_gguf_file_get_a_warning(tiny_folder, tmp_path):
+    assert "the model has no image encoder" in resolve(tiny_folder).warnings[0]
+    (path,) = make_random_model("tiny", tmp_path / "gguf", quantized="Q8_0").iterdir()
+    assert "cannot read a GGUF model's mmproj file" in resolve(path).warnings[0]
+
+
+def test_the_settings_switch_it_on_and_limit_it(saved, tmp_path):
+    assert resolve(saved, vision=False).spec.vision is None
+    assert resolve(saved, max_image_tokens=100).spec.vision.max_tokens == 100
+    folder = shutil.copytree(saved, tmp_path / "m")  # transformers 5 nests the image processor's config.
+    (folder / "preprocessor_config.json").unlink()
+    (folder / "processor_config.json").write_text(json.dumps({"image_processor": {"max_pixels": 256 * 77}}))
+    assert resolve(folder).spec.vision.max_tokens == 77
+
+
+@pytest.mark.parametrize(("machine", "settings"), [("1xH100", {}), ("4x3090", {"gpu_strategy": "layers"})])
+def test_the_leader_is_planned_with_the_encoder(machine, settings):
+    plan = plan_on(machine, resolve(SHAPES_FOLDER / "Qwen3.8-27B-vision", **settings))
+    assert plan.models[0].spec.vision.max_tokens == 4096
+    assert "The image encoder takes 879 MiB of the weights" in " ".join(draw_plan(plan).split())
+
+
+def test_an_encoder_that_does_not_fit_is_left_out_with_a_note():
+    (model,) = plan_on("1xH100", resolve(SHAPES_FOLDER / "Qwen3.8-27B-vision", gpu_split=[54.5])).models
+    assert model.spec.vision is None and any("image encoder does not fit" in note for note in model.notes)

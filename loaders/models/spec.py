@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from loaders.models.ffn import FFN, Activation, MoE
 from loaders.models.lora import LoraAdapter
-from loaders.models.mixers import Attention, LinearAttention, Mixer
+from loaders.models.mixers import AnyAttention, Attention, LinearAttention, Mixer
 from loaders.models.ngram_embedding import NgramEmbedding, ngram_table_role
 from loaders.models.residual_lanes import ResidualLanes
 from loaders.models.rope import Rope
@@ -190,9 +190,9 @@ class ModelSpec(msgspec.Struct, frozen=True, dict=True):
         return tuple(dict.fromkeys(axis for sublayer in sublayers for axis in sublayer.axes))
 
     @cached_property
-    def attention(self) -> Attention:
+    def attention(self) -> AnyAttention:
         """The attention that `rope` belongs to: the first full layer's, or else the first sliding one's."""
-        mixers = (layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention))
+        mixers = (layer.mixer for layer in self.layers if isinstance(layer.mixer, AnyAttention))
         return min(mixers, key=lambda mixer: mixer.sliding_window)
 
     @cached_property
@@ -202,7 +202,8 @@ class ModelSpec(msgspec.Struct, frozen=True, dict=True):
     @cached_property
     def sliding_window(self) -> int:
         """All sliding layers have this window. It is 0 if there are none."""
-        return max(layer.mixer.sliding_window for layer in self.layers if isinstance(layer.mixer, Attention))
+        mixers = (layer.mixer for layer in self.layers if isinstance(layer.mixer, AnyAttention))
+        return max(mixer.sliding_window for mixer in mixers)
 
     @cached_property
     def is_recurrent(self) -> bool:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from loaders.devices.device import NVLINK_LATENCY_S, Device
 from loaders.models.ffn import ParallelMoE
-from loaders.models.mixers import Attention, KVCacheSpec, Mixer
+from loaders.models.mixers import MLA, Attention, KVCacheSpec, Mixer
 from loaders.models.shard import Shard
 from loaders.models.spec import MTP, LayerSpec
 from loaders.models.weights import Linear, Weights
@@ -71,7 +71,7 @@ def step_work(footprint: Footprint, shard: Shard, load: StepLoad) -> ShardWork:
 
     # Embedding tables are only looked up. Every step fills the MTP head's KV cache.
     outer = spec.outer_weights(shard)
-    in_every_step = ("per_layer_model_proj", f"{MTP}fc", f"{MTP}qkv_proj")
+    in_every_step = ("per_layer_model_proj", f"{MTP}fc", f"{MTP}qkv_proj", f"{MTP}in_proj")
     parts.append(outer_work({role: outer[role] for role in in_every_step if role in outer}, load.tokens))
     if shard.layers.stop == spec.num_layers:
         head = {"norm": outer["norm"], "lm_head": outer.get("lm_head") or outer["embed_tokens"]}
@@ -173,6 +173,10 @@ def _token_flops(weights: Weights) -> float:
 
 def _mixer_work(footprint: Footprint, mixer: Mixer, shard: Shard, load: StepLoad) -> ShardWork:
     cache_format, itemsize = footprint.spec.cache_format, footprint.itemsize
+    if isinstance(mixer, MLA):  # This is a prefill's arithmetic, since decodes wait for memory.
+        token_bytes = layer_cache_cost(mixer.cache(shard), cache_format, itemsize).token_bytes
+        flops = 2 * mixer.heads(shard).size * (mixer.head_dim + mixer.value_dim) * load.attention_pairs
+        return ShardWork(cache_bytes=load.context_tokens * token_bytes, flops=flops)
     if not isinstance(mixer, Attention):
         state = mixer.cache(shard)
         # Each decode token reads and writes a state. So does each chunk of a prefill.

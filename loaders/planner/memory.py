@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from loaders.devices.device import MIB, Device
 from loaders.models.ffn import MoE
-from loaders.models.mixers import Attention, KVCacheSpec, StateSpec
+from loaders.models.mixers import MLA, Attention, KVCacheSpec, StateSpec
 from loaders.models.shard import Axis, Shard, Span
 from loaders.models.spec import CacheFormat, LayerSpec, ModelSpec
 from loaders.models.weight_format import Formats
@@ -15,6 +15,7 @@ from loaders.models.weights import Linear, Vector, Weights, host_tables
 from loaders.planner.attention_memory import AttentionLoad
 from loaders.planner.draft_lm_head import draft_lm_head, draft_lm_head_bytes
 from loaders.planner.matrix_memory import linear_bytes, matmul_scratch_bytes
+from loaders.planner.mla_memory import mla_prefill_bytes, mla_step_bytes
 from loaders.planner.plan import BLOCK_TOKENS, Dtype, EngineLimits, blocks_for
 from loaders.planner.recurrent_memory import recurrent_scratch_bytes
 from loaders.planner.vision_memory import embedding_width, encoder_scratch_bytes, encoder_weights_bytes
@@ -227,6 +228,7 @@ class Footprint:
         block_tables = 4 * limits.max_decode_tokens * blocks_for(limits.max_seq_len)
         graphs = step_bytes(min(limits.max_decode_tokens, MAX_GRAPH_TOKENS)) if runs_triton else 0
         transient, persistent = step_bytes(limits.max_step_tokens) + reference, block_tables + graphs
+        transient += mla_prefill_bytes(self.spec, shard, limits, self.itemsize)
         if _mtp_layer(self.spec, shard):
             # The head has its own inputs, graphs and hidden states. Its layer needs what any other does,
             # beside the model's output and the two normalized halves of its input.
@@ -253,6 +255,8 @@ class Footprint:
                 if runs_triton:
                     kernel_bytes = load.scratch_bytes(layer.mixer.heads(shard).size, layer.mixer.head_dim)
                     mixer += -(-kernel_bytes // (tokens * itemsize))
+            elif isinstance(layer.mixer, MLA):
+                mixer = -(-mla_step_bytes(layer.mixer, shard, tokens, itemsize, load) // (tokens * itemsize))
             elif layer.mixer:
                 kernel_bytes = recurrent_scratch_bytes(layer.mixer, shard, tokens, itemsize, runs_triton)
                 mixer = _linear(weights, "in_proj").num_rows + -(-kernel_bytes // (tokens * itemsize))
@@ -274,6 +278,8 @@ class Footprint:
         for layer in self.kinds:
             if isinstance(layer.mixer, Attention):
                 kv_width = max(kv_width, layer.mixer.kv_heads(shard).size * layer.mixer.head_dim)
+            elif isinstance(layer.mixer, MLA):
+                kv_width = max(kv_width, layer.mixer.kv_lora_rank, layer.mixer.expanded_dim)
             if layer.ffn:
                 width = max(width, *(shard.span(own).size for own in layer.ffn.axes if own.name != "experts"))
         attention = 4 * limits.max_seq_len * kv_width + 3 * REFERENCE_SCORE_ELEMENTS
@@ -321,10 +327,10 @@ def layer_cache_cost(
     if isinstance(needs, StateSpec):
         return CacheCost(0, 0, prod(needs.conv_shape) * itemsize + prod(needs.state_shape) * _FLOAT32_BYTES)
     if cache_format == "FP16":
-        head_bytes = needs.head_dim * itemsize
-    else:  # the quantized values and their scale
-        head_bytes = needs.head_dim // (2 if cache_format == "Q4" else 1) + _FLOAT32_BYTES
-    token_bytes = 2 * needs.num_kv_heads * head_bytes
+        head_bytes = sum(needs.widths) * itemsize
+    else:  # the codes of a key and a value, and their scales
+        head_bytes = sum(needs.widths) // (2 if cache_format == "Q4" else 1) + 2 * _FLOAT32_BYTES
+    token_bytes = needs.num_kv_heads * head_bytes
     return CacheCost(0, token_bytes) if needs.sliding_window else CacheCost(token_bytes)
 
 

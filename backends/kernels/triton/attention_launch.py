@@ -1,7 +1,10 @@
 """Chooses and launches the attention kernels for a step."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import triton
@@ -29,6 +32,13 @@ _BOX_SHAPE = [1, BLOCK_TOKENS, attention_hopper.BOX_DIMS.value]
 _BOX_LAYOUT = NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=3)
 _TMA_REGISTERS = 168  # for each thread of three warpgroups, before the loading warp gives up its share
 _FEW_SPLITS = 4  # that a merge loads at once when there are many tokens
+
+
+class DecodeWork(NamedTuple):
+    items: Tensor
+    members: Tensor
+    partials: Tensor
+    lse: Tensor
 
 
 @dataclass(frozen=True)
@@ -78,24 +88,40 @@ class PagedAttention:
         queries_per_kv, is_small_batch = num_heads // num_kv_heads, num_decodes * num_kv_heads <= self.num_sms
         tiles = decode_tiles(queries, cache, is_small_batch)
         tile_members = tiles.rows // queries_per_kv
+        with self.split_decodes(output, batch, params, num_kv_heads, tile_members, tiles.tokens) as work:
+            attention.decode[(len(work.items) * num_kv_heads,)](
+                queries, queries.stride(0), cache_pointers(cache), work.items, work.members,
+                batch.device.block_tables, output, work.partials, work.lse, params.scale, params.sinks,
+                num_heads, num_kv_heads, head_dim, BLOCK_TOKENS, padded(queries_per_kv), tiles.rows,
+                tiles.tokens, padded(head_dim), cache.format, params.soft_cap, params.sliding_window,
+                num_warps=tiles.warps, num_stages=tiles.stages, launch_pdl=self.hopper,
+            )  # fmt: skip
+
+    @contextmanager
+    def split_decodes(
+        self,
+        output: Tensor,
+        batch: Batch,
+        params: AttentionParams,
+        programs_per_item: int,
+        tile_members: int,
+        tile_tokens: int,
+    ) -> Iterator[DecodeWork]:
+        """Plans the work of a decode kernel, and afterwards merges its partial results into `output`."""
+        num_decodes, (_, num_heads, head_dim) = batch.step.num_decodes, output.shape
         target_items = min(
-            _PROGRAMS_PER_SM * self.num_sms // num_kv_heads, max_partials(num_heads, head_dim) // tile_members
+            _PROGRAMS_PER_SM * self.num_sms // programs_per_item,
+            max_partials(num_heads, head_dim) // tile_members,
         )
         planner = _DecodePlanner(
-            max(1, target_items), max_splits(head_dim), tile_members, tiles.tokens, params.sliding_window,
+            max(1, target_items), max_splits(head_dim), tile_members, tile_tokens, params.sliding_window,
             params.first_position,
         )  # fmt: skip
         items, members = batch.derive(planner)
         splits = min(planner.target_items * min(num_decodes, tile_members), 2 * MAX_SPLITS * num_decodes)
-        partials, lse = _new_partials(queries, 2 * num_decodes + splits)
-        attention.decode[(len(items) * num_kv_heads,)](
-            queries, queries.stride(0), _pointers(cache), items, members, batch.device.block_tables, output,
-            partials, lse, params.scale, params.sinks, num_heads, num_kv_heads, head_dim, BLOCK_TOKENS,
-            padded(queries_per_kv), tiles.rows, tiles.tokens, padded(head_dim), cache.format,
-            params.soft_cap, params.sliding_window,
-            num_warps=tiles.warps, num_stages=tiles.stages, launch_pdl=self.hopper,
-        )  # fmt: skip
-        tile_splits = planner.max_splits if is_small_batch else _FEW_SPLITS
+        partials, lse = _new_partials(output, 2 * num_decodes + splits)
+        yield DecodeWork(items, members, partials, lse)
+        tile_splits = planner.max_splits if num_decodes * programs_per_item <= self.num_sms else _FEW_SPLITS
         self.merge(partials, lse, members, output, range(num_decodes), 0, tile_splits)
 
     def _prefill(
@@ -133,7 +159,7 @@ class PagedAttention:
             )  # fmt: skip
         else:
             attention.prefill[grid](
-                queries, queries.stride(0), _pointers(cache), *arguments, BLOCK_TOKENS, tiles.rows,
+                queries, queries.stride(0), cache_pointers(cache), *arguments, BLOCK_TOKENS, tiles.rows,
                 tiles.tokens, padded(head_dim), tiles.dim_splits, cache.format, params.soft_cap,
                 params.sliding_window, lookahead=params.lookahead, num_warps=tiles.warps,
                 num_stages=tiles.stages, launch_pdl=self.hopper,
@@ -175,5 +201,5 @@ def _descriptor(blocks: Tensor) -> TensorDescriptor:
     return TensorDescriptor.from_tensor(blocks.flatten(0, 1), _BOX_SHAPE, _BOX_LAYOUT)
 
 
-def _pointers(cache: KVCache) -> tuple[Tensor | None, ...]:
+def cache_pointers(cache: KVCache) -> tuple[Tensor | None, ...]:
     return cache[1:3] * 2 if cache.format == "FP16" else cache[1:]

@@ -25,6 +25,7 @@ from backends.kernels.triton.attention_launch import PagedAttention
 from backends.kernels.triton.fp8 import empty_activations, quantize_rows
 from backends.kernels.triton.hardware import next_power_of_two
 from backends.kernels.triton.indexer import TritonIndexer
+from backends.kernels.triton.mla_launch import TritonMla
 from backends.kernels.triton.ngrams import TritonNgrams
 from backends.kernels.triton.residual_lanes import TritonLanes
 from backends.kernels.triton.sampling_launch import TritonSampling
@@ -38,7 +39,9 @@ _TILE_HEADS = 16
 
 
 @dataclass(frozen=True)
-class TritonKernels(TritonSampling, TritonLanes, TritonNgrams, TritonIndexer, TritonSparseAttention):
+class TritonKernels(
+    TritonSampling, TritonMla, TritonLanes, TritonNgrams, TritonIndexer, TritonSparseAttention
+):
     num_sms: int
     shared_memory_bytes: int  # the limit for one thread block
     hopper: bool = False  # or later, which brings TMA and programmatic dependent launch

@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+from loaders.models.families import FAMILIES
+from scripts.write_model_table import ROWS, with_model_table
 from tests.released.command_line import run_in_process
 
 ROOT = Path(__file__).parents[1]
@@ -21,6 +23,12 @@ def test_links_lead_to_files_and_headings():
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(f"{page.name}: {path}#{anchor}")
     assert broken == []
+
+
+def test_the_table_of_architectures_is_what_its_script_writes():
+    page = (ROOT / "docs/models.md").read_text()
+    assert ROWS.keys() == FAMILIES.keys()
+    assert page == with_model_table(page), "run python -m scripts.write_model_table"
 
 
 def test_the_quoted_plan_is_what_the_command_prints():

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding
+from torch.nn.functional import embedding, rms_norm
 
 from backends.distributed.groups import GroupCoordinator
 from backends.kernels.interface import LinearOps, Norm
@@ -22,6 +22,7 @@ class Embedding:
     dtype: torch.dtype
     first_token: int
     scale: float
+    norm_eps: float | None = None  # set if an RMSNorm without a weight follows
 
     def forward(self, token_ids: Tensor, ops: LinearOps, tp_group: GroupCoordinator) -> Tensor:
         local_ids = token_ids - self.first_token
@@ -31,6 +32,8 @@ class Embedding:
             hidden.masked_fill_((clamped_ids != local_ids)[:, None], 0)
         if self.scale != 1:
             hidden *= self.scale
+        if self.norm_eps:
+            hidden = rms_norm(hidden, hidden.shape[1:], eps=self.norm_eps)
         return tp_group.all_reduce(hidden)
 
     def _rows(self, row_ids: Tensor, ops: LinearOps) -> Tensor:

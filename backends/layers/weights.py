@@ -74,6 +74,9 @@ class WeightLoader:
         # Layers with equal arguments share these, so that a step computes each RoPE table once.
         self._rotary = cache(partial(RotaryEmbedding, device=self._device))
         self._hadamard = cache(lambda size: hadamard_matrix(size).to(matrices.reader.device, matrices.dtype))
+        self._unweighted_norm = cache(
+            lambda size: Norm(torch.ones(size, device=matrices.reader.device), spec.norm_eps)
+        )
 
     def load_shard(self, offload: Offload | None = None, runs_triton: bool = False) -> Weights:
         spec, shard = self._spec, self._shard
@@ -87,10 +90,11 @@ class WeightLoader:
         if shard.layers.stop == spec.num_layers:
             lm_head = outer.matrices["embed_tokens" if spec.tie_word_embeddings else "lm_head"]
         scale = spec.hidden_size**0.5 if spec.family.scaled_embeddings else 1.0
+        norm_eps = spec.norm_eps if spec.family.normalized_embeddings else None
         return Weights(
             dtype=self._matrices.dtype,
             device=self._device,
-            embed_tokens=self._embedding(tables.get("embed_tokens"), scale),
+            embed_tokens=self._embedding(tables.get("embed_tokens"), scale, norm_eps),
             per_layer_inputs=self._per_layer_inputs(tables.get("per_layer_table"), outer),
             layers=layers,
             norm=outer.norms.get("norm"),
@@ -186,11 +190,13 @@ class WeightLoader:
                 loaded.vectors[role] = loader.vector(weight, prefix)
         return loaded
 
-    def _embedding(self, table: Matrix | HostTable | None, scale: float) -> Embedding | None:
+    def _embedding(
+        self, table: Matrix | HostTable | None, scale: float, norm_eps: float | None = None
+    ) -> Embedding | None:
         if table is None:
             return None
         assert isinstance(table, Tensor | GgmlMatrix | HostTable)
-        return Embedding(table, self._matrices.dtype, self._shard.vocab.start, scale)
+        return Embedding(table, self._matrices.dtype, self._shard.vocab.start, scale, norm_eps)
 
     def _per_layer_inputs(self, table: Matrix | HostTable | None, outer: _Loaded) -> PerLayerInputs | None:
         per_layer = self._spec.layers[0].per_layer_embedding

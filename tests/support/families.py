@@ -5,7 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
 
 SIZES = {
     "hidden_size": 96,
@@ -50,6 +55,21 @@ _GEMMA_4 = {
     "final_logit_softcapping": 4.0,
     **_WINDOW,
 }
+_DEEPSEEK_MOE = {
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 48,
+    "n_shared_experts": 2,
+    "n_group": 3,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.5,
+    "first_k_dense_replace": 1,
+}
+_LAGUNA_ROPES = {
+    "full_attention": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "partial_rotary_factor": 0.5}
+    | {"original_max_position_embeddings": 64},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 1.0},
+}
 # The tests' prompts are longer than this original context.
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 64}
 
@@ -75,6 +95,24 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "qwen3_5_text": _DELTA_NET,
     "qwen3_5_moe_text": _DELTA_NET | _SHARED_EXPERT,
     "qwen3_next": _DELTA_NET | _SHARED_EXPERT | {"mlp_only_layers": [2]},
+    "qwen2_moe": _SHARED_EXPERT | _WINDOW | {"use_sliding_window": True, "mlp_only_layers": [1]},
+    "cohere2": {"logit_scale": 0.8, "sliding_window_pattern": 2, **_WINDOW},
+    "smollm3": {"no_rope_layer_interval": 2, "use_sliding_window": True, **_WINDOW},
+    "glm4": {"head_dim": 32},
+    "glm4_moe": _DEEPSEEK_MOE | {"head_dim": 32, "use_qk_norm": True, "attention_bias": True},
+    "minimax_m2": {
+        "head_dim": 32,
+        "num_local_experts": 6,
+        "num_experts_per_tok": 2,
+        "partial_rotary_factor": 0.5,
+    },
+    "laguna": _SHARED_EXPERT
+    | _WINDOW
+    | {"head_dim": 32, "rope_parameters": _LAGUNA_ROPES, "num_attention_heads_per_layer": [6, 9, 9]}
+    | {"layer_types": ["full_attention", "sliding_attention", "sliding_attention"]}
+    | {"moe_routed_scaling_factor": 1.5, "moe_router_logit_softcapping": 2.0},
+    "muse_glimmer_text": {"head_dim": 32, "qk_scale_factor": 2.0, "output_multiplier": 0.8, **_WINDOW}
+    | {"final_logit_softcapping": 4.0, "post_norm_eps": 0.1},
     "gemma4_unified_text": _GEMMA_4,
     "gemma4_text": _GEMMA_4
     | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 48}
@@ -82,6 +120,28 @@ FAMILIES: dict[str, dict[str, Any]] = {
     | {"num_hidden_layers": 6, "layer_types": ["sliding_attention", "full_attention"] * 3}
     | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
 }
+
+
+def model_class(config):
+    return (
+        AutoModelForCausalLM if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else AutoModelForImageTextToText
+    )
+
+
+def random_model(model_type, **changes):
+    config = AutoConfig.for_model(model_type, **SIZES | changes)
+    if model_type == "muse_glimmer_text":  # Only the class with the image encoder has an lm_head.
+        vision = {
+            "hidden_size": 16,
+            "intermediate_size": 16,
+            "num_hidden_layers": 1,
+            "num_attention_heads": 2,
+        }
+        sizes = {"out_hidden_size": 64, "projector_hidden_size": 16}
+        config = AutoConfig.for_model("muse_glimmer", text_config=config, vision_config=vision, **sizes)
+    model = model_class(config).from_config(config)
+    randomize(model)
+    return model
 
 
 def save_model(
@@ -92,8 +152,7 @@ def save_model(
     **changes: Any,
 ) -> Path:
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **SIZES | changes))
-    randomize(model)
+    model = random_model(model_type, **changes)
     (model.base_model if bare else model).save_pretrained(folder, max_shard_size="1MB")
     for path in tokenizer_from.glob("tokenizer*") if tokenizer_from else ():
         shutil.copy(path, folder)
@@ -101,7 +160,8 @@ def save_model(
 
 
 def randomize(model: torch.nn.Module) -> None:
-    scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
+    saved = "layer_scalar", "e_score_correction_bias"
+    scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith(saved)]
     with torch.no_grad():
         for name, weight in [*model.named_parameters(), *scalars]:
             if name.endswith("A_log"):  # from heads that forget within a few tokens to heads that never do

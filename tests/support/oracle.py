@@ -3,14 +3,16 @@
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
+
+from tests.support.families import model_class
 
 
 class Oracle:
     def __init__(self, folder: Path, dtype: torch.dtype = torch.float32, device: str = "cpu") -> None:
         # Only the eager attention applies Gemma 2's cap on scores.
-        capped = getattr(AutoConfig.from_pretrained(folder), "attn_logit_softcapping", None)
-        model = AutoModelForCausalLM.from_pretrained(
+        capped = getattr(config := AutoConfig.from_pretrained(folder), "attn_logit_softcapping", None)
+        model = model_class(config).from_pretrained(
             folder, dtype=dtype, attn_implementation="eager" if capped else None
         )
         self.model = model.to(device).eval()

@@ -29,6 +29,8 @@ class CohereConfig(LlamaConfig):
 class Cohere2Config(CohereConfig):
     """Most layers have a sliding window, and only those have RoPE."""
 
+    family = replace(CohereConfig.family, output_format="cohere")
+
     rope_theta: Positive = 1e4
     sliding_window: Window | None = 4096
     sliding_window_pattern: Count = 4  # the last layer of each such period has full attention

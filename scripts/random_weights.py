@@ -30,6 +30,7 @@ _VECTORS = {
     "a_log": (1.0, -2.0),  # With dt_bias, this makes the heads forget over a few to a few hundred tokens.
     "dt_bias": (1.0, -2.0),
     "conv_weight": (0.5, 0.0),
+    "ngram_conv_weight": (0.5, 0.0),
     "sinks": (1.0, 2.0),
     "output_scalar": (0.03, 1.0),
     "expert_scales": (0.1, 1.0),
@@ -38,7 +39,7 @@ _VECTORS = {
     "correction_bias": (0.02, 0.0),
 }
 # These families were published with one tensor for all the experts of a layer.
-_STACKS_EXPERTS = ("gemma4_text", "gpt_oss", "qwen3_5_moe_text")
+_STACKS_EXPERTS = ("gemma4_text", "gpt_oss", "qwen3_5_moe_text", "qwen4_exp_text")
 _RENAMES_TENSORS = ("nemotron_h",)  # These were published under the last of their names.
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.(weight|bias)")
 
@@ -76,7 +77,7 @@ def list_tensors(spec: ModelSpec, prefix: str) -> list[RandomTensor]:
     """`prefix` begins the names of the decoder's tensors."""
 
     def is_after_the_layers(item: tuple[str, TensorSpec]) -> bool:
-        return item[1].role in ("norm", "lm_head") or item[1].role.startswith(MTP)
+        return item[1].role.startswith(("norm", "lm_head")) or item[1].role.startswith(MTP)
 
     in_order_of_use = sorted(model_tensors(spec).items(), key=is_after_the_layers)
     tensors: Iterable[RandomTensor] = (_describe(name, tensor, spec) for name, tensor in in_order_of_use)
@@ -113,6 +114,8 @@ def _gain(name: str, tensor: TensorSpec, spec: ModelSpec) -> float:
         return float(_LOGIT_DEVIATION / embedding_scale)
     if tensor.role in ("norm", f"{MTP}norm"):
         return float(embedding_scale / spec.logit_scale)
+    if tensor.linear and tensor.linear.on_host:  # Its rows are inputs, whose elements have a variance of 1.
+        return float(tensor.shape[1] ** 0.5)
     if tensor.role == "router_scale":  # Gemma 4's router divides its input by this.
         return float(spec.hidden_size**0.5)
     module = name.rpartition(".")[0].rpartition(".")[2]

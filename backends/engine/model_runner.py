@@ -171,7 +171,7 @@ class ModelRunner:
             lanes.copy_(self.model.embed_inputs(batch)[:, None])
         self.model.forward(hidden, batch, self._cache)
         if self.draft and isinstance(self.draft.model, MtpModel):
-            self.draft.model.fill_cache(self.model.final_norm(hidden), batch, self.draft._cache)
+            self.draft.model.fill_cache(self.model.hidden_for_mtp(hidden), batch, self.draft._cache)
 
     def _new_hidden(self, num_tokens: int) -> Tensor:
         model = self.model

@@ -54,6 +54,11 @@ class Attention:
             return output.flatten(1)
         return context.kernels.gate_output(output.flatten(1), gates, self.output_gate)
 
+    def write_cache(self, hidden: LinearInput, cache: LayerCache, context: ForwardContext) -> None:
+        """Caches the tokens without attending to any."""
+        assert isinstance(cache, KVCache)
+        self.project_and_cache(hidden, cache, context, LayerLora())
+
     def project_and_cache(
         self, hidden: LinearInput, cache: KVCache, context: ForwardContext, lora: LayerLora
     ) -> tuple[Tensor, Tensor]:

@@ -66,6 +66,13 @@ def allocate_cache(
                 for layer in range(len(indices))
             ]
             pools += [(PoolKind.WINDOW if window_blocks else PoolKind.FULL, each) for each in tensors]
+            if indexer := needs.indexer:
+                shape = len(indices), num_blocks, BLOCK_TOKENS // indexer.group_tokens, *indexer.group_shape
+                pools.append((PoolKind.FULL, index_groups := torch.zeros(shape, dtype=dtype, device=device)))
+                group = [
+                    IndexedCache(kv, own.flatten(0, 1), limits.max_seq_len)
+                    for kv, own in zip(group, index_groups, strict=True)
+                ]
         caches.update(zip(indices, group, strict=True))
     for index, mixer in mixers.items():
         if isinstance(mixer, Attention) and mixer.kv_source_layer is not None:

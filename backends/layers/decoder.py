@@ -74,9 +74,10 @@ class DecoderLayer:
 class MtpHead:
     embedding_norm: Norm
     hidden_norm: Norm
-    fc: Matrix  # [hidden, 2 * hidden]
+    fc: Matrix  # [hidden, 2 * hidden], or with lanes [hidden, hidden] for each lane
+    embedding_fc: Matrix | None = None  # with lanes
     layer: DecoderLayer
-    norm: Norm
+    norm: Norm | LaneNorm | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -182,6 +183,10 @@ class Transformer:
     def final_norm(self, hidden: Tensor) -> Tensor:
         assert self.weights.norm is not None
         return ResidualStream(hidden, self.kernels, self.ops).read(self.weights.norm)
+
+    def hidden_for_mtp(self, hidden: Tensor) -> Tensor:
+        """An MTP head drafts from the normalized hidden states, or from the lanes as they are."""
+        return hidden if isinstance(self.weights.norm, LaneNorm) else self.final_norm(hidden)
 
     def compute_logits(self, hidden: Tensor) -> Tensor | None:
         """Returns [tokens, vocab_size] on the first rank of the stage, and None on the others."""

@@ -87,6 +87,11 @@ class MLA:
     def project_output(self, mixed: Tensor, ops: LinearOps, lora: LayerLora) -> Tensor:
         return lora.add("o_proj", mixed, ops.linear(mixed, self.o_proj, self.o_bias))
 
+    def write_cache(self, hidden: LinearInput, cache: LayerCache, context: ForwardContext) -> None:
+        """Caches the tokens without attending to any."""
+        assert isinstance(cache, KVCache)
+        self.project_and_cache(hidden, cache, context, LayerLora())
+
     def project_and_cache(
         self, hidden: LinearInput, cache: KVCache, context: ForwardContext, lora: LayerLora
     ) -> Tensor:

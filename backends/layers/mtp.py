@@ -15,12 +15,11 @@ from torch import Tensor
 from torch.nn.functional import embedding, pad
 
 from backends.kernels.batch import Batch
-from backends.kernels.interface import KVCache
 from backends.layers.attention import Attention
 from backends.layers.cache import ShardCache
 from backends.layers.decoder import Transformer
-from backends.layers.lora import LayerLora
 from backends.layers.mla import MLA
+from backends.layers.residual import ResidualStream
 from backends.protocol.transfers import PoolKind
 from backends.quantization.loader import MatrixLoader
 from backends.quantization.packed import Matrix
@@ -62,17 +61,17 @@ class MtpModel(Transformer):
 
     def allocate_cache(self, limits: EngineLimits, num_blocks: int) -> MtpCache:
         rows = limits.state_slots + limits.max_decode_tokens + 1
-        hidden = torch.zeros(rows, self.spec.hidden_size, dtype=self.dtype, device=self.device)
+        hidden = torch.zeros(rows, self.spec.residual_size, dtype=self.dtype, device=self.device)
         cache = super().allocate_cache(limits, num_blocks)
         pools = [*cache.pools, (PoolKind.STATE, hidden[None, : limits.state_slots])]
         return MtpCache(cache.layers, False, pools, hidden, limits.state_slots)
 
     def fill_cache(self, model_hidden: Tensor, batch: Batch, cache: ShardCache) -> None:
-        """Follows a step of the model, whose normalized hidden states are given. It needs no attention."""
-        layer, inputs, (kv_cache,) = self.weights.layers[0], batch.device, cache.layers
+        """Follows a step of the model, whose `hidden_for_mtp` is given. It needs no attention."""
+        layer, inputs, (layer_cache,) = self.weights.layers[0], batch.device, cache.layers
         assert (
             isinstance(cache, MtpCache)
-            and isinstance(kv_cache, KVCache)
+            and layer_cache
             and isinstance(layer.mixer, Attention | MLA)
             and layer.pre_mixer_norm
         )
@@ -88,16 +87,17 @@ class MtpModel(Transformer):
         del model_hidden
 
         hidden = self._combine(self.embed_inputs(batch), previous)
-        normed = self.kernels.add_and_norm(hidden, None, layer.pre_mixer_norm)
+        normed = ResidualStream(hidden, self.kernels, self.ops).read(layer.pre_mixer_norm)
         del hidden, previous
-        layer.mixer.project_and_cache(normed, kv_cache, self.context(batch, cache), LayerLora())
+        layer.mixer.write_cache(normed, layer_cache, self.context(batch, cache))
 
     def forward(self, hidden: Tensor, batch: Batch, cache: ShardCache) -> None:
         """Runs a draft step, whose state sources are rows of `cache.hidden`."""
         assert isinstance(cache, MtpCache)
-        hidden.copy_(self._combine(hidden, cache.hidden[batch.device.state_sources]))
+        embeddings = hidden[:, : self.spec.hidden_size].contiguous()  # Each lane has them.
+        hidden.copy_(self._combine(embeddings, cache.hidden[batch.device.state_sources]))
         super().forward(hidden, batch, cache)
-        cache.hidden[cache.state_slots : cache.state_slots + len(hidden)] = self.final_norm(hidden)
+        cache.hidden[cache.state_slots : cache.state_slots + len(hidden)] = self.hidden_for_mtp(hidden)
 
     def _shard_logits(self, normed: Tensor) -> Tensor:
         """A candidate is the best of the ids with one residue. Unlike `topk`, that takes one reduction."""
@@ -114,8 +114,10 @@ class MtpModel(Transformer):
 
     def _combine(self, embeddings: Tensor, previous_hidden: Tensor) -> Tensor:
         normalize, head = self.kernels.add_and_norm, self._head
-        halves = (
-            normalize(embeddings, None, head.embedding_norm),
-            normalize(previous_hidden, None, head.hidden_norm),
-        )
-        return self.ops.linear(torch.cat(halves, dim=1), head.fc)
+        embeddings = normalize(embeddings, None, head.embedding_norm)
+        hidden = normalize(previous_hidden, None, head.hidden_norm)
+        if head.embedding_fc is None:
+            return self.ops.linear(torch.cat([embeddings, hidden], dim=1), head.fc)
+        num_tokens, hidden_size = embeddings.shape
+        lanes = self.ops.linear(hidden.view(-1, hidden_size), head.fc).view(num_tokens, -1, hidden_size)
+        return lanes.add_(self.ops.linear(embeddings, head.embedding_fc)[:, None]).flatten(1)

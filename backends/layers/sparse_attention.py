@@ -34,6 +34,11 @@ class SparseAttention(Attention):
             kernels.sparse_attention(queries, cache.kv, selection, params.scale), gates, context
         )
 
+    def write_cache(self, hidden: LinearInput, cache: LayerCache, context: ForwardContext) -> None:
+        assert isinstance(cache, IndexedCache)
+        self._index(hidden, cache, context)
+        super().write_cache(hidden, cache.kv, context)
+
     def _index(self, hidden: LinearInput, cache: IndexedCache, context: ForwardContext) -> Tensor:
         """Writes the tokens to the indexer's cache, and returns their queries."""
         projected = context.ops.linear(hidden, self.index_proj).view(len(hidden), -1, self.indexer.head_dim)

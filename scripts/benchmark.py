@@ -2,6 +2,7 @@
 
     python scripts/benchmark.py Llama-3.1-8B
     python scripts/benchmark.py Qwen3.8-27B --quantized gptq --workload single,deep_prompt,team
+    python scripts/benchmark.py Llama-3.1-8B --quantized Q4_K_M --workload single,team
 
 The exit status is 1 if a check or a request fails, or if the card's memory rises above the plan.
 CUDA_VISIBLE_DEVICES chooses the card: the first visible one is used.
@@ -37,11 +38,15 @@ from loaders.errors import GpuloomError
 from loaders.planner.explain.report import turns_json
 from loaders.planner.plan import ModelPlan
 from loaders.settings.hardware import HardwareSettings
+from loaders.settings.model import ModelSettings
+from loaders.sources.hub import locate_model
+from loaders.sources.model_source import open_source
 from scripts.planning import add_set_option, decode_step_bytes, model_settings, plan_config
 from scripts.watching import card_memory, watching_peak, watching_verdicts
 from tests.support.daemon import GPULOOM, Daemon, DaemonError, checkout_environment, running_daemon
 
 RANDOM_MODEL_FLAGS = ("layers", "dtype", "quantized")
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".gguf")
 LOG_LINES_ON_FAILURE = 80
 MIB = 1 << 20
 
@@ -59,19 +64,30 @@ def run_step(step: str, command: Sequence[str | Path], environment: Mapping[str,
 
 
 def provide_model(options: argparse.Namespace, scratch: Path, environment: Mapping[str, str]) -> Path:
+    """Returns a folder or a GGUF file."""
     given = Path(options.model)
-    has_weights = given.is_dir() and any(path.suffix in (".safetensors", ".bin") for path in given.iterdir())
     flags = [f"--{name}={value}" for name in RANDOM_MODEL_FLAGS if (value := vars(options)[name]) is not None]
-    if has_weights:
-        if flags:
-            raise BenchmarkError(f"{flags[0]} shapes a new model, but {given} has weights already")
-        return given.resolve()
-    folder = scratch / "random-model"
-    started_s = time.monotonic()
-    command = [sys.executable, "-m", "scripts.random_model", *flags, "--", options.model, folder]
-    run_step("making the model", command, environment)
-    say(f"random weights written in {time.monotonic() - started_s:.1f} s")
-    return folder
+    if not any(path.suffix in WEIGHT_SUFFIXES for path in (given.iterdir() if given.is_dir() else [given])):
+        given, started_s = scratch / "random-model", time.monotonic()
+        command = [sys.executable, "-m", "scripts.random_model", *flags, "--", options.model, given]
+        run_step("making the model", command, environment)
+        say(f"random weights written in {time.monotonic() - started_s:.1f} s")
+    elif flags:
+        raise BenchmarkError(f"{flags[0]} shapes a new model, but {given} has weights already")
+    return locate_model(ModelSettings(model_name=str(given.absolute())), download="everything")
+
+
+def report_weights(daemon: Daemon, path: Path, plan: ModelPlan) -> dict[str, int | None]:
+    source, (worker, *_) = open_source(path), daemon.status()["models"][0]["workers"]
+    files = {tensor.values.path for tensor in source.find_checkpoint(source.read_spec()).values()}
+    sizes = {
+        "stored_bytes": sum(Path(file).stat().st_size for file in files),
+        "planned_bytes": plan.replicas[0].shards[0].weights_bytes,
+        "loaded_bytes": worker["measured_weights_bytes"],
+    }
+    known = (f"{size / MIB:,.1f} MiB {name.removesuffix('_bytes')}" for name, size in sizes.items() if size)
+    say(f"weights: {', '.join(known)}")
+    return sizes
 
 
 def check_answers(daemon: Daemon) -> None:
@@ -190,6 +206,7 @@ def benchmark(options: argparse.Namespace, scratch: Path, results: dict[str, Any
         daemon.wait_ready(timeout_s=1800)
         results["ready_s"] = time.monotonic() - started_s
         say(f"ready in {results['ready_s']:.1f} s")
+        results["weights"] = report_weights(daemon, folder, plan.models[0])
         start_up_peak_bytes = peak.used_bytes if peak else 0
         try:
             check_answers(daemon)
@@ -232,7 +249,7 @@ def parse_options() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("model", help="a name in examples/shapes, a config.json, or a folder with weights to use as it is")
+    add("model", help="a name in examples/shapes, a config.json, a folder with weights, or a GGUF file")
     add("--layers", type=int, help="layers of the random model (default: the shape's)")
     add("--dtype", help="type of the random model's weights (default: the shape's)")
     add("--quantized", help="the random model's weight format, as for scripts/random_model.py")

@@ -1,7 +1,9 @@
-"""Generates a random Llama model in GGUF's block types, and writes it as one file."""
+"""Generates a random Llama or Qwen3 model in GGUF's block types, and writes it as one file."""
 
 import json
-from math import log2
+import re
+from dataclasses import replace
+from math import log2, prod
 from pathlib import Path
 
 import gguf
@@ -19,20 +21,34 @@ GGUF_QUANTIZATIONS = ("Q4_K_M", *GGML_TYPES)
 
 _D_OFFSETS = {"Q2_K": 80, "Q3_K": 108, "Q6_K": 208}  # Other types' blocks begin with `d`.
 _SAMPLED_BLOCKS = 256
+_ARCHITECTURES = {
+    "llama": gguf.MODEL_ARCH.LLAMA,
+    "qwen3": gguf.MODEL_ARCH.QWEN3,
+    "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE,
+}
+_EXPERT = re.compile(r"(?<=\.experts)\.(\d+)")
 
 
 def write_gguf(spec: ModelSpec, quantization: str, tokenizer_folder: Path, path: Path, seed: int) -> None:
     """The file has no RoPE scaling, which changes neither time nor memory."""
-    if spec.model_type != "llama" or spec.attention.qkv_bias:
-        raise RandomModelError(f"this script writes {quantization} only for Llama shapes without biases")
-    writer, names = gguf.GGUFWriter(path, "llama"), gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, spec.num_layers)
+    if (architecture := _ARCHITECTURES.get(spec.model_type)) is None or spec.attention.qkv_bias:
+        raise RandomModelError(
+            f"this script writes {quantization} only for Llama and Qwen3 shapes without biases"
+        )
+    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
+    names = gguf.TensorNameMap(architecture, spec.num_layers)
     _add_shape(writer, spec)
     _add_tokenizer(writer, tokenizer_folder)
     generator = torch.Generator("cuda" if torch.cuda.is_available() else "cpu").manual_seed(seed)
     for tensor in list_tensors(spec, "model."):
-        name = names.get_name(tensor.name, try_suffixes=(".weight",))
+        if spec.moe and (expert := _EXPERT.search(tensor.name)):
+            if int(expert[1]):
+                continue
+            tensor = replace(tensor, shape=(spec.moe.num_experts, *tensor.shape))
+        name = names.get_name(_EXPERT.sub("", tensor.name), try_suffixes=(".weight",))
         assert name
-        kind = _type_of(name, quantization, spec) if len(tensor.shape) == 2 else "F32"
+        is_float = len(tensor.shape) == 1 or name.endswith(".ffn_gate_inp.weight")
+        kind = "F32" if is_float else _type_of(name, quantization, spec)
         values = _generate(tensor, kind, generator).cpu().numpy()
         writer.add_tensor(name, values, raw_dtype=gguf.GGMLQuantizationType[kind])
     writer.write_header_to_file()
@@ -52,6 +68,10 @@ def _add_shape(writer: gguf.GGUFWriter, spec: ModelSpec) -> None:
     writer.add_value_length(spec.attention.head_dim)
     writer.add_layer_norm_rms_eps(spec.norm_eps)
     writer.add_rope_freq_base(spec.rope.rope_theta)
+    if spec.moe:
+        writer.add_expert_count(spec.moe.num_experts)
+        writer.add_expert_used_count(spec.moe.top_k)
+        writer.add_expert_feed_forward_length(spec.moe.intermediate_size)
 
 
 def _add_tokenizer(writer: gguf.GGUFWriter, folder: Path) -> None:
@@ -75,7 +95,7 @@ def _type_of(name: str, quantization: str, spec: ModelSpec) -> str:
     """As llama-quantize does, Q4_K_M gives Q6_K to the head, and to two matrices of half of the layers."""
     if quantization != "Q4_K_M":
         return quantization
-    if name.endswith((".attn_v.weight", ".ffn_down.weight")):
+    if name.endswith((".attn_v.weight", ".ffn_down.weight", ".ffn_down_exps.weight")):
         layer, eighth = int(name.split(".")[1]), spec.num_layers // 8
         is_outer = not eighth <= layer < 7 * spec.num_layers // 8
         return "Q6_K" if is_outer or (layer - eighth) % 3 == 2 else "Q4_K"
@@ -88,12 +108,12 @@ def _generate(tensor: RandomTensor, kind: str, generator: torch.Generator) -> Te
     if kind == "F32":
         values = torch.empty(tensor.shape, device=generator.device)
         return values.normal_(tensor.mean, tensor.deviation, generator=generator)
-    (rows, columns), block_columns = tensor.shape, GGML_TYPES[kind].block_columns
+    (*rows, columns), block_columns = tensor.shape, GGML_TYPES[kind].block_columns
     if columns % block_columns:
         raise RandomModelError(
             f"{tensor.name} has {columns} columns; {kind} needs a multiple of {block_columns}"
         )
-    return random_blocks(kind, rows, columns, tensor.deviation, generator)
+    return random_blocks(kind, prod(rows), columns, tensor.deviation, generator).view(*rows, -1)
 
 
 def random_blocks(kind: str, rows: int, columns: int, deviation: float, generator: torch.Generator) -> Tensor:

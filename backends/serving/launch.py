@@ -43,8 +43,7 @@ class EngineLaunch:
         self.link_findings: list[str] = []
         self.cache_tokens = 0
         self.num_cuda_graphs = 0
-        self.measured_overhead_bytes: list[int] = []  # by rank
-        self.measured_weights_bytes: list[int | None] = []
+        self.profiles: list[ProfileResult] = []  # by rank
         self._launch_spec = launch_spec
         self._plan = plan
         self._name = name
@@ -79,10 +78,8 @@ class EngineLaunch:
         """The workers read their weights and do a profile run. Then all allocate the same KV cache."""
         self.transport = transport
         await self._start_shards()
-        profiles = await self._group.replies(ProfileResult)
-        self.measured_overhead_bytes = [profile.overhead_bytes for profile in profiles]
-        self.measured_weights_bytes = [profile.weights_bytes for profile in profiles]
-        num_blocks = self._choose_num_blocks(profiles)
+        self.profiles = await self._group.replies(ProfileResult)
+        num_blocks = self._choose_num_blocks(self.profiles)
         for worker in self._group.workers:
             worker.process.send(AllocateCache(num_blocks))
         self.num_cuda_graphs = min(ready.num_cuda_graphs for ready in await self._group.replies(Ready))

@@ -100,7 +100,7 @@ def _describe_replica(replica: EngineReplica) -> dict[str, Any]:
 
 
 def _describe_workers(replica: EngineReplica) -> list[dict[str, Any]]:
-    overheads = dict(enumerate(replica.launch.measured_overhead_bytes))
+    profiles = replica.launch.profiles
     return [
         {
             "pid": worker.process.pid,
@@ -110,7 +110,8 @@ def _describe_workers(replica: EngineReplica) -> list[dict[str, Any]]:
             "uuid": worker.heartbeat.uuid,
             "planned_bytes": replica.plan.shards[rank].planned_bytes,
             "host_bytes": replica.plan.shards[rank].host_bytes,
-            "measured_overhead_bytes": overheads.get(rank),
+            "measured_overhead_bytes": profiles[rank].overhead_bytes if profiles else None,
+            "measured_weights_bytes": profiles[rank].weights_bytes if profiles else None,
             "memory_bytes": worker.heartbeat.memory_bytes,
             "peak_memory_bytes": worker.heartbeat.peak_memory_bytes,
         }

@@ -115,7 +115,7 @@ def test_a_model_stays_the_size_of_its_file_and_equals_transformers(tmp_path, qu
 
 
 @pytest.mark.parametrize(
-    ("changes", "message"), [({}, "needs a multiple of 256"), ({"model_type": "qwen3"}, "only for Llama")]
+    ("changes", "message"), [({}, "needs a multiple of 256"), ({"model_type": "phi3"}, "only for Llama")]
 )
 def test_a_shape_that_cannot_be_a_random_gguf_file_is_refused(tmp_path, changes, message):
     with pytest.raises(RandomModelError, match=message):

@@ -35,6 +35,7 @@ def test_a_failed_reading_is_not_a_low_peak():
 @pytest.mark.slow
 def test_one_command_makes_starts_checks_and_times_a_model(tmp_path):
     command = [sys.executable, CHECKOUT / "scripts/benchmark.py", "tiny", "--layers=1", "--runs=1"]
+    command += ["--quantized=Q8_0"]
     command += ["--workload=prompt,team", "--set=cache_size=32768", "--out=results", "--verdicts"]
     subprocess.run(command, cwd=tmp_path, env=clean_environment(), check=True)
     results = json.loads((tmp_path / "results/benchmark.json").read_text())
@@ -43,6 +44,7 @@ def test_one_command_makes_starts_checks_and_times_a_model(tmp_path):
         ("prompt", True),
         ("team", True),
     ]
+    assert 0.8 < results["weights"]["planned_bytes"] / results["weights"]["stored_bytes"] < 1.05
     assert results["watched"]["team"]["median"] > 0
     (replica,) = results["plan"]["models"][0]["replicas"]
     assert (replica["cache_tokens"], replica["shards"][0]["layers"]) == (32768, [0, 1])

@@ -15,6 +15,7 @@ from endpoints.http.auth import is_admin, unauthorized
 from endpoints.http.errors import quoted
 from endpoints.http.origins import is_untrusted_origin
 from loaders.files.folder_names import is_loadable, safe_relative_path
+from loaders.files.gguf_names import is_same_model
 from loaders.sources.encoder import is_encoder_folder
 
 
@@ -117,5 +118,7 @@ def _is_known(name: str, registry: ModelRegistry) -> bool:
 
 def _entries_of(name: str, registry: ModelRegistry) -> list[ModelEntry]:
     return [
-        entry for entry in registry.entries() if name in (entry.id, *entry.aliases, entry.settings.model_name)
+        entry
+        for entry in registry.entries()
+        if name in (entry.id, *entry.aliases) or is_same_model(name, entry.settings.model_name or "")
     ]

@@ -30,6 +30,11 @@ def split_quantization(name: str) -> tuple[str, str | None]:
     return (source, quantization) if source and quantization else (name, None)
 
 
+def is_same_model(first: str, second: str) -> bool:
+    """Compares two values of `model_name`. The case of a quantization does not matter."""
+    return first.lower() == second.lower() and split_quantization(first)[0] == split_quantization(second)[0]
+
+
 def gguf_models(file_names: Iterable[str]) -> dict[str, str]:
     """Maps the label of each model to its first file.
 

@@ -1,9 +1,11 @@
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
 
 from tests.support.daemon import running_daemon
+from tests.support.gguf_files import write_gguf
 from tests.support.serving import wait_for
 
 
@@ -120,6 +122,17 @@ def test_inline_loading(daemon, admin, user, load):
     assert [reply.json()["model"] for reply in replies] == ["nested"] * 6
     assert serving(daemon).keys() == {"nested"}
     assert daemon.log().count("nested is ready") == 1
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("first")
+def test_an_inline_load_takes_a_quantization_in_any_case(home, daemon, admin):
+    file = write_gguf(home / "models/packed/model-Q8_0.gguf", "Q8_0")
+    with ThreadPoolExecutor(2) as pool:
+        replies = list(pool.map(lambda name: complete(admin, name), ["packed:q8_0", "packed:Q8_0"]))
+    assert len({reply.json()["model"] for reply in (*replies, complete(admin, "packed:q8_0"))}) == 1
+    assert daemon.log().lower().count("packed:q8_0 is ready") == 1
+    shutil.rmtree(file.parent)
 
 
 @pytest.mark.slow

@@ -11,11 +11,6 @@ from loaders.models.families import spec_from_config
 from loaders.models.mixers import Attention, GatedDeltaNet
 from loaders.models.spec import LayerSpec, ModelSpec
 
-_OLLAMA_KEYS = (
-    *("rope.global.freq_base", "rope.local.freq_base", "rope.scaling.beta_fast", "rope.scaling_beta"),
-    *("rope.scaling.mscale_all_dim", "rope.mrope_interleaved", "ssm.v_head_reordered", "mm.tokens_per_image"),
-)
-
 
 def read_gguf_spec(model: GgufModel, with_mtp: bool = False) -> ModelSpec:
     architecture = _read_architecture(model)
@@ -49,11 +44,6 @@ def _read_architecture(model: GgufModel) -> str:
         raise ModelFolderError(
             f"{model.name} is {what}, and not a language model. Name the model's own file."
         )
-    if _is_ollamas_own(model, architecture):
-        raise ModelFolderError(
-            f"{model.name} is in the layout of Ollama's own converter, which gpuloom does not read. Use a "
-            "GGUF version of the model from the Hugging Face hub, as in model_name: OWNER/REPO:Q4_K_M."
-        )
     if not isinstance(architecture, str) or architecture not in ARCHITECTURES:
         raise ModelFolderError(
             f"{model.name} has the architecture {architecture!r:.100}, which gpuloom cannot run. "
@@ -62,20 +52,6 @@ def _read_architecture(model: GgufModel) -> str:
     if "prism.hadamard.version" in model.metadata:
         raise ModelFolderError(f"{model.name} has Hadamard-rotated weights, which gpuloom does not read.")
     return architecture
-
-
-def _is_ollamas_own(model: GgufModel, architecture: object) -> bool:
-    """For some families Ollama writes other keys and tensors than llama.cpp, under the same architecture."""
-    metadata = model.metadata
-    return (
-        architecture == "gptoss"
-        or any(f"{architecture}.{key}" in metadata for key in _OLLAMA_KEYS)
-        or any(
-            name.startswith(("v.", "a.", "mm.", "mtp.")) or name.endswith(".ssm_dt") for name in model.tensors
-        )
-        or (architecture == "gemma3" and "tokenizer.ggml.add_padding_token" in metadata)
-        or (architecture == "gemma4" and metadata.get("tokenizer.ggml.model") == "llama")
-    )
 
 
 def _as_stored(model: GgufModel, layer: LayerSpec) -> LayerSpec:

@@ -17,6 +17,7 @@ from loaders.checkpoint.gguf_header import (
     decode_array,
     parse_header,
 )
+from loaders.checkpoint.gguf_ollama import standard_header
 from loaders.errors import ModelFolderError
 from loaders.files.gguf_names import part_names
 from loaders.files.model_folder import open_model_file, read_bytes
@@ -99,6 +100,7 @@ def open_gguf(path: Path) -> GgufModel:
 
 
 def join_parts(parts: Sequence[GgufPart], read: Callable[[GgufPart, int, int], bytes]) -> GgufModel:
+    parts = [part._replace(header=standard_header(part.path, part.header)) for part in parts]
     tensors: dict[str, tuple[int, TensorEntry]] = {}
     for index, (path, _, header) in enumerate(parts):
         stated = header.metadata.get("split.no", 0), header.metadata.get("split.count") or 1

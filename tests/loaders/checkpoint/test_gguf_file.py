@@ -110,9 +110,13 @@ def test_a_damaged_header_loads_or_is_refused_but_never_crashes(tmp_path):
     [
         ({"metadata": {"general.architecture": "mamba"}}, "architecture 'mamba'.*it runs: .*command-r"),
         ({"metadata": {"general.architecture": "clip"}}, "is an image encoder"),
-        ({"metadata": {"general.architecture": "gptoss"}}, "Ollama's own converter"),
-        ({"metadata": {"llama.rope.local.freq_base": 1e4}}, "Ollama's own converter"),
-        ({"tensors": {"v.blk.0.attn_q.weight": (np.ones(1, "f"), None)}}, "Ollama's own converter"),
+        (
+            {
+                "metadata": {"general.architecture": "gptoss"},
+                "tensors": {"blk.0.ffn_gate_up_exps.weight": (np.ones(1, "f"), None)},
+            },
+            "early version of Ollama",
+        ),
         ({"metadata": {"llama.attention.layer_norm_rms_epsilon": None}}, "lacks attention.layer_norm"),
         ({"metadata": {"general.type": "adapter"}}, "is a LoRA adapter"),
         ({"metadata": {"llama.pooling_type": 3}}, "is an embedding model"),

@@ -23,7 +23,7 @@ EXL3_BITS = 4
 _LOGIT_DEVIATION = 2.0
 # Sharp attention makes the output depend on positions; a damped output keeps deep stacks from
 # averaging every position into one vector, which would repeat one token for ever.
-_GAINS_BY_MODULE = {"q_proj": 2.0, "q_norm": 2.0, "qkv_proj": 1.4}
+_GAINS_BY_MODULE = {"q_proj": 2.0, "q_b_proj": 2.0, "q_norm": 2.0, "qkv_proj": 1.4}
 _GAINS_BY_ROLE = dict.fromkeys(("o_proj", "out_proj", "post_mixer_norm", "per_layer_norm"), 0.5)
 # The deviation and mean of the vectors that are neither norms nor biases.
 _VECTORS = {
@@ -39,7 +39,7 @@ _VECTORS = {
     "correction_bias": (0.02, 0.0),
 }
 # These families were published with one tensor for all the experts of a layer.
-_STACKS_EXPERTS = ("gemma4_text", "gpt_oss", "qwen3_5_moe_text", "qwen4_exp_text")
+_STACKS_EXPERTS = ("gemma4_text", "gpt_oss", "mistral4", "qwen3_5_moe_text", "qwen4_exp_text")
 _RENAMES_TENSORS = ("nemotron_h",)  # These were published under the last of their names.
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.(weight|bias)")
 

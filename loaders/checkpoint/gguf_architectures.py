@@ -229,6 +229,27 @@ def _glm4_moe(model: GgufModel, keys: GgufKeys) -> _Config:
     }
 
 
+def _mla(model: GgufModel, keys: GgufKeys) -> _Config:
+    """Files from before the keys that end in _mla give a head's sizes under the plain ones."""
+    mscale, rope_dim = 10 * keys.yarn_log_multiplier, keys.rotary_dim or 0
+    return _deepseek_moe(keys) | {
+        "q_lora_rank": keys.q_lora_rank or None,
+        "kv_lora_rank": keys.kv_lora_rank,
+        "qk_nope_head_dim": (keys.key_length_mla or keys.head_dim) - rope_dim,
+        "qk_rope_head_dim": rope_dim,
+        "v_head_dim": keys.value_length_mla or keys.value_length,
+        "rope_parameters": _rope_parameters(model, keys) | {"mscale": mscale, "mscale_all_dim": mscale},
+    }
+
+
+def _deepseek2(model: GgufModel, keys: GgufKeys) -> _Config:
+    """The converter also files GLM-4.7-Flash under this name, and only its tokenizer tells it apart."""
+    if not any(name.endswith(".exp_probs_b.bias") for name in model.tensors):
+        raise ValueError("its router has no correction bias, so it is older than DeepSeek-V3")
+    is_glm = model.metadata.get("tokenizer.ggml.pre") == "glm4"
+    return _mla(model, keys) | {"model_type": "glm4_moe_lite" if is_glm else "deepseek_v3"}
+
+
 def _laguna(model: GgufModel, keys: GgufKeys) -> _Config:
     layers, gate = range(keys.num_layers), model.tensors.get("blk.0.attn_gate.weight")
     share = rotary_share(keys.rotary_dim_swa or keys.head_dim, keys.head_dim)
@@ -292,6 +313,7 @@ def _nemotron_h(model: GgufModel, keys: GgufKeys) -> _Config:
 ARCHITECTURES: Mapping[str, Callable[[GgufModel, GgufKeys], _Config]] = {
     "cohere2": _cohere2,
     "command-r": _command_r,
+    "deepseek2": _deepseek2,
     "gemma2": _gemma2,
     "gemma3": _gemma3,
     "gemma4": _gemma4,
@@ -302,6 +324,7 @@ ARCHITECTURES: Mapping[str, Callable[[GgufModel, GgufKeys], _Config]] = {
     "llama": _llama,
     "minimax-m2": lambda model, keys: {"model_type": "minimax_m2", "num_local_experts": keys.expert_count},
     "mistral3": lambda model, keys: {"model_type": "ministral3"},
+    "mistral4": lambda model, keys: _mla(model, keys) | {"model_type": "mistral4"},
     "muse-glimmer": _muse_glimmer,
     "nemotron_h": _nemotron_h,
     "nemotron_h_moe": _nemotron_h,

@@ -245,7 +245,7 @@ class MLA(msgspec.Struct, frozen=True, tag=True):
         return Span(0, min(1, self.heads(shard).size))
 
     def cache(self, shard: Shard) -> KVCacheSpec:
-        return KVCacheSpec(self.kv_heads(shard).size, self.rope_dim, 0, self.kv_lora_rank)
+        return KVCacheSpec(self.kv_heads(shard).size, self.rope_dim, 0, latent_dim=self.kv_lora_rank)
 
     def weights(self, hidden_size: int, shard: Shard) -> Weights:
         heads, rank, size = self.heads(shard), self.kv_lora_rank, self.nope_dim + self.value_dim

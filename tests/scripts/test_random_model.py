@@ -14,12 +14,16 @@ from scripts.random_model import RandomModelError, make_random_model, read_shape
 from tests.support import families
 
 SHAPE = read_shape("tiny") | {"num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
-NEWER_FAMILIES = [name for name, config in FAMILIES.items() if config.family.end_tokens]
+NEWER_FAMILIES = [
+    name for name, config in FAMILIES.items() if config.family.end_tokens or hasattr(config, "kv_lora_rank")
+]
 
 
 def shape_of(model_type):
     """The newer families' default sizes are too large, so they take those of the engine's tests."""
     sizes = families.FAMILIES[model_type] if model_type in NEWER_FAMILIES else {}
+    if "n_routed_experts" in sizes:  # To transformers, these two keys are one.
+        sizes = sizes | {"num_local_experts": sizes["n_routed_experts"]}
     return SHAPE | sizes | {"model_type": model_type}
 
 

@@ -11,6 +11,9 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
 )
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.setdefault("mistral4", "Mistral4ForCausalLM")  # transformers 5.17 omits it
 
 SIZES = {
     "hidden_size": 96,
@@ -72,6 +75,20 @@ _LAGUNA_ROPES = {
 }
 # The tests' prompts are longer than this original context.
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 64}
+_MLA = {
+    "num_key_value_heads": 6,
+    "q_lora_rank": 64,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 12,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 16,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 48,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.5,
+}
 
 # Every feature of a family is on, with values for which ignoring it would change the logits.
 FAMILIES: dict[str, dict[str, Any]] = {
@@ -113,6 +130,11 @@ FAMILIES: dict[str, dict[str, Any]] = {
     | {"moe_routed_scaling_factor": 1.5, "moe_router_logit_softcapping": 2.0},
     "muse_glimmer_text": {"head_dim": 32, "qk_scale_factor": 2.0, "output_multiplier": 0.8, **_WINDOW}
     | {"final_logit_softcapping": 4.0, "post_norm_eps": 0.1},
+    "deepseek_v3": _MLA
+    | {"first_k_dense_replace": 1, "attention_bias": True, "rope_interleave": False}
+    | {"rope_parameters": _YARN | {"mscale": 0.7, "mscale_all_dim": 1.0}},
+    "glm4_moe_lite": _MLA | {"v_head_dim": 40},
+    "mistral4": _MLA | {"rope_parameters": _YARN | {"llama_4_scaling_beta": 0.3, "mscale_all_dim": 1.0}},
     "gemma4_unified_text": _GEMMA_4,
     "gemma4_text": _GEMMA_4
     | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 48}

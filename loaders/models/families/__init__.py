@@ -13,6 +13,7 @@ from msgspec.structs import fields, replace
 
 from loaders.models.families import (
     cohere,
+    deepseek_v3,
     gemma,
     gemma4,
     glm4,
@@ -33,18 +34,21 @@ from loaders.models.spec import ModelSpec
 FAMILIES: Mapping[str, type[llama.LlamaConfig]] = {
     "cohere": cohere.CohereConfig,
     "cohere2": cohere.Cohere2Config,
+    "deepseek_v3": deepseek_v3.DeepseekV3Config,
     "gemma2": gemma.Gemma2Config,
     "gemma3_text": gemma.Gemma3Config,
     "gemma4_text": gemma4.Gemma4Config,
     "gemma4_unified_text": gemma4.Gemma4UnifiedConfig,
     "glm4": glm4.Glm4Config,
     "glm4_moe": glm4.Glm4MoeConfig,
+    "glm4_moe_lite": deepseek_v3.Glm4MoeLiteConfig,
     "gpt_oss": gpt_oss.GptOssConfig,
     "laguna": laguna.LagunaConfig,
     "llama": llama.LlamaConfig,
     "minimax_m2": minimax.MiniMaxM2Config,
     "ministral3": mistral.Ministral3Config,
     "mistral": mistral.MistralConfig,
+    "mistral4": deepseek_v3.Mistral4Config,
     "mixtral": mistral.MixtralConfig,
     "muse_glimmer_text": muse_glimmer.MuseGlimmerConfig,
     "phi3": phi3.Phi3Config,
@@ -66,7 +70,11 @@ _TEXT_FAMILIES: Mapping[str, Mapping[str, type[llama.LlamaConfig]]] = {
         outer: {name: config} for name, config in FAMILIES.items() if (outer := config.family.multimodal_type)
     },
     "idefics3": {"llama": llama.LlamaConfig},
-    "mistral3": {"mistral": mistral.Mistral3Config, "ministral3": mistral.Ministral3Config},
+    "mistral3": {
+        "mistral": mistral.Mistral3Config,
+        "ministral3": mistral.Ministral3Config,
+        "mistral4": deepseek_v3.Mistral4Config,
+    },
 }
 
 

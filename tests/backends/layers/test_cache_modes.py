@@ -30,9 +30,13 @@ def test_vectors_with_outliers_survive_at_any_size(mode, size):
     assert restored[0].abs().max() < 1e-15
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gemma2", "gpt_oss", "qwen3_5_text", "gemma4_text"])
+@pytest.mark.parametrize(
+    "model_type", ["llama", "gemma2", "gpt_oss", "qwen3_5_text", "gemma4_text", "glm4_moe_lite"]
+)
 def test_each_mode_stays_near_the_16_bit_cache(tmp_path, model_type):
-    folder = save_model(tmp_path, model_type, **FAMILIES[model_type])
+    # A choice among sigmoid experts that a rounding error changes would hide the cache's own error.
+    changes = {"mlp_layer_types": ["dense"] * 3} if model_type == "glm4_moe_lite" else {}
+    folder = save_model(tmp_path, model_type, **FAMILIES[model_type] | changes)
     if model_type == "gemma4_text":  # It has no 1 / sqrt(head_dim), so its random scores would be far larger.
         for file in folder.glob("*.safetensors"):
             weights = load_file(file).items()

@@ -5,6 +5,7 @@ decode absorbs those projections into its query and its output, and attends to t
 takes two to three times the arithmetic, so a prefill expands the keys and values of its context instead.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ from backends.layers.mla_prefill import ExpandedPrefill, PrefillRun
 from backends.layers.rope import RotaryEmbedding
 from backends.quantization.packed import Matrix
 from loaders.models import mixers
+from loaders.planner import mla_memory
 from loaders.planner.plan import BLOCK_TOKENS
 
 
@@ -140,9 +142,7 @@ class MLA:
     ) -> None:
         """Queries, keys and values are padded to one width. The values' padding gives unread outputs."""
         spec, width = self.spec, self.spec.expanded_dim
-        rope_keys, latents = gather_kv(cache, run.blocks, queries.dtype)
-        if self.hadamards:
-            rope_keys, latents = rope_keys @ self.hadamards[0].T, latents @ self.hadamards[1].T
+        rope_keys, latents = self._gather(cache, run.blocks)
         latents = up.widen(latents.view(len(run.blocks), BLOCK_TOKENS, -1), run.first_tokens).flatten(0, 1)
         for heads, batch in run.passes:
             count = heads.stop - heads.start
@@ -159,6 +159,18 @@ class MLA:
             mixed = context.kernels.paged_attention(padded.view(-1, 1, width), expanded, batch, self.params)
             output[:, heads] = mixed.view(padded.shape)[..., : spec.value_dim].transpose(0, 1)
             del padded, keys, values, expanded, mixed
+
+    def _gather(self, cache: KVCache, blocks: Tensor) -> Sequence[Tensor]:
+        """Returns the RoPE keys and the latents. Dequantizing takes much memory, so it goes in pieces."""
+        dtype, step = self.kv_b_proj.dtype, mla_memory.DEQUANTIZED_TOKENS
+        if not self.hadamards:
+            return gather_kv(cache, blocks, dtype)
+        halves = [each.new_empty(len(blocks) * BLOCK_TOKENS, len(each)) for each in self.hadamards]
+        for start in range(0, len(blocks) * BLOCK_TOKENS, step):
+            pieces = gather_kv(cache, blocks[start // BLOCK_TOKENS : (start + step) // BLOCK_TOKENS], dtype)
+            for half, piece, hadamard in zip(halves, pieces, self.hadamards, strict=True):
+                torch.mm(piece[0], hadamard.T, out=half[start : start + step])
+        return halves
 
     def _rotate(self, rope_part: Tensor, latent_part: Tensor) -> tuple[Tensor, Tensor]:
         if not self.hadamards:

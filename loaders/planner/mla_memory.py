@@ -8,6 +8,7 @@ from loaders.planner.attention_memory import AttentionLoad
 from loaders.planner.plan import EngineLimits, round_up_to_blocks
 
 EXPANDED_BYTES = 256 * MIB  # of keys and values at one time, unless one head of one context takes more
+DEQUANTIZED_TOKENS = 8192  # of a quantized cache at one time
 
 _STEP_INPUT_BYTES = 64  # for each pair of a token and a head, in the batch that attends to them
 _DEQUANTIZING_BYTES = 10  # for each element: its code, two unpacked halves, and two float32 copies
@@ -30,10 +31,10 @@ def mla_prefill_bytes(spec: ModelSpec, shard: Shard, limits: EngineLimits, items
     contexts = longest * max(2, limits.max_batch_size)  # Guidance has two contexts.
     gathered = min(contexts, max(longest, EXPANDED_BYTES // (heads * head_bytes)))
     expanded = min(heads * gathered * head_bytes, max(EXPANDED_BYTES, longest * head_bytes))
-    element_bytes = itemsize * (3 if spec.loras else 1)
-    if spec.cache_format != "FP16":
-        element_bytes = max(element_bytes, _DEQUANTIZING_BYTES)
+    width = mla.kv_lora_rank + mla.rope_dim
+    if spec.cache_format != "FP16":  # This is over before anything is expanded.
+        expanded = max(expanded, min(gathered, DEQUANTIZED_TOKENS) * width * _DEQUANTIZING_BYTES)
     rows = heads * limits.max_step_tokens
     partials = AttentionLoad.of(limits, rows)._replace(decodes=0).scratch_bytes(1, mla.expanded_dim)
-    latents = gathered * (mla.kv_lora_rank + mla.rope_dim) * element_bytes
+    latents = gathered * width * itemsize * (3 if spec.loras else 1)  # LoRA widens them by its ranks.
     return latents + expanded + rows * (head_bytes + _STEP_INPUT_BYTES) + partials

@@ -19,6 +19,7 @@ from tests.support.mtp import MtpOracle
 # The penalty shows whether the token ids came back with their blocks.
 SAMPLING = SamplingParams(temperature=0, repetition_penalty=3.0)
 CASES = {
+    "MLA": ("glm4_moe_lite", FAMILIES["glm4_moe_lite"], {"with_mtp": True, "cache_mode": "Q8"}),
     "llama": ("llama", {}, {}),
     "quantized cache": ("llama", {}, {"cache_mode": "Q8"}),
     "window": ("gemma2", {"sliding_window": 20, "head_dim": 16}, {}),

@@ -11,7 +11,7 @@ from loaders.checkpoint.lora_folder import read_loras
 from loaders.planner import mla_memory
 from loaders.settings.model import LoraSettings
 from tests.support.adapters import save_adapter
-from tests.support.engine import GREEDY, generate, load
+from tests.support.engine import GREEDY, generate, load, scored
 from tests.support.families import FAMILIES, SIZES, save_model
 from tests.support.oracle import Oracle
 
@@ -44,6 +44,13 @@ def test_passes_with_prefix_reuse_and_preemption(tmp_path, monkeypatch, model_ty
     oracle = Oracle(folder)
     for prompt, row in zip(PROMPTS, outputs, strict=True):
         assert_equal_transformers(oracle, prompt, row)
+
+
+def test_a_quantized_cache_reads_the_same_in_pieces(tmp_path, monkeypatch):
+    model = load(save_model(tmp_path, "mistral4", **FAMILIES["mistral4"]), cache_mode="Q8")[0]
+    expected = scored(model, STEM, 1)[1]
+    monkeypatch.setattr(mla_memory, "DEQUANTIZED_TOKENS", 64)
+    assert scored(model, STEM, 1)[1] == pytest.approx(expected, abs=1e-3)
 
 
 def test_each_request_of_a_batch_has_its_own_adapter(tmp_path):

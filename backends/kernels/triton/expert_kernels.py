@@ -18,8 +18,7 @@ from backends.kernels.triton.elementwise import gated_activation, relu2
 from backends.kernels.triton.hardware import pdl_wait
 from backends.kernels.triton.products import prefetch_rows, row_dots, tile_dots
 from backends.kernels.triton.routing import choose_experts, local_expert, stack_index
-
-_BAND_TILES = tl.constexpr(8)
+from backends.kernels.triton.tile_order import MMA_RUN, activate, banded_tile, tile_rows
 
 
 @triton.jit
@@ -39,28 +38,10 @@ def _matrix_of(expert, stack, strides):
 
 
 @triton.jit
-def _tile_rows(first, WIDTH: tl.constexpr, STAGE: tl.constexpr, BLOCK_N: tl.constexpr, RUN: tl.constexpr):
-    """Returns the rows of the matrix for BLOCK_N columns of the output, from `first`.
-
-    Runs of RUN gate rows and up rows take turns, so that one thread gets both products of a column.
-    """
-    if STAGE == "gate_up":
-        lanes = tl.arange(0, 2 * BLOCK_N)
-        columns, offsets = first + lanes // (2 * RUN) * RUN + lanes % RUN, lanes // RUN % 2 * WIDTH
-    else:
-        columns, offsets = first + tl.arange(0, BLOCK_N), 0
-    if WIDTH % BLOCK_N:
-        columns = tl.minimum(columns, WIDTH - 1)
-    return columns + offsets
-
-
-@triton.jit
 def _store_results(products, targets, mask, STAGE: tl.constexpr, ACTIVATION: tl.constexpr, RUN: tl.constexpr):
     """`products` is [rows of the matrix, pairs]."""
     if STAGE == "gate_up":
-        runs = tl.reshape(products, (products.shape[0] // (2 * RUN), 2, RUN, products.shape[1]))
-        gate, up = tl.split(tl.permute(runs, (0, 2, 3, 1)))
-        results = tl.reshape(gated_activation(gate, up, ACTIVATION), targets.shape)
+        results = activate(products, RUN, ACTIVATION)
     elif ACTIVATION == "relu2":
         results = relu2(products)
     elif STAGE == "up":
@@ -84,7 +65,8 @@ def expert_gemv(
     also applies the routing weight, and writes zeros for the pairs of other shards.
     """
     pair, first = tl.program_id(1), tl.program_id(0) * BLOCK_N
-    row_ids, columns = _tile_rows(first, WIDTH, STAGE, BLOCK_N, 1), first + tl.arange(0, BLOCK_N)[:, None]
+    row_ids = tile_rows(first, WIDTH, BLOCK_N, 1, ACTIVATION if STAGE == "gate_up" else None)
+    columns = first + tl.arange(0, BLOCK_N)[:, None]
     targets = output + pair * WIDTH + columns
     if STAGE != "down":
         _wait_for_logits()
@@ -129,11 +111,8 @@ def grouped_gemm(
     A tile has room for the last of BLOCK_MS pairs, but is multiplied at the first size that holds its pairs,
     since an expert's last tile is often nearly empty.
     """
-    # Grouped launch order: concurrent programs share weights, and few enough inputs that those stay in L2.
-    band_programs = _BAND_TILES * tl.cdiv(WIDTH, BLOCK_N)
-    band_start, in_band = tl.program_id(0) // band_programs * _BAND_TILES, tl.program_id(0) % band_programs
-    band_tiles = tl.minimum(num_tiles - band_start, _BAND_TILES)
-    tile, first = band_start + in_band % band_tiles, in_band // band_tiles * BLOCK_N
+    tile, row_tile = banded_tile(num_tiles, tl.cdiv(WIDTH, BLOCK_N))
+    first = row_tile * BLOCK_N
     pdl_wait()
     expert, count = tl.load(tiles + 2 * tile).to(tl.int64), tl.load(tiles + 2 * tile + 1)
     matrix = _matrix_of(expert, stack, strides)
@@ -154,8 +133,8 @@ def _multiply_tile(
     WIDTH: tl.constexpr, STAGE: tl.constexpr, ACTIVATION: tl.constexpr, LAYOUT: tl.constexpr,
     FAN_OUT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    RUN: tl.constexpr = 8  # A thread's accumulators are in rows that lie 8 apart.
-    row_ids, columns = _tile_rows(first, WIDTH, STAGE, BLOCK_N, RUN), first + tl.arange(0, BLOCK_N)[:, None]
+    row_ids = tile_rows(first, WIDTH, BLOCK_N, MMA_RUN, ACTIVATION if STAGE == "gate_up" else None)
+    columns = first + tl.arange(0, BLOCK_N)[:, None]
     is_valid = tl.arange(0, BLOCK_M) < count
     pairs = tl.load(sorted_pairs + tl.arange(0, BLOCK_M), is_valid, 0)
     input_rows = inputs + (pairs // FAN_OUT).to(tl.int64) * LAYOUT.columns
@@ -163,7 +142,7 @@ def _multiply_tile(
     if bias is not None:
         products += tl.load(bias + row_ids).to(tl.float32)[:, None]
     targets = output + pairs.to(tl.int64)[None, :] * WIDTH + columns
-    _store_results(products, targets, is_valid[None, :] & (columns < WIDTH), STAGE, ACTIVATION, RUN)
+    _store_results(products, targets, is_valid[None, :] & (columns < WIDTH), STAGE, ACTIVATION, MMA_RUN)
 
 
 @triton.jit(do_not_specialize=["first_expert", "num_held"])

@@ -29,12 +29,14 @@ def banded_tile(token_tiles, row_tiles):
 def tile_rows(first, width, OUTPUTS: tl.constexpr, RUN: tl.constexpr, ACTIVATION: tl.constexpr):
     """Returns the matrix's rows for OUTPUTS outputs from `first`. Outputs past the last one repeat it."""
     if ACTIVATION is None:
-        row_ids = tl.minimum(first + tl.arange(0, OUTPUTS), width - 1)
+        outputs, offsets = first + tl.arange(0, OUTPUTS), 0
     else:
         lanes = tl.arange(0, 2 * OUTPUTS)
-        row_ids = tl.minimum(first + lanes // (2 * RUN) * RUN + lanes % RUN, width - 1)
-        row_ids += lanes // RUN % 2 * width
-    return row_ids
+        outputs, offsets = first + lanes // (2 * RUN) * RUN + lanes % RUN, lanes // RUN % 2 * width
+    # Without the clamp, the compiler knows that the rows are adjacent.
+    if isinstance(width, tl.tensor) or width % OUTPUTS:
+        outputs = tl.minimum(outputs, width - 1)
+    return outputs + offsets
 
 
 @triton.jit

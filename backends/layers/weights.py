@@ -1,7 +1,7 @@
 """Builds a shard's layers and LoRA adapters from the weights that its `ModelSpec` states."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import TypeVar
@@ -15,6 +15,8 @@ from backends.kernels.interface import (
     Experts,
     ExpertWeights,
     Mamba2Params,
+    NgramHash,
+    NgramParams,
     Norm,
 )
 from backends.kernels.offload import OffloadOps, choose_offload_ops
@@ -25,23 +27,28 @@ from backends.layers.linear_attention import GatedDeltaNet
 from backends.layers.lora import LoraStack, stack_loras
 from backends.layers.mla import MLA
 from backends.layers.mlp import MLP, LatentMoE, MoE, ParallelMoE, RoutedExperts
+from backends.layers.ngram_embedding import NgramEmbedding
 from backends.layers.offload import ExpertCache, HostExperts, HostTable
+from backends.layers.residual import LaneNorm
 from backends.layers.rope import RotaryEmbedding
+from backends.layers.sparse_attention import SparseAttention
 from backends.protocol.lora_ids import lora_id_table
 from backends.quantization.ggml import GgmlMatrix
 from backends.quantization.loader import MatrixLoader
 from backends.quantization.packed import Matrix
 from backends.quantization.quantize import EqualizedLayer, equalize_layer
+from loaders.checkpoint.weight_files import read_floats
 from loaders.models import ffn, mixers, weights
 from loaders.models.lora import LoraAdapter
+from loaders.models.ngram_embedding import ngram_table_role
 from loaders.models.rope import NO_ROPE
-from loaders.models.shard import Shard, Span
+from loaders.models.shard import Shard
 from loaders.models.spec import MTP, LayerSpec, ModelSpec
 from loaders.models.tensors import layer_prefix
 from loaders.models.weight_format import Formats
 from loaders.planner.plan import Offload
 
-_TABLE_CHUNK_ROWS = 4096
+_TABLE_CHUNK_ELEMENTS = 2**23
 
 T = TypeVar("T")
 
@@ -55,6 +62,14 @@ class _Loaded:
     vectors: dict[str, Tensor] = field(default_factory=dict)
     norms: dict[str, Norm] = field(default_factory=dict)
     cached_experts: ExpertWeights | None = None  # They replace the experts' matrices and biases.
+    ngram_table: Embedding | None = None
+
+    def input_norm(self, role: str, hidden_size: int) -> Norm | LaneNorm | None:
+        """Returns a norm that reads the residual stream."""
+        if (up := self.matrices.get(f"{role}_up")) is None:
+            return self.norms.get(role)
+        assert isinstance(up, Tensor)
+        return LaneNorm(self.norms[role], self.matrices[f"{role}_down"], up, len(up) // hidden_size)
 
     def under(self, prefix: str) -> "_Loaded":
         def select(by_role: dict[str, T]) -> dict[str, T]:
@@ -83,9 +98,12 @@ class WeightLoader:
         offload, ops = offload or Offload(), choose_offload_ops(runs_triton)
         stated = spec.outer_weights(shard)
         host_tables = {role: self._host_table(stated.pop(role), ops) for role in offload.tables}
+        ngram_tables = {
+            role: self._ngram_table(stated.pop(role), ops) for role in weights.host_tables(stated)
+        }
         outer = self._load(stated, spec.formats, "", self._matrices)
         tables: dict[str, Matrix | HostTable] = {**outer.matrices, **host_tables}
-        layers, expert_cache = self._load_layers(offload, ops)
+        layers, expert_cache = self._load_layers(offload, ops, ngram_tables)
         lm_head = None
         if shard.layers.stop == spec.num_layers:
             lm_head = outer.matrices["embed_tokens" if spec.tie_word_embeddings else "lm_head"]
@@ -97,7 +115,7 @@ class WeightLoader:
             embed_tokens=self._embedding(tables.get("embed_tokens"), scale, norm_eps),
             per_layer_inputs=self._per_layer_inputs(tables.get("per_layer_table"), outer),
             layers=layers,
-            norm=outer.norms.get("norm"),
+            norm=outer.input_norm("norm", spec.hidden_size),
             lm_head=lm_head,
             mtp=self._mtp(spec.mtp, outer) if spec.mtp and lm_head is not None else None,
             expert_cache=expert_cache,
@@ -121,7 +139,7 @@ class WeightLoader:
         return LoraStack(layers, ~torch.tensor(lora_id_table(adapters), device=self._device))
 
     def _load_layers(
-        self, offload: Offload, ops: OffloadOps
+        self, offload: Offload, ops: OffloadOps, ngram_tables: Mapping[str, Embedding]
     ) -> tuple[list[DecoderLayer], ExpertCache | None]:
         """Offloaded experts pass through the device a layer at a time, in the room of their future cache."""
         spec, shard, loaded, hosted = self._spec, self._shard, {}, {}
@@ -130,6 +148,7 @@ class WeightLoader:
             loaded[index] = own = self._load(
                 layer.weights(spec.hidden_size, shard), layer.formats, layer_prefix(index), loader
             )
+            own.ngram_table = ngram_tables.get(ngram_table_role(index))
             if index in offload.layers and 0 not in own.matrices["experts_down"].shape:
                 assert isinstance(layer.ffn, ffn.MoE)
                 hosted[index] = HostExperts.copy_of(self._take_experts(layer.ffn, own), self._device)
@@ -142,16 +161,25 @@ class WeightLoader:
 
     def _host_table(self, table: weights.Linear | weights.Vector, ops: OffloadOps) -> HostTable:
         assert isinstance(table, weights.Linear)
-        (part,), vocab = table.parts, self._shard.vocab
+        (part,), chunk_rows = table.parts, _TABLE_CHUNK_ELEMENTS // table.columns.size
+        loader = replace(self._matrices, dtype=torch.float8_e4m3fn) if table.fp8_rows else self._matrices
 
         def chunks() -> Iterator[Tensor | GgmlMatrix]:
-            for start in range(vocab.start, vocab.stop, _TABLE_CHUNK_ROWS):
-                rows = part._replace(rows=(Span(start, min(start + _TABLE_CHUNK_ROWS, vocab.stop)),))
-                chunk = self._matrices.linear(table._replace(parts=(rows,)), self._spec.formats, "")
+            for rows in part.chunks(chunk_rows):
+                own = table._replace(parts=(part._replace(rows=(rows,)),))
+                chunk = loader.linear(own, self._spec.formats, "")
                 assert isinstance(chunk, Tensor | GgmlMatrix)
                 yield chunk
 
-        return HostTable.copy_of(chunks(), vocab.size, self._device, ops)
+        return HostTable.copy_of(chunks(), part.num_rows, self._device, ops)
+
+    def _ngram_table(self, table: weights.Linear | weights.Vector, ops: OffloadOps) -> Embedding:
+        assert isinstance(table, weights.Linear)
+        (part,), rows = table.parts, self._host_table(table, ops)
+        scale = self._matrices.reader.checkpoint[f"{part.module}.weight"].global_scale
+        return Embedding(
+            rows, self._matrices.dtype, part.rows[0].start, read_floats(scale).item() if scale else 1
+        )
 
     def _take_experts(self, moe: ffn.MoE, loaded: _Loaded) -> ExpertWeights:
         """Removes them from `loaded`, so that the result holds their only references."""
@@ -216,8 +244,9 @@ class WeightLoader:
             embedding_norm=loaded.norms["embedding_norm"],
             hidden_norm=loaded.norms["hidden_norm"],
             fc=loaded.matrices["fc"],
+            embedding_fc=loaded.matrices.get("embedding_fc"),
             layer=replace(layer, mixer=mixer),
-            norm=loaded.norms["norm"],
+            norm=loaded.input_norm("norm", self._spec.hidden_size),
         )
 
     def _layer(self, layer: LayerSpec, loaded: _Loaded) -> DecoderLayer:
@@ -226,14 +255,31 @@ class WeightLoader:
             gate, down = loaded.matrices["per_layer_gate"], loaded.matrices["per_layer_proj"]
             per_layer_gate = PerLayerGate(gate, down, norms["per_layer_norm"], per_layer.activation)
         return DecoderLayer(
-            pre_mixer_norm=norms.get("pre_mixer_norm"),
+            ngram=self._ngram(layer, loaded),
+            pre_mixer_norm=loaded.input_norm("pre_mixer_norm", self._spec.hidden_size),
             mixer=self._mixer(layer.mixer, loaded) if layer.mixer else None,
             post_mixer_norm=norms.get("post_mixer_norm"),
-            pre_ffn_norm=norms.get("pre_ffn_norm"),
+            pre_ffn_norm=loaded.input_norm("pre_ffn_norm", self._spec.hidden_size),
             ffn=self._ffn(layer.ffn, loaded) if layer.ffn else None,
             post_ffn_norm=norms.get("post_ffn_norm"),
             per_layer_gate=per_layer_gate,
             output_scalar=loaded.vectors.get("output_scalar"),
+        )
+
+    def _ngram(self, layer: LayerSpec, loaded: _Loaded) -> NgramEmbedding | None:
+        if not (stated := layer.ngram):
+            return None
+        assert loaded.ngram_table
+        constants = stated.multipliers, stated.head_rows, stated.head_starts
+        multipliers, head_rows, head_starts = (torch.tensor(each, device=self._device) for each in constants)
+        key, query, conv = (loaded.norms[f"ngram_{kind}_norm"] for kind in ("key", "query", "conv"))
+        return NgramEmbedding(
+            hash=NgramHash(multipliers, head_rows, head_starts, stated.end_token),
+            table=loaded.ngram_table,
+            projection=loaded.matrices["ngram_proj"],
+            params=NgramParams(
+                key, query, conv, loaded.vectors["ngram_conv_weight"].view(-1, stated.conv_width)
+            ),
         )
 
     def _mixer(self, mixer: mixers.Mixer, loaded: _Loaded) -> Attention | MLA | GatedDeltaNet:
@@ -262,7 +308,11 @@ class WeightLoader:
             qk_norm = qk_norm._replace(
                 weight=qk_norm.weight.view(-1, head_dim), includes_values=attention.v_norm
             )
-        return Attention(
+        build: Callable[..., Attention] = Attention
+        if indexer := attention.indexer:
+            index_proj, index_norm = loaded.matrices["index_proj"], loaded.norms["index_norm"]
+            build = partial(SparseAttention, indexer=indexer, index_proj=index_proj, index_norm=index_norm)
+        return build(
             qkv_proj=loaded.matrices["qkv_proj"],
             qkv_bias=loaded.biases["qkv_proj"],
             qk_norm=qk_norm,
@@ -306,7 +356,9 @@ class WeightLoader:
         vectors = loaded.vectors
         conv_weight = vectors["conv_weight"].view(-1, delta_net.conv_width)
         norm = Norm(vectors["output_norm"], self._spec.norm_eps)
-        params = DeltaNetParams(conv_weight, vectors["a_log"], vectors["dt_bias"], norm)
+        params = DeltaNetParams(
+            conv_weight, vectors["a_log"], vectors["dt_bias"], norm, delta_net.sigmoid_gate
+        )
         return GatedDeltaNet(
             loaded.matrices["in_proj"], loaded.matrices["out_proj"], params, delta_net.swapped_heads
         )

@@ -24,7 +24,7 @@ from loaders.models.quantization_config import (
     with_formats,
     with_side_file,
 )
-from loaders.models.spec import EMBEDDING, LM_HEAD, MTP, LayerSpec, ModelSpec
+from loaders.models.spec import EMBEDDING, LM_HEAD, MTP_PROJECTIONS, LayerSpec, ModelSpec
 from loaders.models.tensor_info import FLOAT_DTYPES, TensorInfo
 from loaders.models.tensors import name_variants
 
@@ -47,7 +47,7 @@ def read_model_spec(folder: Path, with_mtp: bool = False) -> ModelSpec:
         # A plan needs no weights, and a load reports what is wrong with them.
         return with_formats(spec, partial(config.declared_format, spec)) if config else spec
     spec = with_stored_tables(index, _with_stored_head(index, spec, content.get("architectures")))
-    if spec.mtp and not (index.errors or _find_values(index, f"{MTP}fc")):
+    if spec.mtp and not (index.errors or any(_find_values(index, module) for module in MTP_PROJECTIONS)):
         spec = replace(spec, mtp=None)  # transformers drops the head, so most fine-tunes lack it.
     return with_formats(spec, partial(stored_format, index, config)) if config else spec
 

@@ -12,12 +12,12 @@ from msgspec.structs import replace
 
 from loaders.models.module_patterns import Rule, containing, listed, matching, unlisted, wildcards
 from loaders.models.rope import Count
-from loaders.models.spec import LM_HEAD, MTP
+from loaders.models.spec import LM_HEAD, MTP_PROJECTIONS
 from loaders.models.weight_format import DOWNLOAD_ADVICE, EXL3_BLOCK, Layout, WeightFormat, WeightKind
 
 _OLD_KEYS = {"w_bit": "bits", "wbits": "bits", "q_group_size": "group_size", "groupsize": "group_size"}
 _INTEGER_KINDS: Mapping[float, WeightKind] = {4: "int4", 8: "int8"}
-_HEADS = LM_HEAD, f"{MTP}fc"
+_HEADS = LM_HEAD, *MTP_PROJECTIONS
 _MXFP4 = WeightFormat("mxfp4", 32, "nibbles")
 _NVFP4 = WeightFormat("nvfp4", 16, "nibbles")
 _FP8 = WeightFormat("fp8", 0, "unpacked")  # with a scale for the tensor or for each row

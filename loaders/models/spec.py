@@ -22,6 +22,7 @@ from loaders.models.weights import Linear, Part, Vector, Weights, with_prefix
 EMBEDDING = "model.embed_tokens"
 LM_HEAD = "lm_head"
 MTP = "mtp."  # the prefix of the MTP head's names and roles
+MTP_PROJECTIONS = f"{MTP}fc", f"{MTP}fc_hidden", f"{MTP}fc_embedding"  # A head has the first, or the others.
 
 CacheFormat = Literal["FP16", "FP8", "Q8", "Q4"]  # FP16 means the model's dtype, whichever that is
 # `sandwich` also normalizes the outputs of the mixer and the FFN. `parallel` gives both the same input.
@@ -249,11 +250,20 @@ class ModelSpec(msgspec.Struct, frozen=True, dict=True):
 
 
 def _mtp_weights(layer: LayerSpec, hidden_size: int, shard: Shard) -> Weights:
-    fc = Part.whole("fc", hidden_size)._replace(sensitive=True)
+    """With lanes, one matrix projects each lane of the hidden state, and another the embedding."""
+
+    def projection(module: str, columns: int) -> Linear:
+        return Linear.of(columns, Part.whole(module, hidden_size)._replace(sensitive=True))
+
+    width = hidden_size * (layer.lanes.count if layer.lanes else 1)
     own: Weights = {
         "embedding_norm": Vector.norm("pre_fc_norm_embedding", hidden_size),
-        "hidden_norm": Vector.norm("pre_fc_norm_hidden", hidden_size),
-        "fc": Linear.of(2 * hidden_size, fc),
-        "norm": Vector.norm("norm", hidden_size),
+        "hidden_norm": Vector.norm("pre_fc_norm_hidden", width),
     }
+    if layer.lanes:
+        own["fc"] = projection("fc_hidden", hidden_size)
+        own["embedding_fc"] = projection("fc_embedding", hidden_size)
+    else:
+        own["fc"] = projection("fc", 2 * hidden_size)
+    own |= layer.final_norm_weights("", hidden_size)
     return with_prefix(own, MTP, MTP) | with_prefix(layer.weights(hidden_size, shard), MTP, f"{MTP}layers.0.")

@@ -14,6 +14,7 @@ from loaders.models.weight_format import Formats
 from loaders.models.weights import Linear, Vector, Weights, host_tables
 from loaders.planner.attention_memory import AttentionLoad
 from loaders.planner.draft_lm_head import draft_lm_head, draft_lm_head_bytes
+from loaders.planner.indexer_memory import sparse_scratch_bytes
 from loaders.planner.matrix_memory import linear_bytes, matmul_scratch_bytes
 from loaders.planner.mla_memory import mla_prefill_bytes, mla_step_bytes
 from loaders.planner.plan import BLOCK_TOKENS, Dtype, EngineLimits, blocks_for
@@ -173,7 +174,7 @@ class Footprint:
         if spec.is_leader(shard):
             costs.append((CacheCost(self.draft_token_bytes, token_id_bytes=_TOKEN_ID_BYTES), 1))
         if mtp := _mtp_layer(spec, shard):  # Each state slot also keeps the hidden state that it drafts from.
-            hidden_bytes = spec.hidden_size * self.itemsize
+            hidden_bytes = spec.residual_size * self.itemsize
             costs.append((self.layer_costs(shard)[mtp].cache._replace(slot_bytes=hidden_bytes), 1))
         return CacheCost.total(costs)
 
@@ -221,6 +222,10 @@ class Footprint:
         def step_bytes(tokens: int) -> int:
             load = AttentionLoad.of(limits, tokens)
             layer_bytes = self._layer_scratch_bytes(shard.splits, tokens, runs_triton, load)
+            layer_bytes += max(
+                sparse_scratch_bytes(layer.mixer, shard, tokens, limits.max_seq_len, self.itemsize)
+                for layer in self.kinds
+            )
             return layer_bytes + tokens * width * self.itemsize
 
         reference = 0 if runs_triton else self._reference_scratch_bytes(shard, limits)
@@ -232,7 +237,7 @@ class Footprint:
         if _mtp_layer(self.spec, shard):
             # The head has its own inputs, graphs and hidden states. Its layer needs what any other does,
             # beside the model's output and the two normalized halves of its input.
-            hidden_bytes = self.spec.hidden_size * self.itemsize
+            hidden_bytes = self.spec.residual_size * self.itemsize
             transient += 3 * limits.max_step_tokens * hidden_bytes
             persistent = 2 * persistent + (8 * limits.max_decode_tokens + 1) * hidden_bytes
         if stated := draft_lm_head(self.spec, shard, runs_triton):
@@ -331,6 +336,8 @@ def layer_cache_cost(
     else:  # the codes of a key and a value, and their scales
         head_bytes = sum(needs.widths) // (2 if cache_format == "Q4" else 1) + 2 * _FLOAT32_BYTES
     token_bytes = needs.num_kv_heads * head_bytes
+    if indexer := needs.indexer:
+        token_bytes += indexer.token_bytes(itemsize)
     return CacheCost(0, token_bytes) if needs.sliding_window else CacheCost(token_bytes)
 
 

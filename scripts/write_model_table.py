@@ -33,6 +33,7 @@ ROWS: Mapping[str, Row] = {
     "gemma4_unified_text": Row("Gemma 4 12B"),
     "muse_glimmer_text": Row("Muse Glimmer 30B", on_gpu=False),
     "gpt_oss": Row("gpt-oss-20b and 120b"),
+    "nemotron_h": Row("Nemotron 3.5 Lightning, 3 Nano and 3 Super, Nano 2, Nemotron-H", on_gpu=False),
     "laguna": Row("Laguna XS and S", on_gpu=False),
     "glm4_moe": Row("GLM-4.5, 4.5-Air, 4.6 and 4.7", on_gpu=False),
     "glm4_moe_lite": Row("GLM-4.7-Flash", on_gpu=False),

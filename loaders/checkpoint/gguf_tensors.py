@@ -173,7 +173,8 @@ class GgufTensors:
         is_unpacked = weight_format is not None and expected.weight_format is None
         view = StoredTensor(expected.shape, values, weight_format, dequantized=is_unpacked)
 
-        mixer = None if expected.layer is None else self._spec.layers[expected.layer].mixer
+        layer = self._spec.mtp if expected.layer is None else self._spec.layers[expected.layer]
+        mixer = layer.mixer if layer else None
         start, rows = sum(sizes[: members.index(name)]), expected.shape[0]
         if isinstance(mixer, GatedDeltaNet) and holder != name and _module(holder) == "ssm_ba":
             keys, group = mixer.num_key_heads, rows // mixer.num_key_heads

@@ -78,6 +78,7 @@ def small_model(folder, model_type, tiny_folder):
     head_dim = {"phi3": 96, "qwen2": 64, "gpt_oss": 64}.get(model_type, 128)
     head_dim = 256 if model_type.startswith(("gemma", "qwen3_5", "qwen3_next")) else head_dim
     real_sizes = {"global_head_dim": 512, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    real_sizes |= {"mamba_head_dim": 64, "ssm_state_size": 128}
     changes = FAMILIES[model_type] | {"hidden_size": 6 * head_dim, "intermediate_size": 1024}
     changes |= {key: size for key, size in real_sizes.items() if key in changes}
     if "gemma" in model_type:  # or it would repeat its input with certainty, and decoding would show nothing

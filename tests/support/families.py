@@ -48,6 +48,25 @@ _SHARED_EXPERT = {
     "moe_intermediate_size": 48,
     "shared_expert_intermediate_size": 80,
 }
+_NEMOTRON_H = {
+    "layers_block_type": ["mamba", "moe", "mamba", "attention", "mlp", "moe"],
+    "head_dim": 32,
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 24,
+    "n_groups": 3,
+    "ssm_state_size": 16,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "n_group": 3,
+    "topk_group": 2,
+    "routed_scaling_factor": 2.5,
+    "moe_intermediate_size": 48,
+    "moe_shared_expert_intermediate_size": 80,
+    "moe_latent_size": 64,
+    # transformers takes time_step_min for a floor at run time, unlike NVIDIA's code. Both seed dt_bias.
+    "time_step_min": 1e-9,
+    "time_step_floor": 0.1,
+}
 _GEMMA_4 = {
     "num_hidden_layers": 4,
     "layer_types": ["sliding_attention", "full_attention"] * 2,
@@ -135,6 +154,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
     | {"rope_parameters": _YARN | {"mscale": 0.7, "mscale_all_dim": 1.0}},
     "glm4_moe_lite": _MLA | {"v_head_dim": 40},
     "mistral4": _MLA | {"rope_parameters": _YARN | {"llama_4_scaling_beta": 0.3, "mscale_all_dim": 1.0}},
+    "nemotron_h": _NEMOTRON_H,
     "gemma4_unified_text": _GEMMA_4,
     "gemma4_text": _GEMMA_4
     | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 48}

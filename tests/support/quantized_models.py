@@ -19,6 +19,7 @@ FAMILIES = {
     "gpt_oss": families.FAMILIES["gpt_oss"] | {"num_local_experts": 5},
     "qwen3_5_moe_text": families.FAMILIES["qwen3_5_moe_text"] | _HYBRID,
     "qwen3_next": families.FAMILIES["qwen3_next"] | _HYBRID,
+    "nemotron_h": families.FAMILIES["nemotron_h"] | {"layers_block_type": ["mamba", "attention", "moe"]},
 }
 CASES = [
     *(("llama", name) for name in FORMATS),
@@ -29,6 +30,8 @@ CASES = [
     ("qwen3_next", "fp8-blocks"),
     ("gpt_oss", "mxfp4"),
     ("qwen3_5_moe_text", "modelopt-mixed"),
+    ("nemotron_h", "modelopt-mixed"),
+    ("nemotron_h", "exl3"),
     ("gpt_oss", "exl3"),
     ("qwen3_5_moe_text", "exl3"),
 ]

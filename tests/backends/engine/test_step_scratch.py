@@ -24,6 +24,8 @@ CASES = {
     "MTP": ("qwen3_5_text", {"hidden_size": WIDE}),
     "shared expert": ("qwen3_5_moe_text", {"shared_expert_intermediate_size": WIDE}),
     "experts and a shared one": ("qwen3_5_moe_text", {"hidden_size": WIDE}),
+    "Mamba2": ("nemotron_h", {"mamba_head_dim": 128}),
+    "latent experts": ("nemotron_h", {"hidden_size": WIDE, "moe_latent_size": WIDE}),
     "parallel experts": ("gemma4_text", {"hidden_size": WIDE, **NO_PER_LAYER}),
     "MLP beside experts": ("gemma4_text", {"intermediate_size": WIDE, **NO_PER_LAYER}),
     "per-layer embeddings": ("gemma4_text", {"hidden_size_per_layer_input": WIDE, **NO_EXPERTS}),

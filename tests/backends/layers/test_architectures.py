@@ -34,6 +34,7 @@ def test_every_family_is_tested():
         *((name, {}) for name in ("llama", "qwen2", "cohere", "gemma3_text", "phi3")),
         ("llama", {"head_dim": 20, "tie_word_embeddings": True}),
         ("qwen3_moe", FAMILIES["qwen3_moe"] | {"norm_topk_prob": True, "decoder_sparse_step": 2}),
+        ("nemotron_h", FAMILIES["nemotron_h"] | {"moe_latent_size": None, "use_conv_bias": False}),
         # Gemma 4 does not read these keys of Gemma 3.
         (
             "gemma4_unified_text",
@@ -105,7 +106,7 @@ def test_a_shard_takes_the_bytes_that_were_planned(tmp_path, model_type):
         )
         assert read_bytes == weights_bytes(model.spec, shard, "float32")
 
-        parts = [part for layer in model.allocate_cache(limits, 20).layers for part in layer]
+        parts = [part for layer in model.allocate_cache(limits, 20).layers for part in layer or ()]
         if model.weights.mtp:
             cache = MtpModel(model).allocate_cache(limits, 20)
             parts += [*cache.layers[0], cache.hidden[: limits.state_slots]]  # The other rows are overhead.

@@ -255,7 +255,11 @@ def test_modelopts_own_file_is_read_where_config_json_says_nothing(source, tmp_p
 
 @pytest.mark.parametrize(
     ("model_type", "name", "kinds"),
-    [("gpt_oss", "mxfp4", {"mxfp4"}), ("qwen3_5_moe_text", "modelopt-mixed", {"fp8", "nvfp4"})],
+    [
+        ("gpt_oss", "mxfp4", {"mxfp4"}),
+        ("qwen3_5_moe_text", "modelopt-mixed", {"fp8", "nvfp4"}),
+        ("nemotron_h", "modelopt-mixed", {"fp8", "nvfp4"}),
+    ],
 )
 def test_published_mixes_are_planned_alike_before_and_after_the_download(tmp_path, model_type, name, kinds):
     packed, floats = quantized_folders(tmp_path, None, model_type, name)

@@ -44,7 +44,7 @@ def proposals(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"])
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "nemotron_h"])
 def test_draft_logits_equal_the_definition_and_answers_do_not_change(tmp_path, proposals, model_type):
     folder = save_model(tmp_path, model_type, **FAMILIES[model_type], vocab_size=VOCAB_SIZE)
     oracle, generator = MtpOracle(folder), random.Random(0)

@@ -38,6 +38,14 @@ _CHANGES = {
     "qwen2": {"use_sliding_window": False},
     "qwen3_moe": {"norm_topk_prob": True},
     "qwen3_next": {"mlp_only_layers": []},
+    "nemotron_h": {
+        "layers_block_type": ["mamba", "moe", "attention", "moe"],
+        "mamba_head_dim": 32,
+        "norm_eps": 1e-5,  # The published configs have it, and llama.cpp reads it.
+        "moe_intermediate_size": 64,
+        "moe_shared_expert_intermediate_size": 96,
+        "num_nextn_predict_layers": 1,
+    },
     "gemma4_text": {"moe_intermediate_size": 64, "hidden_size_per_layer_input": 32},  # whole blocks
     "gemma2": {"query_pre_attn_scalar": 32},
     "gemma3_text": {"query_pre_attn_scalar": 32, "sliding_window_pattern": 6, "num_hidden_layers": 7},
@@ -69,6 +77,7 @@ CASES = {name: (name, {}, []) for name in FAMILIES} | {
         {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 96, "linear_value_head_dim": 32},
         ["--fuse-gate-up-exps"],
     ),
+    "dense-nemotron": ("nemotron_h", {"layers_block_type": ["mamba", "mlp", "attention", "mlp"]}, []),
     "wide": ("qwen3_5_text", _WIDE_DELTA_NET, []),
 }
 
@@ -103,10 +112,14 @@ def converted(tmp_path_factory, tiny_folder):
         if model_type.startswith("qwen"):  # transformers adds Qwen's end token to the tokenizer.
             changes["vocab_size"] = 1056
         _save_tokenizer(folder := save_model(root / name, model_type, **changes), model_type, tiny_folder)
-        if name == "qwen3_5_text":
+        if name in ("qwen3_5_text", "nemotron_h"):
             MtpOracle(folder)
         elif "linear_key_head_dim" in changes:
             flags = [*flags, "--no-mtp"]
+        elif name == "dense-nemotron":  # The converter expects the published keys, and none for experts.
+            config = json.loads((folder / "config.json").read_text()) | {"hybrid_override_pattern": "M-*-"}
+            del config["layers_block_type"], config["num_experts_per_tok"]
+            (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 4}))
         elif model_type == "gemma4_unified_text":  # The converter knows only the multimodal class.
             config = json.loads((folder / "config.json").read_text())
             config["architectures"] = ["Gemma4UnifiedForConditionalGeneration"]
@@ -166,6 +179,16 @@ def test_the_mtp_head_has_the_weights_of_the_folder(converted):
     assert open_source(converted / "wide.gguf").read_spec(with_mtp=True).mtp is None
 
 
+def test_nemotrons_file_has_the_tensors_of_its_folder_in_their_order(converted):
+    """Logprobs would not show it: without RoPE, the order of a head's channels matters only to adapters."""
+    found = []
+    for source in map(open_source, (converted / "nemotron_h.gguf", converted / "nemotron_h")):
+        reader = CheckpointReader(source.find_checkpoint(source.read_spec(True)), torch.device("cpu"))
+        found.append({name: reader.read(name) for name in reader.checkpoint})
+    assert "mtp.fc.weight" in found[0]
+    torch.testing.assert_close(*found)
+
+
 def quantize(path, quantization):
     """Returns a packed file, and one with the same values as floats, as llama.cpp unpacks them."""
     packed = llama_cpp.quantize(path, path.with_suffix(".packed.gguf"), quantization)
@@ -173,11 +196,12 @@ def quantize(path, quantization):
 
 
 @pytest.mark.parametrize(
-    ("name", "quantization"), [("joined-experts", "Q4_0"), ("gemma4_text", "Q8_0"), ("mixtral", "MXFP4_MOE")]
+    ("name", "quantization"),
+    [("joined-experts", "Q4_0"), ("gemma4_text", "Q8_0"), ("nemotron_h", "Q4_K_M"), ("mixtral", "MXFP4_MOE")],
 )
 def test_stacked_experts_stay_packed(converted, name, quantization):
     packed, floats = (load(path)[0] for path in quantize(converted / f"{name}.gguf", quantization))
-    assert any("experts" in module for module, _ in packed.spec.layers[0].formats)
+    assert any("experts" in module for layer in packed.spec.layers for module, _ in layer.formats)
     assert scored(packed, PROMPT, 1)[1] == pytest.approx(scored(floats, PROMPT, 1)[1], abs=2e-3)
 
 

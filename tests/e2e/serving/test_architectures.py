@@ -45,12 +45,17 @@ def test_on_a_tensor_split(daemon, tiny_folder, model_type):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "key"),
-    [("gpt_oss", "num_local_experts"), ("qwen3_5_moe_text", "num_experts"), ("gemma4_text", "num_experts")],
+    [
+        ("gpt_oss", "num_local_experts"),
+        ("qwen3_5_moe_text", "num_experts"),
+        ("gemma4_text", "num_experts"),
+        ("nemotron_h", "n_routed_experts"),
+    ],
 )
 def test_with_experts_split_by_index(daemon, tiny_folder, model_type, key):
     settings = {"gpus": [0, 1], "gpu_strategy": "tensor"}
-    first, second = assert_equals_transformers(daemon, tiny_folder, model_type, {key: 17}, **settings)
-    assert 0 < first["experts"][1] == second["experts"][0] < 17
+    first, second = assert_equals_transformers(daemon, tiny_folder, model_type, {key: 21}, **settings)
+    assert 0 < first["experts"][1] == second["experts"][0] < 21
 
 
 @pytest.mark.slow
@@ -69,6 +74,7 @@ def test_with_repeated_kv_heads_and_in_stages(daemon, tiny_folder, model_type, s
         "qwen3_5_text",
         "qwen3_5_moe_text",
         "qwen3_next",
+        "nemotron_h",
         "gemma4_unified_text",
         "gemma4_text",
     ],

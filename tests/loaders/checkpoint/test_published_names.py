@@ -5,12 +5,14 @@ The names are written out here, so that they do not follow from gpuloom's statem
 - gpt-oss: a copy of gpt-oss-20b's model.safetensors.index.json.
 - Dense Qwen3.5: a copy of the index of a Qwen3.6-27B fine-tune, for the DeltaNet layers, and vLLM 0.26's
   qwen3_5.py for the rest.
-- All others: vLLM 0.26's loaders (qwen3_next.py, qwen3_5_mtp.py, gemma4.py, gemma4_mm.py and mistral3.py).
+- All others: vLLM 0.26's loaders (qwen3_next.py, qwen3_5_mtp.py, gemma4.py, gemma4_mm.py, mistral3.py,
+  nemotron_h.py and nemotron_h_mtp.py).
 
 The shapes are those of transformers' modules.
 """
 
 import json
+import re
 
 import pytest
 import torch
@@ -21,6 +23,7 @@ from loaders.checkpoint import find_checkpoint
 from loaders.checkpoint.config_file import read_model_spec
 from loaders.errors import ModelFolderError
 from tests.support.families import FAMILIES, SIZES, randomize
+from tests.support.mtp import MtpOracle
 from tests.support.packers import FORMATS, copy_with, quantize_folder, read_tensors
 
 
@@ -144,6 +147,28 @@ def test_a_model_that_transformers_saved_with_its_image_encoder(tmp_path, family
         found["model.layers.1.self_attn.o_proj.weight"], decoder.layers[1].self_attn.o_proj.weight
     )
     assert torch.equal(found.get("lm_head.weight", found["model.embed_tokens.weight"]), model.lm_head.weight)
+
+
+def test_nemotron_h_calls_every_sublayer_mixer(tmp_path):
+    source, tensors = save_text_model(tmp_path, "nemotron_h")
+    as_in_memory = copy_with(source, tmp_path / "stacked", tensors)
+    torch.testing.assert_close(contents(as_in_memory), contents(source), rtol=0, atol=0)
+
+    MtpOracle(source)
+    checkpoint = find_checkpoint(source, read_model_spec(source, with_mtp=True))
+    attention = weights("mixer.", "q_proj k_proj v_proj o_proj") | {"norm.weight"}
+    moe = weights("mixer.", "gate fc1_latent_proj fc2_latent_proj") | {"mixer.gate.e_score_correction_bias"}
+    moe |= weights("mixer.experts.N.", "up_proj down_proj") | weights(
+        "mixer.shared_experts.", "up_proj down_proj"
+    )
+    others = weights("mixer.", "in_proj conv1d norm out_proj up_proj down_proj")
+    others |= {"mixer.conv1d.bias", "mixer.A_log", "mixer.D", "mixer.dt_bias"}
+    expected = weights("", "backbone.embeddings backbone.norm_f lm_head")
+    expected |= {f"backbone.layers.N.{name}" for name in attention | moe | others}
+    expected |= {f"mtp.layers.0.{name}" for name in attention | weights("", "enorm hnorm eh_proj")}
+    expected |= {f"mtp.layers.1.{name}" for name in moe | weights("", "norm final_layernorm")}
+    stored = (tensor.values.name for tensor in checkpoint.values())
+    assert {re.sub(r"(backbone\.layers|experts)\.\d+", r"\1.N", name) for name in stored} == expected
 
 
 def test_gemma_4_may_keep_keys_and_values_only_in_layers_that_share_a_cache(tmp_path):

@@ -184,7 +184,7 @@ def _template_inputs(
         elif tools or template is model.text.tool_template:
             tool_variables["tools"] = tools
     messages = arrange_roles(messages, model.text.role_rules[template])
-    if writes_calls and tool_format == glm4.GLM4_0414:
+    if writes_calls and model.text.tool_sample.uses_metadata:
         messages = [turn for message in messages for turn in glm4.as_turns(message)]
     return template, place_reasoning(messages, model.text.output_format, template), tool_variables
 

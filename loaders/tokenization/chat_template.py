@@ -203,6 +203,7 @@ class ToolSample(NamedTuple):
 
     instructions: str = ""  # The prompt of a question with one tool.
     call: str = ""  # The assistant's turn that calls it.
+    uses_metadata: bool = False  # As in GLM-4's, a turn's `metadata` names the tool, instead of `tool_calls`.
 
 
 def render_tool_sample(template: ChatTemplate, variables: Mapping[str, Any]) -> ToolSample:
@@ -220,19 +221,16 @@ def render_tool_sample(template: ChatTemplate, variables: Mapping[str, Any]) -> 
         except ChatTemplateError:
             return ""
 
-    asked = render()
-    answers = (
-        {"role": "assistant", "content": "", "tool_calls": [call]},
-        {
-            "role": "assistant",
-            "content": json.dumps(SAMPLE_ARGUMENTS),
-            "metadata": SAMPLE_NAME,
-        },  # GLM-4's way
-    )
-    turns = (_last_turn(asked, render(answer)) for answer in answers if asked)
-    return ToolSample(
-        asked if SAMPLE_NAME in asked else "", next((turn for turn in turns if SAMPLE_NAME in turn), "")
-    )
+    if not (asked := render()):
+        return ToolSample()
+    instructions = asked if SAMPLE_NAME in asked else ""
+    for answer in (
+        {"content": "", "tool_calls": [call]},
+        {"content": json.dumps(SAMPLE_ARGUMENTS), "metadata": SAMPLE_NAME},
+    ):
+        if SAMPLE_NAME in (turn := _last_turn(asked, render({"role": "assistant", **answer}))):
+            return ToolSample(instructions, turn, uses_metadata="metadata" in answer)
+    return ToolSample(instructions)
 
 
 def _last_turn(asked: str, answered: str) -> str:

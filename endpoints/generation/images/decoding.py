@@ -81,6 +81,8 @@ def _reading(param: str) -> Iterator[None]:
         raise
     except UnidentifiedImageError:
         raise invalid_image(param, "is not a PNG, JPEG, WebP, GIF or BMP image") from None
+    except MemoryError:
+        raise invalid_image(param, "is too large for the server's free memory") from None
     except Exception as error:  # Pillow reports damage with many types, from OSError to SyntaxError.
         raise invalid_image(param, f"is a damaged or incomplete image: {error}") from None
 

@@ -62,13 +62,14 @@ class DetectedFormat(NamedTuple):
 def detect_tool_format(text: ModelText, wanted: str | None) -> DetectedFormat:
     """Unless `wanted` names one, picks the format that can parse a call as the template renders it."""
     known = {"harmony": harmony.HARMONY, **TOOL_FORMATS} if text.output_format == "harmony" else TOOL_FORMATS
-    instructions, call = text.tool_sample
+    instructions, call, uses_metadata = text.tool_sample
     if wanted is not None and wanted not in known:
         return DetectedFormat(HERMES)
     if wanted and instructions and call:
         return DetectedFormat(known[wanted], lists_tools=True, writes_calls=True)
     for tool_format in [known[wanted]] if wanted else known.values():
-        if _reads_sample(tool_format, call):
+        # With no markers to go by, GLM-4's parser reads the calls of some other templates too.
+        if _reads_sample(tool_format, call) and uses_metadata == (tool_format == GLM4_0414):
             return DetectedFormat(tool_format, lists_tools=bool(instructions), writes_calls=True)
     tool_format = known[wanted] if wanted else HERMES
     return DetectedFormat(tool_format, lists_tools=not call and tool_format.openers[0] in instructions)

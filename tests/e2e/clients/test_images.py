@@ -1,6 +1,9 @@
 """Images from OpenAI's and Anthropic's clients, the status page and `gpuloom chat`, to a real daemon."""
 
 import base64
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import anthropic
 import openai
@@ -31,13 +34,19 @@ PASTE = """(box, url) => {
 def daemon(tmp_path_factory):
     folder = tmp_path_factory.mktemp("images")
     model = {"model_name": save_vision_model(folder / "model", "qwen3_vl"), "max_seq_len": 1024}
-    config = {"models": [model | {"id": "eyes", "vision": True, "max_image_tokens": 256}, model | {"id": "blind"}]}
+    config = {
+        "models": [model | {"id": "eyes", "vision": True, "max_image_tokens": 256}, model | {"id": "blind"}]
+    }
+    config["network"] = {"fetch_image_urls": True, "allowed_image_networks": ["127.0.0.1"]}
     with running_daemon(folder, config) as daemon:
         yield daemon
 
 
 def part(content):
-    return {"type": "image_url", "image_url": {"url": data_url(content)}}
+    return {
+        "type": "image_url",
+        "image_url": {"url": content if isinstance(content, str) else data_url(content)},
+    }
 
 
 def ask(daemon, content, model="eyes"):
@@ -67,9 +76,23 @@ def test_every_protocol_gives_the_same_answer_and_count(daemon):
     assert client.messages.count_tokens(model="eyes", messages=messages).input_tokens == expected[1]
 
     def encoded(*parts):
-        return daemon.request("/v1/token/encode", {"model": "eyes", "text": [{"role": "user", "content": parts}]})
+        return daemon.request(
+            "/v1/token/encode", {"model": "eyes", "text": [{"role": "user", "content": parts}]}
+        )
 
     assert encoded(part(FIRST), QUESTION)["length"] - encoded(QUESTION)["length"] >= 10 * 6
+
+
+def test_a_url_reads_like_its_file(daemon, tmp_path):
+    """The URL has the address of this test's own server, so no name is resolved."""
+    (tmp_path / "a.png").write_bytes(FIRST)
+    with ThreadingHTTPServer(
+        ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    ) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        fetched = ask(daemon, f"http://127.0.0.1:{server.server_port}/a.png")
+        server.shutdown()
+    assert fetched.choices[0].message == ask(daemon, FIRST).choices[0].message
 
 
 def test_the_models_say_whether_they_read_images(daemon):
@@ -87,7 +110,10 @@ def test_bad_files_get_a_400_under_a_cap_on_memory(daemon):
     process.rlimit(psutil.RLIMIT_DATA, (process.memory_info().data + 2**27, uncapped[1]))
     try:
         for content, cause in [
-            *((declaring(60_000, 60_000, kind), "max_image_megapixels") for kind in ("PNG", "JPEG", "GIF", "BMP")),
+            *(
+                (declaring(60_000, 60_000, kind), "max_image_megapixels")
+                for kind in ("PNG", "JPEG", "GIF", "BMP")
+            ),
             (declaring(12_000, 12_000), "12000 x 12000 pixels"),
             (declaring(11_000, 11_000), "too large for the server's free memory"),
             (FIRST[: len(FIRST) // 2], "damaged or incomplete"),
@@ -95,7 +121,10 @@ def test_bad_files_get_a_400_under_a_cap_on_memory(daemon):
         ]:
             with pytest.raises(openai.BadRequestError) as raised:
                 ask(daemon, content)
-            assert (raised.value.param, cause in raised.value.body["message"]) == ("messages[0].content[0]", True)
+            assert (raised.value.param, cause in raised.value.body["message"]) == (
+                "messages[0].content[0]",
+                True,
+            )
         assert ask(daemon, saved(draw(3, 160, 96))).usage.completion_tokens
     finally:
         process.rlimit(psutil.RLIMIT_DATA, uncapped)
@@ -105,7 +134,9 @@ def test_bad_files_get_a_400_under_a_cap_on_memory(daemon):
 def test_the_command_sends_its_images_with_the_first_message(daemon):
     folder = daemon.log_file.parent
     (folder / "a.png").write_bytes(FIRST)
-    done = call_command(folder, "chat", "--model", "eyes", "--max-tokens", 2, "--image", "a.png", typed="Hi\nAnd?")
+    done = call_command(
+        folder, "chat", "--model", "eyes", "--max-tokens", 2, "--image", "a.png", typed="Hi\nAnd?"
+    )
     assert done.returncode == 0
     for name, cause in (("a.png", "`vision: true`"), ("b.png", "b.png cannot be read")):
         assert cause in call_command(folder, "chat", "--model", "blind", "--image", name, typed="Hi").stderr
@@ -125,7 +156,9 @@ def test_the_page_attaches_and_pastes_images(daemon):
         page.get_by_label("Chat model").select_option("eyes")
         with page.expect_file_chooser() as chooser:
             button(page, "Attach image").click()
-        chooser.value.set_files([{"name": f"{name}.png", "mimeType": "image/png", "buffer": FIRST} for name in "ab"])
+        chooser.value.set_files(
+            [{"name": f"{name}.png", "mimeType": "image/png", "buffer": FIRST} for name in "ab"]
+        )
         button(page, "Remove b.png").click()
         page.get_by_label("Message", exact=True).evaluate(PASTE, data_url(SECOND))
         expect(page.locator("#chat-images img")).to_have_count(2)

@@ -173,10 +173,10 @@ class ImageLoader:
 
 
 def _no_vision_error(model: ServedModel, path: str) -> ApiError:
-    remedy = (
-        "The log says why it was loaded without" if model.settings.vision else "If it has an encoder, set"
-    )
-    message = f"{path} is an image, but {model.id} reads only text. {remedy} `vision: true` in its config."
+    remedy = "If it has an image encoder, set `vision: true` in its config."
+    if model.settings.vision:
+        remedy = "The server's log says why its `vision: true` could not be applied."
+    message = f"{path} is an image, but {model.id} reads only text. {remedy}"
     return ApiError(message, param=path, code="unsupported_feature")
 
 

@@ -42,7 +42,7 @@ def prepare(tool_folder, tokenizer):
             chosen,
             tool_folder.parent / "templates",
             known,
-            FAMILIES[family].family if isinstance(family, str) else family,
+            FAMILIES[family].family,
         )
         sizes = {"vocab_size": len(text.tokenizer.pieces), "max_seq_len": 8192}
         plan = SimpleNamespace(spec=SimpleNamespace(loras=()))

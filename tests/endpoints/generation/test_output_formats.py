@@ -11,11 +11,11 @@ from endpoints.generation.parsers.gemma4 import GEMMA4
 from endpoints.generation.parsers.harmony import CHANNELS, HARMONY
 from endpoints.generation.parsers.registry import TOOL_FORMATS
 from endpoints.http.errors import ApiError
-from loaders.models.spec import Family
 from tests.support.tool_models import TEMPLATES
 
 ANALYSIS, PREAMBLE, ANSWER = CHANNELS.reasoning_header, CHANNELS.preamble_header, CHANNELS.answer_header
 NEXT = "<|end|><|start|>assistant"
+GLIMMER = "muse_glimmer_text"
 # Each family's template, its text before and after the reasoning, and its header for an answer.
 FAMILIES = {
     "gpt_oss": ("harmony", ANALYSIS, NEXT, ANSWER),
@@ -23,15 +23,16 @@ FAMILIES = {
     "qwen3_5_text": ("qwen3_coder", "<think>\n", "</think>\n\n", ""),
     "qwen3_next": ("hermes", "<think>\n", "</think>\n\n", ""),
     "ministral3": ("mistral", "[THINK]", "[/THINK]", ""),
-    "muse_glimmer": (
+    GLIMMER: (
         "muse_glimmer",
         " to=self<|message|>",
         "<|eom|><|start|>assistant",
         " to=user<|message|>",
     ),
+    "glm4_moe": ("glm4_5", "<think>", "</think>", ""),
+    "minimax_m2": ("minimax_m2", "<think>\n", "</think>\n\n", ""),
     "cohere2": ("cohere2", "<|START_THINKING|>", "<|END_THINKING|>", "<|START_RESPONSE|>"),
 }
-PENDING = {"muse_glimmer": Family(output_format="muse_glimmer"), "cohere2": Family(output_format="cohere")}
 COUNT = {"properties": {"n": {"type": "integer", "minimum": 1, "maximum": 9}}, "required": ["n"]}
 TOOLS = [{"function": {"name": name, "parameters": COUNT}} for name in ("f", "fg")]
 HI = {"role": "user", "content": "Hi"}
@@ -40,7 +41,7 @@ HI = {"role": "user", "content": "Hi"}
 @pytest.fixture
 def chat(prepare):
     def chat(family, settings=None, **fields):
-        return prepare(FAMILIES[family][0], settings, family=PENDING.get(family, family), **fields)
+        return prepare(FAMILIES[family][0], settings, family=family, **fields)
 
     return chat
 
@@ -54,7 +55,7 @@ def said(family, text):
 
 
 def written(family, name="f", **arguments):
-    header = f" to={name}<|message|>" if family == "muse_glimmer" else ""
+    header = f" to={name}<|message|>" if family == GLIMMER else ""
     return header + TOOL_FORMATS.get(FAMILIES[family][0], HARMONY).write(name, arguments)
 
 
@@ -204,7 +205,7 @@ def test_a_grammar_follows_a_prefilled_harmony_reply(chat, answer, admits):
 
 
 def test_glimmer_sends_each_call_as_a_message_to_its_tool(chat, admits, answer):
-    family, between = "muse_glimmer", FAMILIES["muse_glimmer"][2]
+    family, between = GLIMMER, FAMILIES[GLIMMER][2]
     calls = written(family, n=1) + between + written(family, "fg", n=2)
     text = thought(family) + said(family, "Wait.") + between + calls
     assert parts(answer(chat(family, tools=TOOLS), text)) == (
@@ -230,8 +231,8 @@ def test_glimmer_sends_each_call_as_a_message_to_its_tool(chat, admits, answer):
 def test_a_prefilled_glimmer_reply_goes_on_in_its_message(prepare, tool_folder, answer, admits):
     source = TEMPLATES["muse_glimmer"].replace("assistant:", "<|start|>assistant")
     (tool_folder.parent / "templates" / "headers.jinja").write_text(source)
-    _, reasoning, between, header = FAMILIES["muse_glimmer"]
-    call = between + written("muse_glimmer", n=1)
+    _, reasoning, between, header = FAMILIES[GLIMMER]
+    call = between + written(GLIMMER, n=1)
     for fields, shown, text, expected in (
         ({"regex_pattern": "42"}, header, "42", (None, "42", [])),
         ({"regex_pattern": "42"}, reasoning, f"m{between}{header}42", ("m", "42", [])),
@@ -335,7 +336,7 @@ def test_harmonys_template_gets_all_of_a_conversation(chat):
     [
         ("gemma4_text", "", "Hm.\n\nWait.|"),
         ("qwen3_5_text", "", "Hm.|Wait."),
-        ("muse_glimmer", "", "Hm.\n\nWait.|"),
+        (GLIMMER, "", "Hm.\n\nWait.|"),
         ("cohere2", "", "Hm.\n\nWait.Hm.\n\nWait.|"),
         ("ministral3", "{# [THINK] #}", "|[THINK]Hm.[/THINK]Wait."),
         ("ministral3", "", "Hm.|Wait."),
@@ -347,7 +348,7 @@ def test_earlier_reasoning_goes_where_the_template_reads_it(prepare, tool_folder
     templates = tool_folder.parent / "templates"
     (templates / "fields.jinja").write_text(f"{calls}^{{% if messages[2] %}}{source}{{% endif %}}")
     settings = {"tool_format": FAMILIES[family][0]}
-    text = prepare("fields", settings, family=PENDING.get(family, family), messages=exchange("f")).prompt.text
+    text = prepare("fields", settings, family=family, messages=exchange("f")).prompt.text
     assert text.partition("^")[2] == shown
 
 

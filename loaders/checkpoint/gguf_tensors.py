@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from loaders.checkpoint.gguf_file import ROPE_TENSORS, GgufModel
 from loaders.checkpoint.gguf_header import block_size
 from loaders.errors import ModelFolderError
-from loaders.models.mixers import Attention, GatedDeltaNet, Mixer
+from loaders.models.mixers import MLA, Attention, GatedDeltaNet, Mixer
 from loaders.models.quantization_config import StoredMatrix, with_formats
 from loaders.models.spec import EMBEDDING, LM_HEAD, LayerSpec, ModelSpec
 from loaders.models.tensor_info import Checkpoint, IndexView, StoredTensor, TensorInfo
@@ -43,6 +43,9 @@ _LAYER_MODULES = {
     "post_feedforward_layernorm_2": "post_ffw_norm_2",
     **{f"self_attn.{name}_proj": f"attn_{name}" for name in ("q", "k", "v", "qkv")},
     **{f"self_attn.{name}_norm": f"attn_{name}_norm" for name in "qk"},
+    **{f"self_attn.{name}_proj": f"attn_{name}" for name in ("q_a", "q_b", "kv_b")},
+    **{f"self_attn.{name}_a_layernorm": f"attn_{name}_a_norm" for name in ("q", "kv")},
+    "self_attn.kv_a_proj_with_mqa": "attn_kv_a_mqa",
     "self_attn.o_proj": "attn_output",
     **dict.fromkeys(("self_attn.gate_proj", "self_attn.g_proj"), "attn_gate"),
     "linear_attn.in_proj_qkv": "attn_qkv",
@@ -121,7 +124,7 @@ class GgufTensors:
         names = {name: self._translate(name) for name in needed}
         by_translated = {names[name]: expected for name, expected in needed.items()}
         views = {name: self._view(name, by_translated) for name in by_translated}
-        used = {view.values.name for view in views.values()}
+        used = {own.values.name for view in views.values() for own in (view, view.transposed_keys) if own}
         for name in self._model.tensors:
             if name not in used and not self._is_harmless(name):
                 raise ModelFolderError(
@@ -162,6 +165,8 @@ class GgufTensors:
 
     def _view(self, name: str, needed: Mapping[str, TensorSpec]) -> StoredTensor:
         """Takes translated names. The values of experts are left stacked."""
+        if _module(name) == "attn_kv_b" and name.replace("kv_b", "k_b") in self._model.tensors:
+            return self._split_heads(name, needed[name].shape)
         expected, holder, members = needed[name], self._holder(name), [name]
         if holder != name:
             members = [name.replace(_module(name), member) for member in _JOINED[_module(holder)]]
@@ -181,6 +186,22 @@ class GgufTensors:
             return replace(view, row_order=(IndexView(start // keys, (keys, group), (2 * group, 1)),))
         values = values.sliced(len(experts), start, start + rows)
         return self._in_models_order(replace(view, values=values), _module(name), mixer)
+
+    def _split_heads(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+        """Newer files hold MLA's kv_b_proj as two stacks of heads, and each head's keys are transposed."""
+        mla = self._spec.attention
+        assert isinstance(mla, MLA)
+
+        def stack(module: str, rows: int, columns: int) -> StoredTensor:
+            stored_shape = mla.num_heads, rows, columns
+            info, weight_format = self._stored(name.replace("kv_b", module), stored_shape, is_matrix=True)
+            info = replace(info, shape=(mla.num_heads * rows, info.shape[2]), strides=info.strides[1:])
+            return StoredTensor(
+                (info.shape[0], columns), info, weight_format, dequantized=bool(weight_format)
+            )
+
+        keys = stack("k_b", mla.kv_lora_rank, mla.nope_dim)
+        return replace(stack("v_b", mla.value_dim, mla.kv_lora_rank), shape=shape, transposed_keys=keys)
 
     def _in_models_order(self, view: StoredTensor, module: str, mixer: Mixer | None) -> StoredTensor:
         if isinstance(mixer, Attention) and self._architecture in _PERMUTED_ROPE:

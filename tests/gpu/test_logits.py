@@ -79,6 +79,9 @@ def small_model(folder, model_type, tiny_folder):
     head_dim = 256 if model_type.startswith(("gemma", "qwen3_5", "qwen3_next")) else head_dim
     real_sizes = {"global_head_dim": 512, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
     real_sizes |= {"mamba_head_dim": 64, "ssm_state_size": 128}
+    real_sizes |= {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
+    if model_type == "glm4_moe_lite":
+        real_sizes |= {"qk_nope_head_dim": 192, "v_head_dim": 256}
     changes = FAMILIES[model_type] | {"hidden_size": 6 * head_dim, "intermediate_size": 1024}
     changes |= {key: size for key, size in real_sizes.items() if key in changes}
     if "gemma" in model_type:  # or it would repeat its input with certainty, and decoding would show nothing

@@ -18,6 +18,7 @@ FAMILIES = {
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96},
     "gpt_oss": families.FAMILIES["gpt_oss"] | {"num_local_experts": 5},
     "qwen3_5_moe_text": families.FAMILIES["qwen3_5_moe_text"] | _HYBRID,
+    "deepseek_v3": families.FAMILIES["deepseek_v3"] | {"head_dim": 8, "n_routed_experts": 8},
     "qwen3_next": families.FAMILIES["qwen3_next"] | _HYBRID,
     "nemotron_h": families.FAMILIES["nemotron_h"] | {"layers_block_type": ["mamba", "attention", "moe"]},
 }
@@ -28,6 +29,7 @@ CASES = [
     ("mixtral", "gptq-act-order"),
     ("qwen3_moe", "ct-w4"),
     ("qwen3_next", "fp8-blocks"),
+    *(("deepseek_v3", name) for name in ("fp8-blocks", "awq", "gptq-act-order", "exl3")),
     ("gpt_oss", "mxfp4"),
     ("qwen3_5_moe_text", "modelopt-mixed"),
     ("nemotron_h", "modelopt-mixed"),

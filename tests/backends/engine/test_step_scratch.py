@@ -22,6 +22,7 @@ NO_EXPERTS, NO_PER_LAYER = {"enable_moe_block": False}, {"hidden_size_per_layer_
 # In each case, what it is named for takes most of the memory.
 CASES = {
     "MTP": ("qwen3_5_text", {"hidden_size": WIDE}),
+    "MLA": ("glm4_moe_lite", {"qk_nope_head_dim": 184, "v_head_dim": 256}),
     "shared expert": ("qwen3_5_moe_text", {"shared_expert_intermediate_size": WIDE}),
     "experts and a shared one": ("qwen3_5_moe_text", {"hidden_size": WIDE}),
     "Mamba2": ("nemotron_h", {"mamba_head_dim": 128}),

@@ -90,6 +90,15 @@ class TestModels:
         MtpOracle(folder := save_model(tmp_path, "nemotron_h", **FAMILIES["nemotron_h"] | SMALL | changes))
         compare(load(folder, with_mtp=True)[0], draft="mtp")
 
+    def test_mla_with_mtp_and_a_quantized_cache(self, tmp_path, compare):
+        changes = {"num_key_value_heads": 2, "num_hidden_layers": 1, "mlp_layer_types": ["sparse"]}
+        changes |= {"n_routed_experts": 2, "num_experts_per_tok": 1, "n_group": 1, "topk_group": 1}
+        changes |= {"hidden_size": 32, "moe_intermediate_size": 16}
+        MtpOracle(
+            folder := save_model(tmp_path, "glm4_moe_lite", **FAMILIES["glm4_moe_lite"] | SMALL | changes)
+        )
+        compare(load(folder, with_mtp=True, cache_mode="Q8")[0], draft="mtp", atol=1e-2)
+
     def test_ministral_3(self, tmp_path, compare):
         rope = FAMILIES["ministral3"]["rope_parameters"] | {"original_max_position_embeddings": 4}
         family = FAMILIES["ministral3"] | SMALL | {"rope_parameters": rope, "num_hidden_layers": 1}

@@ -44,7 +44,10 @@ def proposals(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "nemotron_h"])
+@pytest.mark.parametrize(
+    "model_type",
+    ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "deepseek_v3", "glm4_moe_lite", "nemotron_h"],
+)
 def test_draft_logits_equal_the_definition_and_answers_do_not_change(tmp_path, proposals, model_type):
     folder = save_model(tmp_path, model_type, **FAMILIES[model_type], vocab_size=VOCAB_SIZE)
     oracle, generator = MtpOracle(folder), random.Random(0)
@@ -62,7 +65,7 @@ def test_draft_logits_equal_the_definition_and_answers_do_not_change(tmp_path, p
     outputs, stats = generate(load(folder, with_mtp=True)[0], requests, draft="mtp", **options)
     assert 0 < stats.accepted_tokens < stats.drafted_tokens and stats.reused_tokens and stats.preemptions
 
-    checked = proposals[::3]
+    checked = [each for each in proposals[::3] if len(each[0]) > 1]  # One token has no state before it.
     assert {was_ahead for *_, was_ahead in checked} == {False, True}
     for tokens, drafts, logits, _ in checked:
         torch.testing.assert_close(logits, oracle.draft_logits(tokens, drafts), atol=1e-3, rtol=0)

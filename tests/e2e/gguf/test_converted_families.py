@@ -31,6 +31,7 @@ pytestmark = pytest.mark.slow
 PROMPT = random.Random(0).choices(range(3, 1024), k=150)
 _FACTORS = [1 + index / 2 for index in range(6)]
 _LLAMA_3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 64}
+_MLA_YARN = FAMILIES["deepseek_v3"]["rope_parameters"] | {"mscale": 0.8, "mscale_all_dim": 0.8}
 # These set aside what a GGUF file cannot say, and what llama.cpp would therefore compute differently too.
 _CHANGES = {
     "llama": {"rope_parameters": _LLAMA_3 | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}},
@@ -52,6 +53,10 @@ _CHANGES = {
     "ministral3": {
         "rope_parameters": FAMILIES["ministral3"]["rope_parameters"] | {"mscale": 1.0, "mscale_all_dim": 0.5}
     },
+    "deepseek_v3": {"attention_bias": False, "rope_interleave": True, "rope_parameters": _MLA_YARN}
+    | {"qk_nope_head_dim": 32, "moe_intermediate_size": 64},  # whole blocks
+    "glm4_moe_lite": {"first_k_dense_replace": 1},
+    "mistral4": {"rope_parameters": _MLA_YARN | {"llama_4_scaling_beta": 0.0}},
     "phi3": {
         "original_max_position_embeddings": 64,
         "rope_parameters": {"rope_type": "longrope", "short_factor": _FACTORS, "long_factor": _FACTORS[::-1]},
@@ -95,6 +100,10 @@ def _save_tokenizer(folder, model_type, tiny_folder):
         with (folder / "tokenizer.model").open("wb") as file:
             options = {"model_type": "bpe", "vocab_size": 300, "byte_fallback": True, "minloglevel": 2}
             SentencePieceTrainer.train(sentence_iterator=iter([__doc__]), model_writer=file, **options)
+    elif model_type.startswith("glm4"):
+        tokenizer = Tokenizer.from_file(str(tiny_folder / "tokenizer.json"))
+        tokenizer.add_special_tokens(["[gMASK]", "<|user|>", "<|observation|>", "<|endoftext|>"])
+        tokenizer.save(str(folder / "tokenizer.json"))
     else:
         for path in tiny_folder.glob("tokenizer*"):
             shutil.copy(path, folder)
@@ -109,7 +118,7 @@ def converted(tmp_path_factory, tiny_folder):
     llama_cpp.source_folder()
     for name, (model_type, changes, flags) in CASES.items():
         changes = FAMILIES[model_type] | _CHANGES.get(model_type, {}) | changes
-        if model_type.startswith("qwen"):  # transformers adds Qwen's end token to the tokenizer.
+        if model_type.startswith(("qwen", "glm4")):  # Their tokenizers have added tokens.
             changes["vocab_size"] = 1056
         _save_tokenizer(folder := save_model(root / name, model_type, **changes), model_type, tiny_folder)
         if name in ("qwen3_5_text", "nemotron_h"):
@@ -123,6 +132,11 @@ def converted(tmp_path_factory, tiny_folder):
         elif model_type == "gemma4_unified_text":  # The converter knows only the multimodal class.
             config = json.loads((folder / "config.json").read_text())
             config["architectures"] = ["Gemma4UnifiedForConditionalGeneration"]
+            (folder / "config.json").write_text(json.dumps(config))
+        elif model_type == "mistral4":  # The same holds here.
+            text_config = json.loads((folder / "config.json").read_text()) | {"architectures": None}
+            config = {"architectures": ["Mistral3ForConditionalGeneration"], "text_config": text_config}
+            folder = shutil.copytree(folder, root / "mistral3")
             (folder / "config.json").write_text(json.dumps(config))
         jobs.append((folder, root / f"{name}.gguf", "--outtype=f32", *flags))
     llama_cpp.convert(*jobs, pre_tokenizer="gpt-2")
@@ -197,7 +211,13 @@ def quantize(path, quantization):
 
 @pytest.mark.parametrize(
     ("name", "quantization"),
-    [("joined-experts", "Q4_0"), ("gemma4_text", "Q8_0"), ("nemotron_h", "Q4_K_M"), ("mixtral", "MXFP4_MOE")],
+    [
+        ("joined-experts", "Q4_0"),
+        ("gemma4_text", "Q8_0"),
+        ("nemotron_h", "Q4_K_M"),
+        ("mixtral", "MXFP4_MOE"),
+        ("deepseek_v3", "Q8_0"),
+    ],
 )
 def test_stacked_experts_stay_packed(converted, name, quantization):
     packed, floats = (load(path)[0] for path in quantize(converted / f"{name}.gguf", quantization))

@@ -70,6 +70,9 @@ def test_with_repeated_kv_heads_and_in_stages(daemon, tiny_folder, model_type, s
     "model_type",
     [
         "ministral3",
+        "deepseek_v3",
+        "glm4_moe_lite",
+        "mistral4",
         "gpt_oss",
         "qwen3_5_text",
         "qwen3_5_moe_text",

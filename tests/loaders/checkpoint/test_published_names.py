@@ -5,8 +5,9 @@ The names are written out here, so that they do not follow from gpuloom's statem
 - gpt-oss: a copy of gpt-oss-20b's model.safetensors.index.json.
 - Dense Qwen3.5: a copy of the index of a Qwen3.6-27B fine-tune, for the DeltaNet layers, and vLLM 0.26's
   qwen3_5.py for the rest.
-- All others: vLLM 0.26's loaders (qwen3_next.py, qwen3_5_mtp.py, gemma4.py, gemma4_mm.py, mistral3.py,
-  nemotron_h.py and nemotron_h_mtp.py).
+- All others: vLLM 0.26's loaders (qwen3_next.py, qwen3_5_mtp.py, deepseek_v2.py, glm4_moe_lite.py,
+  gemma4.py, gemma4_mm.py, mistral3.py, nemotron_h.py and nemotron_h_mtp.py). vLLM has no `mistral4`, whose
+  names are those of transformers.
 
 The shapes are those of transformers' modules.
 """
@@ -43,6 +44,13 @@ QWEN_MOE = (
     | weights("mlp.shared_expert.", "gate_proj up_proj down_proj")
     | {"mlp.experts.gate_up_proj", "mlp.experts.down_proj"}
 )
+MLA = NORMS | weights(
+    "self_attn.", "q_a_proj q_a_layernorm q_b_proj kv_a_proj_with_mqa kv_a_layernorm kv_b_proj o_proj"
+)
+MLA_MOE = MLA | weights("mlp.shared_experts.", "gate_proj up_proj down_proj")
+MLA_MOE |= {"mlp.gate.weight", "mlp.experts.gate_up_proj", "mlp.experts.down_proj"}
+DEEPSEEK = MLA_MOE | MLP | {"mlp.gate.e_score_correction_bias"}
+MLA_BIASES = {f"self_attn.{module}.bias" for module in ("q_a_proj", "kv_a_proj_with_mqa", "o_proj")}
 GEMMA_4 = NORMS | ATTENTION | QK_NORMS | MLP | {"layer_scalar"}
 GEMMA_4 |= weights("", "pre_feedforward_layernorm post_feedforward_layernorm")
 
@@ -64,6 +72,9 @@ PUBLISHED = {
         | weights("", "pre_feedforward_layernorm_2 post_feedforward_layernorm_1 post_feedforward_layernorm_2")
         | {"router.scale", "router.per_expert_scale", "experts.gate_up_proj", "experts.down_proj"},
     ),
+    "deepseek_v3": (None, "model.", DEEPSEEK | MLA_BIASES),
+    "glm4_moe_lite": (None, "model.", DEEPSEEK),
+    "mistral4": ("mistral3", "language_model.model.", MLA_MOE),
     "ministral3": ("mistral3", "language_model.model.", NORMS | ATTENTION | MLP),
     "gpt_oss": (
         None,

@@ -33,7 +33,7 @@ def test_absent_keys_take_transformers_defaults(model_type, changes):
         ({"model_type": "gemma4_text", "sliding_window": None}, "needs a sliding_window"),
         ({"model_type": "gemma4_unified_text", "num_kv_shared_layers": 30}, "no full_attention layer"),
         ({"model_type": "gemma4_unified_text", "use_bidirectional_attention": "all"}, "an encoder"),
-        ({"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}, "'mistral4'"),
+        ({"model_type": "mistral3", "text_config": {"model_type": "qwen2"}}, "'qwen2'"),
         ({"model_type": "mistral", "layer_types": ["full_attention"]}, "for each of 32 layers"),
         ({"model_type": "gemma2", "hidden_activation": "relu"}, "'relu'"),
     ],

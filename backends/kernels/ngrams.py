@@ -47,7 +47,7 @@ class ReferenceNgrams:
     def add_ngram_values(
         self, lanes: Tensor, projected: Tensor, params: NgramParams, conv_states: Tensor, batch: Batch
     ) -> None:
-        keys, values = projected.view(len(lanes), -1, lanes.shape[2]).split([lanes.shape[1], 1], 1)
+        keys, values = projected.view(len(lanes), -1, lanes.shape[2]).tensor_split([-1], 1)
         scores = norm_lanes(keys, params.key_norm).mul_(norm_lanes(lanes, params.query_norm))
         scores = scores.sum(2, keepdim=True) * lanes.shape[2] ** -0.5
         gated = (scores.abs().clamp_(min=MIN_SCORE).sqrt_() * scores.sign()).sigmoid_() * values

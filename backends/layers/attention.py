@@ -46,7 +46,7 @@ class Attention:
             params = params._replace(lookahead=context.images.lookahead(bool(params.sliding_window)))
         return self.finish(context.kernels.paged_attention(queries, cache, batch, params), gates, context)
 
-    def finish(self, output: Tensor, gates: Tensor | None, context: ForwardContext) -> Tensor:
+    def finish(self, output: Tensor, gates: Tensor, context: ForwardContext) -> Tensor:
         """Undoes the rotation of a quantized cache, and applies the output gates."""
         if self.hadamard is not None:
             output = output @ self.hadamard.T

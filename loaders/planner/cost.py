@@ -71,10 +71,17 @@ def step_work(footprint: Footprint, shard: Shard, load: StepLoad) -> ShardWork:
 
     # Embedding tables are only looked up. Every step fills the MTP head's KV cache.
     outer = spec.outer_weights(shard)
-    in_every_step = ("per_layer_model_proj", f"{MTP}fc", f"{MTP}qkv_proj", f"{MTP}in_proj")
+    in_every_step = (
+        "per_layer_model_proj",
+        f"{MTP}fc",
+        f"{MTP}embedding_fc",
+        f"{MTP}qkv_proj",
+        f"{MTP}in_proj",
+    )
     parts.append(outer_work({role: outer[role] for role in in_every_step if role in outer}, load.tokens))
     if shard.layers.stop == spec.num_layers:
-        head = {"norm": outer["norm"], "lm_head": outer.get("lm_head") or outer["embed_tokens"]}
+        head = spec.layers[-1].final_norm_weights("", spec.hidden_size)
+        head["lm_head"] = outer.get("lm_head") or outer["embed_tokens"]
         parts.append(outer_work(head, load.logit_tokens))
     return ShardWork(*map(sum, zip(*parts, strict=True)))
 
@@ -84,6 +91,7 @@ def stage_times(
 ) -> list[StageTime]:
     """The time that one step spends in each pipeline stage of a replica."""
     hidden_bytes = load.tokens * footprint.spec.hidden_size * footprint.itemsize
+    residual_bytes = load.tokens * footprint.spec.residual_size * footprint.itemsize
     times = []
     for start in range(0, len(ranks), tp_size):
         devices, shards = zip(*ranks[start : start + tp_size], strict=True)
@@ -91,7 +99,7 @@ def stage_times(
         ring_hops = sum(count * _all_reduces(layer) for layer, count in layers) * 2 * (tp_size - 1)
         link_s = ring_hops * _transfer_s(devices, hidden_bytes / tp_size)
         if start:
-            link_s += _transfer_s((ranks[start - tp_size][0], devices[0]), hidden_bytes)
+            link_s += _transfer_s((ranks[start - tp_size][0], devices[0]), residual_bytes)
         read_s = max(
             step_work(footprint, shard, load).total_bytes / device.memory_bytes_per_s
             for device, shard in zip(devices, shards, strict=True)
@@ -184,15 +192,21 @@ def _mixer_work(footprint: Footprint, mixer: Mixer, shard: Shard, load: StepLoad
         slot_bytes = layer_cache_cost(state, cache_format, itemsize).slot_bytes
         flops = _DELTA_RULE_FLOPS * load.tokens * prod(state.state_shape)
         return ShardWork(state_bytes=2 * updates * slot_bytes, flops=flops)
-    visible = 1.0
-    if mixer.sliding_window and load.attention_pairs:
-        visible = min(1, mixer.sliding_window * load.tokens / load.attention_pairs)
+    visible, index_bytes, max_keys = (
+        1.0,
+        0.0,
+        mixer.indexer.max_keys if mixer.indexer else mixer.sliding_window,
+    )
+    if max_keys and load.attention_pairs:
+        visible = min(1, max_keys * load.tokens / load.attention_pairs)
+    if mixer.indexer and visible < 1:  # It reads a pooled key for each group of the context.
+        index_bytes = load.context_tokens / mixer.indexer.group_tokens * mixer.indexer.head_dim * itemsize
     # A layer without a cache of its own reads another layer's, of the same shape.
     cache = KVCacheSpec(mixer.kv_heads(shard).size, mixer.head_dim, mixer.sliding_window)
     token_bytes = layer_cache_cost(cache, cache_format, itemsize).token_bytes
     flops_per_pair = 4 * mixer.heads(shard).size * mixer.head_dim
     return ShardWork(
-        cache_bytes=visible * load.context_tokens * token_bytes,
+        cache_bytes=visible * load.context_tokens * token_bytes + index_bytes,
         flops=visible * load.attention_pairs * flops_per_pair,
     )
 

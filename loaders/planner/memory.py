@@ -196,8 +196,8 @@ class Footprint:
             weights = layer.weights(spec.hidden_size, shard)
             experts = [own for own in weights.values() if isinstance(own, Linear) and own.routing]
             needs = (
-                layer.mixer and layer.mixer.cache(shard),
-                layer.ngram and layer.ngram.cache(spec.hidden_size),
+                layer.mixer.cache(shard) if layer.mixer else None,
+                layer.ngram.cache(spec.hidden_size) if layer.ngram else None,
             )
             costs[layer] = LayerCost(
                 weights,

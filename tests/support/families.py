@@ -67,6 +67,23 @@ _NEMOTRON_H = {
     "time_step_min": 1e-9,
     "time_step_floor": 0.1,
 }
+# A query attends to at most 43 keys. With fewer heads, the indexer's scores would often be tied at 0.
+_QWEN_4 = {
+    "partial_rotary_factor": 0.5,
+    "output_gate_type": "sigmoid",
+    "hc_count": 3,
+    "hc_lowrank": 24,
+    "indexer_n_heads": 12,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 24,
+    "indexer_budget": 40,
+    "indexer_compress_ratio": 4,
+    "ple_layer_ids": [1, 3],
+    "ple_embed_dim": 128,
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 100,
+    "split_ngram_parts": 4,
+}
 _GEMMA_4 = {
     "num_hidden_layers": 4,
     "layer_types": ["sliding_attention", "full_attention"] * 2,
@@ -155,6 +172,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "glm4_moe_lite": _MLA | {"v_head_dim": 40},
     "mistral4": _MLA | {"rope_parameters": _YARN | {"llama_4_scaling_beta": 0.3, "mscale_all_dim": 1.0}},
     "nemotron_h": _NEMOTRON_H,
+    "qwen4_exp_text": _DELTA_NET | _SHARED_EXPERT | _QWEN_4,
     "gemma4_unified_text": _GEMMA_4,
     "gemma4_text": _GEMMA_4
     | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 48}

@@ -27,6 +27,7 @@ from loaders.models.families import (
     phi3,
     qwen,
     qwen3_5,
+    qwen4,
     qwen_vl,
     smollm3,
 )
@@ -62,6 +63,7 @@ FAMILIES: Mapping[str, type[llama.LlamaConfig]] = {
     "qwen3_5_text": qwen3_5.Qwen35Config,
     "qwen3_moe": qwen.Qwen3MoeConfig,
     "qwen3_next": qwen3_5.Qwen3NextConfig,
+    "qwen4_exp_text": qwen4.Qwen4ExpConfig,
     "qwen3_vl_moe_text": qwen_vl.Qwen3VlMoeConfig,
     "qwen3_vl_text": qwen_vl.Qwen3VlConfig,
     "smollm3": smollm3.SmolLM3Config,

@@ -28,7 +28,7 @@ class Qwen4ExpConfig(Qwen35MoeConfig, kw_only=True):
     num_experts: SmallCount = 512
     num_experts_per_tok: SmallCount = 10
     norm_topk_prob: bool = True
-    output_gate_type: Literal["swish", "silu", "sigmoid"] = "silu"
+    output_gate_type: Literal["swish", "silu", "sigmoid"] = "silu"  # type: ignore[assignment]
     hc_count: _TwoToEight = 4
     hc_lowrank: Count = 320
     indexer_n_heads: SmallCount

@@ -15,7 +15,7 @@ from backends.layers.attention import Attention
 from backends.layers.cache import ShardCache, allocate_cache
 from backends.layers.context import ForwardContext
 from backends.layers.embedding import Embedding, PerLayerGate, PerLayerInputs
-from backends.layers.linear_attention import GatedDeltaNet
+from backends.layers.linear_attention import LinearAttention
 from backends.layers.lora import LayerLora, LoraStack
 from backends.layers.mla import MLA
 from backends.layers.mlp import MLP, MoE, ParallelMoE
@@ -33,7 +33,7 @@ from loaders.planner.plan import EngineLimits
 class DecoderLayer:
     ngram: NgramEmbedding | None = None
     pre_mixer_norm: Norm | LaneNorm | None
-    mixer: Attention | MLA | GatedDeltaNet | None
+    mixer: Attention | MLA | LinearAttention | None
     post_mixer_norm: Norm | None
     pre_ffn_norm: Norm | LaneNorm | None  # An FFN without it runs beside the mixer, on the same input.
     ffn: MLP | MoE | ParallelMoE | None

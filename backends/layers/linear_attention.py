@@ -13,7 +13,7 @@ from backends.quantization.packed import Matrix
 
 
 @dataclass(frozen=True)
-class GatedDeltaNet:
+class LinearAttention:
     in_proj: Matrix  # the queries, keys, values, output gates, and the inputs of the rule
     out_proj: Matrix  # [hidden, value heads * value_dim]
     params: DeltaNetParams | Mamba2Params

@@ -23,7 +23,7 @@ from backends.kernels.offload import OffloadOps, choose_offload_ops
 from backends.layers.attention import Attention, hadamard_matrix, qk_norm_shares
 from backends.layers.decoder import DecoderLayer, MtpHead, Weights
 from backends.layers.embedding import Embedding, PerLayerGate, PerLayerInputs
-from backends.layers.linear_attention import GatedDeltaNet
+from backends.layers.linear_attention import LinearAttention
 from backends.layers.lora import LoraStack, stack_loras
 from backends.layers.mla import MLA
 from backends.layers.mlp import MLP, LatentMoE, MoE, ParallelMoE, RoutedExperts
@@ -282,7 +282,7 @@ class WeightLoader:
             ),
         )
 
-    def _mixer(self, mixer: mixers.Mixer, loaded: _Loaded) -> Attention | MLA | GatedDeltaNet:
+    def _mixer(self, mixer: mixers.Mixer, loaded: _Loaded) -> Attention | MLA | LinearAttention:
         if isinstance(mixer, mixers.Attention):
             return self._attention(mixer, loaded)
         if isinstance(mixer, mixers.MLA):
@@ -352,18 +352,18 @@ class WeightLoader:
             hadamards=hadamards,
         )
 
-    def _delta_net(self, delta_net: mixers.GatedDeltaNet, loaded: _Loaded) -> GatedDeltaNet:
+    def _delta_net(self, delta_net: mixers.GatedDeltaNet, loaded: _Loaded) -> LinearAttention:
         vectors = loaded.vectors
         conv_weight = vectors["conv_weight"].view(-1, delta_net.conv_width)
         norm = Norm(vectors["output_norm"], self._spec.norm_eps)
         params = DeltaNetParams(
             conv_weight, vectors["a_log"], vectors["dt_bias"], norm, delta_net.sigmoid_gate
         )
-        return GatedDeltaNet(
+        return LinearAttention(
             loaded.matrices["in_proj"], loaded.matrices["out_proj"], params, delta_net.swapped_heads
         )
 
-    def _mamba2(self, mamba: mixers.Mamba2, loaded: _Loaded) -> GatedDeltaNet:
+    def _mamba2(self, mamba: mixers.Mamba2, loaded: _Loaded) -> LinearAttention:
         vectors, group_size = loaded.vectors, mamba.num_value_heads // mamba.num_key_heads * mamba.value_dim
         params = Mamba2Params(
             conv_weight=vectors["conv_weight"].view(-1, mamba.conv_width),
@@ -373,7 +373,7 @@ class WeightLoader:
             skip=vectors["skip"],
             norm=Norm(vectors["output_norm"].view(-1, group_size), self._spec.norm_eps),
         )
-        return GatedDeltaNet(loaded.matrices["in_proj"], loaded.matrices["out_proj"], params)
+        return LinearAttention(loaded.matrices["in_proj"], loaded.matrices["out_proj"], params)
 
     def _moe(self, moe: ffn.MoE, loaded: _Loaded) -> MoE | ParallelMoE:
         matrices, biases, norms = loaded.matrices, loaded.biases, loaded.norms

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from loaders.errors import GpuloomError
 from loaders.models.ffn import MoE
+from loaders.models.mixers import AnyAttention, Attention
 from loaders.models.quantization_config import quantized_on_load, weight_kinds
 from loaders.models.rope import read_rope
 from loaders.models.spec import CacheFormat, ModelSpec
@@ -61,6 +62,11 @@ def _draft_settings(settings: ModelSettings) -> ModelSettings:
 
 def _with_rope(spec: ModelSpec, settings: ModelSettings, note: _Note) -> ModelSpec:
     rope, base_len = spec.rope, settings.override_base_seq_len or spec.max_position_embeddings
+    mixers = (layer.mixer for layer in spec.layers if isinstance(layer.mixer, AnyAttention))
+    if all(isinstance(mixer, Attention) and not mixer.uses_rope for mixer in mixers):
+        if keys := [key for key in ("rope_scaling", "rope_scale", "rope_alpha") if getattr(settings, key)]:
+            note(f"{' and '.join(keys)} cannot apply, as this model has no RoPE.")
+        return replace(spec, max_position_embeddings=base_len)
     if settings.rope_scaling:
         kept = {key: getattr(rope, key) for key in _TRAINED_ROPE_KEYS}
         if rope.rope_type == "proportional":

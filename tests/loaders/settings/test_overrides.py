@@ -109,3 +109,10 @@ def test_a_family_that_overflows_float16_uses_it_only_when_asked(model_type, dty
     assert placed("80", model_of(spec)).dtype == dtype
     forced = placed("80", model_of(spec, dtype="float16"))
     assert any("overflow float16" in note for note in forced.notes) == (dtype != "float16")
+
+
+def test_rope_settings_get_a_note_in_a_model_without_rope():
+    spec = parse_model_spec(SIZES | {"model_type": "nemotron_h"})
+    assert apply_overrides(spec, ModelSettings(max_seq_len=2048)) == (spec, ())
+    notes = ("rope_scale cannot apply, as this model has no RoPE.",)
+    assert apply_overrides(spec, ModelSettings(rope_scale=2)) == (spec, notes)

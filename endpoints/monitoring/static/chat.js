@@ -58,7 +58,7 @@ export function chatPanel(api, messages) {
     isChosen = true;
     const [text, images] = [box.value, attached.take()];
     const parts = images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
-    const question = { role: "user", content: [...parts, { type: "text", text }] };
+    const question = { role: "user", content: parts.length > 0 ? [...parts, { type: "text", text }] : text };
     const thumbnails = element("div", "thumbnails", ...images.map(thumbnail));
     const body = { model: choice.value, messages: [...history, question], stream: true };
     const [reasoning, answer, ending] = [element("p", "quiet"), element("p", "answer"), element("p", "ending")];

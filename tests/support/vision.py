@@ -8,15 +8,18 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
+from msgspec.structs import replace
 from PIL import Image as Pillow
 from PIL import ImageDraw
 from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from backends.protocol.images import Image
+from backends.worker.image_encoder import ImageEncoder
 from loaders.checkpoint.vision import read_preprocessor_config
 from loaders.models.vision.base import Size
 from loaders.settings.model import ModelSettings
@@ -109,6 +112,16 @@ def draw(seed: int, width: int, height: int) -> Pillow.Image:
 def read_vision(folder: Path):
     source = open_source(folder)
     return source.read_vision(source.read_spec())
+
+
+def load_encoder(folder: Path, dtype=torch.float32, device="cpu", max_tokens=4096):
+    """Returns the model's spec with its vision, and its encoder."""
+    source, vision = open_source(folder), read_vision(folder).with_max_tokens(max_tokens)
+    spec = replace(source.read_spec(), vision=vision)
+    heartbeat = SimpleNamespace(advance=lambda _: None, tick=lambda: None)
+    return spec, ImageEncoder(
+        vision, folder, source.find_checkpoint(spec), dtype, torch.device(device), heartbeat
+    )
 
 
 def resized(picture: Pillow.Image, vision) -> Image:

@@ -2,7 +2,6 @@
 
 from concurrent.futures import wait
 from functools import cache
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,9 +12,7 @@ from backends.protocol.images import locate_images
 from backends.protocol.requests import Request
 from backends.scheduler.images import EncoderCache
 from backends.scheduler.sequence import Sequence
-from backends.worker.image_encoder import ImageEncoder
 from loaders.planner.plan import EngineLimits
-from loaders.sources.model_source import open_source
 from scripts.random_model import make_random_model
 from tests.support.engine import GREEDY, load, new_engine
 from tests.support.vision import (
@@ -24,8 +21,8 @@ from tests.support.vision import (
     VisionOracle,
     draw,
     expanded,
+    load_encoder,
     pictures_of,
-    read_vision,
     resized,
     save_vision_model,
 )
@@ -37,13 +34,9 @@ WORDS = " a b c d e f g h i j k l m n o p q r s t"
 class VisionModel:
     def __init__(self, folder, with_mtp=False):
         self.folder, (self.model, _) = folder, load(folder, with_mtp=with_mtp)
-        self.vision, self.oracle = read_vision(folder), VisionOracle(folder)
+        self.oracle, (_, self.encoder) = VisionOracle(folder), load_encoder(folder)
+        self.vision = self.encoder.vision
         self.model.spec = replace(self.model.spec, vision=self.vision)
-        checkpoint = open_source(folder).find_checkpoint(self.model.spec)
-        heartbeat = SimpleNamespace(advance=lambda _: None, tick=lambda: None)
-        self.encoder = ImageEncoder(
-            self.vision, folder, checkpoint, torch.float32, self.model.device, heartbeat
-        )
         self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
 
     def start(self, chunk_size=37, num_blocks=256, cache_bytes=2**20, **options):

@@ -1,13 +1,11 @@
-"""Runs transformers' image processor and vision tower. Only a leader with `vision` imports this module."""
+"""Runs transformers' vision tower and projector. Only a leader with `vision` imports this module."""
 
 import logging
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import numpy
 import torch
 import transformers
 from torch import Tensor, nn
@@ -16,11 +14,11 @@ from backends.errors import WorkerError
 from backends.protocol.images import Image
 from backends.quantization.checkpoint import read_tensor
 from backends.scheduler.images import Embeddings
+from backends.worker.image_processor import ImageProcessor
 from backends.worker.process import HeartbeatSender
 from loaders.checkpoint import Checkpoint
 from loaders.checkpoint.vision import VISION, read_preprocessor_config
 from loaders.models.vision import Vision
-from loaders.models.vision.muse_glimmer import MuseGlimmerVision
 from loaders.process.fair_executor import FairExecutor
 
 _PROCESSOR_THREADS = 2
@@ -46,7 +44,7 @@ class ImageEncoder:
         torch.backends.cuda.enable_cudnn_sdp(False)
         self.vision = vision
         self._dtype, self._device = dtype, device
-        self._processor = _load_processor(vision, folder)
+        self._processor = ImageProcessor(vision, read_preprocessor_config(folder))
         self._model = _load_model(folder, checkpoint, dtype, heartbeat.advance).to(device)
         for layers in self._model.modules():
             for layer in layers if isinstance(layers, nn.ModuleList) else ():
@@ -64,24 +62,16 @@ class ImageEncoder:
         self.submit("", Image.of(size, bytes(3 * size.width * size.height))).result()
 
     def _encode(self, image: Image) -> Embeddings:
-        pixels = numpy.frombuffer(image.pixels, numpy.uint8).reshape(image.size.height, image.size.width, 3)
-        inputs = self._processor(
-            pixels, do_resize=False, input_data_format="channels_last", return_tensors="pt"
-        )
-        inputs.pop("num_soft_tokens_per_image", None)
-        inputs.pop("num_crops", None)
-        if isinstance(self.vision, MuseGlimmerVision):  # Qwen's patches have the channel before the frame.
-            patches = inputs["pixel_values"].unflatten(1, (3, -1, self.vision.tower.patch_size**2))
-            inputs["pixel_values"] = patches.transpose(1, 2).flatten(1)
-        embeddings = self._tower_thread.submit(self._run_tower, inputs).result()
+        embeddings = self._tower_thread.submit(self._run_tower, self._processor(image)).result()
         if len(embeddings) != (expected := self.vision.num_tokens(image.size)):
             raise WorkerError(f"the image encoder gave {len(embeddings)} tokens instead of {expected}")
         return embeddings.view(torch.uint8).numpy().data
 
     @torch.inference_mode()
-    def _run_tower(self, inputs: Any) -> Tensor:
+    def _run_tower(self, inputs: dict[str, Tensor]) -> Tensor:
         with torch.cuda.stream(self._stream):
-            output = self._model.get_image_features(**inputs.to(self._device), return_dict=True)
+            inputs = {name: values.to(self._device) for name, values in inputs.items()}
+            output = self._model.get_image_features(**inputs, return_dict=True)
             parts = [output.pooler_output, *(output.get("deepstack_features") or ())]
             del output
             # A part is a tensor, or a tuple with one for each image.
@@ -98,15 +88,6 @@ class _PatchProjection(nn.Module):
 
     def forward(self, patches: Tensor) -> Tensor:
         return nn.functional.linear(patches.flatten(1), self.weight.flatten(1), self.bias)
-
-
-def _load_processor(vision: Vision, folder: Path) -> Any:
-    config = read_preprocessor_config(folder)
-    if isinstance(vision, MuseGlimmerVision):  # Its tower takes the patches row by row, and merges them last.
-        config = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3} | config | {"merge_size": 1}
-    # transformers' top level would refuse some Pillow processors, whose comments mention torchvision.
-    module, _, name = vision.image_processor.rpartition(".")
-    return getattr(import_module(f"transformers.models.{module}"), name).from_dict(config)
 
 
 def _load_model(

@@ -34,6 +34,8 @@ TOWERS = {
     | {"num_key_value_heads": 16, "head_dim": 72, "patch_size": 16, "position_embedding_size": 10240},
     "mistral3": {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "head_dim": 64}
     | {"patch_size": 14, "image_size": 1540, "num_hidden_layers": 8},
+    "muse_glimmer": {"hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 16}
+    | {"patch_size": 14, "pos_emb_height": 32, "pos_emb_width": 32},
     "idefics3": {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12}
     | {"patch_size": 16, "image_size": 512},
 }
@@ -42,6 +44,7 @@ TOWERS = {
 @pytest.mark.parametrize("family", TOWERS)
 def test_the_largest_image_takes_no_more_scratch_than_planned(tmp_path, family):
     config = VISION_FAMILIES[family] | {"model_type": family, "mm_tokens_per_image": 256, "scale_factor": 4}
+    config["out_hidden_size"] = 4 * TOWERS[family]["hidden_size"]
     config["vision_config"] = config["vision_config"] | TOWERS[family]
     folder = make_random_model(config, tmp_path / "model", with_vision=True)
     spec, encoder = load_encoder(folder, torch.bfloat16, "cuda")

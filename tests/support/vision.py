@@ -6,7 +6,6 @@ import io
 import json
 import random
 from concurrent.futures import ThreadPoolExecutor
-from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -20,6 +19,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from backends.protocol.images import Image
 from backends.worker.image_encoder import ImageEncoder
+from backends.worker.image_processor import ImageProcessor
 from loaders.checkpoint.vision import read_preprocessor_config
 from loaders.models.vision.base import Size
 from loaders.settings.model import ModelSettings
@@ -30,6 +30,10 @@ from tests.support.daemon import Daemon
 from tests.support.families import FAMILIES, SIZES, randomize
 
 IMAGE_TOKEN_ID = 5
+NEEDS_TORCHVISION = {
+    "gemma4_unified": "Gemma4UnifiedImageProcessor",
+    "muse_glimmer": "MuseGlimmerImageProcessor",
+}
 
 _TOWER = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
 _QWEN_TOWER = {"hidden_size": 32, "intermediate_size": 48, "depth": 3, "num_heads": 2, "out_hidden_size": 96}
@@ -70,6 +74,18 @@ VISION_FAMILIES: dict[str, dict[str, Any]] = {
         FAMILIES["gemma4_text"] | {"use_bidirectional_attention": "vision", "pad_token_id": 0},
         _GEMMA4_TOWER | {"position_embedding_size": 256},
     ),
+    "gemma4_unified": _config(
+        "gemma4_unified_text",
+        FAMILIES["gemma4_unified_text"] | {"use_bidirectional_attention": "vision", "pad_token_id": 0},
+        {"patch_size": 4, "mm_embed_dim": 32, "output_proj_dims": 32, "mm_posemb_size": 70},
+    ),
+    "muse_glimmer": _config(
+        "muse_glimmer_text",
+        FAMILIES["muse_glimmer_text"],
+        _TOWER | {"patch_size": 8, "pos_emb_height": 4, "pos_emb_width": 4},
+        out_hidden_size=128,
+        projector_hidden_size=48,
+    ),
     "mistral3": _config(
         "ministral3",
         FAMILIES["ministral3"],
@@ -84,7 +100,7 @@ def save_vision_model(folder: Path, model_type: str, **changes: Any) -> Path:
     config = copy.deepcopy(VISION_FAMILIES[model_type]) | {"model_type": model_type}
     config["text_config"] |= changes
     make_random_model(config, folder, with_vision=True)
-    if model_type == "gemma4":
+    if model_type.startswith("gemma4"):
         (folder / "preprocessor_config.json").write_text('{"patch_size": 4, "max_soft_tokens": 70}')
     for path in folder.glob("model*"):
         path.unlink()
@@ -130,8 +146,7 @@ def resized(picture: Pillow.Image, vision) -> Image:
 
 
 def image_processor(vision, config: dict[str, Any]):
-    module, _, name = vision.image_processor.rpartition(".")
-    return getattr(import_module(f"transformers.models.{module}"), name).from_dict(config)
+    return ImageProcessor(vision, config).processor
 
 
 class Answer(NamedTuple):
@@ -141,13 +156,13 @@ class Answer(NamedTuple):
     logprobs: list[float]
 
 
-def as_content(chat: list[str | Pillow.Image]) -> list[dict[str, Any]]:
+def as_content(chat: list[str | Pillow.Image], detail: str = "auto") -> list[dict[str, Any]]:
     def part(value):
         if isinstance(value, str):
             return {"type": "text", "text": value}
         value.save(file := io.BytesIO(), "PNG")
         url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
-        return {"type": "image_url", "image_url": {"url": url}}
+        return {"type": "image_url", "image_url": {"url": url, "detail": detail}}
 
     return list(map(part, chat))
 
@@ -185,29 +200,41 @@ def expanded(chat: list[Any], vision) -> str:
 
 
 class VisionOracle:
-    """transformers resizes the pictures itself, and refuses a prompt with another number of image tokens."""
+    """transformers resizes the pictures itself, and refuses a prompt with another number of image tokens.
+
+    Where its processor needs torchvision, it gets our pixels, which tests/loaders/models/test_vision.py checks.
+    """
 
     def __init__(self, folder: Path, dtype: torch.dtype = torch.float32, device: str = "cpu") -> None:
         self.model = AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype).to(device).eval()
-        vision = read_vision(folder)
-        self._image_token_id = vision.image_token_id
-        self._processor = image_processor(vision, read_preprocessor_config(folder))
-        # Mistral's processor passes this to the image processor.
-        self._options = {"patch_size": vision.token_side} if "Pixtral" in vision.image_processor else {}
+        self._vision, self._family = read_vision(folder), self.model.config.model_type
+        self._ours = ImageProcessor(self._vision, read_preprocessor_config(folder))
 
     @torch.inference_mode()
     def logprobs(self, tokens: list[int], prompt_length: int, pictures: list[Pillow.Image]) -> torch.Tensor:
         """Returns [position, vocabulary]: row i is for the token after `tokens[i]`."""
-        inputs = {"input_ids": torch.tensor([tokens])}
+        model, inputs = self.model, {"input_ids": torch.tensor([tokens])}
+        is_image = (inputs["input_ids"] == self._vision.image_token_id).int()
         if pictures:
-            inputs |= self._processor(pictures, return_tensors="pt", **self._options)
-            is_image = (inputs["input_ids"] == self._image_token_id).int()
             assert not is_image[0, prompt_length:].any(), "transformers cannot go on after this output"
-            inputs["token_type_ids" if self.model.config.model_type == "gemma3" else "mm_token_type_ids"] = (
-                is_image
+            inputs |= self._process(pictures)
+            inputs["token_type_ids" if self._family == "gemma3" else "mm_token_type_ids"] = is_image
+        inputs = {name: values.to(model.device) for name, values in inputs.items()}
+        if self._family == "gemma4_unified":  # Left to itself, `forward` makes other masks than `generate`.
+            like = torch.empty(1, len(tokens), 1, dtype=model.dtype, device=model.device)
+            masks = model.create_masks_for_generate(
+                model.config, like, None, None, None, is_image.to(model.device)
             )
-        inputs = {name: values.to(self.model.device) for name, values in inputs.items()}
-        return self.model(**inputs).logits[0].float().log_softmax(1).cpu()
+            inputs["attention_mask"] = masks
+        return model(**inputs).logits[0].float().log_softmax(1).cpu()
+
+    def _process(self, pictures: list[Pillow.Image]) -> dict[str, torch.Tensor]:
+        if self._family in NEEDS_TORCHVISION:
+            each = [self._ours(resized(picture, self._vision)) for picture in pictures]
+            return {name: torch.cat([inputs[name] for inputs in each]) for name in each[0]}
+        # Mistral's processor passes this to the image processor.
+        options = {"patch_size": self._vision.token_side} if self._family == "mistral3" else {}
+        return dict(self._ours.processor(pictures, return_tensors="pt", **options))
 
     def chosen_logprobs(self, answer: Answer) -> torch.Tensor:
         return self._rows(answer)[range(len(answer.output)), answer.output]

@@ -3,17 +3,26 @@
 from collections.abc import Mapping
 from typing import Any
 
-from loaders.models.vision.gemma import Gemma3Vision, Gemma4Vision
+from loaders.models.vision.gemma import Gemma3Vision, Gemma4UnifiedVision, Gemma4Vision
 from loaders.models.vision.idefics3 import Idefics3Vision
 from loaders.models.vision.muse_glimmer import MuseGlimmerVision
 from loaders.models.vision.pixtral import PixtralVision
 from loaders.models.vision.qwen import QwenVision
 
-Vision = Gemma3Vision | Gemma4Vision | Idefics3Vision | MuseGlimmerVision | PixtralVision | QwenVision
+Vision = (
+    Gemma3Vision
+    | Gemma4Vision
+    | Gemma4UnifiedVision
+    | Idefics3Vision
+    | MuseGlimmerVision
+    | PixtralVision
+    | QwenVision
+)
 
 VISION_FAMILIES: Mapping[str, type[Vision]] = {
     "gemma3": Gemma3Vision,
     "gemma4": Gemma4Vision,
+    "gemma4_unified": Gemma4UnifiedVision,
     "idefics3": Idefics3Vision,
     "mistral3": PixtralVision,
     "muse_glimmer": MuseGlimmerVision,

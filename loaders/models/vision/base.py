@@ -53,6 +53,7 @@ class VisionSpec(msgspec.Struct, frozen=True, tag=True, kw_only=True):
 
     placeholder: ClassVar[str]  # what the chat template writes for an image
     image_processor: ClassVar[str]  # the class, under transformers.models
+    has_frames_first: ClassVar[bool] = False  # Unlike the processor, the tower orders a patch by frame first.
     has_dense_mask: ClassVar[bool] = False  # The tower builds a mask for every pair of patches.
     keeps_hidden_states: ClassVar[bool] = False  # It keeps the output of every layer.
 
@@ -94,6 +95,10 @@ class VisionSpec(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     def expansion(self, size: Size) -> str:
         """Returns the text that replaces the placeholder. It is tokenized with the rest of the prompt."""
         return self.placeholder * self.num_tokens(size)
+
+    def processor_config(self, stored: dict[str, Any]) -> dict[str, Any]:
+        """A family whose image processor needs torchvision adapts that of another family here."""
+        return stored
 
     def with_max_tokens(self, max_tokens: int) -> Self:
         return msgspec.structs.replace(

@@ -1,12 +1,12 @@
 """The vision of Gemma 3, which makes every image a square, and of Gemma 4, which keeps its proportions."""
 
 import math
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import msgspec
 
 from loaders.models.rope import Count
-from loaders.models.vision.base import BICUBIC, BILINEAR, Resample, Size, TowerConfig, VisionSpec
+from loaders.models.vision.base import BICUBIC, BILINEAR, Resample, Size, TowerConfig, TowerShape, VisionSpec
 
 
 class _SiglipTower(TowerConfig, frozen=True, kw_only=True):
@@ -61,6 +61,29 @@ class _Gemma4Tower(TowerConfig, frozen=True, kw_only=True):
     pooling_kernel_size: Count = 3
     position_embedding_size: Count = 10240
 
+    @property
+    def token_side(self) -> int:
+        return self.patch_size * self.pooling_kernel_size
+
+    def num_parameters(self, text_size: int) -> int:
+        rows = 3 * self.patch_size**2 + 2 * self.position_embedding_size + 2
+        return self.layer_parameters(gated_mlp=True) + (rows + text_size) * self.hidden_size
+
+
+class _UnifiedEmbedder(_Gemma4Tower, frozen=True, kw_only=True):
+    hidden_size: Count = msgspec.field(default=3840, name="mm_embed_dim")
+    position_embedding_size: Count = msgspec.field(default=1120, name="mm_posemb_size")
+    intermediate_size: int = 0
+    num_hidden_layers: int = 0
+
+    @property
+    def shape(self) -> TowerShape:
+        return TowerShape(self.hidden_size, 0, 0, self.token_side)
+
+    def num_parameters(self, text_size: int) -> int:
+        rows = 3 * self.token_side**2 + 2 * self.position_embedding_size + 5 + text_size
+        return rows * self.hidden_size + 6 * self.token_side**2
+
 
 class _Gemma4Text(msgspec.Struct):
     use_bidirectional_attention: str | bool | None = None
@@ -69,7 +92,7 @@ class _Gemma4Text(msgspec.Struct):
 
 class _Gemma4Config(msgspec.Struct):
     text_config: _Gemma4Text
-    vision_config: _Gemma4Tower
+    vision_config: dict[str, Any]
     image_token_id: int = 258880
 
 
@@ -82,6 +105,7 @@ class Gemma4Vision(VisionSpec, frozen=True, kw_only=True):
     placeholder = "<|image|>"
     image_processor = "gemma4.image_processing_pil_gemma4.Gemma4ImageProcessorPil"
     has_dense_mask = True
+    tower_config: ClassVar[type[_Gemma4Tower]] = _Gemma4Tower
 
     padded_tokens: int  # The processor pads every image to this many.
 
@@ -89,18 +113,17 @@ class Gemma4Vision(VisionSpec, frozen=True, kw_only=True):
     def read(cls, config: dict[str, Any], preprocessor: dict[str, Any], text_size: int) -> Self:
         model = msgspec.convert(config, _Gemma4Config)
         images = msgspec.convert(preprocessor, _Gemma4Preprocessor)
-        tower = model.vision_config
-        rows = 3 * tower.patch_size**2 + 2 * tower.position_embedding_size + 2
+        tower = msgspec.convert(model.vision_config, cls.tower_config)
         return cls(
             image_token_id=model.image_token_id,
             resample=images.resample,
-            token_side=tower.patch_size * tower.pooling_kernel_size,
+            token_side=tower.token_side,
             max_tokens=images.max_soft_tokens,
             padded_tokens=images.max_soft_tokens,
             bidirectional="sliding" if model.text_config.use_bidirectional_attention else None,
             per_layer_token_id=model.text_config.pad_token_id or 0,
             tower=tower.shape,
-            num_parameters=tower.layer_parameters(gated_mlp=True) + (rows + text_size) * tower.hidden_size,
+            num_parameters=tower.num_parameters(text_size),
         )
 
     def expansion(self, size: Size) -> str:
@@ -114,3 +137,12 @@ class Gemma4Vision(VisionSpec, frozen=True, kw_only=True):
         (width, height), side = size, self.token_side
         scale = math.sqrt(max_tokens * side**2 / (height * width))
         return math.floor(scale * width / side), math.floor(scale * height / side)
+
+
+class Gemma4UnifiedVision(Gemma4Vision, frozen=True, kw_only=True):
+    """Gemma 4 12B has no tower. It projects the pixels of each image token straight to an embedding."""
+
+    tower_config = _UnifiedEmbedder
+
+    def processor_config(self, stored: dict[str, Any]) -> dict[str, Any]:
+        return stored | {"patch_size": self.token_side, "pooling_kernel_size": 1}

@@ -33,7 +33,8 @@ class _Preprocessor(msgspec.Struct):
 
 class MuseGlimmerVision(VisionSpec, frozen=True, kw_only=True):
     placeholder = "<|patch|>"
-    image_processor = QwenVision.image_processor  # Its own needs torchvision.
+    image_processor = QwenVision.image_processor
+    has_frames_first = True
 
     @classmethod
     def read(cls, config: dict[str, Any], preprocessor: dict[str, Any], text_size: int) -> Self:
@@ -50,6 +51,10 @@ class MuseGlimmerVision(VisionSpec, frozen=True, kw_only=True):
             + rows * tower.hidden_size
             + (model.out_hidden_size + projected + text_size) * projected,
         )
+
+    def processor_config(self, stored: dict[str, Any]) -> dict[str, Any]:
+        """Its tower takes the patches row by row, and merges them last."""
+        return {"image_mean": [0.5] * 3, "image_std": [0.5] * 3} | stored | {"merge_size": 1}
 
     def expansion(self, size: Size) -> str:
         return f"<|image_start|>{super().expansion(size)}<|image_end|>"

@@ -33,22 +33,20 @@ CHATS = [[" a b c d e f g", draw(0, 150, 90), " h", draw(1, 70, 130), " i"], [" 
 @pytest.fixture(scope="module")
 def daemon(tmp_path_factory):
     model = {"chunk_size": 37, "max_seq_len": 512, "max_image_tokens": 160}
-    config = {"hardware": virtual_cpus(2, 2, link_route="host"), "model": model}
+    config = {"hardware": virtual_cpus(1, 1, 2, 1, link_route="host"), "model": model}
     with running_daemon(tmp_path_factory.mktemp("vision"), config) as daemon:
         yield daemon
 
 
-@pytest.mark.parametrize("strategy", ["tensor", "layers"])
 @pytest.mark.parametrize(
     "family",
     [pytest.param(name, marks=[] if name == "qwen3_vl" else pytest.mark.slow) for name in VISION_FAMILIES],
 )
-def test_each_family_on_a_split(daemon, family, strategy):
+def test_each_family_in_a_pipeline_of_tensor_splits(daemon, family):
     """tests/backends/engine/test_images.py runs them on one device."""
-    if not (folder := daemon.log_file.with_name("models") / family).exists():
-        save_vision_model(folder, family)
-    assert load(daemon, family, vision=True, gpu_strategy=strategy) is None
-    assert len(model_status(daemon)["workers"]) == 2
+    folder = save_vision_model(daemon.log_file.with_name("models") / family, family)
+    assert load(daemon, family, vision=True, tensor_parallel_size=2, pipeline_parallel_size=2) is None
+    assert len(model_status(daemon)["workers"]) == 4
     oracle = VisionOracle(folder)
     for answer in score_chats(daemon, folder, CHATS, count=6):
         oracle.assert_greedy(answer)
@@ -62,7 +60,7 @@ def shape(kind, colour, size):
 
 @pytest.mark.slow
 def test_smolvlm_gives_the_greedy_tokens_of_transformers(tmp_path):
-    """The encoder takes seconds for each tile on a CPU, so an image gets at most 2 x 2 of them."""
+    """The encoder takes seconds for each tile on a CPU, so only the first picture is cut into some."""
     patterns = ["*.json", "*.safetensors", "merges.txt"]
     folder = Path(snapshot_download("HuggingFaceTB/SmolVLM-256M-Instruct", allow_patterns=patterns))
     question = "What is in this picture?"
@@ -72,9 +70,8 @@ def test_smolvlm_gives_the_greedy_tokens_of_transformers(tmp_path):
         [shape("rectangle", "blue", (600, 260)), question],
         [question, shape("ellipse", "green", (280, 700))],
     ]
-    bounds = {"size": {"longest_edge": 1024}}
     processor = Idefics3Processor(
-        image_processor(read_vision(folder), read_preprocessor_config(folder) | bounds),
+        image_processor(read_vision(folder), read_preprocessor_config(folder)),
         AutoTokenizer.from_pretrained(folder),
         image_seq_len=64,
         chat_template=json.loads((folder / "chat_template.json").read_text())["chat_template"],
@@ -86,20 +83,30 @@ def test_smolvlm_gives_the_greedy_tokens_of_transformers(tmp_path):
             {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in chat
         ]
         text = processor.apply_chat_template([{"role": "user", "content": parts}], add_generation_prompt=True)
-        inputs = processor(text=text, images=pictures_of(chat) or None, return_tensors="pt")
+        inputs = processor(
+            text=text,
+            images=pictures_of(chat) or None,
+            return_tensors="pt",
+            size={"longest_edge": 1024 if chat is chats[0] else 512},
+        )
         prompt_tokens = inputs["input_ids"].shape[1]
         output = model.generate(**inputs, max_new_tokens=8, do_sample=False)[0, prompt_tokens:]
         return prompt_tokens, processor.decode(output, skip_special_tokens=True).strip()
 
     def ask(chat, salt):
-        body = {"messages": [{"role": "user", "content": as_content(chat)}], "cache_salt": salt}
+        body = {
+            "messages": [
+                {"role": "user", "content": as_content(chat, "high" if chat is chats[0] else "low")}
+            ],
+            "cache_salt": salt,
+        }
         reply = daemon.request("/v1/chat/completions", body | {"max_tokens": 8, "temperature": 0})
         return reply["usage"]["prompt_tokens"], reply["choices"][0]["message"]["content"].strip()
 
     expected = list(map(expect, chats))
-    print(expected)
+    assert "red circle" in expected[0][1]
     assert len(set(expected)) == len(chats)
     settings = {"model_name": folder, "vision": True, "max_image_tokens": 5 * 64, "chunk_size": 100}
     with running_daemon(tmp_path, {"model": settings}) as daemon, ThreadPoolExecutor(len(chats)) as pool:
-        assert ask(chats[0], "alone") == expected[0]
+        assert ask(chats[2], "alone") == expected[2]
         assert list(pool.map(ask, chats, ["batched"] * len(chats))) == expected

@@ -7,13 +7,15 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+from backends.worker.image_processor import ImageProcessor
 from loaders.checkpoint.vision import IN_THE_ENCODER
 from loaders.models.vision import vision_from_config
 from loaders.models.vision.base import Size
-from tests.support.vision import VISION_FAMILIES, image_processor
+from tests.support.vision import NEEDS_TORCHVISION, VISION_FAMILIES, image_processor, resized
 
 _RANDOM = random.Random(0)
 SIZES = [Size(1, 1), Size(3, 500), Size(900, 7), Size(256, 256), Size(1281, 720)]
@@ -64,10 +66,33 @@ def test_an_image_has_the_tokens_that_transformers_gives_it(family, preprocessor
     replace_image_token = getattr(module, f"{prefix}Processor").replace_image_token
     options = {"return_tensors": "pt"} | ({"return_row_col_info": True} if family == "idefics3" else {})
     for size in SIZES:
-        inputs, resized = theirs(Image.new("RGB", size), **options), vision.resized(size)
+        inputs, new_size = theirs(Image.new("RGB", size), **options), vision.resized(size)
         text = replace_image_token(SimpleNamespace(image_processor=theirs, **attributes), inputs, 0)
-        assert vision.expansion(resized) == text, size
-        assert vision.num_tokens(resized) == text.count(attributes["image_token"])
+        assert vision.expansion(new_size) == text, size
+        assert vision.num_tokens(new_size) == text.count(attributes["image_token"])
+
+
+@pytest.mark.parametrize("family", NEEDS_TORCHVISION)
+def test_a_borrowed_processor_gives_the_inputs_of_the_familys_own(family):
+    pytest.importorskip("torchvision")
+    preprocessor = (
+        {"patch_size": 8, "max_image_tokens": 300} if family == "muse_glimmer" else {"patch_size": 4}
+    )
+    vision, theirs = (
+        vision_of(family, preprocessor),
+        getattr(transformers, NEEDS_TORCHVISION[family])(**preprocessor),
+    )
+    for size in SIZES:
+        picture = Image.frombytes("RGB", size, _RANDOM.randbytes(3 * size.width * size.height))
+        image = resized(picture, vision)
+        ours, after_their_resize = (
+            ImageProcessor(vision, preprocessor)(image),
+            theirs(picture, return_tensors="pt"),
+        )
+        expected = theirs(picture.resize(image.size, vision.resample), do_resize=False, return_tensors="pt")
+        torch.testing.assert_close(ours.pop("pixel_values"), expected["pixel_values"])
+        ((name, positions),) = ours.items()
+        assert positions.equal(after_their_resize[name]), size
 
 
 @pytest.mark.parametrize("family", VISION_FAMILIES)

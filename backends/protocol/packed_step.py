@@ -64,7 +64,8 @@ class ImageToken(NamedTuple, Generic[T]):
 
 class StepImages(msgspec.Struct, frozen=True):
     tokens: bytes  # int32: the fields of an `ImageToken` for each
-    embeddings: bytes  # in the model's dtype: for each, its embedding and then its deepstack outputs
+    # In the model's dtype: each one's embedding and deepstack outputs. A stage that reads none gets none.
+    embeddings: bytes
 
 
 class PackedStep(msgspec.Struct, frozen=True, tag=True):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
+from msgspec.structs import replace
 
 from backends.engine.engine import Engine, is_out_of_memory
 from backends.engine.host_copier import HostCopier
@@ -107,6 +108,8 @@ class _Leader:
             encoder_cache=EncoderCache(encoder.vision, encoder.submit, wake_up) if encoder else None,
         )
         self._followers = [socket.socket(fileno=descriptor) for descriptor in load.step_sockets]
+        followers = (own for rank, own in enumerate(load.replica.shards) if rank != load.rank)
+        self._reads_images = [load.spec.reads_image_embeddings(own.shard) for own in followers]
         self._speculation = load.speculation
         self._loras = load.spec.loras
         self._pending = PendingQueue(self._scheduler, Path(load.folder), load.spec.vocab_size, wake_up)
@@ -167,9 +170,11 @@ class _Leader:
 
     def _send_to_followers(self, message: _FollowerCommand) -> None:
         if self._followers:
-            data = frame(message)
-            for follower in self._followers:
-                follower.sendall(data)
+            data = lean = frame(message)
+            if isinstance(message, PackedStep) and message.images:
+                lean = frame(replace(message, images=replace(message.images, embeddings=b"")))
+            for follower, reads_images in zip(self._followers, self._reads_images, strict=True):
+                follower.sendall(data if reads_images else lean)
 
 
 class _Follower:

@@ -41,7 +41,7 @@ def read_vision(folder: Path, spec: ModelSpec) -> Vision:
     if index.errors:  # Shards are still to be downloaded, or else the load reports them.
         return vision
     if not preprocessor:
-        raise ModelFolderError(f"{folder} has no {PREPROCESSOR_FILES[0]}")
+        raise ModelFolderError(f"{folder} has no {PREPROCESSOR_FILES[0]}. Copy it from its repository")
     if quantized := next((tensor for tensor in tensors if tensor.dtype not in FLOAT_DTYPES), None):
         raise ModelFolderError(f"its image encoder is quantized ({quantized.name} is {quantized.dtype})")
     # The count in the spec is an upper bound, by a few biases and norms.

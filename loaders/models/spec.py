@@ -176,6 +176,15 @@ class ModelSpec(msgspec.Struct, frozen=True, dict=True):
         """The leader is the first shard of the last pipeline stage."""
         return shard.layers.stop == self.num_layers and shard.vocab.start == 0
 
+    def reads_image_embeddings(self, shard: Shard) -> bool:
+        """Beside the first stage, deepstack layers, per-layer embeddings and the MTP head need them."""
+        if not self.vision:
+            return False
+        embeds_again = self.layers[0].per_layer_embedding or (
+            self.mtp and shard.layers.stop == self.num_layers
+        )
+        return bool(embeds_again) or shard.layers.start < max(1, self.vision.deepstack_layers)
+
     def layer_counts(self, span: Span) -> Counter[LayerSpec]:
         """A model has few kinds of layer, so a sum over kinds is much cheaper than one over layers."""
         return Counter(self.layers[span.start : span.stop])

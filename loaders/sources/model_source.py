@@ -10,7 +10,7 @@ from loaders.checkpoint.config_file import read_model_spec
 from loaders.checkpoint.gguf_config import read_gguf_spec
 from loaders.checkpoint.gguf_file import is_gguf, open_gguf
 from loaders.checkpoint.gguf_tensors import GgufTensors
-from loaders.checkpoint.vision import find_encoder_tensors, read_vision
+from loaders.checkpoint.vision import PREPROCESSOR_FILES, find_encoder_tensors, read_vision
 from loaders.errors import ModelFolderError
 from loaders.files.model_folder import read_json_object, read_optional_json
 from loaders.models.quantization_config import SIDE_FILES
@@ -69,7 +69,9 @@ class FolderSource:
 
     def fingerprint(self, checkpoint: Checkpoint) -> Fingerprint:
         weight_files = (tensor.values.path for tensor in checkpoint.values())
-        return take_fingerprint(self.path, {*TOKENIZER_FILES, *SIDE_FILES, *weight_files})
+        return take_fingerprint(
+            self.path, {*TOKENIZER_FILES, *SIDE_FILES, *PREPROCESSOR_FILES, *weight_files}
+        )
 
     def read_tokenizer_config(self) -> TokenizerConfig:
         return read_tokenizer_config(self.path)

@@ -76,7 +76,7 @@ VISION_FAMILIES: dict[str, dict[str, Any]] = {
     ),
     "gemma4_unified": _config(
         "gemma4_unified_text",
-        FAMILIES["gemma4_unified_text"] | {"use_bidirectional_attention": "vision", "pad_token_id": 0},
+        FAMILIES["gemma4_unified_text"] | {"pad_token_id": 0},
         {"patch_size": 4, "mm_embed_dim": 32, "output_proj_dims": 32, "mm_posemb_size": 70},
     ),
     "muse_glimmer": _config(
@@ -202,7 +202,7 @@ def expanded(chat: list[Any], vision) -> str:
 class VisionOracle:
     """transformers resizes the pictures itself, and refuses a prompt with another number of image tokens.
 
-    Where its processor needs torchvision, it gets our pixels, which tests/loaders/models/test_vision.py checks.
+    Where its processor needs torchvision, it gets our pixels, which another test compares with its own.
     """
 
     def __init__(self, folder: Path, dtype: torch.dtype = torch.float32, device: str = "cpu") -> None:

@@ -86,7 +86,7 @@ class _UnifiedEmbedder(_Gemma4Tower, frozen=True, kw_only=True):
 
 
 class _Gemma4Text(msgspec.Struct):
-    use_bidirectional_attention: str | bool | None = None
+    use_bidirectional_attention: str | bool | msgspec.UnsetType | None = msgspec.UNSET
     pad_token_id: int | None = 0
 
 
@@ -106,6 +106,7 @@ class Gemma4Vision(VisionSpec, frozen=True, kw_only=True):
     image_processor = "gemma4.image_processing_pil_gemma4.Gemma4ImageProcessorPil"
     has_dense_mask = True
     tower_config: ClassVar[type[_Gemma4Tower]] = _Gemma4Tower
+    is_bidirectional_by_default: ClassVar[bool] = False
 
     padded_tokens: int  # The processor pads every image to this many.
 
@@ -114,13 +115,15 @@ class Gemma4Vision(VisionSpec, frozen=True, kw_only=True):
         model = msgspec.convert(config, _Gemma4Config)
         images = msgspec.convert(preprocessor, _Gemma4Preprocessor)
         tower = msgspec.convert(model.vision_config, cls.tower_config)
+        stated = model.text_config.use_bidirectional_attention
+        is_bidirectional = cls.is_bidirectional_by_default if stated is msgspec.UNSET else stated
         return cls(
             image_token_id=model.image_token_id,
             resample=images.resample,
             token_side=tower.token_side,
             max_tokens=images.max_soft_tokens,
             padded_tokens=images.max_soft_tokens,
-            bidirectional="sliding" if model.text_config.use_bidirectional_attention else None,
+            bidirectional="sliding" if is_bidirectional else None,
             per_layer_token_id=model.text_config.pad_token_id or 0,
             tower=tower.shape,
             num_parameters=tower.num_parameters(text_size),
@@ -143,6 +146,7 @@ class Gemma4UnifiedVision(Gemma4Vision, frozen=True, kw_only=True):
     """Gemma 4 12B has no tower. It projects the pixels of each image token straight to an embedding."""
 
     tower_config = _UnifiedEmbedder
+    is_bidirectional_by_default = True
 
     def processor_config(self, stored: dict[str, Any]) -> dict[str, Any]:
         return stored | {"patch_size": self.token_side, "pooling_kernel_size": 1}

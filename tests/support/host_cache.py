@@ -11,6 +11,8 @@ from tests.support.oracle import Oracle
 from tests.support.serving import greedy, model_status
 
 FAMILY_CHANGES = {"llama": {}, "gemma2": {"sliding_window": 40}, "qwen3_5_text": FAMILIES["qwen3_5_text"]}
+# In a pipeline of three stages, the last stage has no mixer, and so nothing to cache.
+FAMILY_CHANGES["nemotron_h"] = FAMILIES["nemotron_h"] | {"layers_block_type": ["mamba", "attention", "moe"]}
 PROMPTS = [random.Random(seed).choices(range(300, 900), k=150) for seed in range(8)]
 
 
@@ -20,7 +22,7 @@ def check_conversations_return(tmp_path, tokenizer_folder, model_type, config):
     sizes = {"max_seq_len": 256, "cache_size": 512, "max_batch_size": 2, "chunk_size": 64}
     config["model"] |= {"model_name": folder, "dtype": "float32", **sizes}
     config["memory"] = {"sysmem_kv_cache": 32} | (
-        {"sysmem_recurrent_cache": 32} if model_type == "qwen3_5_text" else {}
+        {"sysmem_recurrent_cache": 32} if model_type in ("qwen3_5_text", "nemotron_h") else {}
     )
     with running_daemon(tmp_path, config) as daemon, ThreadPoolExecutor(len(PROMPTS)) as pool:
         for turn in ([], [310, 311]):

@@ -63,3 +63,25 @@ def test_mtp_drafts_on_a_split_model(tmp_path, folder, tp_size, pp_size):
         assert model_status(daemon)["drafted_tokens"] > 0
     for prompt, answer in zip(prompts, answers, strict=True):
         assert answer["logprobs"]["token_logprobs"] == pytest.approx(oracle.greedy(prompt, 16)[1], abs=1e-3)
+
+
+@pytest.mark.slow
+def test_mamba2_on_a_split_pipeline_with_drafts_prefix_reuse_and_preemption(tmp_path, tiny_folder):
+    MtpOracle(folder := save_model(tmp_path / "model", "nemotron_h", tiny_folder, **FAMILIES["nemotron_h"]))
+    sizes = {"max_seq_len": 256, "cache_size": 256, "chunk_size": 40}
+    config = {
+        "hardware": virtual_cpus(2, 1, 2, 1, link_route="host"),
+        "model": {"model_name": folder, "tensor_parallel_size": 2, "pipeline_parallel_size": 2, **sizes},
+        "draft_model": {"draft_mode": "mtp"},
+    }
+    prompts, oracle = (
+        [[*range(5, 55), *range(first, first + 20)] for first in range(100, 600, 100)],
+        Oracle(folder),
+    )
+    with running_daemon(tmp_path, config) as daemon, ThreadPoolExecutor(len(prompts)) as pool:
+        answers = list(pool.map(lambda prompt: greedy(daemon, prompt, 40, logprobs=0), prompts))
+        status = model_status(daemon)
+    assert status["drafted_tokens"] and status["replicas"][0]["preemptions"]
+    assert status["replicas"][0]["reused_tokens"]
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert answer["logprobs"]["token_logprobs"] == pytest.approx(oracle.greedy(prompt, 40)[1], abs=1e-3)

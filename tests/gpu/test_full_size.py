@@ -56,10 +56,12 @@ LONG = {"max_seq_len": 32768}
         ("Qwen3.6-35B-A3B", {}, 1, 76, LONG | {"draft_model": {"draft_mode": "mtp"}}, [{}]),
         ("gemma-4-31B-it", {}, 1, 76, LONG, [{}]),
         ("gpt-oss-20b", {}, 1, 22.5, LONG, [{}]),
+        ("Nemotron-3.5-Lightning-30B-A3B", {}, 1, 76, LONG, [{}]),
     ],
     ids=[
         *("13B on 2", "7B on 4", "7B three times", "two 3B", "4-bit Mixtral", "Command R+ on 8"),
         *("Qwen 27B", "4-bit Qwen 27B", "Qwen 35B", "Qwen 35B with MTP", "Gemma 31B", "gpt-oss 20B"),
+        "Nemotron 30B",
     ],
 )
 def test_peaks_match_the_plan(

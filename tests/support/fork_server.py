@@ -41,13 +41,13 @@ IMPORT_ENVIRONMENT = {"GOMP_SPINCOUNT": "2000", "HF_HUB_OFFLINE": "1", "HF_HUB_D
 
 
 @contextmanager
-def fork_servers(environment: Mapping[str, str]) -> Iterator[str]:
+def fork_servers(environment: Mapping[str, str], more_libraries: Sequence[str] = ()) -> Iterator[str]:
     """Yields the value of FOLDER_VARIABLE. A server imports its libraries when it is first asked to fork."""
     with tempfile.TemporaryDirectory(prefix="fork-") as folder, ExitStack() as stack:
         for module, libraries in PRELOADED.items():
             with socket.create_server(str(Path(folder, module)), family=socket.AF_UNIX) as listener:
                 server = subprocess.Popen(
-                    [sys.executable, "-m", __name__, str(listener.fileno()), *libraries],
+                    [sys.executable, "-m", __name__, str(listener.fileno()), *libraries, *more_libraries],
                     env={**environment, **IMPORT_ENVIRONMENT},
                     pass_fds=[listener.fileno()],
                 )

@@ -4,7 +4,7 @@ import json
 import threading
 import urllib.error
 import urllib.request
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -57,7 +57,7 @@ def save(daemon: Daemon, config: Mapping[str, Any] | str) -> str | None:
     return daemon.status()["config"]["error"]  # type: ignore[no-any-return]
 
 
-def events(daemon: Daemon, path: str, body: object) -> Iterator[Any]:
+def events(daemon: Daemon, path: str, body: object) -> Generator[Any, None, None]:
     headers = {"Authorization": f"Bearer {daemon.admin_key}", "Content-Type": "application/json"}
     request = urllib.request.Request(daemon.url + path, json.dumps(body, default=str).encode(), headers)
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=300) as response:

@@ -86,6 +86,7 @@ VISION_FAMILIES: dict[str, dict[str, Any]] = {
         out_hidden_size=128,
         projector_hidden_size=48,
     ),
+    "qwen4_exp": _config("qwen4_exp_text", FAMILIES["qwen4_exp_text"] | _mrope(2, 1, 1), _QWEN3_TOWER),
     "mistral3": _config(
         "ministral3",
         FAMILIES["ministral3"],

@@ -67,3 +67,5 @@ def unused_key_warnings(model: ModelPlan, demand: Demand) -> Iterator[str]:
     for key, cause in causes.items():
         reason = cause if demand.has_own_memory else "an integrated GPU uses the host's memory already"
         yield f"Serving {model.id} without {key}, as {reason}."
+    if demand.model.spec.vision and not spec.vision:
+        yield f"Serving {model.id} without vision, as its image encoder does not fit. Lower max_image_tokens."

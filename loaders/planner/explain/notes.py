@@ -119,11 +119,6 @@ def _feature_notes(demand: Demand) -> Iterator[str]:
     if demand.settings.draft_model.draft_mode == "mtp" and not demand.spec.mtp:
         cause = "its MTP head does not fit" if demand.model.spec.mtp else "it has no MTP head"
         yield f"The model runs without drafts despite draft_mode: mtp, since {cause}."
-    if demand.model.spec.vision and not demand.spec.vision:
-        yield (
-            "The model reads no images despite vision: true, since its image encoder does not fit. "
-            "A lower max_image_tokens needs less memory."
-        )
     if draft and context > draft.max_position_embeddings:
         tokens = draft.max_position_embeddings
         yield f"The draft's own context is {tokens:,} tokens: acceptance falls beyond that."

@@ -76,6 +76,6 @@ def test_the_leader_is_planned_with_the_encoder(machine, settings):
     assert "The image encoder takes 879 MiB of the weights" in " ".join(draw_plan(plan).split())
 
 
-def test_an_encoder_that_does_not_fit_is_left_out_with_a_note():
+def test_an_encoder_that_does_not_fit_is_left_out_with_a_warning():
     (model,) = plan_on("1xH100", resolve(SHAPES_FOLDER / "Qwen3.8-27B-vision", gpu_split=[54.5])).models
-    assert model.spec.vision is None and any("image encoder does not fit" in note for note in model.notes)
+    assert model.spec.vision is None and "image encoder does not fit" in model.warnings[0]

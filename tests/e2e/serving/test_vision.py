@@ -1,6 +1,7 @@
 """Images in a real daemon, against transformers in float32."""
 
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,9 +13,10 @@ from transformers import AutoModelForImageTextToText, AutoTokenizer
 from transformers.models.idefics3.processing_idefics3 import Idefics3Processor
 
 from loaders.checkpoint.vision import read_preprocessor_config
-from tests.support.daemon import running_daemon
+from tests.support.daemon import checkout_environment, running_daemon
+from tests.support.fork_server import FOLDER_VARIABLE, fork_servers
 from tests.support.live import load
-from tests.support.serving import model_status, virtual_cpus
+from tests.support.serving import greedy, model_status, virtual_cpus
 from tests.support.vision import (
     VISION_FAMILIES,
     VisionOracle,
@@ -34,7 +36,15 @@ CHATS = [[" a b c d e f g", draw(0, 150, 90), " h", draw(1, 70, 130), " i"], [" 
 def daemon(tmp_path_factory):
     model = {"chunk_size": 37, "max_seq_len": 512, "max_image_tokens": 160}
     config = {"hardware": virtual_cpus(1, 1, 2, 1, link_route="host"), "model": model}
-    with running_daemon(tmp_path_factory.mktemp("vision"), config) as daemon:
+    with (
+        fork_servers(
+            checkout_environment(),
+            ["transformers.models.llama.modeling_llama", "transformers.processing_utils"],
+        ) as servers,
+        running_daemon(
+            tmp_path_factory.mktemp("vision"), config, environment={FOLDER_VARIABLE: servers}
+        ) as daemon,
+    ):
         yield daemon
 
 
@@ -50,6 +60,15 @@ def test_each_family_in_a_pipeline_of_tensor_splits(daemon, family):
     oracle = VisionOracle(folder)
     for answer in score_chats(daemon, folder, CHATS, count=6):
         oracle.assert_greedy(answer)
+
+
+def test_a_model_without_vision_is_served_without_transformers(tmp_path):
+    """The folder has an image encoder, and any import of transformers raises an error."""
+    (tmp_path / "transformers.py").write_text("raise ImportError")
+    config = {"model": {"model_name": save_vision_model(tmp_path / "model", "qwen2_5_vl")}}
+    environment = {"PYTHONPATH": os.pathsep.join([str(tmp_path), checkout_environment()["PYTHONPATH"]])}
+    with running_daemon(tmp_path, config, environment=environment, fork_workers=False) as daemon:
+        assert greedy(daemon, [7, 8, 9], 2)["finish_reason"] == "length"
 
 
 def shape(kind, colour, size):

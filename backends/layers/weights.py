@@ -199,7 +199,7 @@ class WeightLoader:
         if not any(each.kind == "int4" and each.stored_as == "floats" for each in formats):
             return self._matrices
         reader = equalize_layer(self._matrices.reader, self._spec, index)
-        return replace(self._matrices, reader=reader, keeps_stored_dtype=False)
+        return replace(self._matrices, reader=reader)
 
     def _load(self, stated: weights.Weights, formats: Formats, prefix: str, loader: MatrixLoader) -> _Loaded:
         loaded, spec, family = _Loaded(), self._spec, self._spec.family

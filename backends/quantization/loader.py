@@ -34,12 +34,12 @@ class MatrixLoader:
     reader: CheckpointReader
     dtype: torch.dtype
     on_bytes: Callable[[int], None]  # reports progress; the calls add up to the planned size
-    keeps_stored_dtype: bool = False  # whether the products can take 16-bit matrices in a float32 model
+    keeps_16_bits: bool = False  # as in `ModelSpec`
 
     def linear(self, linear: Linear, formats: Formats, prefix: str) -> Matrix:
         """The result has a leading dimension for the held experts if the matrix has `routing`."""
         runs = segments(linear, formats)
-        loader = self if len(runs) == 1 else replace(self, keeps_stored_dtype=False)
+        loader = self if linear.is_held_as_stored(formats) else replace(self, keeps_16_bits=False)
         stacks = tuple(loader._segment(*segment, prefix) for segment in runs)
         stack = stacks[0] if len(stacks) == 1 else MixedMatrix(stacks)
         return stack if linear.routing else stack[0]
@@ -94,11 +94,11 @@ class MatrixLoader:
                     assert isinstance(chunk, Tensor)
                     matrix[filled : filled + rows.size].copy_(chunk)
                     filled += rows.size
-                    self.on_bytes(chunk.numel() * self.dtype.itemsize)
+                    self.on_bytes(chunk.numel() * matrices.element_size())
         return matrices
 
     def _dense_dtype(self, linear: Linear, prefix: str) -> torch.dtype:
-        if not self.keeps_stored_dtype:
+        if not self.keeps_16_bits:
             return self.dtype
         names = (
             _weight_name(prefix, part, expert) for part in linear.parts for expert in _held_experts(linear)

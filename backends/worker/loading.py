@@ -55,9 +55,8 @@ class ShardLoader:
 
         heartbeat.enter(WorkerPhase.WEIGHT_READING)
         before_bytes = self._tensor_bytes()
-        keeps_stored_dtype = plan.device.kind == "cpu" and dtype == torch.float32
         matrices = MatrixLoader(
-            CheckpointReader(load.checkpoint, device), dtype, heartbeat.advance, keeps_stored_dtype
+            CheckpointReader(load.checkpoint, device), dtype, heartbeat.advance, load.spec.keeps_16_bits
         )
         self._loader = loader = WeightLoader(load.spec, plan.shard, matrices)
         weights = loader.load_shard(plan.offload, plan.device.runs_triton)
@@ -151,7 +150,8 @@ class ShardLoader:
             return None
         assert speculation.draft_checkpoint
         checkpoint = CheckpointReader(speculation.draft_checkpoint, model.device)
-        shard, matrices = spec.full_shard, dataclasses.replace(matrices, reader=checkpoint)
+        shard = spec.full_shard
+        matrices = dataclasses.replace(matrices, reader=checkpoint, keeps_16_bits=spec.keeps_16_bits)
         weights = WeightLoader(spec, shard, matrices).load_shard()
         group = GroupCoordinator()  # The draft model is not sharded.
         return Transformer(spec, [shard], weights, kernels, linear_ops, group, self._heartbeat.tick)

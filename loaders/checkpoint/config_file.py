@@ -26,7 +26,7 @@ from loaders.models.quantization_config import (
 )
 from loaders.models.spec import EMBEDDING, LM_HEAD, MTP_PROJECTIONS, LayerSpec, ModelSpec
 from loaders.models.tensor_info import FLOAT_DTYPES, TensorInfo
-from loaders.models.tensors import name_variants
+from loaders.models.tensors import name_variants, with_stored_dtypes
 
 _ROWS_PER_READ = 256
 
@@ -49,7 +49,8 @@ def read_model_spec(folder: Path, with_mtp: bool = False) -> ModelSpec:
     spec = with_stored_tables(index, _with_stored_head(index, spec, content.get("architectures")))
     if spec.mtp and not (index.errors or any(_find_values(index, module) for module in MTP_PROJECTIONS)):
         spec = replace(spec, mtp=None)  # transformers drops the head, so most fine-tunes lack it.
-    return with_formats(spec, partial(stored_format, index, config)) if config else spec
+    spec = with_formats(spec, partial(stored_format, index, config)) if config else spec
+    return with_stored_dtypes(spec, lambda module: getattr(_find_values(index, module), "dtype", None))
 
 
 def parse_model_spec(content: dict[str, Any], with_mtp: bool = False) -> ModelSpec:

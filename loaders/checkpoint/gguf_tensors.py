@@ -15,10 +15,10 @@ from loaders.checkpoint.gguf_file import ROPE_TENSORS, GgufModel
 from loaders.checkpoint.gguf_header import block_size
 from loaders.errors import ModelFolderError
 from loaders.models.mixers import MLA, Attention, GatedDeltaNet, Mixer
-from loaders.models.quantization_config import StoredMatrix, with_formats
+from loaders.models.quantization_config import with_formats
 from loaders.models.spec import EMBEDDING, LM_HEAD, LayerSpec, ModelSpec
 from loaders.models.tensor_info import Checkpoint, IndexView, StoredTensor, TensorInfo
-from loaders.models.tensors import TensorSpec, model_tensors
+from loaders.models.tensors import TensorSpec, model_tensors, with_stored_dtypes
 from loaders.models.weight_format import WeightFormat, ggml_format
 
 _OUTER_MODULES = {
@@ -113,11 +113,12 @@ class GgufTensors:
     def with_stored_formats(self) -> ModelSpec:
         """Returns the spec with the format of each matrix. It refuses a file that lacks one."""
 
-        def stored_format(matrix: StoredMatrix) -> WeightFormat | None:
-            name = self._holder(self._translate(f"{matrix.module(0)}.weight"))
-            return ggml_format(self._model.tensors[name][1].type_name)
+        def type_name(module: str) -> str:
+            return self._model.tensors[self._holder(self._translate(f"{module}.weight"))][1].type_name
 
-        return with_formats(self._spec.map_layers(self._with_whole_blocks), stored_format)
+        spec = self._spec.map_layers(self._with_whole_blocks)
+        spec = with_formats(spec, lambda matrix: ggml_format(type_name(matrix.module(0))))
+        return with_stored_dtypes(spec, type_name)
 
     def checkpoint(self) -> Checkpoint:
         needed = model_tensors(self._spec)

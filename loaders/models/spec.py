@@ -142,6 +142,7 @@ class ModelSpec(msgspec.Struct, frozen=True, dict=True):
     untied_by_checkpoint: bool = False  # config.json ties them, but the checkpoint has a different lm_head
     has_lm_head: bool = True  # A bare decoder only pools. It counts as tied, so that warm-up has logits.
     checkpoint_dtype: str = "bfloat16"
+    has_wider_matrices: bool = False  # That dtype has 16 bits, but the stored matrices share no such dtype.
     norm_eps: float = 1e-5
     post_norm_eps: float | None = None  # set if the norms of the sublayers' outputs have their own
     final_logit_softcapping: float = 0.0  # 0 turns it off
@@ -155,6 +156,7 @@ class ModelSpec(msgspec.Struct, frozen=True, dict=True):
 
     cache_format: CacheFormat = "FP16"
     fp8_activations: bool = False  # FP8 weights take FP8 inputs on a GPU that can multiply those
+    keeps_16_bits: bool = False  # A float32 model on CPUs widens its matrices only as it multiplies.
     loras: tuple[LoraAdapter, ...] = ()
     draft: "ModelSpec | None" = None  # Each replica's leader holds all of it, and it shares the block tables.
 

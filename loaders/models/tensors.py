@@ -1,8 +1,10 @@
 """Lists a model's tensors by their names in an unquantized checkpoint."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from loaders.models.spec import ModelSpec
 from loaders.models.weight_format import Formats, WeightFormat
@@ -50,6 +52,24 @@ def _tensors(
                 yield f"{module}.weight", matrix
                 if weight.bias:
                     yield f"{module}.bias", TensorSpec(shape[:1], layer, role)
+
+
+def with_stored_dtypes(spec: ModelSpec, dtype_of: Callable[[str], str | None]) -> ModelSpec:
+    """Sets `has_wider_matrices`. `dtype_of` takes a module, and one expert stands for all."""
+    shard = spec.full_shard
+    statements = [(spec.outer_weights(shard), spec.formats, "")] + [
+        (layer.weights(spec.hidden_size, shard), layer.formats, layer_prefix(index))
+        for index, layer in enumerate(spec.layers)
+    ]
+    dtypes = {
+        dtype_of(module_name(prefix, part.module))
+        for weights, formats, prefix in statements
+        for weight in weights.values()
+        if isinstance(weight, Linear) and weight.is_held_as_stored(formats) and not weight.fp8_rows
+        for part in weight.parts
+    }
+    are_16_bits = dtypes <= {"BF16", None} or dtypes <= {"F16", None}
+    return replace(spec, has_wider_matrices=spec.checkpoint_dtype != "float32" and not are_16_bits)
 
 
 def name_variants(spec: ModelSpec, name: str) -> list[str]:

@@ -9,6 +9,7 @@ from math import prod
 from typing import NamedTuple
 
 from loaders.models.shard import Span
+from loaders.models.weight_format import Formats
 
 ANY_EXPERT = "*"  # stands for an expert's index in a module's name
 
@@ -66,6 +67,11 @@ class Linear(NamedTuple):
     @property
     def num_matrices(self) -> int:
         return self.routing.held.size if self.routing else 1
+
+    def is_held_as_stored(self, formats: Formats) -> bool:
+        """Whether `ModelSpec.keeps_16_bits` applies. Routers are left out, since they are often float32."""
+        quantized = dict(formats)
+        return self.stays_packed and not any(part.module in quantized for part in self.parts)
 
     @property
     def holds_bias(self) -> bool:

@@ -16,7 +16,7 @@ from loaders.models.mixers import MLA, Attention, KVCacheSpec, Mixer
 from loaders.models.shard import Shard
 from loaders.models.spec import MTP, LayerSpec
 from loaders.models.weights import Linear, Weights
-from loaders.planner.memory import Footprint, layer_cache_cost, total_bytes
+from loaders.planner.memory import Footprint, layer_cache_cost
 from loaders.planner.pools import TYPICAL_REQUEST_TOKENS
 from loaders.planner.request import Demand
 from loaders.planner.sharding import Candidate, ShardEstimate
@@ -66,7 +66,7 @@ def step_work(footprint: Footprint, shard: Shard, load: StepLoad) -> ShardWork:
             parts.append(_mixer_work(footprint, layer.mixer, shard, load).times(count))
 
     def outer_work(weights: Weights, tokens: float) -> ShardWork:
-        weight_bytes = total_bytes(weights.values(), spec.formats, footprint.itemsize)
+        weight_bytes = footprint.bytes_of(weights.values(), spec.formats)
         return ShardWork(weight_bytes, flops=tokens * _token_flops(weights))
 
     # Embedding tables are only looked up. Every step fills the MTP head's KV cache.
@@ -212,7 +212,8 @@ def _mixer_work(footprint: Footprint, mixer: Mixer, shard: Shard, load: StepLoad
 
 
 def _all_reduces(layer: LayerSpec) -> int:
-    return len(layer.sublayers) + isinstance(layer.ffn, ParallelMoE)
+    norms_all_heads = isinstance(layer.mixer, Attention) and layer.mixer.qk_norm == "all_heads"
+    return len(layer.sublayers) + isinstance(layer.ffn, ParallelMoE) + norms_all_heads
 
 
 def _transfer_s(devices: Sequence[Device], num_bytes: float) -> float:

@@ -120,12 +120,14 @@ def segments(linear: Linear, formats: Formats) -> list[tuple[Linear, WeightForma
     return result
 
 
-def linear_bytes(linear: Linear, formats: Formats, itemsize: int) -> int:
+def linear_bytes(linear: Linear, formats: Formats, itemsize: int, keeps_16_bits: bool = False) -> int:
     """Returns the exact size on the device of a matrix, or of all the shard's experts, with the bias."""
     size, shared = linear.holds_bias * linear.num_rows * itemsize, 0
+    is_narrow = keeps_16_bits and linear.is_held_as_stored(formats)
+    float_bytes = 1 if linear.fp8_rows else 2 if is_narrow else itemsize
     for segment, weight_format in segments(linear, formats):
         if weight_format is None:
-            size += segment.num_rows * segment.columns.size * itemsize
+            size += segment.num_rows * segment.columns.size * float_bytes
             continue
         if weight_format.stored_as == "exl3":
             size += Exl3Packing.of(segment, weight_format).nbytes

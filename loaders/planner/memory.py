@@ -128,6 +128,14 @@ class Footprint:
             self.draft_token_bytes = self.draft.cache_cost(spec.draft.full_shard).token_bytes
         self.leader_weights_bytes = self.draft_weights_bytes + encoder_weights_bytes(spec, self.itemsize)
 
+    def bytes_of(self, weights: Iterable[Linear | Vector], formats: Formats) -> int:
+        return sum(
+            linear_bytes(weight, formats, self.itemsize, self.spec.keeps_16_bits)
+            if isinstance(weight, Linear)
+            else weight.num_elements * _FLOAT32_BYTES
+            for weight in weights
+        )
+
     def layer_costs(self, shard: Shard) -> Mapping[LayerSpec, LayerCost]:
         """Covers every kind of layer in the model, whether or not the shard has one."""
         return self._layer_costs(shard.splits)
@@ -160,13 +168,13 @@ class Footprint:
 
     def _count_weights_bytes(self, shard: Shard) -> int:
         """Counts the model's own weights, without host tables, LoRA adapters or the draft model."""
-        outer = total_bytes(self.spec.outer_weights(shard).values(), self.spec.formats, self.itemsize)
+        outer = self.bytes_of(self.spec.outer_weights(shard).values(), self.spec.formats)
         layers = sum(count * layer.weights_bytes for layer, count in self.layers(shard))
         return outer + layers - self.host_table_bytes(shard)
 
     def _count_host_table_bytes(self, shard: Shard) -> int:
         tables = host_tables(self.spec.outer_weights(shard)).values()
-        return total_bytes(tables, self.spec.formats, self.itemsize)
+        return self.bytes_of(tables, self.spec.formats)
 
     def _count_cache_cost(self, shard: Shard) -> CacheCost:
         """Includes the leader's token ids and draft model, and the MTP head on the last stage."""
@@ -201,8 +209,8 @@ class Footprint:
             )
             costs[layer] = LayerCost(
                 weights,
-                total_bytes(weights.values(), layer.formats, itemsize),
-                total_bytes(experts, layer.formats, itemsize),
+                self.bytes_of(weights.values(), layer.formats),
+                self.bytes_of(experts, layer.formats),
                 CacheCost.total((layer_cache_cost(own, spec.cache_format, itemsize), 1) for own in needs),
             )
         return costs
@@ -387,15 +395,6 @@ def _nccl_bytes(device: Device, groups: int, tp_size: int, link_route: LinkRoute
 
 def _mtp_layer(spec: ModelSpec, shard: Shard) -> LayerSpec | None:
     return spec.mtp if shard.layers.stop == spec.num_layers else None
-
-
-def total_bytes(weights: Iterable[Linear | Vector], formats: Formats, itemsize: int) -> int:
-    return sum(
-        linear_bytes(weight, formats, 1 if weight.fp8_rows else itemsize)
-        if isinstance(weight, Linear)
-        else weight.num_elements * _FLOAT32_BYTES
-        for weight in weights
-    )
 
 
 def _linear(weights: Weights, role: str) -> Linear:

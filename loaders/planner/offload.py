@@ -6,7 +6,7 @@ from loaders.models.ffn import MoE
 from loaders.models.shard import Shard
 from loaders.models.spec import ModelSpec
 from loaders.models.weights import Linear
-from loaders.planner.memory import Footprint, total_bytes
+from loaders.planner.memory import Footprint
 from loaders.planner.plan import NO_OFFLOAD, Offload
 
 _SLOT_ALIGNMENT_BYTES = 256
@@ -24,15 +24,14 @@ class OffloadSizer:
     """Counts the bytes of one shard's experts and look-up tables."""
 
     def __init__(self, footprint: Footprint, shard: Shard) -> None:
-        spec, itemsize = footprint.spec, footprint.itemsize
-        costs = footprint.layer_costs(shard)
+        spec, costs = footprint.spec, footprint.layer_costs(shard)
         layers, outer = range(shard.layers.start, shard.layers.stop), spec.outer_weights(shard)
         self.layer_experts = spec.moe.held_experts(shard).size if spec.moe else 0
         self._layer_bytes = {
             index: size for index in layers if (size := costs[spec.layers[index]].experts_bytes)
         }
         self._table_bytes = {
-            role: total_bytes([outer[role]], spec.formats, itemsize) for role in lookup_tables(spec, shard)
+            role: footprint.bytes_of([outer[role]], spec.formats) for role in lookup_tables(spec, shard)
         }
 
     def host_bytes(self, offload: Offload) -> int:

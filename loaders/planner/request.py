@@ -267,7 +267,8 @@ class Demand(msgspec.Struct, frozen=True, dict=True):
         if self.current or not self.spec.mtp:
             return self
         spec = replace(self.spec, mtp=None)
-        return replace(self, spec=spec, footprint=Footprint(spec, self.dtype))
+        pools = replace(self.pools, is_recurrent=spec.is_recurrent)
+        return replace(self, spec=spec, footprint=Footprint(spec, self.dtype), pools=pools)
 
 
 def derive_demands(request: PlanRequest, reservation: Reservation) -> list[Demand]:
@@ -291,6 +292,8 @@ def derive_demand(
         spec = replace(spec, vision=None)
     budgets = device_budgets(settings, request.devices)
     dtype, on_host = choose_dtype(settings, spec, [own.device for own in budgets]), runs_on_host(budgets)
+    if dtype == "float32" and all(own.device.kind == "cpu" for own in budgets):
+        spec = _keeping_16_bits(spec)
     footprint = request.footprint(spec, dtype)
     cache_cost = footprint.cache_cost(spec.full_shard)
 
@@ -336,6 +339,11 @@ def derive_demand(
         return demand.with_offload(0, as_needed=True) if offloads else demand
     layers = settings.cpu_moe_offload_layers
     return demand.with_offload(layers, demand.may_offload) if layers and spec.moe else demand
+
+
+def _keeping_16_bits(spec: ModelSpec) -> ModelSpec:
+    keeps = spec.checkpoint_dtype != "float32" and not spec.has_wider_matrices
+    return replace(spec, keeps_16_bits=keeps, draft=spec.draft and _keeping_16_bits(spec.draft))
 
 
 def choose_dtype(settings: ModelSettings, spec: ModelSpec, devices: Sequence[Device]) -> Dtype:

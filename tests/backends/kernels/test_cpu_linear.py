@@ -10,6 +10,7 @@ from backends.quantization.loader import MatrixLoader
 from loaders.checkpoint import find_checkpoint
 from loaders.checkpoint.config_file import read_model_spec
 from scripts.random_model import make_random_model
+from tests.support.planning import cpus, model_of, placed
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
@@ -41,19 +42,19 @@ def test_the_number_of_threads_stays_as_torch_chose_it():
 
 
 @pytest.mark.parametrize("stored", ["bfloat16", "float16", "float32"])
-def test_matrices_keep_the_type_of_their_files_whatever_the_config_says(tmp_path, stored):
+def test_matrices_are_planned_and_held_as_stored_whatever_the_config_says(tmp_path, stored):
     folder = make_random_model("tiny", tmp_path / "model", dtype=stored)
     config = folder / "config.json"
     config.write_text(config.read_text().replace(f'"{stored}"', '"bfloat16"'))
-    spec = read_model_spec(folder)
-    reader = CheckpointReader(find_checkpoint(folder, spec), torch.device("cpu"))
-    progress = {True: [], False: []}
+    plan = placed(cpus(4), model_of(read_model_spec(folder)))
+    spec, reader = plan.spec, CheckpointReader(find_checkpoint(folder, plan.spec), torch.device("cpu"))
+    sizes = []
     kept, widened = (
-        WeightLoader(
-            spec, spec.full_shard, MatrixLoader(reader, torch.float32, sizes.append, keeps)
-        ).load_shard()
-        for keeps, sizes in progress.items()
+        WeightLoader(spec, spec.full_shard, loader).load_shard().layers[0].ffn.gate_up_proj
+        for loader in (
+            MatrixLoader(reader, torch.float32, sizes.append, spec.keeps_16_bits),
+            MatrixLoader(reader, torch.float32, lambda _: None),
+        )
     )
-    ours, theirs = kept.layers[0].ffn.gate_up_proj, widened.layers[0].ffn.gate_up_proj
-    assert ours.dtype == getattr(torch, stored) and torch.equal(ours.float(), theirs)
-    assert progress[True] == progress[False]
+    assert kept.dtype == getattr(torch, stored) and torch.equal(kept.float(), widened)
+    assert sum(sizes) == plan.replicas[0].shards[0].weights_bytes

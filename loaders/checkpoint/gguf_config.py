@@ -27,11 +27,13 @@ def read_gguf_spec(model: GgufModel, with_mtp: bool = False) -> ModelSpec:
         spec = spec_from_config(config, with_mtp and keys.nextn_predict_layers > 0)
         if spec.rope.rope_type != "proportional":
             spec = _with_freq_factors(spec, model.rope_factors.get(FREQ_FACTORS, ()))
+        spec = spec.map_layers(lambda layer: _with_stored_hash(keys, layer, config["vocab_size"]))
     except ValueError as error:
         raise ModelFolderError(f"{model.name} has metadata that gpuloom cannot run: {error}.") from None
     if spec.family.norm == "rms_plus_one":  # The converter has added the 1.
         spec = replace(spec, family=replace(spec.family, norm="rms"))
     spec = spec.map_layers(lambda layer: _as_stored(model, layer))
+    spec = replace(spec, mtp=spec.mtp and _as_stored(model, spec.mtp))
     return GgufTensors(model, spec).with_stored_formats()
 
 
@@ -60,15 +62,30 @@ def _as_stored(model: GgufModel, layer: LayerSpec) -> LayerSpec:
     def has(tensor: str) -> bool:
         return f"blk.0.{tensor}" in model.tensors
 
+    if layer.lanes:
+        layer = replace(layer, lanes=replace(layer.lanes, fused_on_disk=True))
     if isinstance(layer.mixer, Attention):
         qkv_bias, o_proj_bias = has("attn_q.bias") or has("attn_qkv.bias"), has("attn_output.bias")
         mixer = replace(layer.mixer, qkv_bias=qkv_bias, o_proj_bias=o_proj_bias)
+        if mixer.indexer:
+            mixer = replace(mixer, indexer=replace(mixer.indexer, fused_on_disk=False))
         if mixer.qk_norm == "unweighted":  # The converter gives it weights.
             mixer = replace(mixer, qk_norm="shared")
         return replace(layer, mixer=mixer)
     if isinstance(layer.mixer, GatedDeltaNet):
         return replace(layer, mixer=replace(layer.mixer, fused_on_disk=has("ssm_in.weight")))
     return layer
+
+
+def _with_stored_hash(keys: GgufKeys, layer: LayerSpec, vocab_size: int) -> LayerSpec:
+    """The file has the multipliers of an n-gram hash, and not their seed."""
+    if not layer.ngram:
+        return layer
+    if layer.ngram.head_rows != tuple(keys.ngram_head_rows):
+        raise ValueError("ple.head_vocab_sizes must be consecutive primes, one for each head")
+    if not all(0 < multiplier * vocab_size < 2**63 for multiplier in keys.ngram_multipliers):
+        raise ValueError("ple.layer_multipliers must be positive, and not overflow with any token id")
+    return replace(layer, ngram=replace(layer.ngram, multipliers=tuple(keys.ngram_multipliers)))
 
 
 def _with_freq_factors(spec: ModelSpec, factors: tuple[float, ...]) -> ModelSpec:

@@ -77,6 +77,19 @@ class GgufKeys(msgspec.Struct, kw_only=True):
     time_step_rank: Count = field(name="ssm.time_step_rank", default=1)
     inner_size: Window = field(name="ssm.inner_size", default=0)
 
+    lane_count: Window = field(name="hyper_connection.count", default=0)
+    lane_rank: Window = field(name="hyper_connection.low_rank", default=0)
+    indexer_heads: Window = field(name="attention.indexer.head_count", default=0)
+    indexer_key_length: Window = field(name="attention.indexer.key_length", default=0)
+    indexer_top_k: Window = field(name="attention.indexer.top_k", default=0)
+    compress_ratios: list[Window] = field(name="attention.compress_ratios", default=[])
+    ngram_layers: list[Window] = field(name="ple.layers", default=[])
+    ngram_multipliers: list[int] = field(name="ple.layer_multipliers", default=[])
+    ngram_head_rows: list[Count] = field(name="ple.head_vocab_sizes", default=[])
+    heads_per_ngram: Window = field(name="ple.heads_per_ngram", default=0)
+    ngram_conv_kernel: Window = field(name="ple.conv_kernel", default=0)
+    ngram_end_token: Window | None = field(name="ple.eos_token_id", default=None)
+
     @property
     def num_layers(self) -> int:
         return self.block_count - self.nextn_predict_layers

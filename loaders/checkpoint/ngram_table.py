@@ -4,7 +4,7 @@ from itertools import count, takewhile
 
 from msgspec.structs import replace
 
-from loaders.checkpoint.tensor_index import TensorIndex, check_tensor
+from loaders.checkpoint.tensor_index import SCALES_NAMES, TensorIndex, check_tensor
 from loaders.checkpoint.weight_files import read_array
 from loaders.errors import ModelFolderError
 from loaders.models.ngram_embedding import NGRAM_TABLE
@@ -27,6 +27,11 @@ def with_stored_tables(index: TensorIndex, spec: ModelSpec) -> ModelSpec:
 
 def find_table(index: TensorIndex, module: str, shape: tuple[int, ...], is_fp8: bool) -> StoredTensor:
     """The table holds floats, or FP8 with one scale for all of them."""
+    if index.peek(f"{module}.shard_0", SCALES_NAMES) or (index.peek(module, SCALES_NAMES) and not is_fp8):
+        raise ModelFolderError(
+            f"{index.folder}: {module} is quantized in a way that gpuloom does not read. Download a version "
+            "whose n-gram table holds floats or FP8 with one scale, or a GGUF version."
+        )
     shards = (index.get(f"{module}.shard_{number}.weight") for number in count())
     pieces = list(filter(None, takewhile(bool, shards))) or [index.require(f"{module}.weight")]
     for piece in pieces:

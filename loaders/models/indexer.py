@@ -19,6 +19,7 @@ class Indexer(msgspec.Struct, frozen=True):
     head_dim: int
     group_tokens: int
     top_groups: int
+    fused_on_disk: bool = True  # the checkpoint has one index_qk_proj
 
     def __post_init__(self) -> None:
         if self.num_heads > 32 or self.head_dim > 256 or self.head_dim % 8:
@@ -38,10 +39,13 @@ class Indexer(msgspec.Struct, frozen=True):
         return (self.group_tokens + 1) * self.head_dim * itemsize // self.group_tokens
 
     def weights(self, hidden_size: int) -> Weights:
-        projection = Part.whole(f"{_MODULE}.index_qk_proj", (self.num_heads + 1) * self.head_dim)
+        rows = {"q_proj": self.num_heads * self.head_dim, "k_proj": self.head_dim}
+        if self.fused_on_disk:
+            rows = {"index_qk_proj": sum(rows.values())}
+        parts = (Part.whole(f"{_MODULE}.{name}", size) for name, size in rows.items())
         whole = (self.head_dim,), (Span(0, self.head_dim),)
         norms = tuple(Slice(f"{_MODULE}.{kind}_layernorm.weight", *whole) for kind in "qk")
         return {
-            "index_proj": Linear.of(hidden_size, projection, stays_packed=False),
+            "index_proj": Linear.of(hidden_size, *parts, stays_packed=False),
             "index_norm": Vector(norms, is_norm=True),
         }

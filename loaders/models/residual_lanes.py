@@ -19,6 +19,7 @@ class ResidualLanes(msgspec.Struct, frozen=True):
 
     count: int
     rank: int  # of the two matrices that compute the gates
+    fused_on_disk: bool = False  # an MTP head's two projections are the halves of one fc
 
     def layer_weights(self, hidden_size: int) -> Weights:
         mixer = self._weights("pre_mixer_norm", "attn_hyper_connection", hidden_size, injects=True)
@@ -26,6 +27,16 @@ class ResidualLanes(msgspec.Struct, frozen=True):
 
     def final_weights(self, prefix: str, hidden_size: int) -> Weights:
         return self._weights("norm", f"{prefix}hyper_connection_mixer", hidden_size, injects=False)
+
+    def mtp_weights(self, hidden_size: int) -> Weights:
+        """One matrix projects the embedding, and another each lane of the hidden state."""
+        weights: Weights = {"hidden_norm": Vector.norm("pre_fc_norm_hidden", self.count * hidden_size)}
+        for half, (role, module) in enumerate((("embedding_fc", "fc_embedding"), ("fc", "fc_hidden"))):
+            part = Part.whole("fc" if self.fused_on_disk else module, hidden_size)._replace(sensitive=True)
+            weights[role] = Linear.of(hidden_size, part)
+            if self.fused_on_disk:
+                weights[role] = Linear((part,), Span(half, half + 1).times(hidden_size), 2 * hidden_size)
+        return weights
 
     def scratch_width(self, hidden_size: int) -> int:
         """The activations of a token: the lanes, their normalized copy, and the tokens that need logits."""

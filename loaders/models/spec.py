@@ -261,20 +261,11 @@ class ModelSpec(msgspec.Struct, frozen=True, dict=True):
 
 
 def _mtp_weights(layer: LayerSpec, hidden_size: int, shard: Shard) -> Weights:
-    """With lanes, one matrix projects each lane of the hidden state, and another the embedding."""
-
-    def projection(module: str, columns: int) -> Linear:
-        return Linear.of(columns, Part.whole(module, hidden_size)._replace(sensitive=True))
-
-    width = hidden_size * (layer.lanes.count if layer.lanes else 1)
-    own: Weights = {
-        "embedding_norm": Vector.norm("pre_fc_norm_embedding", hidden_size),
-        "hidden_norm": Vector.norm("pre_fc_norm_hidden", width),
-    }
+    own: Weights = {"embedding_norm": Vector.norm("pre_fc_norm_embedding", hidden_size)}
     if layer.lanes:
-        own["fc"] = projection("fc_hidden", hidden_size)
-        own["embedding_fc"] = projection("fc_embedding", hidden_size)
+        own |= layer.lanes.mtp_weights(hidden_size)
     else:
-        own["fc"] = projection("fc", 2 * hidden_size)
+        own["hidden_norm"] = Vector.norm("pre_fc_norm_hidden", hidden_size)
+        own["fc"] = Linear.of(2 * hidden_size, Part.whole("fc", hidden_size)._replace(sensitive=True))
     own |= layer.final_norm_weights("", hidden_size)
     return with_prefix(own, MTP, MTP) | with_prefix(layer.weights(hidden_size, shard), MTP, f"{MTP}layers.0.")

@@ -7,6 +7,7 @@ first. A model keeps a current placement, and one that offloads.
 from bisect import bisect_left
 from collections.abc import Sequence, Set
 from itertools import combinations
+from math import inf
 
 from loaders.planner.budget import DeviceBudget
 from loaders.planner.placement import Placement, capacity_bytes, remaining_budgets, required_bytes
@@ -53,9 +54,20 @@ def _place_again(placements: Sequence[Placement], index: int, devices: Set[int])
     demand, budgets = placements[index].demand, _budgets_on(placements, index, devices)
     has_choice = demand.settings.gpu_strategy == "auto" and len(budgets) > 1
     longest = demand.with_context(_longest_context(demand, budgets)) if has_choice else demand
-    if (replicas := Search(longest, budgets, search_space(demand.settings)).best()) is None:
+    space = search_space(demand.settings)._replace(max_replicas=_replicas_for_host(placements, index))
+    if (replicas := Search(longest, budgets, space).best()) is None:
         return placements[index]
     return Placement(demand, tuple(reestimate(demand, candidate) for candidate in replicas))
+
+
+def _replicas_for_host(placements: Sequence[Placement], index: int) -> int | None:
+    """Each replica has its own copy of the tables that are always in host memory."""
+    demand, replicas = placements[index]
+    table_bytes = demand.footprint.host_table_bytes(demand.spec.full_shard)
+    if not table_bytes or demand.host_budget_bytes == inf:
+        return None
+    spare_bytes = demand.host_budget_bytes - sum(map(Placement.required_host_bytes, placements))
+    return len(replicas) + max(0, int(spare_bytes // table_bytes))
 
 
 def _longest_context(demand: Demand, budgets: Sequence[DeviceBudget]) -> int:

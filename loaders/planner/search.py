@@ -27,6 +27,7 @@ class SearchSpace(NamedTuple):
     tp_size: int | None
     pp_size: int | None
     goal: Literal["speed", "fewest_devices", "most_devices"]
+    max_replicas: int | None = None  # limits only a number that is left to the search
 
     @property
     def device_multiple(self) -> int:
@@ -144,7 +145,8 @@ class Search:
         if self._space.num_replicas:
             return [self._space.num_replicas]
         by_bytes = sum(budget.bytes for budget in self._budgets) // self._replica_bytes
-        return range(min(len(self._budgets) // self._space.device_multiple, by_bytes), 0, -1)
+        most = min(len(self._budgets) // self._space.device_multiple, by_bytes)
+        return range(min(most, self._space.max_replicas or most), 0, -1)
 
     def _partitions(self, num_replicas: int) -> Iterator[list[list[DeviceBudget]]]:
         """Yields groups of adjacent devices, which tend to have the best links, then ones of equal bytes."""

@@ -76,8 +76,12 @@ def test_bfloat16_is_as_near_to_float32_as_in_transformers(
 def small_model(folder, model_type, tiny_folder):
     """With the head size of the family's real models."""
     head_dim = {"phi3": 96, "qwen2": 64, "gpt_oss": 64}.get(model_type, 128)
-    head_dim = 256 if model_type.startswith(("gemma", "qwen3_5", "qwen3_next")) else head_dim
-    real_sizes = {"global_head_dim": 512, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    head_dim = 256 if model_type.startswith(("gemma", "qwen3_5", "qwen3_next", "qwen4")) else head_dim
+    real_sizes = {"indexer_head_dim": 128} | {
+        "global_head_dim": 512,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+    }
     real_sizes |= {"mamba_head_dim": 64, "ssm_state_size": 128}
     real_sizes |= {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
     if model_type == "glm4_moe_lite":
@@ -110,6 +114,7 @@ def test_each_architecture(tmp_path, tiny_folder, on_cards, model_type):
         ("qwen3_moe", "int8", "Q8"),
         ("qwen3_5_moe_text", "int4", "FP8"),
         ("gemma4_text", "int8", "Q8"),
+        ("qwen4_exp_text", "int4", "Q8"),
     ],
 )
 def test_quantized_modes_lose_no_more_than_on_a_cpu(

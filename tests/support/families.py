@@ -188,6 +188,10 @@ def model_class(config):
     )
 
 
+# The pinned transformers lacks these, and so does llama.cpp.
+NEWER_FAMILIES = {"qwen4_text", "qwen4_moe_text"}
+
+
 def random_model(model_type, **changes):
     config = AutoConfig.for_model(model_type, **SIZES | changes)
     if model_type == "muse_glimmer_text":  # Only the class with the image encoder has an lm_head.

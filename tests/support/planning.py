@@ -36,6 +36,7 @@ SHAPES = {
     "qwen-30B-A3B": "Qwen3-30B-A3B",
     "qwen-27B": "Qwen3.8-27B",
     "qwen-35B-A3B": "Qwen3.6-35B-A3B",
+    "flash-next": "Qwen3.8-Flash-Next",
     "gemma-31B": "gemma-4-31B-it",
     "gemma-26B-A4B": "gemma-4-26B-A4B",
     "oss-20B": "gpt-oss-20b",

@@ -64,6 +64,8 @@ FAMILIES: Mapping[str, type[llama.LlamaConfig]] = {
     "qwen3_moe": qwen.Qwen3MoeConfig,
     "qwen3_next": qwen3_5.Qwen3NextConfig,
     "qwen4_exp_text": qwen4.Qwen4ExpConfig,
+    "qwen4_moe_text": qwen4.Qwen4MoeConfig,
+    "qwen4_text": qwen4.Qwen4Config,
     "qwen3_vl_moe_text": qwen_vl.Qwen3VlMoeConfig,
     "qwen3_vl_text": qwen_vl.Qwen3VlConfig,
     "smollm3": smollm3.SmolLM3Config,

@@ -8,15 +8,17 @@ from textwrap import dedent
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.utils._pytree import tree_leaves
 
 from backends.layers.mtp import MtpModel
+from backends.protocol.requests import Request
 from loaders.checkpoint.config_file import read_model_spec
 from loaders.models import families
 from loaders.models.shard import Shard, Span
 from loaders.planner.memory import cache_bytes, weights_bytes
 from loaders.planner.plan import EngineLimits
-from tests.support.engine import load, scored
-from tests.support.families import FAMILIES, save_model
+from tests.support.engine import GREEDY, generate, load, scored
+from tests.support.families import FAMILIES, NEWER_FAMILIES, save_model
 from tests.support.mtp import MtpOracle
 from tests.support.oracle import Oracle
 
@@ -24,7 +26,7 @@ PROMPT = random.Random(0).choices(range(1024), k=150)
 
 
 def test_every_family_is_tested():
-    assert FAMILIES.keys() == families.FAMILIES.keys()
+    assert FAMILIES.keys() | NEWER_FAMILIES == families.FAMILIES.keys()
 
 
 @pytest.mark.parametrize(
@@ -35,6 +37,8 @@ def test_every_family_is_tested():
         ("llama", {"head_dim": 20, "tie_word_embeddings": True}),
         ("qwen3_moe", FAMILIES["qwen3_moe"] | {"norm_topk_prob": True, "decoder_sparse_step": 2}),
         ("nemotron_h", FAMILIES["nemotron_h"] | {"moe_latent_size": None, "use_conv_bias": False}),
+        ("laguna", FAMILIES["laguna"] | {"gating": "per-element"}),
+        ("glm4_moe", FAMILIES["glm4_moe"] | {"n_group": 1, "topk_group": 1, "norm_topk_prob": False}),
         # Gemma 4 does not read these keys of Gemma 3.
         (
             "gemma4_unified_text",
@@ -50,6 +54,19 @@ def test_logprobs_equal_transformers(tmp_path, model_type, changes):
     assert logprobs == pytest.approx(Oracle(folder).chosen_logprobs(tokens), abs=1e-3)
 
 
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_logprobs_equal_transformers_with_prefix_reuse_and_preemption(tmp_path, model_type):
+    folder = save_model(tmp_path, model_type, **FAMILIES[model_type])
+    prompts = [PROMPT[:48] + PROMPT[start : start + 28] for start in (50, 60, 70, 80)]
+    requests = [Request(prompt, 8, GREEDY, top_logprobs=0) for prompt in prompts]
+    outputs, stats = generate(load(folder)[0], requests, num_blocks=9, chunk_size=40, max_batch_size=3)
+    assert stats.reused_tokens and stats.preemptions
+    oracle = Oracle(folder)
+    for prompt, row in zip(prompts, outputs, strict=True):
+        expected = oracle.chosen_logprobs(prompt + [output.token_id for output in row])[-len(row) :]
+        assert [output.logprobs.chosen for output in row] == pytest.approx(expected, abs=1e-3)
+
+
 def test_the_manuals_one_file_adds_an_architecture(tmp_path, monkeypatch):
     page = (Path(__file__).parents[3] / "docs/models.md").read_text()
     source, row = re.findall(r"(?s)```python\n(.*?)```", page.partition("## Adding an architecture")[2])
@@ -59,6 +76,22 @@ def test_the_manuals_one_file_adds_an_architecture(tmp_path, monkeypatch):
     folder = save_model(tmp_path, model_type, **changes)
     tokens, logprobs = scored(load(folder)[0], PROMPT, 2)
     assert logprobs == pytest.approx(Oracle(folder).chosen_logprobs(tokens), abs=1e-3)
+
+
+@pytest.mark.parametrize("model_type", sorted(NEWER_FAMILIES))
+def test_qwen4_is_its_preview_under_new_names(tmp_path, model_type):
+    """The dense model has an MLP in place of the experts, and no n-grams."""
+    is_dense = model_type == "qwen4_text"
+    changes = FAMILIES["qwen4_exp_text"] | ({"ple_layer_ids": []} if is_dense else {})
+    oracle = Oracle(save_model(tmp_path / "preview", "qwen4_exp_text", **changes))
+    for layer in oracle.model.model.layers if is_dense else ():
+        layer.mlp = layer.mlp.shared_expert
+    oracle.model.save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text().replace("qwen_sparse", "indexed"))
+    config |= {"model_type": model_type, "intermediate_size": config["shared_expert_intermediate_size"]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    tokens, logprobs = scored(load(tmp_path)[0], PROMPT[:60], 2)
+    assert logprobs == pytest.approx(oracle.chosen_logprobs(tokens), abs=1e-3)
 
 
 def test_gemma_3_with_its_published_config(tmp_path):
@@ -89,7 +122,7 @@ def test_num_experts_per_token_is_the_routers_top_k(tmp_path):
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_a_shard_takes_the_bytes_that_were_planned(tmp_path, model_type):
     folder = save_model(tmp_path, model_type, **FAMILIES[model_type])
-    if has_mtp := "linear_num_key_heads" in FAMILIES[model_type]:
+    if has_mtp := model_type == "glm4_moe" or "linear_num_key_heads" in FAMILIES[model_type]:
         MtpOracle(folder)
     spec, limits = read_model_spec(folder), EngineLimits(200, 2, 16, 3, window_tokens=96, state_slots=5)
     for layers, heads, experts, quantization, cache_mode in [
@@ -106,11 +139,12 @@ def test_a_shard_takes_the_bytes_that_were_planned(tmp_path, model_type):
         )
         assert read_bytes == weights_bytes(model.spec, shard, "float32")
 
-        parts = [part for layer in model.allocate_cache(limits, 20).layers for part in layer or ()]
+        cache = model.allocate_cache(limits, 20)
+        parts = [cache.layers, cache.ngram_states]
         if model.weights.mtp:
             cache = MtpModel(model).allocate_cache(limits, 20)
-            parts += [*cache.layers[0], cache.hidden[: limits.state_slots]]  # The other rows are overhead.
-        held = {part.data_ptr(): part.nbytes for part in parts if isinstance(part, torch.Tensor)}
+            parts += [cache.layers, cache.hidden[: limits.state_slots]]  # The other rows are overhead.
+        held = {part.data_ptr(): part.nbytes for part in tree_leaves(parts) if isinstance(part, torch.Tensor)}
         token_ids = 4 * 20 * 16 * spec.is_leader(shard)  # The engine holds these.
         assert sum(held.values()) + token_ids == cache_bytes(model.spec, shard, "float32", limits, 20)
 
@@ -120,7 +154,10 @@ def test_a_shard_takes_the_bytes_that_were_planned(tmp_path, model_type):
     [
         ("mistral3", "mistral"),
         ("mistral3", "ministral3"),
-        *((name, f"{name}_text") for name in ("qwen3_5", "qwen3_5_moe", "gemma4", "gemma4_unified")),
+        *(
+            (name, f"{name}_text")
+            for name in ("qwen3_5", "qwen3_5_moe", "qwen4_exp", "gemma4", "gemma4_unified")
+        ),
     ],
 )
 def test_the_text_side_of_a_model_with_vision(tmp_path, outer_type, model_type):

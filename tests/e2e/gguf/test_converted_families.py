@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from unittest.mock import patch
 
 import gguf
 import pytest
@@ -10,16 +11,20 @@ import torch
 from sentencepiece import SentencePieceTrainer
 from tokenizers import Tokenizer, decoders, models
 
+from backends.layers.mtp import MtpModel
+from backends.protocol.requests import Request
 from backends.quantization.checkpoint import CheckpointReader
+from backends.quantization.ggml import GgmlMatrix
 from loaders.checkpoint.lora_folder import read_loras
 from loaders.models import families
+from loaders.planner.memory import weights_bytes
 from loaders.settings.model import LoraSettings
 from loaders.sources.model_source import open_source
 from tests.support import llama_cpp
 from tests.support.adapters import save_adapter
 from tests.support.daemon import running_daemon
-from tests.support.engine import load, scored
-from tests.support.families import FAMILIES, save_model
+from tests.support.engine import GREEDY, generate, load, scored
+from tests.support.families import FAMILIES, NEWER_FAMILIES, save_model
 from tests.support.gguf_files import finish
 from tests.support.live import load as load_in_daemon
 from tests.support.mtp import MtpOracle
@@ -37,8 +42,15 @@ _CHANGES = {
     "llama": {"rope_parameters": _LLAMA_3 | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}},
     "mistral": {"sliding_window": None},
     "qwen2": {"use_sliding_window": False},
+    "qwen2_moe": {"use_sliding_window": False, "mlp_only_layers": []},
+    "cohere2": {"sliding_window_pattern": 4, "num_hidden_layers": 4, "rotary_pct": 1.0},
+    "smollm3": {"use_sliding_window": False, "no_rope_layer_interval": 4, "num_hidden_layers": 4},
+    "minimax_m2": {"rotary_dim": 16},
+    "laguna": {"moe_router_logit_softcapping": 0.0},
+    "muse_glimmer_text": {"post_norm_eps": 1e-8},
     "qwen3_moe": {"norm_topk_prob": True},
     "qwen3_next": {"mlp_only_layers": []},
+    "qwen4_exp_text": {"ple_layer_ids": [3], "seed": 5, "hc_lowrank": 32, "moe_intermediate_size": 64},
     "nemotron_h": {
         "layers_block_type": ["mamba", "moe", "attention", "moe"],
         "mamba_head_dim": 32,
@@ -121,7 +133,10 @@ def converted(tmp_path_factory, tiny_folder):
         if model_type.startswith(("qwen", "glm4")):  # Their tokenizers have added tokens.
             changes["vocab_size"] = 1056
         _save_tokenizer(folder := save_model(root / name, model_type, **changes), model_type, tiny_folder)
-        if name in ("qwen3_5_text", "nemotron_h"):
+        if name == "qwen4_exp_text":  # The converter knows only the published name of its attention.
+            text = (folder / "config.json").read_text()
+            (folder / "config.json").write_text(text.replace("qwen_sparse_attention", "full_attention"))
+        if name in ("qwen3_5_text", "glm4_moe", "qwen4_exp_text", "nemotron_h"):
             MtpOracle(folder)
         elif "linear_key_head_dim" in changes:
             flags = [*flags, "--no-mtp"]
@@ -144,7 +159,7 @@ def converted(tmp_path_factory, tiny_folder):
 
 
 def test_every_family_is_converted():
-    assert CASES.keys() >= families.FAMILIES.keys()
+    assert CASES.keys() | NEWER_FAMILIES >= families.FAMILIES.keys()
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -180,17 +195,42 @@ def test_a_file_of_floats_is_quantized_while_loading_as_its_folder_is(converted,
     assert scored(file, PROMPT, 1)[1] == pytest.approx(scored(folder, PROMPT, 1)[1], abs=1e-3)
 
 
-def test_the_mtp_head_has_the_weights_of_the_folder(converted):
+@pytest.mark.parametrize(("family", "norm_offset"), [("qwen3_5_text", 1), ("glm4_moe", 0)])
+def test_the_mtp_head_has_the_weights_of_the_folder(converted, family, norm_offset):
     def read_head(path):
         source = open_source(path)
         reader = CheckpointReader(source.find_checkpoint(source.read_spec(True)), torch.device("cpu"))
         return {name: reader.read(name) for name in reader.checkpoint if name.startswith("mtp.")}
 
-    expected = read_head(converted / "qwen3_5_text")
+    expected = read_head(converted / family)
     assert "mtp.fc.weight" in expected
-    shifted = {name: weight + ("norm" in name) for name, weight in expected.items()}
-    torch.testing.assert_close(read_head(converted / "qwen3_5_text.gguf"), shifted)
+    shifted = {name: weight + norm_offset * ("norm" in name) for name, weight in expected.items()}
+    torch.testing.assert_close(read_head(converted / f"{family}.gguf"), shifted)
     assert open_source(converted / "wide.gguf").read_spec(with_mtp=True).mtp is None
+
+
+def test_qwen4s_mtp_head_drafts_as_the_folders_does(converted):
+    """The file joins the head's two projections, and splits the indexer's."""
+    states = []
+    for path in (converted / "qwen4_exp_text", converted / "qwen4_exp_text.gguf"):
+        model = load(path, with_mtp=True)[0]
+        with patch.object(MtpModel, "final_norm", autospec=True, side_effect=MtpModel.final_norm) as spy:
+            generate(model, [Request(PROMPT, 4, GREEDY)], draft="mtp")
+        states.append([head.final_norm(hidden) for (head, hidden), _ in spy.call_args_list])
+    assert states[0]
+    torch.testing.assert_close(*states, atol=1e-3, rtol=0)
+
+
+def test_a_quantized_ngram_table_stays_packed_on_the_host(converted, tmp_path):
+    folder, path = converted / "qwen4_exp_text", tmp_path / "packed.gguf"
+    llama_cpp.convert((folder, path, "--outtype=q8_0"), pre_tokenizer="gpt-2")
+    model, read_bytes = load(path)
+    assert isinstance(model.weights.layers[2].ngram.table.table.table, GgmlMatrix)
+    assert read_bytes == weights_bytes(model.spec, model.shard, "float32")
+    tokens, logprobs = scored(model, PROMPT[:40], 1)
+    assert (
+        torch.tensor(logprobs) - torch.tensor(Oracle(folder).chosen_logprobs(tokens))
+    ).abs().median() < 0.03
 
 
 def test_nemotrons_file_has_the_tensors_of_its_folder_in_their_order(converted):

@@ -59,7 +59,7 @@ def test_with_experts_split_by_index(daemon, tiny_folder, model_type, key):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("model_type", "stages"), [("cohere", 1), ("gemma3_text", 2)])
+@pytest.mark.parametrize(("model_type", "stages"), [("cohere", 1), ("minimax_m2", 1), ("gemma3_text", 2)])
 def test_with_repeated_kv_heads_and_in_stages(daemon, tiny_folder, model_type, stages):
     degrees = {"pipeline_parallel_size": stages, "tensor_parallel_size": 4 // stages}
     assert len(assert_equals_transformers(daemon, tiny_folder, model_type, **degrees)) == 4
@@ -77,7 +77,9 @@ def test_with_repeated_kv_heads_and_in_stages(daemon, tiny_folder, model_type, s
         "qwen3_5_text",
         "qwen3_5_moe_text",
         "qwen3_next",
+        "qwen4_exp_text",
         "nemotron_h",
+        *("qwen2_moe", "cohere2", "smollm3", "glm4", "glm4_moe", "minimax_m2", "laguna", "muse_glimmer_text"),
         "gemma4_unified_text",
         "gemma4_text",
     ],

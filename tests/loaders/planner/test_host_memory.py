@@ -42,6 +42,14 @@ def test_the_card_keeps_a_long_context_and_the_rest_caches_experts():
     assert re.search(r"(?m)^Host +\[#+\.+\] +58\.\d\d GiB", draw_plan(plan))
 
 
+@pytest.mark.parametrize(("ram_gib", "replicas"), [(64, 0), (128, 1), (256, 2), (512, 4), (None, 4)])
+def test_each_replicas_ngram_table_must_fit_in_host_memory(ram_gib, replicas):
+    plan = plan_with_ram("4xH100", ram_gib, model("flash-next", quantization="int4"))
+    assert sum(len(own.replicas) for own in plan.models) == replicas
+    assert plan.host_bytes == replicas * 320_001_536 * 160 * 2
+    assert ("short of host memory" in draw_plan(plan)) == (not replicas)
+
+
 def test_less_is_offloaded_to_a_smaller_host_or_from_a_larger_card():
     offloading = model("oss-120B", expert_offload=True)
     for machines in ([("24", 128), ("24", 56), ("24", 50)], [("24", 128), ("48", 128), ("60", 128)]):

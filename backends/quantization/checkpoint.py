@@ -3,7 +3,6 @@
 import mmap
 from collections.abc import Iterator
 from dataclasses import dataclass
-from math import ceil
 from pathlib import Path
 
 import torch
@@ -65,13 +64,13 @@ class CheckpointReader:
             return read_values(tensor, rows, columns, self.device)
         if tensor.weight_format.stored_as == "ggml":
             kind, size = tensor.weight_format.kind, tensor.weight_format.group_size
-            blocks, within = _enclosing_units(columns, size)
+            blocks, within = columns.in_blocks(size)
             fields = self.read_fields(name, rows, blocks.times(size))
             values = dequantize_fields(GGML_TYPES[kind], fields, load_grid(kind, self.device))
             return values[:, within.start : within.stop]
         if tensor.weight_format.stored_as == "exl3":
-            row_blocks, own_rows = _enclosing_units(rows, EXL3_BLOCK)
-            blocks, within = _enclosing_units(columns, EXL3_BLOCK)
+            row_blocks, own_rows = rows.in_blocks(EXL3_BLOCK)
+            blocks, within = columns.in_blocks(EXL3_BLOCK)
             values = reconstruct(*self.read_trellis(name, row_blocks, blocks), tensor.weight_format.codebook)
             return values[own_rows.start : own_rows.stop, within.start : within.stop]
         weight = _read_quantized(tensor, rows, columns, self.device)
@@ -93,7 +92,7 @@ class CheckpointReader:
         tensor = self.checkpoint[name]
         assert tensor.weight_format
         own = GGML_TYPES[tensor.weight_format.kind]
-        blocks, within = _enclosing_units(columns, own.block_columns)
+        blocks, within = columns.in_blocks(own.block_columns)
         stored = read_values(tensor, rows, blocks.times(own.block_bytes), self.device)
         return unpack_blocks(tensor.weight_format.kind, stored, within)
 
@@ -175,7 +174,7 @@ def _read_quantized(tensor: StoredTensor, rows: Span, columns: Span, device: tor
     else:
         codes = _read_integers(_slice(tensor.values, 0, rows), 1, columns, weight_format, device)
 
-    blocks, within = _enclosing_units(rows, weight_format.block_rows)
+    blocks, within = rows.in_blocks(weight_format.block_rows)
     scales = read_tensor(_slice(tensor.scales, 0, blocks), device).float()
     if weight_format.inverse_scales:
         scales = 1 / scales
@@ -188,7 +187,7 @@ def _read_quantized(tensor: StoredTensor, rows: Span, columns: Span, device: tor
 
 def _read_fp4(tensor: StoredTensor, rows: Span, columns: Span, device: torch.device) -> QuantizedWeight:
     assert tensor.weight_format and tensor.scales
-    byte_span, within = _enclosing_units(columns, 2)
+    byte_span, within = columns.in_blocks(2)
     pairs = read_tensor(_slice(_slice(tensor.values, 0, rows), 1, byte_span), device)
     codes = torch.stack((pairs & 15, pairs >> 4), dim=-1).flatten(1).narrow(1, within.start, within.size)
     scales = read_tensor(_slice(tensor.scales, 0, rows), device).view(torch.uint8)
@@ -263,7 +262,7 @@ def _read_integers(
     if info.dtype == "I8":  # adding the midpoint wraps around, which makes the codes unsigned
         return read_tensor(_slice(info, axis, span), device).view(torch.uint8) + _midpoint(weight_format)
     per_word = 32 // weight_format.bits
-    word_span, within = _enclosing_units(span, per_word)
+    word_span, within = span.in_blocks(per_word)
     words = read_tensor(_slice(info, axis, word_span), device)
     if word_offset:
         words += word_offset
@@ -275,12 +274,6 @@ def _read_integers(
     else:
         codes = codes.movedim(2, axis + 1).flatten(axis, axis + 1)
     return codes.narrow(axis, within.start, within.size).contiguous()
-
-
-def _enclosing_units(span: Span, unit: int) -> tuple[Span, Span]:
-    """Returns the whole units that contain `span`, and `span` relative to the first of them."""
-    first, skipped = divmod(span.start, unit)
-    return Span(first, ceil(span.stop / unit)), Span(skipped, skipped + span.size)
 
 
 def _slice(info: TensorInfo, axis: int, word_span: Span) -> TensorInfo:

@@ -18,7 +18,7 @@ from loaders.models.shard import Span
 from loaders.models.tensors import module_name
 from loaders.models.weight_format import EXL3_BLOCK, Formats, WeightFormat
 from loaders.models.weights import Linear, Part, Vector
-from loaders.planner.exl3_packing import Exl3Packing, enclosing_blocks
+from loaders.planner.exl3_packing import Exl3Packing
 from loaders.planner.ggml_packing import GgmlPacking
 from loaders.planner.matrix_memory import Packing, choose_packing, segments
 
@@ -121,7 +121,7 @@ class MatrixLoader:
         return matrices
 
     def _exl3(self, linear: Linear, weight_format: WeightFormat, prefix: str) -> Exl3Matrix:
-        packing, columns = Exl3Packing.of(linear, weight_format), enclosing_blocks(linear.columns)
+        packing, (columns, _) = Exl3Packing.of(linear, weight_format), linear.columns.in_blocks(EXL3_BLOCK)
         matrices = Exl3Matrix.empty(packing, linear.num_matrices, self.reader.device)
         max_blocks = max(1, _CHUNK_ELEMENTS // (EXL3_BLOCK * packing.width))
         for position, expert in enumerate(_held_experts(linear)):

@@ -23,6 +23,11 @@ class Span(msgspec.Struct, frozen=True, array_like=True):
     def shifted(self, offset: int) -> "Span":
         return Span(self.start + offset, self.stop + offset)
 
+    def in_blocks(self, size: int) -> tuple["Span", "Span"]:
+        """Returns the blocks of this size that enclose it, and it relative to the first of them."""
+        first = self.start // size
+        return Span(first, -(-self.stop // size)), self.shifted(-first * size)
+
 
 class Axis(msgspec.Struct, frozen=True, array_like=True):
     """A dimension along which tensor parallelism may split a layer.

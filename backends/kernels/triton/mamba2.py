@@ -64,9 +64,9 @@ class _Launch(RecurrentLaunch):
     def _scan_tiles(self) -> _ScanTiles:
         """Without Hopper's products from shared memory, a tile's queries and keys must fit in registers."""
         if self.qkv.element_size() == 4:
-            return _ScanTiles(MIN_DOT_SIZE, MIN_DOT_SIZE, 4, 2)
+            return _ScanTiles(MIN_DOT_SIZE, MIN_DOT_SIZE, 8, 2)
         values = min(_TILE_VALUES, padded(self.shape.value_dim))
-        return _ScanTiles(32, values, 4, 3)
+        return _ScanTiles(32, values, 4, 3) if self.shape.key_dim <= 128 else _ScanTiles(32, values, 8, 2)
 
     def gated_norm(self) -> None:
         norm, step = self.params.norm, self.batch.step

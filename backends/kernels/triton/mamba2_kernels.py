@@ -122,15 +122,15 @@ def scan_ssm(
             from_start = tl.load(steps + num_tokens + tl.minimum(start + lanes, last))
             whole_tile = tl.load(steps + num_tokens + last)
 
-            scores = tl.dot(queries, keys.T, input_precision="tf32x3")
-            results = tl.dot(queries, state.to(DTYPE), input_precision="tf32x3")
+            scores = tl.dot(queries, keys.T, input_precision="ieee")
+            results = tl.dot(queries, state.to(DTYPE), input_precision="ieee")
             updates = values.to(tl.float32) * (dt * tl.exp2(whole_tile - from_start))[:, None]
-            state = tl.dot(keys.T, updates.to(DTYPE), state * tl.exp2(whole_tile), input_precision="tf32x3")
+            state = tl.dot(keys.T, updates.to(DTYPE), state * tl.exp2(whole_tile), input_precision="ieee")
             weights = tl.exp2(from_start[:, None] - from_start[None, :]) * dt[None, :]
             scores = tl.where(lanes[:, None] >= lanes[None, :], scores * weights, 0.0)
             scores += tl.where(lanes[:, None] == lanes[None, :], head_skip, 0.0)
             results *= tl.exp2(from_start)[:, None]
-            results = tl.dot(scores.to(DTYPE), values, results, input_precision="tf32x3")
+            results = tl.dot(scores.to(DTYPE), values, results, input_precision="ieee")
             tl.store(output + token * VALUES + (lanes[:, None] * VALUES + columns), results, value_mask)
         tl.store(states + slot.to(tl.int64) * (KEY_DIM * VALUES) + offsets, state, mask & (slot >= 0))
 

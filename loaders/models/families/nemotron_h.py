@@ -1,20 +1,19 @@
 """Nemotron-H, Nemotron Nano 2 and Nemotron 3. Each layer is Mamba2, attention, an MLP or experts alone."""
 
-from typing import Annotated, Any, Literal
+from typing import Literal
 
-import msgspec
 from msgspec.structs import replace
 
 from loaders.models.families.llama import LlamaConfig, SmallCount
 from loaders.models.ffn import MLP, Activation, MoE, Scoring
 from loaders.models.mixers import Attention, Mamba2
 from loaders.models.rope import Count, Positive
-from loaders.models.spec import Family, LayerSpec
+from loaders.models.spec import Family, LayerSpec, ModelSpec
 
 # The letters of hybrid_override_pattern, by the names that a list of layers may have for them.
 _LETTERS = {"mamba": "M", "linear_attention": "M", "attention": "*", "full_attention": "*"}
 _LETTERS |= {"moe": "E", "mlp": "-"}
-_NO_LIMIT = [0, float("inf")], [0, {"__float__": "Infinity"}]
+_UNLIMITED = 1e38  # Configs spell infinity as Infinity, as 1e308, or as an object with the key __float__.
 
 
 class NemotronHConfig(LlamaConfig, kw_only=True):
@@ -49,7 +48,7 @@ class NemotronHConfig(LlamaConfig, kw_only=True):
     mamba_num_heads: SmallCount = 128
     mamba_head_dim: Count = 64
     n_groups: SmallCount = 8
-    ssm_state_size: Annotated[int, msgspec.Meta(gt=0, le=128)] = 128  # More would not fit in registers.
+    ssm_state_size: Count = 128
     conv_kernel: Count = 4
     use_conv_bias: bool = True
     n_routed_experts: SmallCount = 8
@@ -65,16 +64,17 @@ class NemotronHConfig(LlamaConfig, kw_only=True):
     mlp_hidden_act: Literal["relu2"] = "relu2"
     mamba_hidden_act: Literal["silu", "swish"] = "silu"
     use_bias: bool = False
-    time_step_limit: list[Any] | None = None
+    time_step_limit: tuple[float, float | dict[str, str]] | None = None
 
-    def __post_init__(self) -> None:
-        if self.use_bias or self.time_step_limit not in (None, *_NO_LIMIT):
+    def to_spec(self) -> ModelSpec:
+        lowest, highest = self.time_step_limit or (0, _UNLIMITED)
+        if self.use_bias or lowest or (isinstance(highest, float) and highest < _UNLIMITED):
             raise ValueError(f"{'use_bias' if self.use_bias else 'time_step_limit'} is not supported")
         pattern = _pattern(self.layers_block_type or self.layer_types, self.hybrid_override_pattern)
         if len(pattern) > 1024 or "*" not in pattern or not {"E", "-"} & set(pattern):
             raise ValueError("the layers must include attention and an FFN, and number at most 1,024")
-        self.hybrid_override_pattern, self.num_hidden_layers = pattern, len(pattern)
-        self.rms_norm_eps = self.layer_norm_epsilon
+        config = replace(self, hybrid_override_pattern=pattern, num_hidden_layers=len(pattern))
+        return replace(LlamaConfig.to_spec(config), norm_eps=self.layer_norm_epsilon)
 
     @property
     def activation(self) -> Activation:

@@ -25,7 +25,7 @@ from tests.support.delta_net_cases import (
     run_layer,
 )
 
-LARGEST = GatedDeltaNet(1, 1, 256, 256, 8), Mamba2(1, 16, 128, 256, 8)
+LARGEST = GatedDeltaNet(1, 1, 256, 256, 8), Mamba2(1, 16, 256, 256, 8)
 # For a larger stack than this, CUDA takes more memory for every thread, which no plan counts.
 RESERVED_STACK_BYTES = 1024
 # The capability, layer and dtype, and the most bytes that a thread may spill.

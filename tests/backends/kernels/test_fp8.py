@@ -74,6 +74,7 @@ class UnfusedSimulation(SimulatedFp8LinearOps):
         ("cohere", False),
         ("gemma4_text", False),
         ("qwen3_5_moe_text", False),
+        ("nemotron_h", False),
     ],
 )
 def test_the_layers_give_the_same_result_wherever_they_quantize(tmp_path, model_type, with_lora):
@@ -158,11 +159,15 @@ class TestKernels:
         assert row_errors(ops.gated(inputs, matrix, activation), expected) < TOLERANCE
 
     @pytest.mark.parametrize("columns", [331, 4096])
-    @pytest.mark.parametrize("centered", [False, True])
-    def test_the_norm_and_the_activation_quantize_their_own_results(self, chip, device, columns, centered):
+    @pytest.mark.parametrize(
+        ("centered", "activation"), [(False, "silu"), (True, "gelu_tanh"), (False, "relu2")]
+    )
+    def test_the_norm_and_the_activation_quantize_their_own_results(
+        self, chip, device, columns, centered, activation
+    ):
         from backends.kernels.triton.launch import TritonKernels
 
-        kernels, activation = TritonKernels(*chip), "gelu_tanh" if centered else "silu"
+        kernels = TritonKernels(*chip)
         norm = Norm(torch.randn(columns, device=device), 1e-5, centered)
         hidden, update, gate_up = (random_inputs(5, n * columns, device, HALF) for n in (1, 1, 2))
         hidden[0], update[0], gate_up[0] = 0, 0, 0

@@ -36,6 +36,7 @@ if ON_GPU:
         (GatedDeltaNet(1, 2, 128, 32, 4), torch.float32, 0),
         (NEMOTRON_30B, torch.bfloat16, 0),
         (Mamba2(2, 4, 128, 80, 4), torch.float32, 0),
+        (Mamba2(1, 2, 256, 64, 4), torch.bfloat16, 0),
     ]
 NUM_SLOTS, WRITTEN = 20, range(6)
 DECODES = [

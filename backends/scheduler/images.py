@@ -3,7 +3,7 @@
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from itertools import islice
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 import numpy
@@ -106,8 +106,8 @@ class PromptImages:
 
     def ready_until(self, stop: int) -> int:
         """Lowers `stop` to the start of the first image that is not encoded yet."""
-        for index, span in enumerate(self._left):
-            if span.start < stop and not (index < len(self._jobs) and _has_result(self._jobs[index])):
+        for index, span in enumerate(takewhile(lambda span: span.start < stop, self._left)):
+            if not (index < len(self._jobs) and _has_result(self._jobs[index])):
                 return span.start
         return stop
 

@@ -93,7 +93,7 @@ class PendingQueue:
     def abort_unencodable(self) -> list[SequenceFailure]:
         """Fails the sequences for whose images the encoder raised an error."""
         failures = []
-        for sequence in [each for each in self._scheduler.running.values() if each.images]:
+        for sequence in list(self._scheduler.running.values()):
             if sequence.images and (error := sequence.images.error):
                 failures += self._abort([sequence.id], f"An image could not be encoded: {error!s:.400}")
         return failures

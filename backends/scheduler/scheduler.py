@@ -48,7 +48,6 @@ class Scheduler:
         host_cache: HostCache = NO_HOST_CACHE,
         encoder_cache: EncoderCache | None = None,
     ) -> None:
-        self._encoder_cache = encoder_cache
         self.limits = limits
         self._queue = FairQueue()
         self.running, self.waiting = self._queue.running, self._queue.waiting
@@ -64,6 +63,7 @@ class Scheduler:
             host_cache=host_cache,
         )
         self.kv_cache = self._new_kv_cache(num_blocks)
+        self._encoder_cache = encoder_cache
         self._pp_size = pp_size
         self._rope = rope if rope and rope.depends_on_length else None
         # The step that is being scheduled. Its decodes get chunks last, so until then they can be preempted.

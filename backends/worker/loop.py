@@ -127,7 +127,8 @@ class _Leader:
         command = None
         while command is None:
             self._report(self._pending.submit_ready(self._loras))
-            self._report(self._pending.abort_unencodable())
+            if runner.model.spec.vision:
+                self._report(self._pending.abort_unencodable())
             runs_a_step = engine.busy
             self._channel.send(engine.advance())
             self._heartbeat.advance(runs_a_step)

@@ -72,7 +72,7 @@ VISION_FAMILIES: dict[str, dict[str, Any]] = {
     "gemma4": _config(
         "gemma4_text",
         FAMILIES["gemma4_text"] | {"use_bidirectional_attention": "vision", "pad_token_id": 0},
-        _GEMMA4_TOWER | {"position_embedding_size": 256},
+        _GEMMA4_TOWER | {"position_embedding_size": 256, "use_clipped_linears": True},
     ),
     "gemma4_unified": _config(
         "gemma4_unified_text",
@@ -112,6 +112,8 @@ def save_vision_model(folder: Path, model_type: str, **changes: Any) -> Path:
         for name, values in [*model.named_parameters(), *model.named_buffers()]:
             if values.dim() > 3:  # a convolution
                 values.normal_(std=values[0].numel() ** -0.5)
+            elif name.endswith(("put_min", "put_max")):
+                values.fill_(2.0 if name.endswith("max") else -2.0)
             elif ".std_" in name:
                 values.normal_(0.2, 0.05)
     model.save_pretrained(folder)

@@ -1,11 +1,13 @@
 """Prompts with images in the engine, against transformers."""
 
+import json
 from concurrent.futures import wait
 from functools import cache
 
 import pytest
 import torch
 from msgspec.structs import replace
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
 from backends.protocol.images import locate_images
@@ -88,6 +90,25 @@ def test_images_that_straddle_chunks_beside_text(model_of, family):
     model = model_of(family).start(overlap=True)
     model.check([WORDS, WIDE, " u", TALL, " v w"], [WORDS * 2], [OTHER_WIDE, WORDS])
     assert len(model.encoded) == 3
+
+
+def test_qwen2_5_vl_with_the_flat_config_that_it_was_published_with(tmp_path):
+    config = json.loads((path := save_vision_model(tmp_path, "qwen2_5_vl") / "config.json").read_text())
+    text = config.pop("text_config")
+    rope = text.pop("rope_parameters")
+    text |= {"rope_theta": rope["rope_theta"], "rope_scaling": {"type": "mrope", "mrope_section": [4, 1, 3]}}
+    path.write_text(json.dumps(text | config))
+    VisionModel(tmp_path).start().check([WORDS, WIDE, " u"])
+
+
+def test_qwen3_vl_with_the_transposed_experts_that_it_was_published_with(tmp_path):
+    save_vision_model(tmp_path, "qwen3_vl_moe", moe_intermediate_size=40)
+    tensors = load_file(path := tmp_path / "model.safetensors")
+    for name in [name for name in tensors if ".experts." in name]:
+        is_published = tensors[name].shape[2 if name.endswith("down_proj") else 1] == 96
+        tensors[name] = tensors[name] if is_published else tensors[name].mT.contiguous()
+    save_file(tensors, path)
+    VisionModel(tmp_path).start().check([WORDS, WIDE, " u"])
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_vl", "gemma3"])

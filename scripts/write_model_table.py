@@ -26,6 +26,9 @@ class Row(NamedTuple):
 
 # A row for each of `FAMILIES`, in the table's order.
 ROWS: Mapping[str, Row] = {
+    "qwen4_text": Row("Qwen4", on_gpu=False),
+    "qwen4_moe_text": Row("Qwen4 with experts", on_gpu=False),
+    "qwen4_exp_text": Row("Qwen3.8-Flash-Next", on_gpu=False),
     "qwen3_5_text": Row("Qwen3.5, 3.6 and 3.8-27B"),
     "qwen3_5_moe_text": Row("Qwen3.5 and 3.6 with experts"),
     "qwen3_next": Row("Qwen3-Next, Qwen3-Coder-Next"),
@@ -43,7 +46,9 @@ ROWS: Mapping[str, Row] = {
     "ministral3": Row("Ministral 3, Devstral 2"),
     "mistral": Row("Mistral 7B and Nemo; in a `mistral3`, Mistral Small 3.1 and 3.2 and Devstral"),
     "mixtral": Row("Mixtral"),
-    "llama": Row("Llama 2 and 3, Vicuna, SmolLM2", real_weights="SmolLM2"),
+    "llama": Row(
+        "Llama 2 and 3, Vicuna, SmolLM2; in an `idefics3`, SmolVLM", real_weights="SmolLM2, SmolVLM"
+    ),
     "smollm3": Row("SmolLM3", on_gpu=False),
     "qwen3_vl_text": Row("Qwen3-VL", on_gpu=False),
     "qwen3_vl_moe_text": Row("Qwen3-VL with experts", on_gpu=False),

@@ -19,6 +19,12 @@ class Size(NamedTuple):
     height: int
 
 
+class SideLimit(msgspec.Struct):
+    """A size in an image processor's config."""
+
+    longest_edge: Count
+
+
 class TowerShape(NamedTuple):
     hidden_size: int
     intermediate_size: int

@@ -6,7 +6,7 @@ from typing import Any, Self
 import msgspec
 
 from loaders.models.rope import Count
-from loaders.models.vision.base import LANCZOS, Resample, Size, TowerConfig, VisionSpec
+from loaders.models.vision.base import LANCZOS, Resample, SideLimit, Size, TowerConfig, VisionSpec
 
 _MARK = "<fake_token_around_image>"
 _MAX_SIDE = 4096
@@ -26,14 +26,10 @@ class _Config(msgspec.Struct):
     scale_factor: Count = 2
 
 
-class _Bound(msgspec.Struct):
-    longest_edge: Count
-
-
 class _Preprocessor(msgspec.Struct):
     resample: Resample = LANCZOS
-    size: _Bound | None = None
-    max_image_size: _Bound | None = None
+    size: SideLimit | None = None
+    max_image_size: SideLimit | None = None
     do_image_splitting: bool = True
 
 

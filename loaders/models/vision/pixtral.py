@@ -6,7 +6,7 @@ from typing import Any, Self
 import msgspec
 
 from loaders.models.rope import Count
-from loaders.models.vision.base import BICUBIC, Resample, Size, TowerConfig, VisionSpec
+from loaders.models.vision.base import BICUBIC, Resample, SideLimit, Size, TowerConfig, VisionSpec
 
 
 class _Tower(TowerConfig, frozen=True, kw_only=True):
@@ -19,13 +19,9 @@ class _Config(msgspec.Struct):
     spatial_merge_size: Count = 2
 
 
-class _Bound(msgspec.Struct):
-    longest_edge: Count
-
-
 class _Preprocessor(msgspec.Struct):
     resample: Resample = BICUBIC
-    size: _Bound | None = None
+    size: SideLimit | None = None
 
 
 class PixtralVision(VisionSpec, frozen=True, kw_only=True):

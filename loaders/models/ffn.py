@@ -84,13 +84,18 @@ class MoE(msgspec.Struct, frozen=True, tag=True):
         group_size, rest = divmod(self.num_experts, groups)
         if self.scoring.is_grouped and (rest or group_size < 2):
             raise ValueError(f"{self.num_experts} experts do not form {groups} equal groups of 2 or more")
-        if self.scoring.is_grouped and self.top_k > top_groups * group_size:
+        if self.top_k > self.max_top_k:
             raise ValueError(f"{top_groups} groups of {group_size} have fewer than {self.top_k} experts")
 
     @property
     def axes(self) -> tuple[Axis, ...]:
         own = Axis("experts", self.num_experts), Axis("expert_intermediate", self.intermediate_size)
         return own + (self.shared.axes if self.shared else ())
+
+    @property
+    def max_top_k(self) -> int:
+        """The experts that are left to choose from in a token's groups."""
+        return self.num_experts * self.scoring.top_groups // self.scoring.num_groups
 
     def held_experts(self, shard: Shard) -> Span:
         return shard.span(self.axes[0])

@@ -103,9 +103,9 @@ def _with_experts(spec: ModelSpec, settings: ModelSettings, note: _Note) -> Mode
     if experts is None:
         note("num_experts_per_token has no effect, as this model has no experts.")
         return spec
-    if top_k > experts.num_experts:
-        count = experts.num_experts
-        raise GpuloomError(f"num_experts_per_token is {top_k}, but {settings.served_id} has {count} experts.")
+    if top_k > experts.max_top_k:
+        count = f"{experts.max_top_k} experts" + " in a token's groups" * experts.scoring.is_grouped
+        raise GpuloomError(f"num_experts_per_token is {top_k}, but {settings.served_id} has {count}.")
     if top_k != experts.top_k:
         note(f"Each token goes to {top_k} experts, where the model was trained with {experts.top_k}.")
     return spec.map_layers(

@@ -110,8 +110,10 @@ PROJECTIONS = r".*(_attn|mlp|shared_expert)\.\w*proj\w*"
         ("qwen3_next", r".*_attn\.\w*proj\w*", 7),  # peft would extend its MLPs' names to the experts.
         ("gemma4_text", PROJECTIONS + r"|.*\d\.per_layer_(input_gate|projection)", 9),
         ("nemotron_h", r".*\.(in|q|k|v|o|fc._latent|shared_experts\.\w+)_proj", 9),
+        ("laguna", r".*_attn\.\w_proj", 5),
+        ("glm4", "all-linear", 6),
     ],
-    ids=["qwen3_5_moe", "qwen3_next", "gemma4", "nemotron_h"],
+    ids=["qwen3_5_moe", "qwen3_next", "gemma4", "nemotron_h", "laguna", "glm4"],
 )
 def test_every_projection_of_the_newer_layers_computes_what_peft_does(tmp_path, family, targets, count):
     base = save_model(tmp_path / "base", family, **FAMILIES[family])

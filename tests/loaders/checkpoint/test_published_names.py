@@ -8,6 +8,8 @@ The names are written out here, so that they do not follow from gpuloom's statem
 - All others: vLLM 0.26's loaders (qwen3_next.py, qwen3_5_mtp.py, deepseek_v2.py, glm4_moe_lite.py,
   gemma4.py, gemma4_mm.py, mistral3.py, nemotron_h.py and nemotron_h_mtp.py). vLLM has no `mistral4`, whose
   names are those of transformers.
+- Those in WITHOUT_A_WRAPPER: its qwen2_moe.py, commandr.py, glm4.py, glm4_moe.py, minimax_m2.py and
+  laguna.py. It reads SmolLM3 through transformers.
 
 The shapes are those of transformers' modules.
 """
@@ -17,14 +19,16 @@ import re
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from backends.quantization.checkpoint import CheckpointReader
 from loaders.checkpoint import find_checkpoint
 from loaders.checkpoint.config_file import read_model_spec
 from loaders.errors import ModelFolderError
-from tests.support.families import FAMILIES, SIZES, randomize
-from tests.support.mtp import MtpOracle
+from tests.support.engine import load, scored
+from tests.support.families import FAMILIES, SIZES, random_model, save_model
+from tests.support.mtp import MtpOracle, separate_experts
+from tests.support.oracle import Oracle
 from tests.support.packers import FORMATS, copy_with, quantize_folder, read_tensors
 
 
@@ -86,6 +90,36 @@ PUBLISHED = {
         | {f"mlp.experts.{name}_proj{suffix}" for name in ("gate_up", "down") for suffix in ("", "_bias")},
     ),
 }
+PROJECTIONS = "gate_proj up_proj down_proj"
+# The names in the layers of the families that have no image encoder. A star stands for an expert's index.
+PLAIN_MOE = NORMS | ATTENTION | MLP | weights("mlp.", "gate") | weights("mlp.experts.*.", PROJECTIONS)
+QKV_BIASES = {f"self_attn.{name}_proj.bias" for name in "qkv"}
+WITHOUT_A_WRAPPER = {
+    "qwen2_moe": PLAIN_MOE
+    | QKV_BIASES
+    | weights("mlp.shared_expert.", PROJECTIONS)
+    | weights("mlp.", "shared_expert_gate"),
+    "cohere2": ATTENTION | MLP | weights("", "input_layernorm"),
+    "smollm3": NORMS | ATTENTION | MLP,
+    "glm4": NORMS
+    | ATTENTION
+    | QKV_BIASES
+    | weights("", "post_self_attn_layernorm post_mlp_layernorm mlp.gate_up_proj mlp.down_proj"),
+    "glm4_moe": PLAIN_MOE
+    | QKV_BIASES
+    | QK_NORMS
+    | weights("mlp.shared_experts.", PROJECTIONS)
+    | {"mlp.gate.e_score_correction_bias"},
+    "minimax_m2": NORMS
+    | ATTENTION
+    | QK_NORMS
+    | weights("block_sparse_moe.", "gate experts.*.w1 experts.*.w2 experts.*.w3")
+    | {"block_sparse_moe.e_score_correction_bias"},
+    "laguna": PLAIN_MOE
+    | QK_NORMS
+    | weights("mlp.shared_expert.", PROJECTIONS)
+    | {"self_attn.g_proj.weight", "mlp.experts.e_score_correction_bias"},
+}
 BESIDE_THE_DECODER = [
     "model.visual.blocks.0.attn.proj.weight",
     "model.vision_tower.encoder.layers.0.self_attn.o_proj.weight",
@@ -99,8 +133,7 @@ BESIDE_THE_DECODER = [
 
 def save_text_model(parent, family):
     """Returns the folder that transformers saves by default, and the tensors as its modules hold them."""
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SIZES | FAMILIES[family]))
-    randomize(model)
+    model = random_model(family, **FAMILIES[family])
     model.save_pretrained(parent / "text")
     tensors = model.state_dict()
     if model.config.tie_word_embeddings:
@@ -138,6 +171,33 @@ def test_the_published_layout_reads_as_what_transformers_saves(tmp_path, family)
     assert in_layers == PUBLISHED[family][2]
     published = publish(source, tmp_path / "published", family, tensors)
     torch.testing.assert_close(contents(published), contents(source), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("family", WITHOUT_A_WRAPPER)
+def test_both_the_published_names_and_those_of_transformers_modules_are_read(tmp_path, family):
+    source, tensors = save_text_model(tmp_path, family)
+    published = [re.sub(r"experts\.\d+", "experts.*", name) for name in read_tensors(source)]
+    assert {name.split(".", 3)[3] for name in published if ".layers." in name} == WITHOUT_A_WRAPPER[family]
+    as_modules = copy_with(source, tmp_path / "modules", tensors)
+    torch.testing.assert_close(contents(as_modules), contents(source), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "module", "format_name"),
+    [
+        ("minimax_m2", "block_sparse_moe.experts.*.w1", "fp8-blocks"),
+        ("glm4_moe", "mlp.experts.*.up_proj", "awq"),
+        ("laguna", "self_attn.g_proj", "ct-nvfp4"),
+    ],
+)
+def test_quantized_matrices_beside_a_router_of_floats(tmp_path, family, module, format_name):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128, "head_dim": 64}
+    source = save_model(tmp_path / "source", family, **FAMILIES[family] | sizes)
+    packed, floats = quantize_folder(source, tmp_path, FORMATS[format_name])
+    model, prompt = load(packed)[0], list(range(40))
+    assert module in dict(model.spec.layers[-1].formats)
+    tokens, logprobs = scored(model, prompt, 1)
+    assert logprobs == pytest.approx(Oracle(floats).chosen_logprobs(tokens), abs=2e-3)
 
 
 @pytest.mark.parametrize(
@@ -197,11 +257,7 @@ def test_gemma_4_may_keep_keys_and_values_only_in_layers_that_share_a_cache(tmp_
 def test_gemma_4s_experts_as_quantizers_separate_them(tmp_path, module):
     source, tensors = save_text_model(tmp_path, "gemma4_text")
     for name in [name for name in tensors if ".experts." in name]:
-        layer, _, stack = name.partition("experts.")
-        projections = ["down_proj"] if stack == "down_proj" else ["gate_proj", "up_proj"]
-        for expert, matrix in enumerate(tensors.pop(name)):
-            for projection, rows in zip(projections, matrix.chunk(len(projections)), strict=True):
-                tensors[f"{layer}{module}.{expert}.{projection}.weight"] = rows
+        tensors |= separate_experts(name.replace("experts", module), tensors.pop(name))
     published = publish(source, tmp_path / "published", "gemma4_text", tensors)
     torch.testing.assert_close(contents(published), contents(source), rtol=0, atol=0)
 

@@ -12,8 +12,8 @@ SIZES |= {"num_attention_heads": 8, "num_key_value_heads": 2, "vocab_size_per_la
 @pytest.mark.parametrize("changes", [{}, {"use_sliding_window": True}, {"sliding_window": None}], ids=str)
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_absent_keys_take_transformers_defaults(model_type, changes):
-    if "gemma" in model_type and "sliding_window" in changes:
-        changes = {"final_logit_softcapping": None}  # Gemma cannot run without a window.
+    if ("gemma" in model_type or model_type == "laguna") and "sliding_window" in changes:
+        changes = {"final_logit_softcapping": None}  # They must have a window.
     given = {"model_type": model_type} | SIZES | changes
     assert spec_from_config(given) == spec_from_config(AutoConfig.for_model(**given).to_dict())
 
@@ -36,8 +36,20 @@ def test_absent_keys_take_transformers_defaults(model_type, changes):
         ({"model_type": "mistral3", "text_config": {"model_type": "qwen2"}}, "'qwen2'"),
         ({"model_type": "mistral", "layer_types": ["full_attention"]}, "for each of 32 layers"),
         ({"model_type": "gemma2", "hidden_activation": "relu"}, "'relu'"),
+        ({"model_type": "glm4_moe", "n_group": 3}, "do not form 3 equal groups"),
+        ({"model_type": "glm4_moe", "n_group": 32}, "fewer than 8 experts"),
+        ({"model_type": "glm4_moe", "topk_group": 2}, "n_group is only 1"),
+        ({"model_type": "glm4_moe", "scoring_func": "softmax"}, "scoring_func"),
+        ({"model_type": "smollm3", "no_rope_layers": [1]}, "no_rope_layers must have an entry for each"),
+        ({"model_type": "laguna", "gating": False}, "only with gating"),
+        ({"model_type": "muse_glimmer_text", "layer_rope_theta": [5.0] * 32}, "0 or rope_theta"),
     ],
 )
 def test_what_a_family_cannot_run_is_refused(changes, reason):
     with pytest.raises(ValueError, match=reason):
         spec_from_config(SIZES | changes)
+
+
+def test_minimax_rotates_the_rotary_dim_of_its_published_config():
+    spec = spec_from_config(SIZES | {"model_type": "minimax_m2", "rotary_dim": 64})
+    assert spec.rope.rotary_dim(spec.attention.head_dim) == 64 < spec.attention.head_dim

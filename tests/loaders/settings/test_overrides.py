@@ -116,3 +116,10 @@ def test_rope_settings_get_a_note_in_a_model_without_rope():
     assert apply_overrides(spec, ModelSettings(max_seq_len=2048)) == (spec, ())
     notes = ("rope_scale cannot apply, as this model has no RoPE.",)
     assert apply_overrides(spec, ModelSettings(rope_scale=2)) == (spec, notes)
+
+
+def test_num_experts_per_token_is_limited_to_the_experts_of_the_top_groups():
+    spec = parse_model_spec(SIZES | {"model_type": "glm4_moe", "n_group": 8, "topk_group": 2})
+    assert apply_overrides(spec, ModelSettings(num_experts_per_token=32))[0].moe.top_k == 32
+    with pytest.raises(GpuloomError, match="has 32 experts in a token's groups"):
+        apply_overrides(spec, ModelSettings(num_experts_per_token=33))

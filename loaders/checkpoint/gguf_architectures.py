@@ -119,6 +119,33 @@ def _qwen3_5_moe(model: GgufModel, keys: GgufKeys) -> _Config:
     return _qwen3_5(model, keys) | _qwen3_moe(model, keys) | shared | {"model_type": "qwen3_5_moe_text"}
 
 
+def _qwen4_exp(model: GgufModel, keys: GgufKeys) -> _Config:
+    config = _qwen3_5_moe(model, keys) | {
+        "model_type": "qwen4_exp_text",
+        "output_gate_type": "sigmoid",
+        "hc_count": keys.lane_count,
+        "hc_lowrank": keys.lane_rank,
+        "indexer_n_heads": keys.indexer_heads,
+        "indexer_head_dim": keys.indexer_key_length,
+        "indexer_budget": keys.indexer_top_k,
+        "indexer_compress_ratio": max(keys.compress_ratios, default=0),
+    }
+    if not keys.ngram_layers:
+        return config
+    if len(keys.ngram_layers) > 1 or not (table := model.tensors.get("per_layer_token_embd.weight")):
+        raise ValueError("it must have one layer in ple.layers, and its per_layer_token_embd.weight")
+    return config | {
+        "ple_layer_ids": [keys.ngram_layers[0] + 1],
+        "ple_embed_dim": len(keys.ngram_head_rows) * keys.embedding_length_per_layer_input,
+        "ple_conv_kernel_size": keys.ngram_conv_kernel,
+        "ngram_size": len(keys.ngram_multipliers),
+        "heads_per_ngram": keys.heads_per_ngram,
+        "ngram_vocab_size_base": min(keys.ngram_head_rows, default=0),
+        "make_ngram_vocab_size_divisible_by": table[1].shape[0],
+        "eos_token_id": keys.ngram_end_token,
+    }
+
+
 def _command_r(model: GgufModel, keys: GgufKeys) -> _Config:
     return {
         "model_type": "cohere",
@@ -336,5 +363,6 @@ ARCHITECTURES: Mapping[str, Callable[[GgufModel, GgufKeys], _Config]] = {
     "qwen35moe": _qwen3_5_moe,
     "qwen3moe": _qwen3_moe,
     "qwen3next": lambda model, keys: _qwen3_5_moe(model, keys) | {"model_type": "qwen3_next"},
+    "qwen4exp": _qwen4_exp,
     "smollm3": lambda model, keys: {"model_type": "smollm3"},
 }

@@ -15,16 +15,19 @@ from loaders.checkpoint.gguf_file import ROPE_TENSORS, GgufModel
 from loaders.checkpoint.gguf_header import block_size
 from loaders.errors import ModelFolderError
 from loaders.models.mixers import MLA, Attention, GatedDeltaNet, Mixer
+from loaders.models.ngram_embedding import NGRAM_TABLE
 from loaders.models.quantization_config import with_formats
 from loaders.models.spec import EMBEDDING, LM_HEAD, LayerSpec, ModelSpec
 from loaders.models.tensor_info import Checkpoint, IndexView, StoredTensor, TensorInfo
 from loaders.models.tensors import TensorSpec, model_tensors, with_stored_dtypes
 from loaders.models.weight_format import WeightFormat, ggml_format
 
+_LANE_MODULES = {"hc_norm": "norm", "input_mix_weight_down": "down", "input_mix_weight_up": "up"}
 _OUTER_MODULES = {
     EMBEDDING: "token_embd",
     LM_HEAD: "output",
     "model.norm": "output_norm",
+    **{f"model.hyper_connection_mixer.{name}": f"output_hc_{own}" for name, own in _LANE_MODULES.items()},
     "model.embed_tokens_per_layer": "per_layer_token_embd",
     "model.per_layer_model_projection": "per_layer_model_proj",
     "model.per_layer_projection_norm": "per_layer_proj_norm",
@@ -74,6 +77,16 @@ _LAYER_MODULES = {
     "per_layer_input_gate": "inp_gate",
     "per_layer_projection": "proj",
     "post_per_layer_input_norm": "post_norm",
+    **{
+        f"{module}_hyper_connection.{name}": f"hc_{sublayer}_{own}"
+        for module, sublayer in (("attn", "attn"), ("mlp", "ffn"))
+        for name, own in (_LANE_MODULES | {"block_inject_weight": "inject"}).items()
+    },
+    **{f"self_attn.indexer.{name}_proj": f"indexer.{name}_proj" for name in "qk"},
+    **{f"self_attn.indexer.{name}_layernorm": f"indexer.{name}_norm" for name in "qk"},
+    **{f"ple.{name}_proj": f"ple_{name}" for name in ("key", "value")},
+    **{f"ple.{name}": f"ple_{name}" for name in ("norm_key", "norm_query", "norm_conv", "conv1d")},
+    **{f"hyper_connection_mixer.{name}": f"nextn.hc_head_{own}" for name, own in _LANE_MODULES.items()},
     "fc": "nextn.eh_proj",
     "pre_fc_norm_embedding": "nextn.enorm",
     "pre_fc_norm_hidden": "nextn.hnorm",
@@ -93,6 +106,7 @@ _JOINED: Mapping[str, tuple[str, ...]] = {
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),
     "attn_qkv_gate": ("attn_qkv", "attn_gate"),
     "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
+    **{f"hc_{own}_down_inject": (f"hc_{own}_down", f"hc_{own}_inject") for own in ("attn", "ffn")},
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
     "ssm_ba": ("ssm_beta", "ssm_alpha"),  # This one alternates them by key head.
 }
@@ -102,7 +116,7 @@ _NAME = re.compile(
 )
 _STORED_LAYER = re.compile(r"blk\.([0-9]{1,9})\.(.*)")
 _PERMUTED_ROPE = ("llama", "mistral3", "muse-glimmer", "nemotron_h", "nemotron_h_moe", "smollm3")
-_TILED_VALUE_HEADS = ("qwen35", "qwen35moe")
+_TILED_VALUE_HEADS = ("qwen35", "qwen35moe", "qwen4exp")
 
 
 class GgufTensors:
@@ -139,6 +153,8 @@ class GgufTensors:
         if not (match := _NAME.fullmatch(name)):
             return f"{_OUTER_MODULES[name.removesuffix('.weight')]}.weight"
         prefix, rest = f"blk.{match['layer'] or self._spec.num_layers}.", match["rest"]
+        if rest == f"{NGRAM_TABLE}.weight":
+            return "per_layer_token_embd.weight"
         if rest in _LAYER_TENSORS:
             return prefix + _LAYER_TENSORS[rest]
         module, _, kind = rest.rpartition(".")

@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from itertools import chain
 from math import floor, log2, prod
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from safetensors.torch import save_file
 
 from loaders.models.mixers import Attention
 from loaders.models.spec import MTP, ModelSpec
-from loaders.models.tensors import TensorSpec, model_tensors, name_variants
+from loaders.models.tensors import TensorSpec, layer_prefix, model_tensors, name_variants
 from loaders.models.weight_format import EXL3_BLOCK, EXL3_TILE
 
 GROUP_SIZE = 128
@@ -39,7 +40,14 @@ _VECTORS = {
     "correction_bias": (0.02, 0.0),
 }
 # These families were published with one tensor for all the experts of a layer.
-_STACKS_EXPERTS = ("gemma4_text", "gpt_oss", "mistral4", "qwen3_5_moe_text", "qwen4_exp_text")
+_STACKS_EXPERTS = (
+    "gemma4_text",
+    "gpt_oss",
+    "mistral4",
+    "qwen3_5_moe_text",
+    "qwen4_exp_text",
+    "qwen4_moe_text",
+)
 _RENAMES_TENSORS = ("nemotron_h",)  # These were published under the last of their names.
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.(weight|bias)")
 
@@ -60,11 +68,12 @@ class RandomTensor:
     deviation: float
     mean: float = 0.0
     packed_as: str | None = None  # gptq, awq, mxfp4 or exl3
+    integers: tuple[int, ...] = ()  # its values, if it is a constant
 
     def size_bytes(self, dtype: torch.dtype) -> int:
         count = prod(self.shape)
         if not self.packed_as:
-            return count * dtype.itemsize
+            return count * (torch.int64 if self.integers else dtype).itemsize
         if self.packed_as == "exl3":
             rows, columns = (size + -size % EXL3_BLOCK for size in self.shape)
             return rows * columns * EXL3_BITS // 8 + 2 * (rows + columns) + 4
@@ -77,10 +86,16 @@ def list_tensors(spec: ModelSpec, prefix: str) -> list[RandomTensor]:
     """`prefix` begins the names of the decoder's tensors."""
 
     def is_after_the_layers(item: tuple[str, TensorSpec]) -> bool:
-        return item[1].role.startswith(("norm", "lm_head")) or item[1].role.startswith(MTP)
+        return item[1].role.startswith(("norm", "lm_head", MTP))
 
     in_order_of_use = sorted(model_tensors(spec).items(), key=is_after_the_layers)
     tensors: Iterable[RandomTensor] = (_describe(name, tensor, spec) for name, tensor in in_order_of_use)
+    constants = (
+        RandomTensor(layer_prefix(index) + name, (len(values),), 0, integers=values)
+        for index, layer in enumerate(spec.layers)
+        for name, values in (layer.ngram.stored_constants.items() if layer.ngram else ())
+    )
+    tensors = chain(tensors, constants)
     if spec.moe and spec.model_type in _STACKS_EXPERTS:
         tensors = _stack_experts(tensors, spec.moe.num_experts, spec.model_type == "gpt_oss")
     if spec.model_type in _RENAMES_TENSORS:
@@ -113,7 +128,8 @@ def _gain(name: str, tensor: TensorSpec, spec: ModelSpec) -> float:
         # A tied table that stood out in the residual would predict its own input.
         return float(_LOGIT_DEVIATION / embedding_scale)
     if tensor.role in ("norm", f"{MTP}norm"):
-        return float(embedding_scale / spec.logit_scale)
+        gates = 0.5 if spec.layers[-1].lanes else 1.0  # on average
+        return float(embedding_scale / spec.logit_scale / gates)
     if tensor.linear and tensor.linear.on_host:  # Its rows are inputs, whose elements have a variance of 1.
         return float(tensor.shape[1] ** 0.5)
     if tensor.role == "router_scale":  # Gemma 4's router divides its input by this.
@@ -149,6 +165,8 @@ def _stack_experts(
 def _generate(
     tensor: RandomTensor, dtype: torch.dtype, generator: torch.Generator
 ) -> dict[str, torch.Tensor]:
+    if tensor.integers:
+        return {tensor.name: torch.tensor(tensor.integers)}
     if tensor.packed_as:
         generate = {"mxfp4": _generate_mxfp4, "exl3": _generate_exl3}.get(tensor.packed_as, _generate_int4)
         return generate(tensor, generator)

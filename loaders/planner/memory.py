@@ -280,9 +280,9 @@ class Footprint:
                 ffn += 3 * layer.ffn.num_experts + (2 * hidden if layer.ffn.shared else 0)
                 ffn += 2 * layer.ffn.latent_size
             matmuls = matmul_scratch_bytes(weights, layer.formats, tokens, itemsize, runs_triton)
-            ngram = layer.ngram.scratch_width(hidden) if layer.ngram else 0
-            stream = 4 * hidden + (layer.lanes.scratch_width(hidden) if layer.lanes else 0)
-            largest = max(largest, tokens * (max(mixer, ffn, ngram) + stream) * itemsize + matmuls)
+            lanes = max((own.scratch_width(hidden) for own in (layer.lanes, layer.ngram) if own), default=0)
+            width = max(mixer, ffn, lanes) + self.spec.residual_size + 3 * hidden
+            largest = max(largest, tokens * width * itemsize + matmuls)
         return largest
 
     def _reference_scratch_bytes(self, shard: Shard, limits: EngineLimits) -> int:

@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from backends.quantization.checkpoint import CheckpointReader
 from loaders.checkpoint import find_checkpoint
@@ -17,6 +18,7 @@ SHAPE = read_shape("tiny") | {"num_local_experts": 4, "num_experts_per_tok": 2, 
 NEWER_FAMILIES = [
     name for name, config in FAMILIES.items() if config.family.end_tokens or hasattr(config, "kv_lora_rank")
 ]
+CAUSAL_LMS = [name for name in FAMILIES if name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES]
 
 
 def shape_of(model_type):
@@ -46,7 +48,7 @@ def assert_the_index_has_the_size(folder):
         {"tie_word_embeddings": True, "head_dim": 16, "eos_token_id": [1000, 1023]},
         {"attention_bias": True},
         {"model_type": "cohere", "use_qk_norm": True},
-        *map(shape_of, FAMILIES),
+        *(pytest.param(shape_of(name), id=name) for name in CAUSAL_LMS),
     ],
 )
 def test_transformers_finds_exactly_the_tensors_it_expects(tmp_path, changes):
@@ -58,7 +60,7 @@ def test_transformers_finds_exactly_the_tensors_it_expects(tmp_path, changes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", CAUSAL_LMS)
 def test_a_deep_float16_model_gives_finite_and_varied_logits(tmp_path, model_type):
     shape = shape_of(model_type) | {"tie_word_embeddings": model_type != "mistral"}
     model = AutoModelForCausalLM.from_pretrained(

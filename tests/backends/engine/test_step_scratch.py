@@ -25,6 +25,9 @@ CASES = {
     "MLA": ("glm4_moe_lite", {"qk_nope_head_dim": 184, "v_head_dim": 256}),
     "shared expert": ("qwen3_5_moe_text", {"shared_expert_intermediate_size": WIDE}),
     "experts and a shared one": ("qwen3_5_moe_text", {"hidden_size": WIDE}),
+    "lanes and n-grams": ("qwen4_exp_text", {"hidden_size": WIDE}),
+    "MTP with lanes": ("qwen4_exp_text", {"hidden_size": WIDE, "ple_layer_ids": []}),
+    "indexer": ("qwen4_exp_text", {"indexer_n_heads": 16, "indexer_head_dim": 256}),
     "Mamba2": ("nemotron_h", {"mamba_head_dim": 128}),
     "latent experts": ("nemotron_h", {"hidden_size": WIDE, "moe_latent_size": WIDE}),
     "parallel experts": ("gemma4_text", {"hidden_size": WIDE, **NO_PER_LAYER}),
@@ -36,7 +39,7 @@ CASES = {
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_bound_holds_and_is_tight(tmp_path, monkeypatch, case):
-    (model_type, changes), with_mtp = CASES[case], case == "MTP"
+    (model_type, changes), with_mtp = CASES[case], case.startswith("MTP")
     small_vocab = {"vocab_size": 4, "vocab_size_per_layer_input": 4}
     folder = save_model(tmp_path, model_type, **FAMILIES[model_type] | small_vocab | changes)
     if with_mtp:

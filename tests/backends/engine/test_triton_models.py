@@ -99,6 +99,19 @@ class TestModels:
         )
         compare(load(folder, with_mtp=True, cache_mode="Q8")[0], draft="mtp", atol=1e-2)
 
+    def test_qwen4_with_mtp_past_the_budget(self, tmp_path, compare):
+        changes = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 1}
+        changes |= {
+            "linear_num_value_heads": 2,
+            "num_experts": 2,
+            "num_experts_per_tok": 1,
+            "hidden_size": 32,
+        }
+        changes |= {"ple_layer_ids": [1], "indexer_budget": 4, "indexer_compress_ratio": 2, "hc_count": 2}
+        family = FAMILIES["qwen4_exp_text"] | SMALL | changes
+        MtpOracle(folder := save_model(tmp_path, "qwen4_exp_text", **family))
+        compare(load(folder, with_mtp=True)[0], draft="mtp")
+
     def test_ministral_3(self, tmp_path, compare):
         rope = FAMILIES["ministral3"]["rope_parameters"] | {"original_max_position_embeddings": 4}
         family = FAMILIES["ministral3"] | SMALL | {"rope_parameters": rope, "num_hidden_layers": 1}

@@ -112,6 +112,23 @@ class TestModels:
         MtpOracle(folder := save_model(tmp_path, "qwen4_exp_text", **family))
         compare(load(folder, with_mtp=True)[0], draft="mtp")
 
+    @pytest.mark.parametrize(
+        ("model_type", "changes"),
+        [
+            ("minimax_m2", {"num_hidden_layers": 1, "intermediate_size": 16}),
+            (
+                "laguna",
+                {
+                    "num_attention_heads_per_layer": [2, 3],
+                    "layer_types": ["full_attention", "sliding_attention"],
+                },
+            ),
+        ],
+    )
+    def test_sigmoid_routing_and_other_kinds_of_attention(self, tmp_path, compare, model_type, changes):
+        family = FAMILIES[model_type] | SMALL | {"hidden_size": 32} | changes
+        compare(load(save_model(tmp_path, model_type, **family))[0])
+
     def test_ministral_3(self, tmp_path, compare):
         rope = FAMILIES["ministral3"]["rope_parameters"] | {"original_max_position_embeddings": 4}
         family = FAMILIES["ministral3"] | SMALL | {"rope_parameters": rope, "num_hidden_layers": 1}

@@ -11,6 +11,7 @@ from backends.protocol.packed_step import PackedStep
 from backends.protocol.sampling_params import SamplingParams, worst_case_params
 from backends.sampling.metadata import NO_TOKEN, SampleRow, SamplingMetadata
 from backends.sampling.sampler import Sampler
+from loaders.models.mixers import Attention
 from loaders.planner.plan import BLOCK_TOKENS, EngineLimits
 from loaders.planner.vision_memory import embedding_width
 
@@ -44,6 +45,11 @@ def compile_kernels(runner: ModelRunner, limits: EngineLimits) -> None:
             runner.run(replace(step, has_lora=True))
     if max_tokens > 1:  # A short chunk behind a long context is split, and a further kernel merges the parts.
         runner.run(dummy_batch(0, 2, limits.max_seq_len))
+    if isinstance(attention := model.spec.attention, Attention) and attention.indexer and max_tokens > 2:
+        # Only a step with a prefill and short contexts attends densely, so no CUDA graph meets those kernels.
+        seq_len = min(attention.indexer.max_keys, limits.max_seq_len)
+        for size in cuda_graph_sizes(min(limits.max_decode_tokens, max_tokens - 2)):
+            runner.run(dummy_batch(size, 2, seq_len))
     if model.spec.vision:  # Attention both ways has its own kernels, for short and for long chunks.
         for step in (dummy_batch(0, 2, limits.max_seq_len), dummy_batch(0, max_tokens)):
             runner.run(_with_images(runner, step))

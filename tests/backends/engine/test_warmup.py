@@ -83,6 +83,21 @@ def test_an_mtp_head_without_graphs_meets_its_own_attention_kernel(tmp_path):
 
 
 @torch.inference_mode()
+def test_sparse_attention_meets_the_dense_kernels_of_short_contexts(tmp_path):
+    dense = set()
+
+    class Kernels(ReferenceKernels):
+        def paged_attention(self, queries, cache, batch, params):
+            dense.add((batch.step.num_decodes, batch.host.seq_lens.max()))
+            return super().paged_attention(queries, cache, batch, params)
+
+    model = load(save_model(tmp_path, "qwen4_exp_text", **FAMILIES["qwen4_exp_text"]))[0]
+    model.kernels, limits = Kernels(), EngineLimits(64, 6, 16, state_slots=1)
+    compile_kernels(ModelRunner(model, ProcessGroups(), limits, 1, []), limits)
+    assert {(1, 43), (6, 43)} <= dense
+
+
+@torch.inference_mode()
 def test_the_unfused_products_of_a_lora_step_are_met_at_every_tile_size(tmp_path):
     unfused = set()
 

@@ -18,7 +18,6 @@ from loaders.models.spec import LayerSpec, ModelSpec
 
 _TwoToEight = Annotated[int, msgspec.Meta(ge=2, le=8)]
 _SPARSE = ("qwen_sparse_attention", "indexed_attention")  # what transformers saves for full_attention
-_MAX_HASH_HEADS = 256
 
 
 class Qwen4ExpConfig(Qwen35MoeConfig, kw_only=True):
@@ -36,12 +35,12 @@ class Qwen4ExpConfig(Qwen35MoeConfig, kw_only=True):
     indexer_head_dim: Count
     indexer_budget: Count = 2048
     indexer_compress_ratio: Literal[1, 2, 4, 8, 16] = 4  # A group must lie within one block of the cache.
-    ple_layer_ids: frozenset[int] = frozenset()  # They count from 1.
+    ple_layer_ids: Annotated[frozenset[int], msgspec.Meta(max_length=4)] = frozenset()  # They count from 1.
     ple_embed_dim: Count | None = None
     ple_conv_kernel_size: _TwoToEight = 4
     ngram_size: _TwoToEight = 3
-    heads_per_ngram: SmallCount = 8
-    ngram_vocab_size_base: Annotated[int, msgspec.Meta(gt=0, lt=2**31)] = 20_000_000
+    heads_per_ngram: Annotated[int, msgspec.Meta(gt=0, le=16)] = 8
+    ngram_vocab_size_base: Annotated[int, msgspec.Meta(gt=0, le=2**28)] = 20_000_000
     make_ngram_vocab_size_divisible_by: Count = 128
     seed: int = 1234
     eos_token_id: int | Annotated[list[int], msgspec.Meta(min_length=1)] | None = None
@@ -59,15 +58,16 @@ class Qwen4ExpConfig(Qwen35MoeConfig, kw_only=True):
         return spec
 
     def layer(self, index: int) -> LayerSpec:
-        layer, ngram = super().layer(index), self._ngram(index) if index + 1 in self.ple_layer_ids else None
-        if isinstance(layer.mixer, GatedDeltaNet):
-            layer = replace(
-                layer, mixer=replace(layer.mixer, sigmoid_gate=self.output_gate_type == "sigmoid")
-            )
-        return replace(layer, lanes=ResidualLanes(self.hc_count, self.hc_lowrank), ngram=ngram)
+        layer, has_ngrams = replace(super().layer(index), lanes=self._lanes), index + 1 in self.ple_layer_ids
+        if not isinstance(layer.mixer, GatedDeltaNet):
+            if has_ngrams:
+                raise ValueError("ple_layer_ids may name only layers of linear attention")
+            return layer
+        mixer = replace(layer.mixer, sigmoid_gate=self.output_gate_type == "sigmoid")
+        return replace(layer, mixer=mixer, ngram=self._ngram(index) if has_ngrams else None)
 
     def mtp_layer(self) -> LayerSpec:
-        return replace(super().mtp_layer(), lanes=ResidualLanes(self.hc_count, self.hc_lowrank))
+        return replace(super().mtp_layer(), lanes=self._lanes)
 
     def attention(self, index: int) -> Attention:
         top_groups, rest = divmod(self.indexer_budget, self.indexer_compress_ratio)
@@ -81,16 +81,16 @@ class Qwen4ExpConfig(Qwen35MoeConfig, kw_only=True):
     def ffn(self, index: int) -> FFN:
         return replace(super().ffn(index), renormalize=self.norm_topk_prob)
 
+    @property
+    def _lanes(self) -> ResidualLanes:
+        return ResidualLanes(self.hc_count, self.hc_lowrank)
+
     def _ngram(self, index: int) -> NgramEmbedding:
-        table, heads = (
-            sorted(self.ple_layer_ids).index(index + 1),
-            (self.ngram_size - 1) * self.heads_per_ngram,
-        )
+        table = sorted(self.ple_layer_ids).index(index + 1)
+        heads = (self.ngram_size - 1) * self.heads_per_ngram
         head_dim, rest = divmod(self.ple_embed_dim or self.hidden_size, heads)
-        if rest or heads * len(self.ple_layer_ids) > _MAX_HASH_HEADS:
-            raise ValueError(
-                f"the n-gram heads must divide ple_embed_dim, and be at most {_MAX_HASH_HEADS} in all"
-            )
+        if rest:
+            raise ValueError(f"ple_embed_dim must be a multiple of the {heads} n-gram heads")
         if self.eos_token_id is None:
             raise ValueError("n-gram embeddings need eos_token_id")
         rows = tuple(islice(primes_from(self.ngram_vocab_size_base), table * heads, (table + 1) * heads))

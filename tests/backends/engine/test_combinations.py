@@ -92,13 +92,15 @@ def serve(model, jobs, limits, num_blocks, draft=None, disturb=lambda _: (), **o
     return results
 
 
-@pytest.fixture(scope="module", params=["gemma2", "glm4_moe", "mixtral", "nemotron_h", "qwen3_5_text"])
+@pytest.fixture(
+    scope="module", params=["gemma2", "glm4_moe", "mixtral", "nemotron_h", "qwen3_5_text", "qwen4_exp_text"]
+)
 def model(request, tmp_path_factory):
     root = tmp_path_factory.mktemp("model")
     changes = {"gemma2": {"sliding_window": 10}, "mixtral": {}}.get(request.param, FAMILIES[request.param])
     folder = save_model(root / "base", request.param, vocab_size=VOCAB_SIZE, **changes)
     saved = save_adapter(folder, root / "adapter", 0, target_modules=["q_proj", "o_proj"])
-    if request.param in ("glm4_moe", "nemotron_h", "qwen3_5_text"):
+    if request.param in ("glm4_moe", "nemotron_h", "qwen3_5_text", "qwen4_exp_text"):
         MtpOracle(folder)
     adapter = read_lora(saved, LoraChoice(name="adapter"), read_model_spec(folder))
     return load(folder, adapters=(adapter,), with_mtp=True)[0]

@@ -23,6 +23,7 @@ CASES = {
     "llama": ("llama", {}, {}),
     "quantized cache": ("llama", {}, {"cache_mode": "Q8"}),
     "window": ("gemma2", {"sliding_window": 20, "head_dim": 16}, {}),
+    "indexer and n-grams": ("qwen4_exp_text", FAMILIES["qwen4_exp_text"], {}),
     "recurrent with MTP": ("qwen3_5_text", FAMILIES["qwen3_5_text"], {"with_mtp": True}),
 }
 

@@ -62,7 +62,9 @@ def assert_offloading_changes_nothing(folder, load_offloaded, tables=("embed_tok
         assert model.weights.expert_cache.totals[1] > 0
 
 
-@pytest.mark.parametrize("model_type", ["gpt_oss", "qwen3_next", "gemma4_text", "glm4_moe", "nemotron_h"])
+@pytest.mark.parametrize(
+    "model_type", ["gpt_oss", "qwen3_next", "qwen4_exp_text", "gemma4_text", "glm4_moe", "nemotron_h"]
+)
 def test_any_share_of_experts_gives_the_same_logprobs(tmp_path, load_offloaded, model_type):
     folder = save_model(tmp_path, model_type, **FAMILIES[model_type])
     tables = ("per_layer_table",) if model_type == "gemma4_text" else ("embed_tokens",)

@@ -105,6 +105,7 @@ def test_quantized_checkpoints(tmp_path, format_name):
         ({"indexer_budget": 42}, None, "multiple of indexer_compress_ratio"),
         ({"indexer_compress_ratio": 5}, None, "indexer_compress_ratio"),
         ({"ple_layer_ids": [0]}, None, "ple_layer_ids must be from 1 to 4"),
+        ({"ple_layer_ids": [2]}, None, "only layers of linear attention"),
         ({"eos_token_id": None}, None, "need eos_token_id"),
     ],
 )

@@ -4,13 +4,16 @@ import pytest
 from transformers import AutoConfig
 
 from loaders.models.families import FAMILIES, spec_from_config
+from tests.support.families import NEWER_FAMILIES
 
 SIZES = {"hidden_size": 512, "intermediate_size": 64, "num_hidden_layers": 32, "vocab_size": 64}
 SIZES |= {"num_attention_heads": 8, "num_key_value_heads": 2, "vocab_size_per_layer_input": 64}
+SIZES |= {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 256}
+SIZES |= {"indexer_budget": 64, "indexer_compress_ratio": 4}
 
 
 @pytest.mark.parametrize("changes", [{}, {"use_sliding_window": True}, {"sliding_window": None}], ids=str)
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", sorted(FAMILIES.keys() - NEWER_FAMILIES))
 def test_absent_keys_take_transformers_defaults(model_type, changes):
     if ("gemma" in model_type or model_type == "laguna") and "sliding_window" in changes:
         changes = {"final_logit_softcapping": None}  # They must have a window.

@@ -8,9 +8,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 import triton
+from msgspec.structs import replace
 
 from backends.distributed.groups import ProcessGroups
-from backends.engine.batch_builder import dummy_batch
+from backends.engine.batch_builder import dummy_batch, with_dummy_images
 from backends.engine.model_runner import ModelRunner
 from backends.engine.warmup import compile_kernels, require_finite_logits
 from backends.kernels.linear import ReferenceLinearOps
@@ -21,6 +22,7 @@ from backends.protocol.requests import Request
 from backends.sampling import sampler
 from loaders.checkpoint.config_file import read_model_spec
 from loaders.checkpoint.lora_folder import read_lora
+from loaders.models.vision import vision_from_config
 from loaders.planner.plan import EngineLimits
 from loaders.settings.model import LoraChoice
 from tests.support.adapters import save_adapter
@@ -28,14 +30,17 @@ from tests.support.compiling import SHARED_MEMORY_BYTES, compile_only
 from tests.support.engine import generate, load, new_engine
 from tests.support.families import FAMILIES, save_model
 from tests.support.mtp import MtpOracle
+from tests.support.vision import VISION_FAMILIES
 
 
 @torch.inference_mode()
 @pytest.mark.parametrize("capability", [80, 90])
-def test_every_variant_of_attention_is_met(tmp_path, monkeypatch, capability):
+@pytest.mark.parametrize("with_images", [False, True])
+def test_every_variant_of_attention_is_met(tmp_path, monkeypatch, capability, with_images):
     variants = set()
 
     def record(kernel, *arguments, grid, warmup, **options):
+        arguments += tuple(options.pop(parameter.name) for parameter in kernel.params[len(arguments) :])
         constants = [
             value if parameter.is_constexpr else value is None
             for parameter, value in zip(kernel.params, arguments, strict=True)
@@ -52,6 +57,9 @@ def test_every_variant_of_attention_is_met(tmp_path, monkeypatch, capability):
     shape = {"head_dim": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
     model = load(save_model(tmp_path, vocab_size=64, **shape), dtype="bfloat16")[0]
     model.kernels = Kernels()
+    if with_images:
+        vision = vision_from_config(VISION_FAMILIES["gemma3"] | {"model_type": "gemma3"}, {}, 96)
+        model.spec = replace(model.spec, vision=vision)
     limits = EngineLimits(max_seq_len=6800, max_batch_size=1, chunk_size=2048)
     runner = ModelRunner(model, ProcessGroups(), limits, 1, [])
     compile_kernels(runner, limits)
@@ -61,8 +69,9 @@ def test_every_variant_of_attention_is_met(tmp_path, monkeypatch, capability):
     variants.clear()
     for num_tokens in (2, 767, 768, 2048):
         for context_length in (num_tokens, limits.max_seq_len):
-            runner.run(dummy_batch(0, num_tokens, context_length))
-    assert len(variants) == (2 if capability == 90 else 3) and variants <= warmed
+            step = dummy_batch(0, num_tokens, context_length)
+            runner.run(with_dummy_images(step, 2 * 96) if with_images else step)
+    assert len(variants) == (2 if capability == 90 and not with_images else 3) and variants <= warmed
 
 
 @torch.inference_mode()

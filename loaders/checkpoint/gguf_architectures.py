@@ -332,6 +332,7 @@ def _nemotron_h(model: GgufModel, keys: GgufKeys) -> _Config:
         "use_conv_bias": bool(find("ssm_conv1d.bias")),
         "num_experts_per_tok": keys.expert_used_count or None,
         "moe_shared_expert_intermediate_size": keys.expert_shared_feed_forward_length or None,
+        "num_nextn_predict_layers": keys.nextn_predict_layers,
         "moe_latent_size": keys.moe_latent_size or None,
     }
 

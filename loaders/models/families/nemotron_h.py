@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from loaders.models.families.llama import LlamaConfig, SmallCount
+from loaders.models.families.llama import LlamaConfig, SmallCount, SmallCountOrZero
 from loaders.models.ffn import MLP, Activation, MoE, Scoring
 from loaders.models.mixers import Attention, Mamba2
 from loaders.models.rope import Count, Positive
@@ -38,6 +38,7 @@ class NemotronHConfig(LlamaConfig, kw_only=True):
     num_hidden_layers: int = 0  # The pattern's length replaces it.
     hybrid_override_pattern: str = "ME*-"
     layers_block_type: list[str] | None = None
+    num_nextn_predict_layers: SmallCountOrZero = 0
     mtp_hybrid_override_pattern: str = "*E"
     mtp_layers_block_type: list[str] | None = None
     intermediate_size: Count = 21504
@@ -88,6 +89,8 @@ class NemotronHConfig(LlamaConfig, kw_only=True):
 
     def mtp_layer(self) -> LayerSpec | None:
         """The head is stored as two layers."""
+        if not self.num_nextn_predict_layers:
+            return None
         if (pattern := _pattern(self.mtp_layers_block_type, self.mtp_hybrid_override_pattern)) != "*E":
             raise ValueError(f"an MTP head must be attention and then experts (*E), not {pattern!r:.40}")
         return LayerSpec(self.attention(0), self.moe())

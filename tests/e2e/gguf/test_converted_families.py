@@ -57,7 +57,6 @@ _CHANGES = {
         "norm_eps": 1e-5,  # The published configs have it, and llama.cpp reads it.
         "moe_intermediate_size": 64,
         "moe_shared_expert_intermediate_size": 96,
-        "num_nextn_predict_layers": 1,
     },
     "gemma4_text": {"moe_intermediate_size": 64, "hidden_size_per_layer_input": 32},  # whole blocks
     "gemma2": {"query_pre_attn_scalar": 32},

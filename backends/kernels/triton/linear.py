@@ -10,7 +10,7 @@ from torch import Tensor
 
 from backends.kernels.fp8 import is_fp8_operand, multiplies_in_fp8
 from backends.kernels.interface import Experts, LinearInput, SharedExpert
-from backends.kernels.triton.dense import DenseLinearOps
+from backends.kernels.triton.dense import DENSE_TOKEN_TILES, DenseLinearOps
 from backends.kernels.triton.exl3 import Exl3LinearOps
 from backends.kernels.triton.experts import ExpertOps, expert_token_counts
 from backends.kernels.triton.fp8 import Fp8LinearOps, fp8_token_counts
@@ -27,7 +27,7 @@ def warm_up_token_counts(spec: ModelSpec, max_tokens: int) -> list[int]:
     """Returns step sizes that compile every kernel variant needed by a step of up to `max_tokens`."""
     is_quantized = spec.formats or any(layer.formats for layer in spec.layers)
     counts = {*(WARM_UP_TOKEN_COUNTS if is_quantized else ()), *expert_token_counts(spec, max_tokens)}
-    counts.update(fp8_token_counts(spec), ggml_token_counts(spec))
+    counts.update(DENSE_TOKEN_TILES, fp8_token_counts(spec), ggml_token_counts(spec))
     return sorted({min(num_tokens, max_tokens) for num_tokens in counts})
 
 

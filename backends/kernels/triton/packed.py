@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from backends.kernels.linear import dequantize_and_matmul
-from backends.kernels.triton import matmul, skinny
+from backends.kernels.triton import matmul
 from backends.kernels.triton.dense import DenseLinearOps
-from backends.kernels.triton.hardware import LARGE_SHARED_MEMORY_BYTES, gemv_warps, next_power_of_two
+from backends.kernels.triton.hardware import LARGE_SHARED_MEMORY_BYTES, gemv_warps
 from backends.kernels.triton.input_order import permute_inputs
 from backends.kernels.triton.products import operands
+from backends.kernels.triton.skinny import SKINNY_TOKEN_TILES, is_skinny, skinny_product
 from backends.quantization.packed import PackedMatrix
 from loaders.models.ffn import Activation
 from loaders.models.shard import Span
@@ -28,7 +29,7 @@ from loaders.planner.matrix_memory import (
 _TOKEN_TILES = (16, 32, 64, MAX_TILE_ROWS)
 _BLOCK = 1024
 _WAVE_ROWS = 1024  # with 2,048 tokens, the dense gated GEMM has about one tile of these for each SM
-WARM_UP_TOKEN_COUNTS = (1, 2, *_TOKEN_TILES, MAX_FUSED_ROWS + 1)
+WARM_UP_TOKEN_COUNTS = (1, *SKINNY_TOKEN_TILES, *_TOKEN_TILES, MAX_FUSED_ROWS + 1)
 
 
 class GemmTiles(NamedTuple):
@@ -51,19 +52,19 @@ class PackedLinearOps:
 
     def fuses_activation(self, num_tokens: int, gate_up: PackedMatrix) -> bool:
         """A fused product cannot split K across launches, and the GEMV has no fused form."""
-        if len(gate_up.sections) > 1 or num_tokens == 1:
+        if len(gate_up.sections) > 1:
             return False
         if num_tokens > MAX_FUSED_ROWS:
             return self._fuses_dense(num_tokens, gate_up)
-        if num_tokens <= skinny.MMA_TOKENS and not gate_up.packing.is_fp4:
+        if is_skinny(num_tokens, gate_up, itemsize=2):
             return True
-        return self._tiles(num_tokens, gate_up, itemsize=2).splits == 1
+        return num_tokens > 1 and self._tiles(num_tokens, gate_up, itemsize=2).splits == 1
 
     def gated(self, inputs: Tensor, gate_up: PackedMatrix, activation: Activation) -> Tensor:
         inputs = permute_inputs(inputs.contiguous(), gate_up)
         output = inputs.new_empty(len(inputs), gate_up.shape[0] // 2)
-        if _is_skinny(inputs, gate_up):
-            self._skinny(inputs, gate_up, None, output, activation)
+        if is_skinny(len(inputs), gate_up, inputs.element_size()):
+            skinny_product(inputs, gate_up, None, output, activation, self.num_sms, self.hopper)
         elif len(inputs) > MAX_FUSED_ROWS and inputs.element_size() == 2:
             self._dense_gated(inputs, gate_up, output, activation)
         else:
@@ -73,8 +74,8 @@ class PackedLinearOps:
     def linear_into(self, inputs: Tensor, matrix: PackedMatrix, bias: Tensor | None, output: Tensor) -> None:
         """`matrix` is one section. `output` may be some columns of a wider tensor."""
         inputs = permute_inputs(inputs, matrix)
-        if _is_skinny(inputs, matrix):
-            self._skinny(inputs, matrix, bias, output, None)
+        if is_skinny(len(inputs), matrix, inputs.element_size()):
+            skinny_product(inputs, matrix, bias, output, None, self.num_sms, self.hopper)
         elif len(inputs) == 1:
             self._gemv(inputs, matrix, bias, output)
         elif len(inputs) <= MAX_FUSED_ROWS:
@@ -102,18 +103,6 @@ class PackedLinearOps:
                 _dequantize_into(gate_up.part(Span(first, first + rows)), half)
             self._dense.gated_into(inputs, chunk.flatten(0, 1), activation, output[:, start : start + rows])
             del chunk, half
-
-    def _skinny(
-        self, inputs: Tensor, matrix: PackedMatrix, bias: Tensor | None, output: Tensor,
-        activation: Activation | None,
-    ) -> None:  # fmt: skip
-        tensors, layout = operands(matrix)
-        rows = matrix.shape[0]
-        warps = min(8, next_power_of_two(matrix.words.shape[1] // skinny.CHUNK_WORDS))
-        skinny.skinny_gemm[(math.ceil(rows / skinny.ROWS),)](
-            inputs, tensors, bias, output, len(inputs), rows, output.stride(0), layout, activation, warps,
-            num_warps=warps, num_stages=1, launch_pdl=self.hopper,
-        )  # fmt: skip
 
     def _gemv(self, inputs: Tensor, matrix: PackedMatrix, bias: Tensor | None, output: Tensor) -> None:
         (rows, row_words), (tensors, layout) = matrix.words.shape, operands(matrix)
@@ -167,13 +156,6 @@ def gemm_tiles(
         SPLIT_K_ELEMENTS // (max_tokens * height),
     )
     return GemmTiles(tokens, rows, warps, stages, max(1, splits))
-
-
-def _is_skinny(inputs: Tensor, matrix: PackedMatrix) -> bool:
-    """That kernel loads the inputs in pairs."""
-    num_tokens, columns = inputs.shape
-    has_pairs = inputs.element_size() == 2 and columns % 2 == 0
-    return 1 < num_tokens <= skinny.MMA_TOKENS and has_pairs and not matrix.packing.is_fp4
 
 
 def _gated_chunk_rows(gate_up: PackedMatrix) -> int:

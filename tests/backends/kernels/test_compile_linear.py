@@ -16,7 +16,7 @@ from loaders.planner.matrix_memory import choose_packing
 from tests.support.compiling import SHARED_MEMORY_BYTES, assert_all_fit, compile_only, kernel_names
 from tests.support.matrix_cases import STORED_FORMATS
 
-ALL_TOKEN_COUNTS = (1, 4, 16, 32, 64, 256, 300)
+ALL_TOKEN_COUNTS = (4, 8, 16, 32, 64, 256, 300)
 
 
 def linear_ops(capability):
@@ -44,16 +44,19 @@ def test_every_kernel_compiles(monkeypatch, capability):
     compiled, ops = compile_only(monkeypatch, capability), linear_ops(capability)
     gate_up = torch.empty(2 * 5120, 1024, dtype=torch.bfloat16)
     if fused := ops.fuses_activation(256, gate_up):
-        ops.gated(gate_up[:256], gate_up, "silu")
+        for rows in (32, 256):
+            ops.gated(gate_up[:rows], gate_up, "silu")
     assert fused == (capability in (90, 100))
     matrix = empty("int8 by 128, act-order", torch.bfloat16, 1, 64, 1024)[0]
-    for rows in (4, 16, 300):
+    for rows in (4, 32, 300):
         ops.linear(torch.empty(rows, 1024, dtype=torch.bfloat16), matrix)
     ops.linear(torch.empty(1, 5120, dtype=torch.bfloat16), torch.empty(8, 5120, dtype=torch.bfloat16))
     for rows in (1, 300):
         ops.linear(gate_up[:rows], empty("nvfp4", torch.bfloat16, 1, 64, 1024)[0])
     expected = kernel_names(dense, matmul) | {"permute_columns", "skinny_gemm"}
-    assert {kernel.__name__ for kernel, _ in compiled} == expected - (set() if fused else {"gated_gemm"})
+    assert {kernel.__name__ for kernel, _ in compiled} == expected - (
+        set() if fused else {"gated_gemm", "dense_gemm"}
+    )
     assert_all_fit(compiled, capability)
     assert_subnormals_are_kept(compiled)
 
@@ -68,7 +71,7 @@ def assert_subnormals_are_kept(compiled):
 def test_wgmma_is_awaited_before_its_registers_are_overwritten(monkeypatch, name):
     compiled = compile_only(monkeypatch, 90)
     matrix = empty(name, torch.bfloat16, 1, 64, 1024)[0]
-    TritonLinearOps(1, SHARED_MEMORY_BYTES[90]).linear(torch.empty(16, 1024, dtype=torch.bfloat16), matrix)
+    TritonLinearOps(1, SHARED_MEMORY_BYTES[90]).linear(torch.empty(32, 1024, dtype=torch.bfloat16), matrix)
     _, last_dot, rest = compiled[0][1].asm["ptx"].rpartition("wgmma.mma_async")
     assert last_dot and "wgmma.wait_group.sync.aligned 0" in rest.partition("bra")[0]
 
@@ -87,7 +90,7 @@ def test_wgmma_is_awaited_before_its_registers_are_overwritten(monkeypatch, name
 def test_weights_stay_in_their_threads_registers(monkeypatch, capability, name):
     """The skinny kernel is only right if Triton gives element i of a flat tensor to thread i."""
     compiled = compile_only(monkeypatch, capability)
-    for rows in (4, 16):
+    for rows in (4, 32):
         run_layer(linear_ops(capability), name, torch.bfloat16, rows)
     binaries = {kernel.__name__: binary.asm for kernel, binary in compiled}
     ir = binaries["skinny_gemm"]["ttgir"]

@@ -47,7 +47,7 @@ class TestPackedProducts:
         case = MatrixCase(FORMATS[name], [32], 256, device=device)
         case.reader.tensors["0.0.weight"].scales.fill_(2.0**-7)
         matrix, values = case.read(dtype)[0], case.values()[0]
-        for columns in torch.arange(256).split([8] * 4 + [32, 192]):
+        for columns in torch.arange(256).split([1, 3, 4, 8, 16, 32, 192]):
             inputs = torch.eye(256)[columns * 37 % 256].to(device, dtype)
             assert ops.linear(inputs, matrix).float().equal(values.T[columns * 37 % 256])
 
@@ -70,7 +70,7 @@ class TestPackedProducts:
     def test_sizes_that_fill_no_tile(self, ops, device, name, columns, dtype):
         matrix = MatrixCase(FORMATS[name], [37, 5], 1408, device=device).read(dtype, columns)[0]
         bias = torch.randn(42).to(device, dtype)
-        for count in (1, 7, 9):
+        for count in (3, 7, 9, 17):
             # The NaNs would spoil the results if a kernel read beyond its inputs.
             inputs = torch.full((count + 1, columns.size), torch.nan).to(device, dtype)[:count].normal_()
             expected = REFERENCE.linear(inputs.float(), matrix, bias.float())
@@ -88,14 +88,14 @@ class TestPackedProducts:
     )
     def test_gated(self, ops, device, name, activation, dtype):
         gate_up = MatrixCase(FORMATS[name], [45, 45], 256, device=device).read(dtype)[0]
-        for count in (1, 5, 20):
+        for count in (1, 5, 13, 20):
             inputs = torch.randn(count, 256).to(device, dtype)
             expected = REFERENCE.gated(inputs.float(), gate_up, activation)
             assert_close(ops.gated(inputs, gate_up, activation), expected, roundings=2)
 
     def test_parts_with_different_orders_of_columns_are_not_fused(self, ops, device):
         for name, fuses in (("int4", True), ("int4 by 64, act-order", False)):
-            gate_up = MatrixCase(FORMATS[name], [8, 8], 256, device=device).read(DTYPES[0])[0]
+            gate_up = MatrixCase(FORMATS[name], [16, 16], 256, device=device).read(DTYPES[0])[0]
             assert ops.fuses_activation(4, gate_up) == fuses
 
     def test_a_prefill_fuses_the_activation_chunk_by_chunk(self, monkeypatch, ops, device):

@@ -67,6 +67,8 @@ class MtpOracle(nn.Module):
         if model.config.model_type == "nemotron_h":  # Its head has a layer of attention and one of experts.
             by_type = {layer.block_type: layer for layer in decoder.layers}
             layers = by_type["full_attention"], by_type["moe"]
+            config = json.loads((folder / "config.json").read_text()) | {"num_nextn_predict_layers": 1}
+            (folder / "config.json").write_text(json.dumps(config))
         if self.has_lanes:
             self.hyper_connection_mixer = mixer = copy.deepcopy(decoder.hyper_connection_mixer)
             norm = type(mixer.hc_norm)

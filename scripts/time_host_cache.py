@@ -2,7 +2,8 @@
 
     python -m scripts.time_host_cache FOLDER [--tokens 30000] [--host-mib 16384]
 
-The KV cache holds one such prompt, so each evicts the one before it.
+The KV cache holds one such prompt, so each evicts the one before it. If the first prompt returns as soon as
+the second is answered, it also waits for the second to be saved. After a pause, that was done ahead of time.
 """
 
 import argparse
@@ -14,7 +15,7 @@ from pathlib import Path
 from daemon.cli.bench.workloads import PROMPT_IDS
 from tests.support.daemon import Daemon, running_daemon
 
-RUNS = 3
+PAUSES_S = 0.0, 0.0, 0.5, 0.5
 
 
 def first_token(daemon: Daemon, prompt: list[int]) -> tuple[float, int]:
@@ -36,14 +37,15 @@ def main() -> None:
     model = {"model_name": options.folder.resolve(), "max_seq_len": context, "cache_size": context}
     config = {"model": model, "memory": {"sysmem_kv_cache": options.host_mib}}
     with tempfile.TemporaryDirectory() as scratch, running_daemon(Path(scratch), config) as daemon:
-        for _ in range(RUNS):
+        for pause_s in PAUSES_S:
             prompt, other = (random.choices(PROMPT_IDS, k=options.tokens) for _ in range(2))
             computed_ms, _ = first_token(daemon, prompt)
             first_token(daemon, other)
+            time.sleep(pause_s)
             restored_ms, cached_tokens = first_token(daemon, prompt)
             print(
-                f"computed in {computed_ms:.0f} ms, and with {cached_tokens:,} cached tokens in "
-                f"{restored_ms:.0f} ms: {computed_ms / restored_ms:.1f} times sooner"
+                f"computed in {computed_ms:.0f} ms; after a pause of {pause_s} s, {cached_tokens:,} tokens "
+                f"came back in {restored_ms:.0f} ms: {computed_ms / restored_ms:.1f} times sooner"
             )
 
 

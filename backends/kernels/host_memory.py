@@ -3,6 +3,7 @@
 import mmap
 import resource
 import weakref
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -26,6 +27,8 @@ def host_buffer(size_bytes: int, device: torch.device) -> Tensor:
             f"{size_bytes / MIB:,.0f} MiB of host memory could not be allocated ({error.strerror}). "
             "Free some memory, or raise the limit on address space (`ulimit -v`)"
         ) from None
+    with suppress(OSError):  # Huge pages are faster to pin, but a kernel may be built without them.
+        memory.madvise(mmap.MADV_HUGEPAGE)
     buffer = torch.frombuffer(memory, dtype=torch.uint8)
     if device.type == "cuda":
         runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]

@@ -85,7 +85,7 @@ class HostExperts:
         views = _views(weights, rows)
         for target, source in zip(_stacks(views), _stacks(weights), strict=True):
             for index, expert in enumerate(source):  # A strided copy would be staged in a temporary.
-                target[index].copy_(expert)
+                target[index].copy_(expert, non_blocking=True)  # Only later work on this stream reads it.
         return cls(rows, views)
 
 

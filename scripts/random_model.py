@@ -47,6 +47,13 @@ QUANTIZATIONS: Mapping[str, Mapping[str, Any]] = {
 }
 SIZE_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
 DEFAULT_TOKEN_IDS = {"bos_token_id": 1, "eos_token_id": 2}
+_PER_LAYER_KEYS = (
+    "layer_types",
+    "mlp_layer_types",
+    "num_attention_heads_per_layer",
+    "no_rope_layers",
+    "layer_rope_theta",
+)
 _MTP_KEYS = "mtp_num_hidden_layers", "num_nextn_predict_layers"
 _LAYER_PATTERN_KEYS = "hybrid_override_pattern", "layers_block_type"  # Their length overrides the count.
 BEGIN_TOKEN, END_TOKEN = "<|begin|>", "<|end|>"
@@ -147,8 +154,9 @@ def _complete_config(shape: Mapping[str, Any], layers: int | None, dtype: str | 
     for key in SIZE_KEYS:
         if not isinstance(text.get(key), int) or text[key] < 1:
             raise RandomModelError(f"{key} must be a positive whole number, not {text.get(key)!r}")
-    if layers and isinstance(text.get("layer_types"), list):
-        text["layer_types"] = list(itertools.islice(itertools.cycle(text["layer_types"]), layers))
+    for key in _PER_LAYER_KEYS:
+        if layers and isinstance(text.get(key), list):
+            text[key] = list(itertools.islice(itertools.cycle(text[key]), layers))
     for stored in (part["quantization_config"] for part in (text, config) if "quantization_config" in part):
         if not isinstance(stored, dict) or stored.get("quant_method") != "mxfp4":
             raise RandomModelError(

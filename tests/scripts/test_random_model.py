@@ -26,6 +26,8 @@ def shape_of(model_type):
     sizes = families.FAMILIES[model_type] if model_type in NEWER_FAMILIES else {}
     if "n_routed_experts" in sizes:  # To transformers, these two keys are one.
         sizes = sizes | {"num_local_experts": sizes["n_routed_experts"]}
+    if "num_attention_heads_per_layer" in sizes:
+        sizes = sizes | {"num_hidden_layers": 3, "num_attention_heads": 6, "num_key_value_heads": 3}
     return SHAPE | sizes | {"model_type": model_type}
 
 

@@ -33,7 +33,6 @@ class Qwen3Config(_QwenConfig):
 class _QwenMoeConfig(_QwenConfig):
     moe_intermediate_size: Count = 768
     num_experts: SmallCount = 128
-    num_local_experts: SmallCount | None = None  # transformers 5 saves num_experts under this name
     num_experts_per_tok: SmallCount = 8
     norm_topk_prob: bool = False
     decoder_sparse_step: Count = 1
@@ -44,8 +43,8 @@ class _QwenMoeConfig(_QwenConfig):
         return super().ffn(index) if is_dense else self.moe()
 
     def moe(self) -> MoE:
-        count, size = self.num_local_experts or self.num_experts, self.moe_intermediate_size
-        return MoE(count, self.num_experts_per_tok, size, self.activation, self.norm_topk_prob)
+        sizes = self.num_experts, self.num_experts_per_tok, self.moe_intermediate_size
+        return MoE(*sizes, self.activation, self.norm_topk_prob)
 
 
 class Qwen2MoeConfig(_QwenMoeConfig):
@@ -69,6 +68,10 @@ class Qwen2MoeConfig(_QwenMoeConfig):
 
 class Qwen3MoeConfig(_QwenMoeConfig):
     num_key_value_heads: SmallCount | None = 4
+    num_local_experts: SmallCount | None = None  # transformers 5 saves num_experts under this name
+
+    def __post_init__(self) -> None:
+        self.num_experts = self.num_local_experts or self.num_experts
 
     def is_sliding(self, index: int) -> bool:
         return True

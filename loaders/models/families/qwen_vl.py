@@ -34,6 +34,10 @@ class Qwen3VlMoeConfig(Qwen3MoeConfig):
 
     max_position_embeddings: Count = 128000
     rope_theta: Positive = 5e5
+    moe_intermediate_size: Count = 1408
+    num_experts: SmallCount = 60
+    num_experts_per_tok: SmallCount = 4
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self.norm_topk_prob = True

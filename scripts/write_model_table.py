@@ -20,7 +20,7 @@ class Row(NamedTuple):
     """What the code cannot know. The tests run every family with random weights on a CPU."""
 
     models: str
-    on_gpu: bool = True  # It has passed tests/gpu/test_logits.py.
+    on_gpu: bool = True  # In bfloat16 on an H100, it was as near to float32 as transformers is.
     real_weights: str = "No"
 
 
@@ -28,21 +28,21 @@ class Row(NamedTuple):
 ROWS: Mapping[str, Row] = {
     "qwen4_text": Row("Qwen4", on_gpu=False),
     "qwen4_moe_text": Row("Qwen4 with experts", on_gpu=False),
-    "qwen4_exp_text": Row("Qwen3.8-Flash-Next", on_gpu=False),
+    "qwen4_exp_text": Row("Qwen3.8-Flash-Next"),
     "qwen3_5_text": Row("Qwen3.5, 3.6 and 3.8-27B"),
     "qwen3_5_moe_text": Row("Qwen3.5 and 3.6 with experts"),
     "qwen3_next": Row("Qwen3-Next, Qwen3-Coder-Next"),
     "gemma4_text": Row("Gemma 4 31B, 26B-A4B, E4B and E2B"),
     "gemma4_unified_text": Row("Gemma 4 12B"),
-    "muse_glimmer_text": Row("Muse Glimmer 30B", on_gpu=False),
+    "muse_glimmer_text": Row("Muse Glimmer 30B"),
     "gpt_oss": Row("gpt-oss-20b and 120b"),
-    "nemotron_h": Row("Nemotron 3.5 Lightning, 3 Nano and 3 Super, Nano 2, Nemotron-H", on_gpu=False),
-    "laguna": Row("Laguna XS and S", on_gpu=False),
-    "glm4_moe": Row("GLM-4.5, 4.5-Air, 4.6 and 4.7", on_gpu=False),
+    "nemotron_h": Row("Nemotron 3.5 Lightning, 3 Nano and 3 Super, Nano 2, Nemotron-H"),
+    "laguna": Row("Laguna XS and S"),
+    "glm4_moe": Row("GLM-4.5, 4.5-Air, 4.6 and 4.7"),
     "glm4_moe_lite": Row("GLM-4.7-Flash", on_gpu=False),
     "deepseek_v3": Row("DeepSeek-V3, V3.1 and R1", on_gpu=False),
     "mistral4": Row("Mistral Small 4", on_gpu=False),
-    "minimax_m2": Row("MiniMax-M2 to M2.7", on_gpu=False),
+    "minimax_m2": Row("MiniMax-M2 to M2.7"),
     "ministral3": Row("Ministral 3, Devstral 2"),
     "mistral": Row("Mistral 7B and Nemo; in a `mistral3`, Mistral Small 3.1 and 3.2 and Devstral"),
     "mixtral": Row("Mixtral"),
@@ -57,8 +57,8 @@ ROWS: Mapping[str, Row] = {
     "qwen3_moe": Row("Qwen3-MoE"),
     "qwen2": Row("Qwen2 and 2.5"),
     "qwen2_moe": Row("Qwen1.5-MoE, Qwen2-57B-A14B", on_gpu=False),
-    "glm4": Row("GLM-4-0414, GLM-Z1", on_gpu=False),
-    "cohere2": Row("Command R7B, Command A", on_gpu=False),
+    "glm4": Row("GLM-4-0414, GLM-Z1"),
+    "cohere2": Row("Command R7B, Command A"),
     "cohere": Row("Command R and R+"),
     "gemma3_text": Row("Gemma 3"),
     "gemma2": Row("Gemma 2"),

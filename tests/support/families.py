@@ -155,8 +155,9 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "glm4_moe": _DEEPSEEK_MOE | {"head_dim": 32, "use_qk_norm": True, "attention_bias": True},
     "minimax_m2": {
         "head_dim": 32,
-        "num_local_experts": 6,
-        "num_experts_per_tok": 2,
+        # Sigmoid weights are nearly equal. With few, one choice that bfloat16 flips outweighs all else.
+        "num_local_experts": 12,
+        "num_experts_per_tok": 8,
         "partial_rotary_factor": 0.5,
     },
     "laguna": _SHARED_EXPERT

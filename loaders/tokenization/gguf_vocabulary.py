@@ -42,6 +42,11 @@ _DEEPSEEK_CODER = (
     "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+",
     r"\p{N}",
 )
+_DEEPSEEK_V3 = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u30ff]+",
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
+)
 
 _SPLITTINGS: Mapping[str, Splitting] = {
     name: splitting
@@ -57,6 +62,7 @@ _SPLITTINGS: Mapping[str, Splitting] = {
         ("smollm", "command-r", "starcoder", "refact"): Splitting((r"\p{N}", _GPT2)),
         ("gpt-2",): Splitting((_GPT2,)),
         ("deepseek-coder",): Splitting(_DEEPSEEK_CODER),
+        ("deepseek-v3",): Splitting(_DEEPSEEK_V3),
     }.items()
     for name in names
 }

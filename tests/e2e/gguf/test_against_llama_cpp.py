@@ -74,7 +74,7 @@ def test_a_real_vocabulary_gives_llama_cpps_ids(name):
         assert b"".join(map(tokenizer.piece, ids)).decode() == prefix + text
 
 
-@pytest.mark.parametrize("name", [b"tekken", b"gpt-4o", b"minimax-m2", b"chatglm-bpe"])
+@pytest.mark.parametrize("name", [b"tekken", b"gpt-4o", b"minimax-m2", b"chatglm-bpe", b"deepseek-v3"])
 def test_a_pre_tokenizer_splits_as_llama_cpps(tmp_path, name):
     """The source has no vocabulary with these. A file without tensors has no offsets to correct."""
     content = (llama_cpp.source_folder() / "models/ggml-vocab-llama-bpe.gguf").read_bytes()

@@ -140,62 +140,6 @@ class Attention(msgspec.Struct, frozen=True, tag=True):
         return Slice(name, (self.head_dim,), (Span(0, self.head_dim),) * heads.size)
 
 
-class LinearAttention(msgspec.Struct, frozen=True, tag=True):
-    """A short causal convolution of queries, keys and values, and then a rule on a recurrent state."""
-
-    num_key_heads: int
-    num_value_heads: int
-    key_dim: int
-    value_dim: int
-    conv_width: int
-
-    def __post_init__(self) -> None:
-        if self.num_value_heads % self.num_key_heads:
-            raise ValueError(
-                f"{self.num_value_heads} value heads cannot share {self.num_key_heads} key heads evenly"
-            )
-        if max(self.key_dim, self.value_dim) > 256 or not 2 <= self.conv_width <= 8:
-            raise ValueError(
-                "a linear attention head may have up to 256 channels, and a convolution 2 to 8 taps"
-            )
-
-    @property
-    def axes(self) -> tuple[Axis]:
-        return (Axis("linear_heads", self.num_key_heads),)
-
-    def key_heads(self, shard: Shard) -> Span:
-        (axis,) = self.axes
-        return shard.span(axis).times(self.num_key_heads // axis.size)
-
-    def value_heads(self, shard: Shard) -> Span:
-        return self.key_heads(shard).times(self.num_value_heads // self.num_key_heads)
-
-    def cache(self, shard: Shard) -> StateSpec:
-        heads = self.value_heads(shard).size
-        channels = 2 * self.key_heads(shard).size * self.key_dim + heads * self.value_dim
-        return StateSpec((self.conv_width - 1, channels), (heads, self.key_dim, self.value_dim))
-
-    @property
-    def _conv_channels(self) -> int:
-        return 2 * self.num_key_heads * self.key_dim + self.num_value_heads * self.value_dim
-
-    def _recurrent_weights(
-        self, module: str, conv_rows: tuple[Span, ...], hidden_size: int, shard: Shard
-    ) -> Weights:
-        """`conv_rows` are the stored channels of the shard's queries, keys and values."""
-        heads, count = self.value_heads(shard), self.num_value_heads
-        output, conv_shape = (
-            Part.whole(f"{module}.out_proj", hidden_size),
-            (self._conv_channels, 1, self.conv_width),
-        )
-        return {
-            "out_proj": Linear((output,), heads.times(self.value_dim), count * self.value_dim),
-            "conv_weight": Vector((Slice(f"{module}.conv1d.weight", conv_shape, conv_rows),)),
-            "a_log": Vector((Slice(f"{module}.A_log", (count,), (heads,)),)),
-            "dt_bias": Vector((Slice(f"{module}.dt_bias", (count,), (heads,)),)),
-        }
-
-
 class MLA(msgspec.Struct, frozen=True, tag=True):
     """Multi-head latent attention: all heads' keys and values are projections of one cached latent.
 
@@ -273,6 +217,62 @@ class MLA(msgspec.Struct, frozen=True, tag=True):
             f"self_attn.{module}", (self.nope_dim, self.rope_dim), heads, self.num_heads
         )
         return rope._replace(rows=tuple(chain.from_iterable(zip(rope.rows, nope.rows, strict=True))))
+
+
+class LinearAttention(msgspec.Struct, frozen=True, tag=True):
+    """A short causal convolution of queries, keys and values, and then a rule on a recurrent state."""
+
+    num_key_heads: int
+    num_value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+
+    def __post_init__(self) -> None:
+        if self.num_value_heads % self.num_key_heads:
+            raise ValueError(
+                f"{self.num_value_heads} value heads cannot share {self.num_key_heads} key heads evenly"
+            )
+        if max(self.key_dim, self.value_dim) > 256 or not 2 <= self.conv_width <= 8:
+            raise ValueError(
+                "a linear attention head may have up to 256 channels, and a convolution 2 to 8 taps"
+            )
+
+    @property
+    def axes(self) -> tuple[Axis]:
+        return (Axis("linear_heads", self.num_key_heads),)
+
+    def key_heads(self, shard: Shard) -> Span:
+        (axis,) = self.axes
+        return shard.span(axis).times(self.num_key_heads // axis.size)
+
+    def value_heads(self, shard: Shard) -> Span:
+        return self.key_heads(shard).times(self.num_value_heads // self.num_key_heads)
+
+    def cache(self, shard: Shard) -> StateSpec:
+        heads = self.value_heads(shard).size
+        channels = 2 * self.key_heads(shard).size * self.key_dim + heads * self.value_dim
+        return StateSpec((self.conv_width - 1, channels), (heads, self.key_dim, self.value_dim))
+
+    @property
+    def _conv_channels(self) -> int:
+        return 2 * self.num_key_heads * self.key_dim + self.num_value_heads * self.value_dim
+
+    def _recurrent_weights(
+        self, module: str, conv_rows: tuple[Span, ...], hidden_size: int, shard: Shard
+    ) -> Weights:
+        """`conv_rows` are the stored channels of the shard's queries, keys and values."""
+        heads, count = self.value_heads(shard), self.num_value_heads
+        output, conv_shape = (
+            Part.whole(f"{module}.out_proj", hidden_size),
+            (self._conv_channels, 1, self.conv_width),
+        )
+        return {
+            "out_proj": Linear((output,), heads.times(self.value_dim), count * self.value_dim),
+            "conv_weight": Vector((Slice(f"{module}.conv1d.weight", conv_shape, conv_rows),)),
+            "a_log": Vector((Slice(f"{module}.A_log", (count,), (heads,)),)),
+            "dt_bias": Vector((Slice(f"{module}.dt_bias", (count,), (heads,)),)),
+        }
 
 
 class GatedDeltaNet(LinearAttention, frozen=True):

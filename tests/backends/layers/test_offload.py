@@ -111,7 +111,7 @@ def test_a_shard_with_some_of_the_experts(tmp_path, load_offloaded):
 
 @pytest.mark.parametrize("quantized", [None, "Q4_K_M"])
 def test_a_table_is_read_in_chunks(tmp_path, monkeypatch, load_offloaded, quantized):
-    monkeypatch.setattr("backends.layers.weights._TABLE_CHUNK_ROWS", 300)
+    monkeypatch.setattr("backends.layers.weights._TABLE_CHUNK_ELEMENTS", 300 * 256)
     shape = read_shape("tiny") | {"hidden_size": 256, "intermediate_size": 256, "tie_word_embeddings": False}
     folder = make_random_model(shape, tmp_path / "model", layers=1, quantized=quantized)
     folder, token_ids = next(folder.glob("*.gguf"), folder), torch.tensor([0, 299, 300, 1023, 300])

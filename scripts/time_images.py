@@ -25,6 +25,8 @@ from PIL import Image
 from backends.protocol.messages import HEARTBEAT_S
 from daemon.cli.bench.workloads import PROMPT_IDS
 from loaders.devices.device import MIB
+from loaders.devices.inventory import read_inventory
+from loaders.settings.hardware import HardwareSettings
 from scripts.planning import add_set_option
 from tests.support.daemon import Daemon, running_daemon
 from tests.support.live import events
@@ -116,7 +118,9 @@ def main() -> None:
                 f"one alone, in {tokens:,} tokens: first token after {wait_s:.2f} s, and again {again_s:.2f}"
             )
             time_beside_streams(daemon, urls, options.streams)
-        if not stays_in_plan(daemon):
+        if not read_inventory(HardwareSettings())[0].uuid:
+            print("the peak is measured on a GPU only")
+        elif not stays_in_plan(daemon):
             sys.exit("error: the peak is above the plan")
 
 

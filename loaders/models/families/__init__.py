@@ -110,6 +110,6 @@ def _text_config(content: dict[str, Any]) -> dict[str, Any]:
                 f"gpuloom cannot run a {outer_type} whose text_config has model_type {text_type!r}"
             )
         text_type = text_types[0]
-    inherited = {key: content.get(key) for key in ("dtype", "torch_dtype")}
+    inherited = {key: content.get(key) for key in ("dtype", "torch_dtype", "tie_word_embeddings")}
     tied = {"tie_word_embeddings": True} if content.get("tie_word_embeddings") is True else {}
     return inherited | text | tied | {"model_type": text_type}

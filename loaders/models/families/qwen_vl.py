@@ -34,10 +34,11 @@ class Qwen3VlMoeConfig(Qwen3MoeConfig):
 
     max_position_embeddings: Count = 128000
     rope_theta: Positive = 5e5
+    tie_word_embeddings: bool = True
     moe_intermediate_size: Count = 1408
     num_experts: SmallCount = 60
     num_experts_per_tok: SmallCount = 4
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.norm_topk_prob = True
+        self.norm_topk_prob, self.use_sliding_window = True, False

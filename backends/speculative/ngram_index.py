@@ -45,4 +45,5 @@ class NgramIndex:
         padded = array("i", [0]) * (width - first_end) + tokens[max(0, first_end - width) :]
         shape, strides = (len(padded) - width + 1, width), (padded.itemsize,) * 2
         hashes = numpy.ndarray(shape, numpy.uint32, padded, strides=strides) @ self._multipliers
-        return hashes * numpy.uint64(len(self._ends)) >> 32  # The high bits are the well-mixed ones.
+        slots: NDArray[numpy.uint64] = hashes * numpy.uint64(len(self._ends)) >> 32  # by the high bits
+        return slots

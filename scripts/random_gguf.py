@@ -12,6 +12,7 @@ from torch import Tensor
 
 from backends.quantization.ggml_blocks import dequantize_fields, load_grid, unpack_blocks
 from loaders.models.ggml_types import GGML_TYPES
+from loaders.models.mixers import Attention
 from loaders.models.shard import Span
 from loaders.models.spec import ModelSpec
 from loaders.planner.request import main_ffn_axis
@@ -31,7 +32,8 @@ _EXPERT = re.compile(r"(?<=\.experts)\.(\d+)")
 
 def write_gguf(spec: ModelSpec, quantization: str, tokenizer_folder: Path, path: Path, seed: int) -> None:
     """The file has no RoPE scaling, which changes neither time nor memory."""
-    if (architecture := _ARCHITECTURES.get(spec.model_type)) is None or spec.attention.qkv_bias:
+    architecture, attention = _ARCHITECTURES.get(spec.model_type), spec.attention
+    if architecture is None or not isinstance(attention, Attention) or attention.qkv_bias:
         raise RandomModelError(
             f"this script writes {quantization} only for Llama and Qwen3 shapes without biases"
         )

@@ -43,6 +43,9 @@ def compile_kernels(runner: ModelRunner, limits: EngineLimits) -> None:
         runner.run(step := dummy_batch(0, size) if size > 1 else dummy_batch(1))
         if model.loras:  # Adapters need products that are not fused with their neighbors.
             runner.run(replace(step, has_lora=True))
+    # Decode attention's kernels depend on the batch's size, and a worker may run without CUDA graphs.
+    for size in cuda_graph_sizes(min(limits.max_decode_tokens, max_tokens)):
+        runner.run(dummy_batch(size))
     if max_tokens > 1:  # A short chunk behind a long context is split, and a further kernel merges the parts.
         runner.run(dummy_batch(0, 2, limits.max_seq_len))
     if isinstance(attention := model.spec.attention, Attention) and attention.indexer and max_tokens > 2:

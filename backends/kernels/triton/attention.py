@@ -135,53 +135,80 @@ def _decode_tile(
     queries, query_stride, cache, item, members, block_tables, output, partials, lse, scale, sinks,
     NUM_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr, TILE_TOKENS: tl.constexpr, PADDED_DIM: tl.constexpr, FORMAT: tl.constexpr,
-    SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr,
+    SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr, SHARED: tl.constexpr,
 ):  # fmt: skip
+    """Unless SHARED, the item has one member, whose fields are scalars and so take far fewer registers."""
     QUERIES_PER_KV: tl.constexpr = NUM_HEADS // NUM_KV_HEADS
-    first_member, num_members, table_start, start, stop, split = item
+    member, num_members, table_start, start, stop, split = item
     kv_head, rows = tl.program_id(0) % NUM_KV_HEADS, tl.arange(0, TILE_ROWS)
-    is_query = rows < num_members * QUERIES_PER_KV
-    seq, seq_len, first_partial, num_partials = load_members(
-        members, first_member + rows // QUERIES_PER_KV, is_query
-    )
-    heads = kv_head * QUERIES_PER_KV + rows % QUERIES_PER_KV
+    if SHARED:
+        is_query, heads = rows < num_members * QUERIES_PER_KV, rows % QUERIES_PER_KV
+        seq, seq_len, first_partial, num_partials = load_members(
+            members, member + rows // QUERIES_PER_KV, is_query
+        )
+        # With a window there is no shared prefix, so a split ends with a whole tile or after its last query.
+        last_visible = (seq_len if WINDOW else tl.minimum(seq_len, stop))[:, None] - 1
+    else:
+        is_query, heads, last_visible = rows < QUERIES_PER_KV, rows, stop - 1
+        seq, _, first_partial, num_partials = load_members(members, member, True)
+    heads += kv_head * QUERIES_PER_KV
     dims = tl.arange(0, PADDED_DIM)[None, :]
     sources = seq.to(tl.int64) * query_stride + heads * HEAD_DIM
     query = tl.load(queries + sources[:, None] + dims, is_query[:, None] & (dims < HEAD_DIM), 0.0)
-    # With a window there is no shared prefix, so a split ends with a whole tile or after its last query.
-    last_visible = (seq_len if WINDOW else tl.minimum(seq_len, stop)) - 1
     state = accumulate(
-        initial_state(sinks, heads, split == 0, TILE_ROWS, PADDED_DIM), query, last_visible[:, None],
-        cache, kv_head, 0, block_tables + table_start, start, stop, scale,
-        NUM_KV_HEADS, HEAD_DIM, BLOCK_TOKENS, TILE_TOKENS, PADDED_DIM, FORMAT, SOFT_CAP, WINDOW, True,
+        initial_state(sinks, heads, is_query & (split == 0), TILE_ROWS, PADDED_DIM), query, last_visible,
+        cache, kv_head, 0, block_tables + table_start, start, stop, scale, NUM_KV_HEADS, HEAD_DIM,
+        BLOCK_TOKENS, TILE_TOKENS, PADDED_DIM, FORMAT, SOFT_CAP, WINDOW if SHARED else 0, True,
     )  # fmt: skip
     targets = seq * NUM_HEADS + heads, (first_partial + split) * NUM_HEADS + heads
-    store_results(state, output, partials, lse, targets, 0, num_partials == 1, num_partials > 1, HEAD_DIM)
+    is_final, is_partial = is_query & (num_partials == 1), is_query & (num_partials > 1)
+    store_results(state, output, partials, lse, targets, 0, is_final, is_partial, HEAD_DIM)
 
 
 @triton.jit
 def decode(
-    queries, query_stride, cache, items, members, block_tables, output, partials, lse, scale, sinks,
+    items, queries, query_stride, cache, members, block_tables, output, partials, lse, scale, sinks,
     NUM_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_TOKENS: tl.constexpr,
-    FEW_ROWS: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_TOKENS: tl.constexpr, PADDED_DIM: tl.constexpr,
-    FORMAT: tl.constexpr, SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr,
+    TILE_ROWS: tl.constexpr, TILE_TOKENS: tl.constexpr, PADDED_DIM: tl.constexpr, FORMAT: tl.constexpr,
+    SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr, FEW_ROWS: tl.constexpr, SHARED: tl.constexpr,
 ):  # fmt: skip
-    """One program per KV head and work item (see `attention_plan.py`). Most items need only FEW_ROWS."""
-    pdl_wait()
+    """One program per KV head and work item (see `attention_plan.py`). Most items need only FEW_ROWS.
+
+    Unless SHARED, no item has more than one member.
+    """
     item = load_item(items, tl.program_id(0) // NUM_KV_HEADS)
+    pdl_wait()
     if item[1] == 0:
         return
-    if FEW_ROWS == TILE_ROWS or item[1] * (NUM_HEADS // NUM_KV_HEADS) <= FEW_ROWS:
+    if not SHARED or FEW_ROWS == TILE_ROWS or item[1] * (NUM_HEADS // NUM_KV_HEADS) <= FEW_ROWS:
         _decode_tile(
             queries, query_stride, cache, item, members, block_tables, output, partials, lse, scale, sinks,
             NUM_HEADS, NUM_KV_HEADS, HEAD_DIM, BLOCK_TOKENS, FEW_ROWS, TILE_TOKENS, PADDED_DIM, FORMAT,
-            SOFT_CAP, WINDOW,
+            SOFT_CAP, WINDOW, SHARED,
         )  # fmt: skip
     else:
         _decode_tile(
             queries, query_stride, cache, item, members, block_tables, output, partials, lse, scale, sinks,
             NUM_HEADS, NUM_KV_HEADS, HEAD_DIM, BLOCK_TOKENS, TILE_ROWS, TILE_TOKENS, PADDED_DIM, FORMAT,
-            SOFT_CAP, WINDOW,
+            SOFT_CAP, WINDOW, True,
+        )  # fmt: skip
+
+
+@triton.jit
+def decode_shared(
+    items, num_items, queries, query_stride, cache, members, block_tables, output, partials, lse, scale,
+    sinks, NUM_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_TOKENS: tl.constexpr, PADDED_DIM: tl.constexpr,
+    FORMAT: tl.constexpr, SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr,
+):  # fmt: skip
+    """Takes a large batch's items that have several members. Often there are none, so its grid is small."""
+    count = tl.load(num_items)
+    pdl_wait()
+    for index in range(tl.program_id(0) // NUM_KV_HEADS, count, tl.num_programs(0) // NUM_KV_HEADS):
+        _decode_tile(
+            queries, query_stride, cache, load_item(items, index), members, block_tables, output, partials,
+            lse, scale, sinks, NUM_HEADS, NUM_KV_HEADS, HEAD_DIM, BLOCK_TOKENS, TILE_ROWS, TILE_TOKENS,
+            PADDED_DIM, FORMAT, SOFT_CAP, WINDOW, True,
         )  # fmt: skip
 
 
@@ -275,11 +302,11 @@ def merge_partials(
 
     Decodes are described by `members`. Without it, each token from `first_token` on has `num_splits` results.
     """
-    pdl_wait()
     if members is None:
         token, first, count = first_token + tl.program_id(0), tl.program_id(0) * num_splits, num_splits
     else:
         token, _, first, count = load_members(members, tl.program_id(0), True)
+    pdl_wait()
     if count == 1:
         return
     heads = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None, None]

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 import triton
@@ -14,11 +13,14 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from backends.kernels.batch import Batch
 from backends.kernels.interface import AttentionParams, KVCache
-from backends.kernels.triton import attention, attention_hopper, attention_plan
+from backends.kernels.triton import attention, attention_hopper
+from backends.kernels.triton.attention_plan import DecodePlan, DecodePlanner
 from backends.kernels.triton.attention_tiles import (
+    FEW_SPLITS,
     TMA_TILES,
     decode_tiles,
     max_splits,
+    merge_splits,
     padded,
     prefill_splits,
     prefill_tiles,
@@ -31,39 +33,6 @@ _MERGE_TILE_ELEMENTS = 4096
 _BOX_SHAPE = [1, BLOCK_TOKENS, attention_hopper.BOX_DIMS.value]
 _BOX_LAYOUT = NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=3)
 _TMA_REGISTERS = 168  # for each thread of three warpgroups, before the loading warp gives up its share
-_FEW_SPLITS = 4  # that a merge loads at once when there are many tokens
-
-
-class DecodeWork(NamedTuple):
-    items: Tensor
-    members: Tensor
-    partials: Tensor
-    lse: Tensor
-
-
-@dataclass(frozen=True)
-class _DecodePlanner:
-    """Layers whose planners are equal share one plan."""
-
-    target_items: int
-    max_splits: int
-    tile_members: int
-    tile_tokens: int
-    window: int
-    first_position: int
-
-    def __call__(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        inputs, num_decodes = batch.device, batch.step.num_decodes
-        # A decode begins at most two tiles, one for its prefix and one for the rest.
-        max_items = self.target_items + 2 * num_decodes
-        items = inputs.seq_lens.new_empty(max_items, attention_plan.ITEM_FIELDS.value)
-        members = inputs.seq_lens.new_empty(num_decodes, attention_plan.MEMBER_FIELDS.value)
-        attention_plan.plan_decodes[(1,)](
-            inputs.decode_groups, inputs.seq_lens, inputs.block_table_starts, items, members, num_decodes,
-            max_items, self.target_items, self.max_splits, self.tile_members, self.tile_tokens, self.window,
-            self.first_position,
-        )  # fmt: skip
-        return items, members
 
 
 @dataclass(frozen=True)
@@ -83,19 +52,30 @@ class PagedAttention:
     def _decode(
         self, queries: Tensor, cache: KVCache, batch: Batch, params: AttentionParams, output: Tensor
     ) -> None:
-        num_decodes, num_kv_heads = batch.step.num_decodes, cache.keys.shape[1]
-        _, num_heads, head_dim = queries.shape
-        queries_per_kv, is_small_batch = num_heads // num_kv_heads, num_decodes * num_kv_heads <= self.num_sms
-        tiles = decode_tiles(queries, cache, is_small_batch)
+        """Tiles for shared keys take twice the registers and shared memory of the others, in every program.
+
+        Once a batch has more programs than then fit on the GPU at once, they get a launch of their own.
+        """
+        (_, num_heads, head_dim), num_kv_heads = queries.shape, cache.keys.shape[1]
+        queries_per_kv, num_programs = num_heads // num_kv_heads, batch.step.num_decodes * num_kv_heads
+        tiles = decode_tiles(queries, cache, is_small_batch=num_programs <= self.num_sms)
         tile_members = tiles.rows // queries_per_kv
-        with self.split_decodes(output, batch, params, num_kv_heads, tile_members, tiles.tokens) as work:
-            attention.decode[(len(work.items) * num_kv_heads,)](
-                queries, queries.stride(0), cache_pointers(cache), work.items, work.members,
-                batch.device.block_tables, output, work.partials, work.lse, params.scale, params.sinks,
-                num_heads, num_kv_heads, head_dim, BLOCK_TOKENS, padded(queries_per_kv), tiles.rows,
-                tiles.tokens, padded(head_dim), cache.format, params.soft_cap, params.sliding_window,
-                num_warps=tiles.warps, num_stages=tiles.stages, launch_pdl=self.hopper,
+        separates = tile_members > 1 and num_programs > _PROGRAMS_PER_SM * self.num_sms
+        options = {"num_warps": tiles.warps, "num_stages": tiles.stages, "launch_pdl": self.hopper}
+        split = self.split_decodes(output, batch, params, num_kv_heads, tile_members, tiles.tokens, separates)
+        with split as (plan, partials, lse):
+            arguments = (
+                queries, queries.stride(0), cache_pointers(cache), plan.members, batch.device.block_tables,
+                output, partials, lse, params.scale, params.sinks, num_heads, num_kv_heads, head_dim,
+                BLOCK_TOKENS, tiles.rows, tiles.tokens, padded(head_dim), cache.format, params.soft_cap,
+                params.sliding_window,
             )  # fmt: skip
+            if separates:
+                grid = (max(1, _PROGRAMS_PER_SM * self.num_sms // num_kv_heads) * num_kv_heads,)
+                attention.decode_shared[grid](plan.shared_items, plan.num_shared_items, *arguments, **options)
+            attention.decode[(len(plan.items) * num_kv_heads,)](
+                plan.items, *arguments, padded(queries_per_kv), tile_members > 1 and not separates, **options
+            )
 
     @contextmanager
     def split_decodes(
@@ -106,23 +86,24 @@ class PagedAttention:
         programs_per_item: int,
         tile_members: int,
         tile_tokens: int,
-    ) -> Iterator[DecodeWork]:
-        """Plans the work of a decode kernel, and afterwards merges its partial results into `output`."""
+        separates_shared: bool = False,
+    ) -> Iterator[tuple[DecodePlan, Tensor, Tensor]]:
+        """Gives a decode kernel its plan and its partial results, and then merges those into `output`."""
         num_decodes, (_, num_heads, head_dim) = batch.step.num_decodes, output.shape
         target_items = min(
             _PROGRAMS_PER_SM * self.num_sms // programs_per_item,
-            max_partials(num_heads, head_dim) // tile_members,
+            max_partials(num_heads, head_dim) // (tile_members * (2 if separates_shared else 1)),
         )
-        planner = _DecodePlanner(
+        planner = DecodePlanner(
             max(1, target_items), max_splits(head_dim), tile_members, tile_tokens, params.sliding_window,
-            params.first_position,
+            params.first_position, separates_shared,
         )  # fmt: skip
-        items, members = batch.derive(planner)
-        splits = min(planner.target_items * min(num_decodes, tile_members), 2 * MAX_SPLITS * num_decodes)
+        plan = batch.derive(planner)
+        splits = min(planner.max_extra_items * min(num_decodes, tile_members), 2 * MAX_SPLITS * num_decodes)
         partials, lse = _new_partials(output, 2 * num_decodes + splits)
-        yield DecodeWork(items, members, partials, lse)
-        tile_splits = planner.max_splits if num_decodes * programs_per_item <= self.num_sms else _FEW_SPLITS
-        self.merge(partials, lse, members, output, range(num_decodes), 0, tile_splits)
+        yield plan, partials, lse
+        tile_splits = merge_splits(2 * planner.target_items // num_decodes, head_dim)
+        self.merge(partials, lse, plan.members, output, range(num_decodes), 0, tile_splits)
 
     def _prefill(
         self, queries: Tensor, cache: KVCache, batch: Batch, params: AttentionParams, output: Tensor
@@ -165,7 +146,7 @@ class PagedAttention:
                 num_stages=tiles.stages, launch_pdl=self.hopper,
             )  # fmt: skip
         if num_splits > 1:
-            self.merge(partials, lse, None, output, tokens, num_splits, _FEW_SPLITS)
+            self.merge(partials, lse, None, output, tokens, num_splits, FEW_SPLITS)
 
     def _supports_tma(self, queries: Tensor, cache: KVCache) -> bool:
         fits = cache.format == "FP16" and queries.element_size() == 2 and queries.shape[2] in TMA_TILES

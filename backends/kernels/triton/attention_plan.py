@@ -4,13 +4,18 @@ An item is a range of keys and the decodes that read it, as many as fit in a til
 prefix, or part of the rest of one sequence. A CUDA graph has a fixed grid for any lengths and groups, so the
 items are made on the device, once for all the layers of a kind.
 
-`items` and `members` are tables of int32, whose columns `load_item` and `load_members` name.
+`items` and `members` are tables of int32, whose columns `load_item` and `load_members` name. They are
+complete before any later kernel starts, so a kernel may read them before its `pdl_wait`.
 """
+
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from backends.kernels.triton.hardware import pdl_wait
+from backends.kernels.batch import Batch
 from backends.protocol.packed_step import GroupMember
 
 ITEM_FIELDS = tl.constexpr(6)
@@ -75,13 +80,23 @@ def _num_splits(keys, item_tokens, tile_tokens, max_splits):
 
 
 @triton.jit
-def _store_items(items, first_item, rows, table_start, keys, first_split, splits, tile_tokens):
+def _append_items(items, count, is_taken, rows, table_start, keys, first_split, splits, tile_tokens):
+    """Adds the splits of the tiles that are taken to a table of `count` items, and returns its new count."""
     size, start, stop = keys
+    splits = tl.where(is_taken & (size > 0), splits, 0)
+    first_item = count + tl.cumsum(splits) - splits
     split_tokens = tl.cdiv(stop - start, tl.maximum(splits, 1) * tile_tokens) * tile_tokens
     for split in range(tl.max(splits)):
         begin = start + split * split_tokens
         fields = rows, size, table_start, begin, tl.minimum(stop, begin + split_tokens), first_split + split
-        _store_row(items, first_item + split, fields, (size > 0) & (split < splits))
+        _store_row(items, first_item + split, fields, split < splits)
+    return count + tl.sum(splits)
+
+
+@triton.jit
+def _total_tokens(keys):
+    size, start, stop = keys
+    return tl.sum(tl.where(size > 0, stop - start, 0).to(tl.int64))
 
 
 @triton.jit(
@@ -91,47 +106,101 @@ def _store_items(items, first_item, rows, table_start, keys, first_split, splits
     ]
 )  # fmt: skip
 def plan_decodes(
-    groups, seq_lens, block_table_starts, items, members,
+    groups, seq_lens, block_table_starts, items, members, shared_items, num_shared_items,
     num_decodes, max_items, target_items, max_splits, tile_members, tile_tokens, window, first_position,
 ):  # fmt: skip
-    """One program, which makes at most `target_items` more items than there are tiles."""
-    pdl_wait()
-    lanes, total_tokens = tl.arange(0, _TILE), tl.zeros([], tl.int64)
+    """One program, which makes at most `target_items` more items than there are tiles.
+
+    With `shared_items`, that table gets the items with several members. It has a launch of its own, so the
+    prefixes and the rest must each fill the GPU, and each has `target_items`.
+    """
+    lanes, prefix_tokens, rest_tokens = tl.arange(0, _TILE), tl.zeros([], tl.int64), tl.zeros([], tl.int64)
     for first_row in range(0, num_decodes, _TILE):
         rows = first_row + lanes
         _, prefix, rest = _ranges(groups, seq_lens, rows, num_decodes, tile_members, window, first_position)
-        tokens = tl.where(prefix[0] > 0, prefix[2] - prefix[1], 0) + tl.where(
-            rest[0] > 0, rest[2] - rest[1], 0
-        )
-        total_tokens += tl.sum(tokens.to(tl.int64))
-    item_tokens = (total_tokens // target_items + 1).to(tl.int32)
+        prefix_tokens += _total_tokens(prefix)
+        rest_tokens += _total_tokens(rest)
+    if shared_items is None:
+        prefix_tokens += rest_tokens
+        rest_tokens = prefix_tokens
+    prefix_item_tokens = (prefix_tokens // target_items + 1).to(tl.int32)
+    rest_item_tokens = (rest_tokens // target_items + 1).to(tl.int32)
 
-    num_items, num_partials = 0, 0
+    num_items, num_shared, num_partials = 0, 0, 0
     for first_row in range(0, num_decodes, _TILE):
         rows = first_row + lanes
         exists = rows < num_decodes
         seq, prefix, rest = _ranges(groups, seq_lens, rows, num_decodes, tile_members, window, first_position)
-        table_start, seq_len = (
-            tl.load(block_table_starts + seq, exists, 0),
-            tl.load(seq_lens + seq, exists, 0),
-        )
-        prefix_splits = tl.where(prefix[2] > 0, _num_splits(prefix, item_tokens, tile_tokens, max_splits), 0)
-        rest_splits = _num_splits(rest, item_tokens, tile_tokens, max_splits)
+        table_start = tl.load(block_table_starts + seq, exists, 0)
+        seq_len = tl.load(seq_lens + seq, exists, 0)
+        prefix_splits = _num_splits(prefix, prefix_item_tokens, tile_tokens, max_splits)
+        prefix_splits = tl.where(prefix[2] > 0, prefix_splits, 0)
+        rest_splits = _num_splits(rest, rest_item_tokens, tile_tokens, max_splits)
         # A decode with a single item needs no partial result.
         splits = prefix_splits + rest_splits
         partials = tl.where(exists & (splits > 1), splits, 0)
         _store_row(
             members, rows, (seq, seq_len, num_partials + tl.cumsum(partials) - partials, splits), exists
         )
-        prefix_items = tl.where(prefix[0] > 0, prefix_splits, 0)
-        counts = prefix_items + tl.where(rest[0] > 0, rest_splits, 0)
-        first_item = num_items + tl.cumsum(counts) - counts
-        _store_items(items, first_item, rows, table_start, prefix, 0, prefix_splits, tile_tokens)
-        _store_items(
-            items, first_item + prefix_items, rows, table_start, rest, prefix_splits, rest_splits, tile_tokens
-        )
-        num_items += tl.sum(counts)
         num_partials += tl.sum(partials)
+        for part in tl.static_range(2):
+            keys, first_split, own_splits = ((prefix, 0, prefix_splits), (rest, prefix_splits, rest_splits))[
+                part
+            ]
+            is_shared = keys[0] > (tile_members if shared_items is None else 1)
+            num_items = _append_items(
+                items, num_items, ~is_shared, rows, table_start, keys, first_split, own_splits, tile_tokens
+            )
+            if shared_items is not None:
+                num_shared = _append_items(
+                    shared_items, num_shared, is_shared, rows, table_start, keys, first_split, own_splits,
+                    tile_tokens,
+                )  # fmt: skip
+    if shared_items is not None:
+        tl.store(num_shared_items, num_shared)
     for first_unused in range(num_items, max_items, _TILE):
         unused = first_unused + lanes
         tl.store(items + unused * ITEM_FIELDS + 1, 0, unused < max_items)
+
+
+class DecodePlan(NamedTuple):
+    items: Tensor
+    members: Tensor
+    shared_items: Tensor | None
+    num_shared_items: Tensor
+
+
+@dataclass(frozen=True)
+class DecodePlanner:
+    """Layers whose planners are equal share one plan."""
+
+    target_items: int
+    max_splits: int
+    tile_members: int
+    tile_tokens: int
+    window: int
+    first_position: int
+    separates_shared: bool
+
+    @property
+    def max_extra_items(self) -> int:
+        """The most items that splitting adds to the tiles."""
+        return self.target_items * (2 if self.separates_shared else 1)
+
+    def __call__(self, batch: Batch) -> DecodePlan:
+        inputs, num_decodes, new_table = batch.device, batch.step.num_decodes, batch.device.seq_lens.new_empty
+        # A decode begins at most two tiles, one for its prefix and one for the rest.
+        max_items, shared_items = 2 * num_decodes + self.max_extra_items, None
+        if self.separates_shared:  # A prefix has a tile of one member only after a full one.
+            shared_items = new_table(num_decodes + self.max_extra_items, ITEM_FIELDS.value)
+            max_items = num_decodes + num_decodes // (self.tile_members + 1) + self.max_extra_items
+        items, members = new_table(max_items, ITEM_FIELDS.value), new_table(num_decodes, MEMBER_FIELDS.value)
+        plan = DecodePlan(items, members, shared_items, new_table(1))
+        plan_decodes[(1,)](
+            inputs.decode_groups, inputs.seq_lens, inputs.block_table_starts, *plan, num_decodes, max_items,
+            self.target_items, self.max_splits, self.tile_members, self.tile_tokens, self.window,
+            self.first_position,
+        )  # fmt: skip
+        # A dependent launch may overlap only the kernel before it, and this plain one waits for the plan.
+        members.new_zeros(1)
+        return plan

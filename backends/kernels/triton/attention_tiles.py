@@ -14,6 +14,8 @@ from backends.kernels.triton.hardware import (
 )
 from loaders.planner.attention_memory import MAX_SPLITS, MIN_PREFILL_SPLIT_TOKENS
 
+FEW_SPLITS = 4  # that a merge loads at once when there are many tokens
+
 _LONG_PREFILL_TOKENS = 768
 _MIN_DOT_SIZE = 16
 
@@ -60,11 +62,19 @@ def decode_tiles(queries: Tensor, cache: KVCache, is_small_batch: bool) -> Tiles
     return Tiles(rows, _tile_tokens(8192 if queries.shape[2] <= 128 else 16384, head_bytes), 4, 5)
 
 
-def latent_tiles(latent_queries: Tensor, cache: KVCache, shared_memory_bytes: int) -> Tiles:
+def latent_tiles(latent_queries: Tensor, cache: KVCache) -> Tiles:
     """MLA's rows are heads, and every warp holds all their queries in its registers."""
     if latent_queries.element_size() == 4:
         return _WIDE_FLOAT32_TILES
-    return Tiles(_MIN_DOT_SIZE, 32 if cache.format == "FP16" else _MIN_DOT_SIZE, 4, 5)
+    if cache.format != "FP16":  # Converting it takes registers too.
+        return Tiles(_MIN_DOT_SIZE, _MIN_DOT_SIZE, 4, 5)
+    # The splits of a lone decode give an SM only one program, which may then be twice as large.
+    return Tiles(_MIN_DOT_SIZE, 64, 8, 3) if len(latent_queries) == 1 else Tiles(_MIN_DOT_SIZE, 32, 4, 5)
+
+
+def merge_splits(expected_splits: int, head_dim: int) -> int:
+    """Returns how many partial results a merge loads at once. The more, the more programs it needs."""
+    return next((size for size in (FEW_SPLITS, 16) if expected_splits <= size), max_splits(head_dim))
 
 
 def prefill_tiles(queries: Tensor, cache: KVCache, max_prefill_len: int, shared_memory_bytes: int) -> Tiles:

@@ -72,8 +72,8 @@ def latent_decode(
     programs of an item are adjacent, so all but the first find its latents in the L2 cache.
     """
     HEAD_TILES: tl.constexpr = (NUM_HEADS + TILE_HEADS - 1) // TILE_HEADS
-    pdl_wait()
     member, num_members, table_start, start, stop, split = load_item(items, tl.program_id(0) // HEAD_TILES)
+    pdl_wait()
     if num_members == 0:
         return
     seq, _, first_partial, num_partials = load_members(members, member, True)

@@ -61,13 +61,17 @@ class TritonMla:
     ) -> Tensor:
         _, num_heads, latent_dim = latent_queries.shape
         output = latent_queries.new_empty(latent_queries.shape)
-        tiles = latent_tiles(latent_queries, cache, self.shared_memory_bytes)
+        tiles = latent_tiles(latent_queries, cache)
         head_tiles = math.ceil(num_heads / tiles.rows)
         attention = PagedAttention(self.num_sms, self.shared_memory_bytes, self.hopper)
-        with attention.split_decodes(output, batch, params, head_tiles, 1, tiles.tokens) as work:
-            mla.latent_decode[(len(work.items) * head_tiles,)](
-                _strided(latent_queries), _strided(rope_queries), cache_pointers(cache), work.items,
-                work.members, batch.device.block_tables, output, work.partials, work.lse, params.scale,
+        with attention.split_decodes(output, batch, params, head_tiles, 1, tiles.tokens) as (
+            plan,
+            partials,
+            lse,
+        ):
+            mla.latent_decode[(len(plan.items) * head_tiles,)](
+                _strided(latent_queries), _strided(rope_queries), cache_pointers(cache), plan.items,
+                plan.members, batch.device.block_tables, output, partials, lse, params.scale,
                 num_heads, latent_dim, rope_queries.shape[2], BLOCK_TOKENS, tiles.rows, tiles.tokens,
                 cache.format, num_warps=tiles.warps, num_stages=tiles.stages, launch_pdl=self.hopper,
             )  # fmt: skip

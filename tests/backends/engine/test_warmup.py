@@ -60,7 +60,7 @@ def test_every_variant_of_attention_is_met(tmp_path, monkeypatch, capability, wi
     if with_images:
         vision = vision_from_config(VISION_FAMILIES["gemma3"] | {"model_type": "gemma3"}, {}, 96)
         model.spec = replace(model.spec, vision=vision)
-    limits = EngineLimits(max_seq_len=6800, max_batch_size=1, chunk_size=2048)
+    limits = EngineLimits(max_seq_len=6800, max_batch_size=300, chunk_size=2048)
     runner = ModelRunner(model, ProcessGroups(), limits, 1, [])
     compile_kernels(runner, limits)
     require_finite_logits(runner, limits)
@@ -72,6 +72,9 @@ def test_every_variant_of_attention_is_met(tmp_path, monkeypatch, capability, wi
             step = dummy_batch(0, num_tokens, context_length)
             runner.run(with_dummy_images(step, 2 * 96) if with_images else step)
     assert len(variants) == (2 if capability == 90 and not with_images else 3) and variants <= warmed
+    for num_decodes in (1, 3, 31, 32, 105, 106, 132, 133, 264, 265):  # on both sides of each threshold
+        runner.run(dummy_batch(num_decodes))
+    assert "decode_shared" in {name for name, *_ in variants} and variants <= warmed
 
 
 @torch.inference_mode()

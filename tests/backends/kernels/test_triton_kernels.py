@@ -220,9 +220,10 @@ class TestKernels:
     @pytest.mark.parametrize(
         ("case", "mode", "window", "first_position", "num_sms"),
         [
-            ("drafts", "FP16", 0, 0, 12),
+            ("drafts", "FP16", 0, 0, 132),
             ("drafts", "FP16", 20, 0, 1),
             ("shared prefixes", "FP16", 0, 0, 12),
+            ("shared prefixes", "FP16", 0, 0, 132),
             ("shared prefixes", "Q8", 0, 0, 1),
             ("shared prefixes", "FP16", 70, 0, 12),
             ("drafts", "FP16", 0, 1, 12),
@@ -233,7 +234,10 @@ class TestKernels:
     def test_attention_over_shared_or_split_keys(
         self, kernels, device, dtype, case, mode, window, first_position, num_sms
     ):
-        """The groups are larger than a tile, and a sink must count once however the keys are divided."""
+        """The groups are larger than a tile, and a sink must count once however the keys are divided.
+
+        With few SMs, the shared keys have a launch of their own.
+        """
         shape = (24, 4, 128) if ON_GPU else (3, 1, 32)
         inputs = attention_case(SEQUENCES[case], *shape, dtype, device, mode, window, first_position)
         sinks = None if first_position else torch.linspace(-3, 9, shape[0], device=device)

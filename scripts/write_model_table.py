@@ -39,7 +39,7 @@ ROWS: Mapping[str, Row] = {
     "nemotron_h": Row("Nemotron 3.5 Lightning, 3 Nano and 3 Super, Nano 2, Nemotron-H"),
     "laguna": Row("Laguna XS and S"),
     "glm4_moe": Row("GLM-4.5, 4.5-Air, 4.6 and 4.7"),
-    "glm4_moe_lite": Row("GLM-4.7-Flash", on_gpu=False),
+    "glm4_moe_lite": Row("GLM-4.7-Flash"),
     "deepseek_v3": Row("DeepSeek-V3, V3.1 and R1", on_gpu=False),
     "mistral4": Row("Mistral Small 4", on_gpu=False),
     "minimax_m2": Row("MiniMax-M2 to M2.7"),

@@ -64,11 +64,8 @@ class TritonMla:
         tiles = latent_tiles(latent_queries, cache)
         head_tiles = math.ceil(num_heads / tiles.rows)
         attention = PagedAttention(self.num_sms, self.shared_memory_bytes, self.hopper)
-        with attention.split_decodes(output, batch, params, head_tiles, 1, tiles.tokens) as (
-            plan,
-            partials,
-            lse,
-        ):
+        split = attention.split_decodes(output, batch, params, head_tiles, 1, tiles.tokens)
+        with split as (plan, partials, lse):
             mla.latent_decode[(len(plan.items) * head_tiles,)](
                 _strided(latent_queries), _strided(rope_queries), cache_pointers(cache), plan.items,
                 plan.members, batch.device.block_tables, output, partials, lse, params.scale,

@@ -108,7 +108,7 @@ def tile_dots(
 ):
     """Returns float32 [rows, inputs], summed over the columns from `first` up to `last`.
 
-    `first` is a multiple of BLOCK_K, and so is `last` unless it is the end of the row.
+    `first` is a multiple of BLOCK_K, and so is `last` unless it is at or past the end of the row.
     """
     DTYPE: tl.constexpr = input_rows.dtype.element_ty
     # A point of a grid gives one thread 8 adjacent columns, so these weights pass through shared memory.
@@ -119,7 +119,7 @@ def tile_dots(
     for step in range(first // STEP, (last + STEP - 1) // STEP):
         weights = load_tile(matrix, row_ids, step, STEP, DTYPE, LAYOUT, BY_THREAD)
         columns = step * STEP + tl.arange(0, STEP)[:, None]
-        in_row = (columns < LAYOUT.columns) | (LAYOUT.columns % STEP == 0)
+        in_row = (columns < LAYOUT.columns) | (tl.constexpr(LAYOUT.columns) % STEP == 0)
         inputs = tl.load(input_rows[None, :] + columns, is_valid[None, :] & in_row, 0.0)
         acc = tl.dot(weights, inputs, acc, input_precision="ieee")
         wait_for_wgmma()

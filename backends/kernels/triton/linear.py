@@ -14,7 +14,7 @@ from backends.kernels.triton.dense import DENSE_TOKEN_TILES, DenseLinearOps
 from backends.kernels.triton.exl3 import Exl3LinearOps
 from backends.kernels.triton.experts import ExpertOps, expert_token_counts
 from backends.kernels.triton.fp8 import Fp8LinearOps, fp8_token_counts
-from backends.kernels.triton.ggml import GgmlLinearOps, dequantize, ggml_token_counts
+from backends.kernels.triton.ggml import GgmlLinearOps, dequantize_rows
 from backends.kernels.triton.packed import WARM_UP_TOKEN_COUNTS, PackedLinearOps
 from backends.quantization.exl3 import Exl3Matrix
 from backends.quantization.ggml import GgmlMatrix
@@ -27,7 +27,7 @@ def warm_up_token_counts(spec: ModelSpec, max_tokens: int) -> list[int]:
     """Returns step sizes that compile every kernel variant needed by a step of up to `max_tokens`."""
     is_quantized = spec.formats or any(layer.formats for layer in spec.layers)
     counts = {*(WARM_UP_TOKEN_COUNTS if is_quantized else ()), *expert_token_counts(spec, max_tokens)}
-    counts.update(DENSE_TOKEN_TILES, fp8_token_counts(spec), ggml_token_counts(spec))
+    counts.update(DENSE_TOKEN_TILES, fp8_token_counts(spec))
     return sorted({min(num_tokens, max_tokens) for num_tokens in counts})
 
 
@@ -63,7 +63,7 @@ class TritonLinearOps:
         return Exl3LinearOps(self.num_sms, self.shared_memory_bytes, self.hopper)
 
     def embedding(self, row_ids: Tensor, table: GgmlMatrix, dtype: torch.dtype) -> Tensor:
-        return dequantize(table, dtype, row_ids)
+        return dequantize_rows(table, row_ids, row_ids.new_empty((len(row_ids), table.shape[1]), dtype=dtype))
 
     def quantizes_inputs(self, num_tokens: int, matrix: Matrix) -> bool:
         return self.fp8_activations and multiplies_in_fp8(num_tokens, matrix)

@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from backends.kernels.triton import products
+from backends.kernels.triton import ggml_dots, products
 from backends.kernels.triton.dequantize import apply_row_scales, load_tile, wait_for_wgmma
-from backends.kernels.triton.elementwise import gated_activation
 from backends.kernels.triton.hardware import pdl_wait, prefetch_lines
+from backends.kernels.triton.tile_order import MMA_RUN, activate, tile_rows
 from loaders.planner.matrix_memory import MAX_SPLITS, TILE_COLUMNS
 
 _TILE = tl.constexpr(TILE_COLUMNS)
@@ -42,43 +42,59 @@ def gemm(
     dequantized. `rows` counts the output's columns, so with an ACTIVATION the matrix has twice as many.
     """
     OUTPUTS: tl.constexpr = BLOCK_N // 2 if ACTIVATION is not None else BLOCK_N
-    words, scales, plane_groups = matrix
     token_tiles = tl.cdiv(num_tokens, BLOCK_M)
-    tokens = tl.program_id(0) % token_tiles * BLOCK_M + tl.arange(0, BLOCK_M)[None, :]
-    first_row, offsets = tl.program_id(0) // token_tiles * OUTPUTS, tl.arange(0, BLOCK_N)[:, None]
-    if ACTIVATION is not None:
-        # A thread's accumulators are 8 rows apart, so it gets a gate with its up projection.
-        row_ids = tl.minimum(first_row + offsets // 16 * 8 + offsets % 8, rows - 1) + offsets // 8 % 2 * rows
+    tokens = tl.program_id(0) % token_tiles * BLOCK_M + tl.arange(0, BLOCK_M)
+    first_row, first_tile = tl.program_id(0) // token_tiles * OUTPUTS, tl.program_id(1) * split_tiles
+    row_ids = tile_rows(first_row, rows, OUTPUTS, MMA_RUN, ACTIVATION)
+    last_tile = tl.minimum(first_tile + split_tiles, tl.cdiv(width, _TILE))
+    input_rows, is_valid = inputs + tokens.to(tl.int64) * columns, tokens < num_tokens
+    if products.is_ggml(FORMAT):
+        pdl_wait()
+        acc = ggml_dots.tile_dots(
+            input_rows, is_valid, matrix, row_ids * (width // FORMAT.columns), first_tile * _TILE,
+            last_tile * _TILE, FORMAT, _TILE,
+        )  # fmt: skip
     else:
-        row_ids = tl.minimum(first_row + offsets, rows - 1)
-    first_tile = tl.program_id(1) * split_tiles
+        acc = _packed_dots(
+            input_rows,
+            is_valid,
+            matrix,
+            row_ids[:, None],
+            first_tile,
+            last_tile,
+            columns,
+            width,
+            groups,
+            FORMAT,
+        )
+    if bias is not None:
+        acc += tl.load(bias + row_ids).to(tl.float32)[:, None]
+    output += (tokens.to(tl.int64) * tl.num_programs(1) + tl.program_id(1))[None, :] * output_stride
+    output_ids = first_row + tl.arange(0, OUTPUTS)[:, None]
+    tl.store(output + output_ids, activate(acc, MMA_RUN, ACTIVATION), is_valid[None, :] & (output_ids < rows))
+
+
+@triton.jit
+def _packed_dots(
+    input_rows, is_valid, matrix, row_ids, first_tile, last_tile, columns, width, groups, FORMAT: tl.constexpr
+):
+    """This calls `pdl_wait` once it has asked for the first weights."""
+    words, scales, plane_groups = matrix
     row_words = width // FORMAT.codes_per_word
     lines = first_tile * (_TILE // FORMAT.codes_per_word) + 32 * tl.arange(0, _PREFETCHED_LINES)[None, :]
     prefetch_lines(words + row_ids * row_words + tl.minimum(lines, row_words - 1))
     pdl_wait()
-
-    input_rows = inputs + tokens.to(tl.int64) * columns
-    acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    for tile in range(first_tile, tl.minimum(first_tile + split_tiles, tl.cdiv(width, _TILE))):
+    acc = tl.zeros((row_ids.shape[0], input_rows.shape[0]), tl.float32)
+    for tile in range(first_tile, last_tile):
         start = tile * _TILE
         weights = load_tile(
-            words, scales, plane_groups, row_ids, start, width, groups, inputs.dtype.element_ty, FORMAT
+            words, scales, plane_groups, row_ids, start, width, groups, input_rows.dtype.element_ty, FORMAT
         )
         column_ids = start + tl.arange(0, _TILE)[:, None]
-        values = tl.load(input_rows + column_ids, (tokens < num_tokens) & (column_ids < columns), 0.0)
+        values = tl.load(input_rows[None, :] + column_ids, is_valid[None, :] & (column_ids < columns), 0.0)
         acc = tl.dot(weights, values, acc, input_precision="ieee")
         wait_for_wgmma()
-
-    acc = apply_row_scales(acc, scales, row_ids, width, groups, FORMAT)
-    if bias is not None:
-        acc += tl.load(bias + row_ids).to(tl.float32)
-    if ACTIVATION is not None:
-        acc = tl.permute(tl.reshape(acc, (BLOCK_N // 16, 2, 8, BLOCK_M)), (0, 2, 3, 1))
-        gate, up = tl.split(tl.reshape(acc, (OUTPUTS, BLOCK_M, 2)))
-        acc = gated_activation(gate, up, ACTIVATION)
-    output += (tokens.to(tl.int64) * tl.num_programs(1) + tl.program_id(1)) * output_stride
-    output_ids = first_row + tl.arange(0, OUTPUTS)[:, None]
-    tl.store(output + output_ids, acc, (tokens < num_tokens) & (output_ids < rows))
+    return apply_row_scales(acc, scales, row_ids, width, groups, FORMAT)
 
 
 @triton.jit(do_not_specialize=["splits"])

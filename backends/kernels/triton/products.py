@@ -24,9 +24,10 @@ class Layout:
     groups: int = 0
     format: dequantize.Format | ggml_decode.GgmlLayout | None = None  # None if the weights are not quantized
 
-    @property
-    def is_ggml(self) -> bool:
-        return isinstance(self.format, ggml_decode.GgmlLayout)
+
+@triton.constexpr_function
+def is_ggml(weight_format):
+    return isinstance(weight_format, ggml_decode.GgmlLayout)
 
 
 def operands(section: Section) -> tuple[tuple[Tensor, ...], Layout]:
@@ -48,7 +49,7 @@ def prefetch_rows(matrix, first_row, num_rows, LAYOUT: tl.constexpr):
     if FORMAT is None:
         ROW_BYTES: tl.constexpr = LAYOUT.width * matrix[0].dtype.element_ty.primitive_bitwidth // 8
         prefetch(matrix[0] + first_row * LAYOUT.width, num_rows * ROW_BYTES)
-    elif LAYOUT.is_ggml:
+    elif is_ggml(FORMAT):
         ggml_dots.prefetch_rows(matrix, first_row, num_rows, FORMAT)
     else:
         dequantize.prefetch_rows(
@@ -62,7 +63,7 @@ def row_dots(inputs, matrix, row_ids, LAYOUT: tl.constexpr, THREADS: tl.constexp
     FORMAT: tl.constexpr = LAYOUT.format
     if FORMAT is None:
         dots = _dense_dots(inputs, matrix[0], row_ids, LAYOUT.columns, 8 * THREADS)
-    elif LAYOUT.is_ggml:
+    elif is_ggml(FORMAT):
         dots = ggml_dots.row_dots(inputs, matrix, row_ids, FORMAT, THREADS)
     else:
         dots = dequantize.row_dots(
@@ -92,7 +93,7 @@ def tile_dots(input_rows, is_valid, matrix, row_ids, LAYOUT: tl.constexpr, BLOCK
     dequantized. The right operand's width can also follow the number of inputs more closely.
     """
     FORMAT: tl.constexpr = LAYOUT.format
-    if LAYOUT.is_ggml:
+    if is_ggml(FORMAT):
         dots = ggml_dots.tile_dots(input_rows, is_valid, matrix, row_ids, 0, LAYOUT.columns, FORMAT, BLOCK_K)
     else:
         dots = _tile_dots(input_rows, is_valid, matrix, row_ids, LAYOUT, BLOCK_K)

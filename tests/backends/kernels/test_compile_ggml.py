@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from backends.kernels.interface import Experts, ExpertWeights
-from backends.kernels.triton import ggml
-from backends.kernels.triton.linear import TritonLinearOps
+from backends.kernels.triton import ggml, matmul
+from backends.kernels.triton.linear import TritonLinearOps, warm_up_token_counts
 from backends.quantization.ggml import GgmlMatrix
 from loaders.models.ffn import MLP
 from loaders.models.mixers import Attention
@@ -42,7 +42,7 @@ def multiply(capability, kind, dtype, counts):
 def test_every_kernel_compiles_and_fits(monkeypatch, capability, kind, dtype):
     compiled = compile_only(monkeypatch, capability)
     multiply(capability, kind, dtype, (1, 256, 257))
-    assert {kernel.__name__ for kernel, _ in compiled} == kernel_names(ggml) | {"sum_splits"}
+    assert {kernel.__name__ for kernel, _ in compiled} == kernel_names(ggml) | {"gemm", "sum_splits"}
     assert_all_fit(compiled, capability)
     assert all(spilled_bytes(binary) <= 256 for _, binary in compiled)
 
@@ -53,12 +53,12 @@ def test_no_batch_size_compiles_a_kernel_after_warm_up(monkeypatch):
     spec = ModelSpec(
         "llama", (LayerSpec(Attention(8, 8, 128, 1.0), MLP(1024), formats=formats),), 1024, 32, 64
     )
-    multiply(90, "Q4_K", torch.bfloat16, ggml.ggml_token_counts(spec))
+    multiply(90, "Q4_K", torch.bfloat16, warm_up_token_counts(spec, 2048))
     warm = {binary.hash for _, binary in compiled}
     multiply(90, "Q4_K", torch.bfloat16, range(1, 300))
     assert {binary.hash for _, binary in compiled} == warm
     assert_all_fit(compiled, 90)
-    products = [binary.asm["ptx"] for kernel, binary in compiled if kernel is ggml.ggml_gemm]
+    products = [binary.asm["ptx"] for kernel, binary in compiled if kernel is matmul.gemm]
     assert products and not any(".ftz" in ptx for ptx in products), "codes are subnormal numbers"
     # Decoded weights go to the tensor cores in registers.
     before_the_dot = {ptx.partition("wgmma.mma_async")[0] for ptx in products}

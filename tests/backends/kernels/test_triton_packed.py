@@ -100,12 +100,12 @@ class TestPackedProducts:
 
     def test_a_prefill_fuses_the_activation_chunk_by_chunk(self, monkeypatch, ops, device):
         """The 200 rows of each half take two whole chunks and a part of one."""
-        from backends.kernels.triton import packed
+        from backends.kernels.triton import batched
 
         if ON_GPU and not ops.hopper:
             pytest.skip("needs Hopper's TMA")
-        monkeypatch.setattr(packed, "CUBLAS_DEQUANT_ELEMENTS", 2 * 80 * 128)
-        monkeypatch.setattr(packed, "_WAVE_ROWS", 16)
+        monkeypatch.setattr(batched, "CUBLAS_DEQUANT_ELEMENTS", 2 * 80 * 128)
+        monkeypatch.setattr(batched, "_WAVE_ROWS", 16)
         gate_up = MatrixCase(FORMATS["int4"], [200, 200], 128, device=device).read(DTYPES[0])[0]
         inputs = torch.randn(260, 128).to(device, DTYPES[0])
         expected = REFERENCE.gated(inputs.float(), gate_up, "silu")

@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 
 from loaders.models.shard import Span
 from loaders.models.weight_format import EXL3_BLOCK, EXL3_TILE, Codebook
-from loaders.planner.exl3_packing import Exl3Packing
+from loaders.planner.exl3_packing import REFERENCE_CHUNK_ELEMENTS, Exl3Packing
 
 # Every codebook begins with state * multiplier + increment, in 32 bits. These are signed.
 MULTIPLIERS = {"3inst": 89226354, "mcg": 0xCBAC1FED - 2**32, "mul1": 0x83DCD12D - 2**32}
@@ -148,7 +148,7 @@ def exl3_matmul(inputs: Tensor, matrix: Exl3Matrix, output: Tensor) -> None:
     packing, filled = matrix.packing, 0
     skipped = packing.columns.start % EXL3_BLOCK
     padding = skipped, packing.width - skipped - packing.columns.size
-    for run, stored, held in packing.chunks(packing.reference_chunk_blocks):
+    for run, stored, held in packing.chunks(packing.blocks_within(REFERENCE_CHUNK_ELEMENTS)):
         rotated = hadamard(pad(inputs.float(), padding).mul_(matrix.input_scales[run.module]))
         words, scales = matrix.part(held)
         results = hadamard(rotated @ decode(words, packing.codebook).float().T).mul_(scales)

@@ -25,7 +25,7 @@ class Run(NamedTuple):
 
     @property
     def blocks(self) -> Span:
-        return enclosing_blocks(self.rows)
+        return self.rows.in_blocks(EXL3_BLOCK)[0]
 
 
 class Exl3Packing(NamedTuple):
@@ -46,7 +46,7 @@ class Exl3Packing(NamedTuple):
     @property
     def width(self) -> int:
         """The columns of whole blocks."""
-        return enclosing_blocks(self.columns).size * EXL3_BLOCK
+        return self.columns.in_blocks(EXL3_BLOCK)[0].size * EXL3_BLOCK
 
     @property
     def height(self) -> int:
@@ -67,14 +67,10 @@ class Exl3Packing(NamedTuple):
                 yield run, Span(start, start + size), Span(held, held + size)
                 held += size
 
-    @property
-    def reference_chunk_blocks(self) -> int:
-        return max(1, REFERENCE_CHUNK_ELEMENTS // (EXL3_BLOCK * self.width))
+    def blocks_within(self, elements: int) -> int:
+        """Returns the blocks of rows in the largest chunk that has at most this many weights, or else one."""
+        return min(max(1, elements // (EXL3_BLOCK * self.width)), max(run.blocks.size for run in self.runs))
 
     def reference_scratch_bytes(self, tokens: int) -> int:
-        rows = EXL3_BLOCK * min(self.reference_chunk_blocks, max(run.blocks.size for run in self.runs))
+        rows = EXL3_BLOCK * self.blocks_within(REFERENCE_CHUNK_ELEMENTS)
         return rows * self.width * _REFERENCE_BYTES_PER_WEIGHT + 8 * tokens * (self.width + rows)
-
-
-def enclosing_blocks(span: Span) -> Span:
-    return Span(span.start // EXL3_BLOCK, -(-span.stop // EXL3_BLOCK))

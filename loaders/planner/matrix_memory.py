@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from loaders.models.shard import Span
-from loaders.models.weight_format import Formats, WeightFormat, WeightKind
+from loaders.models.weight_format import EXL3_BLOCK, Formats, WeightFormat, WeightKind
 from loaders.models.weights import Linear, Weights
 from loaders.planner.exl3_packing import Exl3Packing
 from loaders.planner.ggml_packing import GgmlPacking, can_pack
@@ -208,7 +208,10 @@ def _exl3_scratch_bytes(
     products = inputs * packing.height * itemsize
     if not segment.routing:
         partial_sums = min(inputs, MAX_FUSED_ROWS) * packing.height * max_splits(packing.width)
-        products = max(products, 4 * min(SPLIT_K_ELEMENTS, partial_sums))
+        decoded = packing.blocks_within(CUBLAS_DEQUANT_ELEMENTS) * EXL3_BLOCK * packing.width * itemsize
+        products = max(
+            products + decoded * (inputs > MAX_FUSED_ROWS), 4 * min(SPLIT_K_ELEMENTS, partial_sums)
+        )
     return inputs * len(packing.modules) * packing.width * itemsize + products
 
 

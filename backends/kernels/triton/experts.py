@@ -99,8 +99,8 @@ class ExpertOps:
         stacks = experts.weights.gate_up, experts.weights.down
         tile_sizes = _tile_sizes(len(logits), router.top_k, router.num_experts, isinstance(stacks[0], Tensor))
         all_sections = [section for stack in stacks for _, section in sections(stack)]
-        if any(isinstance(section, Exl3Matrix) for section in all_sections):
-            tile_sizes = tile_sizes or (16,)  # It has no GEMV.
+        if any(are_exl3 := [isinstance(section, Exl3Matrix) for section in all_sections]):
+            tile_sizes = tile_sizes or (1 if all(are_exl3) else 16,)  # Its kernels always take tiles.
         if not (tile_sizes or cache or any(map(is_permuted, all_sections))):
             return routed
         topk_ids = logits.new_empty(len(logits) * router.top_k, dtype=torch.int32)
@@ -112,13 +112,18 @@ class ExpertOps:
         if not tile_sizes:
             return routed._replace(topk_ids=topk_ids, slots=slots)
         (first_expert, num_held), tile_size = routed.held, tile_sizes[-1]
-        tiles = topk_ids.new_empty(len(topk_ids) // tile_size + num_held, 2)
+        tiles = topk_ids.new_empty(len(topk_ids) // tile_size + num_held * (tile_size > 1), 2)
         sorted_pairs = topk_ids.new_empty(len(tiles), tile_size)
-        block, warps = (128, 4) if tile_size <= 32 else (_BLOCK, 16)
-        routing.sort_pairs[(num_held,)](
-            topk_ids, sorted_pairs, tiles, len(logits), first_expert, tile_size, router, block, slots,
-            num_warps=warps, launch_pdl=self.hopper,
-        )  # fmt: skip
+        if tile_size == 1:
+            routing.list_pairs[(len(tiles),)](
+                topk_ids, sorted_pairs, tiles, *routed.held, slots, num_warps=1, launch_pdl=self.hopper
+            )
+        else:
+            block, warps = (128, 4) if tile_size <= 32 else (_BLOCK, 16)
+            routing.sort_pairs[(num_held,)](
+                topk_ids, sorted_pairs, tiles, len(logits), first_expert, tile_size, router, block, slots,
+                num_warps=warps, launch_pdl=self.hopper,
+            )  # fmt: skip
         return Routing(logits, experts, topk_ids, topk_weights, tile_sizes, sorted_pairs, tiles, slots)
 
     def _project(

@@ -59,19 +59,6 @@ def spread_bytes(words, HALF: tl.constexpr):
 
 
 @triton.jit
-def transpose(first, second):
-    """Returns the pair of the two low halves, and that of the two high halves."""
-    if cuda_capability_geq(8):
-        result = tl.inline_asm_elementwise(
-            "{ .reg .b16 a, b, c, d; mov.b32 {a, b}, $2; mov.b32 {c, d}, $3; mov.b32 $0, {a, c}; "
-            "mov.b32 $1, {b, d}; }", "=r,=r,r,r", [first, second], (tl.int32, tl.int32), True, 1,
-        )  # fmt: skip
-    else:
-        result = first & 0xFFFF | second << 16, first >> 16 & 0xFFFF | second >> 16 << 16
-    return result
-
-
-@triton.jit
 def mma(a, b, c, DTYPE: tl.constexpr):
     """Returns `a @ b + c` for each warp, where `a` is 16 x 16, `b` is 16 x 8, and `c` is in float32.
 
@@ -112,3 +99,13 @@ def split_four(values):
     first, third = tl.split(even)
     second, fourth = tl.split(odd)
     return first, second, third, fourth
+
+
+@triton.jit
+def sum_warps(values):
+    """Sums [n, warps] by halves. Between warps, `tl.sum` would put all lanes on one bank of shared memory."""
+    if values.shape[1] == 1:
+        return tl.reshape(values, (values.shape[0],))
+    else:  # noqa: RET505 (Triton compiles what follows a return)
+        even, odd = tl.split(tl.reshape(values, (values.shape[0], values.shape[1] // 2, 2)))
+        return sum_warps(even + odd)

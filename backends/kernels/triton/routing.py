@@ -248,6 +248,17 @@ def sort_pairs(
         tl.store(tiles + 2 * tile_ids + 1, sizes, tile_ids < end_tile)
 
 
+@triton.jit(do_not_specialize=["first_expert", "num_held"], do_not_specialize_on_alignment=["slots"])
+def list_pairs(topk_ids, sorted_pairs, tiles, first_expert, num_held, slots):
+    """Like `sort_pairs`, but each pair gets a tile of its own, so an unused expert has none."""
+    pair = tl.program_id(0)
+    pdl_wait()
+    expert = local_expert(tl.load(topk_ids + pair), first_expert, num_held)
+    tl.store(sorted_pairs + pair, pair)
+    tl.store(tiles + 2 * pair, stack_index(tl.minimum(expert, num_held - 1), slots))
+    tl.store(tiles + 2 * pair + 1, (expert < num_held).to(tl.int32))
+
+
 @triton.jit
 def _load_choices(topk_ids, tokens, ranks, num_tokens, ROUTER: tl.constexpr):
     mask = (tokens[:, None] < num_tokens) & ((ranks < ROUTER.top_k) | (ROUTER.top_k == ROUTER.padded_top_k))

@@ -177,16 +177,6 @@ def _join_all(values):
 
 
 @triton.jit
-def _sum_warps(values):
-    """Sums [n, warps] by halves. Between warps, `tl.sum` would put all lanes on one bank of shared memory."""
-    if values.shape[1] == 1:
-        return tl.reshape(values, (values.shape[0],))
-    else:  # noqa: RET505
-        even, odd = tl.split(tl.reshape(values, (values.shape[0], values.shape[1] // 2, 2)))
-        return _sum_warps(even + odd)
-
-
-@triton.jit
 def _reduce(acc, CHUNKS: tl.constexpr):
     """Turns the threads' accumulators into a flat [token, row of a run, run]."""
     WARPS: tl.constexpr = acc[0][0].shape[0] // 32
@@ -200,7 +190,7 @@ def _reduce(acc, CHUNKS: tl.constexpr):
     sums = tl.sum(tl.sum(tl.where(chunks[None, :, None, None] == chunks, sums, 0.0), 3), 1)
     # Now they are warp, row, tile of inputs, tile of rows, run, and token.
     sums = tl.permute(tl.reshape(sums, (WARPS, SIDE, len(acc) // 2, 2, 2, SIDE)), (2, 5, 3, 1, 4, 0))
-    return _sum_warps(tl.reshape(sums, (2 * len(acc) * SIDE * SIDE, WARPS)))
+    return pairs.sum_warps(tl.reshape(sums, (2 * len(acc) * SIDE * SIDE, WARPS)))
 
 
 @triton.jit(

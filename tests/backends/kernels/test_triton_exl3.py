@@ -59,22 +59,29 @@ class TestProducts:
         inputs = torch.randn(2, 128).to(device, torch.float32 if bits == 2 else HALF)
         assert_close(ops.linear(inputs, matrix), inputs.float() @ values[0].T)
 
+    def test_warps_that_take_different_numbers_of_blocks(self, tmp_path, ops, device):
+        matrix, values, _ = load_random(tmp_path, Linear.of(640, Part.whole("a", 128)), [(4, "mcg")], device)
+        inputs = torch.randn(3, 640).to(device, HALF)
+        assert_close(ops.linear(inputs, matrix), inputs.float() @ values[0].T)
+
     @pytest.mark.parametrize(
-        ("count", "columns"), [(1, Span(70, 1100)), (20, Span(0, 90)), *[(260, Span(0, 1024))] * ON_GPU]
+        ("count", "columns"), [(9, Span(70, 1100)), (10, Span(0, 90)), *[(3, Span(70, 1100))] * ON_GPU]
     )
-    def test_a_fused_shard_that_cuts_blocks(self, tmp_path, ops, device, count, columns):
-        """One token splits K. The NaNs would spoil the results if a kernel read beyond its inputs."""
+    def test_a_fused_shard_that_cuts_blocks(self, monkeypatch, tmp_path, ops, device, count, columns):
+        """Each count takes another kernel. The NaNs would spoil the results if one read past its inputs."""
+        monkeypatch.setattr("backends.kernels.triton.exl3.MAX_FUSED_ROWS", 9)
         parts = Part("a", 256, (Span(100, 140), Span(3, 9))), Part.whole("b", 50)
         matrix, values, _ = load_random(tmp_path, Linear(parts, columns, 1100), [(4, "mul1")] * 2, device)
         inputs = torch.full((count + 2, columns.size), torch.nan).to(device, HALF)[1:-1].normal_()
         bias = torch.randn(96).to(device, HALF)
         assert_close(ops.linear(inputs, matrix, bias), inputs.float() @ values[0].T + bias)
 
-    @pytest.mark.parametrize("count", [1, 9, 300] if ON_GPU else [3])
+    @pytest.mark.parametrize("count", [1, 9, 300] if ON_GPU else [1, 3])
     def test_experts(self, tmp_path, ops, device, count):
         packed, floats = random_experts(tmp_path, device, HALF)
         inputs, logits = torch.randn(count, 72).to(device, HALF), torch.randn(count, 4).to(device, HALF)
         logits[:, 2] += 3
+        logits[0, 0] += 6  # The shard does not hold this expert.
         expected = REFERENCE.moe(inputs.float(), logits, floats)
         assert_close(ops.moe(inputs, logits, packed), expected, roundings=2)
 
@@ -86,8 +93,9 @@ class TestProducts:
         *(
             pytest.param(*case, marks=pytest.mark.slow)
             for case in [
-                (86, 8, torch.float16, 300),
+                (86, 8, torch.float16, 200),
                 (90, 1, torch.bfloat16, 64),
+                (90, 5, torch.bfloat16, 1),
                 (120, 3, torch.bfloat16, 32),
             ]
         ),
@@ -108,7 +116,7 @@ def test_the_kernels_compile(monkeypatch, tmp_path, capability, bits, dtype, cou
     assert_all_fit(compiled, capability)
     # The weights are decoded in the threads that multiply them.
     ptx = next(binary.asm["ptx"] for kernel, binary in compiled if kernel.__name__ == "trellis_gemm")
-    loop = next(block for block in ptx.split("$L__BB") if "mma" in block and "x2" in block)
+    loop = next(block for block in ptx.split("$L__BB") if "mma" in block and ".f16" in block)
     assert not re.search(r"st\.shared|stmatrix|shfl", loop)
 
 

@@ -1,8 +1,7 @@
 """Random EXL3 matrices and models, laid out as ExLlamaV3's converter writes them.
 
 exl3_vectors.safetensors has random inputs with the results of ExLlamaV3 1.4.1. `CODEBOOK.BITS.values` is what
-its `reconstruct_kernel` makes of one tile. The kernel was compiled for the CPU with g++, with a thread for
-each CUDA thread and plain C++ for the intrinsics. `matrix.values` is every fifth row and column of what
+its `reconstruct_kernel` makes of one tile. `matrix.values` is every fifth row and column of what
 `LinearEXL3.get_weight_tensor` makes of that kernel's output, for 2 bits and mul1. The signs of its scales are
 `unpack_bf` of `matrix.su` and `matrix.sv`. All values are [inputs, outputs].
 """

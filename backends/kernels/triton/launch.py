@@ -111,7 +111,9 @@ class TritonKernels(
         return delta_net.gated_delta_net(projected, params, cache, batch, hopper=self.hopper)
 
     def mamba2(self, projected: Tensor, params: Mamba2Params, cache: RecurrentCache, batch: Batch) -> Tensor:
-        return mamba2.mamba2(projected, params, cache, batch, hopper=self.hopper)
+        return mamba2.mamba2(
+            projected, params, cache, batch, shared_memory_bytes=self.shared_memory_bytes, hopper=self.hopper
+        )
 
     def act_and_mul(self, gate_up: Tensor, activation: Activation) -> Tensor:
         num_tokens, intermediate = gate_up.shape[0], activated_width(gate_up.shape[1], activation)

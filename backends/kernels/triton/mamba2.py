@@ -10,12 +10,11 @@ from torch import Tensor
 from backends.kernels.batch import Batch
 from backends.kernels.interface import Mamba2Params, RecurrentCache
 from backends.kernels.triton import mamba2_kernels as kernels
-from backends.kernels.triton.hardware import next_power_of_two
+from backends.kernels.triton.hardware import LARGE_SHARED_MEMORY_BYTES, next_power_of_two
 from backends.kernels.triton.recurrent import MIN_DOT_SIZE, RecurrentLaunch, padded
 
-_TILE_HEADS = 16
+_TILE_DIMS = 64
 _TILE_VALUES = 32  # Only narrow tiles of the state give every SM some of one sequence.
-_DECODE_WARPS = 4
 _NORM_ELEMENTS_PER_WARP = 512
 
 
@@ -27,14 +26,17 @@ class _ScanTiles(NamedTuple):
 
 
 def mamba2(
-    projected: Tensor, params: Mamba2Params, cache: RecurrentCache, batch: Batch, *, hopper: bool
-) -> Tensor:
-    return _Launch(projected, cache, batch, params.conv_weight, params.conv_bias, hopper, params).run()
+    projected: Tensor, params: Mamba2Params, cache: RecurrentCache, batch: Batch,
+    *, shared_memory_bytes: int, hopper: bool,
+) -> Tensor:  # fmt: skip
+    conv = params.conv_weight, params.conv_bias
+    return _Launch(projected, cache, batch, *conv, hopper, params, shared_memory_bytes).run()
 
 
 @dataclass
 class _Launch(RecurrentLaunch):
     params: Mamba2Params
+    shared_memory_bytes: int
 
     def decode(self) -> None:
         params, shape, tile_values = self.params, self.shape, min(_TILE_VALUES, padded(self.shape.value_dim))
@@ -43,30 +45,33 @@ class _Launch(RecurrentLaunch):
         kernels.decode_ssm[(tiles, self.batch.step.num_decodes)](
             self.projected, self.qkv, params.a_log, params.dt_bias, params.skip, self.cache.state,
             self.output, *self.slots, self.projected.stride(0), *shape, padded(shape.key_dim), tile_values,
-            num_warps=_DECODE_WARPS, num_stages=1, launch_pdl=self.pdl,
+            num_warps=8, num_stages=1, launch_pdl=self.pdl,
         )  # fmt: skip
 
     def prefill(self) -> None:
         params, shape, qkv, tile = self.params, self.shape, self.qkv, self._scan_tiles()
-        num_tokens, channels = qkv.shape
+        num_tokens = len(qkv)
         prefills, segments, tiles = self.convolve_prefills(tile.tokens)
-        steps = qkv.new_empty((shape.value_heads, 2, num_tokens), dtype=torch.float32)
-        kernels.cumulate_decays[(len(tiles), math.ceil(shape.value_heads / _TILE_HEADS))](
-            self.projected, params.a_log, params.dt_bias, steps, tiles, num_tokens, self.projected.stride(0),
-            channels + self.output.shape[1], shape.value_heads, _TILE_HEADS, tile.tokens, launch_pdl=self.pdl,
+        decays = qkv.new_empty((shape.value_heads, 2, num_tokens), dtype=torch.float32)
+        kernels.attend_within_tiles[(len(tiles) * shape.value_heads,)](
+            self.projected, qkv, params.a_log, params.dt_bias, params.skip, decays, self.output, tiles,
+            num_tokens, self.projected.stride(0), *shape, _TILE_DIMS, tile.tokens,
+            num_warps=4, num_stages=1, launch_pdl=self.pdl,
         )  # fmt: skip
-        kernels.scan_ssm[(math.ceil(shape.value_dim / tile.values), shape.value_heads, len(prefills))](
-            qkv, steps, params.skip, self.cache.state, self.output, prefills, segments, num_tokens,
+        kernels.scan_states[(math.ceil(shape.value_dim / tile.values), shape.value_heads, len(prefills))](
+            qkv, decays, self.cache.state, self.output, prefills, segments, num_tokens,
             *shape, padded(shape.key_dim), tile.values, tile.tokens, tile.stages,
             num_warps=tile.warps, num_stages=1, launch_pdl=self.pdl,
         )  # fmt: skip
 
     def _scan_tiles(self) -> _ScanTiles:
-        """Without Hopper's products from shared memory, a tile's queries and keys must fit in registers."""
-        if self.qkv.element_size() == 4:
+        """The scan is sequential, so it gains most from long tiles and from a third stage of loads."""
+        if self.qkv.element_size() == 4:  # tensor cores do not multiply float32 exactly
             return _ScanTiles(MIN_DOT_SIZE, MIN_DOT_SIZE, 8, 2)
         values = min(_TILE_VALUES, padded(self.shape.value_dim))
-        return _ScanTiles(32, values, 4, 3) if self.shape.key_dim <= 128 else _ScanTiles(32, values, 8, 2)
+        if self.shape.key_dim > 128:
+            return _ScanTiles(32, values, 8, 2)
+        return _ScanTiles(64 if self.shared_memory_bytes >= LARGE_SHARED_MEMORY_BYTES else 32, values, 4, 3)
 
     def gated_norm(self) -> None:
         norm, step = self.params.norm, self.batch.step

@@ -40,7 +40,9 @@ def decode_ssm(
         tl.load(skip + head),
     )
     source, is_padding = tl.load(sources + first).to(tl.int64), tl.load(seq_lens + first) == 0
-    if is_padding | continues_chain(first, seq_lens, sources, targets):
+    if continues_chain(first, seq_lens, sources, targets):
+        return  # Waiting would keep its registers from the kernels that follow.
+    if is_padding:
         pdl_wait()
         return
     states += head * KEY_DIM * VALUE_DIM + key_dims * VALUE_DIM + value_dims
@@ -61,38 +63,62 @@ def decode_ssm(
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
-def cumulate_decays(
-    projected, a_log, dt_bias, steps, tiles, num_tokens,
-    STRIDE: tl.constexpr, FIRST_COLUMN: tl.constexpr, VALUE_HEADS: tl.constexpr, TILE_HEADS: tl.constexpr,
-    TILE_TOKENS: tl.constexpr,
+def attend_within_tiles(
+    projected, qkv, a_log, dt_bias, skip, decays, output, tiles, num_tokens,
+    STRIDE: tl.constexpr, KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr, TILE_DIMS: tl.constexpr, TILE_TOKENS: tl.constexpr,
 ):  # fmt: skip
-    """One program per tile of tokens and tile of heads.
+    """Writes the part of the results that does not depend on the state. One program per tile and head.
 
-    `steps` is [head, 2, token]. It gets the time steps, and log2 of the decay since the tile's start.
+    That part is attention whose scores decay with distance, by Mamba2's state space duality. `decays` is
+    [head, 2, token], and gets the decay from the tile's start to the token, and dt times that to its end.
     """
-    heads = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)[None, :]
-    rate = -_LOG2_E * tl.exp(tl.load(a_log + heads, heads < VALUE_HEADS, 0.0))
-    bias = tl.load(dt_bias + heads, heads < VALUE_HEADS, 0.0)
+    KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
+    VALUES: tl.constexpr = VALUE_HEADS * VALUE_DIM
+    CHANNELS: tl.constexpr = 2 * KEYS + VALUES
+    head, lanes = tl.program_id(0) % VALUE_HEADS, tl.arange(0, TILE_TOKENS)
+    rate, head_dt_bias = -tl.exp(tl.load(a_log + head)) * _LOG2_E, tl.load(dt_bias + head)
     pdl_wait()
-    start, stop, _, _ = table_row(tiles, tl.program_id(0))
-    tokens = start + tl.arange(0, TILE_TOKENS)[:, None]
-    mask = (tokens < stop) & (heads < VALUE_HEADS)
-    dt = softplus(tl.load(projected + tokens.to(tl.int64) * STRIDE + FIRST_COLUMN + heads, mask, 0.0) + bias)
-    steps += 2 * heads * num_tokens + tokens
-    tl.store(steps, dt, mask)
-    tl.store(steps + num_tokens, tl.cumsum(tl.maximum(rate * dt, _MIN_LOG2_DECAY), 0), mask)
+    start, stop, _, _ = table_row(tiles, tl.program_id(0) // VALUE_HEADS)
+    tokens, in_tile = (start + lanes).to(tl.int64), start + lanes < stop
+    dt = softplus(
+        tl.load(projected + tokens * STRIDE + CHANNELS + VALUES + head, in_tile, 0.0) + head_dt_bias
+    )
+    log_decay = tl.where(in_tile, tl.maximum(rate * dt, _MIN_LOG2_DECAY), 0.0)
+    from_start = tl.cumsum(log_decay, 0)
+    decays += 2 * head * num_tokens + tokens
+    tl.store(decays, tl.exp2(from_start), in_tile)
+    tl.store(decays + num_tokens, dt * tl.exp2(tl.sum(log_decay, 0) - from_start), in_tile)
+
+    qkv += tokens[:, None] * CHANNELS
+    key_start = head // (VALUE_HEADS // KEY_HEADS) * KEY_DIM
+    scores = tl.zeros((TILE_TOKENS, TILE_TOKENS), tl.float32)
+    for first_dim in range(0, KEY_DIM, TILE_DIMS):
+        dims = first_dim + tl.arange(0, TILE_DIMS)[None, :]
+        mask = in_tile[:, None] & (dims < KEY_DIM)
+        queries = tl.load(qkv + key_start + dims, mask, 0.0)
+        keys = tl.load(qkv + KEYS + key_start + dims, mask, 0.0)
+        scores = tl.dot(queries, keys.T, scores, input_precision="ieee")
+    scores *= tl.exp2(from_start[:, None] - from_start[None, :]) * dt[None, :]
+    scores += tl.where(lanes[:, None] == lanes[None, :], tl.load(skip + head), 0.0)
+    weights = tl.where(lanes[:, None] >= lanes[None, :], scores, 0.0).to(qkv.dtype.element_ty)
+    for first_dim in range(0, VALUE_DIM, TILE_DIMS):
+        dims = first_dim + tl.arange(0, TILE_DIMS)[None, :]
+        mask = in_tile[:, None] & (dims < VALUE_DIM)
+        values = tl.load(qkv + 2 * KEYS + head * VALUE_DIM + dims, mask, 0.0)
+        results = tl.dot(weights, values, input_precision="ieee")
+        tl.store(output + tokens[:, None] * VALUES + head * VALUE_DIM + dims, results, mask)
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
-def scan_ssm(
-    qkv, steps, skip, states, output, prefills, segments, num_tokens,
+def scan_states(
+    qkv, decays, states, output, prefills, segments, num_tokens,
     KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     PADDED_KEY: tl.constexpr, TILE_VALUES: tl.constexpr, TILE_TOKENS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """Carries the state through a prefill's tiles in registers, so no tile's state reaches memory.
+    """Carries the state through a prefill's tiles in registers, and adds its part to the results.
 
-    One program per tile of value dimensions, value head and prefill. Within a tile of tokens, the results are
-    attention whose scores decay with distance: Mamba2's state space duality.
+    One program per tile of value dimensions, value head and prefill.
     """
     KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
     VALUES: tl.constexpr = VALUE_HEADS * VALUE_DIM
@@ -101,11 +127,11 @@ def scan_ssm(
     head, lanes, key_dims = tl.program_id(1), tl.arange(0, TILE_TOKENS), tl.arange(0, PADDED_KEY)
     value_dims = tl.program_id(0) * TILE_VALUES + tl.arange(0, TILE_VALUES)[None, :]
     is_key, is_value = key_dims < KEY_DIM, (value_dims < VALUE_DIM) | (VALUE_DIM % TILE_VALUES == 0)
-    key_columns = head // (VALUE_HEADS // KEY_HEADS) * KEY_DIM + key_dims[None, :]
-    columns, head_skip = head * VALUE_DIM + value_dims, tl.load(skip + head)
+    key_offsets = lanes[:, None] * CHANNELS + head // (VALUE_HEADS // KEY_HEADS) * KEY_DIM + key_dims[None, :]
+    columns = head * VALUE_DIM + value_dims
     pdl_wait()
     _, source, first_segment, stop_segment = table_row(prefills, tl.program_id(2))
-    steps += 2 * head * num_tokens
+    decays += 2 * head * num_tokens
     offsets, mask = (head * KEY_DIM + key_dims[:, None]) * VALUE_DIM + value_dims, is_key[:, None] & is_value
     state = tl.load(states + source.to(tl.int64) * (KEY_DIM * VALUES) + offsets, mask & (source >= 0), 0.0)
     for segment in range(first_segment, stop_segment):
@@ -113,25 +139,21 @@ def scan_ssm(
         for start in tl.range(segment_start, stop, TILE_TOKENS, num_stages=STAGES):
             token, in_tile = tl.cast(start, tl.int64), lanes < stop - start
             key_mask, value_mask = in_tile[:, None] & is_key[None, :], in_tile[:, None] & is_value
-            rows = qkv + token * CHANNELS
-            queries = tl.load(rows + (lanes[:, None] * CHANNELS + key_columns), key_mask, 0.0)
-            keys = tl.load(rows + KEYS + (lanes[:, None] * CHANNELS + key_columns), key_mask, 0.0)
+            rows, targets = (
+                qkv + token * CHANNELS,
+                output + token * VALUES + (lanes[:, None] * VALUES + columns),
+            )
+            queries = tl.load(rows + key_offsets, key_mask, 0.0)
+            keys = tl.load(rows + KEYS + key_offsets, key_mask, 0.0)
             values = tl.load(rows + 2 * KEYS + (lanes[:, None] * CHANNELS + columns), value_mask, 0.0)
-            dt = tl.load(steps + start + lanes, in_tile, 0.0)
-            last = tl.minimum(start + TILE_TOKENS, stop) - 1
-            from_start = tl.load(steps + num_tokens + tl.minimum(start + lanes, last))
-            whole_tile = tl.load(steps + num_tokens + last)
+            within_tile = tl.load(targets, value_mask, 0.0)
+            from_start = tl.load(decays + start + lanes, in_tile, 0.0)[:, None]
+            to_end = tl.load(decays + num_tokens + start + lanes, in_tile, 0.0)[:, None]
+            tile_decay = tl.load(decays + tl.minimum(start + TILE_TOKENS, stop) - 1)
 
-            scores = tl.dot(queries, keys.T, input_precision="ieee")
             results = tl.dot(queries, state.to(DTYPE), input_precision="ieee")
-            updates = values.to(tl.float32) * (dt * tl.exp2(whole_tile - from_start))[:, None]
-            state = tl.dot(keys.T, updates.to(DTYPE), state * tl.exp2(whole_tile), input_precision="ieee")
-            weights = tl.exp2(from_start[:, None] - from_start[None, :]) * dt[None, :]
-            scores = tl.where(lanes[:, None] >= lanes[None, :], scores * weights, 0.0)
-            scores += tl.where(lanes[:, None] == lanes[None, :], head_skip, 0.0)
-            results *= tl.exp2(from_start)[:, None]
-            results = tl.dot(scores.to(DTYPE), values, results, input_precision="ieee")
-            tl.store(output + token * VALUES + (lanes[:, None] * VALUES + columns), results, value_mask)
+            state = tl.dot(keys.T, (values * to_end).to(DTYPE), state * tile_decay, input_precision="ieee")
+            tl.store(targets, results * from_start + within_tile, value_mask)
         tl.store(states + slot.to(tl.int64) * (KEY_DIM * VALUES) + offsets, state, mask & (slot >= 0))
 
 

@@ -17,6 +17,8 @@ from backends.kernels.triton.hardware import next_power_of_two
 MIN_DOT_SIZE = 16
 _CONV_CHANNELS = 128
 _SAVED_CHANNELS = 256
+_RUN_TOKENS = 8
+_THREAD_BYTES = 16  # of each token's channels
 
 
 class Shape(NamedTuple):
@@ -32,6 +34,22 @@ class Tables(NamedTuple):
     prefills: Tensor  # the first token, the source slot, and the start and stop in `segments`
     segments: Tensor  # the start and stop, and the slot that gets the state
     tiles: Tensor  # the start and stop, and the prefill's first token and source slot
+
+
+class _ConvSizes(NamedTuple):
+    """The constants that both convolution kernels begin with."""
+
+    stride: int
+    channels: int
+    width: int
+    unit_heads: int
+    key_dim: int
+    tile_channels: int
+
+    @property
+    def num_tiles(self) -> int:
+        rest = self.channels - self.unit_heads * self.key_dim
+        return self.unit_heads + math.ceil(rest / self.tile_channels)
 
 
 @dataclass
@@ -73,32 +91,30 @@ class RecurrentLaunch(ABC):
         return self.output
 
     def convolve_decodes(self) -> None:
-        num_tiles, constants = self._conv_tiles()
-        kernels.decode_conv[(num_tiles, self.batch.step.num_decodes)](
+        sizes = self._conv_sizes()
+        kernels.decode_conv[(sizes.num_tiles, self.batch.step.num_decodes)](
             self.projected, self.conv_weight, self.conv_bias, self.cache.conv, self.qkv, *self.slots,
-            *constants, num_warps=1, launch_pdl=self.pdl,
+            *sizes, num_warps=1, launch_pdl=self.pdl,
         )  # fmt: skip
 
     def convolve_prefills(self, tile_tokens: int) -> Tables:
-        tables, (num_tiles, constants) = self.batch.derive(_TableBuilder(tile_tokens)), self._conv_tiles()
-        kernels.prefill_conv[(len(tables.tiles), num_tiles)](
+        tables, sizes = self.batch.derive(_TableBuilder(tile_tokens)), self._conv_sizes()
+        threads = tile_tokens // _RUN_TOKENS * sizes.tile_channels * self.qkv.element_size() // _THREAD_BYTES
+        kernels.prefill_conv[(len(tables.tiles), sizes.num_tiles)](
             self.projected, self.conv_weight, self.conv_bias, self.cache.conv, self.qkv, tables.tiles,
-            *constants, tile_tokens, num_warps=8, launch_pdl=self.pdl,
+            *sizes, tile_tokens, _RUN_TOKENS, num_warps=max(1, threads // 32), launch_pdl=self.pdl,
         )  # fmt: skip
-        channels, width = self.conv_weight.shape
-        kernels.save_conv_states[(len(tables.prefills), math.ceil(channels / _SAVED_CHANNELS))](
-            self.projected, self.cache.conv, tables.prefills, tables.segments, self.projected.stride(0),
-            channels, width, next_power_of_two(width - 1), _SAVED_CHANNELS, launch_pdl=self.pdl,
+        kernels.save_conv_states[(len(tables.prefills), math.ceil(sizes.channels / _SAVED_CHANNELS))](
+            self.projected, self.cache.conv, tables.prefills, tables.segments, sizes.stride, sizes.channels,
+            sizes.width, next_power_of_two(sizes.width - 1), _SAVED_CHANNELS, launch_pdl=self.pdl,
         )  # fmt: skip
         return tables
 
-    def _conv_tiles(self) -> tuple[int, tuple[int, ...]]:
-        """Returns the number of tiles of channels, and the constants that both convolutions begin with."""
+    def _conv_sizes(self) -> _ConvSizes:
         (channels, width), key_dim = self.conv_weight.shape, self.shape.key_dim
         unit_heads = 2 * self.shape.key_heads if self.has_unit_keys else 0
-        size = padded(key_dim) if unit_heads else _CONV_CHANNELS
-        num_tiles = unit_heads + math.ceil((channels - unit_heads * key_dim) / size)
-        return num_tiles, (self.projected.stride(0), channels, width, unit_heads, key_dim, size)
+        tile_channels = padded(key_dim) if unit_heads else _CONV_CHANNELS
+        return _ConvSizes(self.projected.stride(0), channels, width, unit_heads, key_dim, tile_channels)
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,14 @@ def _tile_channels(
 
 
 @triton.jit
+def _conv_weights(weight, bias, channels, mask, WIDTH: tl.constexpr):
+    weights = ()  # type: tuple[tl.tensor, ...]
+    for tap in tl.static_range(WIDTH):
+        weights += (tl.load(weight + channels * WIDTH + tap, mask, 0.0),)
+    return weights, 0.0 if bias is None else tl.load(bias + channels, mask, 0.0)
+
+
+@triton.jit
 def _activate(convolved, tile, UNIT_HEADS: tl.constexpr):
     activated = convolved * tl.sigmoid(convolved)
     if UNIT_HEADS:
@@ -68,10 +76,7 @@ def decode_conv(
     """One program per tile of channels and decode. The first program of a chain runs all of it."""
     tile, first = tl.program_id(0), tl.program_id(1)
     channels, mask = _tile_channels(tile, CHANNELS, UNIT_HEADS, KEY_DIM, TILE_CHANNELS)
-    offset = 0.0 if bias is None else tl.load(bias + channels, mask, 0.0)
-    weights = ()  # type: tuple[tl.tensor, ...]
-    for tap in tl.static_range(WIDTH):
-        weights += (tl.load(weight + channels * WIDTH + tap, mask, 0.0),)
+    weights, offset = _conv_weights(weight, bias, channels, mask, WIDTH)
     source = tl.load(sources + first).to(tl.int64)
     if (tl.load(seq_lens + first) == 0) | continues_chain(first, seq_lens, sources, targets):
         pdl_wait()
@@ -119,24 +124,35 @@ def _conv_inputs(
 def prefill_conv(
     projected, weight, bias, conv_states, qkv, tiles,
     STRIDE: tl.constexpr, CHANNELS: tl.constexpr, WIDTH: tl.constexpr, UNIT_HEADS: tl.constexpr,
-    KEY_DIM: tl.constexpr, TILE_CHANNELS: tl.constexpr, TILE_TOKENS: tl.constexpr,
+    KEY_DIM: tl.constexpr, TILE_CHANNELS: tl.constexpr, TILE_TOKENS: tl.constexpr, RUN: tl.constexpr,
 ):  # fmt: skip
-    """One program per tile of tokens and tile of channels."""
+    """One program per tile of tokens and tile of channels.
+
+    A thread takes a run of consecutive tokens, so it loads each input once rather than once for each tap.
+    """
+    tile = tl.program_id(1)
+    channels, mask = _tile_channels(tile, CHANNELS, UNIT_HEADS, KEY_DIM, TILE_CHANNELS)
+    weights, offset = _conv_weights(weight, bias, channels, mask, WIDTH)
     pdl_wait()
     start, stop, seq_start, source = table_row(tiles, tl.program_id(0))
-    tile, tokens = tl.program_id(1), start + tl.arange(0, TILE_TOKENS)[:, None]
-    channels, channel_mask = _tile_channels(tile, CHANNELS, UNIT_HEADS, KEY_DIM, TILE_CHANNELS)
-    mask = (tokens < stop) & channel_mask
-    convolved = tl.zeros([TILE_TOKENS, TILE_CHANNELS], tl.float32)
-    if bias is not None:
-        convolved += tl.load(bias + channels, channel_mask, 0.0)
-    for tap in tl.static_range(WIDTH):
-        inputs = _conv_inputs(
-            projected, conv_states, tokens - (WIDTH - 1 - tap), channels, mask, seq_start, source,
-            STRIDE, CHANNELS, WIDTH,
+    firsts = start + RUN * tl.arange(0, TILE_TOKENS // RUN)[:, None]
+    inputs = ()  # type: tuple[tl.tensor, ...]
+    for tap in tl.static_range(WIDTH - 1):
+        earlier = _conv_inputs(
+            projected, conv_states, firsts - (WIDTH - 1 - tap), channels, mask & (firsts < stop), seq_start,
+            source, STRIDE, CHANNELS, WIDTH,
         )  # fmt: skip
-        convolved += inputs.to(tl.float32) * tl.load(weight + channels * WIDTH + tap, channel_mask, 0.0)
-    tl.store(qkv + tokens.to(tl.int64) * CHANNELS + channels, _activate(convolved, tile, UNIT_HEADS), mask)
+        inputs += (earlier,)
+    projected += firsts.to(tl.int64) * STRIDE + channels
+    for index in tl.static_range(RUN):
+        inputs += (tl.load(projected + index * STRIDE, mask & (firsts + index < stop), 0.0),)
+    qkv += firsts.to(tl.int64) * CHANNELS + channels
+    for index in tl.static_range(RUN):
+        convolved = offset
+        for tap in tl.static_range(WIDTH):
+            convolved += inputs[index + tap].to(tl.float32) * weights[tap]
+        activated = _activate(convolved, tile, UNIT_HEADS)
+        tl.store(qkv + index * CHANNELS, activated, mask & (firsts + index < stop))
 
 
 @triton.jit

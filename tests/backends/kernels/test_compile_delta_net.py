@@ -43,7 +43,8 @@ CASES = [
 def launch(mixer, dtype, sequences, capability):
     batch, cache = make_batch(sequences), make_cache(mixer, 1, dtype=dtype)
     projected = make_projected(mixer, batch.step.num_tokens, dtype)
-    run_layer(TritonKernels(1, 0, capability >= 90), projected, make_params(mixer), cache, batch)
+    kernels = TritonKernels(1, SHARED_MEMORY_BYTES[capability], capability >= 90)
+    run_layer(kernels, projected, make_params(mixer), cache, batch)
 
 
 @pytest.mark.parametrize(("capability", "mixer", "dtype", "max_spilled_bytes"), CASES, ids=describe)

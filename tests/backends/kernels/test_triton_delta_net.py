@@ -92,7 +92,10 @@ def run():
     from backends.kernels.triton.launch import TritonKernels
 
     torch.manual_seed(0)
-    return partial(run_layer, TritonKernels(1, 0, ON_GPU and torch.cuda.get_device_capability()[0] >= 9))
+    if not ON_GPU:
+        return partial(run_layer, TritonKernels(1, 227 * 1024))
+    gpu = torch.cuda.get_device_properties(0)
+    return partial(run_layer, TritonKernels(1, gpu.shared_memory_per_block_optin, gpu.major >= 9))
 
 
 @pytest.mark.parametrize(("mixer", "dtype", "row_padding"), CASES, ids=describe)

@@ -1,4 +1,4 @@
-"""The product of up to 16 tokens with integer, FP8 or 16-bit weights, in one launch.
+"""The product of up to 16 tokens with integer or FP8 weights, in one launch.
 
 A program takes a few rows of the matrix, and its warps divide K among them, so no second launch sums their
 results. The weights go from global memory to registers to tensor cores, with no shared memory or barrier on
@@ -30,44 +30,34 @@ from loaders.models.ffn import Activation
 
 SKINNY_TOKEN_TILES = 4, 8, 16
 _PROGRAM_ROWS = 32  # or half as many, if each has two chunks
-_CHUNK_BYTES = 64
+_CHUNK_WORDS = 16
 _MAX_WARPS = 8
-_RESIDENT_WARPS = 16  # on one SM, which has 128 registers for each of their threads
-_QUEUED_WARPS = 2  # of a program, if not all programs can run at once
-
-
-@triton.constexpr_function
-def _row_quads(layout):
-    """A quad is the 4 words of one load."""
-    return layout.width // (4 * (layout.format.codes_per_word if layout.format else 2))
-
-
-@triton.jit
-def _load_scales(matrix, row_ids, quads, ROW: tl.constexpr, LAYOUT: tl.constexpr):
-    """Returns each stripe's scale words."""
-    FORMAT: tl.constexpr = LAYOUT.format
-    SCALE_WORDS: tl.constexpr = LAYOUT.groups * FORMAT.scale_words
-    row_scales, by_stripe = matrix[1] + row_ids * SCALE_WORDS + ROW * SCALE_WORDS, ()
-    for stripe in tl.static_range(FORMAT.codes_per_word // 2):
-        if stripe == 0 or (FORMAT.kind != "fp8" and 32 * stripe % FORMAT.scale_columns == 0):
-            columns = dequantize.stripe_column(tl.minimum(quads, _row_quads(LAYOUT) - 1), stripe, FORMAT)
-            scale_words = dequantize.load_scale_words(
-                row_scales, matrix[2], columns.to(tl.uint32), LAYOUT.groups, FORMAT
-            )
-        by_stripe += (scale_words,)  # type: ignore[assignment]
-    return by_stripe
+_RESIDENT_WARPS = 16  # on one SM, if they load ahead; half as many again fit if they do not
+_QUEUED_WARPS = 4  # of a program, if not all programs can run at once
 
 
 @triton.jit
 def _load_chunk(matrix, row_ids, quads, ROW: tl.constexpr, LAYOUT: tl.constexpr):
-    """Returns a thread's quad of row `row_ids + ROW`, and its scales. A constant ROW costs no register."""
-    QUADS: tl.constexpr = _row_quads(LAYOUT)
-    words = matrix[0].to(tl.pointer_type(tl.int32)) + row_ids.to(tl.int64) * (4 * QUADS) + 4 * quads
-    addresses, mask = (words + ROW * 4 * QUADS)[:, None] + tl.arange(0, 4)[None, :], (quads < QUADS)[:, None]
-    chunk = (tl.load(addresses, mask, 0, eviction_policy="evict_first"),)
-    if LAYOUT.format is not None:
-        chunk += (_load_scales(matrix, row_ids, quads, ROW, LAYOUT),)  # type: ignore[assignment]
-    return chunk
+    """Returns a thread's 4 words of row `row_ids + ROW`, and each stripe's scale words.
+
+    `quads` counts such loads along the row. ROW is kept apart, because a constant offset takes no register.
+    """
+    FORMAT: tl.constexpr = LAYOUT.format
+    QUADS: tl.constexpr = LAYOUT.width // (4 * FORMAT.codes_per_word)
+    SCALE_WORDS: tl.constexpr = LAYOUT.groups * FORMAT.scale_words
+    words, scales, plane_groups = matrix
+    words = words + row_ids.to(tl.int64) * (4 * QUADS) + 4 * quads
+    addresses = (words + ROW * 4 * QUADS)[:, None] + tl.arange(0, 4)[None, :]
+    codes = tl.load(addresses, (quads < QUADS)[:, None], 0, eviction_policy="evict_first")
+    row_scales, by_stripe = scales + row_ids * SCALE_WORDS + ROW * SCALE_WORDS, ()
+    for stripe in tl.static_range(FORMAT.codes_per_word // 2):
+        if stripe == 0 or (FORMAT.kind != "fp8" and 32 * stripe % FORMAT.scale_columns == 0):
+            columns = dequantize.stripe_column(tl.minimum(quads, QUADS - 1), stripe, FORMAT)
+            scale_words = dequantize.load_scale_words(
+                row_scales, plane_groups, columns.to(tl.uint32), LAYOUT.groups, FORMAT
+            )
+        by_stripe += (scale_words,)  # type: ignore[assignment]
+    return codes, by_stripe
 
 
 @triton.jit
@@ -75,8 +65,8 @@ def _load_inputs(input_rows, quads, LAYOUT: tl.constexpr):
     """Returns 4 pairs of inputs for each stripe."""
     FORMAT: tl.constexpr = LAYOUT.format
     stripes, rows = (), input_rows.to(tl.pointer_type(tl.int32))[:, None]
-    for stripe in tl.static_range(1 if FORMAT is None else FORMAT.codes_per_word // 2):
-        column = 8 * quads if FORMAT is None else dequantize.stripe_column(quads, stripe, FORMAT)
+    for stripe in tl.static_range(FORMAT.codes_per_word // 2):
+        column = dequantize.stripe_column(quads, stripe, FORMAT)
         offsets = tl.multiple_of(column // 2, 4)[:, None] + tl.arange(0, 4)[None, :]
         values = tl.load(rows + offsets, offsets < LAYOUT.columns // 2, 0)
         stripes += (pairs.split_four(values),)  # type: ignore[assignment]
@@ -106,8 +96,9 @@ def _stripe_pairs(
     chunk, STRIPE: tl.constexpr, SCALED: tl.constexpr, DTYPE: tl.constexpr, FORMAT: tl.constexpr
 ):
     """Returns a thread's 4 pairs of one stripe: weights if SCALED, and otherwise `pair_steps`."""
-    scale, zero = dequantize.scale_and_zero(chunk[1][STRIPE], FORMAT)
-    words, result = pairs.split_four(chunk[0]), ()
+    codes, scale_words = chunk
+    scale, zero = dequantize.scale_and_zero(scale_words[STRIPE], FORMAT)
+    words, result = pairs.split_four(codes), ()
     for index in tl.static_range(4):
         if FORMAT.kind == "fp8":
             steps = dequantize.pair_steps(words[2 * STRIPE + index // 2], zero, index % 2, DTYPE, FORMAT)
@@ -120,14 +111,7 @@ def _stripe_pairs(
 
 
 @triton.jit
-def _multiply(acc, top, bottom, values, DTYPE: tl.constexpr):
-    acc = pairs.mma((top[0], bottom[0], top[1], bottom[1]), (values[0], values[1]), acc, DTYPE)
-    acc = pairs.mma((top[2], bottom[2], top[3], bottom[3]), (values[2], values[3]), acc, DTYPE)
-    return acc[0], acc[1], acc[2], acc[3]
-
-
-@triton.jit
-def _accumulate_codes(acc, upper, lower, inputs, DTYPE: tl.constexpr, FORMAT: tl.constexpr):
+def _accumulate_tile(acc, upper, lower, inputs, DTYPE: tl.constexpr, FORMAT: tl.constexpr):
     """Adds the product of the inputs with a tile, whose two halves are `upper` and `lower`."""
     # A scale that the whole chunk shares is applied once, to the sums.
     SCALES_PAIRS: tl.constexpr = FORMAT.scale_columns < 16 * FORMAT.codes_per_word
@@ -135,8 +119,9 @@ def _accumulate_codes(acc, upper, lower, inputs, DTYPE: tl.constexpr, FORMAT: tl
     sums = acc if SCALES_PAIRS else (zeros, zeros, zeros, zeros)
     for stripe in tl.static_range(len(inputs)):
         top = _stripe_pairs(upper, stripe, SCALES_PAIRS, DTYPE, FORMAT)
-        bottom = _stripe_pairs(lower, stripe, SCALES_PAIRS, DTYPE, FORMAT)
-        sums = _multiply(sums, top, bottom, inputs[stripe], DTYPE)
+        bottom, values = _stripe_pairs(lower, stripe, SCALES_PAIRS, DTYPE, FORMAT), inputs[stripe]
+        sums = pairs.mma((top[0], bottom[0], top[1], bottom[1]), (values[0], values[1]), sums, DTYPE)
+        sums = pairs.mma((top[2], bottom[2], top[3], bottom[3]), (values[2], values[3]), sums, DTYPE)
     if not SCALES_PAIRS:
         above = dequantize.scale_and_zero(upper[1][0], FORMAT)[0] * (1 / dequantize.STEP)
         below = dequantize.scale_and_zero(lower[1][0], FORMAT)[0] * (1 / dequantize.STEP)
@@ -144,7 +129,7 @@ def _accumulate_codes(acc, upper, lower, inputs, DTYPE: tl.constexpr, FORMAT: tl
             acc[0] + sums[0] * above, acc[1] + sums[1] * above,
             acc[2] + sums[2] * below, acc[3] + sums[3] * below,
         )  # fmt: skip
-    return sums
+    return sums[0], sums[1], sums[2], sums[3]
 
 
 @triton.jit
@@ -153,13 +138,7 @@ def _accumulate(acc, chunks, inputs, DTYPE: tl.constexpr, FORMAT: tl.constexpr):
     sums = ()
     for tile in tl.static_range(len(acc)):
         upper, lower, values = chunks[tile % 2 * 2], chunks[tile % 2 * 2 + 1], inputs[tile // 2]
-        if FORMAT is None:
-            total = _multiply(
-                acc[tile], pairs.split_four(upper[0]), pairs.split_four(lower[0]), values[0], DTYPE
-            )
-        else:
-            total = _accumulate_codes(acc[tile], upper, lower, values, DTYPE, FORMAT)
-        sums += (total,)  # type: ignore[assignment]
+        sums += (_accumulate_tile(acc[tile], upper, lower, values, DTYPE, FORMAT),)  # type: ignore[assignment]
     return sums
 
 
@@ -204,7 +183,8 @@ def skinny_gemm(
 ):  # fmt: skip
     """One program per two runs of rows. With an ACTIVATION, they are the gate's and the up projection's.
 
-    One run fills the upper halves of two tiles, and the other the lower halves.
+    One run fills the upper halves of two tiles, and the other the lower halves. With AHEAD, a warp loads its
+    next operands while it multiplies. Prefetching them into L2 is slower, even before `pdl_wait`.
     """
     FORMAT: tl.constexpr = LAYOUT.format
     DTYPE: tl.constexpr = inputs.dtype.element_ty
@@ -225,7 +205,7 @@ def skinny_gemm(
     pdl_wait()
 
     values = _load_all_inputs(input_rows, quads, LAYOUT)
-    for _ in range(tl.cdiv(_row_quads(LAYOUT), STEP_QUADS)):
+    for _ in range(tl.cdiv(LAYOUT.width, 4 * FORMAT.codes_per_word * STEP_QUADS)):
         quads += STEP_QUADS
         if not AHEAD:
             acc = _accumulate(acc, chunks, values, DTYPE, FORMAT)
@@ -250,37 +230,44 @@ class SkinnyTiles(NamedTuple):
     tokens: int
     chunks: int  # that each token has among a tensor core's 8 columns
     warps: int
-    loads_ahead: bool  # whether registers are left for the next step's operands
+    loads_ahead: bool
 
 
-def skinny_tiles(num_tokens: int, rows: int, row_bytes: int, num_sms: int) -> SkinnyTiles:
-    """Takes as many warps as let all programs run at once.
+def skinny_tiles(num_tokens: int, rows: int, row_words: int, num_sms: int) -> SkinnyTiles:
+    """Keeps as many loads in flight as the registers can hold.
 
-    If there are too many programs for that, they are kept short, since the last few run on an idle GPU.
+    It is best if all programs run at once, and load ahead. If that leaves a third of the registers unused,
+    twice the warps fit without loading ahead. Programs that must queue are kept short, since the last few run
+    on an idle GPU. More than 8 tokens leave no registers to load ahead.
     """
     tokens = next(size for size in SKINNY_TOKEN_TILES if num_tokens <= size)
     chunks = 2 if tokens == 4 else 1
-    fitting = _RESIDENT_WARPS * num_sms // math.ceil(rows * chunks / _PROGRAM_ROWS)
-    warps = min(fitting or _QUEUED_WARPS, _MAX_WARPS, math.ceil(row_bytes / (chunks * _CHUNK_BYTES)))
-    return SkinnyTiles(tokens, chunks, 1 << warps.bit_length() - 1, tokens <= 8)
+    fitting = _RESIDENT_WARPS * num_sms / math.ceil(rows * chunks / _PROGRAM_ROWS)
+    warps = _floor_power_of_two(int(fitting))
+    loads_ahead = tokens <= 8 and (warps >= _MAX_WARPS or 3 * warps >= 2 * fitting)
+    if not loads_ahead:
+        warps = max(2 * warps, _QUEUED_WARPS)
+    busy_warps = _floor_power_of_two(math.ceil(row_words / (chunks * _CHUNK_WORDS)))
+    return SkinnyTiles(tokens, chunks, min(warps, busy_warps, _MAX_WARPS), loads_ahead)
 
 
-def is_skinny(num_tokens: int, matrix: Tensor | PackedMatrix, itemsize: int) -> bool:
-    """The kernel loads the inputs in pairs, and the weights in quads."""
-    rows, columns = matrix.shape
-    if isinstance(matrix, PackedMatrix):
-        is_aligned = not matrix.packing.is_fp4 and (columns % 2 == 0 or matrix.packing.orders > 0)
-    else:
-        is_aligned = columns > 0 and columns % 8 == 0
-    return 0 < num_tokens <= SKINNY_TOKEN_TILES[-1] and itemsize == 2 and rows >= _PROGRAM_ROWS and is_aligned
+def _floor_power_of_two(at_most: int) -> int:
+    return 1 << at_most.bit_length() >> 1
+
+
+def is_skinny(num_tokens: int, matrix: PackedMatrix, itemsize: int) -> bool:
+    """The kernel loads the inputs in pairs."""
+    packing, is_few = matrix.packing, num_tokens <= SKINNY_TOKEN_TILES[-1]
+    has_pairs = itemsize == 2 and (packing.columns % 2 == 0 or packing.orders > 0)
+    return is_few and has_pairs and matrix.shape[0] >= _PROGRAM_ROWS and not packing.is_fp4
 
 
 def skinny_product(
-    inputs: Tensor, matrix: Tensor | PackedMatrix, bias: Tensor | None, output: Tensor,
+    inputs: Tensor, matrix: PackedMatrix, bias: Tensor | None, output: Tensor,
     activation: Activation | None, num_sms: int, pdl: bool,
 ) -> None:  # fmt: skip
-    (tensors, layout), rows = operands(matrix), matrix.shape[0]
-    tiles = skinny_tiles(len(inputs), rows, tensors[0].nbytes // rows, num_sms)
+    (tensors, layout), (rows, row_words) = operands(matrix), matrix.words.shape
+    tiles = skinny_tiles(len(inputs), rows, row_words, num_sms)
     skinny_gemm[(math.ceil(rows * tiles.chunks / _PROGRAM_ROWS),)](
         inputs, tensors, bias, output, *output.shape, output.stride(0), layout, activation, *tiles,
         num_warps=tiles.warps, num_stages=1, launch_pdl=pdl,

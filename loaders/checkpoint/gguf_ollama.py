@@ -56,7 +56,7 @@ def standard_header(name: str, header: Header) -> Header:
     for key, value in header.metadata.items():
         if not key.startswith(f"{stored}."):
             other[key] = value
-        elif value not in (0, "", "default") or not key.startswith(f"{stored}.rope."):  # These mean "unset".
+        elif not (key.startswith(f"{stored}.rope.") and _is_unset(value)):
             key = key.removeprefix(f"{stored}.")
             own[_KEYS.get(key, key)] = value
     _ARCHITECTURES[stored](own, other, header)
@@ -65,6 +65,11 @@ def standard_header(name: str, header: Header) -> Header:
     }
     metadata = other | {f"{other[_ARCHITECTURE]}.{key}": value for key, value in own.items()}
     return Header(metadata, header.arrays, tensors)
+
+
+def _is_unset(value: object) -> bool:
+    """Ollama writes these for the RoPE parameters that a config lacks."""
+    return value is not False and value in (0, "", "default")
 
 
 def _tensor_name(name: str) -> str:

@@ -54,6 +54,14 @@ def test_templates_end_tokens_and_sampling_defaults_come_from_the_metadata(tmp_p
     assert text.tokenizer.piece(262) == b""
 
 
+def test_ollamas_unset_values_are_dropped_and_its_llama_3_gets_a_pre_tokenizer(tmp_path):
+    metadata = {"llama.rope.scaling.beta_fast": 0.0, "llama.rope.scaling.yarn_truncate": False}
+    metadata |= {"tokenizer.ggml.pre": "default", "tokenizer.chat_template": "<|start_header_id|>"}
+    read = open_gguf(write_gguf(tmp_path / "blob", metadata=metadata)).metadata
+    assert [key for key in read if ".rope." in key] == ["llama.rope.scaling.yarn_truncate"]
+    assert read["tokenizer.ggml.pre"] == "llama-bpe"
+
+
 def test_a_file_that_is_cut_anywhere_is_refused_by_name(tmp_path):
     content = write_gguf(tmp_path / "whole.gguf").read_bytes()
     for size in (*range(0, 200, 7), *range(200, len(content), 1999), len(content) - 1):

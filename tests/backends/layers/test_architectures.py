@@ -21,12 +21,14 @@ from tests.support.engine import GREEDY, generate, load, scored
 from tests.support.families import FAMILIES, NEWER_FAMILIES, save_model
 from tests.support.mtp import MtpOracle
 from tests.support.oracle import Oracle
+from tests.support.vision import VISION_FAMILIES
 
 PROMPT = random.Random(0).choices(range(1024), k=150)
 
 
 def test_every_family_is_tested():
-    assert FAMILIES.keys() | NEWER_FAMILIES == families.FAMILIES.keys()
+    with_images = {config["text_config"]["model_type"] for config in VISION_FAMILIES.values()}
+    assert FAMILIES.keys() | NEWER_FAMILIES | with_images == families.FAMILIES.keys()
 
 
 @pytest.mark.parametrize(

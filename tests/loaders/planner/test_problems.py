@@ -58,11 +58,17 @@ def test_a_gpu_split_of_device_numbers_points_to_gpus():
         ("24", "7B", {"chunk_size": 2**20}, "set chunk_size: 512 and max_batch_size: 16"),
         ("24", "8B", {"dtype": "float32", "max_seq_len": 131072}, "set dtype: auto and remove max_seq_len"),
         ("24", "13B", {"gpus": [0]}, "add 1 device like device 0 (24 GiB card) and remove gpus"),
-        (cpus(10, virtual=False), "3B", {}, "set dtype: bfloat16"),
     ],
 )
 def test_the_remedy_that_fits_is_listed(machine, shape, settings, remedy):
     assert remedy in remedy_steps(problems(machine, model(shape, **settings)))
+
+
+def test_a_cpu_needs_bfloat16_only_for_a_checkpoint_that_is_wider():
+    machine, narrow = cpus(10, virtual=False), model("3B")
+    assert plan_on(machine, narrow).fits
+    wide = replace(narrow, spec=replace(narrow.spec, checkpoint_dtype="float32"))
+    assert "set dtype: bfloat16" in remedy_steps(problems(machine, wide))
 
 
 def test_a_change_that_would_not_be_enough_is_not_listed():

@@ -39,8 +39,8 @@ class ResidualLanes(msgspec.Struct, frozen=True):
         return weights
 
     def scratch_width(self, hidden_size: int) -> int:
-        """The activations of a token beside its lanes, while a sublayer's input is computed."""
-        return self.count * hidden_size + 2 * self.rank
+        """The activations of a token beside its lanes: their normalized copy, and their gates."""
+        return 2 * (self.count * hidden_size + self.rank)
 
     def _weights(self, role: str, module: str, hidden_size: int, injects: bool) -> Weights:
         """The rows that weigh the output follow those of the first matrix, and repeat as padding."""

@@ -1,7 +1,10 @@
-"""The Triton kernels of residual lanes. A sublayer's input takes these two, and one product between them."""
+"""The Triton kernels of residual lanes.
+
+The gates of a few tokens are bound by reading their matrix, so one kernel computes and applies them. For more
+tokens, cuBLAS computes them, and an elementwise kernel applies them.
+"""
 
 import math
-from typing import NamedTuple
 
 import torch
 import triton
@@ -9,20 +12,12 @@ import triton.language as tl
 from torch import Tensor
 
 from backends.kernels.interface import LaneUpdate, Norm
-from backends.kernels.triton.hardware import next_power_of_two, pdl_wait, prefetch
+from backends.kernels.triton.hardware import next_power_of_two, pdl_wait
 
-
-class _Tiles(NamedTuple):
-    tokens: int
-    gates: int  # of all lanes together
-    warps: int
-    stages: int
-
-
-# A few tokens are bound by reading the matrix, so narrow tiles spread it over all SMs.
-_FEW_TOKENS, _MANY_TOKENS = _Tiles(16, 64, 4, 5), _Tiles(64, 128, 4, 3)
-_MAX_FEW_TOKENS = 64
-_RANK_TILE_BYTES = 128
+_MAX_FEW_TOKENS = 32
+_TILE_TOKENS, _TILE_GATES, _TILE_RANK = 16, 64, 64
+_MAX_ROW_BYTES = 768  # of the gates' matrix, so that a tile of its rows fits in registers
+_TILE_COLUMNS = 512
 
 
 @triton.jit
@@ -51,43 +46,60 @@ def add_and_norm_lanes(
     tl.store(output + offsets, rms_norm(row.to(tl.float32), norm_weight, epsilon, HIDDEN), mask)
 
 
+@triton.jit
+def activate_low_rank(
+    low_rank, output, STRIDE: tl.constexpr, LANES: tl.constexpr, RANK: tl.constexpr, BLOCK: tl.constexpr
+):
+    """One program per token. Inside `mix_lanes`, every warp would repeat all of this for its product."""
+    token, ranks = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    pdl_wait()
+    scaled = tl.load(low_rank + token * STRIDE + ranks, ranks < RANK, 0.0).to(tl.float32) / LANES
+    tl.store(output + token * RANK + ranks, scaled * tl.sigmoid(scaled), ranks < RANK)
+
+
 @triton.jit(do_not_specialize=["num_tokens"])
 def mix_lanes(
-    normed, low_rank, up, output, num_tokens, STRIDE: tl.constexpr,
+    normed, activated, up, output, num_tokens,
     LANES: tl.constexpr, HIDDEN: tl.constexpr, RANK: tl.constexpr, PADDED_LANES: tl.constexpr,
     TILE_TOKENS: tl.constexpr, TILE_GATES: tl.constexpr, TILE_RANK: tl.constexpr,
 ):  # fmt: skip
-    """One program per tile of columns, in all lanes, and tile of tokens. The gates never reach memory."""
+    """One program per tile of columns, in all lanes, and tile of tokens. It loads its weights ahead."""
     TILE_COLUMNS: tl.constexpr = TILE_GATES // PADDED_LANES
     first_column, indices = tl.program_id(0) * TILE_COLUMNS, tl.arange(0, TILE_GATES)[None, :]
-    if tl.program_id(1) == 0:
-        size_bytes = (
-            tl.minimum(TILE_COLUMNS, HIDDEN - first_column)
-            * RANK
-            * (up.dtype.element_ty.primitive_bitwidth // 8)
-        )
-        for own in tl.static_range(LANES):
-            prefetch(up + (own * HIDDEN + first_column) * RANK, size_bytes)
     lane, column = indices // TILE_COLUMNS, first_column + indices % TILE_COLUMNS
     gates, is_gate = lane * HIDDEN + column, (lane < LANES) & (column < HIDDEN)
-    tokens = (tl.program_id(1) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)).to(tl.int64)[:, None]
+    tokens = (tl.program_id(1) * TILE_TOKENS + tl.arange(0, TILE_TOKENS))[:, None]
     is_token = tokens < num_tokens
+    weights = ()  # type: tuple[tl.tensor, ...]
+    for start in tl.static_range(0, RANK, TILE_RANK):
+        ranks = start + tl.arange(0, TILE_RANK)[:, None]
+        weights += (tl.load(up + gates * RANK + ranks, is_gate & (ranks < RANK), 0.0),)
     pdl_wait()
     lanes = tl.load(normed + tokens * (LANES * HIDDEN) + gates, is_token & is_gate, 0.0)
+    inputs = ()  # type: tuple[tl.tensor, ...]
+    for start in tl.static_range(0, RANK, TILE_RANK):  # The products' barriers would delay each later load.
+        ranks = start + tl.arange(0, TILE_RANK)[None, :]
+        inputs += (tl.load(activated + tokens * RANK + ranks, is_token & (ranks < RANK), 0.0),)
     logits = tl.zeros([TILE_TOKENS, TILE_GATES], tl.float32)
-    for start in range(0, RANK, TILE_RANK):
-        ranks = start + tl.arange(0, TILE_RANK)
-        is_rank = (ranks < RANK) | (RANK % TILE_RANK == 0)
-        inputs = tl.load(low_rank + tokens * STRIDE + ranks[None, :], is_token & is_rank[None, :], 0.0)
-        weights = tl.load(up + gates * RANK + ranks[:, None], is_gate & is_rank[:, None], 0.0)
-        scaled = inputs.to(tl.float32) / LANES
-        logits = tl.dot(
-            (scaled * tl.sigmoid(scaled)).to(inputs.dtype), weights, logits, input_precision="ieee"
-        )
+    for tile in tl.static_range(len(inputs)):
+        logits = tl.dot(inputs[tile], weights[tile], logits, input_precision="ieee")
     gated = tl.sigmoid(logits) * lanes.to(tl.float32)
     mean = tl.sum(gated.reshape(TILE_TOKENS, PADDED_LANES, TILE_COLUMNS), 1) / LANES
     columns = first_column + tl.arange(0, TILE_COLUMNS)[None, :]
     tl.store(output + tokens * HIDDEN + columns, mean, is_token & (columns < HIDDEN))
+
+
+@triton.jit
+def gate_lanes(normed, logits, output, LANES: tl.constexpr, HIDDEN: tl.constexpr, BLOCK: tl.constexpr):
+    """One program per token and tile of columns."""
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros([BLOCK], tl.float32)
+    pdl_wait()
+    for lane in tl.static_range(LANES):
+        offsets = (token * LANES + lane) * HIDDEN + columns
+        gate = tl.sigmoid(tl.load(logits + offsets, columns < HIDDEN, 0.0).to(tl.float32))
+        total += gate * tl.load(normed + offsets, columns < HIDDEN, 0.0).to(tl.float32)
+    tl.store(output + token * HIDDEN + columns, total / LANES, columns < HIDDEN)
 
 
 class TritonLanes:
@@ -104,12 +116,21 @@ class TritonLanes:
         return output
 
     def mix_lanes(self, normed: Tensor, low_rank: Tensor, up: Tensor) -> Tensor:
-        (num_tokens, num_lanes, hidden), itemsize = normed.shape, normed.element_size()
-        output, padded_lanes = normed.new_empty(num_tokens, hidden), next_power_of_two(num_lanes)
-        tiles = _FEW_TOKENS if num_tokens <= _MAX_FEW_TOKENS or itemsize == 4 else _MANY_TOKENS
-        mix_lanes[(math.ceil(hidden * padded_lanes / tiles.gates), math.ceil(num_tokens / tiles.tokens))](
-            normed, low_rank, up, output, num_tokens, low_rank.stride(0), num_lanes, hidden, up.shape[1],
-            padded_lanes, tiles.tokens, tiles.gates, _RANK_TILE_BYTES // itemsize,
-            num_warps=tiles.warps, num_stages=tiles.stages, launch_pdl=self.hopper,
+        (num_tokens, num_lanes, hidden), rank = normed.shape, up.shape[1]
+        activated, output = normed.new_empty(num_tokens, rank), normed.new_empty(num_tokens, hidden)
+        activate_low_rank[(num_tokens,)](
+            low_rank, activated, low_rank.stride(0), num_lanes, rank, next_power_of_two(rank),
+            num_warps=2, launch_pdl=self.hopper,
         )  # fmt: skip
+        if num_tokens <= _MAX_FEW_TOKENS and up[0].nbytes <= _MAX_ROW_BYTES:
+            padded_lanes = next_power_of_two(num_lanes)
+            mix_lanes[(math.ceil(hidden * padded_lanes / _TILE_GATES), math.ceil(num_tokens / _TILE_TOKENS))](
+                normed, activated, up, output, num_tokens, num_lanes, hidden, rank, padded_lanes,
+                _TILE_TOKENS, _TILE_GATES, _TILE_RANK, num_stages=1, launch_pdl=self.hopper,
+            )  # fmt: skip
+        else:
+            gate_lanes[(num_tokens, math.ceil(hidden / _TILE_COLUMNS))](
+                normed, activated @ up.T, output, num_lanes, hidden, _TILE_COLUMNS,
+                num_warps=2, launch_pdl=self.hopper,
+            )  # fmt: skip
         return output

@@ -169,7 +169,7 @@ def test_every_kernel_compiles_and_fits(monkeypatch, capability, dtype, stated):
     compiled = compile_only(monkeypatch, capability)
     kernels = TritonKernels(132, SHARED_MEMORY_BYTES[capability], capability >= 90)
     for num_tokens in (1, 70):
-        run_lanes(kernels, num_tokens, dtype, 4, 2560, 320)
+        run_lanes(kernels, num_tokens, dtype, 4, 2560, 768 // dtype.itemsize)
     run_ngrams(kernels, STATE_STEPS["mixed"], dtype, 4, 2560)
     run_indexing(kernels, dtype, stated)
     run_sparse(kernels, True, dtype, stated, (24, 2, 256), "FP16")

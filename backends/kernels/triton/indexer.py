@@ -22,8 +22,7 @@ from loaders.planner.plan import BLOCK_TOKENS
 _TILE_BYTES = 16384  # of keys, and of a prefill's queries
 _SELECT_TILE, _SELECT_WARPS = 4096, 16
 _SCORE_PROGRAMS_PER_SM = 4
-_COUNT_BITS = tl.constexpr(21)  # Three counts of groups share one sum.
-_COUNT_MASK = tl.constexpr(2**21 - 1)
+_MAX_SCORE = tl.constexpr(1e30)  # It also replaces NaN, with which the search for a threshold would not end.
 
 
 class _Contexts(NamedTuple):
@@ -128,39 +127,43 @@ def score_groups(
         pooled = (blocks * BLOCK_GROUPS + indices % BLOCK_GROUPS) * (GROUP_TOKENS + 1) + GROUP_TOKENS - 1
         keys = tl.load(groups + pooled * HEAD_DIM + dims[None, :], exists & (dims[None, :] < HEAD_DIM), 0.0)
         products = tl.maximum(tl.dot(keys, query, input_precision="ieee"), 0.0)
-        totals = tl.sum(products.reshape(TILE_GROUPS, TILE_TOKENS, PADDED_HEADS), 2)
+        totals = tl.minimum(tl.sum(products.reshape(TILE_GROUPS, TILE_TOKENS, PADDED_HEADS), 2), _MAX_SCORE)
         tl.store(scores + rows * scores_stride + indices, totals, exists & (rows < num_tokens))
 
 
 @triton.jit
 def _load_bits(scores, indices, mask):
     """Scores are not negative, so their bits are ordered like them. Masked ones are below all others."""
-    return tl.where(mask, tl.load(scores + indices, mask, 0.0).to(tl.int32, bitcast=True) & 0x7FFFFFFF, -1)
+    return tl.load(scores + indices, mask, -1.0).to(tl.int32, bitcast=True)
 
 
 @triton.jit
 def _find_threshold(scores, num_groups, TOP_GROUPS: tl.constexpr, TILE: tl.constexpr):
-    """Returns a threshold that TOP_GROUPS scores reach, and how many more are tied with it.
+    """Returns the bits of a threshold that TOP_GROUPS scores reach, and how many more are tied with it.
 
-    Each pass decides two of its bits. Most searches end early, when it falls between two scores.
+    It bisects the scores' range, and mostly ends after a dozen passes, when it falls between two scores.
     """
-    threshold, count, shift = tl.zeros([], tl.int32), num_groups, tl.full([], 31, tl.int32)
-    while (count > TOP_GROUPS) & (shift > 0):
-        shift = tl.maximum(shift - 2, 0)
-        counts = tl.zeros([], tl.int64)
+    largest, positive = tl.zeros([TILE], tl.int32), tl.zeros([TILE], tl.int32)
+    for start in range(0, num_groups, TILE):
+        indices = start + tl.arange(0, TILE)
+        bits = _load_bits(scores, indices, indices < num_groups)
+        largest, positive = tl.maximum(largest, bits), positive + (bits > 0).to(tl.int32)
+    low, high, count = tl.full([], 1, tl.int32), tl.max(largest) + 1, tl.sum(positive)
+    if count < TOP_GROUPS:
+        low, high, count = low - 1, low, num_groups
+    while (count > TOP_GROUPS) & (high - low > 1):
+        mean = (low.to(tl.float32, bitcast=True) + high.to(tl.float32, bitcast=True)) * 0.5
+        middle = tl.minimum(tl.maximum(mean.to(tl.int32, bitcast=True), low + 1), high - 1)
+        reaching = tl.zeros([TILE], tl.int32)
         for start in range(0, num_groups, TILE):
             indices = start + tl.arange(0, TILE)
-            bits = _load_bits(scores, indices, indices < num_groups)
-            digits = tl.minimum(tl.maximum((bits - threshold) >> shift, 0), 3)
-            counts += tl.sum(
-                tl.where(digits > 0, tl.full([], 1, tl.int64) << ((digits - 1) * _COUNT_BITS), 0)
-            )
-        base, reaching = threshold, tl.zeros([], tl.int32)
-        for digit in tl.static_range(3, 0, -1):
-            reaching += (counts >> ((digit - 1) * _COUNT_BITS) & _COUNT_MASK).to(tl.int32)
-            if (reaching >= TOP_GROUPS) & (threshold == base):
-                threshold, count = base + (digit << shift), reaching
-    return threshold, tl.maximum(count - TOP_GROUPS, 0)
+            reaching += (_load_bits(scores, indices, indices < num_groups) >= middle).to(tl.int32)
+        total = tl.sum(reaching)
+        if total >= TOP_GROUPS:
+            low, count = middle, total
+        else:
+            high = middle
+    return low, count - TOP_GROUPS
 
 
 @triton.jit

@@ -60,7 +60,7 @@ class TritonSparseAttention:
 
     def sparse_attention(self, queries: Tensor, cache: KVCache, selection: Selection, scale: float) -> Tensor:
         (num_tokens, num_heads, head_dim), num_kv_heads = queries.shape, cache.keys.shape[1]
-        output, tiles = queries.new_empty(queries.shape), decode_tiles(queries, cache, is_small_batch=False)
+        output, tiles = queries.new_empty(queries.shape), decode_tiles(queries, cache, is_small_batch=True)
         wanted = math.ceil(2 * self.num_sms / (num_tokens * num_kv_heads))
         splits = max(1, min(wanted, _MAX_SPLITS, MAX_SPARSE_PARTIALS // num_tokens))
         count = num_tokens * splits if splits > 1 else 1

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from backends.kernels.triton import dense, matmul
+from backends.kernels.triton import dense, matmul, skinny
 from backends.kernels.triton.linear import TritonLinearOps, warm_up_token_counts
 from backends.quantization.packed import PackedMatrix
 from loaders.models.ffn import MLP
@@ -90,17 +90,41 @@ def test_wgmma_is_awaited_before_its_registers_are_overwritten(monkeypatch, name
 def test_weights_stay_in_their_threads_registers(monkeypatch, capability, name):
     """The skinny kernel is only right if Triton gives element i of a flat tensor to thread i."""
     compiled = compile_only(monkeypatch, capability)
-    for rows in (4, 32):
+    for rows in (4, 16, 32):
         run_layer(linear_ops(capability), name, torch.bfloat16, rows)
     binaries = {kernel.__name__: binary.asm for kernel, binary in compiled}
-    ir = binaries["skinny_gemm"]["ttgir"]
-    (layout,) = set(re.findall(r"mma\.sync.*? : tensor<\d+xi32, (.*?)>, tensor", ir))
-    assert f"{layout} = #ttg.blocked<{{sizePerThread = [1], threadsPerWarp = [32]," in ir
+    for ir in (binary.asm["ttgir"] for kernel, binary in compiled if kernel is skinny.skinny_gemm):
+        (layout,) = set(re.findall(r"mma\.sync.*? : tensor<\d+xi32, (.*?)>, tensor", ir))
+        assert f"{layout} = #ttg.blocked<{{sizePerThread = [1], threadsPerWarp = [32]," in ir
+    assert "skinny_gemm" in binaries
     # The GEMM is slow if Triton moves the dequantized weights to other threads through shared memory.
     loop = next(
         block for block in binaries["gemm"]["ptx"].split("$L__BB") if "mma" in block and "x2" in block
     )
     assert not re.search(r"st\.shared|stmatrix|shfl", loop)
+
+
+def test_a_skinny_product_asks_for_the_next_weights_before_it_multiplies(monkeypatch):
+    compiled, matrix = compile_only(monkeypatch, 90), empty("int4", torch.bfloat16, 1, 64, 8192)[0]
+    linear_ops(90).linear(torch.empty(4, 8192, dtype=torch.bfloat16), matrix)
+    sass = compiled[0][1].asm["sass"]
+    assert sass.index("ACQBULK") < sass.rindex("LDG.E.EF") < sass.index("HMMA")  # ACQBULK is `pdl_wait`.
+
+
+@pytest.mark.parametrize(
+    ("tokens", "rows", "columns", "warps", "loads_ahead"),
+    [
+        (1, 28672, 4096, 1, True),  # All programs just fit.
+        (4, 34816, 5120, 4, False),  # They must queue.
+        (4, 4096, 14336, 8, True),
+        (4, 5120, 17408, 8, False),  # Only 4 warps could load ahead.
+        (16, 28672, 4096, 4, False),
+        (4, 4096, 384, 2, True),  # More warps would have nothing to read.
+    ],
+)
+def test_the_skinny_products_warps_on_an_h100(tokens, rows, columns, warps, loads_ahead):
+    tiles = skinny.skinny_tiles(tokens, rows, columns // 8, num_sms=132)
+    assert (tiles.warps, tiles.loads_ahead) == (warps, loads_ahead)
 
 
 @pytest.mark.slow

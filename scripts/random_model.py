@@ -145,7 +145,7 @@ def _complete_config(shape: Mapping[str, Any], layers: int | None, dtype: str | 
     config["torch_dtype"] = text["torch_dtype"] = dtype or next(filter(None, stated), "bfloat16")
     if layers is not None:
         text["num_hidden_layers"] = layers
-        text |= {key: text[key][:layers] for key in _LAYER_PATTERN_KEYS if text.get(key)}
+        text |= {key: (text[key] * layers)[:layers] for key in _LAYER_PATTERN_KEYS if text.get(key)}
 
     if config["torch_dtype"] not in DTYPES:
         raise RandomModelError(

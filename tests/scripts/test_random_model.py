@@ -64,7 +64,8 @@ def test_transformers_finds_exactly_the_tensors_it_expects(tmp_path, changes):
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", CAUSAL_LMS)
 def test_a_deep_float16_model_gives_finite_and_varied_logits(tmp_path, model_type):
-    shape = shape_of(model_type) | {"tie_word_embeddings": model_type != "mistral"}
+    is_tied = model_type not in ("mistral", "nemotron_h")  # transformers cannot tie Nemotron's head.
+    shape = shape_of(model_type) | {"tie_word_embeddings": is_tied}
     model = AutoModelForCausalLM.from_pretrained(
         make_random_model(shape, tmp_path, layers=40, dtype="float16")
     )

@@ -98,7 +98,7 @@ CASES = {name: (name, {}, []) for name in FAMILIES} | {
 }
 
 
-def _save_tokenizer(folder, model_type, tiny_folder):
+def save_tokenizer(folder, model_type, tiny_folder):
     """The converter wants a certain kind of tokenizer for each family."""
     config = {"bos_token": "<s>", "eos_token": "</s>", "tokenizer_class": "PreTrainedTokenizerFast"}
     if model_type.startswith("gemma4"):
@@ -131,7 +131,7 @@ def converted(tmp_path_factory, tiny_folder):
         changes = FAMILIES[model_type] | _CHANGES.get(model_type, {}) | changes
         if model_type.startswith(("qwen", "glm4")):  # Their tokenizers have added tokens.
             changes["vocab_size"] = 1056
-        _save_tokenizer(folder := save_model(root / name, model_type, **changes), model_type, tiny_folder)
+        save_tokenizer(folder := save_model(root / name, model_type, **changes), model_type, tiny_folder)
         if name == "qwen4_exp_text":  # The converter knows only the published name of its attention.
             text = (folder / "config.json").read_text()
             (folder / "config.json").write_text(text.replace("qwen_sparse_attention", "full_attention"))

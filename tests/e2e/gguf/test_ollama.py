@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from loaders.settings.model import ModelSettings
 from loaders.sources.model_source import open_source
 from loaders.tokenization.model_text import load_model_text
-from tests.e2e.gguf.test_converted_families import PROMPT, _save_tokenizer
+from tests.e2e.gguf.test_converted_families import PROMPT, save_tokenizer
 from tests.support import ollama
 from tests.support.engine import load, scored
 from tests.support.families import FAMILIES, randomize, save_model
@@ -81,7 +81,7 @@ def converted(tmp_path_factory, tiny_folder):
     root = tmp_path_factory.mktemp("ollama")
     for name in _CHANGES:
         save_as_published(root / name, name)
-        _save_tokenizer(root / name, f"{name}_text", tiny_folder)
+        save_tokenizer(root / name, f"{name}_text", tiny_folder)
     ollama.convert(root / "home", *(root / name for name in _CHANGES))
     return root
 

@@ -155,14 +155,15 @@ def _load_stripe(
 
 @triton.jit
 def load_tile(
-    words, scales, plane_groups, row_ids, start, width, groups, DTYPE: tl.constexpr, FORMAT: tl.constexpr
-):
-    """Returns 128 columns from `start` of the rows `row_ids`, which is [rows, 1].
+    words, scales, plane_groups, row_ids, start, width, groups, DTYPE: tl.constexpr, FORMAT: tl.constexpr,
+    COLUMNS: tl.constexpr = _TILE,
+):  # fmt: skip
+    """Returns 128 columns from `start` of the rows `row_ids`, which is [rows, 1]. MXFP4 can also give 256.
 
     Their product with the inputs must then go through `apply_row_scales`.
     """
     if FORMAT.is_fp4:
-        weights = fp4.load_tile(words, scales, row_ids, start, width, FORMAT.group_size, DTYPE)
+        weights = fp4.load_tile(words, scales, row_ids, start, width, FORMAT.group_size, DTYPE, COLUMNS)
     else:
         tile_words = words + (row_ids * (width // _TILE) + start // _TILE) * (_TILE // FORMAT.codes_per_word)
         row_scales = scales + row_ids * groups * FORMAT.scale_words

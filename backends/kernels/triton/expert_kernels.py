@@ -105,13 +105,14 @@ def grouped_gemm(
     inputs, stack, strides, bias, bias_stride, output, sorted_pairs, tiles, num_tiles,
     WIDTH: tl.constexpr, STAGE: tl.constexpr, ACTIVATION: tl.constexpr, LAYOUT: tl.constexpr,
     FAN_OUT: tl.constexpr, BLOCK_MS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    BAND: tl.constexpr,
 ):  # fmt: skip
     """One program per BLOCK_N columns of the output and tile of pairs, which all have one expert.
 
     A tile has room for the last of BLOCK_MS pairs, but is multiplied at the first size that holds its pairs,
     since an expert's last tile is often nearly empty.
     """
-    tile, row_tile = banded_tile(num_tiles, tl.cdiv(WIDTH, BLOCK_N))
+    tile, row_tile = banded_tile(num_tiles, tl.cdiv(WIDTH, BLOCK_N), BAND)
     first = row_tile * BLOCK_N
     pdl_wait()
     expert, count = tl.load(tiles + 2 * tile).to(tl.int64), tl.load(tiles + 2 * tile + 1)

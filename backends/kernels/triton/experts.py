@@ -5,12 +5,12 @@ Nothing here synchronizes with the GPU or takes a shape from its data, so CUDA g
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
-from backends.kernels.interface import Experts, SharedExpert
+from backends.kernels.interface import Experts, ExpertWeights, SharedExpert
 from backends.kernels.triton import expert_kernels, routing
 from backends.kernels.triton.exl3 import Exl3LinearOps, PairTiles
 from backends.kernels.triton.hardware import (
@@ -21,13 +21,17 @@ from backends.kernels.triton.hardware import (
 )
 from backends.kernels.triton.input_order import is_permuted, permute_inputs
 from backends.kernels.triton.products import Layout, operands
+from backends.kernels.triton.tile_order import BAND_TILES
 from backends.quantization.exl3 import Exl3Matrix
-from backends.quantization.packed import Matrix, sections
+from backends.quantization.packed import Matrix, PackedMatrix, sections
 from loaders.models.ffn import Activation, MoE, activated_width, is_gated
 from loaders.models.spec import ModelSpec
 from loaders.planner.matrix_memory import MAX_TILE_ROWS, TILE_COLUMNS
 
 _BLOCK = 1024  # elements for one program of the kernels around the products
+_FEW_MXFP4_PAIRS = (8, 16)
+_MANY_MXFP4_PAIRS = (64, 2 * MAX_TILE_ROWS)  # The plan has room for sorted pairs in tiles of this size.
+_Tuning = Literal["dense", "mxfp4", "quantized"]  # the weights that tile sizes were chosen for
 
 
 class _Tiles(NamedTuple):
@@ -35,6 +39,7 @@ class _Tiles(NamedTuple):
     warps: int
     columns: int = 0
     stages: int = 1
+    band: int = BAND_TILES.value
 
 
 class Routing(NamedTuple):
@@ -68,7 +73,7 @@ def expert_token_counts(spec: ModelSpec, max_tokens: int) -> set[int]:
     smallest = {}
     for moe in {layer.ffn for layer in spec.layers if isinstance(layer.ffn, MoE)}:
         for tokens in range(max_tokens, 0, -1):
-            sizes = (_tile_sizes(tokens, moe.top_k, moe.num_experts, dense) for dense in (False, True))
+            sizes = (_tile_sizes(tokens, moe.top_k, moe.num_experts, tuning) for tuning in get_args(_Tuning))
             smallest[moe, *sizes] = tokens
     return set(smallest.values())
 
@@ -83,7 +88,8 @@ class ExpertOps:
         weights, inputs, (num_tokens, hidden) = experts.weights, inputs.contiguous(), inputs.shape
         routed, results, top_k = Routing(logits.contiguous(), experts), inputs, 0
         if num_tokens and math.prod(weights.down.shape):
-            routed, top_k = self.route(routed), experts.top_k
+            tuning = self._tuning(weights, inputs.dtype)
+            routed, top_k = self.route(routed, tuning), experts.top_k
             results = self._project(inputs, weights.gate_up, weights.gate_up_bias, routed, experts.activation)
             results = self._project(results, weights.down, weights.down_bias, routed, None)
         output = torch.empty_like(inputs)
@@ -93,11 +99,18 @@ class ExpertOps:
         )  # fmt: skip
         return output
 
-    def route(self, routed: Routing) -> Routing:
+    def _tuning(self, weights: ExpertWeights, dtype: torch.dtype) -> _Tuning:
+        """MXFP4's own tiles need an H100's shared memory, and bfloat16, which is cheaper to decode to."""
+        if isinstance(weights.gate_up, Tensor):
+            return "dense"
+        fits = dtype == torch.bfloat16 and self.shared_memory_bytes >= LARGEST_SHARED_MEMORY_BYTES
+        return "mxfp4" if fits and _is_mxfp4(weights.gate_up) and _is_mxfp4(weights.down) else "quantized"
+
+    def route(self, routed: Routing, tuning: _Tuning) -> Routing:
         logits, experts, router = routed.logits, routed.experts, routed.router
         cache = experts.weights.cache
         stacks = experts.weights.gate_up, experts.weights.down
-        tile_sizes = _tile_sizes(len(logits), router.top_k, router.num_experts, isinstance(stacks[0], Tensor))
+        tile_sizes = _tile_sizes(len(logits), router.top_k, router.num_experts, tuning)
         all_sections = [section for stack in stacks for _, section in sections(stack)]
         if any(are_exl3 := [isinstance(section, Exl3Matrix) for section in all_sections]):
             tile_sizes = tile_sizes or (1 if all(are_exl3) else 16,)  # Its kernels always take tiles.
@@ -161,7 +174,7 @@ class ExpertOps:
             else:
                 expert_kernels.grouped_gemm[(math.ceil(width / block) * len(routed.tiles),)](
                     *arguments, routed.sorted_pairs, routed.tiles, len(routed.tiles), *constants,
-                    routed.tile_sizes, block, tiles.columns, **options,
+                    routed.tile_sizes, block, tiles.columns, tiles.band, **options,
                 )  # fmt: skip
             del permuted, arguments
         return output
@@ -173,6 +186,9 @@ class ExpertOps:
         large_smem = self.shared_memory_bytes >= LARGE_SHARED_MEMORY_BYTES
         if itemsize == 4:  # tensor cores do not multiply float32 exactly
             return _Tiles(32, 4 if pairs <= 32 else 8, 32 if dense else TILE_COLUMNS, 2)
+        if tile_sizes == _FEW_MXFP4_PAIRS:
+            # Memory is faster when each row gives 128 bytes at a time, and the experts are read in turn.
+            return _Tiles(64, 4, 2 * TILE_COLUMNS, 3, band=1)
         if pairs < 64:
             return _Tiles(64, 4, TILE_COLUMNS, 3 if dense and not large_smem else 4)
         if dense and pairs > 64 and self.shared_memory_bytes >= LARGEST_SHARED_MEMORY_BYTES:
@@ -182,6 +198,10 @@ class ExpertOps:
         if pairs == 64:
             return _Tiles(64, 4, TILE_COLUMNS, 3)
         return _Tiles(128, 8, TILE_COLUMNS, 3 if large_smem else 2)
+
+
+def _is_mxfp4(stack: Matrix) -> bool:
+    return isinstance(stack, PackedMatrix) and stack.packing.kind == "mxfp4"
 
 
 def _stages(activation: Activation | None, num_sections: int) -> list[str]:
@@ -200,15 +220,19 @@ def _gemv_tiles(layout: Layout) -> _Tiles:
     return _Tiles(8, gemv_warps(layout.width, 32 * 32))
 
 
-def _tile_sizes(tokens: int, top_k: int, num_experts: int, dense: bool) -> tuple[int, ...]:
+def _tile_sizes(tokens: int, top_k: int, num_experts: int, tuning: _Tuning) -> tuple[int, ...]:
     """Returns the numbers of pairs that a tile is multiplied at, or none if each pair gets its own GEMV.
 
     While few pairs share an expert, reading some experts twice costs less than a mostly empty GEMM. A tile is
     larger than the mean number of pairs per expert, so that most experts are read once.
     """
     pairs = tokens * top_k
-    if tokens == 1 or (8 if dense else 2) * pairs <= num_experts:
+    if tokens == 1 or (8 if tuning == "dense" else 2) * pairs <= num_experts:
         return ()
+    if tuning == "mxfp4" and 3 * pairs <= 2 * _FEW_MXFP4_PAIRS[-1] * num_experts:
+        return _FEW_MXFP4_PAIRS
+    if tuning == "mxfp4" and 4 * pairs >= 3 * _MANY_MXFP4_PAIRS[-1] * num_experts:
+        return _MANY_MXFP4_PAIRS  # Each weight is then decoded about once.
     return next(
         ((size,) for size in (16, 32, 64) if 3 * pairs <= 2 * size * num_experts), (32, MAX_TILE_ROWS)
     )

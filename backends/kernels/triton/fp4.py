@@ -9,11 +9,10 @@ import triton.language as tl
 
 from backends.kernels.triton import pairs
 from backends.kernels.triton.hardware import prefetch
-from loaders.planner.matrix_memory import FP4_BLOCK_COLUMNS, TILE_COLUMNS
+from loaders.planner.matrix_memory import FP4_BLOCK_COLUMNS
 
 _BLOCK = tl.constexpr(FP4_BLOCK_COLUMNS)
 _BLOCK_WORDS = tl.constexpr(FP4_BLOCK_COLUMNS // 8)
-_TILE = tl.constexpr(TILE_COLUMNS)
 _CODE_BITS = tl.constexpr(0x81C0)  # of a bfloat16: the sign, two of the exponent, and one of the mantissa
 
 
@@ -78,40 +77,54 @@ def _plane_floats(words, PLANE: tl.constexpr):
 
 
 @triton.jit
-def _plane_weights(blocks, scale_bytes, PLANE: tl.constexpr, GROUP_SIZE: tl.constexpr, DTYPE: tl.constexpr):
-    scale = _plane_scale(scale_bytes, PLANE, GROUP_SIZE)
-    if DTYPE.is_bf16():  # which holds the scale exactly, and so multiplies two codes at once
-        codes, bits = _spread_codes(blocks, PLANE) & _CODE_BITS * 0x10001, scale.to(tl.uint32, bitcast=True)
-        weights = pairs.unpair(pairs.multiply(codes, bits | bits >> 16, DTYPE), DTYPE)
+def _bfloat16_pairs(words, scale_bytes, PLANE: tl.constexpr, GROUP_SIZE: tl.constexpr):
+    """Returns each word's two weights of a plane. bfloat16 holds the scale exactly."""
+    if GROUP_SIZE == 16:
+        bits = _plane_scale(scale_bytes, PLANE, GROUP_SIZE).to(tl.uint32, bitcast=True)
+        scales = bits | bits >> 16
     else:
+        scales = (scale_bytes >> PLANE // 2 * 8 & 0xFF) * (0x10001 << 7)
+    return pairs.multiply(_spread_codes(words, PLANE) & _CODE_BITS * 0x10001, scales, tl.bfloat16)
+
+
+@triton.jit
+def _plane_weights(blocks, scale_bytes, PLANE: tl.constexpr, GROUP_SIZE: tl.constexpr, DTYPE: tl.constexpr):
+    if DTYPE.is_bf16():
+        weights = pairs.unpair(_bfloat16_pairs(blocks, scale_bytes, PLANE, GROUP_SIZE), DTYPE)
+    else:
+        scale = _plane_scale(scale_bytes, PLANE, GROUP_SIZE)
         even, odd = _plane_floats(blocks, PLANE)
         weights = tl.join(even * scale, odd * scale).to(DTYPE)
     return weights
 
 
 @triton.jit
-def load_tile(words, scales, row_ids, start, width, GROUP_SIZE: tl.constexpr, DTYPE: tl.constexpr):
-    """Returns the weights of two blocks, without their rows' scales. `row_ids` is [rows, 1].
+def load_tile(
+    words, scales, row_ids, start, width, GROUP_SIZE: tl.constexpr, DTYPE: tl.constexpr, COLUMNS: tl.constexpr
+):
+    """Returns the weights of two blocks, or in MXFP4 also of four, without their rows' scales.
 
-    The second block is zeros if it lies beyond the row.
+    `row_ids` is [rows, 1]. Blocks that lie beyond the row are zeros.
     """
     ROWS: tl.constexpr = row_ids.shape[0]
-    offsets, first_block, num_blocks = (
-        tl.arange(0, 2 * _BLOCK_WORDS)[None, :],
-        start // _BLOCK,
-        width // _BLOCK,
-    )
+    BLOCKS: tl.constexpr = COLUMNS // _BLOCK
+    offsets = tl.arange(0, BLOCKS * _BLOCK_WORDS)[None, :]
+    first_block, num_blocks = start // _BLOCK, width // _BLOCK
     blocks = tl.load(
         words + (row_ids * num_blocks + first_block) * _BLOCK_WORDS + offsets,
         first_block + offsets // _BLOCK_WORDS < num_blocks,
         0,
     )
-    address = scales + row_ids * _scale_words(width, GROUP_SIZE) + start // (4 * GROUP_SIZE)
-    first = tl.load(address)
     # Beyond the row this reads the row's scale, whose bytes decode to finite numbers like any others.
-    second = tl.load(address + 1) if GROUP_SIZE == 16 else first >> 16
-    blocks = tl.reshape(blocks, (ROWS, 2, _BLOCK_WORDS))
-    scale_bytes = tl.reshape(tl.join(first, second), (ROWS, 2, 1))
+    row_scales = scales + row_ids * _scale_words(width, GROUP_SIZE)
+    if GROUP_SIZE == 16:
+        address = row_scales + start // _BLOCK
+        even, odd = tl.load(address), tl.load(address + 1)
+    else:
+        even = tl.load(row_scales + start // COLUMNS * (BLOCKS // 2) + tl.arange(0, BLOCKS // 2)[None, :])
+        odd = even >> 16
+    blocks = tl.reshape(blocks, (ROWS, BLOCKS, _BLOCK_WORDS))
+    scale_bytes = tl.reshape(tl.join(even, odd), (ROWS, BLOCKS, 1))
     even_planes = tl.join(
         _plane_weights(blocks, scale_bytes, 0, GROUP_SIZE, DTYPE),
         _plane_weights(blocks, scale_bytes, 2, GROUP_SIZE, DTYPE),
@@ -121,7 +134,7 @@ def load_tile(words, scales, row_ids, start, width, GROUP_SIZE: tl.constexpr, DT
         _plane_weights(blocks, scale_bytes, 3, GROUP_SIZE, DTYPE),
     )
     # The dimensions are row, block, word, half of a word, and the two bits of the plane.
-    return tl.reshape(tl.permute(tl.join(even_planes, odd_planes), (0, 1, 4, 5, 2, 3)), (ROWS, _TILE))
+    return tl.reshape(tl.permute(tl.join(even_planes, odd_planes), (0, 1, 4, 5, 2, 3)), (ROWS, COLUMNS))
 
 
 @triton.jit

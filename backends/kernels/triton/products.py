@@ -87,7 +87,7 @@ def _dense_dots(inputs, matrix, row_ids, COLUMNS: tl.constexpr, BLOCK_K: tl.cons
 
 @triton.jit
 def tile_dots(input_rows, is_valid, matrix, row_ids, LAYOUT: tl.constexpr, BLOCK_K: tl.constexpr):
-    """Returns float32 [rows, inputs]. BLOCK_K is the packing's tile, unless the weights are not quantized.
+    """Returns float32 [rows, inputs]. With packed weights, BLOCK_K is a width that `load_tile` can give.
 
     The weights are the left operand, because tensor cores take that one from registers, where it is
     dequantized. The right operand's width can also follow the number of inputs more closely.
@@ -113,7 +113,7 @@ def _tile_dots(input_rows, is_valid, matrix, row_ids, LAYOUT: tl.constexpr, BLOC
             weights = tl.load(matrix[0] + rows * LAYOUT.width + columns[None, :], in_row[None, :], 0.0)
         else:
             weights = dequantize.load_tile(
-                *matrix, rows, start, LAYOUT.width, LAYOUT.groups, inputs.dtype, FORMAT
+                *matrix, rows, start, LAYOUT.width, LAYOUT.groups, inputs.dtype, FORMAT, BLOCK_K
             )
         acc = tl.dot(weights, inputs, acc, input_precision="ieee")
         if FORMAT is not None:

@@ -10,18 +10,18 @@ import triton.language as tl
 from backends.kernels.triton.elementwise import gated_activation
 
 MMA_RUN = tl.constexpr(8)  # A thread's accumulators on tensor cores are in rows that lie 8 apart.
-_BAND_TILES = tl.constexpr(8)
+BAND_TILES = tl.constexpr(8)
 
 
 @triton.jit
-def banded_tile(token_tiles, row_tiles):
+def banded_tile(token_tiles, row_tiles, BAND: tl.constexpr = BAND_TILES):
     """Returns this program's tile of tokens and tile of rows.
 
     Tiles go band by band, so that concurrent programs share weights, and few enough tokens to stay in L2.
     """
-    band_programs = _BAND_TILES * row_tiles
-    band_start, in_band = tl.program_id(0) // band_programs * _BAND_TILES, tl.program_id(0) % band_programs
-    band_tiles = tl.minimum(token_tiles - band_start, _BAND_TILES)
+    band_programs = BAND * row_tiles
+    band_start, in_band = tl.program_id(0) // band_programs * BAND, tl.program_id(0) % band_programs
+    band_tiles = tl.minimum(token_tiles - band_start, BAND)
     return band_start + in_band % band_tiles, in_band // band_tiles
 
 

@@ -52,6 +52,7 @@ def test_every_kernel_compiles(monkeypatch, capability):
         ("dense", torch.bfloat16, ALL_TOKEN_COUNTS),
         ("dense", torch.float32, (16, 256)),
         ("int4", torch.bfloat16, ALL_TOKEN_COUNTS),
+        ("mxfp4", torch.bfloat16, (400,)),
     ],
     ids=str,
 )
@@ -63,7 +64,7 @@ def test_every_tile_size_fits_in_shared_memory(monkeypatch, capability, name, dt
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "count"), [("int4", 16), ("dense", 32)], ids=str)
+@pytest.mark.parametrize(("name", "count"), [("int4", 16), ("dense", 32), ("mxfp4", 4)], ids=str)
 def test_no_batch_size_compiles_a_kernel_after_warm_up(monkeypatch, name, count):
     compiled, ops = compile_only(monkeypatch, 90), linear_ops(90)
     layer = LayerSpec(Attention(8, 8, 128, 1.0), MoE(count, 2, 1024))

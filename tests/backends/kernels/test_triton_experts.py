@@ -6,6 +6,8 @@ import torch
 from backends.kernels.experts import route
 from backends.kernels.interface import Experts, ExpertWeights, SharedExpert
 from backends.kernels.triton import routing
+from backends.kernels.triton.experts import ExpertOps
+from backends.kernels.triton.hardware import LARGEST_SHARED_MEMORY_BYTES
 from backends.kernels.triton.linear import TritonLinearOps
 from loaders.models.ffn import Scoring, is_gated
 from loaders.models.shard import Span
@@ -38,6 +40,7 @@ if not ON_GPU:
         "narrow": (32, 2, 32, 16, Span(0, 16), [2, 9]),
         "no gate": (4, 2, 64, 48, Span(0, 48), [1, 5]),
     }
+SHAPES["odd blocks"] = (4, 1, 448, 320, Span(0, 320), [])
 WHOLE_CASES = [
     ("dense", "few", HALF),
     ("dense", "many", HALF),
@@ -196,6 +199,23 @@ class TestExperts:
             inputs = torch.randn(tokens, hidden).to(device, dtype)
             shared = SharedExpert(torch.randn_like(inputs), gate) if divided else None
             operands = inputs, distinct_logits(tokens, count, dtype, device), experts, shared
+            assert_close(ops.moe(*operands), reference_moe(*operands), roundings=2)
+
+    @pytest.mark.parametrize("shape", ["gpt-oss", "odd blocks"])
+    def test_tiles_of_mxfp4(self, monkeypatch, ops, device, shape):
+        """The experts get from a few pairs to several tiles, and their rows end inside a tile."""
+        if ON_GPU and ops.shared_memory_bytes < LARGEST_SHARED_MEMORY_BYTES:
+            pytest.skip("needs the shared memory of an H100")
+        monkeypatch.setattr(ExpertOps, "_tuning", lambda *_: "mxfp4")
+        monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+        count, top_k, hidden, *_ = SHAPES[shape]
+        experts = random_experts("mxfp4", shape, HALF, device, divided=True)
+        for pairs_per_expert in (3, 10, 200):
+            tokens = pairs_per_expert * count // top_k
+            inputs = torch.randn(tokens, hidden).to(device, HALF)
+            logits = distinct_logits(tokens, count, HALF, device)
+            logits[: tokens // 2, 1] = 0
+            operands = inputs, logits, experts
             assert_close(ops.moe(*operands), reference_moe(*operands), roundings=2)
 
     @pytest.mark.parametrize("num_groups", [1, 2])

@@ -7,7 +7,7 @@ import torch
 
 from backends.kernels.interface import Experts, ExpertWeights
 from backends.kernels.triton.linear import TritonLinearOps
-from loaders.models.ffn import MLP, MoE
+from loaders.models.ffn import MLP, MoE, is_gated
 from loaders.models.shard import Shard, Span
 from loaders.models.weights import Linear, Part, Routing
 from loaders.planner.matrix_memory import matmul_scratch_bytes
@@ -26,16 +26,22 @@ def test_in_the_interpreter(selected):
 test_in_the_interpreter.__test__ = not ON_GPU
 
 
-def random_experts(folder, device, dtype, formats=((3, "mcg"), (4, "mul1"))):
+def random_experts(folder, device, dtype, formats=((3, "mcg"), (4, "mul1")), activation="silu"):
     """Returns 2 of 4 experts, with channels that begin and end inside a block, packed and as floats."""
     routing, channels = Routing(Span(1, 3), 4, 2), Span(100, 150)
-    gate_up = Linear.of(72, *(Part(f"*.{name}", 200, (channels,)) for name in "gu"))._replace(routing=routing)
+    names = "gu" if is_gated(activation) else "u"
+    gate_up = Linear.of(72, *(Part(f"*.{name}", 200, (channels,)) for name in names))._replace(
+        routing=routing
+    )
     down = Linear((Part.whole("*.down", 72),), channels, 200, routing=routing)
-    loaded = load_random(folder, gate_up, formats, device), load_random(folder, down, formats[:1], device)
-    biases = [torch.randn(2, rows).to(device, dtype) for rows in (100, 72)]
+    loaded = (
+        load_random(folder, gate_up, formats[: len(names)], device),
+        load_random(folder, down, formats[:1], device),
+    )
+    biases = [torch.randn(2, rows).to(device, dtype) for rows in (50 * len(names), 72)]
     packed = ExpertWeights(*(each[0] for each in loaded), 4, 1, *biases)
     floats = ExpertWeights(*(each[1][1:3] for each in loaded), 4, 1, *(bias.float() for bias in biases))
-    return Experts(packed, "silu", 2, True), Experts(floats, "silu", 2, True)
+    return Experts(packed, activation, 2, True), Experts(floats, activation, 2, True)
 
 
 class TestProducts:
@@ -77,8 +83,9 @@ class TestProducts:
         assert_close(ops.linear(inputs, matrix, bias), inputs.float() @ values[0].T + bias)
 
     @pytest.mark.parametrize("count", [1, 9, 300] if ON_GPU else [1, 3])
-    def test_experts(self, tmp_path, ops, device, count):
-        packed, floats = random_experts(tmp_path, device, HALF)
+    @pytest.mark.parametrize("activation", ["silu", "relu2"])
+    def test_experts(self, tmp_path, ops, device, count, activation):
+        packed, floats = random_experts(tmp_path, device, HALF, activation=activation)
         inputs, logits = torch.randn(count, 72).to(device, HALF), torch.randn(count, 4).to(device, HALF)
         logits[:, 2] += 3
         logits[0, 0] += 6  # The shard does not hold this expert.

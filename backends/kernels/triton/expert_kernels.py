@@ -53,8 +53,8 @@ def _store_results(products, targets, mask, STAGE: tl.constexpr, ACTIVATION: tl.
 
 @triton.jit(do_not_specialize=["first_expert", "num_held"], do_not_specialize_on_alignment=["slots"])
 def expert_gemv(
-    inputs, stack, strides, bias, bias_stride, output, logits, correction_bias, expert_scales, slots,
-    first_expert, num_held,
+    inputs, stack, strides, bias, bias_stride, output, logits, correction_bias, expert_scales, topk_ids,
+    slots, first_expert, num_held,
     WIDTH: tl.constexpr, STAGE: tl.constexpr, ACTIVATION: tl.constexpr, LAYOUT: tl.constexpr,
     FAN_OUT: tl.constexpr, ROUTER: tl.constexpr, BLOCK_N: tl.constexpr, WARPS: tl.constexpr,
 ):  # fmt: skip
@@ -62,7 +62,8 @@ def expert_gemv(
 
     Each program finds its own expert among the router's logits, which saves a launch. On Hopper, the down
     stage thus knows its expert, and fetches its weights, while the stage before it still runs. That stage
-    also applies the routing weight, and writes zeros for the pairs of other shards.
+    also applies the routing weight, and writes zeros for the pairs of other shards. If `route` has run, the
+    programs read `topk_ids` instead, and leave the weights to `sum_pairs`.
     """
     pair, first = tl.program_id(1), tl.program_id(0) * BLOCK_N
     row_ids = tile_rows(first, WIDTH, BLOCK_N, 1, ACTIVATION if STAGE == "gate_up" else None)
@@ -70,10 +71,13 @@ def expert_gemv(
     targets = output + pair * WIDTH + columns
     if STAGE != "down":
         _wait_for_logits()
-    ranks = tl.full((WARPS, 1), pair % ROUTER.top_k, tl.int32)
-    logits += pair // ROUTER.top_k * ROUTER.num_experts
-    expert_ids, weights = choose_experts(logits, correction_bias, ranks, ROUTER)
-    expert_id, weight = tl.max(expert_ids), tl.max(weights)  # Every warp has found the same.
+    if topk_ids is None:
+        ranks = tl.full((WARPS, 1), pair % ROUTER.top_k, tl.int32)
+        logits += pair // ROUTER.top_k * ROUTER.num_experts
+        expert_ids, weights = choose_experts(logits, correction_bias, ranks, ROUTER)
+        expert_id, weight = tl.max(expert_ids), tl.max(weights)  # Every warp has found the same.
+    else:
+        expert_id, weight = tl.load(topk_ids + pair, cache_modifier=".cg"), 1.0
     expert = local_expert(expert_id, first_expert, num_held)
     if expert == num_held:
         pdl_wait()
@@ -89,7 +93,7 @@ def expert_gemv(
     if bias is not None:  # Loading it first hides its latency.
         biases = tl.load(bias + expert * bias_stride + row_ids)
     if STAGE == "down":
-        if expert_scales is not None:
+        if expert_scales is not None and topk_ids is None:
             weight *= tl.load(expert_scales + expert_id)
         pdl_wait()
     products = row_dots(inputs + pair // FAN_OUT * LAYOUT.columns, matrix, row_ids, LAYOUT, 32 * WARPS)
@@ -153,7 +157,7 @@ def sum_pairs(
 ):  # fmt: skip
     """Sums each token's pairs and its shared expert, in a fixed order, so that results are repeatable.
 
-    One program per token and tile of columns. After the grouped GEMM it is given the routing, so that it
+    One program per token and tile of columns. If `route` has run, it is given the routing, so that it
     applies the weights and skips the pairs of other shards.
     """
     token = tl.program_id(0).to(tl.int64)

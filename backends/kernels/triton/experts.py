@@ -32,6 +32,9 @@ _BLOCK = 1024  # elements for one program of the kernels around the products
 _FEW_MXFP4_PAIRS = (8, 16)
 _MANY_MXFP4_PAIRS = (64, 2 * MAX_TILE_ROWS)  # The plan has room for sorted pairs in tiles of this size.
 _Tuning = Literal["dense", "mxfp4", "quantized"]  # the weights that tile sizes were chosen for
+# Choosing among the experts takes a step for each rank and expert. From this many, one launch that does it
+# for all programs of the GEMVs costs less than their each doing it.
+_MIN_ROUTING_STEPS = 4096
 
 
 class _Tiles(NamedTuple):
@@ -43,7 +46,7 @@ class _Tiles(NamedTuple):
 
 
 class Routing(NamedTuple):
-    """The GEMV needs only the logits, so the rest is computed only where a kernel reads it."""
+    """The GEMV can do with the logits, so the rest is computed only where it is needed or pays."""
 
     logits: Tensor
     experts: Experts
@@ -114,7 +117,8 @@ class ExpertOps:
         all_sections = [section for stack in stacks for _, section in sections(stack)]
         if any(are_exl3 := [isinstance(section, Exl3Matrix) for section in all_sections]):
             tile_sizes = tile_sizes or (1 if all(are_exl3) else 16,)  # Its kernels always take tiles.
-        if not (tile_sizes or cache or any(map(is_permuted, all_sections))):
+        is_costly = router.top_k * router.num_experts >= _MIN_ROUTING_STEPS
+        if not (tile_sizes or is_costly or cache or any(map(is_permuted, all_sections))):
             return routed
         topk_ids = logits.new_empty(len(logits) * router.top_k, dtype=torch.int32)
         topk_weights = torch.empty_like(topk_ids, dtype=torch.float32)
@@ -123,7 +127,7 @@ class ExpertOps:
         )
         slots = cache.fetch(topk_ids.view(len(logits), -1)) if cache else None
         if not tile_sizes:
-            return routed._replace(topk_ids=topk_ids, slots=slots)
+            return routed._replace(topk_ids=topk_ids, topk_weights=topk_weights, slots=slots)
         (first_expert, num_held), tile_size = routed.held, tile_sizes[-1]
         tiles = topk_ids.new_empty(len(topk_ids) // tile_size + num_held * (tile_size > 1), 2)
         sorted_pairs = topk_ids.new_empty(len(tiles), tile_size)
@@ -168,7 +172,7 @@ class ExpertOps:
             options = {"num_warps": tiles.warps, "num_stages": tiles.stages, "launch_pdl": self.hopper}
             if routed.tiles is None:
                 expert_kernels.expert_gemv[(math.ceil(width / block), len(output))](
-                    *arguments, *routed.router_tensors, routed.slots, *routed.held,
+                    *arguments, *routed.router_tensors, routed.topk_ids, routed.slots, *routed.held,
                     *constants, routed.router, block, tiles.warps, **options,
                 )  # fmt: skip
             else:

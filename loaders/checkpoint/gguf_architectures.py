@@ -359,6 +359,10 @@ ARCHITECTURES: Mapping[str, Callable[[GgufModel, GgufKeys], _Config]] = {
     "phi3": lambda model, keys: {"model_type": "phi3", "sliding_window": keys.sliding_window},
     "qwen2": lambda model, keys: {"model_type": "qwen2"},
     "qwen2moe": _qwen2_moe,
+    # Without images, M-RoPE is plain RoPE, so Qwen-VL's language models are Qwen's.
+    "qwen2vl": lambda model, keys: {"model_type": "qwen2"},
+    "qwen3vl": lambda model, keys: {"model_type": "qwen3"},
+    "qwen3vlmoe": _qwen3_moe,
     "qwen3": lambda model, keys: {"model_type": "qwen3"},
     "qwen35": _qwen3_5,
     "qwen35moe": _qwen3_5_moe,

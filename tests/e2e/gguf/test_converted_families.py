@@ -8,6 +8,7 @@ from unittest.mock import patch
 import gguf
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from sentencepiece import SentencePieceTrainer
 from tokenizers import Tokenizer, decoders, models
 
@@ -30,6 +31,7 @@ from tests.support.live import load as load_in_daemon
 from tests.support.mtp import MtpOracle
 from tests.support.oracle import Oracle
 from tests.support.serving import greedy, model_status, virtual_cpus
+from tests.support.vision import save_vision_model
 
 pytestmark = pytest.mark.slow
 
@@ -96,6 +98,7 @@ CASES = {name: (name, {}, []) for name in FAMILIES} | {
     "dense-nemotron": ("nemotron_h", {"layers_block_type": ["mamba", "mlp", "attention", "mlp"]}, []),
     "wide": ("qwen3_5_text", _WIDE_DELTA_NET, []),
 }
+QWEN_VL = "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"
 
 
 def save_tokenizer(folder, model_type, tiny_folder):
@@ -153,12 +156,26 @@ def converted(tmp_path_factory, tiny_folder):
             folder = shutil.copytree(folder, root / "mistral3")
             (folder / "config.json").write_text(json.dumps(config))
         jobs.append((folder, root / f"{name}.gguf", "--outtype=f32", *flags))
+    for name in QWEN_VL:
+        save_tokenizer(save_vision_model(root / name, name, vocab_size=1056), name, tiny_folder)
+        # The converter expects the experts transposed, as they were published.
+        tensors = load_file(root / name / "model.safetensors")
+        tensors |= {key: each.mT.contiguous() for key, each in tensors.items() if ".experts." in key}
+        published = shutil.copytree(root / name, root / f"published-{name}")
+        save_file(tensors, published / "model.safetensors")
+        jobs.append((published, root / f"{name}.gguf", "--outtype=f32"))
     llama_cpp.convert(*jobs, pre_tokenizer="gpt-2")
     return root
 
 
 def test_every_family_is_converted():
-    assert CASES.keys() | NEWER_FAMILIES >= families.FAMILIES.keys()
+    assert CASES.keys() | NEWER_FAMILIES | {f"{name}_text" for name in QWEN_VL} >= families.FAMILIES.keys()
+
+
+@pytest.mark.parametrize("name", QWEN_VL)
+def test_the_language_model_of_qwen_vl_equals_that_of_its_folder(converted, name):
+    file, folder = (load(path)[0] for path in (converted / f"{name}.gguf", converted / name))
+    assert scored(file, PROMPT, 1)[1] == pytest.approx(scored(folder, PROMPT, 1)[1], abs=1e-3)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -63,11 +63,11 @@ FAMILIES: Mapping[str, type[llama.LlamaConfig]] = {
     "qwen3_5_text": qwen3_5.Qwen35Config,
     "qwen3_moe": qwen.Qwen3MoeConfig,
     "qwen3_next": qwen3_5.Qwen3NextConfig,
+    "qwen3_vl_moe_text": qwen_vl.Qwen3VlMoeConfig,
+    "qwen3_vl_text": qwen_vl.Qwen3VlConfig,
     "qwen4_exp_text": qwen4.Qwen4ExpConfig,
     "qwen4_moe_text": qwen4.Qwen4MoeConfig,
     "qwen4_text": qwen4.Qwen4Config,
-    "qwen3_vl_moe_text": qwen_vl.Qwen3VlMoeConfig,
-    "qwen3_vl_text": qwen_vl.Qwen3VlConfig,
     "smollm3": smollm3.SmolLM3Config,
 }
 # The families that each multimodal model_type may have as its text_config. The first is the default.
@@ -100,10 +100,11 @@ def spec_from_config(content: dict[str, Any], with_mtp: bool = False) -> ModelSp
 
 
 def _text_config(content: dict[str, Any]) -> dict[str, Any]:
-    # Qwen2.5-VL was published with its language model's keys at the top.
-    own = content if content["model_type"] == "qwen2_5_vl" else None
-    text, outer_type = msgspec.convert(content.get("text_config", own), dict[str, Any]), content["model_type"]
-    text_types, text_type = list(_TEXT_FAMILIES[outer_type]), text.get("model_type")
+    outer_type = content["model_type"]
+    families = _TEXT_FAMILIES[outer_type]
+    top_level = content if any(config.may_lack_text_config for config in families.values()) else None
+    text = msgspec.convert(content.get("text_config", top_level), dict[str, Any])
+    text_types, text_type = list(families), text.get("model_type")
     if text_type not in text_types:
         if len(text_types) > 1 and text_type is not None:
             raise ValueError(

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec.structs import replace
 
 from loaders.models.families.deepseek_moe import DeepseekMoeConfig
+from loaders.models.families.glm4 import GLM_END_TOKENS
 from loaders.models.families.llama import LlamaConfig, SmallCount, SmallCountOrZero
 from loaders.models.ffn import FFN, MLP, MoE
 from loaders.models.mixers import MLA
@@ -42,7 +43,7 @@ class DeepseekV3Config(DeepseekMoeConfig, kw_only=True):
 
 
 class Glm4MoeLiteConfig(DeepseekV3Config, kw_only=True):
-    family = Family(output_format="think", end_tokens=("<|endoftext|>", "<|user|>", "<|observation|>"))
+    family = Family(output_format="think", end_tokens=GLM_END_TOKENS)
 
     max_position_embeddings: Count = 202752
     rms_norm_eps: Positive = 1e-5
@@ -59,13 +60,9 @@ class Glm4MoeLiteConfig(DeepseekV3Config, kw_only=True):
     mlp_layer_types: list[Literal["dense", "sparse"]] | None = None
 
     def ffn(self, index: int) -> FFN:
-        if (types := self.mlp_layer_types) is None:
-            return super().ffn(index)
-        if len(types) != self.num_hidden_layers:
-            raise ValueError(
-                f"mlp_layer_types must have an entry for each of {self.num_hidden_layers} layers"
-            )
-        return self.moe() if types[index] == "sparse" else MLP(self.intermediate_size, self.activation)
+        default = "dense" if index < self.first_k_dense_replace else "sparse"
+        is_dense = self.of_layer(index, "mlp_layer_types", default) == "dense"
+        return MLP(self.intermediate_size, self.activation) if is_dense else self.moe()
 
 
 class Mistral4Config(DeepseekV3Config, kw_only=True):
@@ -89,8 +86,9 @@ class Mistral4Config(DeepseekV3Config, kw_only=True):
                 "factor": 128.0,
                 "mscale": 1.0,
                 "mscale_all_dim": 1.0,
+                "original_max_position_embeddings": 8192,
+                "llama_4_scaling_beta": 0.1,
             }
-            self.rope_parameters |= {"original_max_position_embeddings": 8192, "llama_4_scaling_beta": 0.1}
 
     def moe(self) -> MoE:
         moe = super().moe()

@@ -25,6 +25,7 @@ class LlamaConfig(msgspec.Struct, kw_only=True):
     """The fields are the keys of config.json, with transformers' defaults."""
 
     family: ClassVar[Family] = Family()
+    may_lack_text_config: ClassVar[bool] = False  # Its multimodal config.json may have these keys at the top.
     norm_layout: ClassVar[NormLayout] = "sequential"
 
     model_type: str

@@ -10,6 +10,7 @@ from loaders.models.spec import Family
 
 class Qwen25VlConfig(Qwen2Config):
     family = Family(multimodal_type="qwen2_5_vl")
+    may_lack_text_config = True
 
     num_key_value_heads: SmallCount | None = 8
     max_window_layers: int = 80

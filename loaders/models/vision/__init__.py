@@ -7,7 +7,7 @@ from loaders.models.vision.gemma import Gemma3Vision, Gemma4UnifiedVision, Gemma
 from loaders.models.vision.idefics3 import Idefics3Vision
 from loaders.models.vision.muse_glimmer import MuseGlimmerVision
 from loaders.models.vision.pixtral import PixtralVision
-from loaders.models.vision.qwen import QwenVision
+from loaders.models.vision.qwen import Qwen3VlVision, Qwen25VlVision, QwenVision
 
 Vision = (
     Gemma3Vision
@@ -16,6 +16,8 @@ Vision = (
     | Idefics3Vision
     | MuseGlimmerVision
     | PixtralVision
+    | Qwen25VlVision
+    | Qwen3VlVision
     | QwenVision
 )
 
@@ -26,11 +28,11 @@ VISION_FAMILIES: Mapping[str, type[Vision]] = {
     "idefics3": Idefics3Vision,
     "mistral3": PixtralVision,
     "muse_glimmer": MuseGlimmerVision,
-    "qwen2_5_vl": QwenVision,
+    "qwen2_5_vl": Qwen25VlVision,
     "qwen3_5": QwenVision,
     "qwen3_5_moe": QwenVision,
-    "qwen3_vl": QwenVision,
-    "qwen3_vl_moe": QwenVision,
+    "qwen3_vl": Qwen3VlVision,
+    "qwen3_vl_moe": Qwen3VlVision,
     "qwen4_exp": QwenVision,
 }
 

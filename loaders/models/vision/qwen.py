@@ -1,14 +1,13 @@
 """The vision of Qwen2.5-VL, and of Qwen3-VL and its successors. An image keeps its size, within bounds."""
 
 import math
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import msgspec
 
 from loaders.models.rope import Count
 from loaders.models.vision.base import BICUBIC, Resample, Size, TowerConfig, VisionSpec
 
-_MROPE_SECTIONS = {"qwen2_5_vl": (16, 24, 24), "qwen3_vl": (24, 20, 20)}
 _Section = Annotated[int, msgspec.Meta(ge=0, le=256)]
 
 
@@ -33,24 +32,14 @@ class _TextConfig(msgspec.Struct, kw_only=True):
 class _Config(_TextConfig, kw_only=True):
     """Qwen2.5-VL was published without a text_config, and has those keys at the top."""
 
-    model_type: str
     vision_config: _Tower
     text_config: _TextConfig | None = None
     image_token_id: int = 151655
 
     @property
-    def mrope_axes(self) -> tuple[int, ...]:
-        """Qwen2.5-VL gives each coordinate a run of frequencies, and its successors interleave them."""
+    def mrope_section(self) -> tuple[int, int, int] | None:
         text = self.text_config or self
-        rope = text.rope_scaling or text.rope_parameters or _Rope()
-        sections = rope.mrope_section or _MROPE_SECTIONS.get(
-            self.model_type.removesuffix("_moe"), (11, 11, 10)
-        )
-        if self.model_type == "qwen2_5_vl":
-            return tuple(axis for axis, count in enumerate(sections) for _ in range(count))
-        return tuple(
-            axis if turn < sections[axis] else 0 for turn in range(max(sections)) for axis in range(3)
-        )
+        return (text.rope_scaling or text.rope_parameters or _Rope()).mrope_section
 
 
 class _Bounds(msgspec.Struct):
@@ -68,8 +57,12 @@ class _Preprocessor(msgspec.Struct):
 
 
 class QwenVision(VisionSpec, frozen=True, kw_only=True):
+    """The class attributes are those of Qwen3.5 and later."""
+
     placeholder = "<|image_pad|>"
     image_processor = "qwen2_vl.image_processing_pil_qwen2_vl.Qwen2VLImageProcessorPil"
+    default_mrope_section: ClassVar[tuple[int, int, int]] = (11, 11, 10)
+    has_gated_mlp: ClassVar[bool] = False
 
     min_pixels: int
     max_pixels: int
@@ -78,10 +71,8 @@ class QwenVision(VisionSpec, frozen=True, kw_only=True):
     def read(cls, config: dict[str, Any], preprocessor: dict[str, Any], text_size: int) -> Self:
         model, images = msgspec.convert(config, _Config), msgspec.convert(preprocessor, _Preprocessor)
         tower, bounds = model.vision_config, images.size or _Bounds()
-        side, num_mergers = (
-            tower.patch_size * tower.spatial_merge_size,
-            len(tower.deepstack_visual_indexes) + 1,
-        )
+        side = tower.patch_size * tower.spatial_merge_size
+        num_mergers = len(tower.deepstack_visual_indexes) + 1
         max_pixels = images.max_pixels or bounds.longest_edge
         merged_size = tower.hidden_size * tower.spatial_merge_size**2
         embedding_rows = 3 * tower.temporal_patch_size * tower.patch_size**2 + tower.num_position_embeddings
@@ -92,13 +83,18 @@ class QwenVision(VisionSpec, frozen=True, kw_only=True):
             max_tokens=max(1, max_pixels // side**2),
             max_pixels=max_pixels,
             min_pixels=images.min_pixels or bounds.shortest_edge,
-            mrope_axes=model.mrope_axes,
+            mrope_axes=cls._mrope_axes(model.mrope_section or cls.default_mrope_section),
             deepstack_layers=num_mergers - 1,
             tower=tower.shape,
-            num_parameters=tower.layer_parameters(gated_mlp=model.model_type == "qwen2_5_vl")
+            num_parameters=tower.layer_parameters(gated_mlp=cls.has_gated_mlp)
             + embedding_rows * tower.hidden_size
             + num_mergers * (merged_size + 4) * (merged_size + text_size),
         )
+
+    @staticmethod
+    def _mrope_axes(section: tuple[int, int, int]) -> tuple[int, ...]:
+        """The coordinates take turns, and time takes the frequencies that the others leave."""
+        return tuple(axis if turn < section[axis] else 0 for turn in range(max(section)) for axis in range(3))
 
     def _fit(self, size: Size, max_tokens: int) -> tuple[int, int]:
         (width, height), side = size, self.token_side
@@ -111,3 +107,17 @@ class QwenVision(VisionSpec, frozen=True, kw_only=True):
         is_lowered = max_tokens < self.max_pixels // side**2
         excess = math.sqrt(height * width / (max_tokens * side**2 if is_lowered else self.max_pixels))
         return math.floor(width / excess / side), math.floor(height / excess / side)
+
+
+class Qwen3VlVision(QwenVision, frozen=True, kw_only=True):
+    default_mrope_section = (24, 20, 20)
+
+
+class Qwen25VlVision(QwenVision, frozen=True, kw_only=True):
+    default_mrope_section = (16, 24, 24)
+    has_gated_mlp = True
+
+    @staticmethod
+    def _mrope_axes(section: tuple[int, int, int]) -> tuple[int, ...]:
+        """Each coordinate has one run of frequencies."""
+        return tuple(axis for axis, count in enumerate(section) for _ in range(count))

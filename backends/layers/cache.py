@@ -22,9 +22,8 @@ class ShardCache:
     layers: list[LayerCache | None]  # None for a layer without a mixer
     has_window_pool: bool  # If not, sliding-window layers use the blocks of the full pool.
     pools: PoolTensors  # the memory behind `layers` and `ngram_states`
-    ngram_states: dict[int, RecurrentCache] = field(
-        default_factory=dict, kw_only=True
-    )  # by the model's layer
+    # The keys count the model's layers, whereas `layers` begins at the shard's first.
+    ngram_states: dict[int, RecurrentCache] = field(default_factory=dict, kw_only=True)
 
 
 def allocate_cache(

@@ -143,6 +143,8 @@ class Transformer:
             loras = self.loras.for_tokens(batch.device.lora_ids)
         layer_inputs = self._per_layer_inputs(hidden, context)
         stream, kept = ResidualStream(hidden, self.kernels, self.ops), self._tokens_to_finish(batch)
+        vision = self.spec.vision
+        deepstack_layers = min(vision.deepstack_layers, self.spec.num_layers - 1) if vision else 0
         for index, layer, layer_cache, lora, layer_input in zip(
             count(self.shard.layers.start), layers, cache.layers, loras, layer_inputs, strict=False
         ):
@@ -171,9 +173,7 @@ class Transformer:
                 stream.add(layer.per_layer_gate.forward(stream.total(), layer_input, context, lora))
             if layer.output_scalar is not None:
                 stream.total().mul_(layer.output_scalar)
-            if context.images and index < min(
-                context.images.vision.deepstack_layers, self.spec.num_layers - 1
-            ):
+            if context.images and index < deepstack_layers:
                 context.images.add_deepstack(stream.total(), index)
             self._on_layer()
         total = stream.total()

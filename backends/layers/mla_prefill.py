@@ -61,11 +61,9 @@ class ExpandedPrefill:
         block_ids = numpy.concatenate([host.block_tables[start : start + count] for start, count in tables])
         fitting = max(1, self._max_blocks // sum(blocks))
         # Powers of two divide a chunk's tiles among the SMs better than other counts.
-        size = self.num_heads if fitting >= self.num_heads else 1 << fitting.bit_length() - 1
-        query_lens, seq_lens = (
-            [stop - start for start, stop in pairwise(starts)],
-            host.seq_lens[seqs].tolist(),
-        )
+        size = self.num_heads if fitting >= self.num_heads else 1 << (fitting.bit_length() - 1)
+        query_lens = [stop - start for start, stop in pairwise(starts)]
+        seq_lens = host.seq_lens[seqs].tolist()
         heads = [slice(first, min(first + size, self.num_heads)) for first in range(0, self.num_heads, size)]
         counts = [each.stop - each.start for each in heads]
         batches = {

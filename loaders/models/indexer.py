@@ -32,7 +32,7 @@ class Indexer(msgspec.Struct, frozen=True):
 
     @property
     def group_shape(self) -> tuple[int, int]:
-        """What the cache holds of a group of tokens, in the model's dtype. See `IndexCache`."""
+        """What the cache holds of a group of tokens, in the model's dtype. See `IndexedCache`."""
         return self.group_tokens + 1, self.head_dim
 
     def token_bytes(self, itemsize: int) -> int:

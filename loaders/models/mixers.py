@@ -16,7 +16,7 @@ class KVCacheSpec(NamedTuple):
     num_kv_heads: int
     head_dim: int
     sliding_window: int
-    indexer: Indexer | None = None  # It caches more beside them.
+    indexer: Indexer | None = None  # set if the layer also caches an indexer's keys
     latent_dim: int = 0  # In MLA the value is a latent of this size, and the key is only the RoPE part.
 
     @property
@@ -263,10 +263,8 @@ class LinearAttention(msgspec.Struct, frozen=True, tag=True):
     ) -> Weights:
         """`conv_rows` are the stored channels of the shard's queries, keys and values."""
         heads, count = self.value_heads(shard), self.num_value_heads
-        output, conv_shape = (
-            Part.whole(f"{module}.out_proj", hidden_size),
-            (self._conv_channels, 1, self.conv_width),
-        )
+        output = Part.whole(f"{module}.out_proj", hidden_size)
+        conv_shape = self._conv_channels, 1, self.conv_width
         return {
             "out_proj": Linear((output,), heads.times(self.value_dim), count * self.value_dim),
             "conv_weight": Vector((Slice(f"{module}.conv1d.weight", conv_shape, conv_rows),)),

@@ -192,11 +192,8 @@ def _mixer_work(footprint: Footprint, mixer: Mixer, shard: Shard, load: StepLoad
         slot_bytes = layer_cache_cost(state, cache_format, itemsize).slot_bytes
         flops = _DELTA_RULE_FLOPS * load.tokens * prod(state.state_shape)
         return ShardWork(state_bytes=2 * updates * slot_bytes, flops=flops)
-    visible, index_bytes, max_keys = (
-        1.0,
-        0.0,
-        mixer.indexer.max_keys if mixer.indexer else mixer.sliding_window,
-    )
+    visible, index_bytes = 1.0, 0.0
+    max_keys = mixer.indexer.max_keys if mixer.indexer else mixer.sliding_window
     if max_keys and load.attention_pairs:
         visible = min(1, max_keys * load.tokens / load.attention_pairs)
     if mixer.indexer and visible < 1:  # It reads a pooled key for each group of the context.

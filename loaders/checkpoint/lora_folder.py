@@ -41,6 +41,9 @@ _UNSUPPORTED = (
     ("shared_expert_gate", "LoRA on the shared expert's gate (shared_expert_gate)"),
     ("per_layer_model_projection", "LoRA on per_layer_model_projection"),
     ("conv1d", "LoRA on a convolution (conv1d)"),
+    ("hyper_connection", "LoRA on the gates of residual lanes (hyper_connection)"),
+    (".indexer.", "LoRA on the indexer of sparse attention"),
+    (".ple.", "LoRA on the n-gram embedding (ple)"),
 )
 
 

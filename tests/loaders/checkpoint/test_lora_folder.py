@@ -270,6 +270,9 @@ def test_a_pattern_that_backtracks_without_end_times_out(folder, base):
         ),
         ("model.per_layer_model_projection.lora_A.weight", torch.ones(4, 96), "LoRA on per_layer_model_proj"),
         ("model.layers.0.linear_attn.conv1d.lora_A.weight", torch.ones(4, 96, 4), "a convolution"),
+        ("model.layers.0.mlp_hyper_connection.input_mix_weight_up.lora_A.weight", torch.ones(4, 96), "lanes"),
+        ("model.layers.0.self_attn.indexer.index_qk_proj.lora_A.weight", torch.ones(4, 96), "the indexer"),
+        ("model.layers.0.ple.key_proj.lora_A.weight", torch.ones(4, 96), "the n-gram embedding"),
         ("base_model.model.model.norm.weight", torch.ones(96), "anything but LoRA"),
     ],
 )

@@ -62,8 +62,8 @@ def expert_gemv(
 
     Each program finds its own expert among the router's logits, which saves a launch. On Hopper, the down
     stage thus knows its expert, and fetches its weights, while the stage before it still runs. That stage
-    also applies the routing weight, and writes zeros for the pairs of other shards. If `route` has run, the
-    programs read `topk_ids` instead, and leave the weights to `sum_pairs`.
+    also applies the routing weight, and writes zeros for the pairs of other shards. Given `topk_ids`, the
+    programs read those instead, and leave the weights to `sum_pairs`.
     """
     pair, first = tl.program_id(1), tl.program_id(0) * BLOCK_N
     row_ids = tile_rows(first, WIDTH, BLOCK_N, 1, ACTIVATION if STAGE == "gate_up" else None)
@@ -157,7 +157,7 @@ def sum_pairs(
 ):  # fmt: skip
     """Sums each token's pairs and its shared expert, in a fixed order, so that results are repeatable.
 
-    One program per token and tile of columns. If `route` has run, it is given the routing, so that it
+    One program per token and tile of columns. If it is given `topk_weights`, it
     applies the weights and skips the pairs of other shards.
     """
     token = tl.program_id(0).to(tl.int64)

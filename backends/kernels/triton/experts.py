@@ -126,8 +126,12 @@ class ExpertOps:
             *routed.router_tensors, topk_ids, topk_weights, router, num_warps=1, launch_pdl=self.hopper
         )
         slots = cache.fetch(topk_ids.view(len(logits), -1)) if cache else None
-        if not tile_sizes:
-            return routed._replace(topk_ids=topk_ids, topk_weights=topk_weights, slots=slots)
+        if (
+            not tile_sizes
+        ):  # Where the weights are applied affects rounding, which offloading must not change.
+            return routed._replace(
+                topk_ids=topk_ids, topk_weights=topk_weights if is_costly else None, slots=slots
+            )
         (first_expert, num_held), tile_size = routed.held, tile_sizes[-1]
         tiles = topk_ids.new_empty(len(topk_ids) // tile_size + num_held * (tile_size > 1), 2)
         sorted_pairs = topk_ids.new_empty(len(tiles), tile_size)
@@ -171,8 +175,9 @@ class ExpertOps:
             block = tiles.rows // 2 if stage == "gate_up" else tiles.rows
             options = {"num_warps": tiles.warps, "num_stages": tiles.stages, "launch_pdl": self.hopper}
             if routed.tiles is None:
+                topk_ids = None if routed.topk_weights is None else routed.topk_ids
                 expert_kernels.expert_gemv[(math.ceil(width / block), len(output))](
-                    *arguments, *routed.router_tensors, routed.topk_ids, routed.slots, *routed.held,
+                    *arguments, *routed.router_tensors, topk_ids, routed.slots, *routed.held,
                     *constants, routed.router, block, tiles.warps, **options,
                 )  # fmt: skip
             else:

@@ -114,9 +114,10 @@ class TestExperts:
     __test__ = ON_GPU or INTERPRETED
 
     @pytest.fixture
-    def ops(self):
+    def ops(self, monkeypatch):
         torch.manual_seed(0)
-        if not ON_GPU:
+        if not ON_GPU:  # "narrow" routes before its GEMVs, as its full size does.
+            monkeypatch.setattr("backends.kernels.triton.experts._MIN_ROUTING_STEPS", 64)
             return TritonLinearOps(3, 99 * 1024)
         gpu = torch.cuda.get_device_properties(0)
         return TritonLinearOps(gpu.multi_processor_count, gpu.shared_memory_per_block_optin, gpu.major >= 9)

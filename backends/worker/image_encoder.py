@@ -114,4 +114,7 @@ def _load_model(
     for name, module in list(model.named_modules()):
         if isinstance(module, nn.Conv3d):
             model.set_submodule(name, _PatchProjection(module))
+    # Mistral 3 squeezes the first dimension of its projector's output, which fails for an image of one token.
+    if projector := getattr(model.model, "multi_modal_projector", None):
+        projector.register_forward_hook(lambda _module, _inputs, rows: rows.reshape(1, -1, rows.shape[-1]))
     return model.model

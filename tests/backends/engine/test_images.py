@@ -15,6 +15,7 @@ from backends.protocol.requests import Request
 from backends.scheduler.images import EncoderCache
 from backends.scheduler.sequence import Sequence
 from loaders.planner.plan import EngineLimits
+from loaders.planner.vision_memory import embedding_width
 from scripts.random_model import make_random_model
 from tests.support.engine import GREEDY, load, new_engine
 from tests.support.vision import (
@@ -90,6 +91,16 @@ def test_images_that_straddle_chunks_beside_text(model_of, family):
     model = model_of(family).start(overlap=True)
     model.check([WORDS, WIDE, " u", TALL, " v w"], [WORDS * 2], [OTHER_WIDE, WORDS])
     assert len(model.encoded) == 3
+
+
+@pytest.mark.parametrize("family", VISION_FAMILIES)
+def test_the_smallest_and_thinnest_images_are_encoded(model_of, family):
+    model = model_of(family)
+    for size in ((1, 1), (1, 3000), (5000, 2)):
+        image = resized(draw(0, *size), model.vision)
+        embeddings = torch.frombuffer(model.encoder.submit("", image).result(), dtype=torch.float32)
+        assert len(embeddings) == model.vision.num_tokens(image.size) * embedding_width(model.model.spec)
+        assert embeddings.isfinite().all()
 
 
 def test_qwen2_5_vl_with_the_flat_config_that_it_was_published_with(tmp_path):

@@ -129,7 +129,8 @@ model:
   # Load the model's image encoder, so that it reads images.
   # vision: false
 
-  # The most tokens that one image may take. A larger image is scaled down.
+  # The most tokens that one image may take. A larger image is scaled down. Unset: 4096, lowered to
+  # fit.
   # max_image_tokens: 4096
 
   # Replaces the `rope_scaling` of the model's config.json, with the same keys.

@@ -22,7 +22,7 @@ from loaders.files.gguf_names import resolve_links
 from loaders.models.spec import ModelSpec
 from loaders.models.vision import Vision
 from loaders.planner.request import AnyModel
-from loaders.settings.model import EMBEDDING_KEY, ModelSettings, Task
+from loaders.settings.model import DEFAULT_IMAGE_TOKENS, EMBEDDING_KEY, ModelSettings, Task
 from loaders.sources.encoder import EncoderSpec, is_encoder, read_encoder_spec
 from loaders.sources.hub import locate_draft, locate_model
 from loaders.sources.model_source import open_source
@@ -86,12 +86,12 @@ def resolve_located(
 
 def _read_vision(folder: Path, spec: ModelSpec, settings: ModelSettings) -> Vision:
     vision = open_source(folder).read_vision(spec)
-    if not (find_spec("transformers") and find_spec("PIL")):
+    if not find_spec("transformers"):
         raise ModelFolderError(
-            "it needs transformers and Pillow, which are gpuloom's `vision` extra. In a clone, run "
+            "it needs transformers, which is gpuloom's `vision` extra. In a clone, run "
             "`python3 scripts/install.py`, or give pip `CLONE[vision]`"
         )
-    return vision.with_max_tokens(settings.max_image_tokens)
+    return vision.with_max_tokens(settings.max_image_tokens or DEFAULT_IMAGE_TOKENS)
 
 
 def read_model_files(

@@ -8,6 +8,7 @@ host memory takes what the others leave of its devices.
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from loaders.planner.budget import (
@@ -32,6 +33,7 @@ from loaders.planner.sharding import Candidate, ShardEstimate, estimate_current,
 
 # The share of the offloaded experts that the device caches. A larger one takes more layers to the host.
 _CACHED_FRACTIONS = tuple(percent / 100 for percent in range(50, -1, -2))
+_LOWER_IMAGE_TOKENS = (2048, 1024)  # The last is about a megapixel, in which a screenshot is still legible.
 
 
 class Placement(NamedTuple):
@@ -185,7 +187,8 @@ def _place_first_that_fits(demands: Sequence[Demand]) -> list[Placement] | Place
 def _attempts(demands: list[Demand]) -> Iterator[list[Demand]]:
     """Lets one model after another offload, the largest first. Then MTP heads, limits and host caches go.
 
-    A model with expert_offload stays resident only if that leaves it a long context.
+    A model with expert_offload stays resident only if that leaves it a long context. An image encoder goes
+    only after the images and the batch have given way, where the settings leave their sizes open.
     """
     optional = [
         index
@@ -204,6 +207,8 @@ def _attempts(demands: list[Demand]) -> Iterator[list[Demand]]:
         demands[largest] = demands[largest].with_offload(0, as_needed=True)
     for reduce in (
         Demand.without_mtp,
+        *(partial(Demand.with_image_tokens, tokens=tokens) for tokens in _LOWER_IMAGE_TOKENS),
+        Demand.with_min_pools_for_vision,
         Demand.without_vision,
         Demand.with_min_limits,
         Demand.without_host_cache,

@@ -62,7 +62,7 @@ class PoolSizer(msgspec.Struct, frozen=True):
             modest = CPU_CACHE_BYTES // (_SNAPSHOTS_PER_CONVERSATION * cost.slot_bytes)
             max_sequences = min(max_sequences, max(modest, _USEFUL_RECURRENT_SEQUENCES))
         tokens = min(tokens, max_context_tokens)
-        image_tokens = spec.vision.max_tokens if spec.vision and spec.vision.bidirectional else 0
+        image_tokens = whole_image_tokens(spec)
         return cls(settings, window, spec.is_recurrent, tokens, sequence_bytes, max_sequences, image_tokens)
 
     @property
@@ -118,6 +118,11 @@ class PoolSizer(msgspec.Struct, frozen=True):
         snapshots += (sequences - running) * _SNAPSHOTS_PER_CONVERSATION
         drafting = min(math.ceil(sequences / 4), running, _MAX_DRAFTING_SEQUENCES)
         return snapshots + min(drafting * limits.draft_tokens, limits.max_verify_tokens)
+
+
+def whole_image_tokens(spec: ModelSpec) -> int:
+    """The largest image that must be prefilled in one step, because its tokens attend both ways."""
+    return spec.vision.max_tokens if spec.vision and spec.vision.bidirectional else 0
 
 
 def full_length_sequences(limits: EngineLimits, sliding_window: int) -> int:

@@ -11,6 +11,7 @@ from loaders.devices.host_memory import HostMemory
 from loaders.errors import GpuloomError
 from loaders.models.shard import Axis, Shard
 from loaders.models.spec import ModelSpec
+from loaders.models.vision import Vision
 from loaders.planner.budget import (
     NO_RESERVATION,
     DeviceBudget,
@@ -29,7 +30,13 @@ from loaders.planner.plan import (
     ModelPlan,
     round_up_to_blocks,
 )
-from loaders.planner.pools import CPU_CACHE_BYTES, TYPICAL_REQUEST_TOKENS, PoolSizer, full_length_sequences
+from loaders.planner.pools import (
+    CPU_CACHE_BYTES,
+    TYPICAL_REQUEST_TOKENS,
+    PoolSizer,
+    full_length_sequences,
+    whole_image_tokens,
+)
 from loaders.settings.hardware import LinkRoute
 from loaders.settings.model import ModelSettings
 from loaders.settings.overrides import apply_overrides
@@ -257,10 +264,24 @@ class Demand(msgspec.Struct, frozen=True, dict=True):
     def without_host_cache(self) -> "Demand":
         return self if self.current else replace(self, has_host_cache=False)
 
+    def with_image_tokens(self, tokens: int) -> "Demand":
+        """Lowers an unset max_image_tokens, and with it the image encoder's scratch memory."""
+        vision = self.spec.vision
+        if self.current or not vision or self.settings.max_image_tokens or vision.max_tokens <= tokens:
+            return self
+        return self._with_vision(vision.with_max_tokens(tokens))
+
+    def with_min_pools_for_vision(self) -> "Demand":
+        return self if self.current or not self.spec.vision else replace(self, sequences=0)
+
     def without_vision(self) -> "Demand":
         if self.current or not self.spec.vision:
             return self
-        spec, pools = replace(self.spec, vision=None), replace(self.pools, image_tokens=0)
+        return self._with_vision(None).with_sequences(self.pools.useful_sequences)
+
+    def _with_vision(self, vision: Vision | None) -> "Demand":
+        spec = replace(self.spec, vision=vision)
+        pools = replace(self.pools, image_tokens=whole_image_tokens(spec))
         return replace(self, spec=spec, footprint=Footprint(spec, self.dtype), pools=pools)
 
     def without_mtp(self) -> "Demand":
@@ -288,8 +309,8 @@ def derive_demand(
         )
     if current and spec.mtp and not current.spec.mtp:
         spec = replace(spec, mtp=None)
-    if current and not current.spec.vision:
-        spec = replace(spec, vision=None)
+    if current and spec.vision:
+        spec = replace(spec, vision=current.spec.vision)
     budgets = device_budgets(settings, request.devices)
     dtype, on_host = choose_dtype(settings, spec, [own.device for own in budgets]), runs_on_host(budgets)
     if dtype == "float32" and all(own.device.kind == "cpu" for own in budgets):

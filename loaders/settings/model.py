@@ -53,6 +53,7 @@ SERVER_WIDE_KEYS = ("inline_model_loading", "use_dummy_models", "dummy_model_nam
 # A model's key is its id. The model of `embeddings:` may share an id, so it has a key that no id equals.
 EMBEDDING_KEY = "\0embedding"
 
+DEFAULT_IMAGE_TOKENS = 4096
 DEFAULT_BATCH_SIZE = 128
 DEFAULT_CHUNK_SIZE = 2048
 DEFAULT_DRAFT_TOKENS = 4
@@ -258,8 +259,10 @@ class ModelSettings(Settings):
     vision: Switch = Field(
         default=False, description="Load the model's image encoder, so that it reads images."
     )
-    max_image_tokens: Count = Field(
-        default=4096, description="The most tokens that one image may take. A larger image is scaled down."
+    max_image_tokens: Annotated[Count | None, OrAuto] = Field(
+        default=None,
+        description="The most tokens that one image may take. A larger image is scaled down. Unset: "
+        f"{DEFAULT_IMAGE_TOKENS}, lowered to fit.",
     )
 
     rope_scaling: dict[str, Any] = Field(

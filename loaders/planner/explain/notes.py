@@ -119,6 +119,9 @@ def _feature_notes(demand: Demand) -> Iterator[str]:
     if demand.settings.draft_model.draft_mode == "mtp" and not demand.spec.mtp:
         cause = "its MTP head does not fit" if demand.model.spec.mtp else "it has no MTP head"
         yield f"The model runs without drafts despite draft_mode: mtp, since {cause}."
+    wanted, vision = demand.model.spec.vision, demand.spec.vision
+    if wanted and vision and vision.max_tokens < wanted.max_tokens:
+        yield f"max_image_tokens is lowered from {wanted.max_tokens:,} to {vision.max_tokens:,} to fit."
     if draft and context > draft.max_position_embeddings:
         tokens = draft.max_position_embeddings
         yield f"The draft's own context is {tokens:,} tokens: acceptance falls beyond that."

@@ -25,13 +25,14 @@ from loaders.planner.explain.changes import (
 )
 from loaders.planner.explain.host import describe_speed
 from loaders.planner.explain.phrases import format_bytes, format_count, format_list
-from loaders.planner.placement import Placement
+from loaders.planner.placement import Placement, PlacementFailure, place_minimal, reserve_encoders
 from loaders.planner.request import (
     CONTEXT_STEP_TOKENS,
     LONG_CONTEXT_TOKENS,
     USEFUL_TOKENS,
     Demand,
     PlanRequest,
+    derive_demands,
     runs_on_host,
 )
 from loaders.planner.solve import Solution, solve
@@ -102,7 +103,7 @@ def describe_remedy(remedy: Remedy) -> str:
 def describe_longer_context(request: PlanRequest, solution: Solution, demand: Demand) -> str | None:
     """Names the mildest change that lengthens a lowered context by a good deal, or else the best change.
 
-    A change that takes another model below a long context does not count.
+    A change does not count if it takes another model below a long context, or costs a model a feature.
     """
     name, context = demand.model.id, demand.context_tokens
     wanted = demand.settings.max_seq_len or demand.spec.max_position_embeddings
@@ -113,9 +114,11 @@ def describe_longer_context(request: PlanRequest, solution: Solution, demand: De
         return None
     enough = min(wanted, max(USEFUL_TOKENS, int(_WORTHWHILE_GAIN * context)))
     floors = {other: min(tokens, LONG_CONTEXT_TOKENS) for other, tokens in solution.contexts.items()}
-    advice, longest = None, context
-    for remedy in _context_remedies(request, demand, enough):
+    advice, longest, features = None, context, _features(solution.placements)
+    for remedy in _context_remedies(request, demand, enough, features):
         if not remedy.steps or not (outcome := solve(remedy.request)).fits:
+            continue
+        if not features <= _features(outcome.placements):
             continue
         contexts = outcome.contexts
         if contexts[name] > longest and all(contexts[other] >= floors[other] for other in floors):
@@ -132,22 +135,43 @@ def _price(before: Placement, after: Placement) -> str:
     if len(after.replicas) < len(before.replicas):
         return f", with {format_count(len(after.replicas), 'replica')} instead of {len(before.replicas)}"
     old, new = (min(int(own.demand.sequences), own.demand.limits.max_batch_size) for own in (before, after))
-    return ", with fewer sequences at once" if new < old else ""
+    losses = ["fewer sequences at once"] if new < old else []
+    larger, smaller = before.demand.spec.vision, after.demand.spec.vision
+    if larger and smaller and smaller.max_tokens < larger.max_tokens:
+        losses.append(f"images of up to {smaller.max_tokens:,} tokens")
+    return f", with {format_list(losses)}" if losses else ""
 
 
-def _context_remedies(request: PlanRequest, demand: Demand, enough_tokens: int) -> Iterator[Remedy]:
+def _features(placements: Sequence[Placement]) -> set[tuple[str, str]]:
+    """The parts that the planner would leave out of each model to make it fit, and has not."""
+    return {
+        (demand.model.id, name)
+        for demand, _ in placements
+        for name, part in (("mtp", demand.spec.mtp), ("vision", demand.spec.vision))
+        if part
+    }
+
+
+def _context_remedies(
+    request: PlanRequest, demand: Demand, enough_tokens: int, features: Set[tuple[str, str]]
+) -> Iterator[Remedy]:
     start, scope = Remedy(request), {[model.id for model in request.models].index(demand.model.id)}
 
     def with_context(tokens: int) -> Remedy:
         return set_contexts(start, {demand.model.id: min(tokens, demand.max_context_tokens)})
+
+    def holds(tokens: int) -> bool:
+        longer = with_context(tokens).request
+        outcome = place_minimal(derive_demands(longer, reserve_encoders(longer)))
+        return not isinstance(outcome, PlacementFailure) and features <= _features(outcome)
 
     yield load_again(start, scope)
     # Asking for more works where replicas or a batch can be given up.
     if not demand.settings.max_seq_len and enough_tokens <= demand.max_context_tokens:
         lowest = enough_tokens + -enough_tokens % CONTEXT_STEP_TOKENS
         choices = range(lowest, demand.max_context_tokens + CONTEXT_STEP_TOKENS, CONTEXT_STEP_TOKENS)
-        if with_context(choices[0]).fits():
-            too_long = bisect_left(choices, True, lo=1, key=lambda tokens: not with_context(tokens).fits())
+        if holds(choices[0]):
+            too_long = bisect_left(choices, True, lo=1, key=lambda tokens: not holds(tokens))
             yield with_context(choices[too_long - 1])
     yield from (change(start, scope) for change in CONTEXT_CHANGES)
 

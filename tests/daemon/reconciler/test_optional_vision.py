@@ -1,6 +1,7 @@
 """`vision: true` only warned in earlier releases, so a model that cannot have it is still served."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -77,5 +78,30 @@ def test_the_leader_is_planned_with_the_encoder(machine, settings):
 
 
 def test_an_encoder_that_does_not_fit_is_left_out_with_a_warning():
-    (model,) = plan_on("1xH100", resolve(SHAPES_FOLDER / "Qwen3.8-27B-vision", gpu_split=[54.5])).models
+    (model,) = plan_on("1xH100", resolve(SHAPES_FOLDER / "Qwen3.8-27B-vision", gpu_split=[53])).models
     assert model.spec.vision is None and "image encoder does not fit" in model.warnings[0]
+
+
+def plan_int4(machine, **settings):
+    return plan_on(machine, resolve(SHAPES_FOLDER / "Qwen3.8-27B-vision", quantization="int4", **settings))
+
+
+@pytest.mark.parametrize(
+    ("context", "image_tokens", "batch"), [(8192, 4096, 4), (20480, 2048, 4), (32768, 1024, 1)]
+)
+def test_unset_sizes_give_way_before_the_encoder(context, image_tokens, batch):
+    (model,) = plan_int4("1xA10G", max_seq_len=context).models
+    assert model.spec.vision.max_tokens == image_tokens and not model.warnings
+    assert model.limits.max_seq_len == context and model.limits.max_batch_size >= batch
+
+
+def test_sizes_that_are_set_are_kept_and_named():
+    (model,) = plan_int4("1xA10G", max_seq_len=32768, max_image_tokens=4096).models
+    assert model.spec.vision is None and "lower max_image_tokens or max_seq_len" in model.warnings[0]
+    assert model.limits == plan_int4("1xA10G", max_seq_len=32768, vision=False).models[0].limits
+
+
+def test_the_advice_for_a_longer_context_keeps_the_encoder():
+    advice = re.search(r"set max_seq_len: (\d+)\. (.*?)\.", " ".join(draw_plan(plan_int4("1xA10G")).split()))
+    vision = plan_int4("1xA10G", max_seq_len=int(advice[1])).models[0].spec.vision
+    assert advice[2].endswith(f"images of up to {vision.max_tokens:,} tokens")

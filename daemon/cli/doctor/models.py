@@ -44,7 +44,8 @@ def check_models(
                 )
                 yield from (Finding("models", "warning", text, "Remove that key.") for text in warnings)
             else:
-                yield from (Finding("models", "warning", text, "Edit that file.") for text in model.warnings)
+                remedy = "Remove the cause, or the setting."
+                yield from (Finding("models", "warning", text, remedy) for text in model.warnings)
     if devices and len(resolved) == len(desired.all_models):
         yield from _check_plan(loaded, resolved, devices)
     else:

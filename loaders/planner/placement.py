@@ -7,9 +7,11 @@ host memory takes what the others leave of its devices.
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from loaders.planner.budget import (
     NO_RESERVATION,
@@ -176,12 +178,23 @@ def _reserve(request: PlanRequest, taken_bytes: Mapping[int, int]) -> Reservatio
 
 def _place_first_that_fits(demands: Sequence[Demand]) -> list[Placement] | PlacementFailure:
     for attempt in _attempts(list(demands)):
-        outcome = _place_in_any_order(attempt)
-        if not isinstance(outcome, PlacementFailure):
-            outcome = _settle_offloads(outcome)
-        if not isinstance(outcome, PlacementFailure):
+        if not isinstance(outcome := _place(attempt), PlacementFailure):
             break
+    else:
+        return outcome
+    # An attempt reduces all models, so those that had room get their MTP heads and vision back.
+    for index, demand in enumerate(demands):
+        if attempt[index].spec != demand.spec:
+            restored = list(attempt)
+            restored[index] = replace(demand, offload_bounds=attempt[index].offload_bounds)
+            if not isinstance(better := _place(restored), PlacementFailure):
+                attempt, outcome = restored, better
     return outcome
+
+
+def _place(demands: Sequence[Demand]) -> list[Placement] | PlacementFailure:
+    outcome = _place_in_any_order(demands)
+    return outcome if isinstance(outcome, PlacementFailure) else _settle_offloads(outcome)
 
 
 def _attempts(demands: list[Demand]) -> Iterator[list[Demand]]:
@@ -205,14 +218,15 @@ def _attempts(demands: list[Demand]) -> Iterator[list[Demand]]:
             break
         largest = optional.pop()
         demands[largest] = demands[largest].with_offload(0, as_needed=True)
-    for reduce in (
+    reductions: tuple[Callable[[Demand], Demand], ...] = (
         Demand.without_mtp,
         *(partial(Demand.with_image_tokens, tokens=tokens) for tokens in _LOWER_IMAGE_TOKENS),
         Demand.with_min_pools_for_vision,
         Demand.without_vision,
         Demand.with_min_limits,
         Demand.without_host_cache,
-    ):
+    )
+    for reduce in reductions:
         if (reduced := list(map(reduce, demands))) != demands:
             yield (demands := reduced)
 

@@ -12,7 +12,7 @@ from daemon.reconciler.resolve import resolve_model
 from loaders.planner.explain.report import draw_plan
 from loaders.settings.model import ModelSettings
 from scripts.random_model import SHAPES_FOLDER, make_random_model
-from tests.support.planning import plan_on
+from tests.support.planning import plan_change, plan_on
 from tests.support.vision import save_vision_model
 
 
@@ -105,3 +105,18 @@ def test_the_advice_for_a_longer_context_keeps_the_encoder():
     advice = re.search(r"set max_seq_len: (\d+)\. (.*?)\.", " ".join(draw_plan(plan_int4("1xA10G")).split()))
     vision = plan_int4("1xA10G", max_seq_len=int(advice[1])).models[0].spec.vision
     assert advice[2].endswith(f"images of up to {vision.max_tokens:,} tokens")
+
+
+@pytest.mark.parametrize("vision", [False, True])
+def test_a_model_that_is_short_of_memory_costs_another_no_vision(vision):
+    shape = SHAPES_FOLDER / "Qwen3.8-27B-vision"
+    tight = resolve(shape, id="tight", vision=vision, gpu_split=[52.5, 0])
+    first, second = plan_on("2xH100", tight, resolve(shape, id="roomy", gpus=[1])).models
+    assert first.spec.vision is None and second.spec.vision.max_tokens == 4096
+
+
+def test_a_running_model_keeps_its_lowered_images():
+    model = resolve(SHAPES_FOLDER / "Qwen3.8-27B-vision", quantization="int4", max_seq_len=32768)
+    before = plan_on("1xA10G", model)
+    assert "max_image_tokens is lowered from 4,096 to 1,024 to fit." in before.models[0].notes
+    assert plan_change("1xA10G", before, model).models[0].spec == before.models[0].spec

@@ -21,10 +21,10 @@ from backends.kernels.triton.attention_tiles import (
     decode_tiles,
     max_splits,
     merge_splits,
-    padded,
     prefill_splits,
     prefill_tiles,
 )
+from backends.kernels.triton.hardware import padded
 from loaders.planner.attention_memory import MAX_SPLITS, max_partials
 from loaders.planner.plan import BLOCK_TOKENS
 

@@ -10,14 +10,14 @@ from backends.kernels.interface import KVCache
 from backends.kernels.triton.hardware import (
     LARGE_SHARED_MEMORY_BYTES,
     LARGEST_SHARED_MEMORY_BYTES,
-    next_power_of_two,
+    MIN_DOT_SIZE,
+    padded,
 )
 from loaders.planner.attention_memory import MAX_SPLITS, MIN_PREFILL_SPLIT_TOKENS
 
 FEW_SPLITS = 4  # that a merge loads at once when there are many tokens
 
 _LONG_PREFILL_TOKENS = 768
-_MIN_DOT_SIZE = 16
 
 
 class Tiles(NamedTuple):
@@ -35,11 +35,7 @@ TMA_TILES = {
     256: Tiles(128, 64, 4, 2),
     512: Tiles(128, 32, 4, 2, dim_splits=2),
 }
-_WIDE_FLOAT32_TILES = Tiles(_MIN_DOT_SIZE, _MIN_DOT_SIZE, 8, 1)  # They leave no room to load ahead.
-
-
-def padded(size: int) -> int:
-    return max(_MIN_DOT_SIZE, next_power_of_two(size))
+_WIDE_FLOAT32_TILES = Tiles(MIN_DOT_SIZE, MIN_DOT_SIZE, 8, 1)  # They leave no room to load ahead.
 
 
 def max_splits(head_dim: int) -> int:
@@ -67,9 +63,9 @@ def latent_tiles(latent_queries: Tensor, cache: KVCache) -> Tiles:
     if latent_queries.element_size() == 4:
         return _WIDE_FLOAT32_TILES
     if cache.format != "FP16":  # Converting it takes registers too.
-        return Tiles(_MIN_DOT_SIZE, _MIN_DOT_SIZE, 4, 5)
+        return Tiles(MIN_DOT_SIZE, MIN_DOT_SIZE, 4, 5)
     # The splits of a lone decode give an SM only one program, which may then be twice as large.
-    return Tiles(_MIN_DOT_SIZE, 64, 8, 3) if len(latent_queries) == 1 else Tiles(_MIN_DOT_SIZE, 32, 4, 5)
+    return Tiles(MIN_DOT_SIZE, 64, 8, 3) if len(latent_queries) == 1 else Tiles(MIN_DOT_SIZE, 32, 4, 5)
 
 
 def merge_splits(expected_splits: int, head_dim: int) -> int:
@@ -113,4 +109,4 @@ def _head_bytes(queries: Tensor) -> int:
 
 
 def _tile_tokens(tile_bytes: int, head_bytes: int) -> int:
-    return min(64, max(_MIN_DOT_SIZE, tile_bytes // head_bytes))
+    return min(64, max(MIN_DOT_SIZE, tile_bytes // head_bytes))

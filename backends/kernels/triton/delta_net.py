@@ -12,7 +12,8 @@ from torch import Tensor
 from backends.kernels.batch import Batch
 from backends.kernels.interface import DeltaNetParams, RecurrentCache
 from backends.kernels.triton import delta_net_kernels as kernels
-from backends.kernels.triton.recurrent import MIN_DOT_SIZE, RecurrentLaunch, padded
+from backends.kernels.triton.hardware import MIN_DOT_SIZE, padded
+from backends.kernels.triton.recurrent import RecurrentLaunch
 
 _TILE_TOKENS = 32  # Longer tiles need more arithmetic and more scratch memory for each token.
 _TILE_HEADS = 16

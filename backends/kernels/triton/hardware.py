@@ -5,6 +5,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 
+MIN_DOT_SIZE = 16
 LARGE_SHARED_MEMORY_BYTES = 160 * 1024  # consumer GPUs and the A10 have about 100 KB
 LARGEST_SHARED_MEMORY_BYTES = 227 * 1024  # as the H100 has
 _LINE_BYTES = tl.constexpr(128)
@@ -13,6 +14,11 @@ _PREFETCHED_LINES = tl.constexpr(128)  # more would delay the loads that are nee
 
 def next_power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
+
+
+def padded(size: int) -> int:
+    """Returns the side of the smallest tile that holds this many elements and that `tl.dot` takes."""
+    return max(MIN_DOT_SIZE, next_power_of_two(size))
 
 
 def gemv_warps(row_size: int, pass_size: int) -> int:

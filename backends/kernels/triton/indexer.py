@@ -12,8 +12,7 @@ from torch import Tensor
 
 from backends.kernels.batch import Batch, upload
 from backends.kernels.interface import IndexedCache, Norm, RopeTable, Selection
-from backends.kernels.triton.attention_tiles import padded
-from backends.kernels.triton.hardware import next_power_of_two, pdl_wait
+from backends.kernels.triton.hardware import next_power_of_two, padded, pdl_wait
 from loaders.models.indexer import Indexer
 from loaders.planner.indexer_memory import index_score_tokens
 from loaders.planner.matrix_memory import round_up

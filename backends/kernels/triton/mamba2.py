@@ -10,8 +10,13 @@ from torch import Tensor
 from backends.kernels.batch import Batch
 from backends.kernels.interface import Mamba2Params, RecurrentCache
 from backends.kernels.triton import mamba2_kernels as kernels
-from backends.kernels.triton.hardware import LARGE_SHARED_MEMORY_BYTES, next_power_of_two
-from backends.kernels.triton.recurrent import MIN_DOT_SIZE, RecurrentLaunch, padded
+from backends.kernels.triton.hardware import (
+    LARGE_SHARED_MEMORY_BYTES,
+    MIN_DOT_SIZE,
+    next_power_of_two,
+    padded,
+)
+from backends.kernels.triton.recurrent import RecurrentLaunch
 
 _TILE_DIMS = 64
 _TILE_VALUES = 32  # Only narrow tiles of the state give every SM some of one sequence.

@@ -12,9 +12,8 @@ from backends.kernels.batch import Batch, upload
 from backends.kernels.interface import RecurrentCache
 from backends.kernels.recurrent import split_prefills
 from backends.kernels.triton import recurrent_kernels as kernels
-from backends.kernels.triton.hardware import next_power_of_two
+from backends.kernels.triton.hardware import next_power_of_two, padded
 
-MIN_DOT_SIZE = 16
 _CONV_CHANNELS = 128
 _SAVED_CHANNELS = 256
 _RUN_TOKENS = 8
@@ -135,7 +134,3 @@ class _TableBuilder:
                 tiles += [(start, min(start + self.tile_tokens, segment.stop), *origin) for start in starts]
         rows = upload(numpy.array(prefills + segments + tiles, numpy.int32), batch.device.seq_lens.device)
         return Tables(*rows.split_with_sizes([len(prefills), len(segments), len(tiles)]))
-
-
-def padded(size: int) -> int:
-    return max(MIN_DOT_SIZE, next_power_of_two(size))

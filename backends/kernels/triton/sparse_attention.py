@@ -14,8 +14,8 @@ from torch import Tensor
 from backends.kernels.interface import KVCache, Selection
 from backends.kernels.triton.attention import accumulate, initial_state, store_results
 from backends.kernels.triton.attention_launch import PagedAttention
-from backends.kernels.triton.attention_tiles import decode_tiles, padded
-from backends.kernels.triton.hardware import pdl_wait
+from backends.kernels.triton.attention_tiles import decode_tiles
+from backends.kernels.triton.hardware import padded, pdl_wait
 from loaders.planner.indexer_memory import MAX_SPARSE_PARTIALS
 from loaders.planner.plan import BLOCK_TOKENS
 

@@ -35,7 +35,7 @@ from daemon.cli.console.client import quote_reply
 from daemon.config.load import load_config
 from loaders.devices.inventory import read_inventory
 from loaders.errors import GpuloomError
-from loaders.planner.explain.report import turns_json
+from loaders.planner.explain.report_json import turns_json
 from loaders.planner.plan import ModelPlan
 from loaders.settings.hardware import HardwareSettings
 from loaders.settings.model import ModelSettings

@@ -30,7 +30,7 @@ from endpoints.http.errors import ApiError
 from endpoints.http.responses import CancellableResponse, EventStream, event
 from loaders.files.folder_names import list_model_folders
 from loaders.models.spec import ModelSpec
-from loaders.planner.explain.report import plan_json
+from loaders.planner.explain.report_json import plan_json
 
 router = APIRouter()
 

@@ -15,7 +15,7 @@ from backends.serving.totals import ModelTotals
 from backends.serving.verdict import judge_entry
 from endpoints.generation.models import reads_images
 from loaders.devices.readings import CardReading
-from loaders.planner.explain.report import encoder_plan_json, model_plan_json
+from loaders.planner.explain.report_json import encoder_plan_json, model_plan_json
 from loaders.planner.plan import BLOCK_TOKENS, HOST_INDEX, bytes_by_device
 
 

@@ -120,7 +120,8 @@ def plan(
     from loaders.devices.description import describe_host, describe_machine
     from loaders.devices.host_memory import read_host_memory
     from loaders.devices.inventory import read_inventory
-    from loaders.planner.explain.report import draw_turns, turns_json
+    from loaders.planner.explain.report import draw_turns
+    from loaders.planner.explain.report_json import turns_json
     from loaders.planner.planner import plan_turns
     from loaders.planner.request import PlanRequest
 

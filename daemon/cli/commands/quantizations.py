@@ -10,7 +10,7 @@ from daemon.reconciler.resolve import resolve_any, resolve_located
 from loaders.checkpoint.gguf_file import open_gguf
 from loaders.errors import GpuloomError
 from loaders.planner.explain.phrases import format_bytes, format_devices
-from loaders.planner.explain.report import model_plan_json
+from loaders.planner.explain.report_json import model_plan_json
 from loaders.planner.plan import ModelPlan
 from loaders.planner.planner import fits, make_plan
 from loaders.planner.request import PlanRequest

@@ -1,24 +1,26 @@
-"""A plan as plain text for people, and as JSON for programs. The JSON's fields are a public interface."""
+"""A plan as plain text for people."""
 
 import textwrap
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
-from typing import Any
 
 from msgspec.structs import replace
 
 from loaders.devices.device import GIB
-from loaders.models.mixers import LinearAttention
-from loaders.models.quantization_config import weight_kinds
-from loaders.models.shard import Shard, Span
 from loaders.models.spec import ModelSpec
-from loaders.planner.budget import required_host_bytes
 from loaders.planner.explain.phrases import format_bytes, format_count, format_devices, format_list
+from loaders.planner.explain.report_json import (
+    encoder_place,
+    leader_devices,
+    max_lora_bytes,
+    pool_bytes,
+    quantization_name,
+    required_ram_bytes,
+    shard_spans,
+)
 from loaders.planner.memory import CacheCost, Footprint
 from loaders.planner.plan import (
-    BLOCK_TOKENS,
     HOST_INDEX,
-    DevicePlan,
     EncoderPlan,
     ModelPlan,
     Plan,
@@ -26,9 +28,7 @@ from loaders.planner.plan import (
     ShardPlan,
 )
 from loaders.planner.pools import full_length_sequences
-from loaders.planner.request import main_ffn_axis
 from loaders.planner.vision_memory import encoder_scratch_bytes, encoder_weights_bytes
-from loaders.settings.model import EMBEDDING_KEY, TASK_NOUNS
 
 _BAR_CELLS = 40
 _LINE_WIDTH = 110
@@ -59,196 +59,6 @@ def draw_turns(plans: Sequence[Plan]) -> str:
     return "\n\n".join([*heading, *map(draw_plan, plans)])
 
 
-def plan_json(plan: Plan) -> dict[str, Any]:
-    encoders = {encoder.spec.key: encoder for encoder in plan.encoders}
-    embedding = encoders.pop(EMBEDDING_KEY, None)
-    return {
-        "fits": plan.fits,
-        "devices": [_device_json(device) for device in plan.devices],
-        "host": _host_json(plan),
-        "models": [*map(model_plan_json, plan.models), *map(encoder_plan_json, encoders.values())],
-        "problems": list(plan.problems),
-        "embedding": _encoder_summary(embedding) if embedding else None,
-    }
-
-
-def turns_json(plans: Sequence[Plan]) -> dict[str, Any]:
-    """The top level describes the first turn, except that `fits` and `problems` cover all turns."""
-    return plan_json(plans[0]) | {
-        "fits": all(plan.fits for plan in plans),
-        "problems": [problem for plan in plans for problem in plan.problems],
-        "further_turns": [plan_json(plan) for plan in plans[1:]],
-    }
-
-
-def model_plan_json(model: ModelPlan) -> dict[str, Any]:
-    spec, footprint = model.spec, Footprint(model.spec, model.dtype)
-    return {
-        "id": model.id,
-        "task": "generate",
-        "strategy": model.strategy,
-        "reason": model.reason,
-        "notes": list(model.notes),
-        "dtype": model.dtype,
-        "quantization": _quantization(spec),
-        "cache_mode": spec.cache_format,
-        "max_seq_len": model.limits.max_seq_len,
-        "max_batch_size": model.limits.max_batch_size,
-        "chunk_size": model.limits.chunk_size,
-        "draft_tokens": model.limits.draft_tokens,
-        "window_tokens": model.limits.window_tokens,
-        "state_slots": model.limits.state_slots,
-        "mtp": spec.mtp is not None,
-        "draft": _draft_json(model, footprint),
-        "adapters": [
-            {
-                "name": adapter.name,
-                "scaling": adapter.scaling,
-                "active": adapter.active,
-                "rank": max(map(max, adapter.ranks.values()), default=0),
-            }
-            for adapter in spec.loras
-        ],
-        "adapter_bytes": _max_lora_bytes(model, footprint),
-        "replicas": [
-            {
-                "cache_tokens": replica.cache_tokens,
-                "host_cache_tokens": replica.host_cache.blocks * BLOCK_TOKENS,
-                "host_state_slots": replica.host_cache.state_slots,
-                "tensor_parallel_size": replica.tp_size,
-                "pipeline_parallel_size": replica.pp_size,
-                "shards": [_shard_json(model, footprint, replica, shard) for shard in replica.shards],
-            }
-            for replica in model.replicas
-        ],
-    }
-
-
-def encoder_plan_json(plan: EncoderPlan) -> dict[str, Any]:
-    """It has those fields of a language model's plan that apply to an encoder."""
-    summary, ((shard,),) = _encoder_summary(plan), (replica.shards for replica in plan.replicas)
-    sizes = {"weights_bytes": shard.weights_bytes, "cache_bytes": 0, "overhead_bytes": shard.overhead_bytes}
-    sizes["host_bytes"] = 0
-    degrees = {"tensor_parallel_size": 1, "pipeline_parallel_size": 1}
-    return summary | {
-        "strategy": "single",
-        "reason": f"It is {TASK_NOUNS[plan.spec.task]}, and runs in one worker on {_encoder_place(plan)}.",
-        "notes": list(plan.spec.notes),
-        "dtype": plan.spec.dtype,
-        "max_seq_len": plan.spec.max_tokens,
-        "replicas": [{"cache_tokens": 0, **degrees, "shards": [{"device": summary["device"], **sizes}]}],
-    }
-
-
-def _quantization(spec: ModelSpec) -> str | None:
-    return "+".join(sorted(weight_kinds(spec))) or None
-
-
-def _draft_json(model: ModelPlan, footprint: Footprint) -> dict[str, Any] | None:
-    if (draft := model.spec.draft) is None:
-        return None
-    return {
-        "quantization": _quantization(draft),
-        "cache_mode": draft.cache_format,
-        "weights_bytes": footprint.draft_weights_bytes,
-        "cache_bytes_per_token": footprint.draft_token_bytes,
-        "devices": _leader_devices(model),
-    }
-
-
-def _encoder_summary(plan: EncoderPlan) -> dict[str, Any]:
-    return {
-        "id": plan.id,
-        "task": plan.spec.task,
-        "device": None if plan.device.index == HOST_INDEX else plan.device.index,
-        "weights_bytes": plan.spec.weights_bytes,
-        "planned_bytes": plan.planned_bytes,
-    }
-
-
-def _device_json(plan: DevicePlan) -> dict[str, Any]:
-    device = plan.device
-    return {
-        "index": device.index,
-        "name": device.name,
-        "kind": device.kind,
-        "uuid": device.uuid,
-        "virtual": device.virtual,
-        "total_bytes": device.total_bytes,
-        "free_bytes": device.free_bytes,
-        "budget_bytes": plan.budget_bytes,
-        "planned_bytes": plan.planned_bytes,
-    }
-
-
-def _host_json(plan: Plan) -> dict[str, Any]:
-    memory = plan.host.memory
-    return {
-        "total_bytes": memory and memory.total_bytes,
-        "free_bytes": memory and memory.free_bytes,
-        "budget_bytes": memory and plan.host.budget_bytes,
-        "planned_bytes": plan.host_bytes,
-        "required_bytes": _required_host_bytes(plan),
-    }
-
-
-def _required_host_bytes(plan: Plan) -> int:
-    return required_host_bytes(plan.host_bytes, [entry.device for entry in plan.devices])
-
-
-def _shard_json(
-    model: ModelPlan, footprint: Footprint, replica: ReplicaPlan, plan: ShardPlan
-) -> dict[str, Any]:
-    spans = _spans(model.spec, plan.shard) | {"vocabulary": plan.shard.vocab}
-    window_bytes, state_bytes = _pool_bytes(model, footprint.cache_cost(plan.shard), replica.cache_tokens)
-    return {
-        "device": plan.device.index,
-        **{name: span and [span.start, span.stop] for name, span in spans.items()},
-        "weights_bytes": plan.weights_bytes,
-        "cache_bytes": plan.cache_bytes,
-        "window_bytes": window_bytes,
-        "state_bytes": state_bytes,
-        "overhead_bytes": plan.overhead_bytes,
-        "host_bytes": plan.host_bytes,
-        "host_cache_bytes": plan.host_cache_bytes,
-        "offloaded_layers": list(plan.offload.layers),
-        "expert_slots": plan.offload.expert_slots,
-        "expert_cache_bytes": plan.expert_cache_bytes,
-    }
-
-
-def _spans(spec: ModelSpec, shard: Shard) -> dict[str, Span | None]:
-    """A span is None if the model has nothing of the kind."""
-    by_name = {axis.name: shard.span(axis) for axis in spec.axes}
-    mixers = (layer.mixer for layer in spec.layers)
-    return {
-        "layers": shard.layers,
-        "heads": spec.attention.heads(shard),
-        "kv_heads": spec.attention.kv_heads(shard),
-        "linear_heads": next(
-            (own.key_heads(shard) for own in mixers if isinstance(own, LinearAttention)), None
-        ),
-        "experts": by_name.get("experts"),
-        "mlp_channels": shard.span(main_ffn_axis(spec)),
-    }
-
-
-def _pool_bytes(model: ModelPlan, cost: CacheCost, cache_tokens: int) -> tuple[int, int]:
-    """Returns the bytes of the window pool and of the state slots."""
-    limits = model.limits
-    window_bytes = min(cache_tokens, limits.window_tokens) * cost.window_token_bytes
-    return window_bytes, limits.state_slots * cost.slot_bytes
-
-
-def _leader_devices(model: ModelPlan) -> list[int]:
-    return [replica.shards[replica.leader_rank].device.index for replica in model.replicas]
-
-
-def _max_lora_bytes(model: ModelPlan, footprint: Footprint) -> int:
-    """The most that the LoRA adapters take in any one replica."""
-    return max(sum(footprint.lora_bytes(plan.shard) for plan in own.shards) for own in model.replicas)
-
-
 def _draw_devices(plan: Plan) -> list[str]:
     all_shards = [shard for replica in plan.replicas for shard in replica.shards]
     rows = [["Device", "", "weights", "cache", "overhead", "free", "budget"]]
@@ -269,7 +79,7 @@ def _draw_devices(plan: Plan) -> list[str]:
     lines = _draw_table(rows, left_columns=2)
     lines.append(" " * lines[-1].rfind("[") + _LEGEND)
     if plan.host_bytes and plan.host.memory is None:
-        enough = f"{_required_host_bytes(plan) // GIB:,} GiB"
+        enough = f"{required_ram_bytes(plan) // GIB:,} GiB"
         lines.append(
             f"This assumes that the machine has {enough} of RAM or more. Give its size with --host-ram."
         )
@@ -279,7 +89,7 @@ def _draw_devices(plan: Plan) -> list[str]:
 def _host_row(plan: Plan, shards: Sequence[ShardPlan]) -> list[str]:
     """A host of unknown size is drawn as the smallest that is enough."""
     encoders = [shard for shard in shards if shard.device.index == HOST_INDEX]
-    total_bytes, free_bytes = plan.host.memory or (_required_host_bytes(plan),) * 2
+    total_bytes, free_bytes = plan.host.memory or (required_ram_bytes(plan),) * 2
     amounts = [
         sum(shard.host_weights_bytes for shard in shards) + sum(shard.weights_bytes for shard in encoders),
         sum(shard.host_cache_bytes for shard in shards),
@@ -301,7 +111,7 @@ def _draw_bar(amounts: Sequence[int]) -> str:
 
 def _draw_model(model: ModelPlan) -> Iterator[str]:
     formats: list[str] = [model.dtype]
-    formats += [f"{kinds} weights"] if (kinds := _quantization(model.spec)) else []
+    formats += [f"{kinds} weights"] if (kinds := quantization_name(model.spec)) else []
     formats += [f"{model.spec.cache_format} cache"] if model.spec.cache_format != "FP16" else []
     yield f"{model.id}: {model.strategy}, {', '.join(formats)}, max_seq_len {model.limits.max_seq_len:,}"
     yield from _wrap(model.reason, "  ")
@@ -328,7 +138,7 @@ def _full_length_requests(model: ModelPlan, replica: ReplicaPlan) -> int:
 def _describe_pools(model: ModelPlan, footprint: Footprint) -> Iterator[str]:
     limits, replica = model.limits, max(model.replicas, key=lambda own: own.cache_tokens)
     cost = CacheCost.total((footprint.cache_cost(plan.shard), 1) for plan in replica.shards)
-    window_bytes, state_bytes = _pool_bytes(model, cost, replica.cache_tokens)
+    window_bytes, state_bytes = pool_bytes(model, cost, replica.cache_tokens)
     if window_bytes:
         windows = format_count(full_length_sequences(limits, model.spec.sliding_window), "full window")
         yield (
@@ -354,7 +164,7 @@ def _describe_draft_and_adapters(model: ModelPlan, footprint: Footprint) -> Iter
         up_to, each_of = ("up to ", "each of ") if len(model.replicas) > 1 else ("", "")
         yield (
             f"A draft model {proposes}. It takes {format_bytes(weights_bytes)} of the weights and {up_to}"
-            f"{format_bytes(cache_bytes)} of the cache on {each_of}{format_devices(_leader_devices(model))}."
+            f"{format_bytes(cache_bytes)} of the cache on {each_of}{format_devices(leader_devices(model))}."
         )
     elif model.spec.mtp:
         yield f"The model's own MTP head {proposes}."
@@ -367,31 +177,27 @@ def _describe_draft_and_adapters(model: ModelPlan, footprint: Footprint) -> Iter
         )
         yield (
             f"The image encoder takes {format_bytes(weights_bytes)} of the weights on "
-            f"{format_devices(_leader_devices(model))}, and {format_bytes(scratch_bytes)} of the overhead "
+            f"{format_devices(leader_devices(model))}, and {format_bytes(scratch_bytes)} of the overhead "
             f"for images of up to {vision.max_tokens:,} tokens."
         )
     if adapters := model.spec.loras:
         names = format_list(adapter.name for adapter in adapters)
         subject = f"The adapters {names} take" if len(adapters) > 1 else f"The adapter {names} takes"
-        yield f"{subject} {format_bytes(_max_lora_bytes(model, footprint))} of a replica's weights."
+        yield f"{subject} {format_bytes(max_lora_bytes(model, footprint))} of a replica's weights."
 
 
 def _draw_encoder(plan: EncoderPlan) -> Iterator[str]:
     work = "reranking" if plan.spec.task == "rerank" else "embeddings"
-    yield f"{plan.id}: {work}, {format_bytes(plan.planned_bytes)} on {_encoder_place(plan)}"
+    yield f"{plan.id}: {work}, {format_bytes(plan.planned_bytes)} on {encoder_place(plan)}"
     for note in plan.spec.notes:
         yield from _wrap(note, "  Note: ")
 
 
-def _encoder_place(plan: EncoderPlan) -> str:
-    return "the host" if plan.device.index == HOST_INDEX else format_devices([plan.device.index])
-
-
 def _draw_shards(spec: ModelSpec, replica: ReplicaPlan) -> list[str]:
-    titles = [_SPAN_TITLES[name] for name, span in _spans(spec, spec.full_shard).items() if span]
+    titles = [_SPAN_TITLES[name] for name, span in shard_spans(spec, spec.full_shard).items() if span]
     rows = [["device", *titles, "weights", "cache"]]
     for plan in replica.shards:
-        spans = filter(None, _spans(spec, plan.shard).values())
+        spans = filter(None, shard_spans(spec, plan.shard).values())
         ranges = [f"{span.start}-{span.stop - 1}" if span.size > 1 else str(span.start) for span in spans]
         sizes = map(format_bytes, (plan.weights_bytes, plan.cache_bytes))
         rows.append([str(plan.device.index), *ranges, *sizes])

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from loaders.devices.description import describe_host, describe_machine
 from loaders.devices.device import GIB, MIB, DeviceError
-from loaders.planner.explain.report import draw_plan, plan_json
+from loaders.planner.explain.report import draw_plan
+from loaders.planner.explain.report_json import plan_json
 from loaders.planner.plan import NO_OFFLOAD, HostCache
 from loaders.planner.planner import fits
 from tests.loaders.planner.test_properties import random_machine, random_mixed_spec, random_model

@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from loaders.devices.description import describe_machine
 from loaders.devices.device import GIB, MIB
-from loaders.planner.explain.report import draw_plan, plan_json
+from loaders.planner.explain.report import draw_plan
+from loaders.planner.explain.report_json import plan_json
 from loaders.planner.plan import HOST_INDEX
 from loaders.planner.planner import fits, make_plan, plan_turns
 from tests.support.planning import (

@@ -16,7 +16,8 @@ from loaders.models.weight_format import WeightFormat
 from loaders.planner import memory, planner
 from loaders.planner.apportion import apportion, partition, split_aligned
 from loaders.planner.explain.remedies import find_remedies
-from loaders.planner.explain.report import draw_plan, plan_json
+from loaders.planner.explain.report import draw_plan
+from loaders.planner.explain.report_json import plan_json
 from loaders.planner.plan import BLOCK_TOKENS
 from loaders.planner.planner import fits, make_plan
 from tests.support.planning import (

@@ -4,7 +4,8 @@ from msgspec.structs import replace
 
 from loaders.devices.description import describe_machine
 from loaders.devices.device import GIB
-from loaders.planner.explain.report import draw_plan, model_plan_json, plan_json
+from loaders.planner.explain.report import draw_plan
+from loaders.planner.explain.report_json import model_plan_json, plan_json
 from tests.support.planning import model, plan_on
 
 

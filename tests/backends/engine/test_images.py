@@ -14,7 +14,7 @@ from backends.protocol.images import locate_images
 from backends.protocol.requests import Request
 from backends.scheduler.images import EncoderCache
 from backends.scheduler.sequence import Sequence
-from loaders.planner.plan import EngineLimits
+from loaders.planner.plan import EngineLimits, HostCache
 from loaders.planner.vision_memory import embedding_width
 from scripts.random_model import make_random_model
 from tests.support.engine import GREEDY, load, new_engine
@@ -79,6 +79,12 @@ class VisionModel:
             tokens, logprobs = [each.token_id for each in own], [each.logprobs.chosen for each in own]
             self.oracle.assert_greedy(Answer(*cases[number], tokens, logprobs))
         return [own[0].cached_tokens for own in outputs.values()]
+
+
+def with_mtp(family, tmp_path):
+    config = VISION_FAMILIES[family] | {"model_type": family, "dtype": "float32"}
+    config["text_config"] = config["text_config"] | {"mtp_num_hidden_layers": 1}
+    return VisionModel(make_random_model(config, tmp_path / "model", with_vision=True), with_mtp=True)
 
 
 @pytest.fixture(scope="module")
@@ -156,12 +162,19 @@ def test_chunks_of_one_token_and_preemption(model_of):
 
 @pytest.mark.parametrize("draft", ["ngram", "model", "mtp"])
 def test_with_drafts(model_of, tmp_path, draft):
-    if draft == "mtp":
-        config = VISION_FAMILIES["qwen3_5"] | {"model_type": "qwen3_5", "dtype": "float32"}
-        config["text_config"] = config["text_config"] | {"mtp_num_hidden_layers": 1}
-        model = VisionModel(make_random_model(config, tmp_path / "model", with_vision=True), with_mtp=True)
-    else:
-        model = model_of("qwen3_vl")
+    model = with_mtp("qwen3_5", tmp_path) if draft == "mtp" else model_of("qwen3_vl")
     model.start(draft=load(model.folder)[0] if draft == "model" else draft, dynamic_draft=True)
     model.check([WORDS, WIDE, WORDS], [TALL, " a"], count=24)
     assert model.engine.scheduler.stats.drafted_tokens
+
+
+@pytest.mark.parametrize(("family", "draft"), [("qwen4_exp", "mtp"), ("qwen3_vl", "ngram")])
+def test_with_drafts_preemption_and_the_host_tier(model_of, tmp_path, family, draft):
+    model = with_mtp(family, tmp_path) if draft == "mtp" else model_of(family)
+    chats = [[picture, WORDS * 2] for picture in (WIDE, TALL, OTHER_WIDE)]
+    host_cache = HostCache(blocks=64, state_slots=16 * model.model.spec.is_recurrent)
+    model.start(num_blocks=13, draft=draft, dynamic_draft=True, overlap=True, host_cache=host_cache)
+    for _ in range(2):
+        model.check(*chats, count=30)
+    stats = model.engine.scheduler.stats
+    assert stats.preemptions and stats.host_reused_tokens and stats.drafted_tokens

@@ -157,8 +157,8 @@ def sum_pairs(
 ):  # fmt: skip
     """Sums each token's pairs and its shared expert, in a fixed order, so that results are repeatable.
 
-    One program per token and tile of columns. If it is given `topk_weights`, it
-    applies the weights and skips the pairs of other shards.
+    One program per token and tile of columns. If it is given `topk_weights`, it applies them and skips the
+    pairs of other shards.
     """
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)

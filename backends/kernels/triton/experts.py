@@ -126,9 +126,8 @@ class ExpertOps:
             *routed.router_tensors, topk_ids, topk_weights, router, num_warps=1, launch_pdl=self.hopper
         )
         slots = cache.fetch(topk_ids.view(len(logits), -1)) if cache else None
-        if (
-            not tile_sizes
-        ):  # Where the weights are applied affects rounding, which offloading must not change.
+        if not tile_sizes:
+            # Where the weights are applied affects rounding, which offloading must not change.
             return routed._replace(
                 topk_ids=topk_ids, topk_weights=topk_weights if is_costly else None, slots=slots
             )

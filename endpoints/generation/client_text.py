@@ -1,12 +1,12 @@
 """Escapes the control tokens in every field of a request that reaches the prompt, so that text stays text."""
 
 from functools import cached_property
-from itertools import chain
 from typing import Any
 
 from backends.serving.language_model import ServedModel
-from endpoints.generation.parsers import cohere, glm4
-from endpoints.generation.parsers.registry import CHANNELS, REASONING_TAGS, TOOL_FORMATS
+from endpoints.generation.parsers import glm4
+from endpoints.generation.parsers.registry import TOOL_FORMATS
+from endpoints.generation.parsers.reply_formats import REPLY_FORMATS
 from endpoints.generation.tokens import context_length_error
 from endpoints.generation.tool_messages import ChatMessage
 
@@ -47,7 +47,7 @@ class ClientText:
 
     def escape_response_prefix(self, prefix: str) -> str:
         """For a model with channels, a prefix may have a header of its own."""
-        channels = CHANNELS.get(self._model.text.output_format)
+        channels = REPLY_FORMATS[self._model.text.output_format].channels
         kept = (
             self._control_tokens.within(channels.markup if prefix else ())
             if channels
@@ -69,12 +69,9 @@ class ClientText:
         The model wrote them as tokens. None of them ends a turn or opens another.
         """
         settings = self._model.settings
-        markers = [
-            settings.reasoning_start_token or "",
-            settings.reasoning_end_token or "",
-            *cohere.ANSWER_TAGS,
-        ]
-        markers += chain.from_iterable(REASONING_TAGS.values())
+        markers = [settings.reasoning_start_token or "", settings.reasoning_end_token or ""]
+        for reply_format in REPLY_FORMATS.values():
+            markers += [*reply_format.reasoning_tags, *(reply_format.answer_tags or ())]
         for tool_format in TOOL_FORMATS.values():
             markers += [*tool_format.openers, *tool_format.inner_markers]
         return self._control_tokens.within(markers) - {glm4.TURN}

@@ -1,13 +1,10 @@
 """Puts the turns of a chat in an order that its template takes, and their reasoning where it looks for it."""
 
-from collections.abc import Mapping
-
+from endpoints.generation.parsers.reply_formats import REPLY_FORMATS
 from endpoints.generation.tool_messages import ChatMessage
 from loaders.models.spec import OutputFormat
 from loaders.tokenization.chat_template import ChatTemplate
 from loaders.tokenization.role_rules import SYSTEM_ROLES, Position, RoleRules
-
-_REASONING_FIELDS: Mapping[OutputFormat | None, str] = {"harmony": "thinking", "cohere": "tool_plan"}
 
 
 def arrange_roles(messages: list[ChatMessage], rules: RoleRules) -> list[ChatMessage]:
@@ -77,12 +74,14 @@ def place_reasoning(
     messages: list[ChatMessage], output_format: OutputFormat | None, template: ChatTemplate
 ) -> list[ChatMessage]:
     """Clients send `reasoning_content`, which most templates read under that name."""
-    if field := _REASONING_FIELDS.get(output_format):
-        return [_with_reasoning_as(field, _fold_preamble(message)) for message in messages]
-    if output_format in ("gemma4", "muse_glimmer"):
-        return [_fold_preamble(message) for message in messages]
-    if output_format == "mistral" and "[THINK]" in template.source:
-        return [_with_think_tags(message) for message in messages]
+    reply_format = REPLY_FORMATS[output_format]
+    if reply_format.folds_preamble:
+        messages = [_fold_preamble(message) for message in messages]
+    if field := reply_format.reasoning_field:
+        return [_with_reasoning_as(field, message) for message in messages]
+    start, end = reply_format.reasoning_tags
+    if reply_format.reasoning_in_content and start in template.source:
+        return [_with_reasoning_between(start, end, message) for message in messages]
     return messages
 
 
@@ -103,9 +102,9 @@ def _with_reasoning_as(field: str, message: ChatMessage) -> ChatMessage:
     return message | {field: reasoning} if reasoning else message
 
 
-def _with_think_tags(message: ChatMessage) -> ChatMessage:
+def _with_reasoning_between(start: str, end: str, message: ChatMessage) -> ChatMessage:
     """Ministral 3's template has no field for reasoning. Later ones do, and must not get it twice."""
     rest = dict(message)
     if message["role"] != "assistant" or not (reasoning := rest.pop("reasoning_content", "")):
         return message
-    return rest | {"content": f"[THINK]{reasoning}[/THINK]{message['content']}"}
+    return rest | {"content": f"{start}{reasoning}{end}{message['content']}"}

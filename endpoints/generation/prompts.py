@@ -11,7 +11,8 @@ from endpoints.generation.images.content import Content, as_text
 from endpoints.generation.images.placement import ChatImages
 from endpoints.generation.parameters import ChatParameters, CompletionParameters, Message, ToolCall
 from endpoints.generation.parsers import glm4, harmony
-from endpoints.generation.parsers.registry import CHANNELS, detect_tool_format
+from endpoints.generation.parsers.registry import detect_tool_format
+from endpoints.generation.parsers.reply_formats import REPLY_FORMATS
 from endpoints.generation.template_variables import requested_variables, template_variables
 from endpoints.generation.tokens import (
     check_length,
@@ -149,7 +150,7 @@ def render_chat(
         raise context_length_error(model.max_seq_len, model, param, is_exact=False) from None
     except ChatTemplateError as error:
         raise ApiError(model.text.control_tokens.unescape(str(error)), param=param) from error
-    if channels := CHANNELS.get(model.text.output_format):
+    if channels := REPLY_FORMATS[model.text.output_format].channels:
         text += channels.header_for_prefix(text, parameters.response_prefix)
     return text + client_text.escape_response_prefix(parameters.response_prefix), template
 

@@ -9,11 +9,11 @@ from backends.structured_output.grammar_check import GrammarChecker
 from endpoints.generation.constraints import GrammarSource, client_format, format_as_lark
 from endpoints.generation.images.content import as_text
 from endpoints.generation.parameters import ChatParameters, GenerationParameters
-from endpoints.generation.parsers import cohere
 from endpoints.generation.parsers.channels import Channels
 from endpoints.generation.parsers.lark import Lark, nested
 from endpoints.generation.parsers.output_parser import ParserConfig
-from endpoints.generation.parsers.registry import CHANNELS, REASONING_TAGS, detect_tool_format
+from endpoints.generation.parsers.registry import detect_tool_format
+from endpoints.generation.parsers.reply_formats import REPLY_FORMATS
 from endpoints.generation.tokens import check_vocabulary
 from endpoints.generation.tools import (
     ToolSelection,
@@ -36,7 +36,7 @@ def may_check_grammar(parameters: GenerationParameters, model: ServedModel) -> b
     """Whether preparing a request can wait for a grammar checker. It is quick enough for the event loop."""
     if parameters.has_format or not isinstance(parameters, ChatParameters):
         return parameters.has_format
-    if model.text.output_format in CHANNELS and _budget_tokens(parameters, model) is not None:
+    if REPLY_FORMATS[model.text.output_format].channels and _budget_tokens(parameters, model) is not None:
         return True
     return may_enforce_tools(parameters)
 
@@ -58,15 +58,16 @@ def set_up_reply(
     )
     if selection:
         config = _with_tools(config, selection, model)
-    if channels := CHANNELS.get(output_format):
+    reply_format = REPLY_FORMATS[output_format]
+    if channels := reply_format.channels:
         return _set_up_channels(channels, config, parameters, model, selection, prompt_text, checker)
     grammar = _tool_grammar(config, parameters, model, selection, checker)
-    if output_format == "gemma4" and reasoning:
+    if reply_format.reopens_reasoning and reasoning:
         config = replace(config, markup=(reasoning.start,))
-    if output_format == "cohere" and (source := grammar or client_format(parameters)):
+    if reply_format.answer_tags and (source := grammar or client_format(parameters)):
         lark = Lark(model.text.tokenizer)
         answer = lark.rule(nested(grammar.grammar) if grammar else format_as_lark(parameters, checker))
-        start, end = map(lark.marker, cohere.ANSWER_TAGS)
+        start, end = map(lark.marker, reply_format.answer_tags)
         grammar = GrammarSource(source.param, lark.finish(f"{start}? {answer} {end}?"))
     return ReplySetup(config, grammar, reasoning)
 
@@ -156,11 +157,12 @@ def _reasoning_spec(parameters: ChatParameters, model: ServedModel, prompt_text:
             )
         return None
 
-    if channels := CHANNELS.get(model.text.output_format):
+    reply_format = REPLY_FORMATS[model.text.output_format]
+    if channels := reply_format.channels:
         start, end = channels.reasoning_tags
         is_open = channels.open_message(prompt_text).kind == "reasoning"
     else:
-        start, end = REASONING_TAGS[model.text.output_format]
+        start, end = reply_format.reasoning_tags
         start, end = settings.reasoning_start_token or start, settings.reasoning_end_token or end
         is_open = settings.start_in_reasoning == "always"
         if settings.start_in_reasoning == "auto":

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from endpoints.generation.parameters import ChatParameters
+from endpoints.generation.parsers.reply_formats import REPLY_FORMATS
 from loaders.tokenization.chat_template import ChatTemplate, ChatTemplateError
 from loaders.tokenization.model_text import ModelText
 
@@ -12,8 +13,6 @@ _SCALES = {
     "reasoning_effort": ("none", "minimal", "low", "medium", "high", "xhigh", "max"),
     "verbosity": ("low", "medium", "high"),
 }
-# The templates of these formats write any effort, but the models know only a few.
-_KNOWN_EFFORTS = dict.fromkeys(("harmony", "muse_glimmer"), ("low", "medium", "high"))
 # DeepSeek's and Muse Glimmer's templates have other names for these variables.
 _OTHER_NAMES = {"enable_thinking": "thinking", "reasoning_effort": "reasoning_strength"}
 
@@ -30,7 +29,7 @@ def template_variables(
         if name in fixed:
             continue
         values = _nearest_first(wanted, _SCALES[name])
-        if name == "reasoning_effort" and (known := _KNOWN_EFFORTS.get(text.output_format or "")):
+        if name == "reasoning_effort" and (known := REPLY_FORMATS[text.output_format].reasoning_efforts):
             values = [value for value in values if value in known]
         accepted = (value for value in values if _renders(template, sample_variables | {name: value}))
         if (value := next(accepted, None)) is not None:

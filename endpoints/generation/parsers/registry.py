@@ -6,8 +6,7 @@ from typing import NamedTuple
 import msgspec
 
 from endpoints.generation.events import BlockMarker, collect_blocks
-from endpoints.generation.parsers import cohere, gemma4, harmony, muse_glimmer
-from endpoints.generation.parsers.channels import Channels
+from endpoints.generation.parsers import cohere, gemma4, harmony
 from endpoints.generation.parsers.deepseek import DEEPSEEK_V3, DEEPSEEK_V3_1
 from endpoints.generation.parsers.glm4 import GLM4_0414
 from endpoints.generation.parsers.hermes import HERMES
@@ -15,9 +14,9 @@ from endpoints.generation.parsers.llama3 import LLAMA3
 from endpoints.generation.parsers.mistral import MISTRAL
 from endpoints.generation.parsers.mistral_old import MISTRAL_OLD
 from endpoints.generation.parsers.output_parser import OutputParser, ParserConfig, TaggedContentParser
+from endpoints.generation.parsers.reply_formats import REPLY_FORMATS
 from endpoints.generation.parsers.tagged_formats import GLM4_5, MINIMAX_M2, MUSE_GLIMMER, QWEN3_CODER
 from endpoints.generation.parsers.tool_format import Signature, ToolFormat
-from loaders.models.spec import OutputFormat
 from loaders.tokenization.chat_template import SAMPLE_ARGUMENTS, SAMPLE_NAME
 from loaders.tokenization.model_text import ModelText
 
@@ -36,18 +35,6 @@ TOOL_FORMATS: Mapping[str, ToolFormat] = {
     "deepseek_v3": DEEPSEEK_V3,
     "deepseek_v3_1": DEEPSEEK_V3_1,
     "cohere2": cohere.COHERE2,
-}
-CHANNELS: Mapping[OutputFormat | None, Channels] = {
-    "harmony": harmony.CHANNELS,
-    "muse_glimmer": muse_glimmer.CHANNELS,
-}
-# Models with channels are left out, since no setting changes their tags.
-REASONING_TAGS: Mapping[OutputFormat | None, tuple[str, str]] = {
-    None: ("<think>", "</think>"),
-    "think": ("<think>", "</think>"),
-    "mistral": ("[THINK]", "[/THINK]"),
-    "gemma4": gemma4.REASONING_TAGS,
-    "cohere": cohere.REASONING_TAGS,
 }
 
 
@@ -76,11 +63,12 @@ def detect_tool_format(text: ModelText, wanted: str | None) -> DetectedFormat:
 
 
 def create_parser(config: ParserConfig) -> OutputParser:
-    if channels := CHANNELS.get(config.output_format):
-        return channels.create_parser(config)
-    if config.output_format == "cohere":
-        return TaggedContentParser(config, dict.fromkeys(cohere.ANSWER_TAGS, False))
-    if config.output_format == "gemma4" and config.reasoning and not config.is_constrained:
+    reply_format = REPLY_FORMATS[config.output_format]
+    if reply_format.channels:
+        return reply_format.channels.create_parser(config)
+    if reply_format.answer_tags:
+        return TaggedContentParser(config, dict.fromkeys(reply_format.answer_tags, False))
+    if reply_format.reopens_reasoning and config.reasoning and not config.is_constrained:
         return TaggedContentParser(config, {config.reasoning.start: True, config.reasoning.end: False})
     return OutputParser(config)
 

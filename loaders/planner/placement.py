@@ -182,13 +182,18 @@ def _place_first_that_fits(demands: Sequence[Demand]) -> list[Placement] | Place
             break
     else:
         return outcome
-    # An attempt reduces all models, so those that had room get their MTP heads and vision back.
+    # An attempt reduces all models, so those that had room get their MTP heads and vision back. A head also
+    # comes back where it gave way to an image encoder that did not fit after all.
     for index, demand in enumerate(demands):
-        if attempt[index].spec != demand.spec:
+        has_lost_vision = demand.spec.vision and not attempt[index].spec.vision
+        for wanted in (demand, demand.without_vision()) if has_lost_vision else (demand,):
+            if attempt[index].spec == wanted.spec:
+                break
             restored = list(attempt)
-            restored[index] = replace(demand, offload_bounds=attempt[index].offload_bounds)
+            restored[index] = replace(wanted, offload_bounds=attempt[index].offload_bounds)
             if not isinstance(better := _place(restored), PlacementFailure):
                 attempt, outcome = restored, better
+                break
     return outcome
 
 

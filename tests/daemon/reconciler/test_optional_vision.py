@@ -82,6 +82,12 @@ def test_an_encoder_that_does_not_fit_is_left_out_with_a_warning():
     assert model.spec.vision is None and "image encoder does not fit" in model.warnings[0]
 
 
+def test_an_encoder_that_does_not_fit_costs_no_mtp_head():
+    settings = {"gpu_split": [56], "max_image_tokens": 32768, "draft_model": {"draft_mode": "mtp"}}
+    (model,) = plan_on("1xH100", resolve(SHAPES_FOLDER / "Qwen3.8-27B-vision", **settings)).models
+    assert model.spec.mtp and model.spec.vision is None and len(model.warnings) == 1
+
+
 def plan_int4(machine, **settings):
     return plan_on(machine, resolve(SHAPES_FOLDER / "Qwen3.8-27B-vision", quantization="int4", **settings))
 

@@ -128,8 +128,10 @@ def _qwen4_exp(model: GgufModel, keys: GgufKeys) -> _Config:
         "indexer_n_heads": keys.indexer_heads,
         "indexer_head_dim": keys.indexer_key_length,
         "indexer_budget": keys.indexer_top_k,
-        "indexer_compress_ratio": max(keys.compress_ratios, default=0),
     }
+    # Beside transformers 5.17, llama.cpp's converter writes only zeros. The family's default then applies.
+    if any(keys.compress_ratios):
+        config["indexer_compress_ratio"] = max(keys.compress_ratios)
     if not keys.ngram_layers:
         return config
     if len(keys.ngram_layers) > 1 or not (table := model.tensors.get("per_layer_token_embd.weight")):

@@ -45,6 +45,8 @@ def convert(*jobs: tuple[object, ...], pre_tokenizer: str = "") -> None:
     The converter recognizes only published tokenizers, so a made-up one needs `pre_tokenizer`.
     """
     arguments = [[str(folder), f"--outfile={file}", *flags] for folder, file, *flags in jobs]
+    # The converter stores this flag on a model's class, from which a later job's class could inherit it.
+    arguments.sort(key=lambda job: "--no-mtp" in job)
     run(
         sys.executable,
         "-c",

@@ -135,9 +135,6 @@ def converted(tmp_path_factory, tiny_folder):
         if model_type.startswith(("qwen", "glm4")):  # Their tokenizers have added tokens.
             changes["vocab_size"] = 1056
         save_tokenizer(folder := save_model(root / name, model_type, **changes), model_type, tiny_folder)
-        if name == "qwen4_exp_text":  # The converter knows only the published name of its attention.
-            text = (folder / "config.json").read_text()
-            (folder / "config.json").write_text(text.replace("qwen_sparse_attention", "full_attention"))
         if name in ("qwen3_5_text", "glm4_moe", "qwen4_exp_text", "nemotron_h"):
             MtpOracle(folder)
         elif "linear_key_head_dim" in changes:
@@ -188,7 +185,7 @@ def test_an_early_file_of_qwen3_next_has_the_folders_joined_projection(converted
     folder, reader = converted / "qwen3_next", gguf.GGUFReader(converted / "qwen3_next.gguf")
     writer, oracle = gguf.GGUFWriter(tmp_path / "early.gguf", "qwen3next"), Oracle(folder)
     for key, field in reader.fields.items():
-        if key.startswith("qwen3next."):
+        if key.startswith(("qwen3next.", "tokenizer.")):
             writer.add_key_value(key, field.contents(), *field.types)
     for tensor in reader.tensors:
         if tensor.name.endswith(".attn_qkv.weight"):
@@ -239,7 +236,8 @@ def test_qwen4s_mtp_head_drafts_as_the_folders_does(converted):
 
 def test_a_quantized_ngram_table_stays_packed_on_the_host(converted, tmp_path):
     folder, path = converted / "qwen4_exp_text", tmp_path / "packed.gguf"
-    llama_cpp.convert((folder, path, "--outtype=q8_0"), pre_tokenizer="gpt-2")
+    # Without the MTP head, the file states no compress ratio.
+    llama_cpp.convert((folder, path, "--outtype=q8_0", "--no-mtp"), pre_tokenizer="gpt-2")
     model, read_bytes = load(path)
     assert isinstance(model.weights.layers[2].ngram.table.table.table, GgmlMatrix)
     assert read_bytes == weights_bytes(model.spec, model.shard, "float32")

@@ -22,15 +22,14 @@ from statistics import median
 
 from PIL import Image
 
-from backends.protocol.messages import HEARTBEAT_S
 from daemon.cli.bench.workloads import PROMPT_IDS
 from loaders.devices.device import MIB
 from loaders.devices.inventory import read_inventory
 from loaders.settings.hardware import HardwareSettings
 from scripts.planning import add_set_option
+from scripts.watching import settled_status
 from tests.support.daemon import Daemon, running_daemon
 from tests.support.live import events
-from tests.support.serving import model_status
 
 _MAX_SEQ_LEN = 32768
 _QUIET_S = 1.0  # for which the streams are timed alone
@@ -88,8 +87,7 @@ def time_beside_streams(daemon: Daemon, urls: list[str], num_streams: int) -> No
 
 
 def stays_in_plan(daemon: Daemon) -> bool:
-    time.sleep(3 * HEARTBEAT_S)  # for a reading that was taken after the load
-    workers = model_status(daemon)["workers"]
+    workers = settled_status(daemon)["workers"]
     for worker in workers:
         planned, peak = worker["planned_bytes"] // MIB, worker["peak_memory_bytes"] // MIB
         print(f"device {worker['device']}: {planned:,} MiB planned, {peak:,} MiB at the peak")

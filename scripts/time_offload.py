@@ -16,15 +16,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import psutil
 
-from backends.protocol.messages import HEARTBEAT_S
 from daemon.cli.bench.workloads import PROMPT_IDS
 from loaders.devices.device import MIB
 from loaders.planner.budget import WORKER_HOST_BYTES
-from scripts.watching import watching_peak
+from scripts.watching import settled_status, watching_peak
 from tests.support.daemon import Daemon, running_daemon
 
 OUTPUT_TOKENS = 256
@@ -42,11 +40,6 @@ def complete(daemon: Daemon, prompts: list[list[int]], max_tokens: int) -> float
     with ThreadPoolExecutor(len(bodies)) as pool:
         list(pool.map(partial(daemon.request, "/v1/completions", timeout_s=600), bodies))
     return time.perf_counter() - started_s
-
-
-def settled_status(daemon: Daemon) -> Any:
-    time.sleep(2 * HEARTBEAT_S)  # The workers' counters arrive with their heartbeats.
-    return daemon.status()["models"][0]
 
 
 def time_streams(daemon: Daemon, count: int, link_bytes_per_s: float) -> None:

@@ -1,15 +1,24 @@
 """Polls a GPU's memory or a daemon's bottleneck verdict in a thread, while a benchmark runs."""
 
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import pynvml
 
+from backends.protocol.messages import HEARTBEAT_S
 from tests.support.daemon import Daemon
+
+
+def settled_status(daemon: Daemon) -> Any:
+    """Returns the first model's status, once the workers' heartbeats have brought their latest readings."""
+    time.sleep(3 * HEARTBEAT_S)
+    return daemon.status()["models"][0]
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from loaders.planner.draft_lm_head import draft_lm_head, draft_lm_head_bytes
 from loaders.planner.indexer_memory import sparse_scratch_bytes
 from loaders.planner.matrix_memory import linear_bytes, matmul_scratch_bytes
 from loaders.planner.mla_memory import mla_prefill_bytes, mla_step_bytes
-from loaders.planner.plan import BLOCK_TOKENS, Dtype, EngineLimits, blocks_for
+from loaders.planner.plan import BLOCK_TOKENS, FLOAT32_BYTES, Dtype, EngineLimits, blocks_for
 from loaders.planner.recurrent_memory import recurrent_scratch_bytes
 from loaders.planner.vision_memory import embedding_width, encoder_scratch_bytes, encoder_weights_bytes
 from loaders.settings.hardware import LinkRoute
@@ -28,7 +28,6 @@ REFERENCE_SCORE_ELEMENTS = 2**22  # attention scores that the reference kernel h
 MAX_GRAPH_TOKENS = 512  # larger decode steps keep the GPU busy without a CUDA graph
 ALLOCATOR_SLACK_BYTES = 160 * MIB  # torch maps GPU memory in 20 MiB pages, in several pools
 
-_FLOAT32_BYTES = 4
 _TOKEN_ID_BYTES = 4
 _PENALTY_BYTES_PER_ELEMENT = 24  # float32 copies of the logits, and the counts of penalties
 _SORT_BYTES_PER_ELEMENT = 20  # the reference sampler's values, indices and workspace
@@ -132,7 +131,7 @@ class Footprint:
         return sum(
             linear_bytes(weight, formats, self.itemsize, self.spec.keeps_16_bits)
             if isinstance(weight, Linear)
-            else weight.num_elements * _FLOAT32_BYTES
+            else weight.num_elements * FLOAT32_BYTES
             for weight in weights
         )
 
@@ -296,7 +295,7 @@ class Footprint:
             if layer.ffn:
                 width = max(width, *(shard.span(own).size for own in layer.ffn.axes if own.name != "experts"))
         attention = 4 * limits.max_seq_len * kv_width + 3 * REFERENCE_SCORE_ELEMENTS
-        return _FLOAT32_BYTES * max(attention, limits.max_step_tokens * width)
+        return FLOAT32_BYTES * max(attention, limits.max_step_tokens * width)
 
     def _logits_scratch_bytes(
         self, shard: Shard, limits: EngineLimits, gathers_on_device: bool, runs_triton: bool
@@ -338,11 +337,11 @@ def layer_cache_cost(
     if needs is None:
         return CacheCost()
     if isinstance(needs, StateSpec):
-        return CacheCost(0, 0, prod(needs.conv_shape) * itemsize + prod(needs.state_shape) * _FLOAT32_BYTES)
+        return CacheCost(0, 0, prod(needs.conv_shape) * itemsize + prod(needs.state_shape) * FLOAT32_BYTES)
     if cache_format == "FP16":
         head_bytes = sum(needs.widths) * itemsize
     else:  # the codes of a key and a value, and their scales
-        head_bytes = sum(needs.widths) // (2 if cache_format == "Q4" else 1) + 2 * _FLOAT32_BYTES
+        head_bytes = sum(needs.widths) // (2 if cache_format == "Q4" else 1) + 2 * FLOAT32_BYTES
     token_bytes = needs.num_kv_heads * head_bytes
     if indexer := needs.indexer:
         token_bytes += indexer.token_bytes(itemsize)

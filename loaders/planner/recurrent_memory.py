@@ -2,10 +2,10 @@
 
 from loaders.models.mixers import GatedDeltaNet, LinearAttention
 from loaders.models.shard import Shard
+from loaders.planner.plan import FLOAT32_BYTES
 
 REFERENCE_CHUNK_TOKENS = 64  # The reference kernels' temporaries are those of one chunk.
 
-_FLOAT32_BYTES = 4
 _TABLE_BYTES = 48  # for each token, if it is a prefill, a segment and a tile of its own
 _DELTA_NET_MATRIX_COLUMNS = 64  # two triangular matrices for each tile and head
 
@@ -18,6 +18,6 @@ def recurrent_scratch_bytes(
     output_bytes, chunk = tokens * heads * value_dim * itemsize, REFERENCE_CHUNK_TOKENS
     if runs_triton:  # The convolution has an output, and each token and head two numbers for its decay.
         width = channels + (_DELTA_NET_MATRIX_COLUMNS * heads if isinstance(mixer, GatedDeltaNet) else 0)
-        return output_bytes + tokens * (itemsize * width + 2 * _FLOAT32_BYTES * heads + _TABLE_BYTES)
+        return output_bytes + tokens * (itemsize * width + 2 * FLOAT32_BYTES * heads + _TABLE_BYTES)
     chunk_width = (mixer.conv_width + 2) * channels + heads * (2 * key_dim + 6 * value_dim + 4 * chunk)
-    return output_bytes + _FLOAT32_BYTES * (chunk * chunk_width + heads * key_dim * value_dim)
+    return output_bytes + FLOAT32_BYTES * (chunk * chunk_width + heads * key_dim * value_dim)

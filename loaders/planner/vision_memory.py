@@ -3,11 +3,11 @@
 from loaders.devices.device import MIB, Device
 from loaders.models.spec import ModelSpec
 from loaders.models.vision.base import VisionSpec
+from loaders.planner.plan import FLOAT32_BYTES
 
 ENCODER_CACHE_BYTES = 512 * MIB  # of host memory, for the encoder's outputs
 PREFETCHED_IMAGES = 4  # that are encoded ahead of a sequence's prefill
 
-_FLOAT32_BYTES = 4
 # The encoder has a CUDA stream of its own, and with it a cuBLAS workspace and a pool in torch's allocator.
 _STREAM_BYTES = 192 * MIB
 
@@ -33,8 +33,8 @@ def encoder_scratch_bytes(spec: ModelSpec, itemsize: int, device: Device) -> int
 def _tower_bytes(vision: VisionSpec, itemsize: int) -> int:
     """transformers' towers rotate queries and keys in float32, which takes about as much as their MLPs."""
     (hidden, intermediate, num_layers, patch_size), patches = vision.tower, vision.max_patches
-    pixels = 6 * patch_size**2 * (_FLOAT32_BYTES + itemsize)  # Qwen's towers take each pixel twice.
-    sublayer = max(8 * hidden * _FLOAT32_BYTES, 3 * intermediate * itemsize)
+    pixels = 6 * patch_size**2 * (FLOAT32_BYTES + itemsize)  # Qwen's towers take each pixel twice.
+    sublayer = max(8 * hidden * FLOAT32_BYTES, 3 * intermediate * itemsize)
     total = patches * (pixels + 6 * hidden * itemsize + sublayer)
     if vision.has_dense_mask:  # with the aligned copy that torch makes of it
         total += 2 * patches**2 * itemsize

@@ -1,5 +1,6 @@
 """`VisionSpec`: how a model resizes an image, which tokens stand for it, and how large its encoder is."""
 
+from abc import abstractmethod
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import msgspec
@@ -78,6 +79,7 @@ class VisionSpec(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     num_parameters: int  # of the tower and its projector
 
     @classmethod
+    @abstractmethod
     def read(cls, config: dict[str, Any], preprocessor: dict[str, Any], text_size: int) -> Self:
         """Takes config.json, the image processor's config, and the language model's hidden size."""
         raise NotImplementedError
@@ -130,6 +132,7 @@ class VisionSpec(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     def _token_limit(self, low_detail: bool) -> int:
         return min(self.max_tokens, _LOW_DETAIL_TOKENS) if low_detail else self.max_tokens
 
+    @abstractmethod
     def _fit(self, size: Size, max_tokens: int) -> tuple[int, int]:
         """Returns the columns and rows of image tokens."""
         raise NotImplementedError

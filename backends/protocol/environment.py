@@ -25,17 +25,16 @@ def worker_environment(
         "NCCL_CUMEM_HOST_ENABLE": "0",
         # cuBLASLt picks better split-K kernels for few tokens. Choosing it through torch logs a warning.
         "TORCH_BLAS_PREFER_CUBLASLT": "1",
+        # On a busy machine, a thread that spins for long takes the core from the one that it waits for.
+        "GOMP_SPINCOUNT": "2000",
     }
     # Expandable segments do not fragment, so the peak of the profile run remains the peak. Under WSL2 they
     # can fail in the middle of a load, when it is too late for the worker to turn them off.
     is_wsl = "microsoft" in platform.release().lower()
     if not is_wsl and not any(name in inherited for name in ALLOCATOR_VARIABLES):
         defaults["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
-    if own.kind == "cpu":
-        # On a busy machine, a thread that spins for long takes the core from the one that it waits for.
-        defaults["GOMP_SPINCOUNT"] = "2000"
-        if len(peers) > 1:
-            defaults["OMP_NUM_THREADS"] = str(max(1, (os.cpu_count() or 1) // len(peers)))
+    if len(peers) > 1:  # A GPU's worker needs its share of the cores too, to read its weights.
+        defaults["OMP_NUM_THREADS"] = str(max(1, (os.cpu_count() or 1) // len(peers)))
     environment = {
         **defaults,
         **inherited,

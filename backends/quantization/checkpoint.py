@@ -1,8 +1,9 @@
 """Reads slices of a checkpoint's tensors, and unpacks every quantization format to one common form."""
 
 import mmap
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 
 import torch
@@ -33,7 +34,7 @@ class QuantizedWeight:
     scales: Tensor  # float32 [rows, groups], with all groups of the matrix, even in a slice of its columns
     zeros: Tensor | None  # int16 [rows, groups]; None stands for 8 with int4, and 128 with int8
     g_idx: Tensor  # int32 [columns]; ascending unless the format has act_order
-    global_scale: Tensor | None = None  # float32 [1]
+    global_scale: Tensor | None = None  # float32 [rows]: that of the tensor which each row comes from
 
 
 @dataclass(frozen=True)
@@ -52,11 +53,10 @@ class CheckpointReader:
             values = _reorder(read_tensor(tensor.values, self.device), 0, tensor.row_order)
             values = _reorder(values, 1, tensor.column_order)
             return values.float().neg().log() if tensor.negated_exp else values
-        weight = self.read_slice(name, Span(0, tensor.shape[0]), Span(0, tensor.shape[1]))
-        return weight if isinstance(weight, Tensor) else dequantize(weight, tensor.weight_format)
+        return self.read_slice(name, Span(0, tensor.shape[0]), Span(0, tensor.shape[1]))
 
-    def read_slice(self, name: str, rows: Span, columns: Span) -> Tensor | QuantizedWeight:
-        """Reads any range of a matrix, as floats unless the matrix stays quantized in a `PackedMatrix`."""
+    def read_slice(self, name: str, rows: Span, columns: Span) -> Tensor:
+        """Reads any range of a matrix, in its stored dtype, or as float32 if it is stored quantized."""
         tensor = self.checkpoint[name]
         if tensor.transposed_keys:
             return self.read(name)[rows.start : rows.stop, columns.start : columns.stop]
@@ -65,7 +65,7 @@ class CheckpointReader:
         if tensor.weight_format.stored_as == "ggml":
             kind, size = tensor.weight_format.kind, tensor.weight_format.group_size
             blocks, within = columns.in_blocks(size)
-            fields = self.read_fields(name, rows, blocks.times(size))
+            fields = self.read_fields([name], rows, blocks.times(size))
             values = dequantize_fields(GGML_TYPES[kind], fields, load_grid(kind, self.device))
             return values[:, within.start : within.stop]
         if tensor.weight_format.stored_as == "exl3":
@@ -73,8 +73,23 @@ class CheckpointReader:
             blocks, within = columns.in_blocks(EXL3_BLOCK)
             values = reconstruct(*self.read_trellis(name, row_blocks, blocks), tensor.weight_format.codebook)
             return values[own_rows.start : own_rows.stop, within.start : within.stop]
-        weight = _read_quantized(tensor, rows, columns, self.device)
-        return dequantize(weight, tensor.weight_format) if tensor.dequantized else weight
+        return dequantize(self.read_codes([name], rows, columns), tensor.weight_format)
+
+    def stored_form(self, name: str) -> Hashable:
+        """Matrices that agree in this may be read together, which is much faster for small ones."""
+        tensor = self.checkpoint[name]
+        if tensor.weight_format and tensor.weight_format.act_order:
+            return name  # Its order of columns is its own.
+        parts = tensor.values, tensor.scales, tensor.zeros, tensor.global_scale
+        return tensor.weight_format, *(part and (part.dtype, part.shape) for part in parts)
+
+    def read_codes(self, names: Sequence[str], rows: Span, columns: Span) -> QuantizedWeight:
+        """Reads the same range of quantized matrices of one `stored_form`, and joins their rows."""
+        tensors = [self.checkpoint[name] for name in names]
+        weight_format = tensors[0].weight_format
+        assert weight_format
+        read = _read_fp4 if weight_format.stored_as == "nibbles" else _read_quantized
+        return read(tensors, weight_format, rows, columns, self.device)
 
     def read_trellis(self, name: str, rows: Span, columns: Span) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the words, input scales and output scales of an EXL3 matrix. The ranges count blocks."""
@@ -87,14 +102,15 @@ class CheckpointReader:
         )
         return pack_trellis(read_tensor(trellis, self.device)), input_scales, output_scales
 
-    def read_fields(self, name: str, rows: Span, columns: Span) -> Fields:
-        """Reads a range of a GGUF file's quantized matrix. `columns` may cut a block, but not a group."""
-        tensor = self.checkpoint[name]
-        assert tensor.weight_format
-        own = GGML_TYPES[tensor.weight_format.kind]
-        blocks, within = columns.in_blocks(own.block_columns)
-        stored = read_values(tensor, rows, blocks.times(own.block_bytes), self.device)
-        return unpack_blocks(tensor.weight_format.kind, stored, within)
+    def read_fields(self, names: Sequence[str], rows: Span, columns: Span) -> Fields:
+        """Like `read_codes`, for a GGUF file's matrices. `columns` may cut a block, but not a group."""
+        tensors = [self.checkpoint[name] for name in names]
+        assert tensors[0].weight_format
+        kind = tensors[0].weight_format.kind
+        blocks, within = columns.in_blocks(GGML_TYPES[kind].block_columns)
+        byte_span = blocks.times(GGML_TYPES[kind].block_bytes)
+        stored = torch.cat([read_values(tensor, rows, byte_span, self.device) for tensor in tensors])
+        return unpack_blocks(kind, stored, within)
 
     def _join_heads(self, tensor: StoredTensor, keys: StoredTensor) -> Tensor:
         heads, columns = keys.shape[0] // tensor.shape[1], tensor.shape[1]
@@ -126,11 +142,25 @@ def _map_tensor(info: TensorInfo) -> Tensor:
 
 
 def read_tensor(info: TensorInfo, device: torch.device) -> Tensor:
-    """Returns a contiguous copy. The bytes travel in the file's order, and the device transposes them."""
-    if len(info.shape) == 2 and info.strides[0] < info.strides[1]:
-        # Otherwise torch would transpose a strided slice on the host, which is slow.
-        return _map_tensor(info.transposed()).to(device, copy=True).T.contiguous()
-    return _map_tensor(info).to(device, copy=True).contiguous()
+    """Returns a contiguous copy."""
+    return _read_stack([info], device)[0]
+
+
+def _read_stack(infos: Sequence[TensorInfo], device: torch.device) -> Tensor:
+    """Stacks tensors of one shape and dtype. They travel in the file's order, and the device transposes them.
+
+    Torch gathers them with all its threads, in pinned memory that it reuses. A copy straight from the file
+    would take one thread, and a new temporary for each strided slice.
+    """
+    first = infos[0]
+    is_transposed = len(first.shape) == 2 and first.strides[0] < first.strides[1]
+    infos = [info.transposed() for info in infos] if is_transposed else infos
+    dtype = getattr(torch, DTYPES[first.dtype][0])
+    staged = torch.empty((len(infos), *infos[0].shape), dtype=dtype, pin_memory=device.type == "cuda")
+    for target, info in zip(staged, infos, strict=True):
+        target.copy_(_map_tensor(info))
+    stack = staged.to(device)
+    return stack.mT.contiguous() if is_transposed else stack
 
 
 def _row_pieces(tensor: StoredTensor, rows: Span) -> Iterator[TensorInfo]:
@@ -162,41 +192,44 @@ def _reorder(values: Tensor, axis: int, order: tuple[IndexView, ...], span: Span
     return values.index_select(axis, indices[span.start : span.stop] if span else indices)
 
 
-def _read_quantized(tensor: StoredTensor, rows: Span, columns: Span, device: torch.device) -> QuantizedWeight:
-    weight_format = tensor.weight_format
-    assert weight_format and tensor.scales
-    if weight_format.stored_as == "nibbles":
-        return _read_fp4(tensor, rows, columns, device)
+def _read_quantized(
+    tensors: list[StoredTensor], weight_format: WeightFormat, rows: Span, columns: Span, device: torch.device
+) -> QuantizedWeight:
+    values = [tensor.values for tensor in tensors]
     if weight_format.stored_as == "awq":
-        codes = _read_integers(_slice(tensor.values, 1, columns), 0, rows, weight_format, device)
+        codes = _read_integers(_slices(values, 1, columns), 0, rows, weight_format, device)
     elif weight_format.kind == "fp8":
-        codes = read_tensor(_slice(_slice(tensor.values, 0, rows), 1, columns), device).view(torch.uint8)
+        codes = _read_stack(_slices(_slices(values, 0, rows), 1, columns), device).view(torch.uint8)
     else:
-        codes = _read_integers(_slice(tensor.values, 0, rows), 1, columns, weight_format, device)
+        codes = _read_integers(_slices(values, 0, rows), 1, columns, weight_format, device)
 
     blocks, within = rows.in_blocks(weight_format.block_rows)
-    scales = read_tensor(_slice(tensor.scales, 0, blocks), device).float()
+    scales = _read_stack([_slice(each.scales, 0, blocks) for each in tensors if each.scales], device).float()
     if weight_format.inverse_scales:
         scales = 1 / scales
     if weight_format.block_rows > 1:
-        scales = scales[torch.arange(within.start, within.stop, device=device) // weight_format.block_rows]
-    zeros = _read_zeros(tensor.zeros, weight_format, rows, device) if tensor.zeros else None
-    g_idx = _read_g_idx(tensor, weight_format)[columns.start : columns.stop].to(device)
-    return QuantizedWeight(codes, scales, zeros, g_idx)
+        scales = scales[:, torch.arange(within.start, within.stop, device=device) // weight_format.block_rows]
+    zeros = _read_zeros([each.zeros for each in tensors if each.zeros], weight_format, rows, device)
+    g_idx, *_ = (_read_g_idx(tensor, weight_format) for tensor in tensors)  # Each one is validated.
+    g_idx = g_idx[columns.start : columns.stop].to(device)
+    return QuantizedWeight(codes.flatten(0, 1), scales.flatten(0, 1), zeros, g_idx)
 
 
-def _read_fp4(tensor: StoredTensor, rows: Span, columns: Span, device: torch.device) -> QuantizedWeight:
-    assert tensor.weight_format and tensor.scales
+def _read_fp4(
+    tensors: list[StoredTensor], weight_format: WeightFormat, rows: Span, columns: Span, device: torch.device
+) -> QuantizedWeight:
     byte_span, within = columns.in_blocks(2)
-    pairs = read_tensor(_slice(_slice(tensor.values, 0, rows), 1, byte_span), device)
+    values = [_slice(_slice(tensor.values, 0, rows), 1, byte_span) for tensor in tensors]
+    pairs = _read_stack(values, device).flatten(0, 1)
     codes = torch.stack((pairs & 15, pairs >> 4), dim=-1).flatten(1).narrow(1, within.start, within.size)
-    scales = read_tensor(_slice(tensor.scales, 0, rows), device).view(torch.uint8)
+    scales = _read_stack([_slice(each.scales, 0, rows) for each in tensors if each.scales], device)
     g_idx = torch.arange(columns.start, columns.stop, dtype=torch.int32, device=device)
     global_scale = None
-    if tensor.global_scale:
-        stored = read_tensor(tensor.global_scale, device).float().view(1)
-        global_scale = 1 / stored if tensor.weight_format.inverse_scales else stored
-    return QuantizedWeight(codes, scales, None, g_idx // tensor.weight_format.group_size, global_scale)
+    if infos := [tensor.global_scale for tensor in tensors if tensor.global_scale]:
+        stored = _read_stack(infos, device).float().repeat_interleave(rows.size)
+        global_scale = 1 / stored if weight_format.inverse_scales else stored
+    scales = scales.view(torch.uint8).flatten(0, 1)
+    return QuantizedWeight(codes, scales, None, g_idx // weight_format.group_size, global_scale)
 
 
 def dequantize(weight: QuantizedWeight, weight_format: WeightFormat) -> Tensor:
@@ -205,7 +238,7 @@ def dequantize(weight: QuantizedWeight, weight_format: WeightFormat) -> Tensor:
         scales = (scales.float() - 127).exp2_()
     elif kind == "nvfp4":
         assert weight.global_scale is not None
-        scales = scales.view(torch.float8_e4m3fn).float().mul_(weight.global_scale)
+        scales = scales.view(torch.float8_e4m3fn).float().mul_(weight.global_scale[:, None])
     if kind in ("mxfp4", "nvfp4"):
         values = scales.new_tensor(E2M1_VALUES)[weight.codes.int()]
     elif kind == "fp8":
@@ -217,14 +250,17 @@ def dequantize(weight: QuantizedWeight, weight_format: WeightFormat) -> Tensor:
 
 
 def _read_zeros(
-    info: TensorInfo, weight_format: WeightFormat, rows: Span, device: torch.device
+    infos: list[TensorInfo], weight_format: WeightFormat, rows: Span, device: torch.device
 ) -> Tensor | None:
+    if not infos:
+        return None
     # GPTQ v1 subtracts 1 from all fields of a word at once, so a zero point of 0 borrows from its neighbour.
     word_offset = 0xFFFFFFFF // (2**weight_format.bits - 1) if weight_format.stored_as == "gptq" else 0
-    zeros = _read_integers(info, 0, rows, weight_format, device, word_offset).to(torch.int16)
+    zeros = _read_integers(infos, 0, rows, weight_format, device, word_offset).to(torch.int16)
     if weight_format.has_zeros:
-        return zeros
-    if (zeros != _midpoint(weight_format)).any():
+        return zeros.flatten(0, 1)
+    are_asymmetric = (zeros != _midpoint(weight_format)).flatten(1).any(1).tolist()
+    if info := next(compress(infos, are_asymmetric), None):
         raise ModelFolderError(
             f"{info.path}: the quantization settings say that the weights are symmetric, but {info.name} "
             'is not. Correct "sym" (or "symmetric") or "checkpoint_format" in those settings.'
@@ -251,33 +287,36 @@ def _read_g_idx(tensor: StoredTensor, weight_format: WeightFormat) -> Tensor:
 
 
 def _read_integers(
-    info: TensorInfo,
+    infos: list[TensorInfo],
     axis: int,
     span: Span,
     weight_format: WeightFormat,
     device: torch.device,
     word_offset: int = 0,
 ) -> Tensor:
-    """Unpacks unsigned codes to uint8. `span` counts codes along `axis`, and need not align with words."""
-    if info.dtype == "I8":  # adding the midpoint wraps around, which makes the codes unsigned
-        return read_tensor(_slice(info, axis, span), device).view(torch.uint8) + _midpoint(weight_format)
-    per_word = 32 // weight_format.bits
-    word_span, within = span.in_blocks(per_word)
-    words = read_tensor(_slice(info, axis, word_span), device)
+    """Unpacks unsigned codes to a stack of uint8. `span` counts codes along `axis`, and may cut a word."""
+    if infos[0].dtype == "I8":  # adding the midpoint wraps around, which makes the codes unsigned
+        return _read_stack(_slices(infos, axis, span), device).view(torch.uint8) + _midpoint(weight_format)
+    word_span, within = span.in_blocks(32 // weight_format.bits)
+    words = _read_stack(_slices(infos, axis, word_span), device)
     if word_offset:
         words += word_offset
-    codes = words.unsqueeze(2).view(torch.uint8)  # the lowest bits come first
+    codes = words.unsqueeze(3).view(torch.uint8)  # the lowest bits come first
     if weight_format.bits == 4:
-        codes = torch.stack((codes & 15, codes >> 4), dim=-1).flatten(2)
+        codes = torch.stack((codes & 15, codes >> 4), dim=-1).flatten(3)
     if weight_format.stored_as == "awq":  # a word holds codes 0, 2, 4, 6, 1, 3, 5, 7
-        codes = codes.view(*words.shape, 2, 4).permute(0, 3, 2, 1).flatten(0, 2)
+        codes = codes.view(*words.shape, 2, 4).permute(0, 1, 4, 3, 2).flatten(1, 3)
     else:
-        codes = codes.movedim(2, axis + 1).flatten(axis, axis + 1)
-    return codes.narrow(axis, within.start, within.size).contiguous()
+        codes = codes.movedim(3, axis + 2).flatten(axis + 1, axis + 2)
+    return codes.narrow(axis + 1, within.start, within.size).contiguous()
 
 
-def _slice(info: TensorInfo, axis: int, word_span: Span) -> TensorInfo:
-    return info.sliced(axis, word_span.start, word_span.stop)
+def _slice(info: TensorInfo, axis: int, span: Span) -> TensorInfo:
+    return info.sliced(axis, span.start, span.stop)
+
+
+def _slices(infos: list[TensorInfo], axis: int, span: Span) -> list[TensorInfo]:
+    return [_slice(info, axis, span) for info in infos]
 
 
 def _midpoint(weight_format: WeightFormat) -> int:

@@ -35,19 +35,20 @@ class GgmlMatrix:
     def nbytes(self) -> int:
         return sum(words.nbytes for words in self.planes) + self.packing.grid_bytes
 
-    def __getitem__(self, index: int | Tensor) -> "GgmlMatrix":
-        """Returns a view of one expert, or a copy of some rows."""
+    def __getitem__(self, index: int | slice | Tensor) -> "GgmlMatrix":
+        """Returns a view of experts, or a copy of some rows."""
         return replace(self, planes=tuple(words[index] for words in self.planes))
 
     def part(self, rows: Span) -> "GgmlMatrix":
         return replace(self, planes=tuple(words[..., rows.start : rows.stop, :] for words in self.planes))
 
     def fill(self, fields: Fields) -> None:
+        """`fields` has the rows of one expert after those of another."""
         for plane, words in zip(self.packing.planes, self.planes, strict=True):
             numbers = getattr(fields, plane.field)
             if plane.field == "factors":
                 numbers = numbers[:, :: plane.columns // self.packing.type.group_columns]
-            words.copy_(_pack_plane(plane, numbers))
+            words.copy_(_pack_plane(plane, numbers).view_as(words))
 
 
 def dequantize_ggml(matrix: GgmlMatrix, dtype: torch.dtype) -> Tensor:

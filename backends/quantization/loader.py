@@ -1,9 +1,9 @@
 """Streams weights from the checkpoint into their final device memory, a chunk of rows at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,8 +23,18 @@ from loaders.planner.ggml_packing import GgmlPacking
 from loaders.planner.matrix_memory import Packing, choose_packing, segments
 
 _CHUNK_ELEMENTS = 2**25  # bounds how much of a file is mapped or converted at once
-_PACKED_CHUNK_ELEMENTS = 2**23  # unpacking and quantizing need about 16 bytes per element
+_PACKED_CHUNK_ELEMENTS = 2**23  # Quantizing, or unpacking GGUF's blocks, needs about 16 bytes per element.
 _16_BIT_DTYPES = {frozenset(["BF16"]): torch.bfloat16, frozenset(["F16"]): torch.float16}
+
+
+class _Chunk(NamedTuple):
+    """The same rows of one part of some adjacent experts."""
+
+    names: list[str]
+    stored_rows: Span
+    part: int
+    experts: slice  # among those that the shard holds
+    rows: Span  # of the fused matrix
 
 
 @dataclass(frozen=True)
@@ -86,15 +96,11 @@ class MatrixLoader:
         matrices = torch.empty(shape, dtype=self._dense_dtype(linear, prefix), device=self.reader.device)
         if not matrices.numel():
             return matrices
-        for matrix, expert in zip(matrices, _held_experts(linear), strict=True):
-            filled = 0
-            for part in linear.parts:
-                for rows in part.chunks(_CHUNK_ELEMENTS // columns.size):
-                    chunk = self.reader.read_slice(_weight_name(prefix, part, expert), rows, columns)
-                    assert isinstance(chunk, Tensor)
-                    matrix[filled : filled + rows.size].copy_(chunk)
-                    filled += rows.size
-                    self.on_bytes(chunk.numel() * matrices.element_size())
+        for chunk in self._chunks(linear, prefix, _CHUNK_ELEMENTS // columns.size):
+            targets = matrices[chunk.experts, chunk.rows.start : chunk.rows.stop]
+            for target, name in zip(targets, chunk.names, strict=True):
+                target.copy_(self.reader.read_slice(name, chunk.stored_rows, columns))
+            self.on_bytes(targets.nbytes)
         return matrices
 
     def _dense_dtype(self, linear: Linear, prefix: str) -> torch.dtype:
@@ -109,14 +115,10 @@ class MatrixLoader:
     def _ggml(self, linear: Linear, weight_format: WeightFormat, prefix: str) -> GgmlMatrix:
         packing = GgmlPacking.of(weight_format.kind, linear.columns)
         matrices = GgmlMatrix.empty(packing, linear.num_matrices, linear.num_rows, self.reader.device)
-        for position, expert in enumerate(_held_experts(linear)):
-            filled = 0
-            for part in linear.parts:
-                for rows in part.chunks(_PACKED_CHUNK_ELEMENTS // linear.stored_columns):
-                    fields = self.reader.read_fields(_weight_name(prefix, part, expert), rows, linear.columns)
-                    matrices[position].part(Span(filled, filled + rows.size)).fill(fields)
-                    filled += rows.size
-                    self.on_bytes(rows.size * packing.row_bytes)
+        for chunk in self._chunks(linear, prefix, _PACKED_CHUNK_ELEMENTS // linear.stored_columns):
+            fields = self.reader.read_fields(chunk.names, chunk.stored_rows, linear.columns)
+            matrices[chunk.experts].part(chunk.rows).fill(fields)
+            self.on_bytes(len(chunk.names) * chunk.rows.size * packing.row_bytes)
         self.on_bytes(packing.grid_bytes)
         return matrices
 
@@ -139,46 +141,59 @@ class MatrixLoader:
         packing = choose_packing(columns, stored_columns, weight_format, self.dtype.itemsize, len(parts))
         matrices = PackedMatrix.empty(packing, linear.num_matrices, linear.num_rows, self.reader.device)
         starts = list(accumulate((part.num_rows for part in parts), initial=0))
-        for position, expert in enumerate(_held_experts(linear)):
-            matrix = matrices[position]
-            for index, part in enumerate(parts):
-                name = _weight_name(prefix, part, expert)
-                read: Callable[[Span], QuantizedWeight] = partial(
-                    self._read_quantized, name, columns, packing
-                )
-                if weight_format.stored_as == "floats":
-                    read = Quantizer(self.reader, name, columns, packing).quantize_rows
-                filled, order = starts[index], min(index, packing.orders - 1)
-                for rows in part.chunks(_PACKED_CHUNK_ELEMENTS // stored_columns):
-                    codes = read(rows)
-                    if packing.orders and filled == starts[index]:
-                        matrix.orders[order], matrix.plane_groups[order] = _sort_columns_by_group(
-                            name, codes, packing
-                        )
-                    self._fill(matrix.part(Span(filled, filled + rows.size), order), codes)
-                    filled += rows.size
+        is_stored = weight_format.stored_as != "floats"
+        max_rows = (_CHUNK_ELEMENTS if is_stored else _PACKED_CHUNK_ELEMENTS) // stored_columns
+        read = self._read_codes if is_stored else self._quantize
+        for chunk in self._chunks(linear, prefix, max_rows):
+            codes, held = read(chunk, columns, packing), matrices[chunk.experts]
+            order = min(chunk.part, packing.orders - 1)
+            if packing.orders and chunk.rows.start == starts[chunk.part]:
+                sorted_by_group = _sort_columns_by_group(chunk.names[0], codes, packing)
+                for table, row in zip((held.orders, held.plane_groups), sorted_by_group, strict=True):
+                    table[:, order].copy_(row)
+            self._fill(held.part(chunk.rows, order), codes)
         self.on_bytes(matrices.orders.nbytes + matrices.plane_groups.nbytes)
         tables = matrices.orders, matrices.plane_groups
         if all(table.eq(table[:, :1]).all() for table in tables):
             return matrices
         return replace(matrices, sections=tuple(Span(*edges) for edges in pairwise(starts)))
 
-    def _read_quantized(self, name: str, columns: Span, packing: Packing, rows: Span) -> QuantizedWeight:
+    def _chunks(self, linear: Linear, prefix: str, max_rows: int) -> Iterator[_Chunk]:
+        """Cuts large matrices, and joins small experts, whose cost would be that of launching kernels."""
+        experts = _held_experts(linear)
+        size = max(1, max_rows // max(1, *(part.num_rows for part in linear.parts)))
+        for start in range(0, len(experts), size):
+            filled = 0
+            for index, part in enumerate(linear.parts):
+                batch = [_weight_name(prefix, part, expert) for expert in experts[start : start + size]]
+                for rows in part.chunks(max_rows):
+                    first, held = start, Span(filled, filled + rows.size)
+                    for _, alike in groupby(batch, self.reader.stored_form):
+                        names = list(alike)
+                        yield _Chunk(names, rows, index, slice(first, first + len(names)), held)
+                        first += len(names)
+                    filled = held.stop
+
+    def _read_codes(self, chunk: _Chunk, columns: Span, packing: Packing) -> QuantizedWeight:
         """Keeps only the shard's groups, and numbers them from 0."""
-        chunk = self.reader.read_slice(name, rows, columns)
-        assert isinstance(chunk, QuantizedWeight)
+        codes = self.reader.read_codes(chunk.names, chunk.stored_rows, columns)
         groups = slice(packing.groups.start, packing.groups.stop)
-        zeros = None if chunk.zeros is None else chunk.zeros[:, groups]
-        return replace(chunk, scales=chunk.scales[:, groups], zeros=zeros, g_idx=chunk.g_idx - groups.start)
+        zeros = None if codes.zeros is None else codes.zeros[:, groups]
+        return replace(codes, scales=codes.scales[:, groups], zeros=zeros, g_idx=codes.g_idx - groups.start)
+
+    def _quantize(self, chunk: _Chunk, columns: Span, packing: Packing) -> QuantizedWeight:
+        return Quantizer(self.reader, columns, packing).quantize_rows(chunk.names, chunk.stored_rows)
 
     def _fill(self, target: PackedMatrix, chunk: QuantizedWeight) -> None:
+        """All experts of `target` have one order of columns."""
         packing = target.packing
-        if packing.orders:
-            codes = chunk.codes[:, target.orders[0]]  # padding repeats the last column, but its inputs are 0
+        if packing.orders:  # Padding repeats the last column, but its inputs are 0.
+            codes = chunk.codes[:, target.orders[0, 0]]
         else:
             codes = torch.nn.functional.pad(chunk.codes, (0, packing.width - packing.columns))
-        target.words.copy_(pack_codes(packing, codes.contiguous()))
-        target.scales.copy_(pack_scales(packing, chunk.scales, chunk.zeros, chunk.global_scale))
+        scales = pack_scales(packing, chunk.scales, chunk.zeros, chunk.global_scale)
+        target.words.copy_(pack_codes(packing, codes.contiguous()).view_as(target.words))
+        target.scales.copy_(scales.view_as(target.scales))
         self.on_bytes(target.words.nbytes + target.scales.nbytes)
 
 

@@ -51,7 +51,7 @@ class PackedMatrix:
     def nbytes(self) -> int:
         return self.words.nbytes + self.scales.nbytes + self.orders.nbytes + self.plane_groups.nbytes
 
-    def __getitem__(self, expert: int) -> "PackedMatrix":
+    def __getitem__(self, expert: int | slice) -> "PackedMatrix":
         tensors = self.words, self.scales, self.orders, self.plane_groups
         words, scales, orders, plane_groups = (tensor[expert] for tensor in tensors)
         return replace(self, words=words, scales=scales, orders=orders, plane_groups=plane_groups)

@@ -1,5 +1,6 @@
 """Quantizes float weights while loading, by rounding to nearest. It needs no calibration data."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -25,24 +26,22 @@ _SAMPLE_ELEMENTS = 2**23
 
 @dataclass(frozen=True)
 class Quantizer:
-    """Quantizes a shard's columns of one tensor, to the codes that the unsplit matrix would get."""
+    """Quantizes a shard's columns of a tensor, to the codes that the unsplit matrix would get."""
 
     reader: CheckpointReader
-    name: str
     columns: Span
     packing: Packing
 
-    def quantize_rows(self, rows: Span) -> QuantizedWeight:
-        """Groups are read whole, even where they extend beyond the shard."""
-        packing, stored_columns = self.packing, self.reader.checkpoint[self.name].shape[1]
+    def quantize_rows(self, names: Sequence[str], rows: Span) -> QuantizedWeight:
+        """Joins the tensors' rows. Groups are read whole, even where they extend beyond the shard."""
+        packing, stored_columns = self.packing, self.reader.checkpoint[names[0]].shape[1]
         size = packing.group_size or stored_columns
         read = Span(packing.groups.start * size, min(packing.groups.stop * size, stored_columns))
-        values = self.reader.read_slice(self.name, rows, read)
-        assert isinstance(values, Tensor)
-        values, whole, pieces = values.float(), read.size // size * size, []
+        values = torch.cat([self.reader.read_slice(name, rows, read) for name in names]).float()
+        whole, pieces = read.size // size * size, []
         for start, stop in ((0, whole), (whole, read.size)):  # the last group may be short
             if stop > start:
-                groups = values[:, start:stop].view(rows.size, -1, min(size, stop - start))
+                groups = values[:, start:stop].view(len(values), -1, min(size, stop - start))
                 pieces.append(self._quantize(groups))
         codes, scales, zeros = (torch.cat(tensors, dim=1) for tensors in zip(*pieces, strict=True))
         offset, count = self.columns.start - read.start, self.columns.size
@@ -88,7 +87,6 @@ class EqualizedLayer(CheckpointReader):
 
     def read_slice(self, name: str, rows: Span, columns: Span) -> Tensor:
         weight = super().read_slice(name, rows, columns)
-        assert isinstance(weight, Tensor)
         return self.scale_rows(name, self.scale_columns(name, weight, columns), rows)
 
     def scale_columns(self, name: str, weight: Tensor, columns: Span) -> Tensor:
@@ -160,9 +158,7 @@ def _column_factors(reader: CheckpointReader, name: str, spans: tuple[Span, ...]
     missing = min(_SAMPLE_ROWS, max(1, _SAMPLE_ELEMENTS // columns))
     for rows in spans:
         if count := min(rows.size, missing):
-            sample = reader.read_slice(name, Span(rows.start, rows.start + count), Span(0, columns))
-            assert isinstance(sample, Tensor)
-            samples.append(sample)
+            samples.append(reader.read_slice(name, Span(rows.start, rows.start + count), Span(0, columns)))
             missing -= count
     squares = torch.cat(samples).float().square()
     column_rms = (squares / (squares.mean(1, keepdim=True) + 1e-30)).mean(0).sqrt()

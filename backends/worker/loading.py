@@ -223,3 +223,4 @@ class ShardLoader:
         if self._plan.device.kind == "cuda":
             torch.cuda.synchronize()
             torch.cuda.empty_cache()
+            torch._C._host_emptyCache()  # Weights pass through pinned memory, which torch would keep.

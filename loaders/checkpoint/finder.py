@@ -3,8 +3,6 @@
 import re
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from loaders.checkpoint.exl3 import without_padding
 from loaders.checkpoint.ngram_table import check_hash_constants, find_table
 from loaders.checkpoint.quantized import find_quantized, find_quantized_as_any, read_folder_quantization
@@ -125,7 +123,7 @@ def _find_matrix(
             raise index.format_error
         if config and values:
             formats = config.possible_formats(name_variants(index.spec, module))
-            return replace(find_quantized_as_any(index, module, shape, formats), dequantized=True)
+            return find_quantized_as_any(index, module, shape, formats)
         if not config and index.peek(module, SCALES_NAMES):
             raise ModelFolderError(
                 f"{index.folder}: {module} is quantized, but config.json has no quantization_config and "

@@ -192,8 +192,7 @@ class GgufTensors:
         experts = (self._spec.moe.num_experts,) if self._spec.moe and is_stacked else ()
         stored_shape = (*experts, sum(sizes), *expected.shape[1:])
         values, weight_format = self._stored(holder, stored_shape, is_matrix=expected.linear is not None)
-        is_unpacked = weight_format is not None and expected.weight_format is None
-        view = StoredTensor(expected.shape, values, weight_format, dequantized=is_unpacked)
+        view = StoredTensor(expected.shape, values, weight_format)
 
         layer = self._spec.mtp if expected.layer is None else self._spec.layers[expected.layer]
         mixer = layer.mixer if layer else None
@@ -213,9 +212,7 @@ class GgufTensors:
             stored_shape = mla.num_heads, rows, columns
             info, weight_format = self._stored(name.replace("kv_b", module), stored_shape, is_matrix=True)
             info = replace(info, shape=(mla.num_heads * rows, info.shape[2]), strides=info.strides[1:])
-            return StoredTensor(
-                (info.shape[0], columns), info, weight_format, dequantized=bool(weight_format)
-            )
+            return StoredTensor((info.shape[0], columns), info, weight_format)
 
         keys = stack("k_b", mla.kv_lora_rank, mla.nope_dim)
         return replace(stack("v_b", mla.value_dim, mla.kv_lora_rank), shape=shape, transposed_keys=keys)

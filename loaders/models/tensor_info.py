@@ -102,7 +102,6 @@ class StoredTensor(msgspec.Struct, frozen=True, array_like=True, gc=False):
     zeros: TensorInfo | None = None
     g_idx: TensorInfo | None = None
     global_scale: TensorInfo | None = None  # NVFP4's or an FP8 table's one scale for the whole matrix
-    dequantized: bool = False  # quantized on disk, but converted to floats at load
     # If the file has another order, these views, flattened and joined, give the indices into `values`.
     row_order: tuple[IndexView, ...] = ()
     column_order: tuple[IndexView, ...] = ()

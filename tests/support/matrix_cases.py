@@ -1,7 +1,6 @@
 """Random matrices in each form that a checkpoint reader can return, with the values that they stand for."""
 
 import math
-from dataclasses import replace
 
 import torch
 
@@ -44,17 +43,23 @@ class InMemoryCheckpoint:
             name: item.codes if isinstance(item, QuantizedWeight) else item for name, item in tensors.items()
         }
 
+    def stored_form(self, name):
+        g_idx = getattr(self.tensors[name], "g_idx", None)
+        return None if g_idx is None else tuple(g_idx.tolist())
+
     def read_slice(self, name, rows, columns):
-        tensor, rows, columns = (
-            self.tensors[name],
-            slice(rows.start, rows.stop),
-            slice(columns.start, columns.stop),
+        return self.tensors[name][rows.start : rows.stop, columns.start : columns.stop].clone()
+
+    def read_codes(self, names, rows, columns):
+        def join(field):
+            parts = [getattr(self.tensors[name], field) for name in names]
+            return None if parts[0] is None else torch.cat([part[rows.start : rows.stop] for part in parts])
+
+        own = slice(columns.start, columns.stop)
+        g_idx = self.tensors[names[0]].g_idx[own]
+        return QuantizedWeight(
+            join("codes")[:, own], join("scales"), join("zeros"), g_idx, join("global_scale")
         )
-        if not isinstance(tensor, QuantizedWeight):
-            return tensor[rows, columns].clone()
-        zeros = None if tensor.zeros is None else tensor.zeros[rows]
-        codes, g_idx = tensor.codes[rows, columns], tensor.g_idx[columns]
-        return replace(tensor, codes=codes, scales=tensor.scales[rows], zeros=zeros, g_idx=g_idx)
 
 
 def random_tensor(weight_format, rows, columns, device):
@@ -74,7 +79,7 @@ def random_tensor(weight_format, rows, columns, device):
     if kind == "nvfp4":
         scales = torch.randint(96, 127, (rows, groups), dtype=torch.uint8, device=device)
         global_scale = (0.5 + torch.rand(1, device=device)) / (600 * math.sqrt(columns))
-        return QuantizedWeight(codes, scales, None, g_idx, global_scale)
+        return QuantizedWeight(codes, scales, None, g_idx, global_scale.repeat(rows))
     if kind == "fp8":
         codes[codes & 127 == 127] = 1  # e4m3's NaN
     scales = (0.5 + torch.rand(rows, groups, device=device)).half().float() * 2.0 ** -round(
@@ -98,7 +103,10 @@ def values_of(tensor, kind):
         values = torch.where(exponent > 0, (2 + mantissa) << exponent, 2 * mantissa) * (0.25 - sign / 2)
         if kind == "mxfp4":
             return (values * 2 ** (tensor.scales.double() - 127)[:, groups]).float()
-        return values * (tensor.scales.view(torch.float8_e4m3fn).float() * tensor.global_scale)[:, groups]
+        return (
+            values
+            * (tensor.scales.view(torch.float8_e4m3fn).float() * tensor.global_scale[:, None])[:, groups]
+        )
     zeros = {"int4": 8, "int8": 128}[kind] if tensor.zeros is None else tensor.zeros[:, groups]
     return (tensor.codes.float() - zeros) * tensor.scales[:, groups]
 

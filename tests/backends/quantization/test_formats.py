@@ -2,11 +2,12 @@
 
 import json
 import random
+from itertools import groupby
 
 import pytest
 import torch
 
-from backends.quantization.checkpoint import CheckpointReader, QuantizedWeight, dequantize
+from backends.quantization.checkpoint import CheckpointReader, dequantize
 from loaders.checkpoint import find_checkpoint
 from loaders.checkpoint.config_file import read_model_spec
 from loaders.errors import ModelFolderError
@@ -78,10 +79,8 @@ def test_any_slice_equals_the_packers_values(source, tmp_path, name):
             [Span(*sorted(generator.sample(range(size + 1), 2))) for size in expected.shape] for _ in range(8)
         ]
         for rows, columns in ranges:
-            weight, weight_format = (
-                reader.read_slice(key, rows, columns),
-                reader.checkpoint[key].weight_format,
-            )
+            weight = reader.read_codes([key], rows, columns)
+            weight_format = reader.checkpoint[key].weight_format
             assert (weight.zeros is not None) == weight_format.has_zeros
             assert weight_format.act_order or weight.g_idx.diff().ge(0).all()
             kind = weight_format.kind
@@ -107,7 +106,23 @@ def test_only_embeddings_and_routers_are_dequantized(tmp_path, name):
     assert packed_kinds(packed).keys() == {"q_proj", "v_proj", "o_proj", "w1", "w2", "w3", "lm_head"}
     for module in ("lm_head", "model.layers.0.self_attn.q_proj"):
         assert torch.equal(reader.read(f"{module}.weight"), expected[f"{module}.weight"])
-        assert isinstance(reader.read_slice(f"{module}.weight", Span(0, 1), Span(0, 1)), QuantizedWeight)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_experts_that_are_read_together_equal_the_packers_values(tmp_path, name):
+    source = make_random_model(SHAPE | {"model_type": "mixtral"}, tmp_path / "source")
+    packed, floats = quantize_folder(source, tmp_path, FORMATS[name])
+    tensors, module = read_tensors(packed), "model.layers.0.block_sparse_moe.experts.{}.w2".format
+    if (scales := f"{module(2)}.scales") in tensors:  # This expert cannot join its neighbours.
+        tensors[scales] = tensors[scales].float()
+    reader, expected = open_folder(copy_with(packed, tmp_path / "model", tensors)), read_tensors(floats)
+    spec, rows, columns = read_model_spec(packed), Span(3, 21), Span(5, 99)
+    names = [f"{module(expert)}.weight" for expert in range(spec.moe.num_experts)]
+    weight_format, groups = reader.checkpoint[names[0]].weight_format, groupby(names, reader.stored_form)
+    joined = [dequantize(reader.read_codes(list(alike), rows, columns), weight_format) for _, alike in groups]
+    assert len(joined) < len(names) or weight_format.act_order
+    slices = [expected[key][rows.start : rows.stop, columns.start : columns.stop] for key in names]
+    torch.testing.assert_close(torch.cat(joined), torch.cat(slices), rtol=NVFP4_ROUNDING, atol=0)
 
 
 W4, W8 = FORMATS["ct-w4"], FORMATS["ct-w8"]
@@ -143,7 +158,7 @@ def test_a_gptq_v1_zero_point_of_0_leaves_its_neighbour_intact(source, tmp_path,
     tensors[f"{DOWN}.qzeros"][0, 0] = word
     reader = open_folder(copy_with(source, tmp_path / "edited", tensors, quantization_config=config))
     for first in (0, 1):  # a shard may begin after the field that borrowed
-        zeros = reader.read_slice(f"{DOWN}.weight", Span(first, len(expected)), Span(0, 8)).zeros
+        zeros = reader.read_codes([f"{DOWN}.weight"], Span(first, len(expected)), Span(0, 8)).zeros
         assert (zeros.dtype, zeros[:, 0].tolist()) == (torch.int16, expected[first:])
 
 

@@ -25,6 +25,7 @@ REFERENCE = ReferenceLinearOps()
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     torch.manual_seed(0)
+    monkeypatch.setattr(loader, "_CHUNK_ELEMENTS", 3000)
     monkeypatch.setattr(loader, "_PACKED_CHUNK_ELEMENTS", 3000)
     monkeypatch.setattr(linear, "REFERENCE_DEQUANT_ELEMENTS", 5000)
 
@@ -45,7 +46,7 @@ def test_stored_codes_keep_their_values_and_take_the_planned_bytes(kind, group_s
         columns = Span(0, stored_columns) if trial < 4 else columns
         part_rows = [rng.randint(1, 12) for _ in range(rng.randint(1, 3))]
         dtype = rng.choice([torch.float32, torch.bfloat16])
-        case = MatrixCase(weight_format, part_rows, stored_columns, experts=2)
+        case = MatrixCase(weight_format, part_rows, stored_columns, experts=3)
 
         matrices = case.read(dtype, columns)
         for expert, values in enumerate(case.values()):

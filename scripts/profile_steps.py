@@ -34,35 +34,31 @@ from daemon.cli.bench.workloads import Workload, choose_workloads
 from daemon.config.load import load_config
 from loaders.devices.inventory import read_inventory
 from loaders.models.spec import ModelSpec
-from loaders.planner.plan import EngineLimits, blocks_for
+from loaders.planner.plan import NO_OFFLOAD, EngineLimits, ModelPlan, Offload, blocks_for
 from loaders.settings.hardware import HardwareSettings
-from loaders.settings.model import ModelSettings
 from loaders.sources.model_source import open_source
 from scripts.planning import add_set_option, model_settings, plan_config
 
-LIMITS = EngineLimits(max_seq_len=8192, max_batch_size=256, chunk_size=ModelSettings().chunk_size)
-CACHE_BLOCKS = blocks_for(220_000)
+MAX_CACHE_BLOCKS = blocks_for(220_000)
 LISTED_KERNELS = 16
 
 
-def plan_engine(
-    folder: Path, workloads: list[Workload], changes: Mapping[str, object]
-) -> tuple[EngineLimits, int, ModelSpec]:
-    """Returns the limits, KV cache blocks and spec that scripts/benchmark.py would run with."""
+def plan_engine(folder: Path, workloads: list[Workload], changes: Mapping[str, object]) -> ModelPlan:
+    """Returns the plan that scripts/benchmark.py would run with."""
     settings = {**model_settings(folder, workloads), "gpus": [0], **changes}
     loaded = load_config(Path(os.devnull), {f"model.{key}": value for key, value in settings.items()})
     (plan,) = plan_config(loaded, os.environ).models
-    return plan.limits, min(CACHE_BLOCKS, blocks_for(plan.replicas[0].cache_tokens)), plan.spec
+    return plan
 
 
 def load_runner(
-    folder: Path, limits: EngineLimits = LIMITS, num_blocks: int = CACHE_BLOCKS, spec: ModelSpec | None = None
+    folder: Path, limits: EngineLimits, num_blocks: int, spec: ModelSpec, offload: Offload = NO_OFFLOAD
 ) -> ModelRunner:
-    card, spec = read_inventory(HardwareSettings())[0], spec or open_source(folder).read_spec()
+    card, shard = read_inventory(HardwareSettings())[0], spec.full_shard
     torch.backends.cuda.preferred_blas_library("cublaslt")  # as a worker's environment does
     stored = CheckpointReader(open_source(folder).find_checkpoint(spec), open_device(card))
-    shard = spec.full_shard
-    weights = WeightLoader(spec, shard, MatrixLoader(stored, torch.bfloat16, lambda _: None)).load_shard()
+    matrices = MatrixLoader(stored, torch.bfloat16, lambda _: None)
+    weights = WeightLoader(spec, shard, matrices).load_shard(offload, card.runs_triton)
     model = Transformer(
         spec, [shard], weights, *choose_kernels(card, spec.fp8_activations), GroupCoordinator(), lambda: None
     )
@@ -161,11 +157,11 @@ def main() -> None:
     if any(workload.late_prompt_tokens or workload.measure == "speed_up" for workload in workloads):
         parser.error("only workloads that send all their requests at once can be profiled")
     folder = options.folder.resolve()
-    limits, num_blocks, spec = plan_engine(folder, workloads, dict(options.set))
-    runner, constraints = (
-        load_runner(folder, limits, num_blocks, spec),
-        ConstraintFactory(folder, spec.vocab_size),
-    )
+    plan = plan_engine(folder, workloads, dict(options.set))
+    limits, spec, (replica,) = plan.limits, plan.spec, plan.replicas
+    num_blocks = min(MAX_CACHE_BLOCKS, blocks_for(replica.cache_tokens))
+    runner = load_runner(folder, limits, num_blocks, spec, replica.shards[0].offload)
+    constraints = ConstraintFactory(folder, spec.vocab_size)
 
     def new_engine() -> Engine:
         scheduler = Scheduler(limits, num_blocks, sliding_window=spec.sliding_window)

@@ -3,7 +3,7 @@
     python -m scripts.time_host_cache FOLDER [--tokens 30000] [--host-mib 16384]
 
 The KV cache holds one such prompt, so each evicts the one before it. If the first prompt returns as soon as
-the second is answered, it also waits for the second to be saved. After a pause, that was done ahead of time.
+the second is answered, it is loaded while the second is saved. After a pause, the saving is done already.
 """
 
 import argparse

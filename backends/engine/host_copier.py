@@ -1,8 +1,8 @@
-"""Carries out transfers between a rank's caches and host memory, on a CUDA stream of their own."""
+"""Carries out transfers between a rank's caches and host memory, on CUDA streams of their own."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from itertools import groupby
 from typing import NamedTuple
 
@@ -25,10 +25,51 @@ class _Mirror(NamedTuple):
     host: Tensor
 
 
+class _Piece(NamedTuple):
+    """As many blocks as a staging buffer holds."""
+
+    device_blocks: list[int]
+    indices: Tensor  # the same, on the device
+    staged: Tensor
+    runs: list[tuple[Tensor, Tensor]]  # staged blocks, and adjacent host blocks that take one copy
+
+
+class _Direction:
+    """The stream and the staging buffer of saves, or of loads."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.staging = torch.empty(HOST_COPY_STAGING_BYTES // 2 // _WORD.itemsize, dtype=_WORD, device=device)
+        self.stream = torch.cuda.Stream() if device.type == "cuda" else None  # type: ignore[no-untyped-call]
+
+    def as_current(self) -> AbstractContextManager[object]:
+        return torch.cuda.stream(self.stream) if self.stream else nullcontext()
+
+    def wait_for(self, other: "_Direction") -> None:
+        if self.stream and other.stream:
+            self.stream.wait_stream(other.stream)
+
+    def pieces(self, mirror: _Mirror, blocks: Mapping[int, int]) -> Iterator[_Piece]:
+        """The pieces follow the transfer's order, in which both saves and loads take the device's blocks."""
+        if not blocks:
+            return
+        size, host_blocks = len(self.staging) // mirror.host[0].numel(), list(blocks)
+        pieces = [sorted(host_blocks[start : start + size]) for start in range(0, len(host_blocks), size)]
+        device_blocks = [[blocks[each] for each in piece] for piece in pieces]
+        with self.as_current():
+            indices = upload(numpy.concatenate(device_blocks), self.staging.device)
+        for piece, own_blocks, own_indices in zip(
+            pieces, device_blocks, torch.split(indices, size), strict=True
+        ):
+            staged = self.staging[: len(piece) * mirror.host[0].numel()].view(-1, *mirror.host.shape[1:])
+            runs = [(staged[at : at + n], mirror.host[first : first + n]) for at, first, n in _runs(piece)]
+            yield _Piece(own_blocks, own_indices, staged, runs)
+
+
 class HostCopier:
     """A block's layers lie far apart on the device, so they are gathered in a staging buffer.
 
-    On a CPU, a transfer is done when `start` returns.
+    The link carries both directions at once, so a load waits only for the saves of the blocks that it
+    overwrites. On a CPU, a transfer is done when `start` returns.
     """
 
     def __init__(
@@ -38,9 +79,7 @@ class HostCopier:
         device: torch.device,
         allocate_host: Callable[[int, torch.device], Tensor],
     ) -> None:
-        self._device = device
-        self._staging = torch.empty(HOST_COPY_STAGING_BYTES // _WORD.itemsize, dtype=_WORD, device=device)
-        self._stream = torch.cuda.Stream() if device.type == "cuda" else None  # type: ignore[no-untyped-call]
+        self._saves, self._loads = _Direction(device), _Direction(device)
         self._ends: deque[torch.cuda.Event | None] = deque()  # of the unfinished transfers
 
         host_blocks = dict(zip(PoolKind, (sizes.blocks, sizes.window_blocks, sizes.state_slots), strict=True))
@@ -59,20 +98,15 @@ class HostCopier:
         return bool(self._ends) and (self._ends[0] is None or self._ends[0].query())  # type: ignore[no-untyped-call]
 
     def start(self, transfer: Transfer) -> None:
-        if self._stream:
-            self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream) if self._stream else nullcontext():
-            for kind, blocks in transfer.saves.items():
-                for mirror, indices, staged, runs in self._pieces(kind, blocks):
-                    torch.index_select(mirror.device, 0, indices, out=staged)
-                    for on_device, on_host in runs:
-                        on_host.copy_(on_device, non_blocking=True)
-            for kind, blocks in transfer.loads.items():
-                for mirror, indices, staged, runs in self._pieces(kind, blocks):
-                    for on_device, on_host in runs:
-                        on_device.copy_(on_host, non_blocking=True)
-                    mirror.device.index_copy_(0, indices, staged)
-        self._ends.append(self._stream.record_event() if self._stream else None)
+        saves, loads = self._saves, self._loads
+        if saves.stream:
+            saves.stream.wait_stream(torch.cuda.current_stream())
+        saves.wait_for(loads)
+        for kind, mirrors in self._mirrors.items():
+            for mirror in mirrors:
+                self._exchange(mirror, transfer.saves.get(kind, {}), transfer.loads.get(kind, {}))
+        loads.wait_for(saves)
+        self._ends.append(loads.stream.record_event() if loads.stream else None)
 
     def finish(self) -> None:
         """Makes all later steps wait for the oldest transfer. The host does not wait."""
@@ -85,34 +119,41 @@ class HostCopier:
 
     def abandon(self) -> None:
         """Waits for all transfers, so that the caches may be emptied or freed."""
-        if self._stream:
-            self._stream.synchronize()
+        if self._loads.stream:
+            self._loads.stream.synchronize()
         self._ends.clear()
 
     def _split(self, tensor: Tensor) -> list[Tensor]:
         """Divides the layers of [layers, blocks, ...] so that at least one block fits the staging buffer."""
         words = tensor.flatten(2).view(_WORD).transpose(0, 1)
-        size = len(self._staging) // words.shape[2]
+        size = len(self._saves.staging) // words.shape[2]
         return [words[:, start : start + size] for start in range(0, words.shape[1], size)]
 
-    def _pieces(
-        self, kind: PoolKind, blocks: Mapping[int, int]
-    ) -> Iterator[tuple[_Mirror, Tensor, Tensor, list[tuple[Tensor, Tensor]]]]:
-        """Yields as many device blocks as the staging buffer holds, their place in it, and its runs.
+    def _exchange(self, mirror: _Mirror, saves: Mapping[int, int], loads: Mapping[int, int]) -> None:
+        """At least one save goes before each load, which keeps both directions busy."""
+        unsaved, save_pieces = set(saves.values()), self._saves.pieces(mirror, saves)
+        for load in self._loads.pieces(mirror, loads):
+            for save in save_pieces:
+                self._save(mirror, save)
+                unsaved.difference_update(save.device_blocks)
+                if unsaved.isdisjoint(load.device_blocks):
+                    break
+            self._loads.wait_for(self._saves)
+            self._load(mirror, load)
+        for save in save_pieces:
+            self._save(mirror, save)
 
-        A run pairs staged blocks with host blocks that are adjacent, and crosses the link in one copy.
-        """
-        host_blocks = sorted(blocks)
-        indices = upload(numpy.array([blocks[each] for each in host_blocks], numpy.int64), self._device)
-        for mirror in self._mirrors[kind]:
-            size = len(self._staging) // mirror.host[0].numel()
-            for start in range(0, len(host_blocks), size):
-                piece = host_blocks[start : start + size]
-                staged = self._staging[: len(piece) * mirror.host[0].numel()].view(-1, *mirror.host.shape[1:])
-                runs = [
-                    (staged[at : at + n], mirror.host[first : first + n]) for at, first, n in _runs(piece)
-                ]
-                yield mirror, indices[start : start + size], staged, runs
+    def _save(self, mirror: _Mirror, piece: _Piece) -> None:
+        with self._saves.as_current():
+            torch.index_select(mirror.device, 0, piece.indices, out=piece.staged)
+            for on_device, on_host in piece.runs:
+                on_host.copy_(on_device, non_blocking=True)
+
+    def _load(self, mirror: _Mirror, piece: _Piece) -> None:
+        with self._loads.as_current():
+            for on_device, on_host in piece.runs:
+                on_device.copy_(on_host, non_blocking=True)
+            mirror.device.index_copy_(0, piece.indices, piece.staged)
 
 
 def _runs(numbers: list[int]) -> Iterator[tuple[int, int, int]]:

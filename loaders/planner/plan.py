@@ -16,7 +16,7 @@ from loaders.sources.encoder import EncoderSpec
 BLOCK_TOKENS = 16  # tokens in a block of the KV cache
 FLOAT32_BYTES = 4
 HOST_INDEX = -1  # stands for the host's memory where bytes are counted by device index
-HOST_COPY_STAGING_BYTES = 32 * MIB  # on each device, for copies to and from a host cache
+HOST_COPY_STAGING_BYTES = 64 * MIB  # on each device, half for copies to a host cache and half for those back
 _MAX_VERIFY_TOKENS = 128  # up to about here a step is memory-bound, so further tokens add little time
 
 Dtype = Literal["bfloat16", "float16", "float32"]

@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from backends.engine import host_copier
+from backends.kernels.host_memory import host_buffer
 from backends.protocol.requests import Request
 from backends.protocol.sampling_params import SamplingParams
+from backends.protocol.transfers import PoolKind, Transfer
 from backends.scheduler.sequence import Sequence
 from loaders.planner.memory import Footprint
 from loaders.planner.plan import BLOCK_TOKENS, EngineLimits, HostCache
@@ -52,8 +54,8 @@ def test_tokens_and_logprobs_equal_those_of_a_cache_that_evicts_nothing(tmp_path
     if settings.get("with_mtp"):
         MtpOracle(folder)
     model = load(folder, **settings)[0]
-    monkeypatch.setattr(host_copier, "HOST_COPY_STAGING_BYTES", 16384)  # so that transfers go in pieces
-    pinned, host_buffer = [], support.host_buffer
+    monkeypatch.setattr(host_copier, "HOST_COPY_STAGING_BYTES", 32768)  # so that transfers go in pieces
+    pinned = []
     monkeypatch.setattr(support, "host_buffer", lambda *args: pinned.append(args[0]) or host_buffer(*args))
     expected, resident = converse(model, 100, stages=stages, spare_slots=60)
     found, stats = converse(model, 16, stages=stages, spare_slots=5, host_cache=HostCache(60, 40, 30))
@@ -63,3 +65,21 @@ def test_tokens_and_logprobs_equal_those_of_a_cache_that_evicts_nothing(tmp_path
     cost = Footprint(model.spec, "float32").cache_cost(model.shard)
     token_bytes = 60 * (cost.full_token_bytes + cost.token_id_bytes) + 40 * cost.window_token_bytes
     assert pinned == [BLOCK_TOKENS * token_bytes + 30 * cost.slot_bytes]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_block_is_saved_before_a_load_of_the_same_transfer_overwrites_it(monkeypatch, device):
+    pool, rng = torch.randint(2**31, (3, 40, 2**16), dtype=torch.int32, device=device), random.Random(0)
+    monkeypatch.setattr(host_copier, "HOST_COPY_STAGING_BYTES", 2 * 4 * pool[:, 0].nbytes)
+    copier = host_copier.HostCopier([(PoolKind.FULL, pool)], HostCache(60, 0, 0), pool.device, host_buffer)
+    expected, on_host = pool.clone(), {}
+    for _ in range(20):  # Nothing waits between them.
+        host_blocks = rng.sample(range(60), 60)
+        saves = dict(zip(host_blocks[:30], rng.sample(range(40), rng.randrange(30)), strict=False))
+        loads = dict(zip(on_host.keys() & host_blocks[30:], rng.sample(range(40), 30), strict=False))
+        copier.start(Transfer({PoolKind.FULL: saves}, {PoolKind.FULL: loads}))
+        on_host |= {host_block: expected[:, block].clone() for host_block, block in saves.items()}
+        for host_block, block in loads.items():
+            expected[:, block] = on_host[host_block]
+    copier.abandon()
+    assert pool.equal(expected)

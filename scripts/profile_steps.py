@@ -19,6 +19,7 @@ from torch.profiler import ProfilerActivity, profile
 from backends.distributed.groups import GroupCoordinator, ProcessGroups
 from backends.engine.engine import Engine
 from backends.engine.model_runner import ModelRunner, cuda_graph_sizes
+from backends.kernels.offload import choose_offload_ops
 from backends.layers.decoder import Transformer
 from backends.layers.weights import WeightLoader
 from backends.protocol.requests import ConstraintSpec, Request
@@ -58,7 +59,7 @@ def load_runner(
     torch.backends.cuda.preferred_blas_library("cublaslt")  # as a worker's environment does
     stored = CheckpointReader(open_source(folder).find_checkpoint(spec), open_device(card))
     matrices = MatrixLoader(stored, torch.bfloat16, lambda _: None)
-    weights = WeightLoader(spec, shard, matrices).load_shard(offload, card.runs_triton)
+    weights = WeightLoader(spec, shard, matrices).load_shard(offload, choose_offload_ops(card))
     model = Transformer(
         spec, [shard], weights, *choose_kernels(card, spec.fp8_activations), GroupCoordinator(), lambda: None
     )

@@ -5,6 +5,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from loaders.devices.device import Device
+
 SCORE_DECAY = 63 / 64  # for each step, so a use counts half as much after 44 steps
 
 
@@ -56,12 +58,12 @@ class OffloadOps(Protocol):
         """
 
 
-def choose_offload_ops(runs_triton: bool) -> OffloadOps:
-    if not runs_triton:
+def choose_offload_ops(device: Device) -> OffloadOps:
+    if not device.runs_triton:
         return ReferenceOffloadOps()
     from backends.kernels.triton.offload import TritonOffloadOps  # Only CUDA builds of torch have Triton.
 
-    return TritonOffloadOps()
+    return TritonOffloadOps(device.generation.has_hopper_features)
 
 
 class ReferenceOffloadOps:

@@ -7,10 +7,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from backends.kernels.interface import (
-    Norm,
-)
-from backends.kernels.offload import OffloadOps, choose_offload_ops
+from backends.kernels.interface import Norm
+from backends.kernels.offload import OffloadOps, ReferenceOffloadOps
 from backends.layers.decoder import DecoderLayer, Weights
 from backends.layers.embedding import Embedding, PerLayerInputs
 from backends.layers.layer_builder import LayerBuilder, LoadedWeights
@@ -29,7 +27,7 @@ from loaders.models.shard import Shard
 from loaders.models.spec import ModelSpec
 from loaders.models.tensors import layer_prefix
 from loaders.models.weight_format import Formats
-from loaders.planner.plan import Offload
+from loaders.planner.plan import NO_OFFLOAD, Offload
 
 _TABLE_CHUNK_ELEMENTS = 2**23
 
@@ -42,9 +40,8 @@ class WeightLoader:
         self._device = matrices.reader.device
         self._builder = LayerBuilder(spec, shard, matrices.dtype, self._device)
 
-    def load_shard(self, offload: Offload | None = None, runs_triton: bool = False) -> Weights:
-        spec, shard = self._spec, self._shard
-        offload, ops = offload or Offload(), choose_offload_ops(runs_triton)
+    def load_shard(self, offload: Offload = NO_OFFLOAD, ops: OffloadOps | None = None) -> Weights:
+        spec, shard, ops = self._spec, self._shard, ops or ReferenceOffloadOps()
         stated = spec.outer_weights(shard)
         host_tables = {role: self._host_table(stated.pop(role), ops) for role in offload.tables}
         ngram_tables = {

@@ -13,6 +13,7 @@ from backends.distributed.groups import GroupCoordinator, ProcessGroups, init_pr
 from backends.engine.model_runner import ModelRunner, cuda_graph_sizes
 from backends.engine.warmup import compile_kernels, profile_run, require_finite_logits
 from backends.kernels.interface import Kernels, LinearOps
+from backends.kernels.offload import choose_offload_ops
 from backends.layers.decoder import Transformer
 from backends.layers.mtp import MtpModel
 from backends.layers.weights import WeightLoader
@@ -59,7 +60,7 @@ class ShardLoader:
             CheckpointReader(load.checkpoint, device), dtype, heartbeat.advance, load.spec.keeps_16_bits
         )
         self._loader = loader = WeightLoader(load.spec, plan.shard, matrices)
-        weights = loader.load_shard(plan.offload, plan.device.runs_triton)
+        weights = loader.load_shard(plan.offload, choose_offload_ops(plan.device))
         stage = replica.tp_groups[load.rank // replica.tp_size]
         stage_shards = [replica.shards[rank].shard for rank in stage]
         self._model = Transformer(
@@ -152,7 +153,7 @@ class ShardLoader:
         checkpoint = CheckpointReader(speculation.draft_checkpoint, model.device)
         shard = spec.full_shard
         matrices = dataclasses.replace(matrices, reader=checkpoint, keeps_16_bits=spec.keeps_16_bits)
-        weights = WeightLoader(spec, shard, matrices).load_shard()
+        weights = WeightLoader(spec, shard, matrices).load_shard(ops=choose_offload_ops(self._plan.device))
         group = GroupCoordinator()  # The draft model is not sharded.
         return Transformer(spec, [shard], weights, kernels, linear_ops, group, self._heartbeat.tick)
 

@@ -1,11 +1,13 @@
 """The kernels behind `OffloadOps`. They decide and copy on the GPU, so a CUDA graph can hold a miss."""
 
+from dataclasses import dataclass
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from backends.kernels.offload import SCORE_DECAY, CachedLayer, CacheState
-from backends.kernels.triton.hardware import next_power_of_two
+from backends.kernels.triton.hardware import next_power_of_two, pdl_wait
 
 _DECAY = tl.constexpr(SCORE_DECAY)
 _PAIRS_BLOCK = tl.constexpr(1024)
@@ -38,7 +40,9 @@ def assign_slots(
 ):  # fmt: skip
     """One program. The barriers order its threads' loads and stores of the same tables."""
     experts = tl.arange(0, BINS)
-    keys, is_held = first_key + experts, experts < num_held
+    keys, is_held, kinds = first_key + experts, experts < num_held, tl.arange(0, 4)
+    pdl_wait()
+    old_totals = tl.load(totals + kinds, kinds < 3, 0)  # They come over the link while the rest is computed.
     new_scores, is_needed = tl.load(scores + keys, is_held, 0.0), is_held
     if topk_ids is not None:
         uses = _count_uses(topk_ids, num_pairs, first_expert, num_held, BINS)
@@ -68,11 +72,9 @@ def assign_slots(
     tl.store(scores + keys, new_scores, is_held)
     tl.store(num_misses, count)
     if is_counted:
-        kinds, hits = tl.arange(0, 4), tl.sum(is_needed.to(tl.int32)) - count
+        hits = tl.sum(is_needed.to(tl.int32)) - count
         growth = tl.where(kinds == 0, hits, tl.where(kinds == 1, count, count.to(tl.int64) * expert_bytes))
-        before = tl.load(totals + kinds, kinds < 3, 0)
-        tl.debug_barrier()
-        tl.store(totals + kinds, before + growth, kinds < 3)
+        tl.store(totals + kinds, old_totals + growth, kinds < 3)
 
 
 @triton.jit(do_not_specialize=["num_rows"], do_not_specialize_on_alignment=["source_ids", "target_ids"])
@@ -81,6 +83,7 @@ def copy_rows(
     BLOCK: tl.constexpr,
 ):  # fmt: skip
     """The programs take turns over all blocks of all rows. A GPU reads pinned memory like its own."""
+    pdl_wait()
     if count is not None:
         num_rows = tl.load(count)
     row_blocks = tl.cdiv(width, BLOCK)
@@ -92,7 +95,10 @@ def copy_rows(
         tl.store(target + target_row * target_stride + columns, values, columns < width)
 
 
+@dataclass(frozen=True)
 class TritonOffloadOps:
+    hopper: bool = False
+
     def assign_slots(
         self,
         state: CacheState,
@@ -107,7 +113,7 @@ class TritonOffloadOps:
             state.scores, state.slots, state.owners, *state.misses, state.num_misses, state.totals, topk_ids,
             *sizes, len(state.owners), *layer, first_kept, int(is_counted),
             next_power_of_two(max(32, layer.num_held + 1)), padded_slots,
-            num_warps=min(16, max(4, padded_slots // 512)),
+            num_warps=min(16, max(4, padded_slots // 512)), launch_pdl=self.hopper,
         )  # fmt: skip
 
     def copy_rows(
@@ -127,4 +133,5 @@ class TritonOffloadOps:
             source, source_ids, target, target_ids, count, source.stride(0), target.stride(0),
             len(source_ids), source.shape[1], block_bytes // source.element_size(),
             num_warps=max(1, _COPY_WARPS * block_bytes // _COPY_BLOCK_BYTES), num_stages=1,
+            launch_pdl=self.hopper,
         )  # fmt: skip

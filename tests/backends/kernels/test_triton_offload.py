@@ -32,7 +32,8 @@ def offloaded_layers(name, shape, device, count, layers_of_slots):
     device = torch.device(device)
     layers = [random_experts(name, shape, HALF, device, divided=True) for _ in range(count)]
     hosted = [HostExperts.copy_of(layer.weights, device) for layer in layers]
-    cache = ExpertCache(hosted, layers_of_slots * layers[0].weights.num_held, device, TritonOffloadOps())
+    ops = TritonOffloadOps(hopper=device.type == "cuda" and torch.cuda.get_device_capability() >= (9, 0))
+    cache = ExpertCache(hosted, layers_of_slots * layers[0].weights.num_held, device, ops)
     return layers, [layer._replace(weights=cache.weights(index)) for index, layer in enumerate(layers)], cache
 
 

@@ -101,12 +101,12 @@ def holdable(step, _):
 def holdable_load(load_shard, _):
     """A load waits while the daemon's folder has `hold-loads`, and finds no memory if it has `no-memory`."""
 
-    def wrapper(*arguments):
+    def wrapper(*arguments, **keywords):
         while Path("hold-loads").exists():
             time.sleep(0.01)
         if Path("no-memory").exists():
             sys.modules["torch"].empty(2**50)
-        return load_shard(*arguments)
+        return load_shard(*arguments, **keywords)
 
     return wrapper
 

@@ -69,7 +69,7 @@ class AlwaysMatching(NgramProposer):
 def load(folder: Path, spec: ModelSpec, draft_tokens: int) -> ModelRunner:
     rows = max(STREAMS) * (draft_tokens + 1)
     # The slots are those of a verifying step, and as many again for snapshots.
-    limits = EngineLimits(MAX_SEQ_LEN, rows, 2048, draft_tokens, state_slots=2 * rows * spec.is_recurrent)
+    limits = EngineLimits(MAX_SEQ_LEN, rows, 2048, draft_tokens, state_slots=2 * rows * spec.has_state)
     return load_runner(folder, limits, CACHE_BLOCKS, spec)
 
 

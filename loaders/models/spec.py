@@ -218,7 +218,7 @@ class ModelSpec(msgspec.Struct, frozen=True, dict=True):
         return max(mixer.sliding_window for mixer in mixers)
 
     @cached_property
-    def is_recurrent(self) -> bool:
+    def has_state(self) -> bool:
         """Whether a sequence has a state. An MTP head's is the model's last hidden state."""
         return bool(self.mtp) or any(isinstance(layer.mixer, LinearAttention) for layer in self.layers)
 

@@ -36,7 +36,7 @@ class PoolSizer(msgspec.Struct, frozen=True):
 
     settings: ModelSettings
     sliding_window: int  # 0 if no context is longer than the window
-    is_recurrent: bool
+    has_state: bool
     sequence_tokens: int  # the KV cache that each running sequence comes with
     sequence_bytes: int  # its window and its state
     max_sequences: int
@@ -58,12 +58,12 @@ class PoolSizer(msgspec.Struct, frozen=True):
         tokens = max(2 * TYPICAL_REQUEST_TOKENS, sequence_bytes // (2 * cost.full_token_bytes or 1))
         idle = min(_MAX_IDLE_CONVERSATIONS, max_cache_tokens // _CONVERSATION_TOKENS)
         max_sequences = settings.batch_limit + idle
-        if on_host and spec.is_recurrent:
+        if on_host and spec.has_state:
             modest = CPU_CACHE_BYTES // (_SNAPSHOTS_PER_CONVERSATION * cost.slot_bytes)
             max_sequences = min(max_sequences, max(modest, _USEFUL_RECURRENT_SEQUENCES))
         tokens = min(tokens, max_context_tokens)
         image_tokens = whole_image_tokens(spec)
-        return cls(settings, window, spec.is_recurrent, tokens, sequence_bytes, max_sequences, image_tokens)
+        return cls(settings, window, spec.has_state, tokens, sequence_bytes, max_sequences, image_tokens)
 
     @property
     def has_pools(self) -> bool:
@@ -72,7 +72,7 @@ class PoolSizer(msgspec.Struct, frozen=True):
     @property
     def useful_sequences(self) -> int:
         """Memory goes to this many sequences before it goes to a long context."""
-        useful = _USEFUL_RECURRENT_SEQUENCES if self.is_recurrent else _USEFUL_WINDOWS
+        useful = _USEFUL_RECURRENT_SEQUENCES if self.has_state else _USEFUL_WINDOWS
         return min(useful, self.max_sequences) if self.has_pools else 0
 
     @property
@@ -90,7 +90,7 @@ class PoolSizer(msgspec.Struct, frozen=True):
 
     def limits(self, context_tokens: int, draft_tokens: int, sequences: float) -> EngineLimits:
         settings = self.settings
-        follows_memory = self.is_recurrent and not settings.max_batch_size
+        follows_memory = self.has_state and not settings.max_batch_size
         batch = (
             max(1, min(int(sequences), self.settings.batch_limit))
             if follows_memory
@@ -99,7 +99,7 @@ class PoolSizer(msgspec.Struct, frozen=True):
         limits = EngineLimits(
             context_tokens, batch, settings.chunk_size, draft_tokens, image_tokens=self.image_tokens
         )
-        if self.is_recurrent:
+        if self.has_state:
             limits = replace(limits, state_slots=max(2, batch) + self._spare_slots(limits, int(sequences)))
         if window := self.sliding_window:
             branches = 2 if settings.use_cfg else 1

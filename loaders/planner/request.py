@@ -288,7 +288,7 @@ class Demand(msgspec.Struct, frozen=True, dict=True):
         if self.current or not self.spec.mtp:
             return self
         spec = replace(self.spec, mtp=None)
-        pools = replace(self.pools, is_recurrent=spec.is_recurrent)
+        pools = replace(self.pools, has_state=spec.has_state)
         return replace(self, spec=spec, footprint=Footprint(spec, self.dtype), pools=pools)
 
 
@@ -302,7 +302,7 @@ def derive_demand(
     settings, current = model.settings, request.current.get(model.id)
     running = current or request.movable.get(model.id)
     spec, override_notes = apply_overrides(model.spec, settings)
-    if spec.draft and spec.draft.is_recurrent:
+    if spec.draft and spec.draft.has_state:
         raise GpuloomError(
             f"The draft model of {model.id} has recurrent layers, which a draft model cannot have. "
             "Remove draft_model_name, and set draft_mode: mtp or ngram."
@@ -382,7 +382,7 @@ def choose_dtype(settings: ModelSettings, spec: ModelSpec, devices: Sequence[Dev
 def host_cache_bytes(settings: ModelSettings, spec: ModelSpec) -> tuple[int, int]:
     """The host memory that the settings ask for: for KV cache blocks, and for recurrent states."""
     memory = settings.memory
-    return memory.sysmem_kv_cache * MIB, memory.sysmem_recurrent_cache * MIB if spec.is_recurrent else 0
+    return memory.sysmem_kv_cache * MIB, memory.sysmem_recurrent_cache * MIB if spec.has_state else 0
 
 
 def runs_on_host(budgets: Sequence[DeviceBudget]) -> bool:

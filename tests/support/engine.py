@@ -91,7 +91,7 @@ def new_engine(
     limits = replace(
         limits,
         window_tokens=window_tokens * bool(spec.sliding_window),
-        state_slots=state_slots * spec.is_recurrent,
+        state_slots=state_slots * spec.has_state,
     )
     scheduler = Scheduler(
         limits,

@@ -63,7 +63,7 @@ def unused_key_warnings(model: ModelPlan, demand: Demand) -> Iterator[str]:
     if settings.memory.sysmem_kv_cache and not cache.blocks:
         causes["sysmem_kv_cache"] = no_cache
     if settings.memory.sysmem_recurrent_cache and not cache.state_slots:
-        causes["sysmem_recurrent_cache"] = no_cache if spec.is_recurrent else "it has no recurrent layers"
+        causes["sysmem_recurrent_cache"] = no_cache if spec.has_state else "it has no recurrent layers"
     for key, cause in causes.items():
         reason = cause if demand.has_own_memory else "an integrated GPU uses the host's memory already"
         yield f"Serving {model.id} without {key}, as {reason}."

@@ -146,7 +146,7 @@ def _describe_pools(model: ModelPlan, footprint: Footprint) -> Iterator[str]:
             f"{format_bytes(window_bytes)} of a replica's cache."
         )
     if state_bytes:
-        has_recurrent_layers = replace(model.spec, mtp=None).is_recurrent
+        has_recurrent_layers = replace(model.spec, mtp=None).has_state
         yield (
             f"{'Recurrent layers keep' if has_recurrent_layers else 'The MTP head keeps'} "
             f"{limits.state_slots:,} states, for "

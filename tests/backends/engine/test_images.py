@@ -172,7 +172,7 @@ def test_with_drafts(model_of, tmp_path, draft):
 def test_with_drafts_preemption_and_the_host_tier(model_of, tmp_path, family, draft):
     model = with_mtp(family, tmp_path) if draft == "mtp" else model_of(family)
     chats = [[picture, WORDS * 2] for picture in (WIDE, TALL, OTHER_WIDE)]
-    host_cache = HostCache(blocks=64, state_slots=16 * model.model.spec.is_recurrent)
+    host_cache = HostCache(blocks=64, state_slots=16 * model.model.spec.has_state)
     model.start(num_blocks=13, draft=draft, dynamic_draft=True, overlap=True, host_cache=host_cache)
     for _ in range(2):
         model.check(*chats, count=30)

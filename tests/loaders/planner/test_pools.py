@@ -47,7 +47,7 @@ def test_todays_models_get_a_long_context_and_a_batch(machine, shape, quantizati
     limits = plan.limits
     assert limits.max_seq_len >= context
     assert limits.max_batch_size >= sequences
-    if plan.spec.is_recurrent:
+    if plan.spec.has_state:
         assert limits.state_slots >= limits.max_batch_size + 4
     else:
         assert limits.window_tokens >= sequences * plan.spec.sliding_window + limits.chunk_size

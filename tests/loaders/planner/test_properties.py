@@ -279,7 +279,7 @@ def test_a_window_pool_never_costs_a_model_its_place_or_any_context():
     rng, seen = random.Random(0), Counter()
     for _ in range(80):
         spec, devices = random_mixed_spec(rng), random_machine(rng)[:1]
-        if spec.is_recurrent:
+        if spec.has_state:
             continue
         unwindowed = spec.map_layers(
             lambda layer: replace(layer, mixer=replace(layer.mixer, sliding_window=0))

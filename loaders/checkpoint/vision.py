@@ -35,7 +35,7 @@ def read_vision(folder: Path, spec: ModelSpec) -> Vision:
     except ValueError as error:
         raise ModelFolderError(str(error)) from None
     try:
-        tensors = _encoder_tensors(index := index_weights(folder, spec))
+        tensors = _vision_tensors(index := index_weights(folder, spec))
     except ModelFolderError:
         return vision
     if index.errors:  # Shards are still to be downloaded, or else the load reports them.
@@ -57,11 +57,11 @@ def read_preprocessor_config(folder: Path) -> dict[str, Any]:
     return {key: value for key, value in config.items() if value is not None}
 
 
-def find_encoder_tensors(folder: Path, spec: ModelSpec) -> Checkpoint:
+def find_vision_tensors(folder: Path, spec: ModelSpec) -> Checkpoint:
     """transformers checks their names and shapes, in the worker."""
-    tensors = _encoder_tensors(index_weights(folder, spec)) if spec.vision else []
+    tensors = _vision_tensors(index_weights(folder, spec)) if spec.vision else []
     return {VISION + tensor.name: StoredTensor(tensor.shape, tensor) for tensor in tensors}
 
 
-def _encoder_tensors(index: TensorIndex) -> list[TensorInfo]:
+def _vision_tensors(index: TensorIndex) -> list[TensorInfo]:
     return [tensor for tensor in index.tensors.values() if IN_THE_ENCODER.search(tensor.name)]

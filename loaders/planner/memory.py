@@ -19,7 +19,7 @@ from loaders.planner.matrix_memory import linear_bytes, matmul_scratch_bytes
 from loaders.planner.mla_memory import mla_prefill_bytes, mla_step_bytes
 from loaders.planner.plan import BLOCK_TOKENS, FLOAT32_BYTES, Dtype, EngineLimits, blocks_for
 from loaders.planner.recurrent_memory import recurrent_scratch_bytes
-from loaders.planner.vision_memory import embedding_width, encoder_scratch_bytes, encoder_weights_bytes
+from loaders.planner.vision_memory import embedding_width, vision_scratch_bytes, vision_weights_bytes
 from loaders.settings.hardware import LinkRoute
 
 LOGITS_CHUNK_TOKENS = 256  # tokens whose logits exist at one time
@@ -125,7 +125,7 @@ class Footprint:
             self.draft_weights_bytes = self.draft.weights_bytes(spec.draft.full_shard)
             # The draft model uses the block tables of the full layers, even for its own sliding layers.
             self.draft_token_bytes = self.draft.cache_cost(spec.draft.full_shard).token_bytes
-        self.leader_weights_bytes = self.draft_weights_bytes + encoder_weights_bytes(spec, self.itemsize)
+        self.leader_weights_bytes = self.draft_weights_bytes + vision_weights_bytes(spec, self.itemsize)
 
     def bytes_of(self, weights: Iterable[Linear | Vector], formats: Formats) -> int:
         return sum(
@@ -159,7 +159,7 @@ class Footprint:
             for_draft = self.draft._scratch_bytes(spec.draft.full_shard, limits, device, False)
             transient, persistent = max(transient, for_draft[0]), persistent + for_draft[1]
         if spec.is_leader(shard):
-            persistent += encoder_scratch_bytes(spec, self.itemsize, device)
+            persistent += vision_scratch_bytes(spec, self.itemsize, device)
         if device.kind == "cpu":
             return transient + persistent
         outside = outside_torch_bytes(spec, shard, device, tp_size, link_route)

@@ -12,7 +12,7 @@ PREFETCHED_IMAGES = 4  # that are encoded ahead of a sequence's prefill
 _STREAM_BYTES = 192 * MIB
 
 
-def encoder_weights_bytes(spec: ModelSpec, itemsize: int) -> int:
+def vision_weights_bytes(spec: ModelSpec, itemsize: int) -> int:
     return spec.vision.num_parameters * itemsize if spec.vision else 0
 
 
@@ -21,7 +21,7 @@ def embedding_width(spec: ModelSpec) -> int:
     return spec.hidden_size * (1 + spec.vision.deepstack_layers) if spec.vision else 0
 
 
-def encoder_scratch_bytes(spec: ModelSpec, itemsize: int, device: Device) -> int:
+def vision_scratch_bytes(spec: ModelSpec, itemsize: int, device: Device) -> int:
     """Covers the largest image. The encoder runs beside the model's steps, so they share no scratch."""
     if not (vision := spec.vision):
         return 0

@@ -10,7 +10,7 @@ from loaders.checkpoint.config_file import read_model_spec
 from loaders.checkpoint.gguf_config import read_gguf_spec
 from loaders.checkpoint.gguf_file import is_gguf, open_gguf
 from loaders.checkpoint.gguf_tensors import GgufTensors
-from loaders.checkpoint.vision import PREPROCESSOR_FILES, find_encoder_tensors, read_vision
+from loaders.checkpoint.vision import PREPROCESSOR_FILES, find_vision_tensors, read_vision
 from loaders.errors import ModelFolderError
 from loaders.files.model_folder import read_json_object, read_optional_json
 from loaders.models.quantization_config import SIDE_FILES
@@ -65,7 +65,7 @@ class FolderSource:
         return read_vision(self.path, spec)
 
     def find_checkpoint(self, spec: ModelSpec) -> Checkpoint:
-        return find_checkpoint(self.path, spec) | find_encoder_tensors(self.path, spec)
+        return find_checkpoint(self.path, spec) | find_vision_tensors(self.path, spec)
 
     def fingerprint(self, checkpoint: Checkpoint) -> Fingerprint:
         weight_files = (tensor.values.path for tensor in checkpoint.values())

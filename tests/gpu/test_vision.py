@@ -5,7 +5,7 @@ import torch
 
 from loaders.devices.device import MIB
 from loaders.devices.inventory import read_inventory
-from loaders.planner.vision_memory import encoder_scratch_bytes
+from loaders.planner.vision_memory import vision_scratch_bytes
 from loaders.settings.hardware import HardwareSettings
 from scripts.random_model import make_random_model
 from tests.support.daemon import running_daemon
@@ -53,7 +53,7 @@ def test_the_largest_image_takes_no_more_scratch_than_planned(tmp_path, family):
     before = torch.cuda.memory_reserved()
     encoder.encode_largest()
     peak = torch.cuda.max_memory_reserved() - before
-    planned = encoder_scratch_bytes(spec, 2, read_inventory(HardwareSettings())[0])
+    planned = vision_scratch_bytes(spec, 2, read_inventory(HardwareSettings())[0])
     print(f"{family}: {planned // MIB} MiB planned, {peak // MIB} at the peak")
     assert peak <= planned
 

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from loaders.models.families.llama import SLIDING, LlamaConfig, Window
+from loaders.models.families.llama import SLIDING, CountOrZero, LlamaConfig
 from loaders.models.mixers import Attention
 from loaders.models.rope import Count, Positive
 from loaders.models.spec import Family, ModelSpec
@@ -32,7 +32,7 @@ class Cohere2Config(CohereConfig):
     family = replace(CohereConfig.family, output_format="cohere")
 
     rope_theta: Positive = 1e4
-    sliding_window: Window | None = 4096
+    sliding_window: CountOrZero | None = 4096
     sliding_window_pattern: Count = 4  # the last layer of each such period has full attention
 
     def is_sliding(self, index: int) -> bool:

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from loaders.models.families.llama import SLIDING, LlamaConfig, SmallCount, Window
+from loaders.models.families.llama import SLIDING, CountOrZero, LlamaConfig, SmallCount
 from loaders.models.mixers import Attention
 from loaders.models.rope import Count, Positive
 from loaders.models.spec import Family, ModelSpec
@@ -21,7 +21,7 @@ class Gemma2Config(LlamaConfig):
     query_pre_attn_scalar: Positive | None = 256
     attn_logit_softcapping: Positive | None = 50.0
     final_logit_softcapping: Positive | None = 30.0
-    sliding_window: Window | None = 4096
+    sliding_window: CountOrZero | None = 4096
     sliding_window_pattern: Count = 2  # the last layer of each such period has full attention
 
     def __post_init__(self) -> None:

@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from loaders.models.families.gemma import Gemma3Config
-from loaders.models.families.llama import FULL, SLIDING, SmallCount, Window
+from loaders.models.families.llama import FULL, SLIDING, CountOrZero, SmallCount
 from loaders.models.ffn import FFN, MLP, ParallelMoE
 from loaders.models.mixers import Attention
 from loaders.models.rope import Count
@@ -34,7 +34,7 @@ class Gemma4Config(Gemma3Config):
     )
 
     vocab_size: Count = 262144
-    sliding_window: Window | None = 512
+    sliding_window: CountOrZero | None = 512
     global_head_dim: Count = 512
     num_global_key_value_heads: SmallCount | None = None
     per_layer_config: dict[str, _LayerOverrides] | None = None  # transformers saves the last two in this form
@@ -113,5 +113,5 @@ class Gemma4UnifiedConfig(Gemma4Config):
     family = replace(Gemma4Config.family, multimodal_type="gemma4_unified")
 
     max_position_embeddings: Count = 262144
-    sliding_window: Window | None = 1024
+    sliding_window: CountOrZero | None = 1024
     hidden_size_per_layer_input: _CountOrZero = 0

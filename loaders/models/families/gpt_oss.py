@@ -5,7 +5,7 @@ from typing import Annotated
 import msgspec
 from msgspec.structs import replace
 
-from loaders.models.families.llama import SLIDING, LlamaConfig, SmallCount, Window
+from loaders.models.families.llama import SLIDING, CountOrZero, LlamaConfig, SmallCount
 from loaders.models.ffn import MoE
 from loaders.models.mixers import Attention
 from loaders.models.rope import Count, Positive
@@ -24,7 +24,7 @@ class GptOssConfig(LlamaConfig):
     num_key_value_heads: SmallCount | None = 8
     head_dim: Count | None = 64
     attention_bias: bool = True
-    sliding_window: Window | None = 128
+    sliding_window: CountOrZero | None = 128
     rms_norm_eps: Positive = 1e-5
     rope_theta: Positive = 1.5e5
     num_local_experts: SmallCount = 128

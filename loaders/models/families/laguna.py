@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec.structs import replace
 
-from loaders.models.families.llama import FULL, SLIDING, LlamaConfig, SmallCount, Window
+from loaders.models.families.llama import FULL, SLIDING, CountOrZero, LlamaConfig, SmallCount
 from loaders.models.ffn import FFN, MLP, MoE, Scoring
 from loaders.models.mixers import Attention, OutputGate
 from loaders.models.rope import Count, Positive
@@ -23,7 +23,7 @@ class LagunaConfig(LlamaConfig):
     num_key_value_heads: SmallCount | None = 8
     num_attention_heads_per_layer: list[SmallCount] | None = None
     head_dim: Count | None = 128
-    sliding_window: Window | None = 512
+    sliding_window: CountOrZero | None = 512
     swa_rope_parameters: dict[str, Any] | None = None  # the first configs' name for the sliding layers' RoPE
     gating: bool | Literal["per-head", "per-element"] = True
     mlp_layer_types: list[Literal["dense", "sparse"]] | None = None

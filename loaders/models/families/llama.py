@@ -13,7 +13,7 @@ from loaders.models.spec import Family, LayerSpec, ModelSpec, NormLayout
 FULL, SLIDING = "full_attention", "sliding_attention"
 SmallCount = Annotated[int, msgspec.Meta(gt=0, le=1024)]
 SmallCountOrZero = Annotated[int, msgspec.Meta(ge=0, le=1024)]
-Window = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+CountOrZero = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 _ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu"}
 _ACTIVATIONS |= {"gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
@@ -52,7 +52,7 @@ class LlamaConfig(msgspec.Struct, kw_only=True):
     rope_parameters: dict[str, Any] | None = None
     partial_rotary_factor: float | None = None
     original_max_position_embeddings: Count | None = None
-    sliding_window: Window | None = None
+    sliding_window: CountOrZero | None = None
     use_sliding_window: bool = True
     layer_types: list[str] | None = None
 

@@ -1,6 +1,6 @@
 """Mistral, which adds a sliding window to Llama, its successor Ministral 3, and its mixture of experts."""
 
-from loaders.models.families.llama import SLIDING, LlamaConfig, SmallCount, Window
+from loaders.models.families.llama import SLIDING, CountOrZero, LlamaConfig, SmallCount
 from loaders.models.ffn import MoE
 from loaders.models.rope import Count, Positive
 from loaders.models.spec import Family
@@ -9,7 +9,7 @@ from loaders.models.spec import Family
 class MistralConfig(LlamaConfig):
     max_position_embeddings: Count = 131072
     num_key_value_heads: SmallCount | None = 8
-    sliding_window: Window | None = 4096
+    sliding_window: CountOrZero | None = 4096
 
     def is_sliding(self, index: int) -> bool:
         # transformers reads a Mistral config that has layer_types as Ministral.
@@ -25,7 +25,7 @@ class Mistral3Config(MistralConfig):
 class Ministral3Config(Mistral3Config):
     max_position_embeddings: Count = 262144
     head_dim: Count | None = 128
-    sliding_window: Window | None = None
+    sliding_window: CountOrZero | None = None
     rms_norm_eps: Positive = 1e-5
     rope_theta: Positive = 1e6
 
@@ -49,7 +49,7 @@ class MixtralConfig(MistralConfig):
         )
     )
 
-    sliding_window: Window | None = None
+    sliding_window: CountOrZero | None = None
     rope_theta: Positive = 1e6
     rms_norm_eps: Positive = 1e-5
     num_local_experts: SmallCount = 8

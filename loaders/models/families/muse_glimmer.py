@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from loaders.models.families.llama import SLIDING, LlamaConfig, SmallCount, Window
+from loaders.models.families.llama import SLIDING, CountOrZero, LlamaConfig, SmallCount
 from loaders.models.mixers import Attention, OutputGate
 from loaders.models.rope import Count, Positive
 from loaders.models.spec import Family, ModelSpec
@@ -24,7 +24,7 @@ class MuseGlimmerConfig(LlamaConfig):
     hidden_activation: str = "silu"
     rms_norm_eps: Positive = 1e-5
     post_norm_eps: Positive = 1e-8
-    sliding_window: Window | None = 2048
+    sliding_window: CountOrZero | None = 2048
     layer_rope_theta: list[float] | None = None  # A layer with 0 has no RoPE.
     qk_scale_factor: Positive = 3.87
     output_multiplier: Positive = 26**-0.5

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from loaders.models.families.llama import SLIDING, LlamaConfig, SmallCount, Window
+from loaders.models.families.llama import SLIDING, CountOrZero, LlamaConfig, SmallCount
 from loaders.models.ffn import FFN, MLP, MoE
 from loaders.models.mixers import Attention
 from loaders.models.rope import Count
@@ -10,7 +10,7 @@ from loaders.models.rope import Count
 
 class _QwenConfig(LlamaConfig):
     max_position_embeddings: Count = 32768
-    sliding_window: Window | None = 4096
+    sliding_window: CountOrZero | None = 4096
     use_sliding_window: bool = False
     max_window_layers: int = 28
 

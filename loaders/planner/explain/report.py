@@ -28,7 +28,7 @@ from loaders.planner.plan import (
     ShardPlan,
 )
 from loaders.planner.pools import full_length_sequences
-from loaders.planner.vision_memory import encoder_scratch_bytes, encoder_weights_bytes
+from loaders.planner.vision_memory import vision_scratch_bytes, vision_weights_bytes
 
 _BAR_CELLS = 40
 _LINE_WIDTH = 110
@@ -171,8 +171,8 @@ def _describe_draft_and_adapters(model: ModelPlan, footprint: Footprint) -> Iter
     elif model.limits.draft_tokens:
         yield f"N-gram lookup {proposes}."
     if vision := model.spec.vision:
-        weights_bytes = encoder_weights_bytes(model.spec, footprint.itemsize)
-        scratch_bytes = encoder_scratch_bytes(
+        weights_bytes = vision_weights_bytes(model.spec, footprint.itemsize)
+        scratch_bytes = vision_scratch_bytes(
             model.spec, footprint.itemsize, model.replicas[0].shards[0].device
         )
         yield (

@@ -218,9 +218,13 @@ class ModelSpec(msgspec.Struct, frozen=True, dict=True):
         return max(mixer.sliding_window for mixer in mixers)
 
     @cached_property
+    def has_recurrent_layers(self) -> bool:
+        return any(isinstance(layer.mixer, LinearAttention) for layer in self.layers)
+
+    @property
     def has_state(self) -> bool:
-        """Whether a sequence has a state. An MTP head's is the model's last hidden state."""
-        return bool(self.mtp) or any(isinstance(layer.mixer, LinearAttention) for layer in self.layers)
+        """Whether a sequence needs a state slot. An MTP head keeps the last hidden state in one."""
+        return self.has_recurrent_layers or self.mtp is not None
 
     @cached_property
     def max_pipeline_stages(self) -> int:

@@ -179,11 +179,17 @@ def _reserve(request: PlanRequest, taken_bytes: Mapping[int, int]) -> Reservatio
 def _place_first_that_fits(demands: Sequence[Demand]) -> list[Placement] | PlacementFailure:
     for attempt in _attempts(list(demands)):
         if not isinstance(outcome := _place(attempt), PlacementFailure):
-            break
-    else:
-        return outcome
-    # An attempt reduces all models, so those that had room get their MTP heads and vision back. A head also
-    # comes back where it gave way to an image encoder that did not fit after all.
+            return _restore_features(demands, attempt, outcome)
+    return outcome
+
+
+def _restore_features(
+    demands: Sequence[Demand], attempt: list[Demand], outcome: list[Placement]
+) -> list[Placement]:
+    """An attempt reduces all models, so those that had room get their MTP heads and vision back.
+
+    A head also comes back where it gave way to an image encoder that did not fit after all.
+    """
     for index, demand in enumerate(demands):
         has_lost_vision = demand.spec.vision and not attempt[index].spec.vision
         for wanted in (demand, demand.without_vision()) if has_lost_vision else (demand,):

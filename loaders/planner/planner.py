@@ -8,7 +8,7 @@ from loaders.devices.device import Device
 from loaders.planner.budget import Reservation, host_budget_bytes
 from loaders.planner.cache_sizing import size_caches
 from loaders.planner.explain.host import describe_host_cache, unused_key_warnings
-from loaders.planner.explain.notes import model_notes
+from loaders.planner.explain.notes import dropped_feature_warnings, model_notes
 from loaders.planner.explain.reasons import explain_placement, name_strategy
 from loaders.planner.explain.remedies import describe_longer_context, describe_remedy, find_remedies
 from loaders.planner.explain.shortage import describe_encoder_shortage, describe_shortage
@@ -71,7 +71,7 @@ def plan_turns(request: PlanRequest) -> list[Plan]:
 
 def _with_host_caches(models: Sequence[ModelPlan], demands: Sequence[Demand]) -> tuple[ModelPlan, ...]:
     def explained(model: ModelPlan, demand: Demand) -> ModelPlan:
-        warnings = tuple(unused_key_warnings(model, demand))
+        warnings = (*unused_key_warnings(model, demand), *dropped_feature_warnings(demand))
         return replace(model, notes=(*model.notes, *describe_host_cache(model), *warnings), warnings=warnings)
 
     return tuple(map(explained, add_host_caches(models, demands), demands))

@@ -302,7 +302,7 @@ def derive_demand(
     settings, current = model.settings, request.current.get(model.id)
     running = current or request.movable.get(model.id)
     spec, override_notes = apply_overrides(model.spec, settings)
-    if spec.draft and spec.draft.has_state:
+    if spec.draft and spec.draft.has_recurrent_layers:
         raise GpuloomError(
             f"The draft model of {model.id} has recurrent layers, which a draft model cannot have. "
             "Remove draft_model_name, and set draft_mode: mtp or ngram."

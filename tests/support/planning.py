@@ -37,6 +37,7 @@ SHAPES = {
     "qwen-27B": "Qwen3.8-27B",
     "qwen-35B-A3B": "Qwen3.6-35B-A3B",
     "flash-next": "Qwen3.8-Flash-Next",
+    "glm-flash": "GLM-4.7-Flash",
     "gemma-31B": "gemma-4-31B-it",
     "gemma-26B-A4B": "gemma-4-26B-A4B",
     "oss-20B": "gpt-oss-20b",

@@ -167,7 +167,7 @@ def _unload_first(remedy: Remedy, scope: Set[int]) -> Remedy:
 def _smaller_steps(remedy: Remedy, scope: Set[int]) -> Remedy:
     def values_for(model: ResolvedModel) -> dict[str, int]:
         settings = model.settings
-        # A recurrent model's unset max_batch_size has been lowered already.
+        # With state slots, an unset max_batch_size has been lowered already.
         batch = settings.max_batch_size or (0 if model.spec.has_state else settings.batch_limit)
         choices = ("chunk_size", settings.chunk_size, 512), ("max_batch_size", batch, 16)
         return {key: limit for key, value, limit in choices if value > limit}
@@ -176,7 +176,7 @@ def _smaller_steps(remedy: Remedy, scope: Set[int]) -> Remedy:
 
 
 def _unset_batch_size(remedy: Remedy, scope: Set[int]) -> Remedy:
-    """Only a recurrent model's max_batch_size follows the memory."""
+    """Only the max_batch_size of a model with state slots follows the memory."""
     return _edit_settings(remedy, scope, lambda own: {"max_batch_size": None} if own.spec.has_state else {})
 
 

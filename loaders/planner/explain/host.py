@@ -67,8 +67,3 @@ def unused_key_warnings(model: ModelPlan, demand: Demand) -> Iterator[str]:
     for key, cause in causes.items():
         reason = cause if demand.has_own_memory else "an integrated GPU uses the host's memory already"
         yield f"Serving {model.id} without {key}, as {reason}."
-    if demand.model.spec.vision and not spec.vision:
-        sizes = ("max_image_tokens", "max_seq_len", "cache_size", "max_batch_size")
-        keys = " or ".join(key for key in sizes if getattr(settings, key))
-        advice = f" Try a lower {keys}." if keys else ""
-        yield f"Serving {model.id} without vision, as its image encoder does not fit.{advice}"

@@ -39,6 +39,18 @@ def model_notes(placement: Placement, devices: Sequence[Device], longer_context:
     yield from budget_notes(demand.settings, devices)
 
 
+def dropped_feature_warnings(demand: Demand) -> Iterator[str]:
+    """Names the features that the model has and the settings ask for, but that do not fit."""
+    settings, wanted, name = demand.settings, demand.model.spec, demand.model.id
+    if wanted.mtp and not demand.spec.mtp:
+        yield f"Serving {name} without draft_mode: mtp, as its MTP head does not fit."
+    if wanted.vision and not demand.spec.vision:
+        sizes = ("max_image_tokens", "max_seq_len", "cache_size", "max_batch_size")
+        keys = " or ".join(key for key in sizes if getattr(settings, key))
+        advice = f" Try a lower {keys}." if keys else ""
+        yield f"Serving {name} without vision, as its image encoder does not fit.{advice}"
+
+
 def budget_notes(settings: ModelSettings, devices: Sequence[Device]) -> Iterator[str]:
     """Points out entries that have no effect, and excluded devices that the user may not expect."""
     per_device = {"gpu_split": settings.gpu_split, "autosplit_reserve": settings.autosplit_reserve}
@@ -84,10 +96,12 @@ def _length_notes(demand: Demand) -> Iterator[str]:
 def _batch_notes(demand: Demand) -> Iterator[str]:
     limits, default = demand.limits, demand.settings.batch_limit
     if limits.max_batch_size < default:
-        yield (
-            f"max_batch_size is lowered from {default} to {limits.max_batch_size}, since each sequence's "
-            f"recurrent state takes {format_bytes(demand.cache_cost.slot_bytes)}."
-        )
+        lowered = f"max_batch_size is lowered from {default} to {limits.max_batch_size}"
+        if demand.spec.has_recurrent_layers:
+            state = format_bytes(demand.cache_cost.slot_bytes)
+            yield f"{lowered}, since each sequence's recurrent state takes {state}."
+        else:
+            yield f"{lowered}, since with an MTP head it follows the size of the KV cache. Set it for more."
     if limits.state_slots and limits.state_slots < limits.max_batch_size + limits.draft_tokens:
         yield "Each draft token needs a spare state slot, so a full batch leaves room for only a few."
 
@@ -116,17 +130,26 @@ def _step_notes(placement: Placement) -> Iterator[str]:
 
 def _feature_notes(demand: Demand) -> Iterator[str]:
     draft, context = demand.spec.draft, demand.context_tokens
-    if demand.settings.draft_model.draft_mode == "mtp" and not demand.spec.mtp:
-        cause = "its MTP head does not fit" if demand.model.spec.mtp else "it has no MTP head"
-        yield f"The model runs without drafts despite draft_mode: mtp, since {cause}."
-    wanted, vision = demand.model.spec.vision, demand.spec.vision
-    if wanted and vision and vision.max_tokens < wanted.max_tokens:
-        yield f"max_image_tokens is lowered from {wanted.max_tokens:,} to {vision.max_tokens:,} to fit."
+    if demand.settings.draft_model.draft_mode == "mtp" and not demand.model.spec.mtp:
+        yield "The model runs without drafts despite draft_mode: mtp, since it has no MTP head."
+    yield from _image_notes(demand)
     if draft and context > draft.max_position_embeddings:
         tokens = draft.max_position_embeddings
         yield f"The draft's own context is {tokens:,} tokens: acceptance falls beyond that."
     if demand.settings.use_cfg and demand.required_cache_tokens < 2 * round_up_to_blocks(context):
         yield "cache_size is below twice max_seq_len, so a request with guidance cannot reach full length."
+
+
+def _image_notes(demand: Demand) -> Iterator[str]:
+    wanted, vision, limit = demand.model.spec.vision, demand.spec.vision, demand.settings.max_image_tokens
+    if limit and not demand.settings.vision:
+        yield "max_image_tokens has no effect without vision: true."
+    if not (wanted and vision):
+        return
+    if vision.max_tokens < wanted.max_tokens:
+        yield f"max_image_tokens is lowered from {wanted.max_tokens:,} to {vision.max_tokens:,} to fit."
+    elif limit and limit < vision.max_tokens:
+        yield f"max_image_tokens is raised to {vision.max_tokens:,}, the fewest that an image takes here."
 
 
 def _strategy_notes(demand: Demand) -> Iterator[str]:

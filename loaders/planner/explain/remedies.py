@@ -94,7 +94,9 @@ def describe_remedy(remedy: Remedy) -> str:
         text = f"{placement.demand.context_tokens:,} tokens"
         text += f" for {placement.demand.model.id}" if len(placements) > 1 else ""
         if host_bytes := placement.host_weights_bytes:
-            text += f", with {format_bytes(host_bytes)} in host memory and {describe_speed(placement)}"
+            text += f", with {format_bytes(host_bytes)} in host memory"
+            # The cost model comes near the real speed only where the host link sets it.
+            text += f" and {describe_speed(placement)}" if placement.demand.offload_bounds else ""
         return text
 
     return f"{sentence} That gives a context of {format_list(map(outcome, loaded))}."

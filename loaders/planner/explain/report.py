@@ -4,8 +4,6 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 
-from msgspec.structs import replace
-
 from loaders.devices.device import GIB
 from loaders.models.spec import ModelSpec
 from loaders.planner.explain.phrases import format_bytes, format_count, format_devices, format_list
@@ -122,7 +120,7 @@ def _draw_model(model: ModelPlan) -> Iterator[str]:
         if len(replica.shards) > 1:
             yield from (f"    {line}" for line in _draw_shards(model.spec, replica))
     footprint = Footprint(model.spec, model.dtype)
-    for sentence in (*_describe_pools(model, footprint), *_describe_draft_and_adapters(model, footprint)):
+    for sentence in (*_describe_pools(model, footprint), *_describe_features(model, footprint)):
         yield from _wrap(sentence, "  ")
     for note in model.notes:
         yield from _wrap(note, "  Note: ")
@@ -146,9 +144,8 @@ def _describe_pools(model: ModelPlan, footprint: Footprint) -> Iterator[str]:
             f"{format_bytes(window_bytes)} of a replica's cache."
         )
     if state_bytes:
-        has_recurrent_layers = replace(model.spec, mtp=None).has_state
         yield (
-            f"{'Recurrent layers keep' if has_recurrent_layers else 'The MTP head keeps'} "
+            f"{'Recurrent layers keep' if model.spec.has_recurrent_layers else 'The MTP head keeps'} "
             f"{limits.state_slots:,} states, for "
             f"{format_count(limits.max_batch_size, 'sequence')} and for snapshots"
             f"{' and draft tokens' if limits.draft_tokens else ''}, in {format_bytes(state_bytes)} of a "
@@ -156,7 +153,7 @@ def _describe_pools(model: ModelPlan, footprint: Footprint) -> Iterator[str]:
         )
 
 
-def _describe_draft_and_adapters(model: ModelPlan, footprint: Footprint) -> Iterator[str]:
+def _describe_features(model: ModelPlan, footprint: Footprint) -> Iterator[str]:
     proposes = f"proposes up to {model.limits.draft_tokens} tokens a step"
     if model.spec.draft:
         weights_bytes = footprint.draft_weights_bytes

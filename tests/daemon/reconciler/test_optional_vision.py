@@ -70,6 +70,17 @@ def test_the_settings_switch_it_on_and_limit_it(saved, tmp_path):
     assert resolve(folder).spec.vision.max_tokens == 77
 
 
+def test_a_limit_on_images_that_cannot_hold_is_noted(saved, tmp_path):
+    def notes(folder, **settings):
+        (model,) = plan_on("1xH100", resolve(folder, max_image_tokens=1, **settings)).models
+        return " ".join(note for note in model.notes if "max_image_tokens" in note)
+
+    assert notes(saved) == ""
+    assert notes(saved, vision=False) == "max_image_tokens has no effect without vision: true."
+    gemma = save_vision_model(tmp_path, "gemma3")  # All its images have one size.
+    assert notes(gemma).startswith(f"max_image_tokens is raised to {resolve(gemma).spec.vision.max_tokens},")
+
+
 @pytest.mark.parametrize(("machine", "settings"), [("1xH100", {}), ("4x3090", {"gpu_strategy": "layers"})])
 def test_the_leader_is_planned_with_the_encoder(machine, settings):
     plan = plan_on(machine, resolve(SHAPES_FOLDER / "Qwen3.8-27B-vision", **settings))

@@ -88,6 +88,12 @@ def test_offloading_is_offered_with_a_speed_that_follows_the_link():
     assert not any("offload" in own for own in plan_with_ram("3090", 16, model("oss-120B")).problems)
 
 
+def test_a_remedy_that_offloads_nothing_promises_no_speed():
+    offers = [own for own in plan_with_ram("2xH100", 512, model("flash-next")).problems if "It fits" in own]
+    assert len(offers) == 3 and all("in host memory" in offer for offer in offers)
+    assert remedy_steps([offer for offer in offers if "tokens/s" in offer]) == ["set expert_offload: true"]
+
+
 def test_several_cards_serve_one_replica():
     plan = plan_with_ram("2x3090", 128, model("oss-120B", expert_offload=True))
     assert [replica.device_indices for replica in plan.models[0].replicas] == [{0, 1}]

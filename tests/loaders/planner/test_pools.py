@@ -169,15 +169,25 @@ def test_the_mtp_head_takes_a_layer_of_cache_on_the_last_stage_and_slots_for_its
 
 
 @pytest.mark.parametrize(
-    ("main", "cause"),
+    ("main", "cause", "warns"),
     [
-        (lambda: qwen_int4(max_seq_len=69632, draft_model=MTP), "its MTP head does not fit"),
-        (lambda: model("8B", draft_model=MTP), "it has no MTP head"),
+        (lambda: qwen_int4(max_seq_len=69632, draft_model=MTP), "its MTP head does not fit", True),
+        (lambda: model("8B", draft_model=MTP), "it has no MTP head", False),  # Resolving it has warned.
     ],
 )
-def test_a_model_runs_without_an_mtp_head_that_it_cannot_have(main, cause):
+def test_a_model_runs_without_an_mtp_head_that_it_cannot_have(main, cause, warns):
     plan = plan_on("1x3090", main())
     (planned,) = plan.models
     assert (planned.spec.mtp, planned.limits.draft_tokens) == (None, 0)
-    assert any(cause in note for note in planned.notes)
+    assert sum(cause in note for note in planned.notes) == 1
+    assert any(cause in warning for warning in planned.warnings) == warns
     assert plan_on("1x3090", main(), running=plan).models == plan.models
+
+
+def test_a_batch_that_is_lowered_for_an_mtp_head_blames_no_recurrent_state():
+    def planned(**settings):
+        return placed("1x3090", model("glm-flash", quantization="int4", draft_model=MTP, **settings))
+
+    (note,) = (note for note in planned().notes if note.startswith("max_batch_size is lowered"))
+    assert "MTP head" in note and "recurrent" not in note and note.endswith("Set it for more.")
+    assert planned(max_batch_size=128).spec.mtp

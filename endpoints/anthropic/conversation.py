@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from itertools import groupby
-from typing import Any
 
 from endpoints.anthropic.schemas import (
     Block,
@@ -22,9 +21,8 @@ from endpoints.anthropic.schemas import (
 )
 from endpoints.generation.images.content import ImageSource, Part, join_parts
 from endpoints.generation.opaque_reasoning import unpack_reasoning
+from endpoints.generation.tool_messages import ChatMessage
 from endpoints.http.errors import ApiError, quoted
-
-ChatMessage = dict[str, Any]
 
 # Claude Code opens its system prompt with this line. It varies, so it would spoil the prefix cache.
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from endpoints.anthropic.conversation import ChatMessage, Conversation
+from endpoints.anthropic.conversation import Conversation
 from endpoints.anthropic.schemas import MessagesBody, ThinkingConfig, Tool, ToolChange, ToolChoice
 from endpoints.generation.images.content import images_in
 from endpoints.generation.request import GenerationRequest
+from endpoints.generation.tool_messages import ChatMessage
 from endpoints.generation.validation import unsupported
 from endpoints.http.errors import ApiError, quoted
 

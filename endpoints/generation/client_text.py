@@ -4,7 +4,6 @@ from functools import cached_property
 from typing import Any
 
 from backends.serving.language_model import ServedModel
-from endpoints.generation.parsers import glm4
 from endpoints.generation.parsers.registry import TOOL_FORMATS
 from endpoints.generation.parsers.reply_formats import REPLY_FORMATS
 from endpoints.generation.tokens import context_length_error
@@ -73,5 +72,6 @@ class ClientText:
         for reply_format in REPLY_FORMATS.values():
             markers += [*reply_format.reasoning_tags, *(reply_format.answer_tags or ())]
         for tool_format in TOOL_FORMATS.values():
-            markers += [*tool_format.openers, *tool_format.inner_markers]
-        return self._control_tokens.within(markers) - {glm4.TURN}
+            markers += () if tool_format.opener_starts_turn else tool_format.openers
+            markers += tool_format.inner_markers
+        return self._control_tokens.within(markers)

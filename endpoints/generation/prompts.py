@@ -10,7 +10,6 @@ from endpoints.generation.history import arrange_roles, place_reasoning
 from endpoints.generation.images.content import Content, as_text
 from endpoints.generation.images.placement import ChatImages
 from endpoints.generation.parameters import ChatParameters, CompletionParameters, Message, ToolCall
-from endpoints.generation.parsers import glm4, harmony
 from endpoints.generation.parsers.registry import detect_tool_format
 from endpoints.generation.parsers.reply_formats import REPLY_FORMATS
 from endpoints.generation.template_variables import requested_variables, template_variables
@@ -21,7 +20,12 @@ from endpoints.generation.tokens import (
     encode_within_context,
     length_limit,
 )
-from endpoints.generation.tool_messages import inline_calls, inline_tools, normalize_tool_messages
+from endpoints.generation.tool_messages import (
+    calls_as_metadata,
+    inline_calls,
+    inline_tools,
+    normalize_tool_messages,
+)
 from endpoints.generation.tools import ToolSelection
 from endpoints.http.errors import ApiError
 from loaders.tokenization.chat_template import (
@@ -180,13 +184,11 @@ def _template_inputs(
             messages = inline_calls(messages, tool_format)
         if selection and not lists_tools:
             messages = inline_tools(messages, tools, tool_format, must_call=selection.must_call)
-        elif tools and tool_format == harmony.HARMONY:
-            tool_variables["tools"] = [harmony.with_text_defaults(tool) for tool in tools]
         elif tools or template is model.text.tool_template:
-            tool_variables["tools"] = tools
+            tool_variables["tools"] = list(map(tool_format.adapt_tool, tools))
     messages = arrange_roles(messages, model.text.role_rules[template])
     if writes_calls and model.text.tool_sample.uses_metadata:
-        messages = [turn for message in messages for turn in glm4.as_turns(message)]
+        messages = calls_as_metadata(messages)
     return template, place_reasoning(messages, model.text.output_format, template), tool_variables
 
 

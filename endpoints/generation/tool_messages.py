@@ -86,6 +86,20 @@ def _format_call_id(call_id: str, tool_format: ToolFormat) -> str:
     return hashlib.sha256(call_id.encode()).hexdigest()[:9]
 
 
+def calls_as_metadata(messages: list[ChatMessage]) -> list[ChatMessage]:
+    """GLM-4's template takes a call as a turn whose `metadata` names the tool. Results are observations."""
+    turns = []
+    for message in messages:
+        calls = [
+            {"role": "assistant", "metadata": function["name"], "content": write_json(function["arguments"])}
+            for function in (call["function"] for call in message.get("tool_calls", ()))
+        ]
+        if message["content"] or not calls:
+            turns.append(message | {"role": "observation"} if message["role"] == "tool" else message)
+        turns += calls
+    return turns
+
+
 def inline_calls(messages: list[ChatMessage], tool_format: ToolFormat) -> list[ChatMessage]:
     """For a template that cannot render them, calls and results become ordinary messages.
 

@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 # One counts as EOS if the chat template writes it and the tokenizer has it as a single token.
 END_OF_TURN_TOKENS = ("<end_of_turn>", "<|end|>", "<|eot_id|>", "<|im_end|>", "<|END_OF_TURN_TOKEN|>")
 # In a format with channels, the first token closes only one message, and the others end the reply.
-_CHANNEL_END_TOKENS: Mapping[OutputFormat | None, tuple[str, ...]] = {
+CHANNEL_END_TOKENS: Mapping[OutputFormat | None, tuple[str, ...]] = {
     "harmony": ("<|end|>", "<|return|>", "<|call|>"),
     "muse_glimmer": ("<|eom|>", "<|eot|>"),
 }
@@ -119,10 +119,10 @@ def load_model_text(
     eos_ids = source.read_eos_ids(tokenizer) | _tokenizer_eos_ids(tokenizer, template)
     eos_ids |= token_ids(tokenizer, *family.end_tokens)
     output_format = next(
-        (name for name in _CHANNEL_END_TOKENS if name == settings.tool_format), family.output_format
+        (name for name in CHANNEL_END_TOKENS if name == settings.tool_format), family.output_format
     )
-    if output_format in _CHANNEL_END_TOKENS:
-        message_end, *reply_ends = _CHANNEL_END_TOKENS[output_format]
+    if output_format in CHANNEL_END_TOKENS:
+        message_end, *reply_ends = CHANNEL_END_TOKENS[output_format]
         if reply_end_ids := token_ids(tokenizer, *reply_ends):
             eos_ids = (eos_ids | reply_end_ids) - token_ids(tokenizer, message_end)
         _warn_of_reasoning_tags(settings)

@@ -31,7 +31,7 @@ class OpenMessage(NamedTuple):
 
 
 class Channels(ABC):
-    ends: tuple[str, ...]  # The first ends only a message. The others end the reply.
+    ends: tuple[str, ...]  # The first ends a message. The others end the reply, except with `ignore_eos`.
     reasoning_header: str
     answer_header: str
     preamble_header: str  # Of text that a call follows.

@@ -27,6 +27,7 @@ from endpoints.generation.parsers.lark import Lark, either, literal
 from endpoints.generation.parsers.lenient_json import read_arguments, write_json
 from endpoints.generation.parsers.output_parser import OutputParser, ParserConfig
 from endpoints.generation.parsers.tool_format import CallWriter, NotACallError, Schemas, ToolFormat
+from loaders.tokenization.model_text import CHANNEL_END_TOKENS
 
 _NAMESPACE = "functions."
 
@@ -60,11 +61,27 @@ def _rule(lark: Lark, schemas: Schemas, parallel: bool) -> str:
     )
 
 
-HARMONY = ToolFormat((TO,), (), _read, _write, _rule, one_call_per_turn=True)
+def _with_text_defaults(tool: dict[str, Any]) -> dict[str, Any]:
+    """The template fails on the default of an `enum` or `oneOf` parameter unless it is a string."""
+
+    def as_text(schema: Any) -> Any:
+        is_choice = isinstance(schema, dict) and (schema.get("enum") or schema.get("oneOf"))
+        if not is_choice or isinstance(schema.get("default", ""), str):
+            return schema
+        return schema | {"default": write_json(schema["default"])}
+
+    parameters = tool["function"]["parameters"]
+    if not isinstance(properties := parameters.get("properties"), dict):
+        return tool
+    shown = parameters | {"properties": {name: as_text(schema) for name, schema in properties.items()}}
+    return tool | {"function": tool["function"] | {"parameters": shown}}
+
+
+HARMONY = ToolFormat((TO,), (), _read, _write, _rule, one_call_per_turn=True, adapt_tool=_with_text_defaults)
 
 
 class _HarmonyChannels(Channels):
-    ends = ("<|end|>", "<|call|>", "<|return|>")  # The last two show only with `ignore_eos`.
+    ends = CHANNEL_END_TOKENS["harmony"]
     reasoning_header = f"{CHANNEL}analysis{MESSAGE}"
     answer_header = f"{CHANNEL}final{MESSAGE}"
     preamble_header = f"{CHANNEL}commentary{MESSAGE}"
@@ -93,22 +110,6 @@ class _HarmonyChannels(Channels):
 
 
 CHANNELS = _HarmonyChannels()
-
-
-def with_text_defaults(tool: dict[str, Any]) -> dict[str, Any]:
-    """The template fails on the default of an `enum` or `oneOf` parameter unless it is a string."""
-
-    def as_text(schema: Any) -> Any:
-        is_choice = isinstance(schema, dict) and (schema.get("enum") or schema.get("oneOf"))
-        if not is_choice or isinstance(schema.get("default", ""), str):
-            return schema
-        return schema | {"default": write_json(schema["default"])}
-
-    parameters = tool["function"]["parameters"]
-    if not isinstance(properties := parameters.get("properties"), dict):
-        return tool
-    shown = parameters | {"properties": {name: as_text(schema) for name, schema in properties.items()}}
-    return tool | {"function": tool["function"] | {"parameters": shown}}
 
 
 class _HarmonyParser(ChannelParser):

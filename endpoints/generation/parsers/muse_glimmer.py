@@ -11,12 +11,13 @@ from endpoints.generation.parsers.lark import Lark, either, literal
 from endpoints.generation.parsers.output_parser import OutputParser, ParserConfig
 from endpoints.generation.parsers.tagged_formats import MUSE_GLIMMER
 from endpoints.generation.parsers.tool_format import Schemas
+from loaders.tokenization.model_text import CHANNEL_END_TOKENS
 
 _CHANNELS = {"self": "analysis", "user": "final", "": "final"}
 
 
 class _GlimmerChannels(Channels):
-    ends = ("<|eom|>", "<|eot|>")
+    ends = CHANNEL_END_TOKENS["muse_glimmer"]
     reasoning_header = f" {TO}self{MESSAGE}"
     answer_header = f" {TO}user{MESSAGE}"
     preamble_header = f" {TO}tool{MESSAGE}"  # Only the parser sees it, and any other recipient would do.

@@ -56,7 +56,7 @@ def detect_tool_format(text: ModelText, wanted: str | None) -> DetectedFormat:
         return DetectedFormat(known[wanted], lists_tools=True, writes_calls=True)
     for tool_format in [known[wanted]] if wanted else known.values():
         # With no markers to go by, GLM-4's parser reads the calls of some other templates too.
-        if _reads_sample(tool_format, call) and uses_metadata == (tool_format == GLM4_0414):
+        if _reads_sample(tool_format, call) and uses_metadata == tool_format.opener_starts_turn:
             return DetectedFormat(tool_format, lists_tools=bool(instructions), writes_calls=True)
     tool_format = known[wanted] if wanted else HERMES
     return DetectedFormat(tool_format, lists_tools=not call and tool_format.openers[0] in instructions)

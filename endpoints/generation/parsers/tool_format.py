@@ -47,7 +47,10 @@ class ToolFormat:
     closer: str = ""  # The marker that ends a call, if there is one.
     bare_start: str = ""  # A regex for the start of a response that may be a call, with no opener.
     one_call_per_turn: bool = False
+    opener_starts_turn: bool = False  # The opener is the assistant's role marker, so no content may hold it.
     short_ids: bool = False  # Call ids must be nine letters or digits.
+    # Rewrites a tool's definition that the format's chat template would fail on.
+    adapt_tool: Callable[[dict[str, Any]], dict[str, Any]] = lambda tool: tool
 
 
 def expect(cursor: Cursor, *literals: str) -> Parse[str]:

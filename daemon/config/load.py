@@ -108,6 +108,9 @@ def merge_sources(
         model=model,
         models=models,
     )
+    if config.network.allowed_image_networks and not config.network.fetch_image_urls:
+        origin = merged.entries["network.allowed_image_networks"].origin
+        problems.warn(origin, "ignored, as fetch_image_urls is off")
     return LoadedConfig(config, path.absolute() if path else None, folder, problems.warnings)
 
 

@@ -101,6 +101,13 @@ def test_a_tool_format_that_is_unknown_is_detected_and_not_inherited(load):
     assert "models[0].tool_format: no such format, so it is detected" in warning
 
 
+def test_image_networks_are_named_if_no_image_is_fetched(load):
+    config = "network: {allowed_image_networks: [10.1.0.0/16]}"
+    (warning,) = load(config).warnings
+    assert "network.allowed_image_networks: ignored, as fetch_image_urls is off" in warning
+    assert not load(config, GPULOOM_NETWORK_FETCH_IMAGE_URLS="true").warnings
+
+
 def test_reasoning_keys_under_network_yield_to_those_of_the_model(load):
     loaded = load("""
         network: {reasoning_parser: true, reasoning_start_token: "[THINK]", reasoning_end_token: old}

@@ -8,7 +8,7 @@ import sys
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -72,6 +72,22 @@ class Daemon:
         data = None if body is None else json.dumps(body).encode()
         with _open(urllib.request.Request(self.url + path, data, headers), timeout_s) as response:
             return json.load(response)
+
+    @contextmanager
+    def reconfiguring(self) -> Iterator[Callable[..., None]]:
+        """Yields a function that changes keys of the config, by section. The original is put back."""
+        file = self.log_file.with_name("config.yml")
+        original = yaml.safe_load(file.read_text())
+
+        def configure(**sections: dict[str, object]) -> None:
+            changed = {name: original.get(name, {}) | keys for name, keys in sections.items()}
+            draft = file.with_suffix(".draft")
+            draft.write_text(yaml.safe_dump(original | changed))
+            draft.replace(file)
+            self.request("/v1/config/reload", {})
+
+        yield configure
+        configure()
 
     def status(self) -> Any:
         return self.request("/v1/status")

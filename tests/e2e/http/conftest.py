@@ -1,6 +1,5 @@
 import httpx
 import pytest
-import yaml
 
 from tests.support.daemon import running_daemon
 
@@ -26,15 +25,5 @@ def http_client(open_daemon):
 @pytest.fixture
 def configure(open_daemon):
     """Changes keys of the running daemon, for one test."""
-    file = open_daemon.log_file.with_name("config.yml")
-    original = yaml.safe_load(file.read_text())
-
-    def configure(**sections):
-        changed = {name: original.get(name, {}) | keys for name, keys in sections.items()}
-        draft = file.with_suffix(".draft")
-        draft.write_text(yaml.safe_dump(original | changed))
-        draft.replace(file)
-        open_daemon.request("/v1/config/reload", {})
-
-    yield configure
-    configure()
+    with open_daemon.reconfiguring() as configure:
+        yield configure

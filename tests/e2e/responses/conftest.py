@@ -1,6 +1,5 @@
 import httpx
 import pytest
-import yaml
 
 from tests.support.daemon import running_daemon
 from tests.support.reciting import OneToken, reciting_config, reply
@@ -56,15 +55,5 @@ def http(daemon):
 @pytest.fixture
 def configure(daemon):
     """Changes keys of the running daemon, for one test."""
-    file = daemon.log_file.with_name("config.yml")
-    original = yaml.safe_load(file.read_text())
-
-    def configure(**sections):
-        changed = {name: original.get(name, {}) | keys for name, keys in sections.items()}
-        draft = file.with_suffix(".draft")
-        draft.write_text(yaml.safe_dump(original | changed))
-        draft.replace(file)
-        daemon.request("/v1/config/reload", {})
-
-    yield configure
-    configure()
+    with daemon.reconfiguring() as configure:
+        yield configure

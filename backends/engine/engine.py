@@ -15,6 +15,7 @@ from backends.engine.mask_executor import MaskExecutor, wait_for_a_mask
 from backends.engine.model_runner import ModelRunner
 from backends.engine.output_processor import count_step, update_from_output
 from backends.engine.pending_drafts import PendingDrafts
+from backends.kernels.batch import Batch
 from backends.kernels.sampling import PagedTokens
 from backends.protocol.messages import SequenceFailure, StepReport
 from backends.protocol.packed_step import PackedStep
@@ -35,7 +36,7 @@ class SpeculativeDecoder(Protocol):
 
     def should_draft(self) -> bool: ...
     def add_drafts(self, step: Step) -> tuple[Step, bool, PendingDrafts | None]: ...
-    def draft_ahead(self, step: Step, samples: Tensor) -> None: ...
+    def draft_ahead(self, step: Step, token_ids: Tensor, samples: Tensor) -> None: ...
     def record(self, step: Step, duration_s: float | None) -> None: ...
 
 
@@ -43,7 +44,7 @@ class _QueuedForward(NamedTuple):
     """A forward pass that has been queued, and whose sampling has not."""
 
     sampler: Sampler
-    table_starts: list[int]  # for each chunk
+    batch: Batch
     logits: Iterator[tuple[int, Tensor]]
 
 
@@ -193,16 +194,16 @@ class Engine:
         sampler = Sampler(runner.model, SamplingMetadata.for_step(current.step), context)
         sampler.pool_hidden_states(hidden)
         logits = _prefetch_first(runner.compute_logits(batch, hidden))
-        current.forward = _QueuedForward(sampler, batch.host.block_table_starts.tolist(), logits)
+        current.forward = _QueuedForward(sampler, batch, logits)
         self._count_running(current, start_s)
 
     def _sample(self, current: _InFlightStep) -> SamplerOutput:
         """Queues the sampling, and the copies of the results to the host."""
         assert current.forward
-        (sampler, table_starts, slices), current.forward = current.forward, None
+        (sampler, batch, slices), current.forward = current.forward, None
         step, start_s = current.step, time.perf_counter()
         rows, sampler.output.failures = build_sample_rows(
-            step, table_starts, self._runner.model.spec.vocab_size
+            step, batch.host.block_table_starts.tolist(), self._runner.model.spec.vocab_size
         )
         for first_row, logits in slices:
             sampler.sample(logits, first_row, rows)
@@ -211,7 +212,7 @@ class Engine:
         output = current.output = self._last_output = sampler.finish()
         overlaps = self._pp_size == 1 and self._max_in_flight > 1
         if self._speculator and overlaps and output.device_tokens is not None:
-            self._speculator.draft_ahead(step, output.device_tokens)
+            self._speculator.draft_ahead(step, batch.device.token_ids, output.device_tokens)
         return output
 
     def _count_running(self, current: _InFlightStep, start_s: float) -> None:

@@ -6,6 +6,7 @@ All workers of a replica run the same steps in the same order.
 import time
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy
 import torch
@@ -14,12 +15,12 @@ from torch import Tensor
 
 from backends.distributed.groups import ProcessGroups
 from backends.engine.batch_builder import dummy_batch, max_packed_size
-from backends.kernels.batch import Batch, pinned_copy
+from backends.kernels.batch import Batch, pinned_copy, upload
 from backends.layers.cache import PoolTensors
 from backends.layers.decoder import Transformer
 from backends.layers.mtp import MtpModel
 from backends.protocol.counters import ShardTimes
-from backends.protocol.packed_step import PackedStep
+from backends.protocol.packed_step import PackedStep, input_slices
 from backends.protocol.transfers import PoolKind
 from loaders.planner.memory import LOGITS_CHUNK_TOKENS, MAX_GRAPH_TOKENS
 from loaders.planner.plan import BLOCK_TOKENS, EngineLimits
@@ -30,6 +31,23 @@ def cuda_graph_sizes(max_tokens: int) -> list[int]:
     largest = min(max_tokens, MAX_GRAPH_TOKENS)
     sizes = [1, 2, 4, 8, 16, 24, 32, 48, *range(64, 256, 32), *range(256, MAX_GRAPH_TOKENS, 64)]
     return [*(size for size in sizes if size < largest), largest]
+
+
+class DecodeChoice(NamedTuple):
+    """For each decode of a provisional step, the device picks another decode of the same sequence.
+
+    The provisional one must be the furthest, because its block table stays.
+    """
+
+    options: PackedStep
+    rows: Tensor  # of `options`
+
+    def apply(self, batch: Batch) -> None:
+        data = upload(numpy.frombuffer(self.options.data, numpy.int32), self.rows.device)
+        options = Batch.view(self.options, data).device
+        for name in ("prev_sample_indices", "positions", "slot_mapping", "seq_lens", "state_sources"):
+            chosen = getattr(batch.device, name)[: len(self.rows)]
+            torch.index_select(getattr(options, name), 0, self.rows, out=chosen)
 
 
 class ModelRunner:
@@ -97,16 +115,26 @@ class ModelRunner:
                 graph.capture_end()
                 self._graphs[size, has_lora] = graph
 
-    def prepare_inputs(self, step: PackedStep, prev_samples: Tensor | None = None) -> Batch:
-        """Uploads the step. Only the leader has the last step's sampled tokens, and it broadcasts them."""
+    def prepare_inputs(
+        self, step: PackedStep, prev_samples: Tensor | None = None, choice: DecodeChoice | None = None
+    ) -> Batch:
+        """Uploads the step. Only the leader has the other arguments, and it broadcasts what they change."""
         data = pinned_copy(numpy.frombuffer(step.data, numpy.int32), self.model.device)
-        self._input[: len(data)].copy_(data, non_blocking=True)
+        uploaded = self._input[: len(data)].copy_(data, non_blocking=True)
         batch = Batch.view(step, self._input)
-        if step.uses_prev_samples:
-            token_ids, sources = batch.device.token_ids, batch.device.prev_sample_indices
-            if prev_samples is not None:
-                sampled = prev_samples.index_select(0, sources.clamp(min=0))
-                token_ids.copy_(torch.where(sources >= 0, sampled, token_ids))
+        token_ids, sources = batch.device.token_ids, batch.device.prev_sample_indices
+        if choice:
+            choice.apply(batch)
+        if step.uses_prev_samples and prev_samples is not None:
+            sampled = prev_samples.index_select(0, sources.clamp(min=0)).int()
+            torch.where(sources >= 0, sampled, token_ids, out=token_ids)
+        if step.is_provisional:
+            self._groups.tp.broadcast(
+                uploaded[: input_slices(step.num_tokens, step.num_seqs).block_tables.start]
+            )
+            if not self._graphs:  # Outside a graph, kernels may read the host's copy of the inputs.
+                return Batch.view(replace(step, data=uploaded.cpu().numpy().tobytes()), self._input)
+        elif step.uses_prev_samples:
             self._groups.tp.broadcast(token_ids)
         return batch
 

@@ -82,6 +82,9 @@ class PackedStep(msgspec.Struct, frozen=True, tag=True):
     # They ascend, and none is at a sequence's first token.
     snapshots: tuple[tuple[int, int], ...] = ()
     images: StepImages | None = None  # Such a step runs without a CUDA graph.
+    is_provisional: bool = (
+        False  # whether the leader replaces its decodes on the device, with a `DecodeChoice`
+    )
 
 
 @lru_cache

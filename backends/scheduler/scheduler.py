@@ -170,13 +170,17 @@ class Scheduler:
 
     def allocate_draft_slots(self, sequence: Sequence, wanted: int) -> int:
         """Returns how many draft tokens fit after a scheduled decode. Drafts never cause a preemption."""
+        count, states = self.allocate_draft_blocks(sequence, wanted), self.kv_cache.states
+        return states.reserve_drafts(sequence, count) if states else count
+
+    def allocate_draft_blocks(self, sequence: Sequence, wanted: int) -> int:
+        """The same for draft tokens that need no recurrent state."""
         known = len(sequence.tokens)
         length = min(known + wanted, sequence.max_length - 1)
         if self._rope and self._rope.rope_type == "longrope" and not sequence.rope_length:
             # Past the original context, longrope changes frequencies, so the cached keys must be recomputed.
             length = min(length, self._rope.original_max_position_embeddings)
-        count, states = max(0, self.kv_cache.extend(sequence, length) - known), self.kv_cache.states
-        return states.reserve_drafts(sequence, count) if states else count
+        return max(0, self.kv_cache.extend(sequence, length) - known)
 
     def add_drafts(self, step: Step, drafts: dict[int, list[int]]) -> Step:
         """Adds a decode for each draft token, which samples as if the drafts up to it were accepted."""

@@ -5,11 +5,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+import numpy
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from backends.engine.batch_builder import pack_step
-from backends.engine.model_runner import ModelRunner
+from backends.engine.model_runner import DecodeChoice, ModelRunner
+from backends.kernels.batch import upload
 from backends.protocol.packed_step import NO_SLOT, PackedStep
 from backends.scheduler.block_pool import BlockPool
 from backends.scheduler.scheduler import Scheduler
@@ -34,9 +37,6 @@ class Proposer(ABC):
     @abstractmethod
     def propose(self, wanted: Wanted) -> Proposal:
         """Proposes up to the given number of tokens for each sequence."""
-
-    def draft_ahead(self, chunks: list[tuple[int, Chunk]], samples: Tensor) -> None:  # noqa: B027
-        """May begin the next proposal from a queued step's samples. Each chunk comes with its row in them."""
 
 
 class NgramProposer(Proposer):
@@ -68,7 +68,7 @@ class NgramProposer(Proposer):
 class _Round(NamedTuple):
     """One step of a proposer's model, which drafts a token for each of its rows."""
 
-    rows: dict[tuple[int, int], int]  # by the sequence's id and the draft token's position
+    rows: dict[int, int]  # by sequence id
     tokens: Tensor
 
 
@@ -82,16 +82,19 @@ class _GreedyProposer(Proposer):
         self._vocab_size = vocab_size
         self._send_to_followers = send_to_followers
 
-    def _run(self, step: Step, prev_samples: Tensor | None = None) -> _Round | None:
+    def _run(
+        self, step: Step, prev_samples: Tensor | None = None, choice: DecodeChoice | None = None
+    ) -> _Round | None:
         runner, sampled = self._runner, []
-        self._send_to_followers(packed := pack_step(step, runner.graph_sizes))
-        batch = runner.prepare_inputs(packed, prev_samples)
+        packed = replace(pack_step(step, runner.graph_sizes), is_provisional=choice is not None)
+        self._send_to_followers(packed)
+        batch = runner.prepare_inputs(packed, prev_samples, choice)
         for _, logits in runner.compute_logits(batch, runner.forward(batch)):
             sampled.append(logits[:, : self._vocab_size].argmax(1))
             del logits
         if not sampled:
             return None
-        rows = {(chunk.sequence.id, chunk.stop): row for row, chunk in enumerate(step.sampling_chunks)}
+        rows = {chunk.sequence.id: row for row, chunk in enumerate(step.sampling_chunks)}
         return _Round(rows, sampled[0] if len(sampled) == 1 else torch.cat(sampled))
 
     def _extend(self, last: _Round | None, wanted: Wanted, is_typical: bool) -> Proposal:
@@ -102,7 +105,7 @@ class _GreedyProposer(Proposer):
             offset, chunks = sum(map(len, tokens)), []
             for chunk, count in wanted:
                 sequence, position = chunk.sequence, chunk.stop + len(tokens)
-                if position >= chunk.stop + count or (row := last.rows.get((sequence.id, position))) is None:
+                if (row := last.rows.get(sequence.id)) is None:
                     continue
                 drafts.setdefault(sequence.id, []).append(offset + row)
                 if position + 1 < chunk.stop + count:
@@ -153,29 +156,62 @@ class MtpProposer(_GreedyProposer):
 
     def __init__(self, runner: ModelRunner, send_to_followers: Callable[[PackedStep], None]) -> None:
         super().__init__(runner, runner.model.spec.vocab_size, send_to_followers)
-        self._ahead: _Round | None = None
+        self._ahead: Proposal | None = None
 
     def propose(self, wanted: Wanted) -> Proposal:
-        first, self._ahead = self._ahead, None
-        if not (first and all((chunk.sequence.id, chunk.stop) in first.rows for chunk, _ in wanted)):
-            chunks = [
-                Chunk(chunk.sequence, chunk.start, chunk.stop, samples=True, state_source=chunk.state_source)
-                for chunk, _ in wanted
-            ]
-            first = self._run(Step.of(chunks))
-        return self._extend(first, wanted, is_typical=True)
-
-    def draft_ahead(self, chunks: list[tuple[int, Chunk]], samples: Tensor) -> None:
-        """Drafts one token after each sample, since the host does not know yet which will be the last."""
-        following = [
-            Chunk(chunk.sequence, chunk.stop, chunk.stop + 1, True, row, state_source=chunk.state_target)
-            for row, chunk in chunks
-            if chunk.stop < min(len(chunk.sequence.block_table) * BLOCK_TOKENS, chunk.sequence.max_length - 1)
+        ahead, self._ahead = self._ahead, None
+        if ahead and all(chunk.sequence.id in ahead.drafts for chunk, _ in wanted):
+            drafts = {chunk.sequence.id: ahead.drafts[chunk.sequence.id][:count] for chunk, count in wanted}
+            return ahead._replace(drafts=drafts)
+        chunks = [
+            Chunk(chunk.sequence, chunk.start, chunk.stop, samples=True, state_source=chunk.state_source)
+            for chunk, _ in wanted
         ]
-        self._ahead = self._run(Step.of(following), samples) if following else None
+        return self._extend(self._run(Step.of(chunks)), wanted, is_typical=True)
+
+    def draft_ahead(
+        self, step: Step, wanted: list[tuple[list[int], int]], token_ids: Tensor, samples: Tensor
+    ) -> None:
+        """Drafts after a queued step, whose inputs and samples are given, before the host knows its outcome.
+
+        `wanted` has a sequence's rows in that step, and how many tokens may follow. The host prepares a
+        decode after each row, and the device picks the one after the last accepted draft token.
+        """
+        self._ahead = None
+        if not wanted:
+            return
+        # Those that go on longest come first, so a sequence has the same row in every round.
+        wanted, width = sorted(wanted, key=lambda each: -each[1]), max(len(rows) for rows, _ in wanted)
+        padded = [rows + rows[-1:] * (width - len(rows)) for rows, _ in wanted]
+        chosen = _last_accepted(upload(numpy.array(padded), samples.device), token_ids, samples)
+        drafts: dict[int, list[int]] = {}
+        tokens: list[Tensor] = []
+        for depth in range(wanted[0][1]):
+            size, options = sum(count > depth for _, count in wanted), []
+            for index, rows in enumerate(padded[:size]):
+                for row in rows:
+                    chunk = step.chunks[row]
+                    source, slot = (index, self._hidden_slot(index)) if depth else (row, chunk.state_target)
+                    position = chunk.stop + depth
+                    options.append(
+                        Chunk(chunk.sequence, position, position + 1, True, source, state_source=slot)
+                    )
+            choice = DecodeChoice(pack_step(Step.of(options), []), chosen[:size])
+            last = self._run(Step.of(options[width - 1 :: width]), tokens[-1] if depth else samples, choice)
+            assert last
+            for sequence_id, row in last.rows.items():
+                drafts.setdefault(sequence_id, []).append(sum(map(len, tokens)) + row)
+            tokens.append(last.tokens)
+        self._ahead = Proposal(drafts, True, torch.cat(tokens))
 
     def _hidden_slot(self, row: int) -> int:
         return self._runner.limits.state_slots + row
+
+
+def _last_accepted(rows: Tensor, token_ids: Tensor, samples: Tensor) -> Tensor:
+    """Returns an index into the flattened `rows` for each sequence, whose rows in a step they list."""
+    is_accepted = token_ids[rows[:, 1:]] == samples[rows[:, :-1]]
+    return is_accepted.cumprod(1).sum(1) + torch.arange(0, rows.numel(), rows.shape[1], device=rows.device)
 
 
 def _draft_cache_hit(sequence: Sequence, pool: BlockPool) -> int:

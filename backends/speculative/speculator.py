@@ -8,7 +8,7 @@ from torch import Tensor
 from backends.engine.pending_drafts import PendingDrafts
 from backends.scheduler.scheduler import Scheduler
 from backends.scheduler.sequence import Sequence, Step
-from backends.speculative.proposers import Proposer
+from backends.speculative.proposers import MtpProposer, Proposer
 
 _BASELINE_STEPS = 3  # plain steps whose median duration is the baseline
 _REFRESH_STEPS = 128  # The baseline is measured again this often, since it grows with the contexts.
@@ -78,13 +78,13 @@ class Speculator:
 
     def add_drafts(self, step: Step) -> tuple[Step, bool, PendingDrafts | None]:
         """Extends a decode-only step. Also returns whether its duration will be typical."""
-        scheduler, limits = self._scheduler, self._scheduler.limits
-        limit = min(limits.draft_tokens, limits.max_verify_tokens // len(step.chunks) - 1)
-        wanted = []
+        scheduler, wanted = self._scheduler, []
         for chunk in step.sampling_chunks:
             sequence = chunk.sequence
             if _is_eligible(sequence) and (
-                count := scheduler.allocate_draft_slots(sequence, min(limit, sequence.max_drafts or limit))
+                count := scheduler.allocate_draft_slots(
+                    sequence, self._max_drafts(sequence, len(step.chunks))
+                )
             ):
                 wanted.append((chunk, count))
         drafts, is_typical, device_tokens = self._proposer.propose(wanted) if wanted else ({}, False, None)
@@ -92,14 +92,24 @@ class Speculator:
             step = scheduler.add_drafts(step, drafts)
         return step, is_typical, None if device_tokens is None else PendingDrafts(step, device_tokens)
 
-    def draft_ahead(self, step: Step, samples: Tensor) -> None:
+    def draft_ahead(self, step: Step, token_ids: Tensor, samples: Tensor) -> None:
         """Gives the device work for the time in which the host collects this step and schedules the next.
 
         Call it for every step, so that the proposer drops what an earlier one began.
         """
-        chunks = step.sampling_chunks if step.has_drafts and self._policy.wants_drafts else []
-        eligible = [(row, chunk) for row, chunk in enumerate(chunks) if _is_eligible(chunk.sequence)]
-        self._proposer.draft_ahead(eligible, samples)
+        if not isinstance(self._proposer, MtpProposer):
+            return
+        rows: defaultdict[Sequence, list[int]] = defaultdict(list)
+        if step.has_drafts and self._policy.wants_drafts and len(step.chunks) == len(samples):
+            for row, chunk in enumerate(step.chunks):
+                rows[chunk.sequence].append(row)
+        wanted = []
+        for sequence in filter(_is_eligible, rows):
+            verified = len(rows[sequence]) - 1
+            needed = verified + self._max_drafts(sequence, len(rows))
+            if (count := self._scheduler.allocate_draft_blocks(sequence, needed) - verified) > 0:
+                wanted.append((rows[sequence], count))
+        self._proposer.draft_ahead(step, wanted, token_ids, samples)
 
     def record(self, step: Step, duration_s: float | None) -> None:
         """Learns from a step whose outputs have been processed. An atypical step has no duration."""
@@ -117,6 +127,11 @@ class Speculator:
             for sequence, chunk in last_chunks.items():
                 if count := len(chunk.draft_tokens):
                     sequence.max_drafts = count + 1 if gained[sequence] > count else max(1, count - 1)
+
+    def _max_drafts(self, sequence: Sequence, batch_size: int) -> int:
+        limits = self._scheduler.limits
+        limit = min(limits.draft_tokens, limits.max_verify_tokens // batch_size - 1)
+        return min(limit, sequence.max_drafts or limit)
 
     @property
     def _policy(self) -> BackoffPolicy:

@@ -12,6 +12,7 @@ from backends.engine.host_copier import HostCopier
 from backends.engine.model_runner import ModelRunner
 from backends.kernels.host_memory import host_buffer
 from backends.kernels.linear import ReferenceLinearOps
+from backends.kernels.offload import choose_offload_ops
 from backends.kernels.reference import ReferenceKernels
 from backends.layers.decoder import Transformer
 from backends.layers.mtp import MtpModel
@@ -26,9 +27,12 @@ from backends.scheduler.scheduler import Scheduler
 from backends.scheduler.sequence import Sequence
 from backends.speculative.proposers import DraftModelProposer, MtpProposer, NgramProposer, Proposer
 from backends.speculative.speculator import BackoffPolicy, Speculator
+from backends.worker.device import choose_kernels, open_device
+from loaders.devices.inventory import read_inventory
 from loaders.models.lora import LoraAdapter
 from loaders.models.shard import Shard
 from loaders.planner.plan import NO_HOST_CACHE, EngineLimits, HostCache, min_window_tokens
+from loaders.settings.hardware import HardwareSettings
 from loaders.settings.model import ModelSettings
 from loaders.settings.overrides import apply_overrides
 from loaders.sources.model_source import open_source
@@ -48,6 +52,7 @@ def load(
     dtype: str = "float32",
     adapters: tuple[LoraAdapter, ...] = (),
     with_mtp: bool = False,
+    device: str = "cpu",
     **settings: Any,
 ) -> tuple[Transformer, int]:
     """Returns the model, and the bytes that it reported reading."""
@@ -55,17 +60,14 @@ def load(
     spec, _ = apply_overrides(as_stored, ModelSettings(**settings))
     shard = shard or spec.full_shard
     read_bytes: list[int] = []
-    stored = CheckpointReader(open_source(folder).find_checkpoint(as_stored), torch.device("cpu"))
+    place, kernels, offload_ops = torch.device("cpu"), (ReferenceKernels(), ReferenceLinearOps()), None
+    if device == "cuda":
+        card = read_inventory(HardwareSettings())[0]
+        place, kernels, offload_ops = open_device(card), choose_kernels(card), choose_offload_ops(card)
+    stored = CheckpointReader(open_source(folder).find_checkpoint(as_stored), place)
     reader = WeightLoader(spec, shard, MatrixLoader(stored, getattr(torch, dtype), read_bytes.append))
-    model = Transformer(
-        spec,
-        [shard],
-        reader.load_shard(),
-        ReferenceKernels(),
-        ReferenceLinearOps(),
-        GroupCoordinator(),
-        lambda: None,
-    )
+    weights = reader.load_shard(ops=offload_ops)
+    model = Transformer(spec, [shard], weights, *kernels, GroupCoordinator(), lambda: None)
     model.loras = reader.load_loras(adapters)
     return model, sum(read_bytes)
 
@@ -111,6 +113,8 @@ def new_engine(
         proposer = DraftModelProposer(draft_runner, scheduler, spec.vocab_size)
     speculator = Speculator(scheduler, proposer, dynamic_draft, AlwaysDraft) if draft else None
     runner = ModelRunner(model, ProcessGroups(), limits, num_blocks, graph_sizes, draft_runner)
+    for each in filter(None, (runner, draft_runner)) if model.device.type == "cuda" else ():
+        each.capture_graphs(warm_up=True)
     copier = None
     if host_cache != NO_HOST_CACHE:
         copier = HostCopier(runner.pool_tensors(True), host_cache, model.device, host_buffer)

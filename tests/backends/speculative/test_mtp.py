@@ -31,12 +31,14 @@ def proposals(monkeypatch):
 
     def spy_on_proposals(self, wanted):
         earlier_rounds, proposal = len(rounds), propose(self, wanted)
-        num_rounds = max(count for _, count in wanted)
-        logits, was_ahead = torch.cat(rounds[-num_rounds:]), len(rounds) - earlier_rounds < num_rounds
+        logits, was_ahead = (
+            torch.cat(rounds[-8:])[-len(proposal.device_tokens) :],
+            len(rounds) == earlier_rounds,
+        )
         for chunk, _ in wanted:
             indices = proposal.drafts[chunk.sequence.id]
             drafts = proposal.device_tokens[indices].tolist()
-            seen.append((chunk.sequence.tokens.tolist(), drafts, logits[indices], was_ahead))
+            seen.append((chunk.sequence.tokens.tolist(), drafts, logits[indices].cpu(), was_ahead))
         return proposal
 
     monkeypatch.setattr(MtpModel, "compute_logits", spy_on_logits)
@@ -57,7 +59,8 @@ def proposals(monkeypatch):
         "nemotron_h",
     ],
 )
-def test_draft_logits_equal_the_definition_and_answers_do_not_change(tmp_path, proposals, model_type):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_draft_logits_equal_the_definition_and_answers_do_not_change(tmp_path, proposals, model_type, device):
     changes = FAMILIES[model_type] | {"vocab_size": VOCAB_SIZE}
     if "indexer_budget" in changes:  # Past it, the head's groups of keys begin a token earlier than defined.
         changes["indexer_budget"] = 128
@@ -74,7 +77,7 @@ def test_draft_logits_equal_the_definition_and_answers_do_not_change(tmp_path, p
         "overlap": True,
         "graph_sizes": (4, 16),
     }
-    outputs, stats = generate(load(folder, with_mtp=True)[0], requests, draft="mtp", **options)
+    outputs, stats = generate(load(folder, with_mtp=True, device=device)[0], requests, draft="mtp", **options)
     assert 0 < stats.accepted_tokens < stats.drafted_tokens and stats.reused_tokens and stats.preemptions
 
     checked = [each for each in proposals[::3] if len(each[0]) > 1]  # One token has no state before it.

@@ -120,7 +120,7 @@ model:
   # cache_size: 65536
 
   # Sequences that one replica runs at once. The rest wait. Unset: 128, lowered to fit for a model
-  # with recurrent layers or an MTP head.
+  # with recurrent layers.
   # max_batch_size: 128
 
   # Tokens per step in chunked prefill.

@@ -50,7 +50,9 @@ def model_settings(folder: Path, workloads: Sequence[Workload]) -> dict[str, obj
     return {
         "model_name": str(folder),
         "max_seq_len": max(MIN_SEQ_LEN, 1 << (longest - 1).bit_length()),
-        **({} if open_source(folder).read_spec().has_state else {"max_batch_size": MAX_BATCH_SIZE}),
+        **(
+            {} if open_source(folder).read_spec().has_recurrent_layers else {"max_batch_size": MAX_BATCH_SIZE}
+        ),
     }
 
 

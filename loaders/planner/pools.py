@@ -37,6 +37,7 @@ class PoolSizer(msgspec.Struct, frozen=True):
     settings: ModelSettings
     sliding_window: int  # 0 if no context is longer than the window
     has_state: bool
+    has_recurrent_layers: bool  # An MTP head's state alone is too small to limit the batch.
     sequence_tokens: int  # the KV cache that each running sequence comes with
     sequence_bytes: int  # its window and its state
     max_sequences: int
@@ -63,7 +64,8 @@ class PoolSizer(msgspec.Struct, frozen=True):
             max_sequences = min(max_sequences, max(modest, _USEFUL_RECURRENT_SEQUENCES))
         tokens = min(tokens, max_context_tokens)
         image_tokens = whole_image_tokens(spec)
-        return cls(settings, window, spec.has_state, tokens, sequence_bytes, max_sequences, image_tokens)
+        states = spec.has_state, spec.has_recurrent_layers
+        return cls(settings, window, *states, tokens, sequence_bytes, max_sequences, image_tokens)
 
     @property
     def has_pools(self) -> bool:
@@ -90,7 +92,7 @@ class PoolSizer(msgspec.Struct, frozen=True):
 
     def limits(self, context_tokens: int, draft_tokens: int, sequences: float) -> EngineLimits:
         settings = self.settings
-        follows_memory = self.has_state and not settings.max_batch_size
+        follows_memory = self.has_recurrent_layers and not settings.max_batch_size
         batch = (
             max(1, min(int(sequences), self.settings.batch_limit))
             if follows_memory

@@ -252,7 +252,7 @@ class ModelSettings(Settings):
     max_batch_size: Annotated[Count | None, OrAuto] = Field(
         default=None,
         description="Sequences that one replica runs at once. The rest wait. Unset: "
-        f"{DEFAULT_BATCH_SIZE}, lowered to fit for a model with recurrent layers or an MTP head.",
+        f"{DEFAULT_BATCH_SIZE}, lowered to fit for a model with recurrent layers.",
     )
     chunk_size: Count = Field(default=DEFAULT_CHUNK_SIZE, description="Tokens per step in chunked prefill.")
 

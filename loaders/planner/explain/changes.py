@@ -167,8 +167,8 @@ def _unload_first(remedy: Remedy, scope: Set[int]) -> Remedy:
 def _smaller_steps(remedy: Remedy, scope: Set[int]) -> Remedy:
     def values_for(model: ResolvedModel) -> dict[str, int]:
         settings = model.settings
-        # With state slots, an unset max_batch_size has been lowered already.
-        batch = settings.max_batch_size or (0 if model.spec.has_state else settings.batch_limit)
+        # A recurrent model's unset max_batch_size has been lowered already.
+        batch = settings.max_batch_size or (0 if model.spec.has_recurrent_layers else settings.batch_limit)
         choices = ("chunk_size", settings.chunk_size, 512), ("max_batch_size", batch, 16)
         return {key: limit for key, value, limit in choices if value > limit}
 
@@ -176,8 +176,10 @@ def _smaller_steps(remedy: Remedy, scope: Set[int]) -> Remedy:
 
 
 def _unset_batch_size(remedy: Remedy, scope: Set[int]) -> Remedy:
-    """Only the max_batch_size of a model with state slots follows the memory."""
-    return _edit_settings(remedy, scope, lambda own: {"max_batch_size": None} if own.spec.has_state else {})
+    """Only a recurrent model's max_batch_size follows the memory."""
+    return _edit_settings(
+        remedy, scope, lambda own: {"max_batch_size": None} if own.spec.has_recurrent_layers else {}
+    )
 
 
 def _halve_precision(remedy: Remedy, scope: Set[int]) -> Remedy:

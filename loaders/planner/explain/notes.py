@@ -96,12 +96,10 @@ def _length_notes(demand: Demand) -> Iterator[str]:
 def _batch_notes(demand: Demand) -> Iterator[str]:
     limits, default = demand.limits, demand.settings.batch_limit
     if limits.max_batch_size < default:
-        lowered = f"max_batch_size is lowered from {default} to {limits.max_batch_size}"
-        if demand.spec.has_recurrent_layers:
-            state = format_bytes(demand.cache_cost.slot_bytes)
-            yield f"{lowered}, since each sequence's recurrent state takes {state}."
-        else:
-            yield f"{lowered}, since with an MTP head it follows the size of the KV cache. Set it for more."
+        yield (
+            f"max_batch_size is lowered from {default} to {limits.max_batch_size}, since each sequence's "
+            f"recurrent state takes {format_bytes(demand.cache_cost.slot_bytes)}."
+        )
     if limits.state_slots and limits.state_slots < limits.max_batch_size + limits.draft_tokens:
         yield "Each draft token needs a spare state slot, so a full batch leaves room for only a few."
 

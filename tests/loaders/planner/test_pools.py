@@ -184,10 +184,6 @@ def test_a_model_runs_without_an_mtp_head_that_it_cannot_have(main, cause, warns
     assert plan_on("1x3090", main(), running=plan).models == plan.models
 
 
-def test_a_batch_that_is_lowered_for_an_mtp_head_blames_no_recurrent_state():
-    def planned(**settings):
-        return placed("1x3090", model("glm-flash", quantization="int4", draft_model=MTP, **settings))
-
-    (note,) = (note for note in planned().notes if note.startswith("max_batch_size is lowered"))
-    assert "MTP head" in note and "recurrent" not in note and note.endswith("Set it for more.")
-    assert planned(max_batch_size=128).spec.mtp
+def test_an_mtp_head_alone_does_not_lower_the_batch():
+    planned = placed("1x3090", model("glm-flash", quantization="int4", draft_model=MTP))
+    assert planned.spec.mtp and planned.limits.max_batch_size == 128 < planned.limits.state_slots

@@ -72,26 +72,17 @@ class TextConstraint:
         initial = self._tracker.initial_state if self._tracker else ReasoningState(Phase.ANSWER)
         self._states = [_State(initial)]
         self._released_tokens = 0
-        self._final_mask: TokenMask | None = None  # the last mask, if no token in it can be rolled back
 
     def token_mask(self, output: Sequence[int]) -> TokenMask | None:
-        state, self._final_mask = self._sync(output), None
+        state = self._sync(output)
         if state.violation or state.has_ended or len(output) >= self._max_tokens:
             return None
         if self._tracker and (forced_id := self._tracker.forced_id(state.reasoning)) is not None:
             return self._vocabulary.mask([forced_id])
         mask = self._grammar_mask(self._answer, state, len(output)) if self._answer else None
-        mask = self._backtracker.narrow(mask, len(output))
-        if state.reasoning.phase is Phase.ANSWER and not self._shared.scanner:
-            self._final_mask = mask
-        return mask
+        return self._backtracker.narrow(mask, len(output))
 
     def review(self, output: Sequence[int], finished: bool) -> Review:
-        mask, self._final_mask = self._final_mask, None
-        if mask and len(output) == len(self._tokens) + 1 and output[-1] in mask:
-            # The grammar takes this token with the next mask, which keeps that work off the engine's thread.
-            self._released_tokens = len(output)
-            return Review(len(output), len(output))
         state, released = self._sync(output), self._released_tokens
         if state.violation:
             kept_tokens = self._backtracker.backtrack(output, state.violation, state.scan.found, released)

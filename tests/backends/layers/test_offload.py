@@ -30,7 +30,7 @@ def load_offloaded(monkeypatch):
     def load_with(folder, offload, **options):
         load_shard = WeightLoader.load_shard
         with monkeypatch.context() as patch:
-            patch.setattr(WeightLoader, "load_shard", lambda self: load_shard(self, offload))
+            patch.setattr(WeightLoader, "load_shard", lambda self, ops: load_shard(self, offload, ops))
             return load(folder, **options)[0]
 
     return load_with

@@ -9,6 +9,7 @@ from loaders.devices.device import Device
 
 # torch reads only the first of these that is set, so a default under one name would hide the user's other.
 ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+_MAX_LOADING_THREADS = 4  # A GPU's worker reads its weights with these. More would slow down small matrices.
 
 
 def visible_uuids(devices: Sequence[Device]) -> list[str]:
@@ -33,8 +34,11 @@ def worker_environment(
     is_wsl = "microsoft" in platform.release().lower()
     if not is_wsl and not any(name in inherited for name in ALLOCATOR_VARIABLES):
         defaults["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
-    if len(peers) > 1:  # A GPU's worker needs its share of the cores too, to read its weights.
-        defaults["OMP_NUM_THREADS"] = str(max(1, (os.cpu_count() or 1) // len(peers)))
+    cores = max(1, (os.cpu_count() or 1) // max(1, len(peers)))
+    if own.kind != "cpu":
+        defaults["OMP_NUM_THREADS"] = str(min(cores, _MAX_LOADING_THREADS))
+    elif len(peers) > 1:
+        defaults["OMP_NUM_THREADS"] = str(cores)
     environment = {
         **defaults,
         **inherited,

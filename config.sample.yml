@@ -123,7 +123,8 @@ model:
   # with recurrent layers.
   # max_batch_size: 128
 
-  # Tokens per step in chunked prefill.
+  # Tokens per step in chunked prefill. Unset: 2048, or twice that for a model with experts on GPUs
+  # that have 64 GiB each and room to spare.
   # chunk_size: 2048
 
   # Load the model's image encoder, so that it reads images.

@@ -6,11 +6,17 @@ import yaml
 
 from daemon.config.models import NAME_KEYS, PER_MODEL_KEYS
 from daemon.config.schema import MODEL_PARTS, SECTIONS, Config
-from loaders.settings.model import DEFAULT_BATCH_SIZE, DEFAULT_DRAFT_TOKENS, SERVER_WIDE_KEYS
+from loaders.settings.model import (
+    DEFAULT_BATCH_SIZE,
+    DEFAULT_CHUNK_SIZE,
+    DEFAULT_DRAFT_TOKENS,
+    SERVER_WIDE_KEYS,
+)
 
 # Unset, these keys depend on the model. Scripts expect a value in the JSON, so it has that of most models.
 _USUAL_VALUES = {
     "max_batch_size": DEFAULT_BATCH_SIZE,
+    "chunk_size": DEFAULT_CHUNK_SIZE,
     "draft_num_tokens": DEFAULT_DRAFT_TOKENS,
     "reasoning": False,
     "reasoning_start_token": "<think>",

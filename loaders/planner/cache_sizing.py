@@ -6,12 +6,17 @@ from collections.abc import Callable, Mapping, Sequence, Set
 from functools import partial
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from loaders.devices.device import GIB
 from loaders.planner.placement import Placement, capacity_bytes
 from loaders.planner.plan import BLOCK_TOKENS, ReplicaPlan
 from loaders.planner.request import CONTEXT_STEP_TOKENS, LONG_CONTEXT_TOKENS, USEFUL_TOKENS, Demand
 from loaders.planner.sharding import Candidate, reestimate
+from loaders.settings.model import DEFAULT_CHUNK_SIZE
 
 _MIN_GROWTH = 1.25  # resizing a KV cache pauses its streams and empties its prefix cache
+_LONG_CHUNK_GPU_BYTES = 64 * GIB  # A smaller GPU is slower too, so a long chunk would stall its streams.
 
 
 class _Claim(NamedTuple):
@@ -30,8 +35,8 @@ class _Phase(NamedTuple):
 
 
 def extend_limits(placements: Sequence[Placement]) -> list[Placement]:
-    """Raises each max_seq_len that was left unset towards the model's own, and enlarges the pools."""
-    phases = [_longer_contexts()]
+    """Raises each max_seq_len that was left unset towards the model's own, then chunk sizes and pools."""
+    phases = [_longer_contexts(), _longer_chunks()]
     if any(placement.demand.pools.has_pools for placement in placements):
         phases = [
             _longer_contexts(USEFUL_TOKENS),
@@ -39,6 +44,7 @@ def extend_limits(placements: Sequence[Placement]) -> list[Placement]:
             _longer_contexts(LONG_CONTEXT_TOKENS),
             _longer_contexts_and_more_sequences(),
             _longer_contexts(),  # Less than one more sequence's worth of memory may be left.
+            _longer_chunks(),
             _more_sequences(),
         ]
     for phase in phases:
@@ -55,6 +61,24 @@ def _longer_contexts(max_tokens: int | None = None) -> _Phase:
     return _Phase(
         max_steps, lambda demand, steps: demand.with_context(demand.context_tokens + _tokens_of(steps))
     )
+
+
+def _longer_chunks() -> _Phase:
+    """Each expert gets few of a chunk's tokens, so in a short chunk its product is bound by reading it."""
+
+    def max_steps(demand: Demand) -> int:
+        devices = [budget.device for budget in demand.budgets]
+        are_fast = all(
+            own.runs_triton and not own.is_integrated and own.total_bytes >= _LONG_CHUNK_GPU_BYTES
+            for own in devices
+        )
+        return int(bool(demand.spec.moe) and are_fast and not (demand.current or demand.leaves_room))
+
+    def grow(demand: Demand, steps: int) -> Demand:
+        pools = replace(demand.pools, default_chunk_size=2 * DEFAULT_CHUNK_SIZE)
+        return replace(demand, pools=pools) if steps else demand
+
+    return _Phase(max_steps, grow)
 
 
 def _useful_pools() -> _Phase:

@@ -12,7 +12,7 @@ from loaders.devices.device import GIB
 from loaders.models.spec import ModelSpec
 from loaders.planner.memory import CacheCost
 from loaders.planner.plan import BLOCK_TOKENS, EngineLimits, min_window_tokens, round_up_to_blocks
-from loaders.settings.model import ModelSettings
+from loaders.settings.model import DEFAULT_CHUNK_SIZE, ModelSettings
 
 TYPICAL_REQUEST_TOKENS = 1024
 CPU_CACHE_BYTES = GIB  # The host's memory is shared with other programs, so no cache fills it.
@@ -42,6 +42,7 @@ class PoolSizer(msgspec.Struct, frozen=True):
     sequence_bytes: int  # its window and its state
     max_sequences: int
     image_tokens: int  # as in `EngineLimits`
+    default_chunk_size: int = DEFAULT_CHUNK_SIZE
 
     @classmethod
     def of(
@@ -98,9 +99,8 @@ class PoolSizer(msgspec.Struct, frozen=True):
             if follows_memory
             else self.settings.batch_limit
         )
-        limits = EngineLimits(
-            context_tokens, batch, settings.chunk_size, draft_tokens, image_tokens=self.image_tokens
-        )
+        chunk_size = settings.chunk_size or self.default_chunk_size
+        limits = EngineLimits(context_tokens, batch, chunk_size, draft_tokens, image_tokens=self.image_tokens)
         if self.has_state:
             limits = replace(limits, state_slots=max(2, batch) + self._spare_slots(limits, int(sequences)))
         if window := self.sliding_window:

@@ -254,7 +254,11 @@ class ModelSettings(Settings):
         description="Sequences that one replica runs at once. The rest wait. Unset: "
         f"{DEFAULT_BATCH_SIZE}, lowered to fit for a model with recurrent layers.",
     )
-    chunk_size: Count = Field(default=DEFAULT_CHUNK_SIZE, description="Tokens per step in chunked prefill.")
+    chunk_size: Annotated[Count | None, OrAuto] = Field(
+        default=None,
+        description=f"Tokens per step in chunked prefill. Unset: {DEFAULT_CHUNK_SIZE}, or twice that for "
+        "a model with experts on GPUs that have 64 GiB each and room to spare.",
+    )
 
     vision: Switch = Field(
         default=False, description="Load the model's image encoder, so that it reads images."

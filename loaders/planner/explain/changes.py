@@ -169,7 +169,8 @@ def _smaller_steps(remedy: Remedy, scope: Set[int]) -> Remedy:
         settings = model.settings
         # A recurrent model's unset max_batch_size has been lowered already.
         batch = settings.max_batch_size or (0 if model.spec.has_recurrent_layers else settings.batch_limit)
-        choices = ("chunk_size", settings.chunk_size, 512), ("max_batch_size", batch, 16)
+        chunk_size = settings.chunk_size or DEFAULT_CHUNK_SIZE
+        choices = ("chunk_size", chunk_size, 512), ("max_batch_size", batch, 16)
         return {key: limit for key, value, limit in choices if value > limit}
 
     return _edit_settings(remedy, scope, values_for)

@@ -121,7 +121,7 @@ def test_prints_the_config_with_warnings_apart_and_no_secret(tmp_path):
     as_json = _check(tmp_path, "--config", "old.yml", "--json")
     assert (as_yaml.returncode, as_json.returncode) == (0, 0)
     printed = yaml.safe_load(as_yaml.stdout)
-    printed["model"] |= {"max_batch_size": 128, "reasoning": False}
+    printed["model"] |= {"max_batch_size": 128, "chunk_size": 2048, "reasoning": False}
     printed["model"] |= {"reasoning_start_token": "<think>", "reasoning_end_token": "</think>"}
     printed["draft_model"]["draft_num_tokens"] = 4
     assert printed == json.loads(as_json.stdout)

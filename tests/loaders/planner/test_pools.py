@@ -187,3 +187,21 @@ def test_a_model_runs_without_an_mtp_head_that_it_cannot_have(main, cause, warns
 def test_an_mtp_head_alone_does_not_lower_the_batch():
     planned = placed("1x3090", model("glm-flash", quantization="int4", draft_model=MTP))
     assert planned.spec.mtp and planned.limits.max_batch_size == 128 < planned.limits.state_slots
+
+
+@pytest.mark.parametrize(
+    ("gpus", "shape", "settings", "chunk_size"),
+    [
+        ("1xH100", "oss-20B", {}, 4096),
+        ("1xH100", "glm-flash", {}, 4096),
+        ("1xH100", "oss-20B", {"chunk_size": 2048}, 2048),
+        ("1xH100", "glm-flash", {"gpu_split": [60]}, 2048),  # Its context takes all that the weights leave.
+        ("1xH100", "qwen-27B", {}, 2048),
+        ("1x3090", "oss-20B", {}, 2048),
+    ],
+)
+def test_an_unset_chunk_size_is_doubled_for_experts_on_a_large_gpu(gpus, shape, settings, chunk_size):
+    limits, usual = (
+        placed(gpus, model(shape, **settings | more)).limits for more in ({}, {"chunk_size": 2048})
+    )
+    assert (limits.chunk_size, limits.max_seq_len) == (chunk_size, usual.max_seq_len)

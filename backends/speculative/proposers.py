@@ -1,7 +1,7 @@
 """The sources of draft tokens: n-gram lookup in the sequence, a small draft model, and an MTP head."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -187,15 +187,8 @@ class MtpProposer(_GreedyProposer):
         drafts: dict[int, list[int]] = {}
         tokens: list[Tensor] = []
         for depth in range(wanted[0][1]):
-            size, options = sum(count > depth for _, count in wanted), []
-            for index, rows in enumerate(padded[:size]):
-                for row in rows:
-                    chunk = step.chunks[row]
-                    source, slot = (index, self._hidden_slot(index)) if depth else (row, chunk.state_target)
-                    position = chunk.stop + depth
-                    options.append(
-                        Chunk(chunk.sequence, position, position + 1, True, source, state_source=slot)
-                    )
+            size = sum(count > depth for _, count in wanted)
+            options = list(self._decodes_after(step, padded[:size], depth))
             choice = DecodeChoice(pack_step(Step.of(options), []), chosen[:size])
             last = self._run(Step.of(options[width - 1 :: width]), tokens[-1] if depth else samples, choice)
             assert last
@@ -203,6 +196,15 @@ class MtpProposer(_GreedyProposer):
                 drafts.setdefault(sequence_id, []).append(sum(map(len, tokens)) + row)
             tokens.append(last.tokens)
         self._ahead = Proposal(drafts, True, torch.cat(tokens))
+
+    def _decodes_after(self, step: Step, rows_by_sequence: list[list[int]], depth: int) -> Iterator[Chunk]:
+        """Yields, for each row, the decode that follows its sample and `depth` draft tokens."""
+        for index, rows in enumerate(rows_by_sequence):
+            for row in rows:
+                chunk = step.chunks[row]
+                position = chunk.stop + depth
+                source, slot = (index, self._hidden_slot(index)) if depth else (row, chunk.state_target)
+                yield Chunk(chunk.sequence, position, position + 1, True, source, state_source=slot)
 
     def _hidden_slot(self, row: int) -> int:
         return self._runner.limits.state_slots + row

@@ -26,8 +26,8 @@ class Row(NamedTuple):
 
 # A row for each of `FAMILIES`, in the table's order.
 ROWS: Mapping[str, Row] = {
-    "qwen4_text": Row("Qwen4", on_gpu=False),
-    "qwen4_moe_text": Row("Qwen4 with experts", on_gpu=False),
+    "qwen4_text": Row("Qwen4"),
+    "qwen4_moe_text": Row("Qwen4 with experts"),
     "qwen4_exp_text": Row("Qwen3.8-Flash-Next"),
     "qwen3_5_text": Row("Qwen3.5, 3.6 and 3.8-27B"),
     "qwen3_5_moe_text": Row("Qwen3.5 and 3.6 with experts"),
@@ -40,8 +40,8 @@ ROWS: Mapping[str, Row] = {
     "laguna": Row("Laguna XS and S"),
     "glm4_moe": Row("GLM-4.5, 4.5-Air, 4.6 and 4.7"),
     "glm4_moe_lite": Row("GLM-4.7-Flash"),
-    "deepseek_v3": Row("DeepSeek-V3, V3.1 and R1", on_gpu=False),
-    "mistral4": Row("Mistral Small 4", on_gpu=False),
+    "deepseek_v3": Row("DeepSeek-V3, V3.1 and R1"),
+    "mistral4": Row("Mistral Small 4"),
     "minimax_m2": Row("MiniMax-M2 to M2.7"),
     "ministral3": Row("Ministral 3, Devstral 2"),
     "mistral": Row("Mistral 7B and Nemo; in a `mistral3`, Mistral Small 3.1 and 3.2 and Devstral"),
@@ -49,14 +49,14 @@ ROWS: Mapping[str, Row] = {
     "llama": Row(
         "Llama 2 and 3, Vicuna, SmolLM2; in an `idefics3`, SmolVLM", real_weights="SmolLM2, SmolVLM"
     ),
-    "smollm3": Row("SmolLM3", on_gpu=False),
-    "qwen3_vl_text": Row("Qwen3-VL", on_gpu=False),
-    "qwen3_vl_moe_text": Row("Qwen3-VL with experts", on_gpu=False),
-    "qwen2_5_vl_text": Row("Qwen2.5-VL", on_gpu=False),
+    "smollm3": Row("SmolLM3"),
+    "qwen3_vl_text": Row("Qwen3-VL"),
+    "qwen3_vl_moe_text": Row("Qwen3-VL with experts"),
+    "qwen2_5_vl_text": Row("Qwen2.5-VL"),
     "qwen3": Row("Qwen3"),
     "qwen3_moe": Row("Qwen3-MoE"),
     "qwen2": Row("Qwen2 and 2.5"),
-    "qwen2_moe": Row("Qwen1.5-MoE, Qwen2-57B-A14B", on_gpu=False),
+    "qwen2_moe": Row("Qwen1.5-MoE, Qwen2-57B-A14B"),
     "glm4": Row("GLM-4-0414, GLM-Z1"),
     "cohere2": Row("Command R7B, Command A"),
     "cohere": Row("Command R and R+"),

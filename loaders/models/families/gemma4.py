@@ -4,8 +4,6 @@ The 26B has experts beside each MLP. E2B and E4B have per-layer embeddings, and 
 cache of earlier ones.
 """
 
-from typing import Annotated
-
 import msgspec
 from msgspec.structs import replace
 
@@ -15,8 +13,6 @@ from loaders.models.ffn import FFN, MLP, ParallelMoE
 from loaders.models.mixers import Attention
 from loaders.models.rope import Count
 from loaders.models.spec import Family, LayerSpec, PerLayerEmbedding
-
-_CountOrZero = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 
 class _LayerOverrides(msgspec.Struct, forbid_unknown_fields=True):
@@ -39,9 +35,9 @@ class Gemma4Config(Gemma3Config):
     num_global_key_value_heads: SmallCount | None = None
     per_layer_config: dict[str, _LayerOverrides] | None = None  # transformers saves the last two in this form
     attention_k_eq_v: bool = False
-    num_kv_shared_layers: _CountOrZero = 0
+    num_kv_shared_layers: CountOrZero = 0
     use_double_wide_mlp: bool = False
-    hidden_size_per_layer_input: _CountOrZero = 256
+    hidden_size_per_layer_input: CountOrZero = 256
     vocab_size_per_layer_input: Count = 262144
     enable_moe_block: bool = False
     num_experts: SmallCount | None = None
@@ -114,4 +110,4 @@ class Gemma4UnifiedConfig(Gemma4Config):
 
     max_position_embeddings: Count = 262144
     sliding_window: CountOrZero | None = 1024
-    hidden_size_per_layer_input: _CountOrZero = 0
+    hidden_size_per_layer_input: CountOrZero = 0

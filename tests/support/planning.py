@@ -222,7 +222,7 @@ def _check_model(plan, resolved):
 def _check_pools(plan, settings):
     spec, limits = plan.spec, plan.limits
     if limits.max_batch_size != (settings.max_batch_size or 128):
-        assert spec.has_state and not settings.max_batch_size and 0 < limits.max_batch_size < 128
+        assert spec.has_recurrent_layers and not settings.max_batch_size and 0 < limits.max_batch_size < 128
         assert any("max_batch_size is lowered" in note for note in plan.notes)
     assert bool(limits.state_slots) == spec.has_state
     if limits.state_slots:

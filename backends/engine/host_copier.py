@@ -49,7 +49,7 @@ class _Direction:
             self.stream.wait_stream(other.stream)
 
     def pieces(self, mirror: _Mirror, blocks: Mapping[int, int]) -> Iterator[_Piece]:
-        """The pieces follow the transfer's order, in which both saves and loads take the device's blocks."""
+        """Keeps the order of `blocks`. Saves and loads both list them in eviction order, so they overlap."""
         if not blocks:
             return
         size, host_blocks = len(self.staging) // mirror.host[0].numel(), list(blocks)

@@ -36,7 +36,7 @@ def cuda_graph_sizes(max_tokens: int) -> list[int]:
 class DecodeChoice(NamedTuple):
     """For each decode of a provisional step, the device picks another decode of the same sequence.
 
-    The provisional one must be the furthest, because its block table stays.
+    The step keeps its block tables, so each provisional decode must be its sequence's last option.
     """
 
     options: PackedStep

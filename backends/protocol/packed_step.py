@@ -82,9 +82,8 @@ class PackedStep(msgspec.Struct, frozen=True, tag=True):
     # They ascend, and none is at a sequence's first token.
     snapshots: tuple[tuple[int, int], ...] = ()
     images: StepImages | None = None  # Such a step runs without a CUDA graph.
-    is_provisional: bool = (
-        False  # whether the leader replaces its decodes on the device, with a `DecodeChoice`
-    )
+    # Whether the leader replaces its decodes on the device, with a `DecodeChoice`, and broadcasts the result.
+    is_provisional: bool = False
 
 
 @lru_cache

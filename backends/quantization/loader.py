@@ -159,7 +159,7 @@ class MatrixLoader:
         return replace(matrices, sections=tuple(Span(*edges) for edges in pairwise(starts)))
 
     def _chunks(self, linear: Linear, prefix: str, max_rows: int) -> Iterator[_Chunk]:
-        """Cuts large matrices, and joins small experts, whose cost would be that of launching kernels."""
+        """Cuts large matrices, and batches small experts, for which kernel launches would dominate."""
         experts = _held_experts(linear)
         size = max(1, max_rows // max(1, *(part.num_rows for part in linear.parts)))
         for start in range(0, len(experts), size):

@@ -174,7 +174,7 @@ class Scheduler:
         return states.reserve_drafts(sequence, count) if states else count
 
     def allocate_draft_blocks(self, sequence: Sequence, wanted: int) -> int:
-        """The same for draft tokens that need no recurrent state."""
+        """Like `allocate_draft_slots`, but allocates only KV blocks, and reserves no state slots."""
         known = len(sequence.tokens)
         length = min(known + wanted, sequence.max_length - 1)
         if self._rope and self._rope.rope_type == "longrope" and not sequence.rope_length:

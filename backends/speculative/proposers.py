@@ -180,7 +180,7 @@ class MtpProposer(_GreedyProposer):
         self._ahead = None
         if not wanted:
             return
-        # Those that go on longest come first, so a sequence has the same row in every round.
+        # The sequences with the most drafts come first, so each has the same row in every round.
         wanted, width = sorted(wanted, key=lambda each: -each[1]), max(len(rows) for rows, _ in wanted)
         padded = [rows + rows[-1:] * (width - len(rows)) for rows, _ in wanted]
         chosen = _last_accepted(upload(numpy.array(padded), samples.device), token_ids, samples)
@@ -211,7 +211,7 @@ class MtpProposer(_GreedyProposer):
 
 
 def _last_accepted(rows: Tensor, token_ids: Tensor, samples: Tensor) -> Tensor:
-    """Returns an index into the flattened `rows` for each sequence, whose rows in a step they list."""
+    """`rows` is [sequences, width]. Returns the flat index in it of each sequence's last accepted row."""
     is_accepted = token_ids[rows[:, 1:]] == samples[rows[:, :-1]]
     return is_accepted.cumprod(1).sum(1) + torch.arange(0, rows.numel(), rows.shape[1], device=rows.device)
 

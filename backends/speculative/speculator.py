@@ -100,7 +100,8 @@ class Speculator:
         if not isinstance(self._proposer, MtpProposer):
             return
         rows: defaultdict[Sequence, list[int]] = defaultdict(list)
-        if step.has_drafts and self._policy.wants_drafts and len(step.chunks) == len(samples):
+        all_rows_sample = len(step.chunks) == len(samples)  # Then a row indexes both inputs and samples.
+        if step.has_drafts and self._policy.wants_drafts and all_rows_sample:
             for row, chunk in enumerate(step.chunks):
                 rows[chunk.sequence].append(row)
         wanted = []

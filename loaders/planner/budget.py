@@ -14,7 +14,7 @@ from loaders.sources.encoder import EncoderSpec
 
 _DEFAULT_RESERVE_BYTES = 96 * MIB
 _HOST_RESERVE_FRACTION = 1 / 16  # for the system, the API process and the page cache
-WORKER_HOST_BYTES = 5 * GIB // 2  # for torch, CUDA and Triton's compiler; a worker has taken 2.1 GiB
+WORKER_HOST_BYTES = 5 * GIB // 2  # an allowance for torch, CUDA and Triton's compiler in a GPU's worker
 # An encoder that runs beside GPUs counts against the host's budget, but is never refused for it.
 _HOST = Device(index=HOST_INDEX, kind="cpu", name="CPU", total_bytes=0, free_bytes=0)
 

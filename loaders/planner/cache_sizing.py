@@ -64,7 +64,7 @@ def _longer_contexts(max_tokens: int | None = None) -> _Phase:
 
 
 def _longer_chunks() -> _Phase:
-    """Each expert gets few of a chunk's tokens, so in a short chunk its product is bound by reading it."""
+    """Each expert gets few of a chunk's tokens, so a short chunk leaves the experts' GEMMs memory-bound."""
 
     def max_steps(demand: Demand) -> int:
         devices = [budget.device for budget in demand.budgets]
